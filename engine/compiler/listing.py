@@ -1,0 +1,72 @@
+"""A graph written out as plain data, which identifies a computation apart from its inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from engine.dtypes import DType, Scalar
+from engine.graph.node import Node, Shape, ancestors
+from engine.opcodes import IDENTITIES, Op
+
+
+class Line(NamedTuple):
+    op: Op
+    sources: tuple[int, ...]  # earlier lines
+    arg: Any
+    shape: Shape
+    dtype: DType
+
+
+def storage_of(node: Node) -> Node:
+    """The node whose row-major bytes are this one's too."""
+    while node.buffer is None and (node.op in IDENTITIES or node.op is Op.RESHAPE):
+        node = node.sources[0]
+    return node
+
+
+def uncomputed(roots: Iterable[Node], across_devices: bool = False) -> list[Node]:
+    """The nodes that the roots' values need, down to and with those that are at hand."""
+
+    def needs(node: Node) -> Sequence[Node]:
+        if node.buffer is not None or (node.op is Op.TRANSFER and not across_devices):
+            return ()
+        return node.sources[:1] if node.op in IDENTITIES else node.sources
+
+    return ancestors(roots, needs)
+
+
+@dataclass(frozen=True)
+class Listing:
+    """Constants and the starts of slices stand apart as literals, as they may vary between runs."""
+
+    lines: tuple[Line, ...]
+    outputs: tuple[int, ...]
+    literals: dict[int, Scalar]  # by line
+    scalars: dict[int, Any]  # by line: an object whose `value` is read for each run
+    inputs: list[Node]
+
+    @staticmethod
+    def of(outputs: Sequence[Node]) -> Listing:
+        lines: list[Line] = []
+        position: dict[Node, int] = {}
+        literals, scalars, inputs = {}, {}, []
+        for node in uncomputed(outputs):
+            op, arg, sources = node.op, node.arg, node.sources
+            if node.buffer is not None or op in (Op.INPUT, Op.TRANSFER):
+                op, arg, sources = Op.INPUT, len(inputs), ()
+                inputs.append(node)
+            elif op in IDENTITIES:
+                position[node] = position[sources[0]]
+                continue
+            elif op is Op.CONST:
+                literals[len(lines)], arg = arg, None
+            elif op is Op.SLICE:
+                literals[len(lines)], arg = arg[1], (arg[0], arg[2])
+            elif op is Op.SCALAR:
+                scalars[len(lines)], arg = arg, None
+            position[node] = len(lines)
+            lines.append(Line(op, tuple(position[s] for s in sources), arg, node.shape, node.dtype))
+        results = tuple(position[node] for node in outputs)
+        return Listing(tuple(lines), results, literals, scalars, inputs)

@@ -1,0 +1,1 @@
+"""Tensors as mutable cells over the pure graph: writes, realization, backward and jit."""

@@ -1,0 +1,61 @@
+"""Backward passes over tensors: accumulate into `.grad`, or return the gradients."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+
+from engine.core import pending
+from engine.core.cell import Cell
+from engine.core.realize import realize
+from engine.core.tracing import state
+from engine.errors import JitError
+from engine.graph.gradients import differentiate, history
+from engine.graph.node import Node, grad_mode
+from engine.opcodes import Op
+
+# Interior nodes whose gradient goes to a tensor's `.grad`, as `retain_grad` asks.
+retained: weakref.WeakKeyDictionary[Node, weakref.ref[Cell]] = weakref.WeakKeyDictionary()
+
+
+def gradients(
+    roots: Sequence[Node], seeds: Sequence[Node], targets: Sequence[Node], create_graph: bool
+) -> dict[Node, Node]:
+    """The gradients of those targets that the roots depend on."""
+    for node in history(roots):
+        if node.op in (Op.BUFFER, Op.INPUT) and node not in targets:
+            raise JitError(
+                "gradients cannot flow into or out of a jitted function; do the forward and the "
+                "backward pass inside the same one, or detach the tensor that crosses"
+            )
+    recording, grad_mode.enabled = grad_mode.enabled, create_graph
+    try:
+        found = differentiate(roots, seeds, targets)
+    finally:
+        grad_mode.enabled = recording
+    return found if create_graph else {node: value.detach() for node, value in found.items()}
+
+
+def accumulate(
+    roots: Sequence[Node],
+    seeds: Sequence[Node],
+    create_graph: bool,
+    wrap: Callable[[Node], Cell],
+    only: Sequence[Cell] | None = None,
+) -> None:
+    """Add to the `.grad` of every leaf (or of `only`). `wrap` makes a tensor of a node."""
+    if not state.tracer and pending.overdue():
+        realize(pending.drain())
+    owners: dict[Node, Cell] = {cell._node: cell for cell in only or ()}
+    for node in history(roots) if only is None else ():
+        reference = node.arg if node.op is Op.LEAF else retained.get(node)
+        if reference and (owner := reference()) is not None:
+            owners[node] = owner
+    for node, gradient in gradients(roots, seeds, list(owners), create_graph).items():
+        owner = owners[node]
+        if (held := owner._grad) is None:
+            owner._grad = wrap(gradient)
+        elif create_graph:
+            owner._grad = wrap(held._node + gradient)
+        else:
+            held._write(held._node.detach() + gradient)

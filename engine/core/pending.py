@@ -1,0 +1,37 @@
+"""Tensors that were written in place and not yet computed.
+
+Every realization computes them too. Otherwise state that nobody reads, such as a batch norm's
+running mean, would keep the whole past of a training loop alive.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import TYPE_CHECKING
+
+from engine.graph.node import Node
+
+if TYPE_CHECKING:
+    from engine.core.cell import Cell
+
+_written: weakref.WeakValueDictionary[int, Cell] = weakref.WeakValueDictionary()
+_backward_passes = 0
+
+
+def note_write(cell: Cell) -> None:
+    _written[id(cell)] = cell
+
+
+def drain() -> list[Node]:
+    global _backward_passes
+    nodes = [cell._value for cell in _written.values()]
+    _written.clear()
+    _backward_passes = 0
+    return nodes
+
+
+def overdue() -> bool:
+    """Called by each backward pass: whether a whole training step went by with nothing read."""
+    global _backward_passes
+    _backward_passes += 1
+    return _backward_passes > 1 and bool(_written)

@@ -1,0 +1,1 @@
+"""The pure tensor graph: nodes, their constructors, and their gradients."""

@@ -1,0 +1,66 @@
+"""A plan: compiled kernels, their launches and their memory. It is all that a runtime sees."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+ENTRY = "kernel_main"  # the function's name in every binary
+ALIGNMENT = 256  # bytes, of every temporary's offset in the workspace
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """How Hopper's copy engine sees a buffer. Dimensions go innermost first."""
+
+    buffer: int  # position among the kernel's buffers
+    offset: int  # bytes from its start
+    dtype: str
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]  # bytes, for all dimensions but the innermost
+    box: tuple[int, ...]  # in im2col mode: (channels, pixels)
+    steps: tuple[int, ...]  # the traversal's stride in each dimension
+    swizzle: int  # bytes: 0, 32, 64 or 128
+    corners: tuple[tuple[int, ...], ...] = ()  # in im2col mode: (lower, upper)
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A kernel's parameters are its buffers, then its constants (int64), then its tensor maps."""
+
+    name: str
+    binary: int  # position in the plan's binaries
+    blocks: int  # tasks, on a CPU
+    threads: int  # in a block
+    shared_bytes: int  # for each block
+    slots: tuple[int, ...]  # the memory behind each of the kernel's buffers
+    constants: tuple[int, ...]
+    tensor_maps: tuple[TensorMap, ...]
+    flops: int
+    bytes: int  # the least that it must read and write
+
+
+class Output(NamedTuple):
+    nbytes: int
+    reuses: int | None  # the input whose memory it overwrites
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """Slots are numbered through the inputs, the outputs, the fault record and the temporaries.
+
+    Launches run in order. The caller supplies memory for the slots before the temporaries, which
+    lie at fixed offsets in one workspace.
+    """
+
+    binaries: tuple[bytes, ...]
+    launches: tuple[Launch, ...]
+    inputs: int
+    outputs: tuple[Output, ...]
+    offsets: tuple[int, ...]
+    workspace: int  # bytes
+
+    @property
+    def fault_slot(self) -> int:
+        """Two int64: the size of a dimension (0 while all is well) and an index that it lacks."""
+        return self.inputs + len(self.outputs)

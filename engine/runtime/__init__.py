@@ -1,0 +1,1 @@
+"""Devices: their memory, and the replay of plans on them."""

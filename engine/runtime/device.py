@@ -1,0 +1,219 @@
+"""What every device shares: reference-counted memory, a pool of freed blocks, and running plans."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine import profiling, settings
+from engine.errors import OutOfMemoryError, OutOfRangeError
+from engine.plan import ALIGNMENT, Plan
+from engine.target import Target
+
+_POOL_FLOOR = 64 << 20  # bytes that the pool may keep even when little is in use
+
+
+class Memory:
+    """A block of a device's memory. It returns to the pool with its last reference."""
+
+    __slots__ = ("device", "handle", "nbytes")
+
+    def __init__(self, device: Device, handle: Any, nbytes: int) -> None:
+        self.device, self.handle, self.nbytes = device, handle, nbytes
+
+    def __del__(self) -> None:
+        self.device.release(self.handle, self.nbytes)
+
+
+class Buffer:
+    """A computed value in row-major order. The value never changes; where it lives may."""
+
+    __slots__ = ("__weakref__", "memory")
+
+    def __init__(self, memory: Memory) -> None:
+        self.memory = memory
+
+
+class Executable(ABC):
+    """A plan loaded on a device. `slots` has the memory of every slot before the temporaries."""
+
+    @abstractmethod
+    def run(self, slots: Sequence[Memory], workspace: Memory) -> None:
+        """Start all launches, in order, with no Python between them."""
+
+    @abstractmethod
+    def run_timed(self, slots: Sequence[Memory], workspace: Memory) -> list[float]:
+        """Run the launches once, and return the seconds that each took."""
+
+
+def _block_size(nbytes: int) -> int:
+    """Sizes rise in steps of at most 1/16, so that near sizes share blocks."""
+    step = max(ALIGNMENT, 1 << max(nbytes.bit_length() - 5, 0))
+    return max(-(-nbytes // step), 1) * step
+
+
+class Device(ABC):
+    """Work on a device happens in the order in which it is asked for."""
+
+    def __init__(self, name: str, target: Target) -> None:
+        self.name, self.target = name, target
+        self.used_bytes = self._pooled_bytes = 0
+        self._pool: defaultdict[int, list[Any]] = defaultdict(list)
+        self._workspace: Memory | None = None  # shared by all plans, as they run in turn
+        self._faults: Memory | None = None
+        self._may_have_faulted = False
+        self._loaded: weakref.WeakKeyDictionary[Plan, tuple[Executable, bool]]
+        self._loaded = weakref.WeakKeyDictionary()
+        self._lock = threading.RLock()
+
+    @abstractmethod
+    def describe(self) -> dict[str, str]:
+        """Facts for `zoo doctor`."""
+
+    @abstractmethod
+    def acquire(self, nbytes: int) -> Any | None:
+        """A handle to new memory, or None if there is no room."""
+
+    @abstractmethod
+    def free(self, handle: Any) -> None: ...
+
+    @abstractmethod
+    def write(self, memory: Memory, array: NDArray[Any]) -> None:
+        """Copy a contiguous array in. The caller may change the array afterwards."""
+
+    @abstractmethod
+    def read(self, memory: Memory, array: NDArray[Any]) -> None:
+        """Wait for earlier work, and fill a contiguous array."""
+
+    @abstractmethod
+    def copy(self, destination: Memory, source: Memory) -> None:
+        """Copy between blocks of one size on this device."""
+
+    @abstractmethod
+    def load(self, plan: Plan) -> Executable:
+        """The executable must hold no reference to the plan itself, or neither is ever freed."""
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+    def allocate(self, nbytes: int) -> Memory:
+        size = _block_size(nbytes)
+        with self._lock:
+            if self._pool.get(size):
+                handle = self._pool[size].pop()
+                self._pooled_bytes -= size
+            else:
+                if self._pooled_bytes > max(self.used_bytes, _POOL_FLOOR):
+                    self._drain_pool()
+                if (handle := self.acquire(size)) is None:
+                    self.empty_cache()
+                    handle = self.acquire(size)
+                if handle is None:
+                    raise OutOfMemoryError(
+                        f"{self.name} cannot allocate {nbytes:,} bytes, with {self.used_bytes:,} "
+                        "in use by the engine; use a smaller batch or model, or free tensors"
+                    )
+            self.used_bytes += size
+        profiling.note_bytes(size)
+        return Memory(self, handle, size)
+
+    def release(self, handle: Any, size: int) -> None:
+        if sys is None or sys.is_finalizing():
+            return
+        with self._lock:
+            self._pool[size].append(handle)
+            self._pooled_bytes += size
+            self.used_bytes -= size
+        profiling.note_bytes(-size)
+
+    def _drain_pool(self) -> None:
+        pool, self._pool, self._pooled_bytes = self._pool, defaultdict(list), 0
+        for handles in pool.values():
+            for handle in handles:
+                self.free(handle)
+
+    def empty_cache(self) -> None:
+        """Give the workspace and all unused blocks back to the system."""
+        with self._lock:
+            self._drop_workspace()
+            self._drain_pool()
+
+    def _drop_workspace(self) -> None:
+        if self._workspace:
+            profiling.note_bytes(self._workspace.nbytes)  # it counts only while a plan runs
+            self._workspace = None
+
+    def upload(self, array: NDArray[Any]) -> Memory:
+        memory = self.allocate(array.nbytes)
+        if array.nbytes:
+            self.write(memory, np.ascontiguousarray(array))
+        return memory
+
+    def download(self, memory: Memory, shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
+        """Read a result, or raise what went wrong in the kernels that ran before."""
+        array = np.empty(shape, dtype)
+        if array.nbytes:
+            self.read(memory, array)
+        self.raise_faults()
+        return array
+
+    def raise_faults(self) -> None:
+        if not (self._may_have_faulted and self._faults):
+            return
+        self._may_have_faulted = False
+        record = np.zeros(2, np.int64)
+        self.read(self._faults, record)
+        if record[0]:
+            self.write(self._faults, np.zeros(2, np.int64))
+            raise OutOfRangeError(
+                f"index or label {record[1]} is out of range for a dimension of size {record[0]}"
+            )
+
+    def reserve(self, plan: Plan) -> Memory:
+        """Load the plan and return the workspace: all that can fail before a run writes memory."""
+        with self._lock:
+            if plan not in self._loaded:
+                checks = any(plan.fault_slot in launch.slots for launch in plan.launches)
+                self._loaded[plan] = self.load(plan), checks
+            if self._faults is None:
+                self._faults = self.upload(np.zeros(2, np.int64))
+            if self._workspace is None or self._workspace.nbytes < plan.workspace:
+                self.empty_cache()
+                self._workspace = self.allocate(plan.workspace)
+                profiling.note_bytes(-self._workspace.nbytes)
+            return self._workspace
+
+    def run(self, plan: Plan, inputs_and_outputs: Sequence[Memory]) -> None:
+        with self._lock:
+            workspace = self.reserve(plan)
+            assert self._faults
+            slots = [*inputs_and_outputs, self._faults]
+            executable, checks = self._loaded[plan]
+            self._may_have_faulted |= checks
+            tracing = settings.debug_level() > 0
+            if tracing or any(profile.timed for profile in profiling.active):
+                _report(plan, executable.run_timed(slots, workspace), tracing)
+            else:
+                executable.run(slots, workspace)
+        for profile in profiling.active:
+            profile.kernels += len(plan.launches)
+        profiling.note_bytes(plan.workspace)
+        profiling.note_bytes(-plan.workspace)
+
+
+def _report(plan: Plan, times: Sequence[float], tracing: bool) -> None:
+    for launch, seconds in zip(plan.launches, times, strict=True):
+        record = profiling.Record(launch.name, seconds, launch.flops, launch.bytes)
+        if tracing:
+            print(record, file=sys.stderr)
+        for profile in profiling.active:
+            if profile.timed:
+                profile.records.append(record)

@@ -1,0 +1,69 @@
+"""Every environment variable that the engine reads."""
+
+import math
+import os
+import sys
+from pathlib import Path
+
+from engine.errors import EngineError
+
+
+def _whole_number(name: str, default: int, least: int) -> int:
+    text = os.environ.get(name, "").strip()
+    if not text:
+        return default
+    if not text.isdecimal() or int(text) < least:
+        raise EngineError(f"{name} is {text!r}; set it to a whole number, {least} or more")
+    return int(text)
+
+
+def _cgroup_cores() -> float:
+    """The container's CPU quota in cores, from cgroup v2 or v1."""
+    root = Path("/sys/fs/cgroup")
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        try:
+            quota, period = map(int, " ".join((root / n).read_text() for n in names).split())
+        except (OSError, ValueError):
+            continue
+        if quota > 0:
+            return quota / period
+    return math.inf
+
+
+def usable_cores() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    return math.ceil(min(cores, _cgroup_cores()))
+
+
+def threads() -> int:
+    """ENGINE_THREADS: the CPU's worker count."""
+    return _whole_number("ENGINE_THREADS", 0, least=1) or usable_cores()
+
+
+def debug_level() -> int:
+    """ENGINE_DEBUG: 1 traces each kernel with its rates, 2 adds its source."""
+    return _whole_number("ENGINE_DEBUG", 0, least=0)
+
+
+def default_device() -> str:
+    """ENGINE_DEVICE: where new tensors go."""
+    return os.environ.get("ENGINE_DEVICE") or "cpu"
+
+
+def target_limit() -> str:
+    """ENGINE_TARGET: an older instruction set to compile for, such as avx2 or sm_80."""
+    return os.environ.get("ENGINE_TARGET", "")
+
+
+def cache_folder() -> Path:
+    """ENGINE_CACHE: where plans and machine code are kept."""
+    if chosen := os.environ.get("ENGINE_CACHE"):
+        return Path(chosen).expanduser()
+    if sys.platform == "win32":
+        base = Path(os.environ.get("LOCALAPPDATA") or Path.home() / "AppData" / "Local")
+    elif sys.platform == "darwin":
+        base = Path.home() / "Library" / "Caches"
+    else:
+        base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return base / "zoo" / "engine"
