@@ -1,0 +1,1 @@
+"""Kernel IR to source, and source to machine code."""

@@ -1,0 +1,1 @@
+"""Templates: tuned kernels for contractions, by target."""
