@@ -1,0 +1,64 @@
+"""From PTX to loaded functions. The driver's machine code is kept in the disk cache."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import byref, c_int, c_size_t, c_void_p
+
+from engine import cache, settings
+from engine.errors import CompileError
+from engine.plan import ENTRY
+from engine.runtime.cuda.driver import Context
+
+_ERROR_LOG, _ERROR_LOG_BYTES = 5, 6  # CUjit_option
+_PTX = 1  # CUjitInputType
+_MAX_DYNAMIC_SHARED_BYTES = 8  # CUfunction_attribute
+
+
+class Modules:
+    """The functions loaded on one card, which all its plans share."""
+
+    def __init__(self, context: Context, card_name: str, shared_bytes: int) -> None:
+        self._context, self._card_name, self._shared_bytes = context, card_name, shared_bytes
+        self._functions: dict[bytes, int] = {}
+
+    def functions(self, binaries: Sequence[bytes]) -> list[int]:
+        new = [ptx for ptx in dict.fromkeys(binaries) if ptx not in self._functions]
+        cubins = {ptx: cache.read("cubins", self._key(ptx)) for ptx in new}
+        missing = sorted((ptx for ptx in new if cubins[ptx] is None), key=len, reverse=True)
+        if missing:
+            with ThreadPoolExecutor(settings.threads()) as pool:
+                cubins.update(zip(missing, pool.map(self._assemble, missing), strict=True))
+        with self._context as driver:
+            for ptx, cubin in cubins.items():
+                module = driver.create("cuModuleLoadData", cubin)
+                function = driver.create("cuModuleGetFunction", module, ENTRY.encode())
+                limit = _MAX_DYNAMIC_SHARED_BYTES, self._shared_bytes
+                driver.call("cuFuncSetAttribute", function, *limit)
+                self._functions[ptx] = function
+        return [self._functions[ptx] for ptx in binaries]
+
+    def _key(self, ptx: bytes) -> str:
+        return cache.digest(self._context.driver.version, self._card_name, ptx)
+
+    def _assemble(self, ptx: bytes) -> bytes:
+        log = ctypes.create_string_buffer(4096)
+        options = (c_int * 2)(_ERROR_LOG, _ERROR_LOG_BYTES)
+        values = (c_void_p * 2)(ctypes.addressof(log), len(log))
+        link, start, size = c_void_p(), c_void_p(), c_size_t()
+        with self._context as driver:
+            driver.call("cuLinkCreate_v2", len(options), options, values, byref(link))
+            try:
+                source = _PTX, ptx, len(ptx) + 1, ENTRY.encode()  # the length counts the final zero
+                status = driver.attempt("cuLinkAddData_v2", link, *source, 0, None, None)
+                status = status or driver.attempt("cuLinkComplete", link, byref(start), byref(size))
+                if status:
+                    reason = log.value.decode(errors="replace") or f"error {status}"
+                    raise CompileError(f"the NVIDIA driver rejected a generated kernel: {reason}")
+                cubin = ctypes.string_at(start, size.value)
+            finally:
+                driver.attempt("cuLinkDestroy", link)
+        cache.write("cubins", self._key(ptx), cubin)
+        return cubin
