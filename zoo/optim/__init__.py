@@ -1,0 +1,11 @@
+"""Optimizers and schedules with PyTorch's names and values, all usable inside `engine.jit`."""
+
+from zoo.optim import lr_scheduler
+from zoo.optim.adam import Adam, AdamW
+from zoo.optim.muon import Muon
+from zoo.optim.optimizer import Optimizer
+from zoo.optim.sgd import SGD
+
+__all__ = ["SGD", "Adam", "AdamW", "Muon", "Optimizer", "lr_scheduler"]
+
+OPTIMIZERS: dict[str, type[Optimizer]] = {"sgd": SGD, "adam": Adam, "adamw": AdamW, "muon": Muon}

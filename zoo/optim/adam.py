@@ -1,0 +1,102 @@
+"""Adam (Kingma and Ba, 2015) and AdamW (Loshchilov and Hutter, 2019)."""
+
+import math
+
+import engine
+from engine import Tensor
+from zoo.optim.optimizer import Group, Optimizer, Parameters, Settings, State
+
+
+class Adam(Optimizer):
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        decoupled_weight_decay: bool = False,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "amsgrad": amsgrad,
+            "maximize": maximize,
+            "decoupled_weight_decay": decoupled_weight_decay,
+        }
+        super().__init__(params, defaults)
+
+    def _check(self, group: Group) -> None:
+        super()._check(group)
+        if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
+            raise ValueError(f"betas must be two numbers from 0 to below 1, not {group['betas']}")
+
+    def _slots(self, group: Group) -> tuple[str, ...]:
+        return ("step", "exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else []))
+
+    def _update(
+        self, weight: Tensor, gradient: Tensor, state: State, settings: Settings
+    ) -> tuple[Tensor, State]:
+        rate = settings.scalar("lr")
+        if settings.enabled("maximize"):
+            gradient = -gradient
+        if settings.enabled("weight_decay"):
+            decay = settings.scalar("weight_decay")
+            if settings.enabled("decoupled_weight_decay"):
+                weight = weight * (1 - rate * decay)
+            else:
+                gradient = gradient + decay * weight
+        step = state["step"] + 1
+        mean, mean_bias = _average(state["exp_avg"], gradient, step, settings, 0)
+        square, square_bias = _average(state["exp_avg_sq"], gradient * gradient, step, settings, 1)
+        new = {"step": step, "exp_avg": mean, "exp_avg_sq": square}
+        if settings.enabled("amsgrad"):
+            square = new["max_exp_avg_sq"] = engine.maximum(state["max_exp_avg_sq"], square)
+        deviation = square.sqrt() / square_bias.sqrt() + settings.scalar("eps")
+        return weight - rate / mean_bias * mean / deviation, new
+
+
+class AdamW(Adam):
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            maximize=maximize,
+            decoupled_weight_decay=True,
+        )
+
+
+def _average(
+    old: Tensor, value: Tensor, step: Tensor, settings: Settings, which: int
+) -> tuple[Tensor, Tensor]:
+    """The next moving average, and its bias 1 - beta ** step.
+
+    The host takes 1 - beta and log(beta) in double precision: float32 cannot hold 0.999 well
+    enough to subtract it from 1.
+    """
+
+    def log_beta(group: Group) -> float:
+        return math.log(max(group["betas"][which], 1e-30))
+
+    share = settings.scalar(f"share{which}", lambda group: 1 - group["betas"][which])
+    bias = -engine.expm1(step * settings.scalar(f"log_beta{which}", log_beta))
+    return old + share * (value - old), bias

@@ -1,0 +1,191 @@
+"""What all optimizers share: parameter groups, state on the device, and the in-place step.
+
+A subclass gives a pure rule from old values to new ones. Rates reach the rule as run-time scalars
+and switches as guards, so a jitted step follows `param_groups` without compiling again.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import engine
+from engine import Tensor
+
+Group = dict[str, Any]
+State = dict[str, Tensor]
+Parameters = Iterable[Tensor] | Iterable[Group]
+
+
+class Settings:
+    """A group's settings as one step sees them, for the parameters of one device and dtype."""
+
+    def __init__(self, group: Group, like: Tensor) -> None:
+        self._group, self._device, self._dtype = group, like.device, _state_dtype(like)
+        self._scalars: dict[str, Tensor] = {}
+
+    def scalar(self, name: str, derive: Callable[[Group], float] | None = None) -> Tensor:
+        """The setting `name`, or the number that `derive` computes, read anew at every step."""
+        if name not in self._scalars:
+            group = self._group
+            self._scalars[name] = engine.runtime_scalar(
+                lambda: float(derive(group) if derive else group[name]),
+                dtype=self._dtype,
+                device=self._device,
+            )
+        return self._scalars[name]
+
+    def choice(self, name: str) -> Any:
+        """A setting that selects code. A jitted step is traced again when it changes."""
+        return engine.guard(lambda: self._group[name])
+
+    def enabled(self, name: str) -> bool:
+        """Whether a setting is true or nonzero."""
+        return engine.guard(lambda: bool(self._group[name]))
+
+
+class Optimizer:
+    """The base class. A subclass defines `_slots` and `_update`."""
+
+    def __init__(self, params: Parameters, defaults: Group) -> None:
+        if isinstance(params, Tensor):
+            raise TypeError("an optimizer takes an iterable of tensors or of dicts, not one tensor")
+        self.defaults = defaults
+        self.param_groups: list[Group] = []
+        self.state: dict[Tensor, State] = defaultdict(dict)
+        given: list[Any] = list(params)
+        if not given:
+            raise ValueError("the optimizer got an empty parameter list")
+        for group in given if isinstance(given[0], dict) else [{"params": given}]:
+            self.add_param_group(group)
+
+    def _slots(self, group: Group) -> tuple[str, ...]:
+        """The names of a parameter's state: "step" is a scalar, the rest have its shape."""
+        raise NotImplementedError
+
+    def _update(
+        self, weight: Tensor, gradient: Tensor, state: State, settings: Settings
+    ) -> tuple[Tensor, State]:
+        """The new weight and the new state. Changes nothing in place."""
+        raise NotImplementedError
+
+    def _check(self, group: Group) -> None:
+        """Raises ValueError for settings that make no sense."""
+        for name in ("lr", "momentum", "weight_decay", "eps"):
+            if name in group and not group[name] >= 0:
+                raise ValueError(f"{name} must be at least 0, not {group[name]}")
+
+    def add_param_group(self, param_group: Group) -> None:
+        given = param_group["params"]
+        if isinstance(given, set):
+            raise TypeError("parameters must come in a fixed order: pass a list, not a set")
+        params = [given] if isinstance(given, Tensor) else list(given)
+        if not all(isinstance(param, Tensor) for param in params):
+            raise TypeError("an optimizer can only update tensors; pass model.parameters()")
+        if not all(param.is_leaf for param in params):
+            raise ValueError("an optimizer cannot update the result of an operation; detach it")
+        if {id(param) for param in params} & {id(param) for param in self._parameters()}:
+            raise ValueError("some parameters appear in more than one parameter group")
+        # A tied weight is listed once, so that it is updated once.
+        param_group["params"] = list({id(param): param for param in params}.values())
+        for name, default in self.defaults.items():
+            param_group.setdefault(name, default)
+        self._check(param_group)
+        self.param_groups.append(param_group)
+        for param in param_group["params"]:
+            if param.requires_grad:
+                self._state_of(param, param_group)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for param in self._parameters():
+            if set_to_none:
+                param.grad = None
+            elif param.grad is not None:
+                param.grad = engine.zeros_like(param.grad)
+
+    def step(
+        self, closure: Callable[[], Any] | None = None, *, skip: Tensor | None = None
+    ) -> Any | None:
+        """Updates every parameter that has a gradient.
+
+        Where the boolean scalar `skip` is true, weights and state stay as they are. The device
+        decides that, so loss scaling needs no wait.
+        """
+        loss = None
+        if closure is not None:
+            with engine.enable_grad():
+                loss = closure()
+        engine.guard(lambda: len(self.param_groups))
+        with engine.no_grad():
+            for group in self.param_groups:
+                self._step_group(group, skip)
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state and the groups, with parameters replaced by their positions."""
+        position = {id(param): index for index, param in enumerate(self._parameters())}
+        return {
+            "state": {position[id(key)]: dict(state) for key, state in self.state.items() if state},
+            "param_groups": [
+                {**group, "params": [position[id(param)] for param in group["params"]]}
+                for group in self.param_groups
+            ],
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Copies into the groups and tensors that exist, which a jitted step goes on using."""
+        saved_groups = state_dict["param_groups"]
+        sizes = [len(group["params"]) for group in self.param_groups]
+        saved_sizes = [len(group["params"]) for group in saved_groups]
+        if sizes != saved_sizes:
+            raise ValueError(f"the saved groups hold {saved_sizes} parameters, not {sizes}")
+        for group, saved in zip(self.param_groups, saved_groups, strict=True):
+            group.update({name: value for name, value in saved.items() if name != "params"})
+            for param, index in zip(group["params"], saved["params"], strict=True):
+                values = state_dict["state"].get(index, {})
+                if values or param.requires_grad:
+                    _load_state(self._state_of(param, group), values, index)
+
+    def _parameters(self) -> list[Tensor]:
+        return [param for group in self.param_groups for param in group["params"]]
+
+    def _state_of(self, param: Tensor, group: Group) -> State:
+        """The parameter's state, made or moved if the settings or the parameter have changed."""
+        state = self.state[param]
+        for slot in self._slots(group):
+            if slot not in state:
+                shape = () if slot == "step" else param.shape
+                state[slot] = engine.zeros(shape, dtype=_state_dtype(param), device=param.device)
+            elif state[slot].device != param.device:
+                state[slot] = state[slot].to(param.device)
+        return state
+
+    def _step_group(self, group: Group, skip: Tensor | None) -> None:
+        views: dict[tuple[str, Any], Settings] = {}
+        for param in group["params"]:
+            if param.grad is None:
+                continue
+            dtype, state = _state_dtype(param), self._state_of(param, group)
+            settings = views.setdefault((str(param.device), dtype), Settings(group, param))
+            weight, new_state = self._update(param.to(dtype), param.grad.to(dtype), state, settings)
+            writes = [(param, weight), *((state[slot], new) for slot, new in new_state.items())]
+            for old, new in writes:
+                old.copy_(new if skip is None else engine.where(skip, old, new))
+
+
+def _state_dtype(param: Tensor) -> Any:
+    """State and arithmetic are never narrower than float32, whatever the weight is."""
+    return engine.float64 if param.dtype == engine.float64 else engine.float32
+
+
+def _load_state(state: State, values: State, index: int) -> None:
+    for slot, tensor in state.items():
+        value = values.get(slot)
+        if value is None:
+            tensor.zero_()
+        elif value.shape != tensor.shape:
+            raise ValueError(
+                f"the saved {slot} of parameter {index} has shape {tuple(value.shape)}, "
+                f"not {tuple(tensor.shape)}"
+            )
+        else:
+            tensor.copy_(value.to(tensor.device))
