@@ -1,0 +1,1 @@
+"""Settings: their schema, the TOML files that hold them, and the flags that override them."""

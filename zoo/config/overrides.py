@@ -1,0 +1,116 @@
+"""Resolves a run's settings: the recipe's table, then `--set`, then the flags."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from zoo.config.schema import Amount, Config
+from zoo.config.toml import MAX_DEPTH, MAX_LINE_LENGTH, Table
+from zoo.config.values import Typed, check_keys, convert
+from zoo.errors import ZooError
+from zoo.recipes import merge, read_recipe
+
+# What may differ between a run and its continuation.
+_RESUMABLE = {
+    *("data.path", "train.device", "train.epochs", "train.steps", "train.log_every"),
+    *("train.checkpoint_every", "train.checkpoint_seconds", "eval.batch_size", "eval.every_epochs"),
+}
+
+
+@dataclass(frozen=True)
+class Overrides:
+    assignments: Sequence[str] = ()  # Each is "section.key=value".
+    flags: Mapping[str, Any] = field(default_factory=dict)  # By "section.key"; None if not given.
+    lr: float | None = None
+
+
+def read_config(path: Path) -> Config:
+    table = read_recipe(path)
+    try:
+        return Config.from_table(table)
+    except ZooError as error:
+        raise ZooError(f"{path}: {error}") from error
+
+
+def override(config: Config, overrides: Overrides) -> Config:
+    changes = dict(map(_split, overrides.assignments))
+    changes |= {key: value for key, value in overrides.flags.items() if value is not None}
+    if "train.epochs" in changes:  # A number of steps would otherwise win over it.
+        changes.setdefault("train.steps", 0)
+    table = config.to_table()
+    for key, value in changes.items():
+        table = merge(table, _nest(key, value))
+    _adapt_optimizers(table, config, changes)
+    config = Config.from_table(table)
+    if config.data.path:  # The run folder may be used from anywhere.
+        path = os.path.abspath(os.path.expanduser(config.data.path))
+        config = replace(config, data=replace(config.data, path=path))
+    return config if overrides.lr is None else _with_rate(config, overrides.lr)
+
+
+def check_resumable(saved: Config, wanted: Config) -> None:
+    """Refuses changes that would make the rest of a run a different experiment."""
+    before, after = _flatten(saved.to_table()), _flatten(wanted.to_table())
+    for key in sorted((before.keys() | after.keys()) - _RESUMABLE):
+        if before.get(key) != after.get(key):
+            raise ZooError(
+                f"the run was started with {key} = {before.get(key)}, and cannot be resumed with "
+                f"{after.get(key)}. Leave that setting out, or start a new run in another --out."
+            )
+
+
+def _split(assignment: str) -> tuple[str, Typed]:
+    key, equals, value = assignment.partition("=")
+    if len(assignment) > MAX_LINE_LENGTH or key.count(".") >= MAX_DEPTH:
+        raise ZooError(
+            f"--set takes at most {MAX_LINE_LENGTH:,} characters and {MAX_DEPTH} levels."
+        )
+    if not equals or not key.strip():
+        raise ZooError(f"--set takes section.key=value, as in train.seed=1, not {assignment!r}.")
+    return key.strip(), Typed(value.strip())
+
+
+def _nest(key: str, value: Any) -> Table:
+    for part in reversed(key.split(".")):
+        value = {part: value}
+    return value
+
+
+def _adapt_optimizers(table: Table, config: Config, changes: Mapping[str, Any]) -> None:
+    """Catches misspelt groups, and drops the old optimizer's arguments when a group gets a new one.
+
+    Only the rate carries over: the other arguments may not exist there, or mean something else.
+    """
+    groups = table["optimizer"] if isinstance(table["optimizer"], dict) else {}
+    for label, group in groups.items():
+        if not isinstance(group, dict):
+            continue
+        if "name" not in group:
+            check_keys({label: group}, config.optimizer, "optimizer")
+        old = config.optimizer.get(label)
+        if old and str(group["name"]).lower() != old.name:
+            for name in old.arguments.keys() - {"lr"}:
+                if f"optimizer.{label}.{name}" not in changes:
+                    group.pop(name, None)
+
+
+def _with_rate(config: Config, rate: float) -> Config:
+    """The first group gets the rate, and the others keep their ratio to it."""
+    rate = convert(rate, Amount, "--lr")
+    first = next(iter(config.optimizer.values())).arguments["lr"]
+    if rate == first:
+        return config
+    table = config.to_table()
+    for group in table["optimizer"].values():
+        group["lr"] = rate * (group["lr"] / first if first else 1)
+    return Config.from_table(table)
+
+
+def _flatten(table: Table, prefix: str = "") -> Table:
+    flat = {}
+    for key, value in table.items():
+        is_table = isinstance(value, dict)
+        flat |= _flatten(value, f"{prefix}{key}.") if is_table else {prefix + key: value}
+    return flat

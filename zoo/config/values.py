@@ -1,0 +1,142 @@
+"""Checks a table against the annotated parameters of a class, and converts its values.
+
+So a settings dataclass, a model or an optimizer declares its keys once, in its own signature.
+"""
+
+import inspect
+import math
+import reprlib
+from collections.abc import Collection
+from dataclasses import dataclass
+from types import UnionType
+from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
+
+from zoo.config.toml import Table, parse_toml
+from zoo.errors import ZooError, suggest
+
+_KINDS = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
+
+
+@dataclass(frozen=True)
+class Range:
+    """Annotates a number with its least and greatest value."""
+
+    least: float
+    most: float = 2**31 - 1
+
+
+class Typed(str):
+    """A value typed on the command line. It stays text unless its key expects something else."""
+
+
+def read_arguments(
+    target: type, table: Any, section: str, hidden: Collection[str] = (), also: Collection[str] = ()
+) -> Table:
+    """Every argument of `target` but the `hidden` ones, from the table or else its default.
+
+    `also` are keys of the table that the caller reads itself.
+    """
+    table = as_table(table, section)
+    hints = get_type_hints(target.__init__, include_extras=True)  # type: ignore[misc]
+    parameters = dict(inspect.signature(target).parameters)
+    names = [name for name in parameters if name not in hidden]
+    check_keys(table, [*names, *also], section)
+    arguments = {}
+    for name in names:
+        if name in table:
+            arguments[name] = convert(table[name], hints[name], f"{section}.{name}")
+        elif parameters[name].default is inspect.Parameter.empty:
+            raise ZooError(f"{section}.{name} is missing.")
+        else:
+            arguments[name] = parameters[name].default
+    return arguments
+
+
+def as_table(value: Any, name: str) -> Table:
+    if not isinstance(value, dict):
+        raise ZooError(f"{name} must be a table, written [{name}], not {_show(value)}.")
+    return value
+
+
+def check_keys(table: Table, known: Collection[str], section: str) -> None:
+    prefix = f"{section}." if section else ""
+    for key in table:
+        if key not in known:
+            offer = suggest(prefix + key, [prefix + name for name in known])
+            raise ZooError(f"unknown key {_show(prefix + key)}. {offer}")
+
+
+def choose(value: Any, names: Collection[str], key: str) -> str:
+    """One of `names`, in whatever case it was written."""
+    if value is None:
+        raise ZooError(f"{key} is missing. Choose from: {', '.join(names)}.")
+    for name in names:
+        if str(value).strip().lower() == name.lower():
+            return name
+    raise ZooError(f"{key} cannot be {_show(value)}. {suggest(str(value), names)}")
+
+
+def convert(value: Any, hint: Any, key: str) -> Any:
+    origin, arguments = get_origin(hint), get_args(hint)
+    if origin is Annotated:
+        number, bounds = convert(value, arguments[0], key), arguments[1]
+        if not bounds.least <= number <= bounds.most:
+            raise ZooError(f"{key} must be from {bounds.least:,} to {bounds.most:,}, not {number}.")
+        return number
+    if origin is UnionType:  # `X | None`, and TOML cannot say None.
+        return convert(value, arguments[0], key)
+    if origin is Literal:
+        number_like = isinstance(arguments[0], int)
+        chosen = choose(value, [str(argument) for argument in arguments], key)
+        return int(chosen) if number_like else chosen
+    if origin is tuple:
+        return _convert_tuple(value, arguments, key)
+    return _convert_scalar(value, hint, key)
+
+
+def _convert_tuple(value: Any, hints: tuple[Any, ...], key: str) -> tuple[Any, ...]:
+    items = _parse(value) if isinstance(value, Typed) else value
+    if isinstance(value, Typed) and not isinstance(items, list):  # Brackets need shell quoting.
+        items = [Typed(item.strip()) for item in value.strip("[]").split(",")]
+    any_length = hints[-1] is Ellipsis
+    if not isinstance(items, list | tuple) or not (any_length or len(items) == len(hints)):
+        wanted = "a list" if any_length else f"a list of {len(hints)} values"
+        raise ZooError(f"{key} must be {wanted}, in square brackets, not {_show(value)}.")
+    return tuple(
+        convert(item, hints[0 if any_length else index], f"{key}[{index}]")
+        for index, item in enumerate(items)
+    )
+
+
+def _convert_scalar(value: Any, kind: type, key: str) -> Any:
+    given = value
+    if isinstance(value, Typed):
+        value = _parse(value if kind is str else value.lower())
+        if kind is str and not isinstance(value, str):
+            value = given
+    if kind is str and isinstance(value, str):
+        if any(character == "\0" or "\ud800" <= character <= "\udfff" for character in value):
+            raise ZooError(f"{key} must be Unicode text with no NUL, not {_show(value)}.")
+        return str(value)
+    if kind is bool and isinstance(value, bool):
+        return value
+    is_number = type(value) in (int, float) and abs(value) < 1e300 and math.isfinite(value)
+    if is_number and (kind is float or (kind is int and value == int(value))):
+        return kind(value)
+    raise ZooError(f"{key} must be {_KINDS[kind]}, not {_show(given)}.")
+
+
+def _parse(text: str) -> Any:
+    """The TOML value that `text` spells, or else the number (such as .5), or else the text."""
+    for parse in (lambda: parse_toml(f"value = {text}")["value"], lambda: float(text)):
+        try:
+            return parse()
+        except ValueError:
+            continue
+    return str(text)
+
+
+def _show(value: Any) -> str:
+    shortener = reprlib.Repr()
+    shortener.maxstring = shortener.maxother = 80
+    return shortener.repr(value)

@@ -1,0 +1,1 @@
+"""A run's report.html: one file with no scripts that loads nothing from elsewhere."""

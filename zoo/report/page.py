@@ -1,0 +1,60 @@
+"""Puts the report together: results, curves, the task's own sections, and the settings."""
+
+import math
+from collections.abc import Mapping, Sequence
+from html import escape
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from zoo.config.schema import Config
+from zoo.config.toml import format_toml
+from zoo.report.chart import Points, line_chart
+from zoo.summary import describe
+
+
+def render_report(
+    config: Config,
+    results: Mapping[str, Any],
+    records: Sequence[Mapping[str, float]],
+    sections: Mapping[str, str],
+    warning: str = "",
+) -> str:
+    """`sections` are HTML already. All other text is escaped here."""
+    tiles = "".join(
+        f"<div><dt>{escape(label)}</dt><dd>{escape(text)}</dd></div>"
+        for label, text in describe(results).items()
+    )
+    sections = {
+        "Curves": f'<div class="charts">{_curves(records, config)}</div>',
+        **sections,
+        "Settings": f"<details><summary>config.toml</summary>"
+        f"<pre>{escape(format_toml(config.to_table()))}</pre></details>",
+    }
+    page = Template(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
+    return page.substitute(
+        title=escape(f"{config.model.name} on {config.data.name}"),
+        description=escape(config.description),
+        warning=f'<p class="warning">{escape(warning)}</p>' if warning else "",
+        tiles=tiles,
+        sections="\n".join(f"<h2>{escape(name)}</h2>\n{html}" for name, html in sections.items()),
+    )
+
+
+def _curves(records: Sequence[Mapping[str, float]], config: Config) -> str:
+    def points(*names: str) -> Points:
+        """Of each record, the first of these values that it has."""
+        return [
+            (record["step"], values[0])
+            for record in records
+            if (values := [record[name] for name in names if name in record])
+            and math.isfinite(values[0])
+        ]
+
+    training = "training, smoothed labels" if config.loss.label_smoothing else "training"
+    accuracy = {"test, one view": points("single_view_accuracy", "accuracy")}
+    return (
+        line_chart("Loss", {training: points("train_loss"), "test": points("val_loss")})
+        + line_chart("Accuracy", accuracy, percent=True)
+        + line_chart("Learning rate", {next(iter(config.optimizer)): points("lr")})
+    )

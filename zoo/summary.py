@@ -1,0 +1,28 @@
+"""Words a run's results for people: the same labels in the terminal and in the report."""
+
+from collections.abc import Mapping
+from typing import Any
+
+_FORMS = {
+    "accuracy": ("accuracy", "{:.2%}"),
+    "single_view_accuracy": ("single-view accuracy", "{:.2%}"),
+    "val_loss": ("test loss", "{:.4f}"),
+    "train_loss": ("last training loss", "{:.4f}"),
+    "seconds": ("time", "{:,.2f} s"),
+    "first_step_seconds": ("of which first step", "{:,.2f} s"),
+    "total_seconds": ("with set-up and tests", "{:,.2f} s"),
+    "items_per_second": ("speed", "{:,.0f} items/s"),
+    "source": ("data", "{}"),
+    "out": ("run folder", "{}"),
+}
+
+
+def describe(results: Mapping[str, Any]) -> dict[str, str]:
+    """Each result's text by its label, the scores first."""
+    known = [name for name in _FORMS if name in results]
+    described = {}
+    for name in [*known, *(name for name in results if name not in _FORMS)]:
+        plain = "{:,}" if isinstance(results[name], int) else "{}"
+        label, form = _FORMS.get(name, (name.replace("_", " "), plain))
+        described[label] = form.format(results[name])
+    return described

@@ -1,0 +1,167 @@
+"""Image classification on a data set that is small enough to live on the device."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+import engine
+import engine.nn.functional as F
+from engine import Tensor, nn
+from zoo.config.schema import Config
+from zoo.data import DATA_SETS
+from zoo.data.data_set import ImageDataSet, LabelledImages
+from zoo.data.views import DeviceImages, fixed_views, training_views
+from zoo.errors import NotFiniteError, ZooError
+from zoo.hardware import precision
+from zoo.models import MODELS
+from zoo.tasks.task import Evaluation, Survey
+
+CALIBRATION_IMAGES = 5000
+
+# Test views as (diagonal shift, mirrored, weight). A recipe takes the first 1, 2 or 6.
+VIEWS = ((0, False, 2), (0, True, 2), (-1, False, 1), (-1, True, 1), (1, False, 1), (1, True, 1))
+
+
+class ImageClassification:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._data_set = DATA_SETS[config.data.name]
+        self._examples: dict[str, LabelledImages] = {}
+        self._views: tuple[int, Tensor] | None = None  # An epoch and its table.
+        self._scorer: Scorer | None = None
+
+    def survey(self, download: bool) -> Survey:
+        data, data_set = self._config.data, self._data_set
+        if download or data.path or data_set.is_cached():
+            train, test = self._load("train", "test")
+            return Survey(data.path or str(data_set.cache), len(train), len(test))
+        counts = [
+            min(data_set.splits[name].examples, limit or data_set.splits[name].examples)
+            for name, limit in (("train", data.train_limit), ("test", data.test_limit))
+        ]
+        return Survey(f"to be downloaded into {data_set.cache}", *counts)
+
+    def build_model(self) -> nn.Module:
+        model, data_set = self._config.model, self._data_set
+        shape = getattr(MODELS[model.name], "image_shape", data_set.shape)
+        if shape != data_set.shape:
+            raise ZooError(
+                f"{model.name} takes images of shape {shape}, but {data_set.title}'s are "
+                f"{data_set.shape}. Change model.name or data.name."
+            )
+        try:
+            return MODELS[model.name](**model.arguments, classes=len(data_set.classes))
+        except ValueError as error:
+            raise ZooError(f"model: {error}.") from error
+
+    def initialize(self, model: nn.Module) -> None:
+        if calibrate := getattr(model, "calibrate", None):
+            calibrate(self._training_images.first(CALIBRATION_IMAGES))
+
+    def batch(self, epoch: int, index: int) -> Tensor:
+        data, train = self._config.data, self._config.train
+        if self._views is None or self._views[0] != epoch:
+            count = len(self._load("train")[0])
+            views = training_views(count, train.seed, epoch, data.shift, data.flip)
+            self._views = epoch, engine.tensor(views, device=train.device)
+        self._training_images.seek(index * train.batch_size)
+        return self._views[1]
+
+    def loss(self, model: nn.Module, batch: Tensor) -> tuple[Tensor, int]:
+        size, smoothing = self._config.train.batch_size, self._config.loss.label_smoothing
+        images, labels = self._training_images.batch(batch, size)
+        logits = model(images).float()
+        return F.cross_entropy(logits, labels, label_smoothing=smoothing, reduction="sum"), size
+
+    def evaluate(self, model: nn.Module, final: bool) -> Evaluation:
+        (test,) = self._load("test")
+        if self._scorer is None or self._scorer.model is not model:
+            self._scorer = Scorer(model, test, self._data_set, self._config)
+        single, combined = self._scorer.score(self._config.eval.views if final else 1)
+        metrics = {
+            "val_loss": -float(combined[np.arange(len(test)), test.labels].mean(dtype=np.float64)),
+            "accuracy": float(np.mean(combined.argmax(1) == test.labels)),
+        }
+        if not final:
+            return Evaluation(metrics, len(test))
+        if self._config.eval.views > 1:
+            metrics["single_view_accuracy"] = float(np.mean(single.argmax(1) == test.labels))
+        from zoo.report.classifier import classifier_sections  # Pillow is slow to import.
+
+        sections = classifier_sections(test, np.exp(combined), self._data_set.classes)
+        return Evaluation(metrics, len(test), sections)
+
+    def predict(self, model: nn.Module, inputs: Sequence[str]) -> list[dict[str, float]]:
+        from zoo.data.pictures import read_picture  # Pillow is slow to import.
+
+        images = np.stack([read_picture(Path(name), self._data_set) for name in inputs])
+        examples = LabelledImages(images, np.zeros(len(images), np.int64))
+        scorer = Scorer(model, examples, self._data_set, self._config)
+        _, combined = scorer.score(self._config.eval.views)
+        classes = self._data_set.classes
+        return [dict(zip(classes, row, strict=True)) for row in np.exp(combined).tolist()]
+
+    @cached_property
+    def _training_images(self) -> DeviceImages:
+        return DeviceImages(self._load("train")[0], self._data_set, self._config.train.device)
+
+    def _load(self, *splits: str) -> list[LabelledImages]:
+        data = self._config.data
+        limits = {"train": data.train_limit, "test": data.test_limit}
+        if missing := [split for split in splits if split not in self._examples]:
+            for split, loaded in zip(missing, self._data_set.load(data.path, missing), strict=True):
+                self._examples[split] = loaded.first(limits[split])
+        return [self._examples[split] for split in splits]
+
+
+class Scorer:
+    """Runs a model over fixed images. All batches and views share one shape, so one plan."""
+
+    def __init__(
+        self, model: nn.Module, examples: LabelledImages, data_set: ImageDataSet, config: Config
+    ) -> None:
+        self.model = model
+        self._train, self._count = config.train, len(examples)
+        self._size = min(config.eval.batch_size, self._count)
+        self._images = DeviceImages(examples, data_set, config.train.device)
+        # The last batch is filled with repeats of the last image, which `score` drops.
+        self._padded = -(-self._count // self._size) * self._size
+        indices = np.arange(self._padded).clip(max=self._count - 1)
+        views = [fixed_views(indices, shift, mirror) for shift, mirror, _ in VIEWS]
+        self._views = engine.tensor(np.concatenate(views), device=config.train.device)
+        self._logits = engine.jit(self._run_model)
+        self._combine = engine.jit(_combine)
+
+    def score(self, views: int) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """Log probabilities [image, class] from the first view alone, and from all `views`."""
+        batches = []
+        for start in range(0, self._padded, self._size):
+            logits = []
+            for view in range(views):
+                self._images.seek(view * self._padded + start)
+                logits.append(self._logits())
+            batches.append(self._combine(logits))
+        # Read only now, so that the device never waits for the host between batches.
+        single, combined = (
+            np.concatenate([part.numpy() for part in parts])[: self._count]
+            for parts in zip(*batches, strict=True)
+        )
+        if not np.isfinite(combined).all():
+            raise NotFiniteError(f"the model gives NaN or infinite outputs in {self._train.dtype}.")
+        return single, combined
+
+    def _run_model(self) -> Tensor:
+        images, _ = self._images.batch(self._views, self._size)
+        with engine.no_grad(), precision(self._train.device, self._train.dtype):
+            return self.model(images).float()
+
+
+def _combine(logits: list[Tensor]) -> tuple[Tensor, Tensor]:
+    weights = [weight for _, _, weight in VIEWS[: len(logits)]]
+    mean = logits[0] * (weights[0] / sum(weights))
+    for view, weight in zip(logits[1:], weights[1:], strict=True):
+        mean = mean + view * (weight / sum(weights))
+    return F.log_softmax(logits[0], dim=1), F.log_softmax(mean, dim=1)

@@ -1,0 +1,47 @@
+"""What the trainer and the commands need from a task."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from engine import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    metrics: dict[str, float]
+    examples: int
+    sections: dict[str, str] = field(default_factory=dict)  # For the report: HTML by heading.
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The data that a run would use."""
+
+    source: str
+    train_examples: int
+    test_examples: int
+
+
+class Task(Protocol):
+    """Made from a resolved config. It reads its data only when it first needs it."""
+
+    def survey(self, download: bool) -> Survey:
+        """Checks and counts the data. Without `download`, takes missing data at its word."""
+
+    def build_model(self) -> nn.Module: ...
+
+    def initialize(self, model: nn.Module) -> None:
+        """Whatever a new model takes from the data. Not called when a run is resumed."""
+
+    def batch(self, epoch: int, index: int) -> Any:
+        """The argument for `loss`. It must depend only on the config, `epoch` and `index`."""
+
+    def loss(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor | int]:
+        """The loss summed over the batch's items, and their number. Runs inside `engine.jit`."""
+
+    def evaluate(self, model: nn.Module, final: bool) -> Evaluation:
+        """Scores a model in eval mode. Only the final evaluation need be thorough."""
+
+    def predict(self, model: nn.Module, inputs: Sequence[str]) -> list[dict[str, float]]:
+        """For each input, the probability of each class."""

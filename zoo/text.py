@@ -1,0 +1,40 @@
+"""Reads text files as people save them: any Unicode encoding, any line ending."""
+
+import codecs
+from pathlib import Path
+
+from zoo.errors import ZooError
+
+# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_text(path: Path, limit: int) -> str:
+    """The file's text, with LF line ends. A file of more than `limit` bytes is refused."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(limit + 1)
+    except OSError as error:
+        raise ZooError(f"cannot read {path}: {error.strerror}.") from error
+    if len(content) > limit:
+        raise ZooError(f"{path} is larger than the limit of {limit:,} bytes. Is it the right file?")
+    try:
+        text = content.decode(_encoding(content))
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise ZooError(f"{path}, line {line}: not Unicode text. Save the file as UTF-8.") from error
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _encoding(content: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if content.startswith(mark):
+            return encoding
+    if b"\0" in content[:2]:  # UTF-16 with no mark: half of an ASCII character is zero.
+        return "utf-16-be" if content[0] == 0 else "utf-16-le"
+    return "utf-8"

@@ -1,0 +1,1 @@
+"""The one trainer, which serves every recipe."""

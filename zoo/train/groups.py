@@ -1,0 +1,83 @@
+"""Builds a recipe's optimizers, one for each group of parameters, and follows their schedules."""
+
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+
+from engine import Tensor, nn
+from zoo.config.schema import Config, GroupConfig
+from zoo.errors import ZooError
+from zoo.optim import OPTIMIZERS, Optimizer
+from zoo.optim.lr_scheduler import half_cosine
+from zoo.train.timetable import Timetable
+
+# How much of the rate is left, by the share of the decay that has passed.
+_DECAYS: dict[str, Callable[[float], float]] = {
+    "constant": lambda progress: 1.0,
+    "linear": lambda progress: 1 - progress,
+    "cosine": half_cosine,
+}
+
+
+class OptimizerGroups:
+    def __init__(self, model: nn.Module, config: Config, timetable: Timetable) -> None:
+        self._config, self._timetable = config, timetable
+        self._members = _assign(model, config)
+        self.optimizers = {label: self._build(label) for label in config.optimizer}
+
+    def set_rates(self, done: int) -> float:
+        """Sets the rates for the step after `done` steps, and returns the first group's."""
+        rates = []
+        for label, entry in self._config.optimizer.items():
+            rates.append(entry.arguments["lr"] * rate_factor(entry.group, self._timetable, done))
+            self.optimizers[label].param_groups[0]["lr"] = rates[-1]
+        return rates[0]
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The optimizers' live state, by parameter name, so that it outlasts any reordering."""
+        return {
+            f"{name}.{slot}": tensor
+            for label, members in self._members.items()
+            for name, parameter in members.items()
+            for slot, tensor in self.optimizers[label].state[parameter].items()
+        }
+
+    def _build(self, label: str) -> Optimizer:
+        entry = self._config.optimizer[label]
+        arguments = dict(entry.arguments)
+        if decay := entry.group.decay_per_example:
+            examples = self._config.train.examples_per_step
+            arguments["weight_decay"] = decay * examples / arguments["lr"]
+        try:
+            return OPTIMIZERS[entry.name](list(self._members[label].values()), **arguments)
+        except ValueError as error:
+            raise ZooError(f"optimizer.{label}: {error}.") from error
+
+
+def rate_factor(group: GroupConfig, timetable: Timetable, done: int) -> float:
+    """A linear rise over the warm-up, then the decay to `final_factor`."""
+    length = min(timetable.steps_in(group.schedule_epochs) or timetable.steps, timetable.steps)
+    warmup = round(group.warmup * length)
+    if done < warmup:
+        return (done + 1) / warmup
+    left = _DECAYS[group.schedule](min((done - warmup) / max(length - warmup, 1), 1.0))
+    return group.final_factor + (1 - group.final_factor) * left
+
+
+def _assign(model: nn.Module, config: Config) -> dict[str, dict[str, Tensor]]:
+    """Gives each trainable parameter to the first group that has a pattern for it."""
+    trainable = {name: value for name, value in model.named_parameters() if value.requires_grad}
+    left, members = dict(trainable), {}
+    for label, entry in config.optimizer.items():
+        patterns = entry.group.parameters
+        names = [name for name in left if any(fnmatchcase(name, each) for each in patterns)]
+        if not names:
+            raise ZooError(
+                f"optimizer.{label}.parameters matches no parameter that an earlier group has not "
+                f"taken. The model has: {', '.join(trainable)}."
+            )
+        members[label] = {name: left.pop(name) for name in names}
+    if left:
+        raise ZooError(
+            f"no optimizer takes {', '.join(left)}. Add a pattern to a group's `parameters`."
+        )
+    return members

@@ -1,0 +1,51 @@
+"""The progress bar, and the clock that times training apart from evaluating and saving."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tqdm import tqdm
+
+_BAR = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]"
+
+
+class Stopwatch:
+    def __init__(self, seconds: float = 0.0) -> None:
+        self._zero = time.perf_counter() - seconds
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self._zero
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._zero += time.perf_counter() - start
+
+
+class ProgressBar:
+    """Shows the loss, the speed and the time left on standard error."""
+
+    def __init__(self, done: int, steps: int) -> None:
+        self._bar = tqdm(
+            initial=done,
+            total=steps,
+            desc="compiling",
+            bar_format=_BAR,
+            dynamic_ncols=True,
+            miniters=1,
+            mininterval=0.1 if sys.stderr.isatty() else 5.0,  # A log file keeps every redraw.
+        )
+
+    def show(self, step: int, epoch: int, loss: float, items_per_second: float | None) -> None:
+        speed = f", {items_per_second:,.0f} items/s" if items_per_second else ""
+        self._bar.set_description_str(f"epoch {epoch}", refresh=False)
+        self._bar.set_postfix_str(f"loss {loss:.4f}{speed}", refresh=False)
+        self._bar.update(step - self._bar.n)
+
+    def close(self) -> None:
+        self._bar.close()

@@ -1,0 +1,101 @@
+"""A run from start to end: checks its inputs, trains, and leaves a complete folder."""
+
+import logging
+import os
+import shlex
+import signal
+import subprocess
+import time
+from dataclasses import asdict
+from typing import Any
+
+from zoo import checkpoint
+from zoo.atomic import write_atomically
+from zoo.config.schema import Config
+from zoo.errors import NotFiniteError, ZooError
+from zoo.report.page import render_report
+from zoo.run_folder import RunFolder
+from zoo.tasks import make_task
+from zoo.train.signals import StopRequest
+from zoo.train.timetable import Timetable
+from zoo.train.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+class StoppedError(ZooError):
+    """The run was asked to stop, and has saved a checkpoint."""
+
+    def __init__(self, message: str, number: int) -> None:
+        super().__init__(message)
+        self.exit_code = 128 + number
+
+
+def prepare(config: Config, download: bool = True) -> tuple[Trainer, dict[str, Any]]:
+    """A trainer and the facts of its run. It meets any fault of the recipe or the data here."""
+    task = make_task(config)
+    survey = task.survey(download)
+    timetable = Timetable.of(config.train, survey.train_examples)
+    trainer = Trainer(config, task, timetable)
+    return trainer, {
+        **asdict(survey),
+        "parameters": sum(parameter.numel() for parameter in trainer.model.parameters()),
+        "steps": timetable.steps,
+        "steps_per_epoch": timetable.steps_per_epoch,
+        "examples_per_step": config.train.examples_per_step,
+        "device": config.train.device,
+        "dtype": config.train.dtype,
+    }
+
+
+def run(config: Config, folder: RunFolder, resume: bool = False) -> dict[str, Any]:
+    """Trains into the folder, and returns the results. Bad input leaves the folder untouched."""
+    began = time.perf_counter()
+    if not resume:
+        folder.check_free()
+    trainer, facts = prepare(config)
+    with folder.locked(), StopRequest() as stop:
+        if not resume:
+            folder.check_free()  # Another run may have come and gone while the data loaded.
+        trainer.start(folder)
+        folder.write_config(config)
+        folder.rewind(trainer.step)
+        log.info(
+            f"Training {config.model.name} ({facts['parameters']:,} parameters) on "
+            f"{config.train.device} in {config.train.dtype} for {facts['steps']:,} steps, "
+            f"into {folder.path}"
+        )
+        _fit(trainer, folder, stop)
+        checkpoint.save(folder.model, trainer.model.state_dict(), step=trainer.step)
+        _write_report(trainer, folder, "")
+    total = time.perf_counter() - began
+    return {**trainer.results(), "total_seconds": total, "out": str(folder.path)}
+
+
+def _fit(trainer: Trainer, folder: RunFolder, stop: StopRequest) -> None:
+    """Raises, with a report of the steps so far, unless the run reaches its end."""
+    try:
+        trainer.fit(folder, stop)
+    except NotFiniteError as error:
+        kept = f"The checkpoint of step {trainer.saved_step} is kept."
+        status = f"training diverged at step {trainer.step}: {error}"
+        _write_report(trainer, folder, f"This run's {status}")
+        raise NotFiniteError(
+            f"{status} {kept if trainer.saved_step else 'No checkpoint had been saved.'} "
+            "Try a new run with a lower --lr."
+        ) from error
+    if stop.signal is not None and trainer.evaluation is None:
+        status = f"stopped by {signal.Signals(stop.signal).name} at step {trainer.step}"
+        _write_report(trainer, folder, f"This run was {status} of {trainer.timetable.steps}.")
+        join = subprocess.list2cmdline if os.name == "nt" else shlex.join
+        command = join(["zoo", "train", "--resume", "--out", str(folder.path)])
+        message = f"{status}, and saved a checkpoint. Continue with:\n  {command}"
+        raise StoppedError(message, stop.signal)
+
+
+def _write_report(trainer: Trainer, folder: RunFolder, warning: str) -> None:
+    sections = trainer.evaluation.sections if trainer.evaluation else {}
+    page = render_report(
+        trainer.config, trainer.results(), folder.read_metrics(), sections, warning
+    )
+    write_atomically(folder.report, page.encode())

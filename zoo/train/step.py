@@ -1,0 +1,89 @@
+"""One training step as jitted plans: forward, backward, loss scaling, clipping and the update."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import engine
+from engine import Tensor, nn
+from zoo.config.schema import TrainConfig
+from zoo.hardware import precision
+from zoo.optim import Optimizer
+from zoo.train.loss_scale import LossScale
+
+Loss = Callable[[nn.Module, Any], tuple[Tensor, Tensor | int]]
+
+
+class TrainStep:
+    """Calling it with a step's batches updates the model, and returns the mean loss of an item.
+
+    Losses and gradients are summed over all items of all batches and divided once, so an item
+    counts the same in whichever batch it falls.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: Loss,
+        optimizers: Sequence[Optimizer],
+        train: TrainConfig,
+        reduction: str = "mean",
+    ) -> None:
+        self._model, self._loss, self._optimizers = model, loss, optimizers
+        self._train, self._reduction = train, reduction
+        self._parameters = [each for each in model.parameters() if each.requires_grad]
+        self.loss_scale = LossScale(train.device) if train.dtype == "fp16" else None
+        self._whole = engine.jit(lambda batch: self._apply(self._differentiate(batch)))
+        self._add, self._finish = engine.jit(self._add_to_sums), engine.jit(self._apply_sums)
+        # The loss, the number of items and the gradients, over the batches of a step so far.
+        self._sums: list[Tensor] = []
+        if train.accumulate > 1:
+            shapes = [(), (), *(parameter.shape for parameter in self._parameters)]
+            self._sums = [engine.zeros(shape, device=train.device) for shape in shapes]
+            engine.realize(*self._sums)
+
+    def __call__(self, batches: Iterable[Any]) -> Tensor:
+        if not self._sums:
+            (batch,) = batches
+            return self._whole(batch)
+        for batch in batches:
+            self._add(batch)
+        return self._finish()
+
+    def _differentiate(self, batch: Any) -> list[Any]:
+        """The batch's summed loss, its number of items, and the sum's gradients."""
+        with precision(self._train.device, self._train.dtype):
+            total, items = self._loss(self._model, batch)
+        if self.loss_scale is None:
+            return [total.detach(), items, *engine.autograd.grad(total, self._parameters)]
+        # It is the mean that gets scaled, so that the scale does not depend on the batch's size.
+        scale = self.loss_scale.scale / _at_least_one(items)
+        gradients = engine.autograd.grad(total * scale, self._parameters)
+        return [total.detach(), items, *(gradient / scale for gradient in gradients)]
+
+    def _apply(self, sums: Sequence[Any]) -> Tensor:
+        total, items, *gradients = sums
+        items = _at_least_one(items)
+        overflow = self.loss_scale.update(gradients) if self.loss_scale else None
+        for parameter, gradient in zip(self._parameters, gradients, strict=True):
+            parameter.grad = gradient / items if self._reduction == "mean" else gradient
+        if self._train.clip_norm:
+            nn.utils.clip_grad_norm_(self._parameters, self._train.clip_norm)
+        for optimizer in self._optimizers:
+            optimizer.step(skip=overflow)
+            optimizer.zero_grad()  # Gradients that outlived the step would have to be stored.
+        return total / items
+
+    def _add_to_sums(self, batch: Any) -> None:
+        for running, part in zip(self._sums, self._differentiate(batch), strict=True):
+            running.add_(part)
+
+    def _apply_sums(self) -> Tensor:
+        loss = self._apply([running.clone() for running in self._sums])
+        for running in self._sums:
+            running.zero_()
+        return loss
+
+
+def _at_least_one(items: Tensor | int) -> Tensor | int:
+    """A batch with no items has a loss of 0, not NaN."""
+    return items.clamp(min=1) if isinstance(items, Tensor) else max(items, 1)

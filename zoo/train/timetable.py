@@ -1,0 +1,41 @@
+"""How many steps a run takes, and which batches each step gets."""
+
+import math
+from dataclasses import dataclass
+
+from zoo.config.schema import TrainConfig
+from zoo.errors import ZooError
+
+
+@dataclass(frozen=True)
+class Timetable:
+    steps: int
+    steps_per_epoch: int
+    accumulate: int
+
+    @classmethod
+    def of(cls, train: TrainConfig, examples: int) -> "Timetable":
+        """Examples that do not fill a step wait for another epoch's shuffle."""
+        steps_per_epoch = examples // train.examples_per_step
+        if not steps_per_epoch:
+            raise ZooError(
+                f"a step takes {train.examples_per_step:,} examples, but there are only "
+                f"{examples:,} to train on. Lower --batch-size or --accumulate."
+            )
+        if not (train.steps or train.epochs):
+            raise ZooError("there is nothing to train: pass --epochs or --steps above 0.")
+        steps = train.steps or _steps_in(train.epochs, steps_per_epoch)
+        return cls(steps, steps_per_epoch, train.accumulate)
+
+    def steps_in(self, epochs: float) -> int:
+        return _steps_in(epochs, self.steps_per_epoch)
+
+    def batches(self, done: int) -> list[tuple[int, int]]:
+        """The epoch and the index within it of each batch of the step after `done` steps."""
+        epoch, position = divmod(done, self.steps_per_epoch)
+        return [(epoch, position * self.accumulate + part) for part in range(self.accumulate)]
+
+
+def _steps_in(epochs: float, steps_per_epoch: int) -> int:
+    # Just under 1, so that 0.7 epochs of 10 steps do not round up to 8.
+    return math.ceil(epochs * steps_per_epoch * (1 - 1e-12))

@@ -1,0 +1,223 @@
+"""The trainer: takes a recipe's steps, and logs, evaluates and saves between them."""
+
+import logging
+import math
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import engine
+from engine import Tensor
+from zoo import checkpoint
+from zoo.config.schema import Config
+from zoo.errors import NotFiniteError, ZooError
+from zoo.run_folder import Record, RunFolder
+from zoo.tasks.task import Evaluation, Task
+from zoo.train.groups import OptimizerGroups
+from zoo.train.progress import ProgressBar, Stopwatch
+from zoo.train.signals import StopRequest
+from zoo.train.step import TrainStep
+from zoo.train.timetable import Timetable
+
+# Reading a loss waits for the device, so losses are read in bunches about this far apart.
+READ_SECONDS = 0.25
+MAX_UNREAD_STEPS = 100
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Launched:
+    """A step that the device may not have finished."""
+
+    step: int
+    rate: float
+    loss: Tensor
+
+
+class Trainer:
+    """Everything that a step depends on is in `tensors()` or follows from the step's number."""
+
+    def __init__(self, config: Config, task: Task, timetable: Timetable) -> None:
+        self.config, self.task, self.timetable = config, task, timetable
+        engine.manual_seed(config.train.seed)
+        self.model = task.build_model().to(config.train.device)
+        self._groups = OptimizerGroups(self.model, config, timetable)
+        optimizers = list(self._groups.optimizers.values())
+        self._train_step = TrainStep(
+            self.model, task.loss, optimizers, config.train, config.loss.reduction
+        )
+        self.step = 0
+        self.saved_step = 0
+        self.evaluation: Evaluation | None = None
+        self._unread: list[_Launched] = []
+        self._loss = math.nan
+        self._clock = Stopwatch()
+        self._start = (0, 0.0)  # The step and the clock when this process began to train,
+        self._warm = (0, 0.0)  # when its first step, which compiles, had ended,
+        self._latest = (0, 0.0)  # and when the device was last waited for.
+        self._saved_seconds = 0.0
+
+    def tensors(self) -> checkpoint.Tensors:
+        scale = self._train_step.loss_scale
+        return {
+            **checkpoint.with_prefix("model", self.model.state_dict()),
+            **checkpoint.with_prefix("optimizer", self._groups.tensors()),
+            **checkpoint.with_prefix("loss_scale", scale.tensors() if scale else {}),
+        }
+
+    def start(self, folder: RunFolder | None = None) -> None:
+        """Continues from the folder's newest checkpoint if there is one, or else begins."""
+        newest = folder and folder.load_checkpoint(self.config.train.device)
+        if not newest:
+            self.task.initialize(self.model)
+        else:
+            path, saved, note = newest
+            if not ({"step", "seconds", "train_loss"} <= note.keys() and "random" in saved):
+                raise ZooError(f"{path} is not a checkpoint that `zoo train` wrote. Remove it.")
+            if note["step"] > self.timetable.steps:
+                raise ZooError(
+                    f"the run is at step {note['step']} already, and cannot end at step "
+                    f"{self.timetable.steps}. Raise --steps or --epochs."
+                )
+            engine.set_rng_state(saved.pop("random").to("cpu"))
+            checkpoint.restore(self.tensors(), saved, path)
+            self.step = self.saved_step = note["step"]
+            self._loss, self._saved_seconds = note["train_loss"], note["seconds"]
+            log.info("Resuming at step %d of %d.", self.step, self.timetable.steps)
+        engine.realize(*self.tensors().values())
+
+    def advance(self) -> Tensor:
+        """Launches the next step, and returns its loss without waiting for it."""
+        rate = self._groups.set_rates(self.step)
+        positions = self.timetable.batches(self.step)
+        loss = self._train_step(self.task.batch(*position) for position in positions)
+        self.step += 1
+        self._unread.append(_Launched(self.step, rate, loss))
+        return loss
+
+    def fit(self, folder: RunFolder, stop: StopRequest) -> None:
+        """Trains until the last step or a request to stop, and saves a checkpoint either way."""
+        self._clock = Stopwatch(self._saved_seconds)
+        self._start = self._warm = self._latest = (self.step, self._saved_seconds)
+        last = self.timetable.steps
+        with closing(ProgressBar(self.step, last)) as bar:
+            while self.step < last:
+                self.advance()
+                stopping = stop.signal is not None
+                evaluating, saving = self._is_evaluation_due(), stopping or self._is_save_due()
+                if evaluating or saving or self._is_read_due():
+                    records = self._read()
+                    epoch = math.ceil(records[-1]["epoch"])
+                    bar.show(self.step, epoch, self._loss, self._items_per_second())
+                    with self._clock.paused():
+                        self._record(folder, records, evaluating)
+                        if saving:
+                            self._save(folder)
+                if stopping:
+                    return
+        if self.evaluation is None:  # The run had no steps left to take.
+            self.evaluation = self.evaluate(final=True)
+
+    def evaluate(self, final: bool) -> Evaluation:
+        self.model.eval()
+        try:
+            return self.task.evaluate(self.model, final)
+        finally:
+            self.model.train()
+
+    def results(self) -> dict[str, Any]:
+        first_step = self._warm[1] - self._start[1]
+        results = {
+            "steps": self.step,
+            "train_loss": self._loss if math.isfinite(self._loss) else None,
+            **(self.evaluation.metrics if self.evaluation else {}),
+            "seconds": self._latest[1],
+            "first_step_seconds": first_step or None,
+            "items_per_second": self._items_per_second() or self._cold_speed(first_step),
+            "device": self.config.train.device,
+            "dtype": self.config.train.dtype,
+        }
+        return {name: value for name, value in results.items() if value is not None}
+
+    def _items_per_second(self) -> float | None:
+        steps, seconds = self._latest[0] - self._warm[0], self._latest[1] - self._warm[1]
+        return steps * self.config.train.examples_per_step / seconds if steps else None
+
+    def _cold_speed(self, seconds: float) -> float | None:
+        """All that a run of one step can say."""
+        return self.config.train.examples_per_step / seconds if seconds else None
+
+    def _is_read_due(self) -> bool:
+        speed = self._items_per_second() or 0
+        steps = READ_SECONDS * speed / self.config.train.examples_per_step
+        return len(self._unread) >= min(steps, MAX_UNREAD_STEPS)
+
+    def _is_evaluation_due(self) -> bool:
+        return self._falls_on(self.timetable.steps_in(self.config.eval.every_epochs))
+
+    def _is_save_due(self) -> bool:
+        train = self.config.train
+        overdue = 0 < train.checkpoint_seconds <= self._clock.seconds - self._saved_seconds
+        return overdue or self._falls_on(train.checkpoint_every)
+
+    def _falls_on(self, interval: int) -> bool:
+        return self.step == self.timetable.steps or (interval > 0 and self.step % interval == 0)
+
+    def _read(self) -> list[Record]:
+        """Waits for the launched steps, and returns a record of each."""
+        records: list[Record] = [
+            {
+                "step": launched.step,
+                "epoch": round(launched.step / self.timetable.steps_per_epoch, 6),
+                "train_loss": launched.loss.item(),
+                "lr": launched.rate,
+            }
+            for launched in self._unread
+        ]
+        self._unread.clear()
+        self._latest = (self.step, self._clock.seconds)
+        if self._warm == self._start:
+            self._warm = self._latest
+        self._loss = records[-1]["train_loss"]
+        return records
+
+    def _record(self, folder: RunFolder, records: list[Record], evaluating: bool) -> None:
+        """Logs the steps up to the first whose loss is not finite, and raises for that one."""
+        logged = []
+        try:
+            for record in records:
+                step, loss = record["step"], record["train_loss"]
+                if not math.isfinite(loss):
+                    self.step, self._loss = step, loss
+                    raise NotFiniteError(f"the loss is {'NaN' if math.isnan(loss) else loss}.")
+                if evaluating and step == self.step:
+                    logged.append(record)
+                    record.update(self._validate())
+                elif step % self.config.train.log_every == 0:
+                    logged.append(record)
+        finally:
+            folder.append_metrics(logged)
+
+    def _validate(self) -> dict[str, float]:
+        final = self.step == self.timetable.steps
+        evaluation = self.evaluate(final)
+        if final:
+            self.evaluation = evaluation
+        else:
+            scores = ", ".join(f"{name} {value:.4f}" for name, value in evaluation.metrics.items())
+            log.info("step %d: %s", self.step, scores)
+        return evaluation.metrics
+
+    def _save(self, folder: RunFolder) -> None:
+        tensors = self.tensors()
+        # This step's update may have spoilt what its loss, computed before, does not yet show.
+        for name, tensor in tensors.items():
+            if not np.isfinite(tensor.detach().cpu().numpy()).all():
+                raise NotFiniteError(f"{name} holds NaN or infinity.")
+        tensors["random"] = engine.get_rng_state()
+        seconds = self._latest[1]
+        folder.save_checkpoint(self.step, tensors, seconds=seconds, train_loss=self._loss)
+        self.saved_step, self._saved_seconds = self.step, seconds
