@@ -1,0 +1,85 @@
+"""The command line of scripts/bench."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated
+
+import torch
+import typer
+from typer import Argument, Option
+
+import engine
+from benchmarks.gemm import gemm
+from benchmarks.race import Options
+from benchmarks.recipe import whole_recipe
+from benchmarks.replay import replay
+from benchmarks.steps import training_step
+from zoo.cli.console import explain_errors, show_logs
+from zoo.config.values import choose
+from zoo.errors import ZooError
+from zoo.hardware import DTYPES, choose_device
+
+# Each prints its results, and returns whether the contenders agreed.
+WORKLOADS: dict[str, Callable[[Options], bool]] = {
+    "gemm": gemm,
+    "mnist": partial(training_step, "mnist"),
+    "cifar": partial(training_step, "cifar"),
+    "replay": replay,
+    "recipe": whole_recipe,
+}
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+@app.command()
+def bench(
+    workloads: Annotated[
+        list[str] | None,
+        Argument(help=f"Any of: {', '.join(WORKLOADS)}. The default is all but recipe."),
+    ] = None,
+    device: Annotated[str, Option(help="cpu or cuda:N.")] = "auto",
+    dtype: Annotated[
+        str | None, Option(help="fp32, bf16 or fp16. The default is bf16 on a GPU, else fp32.")
+    ] = None,
+    compiled: Annotated[
+        bool, Option("--compile/--no-compile", help="Time torch.compile too.")
+    ] = True,
+    rounds: Annotated[int, Option(min=1, help="Turns that each contender gets.")] = 5,
+    batch_size: Annotated[
+        int | None, Option(min=1, help="The default is the recipe's; at most 500 for a CPU step.")
+    ] = None,
+    size: Annotated[
+        list[str] | None, Option(metavar="N|MxNxK", help="For gemm. Repeatable.")
+    ] = None,
+    kernels: Annotated[int, Option(min=0, help="How many of a step's kernels to list.")] = 10,
+    data: Annotated[str | None, Option(help="For recipe: CIFAR-10's files.")] = None,
+    epochs: Annotated[float | None, Option(help="For recipe.")] = None,
+) -> None:
+    """Time the same work in zoo and in PyTorch, in turns, and check that the results agree."""
+    names = [choose(name, WORKLOADS, "a workload") for name in workloads or []]
+    device = choose_device(device)
+    on_gpu = device.startswith("cuda")
+    if device != "cpu" and not (on_gpu and torch.cuda.is_available()):
+        raise ZooError(f"this PyTorch cannot use {device}, so there is nothing to compare with.")
+    dtype = choose(dtype or ("bf16" if on_gpu else "fp32"), DTYPES, "--dtype")
+    sizes = [_parse_size(text) for text in size or []]
+    options = Options(device, dtype, rounds, compiled, batch_size, epochs, data, sizes, kernels)
+    facts = ", ".join(f"{name} {value}" for name, value in engine.device_info(device).items())
+    print(f"{device}: {facts}")
+    print(f"{dtype}; PyTorch {torch.__version__} with {torch.get_num_threads()} CPU threads")
+    names = names or [name for name in WORKLOADS if name != "recipe"]
+    if wrong := [name for name in names if not WORKLOADS[name](options)]:
+        raise ZooError(f"the results of {', '.join(wrong)} disagree, so those times mean nothing.")
+
+
+def _parse_size(text: str) -> tuple[int, int, int]:
+    if not re.fullmatch(r"[1-9]\d{0,5}((x[1-9]\d{0,5}){2})?", text):
+        raise ZooError(f"--size takes a number or MxNxK, as in 512x64x256, not {text!r}.")
+    rows, columns, depth = (list(map(int, text.split("x"))) * 3)[:3]
+    return rows, columns, depth
+
+
+def main() -> None:
+    with show_logs(), explain_errors():
+        app(prog_name="scripts/bench")
