@@ -1,0 +1,167 @@
+"""Saving and loading named tensors as safetensors. Nothing here ever unpickles."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import secrets
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+
+from engine import dtypes
+from engine.core.attributes import DeviceLike, device_name
+from engine.core.realize import from_storage, realize, to_storage
+from engine.core.tensor import Tensor
+from engine.core.tracing import forbid
+from engine.core.views import Detach
+from engine.errors import EngineError
+
+__all__ = ["load", "load_metadata", "save"]
+
+_LETTERS = {"unsigned": "U", "signed": "I", "float": "F"}
+_DTYPES = {
+    "BOOL": dtypes.bool_,
+    "BF16": dtypes.bfloat16,
+    **{
+        f"{_LETTERS[dtype.kind]}{dtype.bits}": dtype
+        for dtype in dtypes.ALL
+        if dtype not in (dtypes.bool_, dtypes.bfloat16)
+    },
+}
+_TIED = "engine.tied"  # in the metadata: JSON from each name left out to the name that holds it
+_LENGTH_BYTES = 8  # the file starts with its header's length
+_PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+
+
+def save(
+    state: Mapping[str, Tensor],
+    path: str | os.PathLike[str],
+    metadata: Mapping[str, str] | None = None,
+) -> None:
+    """Write the tensors to `path`, which holds either its old content or all of the new.
+
+    A tensor that has several names is stored once, under the first; `load` restores the others.
+    """
+    forbid("saving tensors", "return them and save them outside")
+    _check_entries("the state", state, Tensor)
+    _check_entries("the metadata", metadata or {}, str)
+    if "__metadata__" in state or _TIED in (metadata or {}):
+        raise EngineError(f"the names __metadata__ and {_TIED} are reserved; choose others")
+    first_names: dict[object, str] = {}
+    holders = {name: first_names.setdefault(_identity(t), name) for name, t in state.items()}
+    tied = {name: holder for name, holder in holders.items() if name != holder}
+    nodes = {name: state[name]._node for name in first_names.values()}
+    realize(nodes.values())
+    arrays = {name: to_storage(node) for name, node in nodes.items()}  # the specs point into these
+    specs = {
+        name: safetensors.TensorSpec(
+            dtype=nodes[name].dtype.name,
+            shape=array.shape,
+            data_ptr=array.ctypes.data,
+            data_len=array.nbytes,
+        )
+        for name, array in arrays.items()
+    }
+    notes = {**(metadata or {}), **({_TIED: json.dumps(tied)} if tied else {})}
+    _write_atomically(Path(path), specs, notes)
+
+
+def _check_entries(what: str, entries: object, kind: type) -> None:
+    expected = f"{what} must map strings to values of type {kind.__name__}"
+    if not isinstance(entries, Mapping):
+        raise TypeError(f"{expected}, but it is a {type(entries).__name__}")
+    for name, value in entries.items():
+        if not isinstance(name, str) or not isinstance(value, kind):
+            raise TypeError(f"{expected}, but {name!r} is a {type(value).__name__}")
+
+
+def _identity(tensor: Tensor) -> object:
+    """Equal for tensors that are aliases of the same elements, but not for clones."""
+    root = tensor if tensor._root is None else tensor._root
+    return id(root), tuple(step for step in tensor._path if not isinstance(step, Detach))
+
+
+def _write_atomically(path: Path, specs: dict[str, Any], metadata: dict[str, str]) -> None:
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        partial.touch(exist_ok=False)
+        try:
+            mode = partial.stat().st_mode  # as the umask has it; the library's files are private
+            safetensors.serialize_file(specs, partial, metadata=metadata or None)
+            partial.chmod(mode)
+            with partial.open("r+b") as file:
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise EngineError(
+            f"cannot write {path}: {getattr(error, 'strerror', None) or error}; "
+            "check that its folder exists, is writable and has room"
+        ) from error
+
+
+def _header(path: Path) -> tuple[dict[str, Any], int]:
+    """The header of a file that the library finds sound, and where the tensors' bytes start."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(_LENGTH_BYTES)
+            with safetensors.safe_open(path, framework="numpy"):
+                length = int.from_bytes(start, "little")
+                return json.loads(file.read(length)), _LENGTH_BYTES + length
+    except OSError as error:
+        raise EngineError(
+            f"cannot read {path}: {error.strerror or error}; give the path of a .safetensors file"
+        ) from error
+    except safetensors.SafetensorError as error:
+        if start.startswith(_PICKLE_STARTS):
+            raise EngineError(
+                f"{path} is a pickle or a zip archive, as torch.save writes. Loading one can run "
+                "any code, so it is refused; use the weights in safetensors format"
+            ) from None
+        raise EngineError(
+            f"{path} is truncated, damaged or not in safetensors format ({error}); "
+            "download or save it again"
+        ) from None
+
+
+def _ties(path: Path, metadata: Mapping[str, str], stored: Mapping[str, Any]) -> dict[str, str]:
+    try:
+        ties = dict(json.loads(metadata.get(_TIED, "{}")))
+        if all(isinstance(name, str) and holder in stored for name, holder in ties.items()):
+            return ties
+    except (TypeError, ValueError):
+        pass
+    raise EngineError(f"{path} has a damaged list of tied tensors; download or save it again")
+
+
+def load(path: str | os.PathLike[str], device: DeviceLike = None) -> dict[str, Tensor]:
+    """The file's tensors on `device`, or on the default one. They are read one at a time."""
+    forbid("loading tensors", "load them outside and pass them in")
+    path = Path(path)
+    target = device_name(device)
+    entries, start = _header(path)
+    ties = _ties(path, entries.pop("__metadata__", None) or {}, entries)
+    tensors = {}
+    with path.open("rb") as file:
+        for name, entry in entries.items():
+            if (dtype := _DTYPES.get(entry["dtype"])) is None:
+                raise EngineError(
+                    f"{name} in {path} has the dtype {entry['dtype']}; "
+                    f"convert it to one of {', '.join(_DTYPES)}"
+                )
+            file.seek(start + entry["data_offsets"][0])
+            array = np.fromfile(file, dtype.storage, math.prod(entry["shape"]))
+            tensors[name] = Tensor._of(from_storage(array.reshape(entry["shape"]), dtype, target))
+    return {name: tensors[holder] for name, holder in ties.items()} | tensors
+
+
+def load_metadata(path: str | os.PathLike[str]) -> dict[str, str]:
+    """The metadata that the file was saved with."""
+    metadata = _header(Path(path))[0].get("__metadata__") or {}
+    return {name: value for name, value in metadata.items() if name != _TIED}

@@ -1,0 +1,1 @@
+"""The layers: modules that hold the parameters and settings of a functional operation."""

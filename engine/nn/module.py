@@ -1,0 +1,417 @@
+"""`Module`: a tree of parameters, buffers and children, which tells `jit` when it changes."""
+
+from __future__ import annotations
+
+import functools
+import textwrap
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Self, TypeVar
+
+from engine import dtypes
+from engine.autograd import no_grad
+from engine.core import attributes, tracing
+from engine.core.attributes import DeviceLike
+from engine.core.tensor import Tensor
+from engine.dtypes import DType
+from engine.errors import ShapeError
+from engine.nn import state
+from engine.nn.parameter import Parameter
+
+T = TypeVar("T")
+Hook = Callable[..., Any]
+_REGISTRIES = ("_parameters", "_buffers", "_modules")
+_MISSING = object()
+
+
+class _Watch:
+    """What a trace can depend on: a module's mode, and a count of all its other changes."""
+
+    __slots__ = ("guarded", "trace", "training", "version")
+
+    def __init__(self) -> None:
+        self.training, self.version = True, 0
+        self.trace: object = None
+        self.guarded: set[tuple[str, object]] = set()  # in that trace
+
+    def guard(self, name: str) -> None:
+        """Every replay runs every guard, so a trace gets each one only once."""
+        if not (tracer := tracing.state.tracer):
+            return
+        if self.trace is not tracer.token:
+            self.trace, self.guarded = tracer.token, set()
+        if (key := (name, getattr(self, name))) not in self.guarded:
+            self.guarded.add(key)
+            tracing.guard(functools.partial(getattr, self, name))
+
+
+class RemovableHandle:
+    """Takes a hook off its module, on `remove` or at the end of a `with` block."""
+
+    def __init__(self, hooks: OrderedDict[RemovableHandle, Any], watch: _Watch) -> None:
+        self._hooks, self._watch = hooks, watch
+
+    def remove(self) -> None:
+        if self._hooks.pop(self, None):
+            self._watch.version += 1
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+
+def _same(old: object, new: object) -> bool:
+    if old is new or type(old) is not type(new):
+        return old is new
+    if isinstance(old, tuple) and isinstance(new, tuple):
+        return len(old) == len(new) and all(map(_same, old, new))
+    return isinstance(old, int | float | str) and repr(old) == repr(new)
+
+
+def _joined(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+def _unique(named: Iterable[tuple[str, T]]) -> Iterator[tuple[str, T]]:
+    seen: dict[int, T] = {}  # holds the values, so that their ids stay theirs
+    for name, value in named:
+        if id(value) not in seen:
+            seen[id(value)] = value
+            yield name, value
+
+
+class Module:
+    """The base of layers and models. Subclasses call `super().__init__()` and define `forward`."""
+
+    _parameters: dict[str, Parameter | None]
+    _buffers: dict[str, Tensor | None]
+    _modules: dict[str, Any]
+    _non_persistent: set[str]
+    _pre_hooks: OrderedDict[RemovableHandle, tuple[Hook, bool]]  # and whether it takes keywords
+    _hooks: OrderedDict[RemovableHandle, tuple[Hook, bool]]
+    _watch: _Watch
+    _shown: tuple[str, ...] = ()  # the attributes that `extra_repr` lists
+
+    def __init__(self) -> None:
+        vars(self).update({registry: {} for registry in _REGISTRIES})
+        vars(self).update(_non_persistent=set(), _pre_hooks=OrderedDict(), _hooks=OrderedDict())
+        vars(self).update(_watch=_Watch())
+
+    # Calling
+
+    def _no_forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} has no forward method; define one")
+
+    forward: Callable[..., Any] = _no_forward
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._watch.guard("version")
+        for hook, with_kwargs in tuple(self._pre_hooks.values()):
+            if with_kwargs:
+                args, kwargs = hook(self, args, kwargs) or (args, kwargs)
+            elif (changed := hook(self, args)) is not None:
+                args = changed if isinstance(changed, tuple) else (changed,)
+        output = self.forward(*args, **kwargs)
+        for hook, with_kwargs in tuple(self._hooks.values()):
+            changed = hook(self, args, kwargs, output) if with_kwargs else hook(self, args, output)
+            output = output if changed is None else changed
+        return output
+
+    def register_forward_pre_hook(
+        self, hook: Hook, *, prepend: bool = False, with_kwargs: bool = False
+    ) -> RemovableHandle:
+        """`hook(module, args)` may return new arguments. Under `jit` it runs while tracing."""
+        return self._add_hook(self._pre_hooks, hook, prepend, with_kwargs)
+
+    def register_forward_hook(
+        self, hook: Hook, *, prepend: bool = False, with_kwargs: bool = False
+    ) -> RemovableHandle:
+        """`hook(module, args, output)` may return a new output. Otherwise as a pre-hook."""
+        return self._add_hook(self._hooks, hook, prepend, with_kwargs)
+
+    def _add_hook(
+        self, hooks: OrderedDict[RemovableHandle, Any], hook: Hook, prepend: bool, with_kwargs: bool
+    ) -> RemovableHandle:
+        handle = RemovableHandle(hooks, self._watch)
+        hooks[handle] = hook, with_kwargs
+        hooks.move_to_end(handle, last=not prepend)
+        self._watch.version += 1
+        return handle
+
+    # Attributes
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_watch" or name in _REGISTRIES:
+            raise AttributeError(f"{type(self).__name__} must call super().__init__() first")
+        if (registry := self._registry_of(name)) is None:
+            if isinstance(found := getattr(type(self), name, None), property):
+                return found.__get__(self)  # fails again, with its own error rather than ours
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        self._watch.guard("version")
+        return vars(self)[registry][name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        registry = self._registry_of(name)
+        if isinstance(value, Parameter | Module):
+            wanted = "_parameters" if isinstance(value, Parameter) else "_modules"
+            if registry != "_parameters" and registry != wanted:
+                if registry or name in vars(self):
+                    delattr(self, name)
+                registry = wanted
+        if registry:
+            self._register(registry, name, value)
+            return
+        changed = name != "training" and not _same(vars(self).get(name, _MISSING), value)
+        super().__setattr__(name, value)
+        if changed and "_watch" in vars(self):
+            self._watch.version += 1
+
+    def __delattr__(self, name: str) -> None:
+        if registry := self._registry_of(name):
+            del vars(self)[registry][name]
+            self._non_persistent.discard(name)
+        else:
+            super().__delattr__(name)
+        self._watch.version += 1
+
+    def __dir__(self) -> list[str]:
+        registered = (name for registry in _REGISTRIES for name in vars(self)[registry])
+        return sorted({*super().__dir__(), *filter(str.isidentifier, registered)})
+
+    def _registry_of(self, name: str) -> str | None:
+        for registry in _REGISTRIES:
+            if name in vars(self).get(registry, ()):
+                return registry
+        return None
+
+    def _register(self, registry: str, name: str, value: object) -> None:
+        members = getattr(self, registry)
+        kind = {"_parameters": Parameter, "_buffers": Tensor, "_modules": Module}[registry]
+        if value is not None and not isinstance(value, kind):
+            raise TypeError(
+                f"cannot assign {type(value).__name__} to {name!r}, which holds a {kind.__name__} "
+                "or None"
+            )
+        if not isinstance(name, str) or not name or "." in name:
+            raise KeyError(f"{name!r} cannot name a member; use a string without dots")
+        if name not in members and hasattr(self, name):
+            raise KeyError(f"the attribute {name!r} already exists; choose another name")
+        if members.get(name, _MISSING) is not value:
+            members[name] = value
+            self._watch.version += 1
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        self._register("_parameters", name, param)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """State that moves with the module but does not train; saved only if `persistent`."""
+        self._register("_buffers", name, tensor)
+        (self._non_persistent.discard if persistent else self._non_persistent.add)(name)
+
+    def add_module(self, name: str, module: Module | None) -> None:
+        self._register("_modules", name, module)
+
+    register_module = add_module
+
+    def _members(self, registry: str) -> list[tuple[str, Any]]:
+        self._watch.guard("version")
+        return [item for item in vars(self)[registry].items() if item[1] is not None]
+
+    # The tree
+
+    def named_children(self) -> Iterator[tuple[str, Module]]:
+        return _unique(self._members("_modules"))
+
+    def children(self) -> Iterator[Module]:
+        return (child for _, child in self.named_children())
+
+    def named_modules(
+        self, memo: set[Module] | None = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Module]]:
+        memo = set() if memo is None else memo
+        if self in memo:
+            return
+        if remove_duplicate:
+            memo.add(self)
+        yield prefix, self
+        for name, child in self._members("_modules"):
+            yield from child.named_modules(memo, _joined(prefix, name), remove_duplicate)
+
+    def modules(self) -> Iterator[Module]:
+        return (module for _, module in self.named_modules())
+
+    def _named(
+        self, registry: str, prefix: str, recurse: bool, remove_duplicate: bool
+    ) -> Iterator[tuple[str, Any]]:
+        owners = self.named_modules(None, prefix, remove_duplicate) if recurse else [(prefix, self)]
+        named = (
+            (_joined(path, name), tensor)
+            for path, owner in owners
+            for name, tensor in owner._members(registry)
+        )
+        return _unique(named) if remove_duplicate else named
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Parameter]]:
+        return self._named("_parameters", prefix, recurse, remove_duplicate)
+
+    def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        return (parameter for _, parameter in self.named_parameters(recurse=recurse))
+
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        return self._named("_buffers", prefix, recurse, remove_duplicate)
+
+    def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        return (buffer for _, buffer in self.named_buffers(recurse=recurse))
+
+    def _get(self, target: str, kind: type[T]) -> T:
+        found = functools.reduce(getattr, target.split("."), self) if target else self
+        if not isinstance(found, kind):
+            raise AttributeError(f"{target!r} is a {type(found).__name__}, not a {kind.__name__}")
+        return found
+
+    def get_submodule(self, target: str) -> Module:
+        return self._get(target, Module)
+
+    def get_parameter(self, target: str) -> Parameter:
+        return self._get(target, Parameter)
+
+    def get_buffer(self, target: str) -> Tensor:
+        return self._get(target, Tensor)
+
+    def apply(self, fn: Callable[[Module], object]) -> Self:
+        """Call `fn` on every module of the tree, children first."""
+        for child in self.children():
+            child.apply(fn)
+        fn(self)
+        return self
+
+    # Modes
+
+    @property
+    def training(self) -> bool:
+        self._watch.guard("training")
+        return self._watch.training
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        self._watch.training = mode
+
+    def train(self, mode: bool = True) -> Self:
+        if not isinstance(mode, bool):
+            raise ShapeError(f"the training mode is {mode!r}; use True or False")
+        self.training = mode
+        for child in self.children():
+            child.train(mode)
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        for parameter in self.parameters():
+            parameter.requires_grad_(requires_grad)
+        return self
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for parameter in self.parameters():
+            if set_to_none:
+                parameter.grad = None
+            elif (gradient := parameter.grad) is not None:
+                gradient.detach_().zero_()
+
+    # Devices and dtypes
+
+    def to(
+        self,
+        device: DeviceLike | DType | Tensor = None,
+        dtype: DType | None = None,
+        non_blocking: bool = False,
+        *,
+        memory_format: attributes.memory_format | None = None,
+    ) -> Self:
+        """Move all tensors, and cast the floating-point ones. Parameters keep their identity."""
+        if isinstance(device, Tensor):
+            device, dtype = device.device, device.dtype
+        elif isinstance(device, DType):
+            device, dtype = None, device
+        if dtype is not None and not dtype.is_floating_point:
+            raise ShapeError(f"a module can only be cast to a floating-point dtype, not {dtype}")
+
+        def convert(tensor: Tensor) -> Tensor:
+            wanted = dtype if dtype and tensor.dtype.is_floating_point else tensor.dtype
+            return tensor.to(device=device, dtype=wanted)
+
+        with no_grad():
+            trained = (t for p in self.parameters() for t in (p, p.grad) if t is not None)
+            for tensor in trained:
+                if (converted := convert(tensor)) is not tensor:
+                    tensor._replace(converted._node)
+            buffers = {id(buffer): (buffer, convert(buffer)) for buffer in self.buffers()}
+        for module in self.modules():
+            for name, buffer in module._members("_buffers"):
+                module._register("_buffers", name, buffers[id(buffer)][1])
+        return self
+
+    def cpu(self) -> Self:
+        return self.to("cpu")
+
+    def cuda(self, device: DeviceLike = None) -> Self:
+        return self.to("cuda" if device is None else device)
+
+    def float(self) -> Self:
+        return self.to(dtypes.float32)
+
+    def double(self) -> Self:
+        return self.to(dtypes.float64)
+
+    def half(self) -> Self:
+        return self.to(dtypes.float16)
+
+    def bfloat16(self) -> Self:
+        return self.to(dtypes.bfloat16)
+
+    # State
+
+    def _state(self, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+        """Each saved tensor with its key; a tied one under all its keys."""
+        for path, module in self.named_modules(remove_duplicate=False):
+            for name, tensor in module._members("_parameters") + module._members("_buffers"):
+                if name not in module._non_persistent:
+                    yield prefix + _joined(path, name), tensor
+
+    def state_dict(self, *, prefix: str = "", keep_vars: bool = False) -> dict[str, Tensor]:
+        """Aliases of the parameters and persistent buffers: clone them to keep their values."""
+        entries = self._state(prefix)
+        return OrderedDict((key, t if keep_vars else t.detach()) for key, t in entries)
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False
+    ) -> state.IncompatibleKeys:
+        """Copy the values in place; with `assign`, take their dtypes and devices too.
+
+        A tied tensor needs only one of its keys. After an error nothing has changed.
+        """
+        return state.load(type(self).__name__, dict(self._state()), state_dict, strict, assign)
+
+    # Printing
+
+    def extra_repr(self) -> str:
+        """The settings that `repr` shows."""
+        settings = ((name, getattr(self, name)) for name in self._shown)
+        return ", ".join(f"{name}={value!r}" for name, value in settings)
+
+    def _child_lines(self) -> list[str]:
+        return [f"({name}): {child!r}" for name, child in self._modules.items()]
+
+    def __repr__(self) -> str:
+        settings, children = self.extra_repr().splitlines(), self._child_lines()
+        if len(settings) <= 1 and not children:
+            return f"{type(self).__name__}({''.join(settings)})"
+        body = textwrap.indent("\n".join(settings + children), "  ")
+        return f"{type(self).__name__}(\n{body}\n)"

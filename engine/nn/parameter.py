@@ -1,0 +1,27 @@
+"""The tensors that a module trains."""
+
+from __future__ import annotations
+
+from engine.core.cell import detached
+from engine.core.tensor import Tensor
+from engine.ops.creation import empty
+
+
+class Parameter(Tensor):
+    """A leaf that a module registers when it becomes an attribute.
+
+    It starts with the value of `data`, but is no alias of it.
+    """
+
+    def __init__(self, data: Tensor | None = None, requires_grad: bool = True) -> None:
+        data = empty(0) if data is None else data
+        if not isinstance(data, Tensor):
+            raise TypeError(
+                f"Parameter expects a Tensor, but got {type(data).__name__}; "
+                "make one with engine.tensor"
+            )
+        self._start(detached(data._node))
+        self._set_requires_grad(requires_grad)
+
+    def __repr__(self) -> str:
+        return f"Parameter containing:\n{super().__repr__()}"
