@@ -13,6 +13,7 @@ from pathlib import Path
 from engine import cache, profiling, settings
 from engine.backends.llvm_cpu import CpuPrinter
 from engine.backends.llvm_nvptx import NvptxPrinter
+from engine.backends.opencl import OpenClPrinter
 from engine.errors import CompileError
 from engine.ir.program import Kernel
 from engine.target import Target
@@ -20,6 +21,7 @@ from engine.target import Target
 _PRINTERS: dict[str, Callable[[Kernel, Target], str]] = {
     "cpu": lambda kernel, target: CpuPrinter(kernel, target).module(),
     "cuda": lambda kernel, target: NvptxPrinter(kernel, target).module(),
+    "opencl": lambda kernel, target: OpenClPrinter(kernel, target).module(),
 }
 _KERNELS_PER_PROCESS = 8  # fewer would not repay its start
 
@@ -34,7 +36,10 @@ def _built() -> dict[str, bytes]:
 
 
 def build(sources: Sequence[str], target: Target) -> list[bytes]:
-    """The binary of each source: an object file for a CPU, PTX for NVIDIA."""
+    """The binary of each source: an object file for a CPU, PTX for NVIDIA.
+
+    OpenCL's is the source itself, as only the device's driver can build it.
+    """
     built = _built()
     keys = [cache.digest(cache.compiler_version(), target, source) for source in sources]
     missing = {}
@@ -56,6 +61,8 @@ def _compile_all(sources: dict[str, str], target: Target) -> dict[str, bytes]:
     """This process takes jobs from the same queue as its helpers, and any that they fail."""
     if not sources:
         return {}
+    if target.kind == "opencl":
+        return {key: source.encode() for key, source in sources.items()}
     from engine.backends.llvm_compile import compile_module  # loading LLVM takes a while
 
     machine = target.triple, target.processor, target.features

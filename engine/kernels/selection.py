@@ -9,6 +9,7 @@ from engine.target import Target
 _FAMILIES = {
     "cpu": "engine.kernels.cpu",
     "cuda": "engine.kernels.nvidia",
+    "opencl": "engine.kernels.portable",
 }
 
 

@@ -13,6 +13,7 @@ from engine.runtime.device import Device
 _BACK_ENDS = {
     "cpu": "engine.runtime.cpu",
     "cuda": "engine.runtime.cuda",
+    "opencl": "engine.runtime.opencl",
 }
 
 
