@@ -28,6 +28,11 @@ def detached(node: Node) -> Node:
     return buffer_node(node.buffer, node.shape, node.dtype, node.device)
 
 
+def distinct(node: Node) -> Node:
+    """The same value at a node of its own, so that two tensors are not one for their gradients."""
+    return node.derive(Op.RESHAPE, None, node.shape) if node.requires_grad else node
+
+
 class Cell:
     __slots__ = (
         *("_value", "_root", "_path", "_strides", "_read_from"),
@@ -54,6 +59,8 @@ class Cell:
     @classmethod
     def _of(cls, node: Node) -> Self:
         """A new tensor with the value of `node`."""
+        if node.requires_grad and (node.holder or node.op is Op.LEAF or not grad_mode.enabled):
+            node = distinct(node)  # from an operation that had nothing to change
         cell = object.__new__(cls)
         cell._start(node)
         return cell

@@ -57,7 +57,8 @@ def moved(buffer: Buffer, like: Node) -> Buffer:
 
 def realize(nodes: Iterable[Node]) -> None:
     """Compute the nodes, with one plan for each device. All writes so far are computed too."""
-    if all(_shares_buffer(node) for node in (wanted := list(nodes))):
+    wanted = list(nodes)
+    if all(_shares_buffer(node) for node in wanted):
         return
     recording, grad_mode.enabled = grad_mode.enabled, False
     try:

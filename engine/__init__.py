@@ -1,0 +1,385 @@
+"""A tensor library with PyTorch's names and meaning, on its own compiler."""
+
+from math import e, inf, nan, pi
+
+# First, because the operations and the class that lists them import each other.
+from engine.core.tensor import Tensor, is_tensor, realize
+
+# isort: split
+from engine import autograd, cuda, linalg, nn
+from engine.amp import autocast, get_autocast_dtype, is_autocast_enabled
+from engine.autograd import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
+from engine.core.attributes import (
+    Size,
+    device,
+    finfo,
+    get_default_device,
+    get_default_dtype,
+    iinfo,
+    memory_format,
+    set_default_device,
+    set_default_dtype,
+)
+from engine.core.hardware import device_info, empty_cache, synchronize
+from engine.core.jit import jit
+from engine.core.tracing import guard
+from engine.dtypes import (
+    DType,
+    bfloat16,
+    bool_,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    promote_types,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+from engine.errors import (
+    CompileError,
+    DeviceError,
+    EngineError,
+    GradientError,
+    JitError,
+    OutOfMemoryError,
+    OutOfRangeError,
+    ShapeError,
+)
+from engine.io import load, save
+from engine.ops.arithmetic import (
+    add,
+    addcdiv,
+    addcmul,
+    atan2,
+    bitwise_and,
+    bitwise_left_shift,
+    bitwise_not,
+    bitwise_or,
+    bitwise_right_shift,
+    bitwise_xor,
+    clamp,
+    clamp_max,
+    clamp_min,
+    copysign,
+    div,
+    floor_divide,
+    fmax,
+    fmin,
+    fmod,
+    hypot,
+    lerp,
+    logaddexp,
+    masked_fill,
+    maximum,
+    minimum,
+    mul,
+    pow,
+    remainder,
+    sub,
+    true_divide,
+    where,
+    xlogy,
+)
+from engine.ops.comparisons import (
+    allclose,
+    eq,
+    equal,
+    ge,
+    gt,
+    isclose,
+    isfinite,
+    isin,
+    isinf,
+    isnan,
+    isneginf,
+    isposinf,
+    le,
+    logical_and,
+    logical_not,
+    logical_or,
+    logical_xor,
+    lt,
+    ne,
+    signbit,
+)
+from engine.ops.conversion import clone
+from engine.ops.creation import (
+    arange,
+    as_tensor,
+    empty,
+    empty_like,
+    eye,
+    from_numpy,
+    full,
+    full_like,
+    linspace,
+    logspace,
+    ones,
+    ones_like,
+    runtime_scalar,
+    tensor,
+    zeros,
+    zeros_like,
+)
+from engine.ops.generator import (
+    Generator,
+    default_generator,
+    get_rng_state,
+    initial_seed,
+    manual_seed,
+    seed,
+    set_rng_state,
+)
+from engine.ops.indexing import index_put, masked_scatter, masked_select, nonzero
+from engine.ops.joining import (
+    cat,
+    diag,
+    diag_embed,
+    flip,
+    fliplr,
+    flipud,
+    hstack,
+    repeat_interleave,
+    roll,
+    rot90,
+    stack,
+    tile,
+    tril,
+    triu,
+    vstack,
+)
+from engine.ops.operands import broadcast_shapes, can_cast, result_type
+from engine.ops.pointwise import (
+    abs,
+    acos,
+    acosh,
+    asin,
+    asinh,
+    atan,
+    atanh,
+    ceil,
+    cos,
+    cosh,
+    deg2rad,
+    erf,
+    erfc,
+    erfinv,
+    exp,
+    exp2,
+    expm1,
+    floor,
+    frac,
+    log,
+    log1p,
+    log2,
+    log10,
+    logit,
+    nan_to_num,
+    neg,
+    positive,
+    rad2deg,
+    reciprocal,
+    relu,
+    round,
+    rsqrt,
+    sigmoid,
+    sign,
+    sin,
+    sinh,
+    sqrt,
+    square,
+    tan,
+    tanh,
+    trunc,
+)
+from engine.ops.products import (
+    addmm,
+    addmv,
+    baddbmm,
+    bmm,
+    dot,
+    einsum,
+    inner,
+    kron,
+    matmul,
+    mm,
+    mv,
+    outer,
+    tensordot,
+    trace,
+)
+from engine.ops.random import (
+    bernoulli,
+    multinomial,
+    normal,
+    rand,
+    rand_like,
+    randint,
+    randint_like,
+    randn,
+    randn_like,
+    randperm,
+)
+from engine.ops.reductions import (
+    all,
+    amax,
+    amin,
+    aminmax,
+    any,
+    argmax,
+    argmin,
+    count_nonzero,
+    log_softmax,
+    logsumexp,
+    max,
+    mean,
+    min,
+    nanmean,
+    nansum,
+    prod,
+    softmax,
+    sum,
+)
+from engine.ops.scans import cummax, cummin, cumprod, cumsum, diff
+from engine.ops.selection import (
+    bincount,
+    gather,
+    index_add,
+    index_copy,
+    index_fill,
+    index_select,
+    scatter,
+    scatter_add,
+    scatter_reduce,
+    take,
+    take_along_dim,
+)
+from engine.ops.shape import (
+    atleast_1d,
+    atleast_2d,
+    broadcast_tensors,
+    chunk,
+    detach,
+    diagonal,
+    flatten,
+    meshgrid,
+    movedim,
+    narrow,
+    permute,
+    ravel,
+    reshape,
+    select,
+    split,
+    squeeze,
+    t,
+    tensor_split,
+    transpose,
+    unbind,
+    unflatten,
+    unsqueeze,
+)
+from engine.ops.shape import expand as broadcast_to
+from engine.ops.sorting import argsort, bucketize, searchsorted, sort, topk, unique
+from engine.ops.statistics import (
+    cdist,
+    dist,
+    kthvalue,
+    median,
+    norm,
+    quantile,
+    std,
+    std_mean,
+    var,
+    var_mean,
+)
+from engine.profiling import profile
+from engine.runtime.registry import devices, missing_devices
+
+dtype = DType
+bool, short, int, long = bool_, int16, int32, int64
+half, float, double = float16, float32, float64
+contiguous_format, preserve_format = memory_format.contiguous_format, memory_format.preserve_format
+channels_last, channels_last_3d = memory_format.channels_last, memory_format.channels_last_3d
+numel, is_floating_point = Tensor.numel, Tensor.is_floating_point
+clip, multiply, divide, subtract, negative, absolute = clamp, mul, div, sub, neg, abs
+swapaxes, moveaxis, concat, concatenate = transpose, movedim, cat, cat
+
+# fmt: off
+__all__ = [  # noqa: RUF022 (by subject)
+    # What PyTorch lacks
+    "jit", "guard", "runtime_scalar", "realize", "profile", "devices", "missing_devices",
+    "device_info", "synchronize", "empty_cache",
+    # Errors
+    "EngineError", "ShapeError", "OutOfRangeError", "GradientError", "JitError", "DeviceError",
+    "OutOfMemoryError", "CompileError",
+    # Modules, modes and files
+    "autograd", "cuda", "linalg", "nn", "no_grad", "enable_grad", "set_grad_enabled",
+    "inference_mode", "is_grad_enabled", "autocast", "is_autocast_enabled", "get_autocast_dtype",
+    "save", "load",
+    # Tensors and their attributes
+    "Tensor", "Size", "device", "dtype", "finfo", "iinfo", "is_tensor", "is_floating_point",
+    "numel", "clone", "broadcast_shapes", "can_cast", "result_type", "promote_types",
+    "get_default_device", "set_default_device", "get_default_dtype", "set_default_dtype",
+    "memory_format", "contiguous_format", "preserve_format", "channels_last", "channels_last_3d",
+    # Dtypes and constants
+    "bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64", "float16",
+    "bfloat16", "float32", "float64", "short", "int", "long", "half", "float", "double", "e", "inf",
+    "nan", "pi",
+    # Arithmetic
+    "add", "sub", "mul", "div", "true_divide", "floor_divide", "fmod", "remainder", "pow",
+    "maximum", "minimum", "fmax", "fmin", "clamp", "clamp_min", "clamp_max", "masked_fill", "lerp",
+    "addcmul", "addcdiv", "atan2", "hypot", "logaddexp", "xlogy", "copysign", "bitwise_and",
+    "bitwise_or", "bitwise_xor", "bitwise_not", "bitwise_left_shift", "bitwise_right_shift",
+    "where",
+    # Functions of one tensor
+    "neg", "positive", "abs", "sign", "floor", "ceil", "trunc", "round", "frac", "square", "sqrt",
+    "rsqrt", "reciprocal", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos",
+    "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc",
+    "erfinv", "sigmoid", "logit", "relu", "deg2rad", "rad2deg", "nan_to_num",
+    # Comparisons
+    "eq", "ne", "lt", "le", "gt", "ge", "logical_and", "logical_or", "logical_xor", "logical_not",
+    "isnan", "isinf", "isposinf", "isneginf", "isfinite", "signbit", "isclose", "allclose", "equal",
+    "isin",
+    # Reductions
+    "sum", "prod", "mean", "nansum", "nanmean", "count_nonzero", "any", "all", "amax", "amin",
+    "aminmax", "max", "min", "argmax", "argmin", "logsumexp", "softmax", "log_softmax",
+    # Statistics
+    "var", "std", "norm", "dist", "median", "kthvalue", "quantile", "var_mean", "std_mean", "cdist",
+    # Scans
+    "cumsum", "cumprod", "cummax", "cummin", "diff",
+    # Sorting
+    "sort", "argsort", "topk", "unique", "searchsorted", "bucketize",
+    # Views
+    "detach", "reshape", "flatten", "unflatten", "ravel", "squeeze", "unsqueeze", "permute",
+    "transpose", "t", "movedim", "narrow", "select", "unbind", "split", "chunk", "tensor_split",
+    "diagonal", "broadcast_tensors", "atleast_1d", "atleast_2d", "meshgrid",
+    # Joining and repeating
+    "flip", "fliplr", "flipud", "rot90", "roll", "tile", "repeat_interleave", "tril", "triu",
+    "diag", "diag_embed", "cat", "stack", "hstack", "vstack",
+    # Masks
+    "nonzero", "index_put", "masked_select", "masked_scatter",
+    # Indexed reads and writes
+    "gather", "take", "take_along_dim", "index_select", "scatter", "scatter_add", "scatter_reduce",
+    "index_add", "index_copy", "index_fill", "bincount",
+    # Products
+    "matmul", "mm", "bmm", "mv", "dot", "inner", "outer", "addmm", "addmv", "baddbmm", "trace",
+    "kron", "einsum", "tensordot",
+    # Random numbers
+    "bernoulli", "multinomial", "rand", "randn", "randint", "randperm", "rand_like", "randn_like",
+    "randint_like", "normal",
+    # Generators
+    "Generator", "default_generator", "manual_seed", "seed", "initial_seed", "get_rng_state",
+    "set_rng_state",
+    # Creation
+    "tensor", "as_tensor", "from_numpy", "full", "zeros", "ones", "empty", "full_like",
+    "zeros_like", "ones_like", "empty_like", "arange", "linspace", "logspace", "eye",
+    # Other spellings
+    "clip", "multiply", "divide", "subtract", "negative", "absolute", "swapaxes", "moveaxis",
+    "broadcast_to", "concat", "concatenate",
+]
+# fmt: on

@@ -1,0 +1,64 @@
+"""Options and fixtures of the whole suite."""
+
+import zlib
+
+import numpy as np
+import pytest
+
+import engine
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        action="append",
+        metavar="NAME",
+        help="test only this device, such as cpu or cuda:0 (default: every usable one)",
+    )
+    parser.addoption(
+        "--rounds",
+        type=int,
+        default=1,
+        metavar="N",
+        help="run each randomized test N times, with other shapes and values",
+    )
+
+
+def _devices(config):
+    chosen = config.getoption("device")
+    if not chosen:
+        return engine.devices()
+    try:
+        return [str(engine.empty(0, device=name).device) for name in chosen]
+    except engine.DeviceError as error:
+        raise pytest.UsageError(f"--device: {error}") from None
+
+
+def pytest_generate_tests(metafunc):
+    marks = metafunc.definition.iter_markers("parametrize")
+    own = {name.strip() for mark in marks for name in _names(mark.args[0])}
+    if "device" in metafunc.fixturenames and "device" not in own:
+        metafunc.parametrize("device", _devices(metafunc.config), indirect=True)
+    if "rng" in metafunc.fixturenames and (rounds := metafunc.config.getoption("rounds")) > 1:
+        metafunc.parametrize("round_number", range(rounds))
+
+
+def _names(argument):
+    return argument.split(",") if isinstance(argument, str) else argument
+
+
+@pytest.fixture
+def device(request):
+    """The name of each device in turn."""
+    return request.param
+
+
+@pytest.fixture
+def round_number():
+    return 0
+
+
+@pytest.fixture
+def rng(request, round_number):
+    """A NumPy generator, seeded by the test's name and the round."""
+    return np.random.default_rng([zlib.crc32(request.node.name.encode()), round_number])
