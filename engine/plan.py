@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import NamedTuple
+import io
+import json
+from dataclasses import astuple, dataclass, replace
+from typing import Any, NamedTuple
 
 ENTRY = "kernel_main"  # the function's name in every binary
 ALIGNMENT = 256  # bytes, of every temporary's offset in the workspace
@@ -64,3 +66,31 @@ class Plan:
     def fault_slot(self) -> int:
         """Two int64: the size of a dimension (0 while all is well) and an index that it lacks."""
         return self.inputs + len(self.outputs)
+
+
+def serialize(plan: Plan) -> bytes:
+    """One line of JSON, then the binaries."""
+    launches = [astuple(launch) for launch in plan.launches]
+    sizes = [len(binary) for binary in plan.binaries]
+    header = [sizes, launches, plan.inputs, plan.outputs, plan.offsets, plan.workspace]
+    return b"".join([json.dumps(header).encode(), b"\n", *plan.binaries])
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+
+
+def deserialize(stored: bytes) -> Plan:
+    stream = io.BytesIO(stored)
+    sizes, rows, inputs, outputs, offsets, workspace = _tuples(json.loads(stream.readline()))
+    launches: Any = (Launch(*row) for row in rows)
+    return Plan(
+        tuple(stream.read(size) for size in sizes),
+        tuple(
+            replace(x, tensor_maps=tuple(TensorMap(*m) for m in x.tensor_maps)) for x in launches
+        ),
+        inputs,
+        tuple(Output(*output) for output in outputs),
+        offsets,
+        workspace,
+    )

@@ -15,7 +15,7 @@ from engine.ir.builder import Builder
 from engine.ir.program import Array, Value
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Product:
     """A contraction seen as batched GEMM: left[batch, rows, depth] × right[batch, depth, columns].
 

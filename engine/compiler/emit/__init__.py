@@ -1,0 +1,22 @@
+"""Writing the kernel of each loop nest in the kernel IR."""
+
+from engine.compiler.emit import cpu, gpu, ordered
+from engine.compiler.emit.epilogue import emit_template
+from engine.compiler.emit.evaluate import Buffers
+from engine.compiler.nest import Nest
+from engine.ir.builder import Builder
+from engine.opcodes import Op
+
+_BY_HEAD = {
+    Op.TEMPLATE: emit_template,
+    Op.SCAN: ordered.emit_scan,
+    Op.SCATTER: ordered.emit_scatter,
+    Op.MERGE: ordered.emit_merge,
+}
+
+
+def emit(k: Builder, nest: Nest, buffers: Buffers) -> None:
+    if nest.head:
+        _BY_HEAD[nest.head.op](k, nest, buffers)
+    else:
+        (gpu.emit if k.target.is_gpu else cpu.emit)(k, nest, buffers)

@@ -1,0 +1,26 @@
+"""Running a template, with the nest's members as its epilogue."""
+
+from __future__ import annotations
+
+from engine.compiler.emit.evaluate import Buffers, Evaluator, known, lane
+from engine.compiler.emit.schedule import ceil_div
+from engine.compiler.nest import Nest, bind
+from engine.ir.builder import Builder
+from engine.ir.program import Value
+
+
+def emit_template(k: Builder, nest: Nest, buffers: Buffers) -> None:
+    head = nest.head
+    assert head
+    template, product = head.arg
+    columns = product.size(product.columns)
+    first_column_axis = len(nest.axes) - len(product.columns)
+    row_axes, column_axes = nest.axes[:first_column_axis], nest.axes[first_column_axis:]
+
+    def epilogue(row: Value, column: Value, sums: Value, aligned: int) -> None:
+        starts = ceil_div(columns - sums.lanes + 1, aligned)
+        at = known(column // aligned, starts) * aligned + lane(sums.lanes)
+        bindings = bind(row_axes, known(row, head.numel // columns)) | bind(column_axes, at)
+        Evaluator(k, buffers, nest, bindings, sums.lanes, {head: sums}).store_all(nest.members)
+
+    template.emit(k, [buffers[source] for source in head.sources], epilogue)

@@ -1,0 +1,88 @@
+"""Kernels whose steps depend on their order: scans, scatters, and the merges of a sort."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from engine.compiler.emit.evaluate import Buffers, Evaluator, known, lane
+from engine.compiler.emit.passes import Bindings
+from engine.compiler.emit.schedule import each
+from engine.compiler.formula import reachable
+from engine.compiler.nest import Nest, bind, size_of
+from engine.ir.builder import Builder
+from engine.opcodes import Op, neutral
+
+
+def _lanes(k: Builder, nest: Nest) -> int:
+    """Vectors serve where the innermost axis is independent and lies in a row in the result."""
+    if k.target.is_gpu or not nest.axes or nest.axes[-1].reduced:
+        return 1
+    last = nest.axes[-1]
+    (variable,) = last.variable.variables
+    (member,) = nest.members
+    indices = reachable(member.term.sources[1].sources) if member.term.op is Op.BUNDLE else []
+    if member.offset.terms.get(variable) != 1 or any(
+        variable in expression.variables for term in indices for expression in term.expressions
+    ):
+        return 1
+    return min(last.size & -last.size, k.target.vector_bytes // 4)
+
+
+@contextlib.contextmanager
+def _independent(k: Builder, nest: Nest, lanes: int) -> Iterator[Bindings]:
+    count = size_of(nest.kept) // lanes
+    with each(k, count, size_of(nest.reduced) * lanes) as item:
+        yield bind(nest.kept, known(item, count) * lanes + lane(lanes))
+
+
+@contextlib.contextmanager
+def _in_order(k: Builder, nest: Nest) -> Iterator[Bindings]:
+    with k.loop(0, size_of(nest.reduced)) as step:
+        yield bind(nest.reduced, known(step, size_of(nest.reduced)))
+
+
+def emit_scan(k: Builder, nest: Nest, buffers: Buffers) -> None:
+    (member,), lanes = nest.members, _lanes(k, nest)
+    dtype = member.node.dtype
+    with _independent(k, nest, lanes) as kept:
+        total = k.variable(k.const(neutral(member.combine, dtype), dtype, lanes))
+        with _in_order(k, nest) as step:
+            at = Evaluator(k, buffers, nest, {**kept, **step}, lanes)
+            total.set(k.apply(member.combine, total.get(), at.value(member.term)))
+            at.store(member.node, member.offset, total.get())
+
+
+def emit_scatter(k: Builder, nest: Nest, buffers: Buffers) -> None:
+    """Axes that run along the base never collide, so they go in parallel; the rest in order."""
+    (member,), lanes = nest.members, _lanes(k, nest)
+    combine, (new, old) = member.node.arg[1], member.term.sources
+    with _independent(k, nest, lanes) as kept, _in_order(k, nest) as step:
+        at = Evaluator(k, buffers, nest, {**kept, **step}, lanes)
+        value = at.value(new)
+        if combine is not None:
+            value = k.apply(combine, at.value(old), value)
+        at.store(member.node, member.offset, value)
+
+
+def emit_merge(k: Builder, nest: Nest, buffers: Buffers) -> None:
+    """Each element of a sorted run finds, by bisection, how many of the next run go before it."""
+    node = nest.head
+    assert node
+    order, keys, merged = buffers[node.sources[0]], buffers[node.sources[1]], buffers[node]
+    length, level = node.shape[-1], k.parameter(node.arg)
+    width = k.const(1, k.index) << level
+    with each(k, node.numel, 16) as item:
+        place = item % length
+        row, start = item - place, place & -width
+        other = k.minimum(start ^ width, length)
+        mine = k.load(order, item)
+        key = k.load(keys, row + mine.cast(k.index))
+        low, high = k.variable(other), k.variable(k.minimum(other + width, length))
+        with k.loop(0, level + 1), k.when(low.get() < high.get()):
+            middle = (low.get() + high.get()) >> 1
+            rival = k.load(keys, row + k.load(order, row + middle).cast(k.index))
+            before = (rival < key) | (rival.eq(key) & (other < start))  # which keeps it stable
+            low.set(k.where(before, middle + 1, low.get()))
+            high.set(k.where(before, high.get(), middle))
+        k.store(merged, row + (start & ~width) + (place - start) + (low.get() - other), mine)

@@ -1,0 +1,67 @@
+"""The passes of a nest over its reduced axes, whatever the loops and threads that make them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+
+from engine.compiler.emit.evaluate import Buffers, Evaluator
+from engine.compiler.nest import Nest
+from engine.expr import Atom, Expr
+from engine.graph.node import Node
+from engine.ir.builder import Builder
+from engine.ir.program import Value, Variable
+from engine.opcodes import Op, neutral
+
+Bindings = Mapping[Atom, Expr]
+# Opens the loops over the reduced axes, and yields their bindings and lanes from inside them.
+Walk = Callable[[], Iterator[tuple[Bindings, int]]]
+
+
+def emit_passes(
+    k: Builder,
+    nest: Nest,
+    buffers: Buffers,
+    kept: Bindings,
+    kept_lanes: int,
+    walk_lanes: int,
+    walk: Walk,
+    share: Callable[[Op, Value], Value] = lambda combine, value: value,
+    writer: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
+) -> None:
+    """Compute the results at `kept`. Vectors lie along the kept axes or along the reduced ones.
+
+    `share` combines a value among the threads with these results; `writer` picks one of them.
+    """
+    results: dict[Node, Value] = {}
+    for stage in range(nest.last_stage + 1):
+        members = [member for member in nest.members if member.stage == stage]
+        reduced = [member for member in members if member.role == "reduced"]
+        lanes = max(kept_lanes, walk_lanes)
+        totals: list[Variable] = [
+            k.variable(k.const(neutral(m.combine, m.node.dtype), m.node.dtype, lanes))
+            for m in reduced
+        ]
+        for bindings, width in walk():
+            at = Evaluator(k, buffers, nest, {**kept, **bindings}, max(width, kept_lanes), results)
+            for member, total in zip(reduced, totals, strict=True):
+                value = _widened(k, at.vector(member.term), lanes, member.combine)
+                total.set(k.apply(member.combine, total.get(), value))
+            at.store_all(member for member in members if member.role == "full")
+        for member, total in zip(reduced, totals, strict=True):
+            value = k.fold(member.combine, total.get()) if walk_lanes > 1 else total.get()
+            results[member.node] = share(member.combine, value)
+
+        finished = [member for member in members if member.role != "full"]
+        at = Evaluator(k, buffers, nest, kept, kept_lanes, results)
+        results.update({member.node: at.of(member) for member in finished})
+        with writer():
+            Evaluator(k, buffers, nest, kept, kept_lanes, results).store_all(finished)
+
+
+def _widened(k: Builder, value: Value, lanes: int, combine: Op) -> Value:
+    """A short last vector, filled up with the neutral value."""
+    if value.lanes == lanes:
+        return value
+    filler = k.const(neutral(combine, value.dtype), value.dtype, value.lanes)
+    return k.select([value, filler], [min(n, value.lanes) for n in range(lanes)])

@@ -1,0 +1,97 @@
+"""How a nest is spread over vectors, threads and parts. Nothing here depends on a CPU's cores."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from engine.compiler.nest import Nest, size_of
+from engine.ir.builder import Builder
+from engine.ir.program import Value
+from engine.opcodes import TRANSCENDENTAL, Op
+from engine.target import Target
+
+TASK_ELEMENTS = 1 << 15  # enough work to repay handing it to another core
+_BLOCK = 256  # threads
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
+def weight(nest: Nest) -> int:
+    """Roughly the instructions for one element."""
+    return sum(20 if term.op in TRANSCENDENTAL else 1 for term in nest.terms())
+
+
+def is_row_wise(nest: Nest) -> bool:
+    """Whether the innermost axis, along which vectors lie, is reduced."""
+    return bool(nest.axes) and nest.axes[-1].reduced
+
+
+class Tiling(NamedTuple):
+    """A GPU block: `across` threads for different results, times `along` that share one."""
+
+    lanes: int
+    across: int
+    along: int
+    results: int  # vectors or elements
+    extent: int  # vectors or elements in each result
+
+
+def block_size(target: Target) -> int:
+    return min(_BLOCK, 1 << target.max_threads.bit_length() - 1)
+
+
+def gpu_tiling(nest: Nest, target: Target) -> Tiling:
+    threads, total, inner = block_size(target), size_of(nest.axes), nest.inner_size()
+    widths = [t.dtype.itemsize for t in nest.terms() if t.op is Op.LOAD]
+    narrowest = min([*widths, *(member.node.dtype.itemsize for member in nest.members)])
+    lanes = min(16 // max(narrowest, 2), inner & -inner)
+    while lanes > 1 and total // lanes < target.cores * 4 * threads:
+        lanes //= 2
+    results, extent = size_of(nest.kept), size_of(nest.reduced)
+    if is_row_wise(nest):
+        extent //= lanes
+        along = min(threads, _power_of_two(ceil_div(extent, 4)))
+        return Tiling(lanes, threads // along, along, results, extent)
+    results //= lanes
+    # Neighbouring threads read neighbouring results: a whole warp, unless that leaves few blocks.
+    least = min(32 if total > 1 << 19 else 8, _power_of_two(results), threads)
+    along = min(threads // least, _power_of_two(ceil_div(extent, 4)))
+    return Tiling(lanes, threads // along, along, results, extent)
+
+
+def parts_for(nest: Nest, target: Target) -> int:
+    """Into how many parts to cut the reduced axes, for parallelism, locality and accuracy."""
+    results, extent = size_of(nest.kept), size_of(nest.reduced)
+    if target.is_gpu:
+        tiling = gpu_tiling(nest, target)
+        steps = ceil_div(tiling.extent, tiling.along)
+        wanted = 8 * target.cores // ceil_div(tiling.results, tiling.across)
+        return 1 if steps <= 64 else max(min(wanted, steps // 8), ceil_div(steps, 4096))
+    if is_row_wise(nest):
+        length = TASK_ELEMENTS if results < 16 else 8 * TASK_ELEMENTS
+    else:
+        length = min(max(TASK_ELEMENTS // nest.inner_size(), 256), 2048)
+    return 1 if extent <= 2 * length else ceil_div(extent, length)
+
+
+@contextlib.contextmanager
+def each(k: Builder, count: int, work: int) -> Iterator[Value]:
+    """Run the block for 0 to count - 1, in parallel. `work` is the elements in each."""
+    if k.target.is_gpu:
+        threads = min(block_size(k.target), _power_of_two(count))
+        item = k.grid(ceil_div(count, threads), threads) * threads + k.thread()
+        with k.when(count % threads == 0 or item < count):
+            yield item
+    else:
+        share = ceil_div(TASK_ELEMENTS, work)
+        first = k.grid(ceil_div(count, share)) * share
+        with k.loop(first, k.minimum(first + share, count)) as item:
+            yield item

@@ -1,0 +1,201 @@
+"""Formulas: one element of a node, as scalar operations on loads from the stored nodes.
+
+Movement disappears here, into the loads' offsets. Equal terms are one object.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable, Sequence, Set
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from engine import expr
+from engine.compiler.layout import Layouts, source_index
+from engine.dtypes import DType, Scalar, bool_, represent
+from engine.expr import Expr
+from engine.graph.movement import affine_rows
+from engine.graph.node import Node
+from engine.graph.primitives import join_indices
+from engine.opcodes import MOVEMENT, Op
+
+Index = tuple[Expr, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """An elementwise operation, a CONST, a LOAD, or an INDEX.
+
+    An INDEX has the arg (expression, None) for its value, or (expression, size) for whether it is
+    in [0, size).
+    """
+
+    op: Op
+    dtype: DType
+    sources: tuple[Term, ...]  # for a LOAD or an INDEX, the terms that stand in its expressions
+    arg: Any
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        if self.op is Op.LOAD:
+            return (self.arg.offset, *self.arg.unsure)
+        return self.arg[:1] if self.op is Op.INDEX else ()
+
+
+class Load(NamedTuple):
+    node: Node
+    offset: Expr
+    unsure: tuple[
+        Expr, ...
+    ]  # parts of the index that may be out of range; the value is unused then
+
+
+class Computed(NamedTuple):
+    """The name of a variable whose value is a term's: an index read from memory."""
+
+    number: int
+    term: Term
+
+    def __str__(self) -> str:
+        return f"t{self.number}"
+
+
+def reachable(roots: Iterable[Term]) -> list[Term]:
+    seen = dict.fromkeys(roots)
+    pending = list(seen)
+    while pending:
+        for source in pending.pop().sources:
+            if source not in seen:
+                seen[source] = None
+                pending.append(source)
+    return list(seen)
+
+
+def loads(roots: Iterable[Term]) -> list[Load]:
+    return [term.arg for term in reachable(roots) if term.op is Op.LOAD]
+
+
+_computed_numbers = itertools.count(10**9)  # of equal length, so that they sort as they were made
+
+
+def _computed_in(expression: Expr) -> tuple[Term, ...]:
+    names = (variable.operand for variable in expression.variables)
+    found = sorted((name for name in names if isinstance(name, Computed)), key=str)
+    return tuple(name.term for name in found)
+
+
+def load_term(node: Node, offset: Expr, unsure: tuple[Expr, ...] = ()) -> Term:
+    return Term(Op.LOAD, node.dtype, _computed_in(offset), Load(node, offset, unsure))
+
+
+class Formulas:
+    def __init__(self, layouts: Layouts, stored: Set[Node]) -> None:
+        self.layouts, self._stored = layouts, stored
+        self._terms: dict[object, Term] = {}
+        self._values: dict[tuple[Node, Index], Term] = {}
+        self._names: dict[Term, Computed] = {}
+
+    def _term(self, op: Op, dtype: DType, sources: Sequence[Term] = (), arg: Any = None) -> Term:
+        key = op, dtype, tuple(sources), repr(arg) if op is Op.CONST else arg
+        if key not in self._terms:
+            self._terms[key] = Term(op, dtype, tuple(sources), arg)
+        return self._terms[key]
+
+    def _const(self, value: Scalar, dtype: DType) -> Term:
+        return self._term(Op.CONST, dtype, (), represent(value, dtype))
+
+    def pair(self, first: Term, second: Term) -> Term:
+        """Two terms as one, so that the loads of both are found. It has no value."""
+        return self._term(Op.BUNDLE, first.dtype, (first, second))
+
+    def value(self, node: Node, index: Index) -> Term:
+        """The element at `index`: a load if the node is stored."""
+        if (term := self._values.get((node, index))) is None:
+            if node in self._stored:
+                offset = self.layouts.offset(node, index)
+                unsure = tuple(part for part, _ in _out_of_range(index, node.shape))
+                load = Load(node, offset, unsure)
+                term = self._term(Op.LOAD, node.dtype, _computed_in(offset), load)
+            else:
+                term = self.definition(node, index)
+            self._values[node, index] = term
+        return term
+
+    def definition(self, node: Node, index: Index) -> Term:
+        """The element at `index`, computed from the node's sources."""
+        match node.op:
+            case Op.CONST:
+                return self._const(node.arg, node.dtype)
+            case Op.IOTA:
+                part = index[node.arg]
+                if not part.terms:
+                    return self._const(part.constant, node.dtype)
+                return self._term(Op.INDEX, node.dtype, _computed_in(part), (part, None))
+            case Op.DENSE:
+                return self.value(node.sources[0], index)
+            case Op.GATHER:
+                source, *indices = node.sources
+                return self.value(source, self.indexed(source, node.arg, indices, index))
+            case Op.REDUCE:
+                return self._unrolled(node, index)
+            case op if op in MOVEMENT:
+                return self._moved(node, index)
+        sources = []
+        for source in node.sources:  # no comprehension, which would deepen the stack
+            sources.append(self.value(source, index))
+        if node.op is Op.WHERE and sources[0].op is Op.CONST:
+            return sources[1] if sources[0].arg else sources[2]
+        return self._term(node.op, node.dtype, sources, node.arg)
+
+    def indexed(
+        self, base: Node, axes: Sequence[int | None], indices: Sequence[Node], index: Index
+    ) -> Index:
+        """Where in `base` a gather reads, or a scatter writes, the element at `index`."""
+        parts = []
+        for source, size in zip(join_indices(axes, indices), base.shape, strict=True):
+            if isinstance(source, int):
+                parts.append(index[source])
+            elif (term := self.value(source, index)).op is Op.INDEX:
+                parts.append(term.arg[0])
+            else:
+                if term not in self._names:
+                    self._names[term] = Computed(next(_computed_numbers), term)
+                parts.append(expr.variable(self._names[term], size))
+        return tuple(parts)
+
+    def _unrolled(self, node: Node, index: Index) -> Term:
+        (combine, axes), (source,) = node.arg, node.sources
+        choices = [
+            [expr.constant(n) for n in range(size)] if dim in axes else [index[dim]]
+            for dim, size in enumerate(source.shape)
+        ]
+        terms = [self.value(source, at) for at in itertools.product(*choices)]
+        return functools.reduce(lambda a, b: self._term(combine, node.dtype, (a, b)), terms)
+
+    def _moved(self, node: Node, index: Index) -> Term:
+        (source,) = node.sources
+        inner = tuple(source_index(node, index))
+        zero = self._const(0, node.dtype)
+        fills = node.op in (Op.SLICE, Op.SKEW, Op.VIEW)
+        limits = _out_of_range(inner, source.shape) if fills else []
+        if fills:  # where this node's own index is out of range, no one uses the value
+            rows = zip(affine_rows(node), inner, source.shape, strict=True)
+            padded = [part for row, part, size in rows if not _within(row.bounds(node.shape), size)]
+            limits = [(part, size) for part, size in limits if part in padded]
+        if any(part.high < 0 or part.low >= size for part, size in limits):
+            return zero
+        term = self.value(source, inner)
+        for limit in limits:
+            inside = self._term(Op.INDEX, bool_, _computed_in(limit[0]), limit)
+            term = self._term(Op.WHERE, node.dtype, (inside, term, zero))
+        return term
+
+
+def _within(bounds: tuple[int, int], size: int) -> bool:
+    return bounds[0] >= 0 and bounds[1] < size
+
+
+def _out_of_range(index: Sequence[Expr], shape: Sequence[int]) -> list[tuple[Expr, int]]:
+    pairs = zip(index, shape, strict=True)
+    return [(part, size) for part, size in pairs if not _within((part.low, part.high), size)]

@@ -1,0 +1,165 @@
+"""Gathering the stored nodes into as few loop nests as their dependencies allow.
+
+Nodes come in program order. Each joins a nest that makes one of its operands or reads the same
+large one, provided that it needs from that nest only what is at hand at the same index.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence, Set
+from dataclasses import replace
+
+from engine.compiler.emit.schedule import parts_for
+from engine.compiler.formula import Formulas, load_term, loads, reachable
+from engine.compiler.nest import Axis, Member, Nest, Role, axes_of, position, size_of
+from engine.compiler.storage import HEADS, is_unrolled
+from engine.graph.node import Node
+from engine.opcodes import Op
+from engine.target import Target
+
+_MAX_BUFFERS, _MAX_TERMS, _MAX_STAGES = 64, 400, 4
+
+
+def fuse(
+    stored: Sequence[Node],
+    outputs: Set[Node],
+    formulas: Formulas,
+    target: Target,
+    overwrites: Mapping[Node, Node],
+) -> list[Nest]:
+    """The nests in an order in which they can run. `overwrites` maps outputs to donated inputs."""
+    fuser = _Fuser(formulas, target, overwrites)
+    for node in stored:
+        if node.op is not Op.INPUT and node.numel:
+            fuser.place(node)
+    nests = sorted(fuser.turn, key=fuser.turn.__getitem__)
+    needed = {*outputs, *(node for node, readers in fuser.readers.items() if readers)}
+    for nest in nests:
+        nest.members = [replace(member, stored=member.node in needed) for member in nest.members]
+        if nest.head and nest.head.op is Op.TEMPLATE and nest.head in needed:
+            offset = position(nest.axes)
+            nest.members.append(Member(nest.head, "full", load_term(nest.head, offset), offset))
+    return nests
+
+
+class _Fuser:
+    def __init__(self, formulas: Formulas, target: Target, overwrites: Mapping[Node, Node]) -> None:
+        self.formulas, self.layouts = formulas, formulas.layouts
+        self.target, self.overwrites = target, overwrites
+        self.turn: dict[Nest, int] = {}
+        self.readers: defaultdict[Node, list[Nest]] = defaultdict(list)  # other than its own nest
+        self._home: dict[Node, Nest] = {}
+        self._pinned: set[Nest] = set()  # that a later nest waits for
+        self._turns = itertools.count()
+
+    def place(self, node: Node) -> None:
+        alone = self._alone(node)
+        reads = alone.reads()
+        before = [self._home[read] for read in reads if read in self._home]
+        if node in self.overwrites:
+            before += self.readers[self.overwrites[node]]
+        nest = alone
+        for candidate in () if alone.head else self._candidates(alone, reads):
+            others = [self.turn[other] for other in before if other is not candidate]
+            early = max(others, default=-1) > self.turn[candidate]
+            if not (early and candidate in self._pinned) and self._join(candidate, node, alone):
+                nest = candidate
+                if early:
+                    self.turn[nest] = next(self._turns)
+                break
+        if nest is alone:
+            self.turn[nest] = next(self._turns)
+        self._home[node] = nest
+        self._pinned.update(other for other in before if other is not nest)
+        for read in reads:
+            if self._home.get(read) is not nest:
+                self.readers[read].append(nest)
+
+    def _candidates(self, alone: Nest, reads: Sequence[Node]) -> Iterator[Nest]:
+        producers = {self._home[read] for read in reads if read in self._home}
+        yield from sorted(producers, key=lambda nest: -self.turn[nest])
+        large = [read for read in reads if read.numel >= size_of(alone.axes)]
+        siblings = {nest for read in large for nest in self.readers[read][-2:]} - producers
+        yield from sorted((s for s in siblings if not s.head), key=lambda nest: -self.turn[nest])
+
+    def _alone(self, node: Node) -> Nest:
+        """The nest that would compute just this node."""
+        if node.op in HEADS:
+            return self._headed(node)
+        if node.op is not Op.REDUCE or is_unrolled(node):
+            axes = axes_of(self.layouts.shape(node))
+            return Nest(axes, [self._elementwise(node, "full", axes)])
+        (source,) = node.sources
+        axes = [
+            axis._replace(reduced=dim in node.arg[1])
+            for axis, dim in zip(
+                axes_of(self.layouts.shape(source)), self.layouts.dims(source), strict=True
+            )
+        ]
+        index = self.layouts.index(source, [axis.variable for axis in axes])
+        offset = position([axis for axis in axes if not axis.reduced])
+        return Nest(axes, [Member(node, "reduced", self.formulas.value(source, index), offset)])
+
+    def _elementwise(self, node: Node, role: Role, axes: Sequence[Axis]) -> Member:
+        index = self.layouts.index(node, [axis.variable for axis in axes])
+        return Member(node, role, self.formulas.definition(node, index), position(axes))
+
+    def _headed(self, node: Node) -> Nest:
+        """A scan's and a scatter's one member holds what they consume and where they put it."""
+        if node.op is Op.SCATTER:
+            (axes_in_base, _), (_, values, *indices) = node.arg, node.sources
+            dims = [dim for dim, size in enumerate(values.shape) if size > 1]
+            free = axes_of(values.shape)
+            index = tuple(axis.variable for axis in free)
+            where = self.formulas.indexed(node, axes_in_base, indices, index)
+            axes = [free[dim]._replace(reduced=dim not in axes_in_base) for dim in dims]
+            target = self.formulas.value(node, where)
+            pair = self.formulas.pair(self.formulas.value(values, index), target)
+            return Nest(axes, [Member(node, "full", pair, target.arg.offset)], node)
+        axes = axes_of(self.layouts.shape(node))
+        if node.op is not Op.SCAN:
+            return Nest(axes, head=node)
+        along = self.layouts.dims(node).index(node.arg[1])
+        axes[along] = axes[along]._replace(reduced=True)
+        index = self.layouts.index(node, [axis.variable for axis in axes])
+        term = self.formulas.value(node.sources[0], index)
+        return Nest(axes, [Member(node, "full", term, position(axes))], node)
+
+    def _join(self, nest: Nest, node: Node, alone: Nest) -> bool:
+        """Add the node to the nest if it fits there."""
+        member, axes = alone.members[0], nest.axes
+        if nest.head and (nest.head.op is not Op.TEMPLATE or alone.reduced):
+            return False
+        if alone.reduced:
+            if alone.shape != nest.shape or (nest.reduced and nest.axes != alone.axes):
+                return False
+            axes = alone.axes
+        elif alone.shape != nest.shape:
+            if not nest.reduced or alone.shape != tuple(axis.size for axis in nest.kept):
+                return False
+            member = self._elementwise(node, "kept", nest.kept)
+
+        inside = {other.node: other for other in nest.members}
+        for load in loads([member.term]):
+            if other := inside.get(load.node):
+                if load.offset != other.offset or load.unsure:
+                    return False
+                if (member.role, other.role) == ("kept", "full"):
+                    return False
+                waits = other.role != "full" and member.role != "kept"
+                member = replace(member, stage=max(member.stage, other.stage + waits))
+            elif load.node is nest.head and (load.offset != position(axes) or load.unsure):
+                return False
+
+        joined = Nest(axes, [*nest.members, member], nest.head)
+        if joined.last_stage and (
+            member.stage >= _MAX_STAGES or parts_for(joined, self.target) > 1
+        ):
+            return False
+        terms = reachable(other.term for other in joined.members)
+        if len(terms) > _MAX_TERMS or len(joined.reads()) + len(joined.members) > _MAX_BUFFERS:
+            return False
+        nest.axes, nest.members = axes, joined.members
+        return True

@@ -1,0 +1,141 @@
+"""A loop nest: the stored nodes that one kernel computes over one space of indices."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+from engine import expr
+from engine.compiler.formula import Load, Term, load_term, loads, reachable
+from engine.expr import Atom, Expr
+from engine.graph.node import Node
+from engine.opcodes import Op
+
+# A full member has an element at each index, a reduced one combines its term over the reduced
+# axes, and a kept one is computed from reduced ones.
+Role = Literal["full", "reduced", "kept"]
+
+
+class Axis(NamedTuple):
+    variable: Expr
+    size: int
+    reduced: bool = False
+
+
+@dataclass(frozen=True)
+class Member:
+    node: Node
+    role: Role
+    term: Term
+    offset: Expr
+    stage: int = 0  # the pass over the reduced axes in which, or after which, it is computed
+    stored: bool = True  # False if nothing outside the nest reads it
+
+    @property
+    def combine(self) -> Op:
+        combine: Op = self.node.arg[0]
+        return combine
+
+
+@dataclass(eq=False)
+class Nest:
+    """Axes are in memory order. With a head, they are its own, and its kernel runs the members."""
+
+    axes: list[Axis]
+    members: list[Member] = field(default_factory=list)
+    head: Node | None = None
+    parts: int = 1  # into which the reduced axes are cut; `PART` numbers them
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(axis.size for axis in self.axes)
+
+    @property
+    def kept(self) -> list[Axis]:
+        return [axis for axis in self.axes if not axis.reduced]
+
+    @property
+    def reduced(self) -> list[Axis]:
+        return [axis for axis in self.axes if axis.reduced]
+
+    @property
+    def last_stage(self) -> int:
+        return max((member.stage for member in self.members), default=0)
+
+    def terms(self) -> list[Term]:
+        return reachable(member.term for member in self.members)
+
+    def loads(self) -> list[Load]:
+        """Of nodes that other kernels compute."""
+        own = {self.head, *(member.node for member in self.members)}
+        return [x for x in loads(member.term for member in self.members) if x.node not in own]
+
+    def reads(self) -> list[Node]:
+        whole = self.head.sources if self.head and self.head.op in (Op.TEMPLATE, Op.MERGE) else ()
+        if self.head and self.head.op is Op.SCATTER:
+            whole = self.head.sources[:1]
+        return list(dict.fromkeys([*whole, *(load.node for load in self.loads())]))
+
+    def inner_size(self) -> int:
+        """The length of the innermost run of axes along which every access is regular."""
+        expressions = [member.offset for member in self.members]
+        expressions += [expression for term in self.terms() for expression in term.expressions]
+        size = self.axes[-1].size if self.axes else 1
+        for outer, inner in zip(self.axes[-2::-1], self.axes[::-1], strict=False):
+            if outer.reduced != inner.reduced or not all(
+                _continues(expression, outer, inner) for expression in expressions
+            ):
+                break
+            size *= outer.size
+        return size
+
+
+def _continues(expression: Expr, outer: Axis, inner: Axis) -> bool:
+    (first,), (second,) = outer.variable.variables, inner.variable.variables
+    nested = (atom for atom in expression.terms if atom.kind != "variable")
+    if any({first, second} & atom.variables for atom in nested):
+        return False
+    return expression.terms.get(first, 0) == expression.terms.get(second, 0) * inner.size
+
+
+def axes_of(shape: Sequence[int]) -> list[Axis]:
+    return [Axis(expr.variable(f"i{n}", size), size) for n, size in enumerate(shape)]
+
+
+def size_of(axes: Sequence[Axis]) -> int:
+    return math.prod(axis.size for axis in axes)
+
+
+def position(axes: Sequence[Axis]) -> Expr:
+    return expr.ravel([axis.variable for axis in axes], [axis.size for axis in axes])
+
+
+def bind(axes: Sequence[Axis], at: Expr) -> dict[Atom, Expr]:
+    """The axes' variables at a row-major position."""
+    parts = expr.unravel(at, [axis.size for axis in axes])
+    return {next(iter(a.variable.variables)): part for a, part in zip(axes, parts, strict=True)}
+
+
+def part_variable(parts: int) -> Expr:
+    return expr.variable("part", parts)
+
+
+def split(nest: Nest, parts: int) -> tuple[Nest, Nest]:
+    """A nest that reduces each part, and one that combines the parts and finishes the rest."""
+    kept = nest.kept
+    outer = Axis(expr.variable(f"p{len(nest.axes)}x{parts}", parts), parts, reduced=True)
+    first, second = [], []
+    for member in nest.members:
+        if member.role == "full":
+            first.append(member)
+        elif member.role == "kept":
+            second.append(member)
+        else:
+            node = member.node
+            partial = Node(Op.REDUCE, (), node.arg, (parts, node.numel), node.dtype, node.device)
+            offset = part_variable(parts) * node.numel + member.offset
+            first.append(replace(member, node=partial, offset=offset, stored=True))
+            second.append(replace(member, term=load_term(partial, position([outer, *kept]))))
+    return Nest(nest.axes, first, parts=parts), Nest([outer, *kept], second)

@@ -1,0 +1,111 @@
+"""The passes in order, from a listing to a plan."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Sequence
+
+from engine import settings
+from engine.backends import toolchain
+from engine.compiler.emit import emit
+from engine.compiler.emit.evaluate import Buffers
+from engine.compiler.emit.schedule import parts_for
+from engine.compiler.formula import Formulas
+from engine.compiler.fusion import fuse
+from engine.compiler.listing import Listing
+from engine.compiler.memory import place_temporaries, safe_overwrites
+from engine.compiler.nest import Nest, size_of, split
+from engine.compiler.program import Program
+from engine.compiler.storage import stored_nodes
+from engine.dtypes import int32, int64
+from engine.graph.node import Node, ancestors
+from engine.ir.builder import Builder
+from engine.opcodes import ELEMENTWISE, Op
+from engine.plan import Launch, Output, Plan
+from engine.target import Target
+
+_SMALL = 1 << 30  # elements below which a GPU indexes with 32 bits
+
+
+def compile_plan(
+    listing: Listing, varying: Sequence[int], target: Target, donations: Sequence[tuple[int, int]]
+) -> Plan:
+    program = Program(listing, varying, target)
+    inputs, outputs = program.inputs, program.outputs
+    nodes = ancestors(outputs)
+    stored = stored_nodes(nodes, outputs)
+    wishes = {outputs[output]: inputs[source] for output, source in donations}
+    formulas = Formulas(program.layouts, stored)
+    fused = fuse([n for n in nodes if n in stored], set(outputs), formulas, target, wishes)
+    nests = [part for nest in fused for part in _in_parts(nest, target)]
+    overwrites = safe_overwrites(nests, wishes)
+
+    # A scatter works in the memory of its base, and an overwriting output in that of its input.
+    aliases = {n.head.sources[0]: n.head for n in nests if n.head and n.head.op is Op.SCATTER}
+    aliases |= overwrites
+    slots: dict[Node | None, int] = {n: s for s, n in enumerate([*inputs, *outputs, None])}
+    index = int32 if target.is_gpu and all(node.numel < _SMALL for node in nodes) else int64
+    sources: dict[str, int] = {}
+    lifetimes: dict[Node, tuple[int, int]] = {}
+    launches = []
+    for turn, nest in enumerate(nests):
+        k = Builder(target, index)
+        emit(k, nest, buffers := Buffers(k, aliases))
+        for node in buffers.arrays:
+            if node is not None and (node in lifetimes or node not in slots):
+                slots.setdefault(node, len(slots))
+                lifetimes[node] = lifetimes.get(node, (turn,))[0], turn
+        kernel, source = k.kernel, toolchain.source_of(k.kernel, target)
+        launch = Launch(
+            name=_name(nest),
+            binary=sources.setdefault(source, len(sources)),
+            blocks=kernel.blocks,
+            threads=kernel.threads,
+            shared_bytes=kernel.shared_bytes,
+            slots=tuple(slots[node] for node in buffers.arrays),
+            constants=tuple(kernel.constants),
+            tensor_maps=tuple(kernel.tensor_maps),
+            flops=_flops(nest),
+            bytes=sum(node.nbytes for node in buffers.arrays if node is not None),
+        )
+        launches.append(launch)
+        if settings.debug_level() >= 2:
+            print(f"; {launch.name}\n{source}", file=sys.stderr)
+
+    offsets, workspace = place_temporaries([n.nbytes for n in lifetimes], list(lifetimes.values()))
+    return Plan(
+        binaries=tuple(toolchain.build(list(sources), target)),
+        launches=tuple(launches),
+        inputs=len(inputs),
+        outputs=tuple(
+            Output(n.nbytes, overwrites[n].arg if n in overwrites else None) for n in outputs
+        ),
+        offsets=tuple(offsets),
+        workspace=workspace,
+    )
+
+
+def _in_parts(nest: Nest, target: Target) -> Iterator[Nest]:
+    """A long reduction becomes one kernel over its parts and another that combines them."""
+    while not nest.head and not nest.last_stage and (parts := parts_for(nest, target)) > 1:
+        first, nest = split(nest, parts)
+        yield first
+    yield nest
+
+
+def _flops(nest: Nest) -> int:
+    if nest.head and nest.head.op is Op.TEMPLATE:
+        return int(nest.head.arg[1].flops)
+    return size_of(nest.axes) * sum(term.op in ELEMENTWISE for term in nest.terms())
+
+
+def _name(nest: Nest) -> str:
+    """The kind of kernel, with its sizes. Brackets mark the reduced axes."""
+    if nest.head and nest.head.op is Op.TEMPLATE:
+        template, product = nest.head.arg
+        groups = [product.batch] if product.batch else []
+        groups += [product.rows, product.columns, product.depth]
+        return f"{template.name} {'x'.join(str(product.size(group)) for group in groups)}"
+    kind = nest.head.op.value if nest.head else "reduce" if nest.reduced else "map"
+    sizes = (f"[{axis.size}]" if axis.reduced else str(axis.size) for axis in nest.axes)
+    return f"{kind} {'x'.join(sizes) or 1}"

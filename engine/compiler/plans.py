@@ -1,0 +1,96 @@
+"""Finding the plan for a listing: in memory, on disk, or by compiling it.
+
+A literal is compiled into the kernels until the same computation comes back with another value for
+it. From then on it is a run-time scalar, so a changing rate or a moving slice compiles only twice.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine import cache
+from engine.compiler.listing import Listing
+from engine.dtypes import DType, Scalar, encode, int64, represent
+from engine.graph.node import grad_mode
+from engine.opcodes import Op
+from engine.plan import Plan, deserialize, serialize
+from engine.target import Target
+
+Donations = tuple[tuple[int, int], ...]  # (output, an input that it may overwrite)
+_MAX_PLANS = 512
+
+
+class _Fixed(NamedTuple):
+    value: Scalar
+
+
+@dataclass(frozen=True)
+class Scalars:
+    """A plan's last input: its run-time scalars, in 8 bytes each."""
+
+    sources: list[tuple[Any, DType]]  # each has a `value`
+
+    def __bool__(self) -> bool:
+        return bool(self.sources)
+
+    def packed(self) -> NDArray[np.int64]:
+        parts = (
+            encode(source.value if t.is_floating_point else represent(source.value, t), t).tobytes()
+            for source, t in self.sources
+        )
+        return np.frombuffer(b"".join(part.ljust(8, b"\0") for part in parts), np.int64)
+
+
+class _Known(NamedTuple):
+    compiled_in: dict[int, str]  # literals by line, as text, which tells 0.0 from -0.0
+    plan: Plan
+
+
+_known: OrderedDict[object, _Known] = OrderedDict()
+_lock = threading.Lock()
+
+
+def plan_for(listing: Listing, target: Target, donations: Donations = ()) -> tuple[Plan, Scalars]:
+    key = listing.lines, listing.outputs, target, donations
+    literals = {line: repr(value) for line, value in listing.literals.items()}
+    with _lock:
+        known = _known.pop(key, None)
+        if known:
+            literals = {n: text for n, text in known.compiled_in.items() if literals[n] == text}
+        varying = sorted({*listing.scalars, *listing.literals} - set(literals))
+        if not known or len(literals) < len(known.compiled_in):
+            name = cache.digest(cache.compiler_version(), key, literals)
+            known = _Known(literals, _load_or_compile(name, listing, varying, target, donations))
+        _known[key] = known
+        if len(_known) > _MAX_PLANS:
+            _known.popitem(last=False)
+    sources = [
+        (
+            listing.scalars.get(n) or _Fixed(listing.literals[n]),
+            int64 if listing.lines[n].op is Op.SLICE else listing.lines[n].dtype,
+        )
+        for n in varying
+    ]
+    return known.plan, Scalars(sources)
+
+
+def _load_or_compile(
+    name: str, listing: Listing, varying: list[int], target: Target, donations: Donations
+) -> Plan:
+    if (stored := cache.read("plans", name)) is not None:
+        return deserialize(stored)
+    from engine.compiler.pipeline import compile_plan  # a warm start never needs the passes
+
+    recording, grad_mode.enabled = grad_mode.enabled, False
+    try:
+        plan = compile_plan(listing, varying, target, donations)
+    finally:
+        grad_mode.enabled = recording
+    cache.write("plans", name, serialize(plan))
+    return plan

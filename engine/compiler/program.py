@@ -1,0 +1,100 @@
+"""The graph under compilation: simplified, without duplicates, and laid out, as it is built."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from engine.compiler import products, simplify
+from engine.compiler.layout import Layouts
+from engine.compiler.listing import Line, Listing
+from engine.dtypes import UNSIGNED, DType, bool_, int64
+from engine.graph.movement import expand, replaced, reshape, take
+from engine.graph.node import Node, ancestors, apply, const, iota, where
+from engine.graph.primitives import gather
+from engine.opcodes import MOVEMENT, Op
+from engine.target import Target
+
+DEVICE = ""  # a plan runs on any device of its target
+
+
+class Program:
+    def __init__(self, listing: Listing, varying: Sequence[int], target: Target) -> None:
+        """`varying` lists the lines whose values come from the last input, in its order."""
+        self.target, self.layouts = target, Layouts()
+        self._settled: dict[Node, Node] = {}
+        self._by_content: dict[object, Node] = {}
+        self.inputs = [self._input(n, x.shape, x.dtype) for n, x in enumerate(listing.inputs)]
+        self._slots = {line: slot for slot, line in enumerate(varying)}
+        if varying:
+            self.inputs.append(self._input(len(self.inputs), (len(varying),), int64))
+
+        results = dict.fromkeys(listing.outputs)
+        outputs: dict[int, Node] = {}
+        taken: set[Node] = set()
+        nodes: list[Node] = []
+        for number, line in enumerate(listing.lines):
+            sources = tuple(nodes[source] for source in line.sources)
+            node = self.add(self._read(number, line, sources, listing))
+            if number in results:
+                output = self.layouts.dense(node)
+                if output.op is Op.INPUT or output in taken:
+                    output = node.derive(Op.DENSE, number, node.shape)
+                outputs[number] = output = self.add(output)
+                taken.add(output)
+                if output.sources[:1] == (node,) and output.op is Op.DENSE:
+                    # Later lines read the copy, unless the original costs nothing to compute.
+                    node = output if node.sources and node.op not in MOVEMENT else node
+            nodes.append(node)
+        self.outputs = [outputs[number] for number in listing.outputs]
+
+    def _input(self, position: int, shape: Sequence[int], dtype: DType) -> Node:
+        return self.add(Node(Op.INPUT, (), position, tuple(shape), dtype, DEVICE))
+
+    def _scalar(self, line: int, dtype: DType, shape: Sequence[int]) -> Node:
+        bits = reshape(take(self.inputs[-1], 0, self._slots[line], 1), ())
+        value = bits.ne(0) if dtype is bool_ else bits.cast(UNSIGNED[dtype.itemsize]).bitcast(dtype)
+        return expand(value, shape)
+
+    def _read(self, number: int, line: Line, sources: tuple[Node, ...], listing: Listing) -> Node:
+        if line.op is Op.SLICE:
+            (dim, step), (source,) = line.arg, sources
+            if number not in self._slots:
+                return take(source, dim, int(listing.literals[number]), line.shape[dim], step)
+            return _moving_slice(source, dim, self._scalar(number, int64, line.shape), step)
+        if number in self._slots:
+            return self._scalar(number, line.dtype, line.shape)
+        arg = listing.literals.get(number, line.arg)
+        return Node(line.op, sources, arg, line.shape, line.dtype, DEVICE)
+
+    def add(self, root: Node) -> Node:
+        """The program's own node for `root`. Its serial is its place in the order of work."""
+        settled = self._settled
+        for node in ancestors([root], lambda node: () if node in settled else node.sources):
+            if node not in settled:
+                settled[node] = self._settle(node, tuple(settled[s] for s in node.sources))
+        return settled[root]
+
+    def _settle(self, draft: Node, sources: tuple[Node, ...]) -> Node:
+        arg = repr(draft.arg) if draft.op is Op.CONST else draft.arg
+        content = draft.op, sources, arg, draft.shape, draft.dtype
+        if content not in self._by_content:
+            node = Node(draft.op, sources, draft.arg, draft.shape, draft.dtype, DEVICE)
+            better = simplify.rewrite(node)
+            if better is None and node.op is Op.CONTRACT:
+                better = products.lower(node, self.layouts, self.target, self.add)
+            if better is None:
+                self.layouts.assign(node)
+                self._settled[node] = node
+            self._by_content[content] = node if better is None else self.add(better)
+        return self._by_content[content]
+
+
+def _moving_slice(source: Node, dim: int, start: Node, step: int) -> Node:
+    """A slice whose start is known only at run time. `start` has the slice's shape."""
+    size = source.shape[dim]
+    if not size:
+        return const(0, start.shape, source.dtype, DEVICE)
+    index = start + iota(start.shape, dim, DEVICE) * step
+    indices: list[Node | int] = list(replaced(range(source.ndim), dim, 0))
+    indices[dim] = apply(Op.MAX, index, 0)
+    return where((index >= 0) & (index < size), gather(source, indices), 0)

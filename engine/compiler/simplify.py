@@ -1,0 +1,122 @@
+"""Rewrites of one node that change no bit of any result, or that spell it in simpler nodes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from engine.dtypes import SIGNED, bool_, int32, int64, widened
+from engine.graph.movement import expand, move_dim, pad, permute, replaced, reshape, take
+from engine.graph.node import Node, apply, iota, where
+from engine.graph.primitives import scan
+from engine.opcodes import Op, neutral
+
+_SCAN_BLOCK = 256  # a longer scan runs in blocks, for parallelism and for accuracy
+
+
+def _is(node: Node, value: int) -> bool:
+    return node.op is Op.CONST and node.arg == value and math.copysign(1, node.arg) > 0
+
+
+def _cast(node: Node) -> Node | None:
+    (source,) = node.sources
+    if source.op is Op.CAST and source.sources[0].dtype is node.dtype:
+        return source.sources[0] if source.dtype is widened(node.dtype) else None
+    return None
+
+
+def _multiply(node: Node) -> Node | None:
+    a, b = node.sources
+    return a if _is(b, 1) else b if _is(a, 1) else None
+
+
+def _where(node: Node) -> Node | None:
+    condition, then, otherwise = node.sources
+    if condition.op is Op.CONST:
+        return then if condition.arg else otherwise
+    return then if then is otherwise else None
+
+
+def _reshape(node: Node) -> Node | None:
+    (source,) = node.sources
+    return reshape(source.sources[0], node.shape) if source.op is Op.RESHAPE else None
+
+
+def _permute(node: Node) -> Node | None:
+    (source,) = node.sources
+    if source.op is not Op.PERMUTE:
+        return None
+    return permute(source.sources[0], [source.arg[dim] for dim in node.arg])
+
+
+def _scan(node: Node) -> Node | None:
+    (combine, dim), (source,) = node.arg, node.sources
+    length = node.shape[dim]
+    if length <= 4 * _SCAN_BLOCK:
+        return None
+    count, start = -(-length // _SCAN_BLOCK), neutral(combine, node.dtype)
+    padded = take(source, dim, 0, count * _SCAN_BLOCK)
+    blocks = scan(reshape(padded, replaced(node.shape, dim, count, _SCAN_BLOCK)), combine, dim + 1)
+    totals = scan(take(blocks, dim + 1, _SCAN_BLOCK - 1, 1), combine, dim)
+    joined = apply(combine, expand(pad(totals, dim, 1, -1, start), blocks.shape), blocks)
+    return take(reshape(joined, padded.shape), dim, 0, length)
+
+
+def _sort_keys(x: Node) -> Node:
+    """Integers in the same order as x, with NaN above all and the two zeros equal."""
+    if not x.dtype.is_floating_point:
+        return x.cast(int32) if x.dtype is bool_ else x
+    kind = SIGNED[x.dtype.itemsize]
+    bits = x.bitcast(kind)
+    return where(x.ne(x), kind.highest, where(bits < 0, -(bits & kind.highest), bits))
+
+
+def _argsort(node: Node) -> Node:
+    """Merge runs of 1, 2, 4, ... elements."""
+    (dim, descending), (source,) = node.arg, node.sources
+    if not node.ndim or node.shape[dim] == 1:
+        return node.full_like(0)
+    keys = move_dim(_sort_keys(source), dim, node.ndim - 1)
+    keys = (~keys if descending else keys).derive(Op.DENSE, None, keys.shape)
+    order = iota(keys.shape, node.ndim - 1, node.device, int64).derive(Op.DENSE, None, keys.shape)
+    for level in range((keys.shape[-1] - 1).bit_length()):
+        order = order.derive(Op.MERGE, level, keys.shape, keys)
+    return move_dim(order, node.ndim - 1, dim)
+
+
+def _scatter(node: Node) -> Node | None:
+    """The kernel writes into its base, which must therefore be a copy of its own."""
+    base, *rest = node.sources
+    if base.op is Op.DENSE and base.arg == (node.arg, *rest):
+        return None
+    return base.derive(Op.DENSE, (node.arg, *rest), node.shape).derive(
+        Op.SCATTER, node.arg, node.shape, *rest
+    )
+
+
+_RULES: dict[Op, Callable[[Node], Node | None]] = {
+    Op.CAST: _cast,
+    Op.MUL: _multiply,
+    Op.DIV: lambda node: node.sources[0] if _is(node.sources[1], 1) else None,
+    Op.SUB: lambda node: node.sources[0] if _is(node.sources[1], 0) else None,
+    Op.WHERE: _where,
+    Op.RESHAPE: _reshape,
+    Op.PERMUTE: _permute,
+    Op.SCAN: _scan,
+    Op.ARGSORT: _argsort,
+    Op.SCATTER: _scatter,
+}
+
+
+def rewrite(node: Node) -> Node | None:
+    """A replacement for a node whose sources are simplified already, or None."""
+    if node.op in (Op.CONST, Op.INPUT, Op.DENSE):
+        return None
+    if not node.numel:
+        return node.full_like(0)
+    if not all(source.numel for source in node.sources):
+        if node.op is Op.SCATTER:
+            return node.sources[0]
+        return node.full_like(neutral(node.arg[0], node.dtype) if node.op is Op.REDUCE else 0)
+    rule = _RULES.get(node.op)
+    return rule(node) if rule else None

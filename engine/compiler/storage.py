@@ -1,0 +1,115 @@
+"""Which nodes get memory. Every other node is computed again wherever it is used.
+
+To mark too many does little harm: fusion drops the store of a node that one kernel alone uses.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from engine.dtypes import widened
+from engine.graph.node import Node
+from engine.opcodes import MOVEMENT, TRANSCENDENTAL, Op
+
+HEADS = frozenset({Op.TEMPLATE, Op.SCAN, Op.SCATTER, Op.MERGE})  # each has a kernel of its own
+_ALWAYS = HEADS | {Op.INPUT, Op.DENSE, Op.CHECK}
+_UNROLLED = 16  # a reduction of at most this many elements is elementwise code
+_BYTE = 8  # instructions that take as long as moving one byte
+_FEW, _FEW_FOR_SCALARS = 1, 12  # instructions worth repeating under a broadcast
+_MAX_INSTRUCTIONS, _MAX_DEPTH, _MAX_LOADS = 600, 150, 64
+
+
+class _Cost(NamedTuple):
+    """For one element."""
+
+    instructions: float
+    bytes: float
+    loads: float
+
+
+def is_unrolled(node: Node) -> bool:
+    return node.op is Op.REDUCE and node.sources[0].numel <= _UNROLLED * node.numel
+
+
+def _is_transparent(node: Node) -> bool:
+    """Whether to store its source is always as good as to store the node."""
+    if node.op is Op.CAST:
+        return node.dtype is widened(node.sources[0].dtype)
+    return node.op in MOVEMENT
+
+
+def _repeats(node: Node, source: Node) -> bool:
+    """Whether the node computes each element of its source several times."""
+    return node.numel >= 1.5 * source.numel and (node.op in MOVEMENT or node.op is Op.GATHER)
+
+
+def _instructions(node: Node) -> int:
+    if node.op in TRANSCENDENTAL or (node.op is Op.REM and node.dtype.is_floating_point):
+        return 20
+    if node.op in (Op.DIV, Op.REM, Op.SQRT):
+        return 5
+    return 0 if _is_transparent(node) or node.op in (Op.CONST, Op.IOTA, Op.BITCAST) else 1
+
+
+def _total(parts: dict[Node, _Cost]) -> _Cost:
+    return _Cost(*map(sum, zip(*parts.values(), strict=True)))
+
+
+def stored_nodes(nodes: Sequence[Node], outputs: Sequence[Node]) -> set[Node]:
+    """`nodes` is the whole program, in order."""
+    stored = set(outputs)
+    uses: Counter[Node] = Counter()
+    repeated = set()
+    for node in reversed(nodes):
+        if node.op in _ALWAYS or (node.op is Op.REDUCE and not is_unrolled(node)):
+            stored.add(node)
+        if node.op in (Op.TEMPLATE, Op.MERGE):
+            stored.update(node.sources)
+        passes_on = _is_transparent(node) and node not in stored
+        for source in set(node.sources):
+            uses[source] += uses[node] if passes_on else 1
+            if _repeats(node, source) or (passes_on and node in repeated):
+                repeated.add(source)
+
+    # What each node would inline, by the part that it comes from, so that a diamond counts once.
+    inlined: dict[Node, dict[Node, _Cost]] = {}
+    depth: dict[Node, int] = {}
+    for node in nodes:
+        if node not in stored:
+            inlined[node] = parts = _parts(node, inlined)
+            depth[node] = 1 + max((depth[source] for source in node.sources), default=0)
+            cost = _total(parts)
+            too_large = cost.instructions > _MAX_INSTRUCTIONS or cost.loads > _MAX_LOADS
+            if too_large or depth[node] > _MAX_DEPTH:
+                stored.add(node)
+            elif node.sources and not _is_transparent(node):
+                if _worth_storing(node, cost, uses[node], node in repeated):
+                    stored.add(node)
+        if node in stored:
+            inlined[node], depth[node] = {node: _Cost(0, node.dtype.itemsize, 1)}, 0
+    return stored
+
+
+def _parts(node: Node, inlined: dict[Node, dict[Node, _Cost]]) -> dict[Node, _Cost]:
+    parts = {node: _Cost(_instructions(node), 0, 0)}
+    for source in node.sources:
+        parts.update(inlined[source])
+    if node.op in MOVEMENT or node.op in (Op.GATHER, Op.REDUCE):  # another index: nothing is shared
+        instructions, traffic, loads = _total(parts)
+        ratio = node.sources[0].numel / max(node.numel, 1)
+        if node.op is Op.REDUCE:
+            return {node: _Cost(instructions * ratio, traffic * ratio, loads * ratio)}
+        return {node: _Cost(instructions, traffic * min(ratio, 1), loads)}
+    return parts
+
+
+def _worth_storing(node: Node, cost: _Cost, uses: int, repeated: bool) -> bool:
+    few = _FEW_FOR_SCALARS if node.numel == 1 else _FEW
+    if repeated and cost.loads and cost.instructions > few:
+        return True
+    if repeated and cost.instructions > _FEW_FOR_SCALARS:
+        return True
+    again = cost.instructions + _BYTE * cost.bytes
+    return (uses - 1) * again > (uses + 1) * _BYTE * node.dtype.itemsize

@@ -1,0 +1,176 @@
+"""Matrix products and direct convolutions on a CPU, as one loop nest.
+
+A task takes a group of tiles and one panel of columns. A tile's rows run along a single label, for
+a convolution usually the images, so they all meet padding at once: such steps are skipped.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Mapping, Sequence
+
+from engine.dtypes import uint32
+from engine.graph.contraction import Window
+from engine.ir.builder import Builder
+from engine.ir.program import Array, Value, Variable
+from engine.kernels.cpu.blocking import Tile, ceil_div, choose_blocks
+from engine.kernels.cpu.packing import pack_left, pack_right, window_bounds
+from engine.kernels.template import Epilogue, Product, Template
+
+Index = Mapping[str, Value]
+
+
+def _unravel(position: Value, sizes: Mapping[str, int]) -> dict[str, Value]:
+    index = {}
+    for label in reversed(list(sizes)):
+        index[label], position = position % sizes[label], position // sizes[label]
+    return index
+
+
+class Gemm(Template):
+    def __init__(self, product: Product, tile: Tile) -> None:
+        self.product, self.tile, self.blocks = product, tile, choose_blocks(product, tile)
+        left, self._axes = pack_left(product, tile)
+        self.name = "convolution" if product.windows else "gemm"
+        self.operands, self.splits = (left, pack_right(product, tile)), self.blocks.splits
+        # Pairs that lie side by side already are read as one element.
+        self._shape = left.shape
+        if tile.paired and left.dtype is not uint32:
+            self._shape = (*left.shape[:-1], left.shape[-1] // 2)
+        self._strides = [math.prod(self._shape[dim + 1 :]) for dim in range(left.ndim)]
+
+    def _sizes(self, labels: Sequence[str]) -> dict[str, int]:
+        return {label: self.product.sizes[label] for label in labels}
+
+    def _stride(self, label: str | None) -> int:
+        """Of the left operand, for one step of a row label or of the inner one."""
+        for axis, stride in zip(self._axes, self._strides, strict=True):
+            if axis == label or (isinstance(axis, Window) and axis.outer == label):
+                return stride * (axis.outer_step if isinstance(axis, Window) else 1)
+        return 0
+
+    def emit(self, k: Builder, operands: Sequence[Array], epilogue: Epilogue) -> None:
+        tile, blocks = self.tile, self.blocks
+        left, right = (x.viewed_as(uint32 if tile.paired else tile.dtype) for x in operands)
+        batches = self.product.size(self.product.batch)
+        grid = {"split": self.splits, "batch": batches, "group": blocks.groups}
+        grid["panel"] = blocks.panels
+        task = _unravel(k.grid(math.prod(grid.values())), grid)
+        first_tile = task["group"] * blocks.task_tiles
+        tiles = k.minimum(blocks.tiles - first_tile, blocks.task_tiles)
+        first_step = task["split"] * blocks.split_steps
+        end = k.minimum(first_step + blocks.split_steps, blocks.steps)
+        batch = _unravel(task["batch"], self._sizes(self.product.batch))
+        panel = task["batch"] * blocks.panels + task["panel"]
+
+        area = tile.height * tile.width
+        scratch = k.shared(tile.dtype, blocks.task_tiles * area)
+        places = range(0, area, tile.lanes)
+        with k.loop(first_step, end, blocks.block_steps) as block, k.loop(0, tiles) as slot:
+            sums = [k.variable(k.const(0, tile.dtype, tile.lanes)) for _ in places]
+            if blocks.block_steps < blocks.split_steps:
+                with k.when(block > first_step):
+                    for total, place in zip(sums, places, strict=True):
+                        total.set(k.load(scratch, slot * area + place, tile.lanes, tile.lanes))
+            rows, _ = self._rows(k, first_tile + slot)
+            with k.loop(block, k.minimum(block + blocks.block_steps, end)) as step:
+                self._step(k, left, right, {**batch, **rows}, panel, step, sums)
+            for total, place in zip(sums, places, strict=True):
+                k.store(scratch, slot * area + place, total.get(), tile.lanes)
+
+        with k.loop(0, tiles) as slot:
+            outer = task["split"] * batches + task["batch"]
+            self._finish(k, scratch, slot * area, first_tile + slot, outer, task["panel"], epilogue)
+
+    def _rows(self, k: Builder, number: Value) -> tuple[Index, Value]:
+        """A tile's first row, and how many of its rows repeat those of the tile before.
+
+        The last tile moves back so as to end with the label: no tile is partial.
+        """
+        row, height, sizes = self.tile.row, self.tile.height, self._sizes(self.product.rows)
+        index = _unravel(number, {**sizes, row: ceil_div(sizes[row], height)})
+        wanted = index[row] * height
+        index[row] = k.minimum(wanted, sizes[row] - height)
+        return index, wanted - index[row]
+
+    def _step(
+        self,
+        k: Builder,
+        left: Array,
+        right: Array,
+        rows: Index,
+        panel: Value,
+        step: Value,
+        sums: Sequence[Variable],
+    ) -> None:
+        tile, blocks = self.tile, self.blocks
+        others = self._sizes([label for label in self.product.depth if label != tile.inner])
+        chunks = ceil_div(blocks.length, blocks.chunk)
+        start = step % chunks * blocks.chunk
+        index = {**rows, **_unravel(step // chunks, others), tile.inner or "": start}
+        offset, checks = k.const(0, k.index), []
+        for axis, size, stride in zip(self._axes, self._shape, self._strides, strict=True):
+            if isinstance(axis, Window):
+                at = index[axis.outer] * axis.outer_step + index[axis.inner] * axis.inner_step
+                at += axis.offset
+                low, high = window_bounds(axis, self.product)
+                checks += [k.below(at, size)] if low < 0 or high >= size else []
+            else:
+                at = index[axis]
+            offset += at * stride
+        position = (panel * math.prod(others.values()) + step // chunks) * blocks.length + start
+        count = k.minimum(blocks.length - start, blocks.chunk) if chunks > 1 else blocks.length
+        inside = functools.reduce(operator.and_, checks) if checks else True
+        with k.when(inside), k.loop(0, count) as n:
+            at = offset + n * self._stride(tile.inner)
+            self._multiply(k, left, at, right, (position + n) * tile.width, sums)
+
+    def _multiply(
+        self, k: Builder, left: Array, a: Value, right: Array, b: Value, sums: Sequence[Variable]
+    ) -> None:
+        """One element of each row, times one row of the panel."""
+        tile, stride = self.tile, self._stride(self.tile.row)
+        columns = [
+            k.load(right, b + start, tile.lanes, tile.lanes)
+            for start in range(0, tile.width, tile.lanes)
+        ]
+        if stride == 1:  # every step is on another cache line: fetch the next tiles'
+            k.prefetch(left, a + 64 // left.dtype.itemsize)
+        for row in range(tile.height):
+            element = k.load(left, a + row * stride)
+            for column, total in zip(columns, sums[row * tile.vectors :], strict=False):
+                if tile.paired:
+                    total.set(k.dot_pairs(total.get(), column, element))
+                else:
+                    total.set(k.fma(element, column, total.get()))
+
+    def _finish(
+        self,
+        k: Builder,
+        scratch: Array,
+        start: Value,
+        number: Value,
+        outer: Value,
+        panel: Value,
+        epilogue: Epilogue,
+    ) -> None:
+        """Hand a tile's sums to the epilogue. `outer` is the position in [splits, batch]."""
+        tile, product = self.tile, self.product
+        index, repeated = self._rows(k, number)
+        columns = product.size(product.columns)
+        whole, first = columns - columns % tile.lanes, panel * tile.width
+        with k.loop(repeated, tile.height) as n:
+            row = outer
+            for label in product.rows:
+                row = row * product.sizes[label] + index[label] + (n if label == tile.row else 0)
+            line = start + n * tile.width - first
+            if whole:
+                with k.loop(first, k.minimum(first + tile.width, whole), tile.lanes) as column:
+                    sums = k.load(scratch, line + column, tile.lanes, tile.lanes)
+                    epilogue(row, column, sums, tile.lanes)
+            if whole < columns:
+                with k.when(panel.eq(self.blocks.panels - 1)):
+                    sums = k.load(scratch, line + whole, columns - whole)
+                    epilogue(row, k.const(whole, k.index), sums, tile.lanes)

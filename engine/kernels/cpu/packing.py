@@ -1,0 +1,68 @@
+"""The forms in which the CPU template reads its operands, as graphs over the originals."""
+
+from __future__ import annotations
+
+from engine.dtypes import uint16, uint32
+from engine.graph.contraction import Window
+from engine.graph.movement import move_dim, pad, permute, replaced, reshape, take
+from engine.graph.node import Node
+from engine.kernels.cpu.blocking import Tile, ceil_div
+from engine.kernels.template import Product
+
+_CONFLICTING = 512  # bytes: a stride that is a multiple of this falls on few cache sets
+
+
+def _paired(x: Node, dim: int) -> Node:
+    """Neighbours along `dim`, two bfloat16 to a uint32."""
+    low, high = (
+        take(x, dim, start, ceil_div(x.shape[dim], 2), 2).bitcast(uint16).cast(uint32)
+        for start in (0, 1)
+    )
+    return low | high << 16
+
+
+def pack_right(product: Product, tile: Tile) -> Node:
+    """[batch, panel, the other depth labels, inner, a tile's columns]: each panel is one stream."""
+    inner = [tile.inner] if tile.inner else []
+    groups = product.batch, [x for x in product.depth if x != tile.inner], inner, product.columns
+    order = [product.right_labels.index(label) for group in groups for label in group]
+    x = reshape(permute(product.right, order), [product.size(group) for group in groups])
+    x = _paired(x, 2) if tile.paired else x.cast(tile.dtype)
+    panels = ceil_div(x.shape[3], tile.width)
+    x = reshape(take(x, 3, 0, panels * tile.width), replaced(x.shape, 3, panels, tile.width))
+    return move_dim(x, 3, 1)
+
+
+def pack_left(product: Product, tile: Tile) -> tuple[Node, list[str | Window]]:
+    """The operand and its axes. Where the inner label is innermost, it is read where it lies."""
+    x, axes = product.left, list(product.left_axes)
+    for dim, axis in enumerate(axes):
+        if isinstance(axis, Window) and axis.outer == tile.row:  # a tile's rows share one check
+            low, high = window_bounds(axis, product)
+            x = pad(x, dim, max(-low, 0), max(high + 1 - x.shape[dim], 0))
+            axes[dim] = axis._replace(offset=axis.offset + max(-low, 0))
+    if tile.inner is None:
+        return x.cast(tile.dtype), axes
+
+    dim, last = axes.index(tile.inner), x.ndim - 1
+    # A convolution wants its channels last, and a transposed operand its rows.
+    goal = last - 1 if axes[-1] == tile.row else last
+    axes.insert(goal, axes.pop(dim))
+    x = move_dim(x, dim, goal)
+    if goal == last:
+        even = x.shape[last] + x.shape[last] % 2
+        return take(x, last, 0, even) if tile.paired else x.cast(tile.dtype), axes
+    x = _paired(x, goal) if tile.paired else x.cast(tile.dtype)
+    if x.shape[last] * x.dtype.itemsize % _CONFLICTING == 0:
+        x = pad(x, last, 0, 64 // x.dtype.itemsize)
+    return x, axes
+
+
+def window_bounds(window: Window, product: Product) -> tuple[int, int]:
+    """The lowest and the highest index that a window reads."""
+    spans = (
+        window.outer_step * (product.sizes[window.outer] - 1),
+        window.inner_step * (product.sizes[window.inner] - 1),
+    )
+    low, high = sum(min(span, 0) for span in spans), sum(max(span, 0) for span in spans)
+    return window.offset + low, window.offset + high
