@@ -22,6 +22,12 @@ class Axis(NamedTuple):
     variable: Expr
     size: int
     reduced: bool = False
+    merged: tuple[Atom, ...] = ()  # outer variables that stay 0 while this one runs on through them
+
+    @property
+    def atom(self) -> Atom:
+        (atom,) = self.variable.variables
+        return atom
 
 
 @dataclass(frozen=True)
@@ -46,7 +52,7 @@ class Nest:
     axes: list[Axis]
     members: list[Member] = field(default_factory=list)
     head: Node | None = None
-    parts: int = 1  # into which the reduced axes are cut; `PART` numbers them
+    parts: int = 1  # into which the reduced axes are cut; `part_variable` numbers them
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -78,26 +84,29 @@ class Nest:
             whole = self.head.sources[:1]
         return list(dict.fromkeys([*whole, *(load.node for load in self.loads())]))
 
+    def collapse(self, axes: Sequence[Axis]) -> list[Axis]:
+        """Neighbouring axes as one, wherever every access runs on from one into the next."""
+        expressions = {member.offset for member in self.members}
+        expressions.update(expression for term in self.terms() for expression in term.expressions)
+        runs: list[Axis] = []
+        for axis in reversed(axes):
+            if runs and all(_continues(x, axis, runs[0]) for x in expressions):
+                size, merged = runs[0].size * axis.size, (*runs[0].merged, axis.atom)
+                runs[0] = runs[0]._replace(size=size, merged=merged)
+            else:
+                runs.insert(0, axis)
+        return runs
+
     def inner_size(self) -> int:
         """The length of the innermost run of axes along which every access is regular."""
-        expressions = [member.offset for member in self.members]
-        expressions += [expression for term in self.terms() for expression in term.expressions]
-        size = self.axes[-1].size if self.axes else 1
-        for outer, inner in zip(self.axes[-2::-1], self.axes[::-1], strict=False):
-            if outer.reduced != inner.reduced or not all(
-                _continues(expression, outer, inner) for expression in expressions
-            ):
-                break
-            size *= outer.size
-        return size
+        return self.collapse(self.axes)[-1].size if self.axes else 1
 
 
 def _continues(expression: Expr, outer: Axis, inner: Axis) -> bool:
-    (first,), (second,) = outer.variable.variables, inner.variable.variables
     nested = (atom for atom in expression.terms if atom.kind != "variable")
-    if any({first, second} & atom.variables for atom in nested):
+    if outer.reduced != inner.reduced or any({outer.atom, inner.atom} & a.variables for a in nested):
         return False
-    return expression.terms.get(first, 0) == expression.terms.get(second, 0) * inner.size
+    return expression.terms.get(outer.atom, 0) == expression.terms.get(inner.atom, 0) * inner.size
 
 
 def axes_of(shape: Sequence[int]) -> list[Axis]:
@@ -115,7 +124,8 @@ def position(axes: Sequence[Axis]) -> Expr:
 def bind(axes: Sequence[Axis], at: Expr) -> dict[Atom, Expr]:
     """The axes' variables at a row-major position."""
     parts = expr.unravel(at, [axis.size for axis in axes])
-    return {next(iter(a.variable.variables)): part for a, part in zip(axes, parts, strict=True)}
+    zeros = {atom: expr.constant(0) for axis in axes for atom in axis.merged}
+    return zeros | {axis.atom: part for axis, part in zip(axes, parts, strict=True)}
 
 
 def part_variable(parts: int) -> Expr:

@@ -1,5 +1,7 @@
 """Writing the kernel of each loop nest in the kernel IR."""
 
+from dataclasses import replace
+
 from engine.compiler.emit import cpu, gpu, ordered
 from engine.compiler.emit.epilogue import emit_template
 from engine.compiler.emit.evaluate import Buffers
@@ -19,4 +21,5 @@ def emit(k: Builder, nest: Nest, buffers: Buffers) -> None:
     if nest.head:
         _BY_HEAD[nest.head.op](k, nest, buffers)
     else:
-        (gpu.emit if k.target.is_gpu else cpu.emit)(k, nest, buffers)
+        collapsed = replace(nest, axes=nest.collapse(nest.axes))
+        (gpu.emit if k.target.is_gpu else cpu.emit)(k, collapsed, buffers)

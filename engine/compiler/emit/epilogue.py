@@ -15,7 +15,8 @@ def emit_template(k: Builder, nest: Nest, buffers: Buffers) -> None:
     template, product = head.arg
     columns = product.size(product.columns)
     first_column_axis = len(nest.axes) - len(product.columns)
-    row_axes, column_axes = nest.axes[:first_column_axis], nest.axes[first_column_axis:]
+    row_axes = nest.collapse(nest.axes[:first_column_axis])
+    column_axes = nest.collapse(nest.axes[first_column_axis:])
 
     def epilogue(row: Value, column: Value, sums: Value, aligned: int) -> None:
         starts = ceil_div(columns - sums.lanes + 1, aligned)

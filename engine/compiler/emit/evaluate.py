@@ -92,10 +92,15 @@ class Evaluator:
         return self.value(member.term)
 
     def store(self, node: Node, offset: Expr, value: Value) -> None:
-        """The lanes lie side by side."""
-        start, _ = self._split_lane(offset.substitute(self._bindings))
-        fitted = self._k.fit(value, node.dtype, self.lanes)
-        self._k.store(self._buffers[node], self._index(start), fitted, start.alignment)
+        k, array, offset = self._k, self._buffers[node], offset.substitute(self._bindings)
+        start, step = self._split_lane(offset)
+        value = k.fit(value, node.dtype, self.lanes)
+        if self.lanes == 1 or (step == 1 and not any(map(self._varies, start.terms))):
+            k.store(array, self._index(start), value, start.alignment)
+        else:
+            offsets = self._index(offset)
+            for n in range(self.lanes):
+                k.store(array, offsets[n], value[n])
 
     def value(self, root: Term) -> Value:
         pending = [root]

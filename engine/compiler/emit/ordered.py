@@ -19,7 +19,7 @@ def _lanes(k: Builder, nest: Nest) -> int:
     if k.target.is_gpu or not nest.axes or nest.axes[-1].reduced:
         return 1
     last = nest.axes[-1]
-    (variable,) = last.variable.variables
+    variable = last.atom
     (member,) = nest.members
     indices = reachable(member.term.sources[1].sources) if member.term.op is Op.BUNDLE else []
     if member.offset.terms.get(variable) != 1 or any(
