@@ -36,11 +36,13 @@ class Settings:
 
     def choice(self, name: str) -> Any:
         """A setting that selects code. A jitted step is traced again when it changes."""
-        return engine.guard(lambda: self._group[name])
+        group = self._group  # a guard outlives the step, so it must not hold the step's scalars
+        return engine.guard(lambda: group[name])
 
     def enabled(self, name: str) -> bool:
         """Whether a setting is true or nonzero."""
-        return engine.guard(lambda: bool(self._group[name]))
+        group = self._group
+        return engine.guard(lambda: bool(group[name]))
 
 
 class Optimizer:
