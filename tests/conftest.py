@@ -13,7 +13,8 @@ def pytest_addoption(parser):
         "--device",
         action="append",
         metavar="NAME",
-        help="test only this device, such as cpu or cuda:0 (default: every usable one)",
+        help="test only this device, such as cpu or opencl:0 (default: every usable one, but "
+        "OpenCL only in the tests that ask for it, as its drivers compile slowly)",
     )
     parser.addoption(
         "--rounds",
@@ -38,7 +39,13 @@ def pytest_generate_tests(metafunc):
     marks = metafunc.definition.iter_markers("parametrize")
     own = {name.strip() for mark in marks for name in _names(mark.args[0])}
     if "device" in metafunc.fixturenames and "device" not in own:
-        metafunc.parametrize("device", _devices(metafunc.config), indirect=True)
+        names = _devices(metafunc.config)
+        if not metafunc.config.getoption("device"):
+            names = [name for name in names if not name.startswith("opencl")]
+        metafunc.parametrize("device", names, indirect=True)
+    if "opencl" in metafunc.fixturenames:
+        names = [name for name in _devices(metafunc.config) if name.startswith("opencl")]
+        metafunc.parametrize("opencl", names, indirect=True)
     if "rng" in metafunc.fixturenames and (rounds := metafunc.config.getoption("rounds")) > 1:
         metafunc.parametrize("round_number", range(rounds))
 
@@ -50,6 +57,12 @@ def _names(argument):
 @pytest.fixture
 def device(request):
     """The name of each device in turn."""
+    return request.param
+
+
+@pytest.fixture
+def opencl(request):
+    """The name of each OpenCL device. Tests that take this are the slice that a default run has."""
     return request.param
 
 
