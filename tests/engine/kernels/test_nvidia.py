@@ -1,0 +1,107 @@
+"""The tensor-core templates against PyTorch, on a GPU."""
+
+from collections import OrderedDict
+
+import pytest
+import torch
+
+import engine
+from engine import target
+from engine.compiler import plans
+from engine.kernels import nvidia
+from engine.kernels.nvidia.candidates import candidates
+from engine.kernels.nvidia.specialized import Specialized
+from engine.runtime import registry
+
+CARD = "cuda:0"
+pytestmark = pytest.mark.skipif(CARD not in engine.devices(), reason="there is no NVIDIA GPU")
+
+VARIANTS = {
+    "mma": lambda t: t.name.startswith("mma"),
+    "wgmma_gather": lambda t: t.name.startswith("wgmma_gather"),
+    "specialized": lambda t: isinstance(t, Specialized) and not t.finishers,
+    "finishers": lambda t: isinstance(t, Specialized) and t.finishers,
+    "shared_taps": lambda t: isinstance(t, Specialized) and len(t.shifts) > 1,
+    "cluster": lambda t: t.tiling.cluster > 1,
+    "split": lambda t: t.splits > 1,
+}
+
+
+@pytest.fixture(params=VARIANTS)
+def variant(request, rng, monkeypatch, tmp_path):
+    """Products take a random tiling of this variant, or of any where it does not apply."""
+    device = registry.get(CARD)
+    if request.param == "mma":
+        older = target.nvidia(80, device.target.cores, device.target.shared_bytes)
+        monkeypatch.setattr(device, "target", older)
+    elif request.param != "split" and device.target.capability != 90:
+        pytest.skip("this variant needs a Hopper card")
+
+    def one_candidate(problem, target):
+        every = list(candidates(problem, target))
+        fitting = list(filter(VARIANTS[request.param], every)) or every
+        return [fitting[rng.integers(len(fitting))]]
+
+    monkeypatch.setattr(nvidia, "candidates", one_candidate)
+    monkeypatch.setattr(plans, "_known", OrderedDict())
+    monkeypatch.setenv("ENGINE_CACHE", str(tmp_path))
+
+
+def assert_exact(rng, function, *shapes, dtype="bfloat16"):
+    """Sums of small integers are exact, so values and gradients differ by one rounding alone."""
+    arrays = [rng.integers(-2, 3, shape).astype("float32") for shape in shapes]
+    seed = rng.integers(-2, 3, function(torch, *map(torch.tensor, arrays)).shape).astype("float32")
+
+    def results(library, **options):
+        operands = [library.tensor(x, requires_grad=True, **options) for x in arrays]
+        result = function(library, *operands)
+        gradients = library.autograd.grad(result, operands, library.tensor(seed, **options))
+        return [x.detach().to(getattr(library, dtype)).float().cpu() for x in (result, *gradients)]
+
+    with engine.profile(timed=True) as profile:
+        ours = [x.numpy() for x in results(engine, dtype=getattr(engine, dtype), device=CARD)]
+    assert any("mma" in record.name for record in profile.records)
+    for actual, expected in zip(ours, results(torch), strict=True):
+        torch.testing.assert_close(torch.tensor(actual), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(
+    "equation", ["mk,kn->mn", "km,nk->mn", "bmk,bnk->bmn", "mbk,kbn->bnm", "amk,kbn->ambn"]
+)
+def test_matrix_products(variant, rng, equation, dtype):
+    sizes = {"a": 2, "b": 3, **{label: int(rng.integers(9, 700)) for label in "mnk"}}
+    shapes = [[sizes[label] for label in labels] for labels in equation.split("->")[0].split(",")]
+    assert_exact(rng, lambda lib, a, b: lib.einsum(equation, a, b), *shapes, dtype=dtype)
+
+
+@pytest.mark.parametrize("rank", [1, 2, 2, 3])
+@pytest.mark.parametrize("plain", [True, False])
+def test_convolutions(variant, rng, rank, plain):
+    def numbers(least, most):
+        return tuple(int(n) for n in rng.integers(least, most + 1, rank))
+
+    channels, filters = map(int, rng.choice([3, 24, 37, 64, 72, 128], 2))
+    groups, stride, dilation = (1, 1, 1) if plain else (2, numbers(1, 3), numbers(1, 2))
+    padding, size = numbers(0, 2), numbers(7, (300, 29, 11)[rank - 1])
+
+    def convolve(lib, x, weight):
+        function = getattr(lib.nn.functional, f"conv{rank}d")
+        return function(x, weight, None, stride, padding, dilation, groups)
+
+    x = int(rng.integers(1, 6)), groups * channels, *size
+    assert_exact(rng, convolve, x, (groups * filters, channels, *numbers(2, 4)))
+
+
+def test_blocks_that_take_many_tiles(variant, rng):
+    def convolve(lib, x, weight):
+        return lib.nn.functional.conv2d(x, weight, padding=1)
+
+    assert_exact(rng, convolve, (601, 64, 15, 15), (72, 64, 3, 3))
+
+
+def test_an_epilogue_with_inputs_of_its_own(variant, rng):
+    def layer(lib, x, weight, bias, residual):
+        return lib.nn.functional.linear(x, weight, bias).relu() + residual
+
+    assert_exact(rng, layer, (300, 40), (200, 40), (200,), (300, 200))

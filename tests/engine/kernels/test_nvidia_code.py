@@ -1,0 +1,103 @@
+"""The code that NVIDIA's targets get, checked by the assembler. No GPU is needed."""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import engine
+import engine.nn.functional as F
+from engine.compiler.listing import Listing, storage_of
+from engine.compiler.pipeline import compile_plan
+from engine.target import NAMED, nvidia
+
+TARGETS = {**{name: NAMED[name] for name in ("sm_80", "sm_90")}, "sm_86": nvidia(86, 84, 99 * 1024)}
+
+
+@pytest.fixture(scope="module")
+def ptxas():
+    packaged = (Path(folder, "nvidia/cuda_nvcc/bin/ptxas") for folder in sys.path)
+    found = next((path for path in packaged if path.exists()), None) or shutil.which("ptxas")
+    return found or pytest.skip("ptxas is absent; install nvidia-cuda-nvcc-cu12")
+
+
+def tensor(*shape, dtype=engine.bfloat16):
+    """An input of the plan. The memory behind it is never read, so one element will do."""
+    x = engine.tensor([0.0], dtype=dtype)
+    engine.realize(x)
+    x._node.shape = shape
+    return x
+
+
+def image(*shape):
+    return tensor(*shape).movedim(-1, 1)
+
+
+def compiled(result, target):
+    with engine.no_grad():
+        return compile_plan(Listing.of([storage_of(result._node)]), [], target, ())
+
+
+def gradient(which, x, weight):
+    operand = (x, weight)[which].requires_grad_()
+    y = F.conv2d(x, weight, padding=1)
+    (result,) = engine.autograd.grad(y, [operand], image(*y.movedim(1, -1).shape))
+    return result.movedim(1, -1)
+
+
+PRODUCTS = {
+    "square": lambda: tensor(4096, 4096) @ tensor(4096, 4096),
+    "prime": lambda: tensor(1031, 1021).T @ tensor(1031, 1033),
+    "float16": lambda: (x := tensor(8, 512, 64, dtype=engine.float16)) @ x.mT,
+    "epilogue": lambda: (
+        F.gelu(F.linear(tensor(8192, 768), tensor(3072, 768), tensor(3072))) + tensor(8192, 3072)
+    ),
+    "stem": lambda: F.conv2d(tensor(500, 3, 32, 32), tensor(24, 3, 2, 2)).movedim(1, -1),
+    "strided": lambda: F.conv2d(image(64, 56, 56, 64), image(128, 3, 3, 64), None, 2, 1),
+    "input gradient": lambda: gradient(0, image(500, 31, 31, 24), image(64, 3, 3, 24)),
+    "weight gradient": lambda: gradient(1, image(500, 7, 7, 256), image(256, 3, 3, 256)),
+}
+
+
+def template_of(name, target):
+    plan = compiled(PRODUCTS[name](), target)
+    (launch,) = (launch for launch in plan.launches if "mma" in launch.name)
+    return plan, launch, plan.binaries[launch.binary].decode()
+
+
+@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_products_assemble_for_the_tensor_cores_without_spills(ptxas, tmp_path, name, target):
+    _, launch, ptx = template_of(name, target)
+    (source := tmp_path / "kernel.ptx").write_text(ptx)
+    command = [ptxas, "-v", "-arch", target.processor, source, "-o", tmp_path / "kernel.cubin"]
+    report = subprocess.run(command, capture_output=True, text=True, check=False).stderr
+    assert " 0 bytes spill stores" in report
+    assert not re.search("serialized|ignored", report), report
+    assert launch.shared_bytes <= target.shared_bytes
+    assert "mma.sync" in ptx or (target.capability == 90 and "wgmma.mma_async" in ptx)
+
+
+@pytest.mark.parametrize("name", ["square", "epilogue", "input gradient"])
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+def test_epilogues_are_fused_and_store_16_bytes_at_a_time(name, target):
+    plan, launch, ptx = template_of(name, NAMED[target])
+    assert launch is plan.launches[-1]
+    assert set(re.findall(r"st\.global\S*", ptx)) <= {"st.global.v4.b32", "st.global.v2.b64"}
+
+
+@pytest.mark.parametrize("name", ["square", "strided", "weight gradient"])
+def test_hopper_loads_wide_operands_with_the_copy_engine(name):
+    plan, launch, ptx = template_of(name, NAMED["sm_90"])
+    assert launch is plan.launches[0]
+    assert "cp.async.bulk.tensor" in ptx
+    assert ("im2col" in ptx) == (name != "square")
+
+
+def test_a_product_and_a_sum_round_separately():
+    a, b, c = (tensor(1024, dtype=engine.float32) for _ in range(3))
+    (ptx,) = compiled(a * b + c, NAMED["sm_90"]).binaries
+    assert b"mul.rn.f32" in ptx and b"add.rn.f32" in ptx and b"fma" not in ptx
