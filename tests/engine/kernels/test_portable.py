@@ -52,12 +52,14 @@ def test_each_tile_with_ragged_edges(opencl, number):
     left, right = [("mk", "kn"), ("km", "nk"), ("mk", "nk"), ("km", "kn")][number % 4]
     excess = (4, 2, 1)[number % 3]  # which decides the width of the loads
     product = matrix_product(tile.rows + excess, tile.columns + excess, 64 + excess, left, right)
-    schedule = Schedule(tile, 16 if excess == 4 else 8, splits, resident=1)
+    target = registry.get(opencl).target
+    deep = excess == 4 and target.shared_bytes > 40_000
+    schedule = Schedule(tile, 16 if deep else 8, splits, resident=1)
     template = TiledProduct(product, arrange(product), schedule)
     random = np.random.default_rng(number)
     arrays = [random.integers(-9, 9, node.shape).astype("float32") for node in template.operands]
     expected = np.einsum(f"{left},{right}->mn", *arrays)
-    k = kernel_of(template, product, registry.get(opencl).target)
+    k = kernel_of(template, product, target)
     (parts,) = launch(opencl, k, arrays, [(splits * expected.size, float32)])
     np.testing.assert_array_equal(parts.reshape(splits, *expected.shape).sum(0), expected)
 
