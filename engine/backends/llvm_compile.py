@@ -30,9 +30,9 @@ def compile_module(source: str, triple: str, processor: str, features: str) -> b
         # The IR's vectors are explicit, so LLVM's vectorizers would only cost time.
         options = llvm.create_pipeline_tuning_options(speed_level=2)
         options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
-        with llvm.create_pass_builder(machine, options) as builder:
-            with builder.getModulePassManager() as passes:
-                passes.run(module, builder)
+        builder = llvm.create_pass_builder(machine, options)
+        with builder, builder.getModulePassManager() as passes:
+            passes.run(module, builder)
         if triple.startswith("nvptx"):
             return str(machine.emit_assembly(module)).encode()
         return bytes(machine.emit_object(module))

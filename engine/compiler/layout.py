@@ -39,6 +39,13 @@ def _ordered(shape: Shape, ranks: Mapping[int, tuple[int, ...]]) -> Shape:
     return tuple(sorted(range(len(shape)), key=keys.__getitem__))
 
 
+def _selects_in_place(node: Node) -> bool:
+    """Whether it is a gather that leaves its source's dimensions where they are."""
+    if node.op is not Op.GATHER or node.ndim != len(node.arg):
+        return False
+    return all(axis in (None, dim) for dim, axis in enumerate(node.arg))
+
+
 class Layouts:
     def __init__(self) -> None:
         self.order: dict[Node, Shape] = {}  # outermost first
@@ -62,11 +69,8 @@ class Layouts:
         elif node.op in MOVEMENT:
             weight = min(weight, self._weight[node.sources[0]])
             ranks = self._moved_ranks(node) if weight else {}
-        elif node.op in (Op.REDUCE, Op.SCAN):
+        elif node.op in (Op.REDUCE, Op.SCAN) or _selects_in_place(node):
             ranks = self._ranks(node.sources[0])
-        elif node.op is Op.GATHER and node.ndim == len(node.arg):
-            if all(axis in (None, dim) for dim, axis in enumerate(node.arg)):
-                ranks = self._ranks(node.sources[0])
         self.order[node], self._weight[node] = _ordered(node.shape, ranks), weight
 
     def _moved_ranks(self, node: Node) -> dict[int, tuple[int, ...]]:

@@ -51,7 +51,8 @@ class Listing:
     def of(outputs: Sequence[Node]) -> Listing:
         lines: list[Line] = []
         position: dict[Node, int] = {}
-        literals, scalars, inputs = {}, {}, []
+        literals, scalars = {}, {}
+        inputs: list[Node] = []
         for node in uncomputed(outputs):
             op, arg, sources = node.op, node.arg, node.sources
             if node.buffer is not None or op in (Op.INPUT, Op.TRANSFER):

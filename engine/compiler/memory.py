@@ -27,9 +27,9 @@ def safe_overwrites(nests: Sequence[Nest], wishes: Mapping[Node, Node]) -> dict[
             offsets = {load.offset for load in nest.loads() if load.node is old}
             is_operand = nest.head is not None and old in nest.head.sources
             last = member.stage == nest.last_stage
-            if not is_operand and (not offsets or (offsets == {member.offset} and last)):
-                if old.dtype is member.node.dtype:
-                    granted[member.node] = old
+            in_step = not offsets or (offsets == {member.offset} and last)
+            if in_step and not is_operand and old.dtype is member.node.dtype:
+                granted[member.node] = old
     return granted
 
 

@@ -104,7 +104,9 @@ class Nest:
 
 def _continues(expression: Expr, outer: Axis, inner: Axis) -> bool:
     nested = (atom for atom in expression.terms if atom.kind != "variable")
-    if outer.reduced != inner.reduced or any({outer.atom, inner.atom} & a.variables for a in nested):
+    if outer.reduced != inner.reduced or any(
+        {outer.atom, inner.atom} & a.variables for a in nested
+    ):
         return False
     return expression.terms.get(outer.atom, 0) == expression.terms.get(inner.atom, 0) * inner.size
 

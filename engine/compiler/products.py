@@ -52,6 +52,7 @@ def _product(node: Node, layouts: Layouts, add: Callable[[Node], Node]) -> Produ
         return permute(operand, order), [axes[dim] for dim in order]
 
     (left, left_axes), (right, right_axes) = arranged(left, left_axes), arranged(right, right_axes)
+    in_right = tuple(map(str, right_axes))  # it has no windows
     in_left = [
         label
         for axis in left_axes
@@ -61,11 +62,11 @@ def _product(node: Node, layouts: Layouts, add: Callable[[Node], Node]) -> Produ
         left=left,
         left_axes=tuple(left_axes),
         right=right,
-        right_labels=tuple(right_axes),
+        right_labels=in_right,
         sizes=sizes,
         batch=tuple(x for x in result if x in in_left and x in right_axes),
         rows=tuple(x for x in in_left if x in result and x not in right_axes),
-        columns=tuple(x for x in right_axes if x in result and x not in in_left),
+        columns=tuple(x for x in in_right if x in result and x not in in_left),
         depth=tuple(x for x in in_left if x not in result),
     )
 

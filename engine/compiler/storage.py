@@ -82,11 +82,9 @@ def stored_nodes(nodes: Sequence[Node], outputs: Sequence[Node]) -> set[Node]:
             depth[node] = 1 + max((depth[source] for source in node.sources), default=0)
             cost = _total(parts)
             too_large = cost.instructions > _MAX_INSTRUCTIONS or cost.loads > _MAX_LOADS
-            if too_large or depth[node] > _MAX_DEPTH:
+            too_large |= depth[node] > _MAX_DEPTH
+            if too_large or _worth_storing(node, cost, uses[node], node in repeated):
                 stored.add(node)
-            elif node.sources and not _is_transparent(node):
-                if _worth_storing(node, cost, uses[node], node in repeated):
-                    stored.add(node)
         if node in stored:
             inlined[node], depth[node] = {node: _Cost(0, node.dtype.itemsize, 1)}, 0
     return stored
@@ -106,10 +104,10 @@ def _parts(node: Node, inlined: dict[Node, dict[Node, _Cost]]) -> dict[Node, _Co
 
 
 def _worth_storing(node: Node, cost: _Cost, uses: int, repeated: bool) -> bool:
-    few = _FEW_FOR_SCALARS if node.numel == 1 else _FEW
-    if repeated and cost.loads and cost.instructions > few:
-        return True
-    if repeated and cost.instructions > _FEW_FOR_SCALARS:
+    if not node.sources or _is_transparent(node):
+        return False
+    few = _FEW if node.numel > 1 and cost.loads else _FEW_FOR_SCALARS
+    if repeated and cost.instructions > few:
         return True
     again = cost.instructions + _BYTE * cost.bytes
     return (uses - 1) * again > (uses + 1) * _BYTE * node.dtype.itemsize

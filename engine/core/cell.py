@@ -148,7 +148,7 @@ class Cell:
                 realize([node])
 
     def _replace(self, node: Node) -> None:
-        """Point at a value of any shape, dtype or device and leave all aliases, as `.data = ...`."""
+        """Point at a value of any shape, dtype or device, and leave all aliases: `.data = x`."""
         is_leaf = self._node.op is Op.LEAF and node.dtype.is_floating_point
         self._root, self._path, self._strides, self._read_from = None, (), None, None
         self._bind(self._leaf(node) if is_leaf else detached(node))

@@ -18,7 +18,8 @@ from engine.core.tensor import Tensor
 from engine.core.tracer import Tracer
 from engine.errors import JitError
 
-P, R = ParamSpec("P"), TypeVar("R")
+P = ParamSpec("P")
+R = TypeVar("R")
 MAX_TRACES = 64  # kept for one function; the one unused for longest goes first
 _ESCAPES_BEFORE_WARNING = 3
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -46,7 +47,7 @@ class Reshape(Step):
     def strides(self, shape: Shape, strides: Shape) -> Shape | None:
         result = list(dense_strides(self.shape))
         for old, new in movement.reshape_groups(shape, self.shape) if all(shape) else ():
-            if any(strides[a] != strides[b] * shape[b] for a, b in zip(old, old[1:], strict=False)):
+            if any(strides[a] != strides[b] * shape[b] for a, b in itertools.pairwise(old)):
                 return None
             for position, dim in enumerate(new):
                 inner = math.prod(self.shape[d] for d in new[position + 1 :])

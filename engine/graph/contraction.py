@@ -118,7 +118,7 @@ def _solve(problem: _Transposed) -> Node:
 
 
 def _phase(problem: _Transposed, dim: int, window: Window, phase: int) -> Node:
-    """The result's positions phase, phase + stride, ... along `dim`, from the taps that hit them."""
+    """The positions phase, phase + stride, ... along `dim`, from the taps that hit them."""
     outer, step, inner, inner_step, offset = window
     tap_dim = problem.tap_labels.index(inner)
     hits = [

@@ -7,7 +7,20 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from engine.dtypes import UNSIGNED, DType, bool_, float32, int32, int64, represent, uint64
+from engine.dtypes import (
+    UNSIGNED,
+    DType,
+    bool_,
+    float32,
+    int8,
+    int16,
+    int32,
+    int64,
+    represent,
+    uint8,
+    uint16,
+    uint32,
+)
 from engine.errors import CompileError
 from engine.ir import functions
 from engine.ir.program import Array, Instruction, Kernel, Kind, Operand, Value, Variable
@@ -167,9 +180,8 @@ class Builder:
             return value.ne(0)
         if (dtype.is_half or value.dtype.is_half) and float32 not in (dtype, value.dtype):
             value = self.cast(value, float32)
-        elif value.dtype.is_floating_point and dtype.is_integer and dtype not in (int32, int64):
-            if dtype is not uint64:  # wrap as C does
-                value = self.cast(value, int32 if dtype.itemsize < 4 else int64)
+        elif value.dtype.is_floating_point and dtype in (int8, int16, uint8, uint16, uint32):
+            value = self.cast(value, int64 if dtype is uint32 else int32)  # and wrap from there
         return self.emit(Op.CAST, [value], dtype, value.lanes)
 
     def bitcast(self, value: Value, dtype: DType) -> Value:
