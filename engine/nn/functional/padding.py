@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from engine.core.cell import distinct
 from engine.core.tensor import Tensor
 from engine.errors import ShapeError
 from engine.graph import movement
@@ -67,4 +68,4 @@ def pad(
             x = movement.pad(x, dim, before, after, 0 if value is None else value)
         else:
             x = _bordered(x, dim, before, after, mode)
-    return wrap(x)
+    return wrap(distinct(x))

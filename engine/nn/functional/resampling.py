@@ -7,6 +7,7 @@ import math
 import operator
 from collections.abc import Sequence
 
+from engine.core.cell import distinct
 from engine.core.tensor import Tensor
 from engine.dtypes import float32, int64
 from engine.errors import ShapeError
@@ -119,4 +120,4 @@ def interpolate(
             x = _nearest(x, dim, count, step, _NEAREST[mode])
         elif count != x.shape[dim] or (mode == "bicubic" and step != 1):
             x = _smooth(x, dim, count, step, bool(align_corners), mode == "bicubic")
-    return wrap(x.cast(input.dtype))
+    return wrap(distinct(x.cast(input.dtype)))
