@@ -23,10 +23,10 @@ from engine.core.attributes import (
 from engine.core.hardware import device_info, empty_cache, synchronize
 from engine.core.jit import jit
 from engine.core.tracing import guard
+from engine.core.tuning import tune
+from engine.dtypes import DType as dtype
 from engine.dtypes import (
-    DType,
     bfloat16,
-    bool_,
     float16,
     float32,
     float64,
@@ -40,6 +40,7 @@ from engine.dtypes import (
     uint32,
     uint64,
 )
+from engine.dtypes import bool_ as bool
 from engine.errors import (
     CompileError,
     DeviceError,
@@ -300,8 +301,7 @@ from engine.ops.statistics import (
 from engine.profiling import profile
 from engine.runtime.registry import devices, missing_devices
 
-dtype = DType
-bool, short, int, long = bool_, int16, int32, int64
+short, int, long = int16, int32, int64
 half, float, double = float16, float32, float64
 contiguous_format, preserve_format = memory_format.contiguous_format, memory_format.preserve_format
 channels_last, channels_last_3d = memory_format.channels_last, memory_format.channels_last_3d
@@ -312,7 +312,7 @@ swapaxes, moveaxis, concat, concatenate = transpose, movedim, cat, cat
 # fmt: off
 __all__ = [  # noqa: RUF022 (by subject)
     # What PyTorch lacks
-    "jit", "guard", "runtime_scalar", "realize", "profile", "devices", "missing_devices",
+    "jit", "guard", "runtime_scalar", "realize", "tune", "profile", "devices", "missing_devices",
     "device_info", "synchronize", "empty_cache",
     # Errors
     "EngineError", "ShapeError", "OutOfRangeError", "GradientError", "JitError", "DeviceError",

@@ -15,6 +15,7 @@ from engine.compiler.fusion import fuse
 from engine.compiler.listing import Listing
 from engine.compiler.memory import place_temporaries, safe_overwrites
 from engine.compiler.nest import Nest, size_of, split
+from engine.compiler.options import Options
 from engine.compiler.program import Program
 from engine.compiler.storage import stored_nodes
 from engine.dtypes import int32, int64
@@ -27,14 +28,12 @@ from engine.target import Target
 _SMALL = 1 << 30  # elements below which a GPU indexes with 32 bits
 
 
-def compile_plan(
-    listing: Listing, varying: Sequence[int], target: Target, donations: Sequence[tuple[int, int]]
-) -> Plan:
-    program = Program(listing, varying, target)
+def compile_plan(listing: Listing, varying: Sequence[int], options: Options) -> Plan:
+    program, target = Program(listing, varying, options), options.target
     inputs, outputs = program.inputs, program.outputs
     nodes = ancestors(outputs)
     stored = stored_nodes(nodes, outputs)
-    wishes = {outputs[output]: inputs[source] for output, source in donations}
+    wishes = {outputs[output]: inputs[source] for output, source in options.donations}
     formulas = Formulas(program.layouts, stored)
     fused = fuse([n for n in nodes if n in stored], set(outputs), formulas, target, wishes)
     nests = [part for nest in fused for part in _in_parts(nest, target)]

@@ -16,13 +16,12 @@ from numpy.typing import NDArray
 
 from engine import cache
 from engine.compiler.listing import Listing
+from engine.compiler.options import Options
 from engine.dtypes import DType, Scalar, encode, int64, represent
 from engine.graph.node import grad_mode
 from engine.opcodes import Op
 from engine.plan import Plan, deserialize, serialize
-from engine.target import Target
 
-Donations = tuple[tuple[int, int], ...]  # (output, an input that it may overwrite)
 _MAX_PLANS = 512
 
 
@@ -56,8 +55,8 @@ _known: OrderedDict[object, _Known] = OrderedDict()
 _lock = threading.Lock()
 
 
-def plan_for(listing: Listing, target: Target, donations: Donations = ()) -> tuple[Plan, Scalars]:
-    key = listing.lines, listing.outputs, target, donations
+def plan_for(listing: Listing, options: Options) -> tuple[Plan, Scalars]:
+    key = listing.lines, listing.outputs, options
     literals = {line: repr(value) for line, value in listing.literals.items()}
     with _lock:
         known = _known.pop(key, None)
@@ -66,7 +65,7 @@ def plan_for(listing: Listing, target: Target, donations: Donations = ()) -> tup
         varying = sorted({*listing.scalars, *listing.literals} - set(literals))
         if not known or len(literals) < len(known.compiled_in):
             name = cache.digest(cache.compiler_version(), key, literals)
-            known = _Known(literals, _load_or_compile(name, listing, varying, target, donations))
+            known = _Known(literals, _load_or_compile(name, listing, varying, options))
         _known[key] = known
         if len(_known) > _MAX_PLANS:
             _known.popitem(last=False)
@@ -80,16 +79,14 @@ def plan_for(listing: Listing, target: Target, donations: Donations = ()) -> tup
     return known.plan, Scalars(sources)
 
 
-def _load_or_compile(
-    name: str, listing: Listing, varying: list[int], target: Target, donations: Donations
-) -> Plan:
+def _load_or_compile(name: str, listing: Listing, varying: list[int], options: Options) -> Plan:
     if (stored := cache.read("plans", name)) is not None:
         return deserialize(stored)
     from engine.compiler.pipeline import compile_plan  # a warm start never needs the passes
 
     recording, grad_mode.enabled = grad_mode.enabled, False
     try:
-        plan = compile_plan(listing, varying, target, donations)
+        plan = compile_plan(listing, varying, options)
     finally:
         grad_mode.enabled = recording
     cache.write("plans", name, serialize(plan))

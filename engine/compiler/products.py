@@ -5,27 +5,29 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from engine.compiler.layout import Layouts
+from engine.compiler.options import Options
 from engine.dtypes import widened
 from engine.graph.contraction import Window
 from engine.graph.movement import Affine, permute, reshape, take, view
 from engine.graph.node import Node
 from engine.graph.primitives import reduce
-from engine.kernels.selection import choose
+from engine.kernels.selection import variants
 from engine.kernels.template import Product
 from engine.opcodes import Op
-from engine.target import Target
 
 Axes = Sequence[str | Window]
 
 
-def lower(node: Node, layouts: Layouts, target: Target, add: Callable[[Node], Node]) -> Node:
+def lower(
+    node: Node, product: Product, layouts: Layouts, options: Options, add: Callable[[Node], Node]
+) -> Node:
     """`add` enters a node into the program, which gives it a layout."""
-    product = _product(node, layouts, add)
     labels = (*product.batch, *product.rows, *product.columns)
-    template = choose(product, target) if product.dtype.is_floating_point else None
-    if template is None:
+    if not (templates := variants(product, options.target)):
         result = _multiply_and_sum(product, labels).cast(node.dtype)
     else:
+        choice = dict(options.variants).get(product.signature, options.variant)
+        template = templates[choice % len(templates)]
         operands = tuple(layouts.dense(add(operand)) for operand in template.operands)
         shape = (template.splits, *product.shape(labels))
         sums = Node(Op.TEMPLATE, operands, (template, product), shape, widened(node.dtype), "")
@@ -36,7 +38,7 @@ def lower(node: Node, layouts: Layouts, target: Target, add: Callable[[Node], No
     return reshape(permute(reshape(result, product.shape(labels)), order), node.shape)
 
 
-def _product(node: Node, layouts: Layouts, add: Callable[[Node], Node]) -> Product:
+def describe(node: Node, layouts: Layouts, add: Callable[[Node], Node]) -> Product:
     spec, (left, right) = node.arg, node.sources
     every = dict(zip((*spec.result, *spec.right), node.shape + right.shape, strict=True))
     sizes = {label: size for label, size in every.items() if size > 1}

@@ -7,20 +7,22 @@ from collections.abc import Sequence
 from engine.compiler import products, simplify
 from engine.compiler.layout import Layouts
 from engine.compiler.listing import Line, Listing
+from engine.compiler.options import Options
 from engine.dtypes import UNSIGNED, DType, bool_, int64
 from engine.graph.movement import expand, replaced, reshape, take
 from engine.graph.node import Node, ancestors, apply, const, iota, where
 from engine.graph.primitives import gather
+from engine.kernels.template import Product
 from engine.opcodes import MOVEMENT, Op
-from engine.target import Target
 
 DEVICE = ""  # a plan runs on any device of its target
 
 
 class Program:
-    def __init__(self, listing: Listing, varying: Sequence[int], target: Target) -> None:
+    def __init__(self, listing: Listing, varying: Sequence[int], options: Options) -> None:
         """`varying` lists the lines whose values come from the last input, in its order."""
-        self.target, self.layouts = target, Layouts()
+        self.options, self.layouts = options, Layouts()
+        self.products: dict[str, Product] = {}  # by signature
         self._settled: dict[Node, Node] = {}
         self._by_content: dict[object, Node] = {}
         self.inputs = [self._input(n, x.shape, x.dtype) for n, x in enumerate(listing.inputs)]
@@ -81,7 +83,9 @@ class Program:
             node = Node(draft.op, sources, draft.arg, draft.shape, draft.dtype, DEVICE)
             better = simplify.rewrite(node)
             if better is None and node.op is Op.CONTRACT:
-                better = products.lower(node, self.layouts, self.target, self.add)
+                product = products.describe(node, self.layouts, self.add)
+                self.products[product.signature] = product
+                better = products.lower(node, product, self.layouts, self.options, self.add)
             if better is None:
                 self.layouts.assign(node)
                 self._settled[node] = node

@@ -8,8 +8,10 @@ from typing import Any
 from numpy.typing import NDArray
 
 from engine.compiler.listing import Listing, storage_of, uncomputed
+from engine.compiler.options import Options
 from engine.compiler.plans import plan_for
 from engine.core import pending
+from engine.core.modes import modes
 from engine.core.tracing import forbid
 from engine.dtypes import DType, decode, encode
 from engine.graph.node import Node, Shape, grad_mode
@@ -105,7 +107,7 @@ def _compute_on_device(wanted: Sequence[Node]) -> None:
     if outputs:
         device = registry.get(wanted[0].device)
         listing = Listing.of(list(outputs))
-        plan, scalars = plan_for(listing, device.target)
+        plan, scalars = plan_for(listing, Options(device.target, variant=modes.variant))
         memories = [node.buffer.memory for node in listing.inputs]
         if scalars:
             memories.append(device.upload(scalars.packed()))

@@ -7,11 +7,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from engine.compiler.listing import Listing, storage_of
+from engine.compiler.options import Options
 from engine.compiler.plans import plan_for
 from engine.core import tree
 from engine.core.cell import Cell
+from engine.core.modes import modes
 from engine.core.realize import buffer_node, moved, realize
 from engine.core.tracer import Recording, signature
+from engine.core.tuning import tuned
 from engine.errors import JitError
 from engine.graph.node import Node, grad_mode
 from engine.opcodes import Op
@@ -41,6 +44,7 @@ class Replay:
             )
         self._device = registry.get(devices[0]) if devices else None
         listing = Listing.of(self._outputs)
+        self._untuned: tuple[Listing, Options] | None = None  # until the first call brings data
         self._inputs = listing.inputs
         for node in (*self._inputs, *self._passed_on):
             if node.op is Op.TRANSFER and not _is_input(storage_of(node.sources[0])):
@@ -49,7 +53,10 @@ class Replay:
                     "move its inputs instead, or its results after the call"
                 )
         if self._device:
-            self._plan, self._scalars = plan_for(listing, self._device.target, self._donations())
+            options = Options(self._device.target, self._donations(), variant=modes.variant)
+            self._plan, self._scalars = plan_for(listing, options)
+            if modes.tuning:
+                self._untuned = listing, options
 
     def _donations(self) -> tuple[tuple[int, int], ...]:
         """(output, input) for each tensor whose new value may overwrite its old one."""
@@ -86,6 +93,10 @@ class Replay:
         realize([cell._node for cell in cells])
         inputs = [self._buffer(node, cells) for node in self._inputs]
         values = {node: self._buffer(node, cells) for node in self._passed_on}
+        if self._device and self._untuned:
+            listing, options = self._untuned
+            options = tuned(listing, options, self._device, [buffer.memory for buffer in inputs])
+            (self._plan, self._scalars), self._untuned = plan_for(listing, options), None
         reused = self._allocate_outputs(inputs, values)
 
         def computed(node: Node) -> Node:
@@ -130,7 +141,7 @@ class Replay:
                 reused[source] = position
                 memory = inputs[source].memory
                 if id(memory) in taken:  # two tensors with one value
-                    memory = _copy(memory)
+                    memory = memory.copy()
                 taken.add(id(memory))
             values[self._outputs[position]] = Buffer(memory)
         return reused
@@ -141,7 +152,7 @@ class Replay:
         for source in reused:
             inputs[source] = None
         for buffer in {id(b): b for reference in old if (b := reference())}.values():
-            buffer.memory = _copy(buffer.memory)
+            buffer.memory = buffer.memory.copy()
         memories = [b.memory if b else outputs[reused[n]] for n, b in enumerate(inputs)]
         if self._scalars:
             memories.append(self._device.upload(self._scalars.packed()))
@@ -155,12 +166,6 @@ def _is_input(node: Node) -> bool:
 def _identity(place: Any) -> tuple[object, int]:
     """Tensors compare elementwise, so they cannot be parts of keys."""
     return (place.base,) if isinstance(place.base, int) else id(place.base), place.gradients
-
-
-def _copy(memory: Memory) -> Memory:
-    copy = memory.device.allocate(memory.nbytes)
-    memory.device.copy(copy, memory)
-    return copy
 
 
 def _assign(cell: Cell, node: Node) -> None:

@@ -1,21 +1,24 @@
-"""Which template computes a product on a target."""
+"""Which templates can compute a product on a target."""
 
 import importlib
 
 from engine.kernels.template import Product, Template
 from engine.target import Target
 
-# Each module has `choose(product, target) -> Template | None`.
+# Each module has `ranked(product, target) -> list[Template]`.
 _FAMILIES = {
     "cpu": "engine.kernels.cpu",
     "cuda": "engine.kernels.nvidia",
     "opencl": "engine.kernels.portable",
 }
+_MOST = 8  # that tuning measures
 
 
-def choose(product: Product, target: Target) -> Template | None:
-    """None leaves the product to the general emitter, as a multiplication and a sum."""
-    template: Template | None = importlib.import_module(_FAMILIES[target.kind]).choose(
-        product, target
-    )
-    return template
+def variants(product: Product, target: Target) -> list[Template]:
+    """The best first, by the family's cost model.
+
+    An empty list leaves the product to the general emitter, as a multiplication and a sum.
+    """
+    if not product.dtype.is_floating_point:
+        return []
+    return list(importlib.import_module(_FAMILIES[target.kind]).ranked(product, target)[:_MOST])

@@ -54,6 +54,11 @@ class Product:
         return math.prod(self.shape(labels))
 
     @property
+    def signature(self) -> str:
+        """Equal for products that get the same templates."""
+        return repr((self.dtype, self.left.shape, self.left_axes, self.right_labels, self.sizes))
+
+    @property
     def flops(self) -> int:
         return 2 * self.size(self.sizes)
 

@@ -29,6 +29,10 @@ class Memory:
     def __init__(self, device: Device, handle: Any, nbytes: int) -> None:
         self.device, self.handle, self.nbytes = device, handle, nbytes
 
+    def copy(self) -> Memory:
+        self.device.copy(copy := self.device.allocate(self.nbytes), self)
+        return copy
+
     def __del__(self) -> None:
         self.device.release(self.handle, self.nbytes)
 
@@ -190,6 +194,15 @@ class Device(ABC):
                 self._workspace = self.allocate(plan.workspace)
                 profiling.note_bytes(-self._workspace.nbytes)
             return self._workspace
+
+    def measure(self, plan: Plan, inputs_and_outputs: Sequence[Memory]) -> float:
+        """Run the plan unseen by any profile, and return the seconds that its kernels took."""
+        with self._lock:
+            workspace = self.reserve(plan)
+            assert self._faults
+            return sum(
+                self._loaded[plan][0].run_timed([*inputs_and_outputs, self._faults], workspace)
+            )
 
     def run(self, plan: Plan, inputs_and_outputs: Sequence[Memory]) -> None:
         with self._lock:

@@ -8,7 +8,8 @@ from engine.dtypes import DType, bfloat16, widened
 from engine.kernels.template import Product
 from engine.target import Target
 
-_PANEL_BYTES = 256 << 10  # of the right operand, which a task's tiles reuse from the level 2 cache
+# Of the right operand, which a task's tiles reuse from the level 2 cache or from level 1.
+PANEL_BYTES = (256 << 10, 32 << 10)
 _TASK_TILES = 64
 _TASKS = 32  # wanted for any machine, so that the order of the sums is the same on all
 _TASK_STEPS = 4096  # multiply-adds of a whole tile that repay a task
@@ -41,7 +42,7 @@ class Tile:
         return self.vectors * self.lanes
 
 
-def choose_tile(product: Product, target: Target) -> Tile:
+def ranked_tiles(product: Product, target: Target) -> list[Tile]:
     windowed = {label for w in product.windows for label in (w.outer, w.inner)}
     plain = [label for label in product.depth if label not in windowed]
     inner = max(plain, key=lambda x: (x == product.left_axes[-1], product.sizes[x]), default=None)
@@ -63,7 +64,7 @@ def choose_tile(product: Product, target: Target) -> Tile:
         for vectors in range(1, 5)
         for most in [min((target.registers - vectors - 1) // vectors, 12)]
     ]
-    return min(candidates, key=cycles)
+    return sorted(candidates, key=cycles)
 
 
 @dataclass(frozen=True)
@@ -88,10 +89,10 @@ class Blocks:
         return ceil_div(self.tiles, self.task_tiles)
 
 
-def choose_blocks(product: Product, tile: Tile) -> Blocks:
+def choose_blocks(product: Product, tile: Tile, panel_bytes: int) -> Blocks:
     size = product.sizes[tile.inner] if tile.inner else 1
     length = ceil_div(size, 2) if tile.paired else size
-    deepest = _PANEL_BYTES // (tile.width * tile.dtype.itemsize)
+    deepest = panel_bytes // (tile.width * tile.dtype.itemsize)
     chunk = evenly(length, deepest if tile.inner == product.left_axes[-1] else deepest // 4)
     steps = product.size(product.depth) // size * ceil_div(length, chunk)
     rows = product.sizes[tile.row]
@@ -101,7 +102,7 @@ def choose_blocks(product: Product, tile: Tile) -> Blocks:
     others, depth = panels * product.size(product.batch), steps * chunk
     wanted = min(_TASKS, ceil_div(tiles * others * depth, _TASK_STEPS))
     whole_tasks = ceil_div(tiles, _TASK_TILES) * others
-    splits = max(min(wanted // whole_tasks, depth // (4 * deepest)), 1)
+    splits = max(min(wanted // whole_tasks, depth // _TASK_STEPS), 1)
     task_tiles = evenly(tiles, min(ceil_div(tiles * others * splits, wanted), _TASK_TILES))
     split_steps = ceil_div(steps, splits)
     block_steps = evenly(split_steps, max(deepest // chunk, 1))

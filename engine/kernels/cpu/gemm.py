@@ -15,7 +15,7 @@ from engine.dtypes import uint32
 from engine.graph.contraction import Window
 from engine.ir.builder import Builder
 from engine.ir.program import Array, Value, Variable
-from engine.kernels.cpu.blocking import Tile, ceil_div, choose_blocks
+from engine.kernels.cpu.blocking import Blocks, Tile, ceil_div
 from engine.kernels.cpu.packing import pack_left, pack_right, window_bounds
 from engine.kernels.template import Epilogue, Product, Template
 
@@ -30,8 +30,8 @@ def _unravel(position: Value, sizes: Mapping[str, int]) -> dict[str, Value]:
 
 
 class Gemm(Template):
-    def __init__(self, product: Product, tile: Tile) -> None:
-        self.product, self.tile, self.blocks = product, tile, choose_blocks(product, tile)
+    def __init__(self, product: Product, tile: Tile, blocks: Blocks) -> None:
+        self.product, self.tile, self.blocks = product, tile, blocks
         left, self._axes = pack_left(product, tile)
         self.name = "convolution" if product.windows else "gemm"
         self.operands, self.splits = (left, pack_right(product, tile)), self.blocks.splits

@@ -11,7 +11,7 @@ _LEAST_AREA = 256  # rows × columns
 _LEAST_FLOPS = 1 << 16
 
 
-def choose(product: Product, target: Target) -> Template | None:
+def ranked(product: Product, target: Target) -> list[Template]:
     """None for integers, and for products so small or thin that a tile would be mostly padding."""
     rows, columns, depth = map(product.size, (product.rows, product.columns, product.depth))
     if (
@@ -20,8 +20,9 @@ def choose(product: Product, target: Target) -> Template | None:
         or rows * columns < _LEAST_AREA
         or product.flops < _LEAST_FLOPS
     ):
-        return None
+        return []
     sides = arrange(product)
-    schedules = candidates(product, sides, target)
-    best = min(schedules, key=lambda s: cycles(product, sides, s, target), default=None)
-    return TiledProduct(product, sides, best) if best else None
+    schedules = sorted(
+        candidates(product, sides, target), key=lambda s: cycles(product, sides, s, target)
+    )
+    return [TiledProduct(product, sides, schedule) for schedule in schedules]

@@ -11,6 +11,7 @@ import torch
 import engine
 import engine.nn.functional as F
 from engine.compiler.listing import Listing
+from engine.compiler.options import Options
 from engine.compiler.plans import plan_for
 from engine.runtime.cpu import host
 from engine.target import NAMED
@@ -61,7 +62,7 @@ def test_each_instruction_set_compiles(name):
         engine.zeros(shape, dtype=engine.bfloat16).realize()
         for shape in [(6, 8, 5, 5), (32, 8, 3, 3)]
     )
-    plan, _ = plan_for(Listing.of([F.conv2d(x, w).half().softmax(1)._node]), NAMED[name])
+    plan, _ = plan_for(Listing.of([F.conv2d(x, w).half().softmax(1)._node]), Options(NAMED[name]))
     machine = {"neon": 183}.get(name, 62)  # in an ELF header
     assert {int.from_bytes(binary[18:20], "little") for binary in plan.binaries} == {machine}
     assert "convolution" in [launch.name.split()[0] for launch in plan.launches]
