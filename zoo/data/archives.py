@@ -4,6 +4,7 @@ Nothing is extracted to the disk, so the paths inside an archive can do no harm.
 """
 
 import gzip
+import lzma
 import os
 import tarfile
 import zipfile
@@ -23,7 +24,15 @@ MAX_ENTRIES = 20_000
 
 _ARCHIVE_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip")
 # zipfile raises RuntimeError for an encrypted member or an unknown compression.
-_DAMAGE = (OSError, EOFError, RuntimeError, zlib.error, tarfile.TarError, zipfile.BadZipFile)
+_DAMAGE = (
+    OSError,
+    EOFError,
+    RuntimeError,
+    zlib.error,
+    lzma.LZMAError,
+    tarfile.TarError,
+    zipfile.BadZipFile,
+)
 
 
 @dataclass(frozen=True)

@@ -54,8 +54,7 @@ class ImageDataSet:
 
     @property
     def cache(self) -> Path:
-        root = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-        return Path(root) / "zoo" / "data" / self.name
+        return cache_root() / self.name
 
     def is_cached(self) -> bool:
         return all((self.cache / name).is_file() for name in self._names(list(self.splits)))
@@ -105,6 +104,10 @@ class ImageDataSet:
             files = self._read(self.cache, names)
         for name, file in zip(names, files, strict=True):
             write_atomically(self.cache / name, file.content)
+
+
+def cache_root() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "zoo" / "data"
 
 
 def checked_labels(labels: NDArray[np.uint8], classes: int, file: File) -> NDArray[np.int64]:

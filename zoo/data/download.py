@@ -63,6 +63,7 @@ def download(sources: Sequence[Source], target: Path) -> None:
 def _chunks(url: str) -> Iterator[bytes]:
     # Imported here because most starts find the data cached, and ssl is slow to load.
     from http.client import HTTPException
+    from urllib.error import URLError
     from urllib.request import urlopen
 
     try:
@@ -76,6 +77,6 @@ def _chunks(url: str) -> Iterator[bytes]:
                     bar.update(len(chunk))
                     yield chunk
     except (OSError, HTTPException, ValueError) as error:
-        raise _TransferError(getattr(error, "reason", error)) from error
+        raise _TransferError(error.reason if type(error) is URLError else error) from error
     if received < expected:
         raise _TransferError(f"cut off after {received:,} of {expected:,} bytes")

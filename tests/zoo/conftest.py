@@ -1,0 +1,83 @@
+"""Runs the `zoo` command in this process, on tiny data, with no way to the network."""
+
+import io
+import json
+import os
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pytest
+
+from tests.zoo import samples
+from zoo.cli import main
+from zoo.data import DATA_SETS
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.code == 0, self.err
+        return json.loads(self.out)
+
+    def refused(self, *phrases):
+        assert self.code != 0
+        assert self.out == ""
+        for phrase in phrases:
+            assert phrase in self.err
+        return True
+
+
+def invoke(*arguments):
+    """An exception that would reach the user as a traceback fails the test."""
+    out, err = io.StringIO(), io.StringIO()
+    with redirect_stdout(out), redirect_stderr(err), pytest.raises(SystemExit) as ended:
+        main([str(argument) for argument in arguments])
+    return Outcome(ended.value.code, out.getvalue(), err.getvalue())
+
+
+@pytest.fixture(scope="session")
+def zoo():
+    return invoke
+
+
+@pytest.fixture(autouse=True)
+def private_cache(monkeypatch, tmp_path):
+    """Each test has an empty data cache, and the data sets have no addresses to download from."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("zoo.data.data_set.cache_root", lambda: tmp_path / "cache")
+    for name, data_set in DATA_SETS.items():
+        offline = replace(data_set, downloads=dict.fromkeys(data_set.downloads, ()))
+        monkeypatch.setitem(DATA_SETS, name, offline)
+
+
+@pytest.fixture(scope="session")
+def digits(tmp_path_factory):
+    return samples.write_files(tmp_path_factory.mktemp("digits"), samples.mnist_files())
+
+
+@pytest.fixture(scope="session")
+def recipe(tmp_path_factory, digits):
+    path = tmp_path_factory.mktemp("recipe") / "tiny.toml"
+    path.write_text(f"{samples.RECIPE}\n[data]\npath = '{digits}'\n")
+    return path
+
+
+@pytest.fixture(scope="session")
+def finished(tmp_path_factory, recipe):
+    """An unbroken run of the tiny recipe, and its results. Tests must not change the folder."""
+    out = tmp_path_factory.mktemp("finished") / "run"
+    return out, invoke("train", recipe, "--out", out, "--checkpoint-every", 10, "--json").json
+
+
+@pytest.fixture(scope="session")
+def real_mnist():
+    root = os.environ.get("ZOO_TEST_DATA")
+    if not root or not Path(root, "mnist").is_dir():
+        pytest.skip("set ZOO_TEST_DATA to a folder that has MNIST's official files in mnist/")
+    return Path(root, "mnist").resolve()

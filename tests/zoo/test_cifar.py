@@ -1,0 +1,126 @@
+"""The CIFAR recipe, part by part and whole, against the same recipe in PyTorch."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import engine
+from benchmarks.recipe import normalize, six_view_logits
+from benchmarks.reference import Reference
+from tests.zoo import samples
+from zoo.config.overrides import Overrides, override, read_config
+from zoo.data.cifar import CIFAR10
+from zoo.data.views import DeviceImages, training_views
+from zoo.models import CifarNet
+from zoo.recipes import find_recipe
+from zoo.train.groups import rate_factor
+from zoo.train.run import prepare
+from zoo.train.timetable import Timetable
+
+BATCH = 8
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    folder = samples.write_files(tmp_path_factory.mktemp("photos"), samples.cifar_files())
+    return str(folder), *CIFAR10.load(str(folder), ["train", "test"])
+
+
+def arrays(model):
+    return {name: np.array(each.detach().numpy()) for name, each in model.state_dict().items()}
+
+
+def augment(examples, views):
+    padded = F.pad(normalize(torch.tensor(examples.images)), (2,) * 4, "reflect")
+    crops = [padded[index, :, 2 + y : 34 + y, 2 + x : 34 + x] for index, y, x, _ in views]
+    images = [crop.flip(2) if view[3] else crop for crop, view in zip(crops, views, strict=True)]
+    return torch.stack(images), torch.tensor(examples.labels[views[:, 0]])
+
+
+def test_each_epoch_shows_every_image_once_and_mirrors_the_other_half():
+    first, second = (training_views(1000, 7, epoch, shift=2, flip=True) for epoch in (0, 1))
+    assert sorted(first[:, 0]) == sorted(second[:, 0]) == list(range(1000))
+    assert first[:, 0].tolist() != second[:, 0].tolist()
+    mirrored = [set(views[views[:, 3] == 1, 0]) for views in (first, second)]
+    assert 400 < len(mirrored[0]) < 600
+    assert mirrored[1] == set(range(1000)) - mirrored[0]
+    assert len({(y, x) for _, y, x, _ in first}) == 25
+    assert np.abs(first[:, 1:3]).max() == 2
+    assert not training_views(1000, 7, 1, shift=0, flip=False)[:, 1:].any()
+
+
+def test_a_batch_is_the_padded_cropped_and_mirrored_images(photos):
+    _, train, _ = photos
+    views, images = training_views(len(train), 0, 0, 2, True), DeviceImages(train, CIFAR10, "cpu")
+    gather = engine.jit(lambda table: images.batch(table, BATCH))
+    for start in (0, 24):
+        images.seek(start)
+        expected = augment(train, views[start : start + BATCH])
+        for ours, theirs in zip(gather(engine.tensor(views)), expected, strict=True):
+            np.testing.assert_allclose(ours.numpy(), theirs.numpy(), atol=1e-5)
+
+
+def test_rates_fall_to_zero_over_the_run_and_the_stem_biass_over_three_epochs():
+    groups, timetable = read_config(find_recipe("cifar")).optimizer, Timetable(200, 25, 1)
+    for label, length in {"filters": 200, "norm_biases": 200, "head": 200, "stem_bias": 75}.items():
+        factors = [rate_factor(groups[label].group, timetable, step) for step in range(200)]
+        assert factors == pytest.approx([max(1 - step / length, 0) for step in range(200)])
+
+
+def test_the_network_starts_as_the_recipe_says():
+    filters = 9 * (24 * 64 + 64 * 64 + 64 * 256 + 3 * 256 * 256)
+    biases, head = 24 + 2 * (64 + 256 + 256), 256 * 10
+    trained = [each.numel() for each in CifarNet().parameters() if each.requires_grad]
+    assert sum(trained) == filters + biases + head
+    start = arrays(CifarNet((32, 32, 32)))
+    identity = torch.nn.init.dirac_(torch.empty(24, 24, 3, 3)).numpy()
+    np.testing.assert_array_equal(start["blocks.0.conv1.weight"][:24], identity)
+    assert 0.9 < np.abs(start["blocks.0.conv1.weight"][24:]).max() * np.sqrt(24 * 9) <= 1
+    assert start["head.weight"].std(ddof=1) == pytest.approx(1, rel=1e-4)
+
+
+def test_whitening_training_and_the_six_view_test_follow_pytorch(photos):
+    folder, train, test = photos
+    flags = {"data.path": folder, "train.batch_size": BATCH, "train.device": "cpu"}
+    settings = Overrides(["model.widths=32,32,32", "train.steps=3"], flags)
+    config = override(read_config(find_recipe("cifar")), settings)
+    trainer, _ = prepare(config)
+    trainer.start()
+    start = arrays(trainer.model)
+    reference = Reference(config, start, compiled=False)
+
+    # Eigenvectors have no fixed sign, but this product of the filters is the same for any.
+    reference.model.calibrate(normalize(torch.tensor(train.images)))
+    ours, theirs = (
+        each["stem.weight"].reshape(24, 12) for each in (start, arrays(reference.model))
+    )
+    np.testing.assert_allclose(ours.T @ ours, theirs.T @ theirs, atol=1e-3)
+    np.testing.assert_array_equal(ours[:12], -ours[12:])
+    reference.reset()
+
+    for step, views in enumerate(np.split(training_views(len(train), 0, 0, 2, True), 5)[:3]):
+        for label, entry in config.optimizer.items():
+            reference.optimizers[label].param_groups[0]["lr"] = entry.arguments["lr"] * (
+                1 - step / 3
+            )
+        expected = reference.step(*augment(train, views)).item()
+        assert trainer.advance().item() == pytest.approx(expected, rel=5e-3 if step else 1e-5)
+        if step == 0:  # Later, bf16's rounding in Muon sends the two runs apart.
+            for name, theirs in arrays(reference.model).items():
+                error = np.linalg.norm(arrays(trainer.model)[name] - theirs)
+                share = 0.05 if "conv" in name else 5e-3
+                assert error <= share * np.linalg.norm(theirs - start[name]), name
+
+    reference = Reference(config, arrays(trainer.model), compiled=False)
+    reference.model.eval()
+    images, labels = normalize(torch.tensor(test.images)), torch.tensor(test.labels)
+    logits = six_view_logits(reference.logits, images)
+    assert trainer.evaluate(final=True).metrics == pytest.approx(
+        {
+            "val_loss": F.cross_entropy(logits, labels).item(),
+            "accuracy": (logits.argmax(1) == labels).float().mean().item(),
+            "single_view_accuracy": (reference.logits(images).argmax(1) == labels).sum().item() / 8,
+        },
+        rel=1e-5,
+    )

@@ -1,0 +1,125 @@
+"""The optimizers against PyTorch's, step by step."""
+
+import numpy as np
+import pytest
+import torch
+
+import engine
+from zoo import optim
+
+CASES = [
+    ("SGD", {"lr": 0.1}),
+    ("SGD", {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.01, "nesterov": True}),
+    ("SGD", {"lr": 0.1, "momentum": 0.8, "dampening": 0.3, "maximize": True}),
+    ("Adam", {"lr": 0.01, "weight_decay": 0.1}),
+    ("Adam", {"lr": 0.01, "betas": (0.0, 0.9), "amsgrad": True, "maximize": True}),
+    ("AdamW", {"lr": 0.01}),
+    ("Muon", {"lr": 0.02}),
+    ("Muon", {"lr": 0.02, "nesterov": False, "ns_steps": 3, "adjust_lr_fn": "match_rms_adamw"}),
+]
+START, *GRADIENTS = np.random.default_rng(0).standard_normal((6, 12, 8), np.float32)
+
+
+def make(name, arguments, start=START):
+    weight = engine.nn.Parameter(engine.tensor(start))
+    optimizer = getattr(optim, name)([weight], **arguments)
+
+    def step(gradient, skip=None):
+        weight.grad = gradient
+        optimizer.step(skip=skip)
+        optimizer.zero_grad()
+
+    return weight, optimizer, step
+
+
+def values(tensor):
+    return np.array(tensor.detach().float().numpy())
+
+
+@pytest.mark.parametrize("jitted", [False, True])
+@pytest.mark.parametrize(("name", "arguments"), CASES)
+def test_follows_pytorch_while_the_rate_changes(name, arguments, jitted):
+    weight, optimizer, step = make(name, arguments)
+    step = engine.jit(step) if jitted else step
+    expected = torch.nn.Parameter(torch.tensor(START))
+    oracle = getattr(torch.optim, name)([expected], **arguments)
+    for gradient in GRADIENTS:
+        step(engine.tensor(gradient))
+        expected.grad = torch.tensor(gradient)
+        oracle.step()
+        for each in (optimizer, oracle):
+            each.param_groups[0]["lr"] *= 0.7
+        moved = values(expected) - START
+        tolerance = (0.06 if name == "Muon" else 1e-4) * np.abs(moved).max()  # Muon is bf16.
+        np.testing.assert_allclose(values(weight) - START, moved, atol=tolerance)
+
+
+def test_new_settings_take_effect_under_jit_and_only_switches_compile():
+    weight, optimizer, step = make("SGD", {"lr": 0.5})
+    step, ones = engine.jit(step), engine.tensor(np.ones_like(START))
+    step(ones)
+    step(ones)
+    optimizer.param_groups[0]["lr"] = 0.25
+    with engine.profile() as profile:
+        step(ones)
+    assert profile.compiled == 0
+    np.testing.assert_allclose(values(weight), START - 1.25, atol=1e-6)
+    optimizer.param_groups[0]["momentum"] = 0.5
+    for _ in range(3):
+        step(ones)
+    np.testing.assert_allclose(values(weight), START - 1.25 - 0.25 * (1 + 1.5 + 1.75), atol=1e-6)
+
+
+def test_a_skipped_step_leaves_no_trace():
+    weight, _, step = make("AdamW", {"lr": 0.01})
+    step = engine.jit(step)
+    step(engine.tensor(START * np.inf), engine.tensor(True))
+    np.testing.assert_array_equal(values(weight), START)
+    step(engine.tensor(GRADIENTS[0]), engine.tensor(False))
+    plain, _, plain_step = make("AdamW", {"lr": 0.01})
+    plain_step(engine.tensor(GRADIENTS[0]))
+    np.testing.assert_allclose(values(weight), values(plain), atol=1e-6)
+
+
+def test_state_dict_continues_in_an_optimizer_that_is_already_jitted():
+    weight, optimizer, step = make("AdamW", {"lr": 0.01})
+    for gradient in GRADIENTS[:2]:
+        step(engine.tensor(gradient))
+    other, other_optimizer, other_step = make("AdamW", {"lr": 5.0})
+    other_step = engine.jit(other_step)
+    other_step(engine.tensor(GRADIENTS[4]))
+    other_optimizer.load_state_dict(optimizer.state_dict())
+    with engine.no_grad():
+        other.copy_(weight)
+    for each in (step, other_step):
+        each(engine.tensor(GRADIENTS[2]))
+    np.testing.assert_allclose(values(other), values(weight), atol=1e-6)
+
+
+def test_groups_have_their_own_settings_and_a_tied_weight_moves_once():
+    tied, other, unused = (engine.nn.Parameter(engine.tensor(START)) for _ in range(3))
+    groups = [{"params": [tied, tied]}, {"params": [other, unused], "lr": 1.0}]
+    optimizer = optim.SGD(groups, lr=0.1)
+    (tied.sum() + tied.sum() + other.sum()).backward()
+    optimizer.step()
+    for weight, moved in ((tied, 0.2), (other, 1.0), (unused, 0.0)):
+        np.testing.assert_allclose(values(weight), START - moved, atol=1e-6)
+
+
+def test_state_is_float32_for_bf16_weights():
+    optimizer = optim.AdamW([engine.nn.Parameter(engine.tensor(START).bfloat16())])
+    assert {each.dtype for each in optimizer.state_dict()["state"][0].values()} == {engine.float32}
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "message"),
+    [
+        ("SGD", {"lr": -1}, "lr must be at least 0"),
+        ("SGD", {"nesterov": True}, "nesterov needs a momentum"),
+        ("Adam", {"betas": (0.9, 1.0)}, "betas must be"),
+        ("Muon", {}, r"not a tensor of shape \(8,\)"),
+    ],
+)
+def test_senseless_settings_are_refused(name, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        make(name, arguments, START[0])
