@@ -40,6 +40,13 @@ def cross(input: Tensor, other: Tensor, *, dim: int = -1) -> Tensor:
     return input.roll(-1, dim) * other.roll(1, dim) - input.roll(1, dim) * other.roll(-1, dim)
 
 
+def _spectral_norm(matrices: Tensor) -> Tensor:
+    """The length of the image of the leading singular vector, in a matrix of one element."""
+    wide = matrices if matrices.size(-2) <= matrices.size(-1) else matrices.mT
+    leading = eigh(wide.detach() @ wide.detach().mT).eigenvectors[..., -1:]
+    return vector_norm(leading.mT @ wide, 2, -1, keepdim=True)
+
+
 def matrix_norm(
     A: Tensor,
     ord: float | str = "fro",
@@ -55,10 +62,8 @@ def matrix_norm(
     if isinstance(ord, str) or ord not in (1, -1, 2, math.inf, -math.inf):
         raise ShapeError(f'the matrix norm {ord!r} is not supported; use "fro", 2, ±1 or ±inf')
     if ord == 2:
-        matrices = A.movedim(dims, (-2, -1)).double()
-        wide = matrices if matrices.shape[-2] <= matrices.shape[-1] else matrices.mT
-        largest = vector_norm(eigh(wide.detach() @ wide.detach().mT)[1][..., -1:].mT @ wide, 2, -1)
-        result = largest.to(dtype or A.dtype).unsqueeze(-1).movedim((-2, -1), dims)
+        largest = _spectral_norm(A.movedim(dims, (-2, -1)).double())
+        result = largest.to(dtype or A.dtype).movedim((-2, -1), dims)
     else:
         summed, compared = dims if abs(ord) == 1 else dims[::-1]
         sums = vector_norm(A, 1, summed, keepdim=True, dtype=dtype)
@@ -97,9 +102,8 @@ def _jacobi_round(matrix: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
     shared = matrix.flip(-1).diagonal(0, -2, -1)
     shared = (shared + shared.flip(-1)) * side
     gap = (diagonal.flip(-1) - diagonal) * side
-    tangent = (shared / (gap + gap.hypot(shared).copysign(gap.where(gap != 0, 1)))).where(
-        shared != 0, 0
-    )
+    root = gap.hypot(shared).copysign(gap.where(gap != 0, 1))  # the smaller of the two angles
+    tangent = (shared / (gap + root)).where(shared != 0, 0)
     cosine = (tangent * tangent + 1).rsqrt()
     sine = tangent * cosine
 

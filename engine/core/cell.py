@@ -10,7 +10,7 @@ from typing import Self
 
 from engine.core import pending
 from engine.core.realize import buffer_node, realize
-from engine.core.tracing import state
+from engine.core.tracing import forbid, state
 from engine.core.views import Detach, Step, dense_strides
 from engine.dtypes import DType
 from engine.errors import GradientError, ShapeError
@@ -35,7 +35,7 @@ def distinct(node: Node) -> Node:
 
 class Cell:
     __slots__ = (
-        *("_value", "_root", "_path", "_strides", "_read_from"),
+        *("_value", "_root", "_path", "_strides", "_read_from", "_views"),
         *("_gradient", "_born_in", "__weakref__"),
     )
     _value: Node  # of a view: as last read, when the root pointed at `_read_from`
@@ -43,11 +43,12 @@ class Cell:
     _path: tuple[Step, ...]
     _strides: Shape | None  # as PyTorch would have them; None is row-major
     _read_from: Node | None
+    _views: weakref.WeakValueDictionary[int, Cell] | None  # those whose root this is, by id
     _gradient: Self | None
     _born_in: object  # the trace that made this cell
 
     def _start(self, node: Node) -> None:
-        self._root = self._strides = self._read_from = self._gradient = None
+        self._root = self._strides = self._read_from = self._views = self._gradient = None
         self._path = ()
         tracer = state.tracer
         self._born_in = tracer.token if tracer else None
@@ -114,8 +115,39 @@ class Cell:
         view._start(node)
         if strides is not None:
             node.holder = holder  # a view is cheap to read again, so it keeps nothing in memory
-            view._root = root = self if self._root is None else self._root
+            root = self if self._root is None else self._root
             view._path, view._strides, view._read_from = self._path + steps, strides, root._value
+            root._adopt(view)
+
+    def _adopt(self, view: Cell) -> None:
+        if self._views is None:
+            self._views = weakref.WeakValueDictionary()
+        view._root, self._views[id(view)] = self, view
+
+    def _leave_views(self) -> None:
+        """Give the views a new root with the present value. A trace moves only those it made."""
+        token = state.tracer.token if state.tracer else None
+        views = [view for view in (self._views or {}).values() if view._root is self]
+        if views := [view for view in views if token is None or view._born_in is token]:
+            heir, node = object.__new__(Cell), self._node
+            heir._start(detached(node) if node.op is Op.LEAF else node)
+            for view in views:
+                heir._adopt(view)
+
+    def _become(self, view: Cell) -> None:
+        """Turn into a view of itself, as `unsqueeze_` does. Aliases keep their shapes."""
+        if state.tracer and self._born_in is not state.tracer.token:
+            forbid("changing the shape of a tensor from outside", "use the form without _")
+        if self._root is None and self._node.op is Op.LEAF:
+            if grad_mode.enabled:
+                raise GradientError("a leaf tensor that requires grad cannot change shape in place")
+            self._replace(view._node)
+            return
+        self._leave_views()
+        assert view._root is not None
+        view._root._adopt(self)
+        self._value, self._read_from = view._value, view._read_from
+        self._path, self._strides = view._path, view._strides
 
     def _write(self, node: Node) -> None:
         """Write in place: this tensor and all its aliases take the value of `node`."""
@@ -150,6 +182,7 @@ class Cell:
     def _replace(self, node: Node) -> None:
         """Point at a value of any shape, dtype or device, and leave all aliases: `.data = x`."""
         is_leaf = self._node.op is Op.LEAF and node.dtype.is_floating_point
+        self._leave_views()
         self._root, self._path, self._strides, self._read_from = None, (), None, None
         self._bind(self._leaf(node) if is_leaf else detached(node))
 

@@ -42,7 +42,7 @@ from engine.ops import (
 from engine.ops import shape as views
 from engine.ops.conversion import caster
 from engine.ops.operands import Operand, axis, is_operand, unwrap
-from engine.ops.writes import in_place
+from engine.ops.writes import in_place, rearranging
 
 
 def _operator(
@@ -143,7 +143,9 @@ class Tensor(Cell):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        self._replace(unwrap(value))
+        node = unwrap(value)
+        if value._root is not self or value._path != (Detach(),):  # as after `x.data -= 1`
+            self._replace(node)
 
     @property
     def requires_grad(self) -> builtins.bool:
@@ -404,6 +406,8 @@ class Tensor(Cell):
     index_add_, index_copy_ = in_place(index_add), in_place(index_copy)
     index_fill_, addmm_, addmv_ = in_place(index_fill), in_place(addmm), in_place(addmv)
     baddbmm_, clip_ = in_place(baddbmm), clamp_
+    squeeze_, unsqueeze_ = rearranging(squeeze), rearranging(unsqueeze)
+    transpose_, t_ = rearranging(transpose), rearranging(t)
 
     # Conversions
     bool, byte, char = caster(dtypes.bool_), caster(dtypes.uint8), caster(dtypes.int8)

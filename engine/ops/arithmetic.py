@@ -25,6 +25,7 @@ from engine.ops.operands import (
     require_floating,
     result_type,
     unwrap,
+    wide_range,
     wrap,
 )
 
@@ -133,6 +134,7 @@ def _integer_power(base: Node, exponent: Node) -> Node:
 
 
 def pow(input: Operand, exponent: Operand) -> Tensor:
+    input, exponent = (wide_range(x) if isinstance(x, Cell) else x for x in (input, exponent))
     dtype = _numeric("pow", input, exponent)
     if isinstance(exponent, Cell) or not isinstance(input, Cell):
         if dtype.is_floating_point:

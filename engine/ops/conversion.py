@@ -19,6 +19,7 @@ from engine.dtypes import DType
 from engine.errors import GradientError, ShapeError
 from engine.graph.node import grad_mode
 from engine.graph.primitives import transfer
+from engine.ops.creation import chosen
 from engine.ops.operands import unwrap, wrap
 
 if TYPE_CHECKING:
@@ -62,10 +63,8 @@ def to(
             flags.append(target)
         elif target is not None:
             device = target
-    if dtype is not None and not isinstance(dtype, DType):
-        raise TypeError(f"expected a dtype such as engine.float32, but got {dtype!r}")
     name = input._device if device is None else device_name(device)
-    dtype = dtype or input._dtype
+    dtype = chosen(dtype, input._dtype)
     if name == input._device and dtype is input._dtype:
         return clone(input) if copy or any(flags[1:]) else input
     return wrap(transfer(input._node, name).cast(dtype))

@@ -33,6 +33,13 @@ def created(node: Node, requires_grad: bool = False) -> Tensor:
     return result
 
 
+def chosen(dtype: DType | None, otherwise: DType | None = None) -> DType:
+    """The dtype that was asked for, or else `otherwise`, or else the default."""
+    if dtype is not None and not isinstance(dtype, DType):
+        raise TypeError(f"expected a dtype such as engine.float32, but got {dtype!r}")
+    return dtype or otherwise or modes.default_dtype
+
+
 def new_shape(sizes: Sequence[Any], size: Sequence[int] | None = None) -> Shape:
     """A shape given one size at a time, as one sequence, or by keyword."""
     if sizes and size is not None:
@@ -99,7 +106,7 @@ def tensor(
     pin_memory: bool = False,
 ) -> Tensor:
     """A copy of a number, nested lists, an array or a tensor."""
-    return created(_from_data(data, dtype, device), requires_grad)
+    return created(_from_data(data, dtype and chosen(dtype), device), requires_grad)
 
 
 def as_tensor(data: Any, dtype: DType | None = None, device: DeviceLike = None) -> Tensor:
@@ -124,6 +131,11 @@ def runtime_scalar(
     return wrap(tracing.scalar_node(read, dtype, device_name(device)))
 
 
+def _example(value: Operand) -> Scalar:
+    """A Python number of the value's kind, without reading a tensor."""
+    return dtypes.represent(0, value._dtype) if isinstance(value, Cell) else number(value)
+
+
 def full(
     size: Sequence[int],
     fill_value: Operand,
@@ -133,11 +145,7 @@ def full(
     requires_grad: bool = False,
     pin_memory: bool = False,
 ) -> Tensor:
-    if isinstance(fill_value, Cell):
-        dtype = dtype or (modes.default_dtype if fill_value.is_floating_point() else None)
-        dtype = dtype or (int64 if fill_value._dtype.is_integer else dtypes.bool_)
-    else:
-        dtype = dtype or number_dtype(number(fill_value))
+    dtype = chosen(dtype, number_dtype(_example(fill_value)))
     node = filled(fill_value, new_shape([size]), dtype, device_name(device))
     return created(node.detach(), requires_grad)
 
@@ -223,7 +231,7 @@ def arange(
     values = iota((count,), 0, device_name(device)).cast(int64 if whole else float64)
     values = values if stride == 1 else values * stride
     values = values if first == 0 else values + first
-    return created(values.cast(dtype or (int64 if whole else modes.default_dtype)), requires_grad)
+    return created(values.cast(chosen(dtype, int64 if whole else None)), requires_grad)
 
 
 def _spaced(start: Operand, end: Operand, steps: int, device: DeviceLike) -> Node:
@@ -246,7 +254,7 @@ def linspace(
     requires_grad: bool = False,
 ) -> Tensor:
     values = _spaced(start, end, steps, device)
-    return created(values.cast(dtype or modes.default_dtype), requires_grad)
+    return created(values.cast(chosen(dtype)), requires_grad)
 
 
 def logspace(
@@ -260,7 +268,7 @@ def logspace(
     requires_grad: bool = False,
 ) -> Tensor:
     values = base ** wrap(_spaced(start, end, steps, device))
-    return created(values._node.cast(dtype or modes.default_dtype), requires_grad)
+    return created(values._node.cast(chosen(dtype)), requires_grad)
 
 
 def eye(
@@ -273,4 +281,4 @@ def eye(
 ) -> Tensor:
     shape, name = new_shape([n, n if m is None else m]), device_name(device)
     diagonal = iota(shape, 0, name).eq(iota(shape, 1, name))
-    return created(diagonal.cast(dtype or modes.default_dtype), requires_grad)
+    return created(diagonal.cast(chosen(dtype)), requires_grad)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from engine import amp
 from engine.core import tensor as tensor_module  # still loading: its class lists these operations
 from engine.core.attributes import Size
 from engine.core.cell import Cell
@@ -91,6 +92,13 @@ def result_type(*operands: Operand) -> DType:
 def floating(dtype: DType) -> DType:
     """The dtype of a result that need not be whole."""
     return dtype if dtype.is_floating_point else modes.default_dtype
+
+
+def wide_range(input: Tensor) -> Tensor:
+    """The input of a sum, a power or the like: on a GPU, PyTorch's autocast makes it float32."""
+    if not modes.autocast or unwrap(input).device.startswith("cpu"):
+        return input
+    return wrap(amp.full_precision(input._node)[0])
 
 
 def require_floating(name: str, dtype: DType) -> None:

@@ -11,7 +11,7 @@ from engine.dtypes import SIGNED, bool_, float64, widened
 from engine.errors import ShapeError
 from engine.graph.node import Node, apply, where
 from engine.opcodes import Op
-from engine.ops.operands import floating, unwrap, with_gradient, wrap
+from engine.ops.operands import floating, unwrap, wide_range, with_gradient, wrap
 
 if TYPE_CHECKING:
     from engine.core.tensor import Tensor
@@ -119,15 +119,17 @@ def _inverse_root(x: Node) -> Node:
 
 
 def rsqrt(input: Tensor) -> Tensor:
-    return _formula("rsqrt", input, _inverse_root, lambda x: _inverse_root(x) / x * -0.5)
+    return _formula(
+        "rsqrt", wide_range(input), _inverse_root, lambda x: _inverse_root(x) / x * -0.5
+    )
 
 
 def reciprocal(input: Tensor) -> Tensor:
-    return wrap(1 / _real(input))
+    return wrap(1 / _real(wide_range(input)))
 
 
 def exp(input: Tensor) -> Tensor:
-    return _function(Op.EXP, input)
+    return _function(Op.EXP, wide_range(input))
 
 
 def exp2(input: Tensor) -> Tensor:
@@ -135,15 +137,15 @@ def exp2(input: Tensor) -> Tensor:
 
 
 def expm1(input: Tensor) -> Tensor:
-    return _function(Op.EXPM1, input)
+    return _function(Op.EXPM1, wide_range(input))
 
 
 def log(input: Tensor) -> Tensor:
-    return _function(Op.LOG, input)
+    return _function(Op.LOG, wide_range(input))
 
 
 def log2(input: Tensor) -> Tensor:
-    return _function(Op.LOG2, input)
+    return _function(Op.LOG2, wide_range(input))
 
 
 def log10(input: Tensor) -> Tensor:
@@ -153,11 +155,11 @@ def log10(input: Tensor) -> Tensor:
             return estimate
         return value(x.cast(float64)).cast(x.dtype)  # so that powers of ten come out whole
 
-    return _formula("log10", input, value, lambda x: math.log10(math.e) / x)
+    return _formula("log10", wide_range(input), value, lambda x: math.log10(math.e) / x)
 
 
 def log1p(input: Tensor) -> Tensor:
-    return _function(Op.LOG1P, input)
+    return _function(Op.LOG1P, wide_range(input))
 
 
 def sin(input: Tensor) -> Tensor:
@@ -173,7 +175,7 @@ def tan(input: Tensor) -> Tensor:
         cosine = apply(Op.COS, x)
         return 1 / (cosine * cosine)
 
-    return _formula("tan", input, lambda x: apply(Op.SIN, x) / apply(Op.COS, x), slope)
+    return _formula("tan", wide_range(input), lambda x: apply(Op.SIN, x) / apply(Op.COS, x), slope)
 
 
 def _other_leg(x: Node) -> Node:
@@ -182,7 +184,10 @@ def _other_leg(x: Node) -> Node:
 
 def asin(input: Tensor) -> Tensor:
     return _formula(
-        "asin", input, lambda x: apply(Op.ATAN, x / _other_leg(x)), lambda x: 1 / _other_leg(x)
+        "asin",
+        wide_range(input),
+        lambda x: apply(Op.ATAN, x / _other_leg(x)),
+        lambda x: 1 / _other_leg(x),
     )
 
 
@@ -190,7 +195,7 @@ def acos(input: Tensor) -> Tensor:
     def value(x: Node) -> Node:
         return apply(Op.ATAN, apply(Op.SQRT, (1 - x) / (1 + x))) * 2
 
-    return _formula("acos", input, value, lambda x: -1 / _other_leg(x))
+    return _formula("acos", wide_range(input), value, lambda x: -1 / _other_leg(x))
 
 
 def atan(input: Tensor) -> Tensor:
@@ -207,11 +212,11 @@ def _sinh(x: Node) -> Node:
 
 
 def sinh(input: Tensor) -> Tensor:
-    return _formula("sinh", input, _sinh, _cosh)
+    return _formula("sinh", wide_range(input), _sinh, _cosh)
 
 
 def cosh(input: Tensor) -> Tensor:
-    return _formula("cosh", input, _cosh, _sinh)
+    return _formula("cosh", wide_range(input), _cosh, _sinh)
 
 
 def tanh(input: Tensor) -> Tensor:
@@ -280,7 +285,7 @@ def _erfinv(x: Node) -> Node:
 
 
 def erfinv(input: Tensor) -> Tensor:
-    x = _real(input)
+    x = _real(wide_range(input))
     wide = widened(x.dtype)
 
     def rule(g: Node, x: Node, y: Node) -> Node:

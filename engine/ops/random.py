@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 from engine.core.attributes import FLOAT_FORMATS, DeviceLike, device_name
 from engine.core.cell import Cell
-from engine.core.modes import modes
 from engine.core.tracing import scalar_node
 from engine.dtypes import DType, bool_, float32, float64, int32, int64, uint64, widened
 from engine.errors import ShapeError
@@ -16,7 +15,7 @@ from engine.graph import primitives
 from engine.graph.node import Node, Shape, apply, where
 from engine.opcodes import Op
 from engine.ops import sorting
-from engine.ops.creation import created, like, new_shape
+from engine.ops.creation import chosen, created, like, new_shape
 from engine.ops.generator import Generator, default_generator
 from engine.ops.operands import (
     Operand,
@@ -76,7 +75,7 @@ def rand(
     device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    shape, dtype = new_shape(sizes, size), dtype or modes.default_dtype
+    shape, dtype = new_shape(sizes, size), chosen(dtype)
     return created(uniform_node(shape, dtype, device_name(device), generator), requires_grad)
 
 
@@ -88,7 +87,7 @@ def randn(
     device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    shape, dtype = new_shape(sizes, size), dtype or modes.default_dtype
+    shape, dtype = new_shape(sizes, size), chosen(dtype)
     values = _normal_node(shape, dtype, device_name(device), generator)
     return created(values.cast(dtype), requires_grad)
 
@@ -110,7 +109,7 @@ def randint(
         low, high = 0, low
     if not isinstance(size, Sequence):
         raise TypeError(f"randint needs a size such as (3,), but got {size!r}")
-    low, high, dtype = int(number(low)), int(number(high)), dtype or int64
+    low, high, dtype = int(number(low)), int(number(high)), chosen(dtype, int64)
     if not dtype.lowest <= low < high <= dtype.highest + 1:
         raise ShapeError(f"[{low}, {high}) must hold at least one number, and fit in {dtype}")
     bits = _joined(_draw(new_shape([size]), device_name(device), generator))
@@ -127,7 +126,7 @@ def randperm(
 ) -> Tensor:
     """The order of 64-bit keys. The cipher is a bijection, so no two of them tie."""
     keys = _joined(_draw(new_shape([n]), device_name(device), generator))
-    return wrap(primitives.argsort(keys.bitcast(int64), 0).cast(dtype or int64))
+    return wrap(primitives.argsort(keys.bitcast(int64), 0).cast(chosen(dtype, int64)))
 
 
 def rand_like(input: Tensor, **options: Any) -> Tensor:
@@ -158,7 +157,7 @@ def normal(
         shape, name = common_frame((mean, std))
     else:
         shape, name = new_shape([size]), device_name(device)
-    dtype = dtype or floating(result_type(mean, std))
+    dtype = chosen(dtype, floating(result_type(mean, std)))
     noise = _normal_node(shape, dtype, name, generator)
     centre, spread = (fitted(x, shape, noise.dtype, name).detach() for x in (mean, std))
     return created((noise * spread + centre).cast(dtype), requires_grad)
@@ -203,13 +202,13 @@ def multinomial(
     if replacement and num_samples > 1:
         edges = weights.double().cumsum(-1)
         draws = uniform_node((*input._shape[:-1], num_samples), float64, input._device, generator)
-        chosen = sorting.searchsorted(edges, wrap(draws) * edges[..., -1:], right=True)
+        picks = sorting.searchsorted(edges, wrap(draws) * edges[..., -1:], right=True)
     else:  # a race: each waits an exponential time, at the rate of its weight
         speeds = weights / wrap(_exponential_node(weights._node, generator))
-        chosen = sorting.topk(speeds, num_samples).indices
+        picks = sorting.topk(speeds, num_samples).indices
     least, most = weights.aminmax(dim=-1, keepdim=True)
-    valid = fitted((least >= 0) & (most > 0) & most.isfinite(), chosen._shape, bool_, input._device)
-    return wrap(primitives.checked(where(valid, chosen._node, -1), size))
+    valid = fitted((least >= 0) & (most > 0) & most.isfinite(), picks._shape, bool_, input._device)
+    return wrap(primitives.checked(where(valid, picks._node, -1), size))
 
 
 def uniform_(

@@ -22,6 +22,7 @@ from engine.ops.operands import (
     positions,
     require_floating,
     unwrap,
+    wide_range,
     with_gradient,
     wrap,
 )
@@ -42,7 +43,7 @@ def reduced(x: Node, dims: Shape, keepdim: bool) -> Tensor:
 
 def accumulated(input: Tensor, dtype: DType | None) -> Node:
     """The input in the dtype of its sums: integers and bool add up in int64."""
-    x = unwrap(input)
+    x = unwrap(input if dtype else wide_range(input))
     return x.cast(dtype or (x.dtype if x.dtype.is_floating_point else int64))
 
 
@@ -187,6 +188,7 @@ def min(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -
 
 
 def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
+    input = wide_range(input)
     dtype, dims = floating(input._dtype), axes(dim, input.ndim)
     x = unwrap(input).cast(widened(dtype))
     peak = reduce(x.detach(), Op.MAX, dims)
@@ -202,7 +204,7 @@ def _spread(x: Node, combine: Op, dims: Shape) -> Node:
 
 def _logits(name: str, input: Tensor, dim: int, dtype: DType | None) -> tuple[Node, Node, Shape]:
     """The input, the same widened and less its maximum, and the dimensions."""
-    x = unwrap(input).cast(dtype or input._dtype)
+    x = unwrap(input).cast(dtype or wide_range(input)._dtype)
     require_floating(name, x.dtype)
     dims, wide = axes(dim, x.ndim), x.detach().cast(widened(x.dtype))
     return x, wide - _spread(wide, Op.MAX, dims), dims

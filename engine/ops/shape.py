@@ -40,6 +40,30 @@ class Reinterpret(Step):
         return new.bitcast(base.dtype)
 
 
+@dataclass(frozen=True)
+class Diagonal(Step):
+    """Of the last two dimensions. Flattened, it is a slice with a step of a row and a column."""
+
+    offset: int
+
+    def _steps(self, shape: Shape) -> tuple[Reshape, Slice]:
+        *batch, rows, columns = shape
+        length = max(min(rows + min(self.offset, 0), columns - max(self.offset, 0)), 0)
+        start = max(self.offset, -self.offset * columns) if length else 0
+        return Reshape((*batch, rows * columns)), Slice(len(batch), start, length, columns + 1)
+
+    def read(self, base: Node) -> Node:
+        flatten, pick = self._steps(base.shape)
+        return pick.read(flatten.read(base))
+
+    def write(self, base: Node, new: Node) -> Node:
+        flatten, pick = self._steps(base.shape)
+        return flatten.write(base, pick.write(flatten.read(base), new))
+
+    def strides(self, shape: Shape, strides: Shape) -> Shape:
+        return (*strides[:-2], strides[-2] + strides[-1])
+
+
 def viewed(input: Tensor, *steps: Step) -> Tensor:
     if not isinstance(input, Cell):
         unwrap(input)
@@ -245,13 +269,7 @@ def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
 
 
 def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
-    """In a flattened matrix the diagonal is a slice, with a step of one row and one column."""
-    matrices = movedim(input, (dim1, dim2), (-2, -1))
-    *batch, rows, columns = matrices._shape
-    length = max(min(rows + min(offset, 0), columns - max(offset, 0)), 0)
-    start = 0 if not length else offset if offset >= 0 else -offset * columns
-    flat = Regroup((*batch, rows * columns))
-    return viewed(matrices, flat, Slice(len(batch), start, length, columns + 1))
+    return viewed(movedim(input, (dim1, dim2), (-2, -1)), Diagonal(offset))
 
 
 def meshgrid(*tensors: Any, indexing: str = "ij") -> tuple[Tensor, ...]:

@@ -20,6 +20,7 @@ from engine.ops.operands import (
     axis,
     require_floating,
     unwrap,
+    wide_range,
     with_gradient,
     wrap,
 )
@@ -112,7 +113,7 @@ def vector_norm(
     *,
     dtype: DType | None = None,
 ) -> Tensor:
-    require_floating("a norm", dtype := dtype or unwrap(x).dtype)
+    require_floating("a norm", dtype := dtype or unwrap(wide_range(x)).dtype)
     wide, dims = x._node.cast(widened(dtype)), axes(dim, x.ndim)
     sizes = wrap(wide).abs()
     if ord == 2:
@@ -172,23 +173,26 @@ def _picked(input: Tensor, dim: int, indices: Tensor, keepdim: bool) -> ValuesAn
     return ValuesAndIndices(*(reduced(part._node, (dim,), keepdim) for part in parts))
 
 
+def _median_of_all(input: Tensor) -> Tensor:
+    """The elements that equal it share its gradient."""
+    if not input.numel():
+        return input.new_full((), math.nan if input.is_floating_point() else 0)
+    middle: Tensor = median(input.detach().flatten(), 0).values
+    if not input.requires_grad:
+        return middle
+    ties = (input == middle).to(widened(input._dtype))
+    shares = (ties / ties.sum()).to(input._dtype)._node
+
+    def rule(g: Node, x: Node, y: Node) -> Node:
+        return shares * expand(g, x.shape)
+
+    return wrap(with_gradient("median", input._node, middle._node, rule))
+
+
 def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     """The lower of two middle values, and NaN where there is any."""
     if dim is None:
-        if not input.numel():
-            return input.sum().to(input._dtype) * (math.nan if input.is_floating_point() else 0)
-        ties = input == (middle := median(input.detach().flatten(), 0).values)
-        if not input.requires_grad:
-            return middle
-        share = ties.to(input._dtype)._node
-
-        def rule(g: Node, x: Node, y: Node) -> Node:
-            count = reduce(share.cast(widened(x.dtype)), Op.ADD, range(x.ndim))
-            return share * expand(
-                (expand(g, count.shape).cast(count.dtype) / count).cast(x.dtype), x.shape
-            )
-
-        return wrap(with_gradient("median", input._node, middle._node, rule))
+        return _median_of_all(input)
     rows, dim = shape.atleast_1d(input), axis(dim, input.ndim)
     indices = kthvalue(rows, (rows._shape[dim] + 1) // 2, dim, keepdim=True).indices
     if input.is_floating_point():

@@ -33,9 +33,14 @@ def _words(wide: Node) -> Words:
     return wide.cast(uint32), (wide >> 32).cast(uint32)
 
 
+def counters(shape: Shape, device: str) -> Words:
+    """Each element's row-major index, as a low and a high word."""
+    count = math.prod(shape)
+    low, high = _words(reshape(iota((count,), 0, device), shape))
+    return low, high if count > 1 << 32 else low.full_like(0)
+
+
 def random_words(key: Node, shape: Shape) -> Words:
     """64 random bits for each element, from a 0-d int64 key."""
-    count = math.prod(shape)
-    low, high = _words(reshape(iota((count,), 0, key.device), shape))
-    first, second = (expand(word, shape) for word in _words(key))
-    return threefry((first, second), (low, high if count > 1 << 32 else low.full_like(0)))
+    low, high = (expand(word, shape) for word in _words(key))
+    return threefry((low, high), counters(shape, key.device))

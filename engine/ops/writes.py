@@ -37,6 +37,19 @@ def in_place(
     return write
 
 
+def rearranging(
+    operation: Callable[Concatenate[Tensor, P], Tensor],
+) -> Callable[Concatenate[Tensor, P], Tensor]:
+    """The form of a view that changes the shape of its first argument."""
+
+    @functools.wraps(operation)
+    def rearrange(input: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> Tensor:
+        input._become(operation(input, *args, **kwargs))
+        return input
+
+    return rearrange
+
+
 def copy_(input: Tensor, src: Operand, non_blocking: bool = False) -> Tensor:
     input._write(distinct(fitted(src, input._shape, input._dtype, input._device)))
     return input
