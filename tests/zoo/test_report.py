@@ -58,7 +58,7 @@ def test_users_text_stays_text(recipe):
     text = "</pre><script>alert('$title')</script>"
     config = override(read_config(recipe), Overrides(flags={"description": text}))
     page = Page(render_report(config, {"device": text}, [], {}, warning=text))
-    assert page.text.count(text) == 3
+    assert "".join(page.text).count(text) == 4
     assert not page.named("script")
 
 

@@ -1,5 +1,6 @@
 """The `zoo` command. Each command imports its work when it runs, so `--help` is instant."""
 
+import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -131,5 +132,7 @@ def predict(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     with show_logs(), explain_errors():
-        app(sys.argv[1:] if arguments is None else list(arguments), prog_name="zoo")
+        app(arguments, prog_name="zoo")

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from zoo.config.recipes import merge, read_recipe
 from zoo.config.schema import Amount, Config
 from zoo.config.toml import MAX_DEPTH, MAX_LINE_LENGTH, Table
 from zoo.config.values import Typed, check_keys, convert
 from zoo.errors import ZooError
-from zoo.recipes import merge, read_recipe
 
 # What may differ between a run and its continuation.
 _RESUMABLE = {
@@ -35,7 +35,7 @@ def read_config(path: Path) -> Config:
 
 
 def override(config: Config, overrides: Overrides) -> Config:
-    changes = dict(map(_split, overrides.assignments))
+    changes: Table = dict(map(_split, overrides.assignments))
     changes |= {key: value for key, value in overrides.flags.items() if value is not None}
     if "train.epochs" in changes:  # A number of steps would otherwise win over it.
         changes.setdefault("train.steps", 0)
@@ -109,7 +109,7 @@ def _with_rate(config: Config, rate: float) -> Config:
 
 
 def _flatten(table: Table, prefix: str = "") -> Table:
-    flat = {}
+    flat: Table = {}
     for key, value in table.items():
         is_table = isinstance(value, dict)
         flat |= _flatten(value, f"{prefix}{key}.") if is_table else {prefix + key: value}

@@ -159,8 +159,8 @@ def _read_optimizers(tables: Table) -> dict[str, OptimizerConfig]:
 def _read_optimizer(tables: Table, label: str) -> OptimizerConfig:
     section, table = f"optimizer.{label}", tables[label]
     if not isinstance(table, dict):
-        group = next((name for name in tables if isinstance(tables[name], dict)), "all")
-        raise ZooError(f"{section} belongs in a group. Did you mean optimizer.{group}.{label}?")
+        example = next((name for name in tables if isinstance(tables[name], dict)), "all")
+        raise ZooError(f"{section} belongs in a group. Did you mean optimizer.{example}.{label}?")
     name = _read_name(table, OPTIMIZERS, section)
     group_keys = [field.name for field in fields(GroupConfig)]
     arguments = read_arguments(OPTIMIZERS[name], table, section, ["params"], ["name", *group_keys])

@@ -89,11 +89,15 @@ def _entries(place: Path, keyword: str) -> Iterator[_Entry]:
     paths = _walk(place, MAX_DEPTH) if place.is_dir() else [place, *_walk(place.parent, 0)]
     archives = []
     for path in paths:
-        yield _Entry(path.name, str(path), partial(path.open, "rb"))
+        yield _Entry(path.name, str(path), partial(_open_file, path))
         if place.is_dir() and _is_archive(path) and keyword in path.name.lower():
             archives.append(path)
     for archive in archives:
         yield from _members(archive)
+
+
+def _open_file(path: Path) -> IO[bytes]:
+    return path.open("rb")
 
 
 def _is_archive(path: Path) -> bool:

@@ -34,7 +34,7 @@ def render_report(
     page = Template(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
     return page.substitute(
         title=escape(f"{config.model.name} on {config.data.name}"),
-        description=escape(config.description),
+        description=escape(config.description and f"Recipe: {config.description}"),
         warning=f'<p class="warning">{escape(warning)}</p>' if warning else "",
         tiles=tiles,
         sections="\n".join(f"<h2>{escape(name)}</h2>\n{html}" for name, html in sections.items()),

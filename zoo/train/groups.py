@@ -66,7 +66,8 @@ def rate_factor(group: GroupConfig, timetable: Timetable, done: int) -> float:
 def _assign(model: nn.Module, config: Config) -> dict[str, dict[str, Tensor]]:
     """Gives each trainable parameter to the first group that has a pattern for it."""
     trainable = {name: value for name, value in model.named_parameters() if value.requires_grad}
-    left, members = dict(trainable), {}
+    left = dict(trainable)
+    members: dict[str, dict[str, Tensor]] = {}
     for label, entry in config.optimizer.items():
         patterns = entry.group.parameters
         names = [name for name in left if any(fnmatchcase(name, each) for each in patterns)]

@@ -6,7 +6,7 @@ from pathlib import Path
 from zoo.config.toml import Table, read_toml
 from zoo.errors import ZooError, suggest
 
-_PACKAGE = Path(__file__).parent
+_PACKAGE = Path(__file__).parents[1]
 # A wheel carries the folder inside the package; a checkout keeps it beside it.
 _FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
