@@ -15,7 +15,7 @@ from engine.core.attributes import DeviceLike
 from engine.core.tensor import Tensor
 from engine.dtypes import DType
 from engine.errors import ShapeError
-from engine.nn import state
+from engine.nn import naming, state
 from engine.nn.parameter import Parameter
 
 T = TypeVar("T")
@@ -93,6 +93,7 @@ class Module:
     _hooks: OrderedDict[RemovableHandle, tuple[Hook, bool]]
     _watch: _Watch
     _shown: tuple[str, ...] = ()  # the attributes that `extra_repr` lists
+    _optional: tuple[str, ...] = ()  # the buffers that a loaded state may leave as they are
 
     def __init__(self) -> None:
         vars(self).update({registry: {} for registry in _REGISTRIES})
@@ -113,7 +114,8 @@ class Module:
                 args, kwargs = hook(self, args, kwargs) or (args, kwargs)
             elif (changed := hook(self, args)) is not None:
                 args = changed if isinstance(changed, tuple) else (changed,)
-        output = self.forward(*args, **kwargs)
+        with naming.running(self):
+            output = self.forward(*args, **kwargs)
         for hook, with_kwargs in tuple(self._hooks.values()):
             changed = hook(self, args, kwargs, output) if with_kwargs else hook(self, args, output)
             output = output if changed is None else changed
@@ -337,7 +339,7 @@ class Module:
     ) -> Self:
         """Move all tensors, and cast the floating-point ones. Parameters keep their identity."""
         if isinstance(device, Tensor):
-            device, dtype = device.device, device.dtype
+            dtype, device = device.dtype, device.device
         elif isinstance(device, DType):
             device, dtype = None, device
         if dtype is not None and not dtype.is_floating_point:
@@ -397,7 +399,15 @@ class Module:
 
         A tied tensor needs only one of its keys. After an error nothing has changed.
         """
-        return state.load(type(self).__name__, dict(self._state()), state_dict, strict, assign)
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(f"expected names mapped to tensors, not a {type(state_dict).__name__}")
+        optional = {
+            _joined(path, name)
+            for path, module in self.named_modules(remove_duplicate=False)
+            for name in module._optional
+        }
+        targets = {k: t for k, t in self._state() if k not in optional or k in state_dict}
+        return state.load(type(self).__name__, targets, state_dict, strict, assign)
 
     # Printing
 

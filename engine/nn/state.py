@@ -44,8 +44,6 @@ def load(
     strict: bool,
     assign: bool,
 ) -> IncompatibleKeys:
-    if not isinstance(values, Mapping):
-        raise TypeError(f"expected a mapping of names to tensors, but got {type(values).__name__}")
     found = {key: target for key, target in targets.items() if key in values}
     loaded = {id(target) for target in found.values()}
     keys = IncompatibleKeys(

@@ -20,7 +20,7 @@ from engine.nn.functional.operands import (
     with_gradient,
 )
 from engine.opcodes import Op
-from engine.ops.operands import wrap
+from engine.ops.operands import integers, wrap
 
 
 class _Statistics:
@@ -208,7 +208,7 @@ def _trailing_norm(
     eps: float,
     centred: bool,
 ) -> Tensor:
-    shape = (normalized_shape,) if isinstance(normalized_shape, int) else tuple(normalized_shape)
+    shape = integers([normalized_shape])
     if not shape or x.shape[-len(shape) :] != shape:
         raise ShapeError(
             f"{name} expects an input whose shape ends with {list(shape)}, but got {list(x.shape)}"

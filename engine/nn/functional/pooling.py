@@ -196,7 +196,9 @@ class _Windows:
 
 
 def _maximum(x: Node, axes: Sequence[_Axis], return_indices: bool) -> Any:
-    windows = _Windows(x, axes, x.dtype.lowest)
+    # Where windows overlap, an element's gradients add, and the sum must round only once.
+    overlap = any(isinstance(axis, _Uneven) or axis.span > axis.stride for axis in axes)
+    windows = _Windows(wide(x) if overlap else x, axes, x.dtype.lowest)
     shape = windows.values.shape
     y = peak = windows.reduce(windows.values, Op.MAX)
     if peak.requires_grad:
@@ -209,6 +211,7 @@ def _maximum(x: Node, axes: Sequence[_Axis], return_indices: bool) -> Any:
             peak,
             lambda gradient: [where(positions.eq(winner), expand(gradient, shape), 0)],
         )
+    y = y.cast(x.dtype)
     if return_indices:
         return windows.pooled(y), windows.pooled(windows.first_holder(peak, windows.indices()))
     return windows.pooled(y)

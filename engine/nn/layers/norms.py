@@ -13,6 +13,7 @@ from engine.nn.functional.operands import Sizes
 from engine.nn.module import Module
 from engine.nn.parameter import Parameter
 from engine.ops.creation import ones, zeros
+from engine.ops.operands import integers
 
 
 class _Norm(Module):
@@ -33,10 +34,6 @@ class _Norm(Module):
             init.zeros_(self.bias)
 
 
-def _shape(normalized_shape: Sizes) -> tuple[int, ...]:
-    return (normalized_shape,) if isinstance(normalized_shape, int) else tuple(normalized_shape)
-
-
 class LayerNorm(_Norm):
     _shown = ("normalized_shape", "eps", "elementwise_affine")
 
@@ -50,7 +47,7 @@ class LayerNorm(_Norm):
         dtype: DType | None = None,
     ) -> None:
         super().__init__(normalized_shape, elementwise_affine, bias, device, dtype)
-        self.normalized_shape = _shape(normalized_shape)
+        self.normalized_shape = integers([normalized_shape])
         self.eps, self.elementwise_affine = eps, elementwise_affine
 
     def forward(self, input: Tensor) -> Tensor:
@@ -69,7 +66,7 @@ class RMSNorm(_Norm):
         dtype: DType | None = None,
     ) -> None:
         super().__init__(normalized_shape, elementwise_affine, False, device, dtype)
-        self.normalized_shape = _shape(normalized_shape)
+        self.normalized_shape = integers([normalized_shape])
         self.eps, self.elementwise_affine = eps, elementwise_affine
 
     def forward(self, input: Tensor) -> Tensor:
@@ -103,6 +100,7 @@ class _TrackingNorm(_Norm):
     """A norm for each channel, which may keep running statistics for use outside of training."""
 
     _ndims: tuple[int, ...]  # of the inputs that it takes
+    _optional = ("num_batches_tracked",)  # older published weights lack it
     _shown = ("num_features", "eps", "momentum", "affine", "track_running_stats")
 
     def __init__(

@@ -9,14 +9,13 @@ from engine.errors import ShapeError
 from tests.engine.nn.agreement import FLOATS, HALVES, check, seeded
 
 
-def random_problem(seed, transposed):
+def random_problem(rng, case, transposed):
     """A function, and the shapes of its input, weight and bias."""
-    random = seeded(seed, transposed)
 
     def pick(choices, count=None):
-        return random.choice(choices, count).tolist() if count else int(random.choice(choices))
+        return rng.choice(choices, count).tolist() if count else int(rng.choice(choices))
 
-    rank, groups = (1, 2, 2, 3)[seed % 4], pick([1, 1, 2, 3])
+    rank, groups = (1, 2, 2, 3)[case % 4], pick([1, 1, 2, 3])
     inputs, outputs = pick([1, 2, 3, 5, 7], 2)
     kernel = pick([1, 2, 3] if rank == 3 else [1, 2, 3, 4, 5], rank)
     settings = {
@@ -31,27 +30,27 @@ def random_problem(seed, transposed):
         settings["output_padding"] = [pick(range(stride)) for stride in settings["stride"]]
         weight = (inputs * groups, outputs, *kernel)
     name = f"conv{'_transpose' * transposed}{rank}d"
-    batch = () if seed % 5 == 4 else (pick([1, 2, 3]),)
+    batch = () if case % 5 == 4 else (pick([1, 2, 3]),)
     shapes = [(*batch, inputs * groups, *sizes), weight, (outputs * groups,)]
     return lambda F, *tensors: getattr(F, name)(*tensors, **settings), shapes
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_random_convolutions(device, seed):
-    dtype = ("float32", "float32", "bfloat16", "float64", "float16", "float32", "float32")[seed % 7]
-    check(*random_problem(seed, False), device, dtype, view=seed % 3 == 0, jit=seed % 2 == 1)
+@pytest.mark.parametrize("case", range(20))
+def test_random_convolutions(device, rng, case):
+    dtype = ("float32", "float32", "bfloat16", "float64", "float16", "float32", "float32")[case % 7]
+    check(*random_problem(rng, case, False), device, dtype, view=case % 3 == 0, jit=case % 2 == 1)
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_random_transposed_convolutions(device, seed):
-    dtype = ("float32", "bfloat16", "float32", "float64", "float16")[seed % 5]
-    check(*random_problem(seed, True), device, dtype, view=seed % 3 == 0, jit=seed % 2 == 1)
+@pytest.mark.parametrize("case", range(10))
+def test_random_transposed_convolutions(device, rng, case):
+    dtype = ("float32", "bfloat16", "float32", "float64", "float16")[case % 5]
+    check(*random_problem(rng, case, True), device, dtype, view=case % 3 == 0, jit=case % 2 == 1)
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("seed", [20, 21])
-def test_second_order(device, seed, transposed):
-    convolve, shapes = random_problem(seed, transposed)
+@pytest.mark.parametrize("case", [20, 21])
+def test_second_order(device, rng, case, transposed):
+    convolve, shapes = random_problem(rng, case, transposed)
     check(lambda *arguments: convolve(*arguments) ** 2, shapes, device, order=2)
 
 

@@ -198,6 +198,13 @@ def test_loading_takes_no_second_copy_and_training_leaves_the_source_alone(devic
     assert (model.weight[0, 0].item(), state["weight"][0, 0].item()) == (2, 1)
 
 
+def test_a_state_may_lack_the_count_of_batches():
+    for library in (engine, torch):
+        model = library.nn.Sequential(library.nn.BatchNorm2d(2))
+        state = {key: value for key, value in model.state_dict().items() if "tracked" not in key}
+        assert model.load_state_dict(state) == ([], [])
+
+
 def test_a_state_that_does_not_fit_is_named_and_changes_nothing():
     model = tree(engine)
     state = {key: engine.zeros_like(value) for key, value in model.state_dict().items()}

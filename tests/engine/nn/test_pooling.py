@@ -9,42 +9,41 @@ from engine.errors import ShapeError
 from tests.engine.nn.agreement import FLOATS, check, seeded
 
 
-def random_windows(seed):
-    random = seeded(seed)
-    rank = (1, 2, 2, 3)[seed % 4]
-    kernel = random.integers(1, 4 if rank == 3 else 5, rank)
+def random_windows(rng, case):
+    rank = (1, 2, 2, 3)[case % 4]
+    kernel = rng.integers(1, 4 if rank == 3 else 5, rank)
     settings = {
         "kernel_size": kernel.tolist(),
-        "stride": random.integers(1, 4, rank).tolist(),
-        "padding": random.integers(0, kernel // 2 + 1).tolist(),
-        "ceil_mode": bool(random.integers(2)),
+        "stride": rng.integers(1, 4, rank).tolist(),
+        "padding": rng.integers(0, kernel // 2 + 1).tolist(),
+        "ceil_mode": bool(rng.integers(2)),
     }
-    batch = () if seed % 5 == 4 else (2,)
-    return rank, (*batch, 3, *random.choice([7, 8, 11], rank).tolist()), settings
+    batch = () if case % 5 == 4 else (2,)
+    return rank, (*batch, 3, *rng.choice([7, 8, 11], rank).tolist()), settings
 
 
-@pytest.mark.parametrize("seed", range(16))
-def test_random_max_pools(device, seed):
-    rank, shape, settings = random_windows(seed)
-    settings |= {"dilation": 1 + (seed % 3 == 1), "return_indices": seed % 2 == 0}
+@pytest.mark.parametrize("case", range(16))
+def test_random_max_pools(device, rng, case):
+    rank, shape, settings = random_windows(rng, case)
+    settings |= {"dilation": 1 + (case % 3 == 1), "return_indices": case % 2 == 0}
 
     def pool(F, x):
         return getattr(F, f"max_pool{rank}d")(x, **settings)
 
-    check(pool, [shape], device, FLOATS[seed // 4], view=seed % 3 == 0, jit=seed % 3 == 2)
+    check(pool, [shape], device, FLOATS[case // 4], view=case % 3 == 0, jit=case % 3 == 2)
 
 
-@pytest.mark.parametrize("seed", range(16, 32))
-def test_random_average_pools(device, seed):
-    rank, shape, settings = random_windows(seed)
-    settings["count_include_pad"] = seed % 3 != 0
-    if seed % 8 == 2:
+@pytest.mark.parametrize("case", range(16, 32))
+def test_random_average_pools(device, rng, case):
+    rank, shape, settings = random_windows(rng, case)
+    settings["count_include_pad"] = case % 3 != 0
+    if case % 8 == 2:
         settings["divisor_override"] = 5
 
     def pool(F, x):
         return getattr(F, f"avg_pool{rank}d")(x, **settings)
 
-    check(pool, [shape], device, FLOATS[seed // 4 % 4], view=seed % 3 == 1, jit=seed % 3 == 2)
+    check(pool, [shape], device, FLOATS[case // 4 % 4], view=case % 3 == 1, jit=case % 3 == 2)
 
 
 @pytest.mark.parametrize(
