@@ -24,6 +24,7 @@ from engine.core.hardware import device_info, empty_cache, synchronize
 from engine.core.jit import jit
 from engine.core.tracing import guard
 from engine.core.tuning import tune
+from engine.custom import kernel
 from engine.dtypes import DType as dtype
 from engine.dtypes import (
     bfloat16,
@@ -51,6 +52,7 @@ from engine.errors import (
     OutOfRangeError,
     ShapeError,
 )
+from engine.graph.node import label
 from engine.io import load, save
 from engine.ops.arithmetic import (
     add,
@@ -312,8 +314,8 @@ swapaxes, moveaxis, concat, concatenate = transpose, movedim, cat, cat
 # fmt: off
 __all__ = [  # noqa: RUF022 (by subject)
     # What PyTorch lacks
-    "jit", "guard", "runtime_scalar", "realize", "tune", "profile", "devices", "missing_devices",
-    "device_info", "synchronize", "empty_cache",
+    "jit", "guard", "runtime_scalar", "realize", "kernel", "tune", "profile", "label",
+    "devices", "missing_devices", "device_info", "synchronize", "empty_cache",
     # Errors
     "EngineError", "ShapeError", "OutOfRangeError", "GradientError", "JitError", "DeviceError",
     "OutOfMemoryError", "CompileError",

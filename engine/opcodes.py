@@ -68,6 +68,8 @@ class Op(StrEnum):
     SCATTER = auto()
     CONTRACT = auto()
     TRANSFER = auto()
+    CUSTOM = auto()  # a user's kernel; it has no value of its own
+    RESULT = auto()  # one output of such a kernel
     # Identities that only differentiation tells apart
     LEAF = auto()
     DETACH = auto()
@@ -78,6 +80,7 @@ class Op(StrEnum):
     DENSE = auto()
     MERGE = auto()
     TEMPLATE = auto()
+    KERNEL = auto()  # a CUSTOM whose sources are in memory, row-major
     LOAD = auto()
     INDEX = auto()
 

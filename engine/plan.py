@@ -40,6 +40,8 @@ class Launch:
     tensor_maps: tuple[TensorMap, ...]
     flops: int
     bytes: int  # the least that it must read and write
+    origin: str = ""  # the modules that it came from
+    written: tuple[int, ...] = ()  # of its slots; if none are given, launches keep their order
 
 
 class Output(NamedTuple):
@@ -51,8 +53,8 @@ class Output(NamedTuple):
 class Plan:
     """Slots are numbered through the inputs, the outputs, the fault record and the temporaries.
 
-    Launches run in order. The caller supplies memory for the slots before the temporaries, which
-    lie at fixed offsets in one workspace.
+    Launches run as if in order. The caller supplies memory for the slots before the temporaries,
+    which lie at fixed offsets in one workspace.
     """
 
     binaries: tuple[bytes, ...]
@@ -61,6 +63,7 @@ class Plan:
     outputs: tuple[Output, ...]
     offsets: tuple[int, ...]
     workspace: int  # bytes
+    sizes: tuple[int, ...] = ()  # of the temporaries, in bytes, if launches have `written`
 
     @property
     def fault_slot(self) -> int:
@@ -72,7 +75,8 @@ def serialize(plan: Plan) -> bytes:
     """One line of JSON, then the binaries."""
     launches = [astuple(launch) for launch in plan.launches]
     sizes = [len(binary) for binary in plan.binaries]
-    header = [sizes, launches, plan.inputs, plan.outputs, plan.offsets, plan.workspace]
+    memory = [plan.offsets, plan.workspace, plan.sizes]
+    header = [sizes, launches, plan.inputs, plan.outputs, *memory]
     return b"".join([json.dumps(header).encode(), b"\n", *plan.binaries])
 
 
@@ -82,7 +86,7 @@ def _tuples(value: Any) -> Any:
 
 def deserialize(stored: bytes) -> Plan:
     stream = io.BytesIO(stored)
-    sizes, rows, inputs, outputs, offsets, workspace = _tuples(json.loads(stream.readline()))
+    sizes, rows, inputs, outputs, *memory = _tuples(json.loads(stream.readline()))
     launches: Any = (Launch(*row) for row in rows)
     return Plan(
         tuple(stream.read(size) for size in sizes),
@@ -91,6 +95,5 @@ def deserialize(stored: bytes) -> Plan:
         ),
         inputs,
         tuple(Output(*output) for output in outputs),
-        offsets,
-        workspace,
+        *memory,
     )

@@ -55,6 +55,10 @@ class _Fuser:
         self._turns = itertools.count()
 
     def place(self, node: Node) -> None:
+        if node.op is Op.RESULT:
+            self._home[node] = self._home[node.sources[0]]
+            self._home[node].results[node.arg] = node
+            return
         alone = self._alone(node)
         reads = alone.reads()
         before = [self._home[read] for read in reads if read in self._home]

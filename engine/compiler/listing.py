@@ -17,6 +17,7 @@ class Line(NamedTuple):
     arg: Any
     shape: Shape
     dtype: DType
+    origin: str
 
 
 def storage_of(node: Node) -> Node:
@@ -68,6 +69,8 @@ class Listing:
             elif op is Op.SCALAR:
                 scalars[len(lines)], arg = arg, None
             position[node] = len(lines)
-            lines.append(Line(op, tuple(position[s] for s in sources), arg, node.shape, node.dtype))
+            earlier = tuple(position[source] for source in sources)
+            origin = node.origin if sources else ""
+            lines.append(Line(op, earlier, arg, node.shape, node.dtype, origin))
         results = tuple(position[node] for node in outputs)
         return Listing(tuple(lines), results, literals, scalars, inputs)

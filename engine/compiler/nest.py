@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from engine import expr
 from engine.compiler.formula import Load, Term, load_term, loads, reachable
+from engine.compiler.storage import READS_WHOLE
 from engine.expr import Atom, Expr
 from engine.graph.node import Node
 from engine.opcodes import Op
@@ -52,6 +53,7 @@ class Nest:
     axes: list[Axis]
     members: list[Member] = field(default_factory=list)
     head: Node | None = None
+    results: dict[int, Node] = field(default_factory=dict)  # of a custom kernel, by position
     parts: int = 1  # into which the reduced axes are cut; `part_variable` numbers them
 
     @property
@@ -79,7 +81,7 @@ class Nest:
         return [x for x in loads(member.term for member in self.members) if x.node not in own]
 
     def reads(self) -> list[Node]:
-        whole = self.head.sources if self.head and self.head.op in (Op.TEMPLATE, Op.MERGE) else ()
+        whole = self.head.sources if self.head and self.head.op in READS_WHOLE else ()
         if self.head and self.head.op is Op.SCATTER:
             whole = self.head.sources[:1]
         return list(dict.fromkeys([*whole, *(load.node for load in self.loads())]))
@@ -147,6 +149,7 @@ def split(nest: Nest, parts: int) -> tuple[Nest, Nest]:
         else:
             node = member.node
             partial = Node(Op.REDUCE, (), node.arg, (parts, node.numel), node.dtype, node.device)
+            partial.origin = node.origin
             offset = part_variable(parts) * node.numel + member.offset
             first.append(replace(member, node=partial, offset=offset, stored=True))
             second.append(replace(member, term=load_term(partial, position([outer, *kept]))))

@@ -50,22 +50,23 @@ def compile_plan(listing: Listing, varying: Sequence[int], options: Options) -> 
     for turn, nest in enumerate(nests):
         k = Builder(target, index)
         emit(k, nest, buffers := Buffers(k, aliases))
-        for node in buffers.arrays:
+        for node in buffers.nodes:
             if node is not None and (node in lifetimes or node not in slots):
                 slots.setdefault(node, len(slots))
                 lifetimes[node] = lifetimes.get(node, (turn,))[0], turn
         kernel, source = k.kernel, toolchain.source_of(k.kernel, target)
         launch = Launch(
             name=_name(nest),
+            origin=_origin(nest),
             binary=sources.setdefault(source, len(sources)),
             blocks=kernel.blocks,
             threads=kernel.threads,
             shared_bytes=kernel.shared_bytes,
-            slots=tuple(slots[node] for node in buffers.arrays),
+            slots=tuple(slots[node] for node in buffers.nodes),
             constants=tuple(kernel.constants),
             tensor_maps=tuple(kernel.tensor_maps),
             flops=_flops(nest),
-            bytes=sum(node.nbytes for node in buffers.arrays if node is not None),
+            bytes=sum(node.nbytes for node in buffers.nodes if node is not None),
         )
         launches.append(launch)
         if settings.debug_level() >= 2:
@@ -100,6 +101,8 @@ def _flops(nest: Nest) -> int:
 
 def _name(nest: Nest) -> str:
     """The kind of kernel, with its sizes. Brackets mark the reduced axes."""
+    if nest.head and nest.head.op is Op.KERNEL:
+        return str(nest.head.arg.name)
     if nest.head and nest.head.op is Op.TEMPLATE:
         template, product = nest.head.arg
         groups = [product.batch] if product.batch else []
@@ -108,3 +111,9 @@ def _name(nest: Nest) -> str:
     kind = nest.head.op.value if nest.head else "reduce" if nest.reduced else "map"
     sizes = (f"[{axis.size}]" if axis.reduced else str(axis.size) for axis in nest.axes)
     return f"{kind} {'x'.join(sizes) or 1}"
+
+
+def _origin(nest: Nest) -> str:
+    """The first few modules whose results the kernel computes."""
+    nodes = [*([nest.head] if nest.head else []), *(member.node for member in nest.members)]
+    return ", ".join([*dict.fromkeys(node.origin for node in nodes if node.origin)][:3])

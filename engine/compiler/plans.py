@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from engine import cache
+from engine import cache, settings
 from engine.compiler.listing import Listing
 from engine.compiler.options import Options
 from engine.dtypes import DType, Scalar, encode, int64, represent
@@ -80,7 +80,8 @@ def plan_for(listing: Listing, options: Options) -> tuple[Plan, Scalars]:
 
 
 def _load_or_compile(name: str, listing: Listing, varying: list[int], options: Options) -> Plan:
-    if (stored := cache.read("plans", name)) is not None:
+    shows_source = settings.debug_level() >= 2  # which only compiling produces
+    if not shows_source and (stored := cache.read("plans", name)) is not None:
         return deserialize(stored)
     from engine.compiler.pipeline import compile_plan  # a warm start never needs the passes
 

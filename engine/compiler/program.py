@@ -23,6 +23,7 @@ class Program:
         """`varying` lists the lines whose values come from the last input, in its order."""
         self.options, self.layouts = options, Layouts()
         self.products: dict[str, Product] = {}  # by signature
+        self._origin = ""  # of the line being read
         self._settled: dict[Node, Node] = {}
         self._by_content: dict[object, Node] = {}
         self.inputs = [self._input(n, x.shape, x.dtype) for n, x in enumerate(listing.inputs)]
@@ -35,6 +36,7 @@ class Program:
         taken: set[Node] = set()
         nodes: list[Node] = []
         for number, line in enumerate(listing.lines):
+            self._origin = line.origin
             sources = tuple(nodes[source] for source in line.sources)
             node = self.add(self._read(number, line, sources, listing))
             if number in results:
@@ -86,7 +88,11 @@ class Program:
                 product = products.describe(node, self.layouts, self.add)
                 self.products[product.signature] = product
                 better = products.lower(node, product, self.layouts, self.options, self.add)
+            if node.op is Op.CUSTOM:
+                dense = tuple(map(self.layouts.dense, sources))
+                better = Node(Op.KERNEL, dense, node.arg, (), node.dtype, DEVICE)
             if better is None:
+                node.origin = self._origin
                 self.layouts.assign(node)
                 self._settled[node] = node
             self._by_content[content] = node if better is None else self.add(better)

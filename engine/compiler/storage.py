@@ -13,8 +13,9 @@ from engine.dtypes import widened
 from engine.graph.node import Node
 from engine.opcodes import MOVEMENT, TRANSCENDENTAL, Op
 
-HEADS = frozenset({Op.TEMPLATE, Op.SCAN, Op.SCATTER, Op.MERGE})  # each has a kernel of its own
-_ALWAYS = HEADS | {Op.INPUT, Op.DENSE, Op.CHECK}
+READS_WHOLE = frozenset({Op.TEMPLATE, Op.MERGE, Op.KERNEL})  # buffers, rather than formulas
+HEADS = READS_WHOLE | {Op.SCAN, Op.SCATTER}  # each has a kernel of its own
+_ALWAYS = HEADS | {Op.INPUT, Op.DENSE, Op.CHECK, Op.RESULT}
 _UNROLLED = 16  # a reduction of at most this many elements is elementwise code
 _BYTE = 8  # instructions that take as long as moving one byte
 _FEW, _FEW_FOR_SCALARS = 1, 12  # instructions worth repeating under a broadcast
@@ -65,7 +66,7 @@ def stored_nodes(nodes: Sequence[Node], outputs: Sequence[Node]) -> set[Node]:
     for node in reversed(nodes):
         if node.op in _ALWAYS or (node.op is Op.REDUCE and not is_unrolled(node)):
             stored.add(node)
-        if node.op in (Op.TEMPLATE, Op.MERGE):
+        if node.op in READS_WHOLE:
             stored.update(node.sources)
         passes_on = _is_transparent(node) and node not in stored
         for source in set(node.sources):

@@ -42,7 +42,7 @@ class Jitted(Generic[P, R]):
         structure = tree.flatten((args, kwargs), leaves)
         tensors = list({id(leaf): leaf for leaf in leaves if isinstance(leaf, Cell)}.values())
         position = {id(tensor): n for n, tensor in enumerate(tensors)}
-        pattern = [position[id(x)] if isinstance(x, Cell) else _static(x) for x in leaves]
+        pattern = [position[id(x)] if isinstance(x, Cell) else static_key(x) for x in leaves]
         variables = [read() for read in self._variables]
         key = structure, pattern, modes.snapshot(), [_watched(value) for value in variables]
         result: R
@@ -89,7 +89,7 @@ def jit(function: Callable[P, R]) -> Jitted[P, R]:
     return Jitted(function)
 
 
-def _static(value: object) -> object:
+def static_key(value: object) -> object:
     """A key for an argument that is no tensor. 1, 1.0 and True differ, as do 0.0 and -0.0."""
     if isinstance(value, float):
         return float, value.hex()
@@ -104,7 +104,7 @@ def _static(value: object) -> object:
 
 
 def _watched(value: object) -> object:
-    return _static(value) if isinstance(value, int | float | str) else id(value)
+    return static_key(value) if isinstance(value, int | float | str) else id(value)
 
 
 def _free_variables(function: Callable[..., Any]) -> list[Callable[[], object]]:

@@ -10,7 +10,7 @@ from engine.errors import GradientError
 from engine.graph import movement
 from engine.graph.contraction import left_gradient, right_gradient
 from engine.graph.movement import expand, flip, inverse, replaced, reshape, take
-from engine.graph.node import Node, ancestors, apply, where
+from engine.graph.node import Node, ancestors, apply, label, where
 from engine.graph.primitives import gather, join_indices, reduce, scan, scatter, transfer
 from engine.opcodes import ROUNDINGS, Op
 
@@ -167,11 +167,7 @@ def differentiate(
         if gradient is not None and node in relevant:
             gradients[node] = gradients[node] + gradient if node in gradients else gradient
 
-    for root, seed in zip(roots, seeds, strict=True):
-        add(root, seed)
-    for node in reversed(order):
-        if not any(source in relevant for source in node.sources):
-            continue
+    def propagate(node: Node) -> None:
         if node in bundled:
             for source, part in zip(node.sources, node.arg.backward(bundled[node]), strict=True):
                 add(source, part)
@@ -182,4 +178,11 @@ def differentiate(
             for source, rule in zip(node.sources, RULES[node.op], strict=False):
                 if rule and source in relevant:
                     add(source, rule(gradients[node], node, *node.sources))
+
+    for root, seed in zip(roots, seeds, strict=True):
+        add(root, seed)
+    for node in reversed(order):
+        if any(source in relevant for source in node.sources):
+            with label(f"{node.origin} backward".lstrip()):
+                propagate(node)
     return {node: gradient for node, gradient in gradients.items() if node in wanted}

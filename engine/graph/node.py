@@ -6,10 +6,11 @@ shape, dtype and device, and a Python number takes those of the other operands.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from engine.dtypes import DType, Scalar, bool_, int64, represent
@@ -25,7 +26,21 @@ class _GradMode(threading.local):
     enabled = True
 
 
-grad_mode = _GradMode()
+class _Origin(threading.local):
+    name = ""  # of the module at work, which profiles show beside its kernels
+
+
+grad_mode, current_origin = _GradMode(), _Origin()
+
+
+@contextlib.contextmanager
+def label(name: str) -> Iterator[None]:
+    """Profiles and traces show `name` beside the kernels of what is computed in the block."""
+    outer, current_origin.name = current_origin.name, name
+    try:
+        yield
+    finally:
+        current_origin.name = outer
 
 
 class Node:
@@ -33,7 +48,7 @@ class Node:
 
     __slots__ = (
         *("op", "sources", "arg", "shape", "dtype", "device", "serial", "depth"),
-        *("requires_grad", "buffer", "holder", "__weakref__"),
+        *("requires_grad", "buffer", "holder", "origin", "__weakref__"),
     )
 
     def __init__(
@@ -41,7 +56,7 @@ class Node:
     ) -> None:
         self.op, self.sources, self.arg = op, sources, arg
         self.shape, self.dtype, self.device = shape, dtype, device
-        self.serial = next(_serials)
+        self.serial, self.origin = next(_serials), current_origin.name
         depth, tracked = 0, False
         for source in sources:
             tracked = tracked or source.requires_grad

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
+import time
 import weakref
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -213,7 +214,8 @@ class Device(ABC):
             self._may_have_faulted |= checks
             tracing = settings.debug_level() > 0
             if tracing or any(profile.timed for profile in profiling.active):
-                _report(plan, executable.run_timed(slots, workspace), tracing)
+                start = time.perf_counter()
+                _report(plan, self.name, start, executable.run_timed(slots, workspace), tracing)
             else:
                 executable.run(slots, workspace)
         for profile in profiling.active:
@@ -222,9 +224,12 @@ class Device(ABC):
         profiling.note_bytes(-plan.workspace)
 
 
-def _report(plan: Plan, times: Sequence[float], tracing: bool) -> None:
+def _report(plan: Plan, device: str, start: float, times: Sequence[float], tracing: bool) -> None:
     for launch, seconds in zip(plan.launches, times, strict=True):
-        record = profiling.Record(launch.name, seconds, launch.flops, launch.bytes)
+        record = profiling.Record(
+            launch.name, launch.origin, device, start, seconds, launch.flops, launch.bytes
+        )
+        start += seconds
         if tracing:
             print(record, file=sys.stderr)
         for profile in profiling.active:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from engine.compiler.emit.evaluate import Buffers, Evaluator, known, lane
+from engine.compiler.emit.addressing import known, lane
+from engine.compiler.emit.evaluate import Buffers, Evaluator
 from engine.compiler.emit.passes import Bindings, emit_passes
 from engine.compiler.emit.schedule import ceil_div, each, gpu_tiling, is_row_wise, weight
 from engine.compiler.nest import Nest, bind, part_variable
 from engine.dtypes import uint8
 from engine.ir.builder import Builder
-from engine.ir.program import Value
+from engine.ir.program import Array, Value
 from engine.opcodes import Op
 
 
@@ -50,24 +51,35 @@ def _emit_reduction(k: Builder, nest: Nest, buffers: Buffers) -> None:
                 walk_lanes,
             )
 
-    distances = [(1 if row_wise else across) << n for n in range(along.bit_length() - 1)]
-    widest = max(member.node.dtype.itemsize for member in nest.members if member.role == "reduced")
-    through_memory = any(distance >= k.target.warp for distance in distances)
-    scratch = k.shared(uint8, across * along * kept_lanes * widest * through_memory)
+    share = Butterfly(k, 1 if row_wise else across, along)
+    first = active & turn.eq(0)
+    emit_passes(k, nest, buffers, kept, kept_lanes, walk_lanes, walk, share, lambda: k.when(first))
 
-    def share(combine: Op, value: Value) -> Value:
-        """A butterfly, after which every thread has the same total."""
-        for distance in distances:
+
+class Butterfly:
+    """Combines a value among `count` threads that are `gap` apart. Each gets the same total."""
+
+    def __init__(self, k: Builder, gap: int, count: int) -> None:
+        self._k, self._distances = k, [gap << n for n in range(count.bit_length() - 1)]
+        self._boards: dict[int, Array] = {}  # shared memory, by bytes for each thread
+
+    def __call__(self, combine: Op, value: Value) -> Value:
+        k = self._k
+        for distance in self._distances:
             if distance < k.target.warp:
-                other = k.pack([k.exchange(value[n], distance) for n in range(kept_lanes)])
+                other = k.pack([k.exchange(value[n], distance) for n in range(value.lanes)])
             else:
-                board = scratch.viewed_as(value.dtype)
-                k.store(board, thread * kept_lanes, value, kept_lanes)
-                k.barrier()
-                other = k.load(board, (thread ^ distance) * kept_lanes, kept_lanes, kept_lanes)
-                k.barrier()
+                other = self._through_memory(value, distance)
             value = k.apply(combine, value, other)
         return value
 
-    first = active & turn.eq(0)
-    emit_passes(k, nest, buffers, kept, kept_lanes, walk_lanes, walk, share, lambda: k.when(first))
+    def _through_memory(self, value: Value, distance: int) -> Value:
+        k, lanes, width = self._k, value.lanes, value.lanes * value.dtype.itemsize
+        if width not in self._boards:
+            self._boards[width] = k.shared(uint8, k.kernel.threads * width)
+        board, thread = self._boards[width].viewed_as(value.dtype), k.thread()
+        k.store(board, thread * lanes, value, lanes)
+        k.barrier()
+        other = k.load(board, (thread ^ distance) * lanes, lanes, lanes)
+        k.barrier()
+        return other

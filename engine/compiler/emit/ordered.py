@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from engine.compiler.emit.evaluate import Buffers, Evaluator, known, lane
+from engine.compiler.emit.addressing import known, lane
+from engine.compiler.emit.evaluate import Buffers, Evaluator
 from engine.compiler.emit.passes import Bindings
 from engine.compiler.emit.schedule import each
 from engine.compiler.formula import reachable

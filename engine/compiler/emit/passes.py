@@ -45,7 +45,7 @@ def emit_passes(
         for bindings, width in walk():
             at = Evaluator(k, buffers, nest, {**kept, **bindings}, max(width, kept_lanes), results)
             for member, total in zip(reduced, totals, strict=True):
-                value = _widened(k, at.vector(member.term), lanes, member.combine)
+                value = filled_up(k, at.vector(member.term), lanes, member.combine)
                 total.set(k.apply(member.combine, total.get(), value))
             at.store_all(member for member in members if member.role == "full")
         for member, total in zip(reduced, totals, strict=True):
@@ -59,7 +59,7 @@ def emit_passes(
             Evaluator(k, buffers, nest, kept, kept_lanes, results).store_all(finished)
 
 
-def _widened(k: Builder, value: Value, lanes: int, combine: Op) -> Value:
+def filled_up(k: Builder, value: Value, lanes: int, combine: Op) -> Value:
     """A short last vector, filled up with the neutral value."""
     if value.lanes == lanes:
         return value

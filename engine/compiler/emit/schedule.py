@@ -20,7 +20,7 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def _power_of_two(at_least: int) -> int:
+def power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
 
 
@@ -48,6 +48,11 @@ def block_size(target: Target) -> int:
     return min(_BLOCK, 1 << target.max_threads.bit_length() - 1)
 
 
+def threads_along(extent: int, most: int) -> int:
+    """The threads that share one result, so that each has a few steps to take."""
+    return min(most, power_of_two(ceil_div(extent, 4)))
+
+
 def gpu_tiling(nest: Nest, target: Target) -> Tiling:
     threads, total, inner = block_size(target), size_of(nest.axes), nest.inner_size()
     widths = [t.dtype.itemsize for t in nest.terms() if t.op is Op.LOAD]
@@ -58,12 +63,12 @@ def gpu_tiling(nest: Nest, target: Target) -> Tiling:
     results, extent = size_of(nest.kept), size_of(nest.reduced)
     if is_row_wise(nest):
         extent //= lanes
-        along = min(threads, _power_of_two(ceil_div(extent, 4)))
+        along = threads_along(extent, threads)
         return Tiling(lanes, threads // along, along, results, extent)
     results //= lanes
     # Neighbouring threads read neighbouring results: a whole warp, unless that leaves few blocks.
-    least = min(32 if total > 1 << 19 else 8, _power_of_two(results), threads)
-    along = min(threads // least, _power_of_two(ceil_div(extent, 4)))
+    least = min(32 if total > 1 << 19 else 8, power_of_two(results), threads)
+    along = threads_along(extent, threads // least)
     return Tiling(lanes, threads // along, along, results, extent)
 
 
@@ -86,7 +91,7 @@ def parts_for(nest: Nest, target: Target) -> int:
 def each(k: Builder, count: int, work: int) -> Iterator[Value]:
     """Run the block for 0 to count - 1, in parallel. `work` is the elements in each."""
     if k.target.is_gpu:
-        threads = min(block_size(k.target), _power_of_two(count))
+        threads = min(block_size(k.target), power_of_two(count))
         item = k.grid(ceil_div(count, threads), threads) * threads + k.thread()
         with k.when(count % threads == 0 or item < count):
             yield item

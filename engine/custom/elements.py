@@ -1,0 +1,186 @@
+"""The numbers of a custom kernel: one element each, with PyTorch's operators and promotion."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from engine.dtypes import DType, Scalar, bool_, float32, int64, promote_types
+from engine.errors import CompileError
+from engine.expr import Expr
+from engine.ir.program import Value
+from engine.opcodes import BITWISE, TRANSCENDENTAL, Op
+
+if TYPE_CHECKING:
+    from engine.custom.loops import Loops
+
+_NEEDS_FLOATS = TRANSCENDENTAL | {Op.DIV, Op.SQRT}
+_ON_INDICES: dict[Op, Callable[[Any, Any], Expr]] = {
+    Op.ADD: Expr.__add__,
+    Op.SUB: Expr.__sub__,
+    Op.MUL: Expr.__mul__,
+}
+
+
+def _operator(op: Op, reflected: bool = False) -> Callable[[Element, Operand], Element]:
+    if reflected:
+        return lambda self, other: apply(op, other, self)
+    return lambda self, other: apply(op, self, other)
+
+
+def _method(op: Op) -> Callable[[Element], Element]:
+    return lambda self: apply(op, self)
+
+
+class Element:
+    """A number that is known only when the kernel runs.
+
+    Arithmetic on loop indices stays symbolic, which is how accesses become vectors and how their
+    ranges are proved.
+    """
+
+    def __init__(self, loops: Loops, content: Value | Expr) -> None:
+        self._loops, self._content, self._block = loops, content, loops.block
+
+    @property
+    def dtype(self) -> DType:
+        return int64 if isinstance(self._content, Expr) else self._content.dtype
+
+    def _visible(self) -> Value | Expr:
+        if not self._loops.is_open(self._block):
+            raise CompileError(
+                "this value was made inside a loop that has ended; carry it out with k.variable, "
+                "k.sum, k.max or k.min"
+            )
+        return self._content
+
+    def _value(self) -> Value:
+        content = self._visible()
+        if isinstance(content, Expr):
+            return self._loops.addressing().index(content).cast(int64)
+        return content
+
+    def to(self, dtype: DType) -> Element:
+        return Element(self._loops, self._value().cast(dtype))
+
+    def float(self) -> Element:
+        return self.to(float32)
+
+    def rsqrt(self) -> Element:
+        return 1 / self.sqrt()
+
+    def sigmoid(self) -> Element:
+        return 1 / (1 + (-self).exp())
+
+    def __bool__(self) -> NoReturn:
+        raise CompileError(
+            "`if`, `while`, `and` and `or` cannot test a value of the kernel, which is known only "
+            "when it runs; use k.where, & and |"
+        )
+
+    def __index__(self) -> NoReturn:
+        raise CompileError(
+            "a value of the kernel is no Python number; use its own methods, and k.range for loops"
+        )
+
+    def __neg__(self) -> Element:
+        return self * -1 if isinstance(self._content, Expr) else apply(Op.NEG, self)
+
+    def __invert__(self) -> Element:
+        return apply(Op.XOR, self, True if self.dtype is bool_ else -1)
+
+    def __floordiv__(self, other: Operand) -> Element:
+        content = self._visible()
+        if isinstance(content, Expr) and type(other) is int and other > 0:
+            return Element(self._loops, content // other)
+        a, b = _promoted([self, other])
+        k = self._loops.k
+        quotient, rest = k.apply(Op.DIV, a, b), k.apply(Op.REM, a, b)
+        if a.dtype.is_floating_point:
+            return Element(self._loops, k.apply(Op.FLOOR, quotient))
+        below = rest.ne(0) & (rest < 0).ne(b < 0)
+        return Element(self._loops, k.apply(Op.SUB, quotient, below.cast(a.dtype)))
+
+    def __mod__(self, other: Operand) -> Element:
+        content = self._visible()
+        if isinstance(content, Expr) and type(other) is int and other > 0:
+            return Element(self._loops, content % other)
+        return self - self // other * other
+
+    def __pow__(self, other: Operand) -> Element:
+        return self * self if isinstance(other, int) and other == 2 else apply(Op.POW, self, other)
+
+    __float__ = __index__
+    __add__, __radd__ = _operator(Op.ADD), _operator(Op.ADD, reflected=True)
+    __sub__, __rsub__ = _operator(Op.SUB), _operator(Op.SUB, reflected=True)
+    __mul__, __rmul__ = _operator(Op.MUL), _operator(Op.MUL, reflected=True)
+    __truediv__, __rtruediv__ = _operator(Op.DIV), _operator(Op.DIV, reflected=True)
+    __and__, __or__, __xor__ = _operator(Op.AND), _operator(Op.OR), _operator(Op.XOR)
+    __lshift__, __rshift__ = _operator(Op.SHL), _operator(Op.SHR)
+    __lt__, __gt__ = _operator(Op.LT), _operator(Op.LT, reflected=True)
+    __le__, __ge__ = _operator(Op.LE), _operator(Op.LE, reflected=True)
+    __eq__, __ne__ = _operator(Op.EQ), _operator(Op.NE)  # type: ignore[assignment]
+    maximum, minimum = _operator(Op.MAX), _operator(Op.MIN)
+    __abs__ = abs = _method(Op.ABS)
+    floor, ceil, round, trunc = map(_method, (Op.FLOOR, Op.CEIL, Op.ROUND, Op.TRUNC))
+    sqrt, exp, exp2, expm1 = map(_method, (Op.SQRT, Op.EXP, Op.EXP2, Op.EXPM1))
+    log, log2, log1p, erf = map(_method, (Op.LOG, Op.LOG2, Op.LOG1P, Op.ERF))
+    sin, cos, tanh, atan = map(_method, (Op.SIN, Op.COS, Op.TANH, Op.ATAN))
+
+
+Operand = Element | Scalar
+
+
+def _common_dtype(operands: list[Operand]) -> DType:
+    """A Python number counts only where its kind is higher than that of all elements."""
+    dtype = bool_
+    for operand in operands:
+        if isinstance(operand, Element):
+            dtype = promote_types(dtype, operand.dtype)
+        elif not isinstance(operand, Scalar):
+            raise CompileError(
+                f"expected an element or a number, but got a {type(operand).__name__}; "
+                "pass tensors as arguments of the kernel and index them, as in x[i]"
+            )
+    if not dtype.is_floating_point and any(isinstance(x, float) for x in operands):
+        return float32
+    return int64 if dtype is bool_ and any(type(x) is int for x in operands) else dtype
+
+
+def as_value(loops: Loops, operand: Operand, dtype: DType | None = None) -> Value:
+    natural = _common_dtype([operand])
+    if isinstance(operand, Element):
+        return operand._value().cast(dtype or natural)
+    return loops.k.const(operand, dtype or natural)
+
+
+def _promoted(operands: list[Operand], floats: bool = False) -> list[Value]:
+    loops = next(x._loops for x in operands if isinstance(x, Element))
+    dtype = _common_dtype(operands)
+    dtype = float32 if floats and not dtype.is_floating_point else dtype
+    return [as_value(loops, operand, dtype) for operand in operands]
+
+
+def _symbolic(op: Op, a: Any, b: Any) -> Expr | None:
+    a, b = (x._visible() if isinstance(x, Element) else x for x in (a, b))
+    if type(a) is int and isinstance(b, Expr):
+        return b * -1 + a if op is Op.SUB else _ON_INDICES[op](b, a)
+    if isinstance(a, Expr) and (type(b) is int or (isinstance(b, Expr) and op is not Op.MUL)):
+        return _ON_INDICES[op](a, b)
+    return None
+
+
+def apply(op: Op, *operands: Operand) -> Element:
+    loops = next(x._loops for x in operands if isinstance(x, Element))
+    if op in _ON_INDICES and (index := _symbolic(op, *operands)) is not None:
+        return Element(loops, index)
+    values = _promoted(list(operands), floats=op in _NEEDS_FLOATS)
+    if op in BITWISE and values[0].dtype.is_floating_point:
+        raise CompileError(f"`{op}` takes integers or booleans, not {values[0].dtype}")
+    return Element(loops, loops.k.apply(op, *values))
+
+
+def where(loops: Loops, condition: Operand, then: Operand, otherwise: Operand) -> Element:
+    dtype = _common_dtype([then, otherwise])
+    branches = (as_value(loops, branch, dtype) for branch in (then, otherwise))
+    return Element(loops, loops.k.where(as_value(loops, condition, bool_), *branches))

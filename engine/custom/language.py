@@ -1,0 +1,207 @@
+"""What a custom kernel's function works with: `k`, and references to its tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from engine import expr
+from engine.compiler.emit.addressing import checked, known
+from engine.compiler.emit.passes import filled_up
+from engine.custom import elements
+from engine.custom.elements import Element, Operand, as_value
+from engine.custom.loops import Loops
+from engine.dtypes import DType, Scalar, bool_, int64, widened
+from engine.errors import CompileError
+from engine.expr import Expr
+from engine.ir.program import Array
+from engine.opcodes import Op, neutral
+
+
+def _sizes(sizes: Sequence[object], what: str, least: int = 0) -> tuple[int, ...]:
+    for size in sizes:
+        if not isinstance(size, int) or size < least:
+            raise CompileError(f"{what} takes Python integers of {least} or more, not {size!r}")
+    return tuple(size for size in sizes if isinstance(size, int))
+
+
+class Ref:
+    """A tensor inside a kernel. An argument can be read and an output written, by element."""
+
+    def __init__(self, k: Language, shape: tuple[int, ...], dtype: DType, is_output: bool) -> None:
+        self.shape, self.dtype, self.ndim = shape, dtype, len(shape)
+        self._k, self._loops, self._is_output = k, k._loops, is_output
+        self._array, self._written = k._loops.k.buffer(dtype), False
+
+    def __getitem__(self, index: Any) -> Element:
+        return self.load(*(index if isinstance(index, tuple) else (index,)))
+
+    def load(self, *index: Element | int, fill: Scalar | None = None) -> Element:
+        """With `fill`, an index may be out of range, and then gives that value."""
+        if self._is_output:
+            raise CompileError("an output cannot be read; keep the value in a Python variable")
+        loops, parts = self._loops, self._parts(index)
+        k, at, size = loops.k, loops.addressing(), math.prod(self.shape)
+        if fill is None:
+            return Element(loops, at.load(self._array, size, self._checked_offset(parts)))
+        safe, inside = [], k.const(size > 0, bool_)
+        for part, length in zip(parts, self.shape, strict=True):
+            fits = k.below(at.index(part) if isinstance(part, Expr) else part, length)
+            safe.append(part if isinstance(part, Expr) else known(k.where(fits, part, 0), length))
+            inside &= fits
+        if not size:
+            return Element(loops, k.const(fill, self.dtype))
+        value = at.load(self._array, size, expr.ravel(safe, self.shape), safe)
+        return Element(loops, k.where(inside, value, fill))
+
+    def __setitem__(self, index: Any, value: Operand) -> None:
+        if not self._is_output:
+            raise CompileError("an argument cannot be written; make an output with k.output")
+        loops = self._loops
+        offset = self._checked_offset(self._parts(index if isinstance(index, tuple) else (index,)))
+        spread = loops.block.spread
+        if spread is not None and spread.variables and not offset.variables:
+            raise CompileError(
+                "every step of k.across writes this one element; use k.sum for totals"
+            )
+        converted, self._written = as_value(loops, value, self.dtype), True
+        with loops.storing():
+            loops.addressing().store(self._array, offset, converted)
+
+    def _parts(self, index: Sequence[Any]) -> list[Any]:
+        """Each an expression, or an int64 value."""
+        if not self._loops.started:
+            raise CompileError("call k.program before reading or writing a tensor")
+        if len(index) != self.ndim:
+            raise CompileError(
+                f"a tensor of shape {list(self.shape)} takes {self.ndim} indices, not {len(index)}"
+            )
+        parts = []
+        for part in index:
+            if not (type(part) is int or (isinstance(part, Element) and part.dtype.is_integer)):
+                kind = part.dtype if isinstance(part, Element) else type(part).__name__
+                raise CompileError(f"an index is one integer, not a {kind}; loop with k.across")
+            content = expr.constant(part) if isinstance(part, int) else part._visible()
+            parts.append(content if isinstance(content, Expr) else content.cast(int64))
+        return parts
+
+    def _checked_offset(self, parts: Sequence[Any]) -> Expr:
+        """What cannot be proved in range now is checked when the kernel runs."""
+        safe = []
+        for part, size in zip(parts, self.shape, strict=True):
+            if isinstance(part, Expr) and part.low >= 0 and part.high < size:
+                safe.append(part)
+                continue
+            if isinstance(part, Expr):
+                if not size or all(atom.kind == "variable" for atom in part.terms):
+                    raise CompileError(
+                        f"an index reaches {part.low if part.low < 0 else part.high} in a "
+                        f"dimension of size {size}; to read past an edge, use .load(..., fill=0)"
+                    )
+                part = self._loops.addressing().index(part).cast(int64)
+            safe.append(known(checked(self._loops.k, part, size, False, self._k._faults()), size))
+        return expr.ravel(safe, self.shape)
+
+
+class Variable:
+    """A value that can change, to carry it through the steps of `k.range`."""
+
+    def __init__(self, loops: Loops, start: Operand) -> None:
+        value, self._loops, self._block = as_value(loops, start), loops, loops.block
+        self._register = loops.k.variable(loops.k.fit(value, value.dtype, loops.block.lanes))
+
+    def _check_visible(self) -> None:
+        if not self._loops.is_open(self._block):
+            raise CompileError("this variable was made inside a loop that has ended")
+
+    @property
+    def value(self) -> Element:
+        self._check_visible()
+        return Element(self._loops, self._register.get())
+
+    @value.setter
+    def value(self, new: Operand) -> None:
+        self._check_visible()
+        block = self._loops.block
+        if block.spread is not self._block.spread or block.lanes != self._block.lanes:
+            raise CompileError(
+                "the steps of k.program and k.across run at once, so they cannot change a variable "
+                "from outside; make it inside, or use k.sum, k.max or k.min"
+            )
+        self._register.set(as_value(self._loops, new, self._register.dtype))
+
+
+class Language:
+    """The first argument of a custom kernel's function."""
+
+    def __init__(self, loops: Loops) -> None:
+        self._loops = loops
+        self._outputs: list[Ref] = []
+        self._fault_record: Array | None = None
+
+    def _faults(self) -> Array:
+        self._fault_record = self._fault_record or self._loops.k.buffer(int64)
+        return self._fault_record
+
+    def output(self, shape: Sequence[int], dtype: DType) -> Ref:
+        """A new tensor, for the function to fill and return. What is not written is undefined."""
+        if self._loops.started:
+            raise CompileError("make the outputs before calling k.program")
+        if not isinstance(dtype, DType):
+            raise CompileError(f"expected a dtype such as engine.float32, but got {dtype!r}")
+        self._outputs.append(Ref(self, _sizes(shape, "an output's shape"), dtype, is_output=True))
+        return self._outputs[-1]
+
+    def program(self, *sizes: int) -> Any:
+        """Run the rest of the function in parallel, once for each index. Returns that index."""
+        sizes = _sizes(sizes, "k.program")
+        if not all(sizes):
+            raise NothingToDo
+        index = [Element(self._loops, part) for part in self._loops.program(sizes or (1,))]
+        return index[0] if len(sizes) <= 1 else tuple(index)
+
+    def across(self, size: int) -> Iterator[Element]:
+        """A loop whose steps are independent. They are spread over vector lanes and threads."""
+        for index in self._loops.across(*_sizes([size], "k.across")):
+            yield Element(self._loops, index)
+
+    def range(self, *bounds: int) -> Iterator[Element]:
+        """A loop in order, with the arguments of Python's `range`."""
+        steps = range(*bounds)
+        for index in self._loops.in_order(steps.start, steps.stop, steps.step):
+            yield Element(self._loops, index)
+
+    def sum(self, size: int, term: Callable[[Element], Operand]) -> Element:
+        """The sum of `term(i)` for i below `size`. 16-bit floats add up to a float32."""
+        return self._reduce(Op.ADD, size, term)
+
+    def max(self, size: int, term: Callable[[Element], Operand]) -> Element:
+        return self._reduce(Op.MAX, size, term)
+
+    def min(self, size: int, term: Callable[[Element], Operand]) -> Element:
+        return self._reduce(Op.MIN, size, term)
+
+    def _reduce(self, combine: Op, size: int, term: Callable[[Element], Operand]) -> Element:
+        loops, k = self._loops, self._loops.k
+        _sizes([size], "a reduction's size", least=1)
+        with k.when(False):  # a step that never runs, to learn the dtype
+            (dtype,) = {as_value(loops, term(index)).dtype for index in self.across(size)}
+        dtype = widened(dtype) if dtype.is_floating_point else int64
+        lanes = loops.lanes_for(size)
+        total = k.variable(k.const(neutral(combine, dtype), dtype, lanes))
+        for index in self.across(size):
+            value = k.fit(as_value(loops, term(index), dtype), dtype, loops.block.lanes)
+            total.set(k.apply(combine, total.get(), filled_up(k, value, lanes, combine)))
+        return Element(loops, loops.combined(combine, total.get()))
+
+    def variable(self, start: Operand) -> Variable:
+        """Read and assign its `.value`. It keeps the dtype of `start`."""
+        return Variable(self._loops, start)
+
+    def where(self, condition: Operand, then: Operand, otherwise: Operand) -> Element:
+        return elements.where(self._loops, condition, then, otherwise)
+
+
+class NothingToDo(Exception):
+    """There are no programs to run."""

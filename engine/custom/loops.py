@@ -1,0 +1,120 @@
+"""The loops of a custom kernel, as tasks and vectors on a CPU or as threads on a GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from engine import expr
+from engine.compiler.emit.addressing import Addressing, known, lane
+from engine.compiler.emit.gpu import Butterfly
+from engine.compiler.emit.schedule import block_size, ceil_div, each, threads_along
+from engine.errors import CompileError
+from engine.expr import Expr
+from engine.ir.builder import Builder
+from engine.ir.program import Value
+from engine.opcodes import Op
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    lanes: int
+    spread: Expr | None  # the index that differs between the lanes and threads inside it
+
+
+class Loops:
+    def __init__(self, k: Builder, narrowest: int, widest: int) -> None:
+        """`narrowest` is the least element size. `widest` is the longest `across`, or 0."""
+        self.k, self.widest, self._planned = k, 0, widest
+        self._lanes = 16 // max(narrowest, 2) if k.target.is_gpu else k.target.vector_bytes // 2
+        self._blocks = [Block(1, None)]
+        self._program = contextlib.ExitStack()
+        self.started = False
+        # On a GPU, `_along` threads share a program, and this one is the `_turn`th.
+        self._along, self._turn = 1, k.const(0, k.index)
+        self._active: Value | bool = True
+        self._share = Butterfly(k, 1, 1)
+
+    @property
+    def block(self) -> Block:
+        return self._blocks[-1]
+
+    def is_open(self, block: Block) -> bool:
+        return block in self._blocks
+
+    def addressing(self) -> Addressing:
+        return Addressing(self.k, self.block.lanes)
+
+    def lanes_for(self, size: int) -> int:
+        """A GPU's vectors divide the size. A CPU's leave a shorter one at the end."""
+        whole = size & -size if self.k.target.is_gpu else 1 << size.bit_length() - 1
+        return min(self._lanes, whole)
+
+    def program(self, sizes: Sequence[int]) -> list[Expr]:
+        if self.started or len(self._blocks) > 1:
+            raise CompileError("call k.program once, before any loop")
+        self.started = True
+        k, count, lanes = self.k, math.prod(sizes), 1
+        if not self._planned:  # no loop to make vectors of, so neighbouring programs make them
+            lanes = min(self._lanes, sizes[-1] & -sizes[-1])
+        if k.target.is_gpu and self._planned:
+            threads = block_size(k.target)
+            self._along = threads_along(self._planned // self.lanes_for(self._planned), threads)
+            across, thread = threads // self._along, k.thread()
+            item = k.grid(ceil_div(count, across), threads) * across + thread // self._along
+            self._turn, self._active = thread % self._along, item < count
+            self._share = Butterfly(k, 1, self._along)
+            item = k.minimum(item, count - 1)  # spare threads must still reach the barriers
+        else:
+            item = self._program.enter_context(
+                each(k, count // lanes, lanes * self._planned or lanes)
+            )
+        self._blocks.append(Block(lanes, None))
+        return expr.unravel(known(item, count // lanes) * lanes + lane(lanes), sizes)
+
+    def finish(self) -> None:
+        if not self.started:
+            raise CompileError("the kernel never calls k.program, which says how many run")
+        if len(self._blocks) > 2:
+            raise CompileError("a loop of the kernel was left early; `break` and `return` cannot")
+        self._program.close()
+
+    def _inside(self, block: Block, index: Expr) -> Iterator[Expr]:
+        self._blocks.append(block)
+        yield index
+        if self._blocks.pop() is not block:
+            raise CompileError("a loop of the kernel was left early; `break` cannot do that")
+
+    def in_order(self, start: int, stop: int, step: int) -> Iterator[Expr]:
+        if count := len(range(start, stop, step)):
+            with self.k.loop(0, count) as turn:
+                block = Block(self.block.lanes, self.block.spread)
+                yield from self._inside(block, known(turn, count) * step + start)
+
+    def across(self, size: int) -> Iterator[Expr]:
+        if not self.started:
+            raise CompileError("call k.program before any loop")
+        if self.block.spread is not None:
+            raise CompileError("k.across, k.sum, k.max and k.min do not nest; use k.range inside")
+        if not size:
+            return
+        self.widest, lanes = max(self.widest, size), self.lanes_for(size)
+        unroll = 4 if self.k.target.is_gpu and size // lanes >= 4 * self._along else 1
+        with self.k.loop(self._turn, size // lanes, self._along, unroll) as vector:
+            index = known(vector, size // lanes) * lanes + lane(lanes)
+            yield from self._inside(Block(lanes, index), index)
+        if rest := size % lanes:
+            index = lane(rest) + (size - rest)
+            yield from self._inside(Block(rest, index), index)
+
+    def combined(self, combine: Op, partial: Value) -> Value:
+        """The total over a vector's lanes and the program's threads."""
+        return self._share(combine, self.k.fold(combine, partial))
+
+    def storing(self) -> contextlib.AbstractContextManager[None]:
+        """Outside `across`, all of a program's threads have the value, and one stores it."""
+        if self._active is True or self.block.spread is not None:
+            return self.k.when(self._active)
+        return self.k.when(self._turn.eq(0) & self._active)
