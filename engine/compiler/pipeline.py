@@ -31,7 +31,7 @@ _SMALL = 1 << 30  # elements below which a GPU indexes with 32 bits
 def compile_plan(listing: Listing, varying: Sequence[int], options: Options) -> Plan:
     program, target = Program(listing, varying, options), options.target
     inputs, outputs = program.inputs, program.outputs
-    nodes = ancestors(outputs)
+    nodes = ancestors([*outputs, *program.checks])
     stored = stored_nodes(nodes, outputs)
     wishes = {outputs[output]: inputs[source] for output, source in options.donations}
     formulas = Formulas(program.layouts, stored)

@@ -40,16 +40,17 @@ class Program:
             sources = tuple(nodes[source] for source in line.sources)
             node = self.add(self._read(number, line, sources, listing))
             if number in results:
-                output = self.layouts.dense(node)
+                output = self.add(self.layouts.dense(node))
                 if output.op is Op.INPUT or output in taken:
-                    output = node.derive(Op.DENSE, number, node.shape)
-                outputs[number] = output = self.add(output)
+                    output = self.add(node.derive(Op.DENSE, number, node.shape))
+                outputs[number] = output
                 taken.add(output)
                 if output.sources[:1] == (node,) and output.op is Op.DENSE:
                     # Later lines read the copy, unless the original costs nothing to compute.
                     node = output if node.sources and node.op not in MOVEMENT else node
             nodes.append(node)
         self.outputs = [outputs[number] for number in listing.outputs]
+        self.checks = [node for node in nodes if node.op is Op.CHECK]  # they run even if unused
 
     def _input(self, position: int, shape: Sequence[int], dtype: DType) -> Node:
         return self.add(Node(Op.INPUT, (), position, tuple(shape), dtype, DEVICE))

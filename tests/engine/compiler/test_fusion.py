@@ -175,6 +175,17 @@ def test_constants_that_compare_equal_stay_distinct(device):
     assert ((flags + True).dtype, (flags + 1).dtype) == (engine.bool, engine.int64)
 
 
+def test_equal_results_each_get_their_value(device):
+    x = engine.tensor([1.0, 2.0, 3.0], device=device)
+    engine.realize(*(results := [x.flip(0), x.flip(0), x * 1, x + 1, x + 1]))
+    assert [y.tolist() for y in results] == [[3, 2, 1], [3, 2, 1], [1, 2, 3], [2, 3, 4], [2, 3, 4]]
+
+
+def test_a_bad_label_is_reported_even_where_its_use_folds_away(device):
+    with pytest.raises(IndexError, match="9"):
+        F.nll_loss(engine.zeros(2, 4, device=device), engine.tensor([0, 9], device=device)).item()
+
+
 def test_nan_and_infinity_survive_simplification(device):
     x = torch.tensor([np.nan, np.inf, -np.inf, -0.0, 1.0])
     agree(device, lambda lib, x: (x * 0, x - x, x / x, 1 / (x + 0), x == x, x.sum()), x, order=0)
