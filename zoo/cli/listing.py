@@ -1,7 +1,8 @@
 """`zoo list`."""
 
 from zoo.cli.console import print_json, print_table
-from zoo.config.recipes import built_in_recipes, read_recipe
+from zoo.config.tables import read_recipe
+from zoo.recipes import built_in_recipes
 
 
 def list_command(as_json: bool) -> None:
