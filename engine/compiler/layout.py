@@ -50,6 +50,7 @@ class Layouts:
     def __init__(self) -> None:
         self.order: dict[Node, Shape] = {}  # outermost first
         self._weight: dict[Node, int] = {}  # the elements in memory that gave the order
+        self._product: dict[Node, int] = {}  # the serial of the template whose axes it still has
 
     def _ranks(self, node: Node) -> dict[int, tuple[int, ...]]:
         return {dim: (rank,) for rank, dim in enumerate(self.order[node])}
@@ -63,8 +64,9 @@ class Layouts:
         if node.op in (Op.CONST, Op.IOTA):
             weight = 0
         elif node.op in ELEMENTWISE:
-            leader = max(node.sources, key=lambda s: (self._weight[s], not self.is_row_major(s)))
+            leader = max(node.sources, key=self._precedence)
             self.order[node], self._weight[node] = self.order[leader], self._weight[leader]
+            self._product[node] = self._product[leader]
             return
         elif node.op in MOVEMENT:
             weight = min(weight, self._weight[node.sources[0]])
@@ -72,6 +74,15 @@ class Layouts:
         elif node.op in (Op.REDUCE, Op.SCAN) or _selects_in_place(node):
             ranks = self._ranks(node.sources[0])
         self.order[node], self._weight[node] = _ordered(node.shape, ranks), weight
+        self._product[node] = node.serial if node.op is Op.TEMPLATE else 0
+        if node.op in (Op.DENSE, Op.RESHAPE, Op.PERMUTE) and (
+            self.shape(node) == self.shape(node.sources[0])
+        ):
+            self._product[node] = self._product[node.sources[0]]
+
+    def _precedence(self, node: Node) -> tuple[int, int, bool]:
+        """Of equals, the latest product leads, so that what follows can be its epilogue."""
+        return self._weight[node], self._product[node], not self.is_row_major(node)
 
     def _moved_ranks(self, node: Node) -> dict[int, tuple[int, ...]]:
         (source,) = node.sources
