@@ -7,11 +7,11 @@ from typing import Any
 
 from engine import nn
 from zoo import checkpoint
+from zoo.config.recipes import built_in_recipes
 from zoo.config.schema import Config
 from zoo.config.values import choose
 from zoo.errors import ZooError
 from zoo.hardware import DTYPES, choose_device
-from zoo.recipes import built_in_recipes
 from zoo.run_folder import RunFolder
 from zoo.tasks import make_task
 

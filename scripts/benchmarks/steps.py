@@ -13,9 +13,9 @@ from benchmarks.reference import Reference
 from benchmarks.tables import print_race
 from engine import nn
 from zoo.config.overrides import Overrides, override, read_config
+from zoo.config.recipes import find_recipe
 from zoo.config.schema import Config
 from zoo.data import DATA_SETS
-from zoo.recipes import find_recipe
 from zoo.tasks import make_task
 from zoo.train.groups import OptimizerGroups
 from zoo.train.step import TrainStep

@@ -6,9 +6,9 @@ import pytest
 
 from tests.zoo.samples import RECIPE
 from zoo.config.overrides import Overrides, override, read_config
+from zoo.config.recipes import built_in_recipes, find_recipe
 from zoo.config.schema import Config
 from zoo.config.toml import format_toml
-from zoo.recipes import built_in_recipes, find_recipe
 
 
 def cifar(*assignments, **others):

@@ -1,8 +1,7 @@
 """`zoo list`."""
 
 from zoo.cli.console import print_json, print_table
-from zoo.config.tables import read_recipe
-from zoo.recipes import built_in_recipes
+from zoo.config.recipes import built_in_recipes, read_recipe
 
 
 def list_command(as_json: bool) -> None:

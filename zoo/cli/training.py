@@ -5,11 +5,11 @@ from pathlib import Path
 
 from zoo.cli.console import print_json, print_results, print_table
 from zoo.config.overrides import Overrides, check_resumable, override, read_config
+from zoo.config.recipes import built_in_recipes, find_recipe
 from zoo.config.schema import Config
 from zoo.config.toml import format_toml
 from zoo.errors import ZooError
 from zoo.hardware import choose_device
-from zoo.recipes import built_in_recipes, find_recipe
 from zoo.run_folder import RunFolder
 from zoo.summary import describe
 from zoo.train.run import prepare, run

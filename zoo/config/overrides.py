@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from zoo.config.recipes import merge, read_recipe
 from zoo.config.schema import Amount, Config
-from zoo.config.tables import merge, read_recipe
 from zoo.config.toml import MAX_DEPTH, MAX_LINE_LENGTH, Table
 from zoo.config.values import Typed, check_keys, convert
 from zoo.errors import ZooError
