@@ -79,6 +79,12 @@ def plan_for(listing: Listing, options: Options) -> tuple[Plan, Scalars]:
     return known.plan, Scalars(sources)
 
 
+def forget_plans() -> None:
+    """Drop the plans in memory, and with them what is known about literals that vary."""
+    with _lock:
+        _known.clear()
+
+
 def _load_or_compile(name: str, listing: Listing, varying: list[int], options: Options) -> Plan:
     shows_source = settings.debug_level() >= 2  # which only compiling produces
     if not shows_source and (stored := cache.read("plans", name)) is not None:
