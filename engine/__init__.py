@@ -138,7 +138,7 @@ from engine.ops.generator import (
     seed,
     set_rng_state,
 )
-from engine.ops.indexing import index_put, masked_scatter, masked_select, nonzero
+from engine.ops.indexing import argwhere, index_put, masked_scatter, masked_select, nonzero
 from engine.ops.joining import (
     cat,
     diag,
@@ -364,7 +364,7 @@ __all__ = [  # noqa: RUF022 (by subject)
     "flip", "fliplr", "flipud", "rot90", "roll", "tile", "repeat_interleave", "tril", "triu",
     "diag", "diag_embed", "cat", "stack", "hstack", "vstack",
     # Masks
-    "nonzero", "index_put", "masked_select", "masked_scatter",
+    "nonzero", "argwhere", "index_put", "masked_select", "masked_scatter",
     # Indexed reads and writes
     "gather", "take", "take_along_dim", "index_select", "scatter", "scatter_add", "scatter_reduce",
     "index_add", "index_copy", "index_fill", "bincount",

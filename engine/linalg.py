@@ -15,7 +15,7 @@ from engine.graph.node import Node
 from engine.graph.primitives import call
 from engine.ops.creation import arange, eye
 from engine.ops.joining import cat
-from engine.ops.operands import Dims, axes
+from engine.ops.operands import Dims, axes, numpy_spellings
 from engine.ops.products import matmul
 from engine.ops.statistics import vector_norm
 
@@ -71,6 +71,7 @@ def matrix_norm(
     return result if keepdim else result.squeeze(dims)
 
 
+@numpy_spellings
 def norm(
     A: Tensor,
     ord: float | str | None = None,

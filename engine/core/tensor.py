@@ -342,6 +342,7 @@ class Tensor(Cell):
     repeat_interleave, tril, triu = joining.repeat_interleave, joining.tril, joining.triu
     diag, diag_embed, repeat = joining.diag, joining.diag_embed, joining.repeat
 
+    argwhere = indexing.argwhere
     nonzero, index_put, masked_select = indexing.nonzero, indexing.index_put, indexing.masked_select
     masked_scatter = indexing.masked_scatter
 

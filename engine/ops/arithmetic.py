@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from engine.core.cell import Cell
@@ -170,7 +171,7 @@ def fmin(input: Tensor, other: Tensor) -> Tensor:
 
 
 def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
-    """An element that equals a bound keeps its gradient."""
+    """At a bound the gradient is 0, or is shared with the bound if that is a tensor."""
     bounds = [(op, bound) for op, bound in ((Op.MAX, min), (Op.MIN, max)) if bound is not None]
     if not bounds:
         raise ShapeError("clamp needs min, max or both")
@@ -181,8 +182,8 @@ def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None)
             loose = bound < x.dtype.lowest if op is Op.MAX else bound > x.dtype.highest
             if loose:
                 continue
-        if x.requires_grad or limit.requires_grad:
-            beyond = x < limit if op is Op.MAX else x > limit
+        if x.requires_grad and not isinstance(bound, Cell):
+            beyond = x <= limit if op is Op.MAX else x >= limit
             x = nodes.where(beyond | limit.ne(limit), limit, x)
         else:
             x = apply(op, x, limit)
@@ -239,10 +240,13 @@ def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand =
     return composite(lambda x, a, b, v: x + v * a / b, dtype, input, tensor1, tensor2, value)
 
 
-def _with_slopes(name: str, a: Node, b: Node, value: Node, slopes: Any) -> Node:
+def _with_slopes(
+    name: str, a: Node, b: Node, value: Node, slopes: Callable[[Node, Node], Sequence[Node]]
+) -> Node:
     """`value`, whose partial derivatives are `slopes(a, b)`."""
 
     def backward(gradients: list[Node | None]) -> list[Node | None]:
+        assert gradients[0] is not None
         return [gradients[0] * slope for slope in slopes(a, b)]
 
     return call(name, [a, b], [value], backward)[0]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -57,8 +57,8 @@ def to(
     for target in targets:
         if isinstance(target, Cell):
             device, dtype = target._device, target._dtype
-        elif isinstance(target, DType):
-            dtype = target
+        elif isinstance(target, DType | type):
+            dtype = chosen(cast(DType, target))
         elif isinstance(target, bool):
             flags.append(target)
         elif target is not None:

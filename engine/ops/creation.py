@@ -25,6 +25,8 @@ from engine.ops.operands import Operand, fitted, integers, number, number_dtype,
 if TYPE_CHECKING:
     from engine.core.tensor import Tensor
 
+_PYTHON_TYPES = {bool: dtypes.bool_, int: int64, float: float64}
+
 
 def created(node: Node, requires_grad: bool = False) -> Tensor:
     result = wrap(node)
@@ -35,6 +37,8 @@ def created(node: Node, requires_grad: bool = False) -> Tensor:
 
 def chosen(dtype: DType | None, otherwise: DType | None = None) -> DType:
     """The dtype that was asked for, or else `otherwise`, or else the default."""
+    if isinstance(dtype, type):
+        dtype = _PYTHON_TYPES.get(dtype, dtype)
     if dtype is not None and not isinstance(dtype, DType):
         raise TypeError(f"expected a dtype such as engine.float32, but got {dtype!r}")
     return dtype or otherwise or modes.default_dtype

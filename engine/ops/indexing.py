@@ -30,6 +30,8 @@ from engine.ops.shape import broadcast_tensors, position_in, viewed
 if TYPE_CHECKING:
     from engine.core.tensor import Tensor
 
+_MAX_KEY_LIST = 32
+
 
 def _true_positions(mask: Node) -> list[Node]:
     """For each dimension, the index of every true element, in row-major order."""
@@ -62,6 +64,11 @@ def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
     return wrap(take(columns, 1, 0, mask.ndim))
 
 
+def argwhere(input: Tensor) -> Tensor:
+    found: Tensor = nonzero(input)
+    return found
+
+
 def _entry(entry: Any, device: str) -> Any:
     """One part of a key as None, ..., a slice, an int, or a node of int64 or bool."""
     if entry is None or entry is Ellipsis or isinstance(entry, slice):
@@ -87,9 +94,16 @@ def _width(entry: Any) -> int:
     return 0 if entry is None or entry is Ellipsis else 1
 
 
+def _parts(key: Any) -> Sequence[Any]:
+    """As in PyTorch, a short list of anything but numbers stands for a tuple."""
+    if isinstance(key, list) and len(key) < _MAX_KEY_LIST and not all(map(np.isscalar, key)):
+        return key
+    return key if isinstance(key, tuple) else (key,)
+
+
 def _entries(input: Tensor, key: Any) -> list[Any]:
     """The parts of the key, with slices for the dimensions that it leaves out."""
-    entries = [_entry(e, input._device) for e in (key if isinstance(key, tuple) else (key,))]
+    entries = [_entry(entry, input._device) for entry in _parts(key)]
     spare = input.ndim - sum(map(_width, entries))
     if spare < 0:
         raise OutOfRangeError(f"too many indices for a tensor of shape {list(input._shape)}")

@@ -14,7 +14,7 @@ from engine.graph import movement
 from engine.graph.movement import concatenate, expand, replaced, reshape, take
 from engine.graph.node import Node, iota, same_device, where
 from engine.ops import selection, shape, sorting
-from engine.ops.operands import axes, axis, integers, positions, unwrap, wrap
+from engine.ops.operands import axes, axis, integers, numpy_spellings, positions, unwrap, wrap
 
 if TYPE_CHECKING:
     from engine.core.tensor import Tensor
@@ -37,10 +37,12 @@ def _joined(name: str, parts: Sequence[Node], dim: int) -> Tensor:
     return wrap(concatenate([part.cast(dtype) for part in parts], dim))
 
 
+@numpy_spellings
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return _joined("cat", [unwrap(tensor) for tensor in tensors], dim)
 
 
+@numpy_spellings
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     parts = [unwrap(tensor) for tensor in tensors]
     shapes = list(dict.fromkeys(part.shape for part in parts))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -24,6 +25,8 @@ from engine.opcodes import Op
 if TYPE_CHECKING:
     from engine.core.tensor import Tensor
 
+P = ParamSpec("P")
+R = TypeVar("R")
 Operand: TypeAlias = "Tensor | Scalar"
 Dims = int | Sequence[int] | None
 _CATEGORIES = {"bool": 0, "unsigned": 1, "signed": 1, "float": 2}
@@ -199,6 +202,19 @@ def axes(dims: Dims, ndim: int) -> Shape:
     if len(set(result)) < len(result):
         raise ShapeError(f"the dimensions {list(given)} name one twice; give each once")
     return result if result and ndim else tuple(range(ndim))
+
+
+def numpy_spellings(operation: Callable[P, R]) -> Callable[P, R]:
+    """Let the operation take `axis` for `dim` and `keepdims` for `keepdim`, as PyTorch's does."""
+
+    @functools.wraps(operation)
+    def respelled(*args: P.args, **kwargs: P.kwargs) -> R:
+        for theirs, ours in (("axis", "dim"), ("keepdims", "keepdim")):
+            if theirs in kwargs and ours not in kwargs:
+                kwargs[ours] = kwargs.pop(theirs)
+        return operation(*args, **kwargs)
+
+    return respelled
 
 
 def along(tensor: Tensor, dim: int) -> tuple[Node, int]:

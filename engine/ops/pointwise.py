@@ -308,7 +308,11 @@ def sigmoid(input: Tensor) -> Tensor:
 def logit(input: Tensor, eps: float | None = None) -> Tensor:
     if eps is not None:
         input = wrap(_real(input)).clamp(eps, 1 - eps)
-    return _formula("logit", input, lambda x: apply(Op.LOG, x / (1 - x)), lambda x: 1 / x / (1 - x))
+
+    def slope(x: Node) -> Node:
+        return where((x < 0) | (x > 1), math.nan, 1 / (x * (1 - x)))
+
+    return _formula("logit", input, lambda x: apply(Op.LOG, x / (1 - x)), slope)
 
 
 def relu(input: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from engine.ops.operands import (
     ValuesAndIndices,
     axes,
     floating,
+    numpy_spellings,
     positions,
     require_floating,
     unwrap,
@@ -54,6 +55,7 @@ def _combined(x: Node, combine: Op, dims: Shape) -> Node:
     return reduce(x, combine, dims)
 
 
+@numpy_spellings
 def sum(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
@@ -62,6 +64,7 @@ def sum(
     return reduced(_combined(x, Op.ADD, dims), dims, keepdim)
 
 
+@numpy_spellings
 def prod(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
@@ -74,6 +77,7 @@ def average(x: Node, dims: Shape) -> Node:
     return reduce(x, Op.ADD, dims) / math.prod(x.shape[dim] for dim in dims)
 
 
+@numpy_spellings
 def mean(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
@@ -108,10 +112,12 @@ def _logical(combine: Op, input: Tensor, dim: Dims, keepdim: bool) -> Tensor:
     return reduced(result.cast(uint8) if x.dtype is uint8 else result, dims, keepdim)
 
 
+@numpy_spellings
 def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     return _logical(Op.MAX, input, dim, keepdim)
 
 
+@numpy_spellings
 def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     return _logical(Op.MIN, input, dim, keepdim)
 
@@ -125,11 +131,13 @@ def _extreme(x: Node, combine: Op, dims: Shape) -> Node:
     return _combined(x, combine, dims)
 
 
+@numpy_spellings
 def amax(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     dims = axes(dim, input.ndim)
     return reduced(_extreme(unwrap(input), Op.MAX, dims), dims, keepdim)
 
 
+@numpy_spellings
 def amin(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     dims = axes(dim, input.ndim)
     return reduced(_extreme(unwrap(input), Op.MIN, dims), dims, keepdim)
@@ -165,28 +173,47 @@ def _located(combine: Op, input: Tensor, dim: int | None, keepdim: bool) -> Valu
     return ValuesAndIndices(*(reduced(reshape(part, kept), dims, keepdim) for part in found))
 
 
+@numpy_spellings
 def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     return _located(Op.MAX, input, dim, keepdim).indices
 
 
+@numpy_spellings
 def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     return _located(Op.MIN, input, dim, keepdim).indices
 
 
-def max(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
+@numpy_spellings
+def max(
+    input: Tensor,
+    dim: int | Tensor | None = None,
+    keepdim: bool = False,
+    *,
+    other: Tensor | None = None,
+) -> Any:
     """Of all elements; along `dim`, with indices; or, given a tensor, elementwise."""
+    dim = dim if other is None else other
     if isinstance(dim, Cell):
         return arithmetic.maximum(input, dim)
     return amax(input, None, keepdim) if dim is None else _located(Op.MAX, input, dim, keepdim)
 
 
-def min(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
+@numpy_spellings
+def min(
+    input: Tensor,
+    dim: int | Tensor | None = None,
+    keepdim: bool = False,
+    *,
+    other: Tensor | None = None,
+) -> Any:
     """Of all elements; along `dim`, with indices; or, given a tensor, elementwise."""
+    dim = dim if other is None else other
     if isinstance(dim, Cell):
         return arithmetic.minimum(input, dim)
     return amin(input, None, keepdim) if dim is None else _located(Op.MIN, input, dim, keepdim)
 
 
+@numpy_spellings
 def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     input = wide_range(input)
     dtype, dims = floating(input._dtype), axes(dim, input.ndim)
@@ -210,6 +237,7 @@ def _logits(name: str, input: Tensor, dim: int, dtype: DType | None) -> tuple[No
     return x, wide - _spread(wide, Op.MAX, dims), dims
 
 
+@numpy_spellings
 def softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
     x, shifted, dims = _logits("softmax", input, dim, dtype)
 
@@ -222,6 +250,7 @@ def softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
     return wrap(with_gradient("softmax", x, value.cast(x.dtype), rule))
 
 
+@numpy_spellings
 def log_softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
     x, shifted, dims = _logits("log_softmax", input, dim, dtype)
 

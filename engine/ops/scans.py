@@ -11,7 +11,14 @@ from engine.graph.node import Node, where
 from engine.graph.primitives import scan
 from engine.opcodes import Op
 from engine.ops import joining
-from engine.ops.operands import ValuesAndIndices, along, positions, with_gradient, wrap
+from engine.ops.operands import (
+    ValuesAndIndices,
+    along,
+    numpy_spellings,
+    positions,
+    with_gradient,
+    wrap,
+)
 from engine.ops.reductions import accumulated
 from engine.ops.selection import gather_along
 
@@ -19,6 +26,7 @@ if TYPE_CHECKING:
     from engine.core.tensor import Tensor
 
 
+@numpy_spellings
 def cumsum(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
     x, dim = along(wrap(accumulated(input, dtype)), dim)
     return wrap(reshape(scan(x, Op.ADD, dim), input._shape))
@@ -39,6 +47,7 @@ def _running_product(x: Node, dim: int) -> Node:
     return with_gradient("cumprod", x, scan(x.detach(), Op.MUL, dim), rule)
 
 
+@numpy_spellings
 def cumprod(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
     x, dim = along(wrap(accumulated(input, dtype)), dim)
     result = _running_product(x.cast(widened(x.dtype)), dim)

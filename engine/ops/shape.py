@@ -15,7 +15,16 @@ from engine.dtypes import DType
 from engine.errors import OutOfRangeError, ShapeError
 from engine.graph.movement import replaced
 from engine.graph.node import Node, Shape
-from engine.ops.operands import Dims, axes, axis, broadcast_shapes, integers, tensor_type, unwrap
+from engine.ops.operands import (
+    Dims,
+    axes,
+    axis,
+    broadcast_shapes,
+    integers,
+    numpy_spellings,
+    tensor_type,
+    unwrap,
+)
 
 if TYPE_CHECKING:
     from engine.core.tensor import Tensor
@@ -133,6 +142,7 @@ def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     return viewed(input, Reshape(replaced(input._shape, dim, *_inferred(integers(sizes), size))))
 
 
+@numpy_spellings
 def squeeze(input: Tensor, *dims: Any, dim: Dims = None) -> Tensor:
     given = integers(dims if dim is None else [dim])
     chosen = axes(given, input.ndim) if given or not (dims or dim is not None) else ()
@@ -140,6 +150,7 @@ def squeeze(input: Tensor, *dims: Any, dim: Dims = None) -> Tensor:
     return viewed(input, Reshape(tuple(kept)))
 
 
+@numpy_spellings
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
     shape, dim = input._shape, axis(dim, input.ndim + 1)
     return viewed(input, Reshape((*shape[:dim], 1, *shape[dim:])))

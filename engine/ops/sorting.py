@@ -12,7 +12,15 @@ from engine.graph.movement import reshape, take
 from engine.graph.node import Node, apply, const, where
 from engine.opcodes import Op
 from engine.ops import creation, indexing
-from engine.ops.operands import Operand, ValuesAndIndices, along, result_type, unwrap, wrap
+from engine.ops.operands import (
+    Operand,
+    ValuesAndIndices,
+    along,
+    numpy_spellings,
+    result_type,
+    unwrap,
+    wrap,
+)
 from engine.ops.selection import gather_along
 
 if TYPE_CHECKING:
@@ -30,6 +38,7 @@ def _arranged(input: Tensor, x: Node, dim: int, order: Node) -> ValuesAndIndices
     return ValuesAndIndices(*(wrap(reshape(part, shape)) for part in parts))
 
 
+@numpy_spellings
 def sort(
     input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False
 ) -> ValuesAndIndices:
@@ -37,6 +46,7 @@ def sort(
     return _arranged(input, x, dim, _order(x, dim, descending))
 
 
+@numpy_spellings
 def argsort(
     input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False
 ) -> Tensor:

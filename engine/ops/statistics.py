@@ -18,6 +18,7 @@ from engine.ops.operands import (
     ValuesAndIndices,
     axes,
     axis,
+    numpy_spellings,
     require_floating,
     unwrap,
     wide_range,
@@ -83,6 +84,7 @@ def std_mean(
     return reduced(deviation, dims, keepdim), reduced(mean, dims, keepdim)
 
 
+@numpy_spellings
 def var(
     input: Tensor,
     dim: Dims = None,
@@ -94,6 +96,7 @@ def var(
     return var_mean(input, dim, unbiased, keepdim, correction=correction)[0]
 
 
+@numpy_spellings
 def std(
     input: Tensor,
     dim: Dims = None,
@@ -105,6 +108,7 @@ def std(
     return std_mean(input, dim, unbiased, keepdim, correction=correction)[0]
 
 
+@numpy_spellings
 def vector_norm(
     x: Tensor,
     ord: float = 2,
@@ -189,6 +193,7 @@ def _median_of_all(input: Tensor) -> Tensor:
     return wrap(with_gradient("median", input._node, middle._node, rule))
 
 
+@numpy_spellings
 def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     """The lower of two middle values, and NaN where there is any."""
     if dim is None:

@@ -164,6 +164,12 @@ def test_several_operands(name, device, rng):
     agree_all(device, cases)
 
 
+def test_the_gradient_of_clamp_at_a_bound(device):
+    x = engine.tensor([0.0, 0.5, 1.0], device=device, requires_grad=True)
+    assert engine.autograd.grad(x.clamp(0, 1).sum(), x)[0].tolist() == [0, 1, 0]
+    assert engine.autograd.grad(x.clamp(min=x.new_zeros(3)).sum(), x)[0].tolist() == [0.5, 1, 1]
+
+
 def test_in_place_forms(device, rng):
     def function(lib, x, y):
         z = x * 1

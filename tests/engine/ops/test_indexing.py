@@ -21,6 +21,7 @@ KEYS = {
     "only 0-d": lambda i, m: (slice(None), i[1]),
     "int32": lambda i, m: i.int(),
     "list": lambda i, m: ([2, 0], [1, -1]),
+    "list as a tuple": lambda i, m: [i, [0, 1, 2]],
     "array": lambda i, m: (slice(None), np.array([[4, 0], [1, 2]])),
     "empty list": lambda i, m: [],
     "mask": lambda i, m: m,
@@ -33,6 +34,7 @@ KEYS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")
 @pytest.mark.parametrize("name", KEYS)
 def test_reads_and_writes(name, device, rng):
     def function(lib, x, i, m):
@@ -124,7 +126,7 @@ def test_empty_and_0d(device):
 
 def test_nonzero_and_bincount(device, rng):
     def function(lib, x, weights):
-        found = x.nonzero(), lib.where(x > 1), (x * 0).nonzero(), x[0, 0, 0].nonzero()
+        found = x.nonzero(), lib.where(x > 1), (x * 0).argwhere(), x[0, 0, 0].nonzero()
         return found, x.flatten().bincount(minlength=6), x[0, 0].bincount(weights)
 
     agree(device, function, sample(rng, (3, 4, 5), torch.int64, 0), sample(rng, (5,)), order=0)

@@ -96,6 +96,7 @@ def test_empty(device):
 
 OPTIONS = {
     "dtype": lambda lib, x: (x.sum(dtype=lib.float64), x.long().mean(1, dtype=lib.float32)),
+    "spellings": lambda lib, x: (x.sum(axis=1, keepdims=True), x.max(other=-x), x.to(float)),
     "correction": lambda lib, x: (x.var(1, False), x.std(correction=2), x.var(False)),
     "with mean": lambda lib, x: (lib.var_mean(x, 0), lib.std_mean(x, 1, keepdim=True)),
     "extremes": lambda lib, x: (lib.aminmax(x.detach()), lib.max(x, -x), x.argmax(keepdim=True)),
