@@ -68,8 +68,10 @@ class Op(StrEnum):
     SCATTER = auto()
     CONTRACT = auto()
     TRANSFER = auto()
-    CUSTOM = auto()  # a user's kernel; it has no value of its own
-    RESULT = auto()  # one output of such a kernel
+    # Nodes with no value of their own, and one result of such a node
+    ATTENTION = auto()
+    CUSTOM = auto()  # a user's kernel
+    RESULT = auto()
     # Identities that only differentiation tells apart
     LEAF = auto()
     DETACH = auto()
@@ -80,7 +82,7 @@ class Op(StrEnum):
     DENSE = auto()
     MERGE = auto()
     TEMPLATE = auto()
-    KERNEL = auto()  # a CUSTOM whose sources are in memory, row-major
+    KERNEL = auto()  # one launch of a routine
     LOAD = auto()
     INDEX = auto()
 

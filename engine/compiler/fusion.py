@@ -111,7 +111,7 @@ class _Fuser:
         return Member(node, role, self.formulas.definition(node, index), position(axes))
 
     def _headed(self, node: Node) -> Nest:
-        """A scan's and a scatter's one member holds what they consume and where they put it."""
+        """The one member of a scan, a scatter or a routine holds the formula that it consumes."""
         if node.op is Op.SCATTER:
             (axes_in_base, _), (_, values, *indices) = node.arg, node.sources
             dims = [dim for dim, size in enumerate(values.shape) if size > 1]
@@ -122,6 +122,10 @@ class _Fuser:
             target = self.formulas.value(node, where)
             pair = self.formulas.pair(self.formulas.value(values, index), target)
             return Nest(axes, [Member(node, "full", pair, target.arg.offset)], node)
+        if node.op is Op.KERNEL and len(node.sources) > node.arg[1]:
+            axes = axes_of(node.sources[-1].shape)
+            term = self.formulas.value(node.sources[-1], tuple(axis.variable for axis in axes))
+            return Nest(axes, [Member(node, "full", term, position(axes))], node)
         axes = axes_of(self.layouts.shape(node))
         if node.op is not Op.SCAN:
             return Nest(axes, head=node)

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from engine import expr
 from engine.compiler.formula import Load, Term, load_term, loads, reachable
-from engine.compiler.storage import READS_WHOLE
+from engine.compiler.storage import operands_of
 from engine.expr import Atom, Expr
 from engine.graph.node import Node
 from engine.opcodes import Op
@@ -53,7 +53,7 @@ class Nest:
     axes: list[Axis]
     members: list[Member] = field(default_factory=list)
     head: Node | None = None
-    results: dict[int, Node] = field(default_factory=dict)  # of a custom kernel, by position
+    results: dict[int, Node] = field(default_factory=dict)  # of a routine, by position
     parts: int = 1  # into which the reduced axes are cut; `part_variable` numbers them
 
     @property
@@ -81,9 +81,7 @@ class Nest:
         return [x for x in loads(member.term for member in self.members) if x.node not in own]
 
     def reads(self) -> list[Node]:
-        whole = self.head.sources if self.head and self.head.op in READS_WHOLE else ()
-        if self.head and self.head.op is Op.SCATTER:
-            whole = self.head.sources[:1]
+        whole = operands_of(self.head) if self.head else ()
         return list(dict.fromkeys([*whole, *(load.node for load in self.loads())]))
 
     def collapse(self, axes: Sequence[Axis]) -> list[Axis]:

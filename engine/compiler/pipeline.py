@@ -96,13 +96,15 @@ def _in_parts(nest: Nest, target: Target) -> Iterator[Nest]:
 def _flops(nest: Nest) -> int:
     if nest.head and nest.head.op is Op.TEMPLATE:
         return int(nest.head.arg[1].flops)
+    if nest.head and nest.head.op is Op.KERNEL:
+        return int(nest.head.arg[0].flops)
     return size_of(nest.axes) * sum(term.op in ELEMENTWISE for term in nest.terms())
 
 
 def _name(nest: Nest) -> str:
     """The kind of kernel, with its sizes. Brackets mark the reduced axes."""
     if nest.head and nest.head.op is Op.KERNEL:
-        return str(nest.head.arg.name)
+        return str(nest.head.arg[0].name)
     if nest.head and nest.head.op is Op.TEMPLATE:
         template, product = nest.head.arg
         groups = [product.batch] if product.batch else []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from engine.compiler import products, simplify
+from engine.compiler import products, routines, simplify
 from engine.compiler.layout import Layouts
 from engine.compiler.listing import Line, Listing
 from engine.compiler.options import Options
@@ -24,6 +24,7 @@ class Program:
         self.options, self.layouts = options, Layouts()
         self.products: dict[str, Product] = {}  # by signature
         self._origin = ""  # of the line being read
+        self._results: dict[Node, Sequence[Node]] = {}
         self._settled: dict[Node, Node] = {}
         self._by_content: dict[object, Node] = {}
         self.inputs = [self._input(n, x.shape, x.dtype) for n, x in enumerate(listing.inputs)]
@@ -89,9 +90,11 @@ class Program:
                 product = products.describe(node, self.layouts, self.add)
                 self.products[product.signature] = product
                 better = products.lower(node, product, self.layouts, self.options, self.add)
-            if node.op is Op.CUSTOM:
-                dense = tuple(map(self.layouts.dense, sources))
-                better = Node(Op.KERNEL, dense, node.arg, (), node.dtype, DEVICE)
+            if node.op in (Op.CUSTOM, Op.ATTENTION):
+                launcher = routines.Launcher(self.layouts, self.add)
+                self._results[node] = routines.results_of(node, launcher, self.options.target)
+            elif better is None and node.op is Op.RESULT and sources[0] in self._results:
+                better = self._results[sources[0]][node.arg]
             if better is None:
                 node.origin = self._origin
                 self.layouts.assign(node)

@@ -110,7 +110,7 @@ _RULES: dict[Op, Callable[[Node], Node | None]] = {
 
 def rewrite(node: Node) -> Node | None:
     """A replacement for a node whose sources are simplified already, or None."""
-    if node.op in (Op.CONST, Op.INPUT, Op.DENSE, Op.CUSTOM, Op.KERNEL):
+    if node.op in (Op.CONST, Op.INPUT, Op.DENSE, Op.CUSTOM, Op.KERNEL, Op.ATTENTION):
         return None
     if not node.numel:
         return node.full_like(0)

@@ -5,17 +5,19 @@ To mark too many does little harm: fusion drops the store of a node that one ker
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from engine.dtypes import widened
-from engine.graph.node import Node
-from engine.opcodes import MOVEMENT, TRANSCENDENTAL, Op
+from engine.graph.node import Node, ancestors
+from engine.opcodes import ELEMENTWISE, MOVEMENT, TRANSCENDENTAL, Op
 
-READS_WHOLE = frozenset({Op.TEMPLATE, Op.MERGE, Op.KERNEL})  # buffers, rather than formulas
-HEADS = READS_WHOLE | {Op.SCAN, Op.SCATTER}  # each has a kernel of its own
+# Each has a kernel of its own.
+HEADS = frozenset({Op.TEMPLATE, Op.MERGE, Op.KERNEL, Op.SCAN, Op.SCATTER})
 _ALWAYS = HEADS | {Op.INPUT, Op.DENSE, Op.CHECK, Op.RESULT}
+_INLINE = ELEMENTWISE | MOVEMENT
 _UNROLLED = 16  # a reduction of at most this many elements is elementwise code
 _BYTE = 8  # instructions that take as long as moving one byte
 _FEW, _FEW_FOR_SCALARS = 1, 12  # instructions worth repeating under a broadcast
@@ -32,6 +34,26 @@ class _Cost(NamedTuple):
 
 def is_unrolled(node: Node) -> bool:
     return node.op is Op.REDUCE and node.sources[0].numel <= _UNROLLED * node.numel
+
+
+def operands_of(node: Node) -> Sequence[Node]:
+    """The sources that its kernel takes as whole buffers, rather than through formulas."""
+    if node.op is Op.KERNEL:
+        return node.sources[: node.arg[1]]
+    if node.op is Op.SCATTER:
+        return node.sources[:1]
+    return node.sources if node.op in (Op.TEMPLATE, Op.MERGE) else ()
+
+
+def _large_parts(formulas: Sequence[Node]) -> list[Node]:
+    """A routine takes a formula so that no matrix of it is stored, nor of what it is made from."""
+    least = min((math.prod(node.shape[-2:]) for node in formulas), default=0) // 4
+    return ancestors(
+        formulas,
+        lambda node: [
+            source for source in node.sources if source.numel > least and node.op in _INLINE
+        ],
+    )
 
 
 def _is_transparent(node: Node) -> bool:
@@ -62,12 +84,13 @@ def stored_nodes(nodes: Sequence[Node], outputs: Sequence[Node]) -> set[Node]:
     """`nodes` is the whole program, in order."""
     stored = set(outputs)
     uses: Counter[Node] = Counter()
-    repeated = set()
+    repeated, formulas = set(), set()
     for node in reversed(nodes):
         if node.op in _ALWAYS or (node.op is Op.REDUCE and not is_unrolled(node)):
             stored.add(node)
-        if node.op in READS_WHOLE:
-            stored.update(node.sources)
+        stored.update(operands_of(node))
+        if node.op is Op.KERNEL:
+            formulas.update(_large_parts(node.sources[node.arg[1] :]))
         passes_on = _is_transparent(node) and node not in stored
         for source in set(node.sources):
             uses[source] += uses[node] if passes_on else 1
@@ -84,7 +107,10 @@ def stored_nodes(nodes: Sequence[Node], outputs: Sequence[Node]) -> set[Node]:
             cost = _total(parts)
             too_large = cost.instructions > _MAX_INSTRUCTIONS or cost.loads > _MAX_LOADS
             too_large |= depth[node] > _MAX_DEPTH
-            if too_large or _worth_storing(node, cost, uses[node], node in repeated):
+            worth = node not in formulas and _worth_storing(
+                node, cost, uses[node], node in repeated
+            )
+            if too_large or worth:
                 stored.add(node)
         if node in stored:
             inlined[node], depth[node] = {node: _Cost(0, node.dtype.itemsize, 1)}, 0

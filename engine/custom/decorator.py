@@ -21,7 +21,7 @@ from engine.errors import CompileError, EngineError, GradientError
 from engine.graph.node import Node, Shape, const, same_device
 from engine.graph.primitives import call
 from engine.ir.builder import Builder
-from engine.ir.program import Kernel
+from engine.kernels.routine import Prebuilt
 from engine.opcodes import Op
 from engine.runtime import registry
 from engine.target import Target
@@ -37,13 +37,9 @@ class _Signature(NamedTuple):
 
 @dataclass(frozen=True)
 class _Built:
-    """Its buffers are the arguments, the results, and the fault record if it `checks`."""
-
-    name: str
-    digest: str  # of the source and the launch
+    digest: str  # of the source and the launch; with the results, it identifies the kernel
     results: tuple[_Signature, ...]
-    checks: bool
-    kernel: Kernel | None = field(compare=False, repr=False)  # None if it has nothing to do
+    routine: Prebuilt | None = field(compare=False, repr=False)  # None if it has nothing to do
     returned: int | tuple[int, ...] = field(compare=False, repr=False)
 
 
@@ -81,7 +77,7 @@ class CustomKernel:
         launch = Node(Op.CUSTOM, tuple(node.detach() for node in nodes), built, (), int32, device)
         results = [
             Node(Op.RESULT, (launch,), position, shape, dtype, device)
-            if built.kernel
+            if built.routine
             else const(0, shape, dtype, device)
             for position, (shape, dtype) in enumerate(built.results)
         ]
@@ -100,7 +96,7 @@ class CustomKernel:
             return self._differentiate(arranged(filled), given, names, nodes)
 
         names = list(kwargs)
-        return arranged(call(built.name, nodes, results, backward))
+        return arranged(call(self._function.__name__, nodes, results, backward))
 
     def _differentiate(
         self, gradient: Any, values: list[Any], names: list[str], nodes: Sequence[Node]
@@ -139,8 +135,9 @@ class CustomKernel:
         except (EngineError, TypeError, AttributeError) as error:
             raise CompileError(f"{self._where(error)}: {error}") from error
         sizes = (kernel.blocks, kernel.threads, kernel.shared_bytes) if kernel else ()
-        digest, checks = cache.digest(source, sizes), k._fault_record is not None
-        return _Built(self._function.__name__, digest, tuple(outputs), checks, kernel, returned)
+        name, checks = self._function.__name__, k._fault_record is not None
+        routine = Prebuilt(name, tuple(outputs), kernel, checks) if kernel else None
+        return _Built(cache.digest(name, source, sizes), tuple(outputs), routine, returned)
 
     def _trace(
         self,

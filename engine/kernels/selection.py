@@ -1,6 +1,7 @@
-"""Which templates can compute a product on a target."""
+"""Which kernels compute a product, or attention, on a target."""
 
 import importlib
+from types import ModuleType
 
 from engine.kernels.template import Product, Template
 from engine.target import Target
@@ -10,6 +11,10 @@ _FAMILIES = {
     "cpu": "engine.kernels.cpu",
     "cuda": "engine.kernels.nvidia",
     "opencl": "engine.kernels.portable",
+}
+# See `kernels.attention` for what each module has.
+ATTENTION = {
+    "cpu": "engine.kernels.cpu.attention",
 }
 _MOST = 8  # that tuning measures
 
@@ -22,3 +27,7 @@ def variants(product: Product, target: Target) -> list[Template]:
     if not product.dtype.is_floating_point:
         return []
     return list(importlib.import_module(_FAMILIES[target.kind]).ranked(product, target)[:_MOST])
+
+
+def attention_family(kind: str) -> ModuleType:
+    return importlib.import_module(ATTENTION[kind])

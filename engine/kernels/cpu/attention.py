@@ -1,0 +1,303 @@
+"""Flash attention on a CPU, in float32.
+
+Scores are held transposed, [key, query], so that vectors lie along the queries and the softmax
+needs no sum across lanes. A task copies each block that it needs into its scratch space.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from engine.dtypes import float32
+from engine.graph.movement import pad, permute, take
+from engine.graph.node import Node
+from engine.ir.builder import Builder
+from engine.ir.program import Array, Operand, Value
+from engine.kernels.attention import Problem, Saved
+from engine.kernels.cpu.blocking import ceil_div
+from engine.kernels.routine import Formula, Launcher, Routine, Strided
+from engine.opcodes import Op
+from engine.target import Target
+
+_KEYS = 64  # in a block
+_HEIGHT = 4  # rows of a register tile
+_HEADS_SECOND = (0, 2, 1, 3)  # results lie as [batch, position, head, feature], as models use them
+
+
+class _Sizes:
+    def __init__(self, problem: Problem, target: Target) -> None:
+        self.lanes = target.vector_bytes // 4
+        self.vectors = target.registers // 8  # across a register tile
+        self.width = self.lanes * min(self.vectors, ceil_div(problem.queries, self.lanes))
+        self.features = ceil_div(problem.features, self.lanes) * self.lanes
+        self.query_blocks = ceil_div(problem.queries, self.width)
+        self.queries = self.query_blocks * self.width
+        self.keys = ceil_div(problem.keys, _KEYS) * _KEYS
+
+    def padded_bias(self, problem: Problem) -> Node | None:
+        return problem.bias and take(take(problem.bias, 2, 0, self.queries), 3, 0, self.keys)
+
+
+class _Task:
+    """The steps that the two passes share. Scratch matrices are float32 and row-major."""
+
+    def __init__(self, k: Builder, problem: Problem, sizes: _Sizes, bias: Formula | None) -> None:
+        self.k, self.problem, self.sizes, self.bias = k, problem, sizes, bias
+        self.lanes, self.width, self.features = sizes.lanes, sizes.width, sizes.features
+
+    def matrix(self, rows: int, columns: int) -> Array:
+        return self.k.shared(float32, rows * columns)
+
+    def vector(self, matrix: Array, offset: Operand) -> Value:
+        return self.k.load(matrix, offset, self.lanes, self.lanes)
+
+    def fill(self, matrix: Array, start: Operand, count: int, value: float) -> None:
+        with self.k.loop(0, count, self.lanes) as at:
+            self.k.store(matrix, at + start, self.k.const(value, float32, self.lanes), self.lanes)
+
+    def copy_rows(
+        self, to: Array, count: int, array: Array, layout: Strided, at: Sequence[Value], size: int
+    ) -> None:
+        """`count` rows from [batch, head, first row]. Past `size`, the last row repeats."""
+        k, (batch, head, first), features = self.k, at, self.problem.features
+        with k.loop(0, count) as row:
+            index = batch, head, k.minimum(first + row, size - 1)
+            start = sum((i * s for i, s in zip(index, layout.strides, strict=False)), layout.offset)
+            for column in range(0, features, self.lanes):
+                lanes = min(self.lanes, features - column)
+                part = k.load(array, start + column, lanes).cast(float32)
+                zeros = k.const(0, float32, lanes)
+                whole = k.select([part, zeros], [min(n, lanes) for n in range(self.lanes)])
+                k.store(to, row * self.features + column, whole, self.lanes)
+
+    def transpose_in(self, to: Array, rows: Array, factor: float = 1.0) -> None:
+        """[query, feature] to [feature, query]."""
+        k = self.k
+        with k.loop(0, self.width, self.lanes) as query, k.loop(0, self.features) as feature:
+            at = query * self.features + feature
+            column = k.pack([k.load(rows, at + n * self.features) for n in range(self.lanes)])
+            k.store(to, feature * self.width + query, column * factor, self.lanes)
+
+    def transpose_out(
+        self, result: Array, columns: Array, at: Sequence[Value], factor: Callable[[Value], Operand]
+    ) -> None:
+        """[feature, query] to the result's rows from [batch, head, first query]."""
+        k, problem, (batch, head, first) = self.k, self.problem, at
+        with k.loop(0, k.minimum(problem.queries - first, self.width)) as query:
+            row = (batch * problem.queries + first + query) * problem.heads + head
+            for start in range(0, problem.features, self.lanes):
+                features = range(start, min(start + self.lanes, problem.features))
+                values = k.pack([k.load(columns, query + n * self.width) for n in features])
+                scaled = (values * factor(query)).cast(result.dtype)
+                k.store(result, row * problem.features + start, scaled)
+
+    def multiply(
+        self,
+        out: Array,
+        left: Array,
+        right: Array,
+        shape: tuple[int, int, int],
+        transposed: bool = False,
+        start: Callable[[Value, int], Value] | None = None,
+        base: Operand = 0,
+    ) -> None:
+        """out = start(offset, column) + left × right. `shape` is (rows, columns, depth)."""
+        k, (rows, columns, depth) = self.k, shape
+        row_step, depth_step = (1, rows) if transposed else (depth, 1)
+        span = self.sizes.vectors * self.lanes
+        for first in range(0, columns, span):
+            chunk = range(first, min(first + span, columns), self.lanes)
+            with k.loop(0, rows, _HEIGHT) as row:
+                places = {
+                    (r, c): (row + r) * columns + c + base for r in range(_HEIGHT) for c in chunk
+                }
+                zero = k.const(0, float32, self.lanes)
+                sums = {
+                    (r, c): k.variable(start(at, c) if start else zero)
+                    for (r, c), at in places.items()
+                }
+                with k.loop(0, depth, unroll=2) as n:
+                    vectors = {c: self.vector(right, n * columns + c) for c in chunk}
+                    for (r, c), total in sums.items():
+                        element = k.load(left, (row + r) * row_step + n * depth_step)
+                        total.set(k.fma(element, vectors[c], total.get()))
+                for place, total in sums.items():
+                    k.store(out, places[place], total.get(), self.lanes)
+
+    def add_product(
+        self,
+        out: Array,
+        left: Array,
+        right: Array,
+        shape: tuple[int, int, int],
+        transposed: bool,
+        base: Operand,
+    ) -> None:
+        self.multiply(out, left, right, shape, transposed, lambda at, _: self.vector(out, at), base)
+
+    def key_end(self, first_query: Value) -> Operand:
+        keys = self.problem.keys
+        return self.k.minimum(first_query + self.width, keys) if self.problem.causal else keys
+
+    def masked(self, score: Value, batch: Value, head: Value, query: Value, key: Value) -> Value:
+        """For a vector of queries from `query`."""
+        k = self.k
+        if self.bias:
+            score += self.bias([batch, head, query, key], 2, self.lanes)
+        if self.problem.causal:
+            ahead = k.minimum(key - query, self.lanes).cast(float32)
+            score = k.where(k.const(tuple(range(self.lanes)), float32) < ahead, -math.inf, score)
+        if self.problem.keys % _KEYS:
+            score = k.where(key < self.problem.keys, score, -math.inf)
+        return score
+
+
+def forward(problem: Problem, launcher: Launcher, target: Target) -> tuple[Node, Node]:
+    sizes = _Sizes(problem, target)
+    layouts = [launcher.strided(x) for x in (problem.query, problem.key, problem.value)]
+
+    def emit(
+        k: Builder, operands: Sequence[Array], results: Sequence[Array], bias: Formula | None
+    ) -> None:
+        _forward(
+            _Task(k, problem, sizes, bias), list(zip(operands, layouts, strict=True)), *results
+        )
+
+    shapes = (
+        ((problem.batch, problem.queries, problem.heads, problem.features), problem.query.dtype),
+        ((problem.batch, problem.heads, sizes.queries), float32),
+    )
+    routine = Routine(f"attention {problem.queries}x{problem.keys}", shapes, problem.flops(2), emit)
+    output, logs = launcher.launch(routine, [x.base for x in layouts], sizes.padded_bias(problem))
+    return permute(output, _HEADS_SECOND), take(logs, 2, 0, problem.queries)
+
+
+def _forward(
+    task: _Task, operands: Sequence[tuple[Array, Strided]], output: Array, logs: Array
+) -> None:
+    """A task takes one block of queries through all its keys, with a running maximum and sum."""
+    k, problem, (query, key, value) = task.k, task.problem, operands
+    width, features, lanes, blocks = task.width, task.features, task.lanes, task.sizes.query_blocks
+    number = k.grid(problem.batch * problem.heads * blocks)
+    row, first = number // blocks, (blocks - 1 - number % blocks) * width  # the longest go first
+    batch, head = row // problem.heads, row % problem.heads
+    block, scores = task.matrix(max(_KEYS, width), features), task.matrix(_KEYS, width)
+    queries, sums = task.matrix(features, width), task.matrix(features, width)
+    peaks, totals, factors = (task.matrix(1, width) for _ in range(3))
+    task.copy_rows(block, width, *query, (batch, head, first), problem.queries)
+    task.transpose_in(queries, block, problem.scale)
+    task.fill(sums, 0, features * width, 0)
+    task.fill(peaks, 0, width, -math.inf)
+    task.fill(totals, 0, width, 0)
+
+    with k.loop(0, task.key_end(first), _KEYS) as first_key:
+        at = batch, head // problem.group, first_key
+        task.copy_rows(block, _KEYS, *key, at, problem.keys)
+        task.multiply(scores, block, queries, (_KEYS, width, features))
+        with k.loop(0, width, lanes) as column:
+            peak, total = k.variable(old := task.vector(peaks, column)), k.variable(old)
+            with k.loop(0, _KEYS) as n:
+                score = task.vector(scores, n * width + column)
+                score = task.masked(score, batch, head, first + column, first_key + n)
+                k.store(scores, n * width + column, score, lanes)
+                peak.set(k.where(score > peak.get(), score, peak.get()))
+            shift = k.where(peak.get().eq(-math.inf), 0, peak.get())
+            factor = k.apply(Op.EXP, old - shift)
+            total.set(task.vector(totals, column) * factor)
+            with k.loop(0, _KEYS, unroll=2) as n:
+                weight = k.apply(Op.EXP, task.vector(scores, n * width + column) - shift)
+                k.store(scores, n * width + column, weight, lanes)
+                total.set(total.get() + weight)
+            for matrix, new in ((peaks, peak.get()), (totals, total.get()), (factors, factor)):
+                k.store(matrix, column, new, lanes)
+        task.copy_rows(block, _KEYS, *value, at, problem.keys)
+        task.multiply(
+            *(sums, block, scores, (features, width, _KEYS)),
+            transposed=True,
+            start=lambda at, column: task.vector(sums, at) * task.vector(factors, column),
+        )
+
+    with k.loop(0, width, lanes) as column:
+        whole = task.vector(totals, column)
+        log = task.vector(peaks, column) + k.apply(Op.LOG, whole)
+        k.store(
+            logs, row * task.sizes.queries + first + column, k.where(whole.eq(0), math.inf, log)
+        )
+        k.store(factors, column, k.where(whole.eq(0), 0, 1 / whole), lanes)
+    task.transpose_out(output, sums, (batch, head, first), lambda n: k.load(factors, n))
+
+
+def backward(problem: Problem, saved: Saved, launcher: Launcher, target: Target) -> Sequence[Node]:
+    sizes = _Sizes(problem, target)
+    matrices = problem.query, problem.key, problem.value, saved.gradient
+    layouts = [launcher.strided(x) for x in matrices]
+    spare = sizes.queries - problem.queries  # rows whose log is infinite get no weight
+    rows = pad(saved.logs, 2, 0, spare, math.inf), pad(saved.dots(), 2, 0, spare)
+
+    def emit(
+        k: Builder, operands: Sequence[Array], results: Sequence[Array], bias: Formula | None
+    ) -> None:
+        strided = list(zip(operands, layouts, strict=False))
+        _backward(_Task(k, problem, sizes, bias), strided, operands[4:], results)
+
+    dtype = problem.query.dtype
+    shared = (problem.batch, problem.shared_heads, sizes.keys, sizes.features), float32
+    shapes = (
+        ((problem.batch, problem.queries, problem.heads, problem.features), dtype),
+        shared,
+        shared,
+    )
+    name = f"attention_backward {problem.queries}x{problem.keys}"
+    routine, operands = Routine(name, shapes, problem.flops(5), emit), [x.base for x in layouts]
+    to_query, *others = launcher.launch(routine, [*operands, *rows], sizes.padded_bias(problem))
+    cut = (take(take(x, 2, 0, problem.keys), 3, 0, problem.features).cast(dtype) for x in others)
+    return [permute(to_query, _HEADS_SECOND), *cut]
+
+
+def _backward(
+    task: _Task,
+    operands: Sequence[tuple[Array, Strided]],
+    rows: Sequence[Array],
+    results: Sequence[Array],
+) -> None:
+    """A task owns one shared head, so it alone adds to that head's gradients, in a fixed order."""
+    k, problem, sizes, (query, key, value, gradient) = task.k, task.problem, task.sizes, operands
+    (logs, dots), (to_query, to_key, to_value) = rows, results
+    width, features, lanes = task.width, task.features, task.lanes
+    number = k.grid(problem.batch * problem.shared_heads)
+    batch, shared = number // problem.shared_heads, number % problem.shared_heads
+    query_rows, gradient_rows = task.matrix(width, features), task.matrix(width, features)
+    queries, gradients, sums = (task.matrix(features, width) for _ in range(3))
+    weights, slopes = task.matrix(_KEYS, width), task.matrix(_KEYS, width)
+    block = task.matrix(_KEYS, features)
+    for result in (to_key, to_value):
+        task.fill(result, number * sizes.keys * features, sizes.keys * features, 0)
+
+    with k.loop(0, problem.group) as member, k.loop(0, sizes.queries, width) as first:
+        head = shared * problem.group + member
+        task.copy_rows(query_rows, width, *query, (batch, head, first), problem.queries)
+        task.copy_rows(gradient_rows, width, *gradient, (batch, head, first), problem.queries)
+        task.transpose_in(queries, query_rows, problem.scale)
+        task.transpose_in(gradients, gradient_rows)
+        task.fill(sums, 0, features * width, 0)
+        with k.loop(0, task.key_end(first), _KEYS) as first_key:
+            task.copy_rows(block, _KEYS, *value, (batch, shared, first_key), problem.keys)
+            task.multiply(slopes, block, gradients, (_KEYS, width, features))
+            task.copy_rows(block, _KEYS, *key, (batch, shared, first_key), problem.keys)
+            task.multiply(weights, block, queries, (_KEYS, width, features))
+            with k.loop(0, width, lanes) as column, k.loop(0, _KEYS) as n:
+                row = (batch * problem.heads + head) * sizes.queries + first + column
+                score = task.vector(weights, at := n * width + column)
+                score = task.masked(score, batch, head, first + column, first_key + n)
+                weight = k.apply(Op.EXP, score - task.vector(logs, row))
+                slope = weight * (task.vector(slopes, at) - task.vector(dots, row))
+                k.store(weights, at, weight, lanes)
+                k.store(slopes, at, slope * problem.scale, lanes)
+            base = (number * sizes.keys + first_key) * features
+            task.add_product(
+                to_value, weights, gradient_rows, (_KEYS, features, width), False, base
+            )
+            task.add_product(to_key, slopes, query_rows, (_KEYS, features, width), False, base)
+            task.add_product(sums, block, slopes, (features, width, _KEYS), True, 0)
+        task.transpose_out(to_query, sums, (batch, head, first), lambda n: 1.0)
