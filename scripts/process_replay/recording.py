@@ -1,0 +1,119 @@
+"""Writes down the kernels of each recipe's training step, as source. Nothing is built or run.
+
+    python recording.py RESULT.json TARGET,TARGET RECIPE,RECIPE
+
+It records whichever `engine` and `zoo` are importable. Each revision is recorded by its own copy of
+this file, so the arguments and the result's form are all that must stay as they are.
+"""
+
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.backends import toolchain
+from engine.plan import Launch, Plan
+from engine.runtime import registry
+from engine.runtime.device import Device, Executable, Memory
+from engine.target import NAMED, Target
+from zoo.config.overrides import Overrides, override, read_config
+from zoo.config.recipes import built_in_recipes
+from zoo.data.data_set import ImageDataSet, LabelledImages
+from zoo.train.run import prepare
+
+_OPENCL = Target("opencl", features="+fp64", cores=64, max_threads=256, shared_bytes=47 * 1024)
+_TARGETS = {**NAMED, "opencl": _OPENCL}
+_DTYPES = {"avx512_bf16": "bf16", "sm_80": "bf16", "sm_90": "bf16"}  # the others train in fp32
+_STEPS = 3  # by the last, every literal that changes has become a run-time scalar
+
+
+class _Idle(Executable):
+    def run(self, slots: Sequence[Memory], workspace: Memory) -> None:
+        return
+
+    def run_timed(self, slots: Sequence[Memory], workspace: Memory) -> list[float]:
+        raise TypeError("a recorded plan does not run, so it has no times")
+
+
+class _Recorder(Device):
+    """A device of any target, which has no memory and only notes the plans that it is given."""
+
+    def __init__(self, name: str, target: Target) -> None:
+        super().__init__(name, target)
+        self.plans: list[Plan] = []
+
+    def run(self, plan: Plan, inputs_and_outputs: Sequence[Memory]) -> None:
+        self.plans.append(plan)
+
+    def describe(self) -> dict[str, str]:
+        return {"name": "recorder"}
+
+    def acquire(self, nbytes: int) -> Any:
+        return object()
+
+    def read(self, memory: Memory, array: NDArray[Any]) -> None:
+        array.fill(0)
+
+    def load(self, plan: Plan) -> Executable:
+        return _Idle()
+
+    def _ignore(self, *arguments: Any) -> None:
+        return
+
+    free = write = copy = synchronize = _ignore
+
+
+def _blank_images(data_set: ImageDataSet, path: str, splits: Sequence[str]) -> list[LabelledImages]:
+    counts = [data_set.splits[name].examples for name in splits]
+    shape = data_set.shape
+    return [LabelledImages(np.zeros((n, *shape), np.uint8), np.zeros(n, np.int64)) for n in counts]
+
+
+def _text(plan: Plan, launch: Launch) -> str:
+    """All that decides what a launch does, apart from where its buffers lie."""
+    fields = ("blocks", "threads", "shared_bytes", "constants", "tensor_maps")
+    header = "".join(f"{field}: {getattr(launch, field)}\n" for field in fields)
+    return header + plan.binaries[launch.binary].decode()
+
+
+def step_kernels(recipe: Path, target_name: str) -> list[tuple[str, str]]:
+    """The name and the text of each launch."""
+    target = _TARGETS[target_name]
+    device = _Recorder(registry.canonical(target.kind), target)
+    devices = {"cpu": _Recorder("cpu", NAMED["avx2"]), device.name: device}
+    flags = {"train.device": device.name, "train.dtype": _DTYPES.get(target_name, "fp32")}
+    with (
+        mock.patch.object(registry, "get", lambda name: devices[registry.canonical(name)]),
+        mock.patch.object(toolchain, "build", lambda sources, _: [s.encode() for s in sources]),
+        mock.patch.object(ImageDataSet, "load", _blank_images),
+    ):
+        trainer, _ = prepare(override(read_config(recipe), Overrides(flags=flags)))
+        for _ in range(_STEPS):
+            device.plans.clear()
+            trainer.advance()
+    return [(launch.name, _text(plan, launch)) for plan in device.plans for launch in plan.launches]
+
+
+def main(result: str, targets: str, recipes: str) -> None:
+    """No recipes means all. A target or a recipe that this revision lacks is left out."""
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["ENGINE_CACHE"] = scratch  # these plans hold source in place of machine code
+        steps = {
+            f"{name} on {target}": step_kernels(path, target)
+            for name, path in built_in_recipes().items()
+            if not recipes or name in recipes.split(",")
+            for target in targets.split(",")
+            if target in _TARGETS
+        }
+    Path(result).write_text(json.dumps(steps))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
