@@ -1,8 +1,11 @@
 """Running one program on the engine, in each setting that can change how it is compiled."""
 
+import os
+import tempfile
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import engine
@@ -38,9 +41,29 @@ class Checker:
         try:
             if self._reference is None or self._reference.program != program:
                 self._reference = Reference(program)
-            return _compare(self._reference, setting)
+            compare = partial(_compare, self._reference, setting)
+            return heeding_oclgrind(compare) if _is_oclgrind(setting.device) else compare()
         except Invalid:
             return Outcome()
+
+
+def _is_oclgrind(device: str) -> bool:
+    return device.startswith("opencl") and "Oclgrind" in engine.device_info(device)["name"]
+
+
+def heeding_oclgrind(run: Callable[[], Outcome]) -> Outcome:
+    """Oclgrind writes to standard error for each race or bad access, and carries on."""
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        console = os.dup(2)
+        os.dup2(log.fileno(), 2)
+        try:
+            outcome = run()
+        finally:
+            os.dup2(console, 2)
+            os.close(console)
+        log.seek(0)
+        report = log.read(1500).strip()
+    return Outcome(f"Oclgrind: {' '.join(report.split()[:2])}", report) if report else outcome
 
 
 def _compare(reference: Reference, setting: Setting) -> Outcome:

@@ -44,12 +44,16 @@ def gradient(d: Draft, y: Value) -> None:
     if not (y.tensor.requires_grad and sources):
         raise Invalid("there is nothing to differentiate")
     seed = d.new(y.shape, y.dtype, "uniform", constant=True)
-    if d.chance(0.5):
+    # The libraries differ in which constant gradients keep a history, so a second derivative is
+    # of the gradient times x, and asks for no source by name.
+    if d.chance(0.5) or any("create_graph" in step.text for step in d.steps):
         d.state(f"{y}.backward({seed}, retain_graph=True)", Kind.GRADIENT)
         return
     x = d.pick(*[x for x in sources if x.tensor.is_leaf] or sources)
-    keep = d.pick("retain_graph", "retain_graph", "create_graph")
-    found = d.add(f"lib.autograd.grad({y}, {x}, {seed}, {keep}=True)[0].clone()", Kind.GRADIENT)
+    text = f"lib.autograd.grad({y}, {x}, {seed}, retain_graph=True)[0].clone()"
+    if d.chance(0.3):
+        text = f"lib.autograd.grad({y}, {x}, {seed}, create_graph=True)[0] * {x}"
+    found = d.add(text, Kind.GRADIENT)
     if d.chance(0.4):  # as an optimizer does
         change = d.add(f"{found}.detach() * {d.literal(lambda: d.pick(0.5, 0.125))}", Kind.ROUNDED)
         d.state(f"with lib.no_grad(): {x}.sub_({change})", Kind.ROUNDED, x)
