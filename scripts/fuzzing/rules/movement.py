@@ -21,7 +21,8 @@ def reshape(d: Draft, x: Value) -> Value:
 
 
 def permute(d: Draft, x: Value) -> Value:
-    return d.add(f"{x}.permute({d.rng.sample(range(x.ndim), x.ndim)})", Kind.VIEW)
+    order = d.rng.sample(range(x.ndim), x.ndim)
+    return d.add(f"{x}.permute({order[::-1] if order == sorted(order) else order})", Kind.VIEW)
 
 
 def subscript(d: Draft, x: Value) -> Value:
@@ -96,6 +97,13 @@ def join(d: Draft, x: Value) -> None:
     d.add(f"lib.{function}({parts}, {dim})", Kind.EXACT)
 
 
+def shuffle(d: Draft, x: Value) -> None:
+    """Several movements in a row, which the compiler folds into one index expression."""
+    for _ in range(d.between(2, 5)):
+        d.pick(reshape, reshape, permute, permute, subscript, narrow, pad, rearrange, unfold)(d, x)
+        x = d.values[-1]
+
+
 def with_size(x: Value, dim: int, size: int) -> list[int]:
     return [*x.shape[:dim], size, *x.shape[dim + 1 :]]
 
@@ -151,5 +159,5 @@ def scatter(d: Draft, x: Value) -> None:
 WRITABLE_VIEWS = (reshape, permute, subscript, subscript, narrow, narrow, diagonal)
 RULES = {
     **{reshape: 6, permute: 6, subscript: 5, narrow: 3, diagonal: 1, expand: 2, unfold: 2},
-    **{detach: 0.5, rearrange: 5, pad: 4, join: 3, gather: 4, scatter: 3},
+    **{detach: 0.5, rearrange: 5, pad: 4, join: 3, gather: 4, scatter: 3, shuffle: 4},
 }
