@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from engine.backends.llvm_text import Printer, name, type_of, typed
-from engine.dtypes import float32, float64
+from engine.backends.llvm_text import Printer, name, type_of, typed, vector
+from engine.dtypes import bfloat16, float32, float64
 from engine.errors import CompileError
-from engine.ir.program import Array, Instruction, Kind, Value
+from engine.ir.program import Array, Instruction, Kernel, Kind, Value
 from engine.opcodes import Op
 from engine.plan import ENTRY
+from engine.target import Target
 
 _GLOBAL, _SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
 _TENSOR_MAP = 'ptr byval([128 x i8]) align 64 "nvvm.grid_constant"'
@@ -21,6 +22,10 @@ def _register_class(value: Value) -> str:
 
 
 class NvptxPrinter(Printer):
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        super().__init__(kernel, target)
+        self._widened: dict[str, Value] = {}  # the bfloat16 value behind a float32 one
+
     def signature(self) -> str:
         kernel = self.kernel
         parameters = [
@@ -31,8 +36,6 @@ class NvptxPrinter(Printer):
         attributes = f'nounwind convergent "nvvm.maxntid"="{kernel.threads}"'
         if kernel.resident_blocks:
             attributes += f' "nvvm.minctasm"="{kernel.resident_blocks}"'
-        if kernel.cluster > 1:
-            attributes += f' "nvvm.cluster_dim"="{kernel.cluster},1,1"'
         self.declarations["@shared = external addrspace(3) global [0 x i8], align 1024"] = None
         return f"define ptx_kernel void @{ENTRY}({', '.join(parameters)}) {attributes}"
 
@@ -51,7 +54,8 @@ class NvptxPrinter(Printer):
             case Kind.BARRIER:
                 return self.call("llvm.nvvm.barrier.cta.sync.aligned.all", "void", ["i32 0"])
             case Kind.PREFETCH:
-                return None
+                place = self.pointer(detail, instruction.args[0])
+                return f'call void asm sideeffect "prefetch.global.L2 [$0];", "l"({place}) nounwind'
             case Kind.EXCHANGE:
                 args = ["i32 -1", typed(instruction.args[0]), f"i32 {detail}", "i32 31"]
                 return self.call("llvm.nvvm.shfl.sync.bfly.i32", "i32", args)
@@ -93,5 +97,35 @@ class NvptxPrinter(Printer):
             return f"select {mask} {is_nan}, {typed(b)}, {type_of(a)} {best}"
         return super().float_arithmetic(op, args)
 
+    def cast(self, value: Value, result: Value) -> str:
+        """Widening and then narrowing changes nothing, which LLVM cannot see through assembly."""
+        if value.dtype is bfloat16:
+            self._widened[name(result)] = value
+        elif result.dtype is bfloat16 and name(value) in self._widened:
+            return f"bitcast {typed(self._widened[name(value)])} to {type_of(result)}"
+        return super().cast(value, result)
+
     def convert_bfloat16(self, value: Value, narrowing: bool) -> str:
-        return self.convert_half(value, "bfloat", narrowing)
+        """By pairs. LLVM would often take single lanes, which round at an eighth of the rate."""
+        if value.lanes % 2:
+            return self.convert_half(value, "bfloat", narrowing)
+        pairs = value.lanes // 2
+        if narrowing:
+            lanes = [
+                self.let(f"extractelement {typed(value)}, i32 {n}") for n in range(value.lanes)
+            ]
+            rounding = 'call i32 asm "cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,f,f"'
+            words = [
+                self.let(f"{rounding}(float {low}, float {high}) nounwind memory(none)")
+                for low, high in zip(lanes[::2], lanes[1::2], strict=True)
+            ]
+        else:
+            packed = self.let(f"bitcast {typed(value)} to <{pairs} x i32>")
+            words = []
+            for pair in range(pairs):
+                word = self.let(f"extractelement <{pairs} x i32> {packed}, i32 {pair}")
+                words += [self.let(f"shl i32 {word}, 16"), self.let(f"and i32 {word}, -65536")]
+        kind, joined = f"<{len(words)} x i32>", "poison"
+        for position, word in enumerate(words):
+            joined = self.let(f"insertelement {kind} {joined}, i32 {word}, i32 {position}")
+        return f"bitcast {kind} {joined} to {vector('i16' if narrowing else 'float', value.lanes)}"

@@ -254,6 +254,12 @@ class Builder:
             self._body = outer
 
     @contextlib.contextmanager
+    def draft(self) -> Iterator[list[Instruction]]:
+        """Collect instructions to look at or to `append` later, without adding them."""
+        with self._nested(holder := Instruction(Kind.WHEN, (), ())):
+            yield holder.bodies[0]
+
+    @contextlib.contextmanager
     def loop(
         self, start: Operand, stop: Operand, step: Operand = 1, unroll: int = 1
     ) -> Iterator[Value]:

@@ -1,21 +1,54 @@
 """Tensor-core templates for NVIDIA GPUs, and the choice among them."""
 
+from collections.abc import Sequence
+
+from engine.ir.builder import Builder
+from engine.ir.program import Array
 from engine.kernels import portable
-from engine.kernels.nvidia.candidates import candidates
+from engine.kernels.nvidia.candidates import Candidate, candidates
 from engine.kernels.nvidia.cost import cycles
-from engine.kernels.nvidia.problem import arrange
-from engine.kernels.template import Product, Template
+from engine.kernels.nvidia.epilogues import Weight, weigh
+from engine.kernels.nvidia.problem import Problem, arrange
+from engine.kernels.template import Epilogue, Product, Template
 from engine.target import Target
 
 _LEAST_PRODUCTS = 512  # in one batch entry; fewer leave even the smallest tile nearly empty
+_MOST_KNOWN = 64
+_known: dict[object, list[Candidate]] = {}  # by kind of product, the cheapest first
 
 
-def choose(product: Product, target: Target) -> Template | None:
-    if not product.dtype.is_floating_point:
-        return None
+class _Choice(Template):
+    """Its operands and splits are settled at once, and its tiling when the epilogue is known."""
+
+    def __init__(self, problem: Problem, rivals: Sequence[Candidate], place: int) -> None:
+        """It is the one of `rivals`, which have equal splits, that comes at `place` by cost."""
+        self._rivals, self._place = rivals, place
+        self.name, self.splits = rivals[place].name, rivals[place].splits
+        self.operands = problem.left.node, problem.right.node
+
+    def emit(self, k: Builder, operands: Sequence[Array], epilogue: Epilogue) -> None:
+        weight = weigh(k, epilogue, self._rivals[0].pieces.lanes)
+        by_cost = sorted(self._rivals, key=lambda rival: cycles(rival, k.target, weight))
+        self.name = by_cost[self._place].name
+        by_cost[self._place].emit(k, operands, epilogue)
+
+
+def ranked(product: Product, target: Target) -> list[Template]:
+    """The cheapest first. None for products so small or thin that tensor cores would not help."""
     if not product.dtype.is_half:
-        return portable.choose(product, target)
+        return portable.ranked(product, target)
     groups = product.rows, product.columns, product.depth
     if not all(groups) or product.size(sum(groups, ())) < _LEAST_PRODUCTS:
-        return None
-    return min(candidates(arrange(product), target), key=lambda template: cycles(template, target))
+        return []
+    problem = arrange(product)
+    if (key := (product.signature, product.batch, target)) not in _known:
+        if len(_known) == _MOST_KNOWN:
+            _known.clear()
+        _known[key] = sorted(candidates(problem, target), key=lambda t: cycles(t, target, Weight()))
+    by_splits: dict[int, list[Candidate]] = {}
+    choices: list[Template] = []
+    for template in _known[key]:
+        rivals = by_splits.setdefault(template.splits, [])
+        rivals.append(template)
+        choices.append(_Choice(problem, rivals, len(rivals) - 1))
+    return choices

@@ -7,24 +7,16 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from engine.dtypes import int32
 from engine.graph.contraction import Window
 from engine.ir.builder import Builder
 from engine.ir.program import Array, Value
 from engine.kernels.nvidia import ptx
-from engine.kernels.nvidia.problem import COLUMN, DEPTH, LINE, ROW, Axis, Operand, Problem
+from engine.kernels.nvidia.problem import COLUMN, DEPTH, LINE, ROW, Axis, Operand, Problem, round_up
 from engine.kernels.nvidia.tiles import LINE_BYTES, PANEL_BYTES, Slice
 from engine.plan import TensorMap
 
 _MOST_DIMENSIONS, _LONGEST_BOX, _LONGEST_STEP = 5, 256, 8
 _CORNER_BITS = {1: 16, 2: 8, 3: 5}  # of an im2col map's corners and shifts, by number of windows
-
-
-class Transfer(NamedTuple):
-    """Where in shared memory a slice goes, and the barrier that counts its bytes."""
-
-    shared: Value
-    barrier: Value
 
 
 def _strides(sizes: list[int]) -> tuple[int, ...]:
@@ -42,39 +34,60 @@ def _dimensions(problem: Problem, operand: Operand) -> list[tuple[str, Axis]]:
     return dimensions[::-1]
 
 
+class Box(NamedTuple):
+    """The part of a slice that is loaded, in elements. It is no larger than the operand.
+
+    The copy engine is slow to write zeros, and leaves the rest of a short line as it was.
+    """
+
+    outer: int
+    depth: int
+
+    @property
+    def nbytes(self) -> int:
+        return 2 * self.outer * self.depth
+
+
+def box_of(problem: Problem, operand: Operand, layout: Slice) -> Box:
+    if problem.windows and operand is problem.left:
+        width = min(operand.node.shape[-1], LINE)
+        return Box(layout.panels * width, LINE) if layout.transposed else Box(layout.extent, width)
+    sizes = {role: axis.size for role, axis in _dimensions(problem, operand)}
+    outer = min(layout.extent, sizes["outer"])
+    if layout.transposed and sizes["outer"] > LINE:
+        outer = round_up(outer, LINE)
+    elif layout.transposed:
+        outer = sizes["outer"]
+    elif outer > _LONGEST_BOX:
+        outer = layout.extent  # in two halves
+    return Box(outer, min(sizes["depth"], LINE))
+
+
 class BoxLoader:
-    """An operand without windows. The blocks of a cluster each load a share for all of them."""
+    """An operand without windows."""
 
     def __init__(
-        self,
-        k: Builder,
-        problem: Problem,
-        operand: Operand,
-        array: Array,
-        layout: Slice,
-        share: int,
+        self, k: Builder, problem: Problem, operand: Operand, array: Array, layout: Slice
     ) -> None:
-        self.k, self.layout, self.share = k, layout, share
-        self.dimensions = _dimensions(problem, operand)
-        lines = (LINE if layout.transposed else layout.extent) // share
-        self.pieces = -(-lines // _LONGEST_BOX)
-        self.lines = lines // self.pieces  # of one box
-        self.along, self.across = ("outer", "depth") if layout.transposed else ("depth", "outer")
-        sides = {self.along: LINE, self.across: self.lines, "fixed": 1}
+        self.k, self.dimensions = k, _dimensions(problem, operand)
+        box = box_of(problem, operand, layout)
+        # One instruction takes a panel, or as many lines as a box can have.
+        side = min(box.outer, LINE) if layout.transposed else box.outer
+        side //= -(-side // _LONGEST_BOX)
+        self.parts = {move: layout.start(move, 0) for move in range(0, box.outer, side)}
+        sides = {"outer": side, "depth": box.depth, "fixed": 1}
         sizes = [axis.size for _, axis in self.dimensions]
-        box = tuple(sides[role] for role, _ in self.dimensions)
         tensor = array.position, 0, array.dtype.name, tuple(sizes), _strides(sizes)
-        self.map = k.tensor_map(TensorMap(*tensor, box, (1,) * len(sizes), LINE_BYTES))
+        shape = tuple(sides[role] for role, _ in self.dimensions)
+        self.map = k.tensor_map(TensorMap(*tensor, shape, (1,) * len(sizes), LINE_BYTES))
 
-    def load(self, to: Transfer, indices: Mapping[str, Value], rank: Value) -> None:
+    def load(self, shared: Value, barrier: Value, indices: Mapping[str, Value]) -> None:
         """`indices` has each label's at the slice's first element."""
-        panels = self.layout.panels if self.layout.transposed else 1
-        for panel, piece in itertools.product(range(panels), range(self.pieces)):
-            line = (rank % self.share * self.pieces + piece) * self.lines
-            moves = {self.along: panel * LINE, self.across: line, "fixed": 0}
-            corner = [axis.join(indices) + moves[role] for role, axis in self.dimensions]
-            shared = to.shared + line.cast(int32) * LINE_BYTES + panel * PANEL_BYTES
-            ptx.load_box(self.k, shared, self.map, to.barrier, corner, self.share)
+        for move, offset in self.parts.items():
+            corner = [
+                axis.join(indices) + move * (role == "outer") for role, axis in self.dimensions
+            ]
+            ptx.load_box(self.k, shared + offset, self.map, barrier, corner)
 
 
 class Slide(NamedTuple):
@@ -128,20 +141,19 @@ class PixelLoader:
         self.channels = problem.axis(*problem.batch.labels, self.channel)
         sizes = [math.prod(left.node.shape[rank - 1 :]), *left.node.shape[rank - 2 :: -1]]
         tensor = array.position, 0, array.dtype.name, tuple(sizes), _strides(sizes)
-        box = LINE, LINE if layout.transposed else layout.extent
+        box = min(left.node.shape[-1], LINE), LINE if layout.transposed else layout.extent
         steps = 1, *(slide.stride for slide in self.slides), 1
         corners = zip(*(s.corners(problem.sizes[s.pixel]) for s in self.slides), strict=True)
         self.map = k.tensor_map(TensorMap(*tensor, box, steps, LINE_BYTES, tuple(corners)))
 
-    def load(self, to: Transfer, indices: Mapping[str, Value], rank: Value) -> None:
+    def load(self, shared: Value, barrier: Value, indices: Mapping[str, Value]) -> None:
         if not self.layout.transposed:
-            self._load_run(to.shared, to.barrier, indices)
+            self._load_run(shared, barrier, indices)
             return
         rows = self.problem.rows
         for panel in range(self.layout.panels):  # those past the end repeat the last, unused
             row = self.k.minimum(rows.join(indices) + panel * LINE, rows.size - LINE)
-            shared = to.shared + panel * PANEL_BYTES
-            self._load_run(shared, to.barrier, {**indices, **rows.split(row)})
+            self._load_run(shared + panel * PANEL_BYTES, barrier, {**indices, **rows.split(row)})
 
     def _load_run(self, shared: Value, barrier: Value, indices: Mapping[str, Value]) -> None:
         pixel = [indices[slide.pixel] * slide.stride + slide.lowest for slide in self.slides]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TypeVar
 
@@ -11,17 +11,17 @@ from engine.kernels.nvidia import bulk
 from engine.kernels.nvidia.multipliers import GROUP_ROWS
 from engine.kernels.nvidia.multistage import Multistage
 from engine.kernels.nvidia.problem import VECTOR, Problem, round_up
-from engine.kernels.nvidia.specialized import Specialized, can_share_taps
-from engine.kernels.nvidia.tiles import WARP, Tiling
+from engine.kernels.nvidia.specialized import Specialized, runs
+from engine.kernels.nvidia.tiles import LEAST_SPARE_REGISTERS, Tiling
 from engine.target import Target
 
 Candidate = Multistage | Specialized
 _Kind = TypeVar("_Kind", Multistage, Specialized)
 
 _RESERVED_BYTES = 1024  # of shared memory, that the system takes for each block
-_REGISTER_FILE = 65536
 _MOST_SUMS = 128
 _LEAST_SPLIT_STEPS = 4
+_FINISHERS = (0, 3, 7, 11, 15)
 
 # (rows, columns, row warps, column warps) for mma.sync.
 _WARP_TILES = (
@@ -36,8 +36,7 @@ def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
     if target.capability == 90:
         tilings = list(_group_tilings(problem))
         yield from _multistage(problem, target, [t for t in tilings if t.warps <= 8], True)
-        if bulk.can_load(problem):
-            yield from _specialized(problem, target, tilings)
+        yield from _specialized(problem, target, tilings)
 
 
 def _group_tilings(problem: Problem) -> Iterator[Tiling]:
@@ -54,49 +53,38 @@ def _group_tilings(problem: Problem) -> Iterator[Tiling]:
 def _splits(template: Candidate, target: Target) -> set[int]:
     """One, and the numbers that just fill the card or half of it. No split is empty."""
     tiling, steps = template.tiling, template.problem.steps
-    room = target.cores * tiling.resident // (template.schedule.count * tiling.cluster)
+    room = target.cores * tiling.resident // template.schedule.count
     wishes = (max(min(count, steps // _LEAST_SPLIT_STEPS), 1) for count in (1, room, room // 2))
     return {-(-steps // -(-steps // wish)) for wish in wishes}
 
 
-def _fitted(
-    build: Callable[[Tiling], _Kind], tiling: Tiling, target: Target, most_stages: int
-) -> Iterator[_Kind]:
-    """The tiling with each useful split, and as many stages as shared memory then holds."""
-    room = (target.shared_bytes + _RESERVED_BYTES) // tiling.resident - _RESERVED_BYTES
-    for splits in sorted(_splits(build(tiling), target)):
-        for stages in range(most_stages, 1, -1):
-            template = build(replace(tiling, splits=splits, stages=stages))
-            if template.shared_bytes <= room:
-                yield template
-                break
+def _fitted(template: _Kind, target: Target, most_stages: int) -> Iterator[_Kind]:
+    """The template with each useful split, and as many stages as shared memory then holds."""
+    room = (target.shared_bytes + _RESERVED_BYTES) // template.tiling.resident - _RESERVED_BYTES
+    for splits in sorted(_splits(template, target)):
+        split = template if splits == 1 else template.retiled(splits=splits)
+        if (stages := min(split.stages_in(room), most_stages)) >= 2:
+            yield split.retiled(stages=stages)
 
 
 def _multistage(
     problem: Problem, target: Target, tilings: list[Tiling], by_groups: bool
 ) -> Iterator[Multistage]:
-    def build(tiling: Tiling) -> Multistage:
-        return Multistage(problem, tiling, by_groups)
-
     for tiling, resident in itertools.product(tilings, (1, 2, 3, 4, 6)):
-        registers = min(_REGISTER_FILE // (resident * tiling.warps * WARP), 255)
-        if registers >= tiling.sums * (1 if by_groups else 1.5) + 56:
-            yield from _fitted(build, replace(tiling, resident=resident), target, 4)
+        template = Multistage(problem, replace(tiling, resident=resident), by_groups)
+        fragments = 0 if by_groups else tiling.sums // 2  # registers that mma.sync reads from
+        if template.spare_registers >= fragments + LEAST_SPARE_REGISTERS:
+            yield from _fitted(template, target, 4)
 
 
 def _specialized(problem: Problem, target: Target, tilings: list[Tiling]) -> Iterator[Specialized]:
-    sharing = (False, True) if can_share_taps(problem) else (False,)
-    for tiling, cluster, finishers, shares_taps in itertools.product(
-        tilings, (1, 2), (0, 3, 7), sharing
-    ):
-        if cluster > 1 and (tiling.columns % (8 * cluster) or tiling.rows >= problem.rows.size):
-            continue
-
-        def build(
-            tiling: Tiling, options: tuple[int, bool] = (finishers, shares_taps)
-        ) -> Specialized:
-            return Specialized(problem, tiling, target.cores, *options)
-
-        for template in _fitted(build, replace(tiling, cluster=cluster), target, 8):
-            if template.registers and bulk.can_load(template.problem):
-                yield template
+    for run in filter(lambda run: bulk.can_load(run.problem), runs(problem)):
+        for tiling, finishers in itertools.product(tilings, _FINISHERS):
+            template = Specialized(run, tiling, target.cores, finishers)
+            has_next_tile = template.schedule.count > target.cores  # for an epilogue to overlap
+            if template.fits_registers and (has_next_tile or not finishers):
+                for fitted in _fitted(template, target, 8):
+                    yield fitted
+                    stages = fitted.tiling.stages // run.problem.steps * run.problem.steps
+                    if 2 <= stages < fitted.tiling.stages and fitted.has_one_right_tile:
+                        yield fitted.retiled(stages=stages)

@@ -6,80 +6,142 @@ import math
 from dataclasses import dataclass
 
 from engine.kernels.nvidia.candidates import Candidate
+from engine.kernels.nvidia.epilogues import Weight
 from engine.kernels.nvidia.multipliers import GROUP_ROWS
 from engine.kernels.nvidia.multistage import Multistage
 from engine.kernels.nvidia.problem import LINE
 from engine.kernels.nvidia.specialized import Specialized
-from engine.kernels.nvidia.tiles import LINE_BYTES
+from engine.kernels.nvidia.tiles import AMPLE_REGISTERS, WARP
 from engine.target import Target
+
+_SCHEDULERS = 4  # of a multiprocessor, each of which starts one warp's instruction a cycle
 
 
 @dataclass(frozen=True)
 class Rates:
-    """Amounts are for one multiprocessor in one cycle, and delays are in cycles."""
+    """Amounts are for one multiprocessor in one cycle, and delays are in cycles.
 
-    group_products: float = 2048
-    warp_products: float = 1300
-    shared_bytes: float = 128
-    cache_bytes: float = 36  # from L2
-    gathered_bytes: float = 40  # by cp.async, with its index arithmetic
-    stored_bytes: float = 24
-    memory_bytes: float = 13
-    ragged_line: float = 8  # of the copy engine, for a line that is partly out of range
-    load_delay: float = 900
-    step_delay: float = 150  # of a block that meets at a barrier
-    tile_delay: float = 1200
-    cluster_delay: float = 1000
-    launch_delay: float = 4000
-    overlap: float = 4  # units that work side by side take this norm of their times
+    The values are fitted to times on Hopper, so they absorb what the model leaves out.
+    """
+
+    group_products: float = 3180
+    warp_products: float = 1000
+    shared_bytes: float = 200
+    gathered_bytes: float = 52  # by cp.async
+    window_delay: float = 8  # of a gathering warp's index arithmetic, in each step
+    burst_bytes: float = 30  # that an epilogue loads while the tensor cores wait for it
+    stored_bytes: float = 47
+    memory_bytes: float = 18
+    line_delay: float = 1.6  # of the copy engine
+    ragged_delay: float = 6.3  # more, for a line that is partly out of range
+    load_delay: float = 620
+    load_share: float = 1.2  # of a stage's own transfer time, that adds to that delay
+    step_delay: float = 29  # of a block that meets at a barrier
+    tile_delay: float = 1100
+    start_delay: float = 1900  # of a specialized block
+    contention: float = 0.57  # the share of an overlapped epilogue that delays the products
+    launch_delay: float = 3600
+    turn_delay: float = 20  # between a consumer's steps, which other consumers hide
+    instruction_delay: float = 1.2  # between two of one warp
+    round_instructions: float = 14  # that find a vector's place
+    share_delay: float = 83
+    input_delay: float = 490  # of an epilogue's loads
+    overlap: float = 2.4  # units that work side by side take this norm of their times
+
+    def together(self, *times: float) -> float:
+        return float(sum(time**self.overlap for time in times) ** (1 / self.overlap))
 
 
-def _together(rates: Rates, *times: float) -> float:
-    return float(sum(time**rates.overlap for time in times) ** (1 / rates.overlap))
+RATES = Rates()
 
 
-def _step(template: Candidate, rates: Rates) -> float:
-    """The time for which one step of one tile occupies a multiprocessor."""
+def _bulk_loads(template: Specialized, rates: Rates) -> float:
+    """The copy engine's time for a stage. It goes line by line, whatever their length."""
+    time, problem = 0.0, template.problem
+    counts = 1, 0 if template.keeps_right else len(template.shifts)
+    for operand, box, count in zip(
+        (problem.left, problem.right), template.boxes, counts, strict=True
+    ):
+        width = operand.node.shape[-1]
+        lines = count * box.outer * box.depth / min(width, LINE)
+        ragged = 1 / -(-width // LINE) if width > LINE and width % LINE else 0
+        time += lines * (rates.line_delay + ragged * rates.ragged_delay)
+    return time
+
+
+def _step(template: Candidate, rates: Rates) -> tuple[float, float]:
+    """For how long a step occupies a multiprocessor, and how long it waits for its loads."""
     tiling, problem = template.tiling, template.problem
-    taps = len(template.shifts) if isinstance(template, Specialized) else 1
-    depth = min(problem.depth.size, LINE) * taps
+    if isinstance(template, Specialized):
+        depth, loads = template.filled * len(template.shifts), _bulk_loads(template, rates)
+    else:
+        depth, loads = min(problem.depth.size, LINE), template.stage_bytes / rates.gathered_bytes
+        loads += tiling.warps * len(problem.windows) * rates.window_delay
     products = tiling.rows * tiling.columns * depth
-    if isinstance(template, Specialized) or template.by_groups:
+    if template.pieces.fragments.by_groups:
         tensor = products / rates.group_products
         read = tiling.rows // GROUP_ROWS * (GROUP_ROWS + tiling.columns)
     else:
         tensor = products / rates.warp_products
         read = tiling.rows * tiling.column_warps + tiling.columns * tiling.row_warps
-    shared = (2 * read * depth + template.stage_bytes) / rates.shared_bytes
-    if isinstance(template, Multistage):
-        return _together(rates, tensor, shared, template.stage_bytes / rates.gathered_bytes)
-    left, right = (layout.nbytes for layout in template.slices)
-    loads = (left + taps * right / tiling.cluster) / rates.cache_bytes
-    for operand, nbytes in ((problem.left, left), (problem.right, taps * right)):
-        if (width := operand.node.shape[-1]) % LINE:
-            loads += nbytes / LINE_BYTES * rates.ragged_line / -(-width // LINE)
-    return _together(rates, tensor, shared, loads)
+    shared = 2 * read * depth / rates.shared_bytes
+    wait = (rates.load_delay + rates.load_share * loads) / (tiling.stages - 1)
+    return rates.together(tensor, shared, loads), wait
 
 
-def cycles(template: Candidate, target: Target, rates: Rates = Rates()) -> float:
-    tiling, problem, schedule = template.tiling, template.problem, template.schedule
-    size = 4 if tiling.splits > 1 else 2
-    tiles = math.ceil(schedule.count * tiling.cluster / target.cores)  # of one multiprocessor
-    step, latency = _step(template, rates), rates.load_delay / (tiling.stages - 1)
-    epilogue = tiling.rows * tiling.columns * size / rates.stored_bytes
+def _epilogue(template: Candidate, weight: Weight, warps: int, rates: Rates) -> tuple[float, float]:
+    """For how long a tile's epilogue occupies a multiprocessor, and how long `warps` take."""
+    tiling, pieces = template.tiling, template.pieces
+    at_once = pieces.rounds_at_once(weight)
+    shares = tiling.warps * pieces.count * pieces.rounds // at_once
+    instructions = at_once * (pieces.lanes * weight.instructions + rates.round_instructions)
+    if weight.is_heavy and template.spare_registers < AMPLE_REGISTERS:
+        instructions *= 2  # it spills
+    nbytes = shares * at_once * WARP * pieces.lanes * (weight.loaded_bytes + weight.stored_bytes)
+    busy = rates.together(shares * instructions / _SCHEDULERS, nbytes / rates.stored_bytes)
+    delay = rates.share_delay + rates.input_delay * bool(weight.loaded_bytes)
+    one_warp = math.ceil(shares / warps) * (instructions * rates.instruction_delay + delay)
+    return busy, rates.together(busy, one_warp)
+
+
+def _multistage(template: Multistage, tiles: int, weight: Weight, rates: Rates) -> float:
+    tiling, steps = template.tiling, template.schedule.steps
+    step, wait = _step(template, rates)
+    busy, epilogue = _epilogue(template, weight, tiling.warps, rates)
+    alone = steps * (rates.together(step, wait) + rates.step_delay) + epilogue + rates.tile_delay
+
+    def wave(blocks: int) -> float:
+        return rates.together(alone, *((blocks - 1) * t + t / 2 for t in (steps * step, busy)))
+
+    waves, rest = divmod(tiles, tiling.resident)
+    return waves * wave(tiling.resident) + (wave(rest) if rest else 0)
+
+
+def _specialized(template: Specialized, tiles: int, weight: Weight, rates: Rates) -> float:
+    step = rates.together(*_step(template, rates)) + rates.turn_delay / template.consumers
+    products = template.schedule.steps * step
+    busy, epilogue = _epilogue(template, weight, template.finishers or template.tiling.warps, rates)
+    alone = products + epilogue
+    loaded = template.tiling.rows * template.tiling.columns * weight.loaded_bytes
+    each = alone + loaded / rates.burst_bytes
+    if template.finishers:
+        each = rates.together(products + rates.contention * busy, epilogue)
+    return rates.start_delay + (tiles - 1) * each + alone
+
+
+def cycles(template: Candidate, target: Target, weight: Weight, rates: Rates = RATES) -> float:
+    """Operands that must be copied are left out, as every candidate has the same."""
+    tiling, product = template.tiling, template.problem.product
+    if tiling.splits > 1:
+        weight = Weight(stored_bytes=4)
+    tiles = math.ceil(template.schedule.count / target.cores)  # of one core
     if isinstance(template, Specialized):
-        products = schedule.steps * _together(rates, step, latency)
-        each = _together(rates, products, epilogue) if template.finishers else products + epilogue
-        busy = (tiles - 1) * each + products + epilogue + rates.tile_delay
-        busy += rates.cluster_delay * (tiling.cluster > 1)
+        busy = _specialized(template, tiles, weight, rates)
     else:
-        alone = schedule.steps * (_together(rates, step, latency) + rates.step_delay)
-        alone += epilogue + rates.tile_delay
-        work = _together(rates, schedule.steps * step, epilogue)
-        together = min(tiling.resident, tiles)
-        busy = tiles / together * _together(rates, alone, together * work * (together > 1))
-    product, bandwidth = problem.product, rates.memory_bytes * target.cores
-    results = tiling.splits * product.size((*product.batch, *product.rows, *product.columns)) * size
-    traffic = sum(operand.nbytes for operand in template.operands) + results
-    adding = rates.launch_delay + results / bandwidth if tiling.splits > 1 else 0
-    return _together(rates, busy, traffic / bandwidth) + rates.launch_delay + adding
+        busy = _multistage(template, tiles, weight, rates)
+    results = tiling.splits * product.size((*product.batch, *product.rows, *product.columns))
+    traffic = results * (weight.loaded_bytes + weight.stored_bytes)
+    bandwidth = rates.memory_bytes * target.cores
+    adding = rates.launch_delay + traffic / bandwidth if tiling.splits > 1 else 0
+    traffic += sum(operand.nbytes for operand in template.operands)
+    return rates.together(busy, traffic / bandwidth) + rates.launch_delay + adding

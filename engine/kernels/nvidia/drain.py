@@ -1,116 +1,155 @@
 """From sums in registers to the epilogue, by way of shared memory.
 
-A lane holds its sums in scattered pairs. So a warp writes a piece of 16 lines to shared memory, and
-reads it back in vectors that lie side by side, which makes the epilogue's accesses coalesce.
+A lane holds its sums in scattered pairs. So a warp writes a piece of them to shared memory, a row
+to a line, and it is read back in vectors that lie side by side: the epilogue's accesses coalesce.
 Finished sums go through already rounded to the product's type; partial ones stay in float32.
 """
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from engine.dtypes import DType, float32, int32
+from engine.dtypes import float32, int32
 from engine.ir.builder import Builder
 from engine.ir.program import Array, Value, Variable
-from engine.kernels.nvidia import ptx
+from engine.kernels.nvidia import epilogues, ptx
 from engine.kernels.nvidia.gather import all_of
 from engine.kernels.nvidia.multipliers import SLAB, Fragments
 from engine.kernels.nvidia.problem import Problem
-from engine.kernels.nvidia.tiles import LINE_BYTES, VECTOR_BYTES, WARP, Tile, Tiling, swizzled
+from engine.kernels.nvidia.tiles import LINE_BYTES, VECTOR_BYTES, WARP, Tile, swizzled
 from engine.kernels.template import Epilogue
 
-PIECE_BYTES = SLAB * LINE_BYTES
 _UNROLL = 4
 
 
-def _piece_columns(tiling: Tiling) -> int:
-    return min(LINE_BYTES // (4 if tiling.splits > 1 else 2), tiling.columns // tiling.column_warps)
+class Pieces:
+    """How a warp's sums are cut. In a round, each lane takes one vector of a piece."""
 
+    def __init__(self, problem: Problem, fragments: Fragments) -> None:
+        self.fragments, product = fragments, problem.product
+        self.dtype = float32 if fragments.tiling.splits > 1 else product.dtype
+        size = self.dtype.itemsize
+        self.lanes = math.gcd(product.size(product.columns), VECTOR_BYTES // size)  # of a vector
+        self.columns = min(LINE_BYTES // size, fragments.columns)
+        self.vectors = self.columns // self.lanes  # in a line
+        # Two slabs go together where one would leave half a round empty.
+        self.slabs = 2 if self.vectors % 2 and not fragments.slabs % 2 else 1
+        self.lines = self.slabs * SLAB
+        self.nbytes = self.lines * LINE_BYTES
+        self.across = -(-fragments.columns // self.columns)
+        self.count = fragments.slabs // self.slabs * self.across
+        self.rounds = -(-self.lines * self.vectors // WARP)
 
-def piece_count(tiling: Tiling) -> int:
-    """Of each warp."""
-    across = -(-tiling.columns // (tiling.column_warps * _piece_columns(tiling)))
-    return tiling.rows // (SLAB * tiling.row_warps) * across
+    def rounds_at_once(self, weight: epilogues.Weight) -> int:
+        """Light rounds overlap their waits. Heavy ones would overflow the instruction cache."""
+        return (
+            1 if weight.is_heavy else max(n for n in range(1, _UNROLL + 1) if not self.rounds % n)
+        )
 
 
 class Drain:
-    """`area` is shared memory for pieces, and a `slot` is a piece's place in it."""
+    """`area` is shared memory for pieces, and a `slot` is a piece's place in it.
+
+    A `share` is as many rounds of a piece as run at once.
+    """
 
     def __init__(
-        self, k: Builder, problem: Problem, fragments: Fragments, area: Array, epilogue: Epilogue
+        self, k: Builder, problem: Problem, pieces: Pieces, area: Array, epilogue: Epilogue
     ) -> None:
-        self.k, self.problem, self.fragments, self.epilogue = k, problem, fragments, epilogue
-        tiling = fragments.tiling
-        self.dtype: DType = float32 if tiling.splits > 1 else problem.product.dtype
-        self.area = area.viewed_as(self.dtype)
-        self.columns, self.pieces = _piece_columns(tiling), piece_count(tiling)
-        self.across = self.pieces // fragments.slabs
+        self.k, self.problem, self.pieces, self.epilogue = k, problem, pieces, epilogue
+        self.area = area.viewed_as(pieces.dtype)
+        self.weight = epilogues.weigh(k, epilogue, pieces.lanes)
+        self.shares = pieces.rounds // pieces.rounds_at_once(self.weight)  # of a piece
         self.lane = k.thread().cast(int32) % WARP
 
     def run(self, tile: Tile, warp: Value, sums: Sequence[Sequence[Variable]]) -> None:
         """Take a warp's pieces through its one slot. The loop keeps the epilogue's code single."""
-        k = self.k
-        with k.loop(k.const(0, int32), self.pieces) as piece:
-            for number in range(self.pieces):
-                with k.when(self.pieces == 1 or piece.eq(number)):
+        k, count = self.k, self.pieces.count
+        with k.loop(k.const(0, int32), count) as piece:
+            for number in range(count):
+                with k.when(count == 1 or piece.eq(number)):
                     self.write(warp, sums, number)
             ptx.sync_warp(k)
-            self.finish(warp, tile, warp, piece)
+            with k.loop(k.const(0, int32), self.shares) as share:
+                self.finish(warp, tile, warp, piece, share)
             ptx.sync_warp(k)
 
     def write(self, slot: Value, sums: Sequence[Sequence[Variable]], piece: int) -> None:
-        k, lane = self.k, self.lane
-        slab, first = piece // self.across, piece % self.across * self.columns // 2
-        values = [variable.get() for variable in sums[slab][first : first + self.columns // 2]]
-        pairs = list(zip(values[::2], values[1::2], strict=True))
-        start = k.address(self.area) + slot * PIECE_BYTES
-        if self.dtype is not float32 and self.fragments.by_groups:
+        pieces = self.pieces
+        down, across = divmod(piece, pieces.across)
+        start, count = self.k.address(self.area) + slot * pieces.nbytes, pieces.columns // 2
+        for slab in range(pieces.slabs):
+            values = [x.get() for x in sums[down * pieces.slabs + slab][across * count :][:count]]
+            pairs = list(zip(values[::2], values[1::2], strict=True))
+            self._write_slab(start + slab * SLAB * LINE_BYTES, pairs)
+
+    def _write_slab(self, start: Value, pairs: Sequence[tuple[Value, Value]]) -> None:
+        k, lane, dtype = self.k, self.lane, self.pieces.dtype
+        if dtype is not float32 and self.pieces.fragments.by_groups:
             offset = swizzled(lane % SLAB, lane // SLAB)
             for n in range(0, len(pairs), 4):
-                matrices = [ptx.round_pair(k, *pair, self.dtype) for pair in pairs[n : n + 4]]
+                matrices = [ptx.round_pair(k, *pair, dtype) for pair in pairs[n : n + 4]]
                 ptx.store_matrices(k, start + (offset ^ n // 2 * VECTOR_BYTES), matrices)
             return
-        size = self.dtype.itemsize
-        byte = lane % 4 * 2 * size
-        offset = swizzled(lane // 4, byte // VECTOR_BYTES) + byte % VECTOR_BYTES
+        offset = self._offset(lane // 4, lane % 4 * 2)
         for n, pair in enumerate(pairs):
-            words = pair if self.dtype is float32 else [ptx.round_pair(k, *pair, self.dtype)]
-            ptx.store_shared(
-                k, start + (offset ^ n // 2 * 8 * size) + n % 2 * 8 * LINE_BYTES, words
-            )
+            words = pair if dtype is float32 else [ptx.round_pair(k, *pair, dtype)]
+            place = (offset ^ n // 2 * 8 * dtype.itemsize) + n % 2 * 8 * LINE_BYTES
+            ptx.store_shared(k, start + place, words)
 
-    def finish(self, slot: Value, tile: Tile, warp: Value, piece: Value) -> None:
-        """Run the epilogue on a piece that `warp` wrote. Any warp may do so."""
-        k, fragments, size = self.k, self.fragments, self.dtype.itemsize
-        product = self.problem.product
-        lanes = math.gcd(product.size(product.columns), VECTOR_BYTES // size)
-        in_line = self.columns // lanes
-        first_row, first_column = fragments.origin(warp)
-        first_row += piece // self.across * fragments.slab_distance
-        left = piece % self.across * self.columns
-        rounds = -(-SLAB * in_line // WARP)
-        with k.loop(k.const(0, int32), rounds, unroll=min(rounds, _UNROLL)) as turn:
-            vector = turn * WARP + self.lane
-            line, along = vector // in_line, vector % in_line * lanes
-            byte = along * size
-            offset = swizzled(line % SLAB, byte // VECTOR_BYTES) + byte % VECTOR_BYTES
-            sums = k.load(self.area, (slot * PIECE_BYTES + offset) // size, lanes, lanes)
-            tests = [line < SLAB] if SLAB * in_line % WARP else []
-            if fragments.columns % self.columns:
-                tests.append(left + along < fragments.columns)
-            row, column = first_row + line, first_column + left + along
-            self._apply(tile, tile.row + row, tile.column + column, sums, tests)
+    def _offset(self, line: Value, along: Value) -> Value:
+        """Of an element in a piece, in bytes."""
+        byte = along * self.pieces.dtype.itemsize
+        return swizzled(line, byte // VECTOR_BYTES) + byte % VECTOR_BYTES
 
-    def _apply(
-        self, tile: Tile, row: Value, column: Value, sums: Value, tests: list[Value]
-    ) -> None:
-        problem, product, tiling = self.problem, self.problem.product, self.fragments.tiling
+    def finish(self, slot: Value, tile: Tile, warp: Value, piece: Value, share: Value) -> None:
+        """Run the epilogue on a share of a piece that `warp` wrote. Any warp may do so."""
+        k, pieces, lanes = self.k, self.pieces, self.pieces.lanes
+        rounds = pieces.rounds // self.shares
+        with k.loop(k.const(0, int32), rounds, unroll=rounds) as turn:
+            vector = (share * rounds + turn) * WARP + self.lane
+            line, along = vector // pieces.vectors, vector % pieces.vectors * lanes
+            offset = slot * pieces.nbytes + self._offset(line % pieces.lines, along)
+            sums = k.load(self.area, offset // pieces.dtype.itemsize, lanes, lanes)
+            with (
+                k.when(not pieces.lines * pieces.vectors % WARP or line < pieces.lines),
+                self._result(tile, warp, piece, line, along) as (row, column),
+            ):
+                self.epilogue(row, column, sums.cast(float32), lanes)
+
+    def prefetch(self, tile: Tile, first: Value, stop: Value | int, step: int = 1) -> None:
+        """Send for the epilogue's inputs to some pieces, which are numbered warp by warp."""
+        if not self.weight.loaded_bytes:
+            return
+        k, pieces = self.k, self.pieces
+        with k.loop(first, stop, step) as number:
+            line = self.lane % pieces.lines
+            along = self.lane // pieces.lines * (pieces.vectors - 1) * pieces.lanes  # both ends
+            warp, piece = number // pieces.count, number % pieces.count
+            with self._result(tile, warp, piece, line, along) as (row, column):
+                epilogues.prefetch(k, self.epilogue, row, column, pieces.lanes)
+
+    @contextlib.contextmanager
+    def _result(
+        self, tile: Tile, warp: Value, piece: Value, line: Value, along: Value
+    ) -> Iterator[tuple[Value, Value]]:
+        """The epilogue's row and column for an element of a piece. Padding skips the block."""
+        problem, product, pieces = self.problem, self.problem.product, self.pieces
+        fragments, tiling = pieces.fragments, pieces.fragments.tiling
         rows, columns = product.size(product.rows), product.size(product.columns)
-        row, is_real = problem.result_row(row)
-        if problem.rows.size != rows or rows % (tiling.rows * tiling.cluster):
-            tests = [*tests, *is_real]
+        first_row, first_column = fragments.origin(warp)
+        slab = piece // pieces.across * pieces.slabs + line // SLAB
+        row = tile.row + first_row + slab * fragments.slab_distance + line % SLAB
+        along += piece % pieces.across * pieces.columns
+        column = tile.column + first_column + along
+        row, tests = problem.result_row(row)
+        if problem.rows.size == rows and not rows % tiling.rows:
+            tests = []
+        if fragments.columns % pieces.columns:
+            tests.append(along < fragments.columns)
         if columns % tiling.columns:
-            tests = [*tests, column < columns]
+            tests.append(column < columns)
         with self.k.when(not tests or all_of(tests)):
-            self.epilogue(tile.part * rows + row, column, sums.cast(float32), sums.lanes)
+            yield tile.part * rows + row, column

@@ -20,6 +20,7 @@ from engine.kernels.nvidia.problem import LINE, VECTOR, Axis, Operand
 from engine.kernels.nvidia.tiles import Slice
 
 _VECTORS = LINE // VECTOR  # in a line
+SMALL_BYTES = 32 << 10  # of an operand that stays in the first-level cache from tile to tile
 
 
 class _Part(NamedTuple):
@@ -41,6 +42,7 @@ class Gather:
         self.k, self.operand, self.array, self.layout = k, operand, array, layout
         self.outer, self.depth = outer, depth
         self.windows = [axis for axis in operand.axes if isinstance(axis, Window)]
+        self.reused = bool(self.windows) or operand.node.nbytes <= SMALL_BYTES
         thread, lines = k.thread(), k.kernel.threads // _VECTORS
         line, along = thread // _VECTORS, thread % _VECTORS * VECTOR
         # This thread's first element of the slice, and the distances to its others.
@@ -72,7 +74,7 @@ class Gather:
                 place = shared + layout.moved(self.offset, move, depth_move)
                 is_whole = move + self.outer_moves.step <= layout.extent
                 with k.when(is_whole or self.first_outer < layout.extent - move):
-                    ptx.copy_async(k, place, source, all_of(tests), reused=bool(self.windows))
+                    ptx.copy_async(k, place, source, all_of(tests), self.reused)
 
     def _part(self, axis: Axis, position: Value, tile_size: int) -> _Part:
         indices = axis.split(position)

@@ -52,10 +52,6 @@ class Fragments:
         return [[k.variable(zero) for _ in range(self.columns // 2)] for _ in range(self.slabs)]
 
 
-def _depths(problem: Problem) -> range:
-    return range(0, min(problem.depth.size, LINE), SLAB)
-
-
 class WarpMultiplier:
     """Each warp loads fragments to registers, one instruction's depth ahead of their use."""
 
@@ -95,7 +91,10 @@ class WarpMultiplier:
         self.loaded = self._load(0)
 
     def finish(self) -> None:
-        depths, dtype = _depths(self.problem), self.problem.product.dtype
+        depths, dtype = (
+            range(0, min(self.problem.depth.size, LINE), SLAB),
+            self.problem.product.dtype,
+        )
         for depth in depths:
             lefts, rights = self.loaded
             if depth + SLAB in depths:
@@ -125,14 +124,19 @@ class GroupMultiplier:
         high = self.k.const(SWIZZLE_BYTES // 16 | swizzle_of_128_bytes, int32)
         return self.k.pack([low, high]).bitcast(int64)
 
-    def start(self, left: Value, right: Value, shifts: Sequence[int] = (0,)) -> None:
-        """With several `shifts`, each of as many right slices meets the left one that far down."""
+    def start(
+        self, left: Value, right: Value, shifts: Sequence[int] = (0,), filled: int = LINE
+    ) -> None:
+        """With several `shifts`, each of as many right slices meets the left one that far down.
+
+        `filled` is the depth that the slices hold.
+        """
         k, (left_layout, right_layout) = self.k, self.slices
         transposed = left_layout.transposed, right_layout.transposed
         left += self.group_start
         ptx.begin_group_products(k)
         for tap, shift in enumerate(shifts):
-            for depth in _depths(self.problem):
+            for depth in range(0, min(self.problem.depth.size, filled), SLAB):
                 b = self._descriptor(right_layout, right + tap * right_layout.nbytes, 0, depth)
                 for slab, sums in enumerate(self.sums):
                     a = self._descriptor(left_layout, left, slab * GROUP_ROWS + shift, depth)

@@ -7,16 +7,17 @@ block's epilogue overlaps another's products.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from engine.dtypes import int32, uint8
 from engine.ir.builder import Builder
 from engine.ir.program import Array, Value
 from engine.kernels.nvidia import ptx
-from engine.kernels.nvidia.drain import PIECE_BYTES, Drain
+from engine.kernels.nvidia.drain import Drain, Pieces
 from engine.kernels.nvidia.gather import Gather
-from engine.kernels.nvidia.multipliers import GroupMultiplier, WarpMultiplier
+from engine.kernels.nvidia.multipliers import Fragments, GroupMultiplier, WarpMultiplier
 from engine.kernels.nvidia.problem import Problem
-from engine.kernels.nvidia.tiles import SWIZZLE_BYTES, WARP, Schedule, Slice, Tiling
+from engine.kernels.nvidia.tiles import REGISTER_FILE, SWIZZLE_BYTES, WARP, Schedule, Slice, Tiling
 from engine.kernels.template import Epilogue, Template
 
 
@@ -31,13 +32,28 @@ class Multistage(Template):
             Slice(tiling.rows, problem.left.transposed),
             Slice(tiling.columns, problem.right.transposed),
         )
+        self.pieces = Pieces(problem, Fragments(tiling, by_groups))
         self.stage_bytes = sum(layout.nbytes for layout in self.slices)
+
+    def retiled(self, **changes: int) -> Multistage:
+        return Multistage(self.problem, replace(self.tiling, **changes), self.by_groups)
+
+    def stages_in(self, nbytes: int) -> int:
+        """How many a block can have. Stages beyond its steps stay unused, and take no memory."""
+        stages = nbytes // self.stage_bytes
+        return max(stages, 2) if stages >= self.schedule.steps else stages
 
     @property
     def shared_bytes(self) -> int:
         """The epilogue's pieces take the place of the stages."""
         used = min(self.tiling.stages, self.schedule.steps)
-        return max(used * self.stage_bytes, self.tiling.warps * PIECE_BYTES)
+        return max(used * self.stage_bytes, self.tiling.warps * self.pieces.nbytes)
+
+    @property
+    def spare_registers(self) -> int:
+        """Of a thread, beside its sums."""
+        threads = self.tiling.resident * self.tiling.warps * WARP
+        return min(REGISTER_FILE // threads // 8 * 8, 255) - self.tiling.sums
 
     def emit(self, k: Builder, operands: Sequence[Array], epilogue: Epilogue) -> None:
         problem, tiling, ahead = self.problem, self.tiling, self.tiling.stages - 1
@@ -65,6 +81,8 @@ class Multistage(Template):
 
         with k.loop(0, ahead) as turn:
             produce(turn)
+        drain = Drain(k, problem, self.pieces, memory, epilogue)
+        drain.prefetch(tile, warp * self.pieces.count, (warp + 1) * self.pieces.count)
         kind = GroupMultiplier if self.by_groups else WarpMultiplier
         multiplier = kind(k, problem, tiling, self.slices, warp)
         with k.loop(0, steps) as turn:
@@ -76,4 +94,4 @@ class Multistage(Template):
             produce(turn + ahead)
             multiplier.finish()
         k.barrier()
-        Drain(k, problem, multiplier.fragments, memory, epilogue).run(tile, warp, multiplier.sums)
+        drain.run(tile, warp, multiplier.sums)

@@ -14,6 +14,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from engine.graph.contraction import Window
 from engine.graph.movement import pad, permute, reshape
@@ -39,7 +40,7 @@ class Axis:
     labels: tuple[str, ...]
     sizes: tuple[int, ...]
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(self.sizes)
 
@@ -83,27 +84,27 @@ class Problem:
     right: Operand
     sizes: Mapping[str, int]  # how far each label is run through, padding included
 
-    @property
+    @cached_property
     def windows(self) -> list[Window]:
         return self.product.windows
 
     def axis(self, *labels: str) -> Axis:
         return Axis(labels, tuple(self.sizes[label] for label in labels))
 
-    @property
+    @cached_property
     def batch(self) -> Axis:
         return self.axis(*self.product.batch)
 
-    @property
+    @cached_property
     def rows(self) -> Axis:
         outer = [window.outer for window in self.windows]
         return self.axis(*outer, ROW) if self.left.transposed else self.axis(ROW, *outer)
 
-    @property
+    @cached_property
     def columns(self) -> Axis:
         return self.axis(COLUMN)
 
-    @property
+    @cached_property
     def depth(self) -> Axis:
         inner = [window.inner for window in self.windows]
         return self.axis(DEPTH, *inner) if self.left.transposed else self.axis(*inner, DEPTH)
@@ -182,15 +183,11 @@ def arrange(product: Product) -> Problem:
     batch, windows = product.batch, product.windows
     inner = [window.inner for window in windows]
     sizes = {str(label): product.size(members) for label, members in left.groups.items()}
-    right_labels: list[Label] = [*batch, *inner, DEPTH, COLUMN]
+    right_order = right.nearest_order([*batch, *inner, DEPTH, COLUMN], [DEPTH, COLUMN])
     if not windows:
         left_order = left.nearest_order([*batch, ROW, DEPTH], [DEPTH, ROW])
-        right_order = right.nearest_order(right_labels, [DEPTH, COLUMN])
     elif _slides_along_rows(product):
         left_order = [ROW, *windows, *batch, DEPTH]
-        # Filters are small and read many times, so a copy that fills whole lines pays.
-        narrow = sizes[COLUMN] % LINE and not sizes[DEPTH] % LINE
-        right_order = right.nearest_order(right_labels, [DEPTH] if narrow else [DEPTH, COLUMN])
     else:
         left_order = [DEPTH, *windows, *batch, ROW]
         right_order = [DEPTH, *inner, *batch, COLUMN]

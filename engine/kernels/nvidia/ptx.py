@@ -19,7 +19,7 @@ def _registers(first: int, count: int) -> str:
     return "{" + ", ".join(f"${n}" for n in range(first, first + count)) + "}"
 
 
-# Warps and clusters
+# Warps
 
 
 def sync_warp(k: Builder) -> None:
@@ -39,13 +39,6 @@ def elect(k: Builder) -> Value:
 def set_registers(k: Builder, count: int, at_launch: int) -> None:
     """Give each thread of this warpgroup `count` registers, from or to the block's pool."""
     k.assembly(f"setmaxnreg.{'inc' if count > at_launch else 'dec'}.sync.aligned.u32 {count};")
-
-
-def sync_cluster(k: Builder) -> None:
-    """All threads of the cluster meet. Of memory, only new barriers are sure to be seen after."""
-    k.assembly(
-        "fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;"
-    )
 
 
 # Copies of 16 bytes by each thread
@@ -83,16 +76,7 @@ def arrive(k: Builder, barrier: Value) -> None:
     k.assembly("mbarrier.arrive.shared::cta.b64 _, [$0];", [barrier])
 
 
-def arrive_in_cluster(k: Builder, barrier: Value, rank: Value) -> None:
-    """Arrive at the same barrier of the cluster's block `rank`."""
-    k.assembly(
-        "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, $0, $1; "
-        "mbarrier.arrive.shared::cluster.b64 _, [remote]; }",
-        [barrier, rank],
-    )
-
-
-def arrive_expecting(k: Builder, barrier: Value, nbytes: int) -> None:
+def arrive_expecting(k: Builder, barrier: Value, nbytes: Value) -> None:
     """Arrive, and keep the phase open until the copy engine has delivered `nbytes`."""
     k.assembly("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", [barrier, nbytes])
 
@@ -114,22 +98,14 @@ def prefetch_tensor_map(k: Builder, tensor_map: Value) -> None:
 
 
 def load_box(
-    k: Builder,
-    shared: Value,
-    tensor_map: Value,
-    barrier: Value,
-    corner: Sequence[Value],
-    receivers: int = 1,
+    k: Builder, shared: Value, tensor_map: Value, barrier: Value, corner: Sequence[Value]
 ) -> None:
-    """The first `receivers` blocks of the cluster all get the box, if they are several."""
-    text = f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global"
-    text += ".mbarrier::complete_tx::bytes" + (".multicast::cluster" if receivers > 1 else "")
-    text += f" [$0], [$1, {_registers(3, len(corner))}], [$2]"
-    operands = [shared, tensor_map, barrier, *(part.cast(int32) for part in corner)]
-    if receivers > 1:
-        text += f", ${len(operands)}"
-        operands.append(k.const((1 << receivers) - 1, int16))
-    k.assembly(text + ";", operands)
+    rank = len(corner)
+    k.assembly(
+        f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes "
+        f"[$0], [$1, {_registers(3, rank)}], [$2];",
+        [shared, tensor_map, barrier, *(part.cast(int32) for part in corner)],
+    )
 
 
 def load_pixels(

@@ -8,20 +8,25 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
-from engine.dtypes import int32, int64, uint8
+from engine.dtypes import bool_, int32, int64, uint8
 from engine.ir.builder import Builder
 from engine.ir.program import Array, Value
 from engine.kernels.nvidia import ptx
-from engine.kernels.nvidia.bulk import BoxLoader, PixelLoader, Transfer, slides
-from engine.kernels.nvidia.drain import PIECE_BYTES, Drain, piece_count
-from engine.kernels.nvidia.multipliers import Fragments, GroupMultiplier
+from engine.kernels.nvidia.bulk import Box, BoxLoader, PixelLoader, box_of, slides
+from engine.kernels.nvidia.drain import Drain, Pieces
+from engine.kernels.nvidia.multipliers import SLAB, Fragments, GroupMultiplier
 from engine.kernels.nvidia.problem import COLUMN, LINE, Problem, round_up
 from engine.kernels.nvidia.tiles import (
+    AMPLE_REGISTERS,
     GROUP,
-    LINE_BYTES,
+    LEAST_SPARE_REGISTERS,
+    REGISTER_FILE,
     SWIZZLE_BYTES,
+    VECTOR_BYTES,
     WARP,
     Schedule,
     Slice,
@@ -30,114 +35,142 @@ from engine.kernels.nvidia.tiles import (
 )
 from engine.kernels.template import Epilogue, Template
 
-_REGISTER_FILE = 65536
 _PRODUCER_REGISTERS, _MOST_REGISTERS = 40, 232  # of a thread
 _BESIDE_SUMS = 32  # registers of a consumer that leaves the epilogue to finishers
-_LEAST_FOR_EPILOGUE = 56  # registers
 _GROUP_WARPS = GROUP // WARP
 _BARRIER_BYTES = 8
 
 
 class Registers(NamedTuple):
-    """Of a thread. The warpgroups start equal, and then trade."""
+    """Of a thread. The warpgroups start equal, and trade if the consumers need more."""
 
     at_launch: int
     consumer: int
     other: int
 
 
-def can_share_taps(problem: Problem) -> bool:
-    """Whether the last window's taps read the same run of pixels, each a few pixels further on."""
-    if not problem.windows or problem.left.transposed:
-        return False
-    slide = slides(problem)[-1]
-    return slide.stride == 1 and slide.reach < problem.sizes[slide.pixel]
+class Run(NamedTuple):
+    """A problem as the copy engine goes through it.
 
-
-def _with_shared_taps(problem: Problem) -> tuple[Problem, list[int]]:
-    """Take the last window's taps out of the depth, and return each one's shift down the rows.
-
-    Each image row gains the pixels that only its taps read, whose results are dropped. The padding
-    after one row and the padding before the next are the same zeros.
+    A stage has one left slice, and a right one for each of `shifts`, which meets the left one from
+    that row on.
     """
+
+    problem: Problem
+    shifts: tuple[int, ...] = (0,)
+
+
+def runs(problem: Problem) -> Iterator[Run]:
+    """The plain one, and if possible one in which the last window's taps share a left slice."""
+    if not problem.windows:
+        yield Run(problem)
+        return
+    channel = str(problem.left.axes[-1])  # a line holds the channels of one tap alone
+    problem = problem.resized({channel: round_up(problem.sizes[channel], LINE)})
+    yield Run(problem)
     slide = slides(problem)[-1]
+    if problem.left.transposed or slide.stride != 1 or slide.reach >= problem.sizes[slide.pixel]:
+        return
+    # Each image row gains the pixels that only its taps read, whose results are dropped. The
+    # padding after one row and the padding before the next are the same zeros.
     width = problem.sizes[slide.pixel] + slide.reach
     before, after = slide.corners(width)
     width -= max(min(-before, after, slide.reach), 0)
-    shifts = [slide.first_shift + tap * slide.dilation for tap in range(slide.taps)]
-    return problem.resized({slide.pixel: width, slide.tap: 1}), shifts
+    shifts = tuple(slide.first_shift + tap * slide.dilation for tap in range(slide.taps))
+    yield Run(problem.resized({slide.pixel: width, slide.tap: 1}), shifts)
 
 
 class Specialized(Template):
-    def __init__(
-        self, problem: Problem, tiling: Tiling, cores: int, finishers: int, shares_taps: bool
-    ) -> None:
-        """`finishers` is 0, or as many warps as fill up the producer's one or two groups."""
-        self.tiling, self.finishers, self.shifts = tiling, finishers, [0]
+    def __init__(self, run: Run, tiling: Tiling, cores: int, finishers: int) -> None:
+        """`finishers` is 0, or as many warps as fill up the producer's group and any more."""
+        problem, self.shifts = run
+        self.tiling, self.cores, self.finishers = tiling, cores, finishers
         self.name = f"wgmma_{tiling.rows}x{tiling.columns}"
         self.operands, self.splits = (problem.left.node, problem.right.node), tiling.splits
-        if problem.windows:  # a line holds the channels of one tap
-            channel = str(problem.left.axes[-1])
-            problem = problem.resized({channel: round_up(problem.sizes[channel], LINE)})
-        if shares_taps:
-            problem, self.shifts = _with_shared_taps(problem)
         self.problem, self.schedule = problem, Schedule(problem, tiling)
-        self.clusters = min(self.schedule.count, cores * tiling.resident // tiling.cluster)
+        self.blocks = min(self.schedule.count, cores)
         self.slices = (
             Slice(tiling.rows + max(self.shifts), problem.left.transposed),
             Slice(tiling.columns, problem.right.transposed),
         )
         self.stage_bytes = self.slices[0].nbytes + len(self.shifts) * self.slices[1].nbytes
-        self.area_bytes = tiling.warps * PIECE_BYTES * (piece_count(tiling) if finishers else 1)
+        self.pieces = Pieces(problem, Fragments(tiling, by_groups=True))
+        self.area_bytes = (
+            tiling.warps * self.pieces.nbytes * (self.pieces.count if finishers else 1)
+        )
         self.consumers = tiling.warps // _GROUP_WARPS
         self.groups = self.consumers + 1 + finishers // _GROUP_WARPS
 
-    @property
-    def loaded_bytes(self) -> int:
-        """Of a stage: all but the lines that round the left slice up."""
-        left = self.slices[0]
-        return self.stage_bytes - (0 if left.transposed else -left.extent % 8 * LINE_BYTES)
+    @cached_property
+    def boxes(self) -> tuple[Box, Box]:
+        problem, (left, right) = self.problem, self.slices
+        return box_of(problem, problem.left, left), box_of(problem, problem.right, right)
 
     @property
-    def shared_bytes(self) -> int:
-        barriers = 2 * (self.tiling.stages + 1) * _BARRIER_BYTES
-        return self.tiling.stages * self.stage_bytes + self.area_bytes + barriers
+    def filled(self) -> int:
+        """The depth that a step multiplies."""
+        return round_up(min(box.depth for box in self.boxes), SLAB)
 
     @property
-    def registers(self) -> Registers | None:
-        """None if the roles do not fit the register file."""
+    def has_one_right_tile(self) -> bool:
+        return self.schedule.count == self.schedule.down
 
+    @property
+    def keeps_right(self) -> bool:
+        """Whether each stage would only ever get the same right slices again."""
+        return self.has_one_right_tile and not self.tiling.stages % self.problem.steps
+
+    def retiled(self, **changes: int) -> Specialized:
+        run = Run(self.problem, self.shifts)
+        return Specialized(run, replace(self.tiling, **changes), self.cores, self.finishers)
+
+    def stages_in(self, nbytes: int) -> int:
+        barriers = 2 * _BARRIER_BYTES  # of each stage, and of the area
+        return (nbytes - self.area_bytes - barriers) // (self.stage_bytes + barriers)
+
+    @property
+    def registers(self) -> Registers:
         def share(pool: int, groups: int) -> int:
             return min(pool // groups // 8 * 8, _MOST_REGISTERS)
 
-        at_launch = share(_REGISTER_FILE // GROUP, self.groups * self.tiling.resident)
+        at_launch = share(REGISTER_FILE // GROUP, self.groups)
+        if at_launch - self.tiling.sums >= (_BESIDE_SUMS if self.finishers else AMPLE_REGISTERS):
+            return Registers(at_launch, at_launch, at_launch)
         pool = at_launch * self.groups
-        if self.finishers:
-            consumer = round_up(self.tiling.sums + _BESIDE_SUMS, 8)
-            other = spare = share(pool - self.consumers * consumer, self.groups - self.consumers)
-        else:
-            other = _PRODUCER_REGISTERS
-            consumer = share(pool - other, self.consumers)
-            spare = consumer - self.tiling.sums
-        # The assembler also wants each single wgmma to fit the count at the launch.
-        fits = spare >= _LEAST_FOR_EPILOGUE and self.tiling.columns // 2 + _BESIDE_SUMS <= at_launch
-        return Registers(at_launch, consumer, other) if fits else None
+        if not self.finishers:
+            consumer = share(pool - _PRODUCER_REGISTERS, self.consumers)
+            return Registers(at_launch, consumer, _PRODUCER_REGISTERS)
+        consumer = round_up(self.tiling.sums + _BESIDE_SUMS, 8)
+        other = share(pool - self.consumers * consumer, self.groups - self.consumers)
+        return Registers(at_launch, consumer, other)
+
+    @property
+    def spare_registers(self) -> int:
+        """Of a thread that runs the epilogue, beside any sums."""
+        registers = self.registers
+        return registers.other if self.finishers else registers.consumer - self.tiling.sums
+
+    @property
+    def fits_registers(self) -> bool:
+        """The assembler also wants each single wgmma to fit the count at the launch."""
+        widest = self.tiling.columns // 2 + _BESIDE_SUMS
+        return self.spare_registers >= LEAST_SPARE_REGISTERS and widest <= self.registers.at_launch
 
     def emit(self, k: Builder, operands: Sequence[Array], epilogue: Epilogue) -> None:
         block, registers = _Block(k, self, operands, epilogue), self.registers
-        assert registers
+        trades = registers.consumer != registers.at_launch
         with k.when(block.warp < self.tiling.warps):
-            ptx.set_registers(k, registers.consumer, registers.at_launch)
+            if trades:
+                ptx.set_registers(k, registers.consumer, registers.at_launch)
             block.consume()
         with k.otherwise():
-            ptx.set_registers(k, registers.other, registers.at_launch)
+            if trades:
+                ptx.set_registers(k, registers.other, registers.at_launch)
             with k.when(block.warp.eq(self.tiling.warps)), k.when(ptx.elect(k)):
                 block.produce()
             if self.finishers:
                 with k.otherwise():
                     block.finish()
-        if self.tiling.cluster > 1:
-            ptx.sync_cluster(k)  # a block must outlive its neighbour's arrivals
 
 
 class _Ring:
@@ -146,7 +179,7 @@ class _Ring:
     def __init__(self, k: Builder, slots: int) -> None:
         self.k, self.slots = k, slots
         self._barriers = k.address(k.shared(int64, 2 * slots, _BARRIER_BYTES))
-        self.slot, self._lap = (k.variable(k.const(0, int32)) for _ in range(2))
+        self._slot, self._lap = (k.variable(k.const(0, int32)) for _ in range(2))
 
     def initialize(self, fillers: int, emptiers: int) -> None:
         for slot in range(self.slots):
@@ -159,13 +192,16 @@ class _Ring:
     def empty(self, slot: Value | int) -> Value:
         return self.full(slot + self.slots)
 
+    def is_first_lap(self) -> Value:
+        return self._lap.get().eq(0)
+
     def take(self, filled: bool) -> Value:
         """Wait until this thread's next slot is filled, or else empty, and return it."""
-        slot, lap = self.slot.get(), self._lap.get()
-        ptx.wait(self.k, *((self.full(slot), lap) if filled else (self.empty(slot), lap ^ 1)))
+        k, slot, lap = self.k, self._slot.get(), self._lap.get()
+        ptx.wait(k, *((self.full(slot), lap & 1) if filled else (self.empty(slot), ~lap & 1)))
         wraps = slot.eq(self.slots - 1)
-        self.slot.set(self.k.where(wraps, 0, slot + 1))
-        self._lap.set(self.k.where(wraps, lap ^ 1, lap))
+        self._slot.set(k.where(wraps, 0, slot + 1))
+        self._lap.set(lap + wraps.cast(int32))
         return slot
 
 
@@ -177,38 +213,42 @@ class _Block:
     ) -> None:
         self.k, self.template = k, template
         problem, tiling = self.problem, self.tiling = template.problem, template.tiling
-        number = k.grid(template.clusters * tiling.cluster, template.groups * GROUP)
-        k.kernel.resident_blocks, k.kernel.cluster = tiling.resident, tiling.cluster
-        self.cluster, self.rank = number // tiling.cluster, number % tiling.cluster
+        self.number = k.grid(template.blocks, template.groups * GROUP)
+        k.kernel.resident_blocks = 1
         self.memory = k.shared(uint8, tiling.stages * template.stage_bytes, SWIZZLE_BYTES)
         area = k.shared(uint8, template.area_bytes, SWIZZLE_BYTES)
-        self.drain = Drain(k, problem, Fragments(tiling, by_groups=True), area, epilogue)
+        self.drain = Drain(k, problem, template.pieces, area, epilogue)
         self.stages, self.results = _Ring(k, tiling.stages), _Ring(k, 1)
         left, right = template.slices
         self.left = (
             PixelLoader(k, problem, operands[0], left)
             if problem.windows
-            else BoxLoader(k, problem, problem.left, operands[0], left, 1)
+            else BoxLoader(k, problem, problem.left, operands[0], left)
         )
-        self.right = BoxLoader(k, problem, problem.right, operands[1], right, tiling.cluster)
+        self.right = BoxLoader(k, problem, problem.right, operands[1], right)
         thread = k.thread().cast(int32)
         self.warp, self.lane = ptx.first_lane(k, thread // WARP) % 32, thread % WARP
         with k.when(thread.eq(0)):
             ptx.prefetch_tensor_map(k, self.left.map)
             ptx.prefetch_tensor_map(k, self.right.map)
-            self.stages.initialize(1, tiling.warps * tiling.cluster)
+            self.stages.initialize(1, tiling.warps)
             self.results.initialize(tiling.warps, max(template.finishers, 1))
-            ptx.fence_async_proxy(k)
-        if tiling.cluster > 1:
-            ptx.sync_cluster(k)
-        else:
-            k.barrier()
+        if any(box.depth < template.filled for box in template.boxes):
+            self._clear_stages(thread)
+        ptx.fence_async_proxy(k)
+        k.barrier()
+
+    def _clear_stages(self, thread: Value) -> None:
+        """What the loads leave out of an instruction's depth stays zero from here on."""
+        k, nbytes = self.k, self.tiling.stages * self.template.stage_bytes
+        with k.loop(thread, nbytes // VECTOR_BYTES, k.kernel.threads) as vector:
+            k.store(self.memory.viewed_as(int32), vector * 4, k.const(0, int32, 4), 4)
 
     @contextlib.contextmanager
     def _tiles(self) -> Iterator[Tile]:
         schedule = self.template.schedule
-        with self.k.loop(self.cluster, schedule.count, self.template.clusters) as number:
-            yield schedule.tile(self.k, number, self.rank)
+        with self.k.loop(self.number, schedule.count, self.template.blocks) as number:
+            yield schedule.tile(self.k, number)
 
     def _stage(self, slot: Value) -> tuple[Value, Value]:
         start = self.k.address(self.memory) + slot * self.template.stage_bytes
@@ -216,26 +256,27 @@ class _Block:
 
     def produce(self) -> None:
         k, problem, template = self.k, self.problem, self.template
+        left_bytes, right_bytes = (k.const(box.nbytes, int32) for box in template.boxes)
+        taps = len(template.shifts)
         with self._tiles() as tile, k.loop(tile.first_step, tile.stop_step) as step:
             indices = {**tile.batch, **problem.rows.split(tile.row), COLUMN: tile.column}
             indices |= problem.depth.split(step * LINE)
+            needs_right = self.stages.is_first_lap() if template.keeps_right else k.const(1, bool_)
             slot = self.stages.take(filled=False)
             (left, right), barrier = self._stage(slot), self.stages.full(slot)
-            ptx.arrive_expecting(k, barrier, template.loaded_bytes)
-            self.left.load(Transfer(left, barrier), indices, self.rank)
-            for tap in range(len(template.shifts)):
-                if tap:
-                    indices[problem.windows[-1].inner] = k.const(tap, k.index)
-                shared = right + tap * template.slices[1].nbytes
-                self.right.load(Transfer(shared, barrier), indices, self.rank)
+            ptx.arrive_expecting(
+                k, barrier, left_bytes + k.where(needs_right, right_bytes * taps, 0)
+            )
+            self.left.load(left, barrier, indices)
+            with k.when(needs_right):
+                for tap in range(taps):
+                    if tap:
+                        indices[problem.windows[-1].inner] = k.const(tap, k.index)
+                    self.right.load(right + tap * template.slices[1].nbytes, barrier, indices)
 
     def _release(self, slot: Value) -> None:
-        """Tell every producer that writes to this block that the warp has read a stage."""
-        with self.k.when(self.lane < self.tiling.cluster):
-            if self.tiling.cluster > 1:
-                ptx.arrive_in_cluster(self.k, self.stages.empty(slot), self.lane)
-            else:
-                ptx.arrive(self.k, self.stages.empty(slot))
+        with self.k.when(self.lane.eq(0)):
+            ptx.arrive(self.k, self.stages.empty(slot))
 
     def _arrive_as_warp(self, barrier: Value) -> None:
         ptx.sync_warp(self.k)
@@ -246,10 +287,13 @@ class _Block:
         k, template, drain = self.k, self.template, self.drain
         with self._tiles() as tile:
             multiplier = GroupMultiplier(k, self.problem, self.tiling, template.slices, self.warp)
+            count = template.pieces.count
+            if not template.finishers:
+                drain.prefetch(tile, self.warp * count, (self.warp + 1) * count)
             previous = k.variable(k.const(0, int32))
             with k.loop(tile.first_step, tile.stop_step) as step:
                 slot = self.stages.take(filled=True)
-                multiplier.start(*self._stage(slot), template.shifts)
+                multiplier.start(*self._stage(slot), template.shifts, template.filled)
                 ptx.wait_for_group_products(k, 1)  # the step before, while this one runs
                 with k.when(step > tile.first_step):
                     self._release(previous.get())
@@ -258,17 +302,19 @@ class _Block:
             self._release(previous.get())
             if template.finishers:
                 self.results.take(filled=False)
-                for piece in range(drain.pieces):
-                    drain.write(self.warp * drain.pieces + piece, multiplier.sums, piece)
+                for piece in range(count):
+                    drain.write(self.warp * count + piece, multiplier.sums, piece)
                 self._arrive_as_warp(self.results.full(0))
             else:
                 drain.run(tile, self.warp, multiplier.sums)
 
     def finish(self) -> None:
-        pieces = self.drain.pieces
+        drain, finishers, count = self.drain, self.template.finishers, self.template.pieces.count
+        first, slots = self.warp - (self.tiling.warps + 1), self.tiling.warps * count
         with self._tiles() as tile:
+            drain.prefetch(tile, first, slots, finishers)
             self.results.take(filled=True)
-            first = self.warp - (self.tiling.warps + 1)
-            with self.k.loop(first, self.tiling.warps * pieces, self.template.finishers) as slot:
-                self.drain.finish(slot, tile, slot // pieces, slot % pieces)
+            with self.k.loop(first, slots * drain.shares, finishers) as number:
+                slot, share = number // drain.shares, number % drain.shares
+                drain.finish(slot, tile, slot // count, slot % count, share)
             self._arrive_as_warp(self.results.empty(0))

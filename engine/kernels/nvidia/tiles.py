@@ -9,6 +9,8 @@ from engine.ir.program import Value
 from engine.kernels.nvidia.problem import LINE, VECTOR, Problem, round_up
 
 WARP, GROUP = 32, 128  # threads
+REGISTER_FILE = 65536  # registers of a multiprocessor
+LEAST_SPARE_REGISTERS, AMPLE_REGISTERS = 48, 72  # of a thread, for a light epilogue and a heavy one
 LINE_BYTES, VECTOR_BYTES = 2 * LINE, 2 * VECTOR
 PANEL_BYTES = LINE * LINE_BYTES
 SWIZZLE_BYTES = 8 * LINE_BYTES  # after which the swizzle repeats
@@ -24,7 +26,6 @@ class Tiling:
     stages: int  # steps whose operands shared memory holds at once
     resident: int = 1  # blocks on a multiprocessor
     splits: int = 1  # parts of the depth
-    cluster: int = 1  # blocks on neighbouring rows, which share the right operand
 
     @property
     def warps(self) -> int:
@@ -50,14 +51,14 @@ class Tile:
 
 @dataclass(frozen=True)
 class Schedule:
-    """Numbers the tiles. The tiles of one cluster share a number."""
+    """Numbers the tiles, so that those under way at one time share their operands."""
 
     problem: Problem
     tiling: Tiling
 
     @property
     def down(self) -> int:
-        return -(-self.problem.rows.size // (self.tiling.rows * self.tiling.cluster))
+        return -(-self.problem.rows.size // self.tiling.rows)
 
     @property
     def across(self) -> int:
@@ -72,8 +73,7 @@ class Schedule:
         """Of every split but perhaps the last."""
         return -(-self.problem.steps // self.tiling.splits)
 
-    def tile(self, k: Builder, number: Value, rank: Value | int = 0) -> Tile:
-        """`rank` is the block's place in its cluster."""
+    def tile(self, k: Builder, number: Value) -> Tile:
         problem, tiling = self.problem, self.tiling
         number %= self.count  # tells the optimizer its range
         part, within = number // (self.down * self.across), number % (self.down * self.across)
@@ -88,7 +88,7 @@ class Schedule:
         return Tile(
             part,
             problem.batch.split(part % problem.batch.size),
-            (down * tiling.cluster + rank) * tiling.rows,
+            down * tiling.rows,
             (first + across) * tiling.columns,
             start,
             k.minimum(start + self.steps, problem.steps),

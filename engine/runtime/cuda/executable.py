@@ -7,34 +7,37 @@ import weakref
 from collections import defaultdict
 from collections.abc import Sequence
 from ctypes import byref, c_float, c_void_p
+from dataclasses import replace
 
 from engine.plan import Plan
 from engine.runtime.cuda.driver import Context
+from engine.runtime.cuda.hazards import chain, predecessors
 from engine.runtime.cuda.parameters import Parameters
 from engine.runtime.device import Executable, Memory
 
 
 class _Graph:
-    """Launches in a chain. Any `events` are recorded before the first and after each."""
+    """Launches and the recordings of events, each after its `predecessors` among them."""
 
     def __init__(
-        self, context: Context, launches: Sequence[Parameters], events: Sequence[int] = ()
+        self,
+        context: Context,
+        work: Sequence[Parameters | int],
+        predecessors: Sequence[Sequence[int]],
     ) -> None:
         driver = context.driver
         graph = driver.create("cuGraphCreate", 0)
-        chain: list[int] = []
-
-        def append(function: str, description: object) -> int:
-            before = (c_void_p * 1)(chain[-1]) if chain else None
-            chain.append(driver.create(function, graph, before, len(chain[-1:]), description))
-            return chain[-1]
-
-        self.nodes = []
-        for event, launch in itertools.zip_longest(events, launches):
-            if event:
-                append("cuGraphAddEventRecordNode", event)
-            if launch:
-                self.nodes.append(append("cuGraphAddKernelNode", byref(launch.node)))
+        self.nodes: list[int] = []
+        for item, earlier in zip(work, predecessors, strict=True):
+            place = (
+                graph,
+                (c_void_p * len(earlier))(*(self.nodes[n] for n in earlier)),
+                len(earlier),
+            )
+            if isinstance(item, Parameters):
+                self.nodes.append(driver.create("cuGraphAddKernelNode", *place, byref(item.node)))
+            else:
+                self.nodes.append(driver.create("cuGraphAddEventRecordNode", *place, item))
         self.instance = driver.create("cuGraphInstantiateWithFlags", graph, 0)
         weakref.finalize(self, _destroy, context, graph, self.instance).atexit = False
 
@@ -48,7 +51,8 @@ def _destroy(context: Context, graph: int, instance: int) -> None:
 
 class CudaExecutable(Executable):
     def __init__(self, context: Context, plan: Plan, functions: Sequence[int]) -> None:
-        self._context, self._offsets = context, plan.offsets
+        self._context = context
+        self._plan = replace(plan, binaries=())  # a copy, as the original must be free to die
         self._launches = [Parameters(launch, functions[launch.binary]) for launch in plan.launches]
         self._first_temporary = plan.fault_slot + 1
         self._addresses = [0] * (self._first_temporary + len(plan.offsets))
@@ -67,7 +71,7 @@ class CudaExecutable(Executable):
             n: memory.handle for n, memory in enumerate(slots) if memory.handle != addresses[n]
         }
         if workspace.handle != self._workspace:
-            temporaries = (workspace.handle + offset for offset in self._offsets)
+            temporaries = (workspace.handle + offset for offset in self._plan.offsets)
             moved.update(enumerate(temporaries, self._first_temporary))
         if not moved:
             return
@@ -86,7 +90,9 @@ class CudaExecutable(Executable):
         with self._context as driver:
             self._bind(slots, workspace)
             if self._has_run and len(self._launches) > 1:
-                self._graph = self._graph or _Graph(self._context, self._launches)
+                self._graph = self._graph or _Graph(
+                    self._context, self._launches, predecessors(self._plan)
+                )
                 driver.call("cuGraphLaunch", self._graph.instance, self._context.stream)
                 return
             for launch in self._launches:
@@ -99,7 +105,10 @@ class CudaExecutable(Executable):
             self._bind(slots, workspace)
             events = [driver.create("cuEventCreate", 0) for _ in range(len(self._launches) + 1)]
             try:
-                graph = _Graph(self._context, self._launches, events)
+                work: list[Parameters | int] = [events[0]]
+                for pair in zip(self._launches, events[1:], strict=True):
+                    work += pair
+                graph = _Graph(self._context, work, chain(len(work)))
                 driver.call("cuGraphLaunch", graph.instance, self._context.stream)
                 driver.call("cuStreamSynchronize", self._context.stream)
                 times, milliseconds = [], c_float()

@@ -27,18 +27,29 @@ class Modules:
     def functions(self, binaries: Sequence[bytes]) -> list[int]:
         new = [ptx for ptx in dict.fromkeys(binaries) if ptx not in self._functions]
         cubins = {ptx: cache.read("cubins", self._key(ptx)) for ptx in new}
-        missing = sorted((ptx for ptx in new if cubins[ptx] is None), key=len, reverse=True)
-        if missing:
+        for ptx, cubin in cubins.items():
+            if cubin is not None:
+                self._functions[ptx] = self._load(cubin)
+        if missing := sorted((ptx for ptx in new if cubins[ptx] is None), key=len, reverse=True):
             with ThreadPoolExecutor(settings.threads()) as pool:
-                cubins.update(zip(missing, pool.map(self._assemble, missing), strict=True))
-        with self._context as driver:
-            for ptx, cubin in cubins.items():
-                module = driver.create("cuModuleLoadData", cubin)
-                function = driver.create("cuModuleGetFunction", module, ENTRY.encode())
-                limit = _MAX_DYNAMIC_SHARED_BYTES, self._shared_bytes
-                driver.call("cuFuncSetAttribute", function, *limit)
-                self._functions[ptx] = function
+                self._functions.update(zip(missing, pool.map(self._build, missing), strict=True))
         return [self._functions[ptx] for ptx in binaries]
+
+    def _build(self, ptx: bytes) -> int:
+        """Only the linker hands out its machine code, but it ignores setmaxnreg, and then spills.
+
+        So kernels with that instruction are loaded as PTX, and left to the driver's own cache.
+        """
+        return self._load(ptx if b"setmaxnreg" in ptx else self._assemble(ptx))
+
+    def _load(self, image: bytes) -> int:
+        with self._context as driver:
+            module = driver.create("cuModuleLoadData", image)
+            function = driver.create("cuModuleGetFunction", module, ENTRY.encode())
+            driver.call(
+                "cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, self._shared_bytes
+            )
+        return function
 
     def _key(self, ptx: bytes) -> str:
         return cache.digest(self._context.driver.version, self._card_name, ptx)

@@ -22,7 +22,7 @@ VARIANTS = {
     "specialized": lambda t: isinstance(t, Specialized) and not t.finishers,
     "finishers": lambda t: isinstance(t, Specialized) and t.finishers,
     "shared_taps": lambda t: isinstance(t, Specialized) and len(t.shifts) > 1,
-    "cluster": lambda t: t.tiling.cluster > 1,
+    "kept_right": lambda t: isinstance(t, Specialized) and t.keeps_right,
     "split": lambda t: t.splits > 1,
 }
 
@@ -43,6 +43,7 @@ def variant(request, rng, monkeypatch, tmp_path):
         return [fitting[rng.integers(len(fitting))]]
 
     monkeypatch.setattr(nvidia, "candidates", one_candidate)
+    monkeypatch.setattr(nvidia, "_known", {})
     monkeypatch.setattr(plans, "_known", OrderedDict())
     monkeypatch.setenv("ENGINE_CACHE", str(tmp_path))
 

@@ -11,6 +11,7 @@ import pytest
 import engine
 import engine.nn.functional as F
 from engine.compiler.listing import Listing, storage_of
+from engine.compiler.options import Options
 from engine.compiler.pipeline import compile_plan
 from engine.target import NAMED, nvidia
 
@@ -38,7 +39,7 @@ def image(*shape):
 
 def compiled(result, target):
     with engine.no_grad():
-        return compile_plan(Listing.of([storage_of(result._node)]), [], target, ())
+        return compile_plan(Listing.of([storage_of(result._node)]), [], Options(target))
 
 
 def gradient(which, x, weight):
@@ -74,6 +75,7 @@ def test_products_assemble_for_the_tensor_cores_without_spills(ptxas, tmp_path, 
     _, launch, ptx = template_of(name, target)
     (source := tmp_path / "kernel.ptx").write_text(ptx)
     command = [ptxas, "-v", "-arch", target.processor, source, "-o", tmp_path / "kernel.cubin"]
+    command += [] if "setmaxnreg" in ptx else ["--compile-only"]  # as the runtime's linker does
     report = subprocess.run(command, capture_output=True, text=True, check=False).stderr
     assert " 0 bytes spill stores" in report
     assert not re.search("serialized|ignored", report), report

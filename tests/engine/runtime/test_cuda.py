@@ -8,9 +8,11 @@ import pytest
 import torch
 
 import engine
+from engine.plan import Launch, Output, Plan
 from engine.runtime import registry
 from engine.runtime.cuda import driver
 from engine.runtime.cuda.device import CudaDevice
+from engine.runtime.cuda.hazards import predecessors
 from engine.runtime.cuda.modules import Modules
 
 CARD = "cuda:0"
@@ -129,3 +131,23 @@ def test_machine_code_is_assembled_once(monkeypatch, tmp_path):
         first.functions([ptx.replace(b"ret;", b"nonsense;")])
     monkeypatch.delattr(Modules, "_assemble")
     assert all(Modules(context, "card", 0).functions([ptx]))
+
+
+def order_of(*launches, offsets=(), sizes=()):
+    """Each launch is (slots read, slots written). Slots 0 to 2 are the caller's."""
+    calls = tuple(Launch("", 0, 1, 1, 0, (*r, *w), (), (), 0, 0, written=w) for r, w in launches)
+    return predecessors(Plan((), calls, 1, (Output(1, None),), offsets, 0, sizes=sizes))
+
+
+def test_readers_run_side_by_side_and_a_writer_waits_for_them():
+    launches = ((0,), (3,)), ((0,), (4,)), ((3, 4), (1,)), ((1,), (0,))
+    assert order_of(*launches, offsets=(0, 256), sizes=(256, 256)) == [[], [], [1, 0], [2]]
+
+
+def test_a_temporary_waits_for_those_whose_memory_it_takes():
+    launches = ((0,), (3,)), ((3,), (1,)), ((0,), (4,))
+    assert order_of(*launches, offsets=(0, 256), sizes=(257, 8)) == [[], [0], [1]]
+
+
+def test_launches_keep_their_order_where_the_plan_names_no_writes():
+    assert order_of(((0,), ()), ((1,), ()), ((0,), ())) == [[], [0], [1]]

@@ -1,0 +1,46 @@
+"""Which launches of a plan must wait for which, so that the others can run side by side."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from engine.plan import Plan
+
+
+def chain(count: int) -> list[list[int]]:
+    """Each waits for the one before."""
+    return [[position - 1] if position else [] for position in range(count)]
+
+
+def predecessors(plan: Plan) -> list[list[int]]:
+    """For each launch, the earlier ones whose memory it shares, where one of the two writes.
+
+    Those that it waits for through others are left out.
+    """
+    if any(not launch.written for launch in plan.launches):  # the plan does not say
+        return chain(len(plan.launches))
+    # The caller's slots are separate blocks, so each stands for one byte below the workspace.
+    own = range(-plan.fault_slot - 1, 0)
+    starts = np.array([*own, *plan.offsets])
+    ends = starts + np.array([1] * len(own) + list(plan.sizes))
+    accesses = [
+        (position, starts[slot], ends[slot], slot in launch.written)
+        for position, launch in enumerate(plan.launches)
+        for slot in launch.slots
+    ]
+    user, start, end, writes = np.array(accesses).T
+    found: list[list[int]] = []
+    reached: list[int] = []  # bit sets of the launches that each comes after, itself included
+    for position in range(len(plan.launches)):
+        first, stop = np.searchsorted(user, [position, position + 1])
+        before, mine = np.s_[:first], np.s_[first:stop, None]
+        overlaps = (start[before] < end[mine]) & (end[before] > start[mine])
+        conflicts = (overlaps & (writes[before] + writes[mine] > 0)).any(axis=0)
+        direct, after = [], 1 << position
+        for earlier in user[before][conflicts][::-1].tolist():
+            if not after >> earlier & 1:
+                direct.append(earlier)
+                after |= reached[earlier]
+        found.append(direct)
+        reached.append(after)
+    return found
