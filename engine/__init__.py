@@ -6,7 +6,7 @@ from math import e, inf, nan, pi
 from engine.core.tensor import Tensor, is_tensor, realize
 
 # isort: split
-from engine import autograd, cuda, linalg, nn
+from engine import autograd, cuda, linalg, nn, utils
 from engine.amp import autocast, get_autocast_dtype, is_autocast_enabled
 from engine.autograd import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
 from engine.core.attributes import (
@@ -320,7 +320,7 @@ __all__ = [  # noqa: RUF022 (by subject)
     "EngineError", "ShapeError", "OutOfRangeError", "GradientError", "JitError", "DeviceError",
     "OutOfMemoryError", "CompileError",
     # Modules, modes and files
-    "autograd", "cuda", "linalg", "nn", "no_grad", "enable_grad", "set_grad_enabled",
+    "autograd", "cuda", "linalg", "nn", "utils", "no_grad", "enable_grad", "set_grad_enabled",
     "inference_mode", "is_grad_enabled", "autocast", "is_autocast_enabled", "get_autocast_dtype",
     "save", "load",
     # Tensors and their attributes

@@ -105,9 +105,9 @@ class Formulas:
     def _const(self, value: Scalar, dtype: DType) -> Term:
         return self._term(Op.CONST, dtype, (), represent(value, dtype))
 
-    def pair(self, first: Term, second: Term) -> Term:
-        """Two terms as one, so that the loads of both are found. It has no value."""
-        return self._term(Op.BUNDLE, first.dtype, (first, second))
+    def bundle(self, terms: Sequence[Term]) -> Term:
+        """Several terms as one, so that the loads of all are found. It has no value."""
+        return self._term(Op.BUNDLE, terms[0].dtype, terms)
 
     def value(self, node: Node, index: Index) -> Term:
         """The element at `index`: a load if the node is stored."""

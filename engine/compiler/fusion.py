@@ -16,6 +16,7 @@ from engine.compiler.formula import Formulas, load_term, loads, reachable
 from engine.compiler.nest import Axis, Member, Nest, Role, axes_of, position, size_of
 from engine.compiler.storage import HEADS, is_unrolled
 from engine.graph.node import Node
+from engine.graph.recompute import FENCE
 from engine.opcodes import Op
 from engine.target import Target
 
@@ -44,6 +45,11 @@ def fuse(
     return nests
 
 
+def _stands_alone(node: Node) -> bool:
+    """A fence must wait for its turn, and the copy of a scatter's base may yet be dropped."""
+    return node.op is Op.DENSE and (node.arg == FENCE or isinstance(node.arg, tuple))
+
+
 class _Fuser:
     def __init__(self, formulas: Formulas, target: Target, overwrites: Mapping[Node, Node]) -> None:
         self.formulas, self.layouts = formulas, formulas.layouts
@@ -65,7 +71,9 @@ class _Fuser:
         if node in self.overwrites:
             before += self.readers[self.overwrites[node]]
         nest = alone
-        for candidate in () if alone.head else self._candidates(alone, reads):
+        for candidate in (
+            () if alone.head or _stands_alone(node) else self._candidates(alone, reads)
+        ):
             others = [self.turn[other] for other in before if other is not candidate]
             early = max(others, default=-1) > self.turn[candidate]
             if not (early and candidate in self._pinned) and self._join(candidate, node, alone):
@@ -120,8 +128,9 @@ class _Fuser:
             where = self.formulas.indexed(node, axes_in_base, indices, index)
             axes = [free[dim]._replace(reduced=dim not in axes_in_base) for dim in dims]
             target = self.formulas.value(node, where)
-            pair = self.formulas.pair(self.formulas.value(values, index), target)
-            return Nest(axes, [Member(node, "full", pair, target.arg.offset)], node)
+            ends = [self.formulas.value(x, index) for x in indices[axes_in_base.count(None) :]]
+            terms = self.formulas.bundle([self.formulas.value(values, index), target, *ends])
+            return Nest(axes, [Member(node, "full", terms, target.arg.offset)], node)
         if node.op is Op.KERNEL and len(node.sources) > node.arg[1]:
             axes = axes_of(node.sources[-1].shape)
             term = self.formulas.value(node.sources[-1], tuple(axis.variable for axis in axes))
@@ -138,6 +147,8 @@ class _Fuser:
     def _join(self, nest: Nest, node: Node, alone: Nest) -> bool:
         """Add the node to the nest if it fits there."""
         member, axes = alone.members[0], nest.axes
+        if nest.members and _stands_alone(nest.members[0].node):
+            return False
         if nest.head and (nest.head.op is not Op.TEMPLATE or alone.reduced):
             return False
         if alone.reduced:

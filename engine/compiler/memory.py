@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from engine.compiler.listing import storage_of
 from engine.compiler.nest import Nest
 from engine.graph.node import Node
 from engine.opcodes import Op
@@ -17,6 +18,10 @@ def safe_overwrites(nests: Sequence[Nest], wishes: Mapping[Node, Node]) -> dict[
     last_read = {node: turn for turn, nest in enumerate(nests) for node in nest.reads()}
     granted = {}
     for turn, nest in enumerate(nests):
+        if nest.head and nest.head.op is Op.SCATTER and (old := wishes.get(nest.head)):
+            base = nest.head.sources[0].sources[0]
+            if storage_of(base) is old and last_read[old] < turn:
+                granted[nest.head] = old
         if nest.head and nest.head.op is not Op.TEMPLATE:
             continue
         for member in nest.members:
@@ -31,6 +36,19 @@ def safe_overwrites(nests: Sequence[Nest], wishes: Mapping[Node, Node]) -> dict[
             if in_step and not is_operand and old.dtype is member.node.dtype:
                 granted[member.node] = old
     return granted
+
+
+def share_memory(
+    nests: Sequence[Nest], overwrites: Mapping[Node, Node]
+) -> tuple[list[Nest], dict[Node, Node]]:
+    """The nests that are still needed, and the nodes that lie in another's memory.
+
+    A scatter works in the copy of its base, or with no copy in the input that it overwrites.
+    """
+    scatters = [nest.head for nest in nests if nest.head and nest.head.op is Op.SCATTER]
+    needless = {node.sources[0] for node in scatters if node in overwrites}
+    needed = [nest for nest in nests if not any(m.node in needless for m in nest.members)]
+    return needed, {**{x.sources[0]: overwrites.get(x, x) for x in scatters}, **overwrites}
 
 
 def place_temporaries(

@@ -13,7 +13,7 @@ from engine.compiler.emit.schedule import parts_for
 from engine.compiler.formula import Formulas
 from engine.compiler.fusion import fuse
 from engine.compiler.listing import Listing
-from engine.compiler.memory import place_temporaries, safe_overwrites
+from engine.compiler.memory import place_temporaries, safe_overwrites, share_memory
 from engine.compiler.nest import Nest, size_of, split
 from engine.compiler.options import Options
 from engine.compiler.program import Program
@@ -38,10 +38,8 @@ def compile_plan(listing: Listing, varying: Sequence[int], options: Options) -> 
     fused = fuse([n for n in nodes if n in stored], set(outputs), formulas, target, wishes)
     nests = [part for nest in fused for part in _in_parts(nest, target)]
     overwrites = safe_overwrites(nests, wishes)
+    nests, aliases = share_memory(nests, overwrites)
 
-    # A scatter works in the memory of its base, and an overwriting output in that of its input.
-    aliases = {n.head.sources[0]: n.head for n in nests if n.head and n.head.op is Op.SCATTER}
-    aliases |= overwrites
     slots: dict[Node | None, int] = {n: s for s, n in enumerate([*inputs, *outputs, None])}
     index = int32 if target.is_gpu and all(node.numel < _SMALL for node in nodes) else int64
     sources: dict[str, int] = {}

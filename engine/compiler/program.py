@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from engine.compiler import products, routines, simplify
+from engine.compiler import products, routines, segments, simplify
 from engine.compiler.layout import Layouts
 from engine.compiler.listing import Line, Listing
 from engine.compiler.options import Options
@@ -86,6 +86,8 @@ class Program:
         if content not in self._by_content:
             node = Node(draft.op, sources, draft.arg, draft.shape, draft.dtype, DEVICE)
             better = simplify.rewrite(node)
+            if node.op is Op.SCATTER and better is None and self.options.target.is_gpu:
+                better = segments.in_segments(node)
             if better is None and node.op is Op.CONTRACT:
                 product = products.describe(node, self.layouts, self.add)
                 self.products[product.signature] = product

@@ -143,19 +143,25 @@ RULES: dict[Op, tuple[Rule | None, ...]] = {
 }
 
 
-def history(roots: Sequence[Node]) -> list[Node]:
-    """The nodes through which the roots' gradients flow, oldest first."""
-    return ancestors(roots, lambda node: [s for s in node.sources if s.requires_grad])
+def history(roots: Sequence[Node], ends: Collection[Node] = ()) -> list[Node]:
+    """The nodes through which the roots' gradients flow, as far as the ends, oldest first."""
+    return ancestors(
+        roots, lambda node: [s for s in node.sources if s.requires_grad and node not in ends]
+    )
 
 
 def differentiate(
-    roots: Sequence[Node], seeds: Sequence[Node], targets: Collection[Node]
+    roots: Sequence[Node], seeds: Sequence[Node], targets: Collection[Node], stop: bool = False
 ) -> dict[Node, Node]:
-    """The gradient of each target that the roots depend on, given the roots' own gradients."""
+    """The gradient of each target that the roots depend on, given the roots' own gradients.
+
+    With `stop`, none flows on through a target to another.
+    """
     wanted = set(targets)
+    ends = wanted if stop else set()
     relevant = set(wanted)
     order = []
-    for node in history(roots):
+    for node in history(roots, ends):
         if node in relevant or any(source in relevant for source in node.sources):
             relevant.add(node)
             order.append(node)
@@ -182,7 +188,7 @@ def differentiate(
     for root, seed in zip(roots, seeds, strict=True):
         add(root, seed)
     for node in reversed(order):
-        if any(source in relevant for source in node.sources):
+        if node not in ends and any(source in relevant for source in node.sources):
             with label(f"{node.origin} backward".lstrip()):
                 propagate(node)
     return {node: gradient for node, gradient in gradients.items() if node in wanted}

@@ -12,6 +12,7 @@ from engine.compiler.emit.schedule import each
 from engine.compiler.formula import reachable
 from engine.compiler.nest import Nest, bind, size_of
 from engine.ir.builder import Builder
+from engine.ir.program import Value
 from engine.opcodes import Op, neutral
 
 
@@ -57,13 +58,35 @@ def emit_scan(k: Builder, nest: Nest, buffers: Buffers) -> None:
 def emit_scatter(k: Builder, nest: Nest, buffers: Buffers) -> None:
     """Axes that run along the base never collide, so they go in parallel; the rest in order."""
     (member,), lanes = nest.members, _lanes(k, nest)
-    combine, (new, old) = member.node.arg[1], member.term.sources
+    combine, (new, old, *ends) = member.node.arg[1], member.term.sources
+    if ends:
+        _emit_segments(k, nest, buffers)
+        return
     with _independent(k, nest, lanes) as kept, _in_order(k, nest) as step:
         at = Evaluator(k, buffers, nest, {**kept, **step}, lanes)
         value = at.value(new)
         if combine is not None:
             value = k.apply(combine, at.value(old), value)
         at.store(member.node, member.offset, value)
+
+
+def _emit_segments(k: Builder, nest: Nest, buffers: Buffers) -> None:
+    """Each segment writes one place, so all go in parallel. See `compiler.segments`."""
+    (member,), (axis,), count = nest.members, nest.reduced, size_of(nest.kept)
+    combine, (new, old, ends) = member.node.arg[1], member.term.sources
+    with each(k, axis.size * count, 1) as item:
+        kept, first = bind(nest.kept, known(item % count, count)), item // count
+
+        def at(step: Value) -> Evaluator:
+            return Evaluator(k, buffers, nest, {**kept, axis.atom: known(step, axis.size)}, 1)
+
+        end = at(first).value(ends).cast(k.index)
+        with k.when(first < end):
+            total = k.variable(at(first).value(old))
+            with k.loop(first if combine else end - 1, end, unroll=4) as step:
+                value = at(step).value(new)
+                total.set(k.apply(combine, total.get(), value) if combine else value)
+            at(first).store(member.node, member.offset, total.get())
 
 
 def emit_merge(k: Builder, nest: Nest, buffers: Buffers) -> None:

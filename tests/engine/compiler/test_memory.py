@@ -1,0 +1,106 @@
+"""Updates in place, long scatters, and activations that are computed again rather than kept."""
+
+import pytest
+import torch
+
+import engine
+import engine.nn.functional as F
+from engine import nn
+from engine.utils.checkpoint import checkpoint
+from tests.engine.oracle import Case, agree_all, sample
+
+
+def test_a_cache_is_updated_in_place_by_one_plan(device):
+    cache = engine.zeros(2, 4096, 8, device=device).realize()
+
+    @engine.jit
+    def append(position, row):
+        cache.index_copy_(1, position, row)
+        return cache[:, :16].sum()
+
+    for n in range(4):
+        position, row = engine.tensor([n], device=device), engine.ones(2, 1, 8, device=device)
+        before = cache.clone() if n == 1 else None
+        with engine.profile(timed=True) as profile:
+            assert append(position, row.realize()).item() == 16 * (n + 1)
+        assert before is None or before.sum().item() == 16
+    assert (profile.compiled, "map 2x4096x8" in [r.name for r in profile.records]) == (0, False)
+    assert profile.peak_bytes < 4096
+
+
+def test_a_scatter_that_reads_its_base_gets_a_copy(device):
+    x, order = (
+        engine.arange(5.0, device=device).realize(),
+        engine.tensor([1, 2, 3, 4, 0]).to(device),
+    )
+    step = engine.jit(lambda: x.index_copy_(0, order, x).sum())
+    step(), step()
+    assert x.tolist() == [3, 4, 0, 1, 2]
+
+
+def check_long_scatters(device, rng):
+    tokens, places = (
+        sample(rng, (30, 50), torch.int64, 0, 40),
+        sample(rng, (2, 300), torch.int64, 0, 8),
+    )
+    unique = torch.from_numpy(rng.permutation(400)[:300])
+    cases = [
+        Case(lambda lib, i, w: lib.nn.functional.embedding(i, w), (tokens, sample(rng, (45, 6)))),
+        Case(lambda lib, i, x: x[i[0], :, i[1]], (places, sample(rng, (9, 3, 10)))),
+        Case(
+            lambda lib, i, x, y: x.index_copy(1, i, y),
+            (unique, sample(rng, (2, 400)), sample(rng, (2, 300))),
+            order=0,
+        ),
+    ]
+    agree_all(device, cases)
+
+
+def test_long_scatters(device, rng):
+    check_long_scatters(device, rng)
+
+
+def test_long_scatters_on_opencl(opencl, rng):
+    check_long_scatters(opencl, rng)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = nn.BatchNorm1d(32), nn.Linear(32, 256), nn.Linear(256, 32)
+
+    def forward(self, x):
+        return x + self.down(F.dropout(F.gelu(self.up(self.norm(x))), 0.2))
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_checkpointing_keeps_the_results_and_saves_memory(device, jit):
+    def train(run):
+        engine.manual_seed(0)
+        blocks = nn.ModuleList(Block() for _ in range(8)).to(device)
+        x = engine.randn(1024, 32, device=device)
+        engine.realize(x, *blocks.parameters())
+
+        def step():
+            y = x
+            for block in blocks:
+                y = run(block, y)
+            y.square().mean().backward()
+
+        with engine.profile() as profile:
+            (engine.jit(step) if jit else step)()
+            engine.realize(*(results := [p.grad for p in blocks.parameters()]))
+        return [*results, *blocks.buffers()], profile.peak_bytes
+
+    (plain, kept), (again, saved) = train(lambda block, x: block(x)), train(checkpoint)
+    assert all(engine.allclose(a, b, 1e-4, 1e-6) for a, b in zip(plain, again, strict=True))
+    assert saved < 0.45 * kept
+
+
+def test_checkpointing_inputs_that_depend_on_each_other_and_second_orders():
+    x = engine.tensor([2.0], requires_grad=True)
+    y = x * 3
+    product, count = checkpoint(lambda a: (a * y * x, 7), x)
+    (slope,) = engine.autograd.grad(product.sum(), x, create_graph=True)
+    assert (count, slope.item(), engine.autograd.grad(slope.sum(), x)[0].item()) == (7, 36, 36)
+    assert engine.autograd.grad(product.sum(), x)[0].item() == 36
