@@ -12,12 +12,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from engine.dtypes import float32
-from engine.graph.movement import reshape
+from engine.graph.movement import reshape, take
 from engine.graph.node import Node
 from engine.graph.primitives import reduce
 from engine.opcodes import Op
 
 MAX_FEATURES = 256
+HEADS_SECOND = (0, 2, 1, 3)  # results lie as [batch, position, head, feature], as models use them
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +63,9 @@ class Problem:
     @property
     def features(self) -> int:
         return self.query.shape[3]
+
+    def padded_bias(self, queries: int, keys: int) -> Node | None:
+        return self.bias and take(take(self.bias, 2, 0, queries), 3, 0, keys)
 
     def flops(self, products: int) -> int:
         """The forward pass has 2 products, and the backward pass 5."""

@@ -14,7 +14,7 @@ from engine.graph.movement import pad, permute, take
 from engine.graph.node import Node
 from engine.ir.builder import Builder
 from engine.ir.program import Array, Operand, Value
-from engine.kernels.attention import Problem, Saved
+from engine.kernels.attention import HEADS_SECOND, Problem, Saved
 from engine.kernels.cpu.blocking import ceil_div
 from engine.kernels.routine import Formula, Launcher, Routine, Strided
 from engine.opcodes import Op
@@ -22,7 +22,6 @@ from engine.target import Target
 
 _KEYS = 64  # in a block
 _HEIGHT = 4  # rows of a register tile
-_HEADS_SECOND = (0, 2, 1, 3)  # results lie as [batch, position, head, feature], as models use them
 
 
 class _Sizes:
@@ -36,7 +35,7 @@ class _Sizes:
         self.keys = ceil_div(problem.keys, _KEYS) * _KEYS
 
     def padded_bias(self, problem: Problem) -> Node | None:
-        return problem.bias and take(take(problem.bias, 2, 0, self.queries), 3, 0, self.keys)
+        return problem.padded_bias(self.queries, self.keys)
 
 
 class _Task:
@@ -170,7 +169,7 @@ def forward(problem: Problem, launcher: Launcher, target: Target) -> tuple[Node,
     )
     routine = Routine(f"attention {problem.queries}x{problem.keys}", shapes, problem.flops(2), emit)
     output, logs = launcher.launch(routine, [x.base for x in layouts], sizes.padded_bias(problem))
-    return permute(output, _HEADS_SECOND), take(logs, 2, 0, problem.queries)
+    return permute(output, HEADS_SECOND), take(logs, 2, 0, problem.queries)
 
 
 def _forward(
@@ -252,7 +251,7 @@ def backward(problem: Problem, saved: Saved, launcher: Launcher, target: Target)
     routine, operands = Routine(name, shapes, problem.flops(5), emit), [x.base for x in layouts]
     to_query, *others = launcher.launch(routine, [*operands, *rows], sizes.padded_bias(problem))
     cut = (take(take(x, 2, 0, problem.keys), 3, 0, problem.features).cast(dtype) for x in others)
-    return [permute(to_query, _HEADS_SECOND), *cut]
+    return [permute(to_query, HEADS_SECOND), *cut]
 
 
 def _backward(

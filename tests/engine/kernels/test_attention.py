@@ -66,6 +66,10 @@ def test_values_and_gradients(device, rng, case):
     check(device, rng, *case)
 
 
+def test_values_and_gradients_with_portable_kernels(opencl, rng):
+    check(opencl, rng, 2, 4, 2, 150, 90, 20, True, "bool", torch.float16)
+
+
 def test_memory_is_linear_in_the_length_with_a_mask_too(device):
     def peak(length):
         x = engine.randn(1, 2, length, 16, device=device).realize().requires_grad_()
