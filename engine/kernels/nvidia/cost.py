@@ -24,29 +24,29 @@ class Rates:
     The values are fitted to times on Hopper, so they absorb what the model leaves out.
     """
 
-    group_products: float = 3180
-    warp_products: float = 1000
-    shared_bytes: float = 200
-    gathered_bytes: float = 52  # by cp.async
-    window_delay: float = 8  # of a gathering warp's index arithmetic, in each step
-    burst_bytes: float = 30  # that an epilogue loads while the tensor cores wait for it
-    stored_bytes: float = 47
-    memory_bytes: float = 18
-    line_delay: float = 1.6  # of the copy engine
-    ragged_delay: float = 6.3  # more, for a line that is partly out of range
-    load_delay: float = 620
-    load_share: float = 1.2  # of a stage's own transfer time, that adds to that delay
-    step_delay: float = 29  # of a block that meets at a barrier
-    tile_delay: float = 1100
-    start_delay: float = 1900  # of a specialized block
-    contention: float = 0.57  # the share of an overlapped epilogue that delays the products
-    launch_delay: float = 3600
-    turn_delay: float = 20  # between a consumer's steps, which other consumers hide
-    instruction_delay: float = 1.2  # between two of one warp
-    round_instructions: float = 14  # that find a vector's place
-    share_delay: float = 83
-    input_delay: float = 490  # of an epilogue's loads
-    overlap: float = 2.4  # units that work side by side take this norm of their times
+    group_products: float = 2830
+    warp_products: float = 1060
+    shared_bytes: float = 260
+    gathered_bytes: float = 69  # by cp.async
+    window_delay: float = 14  # of a gathering warp's index arithmetic, in each step
+    burst_bytes: float = 35  # that an epilogue loads while the tensor cores wait for it
+    stored_bytes: float = 34
+    memory_bytes: float = 23
+    line_delay: float = 1.2  # of the copy engine
+    ragged_delay: float = 6.5  # more, for a line that is partly out of range
+    load_delay: float = 460
+    load_share: float = 1.3  # of a stage's own transfer time, that adds to that delay
+    step_delay: float = 23  # of a block that meets at a barrier
+    tile_delay: float = 1000
+    start_delay: float = 1600  # of a specialized block
+    contention: float = 0.67  # the share of an overlapped epilogue that delays the products
+    launch_delay: float = 4100
+    turn_delay: float = 14  # between a consumer's steps, which other consumers hide
+    instruction_delay: float = 1  # between two of one warp
+    round_instructions: float = 18  # that find a vector's place
+    share_delay: float = 84
+    input_delay: float = 480  # of an epilogue's loads
+    overlap: float = 2.1  # units that work side by side take this norm of their times
 
     def together(self, *times: float) -> float:
         return float(sum(time**self.overlap for time in times) ** (1 / self.overlap))
