@@ -14,9 +14,11 @@ def choose_device(name: str) -> str:
     """The full name of a usable device. "auto" is the first NVIDIA card, or else the CPU."""
     if re.fullmatch(r"cpu(:\d{1,3})?", name):
         return name
-    usable = engine.devices()
+    if name in ("auto", "cuda", "cuda:0") and engine.cuda.is_available():
+        return "cuda:0"
     if name == "auto":
-        return "cuda:0" if "cuda:0" in usable else "cpu"
+        return "cpu"
+    usable = engine.devices()  # Slow, since it opens every back end.
     for candidate in (name, f"{name}:0"):
         if candidate in usable:
             return candidate

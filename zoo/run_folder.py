@@ -33,6 +33,7 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.model = path / "model.safetensors"
         self.report = path / "report.html"
+        self.trace = path / "trace.json"
         self.checkpoints = path / "checkpoints"
 
     @classmethod

@@ -1,5 +1,6 @@
 """The command line of scripts/bench."""
 
+import os
 import re
 from collections.abc import Callable
 from functools import partial
@@ -68,6 +69,8 @@ def bench(
     facts = ", ".join(f"{name} {value}" for name, value in engine.device_info(device).items())
     print(f"{device}: {facts}")
     print(f"{dtype}; PyTorch {torch.__version__} with {torch.get_num_threads()} CPU threads")
+    if hasattr(os, "getloadavg"):
+        print(f"load average {os.getloadavg()[0]:.1f}; busy cores slow PyTorch's threads the most")
     names = names or [name for name in WORKLOADS if name != "recipe"]
     if wrong := [name for name in names if not WORKLOADS[name](options)]:
         raise ZooError(f"the results of {', '.join(wrong)} disagree, so those times mean nothing.")

@@ -185,6 +185,16 @@ def test_a_folder_that_another_process_has_just_claimed_is_refused(zoo, recipe, 
     assert [path.name for path in (tmp_path / "run").iterdir()] == [".lock"]
 
 
+def test_a_first_step_that_does_not_fit_leaves_the_folder_free(zoo, recipe, monkeypatch):
+    def exhaust(trainer):
+        raise MemoryError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "advance", exhaust)
+        assert zoo("train", recipe, "--out", "run").refused("out of memory")
+    assert zoo("train", recipe, "--out", "run").code == 0
+
+
 def test_resume_needs_a_run(zoo, recipe):
     assert zoo("train", recipe, "--resume").refused("Pass --out")
     assert zoo("train", recipe, "--resume", "--out", "absent").refused("no config.toml")

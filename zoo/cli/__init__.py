@@ -76,6 +76,12 @@ def train(
         list[str] | None,
         Option("--set", metavar="SECTION.KEY=VALUE", help="Change any setting. Repeatable."),
     ] = None,
+    tune: Annotated[
+        bool, Option("--tune", help="Time each product's kernels first, and use the fastest.")
+    ] = False,
+    profile: Annotated[
+        bool, Option("--profile", help="Write a few steps' kernels to trace.json, for Perfetto.")
+    ] = False,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Check and print the settings and the counts, and stop.")
     ] = False,
@@ -96,8 +102,10 @@ def train(
         "train.accumulate": accumulate,
         "train.seed": seed,
         "train.checkpoint_every": checkpoint_every,
+        "train.tune": tune or None,
     }
-    train_command(recipe, out, Overrides(assignments or (), flags, lr), resume, dry_run, as_json)
+    overrides = Overrides(assignments or (), flags, lr)
+    train_command(recipe, out, overrides, resume, dry_run, profile, as_json)
 
 
 @app.command("eval")

@@ -21,6 +21,7 @@ def train_command(
     overrides: Overrides,
     resume: bool,
     dry_run: bool,
+    profile: bool,
     as_json: bool,
 ) -> None:
     if resume:
@@ -36,7 +37,7 @@ def train_command(
         folder = RunFolder(out.expanduser()) if out else RunFolder.unused(path.stem)
     config = replace(config, train=replace(config.train, device=choose_device(config.train.device)))
     if not dry_run:
-        print_results(run(config, folder, resume), as_json)
+        print_results(run(config, folder, resume, profile), as_json)
         return
     if not resume:
         folder.check_free()

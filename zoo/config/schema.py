@@ -54,6 +54,7 @@ class TrainConfig:
     checkpoint_every: Count = 0
     checkpoint_seconds: Count = 60
     log_every: Positive = 1
+    tune: bool = False
 
     @property
     def examples_per_step(self) -> int:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
-_BAR = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]"
+_BAR = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}{postfix}]"
 
 
 class Stopwatch:
@@ -30,7 +30,8 @@ class Stopwatch:
 class ProgressBar:
     """Shows the loss, the speed and the time left on standard error."""
 
-    def __init__(self, done: int, steps: int) -> None:
+    def __init__(self, done: int, steps: int, items_per_step: int) -> None:
+        self._steps, self._items_per_step = steps, items_per_step
         self._bar = tqdm(
             initial=done,
             total=steps,
@@ -42,7 +43,10 @@ class ProgressBar:
         )
 
     def show(self, step: int, epoch: int, loss: float, items_per_second: float | None) -> None:
-        speed = f", {items_per_second:,.0f} items/s" if items_per_second else ""
+        speed = ""
+        if items_per_second:  # tqdm's own estimate would count the compiling as a slow step.
+            left = (self._steps - step) * self._items_per_step / items_per_second
+            speed = f", {items_per_second:,.0f} items/s, {tqdm.format_interval(left)} left"
         self._bar.set_description_str(f"epoch {epoch}", refresh=False)
         self._bar.set_postfix_str(f"loss {loss:.4f}{speed}", refresh=False)
         self._bar.update(step - self._bar.n)

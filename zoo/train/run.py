@@ -48,7 +48,9 @@ def prepare(config: Config, download: bool = True) -> tuple[Trainer, dict[str, A
     }
 
 
-def run(config: Config, folder: RunFolder, resume: bool = False) -> dict[str, Any]:
+def run(
+    config: Config, folder: RunFolder, resume: bool = False, profile: bool = False
+) -> dict[str, Any]:
     """Trains into the folder, and returns the results. Bad input leaves the folder untouched."""
     began = time.perf_counter()
     if not resume:
@@ -65,17 +67,23 @@ def run(config: Config, folder: RunFolder, resume: bool = False) -> dict[str, An
             f"{config.train.device} in {config.train.dtype} for {facts['steps']:,} steps, "
             f"into {folder.path}"
         )
-        _fit(trainer, folder, stop)
+        try:
+            _fit(trainer, folder, stop, profile)
+        except MemoryError:
+            if not resume and trainer.step == 0:  # Free the folder for a try with a smaller batch.
+                folder.config.unlink()
+                folder.metrics.unlink()
+            raise
         checkpoint.save(folder.model, trainer.model.state_dict(), step=trainer.step)
         _write_report(trainer, folder, "")
     total = time.perf_counter() - began
     return {**trainer.results(), "total_seconds": total, "out": str(folder.path)}
 
 
-def _fit(trainer: Trainer, folder: RunFolder, stop: StopRequest) -> None:
+def _fit(trainer: Trainer, folder: RunFolder, stop: StopRequest, profile: bool) -> None:
     """Raises, with a report of the steps so far, unless the run reaches its end."""
     try:
-        trainer.fit(folder, stop)
+        trainer.fit(folder, stop, profile)
     except NotFiniteError as error:
         kept = f"The checkpoint of step {trainer.saved_step} is kept."
         status = f"training diverged at step {trainer.step}: {error}"

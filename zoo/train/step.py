@@ -66,11 +66,12 @@ class TrainStep:
         overflow = self.loss_scale.update(gradients) if self.loss_scale else None
         for parameter, gradient in zip(self._parameters, gradients, strict=True):
             parameter.grad = gradient / items if self._reduction == "mean" else gradient
-        if self._train.clip_norm:
-            nn.utils.clip_grad_norm_(self._parameters, self._train.clip_norm)
-        for optimizer in self._optimizers:
-            optimizer.step(skip=overflow)
-            optimizer.zero_grad()  # Gradients that outlived the step would have to be stored.
+        with engine.label("optimizer"):
+            if self._train.clip_norm:
+                nn.utils.clip_grad_norm_(self._parameters, self._train.clip_norm)
+            for optimizer in self._optimizers:
+                optimizer.step(skip=overflow)
+                optimizer.zero_grad()  # Gradients that outlived the step would have to be stored.
         return total / items
 
     def _add_to_sums(self, batch: Any) -> None:

@@ -20,6 +20,7 @@ from zoo.train.progress import ProgressBar, Stopwatch
 from zoo.train.signals import StopRequest
 from zoo.train.step import TrainStep
 from zoo.train.timetable import Timetable
+from zoo.train.tracing import StepTrace
 
 # Reading a loss waits for the device, so losses are read in bunches about this far apart.
 READ_SECONDS = 0.25
@@ -93,19 +94,23 @@ class Trainer:
         """Launches the next step, and returns its loss without waiting for it."""
         rate = self._groups.set_rates(self.step)
         positions = self.timetable.batches(self.step)
-        loss = self._train_step(self.task.batch(*position) for position in positions)
+        with engine.tune(self.config.train.tune):
+            loss = self._train_step(self.task.batch(*position) for position in positions)
         self.step += 1
         self._unread.append(_Launched(self.step, rate, loss))
         return loss
 
-    def fit(self, folder: RunFolder, stop: StopRequest) -> None:
+    def fit(self, folder: RunFolder, stop: StopRequest, profile: bool = False) -> None:
         """Trains until the last step or a request to stop, and saves a checkpoint either way."""
         self._clock = Stopwatch(self._saved_seconds)
         self._start = self._warm = self._latest = (self.step, self._saved_seconds)
         last = self.timetable.steps
-        with closing(ProgressBar(self.step, last)) as bar:
+        bar = ProgressBar(self.step, last, self.config.train.examples_per_step)
+        with closing(bar), closing(StepTrace(folder.trace if profile else None)) as trace:
             while self.step < last:
+                trace.before_step()
                 self.advance()
+                trace.after_step()
                 stopping = stop.signal is not None
                 evaluating, saving = self._is_evaluation_due(), stopping or self._is_save_due()
                 if evaluating or saving or self._is_read_due():

@@ -1,0 +1,24 @@
+"""That scripts/bench runs, and notices when the contenders disagree. Its times are not judged."""
+
+import numpy as np
+import pytest
+
+from benchmarks.command import WORKLOADS
+from benchmarks.race import Contender, Options, race
+from benchmarks.tables import print_race
+
+OPTIONS = Options("cpu", "fp32", 1, compiled=False, batch_size=8, sizes=[(17, 9, 33)], kernels=0)
+
+
+@pytest.mark.parametrize("name", ["gemm", "mnist"])
+def test_a_workload_agrees_with_pytorch(name, capsys):
+    assert WORKLOADS[name](OPTIONS)
+    assert " ok" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("wrong", [1.1, np.nan])
+def test_a_wrong_result_fails_the_race(wrong, capsys):
+    contenders = [Contender("zoo", lambda: wrong), Contender("numpy", lambda: 1.0)]
+    race(contenders, OPTIONS)
+    assert not print_race("constants", contenders, tolerance=0.01)
+    assert "DISAGREES" in capsys.readouterr().out
