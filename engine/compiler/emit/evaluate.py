@@ -45,10 +45,14 @@ class Evaluator:
         bindings: Mapping[Atom, Expr],
         lanes: int,
         at_hand: Mapping[Node, Value] | None = None,
+        active: Value | None = None,
     ) -> None:
-        """`bindings` gives the nest's variables; `at_hand`, nodes whose elements are computed."""
+        """`bindings` gives the nest's variables; `at_hand`, nodes whose elements are computed.
+
+        Where `active` is false the values mean nothing, so no index among them is a fault.
+        """
         self._k, self._buffers, self._bindings, self.lanes = k, buffers, bindings, lanes
-        self._at_hand = at_hand or {}
+        self._at_hand, self._active = at_hand or {}, active
         self._members = {m.node: m for m in nest.members if m.node is not nest.head}
         self._values: dict[Term, Value] = {}
         self._addressing = Addressing(k, lanes, self.value)
@@ -111,7 +115,8 @@ class Evaluator:
             case Op.WHERE:
                 return k.where(*args)
             case Op.CHECK:
-                return checked(k, args[0], term.arg[0], term.arg[1], self._buffers[None])
+                index = args[0] if self._active is None else k.where(self._active, args[0], 0)
+                return checked(k, index, term.arg[0], term.arg[1], self._buffers[None])
         return k.apply(term.op, *args)
 
     def _load(self, load: Load) -> Value:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 
 from engine.compiler.emit.addressing import known, lane
 from engine.compiler.emit.evaluate import Buffers, Evaluator
@@ -52,8 +53,8 @@ def _emit_reduction(k: Builder, nest: Nest, buffers: Buffers) -> None:
             )
 
     share = Butterfly(k, 1 if row_wise else across, along)
-    first = active & turn.eq(0)
-    emit_passes(k, nest, buffers, kept, kept_lanes, walk_lanes, walk, share, lambda: k.when(first))
+    writer = partial(k.when, active & turn.eq(0))
+    emit_passes(k, nest, buffers, kept, kept_lanes, walk_lanes, walk, share, writer, active)
 
 
 class Butterfly:

@@ -28,10 +28,12 @@ def emit_passes(
     walk: Walk,
     share: Callable[[Op, Value], Value] = lambda combine, value: value,
     writer: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
+    active: Value | None = None,
 ) -> None:
     """Compute the results at `kept`. Vectors lie along the kept axes or along the reduced ones.
 
     `share` combines a value among the threads with these results; `writer` picks one of them.
+    `active` is false in threads that have no result.
     """
     results: dict[Node, Value] = {}
     for stage in range(nest.last_stage + 1):
@@ -53,7 +55,7 @@ def emit_passes(
             results[member.node] = share(member.combine, value)
 
         finished = [member for member in members if member.role != "full"]
-        at = Evaluator(k, buffers, nest, kept, kept_lanes, results)
+        at = Evaluator(k, buffers, nest, kept, kept_lanes, results, active)
         results.update({member.node: at.of(member) for member in finished})
         with writer():
             Evaluator(k, buffers, nest, kept, kept_lanes, results).store_all(finished)
