@@ -7,9 +7,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from engine.dtypes import bool_
 from engine.errors import ShapeError
 from engine.graph import movement
-from engine.graph.node import Node, Shape
+from engine.graph.node import Node, Shape, const, where
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,17 @@ class Unfold(Step):
         return movement.unfold(base, self.dim, self.size, self.step)
 
     def write(self, base: Node, new: Node) -> Node:
-        raise ShapeError("cannot write to an unfolded tensor, whose windows may overlap; clone it")
+        dim, count = self.dim, new.shape[self.dim]
+        if count > 1 and self.size > self.step:
+            raise ShapeError("cannot write to an unfolded tensor whose windows overlap; clone it")
+        pitch = max(self.size, self.step)
+
+        def laid_out(windows: Node) -> Node:
+            spaced = movement.take(windows, dim + 1, 0, pitch)
+            row = movement.reshape(spaced, movement.replaced(base.shape, dim, count * pitch))
+            return movement.take(row, dim, 0, base.shape[dim])
+
+        return where(laid_out(const(True, new.shape, bool_, new.device)), laid_out(new), base)
 
     def strides(self, shape: Shape, strides: Shape) -> Shape:
         stride = strides[self.dim]
