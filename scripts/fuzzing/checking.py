@@ -23,7 +23,7 @@ _GENERAL_KERNELS = {"map", "reduce", "scan", "scatter", "merge"}
 class Outcome:
     symptom: str = ""  # equal for failures that look like the same fault; empty for a pass
     details: str = ""
-    kernels: frozenset[str] = frozenset()  # the kinds that ran, known only when unfused
+    kernels: frozenset[str] = frozenset()  # the kinds that ran, known only without jit
 
 
 class Checker:
@@ -70,7 +70,7 @@ def _compare(reference: Reference, setting: Setting) -> Outcome:
     module: dict = {"__name__": "program"}
     exec(script(reference.program, setting), module)
     try:
-        with engine.profile(timed=setting.mode == "unfused") as profile:
+        with engine.profile(timed=setting.mode != "jit" and not setting.variant) as profile:
             results = engine_results(module["run"], setting.device, setting.variant)
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
@@ -87,7 +87,7 @@ def trials(
     modes: Sequence[str],
     check: Callable[[Program, Setting], Outcome],
 ) -> Iterator[tuple[Setting, Outcome]]:
-    """Each mode, and then each further variant if the unfused run showed a template."""
+    """Each mode, and then each further variant if a run without jit showed a template."""
     kernels: set[str] = set()
     for mode in modes:
         outcome = check(program, setting := Setting(device, mode))

@@ -32,6 +32,7 @@ class Native:
         self.names: dict = {"lib": torch, "F": torch.nn.functional, "device": "cpu", "turn": 0}
         self._inputs: dict[str, torch.Tensor] = {}
         self._unwritable: list[torch.Tensor] = []  # may be aliases in one library only
+        self._repeating: set[str] = set()  # views whose elements repeat, and views of those
 
     def load(self, x: Input, call: int) -> None:
         tensor = sample(torch, "cpu", x.shape, x.dtype, x.values, (int(x.name[1:]), call))
@@ -52,6 +53,8 @@ class Native:
             shared = any(_storage(result) == _storage(x) for x in operands)
             if step.kind is not Kind.VIEW or not shared:
                 self.names[step.name] = result = result.contiguous()
+            elif _overlaps_itself(result) or step.operands[0] in self._repeating:
+                self._repeating.add(step.name)
             reshaped = "reshape" in step.text and not operands[0].is_contiguous()
             if reshaped or (shared and step.kind is not Kind.VIEW):
                 self._unwritable += [result, operands[0]]
@@ -68,8 +71,8 @@ class Native:
         others = [self.names[name] for name in step.operands if name != step.target]
         if _storage(target) in map(_storage, [*others, *self._unwritable]):
             raise Invalid("the target may have an alias")
-        if _overlaps_itself(target):
-            raise Invalid("the target overlaps itself")
+        if step.target in self._repeating:
+            raise Invalid("the target's elements may repeat")
 
     def _check_values(self, tensor: torch.Tensor) -> None:
         if tensor.numel() > MAX_ELEMENTS or tensor.ndim > 6:
