@@ -17,7 +17,7 @@ def _draw(d: Draft) -> Program:
     # Each program favours a few rules, so that rare ones also meet each other.
     weights = [weight * d.pick(0.2, 1, 1, 4) for weight in RULES.values()]
     d.new(d.shape(), d.dtype)
-    length = d.pick(3, 6, 9, 12, 16, 24)
+    length = d.pick(3, 6, 9, 12, 16, 24) if d.chance(0.95) else 60
     for _ in range(4 * length):
         if len(d.steps) < length:
             (rule,) = d.rng.choices(list(RULES), weights)

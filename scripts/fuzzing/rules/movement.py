@@ -137,6 +137,10 @@ def scatter_call(d: Draft, x: Value, suffix: str) -> tuple[str, Kind]:
     """`suffix` is "_" for the method that works in place."""
     dim, count = some_places(d, x)
     size, shape = x.shape[dim], with_size(x, dim, count)
+    if d.chance(0.15):
+        indices = tuple(d.indices([count], n) for n in x.shape[: dim + 1])
+        source = d.operand([count, *x.shape[dim + 1 :]], x.dtype)
+        return f"{x}.index_put{suffix}({indices}, {source}, accumulate=True)", Kind.SUMMED
     method = d.pick(
         "index_add", "index_copy", "index_fill", "scatter_add", "scatter_reduce", "scatter"
     )

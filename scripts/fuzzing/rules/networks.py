@@ -3,6 +3,7 @@
 import math
 
 from fuzzing.draft import Draft, Value
+from fuzzing.native import Invalid
 from fuzzing.program import Kind
 
 
@@ -19,7 +20,7 @@ def _with_rank(d: Draft, x: Value, least: int, most: int) -> Value:
 
 
 def matmul(d: Draft, x: Value) -> None:
-    x = _with_rank(d, x, 1, 5)
+    x = _with_rank(d, d.floating(x) if x.dtype == "bool" else x, 1, 5)
     on_left = d.chance(0.7) or x.ndim == 1
     depth = x.shape[-1 if on_left else -2]
     others = x.tensor.numel() // max(depth, 1)
@@ -35,6 +36,7 @@ def matmul(d: Draft, x: Value) -> None:
 
 
 def einsum(d: Draft, x: Value) -> None:
+    x = d.floating(x) if x.dtype == "bool" else x
     left = "abcdef"[: x.ndim]
     sizes = dict(zip(left, x.shape, strict=True)) | {"m": d.size(48), "n": d.size(9)}
     right = [label for label in sizes if d.chance(0.6)]
@@ -119,4 +121,24 @@ def cross_entropy(d: Draft, x: Value) -> None:
     d.add(f"F.cross_entropy({x}, {labels}, ignore_index=1, {options})", Kind.SUMMED)
 
 
-RULES = {matmul: 7, einsum: 3, convolution: 7, pool: 3, norm: 3, cross_entropy: 0.7}
+def attention(d: Draft, x: Value) -> None:
+    x = d.floating(_with_rank(d, x, 3, 4))
+    *batch, length, width = x.shape
+    if d.special or not x.tensor.numel():
+        raise Invalid("PyTorch's own kernels disagree there")
+    keys = max(d.size(d.budget / math.prod([*batch, max(length, width)])), 1)
+    key, value = (d.operand([*batch, keys, width], x.dtype) for _ in range(2))
+    text = f"F.scaled_dot_product_attention({x}, {key}, {value}, is_causal={d.chance(0.5)})"
+    d.add(text, Kind.SUMMED)
+
+
+def resize(d: Draft, x: Value) -> None:
+    x = _image(d, x)
+    mode = d.pick("nearest", ("linear", "bilinear", "trilinear")[x.ndim - 3])
+    d.add(f"F.interpolate({x}, scale_factor={d.pick(2, 0.5)}, mode={mode!r})", Kind.SUMMED)
+
+
+RULES = {
+    **{matmul: 7, einsum: 3, convolution: 7, pool: 3, norm: 3},
+    **{cross_entropy: 0.7, attention: 0.7, resize: 0.5},
+}
