@@ -14,6 +14,10 @@ class NotFiniteError(ZooError):
     """A loss, a weight or an output has become NaN or infinite."""
 
 
+class ContextError(ZooError):
+    """A sequence is longer than the model's context."""
+
+
 def suggest(given: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or all of them when none is near."""
     names = {name.lower(): name for name in known}

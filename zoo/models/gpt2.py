@@ -1,0 +1,181 @@
+"""GPT-2 (Radford et al., 2019): learned positions, layer norm before each branch, and GELU."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import engine.nn.functional as F
+from engine import Tensor, nn
+from zoo.models.attention import Cache, DenseCache, LayerCache, attend, read_positions
+from zoo.models.settings import check_settings, read_settings, refuse_variants, write_settings
+
+INITIAL_DEVIATION = 0.02
+
+_HUB_SETTINGS = {
+    "vocabulary": "vocab_size",
+    "context": "n_positions",
+    "layers": "n_layer",
+    "heads": "n_head",
+    "width": "n_embd",
+    "hidden": "n_inner",
+    "norm_epsilon": "layer_norm_epsilon",
+    "tied": "tie_word_embeddings",
+}
+_HUB_VARIANTS: dict[str, tuple[Any, ...]] = {
+    "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
+    "scale_attn_weights": (True,),
+    "scale_attn_by_inverse_layer_idx": (False,),
+    "add_cross_attention": (False,),
+}
+
+
+@dataclass(frozen=True)
+class GPT2Config:
+    vocabulary: int = 50257
+    context: int = 1024
+    layers: int = 12
+    heads: int = 12
+    width: int = 768
+    hidden: int | None = None  # the feed-forward layer's width; None is 4 × width
+    norm_epsilon: float = 1e-5
+    tied: bool = True  # whether the head is the embedding
+    dropout: float = 0.0  # of the embeddings and of each branch's output
+
+    PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
+        "tiny": {"layers": 4, "heads": 4, "width": 128, "context": 256},
+        "mini": {"layers": 6, "heads": 6, "width": 384, "context": 256},
+        "124m": {"layers": 12, "heads": 12, "width": 768},
+        "355m": {"layers": 24, "heads": 16, "width": 1024},
+        "774m": {"layers": 36, "heads": 20, "width": 1280},
+        "1.5b": {"layers": 48, "heads": 25, "width": 1600},
+    }
+
+    def __post_init__(self) -> None:
+        check_settings(self, _HUB_SETTINGS)
+        if self.width % self.heads:
+            raise ValueError(f"width ({self.width}) must be a multiple of heads ({self.heads})")
+
+    @classmethod
+    def preset(cls, size: str, **changes: Any) -> Self:
+        if size not in cls.PRESETS:
+            raise ValueError(f"size must be one of {', '.join(cls.PRESETS)}, not {size!r}")
+        return cls(**cls.PRESETS[size] | changes)
+
+    @classmethod
+    def from_hub(cls, table: Mapping[str, Any]) -> Self:
+        """From transformers' config.json. Dropout is a choice of training, and is not read."""
+        refuse_variants(table, _HUB_VARIANTS)
+        return cls(**read_settings(table, _HUB_SETTINGS))
+
+    def to_hub(self) -> dict[str, Any]:
+        return {
+            "model_type": "gpt2",
+            "architectures": ["GPT2LMHeadModel"],
+            **write_settings(self, _HUB_SETTINGS),
+            "activation_function": "gelu_new",
+            "embd_pdrop": self.dropout,
+            "resid_pdrop": self.dropout,
+            "attn_pdrop": 0.0,
+        }
+
+
+class Attention(nn.Module):
+    def __init__(self, config: GPT2Config) -> None:
+        super().__init__()
+        self.head_size = config.width // config.heads
+        self.query_key_value = nn.Linear(config.width, 3 * config.width)
+        self.output = nn.Linear(config.width, config.width)
+
+    def forward(
+        self, x: Tensor, positions: Tensor, mask: Tensor | None, cache: LayerCache | None
+    ) -> Tensor:
+        projected = self.query_key_value(x).unflatten(2, (3, -1, self.head_size))
+        queries, keys, values = projected.unbind(2)
+        return self.output(attend(queries, keys, values, positions, mask, cache))
+
+
+class FeedForward(nn.Module):
+    def __init__(self, config: GPT2Config) -> None:
+        super().__init__()
+        hidden = config.hidden or 4 * config.width
+        self.up = nn.Linear(config.width, hidden)
+        self.down = nn.Linear(hidden, config.width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(F.gelu(self.up(x), approximate="tanh"))
+
+
+class Block(nn.Module):
+    def __init__(self, config: GPT2Config) -> None:
+        super().__init__()
+        self.attention_norm = nn.LayerNorm(config.width, config.norm_epsilon)
+        self.attention = Attention(config)
+        self.feed_forward_norm = nn.LayerNorm(config.width, config.norm_epsilon)
+        self.feed_forward = FeedForward(config)
+        self.dropout = nn.Dropout(config.dropout)
+
+    def forward(
+        self, x: Tensor, positions: Tensor, mask: Tensor | None, cache: LayerCache | None
+    ) -> Tensor:
+        x = x + self.dropout(self.attention(self.attention_norm(x), positions, mask, cache))
+        return x + self.dropout(self.feed_forward(self.feed_forward_norm(x)))
+
+
+class GPT2(nn.Module):
+    """Maps token ids [batch, time] to logits [batch, time, vocabulary]."""
+
+    # Each layer's name in transformers' files, with {} for a block's number.
+    HUB_NAMES: ClassVar[dict[str, str]] = {
+        "embedding": "transformer.wte",
+        "position_embedding": "transformer.wpe",
+        "blocks.{}.attention_norm": "transformer.h.{}.ln_1",
+        "blocks.{}.attention.query_key_value": "transformer.h.{}.attn.c_attn",
+        "blocks.{}.attention.output": "transformer.h.{}.attn.c_proj",
+        "blocks.{}.feed_forward_norm": "transformer.h.{}.ln_2",
+        "blocks.{}.feed_forward.up": "transformer.h.{}.mlp.c_fc",
+        "blocks.{}.feed_forward.down": "transformer.h.{}.mlp.c_proj",
+        "norm": "transformer.ln_f",
+        "head": "lm_head",
+    }
+    HUB_PREFIX = "transformer."  # which a file may leave out
+    HUB_TRANSPOSED: tuple[str, ...] = (".c_attn.weight", ".c_proj.weight", ".c_fc.weight")
+    HUB_IGNORED: tuple[str, ...] = (".attn.bias", ".attn.masked_bias")  # the causal mask
+
+    def __init__(self, config: GPT2Config) -> None:
+        super().__init__()
+        self.config = config
+        self.embedding = nn.Embedding(config.vocabulary, config.width)
+        self.position_embedding = nn.Embedding(config.context, config.width)
+        self.dropout = nn.Dropout(config.dropout)
+        self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
+        self.norm = nn.LayerNorm(config.width, config.norm_epsilon)
+        self.head = nn.Linear(config.width, config.vocabulary, bias=False)
+        if config.tied:
+            self.head.weight = self.embedding.weight
+        for name, parameter in self.named_parameters():
+            if name.endswith("bias"):
+                nn.init.zeros_(parameter)
+            elif name.endswith(("output.weight", "down.weight")):  # The branches' sum stays small.
+                nn.init.normal_(parameter, std=INITIAL_DEVIATION / math.sqrt(2 * config.layers))
+            elif parameter.ndim == 2:
+                nn.init.normal_(parameter, std=INITIAL_DEVIATION)
+
+    def forward(
+        self,
+        tokens: Tensor,
+        positions: Tensor | None = None,
+        mask: Tensor | None = None,
+        cache: Cache | None = None,
+    ) -> Tensor:
+        """`positions` is [time] or [batch, time]. `mask` [batch, 1, time, time] narrows further
+        what causal attention sees."""
+        positions = read_positions(tokens, positions, mask, cache, self.config.context)
+        x = self.dropout(self.embedding(tokens) + self.position_embedding(positions))
+        for number, block in enumerate(self.blocks):
+            x = block(x, positions, mask, cache[number] if cache else None)
+        return self.head(self.norm(x))
+
+    def make_cache(self, capacity: int, batch: int = 1) -> list[DenseCache]:
+        shape = (batch, self.config.heads, capacity, self.config.width // self.config.heads)
+        return [DenseCache(shape, like=self.norm.weight) for _ in self.blocks]

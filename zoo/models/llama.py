@@ -1,0 +1,319 @@
+"""Llama 2 to 3.2 and SmolLM2: rotary positions, grouped queries, RMS norm and a gated SiLU."""
+
+import math
+import reprlib
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import engine
+import engine.nn.functional as F
+from engine import Tensor, nn
+from zoo.models.attention import Cache, DenseCache, LayerCache, attend, read_positions
+from zoo.models.settings import check_settings, read_settings, refuse_variants, write_settings
+
+INITIAL_DEVIATION = 0.02
+
+_HUB_SETTINGS = {
+    "vocabulary": "vocab_size",
+    "context": "max_position_embeddings",
+    "layers": "num_hidden_layers",
+    "heads": "num_attention_heads",
+    "key_value_heads": "num_key_value_heads",
+    "head_size": "head_dim",
+    "width": "hidden_size",
+    "hidden": "intermediate_size",
+    "norm_epsilon": "rms_norm_eps",
+    "rope_theta": "rope_theta",
+    "tied": "tie_word_embeddings",
+    "attention_bias": "attention_bias",
+    "feed_forward_bias": "mlp_bias",
+}
+_HUB_SCALING = {
+    "factor": "factor",
+    "original_context": "original_max_position_embeddings",
+    "low_turns": "low_freq_factor",
+    "high_turns": "high_freq_factor",
+}
+_HUB_VARIANTS: dict[str, tuple[Any, ...]] = {
+    "hidden_act": ("silu", "swish"),
+    "partial_rotary_factor": (1,),
+    "rope_interleaved": (False,),
+}
+
+
+@dataclass(frozen=True)
+class RopeScaling:
+    """Stretches the context by slowing the rotations `factor` times.
+
+    With an `original_context` (Llama 3.1), only those that turn fewer than `low_turns` times in it
+    are slowed. Those that turn more than `high_turns` times are kept, and the rest are blended.
+    """
+
+    factor: float
+    original_context: int | None = None
+    low_turns: float = 1.0
+    high_turns: float = 4.0
+
+    def __post_init__(self) -> None:
+        check_settings(self, _HUB_SCALING)
+        if self.low_turns >= self.high_turns:
+            raise ValueError("low_freq_factor must be below high_freq_factor")
+
+    @classmethod
+    def from_hub(cls, table: Mapping[str, Any]) -> Self | None:
+        kind = table.get("rope_type") or table.get("type") or "default"
+        refuse_variants({"rope_type": kind}, {"rope_type": ("default", "linear", "llama3")})
+        if kind == "default":
+            return None
+        names = _HUB_SCALING if kind == "llama3" else {"factor": "factor"}
+        if missing := [key for key in names.values() if table.get(key) is None]:
+            raise ValueError(f"rotary scaling of the kind {kind} needs {', '.join(missing)}")
+        return cls(**read_settings(table, names))
+
+    def to_hub(self) -> dict[str, Any]:
+        if self.original_context is None:
+            return {"rope_type": "linear", "factor": self.factor}
+        return {"rope_type": "llama3", **write_settings(self, _HUB_SCALING)}
+
+
+def _size(layers: int, heads: int, shared: int, width: int, hidden: int) -> dict[str, Any]:
+    shape = {"layers": layers, "heads": heads, "key_value_heads": shared}
+    return shape | {"width": width, "hidden": hidden, "norm_epsilon": 1e-5}
+
+
+_SMOL = {"vocabulary": 49152, "context": 8192, "rope_theta": 1e5, "tied": True}
+_LLAMA_3 = {"vocabulary": 128256, "context": 131072, "rope_theta": 5e5}
+_LLAMA_3_1 = _LLAMA_3 | {"rope_scaling": RopeScaling(8.0, 8192)}
+_LLAMA_3_2 = _LLAMA_3 | {"rope_scaling": RopeScaling(32.0, 8192), "tied": True}
+
+
+@dataclass(frozen=True)
+class LlamaConfig:
+    vocabulary: int = 32000
+    context: int = 2048
+    layers: int = 32
+    heads: int = 32
+    key_value_heads: int | None = None  # None is one for each query head
+    head_size: int | None = None  # None is width / heads
+    width: int = 4096
+    hidden: int = 11008  # the feed-forward layer's width
+    norm_epsilon: float = 1e-6
+    rope_theta: float = 10000.0
+    rope_scaling: RopeScaling | None = None
+    tied: bool = False  # whether the head is the embedding
+    attention_bias: bool = False
+    feed_forward_bias: bool = False
+
+    PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
+        "tiny": _size(4, 4, 2, 128, 384) | {"context": 256, "tied": True},
+        "mini": _size(6, 6, 2, 384, 1024) | {"context": 256, "tied": True},
+        "135m": _size(30, 9, 3, 576, 1536) | _SMOL,
+        "360m": _size(32, 15, 5, 960, 2560) | _SMOL,
+        "1b": _size(16, 32, 8, 2048, 8192) | _LLAMA_3_2,
+        "3b": _size(28, 24, 8, 3072, 8192) | _LLAMA_3_2,
+        "7b": _size(32, 32, 32, 4096, 11008) | {"context": 4096},
+        "8b": _size(32, 32, 8, 4096, 14336) | _LLAMA_3_1,
+        "70b": _size(80, 64, 8, 8192, 28672) | _LLAMA_3_1,
+    }
+
+    def __post_init__(self) -> None:
+        check_settings(self, _HUB_SETTINGS)
+        shared, size = self.key_shape
+        if self.head_size is None and self.width % self.heads:
+            raise ValueError(f"width ({self.width}) must be a multiple of heads ({self.heads})")
+        if self.heads % shared:
+            raise ValueError(
+                f"heads ({self.heads}) must be a multiple of key_value_heads ({shared})"
+            )
+        if size % 2:
+            raise ValueError(f"a head's features turn in pairs, so its size cannot be {size}")
+
+    @property
+    def key_shape(self) -> tuple[int, int]:
+        """The heads and the head size of one token's keys."""
+        return self.key_value_heads or self.heads, self.head_size or self.width // self.heads
+
+    @classmethod
+    def preset(cls, size: str, **changes: Any) -> Self:
+        if size not in cls.PRESETS:
+            raise ValueError(f"size must be one of {', '.join(cls.PRESETS)}, not {size!r}")
+        return cls(**cls.PRESETS[size] | changes)
+
+    @classmethod
+    def from_hub(cls, table: Mapping[str, Any]) -> Self:
+        """From transformers' config.json, whose newer form has theta in `rope_parameters`."""
+        rope = table.get("rope_scaling") or table.get("rope_parameters") or {}
+        if not isinstance(rope, Mapping):
+            raise ValueError(f"the rotary settings must be an object, not {reprlib.repr(rope)}")
+        refuse_variants({**table, **rope}, _HUB_VARIANTS)
+        settings = read_settings(table, _HUB_SETTINGS)
+        settings |= read_settings(rope, {"rope_theta": "rope_theta"})
+        return cls(**settings, rope_scaling=RopeScaling.from_hub(rope))
+
+    def to_hub(self) -> dict[str, Any]:
+        """The rotary settings take the older form, which every version of transformers reads."""
+        return {
+            "model_type": "llama",
+            "architectures": ["LlamaForCausalLM"],
+            **write_settings(self, _HUB_SETTINGS),
+            "num_key_value_heads": self.key_shape[0],
+            "head_dim": self.key_shape[1],
+            "rope_scaling": self.rope_scaling.to_hub() if self.rope_scaling else None,
+            "hidden_act": "silu",
+        }
+
+
+def rotary_frequencies(config: LlamaConfig) -> tuple[float, ...]:
+    """Radians a position, for each pair of a head's features.
+
+    Each step is rounded to float32, as it was when the published weights were trained: at position
+    100,000, the last bit of a fast frequency is a hundredth of a radian.
+    """
+
+    def single(value: float) -> float:
+        return float(struct.unpack("f", struct.pack("f", value))[0])
+
+    size, scaling = config.key_shape[1], config.rope_scaling
+    frequencies = []
+    for feature in range(0, size, 2):
+        frequency = single(1 / single(single(config.rope_theta) ** single(feature / size)))
+        if scaling:
+            kept = 0.0
+            if scaling.original_context:
+                turns = scaling.original_context * frequency / math.tau
+                kept = (turns - scaling.low_turns) / (scaling.high_turns - scaling.low_turns)
+                kept = min(max(kept, 0), 1)
+            frequency *= kept + (1 - kept) / scaling.factor
+        frequencies.append(frequency)
+    return tuple(frequencies)
+
+
+Rotation = tuple[Tensor, Tensor]  # cosines and sines [batch or 1, time, 1, head size / 2], float32
+
+
+def rotate(x: Tensor, rotation: Rotation) -> Tensor:
+    """Turns feature i of each head with feature i + size / 2."""
+    (first, second), (cos, sin) = x.chunk(2, dim=-1), rotation
+    return engine.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: LlamaConfig) -> None:
+        super().__init__()
+        shared, self.head_size = config.key_shape
+        bias = config.attention_bias
+        self.query = nn.Linear(config.width, config.heads * self.head_size, bias)
+        self.key = nn.Linear(config.width, shared * self.head_size, bias)
+        self.value = nn.Linear(config.width, shared * self.head_size, bias)
+        self.output = nn.Linear(config.heads * self.head_size, config.width, bias)
+
+    def forward(
+        self,
+        x: Tensor,
+        positions: Tensor,
+        rotation: Rotation,
+        mask: Tensor | None,
+        cache: LayerCache | None,
+    ) -> Tensor:
+        heads = (-1, self.head_size)
+        queries = rotate(self.query(x).unflatten(2, heads), rotation)
+        keys = rotate(self.key(x).unflatten(2, heads), rotation)
+        values = self.value(x).unflatten(2, heads)
+        return self.output(attend(queries, keys, values, positions, mask, cache))
+
+
+class FeedForward(nn.Module):
+    def __init__(self, config: LlamaConfig) -> None:
+        super().__init__()
+        self.gate = nn.Linear(config.width, config.hidden, config.feed_forward_bias)
+        self.up = nn.Linear(config.width, config.hidden, config.feed_forward_bias)
+        self.down = nn.Linear(config.hidden, config.width, config.feed_forward_bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(F.silu(self.gate(x)) * self.up(x))
+
+
+class Block(nn.Module):
+    def __init__(self, config: LlamaConfig) -> None:
+        super().__init__()
+        self.attention_norm = nn.RMSNorm(config.width, config.norm_epsilon)
+        self.attention = Attention(config)
+        self.feed_forward_norm = nn.RMSNorm(config.width, config.norm_epsilon)
+        self.feed_forward = FeedForward(config)
+
+    def forward(
+        self,
+        x: Tensor,
+        positions: Tensor,
+        rotation: Rotation,
+        mask: Tensor | None,
+        cache: LayerCache | None,
+    ) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), positions, rotation, mask, cache)
+        return x + self.feed_forward(self.feed_forward_norm(x))
+
+
+class Llama(nn.Module):
+    """Maps token ids [batch, time] to logits [batch, time, vocabulary]."""
+
+    # Each layer's name in transformers' files, with {} for a block's number.
+    HUB_NAMES: ClassVar[dict[str, str]] = {
+        "embedding": "model.embed_tokens",
+        "blocks.{}.attention_norm": "model.layers.{}.input_layernorm",
+        "blocks.{}.attention.query": "model.layers.{}.self_attn.q_proj",
+        "blocks.{}.attention.key": "model.layers.{}.self_attn.k_proj",
+        "blocks.{}.attention.value": "model.layers.{}.self_attn.v_proj",
+        "blocks.{}.attention.output": "model.layers.{}.self_attn.o_proj",
+        "blocks.{}.feed_forward_norm": "model.layers.{}.post_attention_layernorm",
+        "blocks.{}.feed_forward.gate": "model.layers.{}.mlp.gate_proj",
+        "blocks.{}.feed_forward.up": "model.layers.{}.mlp.up_proj",
+        "blocks.{}.feed_forward.down": "model.layers.{}.mlp.down_proj",
+        "norm": "model.norm",
+        "head": "lm_head",
+    }
+    HUB_PREFIX = "model."  # which a file may leave out
+    HUB_TRANSPOSED: tuple[str, ...] = ()
+    HUB_IGNORED: tuple[str, ...] = (".rotary_emb.inv_freq",)  # follows from the settings
+
+    def __init__(self, config: LlamaConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.frequencies = rotary_frequencies(config)  # A buffer would be cast with the weights.
+        self.embedding = nn.Embedding(config.vocabulary, config.width)
+        self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
+        self.norm = nn.RMSNorm(config.width, config.norm_epsilon)
+        self.head = nn.Linear(config.width, config.vocabulary, bias=False)
+        if config.tied:
+            self.head.weight = self.embedding.weight
+        for name, parameter in self.named_parameters():
+            if name.endswith("bias"):
+                nn.init.zeros_(parameter)
+            elif name.endswith(("output.weight", "down.weight")):  # The branches' sum stays small.
+                nn.init.normal_(parameter, std=INITIAL_DEVIATION / math.sqrt(2 * config.layers))
+            elif parameter.ndim == 2:
+                nn.init.normal_(parameter, std=INITIAL_DEVIATION)
+
+    def forward(
+        self,
+        tokens: Tensor,
+        positions: Tensor | None = None,
+        mask: Tensor | None = None,
+        cache: Cache | None = None,
+    ) -> Tensor:
+        """`positions` is [time] or [batch, time]. `mask` [batch, 1, time, time] narrows further
+        what causal attention sees."""
+        positions = read_positions(tokens, positions, mask, cache, self.config.context)
+        frequencies = positions.new_tensor(self.frequencies, dtype=engine.float32)
+        angles = positions[:, :, None, None] * frequencies
+        rotation = angles.cos(), angles.sin()
+        x = self.embedding(tokens)
+        for number, block in enumerate(self.blocks):
+            x = block(x, positions, rotation, mask, cache[number] if cache else None)
+        return self.head(self.norm(x))
+
+    def make_cache(self, capacity: int, batch: int = 1) -> list[DenseCache]:
+        heads, size = self.config.key_shape
+        shape = (batch, heads, capacity, size)
+        return [DenseCache(shape, like=self.norm.weight) for _ in self.blocks]
