@@ -12,7 +12,7 @@ _LEAST_FLOPS = 1 << 16
 
 
 def ranked(product: Product, target: Target) -> list[Template]:
-    """None for integers, and for products so small or thin that a tile would be mostly padding."""
+    """Empty for integers, and products so small or thin that a tile would be mostly padding."""
     rows, columns, depth = map(product.size, (product.rows, product.columns, product.depth))
     if (
         not product.dtype.is_floating_point

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from engine.dtypes import widened
-from engine.kernels.portable.operands import Side
+from engine.kernels.portable.operands import VECTOR_BYTES, Side
 from engine.kernels.template import Product
 from engine.target import Target
 
@@ -18,7 +20,9 @@ _REGISTERS = 1 << 16
 _BYTES_PER_CYCLE = 12
 _LATENCY = 400  # cycles of a step that only other blocks can hide
 _LAUNCH = 5000  # cycles
-_MOST_SPLITS = 512
+
+_MOST_SUM_BYTES = 256  # of a thread
+_LEAST_STEPS = 4  # of one part of a split depth
 
 
 @dataclass(frozen=True)
@@ -71,24 +75,28 @@ class Schedule:
 
 
 def candidates(product: Product, sides: tuple[Side, Side], target: Target) -> Iterator[Schedule]:
-    """All within the target's limits."""
-    itemsize, total = widened(product.dtype).itemsize, product.size(product.depth)
+    """Those within the target's limits."""
+    itemsize = widened(product.dtype).itemsize
     # Narrow loads each need an address, so a deep step of them would take too many registers.
-    depths = (16, 8) if all(side.lanes * itemsize == 16 for side in sides) else (8,)
-    for tile in TILES:
-        if tile.threads > target.max_threads or tile.sums * itemsize > 256:
-            continue
-        for depth in depths:
-            if 2 * itemsize * (depth * (tile.rows + tile.columns) + 2 * SKEW_ROOM) > (
-                target.shared_bytes
-            ):
-                continue
+    depths = (16, 8) if all(side.lanes * itemsize == VECTOR_BYTES for side in sides) else (8,)
+    for tile, depth in itertools.product(TILES, depths):
+        shared_bytes = 2 * itemsize * (depth * (tile.rows + tile.columns) + 2 * SKEW_ROOM)
+        if (
+            tile.threads <= target.max_threads
+            and shared_bytes <= target.shared_bytes
+            and tile.sums * itemsize <= _MOST_SUM_BYTES
+        ):
             registers = min(_registers(tile, depth, sides, itemsize // 4), 255)
-            resident = _REGISTERS // (registers * tile.threads)
-            steps = -(-total // depth)
-            for splits in range(1, min(max(steps // 4, 1), _MOST_SPLITS) + 1):
-                if (splits - 1) * -(-steps // splits) < steps:  # no part is empty
-                    yield Schedule(tile, depth, splits, resident)
+            whole = Schedule(tile, depth, 1, _REGISTERS // (registers * tile.threads))
+            yield from (replace(whole, splits=n) for n in _splits(product, whole, target))
+
+
+def _splits(product: Product, whole: Schedule, target: Target) -> list[int]:
+    """One part, and the counts that give every multiprocessor the same number of blocks."""
+    tiles, steps = math.prod(whole.grid(product)), whole.steps(product)
+    wished = (max(blocks * target.cores // tiles, 1) for blocks in (0, 1, 2, 3, 4, 6, 8, 16))
+    lengths = {max(-(-steps // count), _LEAST_STEPS) for count in wished}
+    return sorted({-(-steps // length) for length in lengths})  # so no part is empty
 
 
 def _registers(tile: Tile, depth: int, sides: tuple[Side, Side], words: int) -> int:
