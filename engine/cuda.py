@@ -18,7 +18,7 @@ manual_seed_all = manual_seed  # one generator serves every device
 
 
 def device_count() -> int:
-    return sum(name.startswith("cuda") for name in registry.devices())
+    return registry.count("cuda")
 
 
 def is_available() -> bool:

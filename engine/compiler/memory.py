@@ -67,3 +67,18 @@ def place_temporaries(
             offset = max(offset, start + size)
         offsets[item] = offset
     return offsets.tolist(), int((offsets + padded).max(initial=0))
+
+
+def keep_small_apart(
+    sizes: Sequence[int], lifetimes: Sequence[tuple[int, int]]
+) -> list[tuple[int, int]]:
+    """Lifetimes under which the smallest temporaries share no memory, at up to 1/8 more bytes.
+
+    Shared memory would put kernels in order that could otherwise run side by side.
+    """
+    room, result = place_temporaries(sizes, lifetimes)[1] // 8, list(lifetimes)
+    end = max((last for _, last in lifetimes), default=0)
+    for item in sorted(range(len(sizes)), key=sizes.__getitem__):
+        if (room := room - sizes[item]) >= 0:
+            result[item] = 0, end
+    return result

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from engine import settings
 from engine.backends import toolchain
@@ -13,7 +13,12 @@ from engine.compiler.emit.schedule import parts_for
 from engine.compiler.formula import Formulas
 from engine.compiler.fusion import fuse
 from engine.compiler.listing import Listing
-from engine.compiler.memory import place_temporaries, safe_overwrites, share_memory
+from engine.compiler.memory import (
+    keep_small_apart,
+    place_temporaries,
+    safe_overwrites,
+    share_memory,
+)
 from engine.compiler.nest import Nest, size_of, split
 from engine.compiler.options import Options
 from engine.compiler.program import Program
@@ -21,6 +26,7 @@ from engine.compiler.storage import stored_nodes
 from engine.dtypes import int32, int64
 from engine.graph.node import Node, ancestors
 from engine.ir.builder import Builder
+from engine.ir.program import Kernel
 from engine.opcodes import ELEMENTWISE, Op
 from engine.plan import Launch, Output, Plan
 from engine.target import Target
@@ -52,25 +58,16 @@ def compile_plan(listing: Listing, varying: Sequence[int], options: Options) -> 
             if node is not None and (node in lifetimes or node not in slots):
                 slots.setdefault(node, len(slots))
                 lifetimes[node] = lifetimes.get(node, (turn,))[0], turn
-        kernel, source = k.kernel, toolchain.source_of(k.kernel, target)
-        launch = Launch(
-            name=_name(nest),
-            origin=_origin(nest),
-            binary=sources.setdefault(source, len(sources)),
-            blocks=kernel.blocks,
-            threads=kernel.threads,
-            shared_bytes=kernel.shared_bytes,
-            slots=tuple(slots[node] for node in buffers.nodes),
-            constants=tuple(kernel.constants),
-            tensor_maps=tuple(kernel.tensor_maps),
-            flops=_flops(nest),
-            bytes=sum(node.nbytes for node in buffers.nodes if node is not None),
-        )
-        launches.append(launch)
+        source = toolchain.source_of(k.kernel, target)
+        binary = sources.setdefault(source, len(sources))
+        launches.append(_launch(nest, k.kernel, binary, buffers, slots))
         if settings.debug_level() >= 2:
-            print(f"; {launch.name}\n{source}", file=sys.stderr)
+            print(f"; {launches[-1].name}\n{source}", file=sys.stderr)
 
-    offsets, workspace = place_temporaries([n.nbytes for n in lifetimes], list(lifetimes.values()))
+    sizes, lives = [node.nbytes for node in lifetimes], list(lifetimes.values())
+    if target.kind == "cuda":
+        lives = keep_small_apart(sizes, lives)
+    offsets, workspace = place_temporaries(sizes, lives)
     return Plan(
         binaries=tuple(toolchain.build(list(sources), target)),
         launches=tuple(launches),
@@ -80,6 +77,30 @@ def compile_plan(listing: Listing, varying: Sequence[int], options: Options) -> 
         ),
         offsets=tuple(offsets),
         workspace=workspace,
+        sizes=tuple(sizes),
+    )
+
+
+def _launch(
+    nest: Nest, kernel: Kernel, binary: int, buffers: Buffers, slots: Mapping[Node | None, int]
+) -> Launch:
+    # A buffer that it reads is written only as the alias of what it computes.
+    only_read = set(map(buffers.resolve, nest.reads())) - {
+        buffers.resolve(member.node) for member in nest.members
+    }
+    return Launch(
+        name=_name(nest),
+        origin=_origin(nest),
+        binary=binary,
+        blocks=kernel.blocks,
+        threads=kernel.threads,
+        shared_bytes=kernel.shared_bytes,
+        slots=tuple(slots[node] for node in buffers.nodes),
+        written=tuple(slots[node] for node in buffers.nodes if node not in only_read),
+        constants=tuple(kernel.constants),
+        tensor_maps=tuple(kernel.tensor_maps),
+        flops=_flops(nest),
+        bytes=sum(node.nbytes for node in buffers.nodes if node is not None),
     )
 
 

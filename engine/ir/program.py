@@ -197,13 +197,3 @@ class Kernel:
     threads: int = 1
     shared_bytes: int = 0
     resident_blocks: int = 0  # that must fit a multiprocessor, which caps registers; 0 is no wish
-
-    def written_buffers(self) -> set[int]:
-        """The positions of the buffers that it stores to."""
-        written, pending = set(), list(self.body)
-        while pending:
-            instruction = pending.pop()
-            pending += (inner for body in instruction.bodies for inner in body)
-            if instruction.op is Kind.STORE and instruction.detail[0].space == "global":
-                written.add(instruction.detail[0].position)
-        return written

@@ -69,7 +69,7 @@ class Epilogue(Protocol):
 
         `row` is the row-major position in [splits, *batch, *rows], and `column` in `columns`.
         `sums` holds consecutive columns, all in range, in float32 (float64 for float64).
-        `column` is a multiple of `aligned`; accesses are whole vectors where that allows.
+        `column` is a constant or a multiple of `aligned`; that widens the accesses.
         Each call emits the whole epilogue again, so call it from inside a loop.
         """
 

@@ -39,8 +39,8 @@ def get(name: str) -> Device:
 @functools.cache
 def _open(name: str) -> Device:
     kind, _, index = name.partition(":")
-    if kind != "cpu" and int(index) >= (count := _back_end(kind).count()):
-        raise DeviceError(f"there is no {name}: this machine has {count} {kind} devices")
+    if kind != "cpu" and int(index) >= (found := _back_end(kind).count()):
+        raise DeviceError(f"there is no {name}: this machine has {found} {kind} devices")
     device: Device = _back_end(kind).open_device(name, int(index or 0))
     return device
 
@@ -53,6 +53,14 @@ def _survey() -> tuple[list[str], dict[str, str]]:
         except DeviceError as error:
             missing[kind] = str(error)
     return usable, missing
+
+
+def count(kind: str) -> int:
+    """The usable devices of one back end. It starts no other."""
+    try:
+        return int(_back_end(kind).count())
+    except DeviceError:
+        return 0
 
 
 def devices() -> list[str]:

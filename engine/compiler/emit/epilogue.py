@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from engine import expr
 from engine.compiler.emit.addressing import known, lane
 from engine.compiler.emit.evaluate import Buffers, Evaluator
 from engine.compiler.emit.schedule import ceil_div
@@ -21,7 +22,8 @@ def emit_template(k: Builder, nest: Nest, buffers: Buffers) -> None:
 
     def epilogue(row: Value, column: Value, sums: Value, aligned: int) -> None:
         starts = ceil_div(columns - sums.lanes + 1, aligned)
-        at = known(column // aligned, starts) * aligned + lane(sums.lanes)
+        start = known(column // aligned, starts) * aligned
+        at = (start if column.literal is None else expr.constant(column.literal)) + lane(sums.lanes)
         bindings = bind(row_axes, known(row, head.numel // columns)) | bind(column_axes, at)
         Evaluator(k, buffers, nest, bindings, sums.lanes, {head: sums}).store_all(nest.members)
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from engine.dtypes import uint32
 from engine.graph.contraction import Window
@@ -17,6 +17,7 @@ from engine.ir.builder import Builder
 from engine.ir.program import Array, Value, Variable
 from engine.kernels.cpu.blocking import Blocks, Tile, ceil_div
 from engine.kernels.cpu.packing import pack_left, pack_right, window_bounds
+from engine.kernels.epilogues import prefetch
 from engine.kernels.template import Epilogue, Product, Template
 
 Index = Mapping[str, Value]
@@ -64,6 +65,7 @@ class Gemm(Template):
         end = k.minimum(first_step + blocks.split_steps, blocks.steps)
         batch = _unravel(task["batch"], self._sizes(self.product.batch))
         panel = task["batch"] * blocks.panels + task["panel"]
+        outer = task["split"] * batches + task["batch"]
 
         area = tile.height * tile.width
         scratch = k.shared(tile.dtype, blocks.task_tiles * area)
@@ -75,14 +77,18 @@ class Gemm(Template):
                     for total, place in zip(sums, places, strict=True):
                         total.set(k.load(scratch, slot * area + place, tile.lanes, tile.lanes))
             rows, _ = self._rows(k, first_tile + slot)
+            with k.when(block + blocks.block_steps >= end):  # it arrives during the multiplying
+                for row, _, column, lanes in self._results(k, first_tile + slot, outer, task):
+                    prefetch(k, epilogue, row, column, lanes, stores=True, dtype=tile.dtype)
             with k.loop(block, k.minimum(block + blocks.block_steps, end)) as step:
                 self._step(k, left, right, {**batch, **rows}, panel, step, sums)
             for total, place in zip(sums, places, strict=True):
                 k.store(scratch, slot * area + place, total.get(), tile.lanes)
 
+        # In a loop of its own, or what it hoists would crowd the sums out of their registers.
         with k.loop(0, tiles) as slot:
-            outer = task["split"] * batches + task["batch"]
-            self._finish(k, scratch, slot * area, first_tile + slot, outer, task["panel"], epilogue)
+            for row, at, column, lanes in self._results(k, first_tile + slot, outer, task):
+                epilogue(row, column, k.load(scratch, slot * area + at, lanes), lanes)
 
     def _rows(self, k: Builder, number: Value) -> tuple[Index, Value]:
         """A tile's first row, and how many of its rows repeat those of the tile before.
@@ -146,31 +152,26 @@ class Gemm(Template):
                 else:
                     total.set(k.fma(element, column, total.get()))
 
-    def _finish(
-        self,
-        k: Builder,
-        scratch: Array,
-        start: Value,
-        number: Value,
-        outer: Value,
-        panel: Value,
-        epilogue: Epilogue,
-    ) -> None:
-        """Hand a tile's sums to the epilogue. `outer` is the position in [splits, batch]."""
+    def _results(
+        self, k: Builder, number: Value, outer: Value, task: Index
+    ) -> Iterator[tuple[Value, Value, Value, int]]:
+        """From inside loops over a tile's new results: row, place in the tile, column and lanes.
+
+        `outer` is the position in [splits, batch].
+        """
         tile, product = self.tile, self.product
         index, repeated = self._rows(k, number)
-        columns = product.size(product.columns)
-        whole, first = columns - columns % tile.lanes, panel * tile.width
+        columns, first = product.size(product.columns), task["panel"] * tile.width
+        lanes = tile.lanes * (2 - tile.vectors % 2)  # two registers hide a long formula's latency
+        whole = columns - columns % lanes
         with k.loop(repeated, tile.height) as n:
             row = outer
             for label in product.rows:
                 row = row * product.sizes[label] + index[label] + (n if label == tile.row else 0)
-            line = start + n * tile.width - first
+            line = n * tile.width - first
             if whole:
-                with k.loop(first, k.minimum(first + tile.width, whole), tile.lanes) as column:
-                    sums = k.load(scratch, line + column, tile.lanes, tile.lanes)
-                    epilogue(row, column, sums, tile.lanes)
+                with k.loop(first, k.minimum(first + tile.width, whole), lanes) as column:
+                    yield row, line + column, column, lanes
             if whole < columns:
-                with k.when(panel.eq(self.blocks.panels - 1)):
-                    sums = k.load(scratch, line + whole, columns - whole)
-                    epilogue(row, k.const(whole, k.index), sums, tile.lanes)
+                with k.when(task["panel"].eq(self.blocks.panels - 1)):
+                    yield row, line + whole, k.const(whole, k.index), columns - whole

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from engine.ir.builder import Builder
 from engine.ir.program import Array
 from engine.kernels import portable
+from engine.kernels.epilogues import Weight, weigh
 from engine.kernels.nvidia.candidates import Candidate, candidates
 from engine.kernels.nvidia.cost import cycles
-from engine.kernels.nvidia.epilogues import Weight, weigh
 from engine.kernels.nvidia.problem import Problem, arrange
 from engine.kernels.template import Epilogue, Product, Template
 from engine.target import Target

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from engine.kernels.epilogues import Weight
 from engine.kernels.nvidia.candidates import Candidate
-from engine.kernels.nvidia.epilogues import Weight
 from engine.kernels.nvidia.multipliers import GROUP_ROWS
 from engine.kernels.nvidia.multistage import Multistage
 from engine.kernels.nvidia.problem import LINE

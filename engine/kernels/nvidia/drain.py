@@ -14,7 +14,8 @@ from collections.abc import Iterator, Sequence
 from engine.dtypes import float32, int32
 from engine.ir.builder import Builder
 from engine.ir.program import Array, Value, Variable
-from engine.kernels.nvidia import epilogues, ptx
+from engine.kernels import epilogues
+from engine.kernels.nvidia import ptx
 from engine.kernels.nvidia.gather import all_of
 from engine.kernels.nvidia.multipliers import SLAB, Fragments
 from engine.kernels.nvidia.problem import Problem

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from engine.dtypes import float32
+from engine.dtypes import DType, float32
 from engine.ir.builder import Builder
 from engine.ir.program import Instruction, Kind, Value
 from engine.kernels.template import Epilogue
@@ -62,19 +62,27 @@ def weigh(k: Builder, epilogue: Epilogue, lanes: int) -> Weight:
     return Weight(work / lanes, loaded / lanes, stored / lanes)
 
 
-def prefetch(k: Builder, epilogue: Epilogue, row: Value, column: Value, lanes: int) -> None:
-    """Ask the cache for what the epilogue streams at one place.
+def prefetch(
+    k: Builder,
+    epilogue: Epilogue,
+    row: Value,
+    column: Value,
+    lanes: int,
+    stores: bool = False,
+    dtype: DType = float32,
+) -> None:
+    """Ask the cache for what the epilogue streams at one place; with `stores`, outwards too.
 
     This is the epilogue without its stores, so the optimizer leaves only the addresses.
     """
     with k.draft() as body:
-        epilogue(row, column, k.const(0, float32, lanes), lanes)
+        epilogue(row, column, k.const(0, dtype, lanes), lanes)
     streaming = {id(load) for load in _streaming_loads(body, row)}
 
     def hints(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
         for instruction in instructions:
-            if id(instruction) in streaming:
-                yield Instruction(Kind.PREFETCH, (), instruction.args, instruction.detail[0])
+            if id(instruction) in streaming or (stores and instruction.op is Kind.STORE):
+                yield Instruction(Kind.PREFETCH, (), instruction.args[:1], instruction.detail[0])
             if instruction.op is not Kind.STORE:
                 yield replace(instruction, bodies=[list(hints(x)) for x in instruction.bodies])
 
