@@ -1,0 +1,182 @@
+"""Finds a language model by alias, hub id or folder, and reads and writes the hub's format."""
+
+import os
+import re
+import reprlib
+from pathlib import Path
+from typing import Any
+
+import engine
+from zoo.aliases import ALIASES
+from zoo.atomic import new_folder
+from zoo.errors import ZooError, suggest
+from zoo.json_file import read_object, write_object
+from zoo.models import GPT2, GPT2Config, LanguageModel, Llama, LlamaConfig
+from zoo.tokenizer import Tokenizer
+from zoo.weights import (
+    INDEX_FILE,
+    PICKLE_SUFFIXES,
+    SINGLE_FILE,
+    pickle_error,
+    read_weights,
+    shard_names,
+    write_weights,
+)
+
+__all__ = ["read_model", "resolve", "write_model"]
+
+LanguageConfig = GPT2Config | LlamaConfig
+
+# By config.json's model_type.
+ARCHITECTURES: dict[str, tuple[Any, Any]] = {
+    "gpt2": (GPT2Config, GPT2),
+    "llama": (LlamaConfig, Llama),
+}
+_SMALL_FILES = (
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
+_LOCAL_REMEDY = "give the path of a folder with config.json, the weights and tokenizer.json"
+
+
+def resolve(name: str | os.PathLike[str]) -> Path:
+    """The model's folder. One of that name comes first; a hub model is downloaded once."""
+    path = Path(os.path.expanduser(name))
+    if os.path.isdir(path):
+        return path
+    if os.path.isfile(path):
+        if path.suffix in PICKLE_SUFFIXES:
+            raise pickle_error(path.parent, path.name)
+        if path.name in (SINGLE_FILE, INDEX_FILE, "config.json"):
+            return path.parent
+        raise ZooError(f"{name} is a file. Instead, {_LOCAL_REMEDY}.")
+    if isinstance(name, str):
+        if name.lower() in ALIASES:
+            return _download(ALIASES[name.lower()])
+        owner = name.partition("/")[0]
+        if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII) and owner != "runs":
+            return _download(name)
+    offer = "" if re.search(r"[/\\]", str(name)) else f" {suggest(str(name), ALIASES)}"
+    raise ZooError(f"{name} is not a run folder, a model's folder, a hub id or an alias.{offer}")
+
+
+def _download(repository: str) -> Path:
+    """A whole copy in the cache is used as it is: no wait for the network, and no new revision."""
+    import huggingface_hub as client
+    from huggingface_hub import errors
+
+    cached = client.try_to_load_from_cache(repository, "config.json")
+    if isinstance(cached, str) and _is_whole(Path(cached).parent):
+        return Path(cached).parent
+    try:
+        return _fetch(repository)
+    except errors.GatedRepoError as error:
+        raise ZooError(
+            f"{repository} is gated. Accept its licence at https://huggingface.co/{repository}, "
+            "then run `hf auth login` or set HF_TOKEN. The aliases in `zoo list` need no account."
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise ZooError(
+            f"{repository} is neither a folder here nor a model on the hub. Check the spelling; "
+            "for a private model, run `hf auth login` or set HF_TOKEN."
+        ) from error
+    except errors.RemoteEntryNotFoundError as error:
+        raise ZooError(
+            f"{repository} lacks config.json or a file of its weights. Choose a model in "
+            "transformers' format."
+        ) from error
+    except ZooError:
+        raise
+    except Exception as error:  # The client passes on the errors of whichever library it uses.
+        cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+        raise ZooError(
+            f"cannot download {repository} ({cause}). Check the name, the network and the free "
+            f"space, and try again; or {_LOCAL_REMEDY}."
+        ) from error
+
+
+def _fetch(repository: str) -> Path:
+    """The weights come last, so that a model which cannot be used costs no large download."""
+    from huggingface_hub import hf_hub_download, list_repo_files
+
+    folder = Path(hf_hub_download(repository, "config.json")).parent
+    read_config(folder)
+    files = set(list_repo_files(repository, revision=folder.name))
+    weights = SINGLE_FILE if SINGLE_FILE in files else INDEX_FILE
+    if weights not in files:
+        if pickles := sorted(file for file in files if file.endswith(PICKLE_SUFFIXES)):
+            raise pickle_error(repository, pickles[0])
+        raise ZooError(f"{repository} has no {SINGLE_FILE}. Choose a model that has safetensors.")
+    for file in (*sorted(files.intersection(_SMALL_FILES)), weights):
+        hf_hub_download(repository, file, revision=folder.name)
+    for file in shard_names(folder / weights) if weights == INDEX_FILE else ():
+        hf_hub_download(repository, file, revision=folder.name)
+    return folder
+
+
+def _is_whole(folder: Path) -> bool:
+    index = folder / INDEX_FILE
+    weights = shard_names(index) if index.exists() else [SINGLE_FILE]
+    return all((folder / file).exists() for file in (*weights, "tokenizer.json"))
+
+
+def read_config(folder: Path) -> LanguageConfig:
+    path = folder / "config.json"
+    if not path.exists():
+        raise ZooError(
+            f"{folder} is not a run folder or a model's folder: it has no config.toml and no "
+            "config.json. Give the folder that `zoo train` or save_pretrained wrote."
+        )
+    table = read_object(path)
+    kind = table.get("model_type")
+    if not isinstance(kind, str) or kind not in ARCHITECTURES:
+        raise ZooError(
+            f"{path} has the model_type {reprlib.repr(kind)}. "
+            f"Choose a model of one of these types: {', '.join(ARCHITECTURES)}."
+        )
+    if table.get("quantization_config"):
+        raise ZooError(f"{path} describes quantized weights. Choose the model's 16-bit original.")
+    try:
+        config: LanguageConfig = ARCHITECTURES[kind][0].from_hub(table)
+    except ValueError as error:
+        raise ZooError(f"{path}: {error}. Mend the file, or choose another model.") from error
+    return config
+
+
+def build_model(config: LanguageConfig) -> LanguageModel:
+    """With random weights, which cost nothing until a value is read."""
+    model: LanguageModel = dict(ARCHITECTURES.values())[type(config)](config)
+    return model
+
+
+def read_model(
+    folder: str | os.PathLike[str], device: Any = None, dtype: engine.dtype | None = None
+) -> LanguageModel:
+    """The model of a folder in the hub's format, in eval mode, in float32 unless told otherwise."""
+    folder, dtype = Path(folder), dtype or engine.float32
+    device = str(device or engine.get_default_device())
+    config, random_state = read_config(folder), engine.get_rng_state()
+    model = build_model(config)
+    engine.set_rng_state(random_state)  # Loading leaves the caller's random numbers as they were.
+    read_weights(model, folder, device, dtype)
+    return model.eval()
+
+
+def write_description(
+    config: LanguageConfig, tokenizer: Tokenizer, folder: Path, dtype: engine.dtype = engine.float32
+) -> None:
+    """All of a hub folder but the weights."""
+    precision = dict.fromkeys(("dtype", "torch_dtype"), str(dtype).rpartition(".")[2])
+    tokenizer.save(folder)
+    write_object(folder / "config.json", config.to_hub() | tokenizer.hub_token_ids() | precision)
+
+
+def write_model(model: LanguageModel, tokenizer: Tokenizer, folder: str | os.PathLike[str]) -> None:
+    """Makes a folder that transformers loads. It appears whole or not at all, and only where
+    there is nothing to lose."""
+    with new_folder(Path(folder)) as scratch:
+        write_description(model.config, tokenizer, scratch, model.norm.weight.dtype)
+        write_weights(model, scratch)

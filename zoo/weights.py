@@ -1,0 +1,204 @@
+"""Moves a model's weights from and to safetensors files that use transformers' names."""
+
+import math
+import re
+import reprlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+import engine
+from engine import Tensor
+from zoo.errors import ZooError
+from zoo.hardware import host_memory
+from zoo.json_file import read_object, write_object
+from zoo.models import LanguageModel
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+SHARD_BYTES = 2**31  # Writing a file takes this much memory beside the model.
+
+_HEAD = "lm_head.weight"
+_FLOATS = ("F16", "BF16", "F32", "F64")
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor in a file, under the `key` that it has there."""
+
+    path: Path
+    key: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
+def hub_parameters(model: LanguageModel) -> dict[str, Tensor]:
+    """The parameters by transformers' names. A tied head is left out."""
+    named: dict[str, Tensor] = {}
+    for name, parameter in model.named_parameters():
+        layer, _, kind = name.rpartition(".")
+        if (pattern := model.HUB_NAMES.get(re.sub(r"\d+", "{}", layer))) is None:
+            raise ZooError(f"transformers has no place for {name}. Merge any adapters first.")
+        numbers = re.findall(r"\d+", layer)
+        named[f"{pattern.format(*numbers)}.{kind}"] = parameter
+    return named
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if (folder / SINGLE_FILE).exists():
+        return [folder / SINGLE_FILE]
+    if (folder / INDEX_FILE).exists():
+        return [folder / name for name in shard_names(folder / INDEX_FILE)]
+    if pickles := sorted(path.name for path in folder.iterdir() if path.suffix in PICKLE_SUFFIXES):
+        raise pickle_error(folder, pickles[0])
+    raise ZooError(f"{folder} has no {SINGLE_FILE} and no {INDEX_FILE}. Copy the weights in.")
+
+
+def shard_names(index: Path) -> list[str]:
+    files = read_object(index).get("weight_map")
+    if not isinstance(files, dict) or not files:
+        raise ZooError(f"{index} has no weight_map. Download it again.")
+    for name in files.values():
+        if not isinstance(name, str) or not re.fullmatch(r"[^/\\:*?\[\0]+\.safetensors", name):
+            raise ZooError(
+                f"{index} lists {reprlib.repr(name)}, which is not the name of a safetensors "
+                "file beside it. Download it again."
+            )
+    return sorted(set(files.values()))
+
+
+def pickle_error(source: object, file: str) -> ZooError:
+    return ZooError(
+        f"{source} has its weights only as a pickle ({file}). Loading one can run any code, so it "
+        "is refused. If you trust it, load it in transformers and call save_pretrained, which "
+        "writes safetensors."
+    )
+
+
+def read_weights(model: LanguageModel, folder: Path, device: str, dtype: engine.dtype) -> None:
+    """Gives a new model the folder's weights, once all their names and shapes are found right."""
+    parameters = hub_parameters(model)
+    shapes = {name: tuple(_as_stored(model, name, p).shape) for name, p in parameters.items()}
+    for parameter in parameters.values():  # So the random values are never computed.
+        parameter.data = engine.empty(0)
+    stored = _list_tensors(model, folder)
+    embedding = f"{model.HUB_NAMES['embedding']}.weight"
+    copy = stored.pop(_HEAD, None) if model.config.tied else None
+    if copy and embedding not in stored:  # Some writers keep a tied pair's other name.
+        stored[embedding], copy = copy, None
+    _check(shapes, stored, folder)
+    with _room_for(sum(map(math.prod, shapes.values())), dtype, device):
+        for path in sorted({entry.path for entry in stored.values()}):
+            tensors = engine.load(path, device)
+            for name, entry in stored.items():
+                if entry.path == path:
+                    value = _as_stored(model, name, tensors.pop(entry.key)).to(dtype)
+                    parameters[name].data = value.contiguous().realize()
+                    engine.empty_cache(device)
+            del tensors
+    if copy:
+        head = engine.load(copy.path, device)[copy.key].to(dtype)
+        if not engine.equal(head, parameters[embedding]):
+            raise ZooError(
+                f"{copy.path} has a {_HEAD} of its own, but config.json ties it to the embedding. "
+                "Set tie_word_embeddings to false there."
+            )
+
+
+def write_weights(model: LanguageModel, folder: Path) -> None:
+    shards: list[dict[str, Tensor]] = []
+    total, room = 0, 0
+    for name, parameter in hub_parameters(model).items():
+        size = parameter.numel() * parameter.element_size()
+        if size > room:
+            shards.append({})
+            room = SHARD_BYTES
+        shards[-1][name] = parameter
+        total, room = total + size, room - size
+    files = {}
+    for number, shard in enumerate(shards, 1):
+        file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if shards[1:] else SINGLE_FILE
+        tensors = {name: _as_stored(model, name, p.detach()) for name, p in shard.items()}
+        engine.save(tensors, folder / file, metadata={"format": "pt"})
+        files |= dict.fromkeys(shard, file)
+    if shards[1:]:
+        write_object(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": files})
+
+
+@contextmanager
+def _room_for(count: int, dtype: engine.dtype, device: str) -> Iterator[None]:
+    """A card refuses what does not fit. The host agrees to it, and later kills the process."""
+    size = count * engine.finfo(dtype).bits // 8
+    remedy = "Pass --dtype bf16 to halve that, or choose" if size > 2 * count else "Choose"
+    too_large = ZooError(
+        f"the model's {count:,} weights take {size / 2**30:,.1f} GiB, and {device} has no room "
+        f"for them. {remedy} a smaller model or a --device with more memory."
+    )
+    if device.startswith("cpu") and size > host_memory():
+        raise too_large
+    try:
+        yield
+    except (engine.OutOfMemoryError, MemoryError) as error:
+        raise too_large from error
+
+
+def _as_stored(model: LanguageModel, name: str, weight: Tensor) -> Tensor:
+    """Turns the model's layout into the file's, and the file's into the model's."""
+    return weight.t() if name.endswith(model.HUB_TRANSPOSED) else weight
+
+
+def _list_tensors(model: LanguageModel, folder: Path) -> dict[str, Stored]:
+    """From the files' headers alone."""
+    stored: dict[str, Stored] = {}
+    for path in weight_files(folder):
+        for entry in _read_header(path):
+            name = entry.key
+            if name != _HEAD and not name.startswith(model.HUB_PREFIX):
+                name = model.HUB_PREFIX + name
+            if name in stored:
+                raise ZooError(f"{folder} holds {name} twice. Download the weights again.")
+            if not name.endswith(model.HUB_IGNORED):
+                stored[name] = entry
+    return stored
+
+
+def _read_header(path: Path) -> list[Stored]:
+    if not path.is_file():
+        raise ZooError(f"{path} is missing. Copy it in, or download the model again.")
+    try:
+        with safe_open(path, framework="numpy") as file:
+            slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (no dict)
+            return [Stored(path, k, tuple(s.get_shape()), s.get_dtype()) for k, s in slices.items()]
+    except SafetensorError as error:
+        with path.open("rb") as raw:
+            start = raw.read(16)
+        if start.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
+            raise pickle_error(path.parent, path.name) from error
+        if start.startswith(b"version https://"):
+            raise ZooError(f"{path} is a Git LFS pointer. Run `git lfs pull` there.") from error
+        raise ZooError(
+            f"{path} is truncated, damaged or not a safetensors file ({error}). Download it again."
+        ) from error
+
+
+def _check(
+    shapes: Mapping[str, tuple[int, ...]], stored: Mapping[str, Stored], folder: Path
+) -> None:
+    problems = [f"{name} is missing" for name in shapes if name not in stored]
+    for name, entry in stored.items():
+        if name not in shapes:
+            problems.append(f"{entry.key} is not expected")
+        elif entry.shape != shapes[name]:
+            problems.append(f"{entry.key} has shape {list(entry.shape)}, not {list(shapes[name])}")
+        elif entry.dtype not in _FLOATS:
+            problems.append(f"{entry.key} is {entry.dtype}, not one of {', '.join(_FLOATS)}")
+    if problems:
+        more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
+        raise ZooError(
+            f"the weights in {folder} do not fit its config.json: {'; '.join(problems[:3])}{more}. "
+            "Use the files of one and the same model."
+        )
