@@ -11,6 +11,7 @@ import typer
 from typer import Argument, Option
 
 import engine
+from benchmarks.custom import custom_kernel
 from benchmarks.gemm import gemm
 from benchmarks.race import Options
 from benchmarks.recipe import whole_recipe
@@ -27,6 +28,7 @@ WORKLOADS: dict[str, Callable[[Options], bool]] = {
     "mnist": partial(training_step, "mnist"),
     "cifar": partial(training_step, "cifar"),
     "replay": replay,
+    "custom": custom_kernel,
     "recipe": whole_recipe,
 }
 
@@ -39,9 +41,9 @@ def bench(
         list[str] | None,
         Argument(help=f"Any of: {', '.join(WORKLOADS)}. The default is all but recipe."),
     ] = None,
-    device: Annotated[str, Option(help="cpu or cuda:N.")] = "auto",
+    device: Annotated[str, Option(help="cpu, cuda:N or opencl:N.")] = "auto",
     dtype: Annotated[
-        str | None, Option(help="fp32, bf16 or fp16. The default is bf16 on a GPU, else fp32.")
+        str | None, Option(help="fp32, bf16 or fp16. The default is bf16 on CUDA, else fp32.")
     ] = None,
     compiled: Annotated[
         bool, Option("--compile/--no-compile", help="Time torch.compile too.")
@@ -61,11 +63,12 @@ def bench(
     names = [choose(name, WORKLOADS, "a workload") for name in workloads or []]
     device = choose_device(device)
     on_gpu = device.startswith("cuda")
-    if device != "cpu" and not (on_gpu and torch.cuda.is_available()):
+    if on_gpu and not torch.cuda.is_available():
         raise ZooError(f"this PyTorch cannot use {device}, so there is nothing to compare with.")
     dtype = choose(dtype or ("bf16" if on_gpu else "fp32"), DTYPES, "--dtype")
     sizes = [_parse_size(text) for text in size or []]
     options = Options(device, dtype, rounds, compiled, batch_size, epochs, data, sizes, kernels)
+    torch.backends.cudnn.allow_tf32 = False  # So that fp32 means the same on both sides.
     facts = ", ".join(f"{name} {value}" for name, value in engine.device_info(device).items())
     print(f"{device}: {facts}")
     print(f"{dtype}; PyTorch {torch.__version__} with {torch.get_num_threads()} CPU threads")

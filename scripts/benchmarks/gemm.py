@@ -24,7 +24,7 @@ def contenders_for(size: Sequence[int], options: Options) -> list[Contender]:
     ]
     ours = [engine.tensor(each, device=options.device).to(DTYPES[options.dtype]) for each in arrays]
     engine.realize(*ours)
-    theirs = [torch.tensor(each).to(options.device, TORCH_DTYPES[options.dtype]) for each in arrays]
+    theirs = [torch.tensor(each).to(options.peer, TORCH_DTYPES[options.dtype]) for each in arrays]
     product = engine.jit(lambda left, right: left @ right)
     contenders = [
         Contender("zoo", lambda: product(*ours)),

@@ -20,7 +20,7 @@ def measure_limits(options: Options) -> tuple[float, float]:
     options = replace(options, rounds=3)
     size = 8192 if options.on_gpu else 1536
     products = contenders_for((size,) * 3, options)
-    source, target = torch.ones(2, COPY_BYTES, dtype=torch.uint8, device=options.device)
+    source, target = torch.ones(2, COPY_BYTES, dtype=torch.uint8, device=options.peer)
     copy = Contender("torch", lambda: target.copy_(source)[0])
     race([*products, copy], options)
     return 2 * size**3 / min(min(each.samples) for each in products), (

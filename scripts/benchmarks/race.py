@@ -5,12 +5,14 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
 import engine
+from zoo.errors import ZooError
 
 SAMPLE_SECONDS = 0.1
 # Thread pools spin for a while after their work, on the cores that the next contender needs.
@@ -29,9 +31,22 @@ class Options:
     sizes: Sequence[tuple[int, int, int]] = ()
     kernels: int = 10
 
+    @cached_property
+    def peer(self) -> str:
+        """PyTorch's name for the same hardware."""
+        if not self.device.startswith("opencl"):
+            return self.device
+        facts = engine.device_info(self.device)
+        if facts["type"] == "CPU":
+            return "cpu"
+        for index in range(torch.cuda.device_count()):
+            if torch.cuda.get_device_name(index) == facts["name"]:
+                return f"cuda:{index}"
+        raise ZooError(f"PyTorch cannot use {facts['name']}, so there is nothing to compare with.")
+
     @property
     def on_gpu(self) -> bool:
-        return self.device.startswith("cuda")
+        return self.peer.startswith("cuda")
 
 
 @dataclass
@@ -57,10 +72,10 @@ class Contender:
         return (time.perf_counter() - start) / repeats, output
 
     def _wait(self, options: Options) -> None:
-        if self.name == "zoo":
+        if self.name.startswith("zoo"):
             engine.synchronize(options.device)
         elif options.on_gpu:
-            torch.cuda.synchronize(options.device)
+            torch.cuda.synchronize(options.peer)
 
 
 def race(contenders: Sequence[Contender], options: Options, checked_runs: int = 2) -> None:
@@ -88,7 +103,7 @@ def _warm_up(contender: Contender, options: Options, runs: int) -> int:
     for _ in range(runs - 1):
         seconds, output = contender.time(options)
         contender.outputs.append(_to_numpy(output))
-    if contender.name == "zoo":  # A plan takes its memory on its first run, and keeps it.
+    if contender.name.startswith("zoo"):  # A plan takes its memory on its first run, and keeps it.
         contender.peak_bytes = profile.peak_bytes
     elif contender.name.startswith("torch") and (options.on_gpu or runs > 1):
         contender.peak_bytes = _torch_peak_bytes(contender, options)
@@ -98,10 +113,10 @@ def _warm_up(contender: Contender, options: Options, runs: int) -> int:
 def _torch_peak_bytes(contender: Contender, options: Options) -> int:
     """Of a warm run, above what was allocated at its start."""
     if options.on_gpu:
-        torch.cuda.reset_peak_memory_stats(options.device)
-        before = torch.cuda.memory_allocated(options.device)
+        torch.cuda.reset_peak_memory_stats(options.peer)
+        before = torch.cuda.memory_allocated(options.peer)
         contender.time(options)
-        return torch.cuda.max_memory_allocated(options.device) - before
+        return torch.cuda.max_memory_allocated(options.peer) - before
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         contender.run()
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]

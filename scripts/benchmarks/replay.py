@@ -24,7 +24,7 @@ def replay(options: Options) -> bool:
     start = random.standard_normal((WIDTH, WIDTH), np.float32)
     arrays = (start, np.linalg.qr(start)[0])
     ours = [engine.tensor(array, device=options.device) for array in arrays]
-    theirs = [torch.tensor(array, device=options.device) for array in arrays]
+    theirs = [torch.tensor(array, device=options.peer) for array in arrays]
     jitted = engine.jit(chain)
     contenders = [
         Contender("zoo", lambda: jitted(*ours)),

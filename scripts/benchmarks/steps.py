@@ -1,5 +1,6 @@
 """One training step of a recipe, on a batch of random images, from the same weights."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -41,6 +42,7 @@ def recipe_config(name: str, options: Options) -> Config:
 def references(config: Config, model: nn.Module, options: Options) -> dict[str, Reference]:
     weights = {name: each.detach().cpu().numpy() for name, each in model.state_dict().items()}
     kinds = {"torch eager": False, **({"torch compiled": True} if options.compiled else {})}
+    config = replace(config, train=replace(config.train, device=options.peer))
     return {name: Reference(config, weights, compiled) for name, compiled in kinds.items()}
 
 
@@ -63,7 +65,7 @@ def training_step(name: str, options: Options) -> bool:
     step = TrainStep(model, loss, optimizers, config.train, config.loss.reduction)
     ours = [engine.tensor(array, device=options.device) for array in arrays]
     engine.realize(*ours, *model.state_dict().values(), *groups.tensors().values())
-    theirs = [torch.tensor(array, device=options.device) for array in arrays]
+    theirs = [torch.tensor(array, device=options.peer) for array in arrays]
     theirs[0] = theirs[0].contiguous(memory_format=torch.channels_last)
     contenders = [Contender("zoo", partial(step, [ours]))] + [
         Contender(label, partial(reference.step, *theirs))
