@@ -207,7 +207,7 @@ class Tokenizer:
                     "answers cannot be found in it. Train with a template that only appends."
                 )
             through = self._render(messages[: number + 1], False, variables)
-            end = len(os.path.commonprefix([through, text]))
+            end = len(os.path.commonprefix([through, text]))  # noqa: RUF071 (not paths)
             turn = [n for n, span in enumerate(offsets) if span[1] > len(before) and span[0] < end]
             for index in turn:
                 marks[index] = True
