@@ -20,7 +20,7 @@ from engine.core.attributes import (
     set_default_device,
     set_default_dtype,
 )
-from engine.core.hardware import device_info, empty_cache, synchronize
+from engine.core.hardware import device_info, empty_cache, memory_info, synchronize
 from engine.core.jit import jit
 from engine.core.tracing import guard
 from engine.core.tuning import tune
@@ -315,7 +315,7 @@ swapaxes, moveaxis, concat, concatenate = transpose, movedim, cat, cat
 __all__ = [  # noqa: RUF022 (by subject)
     # What PyTorch lacks
     "jit", "guard", "runtime_scalar", "realize", "kernel", "tune", "profile", "label",
-    "devices", "missing_devices", "device_info", "synchronize", "empty_cache",
+    "devices", "missing_devices", "device_info", "memory_info", "synchronize", "empty_cache",
     # Errors
     "EngineError", "ShapeError", "OutOfRangeError", "GradientError", "JitError", "DeviceError",
     "OutOfMemoryError", "CompileError",

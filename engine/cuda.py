@@ -11,6 +11,7 @@ __all__ = [
     "is_available",
     "manual_seed",
     "manual_seed_all",
+    "mem_get_info",
     "synchronize",
 ]
 
@@ -23,6 +24,10 @@ def device_count() -> int:
 
 def is_available() -> bool:
     return device_count() > 0
+
+
+def mem_get_info(device: DeviceLike = None) -> tuple[int, int]:
+    return hardware.memory_info("cuda" if device is None else device)
 
 
 def synchronize(device: DeviceLike = None) -> None:

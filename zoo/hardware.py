@@ -14,14 +14,15 @@ DTYPES = {"fp32": engine.float32, "bf16": engine.bfloat16, "fp16": engine.float1
 
 
 def choose_device(name: str) -> str:
-    """The full name of a usable device. "auto" is the first NVIDIA card, or else the CPU."""
+    """The full name of a usable device. "auto" is an NVIDIA card, an OpenCL GPU, or the CPU."""
     if re.fullmatch(r"cpu(:\d{1,3})?", name):
         return name
     if name in ("auto", "cuda", "cuda:0") and engine.cuda.is_available():
         return "cuda:0"
-    if name == "auto":
-        return "cpu"
     usable = engine.devices()  # Slow, since it opens every back end.
+    if name == "auto":  # OpenCL on a CPU is slower than our own code for it.
+        others = (each for each in usable if each.startswith("opencl"))
+        return next((each for each in others if engine.device_info(each)["type"] == "GPU"), "cpu")
     for candidate in (name, f"{name}:0"):
         if candidate in usable:
             return candidate

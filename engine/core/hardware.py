@@ -11,6 +11,11 @@ def device_info(name: DeviceLike = None) -> dict[str, str]:
     return registry.get(device_name(name)).describe()
 
 
+def memory_info(device: DeviceLike = None) -> tuple[int, int]:
+    """A device's free bytes, and its bytes in all."""
+    return registry.get(device_name(device)).memory()
+
+
 def synchronize(device: DeviceLike = None) -> None:
     """Compute all writes so far, wait for the device, and raise what its kernels reported."""
     if tracing.state.tracer:

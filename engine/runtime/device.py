@@ -81,7 +81,11 @@ class Device(ABC):
 
     @abstractmethod
     def describe(self) -> dict[str, str]:
-        """Facts for `zoo doctor`."""
+        """Facts that do not change, for `zoo doctor` and to key what is measured on the device."""
+
+    @abstractmethod
+    def memory(self) -> tuple[int, int]:
+        """The bytes that are free, and the bytes in all."""
 
     @abstractmethod
     def acquire(self, nbytes: int) -> Any | None:

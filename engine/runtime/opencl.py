@@ -116,6 +116,10 @@ class OpenClDevice(Device):
             "float64": "yes" if self.target.has("fp64") else "no",
         }
 
+    def memory(self) -> tuple[int, int]:
+        """OpenCL cannot tell what other programs use."""
+        return self.device.global_mem_size - self._acquired_bytes, self.device.global_mem_size
+
     def acquire(self, nbytes: int) -> Any | None:
         cl, largest = self.cl, self.device.max_mem_alloc_size
         if nbytes > largest:

@@ -14,7 +14,7 @@ from engine import settings
 from engine.errors import CompileError
 from engine.plan import ENTRY, Plan
 from engine.runtime.cpu import code, host
-from engine.runtime.cpu.memory import Block
+from engine.runtime.cpu.memory import Block, host_memory
 from engine.runtime.cpu.pool import SCRATCH_BYTES, shared_pool
 from engine.runtime.device import Device, Executable, Memory
 
@@ -77,6 +77,9 @@ class CpuDevice(Device):
             "features": " ".join(filter(self.target.has, _NOTABLE)),
             "threads": str(settings.threads()),
         }
+
+    def memory(self) -> tuple[int, int]:
+        return host_memory()
 
     def acquire(self, nbytes: int) -> Block | None:
         try:

@@ -1,10 +1,28 @@
-"""Aligned blocks of host memory."""
+"""Host memory: how much there is, and aligned blocks of it."""
 
 import contextlib
 import ctypes
 import mmap
+import os
+import re
+import sys
+from pathlib import Path
 
 _ALIGNMENT, _HUGE_PAGE = 64, 2 << 20
+
+
+def host_memory() -> tuple[int, int]:
+    """The free and the total bytes of the machine or its container; huge where none can be read."""
+    free = total = sys.maxsize
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            total = min(total, int(Path("/sys/fs/cgroup", name).read_text()))
+    with contextlib.suppress(OSError):
+        if found := re.search(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text()):
+            free = int(found[1]) * 1024
+    return min(free, total), total
 
 
 class Block:

@@ -78,17 +78,22 @@ class CudaDevice(Device):
         with self._context:
             self._uploads = _UploadRing(self._context)
 
-    def describe(self) -> dict[str, str]:
+    def memory(self) -> tuple[int, int]:
         free, total = c_size_t(), c_size_t()
         with self._context as driver:
             driver.call("cuMemGetInfo_v2", byref(free), byref(total))
+        return free.value, total.value
+
+    def describe(self) -> dict[str, str]:
+        with self._context as driver:
+            version = version_text(driver.version)
         return {
             "name": self._card_name,
             "compute capability": self._capability,
             "instructions": self.target.processor,
             "multiprocessors": str(self.target.cores),
-            "memory": f"{free.value / 2**30:.1f} of {total.value / 2**30:.1f} GiB free",
-            "driver": f"CUDA {version_text(driver.version)}",
+            "memory": f"{self.memory()[1] / 2**30:.1f} GiB",
+            "driver": f"CUDA {version}",
         }
 
     def acquire(self, nbytes: int) -> int | None:

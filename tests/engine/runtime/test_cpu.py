@@ -106,6 +106,11 @@ def test_an_allocation_that_cannot_fit_leaves_the_engine_usable(device):
     assert engine.ones(3, device=device).sum().item() == 3
 
 
+def test_memory_is_reported_in_bytes(device):
+    free, total = engine.memory_info(device)
+    assert 1 << 20 < free <= total < 1 << 50
+
+
 def test_a_failed_write_does_not_poison_later_work(device):
     huge = engine.ones(10**15, device=device)
     huge += 1
