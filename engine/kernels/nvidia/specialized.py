@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
-from engine.dtypes import bool_, int32, int64, uint8
+from engine.dtypes import bool_, int32, uint8
 from engine.ir.builder import Builder
 from engine.ir.program import Array, Value
 from engine.kernels.nvidia import ptx
@@ -20,6 +20,7 @@ from engine.kernels.nvidia.bulk import Box, BoxLoader, PixelLoader, box_of, slid
 from engine.kernels.nvidia.drain import Drain, Pieces
 from engine.kernels.nvidia.multipliers import SLAB, Fragments, GroupMultiplier
 from engine.kernels.nvidia.problem import COLUMN, LINE, Problem, round_up
+from engine.kernels.nvidia.ring import BARRIER_BYTES, Ring
 from engine.kernels.nvidia.tiles import (
     AMPLE_REGISTERS,
     GROUP,
@@ -38,7 +39,6 @@ from engine.kernels.template import Epilogue, Template
 _PRODUCER_REGISTERS, _MOST_REGISTERS = 40, 232  # of a thread
 _BESIDE_SUMS = 32  # registers of a consumer that leaves the epilogue to finishers
 _GROUP_WARPS = GROUP // WARP
-_BARRIER_BYTES = 8
 
 
 class Registers(NamedTuple):
@@ -125,7 +125,7 @@ class Specialized(Template):
         return Specialized(run, replace(self.tiling, **changes), self.cores, self.finishers)
 
     def stages_in(self, nbytes: int) -> int:
-        barriers = 2 * _BARRIER_BYTES  # of each stage, and of the area
+        barriers = 2 * BARRIER_BYTES  # of each stage, and of the area
         return (nbytes - self.area_bytes - barriers) // (self.stage_bytes + barriers)
 
     @property
@@ -173,38 +173,6 @@ class Specialized(Template):
                     block.finish()
 
 
-class _Ring:
-    """Slots that one role fills and another empties, with a barrier for each direction."""
-
-    def __init__(self, k: Builder, slots: int) -> None:
-        self.k, self.slots = k, slots
-        self._barriers = k.address(k.shared(int64, 2 * slots, _BARRIER_BYTES))
-        self._slot, self._lap = (k.variable(k.const(0, int32)) for _ in range(2))
-
-    def initialize(self, fillers: int, emptiers: int) -> None:
-        for slot in range(self.slots):
-            ptx.init_barrier(self.k, self.full(slot), fillers)
-            ptx.init_barrier(self.k, self.empty(slot), emptiers)
-
-    def full(self, slot: Value | int) -> Value:
-        return self._barriers + slot * _BARRIER_BYTES
-
-    def empty(self, slot: Value | int) -> Value:
-        return self.full(slot + self.slots)
-
-    def is_first_lap(self) -> Value:
-        return self._lap.get().eq(0)
-
-    def take(self, filled: bool) -> Value:
-        """Wait until this thread's next slot is filled, or else empty, and return it."""
-        k, slot, lap = self.k, self._slot.get(), self._lap.get()
-        ptx.wait(k, *((self.full(slot), lap & 1) if filled else (self.empty(slot), ~lap & 1)))
-        wraps = slot.eq(self.slots - 1)
-        self._slot.set(k.where(wraps, 0, slot + 1))
-        self._lap.set(lap + wraps.cast(int32))
-        return slot
-
-
 class _Block:
     """The roles of one block, and the memory and barriers between them."""
 
@@ -218,7 +186,7 @@ class _Block:
         self.memory = k.shared(uint8, tiling.stages * template.stage_bytes, SWIZZLE_BYTES)
         area = k.shared(uint8, template.area_bytes, SWIZZLE_BYTES)
         self.drain = Drain(k, problem, template.pieces, area, epilogue)
-        self.stages, self.results = _Ring(k, tiling.stages), _Ring(k, 1)
+        self.stages, self.results = Ring(k, tiling.stages), Ring(k, 1)
         left, right = template.slices
         self.left = (
             PixelLoader(k, problem, operands[0], left)
