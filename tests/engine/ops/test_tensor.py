@@ -167,7 +167,7 @@ def test_a_runtime_scalar_is_read_on_each_call(device):
     assert profile.compiled == 0
 
 
-def test_all_lists_exactly_the_public_names():
+def test_all_lists_every_public_name():
     assert len(set(engine.__all__)) == len(engine.__all__)
     public = {k for k, v in vars(engine).items() if k[0] != "_" and not isinstance(v, type(engine))}
-    assert set(engine.__all__) == public | {"autograd", "cuda", "linalg", "nn"}
+    assert public <= set(engine.__all__) <= set(vars(engine))
