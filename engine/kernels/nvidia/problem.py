@@ -25,6 +25,7 @@ from engine.kernels.template import Product
 ROW, COLUMN, DEPTH = "(row)", "(column)", "(depth)"
 VECTOR = 8  # elements in 16 bytes
 LINE = 64  # elements in a line of shared memory, and the depth of one step
+_LONG = 8 * LINE
 
 Label = str | Window
 
@@ -164,7 +165,9 @@ class _Source:
         parts = [self.dims(label) for label in order]
         shape = [math.prod(self.node.shape[dim] for dim in dims) for dims in parts]
         node = reshape(permute(self.node, [dim for dims in parts for dim in dims]), shape)
-        return Operand(pad(node, len(shape) - 1, 0, -shape[-1] % VECTOR), tuple(order))
+        # A long dimension that needs padding at all gets whole lines, which load faster.
+        unit = LINE if shape[-1] % VECTOR and shape[-1] > _LONG else VECTOR
+        return Operand(pad(node, len(shape) - 1, 0, -shape[-1] % unit), tuple(order))
 
 
 def _slides_along_rows(product: Product) -> bool:
@@ -192,6 +195,6 @@ def arrange(product: Product) -> Problem:
         left_order = [DEPTH, *windows, *batch, ROW]
         right_order = [DEPTH, *inner, *batch, COLUMN]
     operands = left.arranged(left_order), right.arranged(right_order)
-    for operand in operands:
-        sizes[str(operand.axes[-1])] = operand.node.shape[-1]
+    for label in {str(operand.axes[-1]) for operand in operands}:
+        sizes[label] = round_up(sizes[label], VECTOR)
     return Problem(product, *operands, {**product.sizes, **sizes})

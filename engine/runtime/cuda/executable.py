@@ -1,4 +1,4 @@
-"""A plan on a card: launched directly the first time, and as one CUDA graph after that."""
+"""A plan on a card: one CUDA graph, whose nodes follow the memory that they use."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from engine.runtime.cuda.driver import Context
 from engine.runtime.cuda.hazards import chain, predecessors
 from engine.runtime.cuda.parameters import Parameters
 from engine.runtime.device import Executable, Memory
+
+_FEW = 16  # launches; a plan that has no more gets a graph only if it runs a second time
 
 
 class _Graph:
@@ -89,7 +91,7 @@ class CudaExecutable(Executable):
     def run(self, slots: Sequence[Memory], workspace: Memory) -> None:
         with self._context as driver:
             self._bind(slots, workspace)
-            if self._has_run and len(self._launches) > 1:
+            if len(self._launches) > (1 if self._has_run else _FEW):
                 self._graph = self._graph or _Graph(
                     self._context, self._launches, predecessors(self._plan)
                 )

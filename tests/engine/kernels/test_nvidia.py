@@ -101,6 +101,13 @@ def test_blocks_that_take_many_tiles(variant, rng):
     assert_exact(rng, convolve, (601, 64, 15, 15), (72, 64, 3, 3))
 
 
+def test_channels_that_are_padded_to_whole_lines(variant, rng):
+    def convolve(lib, x, weight):
+        return lib.nn.functional.conv1d(x, weight, padding=1, groups=2)
+
+    assert_exact(rng, convolve, (3, 2 * 515, 50), (2 * 521, 515, 3))
+
+
 def test_an_epilogue_with_inputs_of_its_own(variant, rng):
     def layer(lib, x, weight, bias, residual):
         return lib.nn.functional.linear(x, weight, bias).relu() + residual
