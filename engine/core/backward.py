@@ -9,7 +9,7 @@ from engine.core import pending
 from engine.core.cell import Cell
 from engine.core.realize import realize
 from engine.core.tracing import state
-from engine.errors import JitError
+from engine.errors import GradientError, JitError
 from engine.graph.gradients import differentiate, history
 from engine.graph.node import Node, grad_mode
 from engine.opcodes import Op
@@ -23,6 +23,11 @@ def gradients(
 ) -> dict[Node, Node]:
     """The gradients of those targets that the roots depend on."""
     for node in history(roots):
+        if node.op is Op.DETACH and node not in targets:
+            raise GradientError(
+                "a backward pass has been through this tensor already; to allow another, give the "
+                "first one retain_graph=True"
+            )
         if node.op in (Op.BUFFER, Op.INPUT) and node not in targets:
             raise JitError(
                 "gradients cannot flow into or out of a jitted function; do the forward and the "

@@ -197,6 +197,16 @@ class Cell:
         self._root, self._path, self._read_from = None, (), None
         self._bind(self._leaf(node) if wanted else detached(node))
 
+    def _release_history(self) -> None:
+        """Keep only the value, so that a list of losses does not hold every step's weights."""
+        root = self if self._root is None else self._root
+        if state.tracer or root._value.op is Op.LEAF or root._value.numel != self._value.numel:
+            return
+        spent = detached(root._value)
+        spent.op, spent.requires_grad = Op.DETACH, True
+        root._bind(spent)
+        pending.note_write(root)
+
     def _leaf(self, node: Node) -> Node:
         """A node at which gradients stop and go to this tensor."""
         sources = (node.detach(),) if node.buffer is None else ()

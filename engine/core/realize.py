@@ -78,7 +78,7 @@ def _shares_buffer(node: Node) -> bool:
 def _settle(node: Node, buffer: Buffer) -> None:
     """Record the value. The sources stay only where a gradient may still flow through them."""
     node.buffer, node.depth = buffer, 0
-    if node.op is Op.LEAF:
+    if node.op is Op.LEAF or (node.op is Op.DETACH and node.requires_grad):
         node.sources = ()
     elif not node.requires_grad:
         node.op, node.sources, node.arg = Op.BUFFER, (), None

@@ -143,10 +143,14 @@ RULES: dict[Op, tuple[Rule | None, ...]] = {
 }
 
 
+def _ends(node: Node, ends: Collection[Node]) -> bool:
+    return node.op is Op.DETACH or node in ends
+
+
 def history(roots: Sequence[Node], ends: Collection[Node] = ()) -> list[Node]:
     """The nodes through which the roots' gradients flow, as far as the ends, oldest first."""
     return ancestors(
-        roots, lambda node: [s for s in node.sources if s.requires_grad and node not in ends]
+        roots, lambda node: [s for s in node.sources if s.requires_grad and not _ends(node, ends)]
     )
 
 

@@ -63,11 +63,14 @@ def backward(
     *,
     inputs: Tensor | Sequence[Tensor] | None = None,
 ) -> None:
-    """Add to each leaf's `.grad`. A graph lives as long as its tensors, whatever `retain_graph`."""
+    """Add to each leaf's `.grad`. Unless `retain_graph`, the tensors then give up their history."""
     only = None if inputs is None else _listed(inputs)
     if only is not None:
         _tracked(only, "input")
     accumulate(*_roots_and_seeds(tensors, grad_tensors), create_graph, wrap, only)
+    if not (create_graph if retain_graph is None else retain_graph):
+        for root in tensors if isinstance(tensors, Sequence) else [tensors]:
+            root._release_history()
 
 
 def grad(

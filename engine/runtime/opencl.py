@@ -7,13 +7,14 @@ import functools
 import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from engine import cache
+from engine import cache, settings
 from engine.errors import CompileError, DeviceError, OutOfMemoryError
 from engine.plan import ALIGNMENT, ENTRY, Launch, Plan
 from engine.runtime.device import Device, Executable, Memory
@@ -169,12 +170,13 @@ class OpenClDevice(Device):
         with self.reporting():
             return _Launches(self, plan)
 
-    def program(self, source: bytes) -> Any:
-        if source not in self._programs:
-            with warnings.catch_warnings():  # some drivers log on every build
-                warnings.simplefilter("ignore", self.cl.CompilerWarning)
-                self._programs[source] = self._build(source)
-        return self._programs[source]
+    def programs(self, sources: Sequence[bytes]) -> list[Any]:
+        """Those that are new are built side by side."""
+        missing = [source for source in sources if source not in self._programs]
+        with warnings.catch_warnings(), ThreadPoolExecutor(settings.threads()) as pool:
+            warnings.simplefilter("ignore", self.cl.CompilerWarning)  # some log on every build
+            self._programs.update(zip(missing, pool.map(self._build, missing), strict=True))
+        return [self._programs[source] for source in sources]
 
     def _build(self, source: bytes) -> Any:
         cl, device = self.cl, self.device
@@ -197,7 +199,7 @@ class _Launches(Executable):
     """Each launch has a kernel object of its own, so a replay sets only the buffers that moved."""
 
     def __init__(self, device: OpenClDevice, plan: Plan) -> None:
-        self._device = device
+        self._device, self._programs = device, device.programs(plan.binaries)
         self._launches: list[tuple[Any, tuple[int], tuple[int]]] = []
         workspace = plan.fault_slot + 1  # stands for all temporaries
         self._uses: list[list[tuple[Any, int]]] = [[] for _ in range(workspace + 1)]
@@ -221,7 +223,7 @@ class _Launches(Executable):
                 f"{launch.name} takes {size:,} bytes of arguments, but {device.name} allows "
                 f"{device.device.max_parameter_size:,}; compute some of its inputs first"
             )
-        kernel = device.cl.Kernel(device.program(plan.binaries[launch.binary]), ENTRY)
+        kernel = device.cl.Kernel(self._programs[launch.binary], ENTRY)
         for position, number in enumerate(numbers, start=len(launch.slots)):
             kernel.set_arg(position, number)
         return kernel

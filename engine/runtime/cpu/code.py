@@ -15,7 +15,8 @@ _lock = threading.Lock()
 def _linker() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler()
+    # LLVM's older linker maps code and constants apart, and aborts if they land over 2 GiB apart.
+    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 def addresses(binary: bytes, *names: str) -> list[int]:

@@ -6,6 +6,7 @@ import torch
 import engine
 import engine.nn.functional as F
 from engine import nn
+from engine.runtime import registry
 from engine.utils.checkpoint import checkpoint
 from tests.engine.oracle import Case, agree_all, sample
 
@@ -62,6 +63,21 @@ def test_long_scatters(device, rng):
 
 def test_long_scatters_on_opencl(opencl, rng):
     check_long_scatters(opencl, rng)
+
+
+def test_a_list_of_losses_holds_no_old_weights(device):
+    w, losses, used = engine.ones(64, 64, device=device, requires_grad=True), [], []
+    for _ in range(12):
+        losses.append(loss := (w * w).mean())
+        loss.backward()
+        with engine.no_grad():
+            w -= 1024 * w.grad
+        w.grad = None
+        used.append(registry.get(device).used_bytes)
+    assert used[-1] - used[3] < 64 * 64 * 4
+    assert [loss.item() for loss in losses[:3]] == [1, 0.25, 0.0625]
+    with pytest.raises(engine.GradientError, match="retain_graph=True"):
+        (losses[0] * 2).backward()
 
 
 class Block(nn.Module):

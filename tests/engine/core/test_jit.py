@@ -229,7 +229,7 @@ def test_a_replay_is_one_native_call(device):
         return x
 
     x = numbers(device, 1, 0)
-    chain(x)
+    chain(x), chain(x)  # a GPU records its graph on the second run
     calls = []
     with engine.profile() as profile:
         sys.setprofile(lambda frame, event, arg: calls.append(event))

@@ -89,7 +89,7 @@ def test_an_allocation_above_the_largest_names_the_limit(opencl):
 
 def test_a_rejected_kernel_gives_the_drivers_log(opencl):
     with pytest.raises(engine.CompileError, match="no_such_name"):
-        registry.get(opencl).program(SOURCE.replace(b"7", b"no_such_name"))
+        registry.get(opencl).programs([SOURCE.replace(b"7", b"no_such_name")])
 
 
 def test_binaries_are_cached_and_a_refused_one_is_rebuilt(opencl, monkeypatch):
@@ -101,7 +101,7 @@ def test_binaries_are_cached_and_a_refused_one_is_rebuilt(opencl, monkeypatch):
         device = open_device(opencl, int(opencl.partition(":")[2]))
         device.keeps_binaries = True
         memory = device.upload(np.zeros(1, np.int32))
-        kernel = device.cl.Kernel(device.program(SOURCE), "kernel_main")
+        kernel = device.cl.Kernel(device.programs([SOURCE])[0], "kernel_main")
         kernel.set_arg(0, memory.handle)
         device.cl.enqueue_nd_range_kernel(device.queue, kernel, (1,), (1,))
         return device.download(memory, (), np.int32), len(writes)
