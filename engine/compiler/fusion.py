@@ -131,10 +131,8 @@ class _Fuser:
             ends = [self.formulas.value(x, index) for x in indices[axes_in_base.count(None) :]]
             terms = self.formulas.bundle([self.formulas.value(values, index), target, *ends])
             return Nest(axes, [Member(node, "full", terms, target.arg.offset)], node)
-        if node.op is Op.KERNEL and len(node.sources) > node.arg[1]:
-            axes = axes_of(node.sources[-1].shape)
-            term = self.formulas.value(node.sources[-1], tuple(axis.variable for axis in axes))
-            return Nest(axes, [Member(node, "full", term, position(axes))], node)
+        if node.op is Op.KERNEL:
+            return self._routine(node)
         axes = axes_of(self.layouts.shape(node))
         if node.op is not Op.SCAN:
             return Nest(axes, head=node)
@@ -143,6 +141,19 @@ class _Fuser:
         index = self.layouts.index(node, [axis.variable for axis in axes])
         term = self.formulas.value(node.sources[0], index)
         return Nest(axes, [Member(node, "full", term, position(axes))], node)
+
+    def _routine(self, node: Node) -> Nest:
+        """A result that nobody reads still needs memory, so each starts with a node."""
+        routine, operands, _ = node.arg
+        results = {
+            number: Node(Op.RESULT, (), number, shape, dtype, node.device)
+            for number, (shape, dtype) in enumerate(routine.results)
+        }
+        if len(node.sources) == operands:
+            return Nest([], [], node, results)
+        axes = axes_of(node.sources[-1].shape)
+        term = self.formulas.value(node.sources[-1], tuple(axis.variable for axis in axes))
+        return Nest(axes, [Member(node, "full", term, position(axes))], node, results)
 
     def _join(self, nest: Nest, node: Node, alone: Nest) -> bool:
         """Add the node to the nest if it fits there."""

@@ -12,6 +12,7 @@ from engine.compiler.emit.evaluate import Buffers
 from engine.compiler.emit.schedule import parts_for
 from engine.compiler.formula import Formulas
 from engine.compiler.fusion import fuse
+from engine.compiler.likeness import likeness
 from engine.compiler.listing import Listing
 from engine.compiler.memory import (
     keep_small_apart,
@@ -50,19 +51,25 @@ def compile_plan(listing: Listing, varying: Sequence[int], options: Options) -> 
     index = int32 if target.is_gpu and all(node.numel < _SMALL for node in nodes) else int64
     sources: dict[str, int] = {}
     lifetimes: dict[Node, tuple[int, int]] = {}
+    emitted: dict[object, tuple[Kernel, int, list[int | None]]] = {}
     launches = []
     for turn, nest in enumerate(nests):
-        k = Builder(target, index)
-        emit(k, nest, buffers := Buffers(k, aliases))
-        for node in buffers.nodes:
+        key, around = likeness(nest, aliases)
+        if key not in emitted:
+            k = Builder(target, index)
+            emit(k, nest, buffers := Buffers(k, aliases))
+            source = toolchain.source_of(k.kernel, target)
+            places = [None if node is None else around.index(node) for node in buffers.nodes]
+            emitted[key] = k.kernel, sources.setdefault(source, len(sources)), places
+            if settings.debug_level() >= 2:
+                print(f"; {_name(nest)}\n{source}", file=sys.stderr)
+        kernel, binary, places = emitted[key]
+        used = [None if place is None else around[place] for place in places]
+        for node in used:
             if node is not None and (node in lifetimes or node not in slots):
                 slots.setdefault(node, len(slots))
                 lifetimes[node] = lifetimes.get(node, (turn,))[0], turn
-        source = toolchain.source_of(k.kernel, target)
-        binary = sources.setdefault(source, len(sources))
-        launches.append(_launch(nest, k.kernel, binary, buffers, slots))
-        if settings.debug_level() >= 2:
-            print(f"; {launches[-1].name}\n{source}", file=sys.stderr)
+        launches.append(_launch(nest, kernel, binary, [(x, slots[x]) for x in used], aliases))
 
     sizes, lives = [node.nbytes for node in lifetimes], list(lifetimes.values())
     if target.kind == "cuda":
@@ -82,12 +89,15 @@ def compile_plan(listing: Listing, varying: Sequence[int], options: Options) -> 
 
 
 def _launch(
-    nest: Nest, kernel: Kernel, binary: int, buffers: Buffers, slots: Mapping[Node | None, int]
+    nest: Nest,
+    kernel: Kernel,
+    binary: int,
+    buffers: Sequence[tuple[Node | None, int]],
+    aliases: Mapping[Node, Node],
 ) -> Launch:
     # A buffer that it reads is written only as the alias of what it computes.
-    only_read = set(map(buffers.resolve, nest.reads())) - {
-        buffers.resolve(member.node) for member in nest.members
-    }
+    computed = {aliases.get(member.node, member.node) for member in nest.members}
+    only_read = {aliases.get(node, node) for node in nest.reads()} - computed
     return Launch(
         name=_name(nest),
         origin=_origin(nest),
@@ -95,12 +105,12 @@ def _launch(
         blocks=kernel.blocks,
         threads=kernel.threads,
         shared_bytes=kernel.shared_bytes,
-        slots=tuple(slots[node] for node in buffers.nodes),
-        written=tuple(slots[node] for node in buffers.nodes if node not in only_read),
+        slots=tuple(slot for _, slot in buffers),
+        written=tuple(slot for node, slot in buffers if node not in only_read),
         constants=tuple(kernel.constants),
         tensor_maps=tuple(kernel.tensor_maps),
         flops=_flops(nest),
-        bytes=sum(node.nbytes for node in buffers.nodes if node is not None),
+        bytes=sum(node.nbytes for node, _ in buffers if node is not None),
     )
 
 

@@ -6,6 +6,7 @@ it. From then on it is a run-time scalar, so a changing rate or a moving slice c
 
 from __future__ import annotations
 
+import gc
 import threading
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -92,9 +93,13 @@ def _load_or_compile(name: str, listing: Listing, varying: list[int], options: O
     from engine.compiler.pipeline import compile_plan  # a warm start never needs the passes
 
     recording, grad_mode.enabled = grad_mode.enabled, False
+    collecting = gc.isenabled()
+    gc.disable()  # the passes make many objects that live to the end, and it would scan them all
     try:
         plan = compile_plan(listing, varying, options)
     finally:
         grad_mode.enabled = recording
+        if collecting:
+            gc.enable()
     cache.write("plans", name, serialize(plan))
     return plan

@@ -93,7 +93,7 @@ class Program:
                 self.products[product.signature] = product
                 better = products.lower(node, product, self.layouts, self.options, self.add)
             if node.op in (Op.CUSTOM, Op.ATTENTION):
-                launcher = routines.Launcher(self.layouts, self.add)
+                launcher = routines.Launcher(self.layouts, self.add, node)
                 self._results[node] = routines.results_of(node, launcher, self.options.target)
             elif better is None and node.op is Op.RESULT and sources[0] in self._results:
                 better = self._results[sources[0]][node.arg]

@@ -17,20 +17,24 @@ from engine.target import Target
 
 
 class Launcher:
-    """A KERNEL's arg is (routine, the count of its operands). One more source is its formula."""
+    """A KERNEL's arg is (routine, the count of its operands, all that the routine was made from).
 
-    def __init__(self, layouts: Layouts, add: Callable[[Node], Node]) -> None:
+    One more source is its formula.
+    """
+
+    def __init__(self, layouts: Layouts, add: Callable[[Node], Node], node: Node) -> None:
         self._layouts, self._add = layouts, add
+        self._facts: list[object] = [node.arg, *((x.shape, x.dtype) for x in node.sources)]
 
     def strided(self, node: Node, aligned: int = 1) -> Strided:
         found = self._in_place(self._add(node))
-        if found and not any(n % aligned for n in (found.offset, *found.strides[:-1])):
-            return found
-        length = node.shape[-1]
-        wide = pad(node, node.ndim - 1, 0, -length % aligned)
-        copy = take(wide.derive(Op.DENSE, None, wide.shape), node.ndim - 1, 0, length)
-        found = self._in_place(self._add(copy))
+        if not found or any(n % aligned for n in (found.offset, *found.strides[:-1])):
+            length = node.shape[-1]
+            wide = pad(node, node.ndim - 1, 0, -length % aligned)
+            copy = take(wide.derive(Op.DENSE, None, wide.shape), node.ndim - 1, 0, length)
+            found = self._in_place(self._add(copy))
         assert found
+        self._facts.append((found.base.shape, found.offset, found.strides))
         return found
 
     def _in_place(self, node: Node) -> Strided | None:
@@ -52,7 +56,8 @@ class Launcher:
     ) -> list[Node]:
         dense = [self._layouts.dense(self._add(operand)) for operand in operands]
         sources = (*dense, *([formula] if formula else []))
-        kernel = Node(Op.KERNEL, sources, (routine, len(dense)), (), int32, "")
+        self._facts.append(routine.name)
+        kernel = Node(Op.KERNEL, sources, (routine, len(dense), tuple(self._facts)), (), int32, "")
         return [
             Node(Op.RESULT, (kernel,), position, shape, dtype, "")
             for position, (shape, dtype) in enumerate(routine.results)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from engine.compiler.emit.addressing import known, lane
 from engine.compiler.emit.evaluate import Buffers, Evaluator
 from engine.compiler.emit.passes import Bindings
-from engine.compiler.emit.schedule import each
+from engine.compiler.emit.schedule import ceil_div, each
 from engine.compiler.formula import reachable
 from engine.compiler.nest import Nest, bind, size_of
 from engine.ir.builder import Builder
@@ -90,23 +90,34 @@ def _emit_segments(k: Builder, nest: Nest, buffers: Buffers) -> None:
 
 
 def emit_merge(k: Builder, nest: Nest, buffers: Buffers) -> None:
-    """Each element of a sorted run finds, by bisection, how many of the next run go before it."""
+    """Merge neighbouring sorted runs. Each piece of the result finds its start by bisection."""
     node = nest.head
     assert node
     order, keys, merged = buffers[node.sources[0]], buffers[node.sources[1]], buffers[node]
-    length, level = node.shape[-1], k.parameter(node.arg)
-    width = k.const(1, k.index) << level
-    with each(k, node.numel, 16) as item:
-        place = item % length
-        row, start = item - place, place & -width
-        other = k.minimum(start ^ width, length)
-        mine = k.load(order, item)
-        key = k.load(keys, row + mine.cast(k.index))
-        low, high = k.variable(other), k.variable(k.minimum(other + width, length))
-        with k.loop(0, level + 1), k.when(low.get() < high.get()):
-            middle = (low.get() + high.get()) >> 1
-            rival = k.load(keys, row + k.load(order, row + middle).cast(k.index))
-            before = (rival < key) | (rival.eq(key) & (other < start))  # which keeps it stable
-            low.set(k.where(before, middle + 1, low.get()))
-            high.set(k.where(before, high.get(), middle))
-        k.store(merged, row + (start & ~width) + (place - start) + (low.get() - other), mine)
+    length, level, piece = node.shape[-1], k.parameter(node.arg), 4 if k.target.is_gpu else 1024
+    width, pieces = k.const(1, k.index) << level, ceil_div(length, piece)
+    with each(k, node.numel // length * pieces, 8 * min(piece, length)) as item:
+        row, first = item // pieces * length, item % pieces * piece
+
+        def key(place: Value) -> Value:
+            return k.load(
+                keys, row + k.load(order, row + k.minimum(place, length - 1)).cast(k.index)
+            )
+
+        taken = k.variable(first)  # from the left run, before this place
+        with k.loop(first, k.minimum(first + piece, length)) as place:
+            start = place & -(2 * width)
+            middle, done = k.minimum(start + width, length), place - start
+            end = k.minimum(middle + width, length)
+            with k.when(done.eq(0) | place.eq(first)):
+                taken.set(k.maximum(done - (end - middle), 0))
+                most = k.variable(k.minimum(done, middle - start))
+                with k.loop(0, level + 1), k.when(taken.get() < most.get()):
+                    guess = (taken.get() + most.get()) >> 1
+                    more = key(start + guess) <= key(middle + done - guess - 1)
+                    taken.set(k.where(more, guess + 1, taken.get()))
+                    most.set(k.where(more, most.get(), guess))
+            left, right = start + taken.get(), middle + done - taken.get()
+            from_left = (left < middle) & ((right >= end) | (key(left) <= key(right)))  # stable
+            k.store(merged, row + place, k.load(order, row + k.where(from_left, left, right)))
+            taken.set(taken.get() + from_left.cast(k.index))

@@ -7,21 +7,16 @@ from collections.abc import Sequence
 from engine.compiler.emit.addressing import known, lane
 from engine.compiler.emit.evaluate import Buffers, Evaluator
 from engine.compiler.nest import Nest
-from engine.graph.node import Node
 from engine.ir.builder import Builder
 from engine.ir.program import Value
 from engine.kernels.routine import Prebuilt
-from engine.opcodes import Op
 
 
 def emit_routine(k: Builder, nest: Nest, buffers: Buffers) -> None:
     assert nest.head
-    routine, count = nest.head.arg
+    routine, count, _ = nest.head.arg
     operands = nest.head.sources[:count]
-    results = [  # one that nobody reads still needs memory
-        nest.results.get(position) or Node(Op.RESULT, (), position, shape, dtype, "")
-        for position, (shape, dtype) in enumerate(routine.results)
-    ]
+    results = list(nest.results.values())
     if isinstance(routine, Prebuilt):
         k.kernel = routine.kernel
         buffers.nodes = [*map(buffers.resolve, (*operands, *results)), *[None] * routine.checks]
