@@ -48,7 +48,7 @@ def load(path: Path, device: str) -> tuple[Tensors, dict[str, Any]]:
     return engine.load(path, device=device), note
 
 
-def restore(targets: Mapping[str, Tensor], saved: Mapping[str, Tensor], path: Path) -> None:
+def restore(targets: Mapping[str, Tensor], saved: Mapping[str, Tensor], path: Path | str) -> None:
     """Copies the saved tensors into the targets, which must have the very same names and shapes."""
     problems = [f"{name} is missing" for name in targets if name not in saved]
     problems += [f"{name} is not expected" for name in saved if name not in targets]

@@ -1,34 +1,70 @@
-"""Loads a trained model from its run folder."""
+"""Loads a model by any of its names: an alias, a hub id, a hub-format folder or a run folder."""
 
 import logging
 import os
 from pathlib import Path
 from typing import Any
 
+import engine
 from engine import nn
-from zoo import checkpoint
+from zoo import checkpoint, hub, lora
+from zoo.aliases import ALIASES
 from zoo.config.recipes import built_in_recipes
 from zoo.config.schema import Config
 from zoo.config.values import choose
 from zoo.errors import ZooError
 from zoo.hardware import DTYPES, choose_device
+from zoo.models import LanguageModel
 from zoo.run_folder import RunFolder
 from zoo.tasks import make_task
+from zoo.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
 
 def load(name: str | os.PathLike[str], device: Any = None, dtype: Any = None) -> nn.Module:
-    """The model of a run folder, in eval mode, and in float32 unless `dtype` says otherwise.
+    """The model of an alias, a hub id, a hub-format folder or a run folder, in eval mode.
 
-    `dtype` is one of the engine's, or "fp32", "bf16" or "fp16". With no `device`, the model goes
-    where new tensors go.
+    `dtype` is one of the engine's, or "fp32" (the default), "bf16" or "fp16". With no `device`,
+    the model goes where new tensors go.
     """
-    folder = find_run(name)
-    model = load_model(folder, folder.read_config(), device and choose_device(str(device)))
-    if isinstance(dtype, str):
-        dtype = DTYPES[choose(dtype, DTYPES, "dtype")]
-    return model if dtype is None else model.to(dtype)
+    device, dtype = device and choose_device(str(device)), _choose_dtype(dtype)
+    run = RunFolder(find_folder(name))
+    if not run.config.exists():
+        return hub.read_model(run.path, device, dtype)
+    return load_model(run, run.read_config(), device).to(dtype)
+
+
+def load_language(
+    name: str | os.PathLike[str], device: Any = None, dtype: Any = None
+) -> tuple[LanguageModel, Tokenizer]:
+    """As `load`, with the model's tokenizer, and with any adapters merged into the weights."""
+    device, dtype = device and choose_device(str(device)), _choose_dtype(dtype)
+    run = RunFolder(find_folder(name))
+    if not run.config.exists():
+        hub.read_config(run.path)  # Its errors say more than a missing tokenizer's.
+        tokenizer = Tokenizer.from_folder(run.path)
+        return hub.read_model(run.path, device, dtype), tokenizer
+    model = load_model(run, run.read_config(), device)
+    if not isinstance(model, LanguageModel):
+        raise ZooError(
+            f"{name} holds a {type(model).__name__}, which is not a language model. "
+            "Use it with `zoo predict` or `zoo eval`."
+        )
+    return lora.merge(model).to(dtype), Tokenizer.from_folder(run.path)
+
+
+def find_folder(name: str | os.PathLike[str]) -> Path:
+    """A run folder or a hub-format one, downloaded if need be."""
+    if name in built_in_recipes() and name not in ALIASES:
+        return find_run(name).path
+    return hub.resolve(name)
+
+
+def _choose_dtype(dtype: Any) -> engine.dtype:
+    if isinstance(dtype, engine.dtype) and dtype.is_floating_point:
+        return dtype
+    return DTYPES[choose(dtype or "fp32", DTYPES, "dtype")]
 
 
 def find_run(name: str | os.PathLike[str]) -> RunFolder:
@@ -44,7 +80,7 @@ def find_run(name: str | os.PathLike[str]) -> RunFolder:
 
 
 def load_model(folder: RunFolder, config: Config, device: str | None) -> nn.Module:
-    model = make_task(config).build_model()
+    model = make_task(config, folder.path).build_model().float()
     if device:
         model.to(device)
     targets = dict(model.state_dict())
@@ -61,5 +97,7 @@ def load_model(folder: RunFolder, config: Config, device: str | None) -> nn.Modu
         }
     else:
         raise ZooError(f"{folder.path} has no weights yet. Resume the run with `zoo train`.")
+    if config.finetune.lora_rank:
+        weights |= checkpoint.load(folder.base, device)[0]
     checkpoint.restore(targets, weights, path)
     return model.eval()

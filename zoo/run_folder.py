@@ -20,6 +20,11 @@ from zoo.config.toml import format_toml
 from zoo.errors import ZooError
 
 KEPT_CHECKPOINTS = 2
+# What describes a language model, as in a folder of the hub.
+_DESCRIPTION = (
+    *("config.json", "generation_config.json", "chat_template.jinja"),
+    *("tokenizer.json", "tokenizer_config.json"),
+)
 
 Record = dict[str, Any]
 
@@ -32,9 +37,14 @@ class RunFolder:
         self.config = path / "config.toml"
         self.metrics = path / "metrics.jsonl"
         self.model = path / "model.safetensors"
+        self.base = path / "base.safetensors"
         self.report = path / "report.html"
         self.trace = path / "trace.json"
         self.checkpoints = path / "checkpoints"
+        self.files = (
+            *(self.config, self.metrics, self.model, self.base, self.report),
+            *(path / name for name in _DESCRIPTION),
+        )
 
     @classmethod
     def unused(cls, name: str) -> "RunFolder":
@@ -45,7 +55,7 @@ class RunFolder:
     def check_free(self) -> None:
         if os.path.exists(self.path) and not self.path.is_dir():
             raise ZooError(f"{self.path} is a file. Pass --out with a folder.")
-        own = (self.config, self.metrics, self.model, self.report, self.checkpoints)
+        own = (*self.files, self.checkpoints)
         if taken := [path.name for path in own if os.path.lexists(path)]:
             raise ZooError(
                 f"{self.path} already holds a run ({taken[0]}). "
@@ -61,7 +71,7 @@ class RunFolder:
                 _lock(stack.enter_context((self.path / ".lock").open("ab")), self.path)
             except OSError as error:
                 raise write_error(self.path, error) from error
-            for file in (self.config, self.metrics, self.model, self.report, self._checkpoint("*")):
+            for file in (*self.files, self._checkpoint("*")):
                 for leftover in file.parent.glob(f".{file.name}.*{PARTIAL_SUFFIX}"):
                     leftover.unlink()
             yield

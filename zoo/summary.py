@@ -7,11 +7,14 @@ _FORMS = {
     "accuracy": ("accuracy", "{:.2%}"),
     "single_view_accuracy": ("single-view accuracy", "{:.2%}"),
     "val_loss": ("test loss", "{:.4f}"),
+    "initial_val_loss": ("loss before training", "{:.4f}"),
+    "perplexity": ("perplexity", "{:,.2f}"),
     "train_loss": ("last training loss", "{:.4f}"),
     "seconds": ("time", "{:,.2f} s"),
     "first_step_seconds": ("of which first step", "{:,.2f} s"),
     "total_seconds": ("with set-up and tests", "{:,.2f} s"),
     "items_per_second": ("speed", "{:,.0f} items/s"),
+    "tokens_per_second": ("token speed", "{:,.0f} tokens/s"),
     "source": ("data", "{}"),
     "out": ("run folder", "{}"),
 }
@@ -24,5 +27,10 @@ def describe(results: Mapping[str, Any]) -> dict[str, str]:
     for name in [*known, *(name for name in results if name not in _FORMS)]:
         plain = "{:,}" if isinstance(results[name], int) else "{}"
         label, form = _FORMS.get(name, (name.replace("_", " "), plain))
-        described[label] = form.format(results[name])
+        if name == "val_loss" and "perplexity" in results:
+            label = "validation loss" if "steps" in results else "loss"
+        if name.startswith("memory_"):
+            described[label.replace(" ", ", ")] = f"{results[name] / 2**20:,.0f} MiB"
+        else:
+            described[label] = form.format(results[name])
     return described

@@ -1,6 +1,7 @@
 """Reads text files as people save them: any Unicode encoding, any line ending."""
 
 import codecs
+import re
 from pathlib import Path
 
 from zoo.errors import ZooError
@@ -23,15 +24,26 @@ def read_text(path: Path, limit: int) -> str:
         raise ZooError(f"cannot read {path}: {error.strerror}.") from error
     if len(content) > limit:
         raise ZooError(f"{path} is larger than the limit of {limit:,} bytes. Is it the right file?")
+    return decode_text(content, path)
+
+
+def decode_text(content: bytes, source: object) -> str:
     try:
-        text = content.decode(_encoding(content))
+        text = content.decode(unicode_encoding(content))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
-        raise ZooError(f"{path}, line {line}: not Unicode text. Save the file as UTF-8.") from error
+        raise ZooError(
+            f"{source}, line {line}: not Unicode text. Save the file as UTF-8."
+        ) from error
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _encoding(content: bytes) -> str:
+def printable(text: str) -> str:
+    """With control characters spelt out, so that they cannot steer a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text)
+
+
+def unicode_encoding(content: bytes) -> str:
     for mark, encoding in _MARKS:
         if content.startswith(mark):
             return encoding

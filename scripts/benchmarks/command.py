@@ -11,8 +11,10 @@ import typer
 from typer import Argument, Option
 
 import engine
+from benchmarks.attention import attention
 from benchmarks.custom import custom_kernel
 from benchmarks.gemm import gemm
+from benchmarks.gpt import gpt_step
 from benchmarks.race import Options
 from benchmarks.recipe import whole_recipe
 from benchmarks.replay import replay
@@ -25,8 +27,11 @@ from zoo.hardware import DTYPES, choose_device
 # Each prints its results, and returns whether the contenders agreed.
 WORKLOADS: dict[str, Callable[[Options], bool]] = {
     "gemm": gemm,
+    "attention": attention,
     "mnist": partial(training_step, "mnist"),
     "cifar": partial(training_step, "cifar"),
+    "gpt": partial(gpt_step, "mini"),
+    "gpt2": partial(gpt_step, "124m"),
     "replay": replay,
     "custom": custom_kernel,
     "recipe": whole_recipe,
@@ -39,7 +44,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 def bench(
     workloads: Annotated[
         list[str] | None,
-        Argument(help=f"Any of: {', '.join(WORKLOADS)}. The default is all but recipe."),
+        Argument(help=f"Any of: {', '.join(WORKLOADS)}. The default is all but gpt2 and recipe."),
     ] = None,
     device: Annotated[str, Option(help="cpu, cuda:N or opencl:N.")] = "auto",
     dtype: Annotated[
@@ -56,6 +61,7 @@ def bench(
         list[str] | None, Option(metavar="N|MxNxK", help="For gemm. Repeatable.")
     ] = None,
     kernels: Annotated[int, Option(min=0, help="How many of a step's kernels to list.")] = 10,
+    vocabulary: Annotated[int | None, Option(min=2, help="For gpt and gpt2.")] = None,
     data: Annotated[str | None, Option(help="For recipe: CIFAR-10's files.")] = None,
     epochs: Annotated[float | None, Option(help="For recipe.")] = None,
 ) -> None:
@@ -67,14 +73,16 @@ def bench(
         raise ZooError(f"this PyTorch cannot use {device}, so there is nothing to compare with.")
     dtype = choose(dtype or ("bf16" if on_gpu else "fp32"), DTYPES, "--dtype")
     sizes = [_parse_size(text) for text in size or []]
-    options = Options(device, dtype, rounds, compiled, batch_size, epochs, data, sizes, kernels)
+    options = Options(
+        device, dtype, rounds, compiled, batch_size, epochs, data, sizes, kernels, vocabulary
+    )
     torch.backends.cudnn.allow_tf32 = False  # So that fp32 means the same on both sides.
     facts = ", ".join(f"{name} {value}" for name, value in engine.device_info(device).items())
     print(f"{device}: {facts}")
     print(f"{dtype}; PyTorch {torch.__version__} with {torch.get_num_threads()} CPU threads")
     if hasattr(os, "getloadavg"):
         print(f"load average {os.getloadavg()[0]:.1f}; busy cores slow PyTorch's threads the most")
-    names = names or [name for name in WORKLOADS if name != "recipe"]
+    names = names or [name for name in WORKLOADS if name not in ("gpt2", "recipe")]
     if wrong := [name for name in names if not WORKLOADS[name](options)]:
         raise ZooError(f"the results of {', '.join(wrong)} disagree, so those times mean nothing.")
 

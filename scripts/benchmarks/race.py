@@ -30,6 +30,7 @@ class Options:
     data: str | None = None
     sizes: Sequence[tuple[int, int, int]] = ()
     kernels: int = 10
+    vocabulary: int | None = None
 
     @cached_property
     def peer(self) -> str:

@@ -20,7 +20,10 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 
-Model = Annotated[str, Argument(metavar="MODEL", help="A run folder.")]
+Model = Annotated[
+    str,
+    Argument(metavar="MODEL", help="A run folder, an alias, a hub id or a hub-format folder."),
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object on standard output.")]
 Dtype = Annotated[str | None, Option(metavar="fp32|bf16|fp16", help="The precision to compute in.")]
 Device = Annotated[
@@ -29,14 +32,23 @@ Device = Annotated[
 ]
 Data = Annotated[
     str | None,
-    Option(metavar="PATH", help="The data set's files, packed or not, or a folder with them."),
+    Option(metavar="PATH", help="A data set's files, your text or chats, or a folder with them."),
 ]
 BatchSize = Annotated[int | None, Option(help="Examples in a batch.")]
+Temperature = Annotated[float, Option(help="Lower is more predictable; 0 takes the likeliest.")]
+TopK = Annotated[int | None, Option(metavar="K", help="Sample from the K likeliest tokens.")]
+TopP = Annotated[
+    float, Option(metavar="P", help="Sample from the likeliest tokens that make up this share.")
+]
+SampleSeed = Annotated[int | None, Option(help="Makes the sampling repeatable.")]
+Context = Annotated[
+    int | None, Option(min=1, metavar="TOKENS", help="The length of a language model's sequences.")
+]
 
 
 @app.command("list")
 def list_recipes(as_json: Json = False) -> None:
-    """List the recipes."""
+    """List the recipes and the model aliases."""
     from zoo.cli.listing import list_command
 
     list_command(as_json)
@@ -58,6 +70,14 @@ def train(
     dtype: Dtype = None,
     device: Device = None,
     data: Data = None,
+    start: Annotated[
+        str | None,
+        Option("--from", metavar="MODEL", help="Fine-tune this alias, hub id or folder."),
+    ] = None,
+    lora: Annotated[
+        int | None, Option(min=1, metavar="RANK", help="With --from, train only adapters.")
+    ] = None,
+    context: Context = None,
     out: Annotated[
         Path | None, Option(metavar="DIR", help="The run folder. The default is new, in runs/.")
     ] = None,
@@ -94,6 +114,9 @@ def train(
 
     flags = {
         "data.path": data,
+        "data.context": context,
+        "finetune.model": start,
+        "finetune.lora_rank": lora,
         "train.dtype": dtype,
         "train.device": device,
         "train.epochs": epochs,
@@ -115,13 +138,14 @@ def evaluate(
     dtype: Dtype = None,
     device: Device = None,
     batch_size: BatchSize = None,
+    context: Context = None,
     as_json: Json = False,
 ) -> None:
-    """Score a trained model on its test set."""
+    """Score a model: a classifier's accuracy, or a language model's loss and perplexity."""
     from zoo.cli.inference import eval_command
 
     flags = {"data.path": data, "train.dtype": dtype, "eval.batch_size": batch_size}
-    eval_command(model, device, flags, as_json)
+    eval_command(model, device, flags | {"data.context": context}, as_json)
 
 
 @app.command()
@@ -137,6 +161,72 @@ def predict(
     from zoo.cli.inference import predict_command
 
     predict_command(model, inputs, top, device, {"train.dtype": dtype}, as_json)
+
+
+@app.command()
+def generate(
+    model: Model,
+    prompt: Annotated[
+        str, Argument(metavar="PROMPT", help="The text to continue, or - for standard input.")
+    ],
+    as_chat: Annotated[
+        bool, Option("--chat", help="Answer the prompt as a message, by the chat template.")
+    ] = False,
+    max_tokens: Annotated[
+        int | None, Option(min=1, help="The most new tokens. The default is 256, or all that fit.")
+    ] = None,
+    temperature: Temperature = 0.8,
+    top_k: TopK = None,
+    top_p: TopP = 1.0,
+    seed: SampleSeed = None,
+    dtype: Dtype = None,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Continue a text with a language model."""
+    from zoo.cli.language import generate_command
+    from zoo.sampling import Sampling
+
+    sampling = Sampling(temperature, top_k, top_p, seed)
+    generate_command(model, prompt, as_chat, max_tokens, sampling, device, dtype, as_json)
+
+
+@app.command()
+def chat(
+    model: Model,
+    system: Annotated[str | None, Option(metavar="TEXT", help="The system message.")] = None,
+    max_tokens: Annotated[
+        int | None, Option(min=1, help="The most tokens in a reply. The default is all that fit.")
+    ] = None,
+    temperature: Temperature = 0.8,
+    top_k: TopK = None,
+    top_p: TopP = 1.0,
+    seed: SampleSeed = None,
+    dtype: Dtype = None,
+    device: Device = None,
+) -> None:
+    """Talk with a language model, a line a message."""
+    from zoo.cli.language import chat_command
+    from zoo.sampling import Sampling
+
+    chat_command(
+        model, system, max_tokens, Sampling(temperature, top_k, top_p, seed), device, dtype
+    )
+
+
+@app.command()
+def export(
+    model: Model,
+    out: Annotated[Path, Option(metavar="DIR", help="A new or empty folder.")],
+    dtype: Annotated[
+        str | None, Option(metavar="fp32|bf16|fp16", help="Of the weights. The default is fp32.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Write a language model as a folder that transformers loads."""
+    from zoo.cli.language import export_command
+
+    export_command(model, out, dtype, as_json)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from zoo.errors import ZooError
 from zoo.summary import describe
+from zoo.text import printable
 
 
 class _AboveProgressBar(logging.Handler):
@@ -47,7 +48,9 @@ def print_results(results: Mapping[str, Any], as_json: bool) -> None:
     if as_json:
         print_json(results)
     else:
-        print_table(describe(results))
+        print_table(describe({name: each for name, each in results.items() if name != "sample"}))
+        if "sample" in results:
+            print(f"\nA sample:\n\n{printable(results['sample'])}")
 
 
 def print_json(value: Mapping[str, Any]) -> None:

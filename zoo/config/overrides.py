@@ -1,21 +1,22 @@
 """Resolves a run's settings: the recipe's table, then `--set`, then the flags."""
 
-import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from zoo.config.recipes import merge, read_recipe
+from zoo.config.recipes import anchor_paths, merge, read_recipe
 from zoo.config.schema import Amount, Config
-from zoo.config.toml import MAX_DEPTH, MAX_LINE_LENGTH, Table
+from zoo.config.toml import MAX_DEPTH, MAX_LINE_LENGTH, Table, read_toml
 from zoo.config.values import Typed, check_keys, convert
 from zoo.errors import ZooError
+from zoo.models import LANGUAGE_MODELS
 
 # What may differ between a run and its continuation.
 _RESUMABLE = {
     *("data.path", "train.device", "train.epochs", "train.steps", "train.log_every"),
     *("train.checkpoint_every", "train.checkpoint_seconds", "eval.batch_size", "eval.every_epochs"),
+    *("data.validation_path", "eval.times", "eval.samples", "eval.sample_tokens", "eval.prompts"),
 }
 
 
@@ -26,9 +27,25 @@ class Overrides:
     lr: float | None = None
 
 
-def read_config(path: Path) -> Config:
-    table = read_recipe(path)
+def resolve(path: Path, overrides: Overrides) -> Config:
+    """A new run's settings. The first reading only finds which [when] tables apply."""
+    config = override(read_config(path), overrides)
+    if not config.finetune.model:
+        conditions = [config.model.arguments.get("size", "")]
+    else:
+        conditions = ["from", "lora"] if config.finetune.lora_rank else ["from"]
+        for key, _ in map(_split, overrides.assignments):
+            if key == "data.tokenizer" or (key.startswith("model.") and key != "model.dropout"):
+                remedy = "Use --context" if key == "model.context" else "Leave it out"
+                raise ZooError(f"{key} comes from the model that --from names. {remedy}.")
+    return override(read_config(path, conditions), overrides)
+
+
+def read_config(path: Path, conditions: Sequence[str] = ()) -> Config:
+    table = read_recipe(path, conditions)
+    sizes = [size for kind in LANGUAGE_MODELS.values() for size in kind.PRESETS]
     try:
+        check_keys(read_toml(path).get("when", {}), ["from", "lora", *sizes], "when")
         return Config.from_table(table)
     except ZooError as error:
         raise ZooError(f"{path}: {error}") from error
@@ -43,10 +60,9 @@ def override(config: Config, overrides: Overrides) -> Config:
     for key, value in changes.items():
         table = merge(table, _nest(key, value))
     _adapt_optimizers(table, config, changes)
+    table = Config.from_table(table).to_table()
+    anchor_paths(table, Path())
     config = Config.from_table(table)
-    if config.data.path:  # The run folder may be used from anywhere.
-        path = os.path.abspath(os.path.expanduser(config.data.path))
-        config = replace(config, data=replace(config.data, path=path))
     return config if overrides.lr is None else _with_rate(config, overrides.lr)
 
 

@@ -1,6 +1,7 @@
 """Finds recipes, the TOML files in configs/ or a user's own, and reads them as plain tables."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from zoo.config.toml import Table, read_toml
@@ -9,6 +10,13 @@ from zoo.errors import ZooError, suggest
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the folder inside the package; a checkout keeps it beside it.
 _FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+# The settings that hold paths, and whether each may hold a model's name instead.
+_PATHS = {
+    ("data", "path"): False,
+    ("data", "validation_path"): False,
+    ("data", "tokenizer"): True,
+    ("finetune", "model"): True,
+}
 
 
 def built_in_recipes() -> dict[str, Path]:
@@ -25,18 +33,34 @@ def find_recipe(name: str) -> Path:
     raise ZooError(f"{name!r} is neither a recipe nor a TOML file. {suggest(name, recipes)}")
 
 
-def read_recipe(path: Path) -> Table:
-    """The file's table, laid over the built-in recipe that its `base` names."""
+def read_recipe(path: Path, conditions: Sequence[str] = ()) -> Table:
+    """The file's table, laid over the built-in recipe that its `base` names.
+
+    For each of the `conditions` in turn, the file's [when.CONDITION] table is laid over its own.
+    """
     table = read_toml(path)
-    data = table.get("data")
-    if isinstance(data, dict) and isinstance(data.get("path"), str) and data["path"]:
-        data["path"] = str(path.parent / os.path.expanduser(data["path"]))
+    cases = table.pop("when", {})
+    if not isinstance(cases, dict) or not all(isinstance(case, dict) for case in cases.values()):
+        raise ZooError(f"{path}: when holds only tables, such as [when.lora].")
+    for condition in conditions:
+        table = merge(table, cases.get(condition, {}))
+    anchor_paths(table, path.parent)
     if "base" not in table:
         return table
     base, recipes = str(table.pop("base")), built_in_recipes()
     if base not in recipes:
         raise ZooError(f"{path}: base must be a built-in recipe. {suggest(base, recipes)}")
-    return merge(read_recipe(recipes[base]), table)
+    return merge(read_recipe(recipes[base], conditions), table)
+
+
+def anchor_paths(table: Table, folder: Path) -> None:
+    """Makes the paths absolute, from `folder`, so that the run can be used from anywhere."""
+    for (section, key), may_be_a_name in _PATHS.items():
+        values = table.get(section)
+        if isinstance(values, dict) and isinstance(values.get(key), str) and values[key]:
+            path = os.path.abspath(folder / os.path.expanduser(values[key]))
+            if not may_be_a_name or (values[key] != "bytes" and os.path.exists(path)):
+                values[key] = path
 
 
 def merge(base: Table, changes: Table) -> Table:

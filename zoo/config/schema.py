@@ -1,13 +1,13 @@
 """Every setting of a run, with its type, range and default. docs/recipes.md explains each."""
 
 from dataclasses import asdict, dataclass, fields, replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_type_hints
 
 from zoo.config.toml import Table
 from zoo.config.values import Range, as_table, check_keys, choose, convert, read_arguments
-from zoo.data import DATA_SETS
+from zoo.data import DATA_SETS, TEXT_SETS
 from zoo.errors import ZooError
-from zoo.models import MODELS
+from zoo.models import LANGUAGE_MODELS, MODELS
 from zoo.optim import OPTIMIZERS
 
 FORMAT = 1
@@ -33,6 +33,30 @@ class DataConfig:
     test_limit: Count = 0
     flip: bool = False
     shift: Annotated[int, Range(0, 16)] = 0
+    files: tuple[str, ...] = ("*",)
+    validation_path: str = ""
+    validation_share: Annotated[float, Range(0, 0.5)] = 0.05
+    tokenizer: str = "bytes"
+    context: Count = 0
+    separate_documents: bool = True
+    special_tokens: bool = False
+
+    @property
+    def is_text(self) -> bool:
+        return self.name in TEXT_SETS
+
+    @property
+    def is_missing(self) -> bool:
+        """Whether the user has yet to say which text to use."""
+        return self.name == "text" and not self.path
+
+
+@dataclass(frozen=True)
+class FinetuneConfig:
+    model: str = ""
+    lora_rank: Count = 0
+    lora_alpha: Amount = 0.0
+    lora_layers: tuple[str, ...] = ("blocks.*",)
 
 
 @dataclass(frozen=True)
@@ -55,6 +79,7 @@ class TrainConfig:
     checkpoint_seconds: Count = 60
     log_every: Positive = 1
     tune: bool = False
+    checkpoint_activations: bool = False
 
     @property
     def examples_per_step(self) -> int:
@@ -65,7 +90,11 @@ class TrainConfig:
 class EvalConfig:
     batch_size: Positive = 500
     every_epochs: Amount = 1.0
+    times: Count = 0
     views: Literal[1, 2, 6] = 1
+    samples: Annotated[int, Range(0, 50)] = 3
+    sample_tokens: Positive = 120
+    prompts: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -78,6 +107,7 @@ class GroupConfig:
     warmup: Fraction = 0.0
     final_factor: Fraction = 0.0
     decay_per_example: Amount = 0.0
+    decay_vectors: bool = True
 
 
 @dataclass(frozen=True)
@@ -92,6 +122,7 @@ class Config:
     description: str
     model: ModelConfig
     data: DataConfig
+    finetune: FinetuneConfig
     loss: LossConfig
     train: TrainConfig
     eval: EvalConfig
@@ -108,20 +139,25 @@ class Config:
             for name, kind in _PLAIN_SECTIONS.items()
         }
         data = sections.pop("data")
+        data = replace(data, name=choose(data.name, [*DATA_SETS, *TEXT_SETS], "data.name"))
+        _refuse_other_settings(table, data)
         return cls(
             description=convert(table.get("description", ""), str, "description"),
-            model=_read_model(as_table(table.get("model", {}), "model")),
-            data=replace(data, name=choose(data.name, DATA_SETS, "data.name")),
+            model=_read_model(as_table(table.get("model", {}), "model"), data),
+            data=data,
             optimizer=_read_optimizers(as_table(table.get("optimizer", {}), "optimizer")),
             **sections,
         )
 
     def to_table(self) -> Table:
+        sections = {name: asdict(getattr(self, name)) for name in _PLAIN_SECTIONS}
+        for section, key in _other_settings(self.data):
+            del sections[section][key]
         return {
             "format": FORMAT,
             "description": self.description,
             "model": {"name": self.model.name, **self.model.arguments},
-            **{name: asdict(getattr(self, name)) for name in _PLAIN_SECTIONS},
+            **{name: section for name, section in sections.items() if section},
             "optimizer": {
                 label: {"name": entry.name, **_given(entry.arguments), **asdict(entry.group)}
                 for label, entry in self.optimizer.items()
@@ -131,24 +167,64 @@ class Config:
 
 _PLAIN_SECTIONS: dict[str, type] = {
     "data": DataConfig,
+    "finetune": FinetuneConfig,
     "loss": LossConfig,
     "train": TrainConfig,
     "eval": EvalConfig,
 }
 
 
+_IMAGE_SETTINGS = {"data": ("flip", "shift"), "eval": ("views",)}
+_TEXT_SETTINGS = {
+    "data": (
+        *("files", "validation_path", "validation_share", "tokenizer", "context"),
+        *("separate_documents", "special_tokens"),
+    ),
+    "finetune": tuple(field.name for field in fields(FinetuneConfig)),
+    "train": ("checkpoint_activations",),
+    "eval": ("samples", "sample_tokens", "prompts"),
+}
+
+
+def _other_settings(data: DataConfig) -> list[tuple[str, str]]:
+    """The sections and keys that mean nothing for this kind of data."""
+    others = _IMAGE_SETTINGS if data.is_text else _TEXT_SETTINGS
+    return [(section, key) for section, keys in others.items() for key in keys]
+
+
+def _refuse_other_settings(table: Table, data: DataConfig) -> None:
+    for section, key in _other_settings(data):
+        if key in table.get(section, {}):
+            kind = "images" if data.is_text else "language models"
+            raise ZooError(f"{section}.{key} is for {kind}, not for {data.name}. Leave it out.")
+
+
 def _check_sections(table: Table) -> None:
     known = ["format", *(field.name for field in fields(Config))]
     for section, kind in _PLAIN_SECTIONS.items():
-        if stray := [field.name for field in fields(kind) if field.name in table]:
+        if stray := [key.name for key in fields(kind) if key.name in table.keys() - known]:
             raise ZooError(f"{stray[0]} belongs in a section. Did you mean {section}.{stray[0]}?")
     check_keys(table, known, "")
 
 
-def _read_model(table: Table) -> ModelConfig:
+def _read_model(table: Table, data: DataConfig) -> ModelConfig:
+    if data.is_text:
+        return _read_language_model(table)
     name = _read_name(table, MODELS, "model")
     # The data set decides how many classes there are.
     return ModelConfig(name, read_arguments(MODELS[name], table, "model", ["classes"], ["name"]))
+
+
+def _read_language_model(table: Table) -> ModelConfig:
+    """A size, and whichever of that size's settings the table changes."""
+    name = _read_name(table, LANGUAGE_MODELS, "model")
+    kind = LANGUAGE_MODELS[name]
+    hints = get_type_hints(kind)
+    keys = [field.name for field in fields(kind) if field.name != "rope_scaling"]
+    check_keys(table, ["name", "size", *keys], "model")
+    size = {"size": choose(table["size"], kind.PRESETS, "model.size")} if "size" in table else {}
+    changes = {key: convert(table[key], hints[key], f"model.{key}") for key in keys if key in table}
+    return ModelConfig(name, size | changes)
 
 
 def _read_optimizers(tables: Table) -> dict[str, OptimizerConfig]:

@@ -10,3 +10,7 @@ __all__ = ["GPT2", "CifarNet", "GPT2Config", "Llama", "LlamaConfig", "MnistNet",
 LanguageModel = GPT2 | Llama
 
 MODELS: dict[str, type] = {"CifarNet": CifarNet, "MnistNet": MnistNet}
+LANGUAGE_MODELS: dict[str, type[GPT2Config | LlamaConfig]] = {
+    "GPT2": GPT2Config,
+    "Llama": LlamaConfig,
+}

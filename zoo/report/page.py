@@ -26,14 +26,16 @@ def render_report(
         for label, text in describe(results).items()
     )
     sections = {
-        "Curves": f'<div class="charts">{_curves(records, config)}</div>',
+        "Curves": f'<div class="charts">{_curves(records, config, results)}</div>',
         **sections,
         "Settings": f"<details><summary>config.toml</summary>"
         f"<pre>{escape(format_toml(config.to_table()))}</pre></details>",
     }
+    own_text = config.data.is_text and config.data.path
+    data = Path(config.data.path).name if own_text else config.data.name
     page = Template(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
     return page.substitute(
-        title=escape(f"{config.model.name} on {config.data.name}"),
+        title=escape(f"{config.model.name} on {data}"),
         description=escape(config.description and f"Recipe: {config.description}"),
         warning=f'<p class="warning">{escape(warning)}</p>' if warning else "",
         tiles=tiles,
@@ -41,7 +43,9 @@ def render_report(
     )
 
 
-def _curves(records: Sequence[Mapping[str, float]], config: Config) -> str:
+def _curves(
+    records: Sequence[Mapping[str, float]], config: Config, results: Mapping[str, Any]
+) -> str:
     def points(*names: str) -> Points:
         """Of each record, the first of these values that it has."""
         return [
@@ -53,8 +57,12 @@ def _curves(records: Sequence[Mapping[str, float]], config: Config) -> str:
 
     training = "training, smoothed labels" if config.loss.label_smoothing else "training"
     accuracy = {"test, one view": points("single_view_accuracy", "accuracy")}
+    held_out = "validation" if config.data.is_text else "test"
+    initial = [(0, results["initial_val_loss"])] if "initial_val_loss" in results else []
+    losses = {training: points("train_loss"), held_out: [*initial, *points("val_loss")]}
     return (
-        line_chart("Loss", {training: points("train_loss"), "test": points("val_loss")})
+        line_chart("Loss", losses)
+        + line_chart("Perplexity", {held_out: points("perplexity")})
         + line_chart("Accuracy", accuracy, percent=True)
         + line_chart("Learning rate", {next(iter(config.optimizer)): points("lr")})
     )

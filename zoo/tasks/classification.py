@@ -26,7 +26,7 @@ VIEWS = ((0, False, 2), (0, True, 2), (-1, False, 1), (-1, True, 1), (1, False, 
 
 
 class ImageClassification:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, home: Path | None = None) -> None:
         self._config = config
         self._data_set = DATA_SETS[config.data.name]
         self._examples: dict[str, LabelledImages] = {}
@@ -38,11 +38,11 @@ class ImageClassification:
         if download or data.path or data_set.is_cached():
             train, test = self._load("train", "test")
             return Survey(data.path or str(data_set.cache), len(train), len(test))
-        counts = [
+        train_count, test_count = [
             min(data_set.splits[name].examples, limit or data_set.splits[name].examples)
             for name, limit in (("train", data.train_limit), ("test", data.test_limit))
         ]
-        return Survey(f"to be downloaded into {data_set.cache}", *counts)
+        return Survey(f"to be downloaded into {data_set.cache}", train_count, test_count)
 
     def build_model(self) -> nn.Module:
         model, data_set = self._config.model, self._data_set
@@ -60,6 +60,9 @@ class ImageClassification:
     def initialize(self, model: nn.Module) -> None:
         if calibrate := getattr(model, "calibrate", None):
             calibrate(self._training_images.first(CALIBRATION_IMAGES))
+
+    def describe(self, folder: Path) -> None:
+        pass
 
     def batch(self, epoch: int, index: int) -> Tensor:
         data, train = self._config.data, self._config.train

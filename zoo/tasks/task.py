@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol
 
 from engine import Tensor, nn
@@ -12,6 +13,7 @@ class Evaluation:
     metrics: dict[str, float]
     examples: int
     sections: dict[str, str] = field(default_factory=dict)  # For the report: HTML by heading.
+    sample: str = ""  # Of what the model writes.
 
 
 @dataclass(frozen=True)
@@ -21,10 +23,14 @@ class Survey:
     source: str
     train_examples: int
     test_examples: int
+    epoch_size: int = 0  # The rows of an epoch's batches, if they are not the examples themselves.
+    digest: str = ""  # If given, a run can be resumed only on data that has the same one.
+    details: dict[str, Any] = field(default_factory=dict)  # For a dry run.
 
 
 class Task(Protocol):
-    """Made from a resolved config. It reads its data only when it first needs it."""
+    """Made from a resolved config, and from its run folder if that exists. It reads its data only
+    when it first needs it."""
 
     def survey(self, download: bool) -> Survey:
         """Checks and counts the data. Without `download`, takes missing data at its word."""
@@ -33,6 +39,9 @@ class Task(Protocol):
 
     def initialize(self, model: nn.Module) -> None:
         """Whatever a new model takes from the data. Not called when a run is resumed."""
+
+    def describe(self, folder: Path) -> None:
+        """Writes what the model needs beside its weights and the config, such as a tokenizer."""
 
     def batch(self, epoch: int, index: int) -> Any:
         """The argument for `loss`. It must depend only on the config, `epoch` and `index`."""

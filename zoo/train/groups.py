@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from fnmatch import fnmatchcase
+from typing import Any
 
 from engine import Tensor, nn
 from zoo.config.schema import Config, GroupConfig
@@ -29,7 +30,8 @@ class OptimizerGroups:
         rates = []
         for label, entry in self._config.optimizer.items():
             rates.append(entry.arguments["lr"] * rate_factor(entry.group, self._timetable, done))
-            self.optimizers[label].param_groups[0]["lr"] = rates[-1]
+            for group in self.optimizers[label].param_groups:
+                group["lr"] = rates[-1]
         return rates[0]
 
     def tensors(self) -> dict[str, Tensor]:
@@ -47,8 +49,13 @@ class OptimizerGroups:
         if decay := entry.group.decay_per_example:
             examples = self._config.train.examples_per_step
             arguments["weight_decay"] = decay * examples / arguments["lr"]
+        members, spared = list(self._members[label].values()), not entry.group.decay_vectors
+        groups: list[dict[str, Any]] = [
+            {"params": [each for each in members if not (spared and each.ndim < 2)]},
+            {"params": [each for each in members if spared and each.ndim < 2], "weight_decay": 0.0},
+        ]
         try:
-            return OPTIMIZERS[entry.name](list(self._members[label].values()), **arguments)
+            return OPTIMIZERS[entry.name]([each for each in groups if each["params"]], **arguments)
         except ValueError as error:
             raise ZooError(f"optimizer.{label}: {error}.") from error
 

@@ -6,7 +6,7 @@ import shlex
 import signal
 import subprocess
 import time
-from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from zoo import checkpoint
@@ -16,6 +16,7 @@ from zoo.errors import NotFiniteError, ZooError
 from zoo.report.page import render_report
 from zoo.run_folder import RunFolder
 from zoo.tasks import make_task
+from zoo.train.pretrained import changing_weights, frozen_weights
 from zoo.train.signals import StopRequest
 from zoo.train.timetable import Timetable
 from zoo.train.trainer import Trainer
@@ -31,20 +32,25 @@ class StoppedError(ZooError):
         self.exit_code = 128 + number
 
 
-def prepare(config: Config, download: bool = True) -> tuple[Trainer, dict[str, Any]]:
+def prepare(
+    config: Config, download: bool = True, home: Path | None = None
+) -> tuple[Trainer, dict[str, Any]]:
     """A trainer and the facts of its run. It meets any fault of the recipe or the data here."""
-    task = make_task(config)
+    task = make_task(config, home)
     survey = task.survey(download)
-    timetable = Timetable.of(config.train, survey.train_examples)
-    trainer = Trainer(config, task, timetable)
+    timetable = Timetable.of(config.train, survey.epoch_size or survey.train_examples)
+    trainer = Trainer(config, task, timetable, survey.digest)
     return trainer, {
-        **asdict(survey),
+        "source": survey.source,
+        "train_examples": survey.train_examples,
+        "test_examples": survey.test_examples,
         "parameters": sum(parameter.numel() for parameter in trainer.model.parameters()),
         "steps": timetable.steps,
         "steps_per_epoch": timetable.steps_per_epoch,
         "examples_per_step": config.train.examples_per_step,
         "device": config.train.device,
         "dtype": config.train.dtype,
+        **survey.details,
     }
 
 
@@ -55,13 +61,12 @@ def run(
     began = time.perf_counter()
     if not resume:
         folder.check_free()
-    trainer, facts = prepare(config)
+    trainer, facts = prepare(config, home=folder.path if resume else None)
     with folder.locked(), StopRequest() as stop:
         if not resume:
             folder.check_free()  # Another run may have come and gone while the data loaded.
         trainer.start(folder)
-        folder.write_config(config)
-        folder.rewind(trainer.step)
+        _write_beginning(trainer, folder)
         log.info(
             f"Training {config.model.name} ({facts['parameters']:,} parameters) on "
             f"{config.train.device} in {config.train.dtype} for {facts['steps']:,} steps, "
@@ -71,13 +76,26 @@ def run(
             _fit(trainer, folder, stop, profile)
         except MemoryError:
             if not resume and trainer.step == 0:  # Free the folder for a try with a smaller batch.
-                folder.config.unlink()
-                folder.metrics.unlink()
+                for file in folder.files:
+                    file.unlink(missing_ok=True)
             raise
-        checkpoint.save(folder.model, trainer.model.state_dict(), step=trainer.step)
+        checkpoint.save(folder.model, changing_weights(trainer.model, config), step=trainer.step)
         _write_report(trainer, folder, "")
     total = time.perf_counter() - began
-    return {**trainer.results(), "total_seconds": total, "out": str(folder.path)}
+    results = {**trainer.results(), "total_seconds": total, "out": str(folder.path)}
+    sample = trainer.evaluation.sample if trainer.evaluation else ""
+    return {**results, "sample": sample} if sample else results
+
+
+def _write_beginning(trainer: Trainer, folder: RunFolder) -> None:
+    """In this order, so that a run which is killed in between can still be resumed."""
+    folder.write_config(trainer.config)
+    folder.rewind(trainer.step)
+    frozen = frozen_weights(trainer.model, trainer.config)
+    if frozen and not folder.base.exists():
+        checkpoint.save(folder.base, frozen)
+    if trainer.step == 0:
+        trainer.task.describe(folder.path)
 
 
 def _fit(trainer: Trainer, folder: RunFolder, stop: StopRequest, profile: bool) -> None:

@@ -1,6 +1,7 @@
 """One training step as jitted plans: forward, backward, loss scaling, clipping and the update."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import engine
@@ -9,6 +10,7 @@ from zoo.config.schema import TrainConfig
 from zoo.hardware import precision
 from zoo.optim import Optimizer
 from zoo.train.loss_scale import LossScale
+from zoo.train.recompute import recomputing_blocks
 
 Loss = Callable[[nn.Module, Any], tuple[Tensor, Tensor | int]]
 
@@ -39,19 +41,21 @@ class TrainStep:
         if train.accumulate > 1:
             shapes = [(), (), *(parameter.shape for parameter in self._parameters)]
             self._sums = [engine.zeros(shape, device=train.device) for shape in shapes]
-            engine.realize(*self._sums)
 
     def __call__(self, batches: Iterable[Any]) -> Tensor:
         if not self._sums:
             (batch,) = batches
             return self._whole(batch)
+        engine.realize(*self._sums)  # Not before the first step: a dry run takes no memory.
         for batch in batches:
             self._add(batch)
         return self._finish()
 
     def _differentiate(self, batch: Any) -> list[Any]:
         """The batch's summed loss, its number of items, and the sum's gradients."""
-        with precision(self._train.device, self._train.dtype):
+        recompute = self._train.checkpoint_activations
+        blocks = recomputing_blocks(self._model) if recompute else nullcontext()
+        with blocks, precision(self._train.device, self._train.dtype):
             total, items = self._loss(self._model, batch)
         if self.loss_scale is None:
             return [total.detach(), items, *engine.autograd.grad(total, self._parameters)]

@@ -16,6 +16,7 @@ from zoo.errors import NotFiniteError, ZooError
 from zoo.run_folder import Record, RunFolder
 from zoo.tasks.task import Evaluation, Task
 from zoo.train.groups import OptimizerGroups
+from zoo.train.pretrained import changing_weights, frozen_weights, load_pretrained
 from zoo.train.progress import ProgressBar, Stopwatch
 from zoo.train.signals import StopRequest
 from zoo.train.step import TrainStep
@@ -41,8 +42,11 @@ class _Launched:
 class Trainer:
     """Everything that a step depends on is in `tensors()` or follows from the step's number."""
 
-    def __init__(self, config: Config, task: Task, timetable: Timetable) -> None:
+    def __init__(self, config: Config, task: Task, timetable: Timetable, digest: str = "") -> None:
+        """`digest` is the survey's, of the data."""
         self.config, self.task, self.timetable = config, task, timetable
+        self._digest = digest
+        self._initial: dict[str, float] = {}  # The loss of the model that fine-tuning began with.
         engine.manual_seed(config.train.seed)
         self.model = task.build_model().to(config.train.device)
         self._groups = OptimizerGroups(self.model, config, timetable)
@@ -64,7 +68,7 @@ class Trainer:
     def tensors(self) -> checkpoint.Tensors:
         scale = self._train_step.loss_scale
         return {
-            **checkpoint.with_prefix("model", self.model.state_dict()),
+            **checkpoint.with_prefix("model", changing_weights(self.model, self.config)),
             **checkpoint.with_prefix("optimizer", self._groups.tensors()),
             **checkpoint.with_prefix("loss_scale", scale.tensors() if scale else {}),
         }
@@ -72,6 +76,12 @@ class Trainer:
     def start(self, folder: RunFolder | None = None) -> None:
         """Continues from the folder's newest checkpoint if there is one, or else begins."""
         newest = folder and folder.load_checkpoint(self.config.train.device)
+        frozen = frozen_weights(self.model, self.config)
+        if frozen and folder and folder.base.exists():
+            base, _ = checkpoint.load(folder.base, self.config.train.device)
+            checkpoint.restore(frozen, base, folder.base)
+        elif frozen or (self.config.finetune.model and not newest):
+            load_pretrained(self.model, self.config)
         if not newest:
             self.task.initialize(self.model)
         else:
@@ -83,12 +93,18 @@ class Trainer:
                     f"the run is at step {note['step']} already, and cannot end at step "
                     f"{self.timetable.steps}. Raise --steps or --epochs."
                 )
+            if note.get("data", "") != self._digest:
+                raise ZooError(
+                    "the data is not what this run began with. Pass --data with the same text, or "
+                    f"train on the new one in a new run, with --from {path.parents[1]}."
+                )
+            self._initial = note.get("initial", {})
             engine.set_rng_state(saved.pop("random").to("cpu"))
             checkpoint.restore(self.tensors(), saved, path)
             self.step = self.saved_step = note["step"]
             self._loss, self._saved_seconds = note["train_loss"], note["seconds"]
             log.info("Resuming at step %d of %d.", self.step, self.timetable.steps)
-        engine.realize(*self.tensors().values())
+        engine.realize(*self.tensors().values(), *frozen.values())
 
     def advance(self) -> Tensor:
         """Launches the next step, and returns its loss without waiting for it."""
@@ -102,6 +118,8 @@ class Trainer:
 
     def fit(self, folder: RunFolder, stop: StopRequest, profile: bool = False) -> None:
         """Trains until the last step or a request to stop, and saves a checkpoint either way."""
+        if self.config.finetune.model and self.step == 0:
+            self._score_pretrained()
         self._clock = Stopwatch(self._saved_seconds)
         self._start = self._warm = self._latest = (self.step, self._saved_seconds)
         last = self.timetable.steps
@@ -135,17 +153,29 @@ class Trainer:
 
     def results(self) -> dict[str, Any]:
         first_step = self._warm[1] - self._start[1]
+        speed = self._items_per_second() or self._cold_speed(first_step)
         results = {
             "steps": self.step,
             "train_loss": self._loss if math.isfinite(self._loss) else None,
             **(self.evaluation.metrics if self.evaluation else {}),
+            **self._initial,
             "seconds": self._latest[1],
             "first_step_seconds": first_step or None,
-            "items_per_second": self._items_per_second() or self._cold_speed(first_step),
+            "items_per_second": speed,
+            "tokens_per_second": (speed and speed * self.config.data.context) or None,
             "device": self.config.train.device,
             "dtype": self.config.train.dtype,
         }
         return {name: value for name, value in results.items() if value is not None}
+
+    def _score_pretrained(self) -> None:
+        if metrics := self.evaluate(final=False).metrics:
+            self._initial = {"initial_val_loss": metrics["val_loss"]}
+            self._log_scores(metrics)
+
+    def _log_scores(self, metrics: dict[str, float]) -> None:
+        scores = ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
+        log.info("step %d: %s", self.step, scores)
 
     def _items_per_second(self) -> float | None:
         steps, seconds = self._latest[0] - self._warm[0], self._latest[1] - self._warm[1]
@@ -161,7 +191,9 @@ class Trainer:
         return len(self._unread) >= min(steps, MAX_UNREAD_STEPS)
 
     def _is_evaluation_due(self) -> bool:
-        return self._falls_on(self.timetable.steps_in(self.config.eval.every_epochs))
+        settings, timetable = self.config.eval, self.timetable
+        spread = settings.times and math.ceil(timetable.steps / settings.times)
+        return self._falls_on(spread) or self._falls_on(timetable.steps_in(settings.every_epochs))
 
     def _is_save_due(self) -> bool:
         train = self.config.train
@@ -211,9 +243,8 @@ class Trainer:
         evaluation = self.evaluate(final)
         if final:
             self.evaluation = evaluation
-        else:
-            scores = ", ".join(f"{name} {value:.4f}" for name, value in evaluation.metrics.items())
-            log.info("step %d: %s", self.step, scores)
+        elif evaluation.metrics:
+            self._log_scores(evaluation.metrics)
         return evaluation.metrics
 
     def _save(self, folder: RunFolder) -> None:
@@ -224,5 +255,6 @@ class Trainer:
                 raise NotFiniteError(f"{name} holds NaN or infinity.")
         tensors["random"] = engine.get_rng_state()
         seconds = self._latest[1]
-        folder.save_checkpoint(self.step, tensors, seconds=seconds, train_loss=self._loss)
+        note = {"train_loss": self._loss, "data": self._digest, "initial": self._initial}
+        folder.save_checkpoint(self.step, tensors, seconds=seconds, **note)
         self.saved_step, self._saved_seconds = self.step, seconds

@@ -1,0 +1,77 @@
+"""`zoo eval` for a language model: its loss and perplexity on text or chats."""
+
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from zoo import hub
+from zoo.cli.console import print_results
+from zoo.config.overrides import Overrides, override, read_config
+from zoo.config.recipes import find_recipe
+from zoo.config.schema import Config
+from zoo.data.corpus import data_files, load_corpus
+from zoo.data.splits import Split, whole
+from zoo.errors import ZooError
+from zoo.hardware import choose_device
+from zoo.loading import load
+from zoo.run_folder import RunFolder
+from zoo.tasks.blueprint import sequence_length
+from zoo.tasks.language import LanguageModelling, report_losses
+from zoo.tasks.perplexity import Scorer
+from zoo.tokenizer import Tokenizer
+
+
+def score_command(
+    folder: RunFolder, device: str | None, flags: Mapping[str, Any], as_json: bool
+) -> None:
+    flags = {**flags, "train.device": choose_device(device or "auto")}
+    config = override(_settings(folder), Overrides(flags=flags))
+    context = sequence_length(config.data.context, hub.read_config(folder.path).context)
+    if flags["data.path"] is not None:
+        split = _all_of(config, folder.path, context)
+    elif folder.config.exists():
+        split = LanguageModelling(config, folder.path).validation
+    else:
+        raise ZooError("pass --data with the text or chats to score the model on.")
+    if not split.examples:
+        raise ZooError(
+            "there is nothing to score: the run held no data out, or no chat has an answer within "
+            f"{context:,} tokens. Pass --data, or raise --context."
+        )
+    report_losses(context, split)
+    began = time.perf_counter()
+    scorer = Scorer(load(folder.path, config.train.device), config.train.device, config.train.dtype)
+    metrics = scorer.score(split, config.eval.batch_size, context)
+    seconds = time.perf_counter() - began
+    results = {
+        **metrics,
+        "tokens": scorer.tokens,
+        "method": (
+            f"the answers of chats, each alone and within {context:,} tokens"
+            if split.corpus.chats
+            else f"consecutive windows of {context:,} tokens, with no overlap"
+        ),
+        "examples": split.examples,
+        "seconds": seconds,
+        "items_per_second": split.examples / seconds,
+        "device": config.train.device,
+        "dtype": config.train.dtype,
+    }
+    print_results(results, as_json)
+
+
+def _settings(folder: RunFolder) -> Config:
+    """A run's own, or else those that a fine-tuning run would validate with."""
+    if os.path.isfile(folder.config):
+        return folder.read_config()
+    return read_config(find_recipe("gpt2"), ["from"])
+
+
+def _all_of(config: Config, folder: Path, context: int) -> Split:
+    """Or, in a folder that sets some files aside for validation, all of those."""
+    data = config.data
+    train, held_out = data_files(data.path, ["*"])
+    corpus = load_corpus(held_out or train, Tokenizer.from_folder(folder), data.special_tokens)
+    return whole(corpus, context, data.separate_documents)

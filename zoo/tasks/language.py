@@ -1,0 +1,158 @@
+"""Predicting the next token of a text, or of a chat's answers."""
+
+import logging
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine import Tensor, nn
+from zoo import hub
+from zoo.config.schema import Config
+from zoo.data.corpus import data_files, load_corpus, standard_library
+from zoo.data.sequences import make_batch
+from zoo.data.splits import Split, hold_out, whole
+from zoo.data.token_cache import Corpus
+from zoo.errors import ZooError
+from zoo.report.samples import sample_section
+from zoo.tasks.blueprint import Blueprint, sequence_length
+from zoo.tasks.memory import check_room, memory_needed
+from zoo.tasks.perplexity import Batch, Scorer, on_device, token_loss
+from zoo.tasks.samples import draw_samples, first_example
+from zoo.tasks.task import Evaluation, Survey
+
+log = logging.getLogger(__name__)
+
+
+class LanguageModelling:
+    def __init__(self, config: Config, home: Path | None = None) -> None:
+        self._config, self._blueprint = config, Blueprint(config, home)
+        self._order: tuple[int, NDArray[Any], int] | None = None  # An epoch, its order and shift.
+        self._scorer: Scorer | None = None
+
+    def survey(self, download: bool) -> Survey:
+        """A run that cannot fit is refused before its data is read. A dry run is only warned."""
+        config, model = self._config, self.build_model()
+        memory = memory_needed(model, config, self._context)
+        check_room(memory, config, refuse=download)
+        per_step = config.train.examples_per_step
+        needs = {
+            "trained_parameters": sum(p.numel() for p in model.parameters() if p.requires_grad),
+            **{f"memory_{name}": size for name, size in memory.items()},
+        }
+        if config.data.is_missing and not download:
+            return Survey("none yet: pass --data", 0, 0, per_step, details=needs)
+        train, validation = self._splits
+        if not train.examples:
+            raise ZooError(
+                f"no chat in {self._files[0]} has an answer within its first {self._context:,} "
+                "tokens. Check the answers, or raise data.context."
+            )
+        report_losses(self._context, train, validation)
+        details = {
+            "context": self._context,
+            "train_sequences": len(train.sequences),
+            **{f"train_{name}": count for name, count in train.counts.items()},
+            **{f"test_{name}": count for name, count in validation.counts.items()},
+            **needs,
+            "example": first_example(train, self._blueprint.tokenizer),
+        }
+        # An epoch leaves nothing out: its last step is filled with empty sequences.
+        epoch_size = -(-len(train.sequences) // per_step) * per_step
+        counts = train.examples, validation.examples
+        return Survey(self._files[0], *counts, epoch_size, train.corpus.digest, details)
+
+    def build_model(self) -> nn.Module:
+        return self._blueprint.build()
+
+    def initialize(self, model: nn.Module) -> None:
+        pass
+
+    def describe(self, folder: Path) -> None:
+        hub.write_description(self._blueprint.architecture, self._blueprint.tokenizer, folder)
+
+    def batch(self, epoch: int, index: int) -> Batch:
+        train, sequences = self._config.train, self._splits[0].sequences
+        if self._order is None or self._order[0] != epoch:
+            random = np.random.default_rng([train.seed, epoch])
+            shift = int(random.integers(self._context)) if epoch else 0
+            self._order = epoch, random.permutation(len(sequences)), shift
+        _, order, shift = self._order
+        indices = order[index * train.batch_size :][: train.batch_size].tolist()
+        shape = train.batch_size, self._context
+        return on_device(make_batch(sequences, indices, shape, shift), train.device)
+
+    def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+        return token_loss(model, batch, self._config.loss.label_smoothing)
+
+    def evaluate(self, model: nn.Module, final: bool) -> Evaluation:
+        config, (train, validation) = self._config, self._splits
+        if self._scorer is None or self._scorer.model is not model:
+            self._scorer = Scorer(model, config.train.device, config.train.dtype)
+        metrics = {}
+        if validation.examples:
+            metrics = self._scorer.score(validation, config.eval.batch_size, self._context)
+        if not (final and config.eval.samples):
+            return Evaluation(metrics, validation.examples)
+        split = validation if validation.examples else train
+        samples = draw_samples(model, self._blueprint.tokenizer, split, config)
+        sections = {"Samples": sample_section(samples)} if samples else {}
+        sample = "".join(samples[0]) if samples else ""
+        return Evaluation(metrics, validation.examples, sections, sample)
+
+    def predict(self, model: nn.Module, inputs: Sequence[str]) -> list[dict[str, float]]:
+        raise ZooError("a language model has no classes to predict. Use `zoo generate`.")
+
+    @property
+    def validation(self) -> Split:
+        return self._splits[1]
+
+    @cached_property
+    def _context(self) -> int:
+        return sequence_length(self._config.data.context, self._blueprint.architecture.context)
+
+    @cached_property
+    def _files(self) -> tuple[str, list[Path], list[Path]]:
+        """Where the data is, the files to train on, and any that are meant for validation."""
+        data = self._config.data
+        if data.path:
+            source, (train, validation) = data.path, data_files(data.path, data.files)
+        elif data.name == "stdlib":
+            root, train = standard_library()
+            source, validation = str(root), []
+        else:
+            raise ZooError("pass --data with a file or a folder of text or chats.")
+        if data.validation_path:
+            train_part, held_out = data_files(data.validation_path, data.files)
+            validation = held_out or train_part
+        return source, train, validation
+
+    @cached_property
+    def _splits(self) -> tuple[Split, Split]:
+        data, (_, train, validation) = self._config.data, self._files
+        manner = self._context, data.separate_documents
+        if not validation:
+            limits = data.train_limit, data.test_limit
+            return hold_out(self._corpus(train), *manner, data.validation_share, limits)
+        return (
+            whole(self._corpus(train), *manner, data.train_limit),
+            whole(self._corpus(validation), *manner, data.test_limit),
+        )
+
+    def _corpus(self, files: list[Path]) -> Corpus:
+        return load_corpus(files, self._blueprint.tokenizer, self._config.data.special_tokens)
+
+
+def report_losses(context: int, *splits: Split) -> None:
+    """Says how many chats the context has cut, or left with nothing to learn from."""
+    truncated, dropped = (
+        sum(split.counts.get(name, 0) for split in splits)
+        for name in ("truncated", "without_answer")
+    )
+    if truncated:
+        log.warning(f"Chats cut short by the context of {context:,} tokens: {truncated:,}.")
+    if dropped:
+        log.warning(f"Chats left out, with no answer in {context:,} tokens: {dropped:,}.")

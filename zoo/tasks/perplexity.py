@@ -1,0 +1,62 @@
+"""A language model's loss on a batch, and its perplexity on a whole split."""
+
+import math
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+import engine
+import engine.nn.functional as F
+from engine import Tensor, nn
+from zoo.data.sequences import IGNORED, make_batch
+from zoo.data.splits import Split
+from zoo.errors import NotFiniteError
+from zoo.hardware import precision
+
+Batch = dict[str, Tensor]  # As `make_batch` names them.
+
+
+def on_device(arrays: Mapping[str, NDArray[Any]], device: str) -> Batch:
+    return {name: engine.tensor(array, device=device) for name, array in arrays.items()}
+
+
+def token_loss(model: nn.Module, batch: Batch, smoothing: float = 0.0) -> tuple[Tensor, Tensor]:
+    """The loss summed over the targets, and their number."""
+    mask, targets = None, batch["targets"].flatten().long()
+    if (segments := batch.get("segments")) is not None:
+        mask = segments[:, None, :, None] == segments[:, None, None, :]
+    logits = model(batch["tokens"], batch.get("positions"), mask).flatten(0, 1)
+    total = F.cross_entropy(
+        logits, targets, ignore_index=IGNORED, reduction="sum", label_smoothing=smoothing
+    )
+    return total, (targets != IGNORED).sum()
+
+
+class Scorer:
+    """All batches have one shape, so one plan. The last is filled with empty sequences."""
+
+    def __init__(self, model: nn.Module, device: str, dtype: str) -> None:
+        self.model, self._device, self._dtype = model, device, dtype
+        self._loss = engine.jit(self._run_model)
+        self.tokens = 0  # How many the last score was over.
+
+    def score(self, split: Split, batch_size: int, context: int) -> dict[str, float]:
+        """The mean loss of a target, in nats, and its exponential."""
+        count, total, self.tokens = len(split.sequences), 0.0, 0
+        shape = min(batch_size, count), context
+        starts, pause = range(0, count, shape[0]), 0.1 if sys.stderr.isatty() else 30.0
+        for start in tqdm(starts, "scoring", leave=False, delay=5, mininterval=pause):
+            arrays = make_batch(split.sequences, range(start, count)[: shape[0]], shape)
+            loss, tokens = self._loss(on_device(arrays, self._device))
+            total, self.tokens = total + loss.item(), self.tokens + int(tokens.item())
+        mean = total / max(self.tokens, 1)
+        if not mean < math.log(sys.float_info.max):
+            raise NotFiniteError(f"the model's perplexity is NaN or infinite in {self._dtype}.")
+        return {"val_loss": mean, "perplexity": math.exp(mean)}
+
+    def _run_model(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        with engine.no_grad(), precision(self._device, self._dtype):
+            return token_loss(self.model, batch)

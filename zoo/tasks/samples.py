@@ -1,0 +1,65 @@
+"""Text for people to read: an example of the data, and what a model writes."""
+
+from itertools import groupby, islice
+from typing import Any
+
+import numpy as np
+
+from zoo.config.schema import Config
+from zoo.data.sequences import Stored, token_ids
+from zoo.data.splits import Split
+from zoo.generate import generate
+from zoo.tokenizer import Tokenizer
+
+TRAINED_MARKS = "⟦", "⟧"
+SHOWN_TEXT_TOKENS = 128
+PROMPT_TOKENS = 16  # Of a text, that a sample continues.
+SEARCHED_PACKS = 50  # For chats with short prompts.
+
+
+def first_example(split: Split, tokenizer: Tokenizer) -> str:
+    """A short chat or the text's start, with the tokens that are trained on between marks."""
+    if split.corpus.chats:
+        stored = _short_chats(split)[0]
+    else:
+        stored = split.sequences.parts(0)[0][:SHOWN_TEXT_TOKENS]
+    trained = [index > 0 and token >= 0 for index, token in enumerate(stored.tolist())]
+    tokens, text, decoded, end = token_ids(stored).tolist(), "", "", 0
+    for marked, run in groupby(trained):  # A prefix is decoded, as a token may depend on the last.
+        end += len(list(run))
+        longer = tokenizer.decode(tokens[:end]).rstrip("\ufffd")
+        piece, decoded = longer[len(decoded) :], longer
+        text += piece.join(TRAINED_MARKS) if marked else piece
+    return text
+
+
+def draw_samples(
+    model: Any, tokenizer: Tokenizer, split: Split, config: Config
+) -> list[tuple[str, str]]:
+    """Prompts, from the config or else from the split, each with the model's continuation."""
+    samples, settings = [], config.eval
+    for prompt in islice(_prompts(tokenizer, split, settings.prompts), settings.samples):
+        prompt = prompt[-max(model.config.context // 2, 1) :]
+        length = min(settings.sample_tokens, model.config.context - len(prompt))
+        if prompt and length:
+            seed = config.train.seed
+            pieces = generate(
+                model, tokenizer, prompt, max_tokens=length, temperature=0.7, seed=seed
+            )
+            samples.append((tokenizer.decode(prompt), "".join(pieces)))
+    return samples
+
+
+def _prompts(tokenizer: Tokenizer, split: Split, given: tuple[str, ...]) -> list[list[int]]:
+    if split.corpus.chats:
+        asked = [tokenizer.encode_chat([{"role": "user", "content": text}]) for text in given]
+        held = (chat[: np.argmax(chat >= 0)] for chat in _short_chats(split))
+        return asked or [token_ids(prompt).tolist() for prompt in held]
+    windows = range(min(len(split.sequences), SEARCHED_PACKS))
+    starts = (max(split.sequences.parts(index), key=len)[:PROMPT_TOKENS] for index in windows)
+    return tokenizer.encode_batch(given) or [token_ids(start).tolist() for start in starts]
+
+
+def _short_chats(split: Split) -> list[Stored]:
+    packs = range(min(len(split.sequences), SEARCHED_PACKS))
+    return sorted((chat for index in packs for chat in split.sequences.parts(index)), key=len)
