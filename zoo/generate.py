@@ -1,5 +1,6 @@
 """Continues a sequence of tokens, one at a time, from a cache of keys and values."""
 
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import takewhile
@@ -23,6 +24,7 @@ class Generation:
 
     def __init__(self, tokens: Iterator[int], tokenizer: Tokenizer, before: Sequence[int]) -> None:
         self.tokens: list[int] = []  # so far, with the end token if one came
+        self.seconds: list[float] = []  # that each token took; the first includes the prompt
         self.finish_reason: str | None = None  # "stop" at an end token, or else "length"
         self._source, self._end_tokens = tokens, tokenizer.end_tokens
         self._text = TextStream(tokenizer, before)
@@ -32,10 +34,12 @@ class Generation:
 
     def __next__(self) -> str:
         while self.finish_reason is None:
+            began = time.perf_counter()
             if (token := next(self._source, None)) is None:
                 self.finish_reason = "length"
                 break
             self.tokens.append(token)
+            self.seconds.append(time.perf_counter() - began)
             if token in self._end_tokens:
                 self.finish_reason = "stop"
             elif piece := self._text.push(token):

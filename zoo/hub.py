@@ -3,6 +3,7 @@
 import os
 import re
 import reprlib
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -56,8 +57,8 @@ def resolve(name: str | os.PathLike[str]) -> Path:
     if isinstance(name, str):
         if name.lower() in ALIASES:
             return _download(ALIASES[name.lower()])
-        owner = name.partition("/")[0]
-        if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII) and owner != "runs":
+        is_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII)
+        if is_id and not name.startswith("runs/"):  # That is a mistyped run, and stays private.
             return _download(name)
     offer = "" if re.search(r"[/\\]", str(name)) else f" {suggest(str(name), ALIASES)}"
     raise ZooError(f"{name} is not a run folder, a model's folder, a hub id or an alias.{offer}")
@@ -100,11 +101,11 @@ def _download(repository: str) -> Path:
 
 def _fetch(repository: str) -> Path:
     """The weights come last, so that a model which cannot be used costs no large download."""
-    from huggingface_hub import hf_hub_download, list_repo_files
+    from huggingface_hub import HfApi, hf_hub_download
 
     folder = Path(hf_hub_download(repository, "config.json")).parent
     read_config(folder)
-    files = set(list_repo_files(repository, revision=folder.name))
+    files = set(HfApi().list_repo_files(repository, revision=folder.name))
     weights = SINGLE_FILE if SINGLE_FILE in files else INDEX_FILE
     if weights not in files:
         if pickles := sorted(file for file in files if file.endswith(PICKLE_SUFFIXES)):
@@ -150,6 +151,16 @@ def build_model(config: LanguageConfig) -> LanguageModel:
     """With random weights, which cost nothing until a value is read."""
     model: LanguageModel = dict(ARCHITECTURES.values())[type(config)](config)
     return model
+
+
+def count_weights(config: LanguageConfig) -> int:
+    """From a model of one block, so that the largest is counted at once."""
+    random_state, model = engine.get_rng_state(), build_model(replace(config, layers=1))
+    engine.set_rng_state(random_state)
+    whole, block = (sum(p.numel() for p in part.parameters()) for part in (model, model.blocks))
+    for parameter in model.parameters():  # Else the next read of any tensor may compute them.
+        parameter.data = engine.empty(0)
+    return whole + block * (config.layers - 1)
 
 
 def read_model(

@@ -48,7 +48,8 @@ class Tokenizer:
         """`definition` is tokenizer.json's text, and `named` spells "eos_token" and its like."""
         self.chat_template = chat_template
         self._definition = definition
-        self._backend = backend = tokenizers.Tokenizer.from_str(definition)
+        backend: Any = tokenizers.Tokenizer.from_str(definition)
+        self._backend = backend
         backend.no_padding()
         backend.no_truncation()
         self.vocabulary: int = max(backend.get_vocab().values()) + 1

@@ -119,7 +119,7 @@ def write_weights(model: LanguageModel, folder: Path) -> None:
             room = SHARD_BYTES
         shards[-1][name] = parameter
         total, room = total + size, room - size
-    files = {}
+    files: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if shards[1:] else SINGLE_FILE
         tensors = {name: _as_stored(model, name, p.detach()) for name, p in shard.items()}

@@ -1,0 +1,150 @@
+"""`zoo generate`, `zoo chat` and `zoo export`."""
+
+import contextlib
+import logging
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from zoo import hub
+from zoo.atomic import check_unused
+from zoo.cli.console import print_json, print_results
+from zoo.errors import ContextError, ZooError
+from zoo.generate import Decoder, Generation
+from zoo.loading import load_language
+from zoo.sampling import Sampling
+from zoo.text import decode_text
+
+DEFAULT_TOKENS = 256
+MAX_PROMPT_BYTES = 2**24
+
+# A model's text could otherwise steer the terminal: all control codes but tab and new line.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+log = logging.getLogger(__name__)
+
+
+def generate_command(
+    name: str,
+    prompt: str,
+    as_chat: bool,
+    max_tokens: int | None,
+    sampling: Sampling,
+    device: str | None,
+    dtype: str | None,
+    as_json: bool,
+) -> None:
+    if prompt == "-":
+        prompt = _read_prompt()
+    model, tokenizer = load_language(name, device or "auto", dtype)
+    if as_chat:
+        tokens = tokenizer.encode_chat([{"role": "user", "content": prompt}])
+    else:  # With no start token, a text begins where another has ended.
+        tokens = tokenizer.encode(prompt) or [tokenizer.end_token]
+    if max_tokens is None and len(tokens) + DEFAULT_TOKENS <= model.config.context:
+        max_tokens = DEFAULT_TOKENS
+    generation = Decoder(model, tokenizer).generate(tokens, max_tokens, sampling)
+    if not as_json:
+        _stream(generation)
+        if generation.finish_reason == "length":
+            log.info("Stopped at the limit of %d tokens.", len(generation.tokens))
+        return
+    text = "".join(generation)
+    first, *later = generation.seconds
+    print_json(
+        {
+            "text": text,
+            "tokens": generation.tokens,
+            "prompt_tokens": len(tokens),
+            "finish_reason": generation.finish_reason,
+            "first_token_seconds": first,
+            "tokens_per_second": len(later) / sum(later) if later else None,
+        }
+    )
+
+
+def chat_command(
+    name: str,
+    system: str | None,
+    max_tokens: int | None,
+    sampling: Sampling,
+    device: str | None,
+    dtype: str | None,
+) -> None:
+    model, tokenizer = load_language(name, device or "auto", dtype)
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    tokenizer.encode_chat([*opening, {"role": "user", "content": "Hello"}])  # Fail before typing.
+    decoder, messages = Decoder(model, tokenizer), list(opening)
+    for line in _read_turns():
+        if line == "/reset":
+            messages = list(opening)
+            continue
+        question, pieces = {"role": "user", "content": line}, list[str]()
+        try:
+            tokens = tokenizer.encode_chat([*messages, question])
+            room = model.config.context - len(tokens)
+            count = None if max_tokens is None else min(max_tokens, room)
+            generation = decoder.generate(tokens, count, sampling)
+            _stream(generation, pieces)
+            if generation.finish_reason == "length":
+                log.info("Stopped at the limit of %d tokens.", len(generation.tokens))
+        except ContextError as error:
+            if not sys.stdin.isatty():
+                raise
+            log.error("%s Or type /reset to start again.", error)
+            continue
+        except KeyboardInterrupt:
+            if not sys.stdin.isatty():
+                raise
+            decoder = Decoder(model, tokenizer)  # The cache may be half written.
+        messages += [question, {"role": "assistant", "content": "".join(pieces)}]
+
+
+def export_command(name: str, out: Path, dtype: str | None, as_json: bool) -> None:
+    check_unused(out)
+    model, tokenizer = load_language(name, "cpu", dtype)
+    hub.write_model(model, tokenizer, out)
+    weights = sum(parameter.numel() for parameter in model.parameters())
+    size = sum(file.stat().st_size for file in out.iterdir())
+    print_results({"folder": str(out), "weights": weights, "bytes": size}, as_json)
+
+
+def _stream(generation: Generation, pieces: list[str] | None = None) -> None:
+    """Prints the text as it comes, and keeps in `pieces` what came before any interruption."""
+    shown, pieces = sys.stdout.isatty(), [] if pieces is None else pieces
+    try:
+        for piece in generation:
+            pieces.append(piece)
+            print(_CONTROL.sub("", piece) if shown else piece, end="", flush=True)
+    finally:
+        if pieces or generation.finish_reason:
+            print(flush=True)
+
+
+def _read_prompt() -> str:
+    content = sys.stdin.buffer.read(MAX_PROMPT_BYTES + 1)
+    if len(content) > MAX_PROMPT_BYTES:
+        raise ZooError(f"the prompt is over the limit of {MAX_PROMPT_BYTES:,} bytes. Shorten it.")
+    return decode_text(content, "standard input")
+
+
+def _read_turns() -> Iterator[str]:
+    """Each line that is not blank, up to /exit or the end of the input."""
+    prompt = ""
+    if sys.stdin.isatty():
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401 (gives `input` editing and history)
+        log.info("Ctrl-C stops a reply, /reset starts again, and /exit or Ctrl-D ends.")
+        prompt = "> "
+    while True:
+        try:
+            line = input(prompt).lstrip("\ufeff").strip()
+        except EOFError:
+            return
+        except UnicodeDecodeError as error:
+            raise ZooError("standard input is not UTF-8 text. Give it as UTF-8.") from error
+        if line == "/exit":
+            return
+        if line:
+            yield line
