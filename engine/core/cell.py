@@ -12,9 +12,9 @@ from engine.core import pending
 from engine.core.realize import buffer_node, realize
 from engine.core.tracing import forbid, state
 from engine.core.views import Detach, Step, dense_strides
-from engine.dtypes import DType
+from engine.dtypes import DType, bool_
 from engine.errors import GradientError, ShapeError
-from engine.graph.node import Node, Shape, grad_mode
+from engine.graph.node import Node, Shape, const, grad_mode, where
 from engine.graph.primitives import call
 from engine.opcodes import Op
 
@@ -173,6 +173,8 @@ class Cell:
             node = root._leaf(node)
         elif not tracked:
             node = _with_history_of(old, node)
+        elif old.requires_grad and not node.requires_grad:  # its gradient is zero, but it has one
+            node = where(const(True, node.shape, bool_, node.device), node, old)
         root._bind(node)
         if not state.tracer:
             pending.note_write(root)
