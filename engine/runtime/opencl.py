@@ -121,13 +121,17 @@ class OpenClDevice(Device):
         """OpenCL cannot tell what other programs use."""
         return self.device.global_mem_size - self._acquired_bytes, self.device.global_mem_size
 
-    def acquire(self, nbytes: int) -> Any | None:
-        cl, largest = self.cl, self.device.max_mem_alloc_size
-        if nbytes > largest:
+    def allocate(self, nbytes: int) -> Memory:
+        if nbytes > (largest := self.device.max_mem_alloc_size):
             raise OutOfMemoryError(
                 f"{self.name} cannot allocate {nbytes:,} bytes, as its driver allows {largest:,} "
                 "in one piece; use a smaller batch or model"
             )
+        return super().allocate(nbytes)
+
+    def acquire(self, nbytes: int) -> Any | None:
+        cl = self.cl
+        nbytes = min(nbytes, self.device.max_mem_alloc_size)  # the pool rounds sizes up
         if self._acquired_bytes + nbytes > self.device.global_mem_size:
             return None
         with self.reporting():
