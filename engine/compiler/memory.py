@@ -1,54 +1,64 @@
-"""The memory plan: which outputs overwrite their inputs, and where each temporary lies."""
+"""The memory plan: which results overwrite their inputs, and where each temporary lies."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 
 import numpy as np
 
 from engine.compiler.listing import storage_of
-from engine.compiler.nest import Nest
+from engine.compiler.nest import Member, Nest
 from engine.graph.node import Node
 from engine.opcodes import Op
 from engine.plan import ALIGNMENT
 
 
-def safe_overwrites(nests: Sequence[Nest], wishes: Mapping[Node, Node]) -> dict[Node, Node]:
-    """Those of the outputs that can take their input's memory, as its value is dead by then."""
+def share_memory(
+    nests: Sequence[Nest], wishes: Mapping[Node, Node], outputs: Set[Node]
+) -> tuple[list[Nest], dict[Node, Node]]:
+    """The nests that are still needed, and for some nodes the node whose memory they use.
+
+    An output takes the input that `wishes` names, and a temporary takes one that it is made from,
+    where the old value is dead by then. A scatter works in the copy of its base, or with no copy
+    in the input that it overwrites.
+    """
     last_read = {node: turn for turn, nest in enumerate(nests) for node in nest.reads()}
-    granted = {}
+    scatters = {n.head: turn for turn, n in enumerate(nests) if n.head and n.head.op is Op.SCATTER}
+    aliases, needless = {}, set()
+    for node, turn in scatters.items():
+        copy, old = node.sources[0], wishes.get(node)
+        if old and storage_of(copy.sources[0]) is old and last_read[old] < turn:
+            aliases[node] = old
+            needless.add(copy)
+        aliases[copy] = aliases.get(node, node)
+
     for turn, nest in enumerate(nests):
-        if nest.head and nest.head.op is Op.SCATTER and (old := wishes.get(nest.head)):
-            base = nest.head.sources[0].sources[0]
-            if storage_of(base) is old and last_read[old] < turn:
-                granted[nest.head] = old
         if nest.head and nest.head.op is not Op.TEMPLATE:
             continue
+        dying = [x for x in nest.reads() if last_read[x] == turn and x.op is not Op.INPUT]
+        dying = [x for x in dying if x not in outputs]
         for member in nest.members:
-            old = wishes.get(member.node)
-            if old is None or last_read.get(old, -1) > turn:
-                continue
-            # Within the nest, each element may be read only by the step that then writes it.
-            offsets = {load.offset for load in nest.loads() if load.node is old}
-            is_operand = nest.head is not None and old in nest.head.sources
-            last = member.stage == nest.last_stage
-            in_step = not offsets or (offsets == {member.offset} and last)
-            if in_step and not is_operand and old.dtype is member.node.dtype:
-                granted[member.node] = old
-    return granted
+            if old := wishes.get(member.node):
+                if last_read.get(old, -1) <= turn and _can_overwrite(nest, member, old):
+                    aliases[member.node] = old
+            elif member.stored and member.node not in outputs and member.node not in aliases:
+                fitting = (
+                    x for x in dying if member.role == "full" and _can_overwrite(nest, member, x)
+                )
+                if old := next(fitting, None):
+                    aliases[member.node] = aliases.get(old, old)
+                    dying.remove(old)
+    return [n for n in nests if not any(m.node in needless for m in n.members)], aliases
 
 
-def share_memory(
-    nests: Sequence[Nest], overwrites: Mapping[Node, Node]
-) -> tuple[list[Nest], dict[Node, Node]]:
-    """The nests that are still needed, and the nodes that lie in another's memory.
-
-    A scatter works in the copy of its base, or with no copy in the input that it overwrites.
-    """
-    scatters = [nest.head for nest in nests if nest.head and nest.head.op is Op.SCATTER]
-    needless = {node.sources[0] for node in scatters if node in overwrites}
-    needed = [nest for nest in nests if not any(m.node in needless for m in nest.members)]
-    return needed, {**{x.sources[0]: overwrites.get(x, x) for x in scatters}, **overwrites}
+def _can_overwrite(nest: Nest, member: Member, old: Node) -> bool:
+    """Within the nest, each element may be read only by the step that then writes it."""
+    if (old.dtype, old.numel) != (member.node.dtype, member.node.numel):
+        return False
+    if nest.head and old in nest.head.sources:
+        return False
+    offsets = {load.offset for load in nest.loads() if load.node is old}
+    return not offsets or (offsets == {member.offset} and member.stage == nest.last_stage)
 
 
 def place_temporaries(

@@ -17,7 +17,6 @@ from engine.compiler.listing import Listing
 from engine.compiler.memory import (
     keep_small_apart,
     place_temporaries,
-    safe_overwrites,
     share_memory,
 )
 from engine.compiler.nest import Nest, size_of, split
@@ -44,8 +43,7 @@ def compile_plan(listing: Listing, varying: Sequence[int], options: Options) -> 
     formulas = Formulas(program.layouts, stored)
     fused = fuse([n for n in nodes if n in stored], set(outputs), formulas, target, wishes)
     nests = [part for nest in fused for part in _in_parts(nest, target)]
-    overwrites = safe_overwrites(nests, wishes)
-    nests, aliases = share_memory(nests, overwrites)
+    nests, aliases = share_memory(nests, wishes, set(outputs))
 
     slots: dict[Node | None, int] = {n: s for s, n in enumerate([*inputs, *outputs, None])}
     index = int32 if target.is_gpu and all(node.numel < _SMALL for node in nodes) else int64
@@ -79,9 +77,7 @@ def compile_plan(listing: Listing, varying: Sequence[int], options: Options) -> 
         binaries=tuple(toolchain.build(list(sources), target)),
         launches=tuple(launches),
         inputs=len(inputs),
-        outputs=tuple(
-            Output(n.nbytes, overwrites[n].arg if n in overwrites else None) for n in outputs
-        ),
+        outputs=tuple(Output(n.nbytes, aliases[n].arg if n in aliases else None) for n in outputs),
         offsets=tuple(offsets),
         workspace=workspace,
         sizes=tuple(sizes),

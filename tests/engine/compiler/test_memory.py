@@ -39,6 +39,15 @@ def test_a_scatter_that_reads_its_base_gets_a_copy(device):
     assert x.tolist() == [3, 4, 0, 1, 2]
 
 
+def test_the_gradient_of_cross_entropy_takes_the_place_of_the_logits(device):
+    x, w = (engine.randn(n, 16, device=device).bfloat16().realize() for n in (512, 4096))
+    labels = engine.arange(512, device=device).realize()
+    x.requires_grad_()
+    with engine.profile() as profile:
+        engine.jit(lambda: F.cross_entropy(F.linear(x, w), labels).backward())()
+    assert profile.peak_bytes < 1.5 * 512 * 4096 * 2
+
+
 def check_long_scatters(device, rng):
     tokens, places = (
         sample(rng, (30, 50), torch.int64, 0, 40),
