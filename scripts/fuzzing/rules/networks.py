@@ -64,6 +64,8 @@ def _image(d: Draft, x: Value) -> Value:
 def convolution(d: Draft, x: Value) -> None:
     x = _image(d, x)
     rank, channels = x.ndim - 2, x.shape[1]
+    if not channels:
+        raise Invalid("PyTorch drops the output's channels too")
 
     def each(*options: int) -> list[int]:
         return (
@@ -75,10 +77,10 @@ def convolution(d: Draft, x: Value) -> None:
     taps, stride = each(1, 2, 3, 3, 3, 4, 5), each(1, 1, 1, 2, 2, 3)
     options = f"stride={stride}, padding={each(0, 1, 1, 2, 3)}, dilation={each(1, 1, 1, 2, 3)}"
     name, shape = f"conv{rank}d", [groups * width, channels // groups, *taps]
-    if d.chance(0.3):
+    if d.chance(0.3) and not d.special:
         name, shape = f"conv_transpose{rank}d", [channels, width, *taps]
         options += f", output_padding={[d.between(0, n - 1) for n in stride]}"
-    # An infinite weight times the padding is undefined.
+    # NaN or infinity times the padding is undefined. A transposed one may pad either operand.
     weight = d.new(shape, x.dtype, "uniform") if d.special else d.operand(shape, x.dtype)
     bias = d.operand([groups * width], x.dtype) if d.chance(0.4) else None
     y = d.add(f"F.{name}({x}, {weight}, {bias}, {options}, groups={groups})", Kind.SUMMED)
