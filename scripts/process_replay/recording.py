@@ -23,7 +23,7 @@ from engine.plan import Launch, Plan
 from engine.runtime import registry
 from engine.runtime.device import Device, Executable, Memory
 from engine.target import NAMED, Target
-from zoo.config.overrides import Overrides, override, read_config
+from zoo.config.overrides import Overrides, read_config, resolve
 from zoo.config.recipes import built_in_recipes
 from zoo.data.data_set import ImageDataSet, LabelledImages
 from zoo.train.run import prepare
@@ -55,6 +55,9 @@ class _Recorder(Device):
     def describe(self) -> dict[str, str]:
         return {"name": "recorder"}
 
+    def memory(self) -> tuple[int, int]:
+        return 1 << 40, 1 << 40
+
     def acquire(self, nbytes: int) -> Any:
         return object()
 
@@ -83,18 +86,20 @@ def _text(plan: Plan, launch: Launch) -> str:
     return header + plan.binaries[launch.binary].decode()
 
 
-def step_kernels(recipe: Path, target_name: str) -> list[tuple[str, str]]:
-    """The name and the text of each launch."""
+def step_kernels(recipe: Path, target_name: str, text: Path) -> list[tuple[str, str]]:
+    """The name and the text of each launch. A language recipe gets the file `text` as data."""
     target = _TARGETS[target_name]
     device = _Recorder(registry.canonical(target.kind), target)
     devices = {"cpu": _Recorder("cpu", NAMED["avx2"]), device.name: device}
     flags = {"train.device": device.name, "train.dtype": _DTYPES.get(target_name, "fp32")}
+    if read_config(recipe).data.is_text:
+        flags["data.path"] = str(text)
     with (
         mock.patch.object(registry, "get", lambda name: devices[registry.canonical(name)]),
         mock.patch.object(toolchain, "build", lambda sources, _: [s.encode() for s in sources]),
         mock.patch.object(ImageDataSet, "load", _blank_images),
     ):
-        trainer, _ = prepare(override(read_config(recipe), Overrides(flags=flags)))
+        trainer, _ = prepare(resolve(recipe, Overrides(flags=flags)))
         for _ in range(_STEPS):
             device.plans.clear()
             trainer.advance()
@@ -104,9 +109,12 @@ def step_kernels(recipe: Path, target_name: str) -> list[tuple[str, str]]:
 def main(result: str, targets: str, recipes: str) -> None:
     """No recipes means all. A target or a recipe that this revision lacks is left out."""
     with tempfile.TemporaryDirectory() as scratch:
-        os.environ["ENGINE_CACHE"] = scratch  # these plans hold source in place of machine code
+        # These plans hold source in place of machine code, so no real run may find them.
+        os.environ["ENGINE_CACHE"] = os.environ["XDG_CACHE_HOME"] = scratch
+        text = Path(scratch, "text.txt")
+        text.write_text("Only the shapes count.\n" * 20_000)
         steps = {
-            f"{name} on {target}": step_kernels(path, target)
+            f"{name} on {target}": step_kernels(path, target, text)
             for name, path in built_in_recipes().items()
             if not recipes or name in recipes.split(",")
             for target in targets.split(",")

@@ -28,16 +28,17 @@ def repository(tmp_path):
     return tmp_path
 
 
-def replay(repository, *arguments):
-    command = [sys.executable, repository / "scripts" / "replay", "--recipe=mnist", *arguments]
+def replay(repository, *arguments, recipe="mnist"):
+    arguments = f"--recipe={recipe}", *arguments
+    command = [sys.executable, repository / "scripts" / "replay", *arguments]
     return subprocess.run(command, capture_output=True, text=True)
 
 
 def test_an_unchanged_tree_has_the_same_kernels(repository):
-    done = replay(repository, "HEAD", "--target=sm_90")
+    done = replay(repository, "HEAD", "--target=sm_90", recipe="llama")
     assert done.returncode == 0, done.stderr
     assert done.stdout.endswith(" same, 0 changed, 0 added, 0 removed\n")
-    assert int(done.stdout.removeprefix("mnist on sm_90: ").split()[0]) > 10
+    assert int(done.stdout.removeprefix("llama on sm_90: ").split()[0]) > 10
 
 
 def test_a_change_to_one_back_end_shows_only_there(repository):
