@@ -15,6 +15,7 @@ _FAMILIES = {
 # See `kernels.attention` for what each module has.
 ATTENTION = {
     "cpu": "engine.kernels.cpu.attention",
+    "cuda": "engine.kernels.nvidia.attention",
     "opencl": "engine.kernels.portable.attention",
 }
 _MOST = 8  # that tuning measures

@@ -16,7 +16,6 @@ from engine.graph.movement import expand, replaced, reshape
 from engine.graph.node import Node, Shape, apply, const, grad_mode, iota, same_device, where
 from engine.graph.primitives import call, reduce
 from engine.kernels.attention import MAX_FEATURES
-from engine.kernels.selection import ATTENTION
 from engine.nn.functional.dropouts import dropout
 from engine.nn.functional.operands import floating, wide
 from engine.opcodes import Op
@@ -116,8 +115,7 @@ def _flash(operands: Sequence[Node], scale: float, causal: bool) -> Node:
 def _suits_flash(queries: Node, keys: Node, values: Node, *bias: Node) -> bool:
     """One query has just one row of scores, which the general kernels compute well."""
     return (
-        queries.device.partition(":")[0] in ATTENTION
-        and queries.dtype is not float64
+        queries.dtype is not float64
         and queries.shape[2] > 1
         and queries.shape[3] == values.shape[3] <= MAX_FEATURES
         and all((queries.numel, keys.numel))

@@ -19,6 +19,8 @@ CASES = [
     (1, 2, 2, 130, 75, 128, True, "additive", torch.float16),
     (2, 2, 2, 256, 384, 64, False, None, torch.bfloat16),
     (3, 1, 1, 2, 5, 3, False, None, torch.bfloat16),
+    (1, 2, 1, 140, 200, 256, True, None, torch.float16),
+    (5, 30, 10, 150, 150, 40, True, None, torch.bfloat16),  # more tiles than a GPU has cores
 ]
 
 
@@ -68,6 +70,28 @@ def test_values_and_gradients(device, rng, case):
 
 def test_values_and_gradients_with_portable_kernels(opencl, rng):
     check(opencl, rng, 2, 4, 2, 150, 90, 20, True, "bool", torch.float16)
+
+
+@pytest.mark.parametrize("scale", [0.2, 0.0, -0.2])
+def test_broadcast_operands_and_any_scale(device, rng, scale):
+    shapes = (2, 3, 40, 16), (1, 1, 50, 16), (2, 1, 1, 16)
+    query, key, value = inputs = [sample(rng, shape, torch.float16, -2, 2) for shape in shapes]
+    scores = query.double() @ key.double().mT * scale
+    by_weights = scores.softmax(-1) @ key.double()
+    query, key, value = (to_engine(x, device) for x in inputs)
+    for values, wanted in ((key, by_weights), (value.expand(2, 1, 50, 16), inputs[2].double())):
+        y = to_torch(F.scaled_dot_product_attention(query, key, values, scale=scale))
+        assert (y - wanted).abs().max() < 4e-3
+
+
+def test_gradients_repeat_exactly(device):
+    x = engine.randn(2, 4, 300, 64, dtype=engine.bfloat16, device=device).realize().requires_grad_()
+
+    def gradient():
+        y = F.scaled_dot_product_attention(x, x[:, :2], x[:, 2:], is_causal=True, enable_gqa=True)
+        return to_torch(engine.autograd.grad(y, [x], x.detach())[0])
+
+    assert torch.equal(gradient(), gradient())
 
 
 def test_memory_is_linear_in_the_length_with_a_mask_too(device):

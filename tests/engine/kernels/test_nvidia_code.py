@@ -37,9 +37,18 @@ def image(*shape):
     return tensor(*shape).movedim(-1, 1)
 
 
-def compiled(result, target):
+def compiled(result, target, *others):
+    nodes = [storage_of(x._node) for x in (result, *others)]
     with engine.no_grad():
-        return compile_plan(Listing.of([storage_of(result._node)]), [], Options(target))
+        return compile_plan(Listing.of(nodes), [], Options(target))
+
+
+def assert_assembles_well(ptxas, folder, ptx, target):
+    (source := folder / "kernel.ptx").write_text(ptx)
+    command = [ptxas, "-v", "-arch", target.processor, source, "-o", folder / "kernel.cubin"]
+    report = subprocess.run(command, capture_output=True, text=True, check=False).stderr
+    assert " 0 bytes spill stores" in report
+    assert not re.search("serialized|ignored", report), report
 
 
 def gradient(which, x, weight):
@@ -73,12 +82,7 @@ def template_of(name, target):
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_products_assemble_for_the_tensor_cores_without_spills(ptxas, tmp_path, name, target):
     _, launch, ptx = template_of(name, target)
-    (source := tmp_path / "kernel.ptx").write_text(ptx)
-    command = [ptxas, "-v", "-arch", target.processor, source, "-o", tmp_path / "kernel.cubin"]
-    command += [] if "setmaxnreg" in ptx else ["--compile-only"]  # as the runtime's linker does
-    report = subprocess.run(command, capture_output=True, text=True, check=False).stderr
-    assert " 0 bytes spill stores" in report
-    assert not re.search("serialized|ignored", report), report
+    assert_assembles_well(ptxas, tmp_path, ptx, target)
     assert launch.shared_bytes <= target.shared_bytes
     assert "mma.sync" in ptx or (target.capability == 90 and "wgmma.mma_async" in ptx)
 
@@ -103,3 +107,26 @@ def test_a_product_and_a_sum_round_separately():
     a, b, c = (tensor(1024, dtype=engine.float32) for _ in range(3))
     (ptx,) = compiled(a * b + c, NAMED["sm_90"]).binaries
     assert b"mul.rn.f32" in ptx and b"add.rn.f32" in ptx and b"fma" not in ptx
+
+
+@pytest.mark.parametrize(
+    ("name", "features", "masked"),
+    [("sm_90", 64, False), ("sm_90", 128, True), ("sm_86", 128, False)],
+)
+def test_attention_is_three_kernels_on_tensor_cores(ptxas, tmp_path, name, features, masked):
+    """The operands are read in place from one projection, as in GPT-2."""
+    target, operands = TARGETS[name], tensor(2, 1024, 3, 4, features).requires_grad_()
+    views = [x.transpose(1, 2) for x in operands.unbind(2)]
+    mask = tensor(1024, 1024, dtype=engine.bool) if masked else None
+    y = F.scaled_dot_product_attention(*views, mask, is_causal=True)
+    gradients = engine.autograd.grad(y, views, tensor(2, 1024, 4, features).transpose(1, 2))
+    first, *others = (x.transpose(1, 2) for x in (y, *gradients))
+    plan = compiled(first, target, *others)
+    names = [launch.name.split()[0] for launch in plan.launches]
+    assert names == ["attention", "attention_to_query", "attention_to_key"]
+    wanted = ["wgmma", "cp.async.bulk.tensor"] if name == "sm_90" else ["mma.sync", "cp.async.cg"]
+    for launch in plan.launches:
+        ptx = plan.binaries[launch.binary].decode()
+        assert_assembles_well(ptxas, tmp_path, ptx, target)
+        assert launch.shared_bytes <= target.shared_bytes
+        assert all(instruction in ptx for instruction in [*wanted, "ex2.approx", "st.global.v"])
