@@ -53,7 +53,7 @@ class CifarNet(nn.Module):
         # One product an image, then their mean: a single float32 sum of millions of terms would
         # drown the small eigenvalues.
         covariance = (patches @ patches.transpose(1, 2)).mean(0) / (height * width)
-        values, vectors = engine.linalg.eigh(covariance)
+        values, vectors = engine.linalg.eigh(covariance.cpu())  # Some GPUs lack its float64.
         filters = (vectors / (values + WHITENING_EPSILON).sqrt()).T.reshape(-1, 3, 2, 2)
         with engine.no_grad():
             self.stem.weight.copy_(engine.cat([filters, -filters]))
