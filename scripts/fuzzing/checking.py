@@ -1,6 +1,7 @@
 """Running one program on the engine, in each setting that can change how it is compiled."""
 
 import os
+import re
 import tempfile
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +17,7 @@ from fuzzing.reference import Reference
 from fuzzing.running import engine_results
 
 _VARIANTS = 8  # the most templates that a product has
+_WARNING_COUNT = re.compile(r"\d+ warnings? generated\.")  # from Oclgrind's compiler
 _GENERAL_KERNELS = {"map", "reduce", "scan", "scatter", "merge"}
 
 
@@ -62,7 +64,7 @@ def heeding_oclgrind(run: Callable[[], Outcome]) -> Outcome:
             os.dup2(console, 2)
             os.close(console)
         log.seek(0)
-        report = log.read(1500).strip()
+        report = _WARNING_COUNT.sub("", log.read(1 << 16)).strip()[:1500]
     return Outcome(f"Oclgrind: {' '.join(report.split()[:2])}", report) if report else outcome
 
 
