@@ -49,9 +49,12 @@ class Worker:
 
     def check(self, program: Program, setting: Setting) -> Outcome:
         try:
-            return self._call("check", program, setting)
+            outcome = self._call("check", program, setting)
         except Lost as error:
             return Outcome(str(error), f"The process {error}.")
+        if outcome.symptom.startswith("DeviceError"):  # a GPU's context stays broken after one
+            self.close()
+        return outcome
 
     def _call(self, method: str, *arguments: Any) -> Any:
         try:
