@@ -22,7 +22,7 @@ from engine.core.attributes import (
 )
 from engine.core.hardware import device_info, empty_cache, memory_info, synchronize
 from engine.core.jit import jit
-from engine.core.tracing import guard
+from engine.core.tracing import guard, is_tracing
 from engine.core.tuning import tune
 from engine.custom import kernel
 from engine.dtypes import DType as dtype
@@ -314,7 +314,7 @@ swapaxes, moveaxis, concat, concatenate = transpose, movedim, cat, cat
 # fmt: off
 __all__ = [  # noqa: RUF022 (by subject)
     # What PyTorch lacks
-    "jit", "guard", "runtime_scalar", "realize", "kernel", "tune", "profile", "label",
+    "jit", "guard", "runtime_scalar", "is_tracing", "realize", "kernel", "tune", "profile", "label",
     "devices", "missing_devices", "device_info", "memory_info", "synchronize", "empty_cache",
     # Errors
     "EngineError", "ShapeError", "OutOfRangeError", "GradientError", "JitError", "DeviceError",

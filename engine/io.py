@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import safetensors
 
-from engine import dtypes
+from engine import dtypes, nesting
 from engine.core.attributes import DeviceLike, device_name
 from engine.core.realize import from_storage, realize, to_storage
 from engine.core.tensor import Tensor
@@ -33,25 +33,34 @@ _DTYPES = {
         if dtype not in (dtypes.bool_, dtypes.bfloat16)
     },
 }
-_TIED = "engine.tied"  # in the metadata: JSON from each name left out to the name that holds it
+# Keys of the metadata. A new form of one gets a new version in its name.
+_OURS = "engine."
+_TIED = "engine.tied.v1"  # JSON from each name left out to the name that holds it
+_NESTED = "engine.nested.v1"  # JSON from `nesting.describe`
 _LENGTH_BYTES = 8  # the file starts with its header's length
 _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 
 
 def save(
-    state: Mapping[str, Tensor],
+    state: Any,
     path: str | os.PathLike[str],
     metadata: Mapping[str, str] | None = None,
 ) -> None:
     """Write the tensors to `path`, which holds either its old content or all of the new.
 
     A tensor that has several names is stored once, under the first; `load` restores the others.
+    A state that is more than a dict of tensors, as an optimizer's is, has its structure and its
+    plain values stored in the metadata.
     """
     forbid("saving tensors", "return them and save them outside")
-    _check_entries("the state", state, Tensor)
-    _check_entries("the metadata", metadata or {}, str)
-    if "__metadata__" in state or _TIED in (metadata or {}):
-        raise EngineError(f"the names __metadata__ and {_TIED} are reserved; choose others")
+    notes = dict(metadata or {})
+    if not _maps_strings_to(notes, str):
+        raise TypeError(f"the metadata must map strings to strings, but it is {metadata!r}")
+    if not _maps_strings_to(state, Tensor):
+        whole, state = state, {}
+        notes[_NESTED] = json.dumps(nesting.describe(whole, state))
+    if "__metadata__" in state or any(name.startswith(_OURS) for name in metadata or {}):
+        raise EngineError(f"the names __metadata__ and {_OURS}* are reserved; choose others")
     first_names: dict[object, str] = {}
     holders = {name: first_names.setdefault(_identity(t), name) for name, t in state.items()}
     tied = {name: holder for name, holder in holders.items() if name != holder}
@@ -67,17 +76,14 @@ def save(
         )
         for name, array in arrays.items()
     }
-    notes = {**(metadata or {}), **({_TIED: json.dumps(tied)} if tied else {})}
+    notes |= {_TIED: json.dumps(tied)} if tied else {}
     _write_atomically(Path(path), specs, notes)
 
 
-def _check_entries(what: str, entries: object, kind: type) -> None:
-    expected = f"{what} must map strings to values of type {kind.__name__}"
-    if not isinstance(entries, Mapping):
-        raise TypeError(f"{expected}, but it is a {type(entries).__name__}")
-    for name, value in entries.items():
-        if not isinstance(name, str) or not isinstance(value, kind):
-            raise TypeError(f"{expected}, but {name!r} is a {type(value).__name__}")
+def _maps_strings_to(entries: object, kind: type) -> bool:
+    return isinstance(entries, Mapping) and all(
+        isinstance(name, str) and isinstance(value, kind) for name, value in entries.items()
+    )
 
 
 def _identity(tensor: Tensor) -> object:
@@ -140,13 +146,27 @@ def _ties(path: Path, metadata: Mapping[str, str], stored: Mapping[str, Any]) ->
     raise EngineError(f"{path} has a damaged list of tied tensors; download or save it again")
 
 
-def load(path: str | os.PathLike[str], device: DeviceLike = None) -> dict[str, Tensor]:
-    """The file's tensors on `device`, or on the default one. They are read one at a time."""
+def load(
+    path: str | os.PathLike[str],
+    device: DeviceLike = None,
+    *,
+    map_location: DeviceLike = None,
+    weights_only: bool = True,
+) -> Any:
+    """What was saved, with its tensors on `device` or the default one. They are read one by one.
+
+    `map_location` is PyTorch's name for `device`. No code is ever loaded, whatever `weights_only`.
+    """
     forbid("loading tensors", "load them outside and pass them in")
     path = Path(path)
-    target = device_name(device)
+    target = device_name(map_location if device is None else device)
     entries, start = _header(path)
-    ties = _ties(path, entries.pop("__metadata__", None) or {}, entries)
+    notes = entries.pop("__metadata__", None) or {}
+    if unknown := [
+        name for name in notes if name.startswith(_OURS) and name not in (_TIED, _NESTED)
+    ]:
+        raise EngineError(f"{path} uses {unknown[0]}, from a newer version; upgrade zoo to read it")
+    ties = _ties(path, notes, entries)
     tensors = {}
     with path.open("rb") as file:
         for name, entry in entries.items():
@@ -158,10 +178,14 @@ def load(path: str | os.PathLike[str], device: DeviceLike = None) -> dict[str, T
             file.seek(start + entry["data_offsets"][0])
             array = np.fromfile(file, dtype.storage, math.prod(entry["shape"]))
             tensors[name] = Tensor._of(from_storage(array.reshape(entry["shape"]), dtype, target))
-    return {name: tensors[holder] for name, holder in ties.items()} | tensors
+    tensors = {name: tensors[holder] for name, holder in ties.items()} | tensors
+    try:
+        return nesting.rebuild(json.loads(notes[_NESTED]), tensors) if _NESTED in notes else tensors
+    except (TypeError, ValueError, KeyError, RecursionError):
+        raise EngineError(f"{path} has a damaged structure; download or save it again") from None
 
 
 def load_metadata(path: str | os.PathLike[str]) -> dict[str, str]:
     """The metadata that the file was saved with."""
     metadata = _header(Path(path))[0].get("__metadata__") or {}
-    return {name: value for name, value in metadata.items() if name != _TIED}
+    return {name: value for name, value in metadata.items() if not name.startswith(_OURS)}

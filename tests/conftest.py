@@ -23,6 +23,9 @@ def pytest_addoption(parser):
         metavar="N",
         help="run each randomized test N times, with other shapes and values",
     )
+    parser.addoption(
+        "--hub", action="store_true", help="also test published models, which are downloaded"
+    )
 
 
 def _devices(config):
@@ -64,6 +67,12 @@ def device(request):
 def opencl(request):
     """The name of each OpenCL device. Tests that take this are the slice that a default run has."""
     return request.param
+
+
+@pytest.fixture
+def cold(monkeypatch, tmp_path):
+    """An empty disk cache. Without it, an earlier run's kernels would hide needless compiles."""
+    monkeypatch.setenv("ENGINE_CACHE", str(tmp_path / "cache"))
 
 
 @pytest.fixture

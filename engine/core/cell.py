@@ -18,7 +18,9 @@ from engine.graph.node import Node, Shape, const, grad_mode, where
 from engine.graph.primitives import call
 from engine.opcodes import Op
 
-_MAX_DEPTH = 2048  # uncomputed operations behind a written tensor, after which it is computed
+# A written tensor is computed after this many writes, or uncomputed operations behind it. Otherwise
+# a running total that nobody reads would keep every batch alive.
+_MAX_WRITES, _MAX_DEPTH = 16, 2048
 
 
 def detached(node: Node) -> Node:
@@ -177,8 +179,8 @@ class Cell:
             node = where(const(True, node.shape, bool_, node.device), node, old)
         root._bind(node)
         if not state.tracer:
-            pending.note_write(root)
-            if node.depth > _MAX_DEPTH and not node.requires_grad:
+            overdue = pending.note_write(root) >= _MAX_WRITES or node.depth > _MAX_DEPTH
+            if overdue and not node.requires_grad:
                 realize([node])
 
     def _replace(self, node: Node) -> None:

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
-import dis
 import functools
-import inspect
 import types
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from engine.core import modes, tracing, tree
 from engine.core.cell import Cell
 from engine.core.replay import Replay
+from engine.core.surroundings import Surroundings, static_key, watch_key
 from engine.core.tensor import Tensor
 from engine.core.tracer import Tracer
-from engine.errors import JitError
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -28,12 +25,18 @@ class Jitted(Generic[P, R]):
     def __init__(self, function: Callable[P, R]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function = function
-        self._variables = _free_variables(function)
+        self._surroundings = Surroundings(function)
         self._traces: list[tuple[object, Replay, object]] = []  # latest use first
         self._escapes = 0
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+        """As a method it keeps its traces in the instance, so that they end with it."""
+        if instance is None:
+            return self
+        table, name = getattr(instance, "__dict__", {}), f"_traces_of_{id(self)}"
+        if table.get(name) is None and hasattr(instance, "__dict__"):
+            table[name] = _Unshared(self._function)
+        return types.MethodType(table.get(name) or self, instance)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if tracing.state.tracer:
@@ -43,8 +46,9 @@ class Jitted(Generic[P, R]):
         tensors = list({id(leaf): leaf for leaf in leaves if isinstance(leaf, Cell)}.values())
         position = {id(tensor): n for n, tensor in enumerate(tensors)}
         pattern = [position[id(x)] if isinstance(x, Cell) else static_key(x) for x in leaves]
-        variables = [read() for read in self._variables]
-        key = structure, pattern, modes.snapshot(), [_watched(value) for value in variables]
+        variables = self._surroundings.values(x for x in leaves if not isinstance(x, Cell))
+        strides = [tensor._strides for tensor in tensors]  # they decide what a reshape aliases
+        key = structure, pattern, strides, modes.snapshot(), list(map(watch_key, variables))
         result: R
         for index, (known, replay, _) in enumerate(self._traces):
             if known == key and replay.fits(tensors):
@@ -64,7 +68,6 @@ class Jitted(Generic[P, R]):
             self._note_escape()
         else:
             self._escapes = 0
-            # The variables stay alive with the key, so that their ids stay theirs.
             self._traces = [(key, replay, variables), *self._traces[: MAX_TRACES - 1]]
         result = replay(tensors)
         return result
@@ -80,6 +83,12 @@ class Jitted(Generic[P, R]):
             )
 
 
+class _Unshared(Jitted[P, R]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the instance starts with no traces."""
+        return type(None), ()
+
+
 def jit(function: Callable[P, R]) -> Jitted[P, R]:
     """Give the same results as `function`, by replaying one compiled plan for each call.
 
@@ -87,46 +96,3 @@ def jit(function: Callable[P, R]) -> Jitted[P, R]:
     arguments, modes or guarded values change. Its Python side effects happen only while tracing.
     """
     return Jitted(function)
-
-
-def static_key(value: object) -> object:
-    """A key for an argument that is no tensor. 1, 1.0 and True differ, as do 0.0 and -0.0."""
-    if isinstance(value, float):
-        return float, value.hex()
-    try:
-        hash(value)
-    except TypeError:
-        raise JitError(
-            f"an argument of type {type(value).__name__} could change unnoticed between calls; "
-            "pass tensors, hashable values, or lists, dicts and dataclasses of those"
-        ) from None
-    return type(value), value
-
-
-def _watched(value: object) -> object:
-    return static_key(value) if isinstance(value, int | float | str) else id(value)
-
-
-def _free_variables(function: Callable[..., Any]) -> list[Callable[[], object]]:
-    """Readers of the globals and enclosing variables that the function names."""
-    function = inspect.unwrap(getattr(function, "__func__", function))
-    if not isinstance(function, types.FunctionType):
-        return []
-    names = sorted(set(_global_names(function.__code__)))
-    return [
-        *(functools.partial(function.__globals__.get, name) for name in names),
-        *(functools.partial(_contents, cell) for cell in function.__closure__ or ()),
-    ]
-
-
-def _global_names(code: types.CodeType) -> Iterator[str]:
-    yield from (i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL")
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _global_names(constant)
-
-
-def _contents(cell: types.CellType) -> object:
-    with contextlib.suppress(ValueError):  # not assigned yet
-        return cell.cell_contents
-    return None

@@ -15,17 +15,22 @@ if TYPE_CHECKING:
     from engine.core.cell import Cell
 
 _written: weakref.WeakValueDictionary[int, Cell] = weakref.WeakValueDictionary()
+_counts: dict[int, int] = {}
 _backward_passes = 0
 
 
-def note_write(cell: Cell) -> None:
+def note_write(cell: Cell) -> int:
+    """Returns how often the cell was written since it was last computed."""
+    _counts[id(cell)] = _counts[id(cell)] + 1 if id(cell) in _written else 1
     _written[id(cell)] = cell
+    return _counts[id(cell)]
 
 
 def drain() -> list[Node]:
     global _backward_passes
     nodes = [cell._value for cell in _written.values()]
     _written.clear()
+    _counts.clear()
     _backward_passes = 0
     return nodes
 

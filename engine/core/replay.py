@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import signal
+import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from engine.compiler.listing import Listing, storage_of
@@ -103,16 +106,20 @@ class Replay:
             buffer = values[self._storage[node]]
             return buffer_node(buffer, node.shape, node.dtype, node.device)
 
-        # Rebind first: an old value that outlives this is someone else's, and must be kept.
-        for cell, (_, node) in zip(written, recording.writes, strict=True):
-            _assign(cell, computed(node))
-        owners = [place.find(arguments) for place, _ in recording.new_gradients]
-        for owner, (_, new) in zip(owners, recording.new_gradients, strict=True):
-            owner._gradient = None if new is None else self._tensor_type._of(computed(new))
-        for cell in recording.escaped:
-            _assign(cell, computed(cell._value))
-        if self._device:
-            self._run(inputs, reused, [values[node].memory for node in self._outputs])
+        scalars = (
+            [self._device.upload(self._scalars.packed())] if self._device and self._scalars else []
+        )
+        with _uninterrupted():
+            # Rebind first: an old value that outlives this is someone else's, and must be kept.
+            for cell, (_, node) in zip(written, recording.writes, strict=True):
+                _assign(cell, computed(node))
+            owners = [place.find(arguments) for place, _ in recording.new_gradients]
+            for owner, (_, new) in zip(owners, recording.new_gradients, strict=True):
+                owner._gradient = None if new is None else self._tensor_type._of(computed(new))
+            for cell in recording.escaped:
+                _assign(cell, computed(cell._value))
+            if self._device:
+                self._run(inputs, reused, scalars, [values[node].memory for node in self._outputs])
 
         def result(node: Node) -> Cell:
             value = computed(node)
@@ -146,7 +153,13 @@ class Replay:
             values[self._outputs[position]] = Buffer(memory)
         return reused
 
-    def _run(self, inputs: list[Any], reused: dict[int, int], outputs: list[Memory]) -> None:
+    def _run(
+        self,
+        inputs: list[Any],
+        reused: dict[int, int],
+        scalars: list[Memory],
+        outputs: list[Memory],
+    ) -> None:
         assert self._device
         old = [weakref.ref(inputs[source]) for source in reused]
         for source in reused:
@@ -154,9 +167,24 @@ class Replay:
         for buffer in {id(b): b for reference in old if (b := reference())}.values():
             buffer.memory = buffer.memory.copy()
         memories = [b.memory if b else outputs[reused[n]] for n, b in enumerate(inputs)]
-        if self._scalars:
-            memories.append(self._device.upload(self._scalars.packed()))
-        self._device.run(self._plan, memories + outputs)
+        self._device.run(self._plan, memories + scalars + outputs)
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Hold back Ctrl-C, which would leave tensors pointing at results that were never computed."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    pressed = []
+    signal.signal(signal.SIGINT, lambda *_: pressed.append(True))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    if pressed:
+        raise KeyboardInterrupt
 
 
 def _is_input(node: Node) -> bool:

@@ -91,7 +91,7 @@ class Tracer:
         value = real._node
         cell = self._tensor_type._of(Node(Op.INPUT, (), None, (), value.dtype, value.device))
         tracing.state.tracer = active
-        cell._gradient = real._gradient
+        cell._gradient, cell._strides = real._gradient, real._strides
         self._enter(cell, place, value, None)
         self.born.append(weakref.ref(cell))
         return cell

@@ -24,6 +24,11 @@ class _State(threading.local):
 state = _State()
 
 
+def is_tracing() -> bool:
+    """Whether `jit` is recording, so that Python's side effects here will not be repeated."""
+    return state.tracer is not None
+
+
 def guard(read: Callable[[], T]) -> T:
     """Return `read()`. A jitted function is traced again when that value changes."""
     value = read()

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from engine import cache
 from engine.backends import toolchain
-from engine.core.jit import static_key
+from engine.core.surroundings import Surroundings, static_key, watch_key
 from engine.core.tensor import Tensor
 from engine.custom.language import Language, NothingToDo, Ref
 from engine.custom.loops import Loops
@@ -50,7 +50,8 @@ class CustomKernel:
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._backward: Callable[..., Any] | None = None
-        self._built: dict[object, _Built] = {}
+        self._surroundings = Surroundings(function)
+        self._built: dict[object, tuple[_Built, object]] = {}
 
     def gradient(self, backward: Callable[..., Any]) -> Callable[..., Any]:
         """Decorate `backward(gradient, *arguments)`, which returns one for each tensor argument.
@@ -69,10 +70,11 @@ class CustomKernel:
         device = nodes[0].device
         target = registry.get(device).target
         described = [_Signature(x._shape, x._dtype) if isinstance(x, Tensor) else x for x in values]
-        key = target, tuple(kwargs), tuple(map(static_key, described))
+        outside = self._surroundings.values(described)
+        key = target, tuple(kwargs), static_key(tuple(described)), tuple(map(watch_key, outside))
         if key not in self._built:
-            self._built[key] = self._build(described, list(kwargs), target)
-        built = self._built[key]
+            self._built[key] = self._build(described, list(kwargs), target), outside
+        built, _ = self._built[key]
 
         launch = Node(Op.CUSTOM, tuple(node.detach() for node in nodes), built, (), int32, device)
         results = [
@@ -132,7 +134,7 @@ class CustomKernel:
             kernel = loops.k.kernel if loops.started else None
             source = toolchain.source_of(kernel, target) if kernel else ""
             toolchain.build([source] if kernel else [], target)
-        except (EngineError, TypeError, AttributeError) as error:
+        except (EngineError, TypeError, AttributeError, ValueError, LookupError) as error:
             raise CompileError(f"{self._where(error)}: {error}") from error
         sizes = (kernel.blocks, kernel.threads, kernel.shared_bytes) if kernel else ()
         name, checks = self._function.__name__, k._fault_record is not None

@@ -95,22 +95,23 @@ class Element:
             return Element(self._loops, content // other)
         a, b = _promoted([self, other])
         k = self._loops.k
-        quotient, rest = k.apply(Op.DIV, a, b), k.apply(Op.REM, a, b)
-        if a.dtype.is_floating_point:
-            return Element(self._loops, k.apply(Op.FLOOR, quotient))
-        below = rest.ne(0) & (rest < 0).ne(b < 0)
-        return Element(self._loops, k.apply(Op.SUB, quotient, below.cast(a.dtype)))
+        rest = k.apply(Op.REM, a, b)
+        quotient = k.apply(Op.ROUND, k.apply(Op.DIV, k.apply(Op.SUB, a, rest), b))
+        return Element(self._loops, k.apply(Op.SUB, quotient, _rounded_up(rest, b).cast(a.dtype)))
 
     def __mod__(self, other: Operand) -> Element:
         content = self._visible()
         if isinstance(content, Expr) and type(other) is int and other > 0:
             return Element(self._loops, content % other)
-        return self - self // other * other
+        a, b = _promoted([self, other])
+        k = self._loops.k
+        rest = k.apply(Op.REM, a, b)
+        return Element(self._loops, k.where(_rounded_up(rest, b), k.apply(Op.ADD, rest, b), rest))
 
     def __pow__(self, other: Operand) -> Element:
         return self * self if isinstance(other, int) and other == 2 else apply(Op.POW, self, other)
 
-    __float__ = __index__
+    __float__, __rpow__ = __index__, _operator(Op.POW, reflected=True)
     __add__, __radd__ = _operator(Op.ADD), _operator(Op.ADD, reflected=True)
     __sub__, __rsub__ = _operator(Op.SUB), _operator(Op.SUB, reflected=True)
     __mul__, __rmul__ = _operator(Op.MUL), _operator(Op.MUL, reflected=True)
@@ -129,6 +130,11 @@ class Element:
 
 
 Operand = Element | Scalar
+
+
+def _rounded_up(rest: Value, divisor: Value) -> Value:
+    """Whether a division towards zero that left `rest` differs from one that rounds down."""
+    return rest.ne(0) & (rest < 0).ne(divisor < 0)
 
 
 def _common_dtype(operands: list[Operand]) -> DType:
@@ -172,7 +178,8 @@ def _symbolic(op: Op, a: Any, b: Any) -> Expr | None:
 
 def apply(op: Op, *operands: Operand) -> Element:
     loops = next(x._loops for x in operands if isinstance(x, Element))
-    if op in _ON_INDICES and (index := _symbolic(op, *operands)) is not None:
+    index = _symbolic(op, *operands) if op in _ON_INDICES else None
+    if index is not None and max(-index.low, index.high) <= int(loops.k.index.highest) // 2:
         return Element(loops, index)
     values = _promoted(list(operands), floats=op in _NEEDS_FLOATS)
     if op in BITWISE and values[0].dtype.is_floating_point:

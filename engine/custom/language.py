@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any
 
 from engine import expr
@@ -93,8 +95,10 @@ class Ref:
             if isinstance(part, Expr) and part.low >= 0 and part.high < size:
                 safe.append(part)
                 continue
+            if not size:
+                raise CompileError("no index fits a dimension of size 0; use .load(..., fill=0)")
             if isinstance(part, Expr):
-                if not size or all(atom.kind == "variable" for atom in part.terms):
+                if all(atom.kind == "variable" for atom in part.terms):
                     raise CompileError(
                         f"an index reaches {part.low if part.low < 0 else part.high} in a "
                         f"dimension of size {size}; to read past an edge, use .load(..., fill=0)"
@@ -128,6 +132,14 @@ class Variable:
             raise CompileError(
                 "the steps of k.program and k.across run at once, so they cannot change a variable "
                 "from outside; make it inside, or use k.sum, k.max or k.min"
+            )
+        if (
+            as_value(self._loops, new).dtype.is_floating_point
+            > self._register.dtype.is_floating_point
+        ):
+            raise CompileError(
+                f"this variable holds {self._register.dtype} and would cut off the fraction; "
+                "start it with a float, as in k.variable(0.0)"
             )
         self._register.set(as_value(self._loops, new, self._register.dtype))
 
@@ -163,14 +175,34 @@ class Language:
 
     def across(self, size: int) -> Iterator[Element]:
         """A loop whose steps are independent. They are spread over vector lanes and threads."""
-        for index in self._loops.across(*_sizes([size], "k.across")):
-            yield Element(self._loops, index)
+        return self._steps(self._loops.across(*_sizes([size], "k.across")), sys._getframe(1))
 
     def range(self, *bounds: int) -> Iterator[Element]:
         """A loop in order, with the arguments of Python's `range`."""
         steps = range(*bounds)
-        for index in self._loops.in_order(steps.start, steps.stop, steps.step):
-            yield Element(self._loops, index)
+        indices = self._loops.in_order(steps.start, steps.stop, steps.step)
+        return self._steps(indices, sys._getframe(1))
+
+    def _steps(self, indices: Iterator[Expr], caller: FrameType) -> Iterator[Element]:
+        """Python runs the body just once, so a Python variable carries nothing between steps."""
+        for index in indices:
+            before, element = dict(caller.f_locals), Element(self._loops, index)
+            yield element
+            for name, new in caller.f_locals.items():
+                old = before.get(name)
+                was_usable = isinstance(old, Scalar) or (
+                    isinstance(old, Element) and self._loops.is_open(old._block)
+                )
+                if (
+                    was_usable
+                    and isinstance(new, Element)
+                    and new is not old
+                    and new is not element
+                ):
+                    raise CompileError(
+                        f"the loop assigns to `{name}`, which would not reach its next step; use "
+                        "k.variable or k.sum, or another name for a new value"
+                    )
 
     def sum(self, size: int, term: Callable[[Element], Operand]) -> Element:
         """The sum of `term(i)` for i below `size`. 16-bit floats add up to a float32."""

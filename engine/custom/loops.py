@@ -31,7 +31,7 @@ class Loops:
         self._lanes = 16 // max(narrowest, 2) if k.target.is_gpu else k.target.vector_bytes // 2
         self._blocks = [Block(1, None)]
         self._program = contextlib.ExitStack()
-        self.started = False
+        self.started = self._stored = False
         # On a GPU, `_along` threads share a program, and this one is the `_turn`th.
         self._along, self._turn = 1, k.const(0, k.index)
         self._active: Value | bool = True
@@ -100,6 +100,7 @@ class Loops:
             raise CompileError("k.across, k.sum, k.max and k.min do not nest; use k.range inside")
         if not size:
             return
+        self._stored = False
         self.widest, lanes = max(self.widest, size), self.lanes_for(size)
         unroll = 4 if self.k.target.is_gpu and size // lanes >= 4 * self._along else 1
         with self.k.loop(self._turn, size // lanes, self._along, unroll) as vector:
@@ -108,13 +109,23 @@ class Loops:
         if rest := size % lanes:
             index = lane(rest) + (size - rest)
             yield from self._inside(Block(rest, index), index)
+        if self._stored:
+            self._order_stores()
 
     def combined(self, combine: Op, partial: Value) -> Value:
         """The total over a vector's lanes and the program's threads."""
         return self._share(combine, self.k.fold(combine, partial))
 
-    def storing(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def storing(self) -> Iterator[None]:
         """Outside `across`, all of a program's threads have the value, and one stores it."""
-        if self._active is True or self.block.spread is not None:
-            return self.k.when(self._active)
-        return self.k.when(self._turn.eq(0) & self._active)
+        self._stored, alone = True, self._along > 1 and self.block.spread is None
+        with self.k.when(self._turn.eq(0) & self._active if alone else self._active):
+            yield
+        if alone:
+            self._order_stores()
+
+    def _order_stores(self) -> None:
+        """A later store to the same element may come from another of the program's threads."""
+        if self._along > 1:
+            self.k.barrier()

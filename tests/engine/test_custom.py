@@ -81,7 +81,22 @@ def pick(k, table, rows):
     return picked, peaks, positives
 
 
+@engine.kernel
+def overwrite(k, x):
+    y = k.output((4, 256), engine.float64)
+    i = k.program(4)
+    for j in k.across(256):
+        y[i, j] = (i * 256 + j) * 1103515245 % 1000003
+    y[i, 255] = x[i] % 3 + x[i] // 2**40
+    return y
+
+
 def check_language(device, rng):
+    x = torch.tensor([1e10, -5, 7, 1])
+    expected = (torch.arange(1024) * 1103515245 % 1000003).reshape(4, 256).double()
+    expected[:, 255] = x % 3 + x // 2**40
+    assert overwrite(engine.tensor(x.numpy(), device=device)).tolist() == expected.tolist()
+
     def plain_blur(x, taps):
         return torch.conv1d(x[:, None], taps[None, None], padding=1)[:, 0].relu().tanh()
 
@@ -108,6 +123,17 @@ def test_the_language_on_opencl(opencl, rng):
     check_language(opencl, rng)
 
 
+def test_a_changed_enclosing_value_builds_again():
+    @engine.kernel
+    def scale(k, x):
+        y, i = k.output(x.shape, x.dtype), k.program(*x.shape)
+        y[i] = x[i] * factor
+        return y
+
+    for factor in (1, 4):
+        assert scale(engine.ones(1)).item() == factor
+
+
 def test_a_missing_or_misshapen_gradient_is_named():
     x = engine.ones(2, 4, requires_grad=True)
     with pytest.raises(engine.GradientError, match=r"@blur\.gradient"):
@@ -121,6 +147,17 @@ def test_a_missing_or_misshapen_gradient_is_named():
 def leak(k, x, y, i):
     inner = [x[column] for column in k.across(8)]
     return inner[0] + 1
+
+
+def carry(k, x, y, i):
+    total = 0.0
+    for column in k.range(8):
+        total += x[column]
+        y[i] = total
+
+
+def truncate(k, x, y, i):
+    k.variable(0).value = x[i]
 
 
 def share(k, x, y, i):
@@ -142,6 +179,8 @@ def share(k, x, y, i):
         (lambda k, x, y, i: x[i].cosh(), "cosh", "cosh"),
         (lambda k, x, y, i: k.sum(2, lambda a: k.sum(2, x.load)), "k.sum", "do not nest"),
         (leak, "inner[0] + 1", "loop that has ended"),
+        (carry, "in k.range(8)", "assigns to `total`"),
+        (truncate, "k.variable(0)", "fraction"),
         (share, "total.value +=", "k.sum"),
         (lambda k, x, y, i: next(k.across(8)), "in faulty", "left early"),
         (lambda k, x, y, i: None, "in faulty", "never writes"),

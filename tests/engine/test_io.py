@@ -150,15 +150,26 @@ def test_a_foreign_dtype_and_a_broken_tie_are_named(path):
     safetensors.torch.save_file({"x": torch.zeros(2, dtype=torch.float8_e4m3fn)}, path)
     with pytest.raises(EngineError, match=r"x in .* has the dtype F8_E4M3"):
         engine.load(path)
-    safetensors.torch.save_file({"x": torch.zeros(2)}, path, {"engine.tied": '{"y": "z"}'})
+    safetensors.torch.save_file({"x": torch.zeros(2)}, path, {"engine.tied.v1": '{"y": "z"}'})
     with pytest.raises(EngineError, match="tied tensors"):
         engine.load(path)
 
 
+def test_a_checkpoint_with_an_optimizer_and_numbers_comes_back(path):
+    state = {"w": engine.ones(2), "optimizer": {"state": {0: {"m": engine.zeros(1)}}}}
+    engine.save({**state, "groups": [{"betas": (0.9, 1e-8), "name": None}], "epoch": 3}, path)
+    found = engine.load(path, map_location="cpu", weights_only=False)
+    assert (found["w"].tolist(), found["optimizer"]["state"][0]["m"].tolist()) == ([1, 1], [0])
+    assert (found["groups"], found["epoch"]) == ([{"betas": (0.9, 1e-8), "name": None}], 3)
+    safetensors.torch.save_file({"x": torch.zeros(2)}, path, {"engine.nested.v2": "{}"})
+    with pytest.raises(engine.EngineError, match="newer version"):
+        engine.load(path)
+
+
 def test_what_cannot_be_saved_is_named(path):
-    with pytest.raises(TypeError, match="'step' is a int"):
-        engine.save({"step": 3}, path)
-    with pytest.raises(TypeError, match="it is a Linear"):
+    with pytest.raises(TypeError, match=r"a\.0 is a set"):
+        engine.save({"a": [set()]}, path)
+    with pytest.raises(TypeError, match="the state is a Linear"):
         engine.save(nn.Linear(1, 1), path)
     with pytest.raises(TypeError, match="the metadata"):
         engine.save({}, path, {"step": 3})

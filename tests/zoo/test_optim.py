@@ -54,6 +54,7 @@ def test_follows_pytorch_while_the_rate_changes(name, arguments, jitted):
         np.testing.assert_allclose(values(weight) - START, moved, atol=tolerance)
 
 
+@pytest.mark.usefixtures("cold")
 def test_new_settings_take_effect_under_jit_and_only_switches_compile():
     weight, optimizer, step = make("SGD", {"lr": 0.5})
     step, ones = engine.jit(step), engine.tensor(np.ones_like(START))

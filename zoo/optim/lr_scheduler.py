@@ -9,6 +9,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
+import engine
 from zoo.optim.optimizer import Optimizer
 
 __all__ = [
@@ -53,6 +54,14 @@ class _Schedule:
         self._last_lr = rates
 
 
+def _refuse_jit() -> None:
+    if engine.is_tracing():
+        raise engine.JitError(
+            "a scheduler counts its steps in Python, which a jitted function does not repeat; "
+            "call scheduler.step() outside it"
+        )
+
+
 class LRScheduler(_Schedule):
     """The base class. A subclass defines `get_lr` from `last_epoch` and `base_lrs`."""
 
@@ -71,6 +80,7 @@ class LRScheduler(_Schedule):
         raise NotImplementedError
 
     def step(self) -> None:
+        _refuse_jit()
         self.last_epoch += 1
         self._set_rates(self.get_lr())
 
@@ -297,6 +307,7 @@ class ChainedScheduler(_Schedule):
         self._last_lr = self._rates()
 
     def step(self) -> None:
+        _refuse_jit()
         for scheduler in self._schedulers:
             scheduler.step()
         self._last_lr = self._rates()
@@ -329,6 +340,7 @@ class SequentialLR(ChainedScheduler):
         self.step()
 
     def step(self) -> None:
+        _refuse_jit()
         self.last_epoch += 1
         scheduler = self._schedulers[bisect_right(self._milestones, self.last_epoch)]
         if self.last_epoch in (0, *self._milestones):
@@ -367,6 +379,7 @@ class ReduceLROnPlateau(_Schedule):
         self._last_lr = self._rates()
 
     def step(self, metrics: Any) -> None:
+        _refuse_jit()
         self.last_epoch += 1
         self.num_bad_epochs += 1
         if self._improves(float(metrics)):

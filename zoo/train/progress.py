@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
+from zoo.summary import item_speed
+
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}{postfix}]"
 
 
@@ -35,7 +37,7 @@ class ProgressBar:
         self._bar = tqdm(
             initial=done,
             total=steps,
-            desc="compiling",
+            desc="preparing kernels",
             bar_format=_BAR,
             dynamic_ncols=True,
             miniters=1,
@@ -46,7 +48,7 @@ class ProgressBar:
         speed = ""
         if items_per_second:  # tqdm's own estimate would count the compiling as a slow step.
             left = (self._steps - step) * self._items_per_step / items_per_second
-            speed = f", {items_per_second:,.0f} items/s, {tqdm.format_interval(left)} left"
+            speed = f", {item_speed(items_per_second)}, {tqdm.format_interval(left)} left"
         self._bar.set_description_str(f"epoch {epoch}", refresh=False)
         self._bar.set_postfix_str(f"loss {loss:.4f}{speed}", refresh=False)
         self._bar.update(step - self._bar.n)

@@ -1,5 +1,6 @@
 """How many kernels and bytes a computation takes, and that it compiles once."""
 
+import cProfile
 import gc
 
 import numpy as np
@@ -9,7 +10,12 @@ import torch
 import engine
 import engine.nn.functional as F
 from engine import nn
+from engine.graph.node import Node
+from engine.kernels.selection import variants
+from engine.kernels.template import Product
+from engine.opcodes import Op
 from engine.runtime import registry
+from engine.target import NAMED
 from tests.engine.oracle import agree, sample
 
 
@@ -90,6 +96,7 @@ def test_an_update_that_reads_other_elements_is_not_done_in_place(device):
     assert np.array_equal(x.numpy(), expected)
 
 
+@pytest.mark.usefixtures("cold")
 def test_identical_layers_share_their_kernels():
     def train(layers):
         blocks = (nn.Sequential(nn.Linear(43, 43), nn.LayerNorm(43), nn.GELU()) for _ in layers)
@@ -104,6 +111,7 @@ def test_identical_layers_share_their_kernels():
     assert many.compiled == 0
 
 
+@pytest.mark.usefixtures("cold")
 def test_changing_numbers_and_slices_stop_compiling(device):
     data = np.arange(60, dtype=np.float32).reshape(20, 3)
     x, out = engine.tensor(data, device=device), engine.zeros(20, 3, device=device).realize()
@@ -115,13 +123,39 @@ def test_changing_numbers_and_slices_stop_compiling(device):
         assert step < 3 or profile.compiled == 0
 
 
-def test_a_chain_of_20000_additions_runs_and_differentiates():
-    x = engine.ones(3, requires_grad=True)
+def chain(x, length):
     y = x
-    for _ in range(20_000):
+    for _ in range(length):
         y = y + x
     y.sum().backward()
-    assert y.tolist() == x.grad.tolist() == [20_001] * 3
+    return y
+
+
+def test_a_chain_of_20000_additions_runs_and_differentiates_under_jit():
+    x = engine.ones(3, requires_grad=True)
+    assert engine.jit(chain)(x, 20_000).tolist() == x.grad.tolist() == [20_001] * 3
+
+
+@pytest.mark.usefixtures("cold")
+def test_compiling_a_chain_takes_linear_work():
+    def calls(length):
+        x, counter = engine.ones(3, requires_grad=True), cProfile.Profile()
+        counter.runcall(lambda: engine.realize(chain(x, length), x.grad))
+        return sum(entry.callcount for entry in counter.getstats())
+
+    calls(10)  # imports
+    assert calls(3000) < 4.4 * calls(750)
+
+
+@pytest.mark.parametrize("target", ["avx2", "avx512_bf16", "neon"])
+@pytest.mark.parametrize("size", [127, 257, 509, 1031])
+def test_prime_sizes_waste_little_of_a_tile(target, size):
+    a = Node(Op.INPUT, (), 0, (size, size), engine.bfloat16, "cpu")
+    sizes = dict.fromkeys("mnk", size)
+    product = Product(a, ("m", "k"), a, ("k", "n"), sizes, (), ("m",), ("n",), ("k",))
+    template = variants(product, NAMED[target])[0]
+    tile, blocks = template.tile, template.blocks
+    assert size * size > 0.85 * blocks.tiles * tile.height * blocks.panels * tile.width
 
 
 def test_a_long_chain_of_views():

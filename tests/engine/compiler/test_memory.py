@@ -11,6 +11,7 @@ from engine.utils.checkpoint import checkpoint
 from tests.engine.oracle import Case, agree_all, sample
 
 
+@pytest.mark.usefixtures("cold")
 def test_a_cache_is_updated_in_place_by_one_plan(device):
     cache = engine.zeros(2, 4096, 8, device=device).realize()
 
@@ -87,6 +88,15 @@ def test_a_list_of_losses_holds_no_old_weights(device):
     assert [loss.item() for loss in losses[:3]] == [1, 0.25, 0.0625]
     with pytest.raises(engine.GradientError, match="retain_graph=True"):
         (losses[0] * 2).backward()
+
+
+def test_a_running_total_that_nobody_reads_holds_few_batches(device):
+    total, batch = engine.zeros((), device=device), torch.ones(10_000).numpy()
+    with engine.profile() as profile:
+        for _ in range(128):
+            total += engine.tensor(batch, device=device).mean()
+        assert total.item() == 128
+    assert profile.peak_bytes < 20 * batch.nbytes
 
 
 class Block(nn.Module):

@@ -1,7 +1,10 @@
 """A jitted function gives what the plain one gives, or says why it cannot."""
 
 import copy
+import gc
+import signal
 import sys
+import weakref
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +13,7 @@ import pytest
 import engine
 import engine.nn.functional as F
 from engine import nn
+from engine.core.replay import Replay
 from zoo import optim
 
 
@@ -54,6 +58,7 @@ def test_states_can_swap(device):
     assert (a.item(), b.item()) == (22, 14)
 
 
+@pytest.mark.usefixtures("cold")
 def test_a_changed_number_is_used_and_soon_stops_compiling(device):
     scale, x = engine.jit(lambda x, factor: x * factor), numbers(device, 1, 2)
     for n, factor in enumerate([2.0, 3.0, 0.5, -1.5]):
@@ -70,6 +75,7 @@ def test_a_changed_enclosing_variable_is_used(device):
     assert scale().item() == 15
 
 
+@pytest.mark.usefixtures("cold")
 def test_a_changed_rate_needs_no_trace_or_compile(device):
     w, traces = numbers(device, 0).requires_grad_(), []
     optimizer = optim.SGD([w], lr=1.0)
@@ -239,3 +245,64 @@ def test_a_replay_is_one_native_call(device):
             sys.setprofile(None)
     assert profile.kernels >= 500
     assert calls.count("call") < 250
+
+
+def test_an_attribute_that_the_function_names_is_watched(device):
+    class Holder:
+        pass
+
+    holder, read = Holder(), engine.jit(lambda holder: holder.x * holder.factor)
+    for n in (1, 2):
+        holder.x, holder.factor = numbers(device, n), 10 * n
+        assert read(holder).item() == 10 * n * n
+
+
+def test_a_copying_reshape_of_an_argument_is_no_alias(device):
+    bump, x = engine.jit(lambda x: x.reshape(-1).add_(1).sum()), engine.zeros(2, 2, device=device)
+    bump(x.t())
+    assert x.sum().item() == 0
+    bump(x)
+    assert x.sum().item() == 4
+
+
+def test_a_jitted_method_does_not_keep_its_instance():
+    class Model(nn.Linear):
+        @engine.jit
+        def twice(self, x):
+            return self(x) * 2
+
+    model, x = Model(2, 2), engine.ones(2)
+    assert engine.allclose(model.twice(x), copy.deepcopy(model).twice(x))
+    reference = weakref.ref(model)
+    del model
+    gc.collect()
+    assert reference() is None
+
+
+def test_ctrl_c_waits_until_the_state_is_whole(monkeypatch):
+    w, run = numbers("cpu", 1, 2, 3), Replay._run
+    monkeypatch.setattr(Replay, "_run", lambda *a: (signal.raise_signal(signal.SIGINT), run(*a)))
+    with pytest.raises(KeyboardInterrupt):
+        engine.jit(lambda: w.copy_(w.flip(0)).sum())()
+    assert w.tolist() == [3, 2, 1]
+
+
+def test_a_scheduler_refuses_to_be_traced():
+    optimizer = optim.SGD([numbers("cpu", 0).requires_grad_()], lr=1.0)
+    with pytest.raises(engine.JitError, match="outside"):
+        engine.jit(optim.lr_scheduler.StepLR(optimizer, 1).step)()
+
+
+def test_reading_the_loss_and_the_order_of_reading_change_nothing(device):
+    w = numbers(device, 1, 2).requires_grad_()
+
+    @engine.jit
+    def step():
+        (loss := (w * w).sum().realize()).backward()
+        return loss, engine.randn(3, device=device), engine.randn(3, device=device)
+
+    engine.manual_seed(1)
+    forwards = [x.tolist() for x in step()]
+    engine.manual_seed(1)
+    assert [x.tolist() for x in reversed(step())] == forwards[::-1]
+    assert w.grad.tolist() == [4, 8]

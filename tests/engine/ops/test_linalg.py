@@ -54,6 +54,7 @@ def test_eigh_of_repeated_and_widely_spread_eigenvalues(device, rng):
         np.testing.assert_allclose(vectors @ vectors.T, np.eye(12), atol=1e-12)
 
 
+@pytest.mark.usefixtures("cold")
 def test_eigh_compiles_few_kernels(device, rng):
     matrix = engine.tensor(rng.normal(size=(6, 6)), dtype=engine.float32, device=device)
     with engine.profile() as profile:

@@ -119,6 +119,7 @@ def test_the_numbers_depend_on_neither_device_nor_shape(device):
     assert engine.rand(3, 4, device=device).flatten().tolist() == flat
 
 
+@pytest.mark.usefixtures("cold")
 def test_jit_draws_the_same_numbers_and_compiles_nothing_for_a_seed(device):
     def draw():
         return engine.rand(5, device=device), engine.randint(100, (5,), device=device)

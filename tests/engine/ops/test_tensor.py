@@ -156,6 +156,7 @@ def test_realize_computes_once_and_synchronize_computes_writes(device):
     assert engine.jit(lambda x: (x + 1).realize())(x).tolist() == [1, 3, 5, 7]
 
 
+@pytest.mark.usefixtures("cold")
 def test_a_runtime_scalar_is_read_on_each_call(device):
     settings = {"scale": 2.0}
     scaled = engine.jit(lambda x: x * engine.runtime_scalar(lambda: settings["scale"]))

@@ -1,0 +1,182 @@
+"""Sampling, the decoder, and the commands that use them."""
+
+import io
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import engine
+from tests.zoo.conftest import invoke
+from tests.zoo.language import references
+from zoo import ZooError
+from zoo.errors import NotFiniteError
+from zoo.generate import Decoder, Sampling, generate
+from zoo.loading import load_language
+
+GREEDY = Sampling(temperature=0)
+PROMPT = list(b"Once upon a time")
+
+
+def tokens_of(generation):
+    "".join(generation)
+    return generation.tokens
+
+
+@pytest.fixture
+def llama(saved):
+    return load_language(saved["llama"][0])
+
+
+@pytest.mark.parametrize(
+    ("top_k", "top_p"), [(None, 1.0), (1, 1.0), (40, 1.0), (None, 0.9), (None, 1e-9), (40, 0.5)]
+)
+def test_the_chances_are_those_of_transformers(rng, device, top_k, top_p):
+    logits = 3 * rng.standard_normal((1, 257), np.float32)
+    weights = Sampling(0.7, top_k, top_p).weigh(engine.tensor(logits, device=device)).numpy()
+    scores = transformers.TemperatureLogitsWarper(0.7)(None, torch.tensor(logits))
+    scores = transformers.TopKLogitsWarper(top_k or 257)(None, scores)
+    wanted = transformers.TopPLogitsWarper(top_p)(None, scores).softmax(-1).numpy()
+    np.testing.assert_allclose(weights / weights.sum(), wanted, rtol=1e-4, atol=1e-30)
+
+
+def test_tokens_are_drawn_by_their_chances():
+    chances, sampling = np.array([0.5, 0.3, 0.2, 0.0], np.float32), Sampling(seed=1)
+    logits = engine.tensor(chances).log().expand(20_000, 4)
+    counts = np.bincount(sampling.choose(logits, sampling.make_generator()).numpy(), minlength=4)
+    np.testing.assert_allclose(counts / 20_000, chances, rtol=0.05)
+
+
+def test_a_seed_repeats_and_leaves_the_default_generator_alone(llama):
+    decoder, state = Decoder(*llama), engine.get_rng_state().tolist()
+    first, again, other, free, free_again = (
+        tokens_of(decoder.generate(PROMPT, 24, Sampling(2.0, seed=seed)))
+        for seed in (1, 1, 2, None, None)
+    )
+    assert first == again != other
+    assert free != free_again
+    assert engine.get_rng_state().tolist() == state
+
+
+def test_all_prompts_and_positions_share_their_plans(llama):
+    model, calls = llama[0], []
+    model.register_forward_pre_hook(lambda _, arguments: calls.append(arguments[0].shape[1]))
+    decoder = Decoder(*llama)
+    for length in (5, 1, 33, 34, 100):
+        assert tokens_of(decoder.generate([length] * length, 20, GREEDY))
+    assert calls == [32, 1]
+
+
+@pytest.mark.usefixtures("cold")
+def test_a_step_does_not_copy_the_cache(llama):
+    generation = Decoder(*llama).generate(PROMPT, 40, GREEDY)
+    next(generation)
+    with engine.profile() as profile:
+        assert len(tokens_of(generation)) == 40
+    assert profile.peak_bytes < llama[0].make_cache(256)[0].keys.numel() * 4
+    assert profile.compiled == 0
+
+
+def test_a_shared_start_is_reused_with_the_same_result(llama):
+    decoder = Decoder(*llama)
+    reply = tokens_of(decoder.generate(PROMPT, 8, GREEDY))
+    for prompt in ([*PROMPT, *reply, 7, 8], [*PROMPT[:5], 1, 2], PROMPT[:3]):
+        wanted = tokens_of(generate(*llama, prompt, 8, temperature=0))
+        assert tokens_of(decoder.generate(prompt, 8, GREEDY)) == wanted
+
+
+def test_the_cache_grows(llama, saved, rng, monkeypatch):
+    monkeypatch.setattr("zoo.generate.RESERVED_TOKENS", 1)
+    prompt = rng.integers(0, 256, 250).tolist()
+    ours, wanted = references.greedy_tokens(*llama, saved["llama"][1], prompt, 12)
+    assert ours == wanted
+    assert len(ours) == 12
+
+
+def test_generation_fills_the_context_and_no_more(saved, rng):
+    folder, reference = saved["gpt2"]
+    model, tokenizer = load_language(folder)
+    prompt = rng.integers(0, 256, 120).tolist()
+    ours, wanted = references.greedy_tokens(model, tokenizer, reference, prompt, 8)
+    generation = generate(model, tokenizer, prompt, temperature=0)
+    assert tokens_of(generation) == ours == wanted
+    assert generation.finish_reason == "length"
+    assert invoke("generate", folder, "x" * 128).refused("128 tokens", "context of 128")
+    assert invoke("generate", folder, "x" * 120, "--max-tokens", 9).refused("--max-tokens 8")
+
+
+def test_each_end_token_stops(folder, llama):
+    free = tokens_of(generate(*llama, PROMPT, 24, temperature=0))
+    for end in list(dict.fromkeys(free))[1:3]:
+        references.edit_json(folder / "generation_config.json", eos_token_id=[256, end])
+        generation = generate(*load_language(folder), PROMPT, 24, temperature=0)
+        assert tokens_of(generation) == free[: free.index(end) + 1]
+        assert generation.finish_reason == "stop"
+
+
+def test_a_model_in_training_generates_without_dropout(saved):
+    model, tokenizer = load_language(saved["gpt2"][0])
+    wanted = tokens_of(generate(model, tokenizer, PROMPT, 8, temperature=0))
+    model.train().dropout.p = 0.9
+    assert tokens_of(generate(model, tokenizer, PROMPT, 8, temperature=0)) == wanted
+    assert model.dropout.training
+
+
+def test_an_overtaken_generation_is_an_error(llama):
+    decoder = Decoder(*llama)
+    first, second = (decoder.generate(PROMPT, 40, GREEDY) for _ in range(2))
+    next(first), next(second)
+    with pytest.raises(ZooError, match="another generation"):
+        tokens_of(first)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_logits_that_are_not_finite(llama, temperature):
+    llama[0].norm.weight.data = llama[0].norm.weight * float("nan")
+    with pytest.raises(NotFiniteError):
+        tokens_of(generate(*llama, PROMPT, 4, temperature))
+
+
+@pytest.mark.parametrize(("prompt", "phrase"), [([], "empty"), ([1, 257], "token 257")])
+def test_a_bad_prompt(llama, prompt, phrase):
+    with pytest.raises(ZooError, match=phrase):
+        generate(*llama, prompt)
+
+
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [("temperature", -1), ("temperature", "nan"), ("top-k", 0), ("top-p", 0), ("top-p", 90)],
+)
+def test_a_bad_option(folder, option, value):
+    assert invoke("generate", folder, "Hello", f"--{option}", value).refused(option)
+
+
+def test_the_command_prints_the_continuation_alone(folder, llama, monkeypatch):
+    wanted = "".join(generate(*llama, PROMPT, 24, temperature=0.8, seed=3))
+    options = ("--max-tokens", 24, "--seed", 3, "--device", "cpu")
+    assert invoke("generate", folder, bytes(PROMPT).decode(), *options).out == wanted + "\n"
+    piped = bytes(PROMPT).decode().encode("utf-16")
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(piped)))
+    result = invoke("generate", folder, "-", *options, "--json").json
+    assert (result["text"], result["prompt_tokens"]) == (wanted, len(PROMPT))
+    assert invoke("generate", folder, "", *options, "--json").json["prompt_tokens"] == 1
+
+
+def test_chat_remembers_until_it_is_reset(folder, llama, monkeypatch):
+    def answer(*texts):
+        roles = ("system", "user", "assistant", "user")
+        chat = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
+        return "".join(generate(*llama, llama[1].encode_chat(chat), 8, temperature=0))
+
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hi\r\n\nMore\n/reset\nMore\n/exit\nUnread\n"))
+    options = ("--temperature", 0, "--max-tokens", 8, "--device", "cpu")
+    outcome = invoke("chat", folder, "--system", "Be", *options)
+    first = answer("Be", "Hi")
+    assert outcome.out == f"{first}\n{answer('Be', 'Hi', first, 'More')}\n{answer('Be', 'More')}\n"
+    assert invoke("generate", folder, "Hi", "--chat", *options, "--json").json["prompt_tokens"] > 20
+
+
+def test_chat_needs_a_template(folder):
+    (folder / "chat_template.jinja").unlink()
+    assert invoke("chat", folder).refused("no chat template", "zoo generate")
