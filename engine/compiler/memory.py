@@ -12,6 +12,8 @@ from engine.graph.node import Node
 from engine.opcodes import Op
 from engine.plan import ALIGNMENT
 
+_MOST_APART = 128 << 20  # bytes
+
 
 def share_memory(
     nests: Sequence[Nest], wishes: Mapping[Node, Node], outputs: Set[Node]
@@ -86,7 +88,7 @@ def keep_small_apart(
 
     Shared memory would put kernels in order that could otherwise run side by side.
     """
-    room, result = place_temporaries(sizes, lifetimes)[1] // 8, list(lifetimes)
+    room, result = min(place_temporaries(sizes, lifetimes)[1] // 8, _MOST_APART), list(lifetimes)
     end = max((last for _, last in lifetimes), default=0)
     for item in sorted(range(len(sizes)), key=sizes.__getitem__):
         if (room := room - sizes[item]) >= 0:
