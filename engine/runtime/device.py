@@ -61,7 +61,7 @@ class Executable(ABC):
 
 def _block_size(nbytes: int) -> int:
     """Sizes rise in steps of at most 1/16, so that near sizes share blocks."""
-    step = max(ALIGNMENT, 1 << max(nbytes.bit_length() - 5, 0))
+    step = min(max(ALIGNMENT, 1 << max(nbytes.bit_length() - 5, 0)), 16 << 20)
     return max(-(-nbytes // step), 1) * step
 
 
