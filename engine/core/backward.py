@@ -22,20 +22,27 @@ def gradients(
     roots: Sequence[Node], seeds: Sequence[Node], targets: Sequence[Node], create_graph: bool
 ) -> dict[Node, Node]:
     """The gradients of those targets that the roots depend on."""
+    # A leaf that was written since the forward pass has a new node. Its older ones count for it.
+    latest = {id(node.arg()): node for node in targets if node.op is Op.LEAF}
+    meant = {node: node for node in targets}
     for node in history(roots):
-        if node.op is Op.DETACH and node not in targets:
+        if node.op is Op.LEAF and node not in meant and id(node.arg()) in latest:
+            meant[node] = latest[id(node.arg())]
+        if node.op is Op.DETACH and node not in meant:
             raise GradientError(
                 "a backward pass has been through this tensor already; to allow another, give the "
                 "first one retain_graph=True"
             )
-        if node.op in (Op.BUFFER, Op.INPUT) and node not in targets:
+        if node.op in (Op.BUFFER, Op.INPUT) and node not in meant:
             raise JitError(
                 "gradients cannot flow into or out of a jitted function; do the forward and the "
                 "backward pass inside the same one, or detach the tensor that crosses"
             )
     recording, grad_mode.enabled = grad_mode.enabled, create_graph
     try:
-        found = differentiate(roots, seeds, targets)
+        found: dict[Node, Node] = {}
+        for node, part in differentiate(roots, seeds, meant).items():
+            found[meant[node]] = found[meant[node]] + part if meant[node] in found else part
     finally:
         grad_mode.enabled = recording
     return found if create_graph else {node: value.detach() for node, value in found.items()}

@@ -27,7 +27,8 @@ class Surroundings:
             names = sorted(set(_global_names(function.__code__)))
             self._readers += (functools.partial(function.__globals__.get, name) for name in names)
             self._readers += (functools.partial(_contents, c) for c in function.__closure__ or ())
-            self._attributes = sorted(set(_loaded(function.__code__, "LOAD_ATTR")))
+            read, written = (set(_named(function.__code__, f"{x}_ATTR")) for x in ("LOAD", "STORE"))
+            self._attributes = sorted(read - written)  # a counter would trace anew on every call
 
     def values(self, arguments: Iterable[object] = ()) -> list[object]:
         """Keep them alive beside their `watch_key`, so that their ids stay theirs."""
@@ -57,12 +58,12 @@ def watch_key(value: object) -> object:
     return static_key(value) if isinstance(value, int | float | str) else id(value)
 
 
-def _loaded(code: types.CodeType, opname: str) -> Iterator[str]:
+def _named(code: types.CodeType, opname: str) -> Iterator[str]:
     return (each.argval for each in dis.get_instructions(code) if each.opname == opname)
 
 
 def _global_names(code: types.CodeType) -> Iterator[str]:
-    yield from _loaded(code, "LOAD_GLOBAL")
+    yield from _named(code, "LOAD_GLOBAL")
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _global_names(constant)

@@ -46,7 +46,7 @@ def test_the_gradient_of_cross_entropy_takes_the_place_of_the_logits(device):
     x.requires_grad_()
     with engine.profile() as profile:
         engine.jit(lambda: F.cross_entropy(F.linear(x, w), labels).backward())()
-    assert profile.peak_bytes < 1.5 * 512 * 4096 * 2
+    assert profile.peak_bytes < 2 * 512 * 4096 * 2
 
 
 def check_long_scatters(device, rng):

@@ -133,14 +133,14 @@ def test_padding_of_the_depth_spreads_no_nan(opencl):
 def test_the_choice_keeps_to_the_targets_limits(dtype, threads, shared):
     target = Target("opencl", cores=16, max_threads=threads, shared_bytes=shared)
     product = matrix_product(2048, 2048, 2048, dtype=dtype)
-    kernel = kernel_of(portable.choose(product, target), product, target).kernel
+    kernel = kernel_of(portable.ranked(product, target)[0], product, target).kernel
     assert kernel.threads <= threads and kernel.shared_bytes <= shared
-    assert portable.choose(product, replace(target, max_threads=16)) is None
+    assert portable.ranked(product, replace(target, max_threads=16)) == []
 
 
 def test_only_deep_products_with_few_tiles_are_split():
-    assert portable.choose(matrix_product(4096, 4096, 4096), NAMED["sm_90"]).splits == 1
-    assert portable.choose(matrix_product(64, 64, 1 << 20), NAMED["sm_90"]).splits >= 100
+    assert portable.ranked(matrix_product(4096, 4096, 4096), NAMED["sm_90"])[0].splits == 1
+    assert portable.ranked(matrix_product(64, 64, 1 << 20), NAMED["sm_90"])[0].splits >= 100
 
 
 @pytest.mark.parametrize(
@@ -152,7 +152,7 @@ def test_only_deep_products_with_few_tiles_are_split():
     ],
 )
 def test_integer_thin_and_tiny_products_are_declined(product):
-    assert portable.choose(product, NAMED["sm_90"]) is None
+    assert portable.ranked(product, NAMED["sm_90"]) == []
 
 
 @pytest.mark.parametrize(
@@ -166,7 +166,7 @@ def test_integer_thin_and_tiny_products_are_declined(product):
 def test_no_register_spills_on_nvidia(product, tmp_path):
     ptxas = Path(pytest.importorskip("nvidia.cuda_nvcc").__path__[0], "bin", "ptxas")
     target, ptx = NAMED["sm_90"], tmp_path / "kernel.ptx"
-    kernel = kernel_of(portable.choose(product, target), product, target).kernel
+    kernel = kernel_of(portable.ranked(product, target)[0], product, target).kernel
     ptx.write_bytes(toolchain.build([toolchain.source_of(kernel, target)], target)[0])
     command = [ptxas, "-v", f"-arch={target.processor}", "-o", tmp_path / "kernel.cubin", ptx]
     assert " 0 bytes spill stores" in subprocess.run(command, capture_output=True, text=True).stderr

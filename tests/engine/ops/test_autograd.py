@@ -153,3 +153,11 @@ def test_a_function_must_return_a_gradient_for_each_input():
     x = engine.ones(1, requires_grad=True)
     with pytest.raises(engine.GradientError, match="1 gradients for 2 inputs"):
         Sum.apply(x, x).backward()
+
+
+def test_a_leaf_written_after_the_forward_pass_still_gets_its_gradient():
+    x = engine.ones(1, requires_grad=True)
+    before = x * 2
+    with engine.no_grad():
+        x -= 5
+    assert engine.autograd.grad(before + x * 3, x)[0].item() == 5
