@@ -13,7 +13,7 @@ _FORMS = {
     "seconds": ("time", "{:,.2f} s"),
     "first_step_seconds": ("of which first step", "{:,.2f} s"),
     "total_seconds": ("with set-up and tests", "{:,.2f} s"),
-    "items_per_second": ("speed", "{:,.0f} items/s"),
+    "items_per_second": ("speed", "{}"),
     "tokens_per_second": ("token speed", "{:,.0f} tokens/s"),
     "source": ("data", "{}"),
     "out": ("run folder", "{}"),
@@ -29,8 +29,14 @@ def describe(results: Mapping[str, Any]) -> dict[str, str]:
         label, form = _FORMS.get(name, (name.replace("_", " "), plain))
         if name == "val_loss" and "perplexity" in results:
             label = "validation loss" if "steps" in results else "loss"
-        if name.startswith("memory_"):
+        if name == "items_per_second":
+            described[label] = item_speed(results[name])
+        elif name.startswith("memory_"):
             described[label.replace(" ", ", ")] = f"{results[name] / 2**20:,.0f} MiB"
         else:
             described[label] = form.format(results[name])
     return described
+
+
+def item_speed(per_second: float) -> str:
+    return f"{per_second:,.{0 if per_second >= 10 else 2}f} items/s"

@@ -1,5 +1,6 @@
 """One training step of a GPT-2, on a batch of random tokens, from the same weights."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -21,7 +22,7 @@ from zoo.train.timetable import Timetable
 
 TOLERANCES = {"fp32": 1e-3, "bf16": 1e-2, "fp16": 1e-2}  # Of the losses.
 # By size: the recipe's vocabulary, and the batch on the CPU and on a GPU.
-DEFAULTS = {"tiny": (257, 16, 16), "mini": (257, 16, 16), "124m": (50257, 2, 32)}
+DEFAULTS = {"mini": (257, 16, 16), "124m": (50257, 2, 32)}
 
 
 def gpt_step(size: str, options: Options) -> bool:
@@ -41,7 +42,8 @@ def gpt_step(size: str, options: Options) -> bool:
     lasting = [*model.parameters(), *groups.tensors().values()]
     engine.realize(*ours.values(), *lasting)
     weights = {name: each.detach().cpu().numpy() for name, each in model.state_dict().items()}
-    theirs = [torch.tensor(each, device=options.device).contiguous() for each in arrays.values()]
+    theirs = [torch.tensor(each, device=options.peer).contiguous() for each in arrays.values()]
+    config = replace(config, train=replace(config.train, device=options.peer))
     kinds = {"torch eager": False, **({"torch compiled": True} if options.compiled else {})}
     contenders = [Contender("zoo", partial(step, [ours]))] + [
         Contender(name, partial(GPTReference(shape, config, weights, compiled).step, *theirs))

@@ -36,6 +36,10 @@ def has_layout(names: Collection[str]) -> bool:
     return bool(pair or _first((*_TURN_FIELDS, "text"), names))
 
 
+def question_field(row: Any) -> str | None:
+    return _first(_QUESTION_FIELDS, _fields(row, "a row"))
+
+
 def read_row(row: Any) -> Chat | str:
     """A chat that ends with the assistant's last turn, or else a document's text."""
     fields = _fields(row, "a row")
@@ -66,6 +70,8 @@ def _question(fields: dict[str, Any], name: str) -> Chat:
             context = "" if fields.get(extra) is None else _text(fields[extra], extra)
             if context.strip():
                 chat[-1]["content"] += f"\n\n{context}"
+    if not chat[-1]["content"].strip():
+        raise RowError(f"it asks nothing: {name} is empty")
     return chat
 
 
@@ -118,7 +124,8 @@ def _text(value: Any, name: str) -> str:
     if isinstance(value, int | float) and value == value:  # pandas writes NaN for a missing value.
         return json.dumps(value)
     if not isinstance(value, str):
-        raise RowError(f"{name} must be text, not {reprlib.repr(value)}")
+        given = "null" if value is None else reprlib.repr(value)
+        raise RowError(f"{name} must be text, not {given}")
     if re.search("[\ud800-\udfff]", value):
         raise RowError(f"{name} holds half of a surrogate pair, which is not Unicode text")
     return value.replace("\r\n", "\n")

@@ -70,7 +70,7 @@ def load_corpus(files: Sequence[Path], tokenizer: Tokenizer, special: bool) -> C
         tokenizer.chat_template = PLAIN_TEMPLATE
 
     def pieces() -> Iterator[Piece]:
-        log.info(f"Tokenizing {sum(size for _, size, _ in stamps) / 1e6:,.1f} MB, once.")
+        log.info(f"Tokenizing {sum(size for _, size, _ in stamps):,} bytes into the cache.")
         if not has_rows:
             return _text_pieces(map(read_pieces, files), tokenizer, special)
         every = _of_one_kind(chain([first] if first else [], examples), are_chats)
@@ -111,8 +111,12 @@ def _examples(files: Sequence[Path]) -> Iterator[tuple[Path, int, Chat | str]]:
     for file in files:
         is_json = _suffix(file) in rows.JSON_SUFFIXES or first_line(file).startswith("{")
         table = rows.table_rows(file, chats.has_layout, chats.LAYOUTS)
+        seen: dict[str | None, int] = {}  # The first line that asks its question in each field.
         for line, row in rows.json_rows(file) if is_json else table:
             try:
+                seen.setdefault(chats.question_field(row), line)
+                if "input" in seen and "instruction" in seen:
+                    raise rows.row_error(file, seen["input"], "it has no instruction, as others do")
                 yield file, line, chats.read_row(row)
             except chats.RowError as error:
                 raise rows.row_error(file, line, error) from None

@@ -69,7 +69,9 @@ def table_rows(path: Path, is_header: Callable[[Collection[str]], bool], wanted:
     if twice := [name for name in names if name and names.count(name) > 1]:
         raise ZooError(f"{path}, line {above + 1}: two columns are named {twice[0]!r}. Rename one.")
     needed = max(index for index, name in enumerate(names) if name) + 1
-    reader = csv.reader(chain(head[above + 1 :], lines), delimiter=delimiter, strict=True)
+    spaced = f"{delimiter} " in head[above]  # If the header is not, a cell's first spaces are text.
+    body = chain(head[above + 1 :], lines)
+    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     line = above + 2
     try:
         for cells in reader:
@@ -93,7 +95,10 @@ def _json_fault(error: Exception, start: int, line: int) -> str:
     if cut_off and rest > MAX_ROW_CHARACTERS:
         return f"it has over {MAX_ROW_CHARACTERS:,} characters"
     line += error.doc.count("\n", start, error.pos)
-    return f"not valid JSON ({error.msg.removesuffix(' at')} at line {line}, column {error.colno})"
+    before = error.doc[max(start, error.pos - 20) : error.pos]
+    near = before + error.doc[error.pos : error.pos + 20].partition("\n")[0]
+    hint = "; JSON has no comma before a bracket" if re.search(r",\s*[]}]", near) else ""
+    return f"not valid JSON ({error.msg.removesuffix(' at')}, on line {line} near {near!r}{hint})"
 
 
 def _lines(path: Path) -> Iterator[str]:

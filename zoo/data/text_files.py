@@ -19,7 +19,7 @@ PIECE_CHARACTERS = 1 << 16
 HEAD_BYTES = 1 << 20  # What decides a file's encoding.
 _GZIP_MARK = b"\x1f\x8b"
 _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__"}
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+_NOT_TEXT = re.compile("[\ud800-\udfff]")  # What undecodable bytes are read as.
 _LAST_WORD_END = re.compile(r".*[^\W_](?= [^\W_])", re.DOTALL)
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,8 @@ def read_blocks(path: Path, size: int = PIECE_CHARACTERS) -> Iterator[str]:
                 if fault := _NOT_TEXT.search(block):
                     line += block.count("\n", 0, fault.start())
                     raise UnicodeError
-                yield block
+                if kept := block.replace("\0", ""):  # Fixed-width exports pad with NUL.
+                    yield kept
                 line, block = line + block.count("\n"), text.read(size)
     except UnicodeError as error:
         raise ZooError(f"{path}, line {line}: not Unicode text. Save the file as UTF-8.") from error
@@ -123,7 +124,8 @@ def _head(path: Path, size: int) -> bytes:
 def _is_binary(path: Path) -> bool:
     head = _head(path, 4096)
     text = head.decode(unicode_encoding(head), errors="replace")
-    return "\0" in text or head.startswith(b"%PDF-")
+    odd = len(re.findall("[\0-\x08\ufffd]", text))
+    return ("\0" in text and odd > len(text) / 20) or head.startswith(b"%PDF-")
 
 
 def _encoding(head: bytes) -> str:

@@ -35,12 +35,12 @@ class LanguageModelling:
 
     def survey(self, download: bool) -> Survey:
         """A run that cannot fit is refused before its data is read. A dry run is only warned."""
-        config, model = self._config, self.build_model()
-        memory = memory_needed(model, config, self._context)
+        config = self._config
+        trained, memory = memory_needed(self.build_model(), config, self._context)
         check_room(memory, config, refuse=download)
         per_step = config.train.examples_per_step
         needs = {
-            "trained_parameters": sum(p.numel() for p in model.parameters() if p.requires_grad),
+            "trained_parameters": trained,
             **{f"memory_{name}": size for name, size in memory.items()},
         }
         if config.data.is_missing and not download:

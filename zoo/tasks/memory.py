@@ -13,18 +13,18 @@ _STATE_SLOTS = {"adam": 2, "adamw": 2}  # Values for each weight. The other opti
 log = logging.getLogger(__name__)
 
 
-def memory_needed(model: Any, config: Config, context: int) -> dict[str, int]:
-    """Bytes by their use, and in total."""
+def memory_needed(model: Any, config: Config, context: int) -> tuple[int, dict[str, int]]:
+    """How many weights are trained, and the bytes by their use and in total."""
     parameters = list(model.parameters())
-    trained = 4 * sum(each.numel() for each in parameters if each.requires_grad)
+    trained = sum(each.numel() for each in parameters if each.requires_grad)
     slots = max(_STATE_SLOTS.get(entry.name, 1) for entry in config.optimizer.values())
     parts = {
         "weights": sum(each.numel() * each.element_size() for each in parameters),
-        "gradients": trained * (2 if config.train.accumulate > 1 else 1),
-        "optimizer": trained * slots,
+        "gradients": 4 * trained * (2 if config.train.accumulate > 1 else 1),
+        "optimizer": 4 * trained * slots,
         "activations": config.train.batch_size * context * _bytes_of_a_token(model.config, config),
     }
-    return {**parts, "total": sum(parts.values())}
+    return trained, {**parts, "total": sum(parts.values())}
 
 
 def check_room(memory: dict[str, int], config: Config, refuse: bool) -> None:

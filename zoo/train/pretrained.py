@@ -19,9 +19,16 @@ def changing_weights(model: nn.Module, config: Config) -> dict[str, Tensor]:
 
 
 def load_pretrained(model: nn.Module, config: Config) -> None:
-    targets = {name: each for name, each in model.state_dict().items() if not lora.is_adapter(name)}
-    narrow = any(each.dtype == engine.bfloat16 for each in targets.values())
-    random = engine.get_rng_state()
-    source = load(config.finetune.model, config.train.device, "bf16" if narrow else None)
-    checkpoint.restore(targets, lora.merge(source).state_dict(), config.finetune.model)
+    """The model's random weights are never computed, and never take room beside the loaded ones."""
+    name, device = config.finetune.model, config.train.device
+    replaced = [each for key, each in model.named_parameters() if not lora.is_adapter(key)]
+    kinds = [(each.shape, each.dtype) for each in replaced]
+    for parameter in replaced:
+        parameter.data = engine.empty(0)
+    random, narrow = engine.get_rng_state(), any(dtype == engine.bfloat16 for _, dtype in kinds)
+    source = lora.merge(load(name, device, "bf16" if narrow else None)).state_dict()
     engine.set_rng_state(random)
+    for parameter, (shape, dtype) in zip(replaced, kinds, strict=True):
+        parameter.data = engine.empty(shape, dtype=dtype, device=device)
+    targets = {key: each for key, each in model.state_dict().items() if not lora.is_adapter(key)}
+    checkpoint.restore(targets, source, name)
