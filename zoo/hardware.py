@@ -1,10 +1,7 @@
 """Turns the names that users give for devices and precisions into the engine's."""
 
-import math
-import os
 import re
-from contextlib import AbstractContextManager, nullcontext, suppress
-from pathlib import Path
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import engine
@@ -32,16 +29,6 @@ def choose_device(name: str) -> str:
         + (f" ({reason.rstrip('.')})" if reason else "")
         + f". Pass --device with one of: {', '.join(usable)}."
     )
-
-
-def host_memory() -> float:
-    """The bytes that the machine or its container has in all; infinite where it does not say."""
-    limits = [math.inf]
-    with suppress(AttributeError, OSError, ValueError):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    with suppress(OSError, ValueError):
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(limits)
 
 
 def precision(device: str, dtype: str) -> AbstractContextManager[Any]:

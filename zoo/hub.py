@@ -3,6 +3,7 @@
 import os
 import re
 import reprlib
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ from zoo.weights import (
 __all__ = ["read_model", "resolve", "write_model"]
 
 LanguageConfig = GPT2Config | LlamaConfig
+Vet = Callable[[LanguageConfig], None]
 
 # By config.json's model_type.
 ARCHITECTURES: dict[str, tuple[Any, Any]] = {
@@ -43,8 +45,11 @@ _SMALL_FILES = (
 _LOCAL_REMEDY = "give the path of a folder with config.json, the weights and tokenizer.json"
 
 
-def resolve(name: str | os.PathLike[str]) -> Path:
-    """The model's folder. One of that name comes first; a hub model is downloaded once."""
+def resolve(name: str | os.PathLike[str], vet: Vet = lambda config: None) -> Path:
+    """The model's folder. One of that name comes first; a hub model is downloaded once.
+
+    `vet` sees the settings before any weights are downloaded, and may raise an error.
+    """
     path = Path(os.path.expanduser(name))
     if os.path.isdir(path):
         return path
@@ -56,15 +61,15 @@ def resolve(name: str | os.PathLike[str]) -> Path:
         raise ZooError(f"{name} is a file. Instead, {_LOCAL_REMEDY}.")
     if isinstance(name, str):
         if name.lower() in ALIASES:
-            return _download(ALIASES[name.lower()])
+            return _download(ALIASES[name.lower()], vet)
         is_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII)
         if is_id and not name.startswith("runs/"):  # That is a mistyped run, and stays private.
-            return _download(name)
+            return _download(name, vet)
     offer = "" if re.search(r"[/\\]", str(name)) else f" {suggest(str(name), ALIASES)}"
     raise ZooError(f"{name} is not a run folder, a model's folder, a hub id or an alias.{offer}")
 
 
-def _download(repository: str) -> Path:
+def _download(repository: str, vet: Vet) -> Path:
     """A whole copy in the cache is used as it is: no wait for the network, and no new revision."""
     import huggingface_hub as client
     from huggingface_hub import errors
@@ -73,7 +78,7 @@ def _download(repository: str) -> Path:
     if isinstance(cached, str) and _is_whole(Path(cached).parent):
         return Path(cached).parent
     try:
-        return _fetch(repository)
+        return _fetch(repository, vet)
     except errors.GatedRepoError as error:
         raise ZooError(
             f"{repository} is gated. Accept its licence at https://huggingface.co/{repository}, "
@@ -99,12 +104,12 @@ def _download(repository: str) -> Path:
         ) from error
 
 
-def _fetch(repository: str) -> Path:
+def _fetch(repository: str, vet: Vet) -> Path:
     """The weights come last, so that a model which cannot be used costs no large download."""
     from huggingface_hub import HfApi, hf_hub_download
 
     folder = Path(hf_hub_download(repository, "config.json")).parent
-    read_config(folder)
+    vet(read_config(folder))
     files = set(HfApi().list_repo_files(repository, revision=folder.name))
     weights = SINGLE_FILE if SINGLE_FILE in files else INDEX_FILE
     if weights not in files:
@@ -155,12 +160,24 @@ def build_model(config: LanguageConfig) -> LanguageModel:
 
 def count_weights(config: LanguageConfig) -> int:
     """From a model of one block, so that the largest is counted at once."""
-    random_state, model = engine.get_rng_state(), build_model(replace(config, layers=1))
-    engine.set_rng_state(random_state)
+    model = _outline(replace(config, layers=1))
     whole, block = (sum(p.numel() for p in part.parameters()) for part in (model, model.blocks))
     for parameter in model.parameters():  # Else the next read of any tensor may compute them.
         parameter.data = engine.empty(0)
     return whole + block * (config.layers - 1)
+
+
+def check_room(config: LanguageConfig, device: Any, dtype: engine.dtype) -> None:
+    """Asked first, because a host agrees to more memory than it has and later kills the process."""
+    device, count = device or engine.get_default_device(), count_weights(config)
+    size, (free, total) = count * engine.finfo(dtype).bits // 8, engine.memory_info(device)
+    if size > free:
+        remedy = "Pass --dtype bf16 to halve that, or choose" if size > 2 * count else "Choose"
+        raise ZooError(
+            f"the model's {count:,} weights take {size / 2**30:,.1f} GiB, and {device} has "
+            f"{free / 2**30:,.1f} of {total / 2**30:,.1f} GiB free. {remedy} a smaller model or "
+            "a --device with more free memory."
+        )
 
 
 def read_model(
@@ -168,12 +185,19 @@ def read_model(
 ) -> LanguageModel:
     """The model of a folder in the hub's format, in eval mode, in float32 unless told otherwise."""
     folder, dtype = Path(folder), dtype or engine.float32
-    device = str(device or engine.get_default_device())
-    config, random_state = read_config(folder), engine.get_rng_state()
-    model = build_model(config)
-    engine.set_rng_state(random_state)  # Loading leaves the caller's random numbers as they were.
+    device, config = str(device or engine.get_default_device()), read_config(folder)
+    engine.empty_cache(device)
+    check_room(config, device, dtype)
+    model = _outline(config)
     read_weights(model, folder, device, dtype)
     return model.eval()
+
+
+def _outline(config: LanguageConfig) -> LanguageModel:
+    """A model whose random weights will not be used, and so take none of the caller's numbers."""
+    random_state, model = engine.get_rng_state(), build_model(config)
+    engine.set_rng_state(random_state)
+    return model
 
 
 def write_description(

@@ -29,7 +29,7 @@ def load(name: str | os.PathLike[str], device: Any = None, dtype: Any = None) ->
     the model goes where new tensors go.
     """
     device, dtype = device and choose_device(str(device)), _choose_dtype(dtype)
-    run = RunFolder(find_folder(name))
+    run = RunFolder(find_folder(name, lambda config: hub.check_room(config, device, dtype)))
     if not run.config.exists():
         return hub.read_model(run.path, device, dtype)
     return load_model(run, run.read_config(), device).to(dtype)
@@ -40,7 +40,7 @@ def load_language(
 ) -> tuple[LanguageModel, Tokenizer]:
     """As `load`, with the model's tokenizer, and with any adapters merged into the weights."""
     device, dtype = device and choose_device(str(device)), _choose_dtype(dtype)
-    run = RunFolder(find_folder(name))
+    run = RunFolder(find_folder(name, lambda config: hub.check_room(config, device, dtype)))
     if not run.config.exists():
         hub.read_config(run.path)  # Its errors say more than a missing tokenizer's.
         tokenizer = Tokenizer.from_folder(run.path)
@@ -54,11 +54,11 @@ def load_language(
     return lora.merge(model).to(dtype), Tokenizer.from_folder(run.path)
 
 
-def find_folder(name: str | os.PathLike[str]) -> Path:
+def find_folder(name: str | os.PathLike[str], vet: hub.Vet = lambda config: None) -> Path:
     """A run folder or a hub-format one, downloaded if need be."""
     if name in built_in_recipes() and name not in ALIASES:
         return find_run(name).path
-    return hub.resolve(name)
+    return hub.resolve(name, vet)
 
 
 def _choose_dtype(dtype: Any) -> engine.dtype:

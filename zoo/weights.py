@@ -1,10 +1,8 @@
 """Moves a model's weights from and to safetensors files that use transformers' names."""
 
-import math
 import re
 import reprlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +11,6 @@ from safetensors import SafetensorError, safe_open
 import engine
 from engine import Tensor
 from zoo.errors import ZooError
-from zoo.hardware import host_memory
 from zoo.json_file import read_object, write_object
 from zoo.models import LanguageModel
 
@@ -91,15 +88,14 @@ def read_weights(model: LanguageModel, folder: Path, device: str, dtype: engine.
     if copy and embedding not in stored:  # Some writers keep a tied pair's other name.
         stored[embedding], copy = copy, None
     _check(shapes, stored, folder)
-    with _room_for(sum(map(math.prod, shapes.values())), dtype, device):
-        for path in sorted({entry.path for entry in stored.values()}):
-            tensors = engine.load(path, device)
-            for name, entry in stored.items():
-                if entry.path == path:
-                    value = _as_stored(model, name, tensors.pop(entry.key)).to(dtype)
-                    parameters[name].data = value.contiguous().realize()
-                    engine.empty_cache(device)
-            del tensors
+    for path in sorted({entry.path for entry in stored.values()}):
+        tensors = engine.load(path, device)
+        for name, entry in stored.items():
+            if entry.path == path:
+                value = _as_stored(model, name, tensors.pop(entry.key)).to(dtype)
+                parameters[name].data = value.contiguous().realize()
+                engine.empty_cache(device)
+        del tensors
     if copy:
         head = engine.load(copy.path, device)[copy.key].to(dtype)
         if not engine.equal(head, parameters[embedding]):
@@ -127,23 +123,6 @@ def write_weights(model: LanguageModel, folder: Path) -> None:
         files |= dict.fromkeys(shard, file)
     if shards[1:]:
         write_object(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": files})
-
-
-@contextmanager
-def _room_for(count: int, dtype: engine.dtype, device: str) -> Iterator[None]:
-    """A card refuses what does not fit. The host agrees to it, and later kills the process."""
-    size = count * engine.finfo(dtype).bits // 8
-    remedy = "Pass --dtype bf16 to halve that, or choose" if size > 2 * count else "Choose"
-    too_large = ZooError(
-        f"the model's {count:,} weights take {size / 2**30:,.1f} GiB, and {device} has no room "
-        f"for them. {remedy} a smaller model or a --device with more memory."
-    )
-    if device.startswith("cpu") and size > host_memory():
-        raise too_large
-    try:
-        yield
-    except (engine.OutOfMemoryError, MemoryError) as error:
-        raise too_large from error
 
 
 def _as_stored(model: LanguageModel, name: str, weight: Tensor) -> Tensor:

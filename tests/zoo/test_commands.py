@@ -140,3 +140,7 @@ def test_weights_that_do_not_fit_are_never_used(zoo, finished, tmp_path):
     assert zoo("eval", run).refused("head.bias is missing", "extra is not", "shape (3,)")
     torch.save({"head.bias": torch.zeros(10)}, path)
     assert zoo("eval", run).refused("model.safetensors", "not a safetensors file")
+
+
+def test_a_classifier_does_not_generate(zoo, finished):
+    assert zoo("generate", finished[0], "Hello").refused("not a language model", "zoo predict")
