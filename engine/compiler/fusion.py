@@ -13,7 +13,9 @@ from dataclasses import replace
 
 from engine.compiler.emit.schedule import parts_for
 from engine.compiler.formula import Formulas, load_term, loads, reachable
+from engine.compiler.layout import Layouts
 from engine.compiler.nest import Axis, Member, Nest, Role, axes_of, position, size_of
+from engine.compiler.remaking import Remaker
 from engine.compiler.storage import HEADS, is_unrolled
 from engine.graph.node import Node
 from engine.graph.recompute import FENCE
@@ -24,16 +26,18 @@ _MAX_BUFFERS, _MAX_TERMS, _MAX_STAGES = 64, 400, 4
 
 
 def fuse(
-    stored: Sequence[Node],
+    nodes: Sequence[Node],
+    stored: Set[Node],
     outputs: Set[Node],
-    formulas: Formulas,
+    layouts: Layouts,
     target: Target,
     overwrites: Mapping[Node, Node],
 ) -> list[Nest]:
     """The nests in an order in which they can run. `overwrites` maps outputs to donated inputs."""
-    fuser = _Fuser(formulas, target, overwrites)
-    for node in stored:
-        if node.op is not Op.INPUT and node.numel:
+    formulas = Formulas(layouts, stored)
+    fuser = _Fuser(formulas, Remaker(nodes, stored, formulas), target, overwrites)
+    for node in nodes:
+        if node in stored and node.op is not Op.INPUT and node.numel:
             fuser.place(node)
     nests = sorted(fuser.turn, key=fuser.turn.__getitem__)
     needed = {*outputs, *(node for node, readers in fuser.readers.items() if readers)}
@@ -51,8 +55,10 @@ def _stands_alone(node: Node) -> bool:
 
 
 class _Fuser:
-    def __init__(self, formulas: Formulas, target: Target, overwrites: Mapping[Node, Node]) -> None:
-        self.formulas, self.layouts = formulas, formulas.layouts
+    def __init__(
+        self, formulas: Formulas, remaker: Remaker, target: Target, overwrites: Mapping[Node, Node]
+    ) -> None:
+        self.formulas, self.layouts, self.remaker = formulas, formulas.layouts, remaker
         self.target, self.overwrites = target, overwrites
         self.turn: dict[Nest, int] = {}
         self.readers: defaultdict[Node, list[Nest]] = defaultdict(list)  # other than its own nest
@@ -116,7 +122,7 @@ class _Fuser:
 
     def _elementwise(self, node: Node, role: Role, axes: Sequence[Axis]) -> Member:
         index = self.layouts.index(node, [axis.variable for axis in axes])
-        return Member(node, role, self.formulas.definition(node, index), position(axes))
+        return Member(node, role, self.remaker.definition(node, index), position(axes))
 
     def _headed(self, node: Node) -> Nest:
         """The one member of a scan, a scatter or a routine holds the formula that it consumes."""

@@ -10,7 +10,6 @@ from engine.backends import toolchain
 from engine.compiler.emit import emit
 from engine.compiler.emit.evaluate import Buffers
 from engine.compiler.emit.schedule import parts_for
-from engine.compiler.formula import Formulas
 from engine.compiler.fusion import fuse
 from engine.compiler.likeness import likeness
 from engine.compiler.listing import Listing
@@ -40,8 +39,7 @@ def compile_plan(listing: Listing, varying: Sequence[int], options: Options) -> 
     nodes = ancestors([*outputs, *program.checks])
     stored = stored_nodes(nodes, outputs)
     wishes = {outputs[output]: inputs[source] for output, source in options.donations}
-    formulas = Formulas(program.layouts, stored)
-    fused = fuse([n for n in nodes if n in stored], set(outputs), formulas, target, wishes)
+    fused = fuse(nodes, stored, set(outputs), program.layouts, target, wishes)
     nests = [part for nest in fused for part in _in_parts(nest, target)]
     nests, aliases = share_memory(nests, wishes, set(outputs))
 

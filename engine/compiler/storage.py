@@ -6,7 +6,7 @@ To mark too many does little harm: fusion drops the store of a node that one ker
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from engine.opcodes import ELEMENTWISE, MOVEMENT, TRANSCENDENTAL, Op
 HEADS = frozenset({Op.TEMPLATE, Op.MERGE, Op.KERNEL, Op.SCAN, Op.SCATTER})
 _ALWAYS = HEADS | {Op.INPUT, Op.DENSE, Op.CHECK, Op.RESULT}
 _INLINE = ELEMENTWISE | MOVEMENT
+_MANY = 8  # users, past which the choice no longer changes
 _UNROLLED = 16  # a reduction of at most this many elements is elementwise code
 _BYTE = 8  # instructions that take as long as moving one byte
 _FEW, _FEW_FOR_SCALARS = 1, 12  # instructions worth repeating under a broadcast
@@ -83,17 +84,23 @@ def _total(parts: dict[Node, _Cost]) -> _Cost:
 def stored_nodes(nodes: Sequence[Node], outputs: Sequence[Node]) -> set[Node]:
     """`nodes` is the whole program, in order."""
     stored = set(outputs)
+    # Users between the same two kernels of their own mostly end up in one kernel, so count those.
     uses: Counter[Node] = Counter()
+    stretches: defaultdict[Node, set[int]] = defaultdict(set)
+    stretch = 0
     repeated, formulas = set(), set()
     for node in reversed(nodes):
         if node.op in _ALWAYS or (node.op is Op.REDUCE and not is_unrolled(node)):
             stored.add(node)
+            stretch += node.op in HEADS or node.op is Op.REDUCE
         stored.update(operands_of(node))
         if node.op is Op.KERNEL:
             formulas.update(_large_parts(node.sources[node.arg[1] :]))
         passes_on = _is_transparent(node) and node not in stored
         for source in set(node.sources):
             uses[source] += uses[node] if passes_on else 1
+            if len(stretches[source]) < _MANY:
+                stretches[source] |= stretches[node] if passes_on else {stretch}
             if _repeats(node, source) or (passes_on and node in repeated):
                 repeated.add(source)
 
@@ -107,9 +114,8 @@ def stored_nodes(nodes: Sequence[Node], outputs: Sequence[Node]) -> set[Node]:
             cost = _total(parts)
             too_large = cost.instructions > _MAX_INSTRUCTIONS or cost.loads > _MAX_LOADS
             too_large |= depth[node] > _MAX_DEPTH
-            worth = node not in formulas and _worth_storing(
-                node, cost, uses[node], node in repeated
-            )
+            kernels = min(uses[node], max(len(stretches[node]), 2))
+            worth = node not in formulas and _worth_storing(node, cost, kernels, node in repeated)
             if too_large or worth:
                 stored.add(node)
         if node in stored:

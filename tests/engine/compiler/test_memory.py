@@ -49,6 +49,18 @@ def test_the_gradient_of_cross_entropy_takes_the_place_of_the_logits(device):
     assert profile.peak_bytes < 2 * 512 * 4096 * 2
 
 
+def test_a_norms_output_is_made_again_rather_than_kept(rng):
+    def network(lib, x, w):
+        for _ in range(8):
+            x = lib.nn.functional.layer_norm(x, (128,)) @ w
+        return x.square().mean()
+
+    x, w = sample(rng, (1024, 128)), sample(rng, (128, 128)) / 16
+    with engine.profile() as profile:
+        agree_all("cpu", [Case(network, (x, w), tolerance=1e-3)], jit=True)
+    assert profile.peak_bytes < 15 * x.nbytes  # 16 activations would be kept
+
+
 def check_long_scatters(device, rng):
     tokens, places = (
         sample(rng, (30, 50), torch.int64, 0, 40),
