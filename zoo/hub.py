@@ -106,8 +106,12 @@ def _download(repository: str, vet: Vet) -> Path:
 
 def _fetch(repository: str, vet: Vet) -> Path:
     """The weights come last, so that a model which cannot be used costs no large download."""
-    from huggingface_hub import HfApi, hf_hub_download
+    from huggingface_hub import HfApi, constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
+    # With no network this fails at once, where a download would keep trying for half a minute.
+    get_hf_file_metadata(
+        hf_hub_url(repository, "config.json"), timeout=constants.HF_HUB_ETAG_TIMEOUT
+    )
     folder = Path(hf_hub_download(repository, "config.json")).parent
     vet(read_config(folder))
     files = set(HfApi().list_repo_files(repository, revision=folder.name))
