@@ -97,6 +97,10 @@ class Expr:
         return linear([(replaced(atom), f) for atom, f in self.terms.items()], self.constant)
 
 
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
 def constant(value: int) -> Expr:
     return Expr({}, value)
 

@@ -9,7 +9,7 @@ from engine import settings
 from engine.backends import toolchain
 from engine.compiler.emit import emit
 from engine.compiler.emit.evaluate import Buffers
-from engine.compiler.emit.schedule import parts_for
+from engine.compiler.emit.schedule import index_type, parts_for
 from engine.compiler.fusion import fuse
 from engine.compiler.likeness import likeness
 from engine.compiler.listing import Listing
@@ -22,15 +22,12 @@ from engine.compiler.nest import Nest, size_of, split
 from engine.compiler.options import Options
 from engine.compiler.program import Program
 from engine.compiler.storage import stored_nodes
-from engine.dtypes import int32, int64
 from engine.graph.node import Node, ancestors
 from engine.ir.builder import Builder
 from engine.ir.program import Kernel
 from engine.opcodes import ELEMENTWISE, Op
 from engine.plan import Launch, Output, Plan
 from engine.target import Target
-
-_SMALL = 1 << 30  # elements below which a GPU indexes with 32 bits
 
 
 def compile_plan(listing: Listing, varying: Sequence[int], options: Options) -> Plan:
@@ -44,7 +41,7 @@ def compile_plan(listing: Listing, varying: Sequence[int], options: Options) -> 
     nests, aliases = share_memory(nests, wishes, set(outputs))
 
     slots: dict[Node | None, int] = {n: s for s, n in enumerate([*inputs, *outputs, None])}
-    index = int32 if target.is_gpu and all(node.numel < _SMALL for node in nodes) else int64
+    index = index_type(target, max((node.numel for node in nodes), default=0))
     sources: dict[str, int] = {}
     lifetimes: dict[Node, tuple[int, int]] = {}
     emitted: dict[object, tuple[Kernel, int, list[int | None]]] = {}

@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 
 from engine import cache
 from engine.backends import toolchain
+from engine.compiler.emit.schedule import index_type
 from engine.core.surroundings import Surroundings, static_key, watch_key
 from engine.core.tensor import Tensor
 from engine.custom.language import Language, NothingToDo, Ref
 from engine.custom.loops import Loops
-from engine.dtypes import DType, int32, int64
+from engine.dtypes import DType, int32
 from engine.errors import CompileError, EngineError, GradientError
 from engine.graph.node import Node, Shape, const, same_device
 from engine.graph.primitives import call
@@ -27,7 +28,6 @@ from engine.runtime import registry
 from engine.target import Target
 
 _ENGINE = Path(__file__).parents[1]
-_SMALL = 1 << 30  # elements below which a GPU indexes with 32 bits
 
 
 class _Signature(NamedTuple):
@@ -149,9 +149,9 @@ class CustomKernel:
         tensors: Sequence[_Signature],
         widest: int,
     ) -> tuple[Loops, Language, int | tuple[int, ...]]:
-        small = target.is_gpu and all(math.prod(shape) < _SMALL for shape, _ in tensors)
+        index = index_type(target, max(math.prod(shape) for shape, _ in tensors))
         narrowest = min(dtype.itemsize for _, dtype in tensors)
-        k = Language(loops := Loops(Builder(target, int32 if small else int64), narrowest, widest))
+        k = Language(loops := Loops(Builder(target, index), narrowest, widest))
         given = [Ref(k, *x, is_output=False) if isinstance(x, _Signature) else x for x in arguments]
         try:
             result = _call_with(functools.partial(self._function, k), given, names)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from engine import expr
 from engine.compiler.emit.addressing import known, lane
 from engine.compiler.emit.evaluate import Buffers, Evaluator
-from engine.compiler.emit.schedule import ceil_div
 from engine.compiler.nest import Nest, bind
+from engine.expr import ceil_div
 from engine.ir.builder import Builder
 from engine.ir.program import Value
 

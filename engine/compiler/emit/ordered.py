@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from engine.compiler.emit.addressing import known, lane
 from engine.compiler.emit.evaluate import Buffers, Evaluator
 from engine.compiler.emit.passes import Bindings
-from engine.compiler.emit.schedule import ceil_div, each
+from engine.compiler.emit.schedule import each
 from engine.compiler.formula import reachable
 from engine.compiler.nest import Nest, bind, size_of
+from engine.expr import ceil_div
 from engine.ir.builder import Builder
 from engine.ir.program import Value
 from engine.opcodes import Op, neutral

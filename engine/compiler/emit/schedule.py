@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from engine.compiler.nest import Nest, size_of
+from engine.dtypes import DType, int32, int64
+from engine.expr import ceil_div
 from engine.ir.builder import Builder
 from engine.ir.program import Value
 from engine.opcodes import TRANSCENDENTAL, Op
@@ -16,8 +18,9 @@ TASK_ELEMENTS = 1 << 15  # enough work to repay handing it to another core
 _BLOCK = 256  # threads
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+def index_type(target: Target, largest: int) -> DType:
+    """A GPU indexes with 32 bits where the `largest` count of elements leaves room."""
+    return int32 if target.is_gpu and largest < 1 << 30 else int64
 
 
 def power_of_two(at_least: int) -> int:

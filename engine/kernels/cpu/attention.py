@@ -10,12 +10,12 @@ import math
 from collections.abc import Callable, Sequence
 
 from engine.dtypes import float32
+from engine.expr import ceil_div
 from engine.graph.movement import pad, permute, take
 from engine.graph.node import Node
 from engine.ir.builder import Builder
 from engine.ir.program import Array, Operand, Value
 from engine.kernels.attention import HEADS_SECOND, Problem, Saved
-from engine.kernels.cpu.blocking import ceil_div
 from engine.kernels.routine import Formula, Launcher, Routine, Strided
 from engine.opcodes import Op
 from engine.target import Target

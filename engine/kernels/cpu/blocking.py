@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from engine.dtypes import DType, bfloat16, widened
+from engine.expr import ceil_div
 from engine.kernels.template import Product
 from engine.target import Target
 
@@ -14,10 +15,6 @@ _TASK_TILES = 64
 _TASKS = 32  # wanted for any machine, so that the order of the sums is the same on all
 _TASK_STEPS = 4096  # multiply-adds of a whole tile that repay a task
 _LATENCY = 6  # cycles before a sum can be added to again
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def evenly(size: int, most: int) -> int:

@@ -12,10 +12,11 @@ import operator
 from collections.abc import Iterator, Mapping, Sequence
 
 from engine.dtypes import uint32
+from engine.expr import ceil_div
 from engine.graph.contraction import Window
 from engine.ir.builder import Builder
 from engine.ir.program import Array, Value, Variable
-from engine.kernels.cpu.blocking import Blocks, Tile, ceil_div
+from engine.kernels.cpu.blocking import Blocks, Tile
 from engine.kernels.cpu.packing import pack_left, pack_right, window_bounds
 from engine.kernels.epilogues import prefetch
 from engine.kernels.template import Epilogue, Product, Template

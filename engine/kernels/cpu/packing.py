@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from engine.dtypes import uint16, uint32
+from engine.expr import ceil_div
 from engine.graph.contraction import Window
 from engine.graph.movement import move_dim, pad, permute, replaced, reshape, take
 from engine.graph.node import Node
-from engine.kernels.cpu.blocking import Tile, ceil_div
+from engine.kernels.cpu.blocking import Tile
 from engine.kernels.template import Product
 
 _CONFLICTING = 512  # bytes: a stride that is a multiple of this falls on few cache sets

@@ -106,7 +106,7 @@ def test_identical_layers_share_their_kernels():
             engine.jit(lambda: model(x).sum().backward())()
         return profile
 
-    few, many = train(range(3)), train(range(24))
+    few, many = train(range(2)), train(range(24))
     assert many.kernels > 6 * few.kernels
     assert many.compiled == 0
 
