@@ -108,11 +108,14 @@ def norm(d: Draft, x: Value) -> None:
     shape = list(x.shape[-d.pick(1, 1, 2) :] if name in ("layer", "rms") else x.shape[1:2])
     affine = [d.operand(shape, x.dtype) for _ in range(d.pick(0, 1 if name == "rms" else 2))]
     if name == "batch":
-        first, last = "None, None", "training=True"
+        first, last, together = "None, None", "training=True", x.shape[0] * math.prod(x.shape[2:])
     elif name == "group":
         first, last = d.pick(*(n for n in range(1, 9) if shape[0] % n == 0)), "eps=1e-5"
+        together = math.prod(x.shape[1:]) // first
     else:
-        first, last = shape, "eps=1e-3"
+        first, last, together = shape, "eps=1e-3", math.prod(shape)
+    if x.tensor.requires_grad and together < 3:
+        raise Invalid("the gradient is all cancellation, which the reference's noise misses")
     d.add(f"F.{name}_norm({', '.join(map(str, [x, first, *affine, last]))})", Kind.SUMMED)
 
 

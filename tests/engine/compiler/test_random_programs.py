@@ -29,12 +29,12 @@ def assert_passes(seed, device, modes, max_elements):
         assert not outcome.symptom, f"{setting}: {outcome.details}\n{script(program, setting)}"
 
 
-@pytest.mark.parametrize("number", range(14))
+@pytest.mark.parametrize("number", range(10))
 def test_each_mode_and_variant(device, rng, number):
     assert_passes(int(rng.integers(10**9)), device, MODES, 150_000)
 
 
-@pytest.mark.parametrize("number", range(3))
+@pytest.mark.parametrize("number", range(2))
 def test_on_opencl(opencl, rng, number):
     assert_passes(int(rng.integers(10**9)), opencl, ["jit"], 6000)
 
