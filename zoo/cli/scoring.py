@@ -32,13 +32,15 @@ def score_command(
     if flags["data.path"] is not None:
         split = _all_of(config, folder.path, context)
     elif folder.config.exists():
+        if context != folder.read_config().data.context:  # It decided what the run held out.
+            raise ZooError("a run's validation data has its own context. Pass --data as well.")
         split = LanguageModelling(config, folder.path).validation
     else:
         raise ZooError("pass --data with the text or chats to score the model on.")
     if not split.examples:
         raise ZooError(
             "there is nothing to score: the run held no data out, or no chat has an answer within "
-            f"{context:,} tokens. Pass --data, or raise --context."
+            f"{context:,} tokens. Pass other --data, or a longer --context."
         )
     report_losses(context, split)
     began = time.perf_counter()

@@ -10,7 +10,9 @@ import logging
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,10 +20,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from zoo.atomic import replacing
+from zoo.atomic import PARTIAL_SUFFIX, replacing
 from zoo.data import data_set
 
 FORMAT = 1
+ABANDONED_SECONDS = 24 * 3600  # A partial file that has not grown for so long has no writer.
 _START = np.dtype("<i8")
 
 log = logging.getLogger(__name__)
@@ -59,6 +62,10 @@ def cached_corpus(
             return _map(path)
         except (ValueError, KeyError, TypeError, OSError):
             log.warning("%s is damaged. Tokenizing again.", path)
+    for leftover in path.parent.glob(f".*{PARTIAL_SUFFIX}"):
+        with suppress(OSError):
+            if time.time() - leftover.stat().st_mtime > ABANDONED_SECONDS:
+                leftover.unlink()
     _write(path, pieces(), chats, "<u2" if vocabulary <= 2**16 and not chats else "<i4")
     return _map(path)
 

@@ -9,9 +9,11 @@ from zoo.config.schema import Config
 from zoo.data.sequences import Stored, token_ids
 from zoo.data.splits import Split
 from zoo.generate import generate
+from zoo.hardware import precision
 from zoo.tokenizer import Tokenizer
 
 TRAINED_MARKS = "⟦", "⟧"
+TEMPERATURE = 0.7
 SHOWN_TEXT_TOKENS = 128
 PROMPT_TOKENS = 16  # Of a text, that a sample continues.
 SEARCHED_PACKS = 50  # For chats with short prompts.
@@ -37,16 +39,14 @@ def draw_samples(
     model: Any, tokenizer: Tokenizer, split: Split, config: Config
 ) -> list[tuple[str, str]]:
     """Prompts, from the config or else from the split, each with the model's continuation."""
-    samples, settings = [], config.eval
+    samples, settings, train = [], config.eval, config.train
     for prompt in islice(_prompts(tokenizer, split, settings.prompts), settings.samples):
         prompt = prompt[-max(model.config.context // 2, 1) :]
         length = min(settings.sample_tokens, model.config.context - len(prompt))
         if prompt and length:
-            seed = config.train.seed
-            pieces = generate(
-                model, tokenizer, prompt, max_tokens=length, temperature=0.7, seed=seed
-            )
-            samples.append((tokenizer.decode(prompt), "".join(pieces)))
+            with precision(train.device, train.dtype):
+                pieces = generate(model, tokenizer, prompt, length, TEMPERATURE, seed=train.seed)
+                samples.append((tokenizer.decode(prompt), "".join(pieces)))
     return samples
 
 

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import re
 import tracemalloc
 from pathlib import Path
@@ -209,3 +210,19 @@ def test_the_cache_is_used_until_the_text_changes_or_it_is_damaged(tmp_path, cap
         assert examples(read(path)) == [list(b"first")]
         assert stored.read_bytes() == content
     assert examples(read(write(path, "second"))) == [list(b"second")]
+
+
+def test_what_a_killed_process_left_in_the_cache_is_removed(tmp_path):
+    old, recent = (write(tmp_path / f"cache/tokens/.a.tokens.{n}.partial", "") for n in (1, 2))
+    os.utime(old, (0, 0))
+    read(write(Path("a.txt"), "text"))
+    assert (old.exists(), recent.exists()) == (False, True)
+
+
+def test_real_dolly_rows_are_chats_with_their_answers():
+    path = Path(os.environ.get("ZOO_TEST_DATA", ""), "chat", "dolly-1k.jsonl")
+    if not path.is_file():
+        pytest.skip("set ZOO_TEST_DATA to a folder that has chat/dolly-1k.jsonl")
+    answers = [json.loads(line)["output"] for line in path.read_bytes().splitlines()]
+    trained = [bytes(token for token in chat if 0 <= token < END) for chat in examples(read(path))]
+    assert trained == [answer.replace("\r\n", "\n").strip().encode() for answer in answers]

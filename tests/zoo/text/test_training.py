@@ -116,6 +116,7 @@ def test_eval_gives_the_perplexity_of_transformers(zoo, files, pretrained):
     assert scored["tokens"] == len(tokens) - 1
     assert scored["perplexity"] == pytest.approx(math.exp(total / (len(tokens) - 1)), rel=1e-4)
     assert zoo("eval", "export").refused("--data")
+    assert zoo("eval", run, "--context", 8).refused("--data")
     assert zoo("eval", run, "--context", CONTEXT + 1).refused("beyond the model's context of 96")
 
 
@@ -204,6 +205,19 @@ def test_a_lora_run_resumes_without_the_model_that_it_began_from(zoo, adapted):
     results = zoo("train", "--resume", "--out", run, "--json").json
     assert weights(run) == weights(adapted[0])
     assert results["initial_val_loss"] == adapted[1]["initial_val_loss"]
+
+
+def test_a_bf16_model_stays_bf16_under_its_adapters(zoo, train, files, pretrained):
+    assert zoo("export", pretrained[0], "--out", "narrow", "--dtype", "bf16").code == 0
+    arguments = "--from", "narrow", "--lora", 2, "--dtype", "bf16", "--data", files / "sums.jsonl"
+    sample = "--set", "eval.samples=1", "--set", "eval.sample_tokens=2"
+    results = train(*arguments, *sample, "--steps", 3, "--out", "run", "--json").json
+    assert results["val_loss"] < results["initial_val_loss"]
+    assert results["sample"].startswith("### User:")
+    name = "blocks.0.feed_forward.up.weight"
+    stored, loaded = engine.load("run/base.safetensors")[name], library.load("run", "cpu")
+    assert (stored.dtype, loaded.state_dict()[name].dtype) == (engine.bfloat16, engine.float32)
+    assert engine.equal(stored, _state(pretrained[0])[name].to(engine.bfloat16))
 
 
 def test_a_merge_into_bf16_is_summed_in_float32_and_rounded_once():
