@@ -13,7 +13,7 @@ from zoo.hardware import precision
 from zoo.tokenizer import Tokenizer
 
 TRAINED_MARKS = "⟦", "⟧"
-TEMPERATURE = 0.7
+TEMPERATURE = 0.8
 SHOWN_TEXT_TOKENS = 128
 PROMPT_TOKENS = 16  # Of a text, that a sample continues.
 SEARCHED_PACKS = 50  # For chats with short prompts.
@@ -39,13 +39,15 @@ def draw_samples(
     model: Any, tokenizer: Tokenizer, split: Split, config: Config
 ) -> list[tuple[str, str]]:
     """Prompts, from the config or else from the split, each with the model's continuation."""
-    samples, settings, train = [], config.eval, config.train
+    samples: list[tuple[str, str]] = []
+    settings, train = config.eval, config.train
     for prompt in islice(_prompts(tokenizer, split, settings.prompts), settings.samples):
         prompt = prompt[-max(model.config.context // 2, 1) :]
         length = min(settings.sample_tokens, model.config.context - len(prompt))
         if prompt and length:
+            seed = train.seed ^ len(samples)  # Equal seeds would make the samples begin alike.
             with precision(train.device, train.dtype):
-                pieces = generate(model, tokenizer, prompt, length, TEMPERATURE, seed=train.seed)
+                pieces = generate(model, tokenizer, prompt, length, TEMPERATURE, seed=seed)
                 samples.append((tokenizer.decode(prompt), "".join(pieces)))
     return samples
 
