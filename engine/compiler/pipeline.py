@@ -50,7 +50,8 @@ def compile_plan(listing: Listing, varying: Sequence[int], options: Options) -> 
         key, around = likeness(nest, aliases)
         if key not in emitted:
             k = Builder(target, index)
-            emit(k, nest, buffers := Buffers(k, aliases))
+            scalars = inputs[-1] if varying and not nest.head else None
+            emit(k, nest, buffers := Buffers(k, aliases, scalars))
             source = toolchain.source_of(k.kernel, target)
             places = [None if node is None else around.index(node) for node in buffers.nodes]
             emitted[key] = k.kernel, sources.setdefault(source, len(sources)), places

@@ -47,8 +47,9 @@ class Builder:
 
     def parameter(self, value: int) -> Value:
         """A constant of the launch that is no part of the code, so that launches share code."""
-        self.kernel.constants.append(value)
-        position = len(self.kernel.constants) - 1
+        if value not in self.kernel.constants:
+            self.kernel.constants.append(value)
+        position = self.kernel.constants.index(value)
         return self.emit(Kind.PARAMETER, (), int64, 1, position).cast(self.index)
 
     def grid(self, blocks: int, threads: int = 1) -> Value:

@@ -222,6 +222,17 @@ def test_nan_stops_the_run_at_its_step_and_keeps_the_last_good_checkpoint(
     assert_same_run(run, finished)
 
 
+def test_an_evaluation_that_does_not_fit_loses_no_step(zoo, recipe, tmp_path, monkeypatch):
+    def refuse(trainer, final):
+        steps.append(trainer.step)
+        raise engine.OutOfMemoryError("no room")
+
+    steps = []
+    monkeypatch.setattr(Trainer, "evaluate", refuse)
+    assert zoo("train", recipe, "--out", "run", "--checkpoint-every", 1000).refused("no room")
+    assert checkpoints(tmp_path / "run") == [f"step-{steps[0]:08}.safetensors"]
+
+
 def test_too_high_a_rate_is_reported_as_divergence(zoo, recipe):
     assert zoo("train", recipe, "--lr", 1e9).refused("diverged at step", "lower --lr")
 

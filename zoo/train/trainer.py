@@ -136,7 +136,11 @@ class Trainer:
                     epoch = math.ceil(records[-1]["epoch"])
                     bar.show(self.step, epoch, self._loss, self._items_per_second())
                     with self._clock.paused():
-                        self._record(folder, records, evaluating)
+                        try:
+                            self._record(folder, records, evaluating)
+                        except engine.OutOfMemoryError:  # Of the evaluation: the steps are sound.
+                            self._save(folder)
+                            raise
                         if saving:
                             self._save(folder)
                 if stopping:

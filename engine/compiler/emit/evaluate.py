@@ -14,12 +14,14 @@ from engine.ir.builder import Builder
 from engine.ir.program import Array, Value
 from engine.opcodes import Op
 
+_MAX_PARAMETERS = 24  # beside 64 buffers, in the 1,024 bytes that every OpenCL device takes
+
 
 class Buffers:
     """The kernel's buffers, in the order of first use. None stands for the fault record."""
 
-    def __init__(self, k: Builder, aliases: Mapping[Node, Node]) -> None:
-        self._k, self._aliases = k, aliases
+    def __init__(self, k: Builder, aliases: Mapping[Node, Node], scalars: Node | None) -> None:
+        self._k, self._aliases, self.scalars = k, aliases, scalars
         self._arrays: dict[Node | None, Array] = {}
         self.nodes: list[Node | None] = []
 
@@ -120,5 +122,9 @@ class Evaluator:
         return k.apply(term.op, *args)
 
     def _load(self, load: Load) -> Value:
+        k = self._k
+        if load.node is self._buffers.scalars and len(k.kernel.constants) < _MAX_PARAMETERS:
+            # Its slot is no part of the code, or each layer's random key would need a compile.
+            return k.load(self._buffers[load.node], k.parameter(load.offset.constant))
         offset, *unsure = (x.substitute(self._bindings) for x in (load.offset, *load.unsure))
         return self._addressing.load(self._buffers[load.node], load.node.numel, offset, unsure)

@@ -112,6 +112,14 @@ def test_identical_layers_share_their_kernels():
 
 
 @pytest.mark.usefixtures("cold")
+def test_random_draws_of_one_shape_share_their_kernel(device):
+    with engine.profile() as profile:
+        engine.realize(*(draws := [engine.rand(7, 601, device=device) for _ in range(12)]))
+    assert profile.compiled == 1
+    assert len({draw[0, 0].item() for draw in draws}) == 12
+
+
+@pytest.mark.usefixtures("cold")
 def test_changing_numbers_and_slices_stop_compiling(device):
     data = np.arange(60, dtype=np.float32).reshape(20, 3)
     x, out = engine.tensor(data, device=device), engine.zeros(20, 3, device=device).realize()
