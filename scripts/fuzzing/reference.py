@@ -98,9 +98,10 @@ class _Float64Run:
         exact = step.kind in (Kind.EXACT, Kind.CAST) or (
             step.kind is Kind.ROUNDED and dtype is dtypes[0]
         )
-        return _Changed.apply(
-            x, _same if exact else partial(self._noisy, dtype), self._backward(dtype)
-        )
+        backward = self._backward(dtype)
+        if "attention" in step.text and dtype.itemsize == 2:  # its gradient reads a rounded output
+            backward = partial(self._noisy, dtype, floor=_NOISE[dtype] / _NOISE[torch.float32])
+        return _Changed.apply(x, _same if exact else partial(self._noisy, dtype), backward)
 
     def execute(self, step: Step) -> None:
         changed = {Kind.VIEW: [], Kind.GRADIENT: step.operands[-1:]}.get(step.kind, step.operands)
