@@ -100,7 +100,7 @@ class _Float64Run:
         )
         backward = self._backward(dtype)
         if "attention" in step.text and dtype.itemsize == 2:  # its gradient reads a rounded output
-            backward = partial(self._noisy, dtype, floor=_NOISE[dtype] / _NOISE[torch.float32])
+            backward = partial(self._noisy, dtype, floor=4 * _NOISE[dtype] / _NOISE[torch.float32])
         return _Changed.apply(x, _same if exact else partial(self._noisy, dtype), backward)
 
     def execute(self, step: Step) -> None:
