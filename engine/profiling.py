@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import json
 import os
 from collections.abc import Iterator
@@ -81,6 +82,7 @@ def profile(timed: bool = False, trace: str | os.PathLike[str] | None = None) ->
     """
     if trace is not None and not Path(trace).parent.is_dir():
         raise EngineError(f"cannot write the trace {trace}: make its folder first")
+    gc.collect()  # or old garbage, freed inside the block, would hide new bytes
     active.append(current := Profile(timed or trace is not None))
     try:
         yield current

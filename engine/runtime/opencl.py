@@ -177,7 +177,9 @@ class OpenClDevice(Device):
     def programs(self, sources: Sequence[bytes]) -> list[Any]:
         """Those that are new are built side by side."""
         missing = [source for source in sources if source not in self._programs]
-        with warnings.catch_warnings(), ThreadPoolExecutor(settings.threads()) as pool:
+        # The standard allows it, but the simulator crashes.
+        threads = 1 if self.device.platform.name == "Oclgrind" else settings.threads()
+        with warnings.catch_warnings(), ThreadPoolExecutor(threads) as pool:
             warnings.simplefilter("ignore", self.cl.CompilerWarning)  # some log on every build
             self._programs.update(zip(missing, pool.map(self._build, missing), strict=True))
         return [self._programs[source] for source in sources]

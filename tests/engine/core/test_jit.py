@@ -279,7 +279,9 @@ def test_a_jitted_method_does_not_keep_its_instance():
     assert reference() is None
 
 
-def test_ctrl_c_waits_until_the_state_is_whole(monkeypatch):
+def test_ctrl_c_waits_until_the_state_is_whole(monkeypatch, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     w, run = numbers("cpu", 1, 2, 3), Replay._run
     monkeypatch.setattr(Replay, "_run", lambda *a: (signal.raise_signal(signal.SIGINT), run(*a)))
     with pytest.raises(KeyboardInterrupt):
