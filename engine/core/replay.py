@@ -109,7 +109,8 @@ class Replay:
         scalars = (
             [self._device.upload(self._scalars.packed())] if self._device and self._scalars else []
         )
-        with _uninterrupted():
+        changes = recording.writes or recording.new_gradients or recording.escaped
+        with _uninterrupted() if changes else contextlib.nullcontext():
             # Rebind first: an old value that outlives this is someone else's, and must be kept.
             for cell, (_, node) in zip(written, recording.writes, strict=True):
                 _assign(cell, computed(node))
