@@ -45,10 +45,13 @@ _SMALL_FILES = (
 _LOCAL_REMEDY = "give the path of a folder with config.json, the weights and tokenizer.json"
 
 
-def resolve(name: str | os.PathLike[str], vet: Vet = lambda config: None) -> Path:
+def resolve(
+    name: str | os.PathLike[str], vet: Vet = lambda config: None, weights: bool = True
+) -> Path:
     """The model's folder. One of that name comes first; a hub model is downloaded once.
 
-    `vet` sees the settings before any weights are downloaded, and may raise an error.
+    `vet` sees the settings before any weights are downloaded, and may raise an error. Without
+    `weights`, only the settings and the tokenizer are.
     """
     path = Path(os.path.expanduser(name))
     if os.path.isdir(path):
@@ -61,24 +64,24 @@ def resolve(name: str | os.PathLike[str], vet: Vet = lambda config: None) -> Pat
         raise ZooError(f"{name} is a file. Instead, {_LOCAL_REMEDY}.")
     if isinstance(name, str):
         if name.lower() in ALIASES:
-            return _download(ALIASES[name.lower()], vet)
+            return _download(ALIASES[name.lower()], vet, weights)
         is_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII)
         if is_id and not name.startswith("runs/"):  # That is a mistyped run, and stays private.
-            return _download(name, vet)
+            return _download(name, vet, weights)
     offer = "" if re.search(r"[/\\]", str(name)) else f" {suggest(str(name), ALIASES)}"
     raise ZooError(f"{name} is not a run folder, a model's folder, a hub id or an alias.{offer}")
 
 
-def _download(repository: str, vet: Vet) -> Path:
+def _download(repository: str, vet: Vet, weights: bool) -> Path:
     """A whole copy in the cache is used as it is: no wait for the network, and no new revision."""
     import huggingface_hub as client
     from huggingface_hub import errors
 
     cached = client.try_to_load_from_cache(repository, "config.json")
-    if isinstance(cached, str) and _is_whole(Path(cached).parent):
+    if isinstance(cached, str) and _is_whole(Path(cached).parent, weights):
         return Path(cached).parent
     try:
-        return _fetch(repository, vet)
+        return _fetch(repository, vet, weights)
     except errors.GatedRepoError as error:
         raise ZooError(
             f"{repository} is gated. Accept its licence at https://huggingface.co/{repository}, "
@@ -104,7 +107,7 @@ def _download(repository: str, vet: Vet) -> Path:
         ) from error
 
 
-def _fetch(repository: str, vet: Vet) -> Path:
+def _fetch(repository: str, vet: Vet, with_weights: bool) -> Path:
     """The weights come last, so that a model which cannot be used costs no large download."""
     from huggingface_hub import HfApi, constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
@@ -116,21 +119,24 @@ def _fetch(repository: str, vet: Vet) -> Path:
     vet(read_config(folder))
     files = set(HfApi().list_repo_files(repository, revision=folder.name))
     weights = SINGLE_FILE if SINGLE_FILE in files else INDEX_FILE
-    if weights not in files:
+    if with_weights and weights not in files:
         if pickles := sorted(file for file in files if file.endswith(PICKLE_SUFFIXES)):
             raise pickle_error(repository, pickles[0])
         raise ZooError(f"{repository} has no {SINGLE_FILE}. Choose a model that has safetensors.")
-    for file in (*sorted(files.intersection(_SMALL_FILES)), weights):
-        hf_hub_download(repository, file, revision=folder.name)
+    for file in sorted(files.intersection(_SMALL_FILES), key="tokenizer.json".__eq__):
+        hf_hub_download(repository, file, revision=folder.name)  # `_is_whole` looks for the last.
+    if not with_weights:
+        return folder
+    hf_hub_download(repository, weights, revision=folder.name)
     for file in shard_names(folder / weights) if weights == INDEX_FILE else ():
         hf_hub_download(repository, file, revision=folder.name)
     return folder
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_whole(folder: Path, with_weights: bool) -> bool:
     index = folder / INDEX_FILE
     weights = shard_names(index) if index.exists() else [SINGLE_FILE]
-    return all((folder / file).exists() for file in (*weights, "tokenizer.json"))
+    return all((folder / file).exists() for file in ("tokenizer.json", *weights * with_weights))
 
 
 def read_config(folder: Path) -> LanguageConfig:

@@ -6,6 +6,7 @@ import re
 import reprlib
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
 
@@ -195,13 +196,14 @@ class Tokenizer:
     ) -> tuple[list[int], list[bool]]:
         """A whole conversation's tokens, and for each whether the assistant would generate it."""
         text = self._render(messages, False, variables)
-        encoding = self._backend.encode(text)
-        tokens, offsets = self._tokens(encoding), encoding.offsets
+        prompts = {
+            number: self._render(messages[:number], True, variables)
+            for number, message in enumerate(messages)
+            if message["role"] == "assistant" and number  # Nothing asked for an opening.
+        }
+        tokens, offsets = self._encode_apart(text, map(len, prompts.values()))
         marks = [False] * len(tokens)
-        for number, message in enumerate(messages):
-            if message["role"] != "assistant" or number == 0:  # Nothing asked for an opening.
-                continue
-            before = self._render(messages[:number], True, variables)
+        for number, before in prompts.items():
             if not text.startswith(before):
                 raise ZooError(
                     "the chat template changes earlier turns as a conversation grows, so the "
@@ -215,6 +217,23 @@ class Tokenizer:
                 if tokens[index] in self.end_tokens:  # What follows is the template's.
                     break
         return tokens, marks
+
+    def _encode_apart(
+        self, text: str, cuts: Iterable[int]
+    ) -> tuple[list[int], list[tuple[int, int]]]:
+        """Tokens and their spans. As in serving, none joins a prompt's end to an answer."""
+        whole = self._backend.encode(text)
+        crossed = [cut for cut in cuts if any(start < cut < end for start, end in whole.offsets)]
+        tokens: list[int] = []
+        offsets: list[tuple[int, int]] = []
+        for first, last in pairwise([0, *crossed, len(text)] if crossed else []):
+            piece = self._backend.encode(text[first:last])
+            tokens += self._tokens(piece)
+            offsets += [(first + start, first + end) for start, end in piece.offsets]
+        # Some tokenizers put a space before each piece, which would change the text.
+        if crossed and self.decode(tokens) == self.decode(self._tokens(whole)):
+            return tokens, offsets
+        return self._tokens(whole), whole.offsets
 
     def _render(self, messages: Sequence[Message], prompt: bool, extra: Mapping[str, Any]) -> str:
         """The conversation's text, with aliases for the special tokens that the template wrote."""

@@ -56,7 +56,7 @@ def read_row(row: Any) -> Chat | str:
     if "assistant" not in roles:
         raise RowError("the assistant has no turn, so there is nothing to learn")
     chat = chat[: len(roles) - roles[::-1].index("assistant")]
-    system = _text(fields.get("system") or "", "system")
+    system = _text(fields.get("system") or fields.get("system_prompt") or "", "system")
     if system.strip() and "system" not in roles:
         chat.insert(0, {"role": "system", "content": system})
     return chat
@@ -65,11 +65,13 @@ def read_row(row: Any) -> Chat | str:
 def _question(fields: dict[str, Any], name: str) -> Chat:
     """Alpaca's input and Dolly's context follow the instruction, after a blank line."""
     chat = _side(fields[name], name, "user")
-    if name in ("instruction", "question"):
-        for extra in _CONTEXT_FIELDS:
-            context = "" if fields.get(extra) is None else _text(fields[extra], extra)
-            if context.strip():
-                chat[-1]["content"] += f"\n\n{context}"
+    for extra in _CONTEXT_FIELDS:
+        context = "" if fields.get(extra) is None else _text(fields[extra], extra)
+        is_quoted = name == "prompt" and context in chat[-1]["content"]  # By a template.
+        if extra != name and context.strip() and not is_quoted:
+            chat[-1]["content"] += f"\n\n{context}"
+    if fields.get("history") not in (None, "", "[]", []):
+        raise RowError("it has a history of earlier turns; give the whole chat as messages")
     if not chat[-1]["content"].strip():
         raise RowError(f"it asks nothing: {name} is empty")
     return chat
@@ -103,6 +105,8 @@ def _message(turn: Any, name: str) -> dict[str, str]:
     speaker, content = _first(("role", "from"), fields), _first(("content", "value"), fields)
     if fields.get("tool_calls"):
         raise RowError(f"{name} calls a tool, and only text can be trained on")
+    if fields.get("weight") == 0:
+        raise RowError(f"{name} has the weight 0, but every answer is trained on; remove that turn")
     if not (speaker and content):
         raise RowError(f"{name} needs role and content, or from and value")
     role = _ROLES.get(field_name(_text(fields[speaker], f"the role of {name}")))

@@ -38,11 +38,25 @@ def data_files(path: str, patterns: Sequence[str]) -> tuple[list[Path], list[Pat
                 f"{path} holds both rows ({tables[0].name}) and plain text ({plain[0].name}). "
                 f"Pass --data with one file, or add --set 'data.files=*{tables[0].suffix}'."
             )
-    stems = {_stem(file) for file in files}
-    if "train" not in stems or not (held_out := [name for name in _HELD_OUT if name in stems]):
+    splits = {file: _split_of(file, Path(path)) for file in files}
+    held_out = [name for name in _HELD_OUT if name in splits.values()]
+    if "train" not in splits.values() or not held_out:
         return files, []
-    train = [file for file in files if _stem(file) not in _HELD_OUT]
-    return train, [file for file in files if _stem(file) == held_out[0]]
+    aside = [file.name for file in files if splits[file] in held_out]
+    log.info(f"Not training on {len(aside):,} files named as held out: {', '.join(aside[:4])}.")
+    train = [file for file in files if splits[file] not in held_out]
+    return train, [file for file in files if splits[file] == held_out[0]]
+
+
+def _split_of(file: Path, root: Path) -> str | None:
+    """By a folder directly under the root, or by a word in the name, as in wiki.valid.raw."""
+    names = ("train", *_HELD_OUT)
+    parts = Path(os.path.relpath(file.resolve(), root.expanduser().resolve())).parts
+    if len(parts) > 1 and parts[0].lower() in names:
+        return parts[0].lower()
+    if file.suffix == ".py":  # There, train and test say what the code does.
+        return None
+    return next((word for word in re.split(r"[._-]", file.name.lower()) if word in names), None)
 
 
 def standard_library() -> tuple[Path, list[Path]]:
@@ -67,6 +81,7 @@ def load_corpus(files: Sequence[Path], tokenizer: Tokenizer, special: bool) -> C
     first = next(examples, None)
     are_chats = first is not None and not isinstance(first[2], str)
     if are_chats and tokenizer.chat_template is None:
+        log.info("The tokenizer has no chat template, so a plain one is used.")
         tokenizer.chat_template = PLAIN_TEMPLATE
 
     def pieces() -> Iterator[Piece]:
@@ -78,7 +93,8 @@ def load_corpus(files: Sequence[Path], tokenizer: Tokenizer, special: bool) -> C
             return (_chat_piece(file, line, chat, tokenizer) for file, line, chat in every)
         return _text_pieces(([text] for _, _, text in every), tokenizer, special)
 
-    key = stamps, tokenizer.fingerprint, special
+    # A copy may keep the size and the time of writing, but not the time of its last change.
+    key = stamps, [file.stat().st_ctime_ns for file in files], tokenizer.fingerprint, special
     corpus = cached_corpus(key, are_chats, tokenizer.vocabulary, pieces)
     if len(corpus.tokens) < 2:
         name = files[0] if len(files) == 1 else os.path.commonpath(files)

@@ -13,6 +13,7 @@ from zoo.data.token_cache import Corpus
 
 IGNORED = -100  # The target of a position that has no loss.
 
+_FEWEST_SHIFTED = 100  # Windows, so that a shift skips under 1% of the text.
 Stored = NDArray[Any]  # Tokens as a corpus stores them.
 
 
@@ -41,9 +42,12 @@ class Windows:
         return max(-(-(self.stop - self.start - 1) // self.context), 0)
 
     def parts(self, index: int, shift: int = 0) -> list[Stored]:
-        """A shift moves the windows on, so that a later epoch sees the text cut elsewhere."""
+        """A shift moves the windows on, so that a later epoch sees the text cut elsewhere.
+
+        It skips as many tokens at the start, so a short text is never shifted.
+        """
         first = self.start + index * self.context
-        if shift:
+        if shift and len(self) >= _FEWEST_SHIFTED:
             first = max(min(first + shift, self.stop - 1 - self.context), self.start)
         last, starts = min(first + self.context + 1, self.stop), self.corpus.starts
         if not self.separate:

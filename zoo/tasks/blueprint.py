@@ -10,6 +10,7 @@ import engine
 from zoo import hub, lora
 from zoo.config.schema import Config, ModelConfig
 from zoo.errors import ContextError, ZooError
+from zoo.hardware import choose_device
 from zoo.models import LANGUAGE_MODELS, GPT2Config, LanguageModel
 from zoo.tokenizer import Tokenizer
 
@@ -30,7 +31,7 @@ class Blueprint:
         name = self._config.data.tokenizer
         if name == "bytes":
             return Tokenizer.byte_level()
-        return Tokenizer.from_folder(hub.resolve(name))
+        return Tokenizer.from_folder(hub.resolve(name, weights=False))
 
     @cached_property
     def architecture(self) -> hub.LanguageConfig:
@@ -69,7 +70,11 @@ class Blueprint:
     @cached_property
     def _folder(self) -> Path | None:
         name = self._config.finetune.model
-        return self._home or (hub.resolve(name) if name else None)
+        return self._home or (hub.resolve(name, self._vet) if name else None)
+
+    def _vet(self, architecture: hub.LanguageConfig) -> None:
+        """Before the download: the weights alone must fit, even in 16 bits."""
+        hub.check_room(architecture, choose_device(self._config.train.device), engine.bfloat16)
 
     def _blocks_are_stored_in_bf16(self) -> bool:
         """A damaged file counts as not. Reading its weights will name it."""

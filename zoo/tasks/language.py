@@ -60,7 +60,7 @@ class LanguageModelling:
             **needs,
             "example": first_example(train, self._blueprint.tokenizer),
         }
-        # An epoch leaves nothing out: its last step is filled with empty sequences.
+        # An epoch leaves no sequence out: its last step is filled with empty sequences.
         epoch_size = -(-len(train.sequences) // per_step) * per_step
         counts = train.examples, validation.examples
         return Survey(self._files[0], *counts, epoch_size, train.corpus.digest, details)
