@@ -119,7 +119,7 @@ def test_a_broken_row_is_named_by_file_and_line(row, fault, tmp_path):
         ("a.json", b"[\n" + GOOD.encode(), "a.json, line 3: the array has no closing ]"),
         ("a.txt", "é\n\n".encode() + b"\xff", "a.txt, line 3: not Unicode"),
         ("a.txt", b"\x89PNG\r\n\x1a\n\0\0", "a.txt is not text"),
-        ("a.txt", gzip.compress(b"some text")[:-9], "cannot read a.txt"),
+        ("a.txt", gzip.compress(b"some text", mtime=0)[:-9], "cannot read a.txt"),
         (
             "a.jsonl",
             b'{"input": "a", "output": "b"}\n{"instruction": "a", "input": "", "output": "b"}',
