@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from engine.backends.llvm_text import Printer, name, type_of, typed, vector
+from engine.dtypes import float32
 from engine.errors import CompileError
 from engine.ir.program import Array, Instruction, Kind, Value
 from engine.opcodes import Op
@@ -50,7 +51,23 @@ class CpuPrinter(Printer):
                 viewed = [f"{halves} {self.let(f'bitcast {typed(x)} to {halves}')}" for x in pairs]
                 function = f"llvm.x86.avx512bf16.dpbf16ps.{32 * sums.lanes}"
                 return self.call(function, type_of(sums), [typed(sums), *viewed])
+            case Kind.LOOKUP if self.target.has("avx2"):
+                return self.lookup(instruction.args[0], instruction.detail)
         raise CompileError(f"{self.target.processor} has no instruction for {instruction.op}")
+
+    def lookup(self, index: Value, table: Sequence[float]) -> str:
+        """`index` fills one register. AVX2 permutes each half of the table, and picks by bit 3."""
+        kind = vector("float", index.lanes)
+        function = "avx512.permvar.sf.512" if index.lanes == 16 else "avx2.permps"
+        parts = (table[n : n + index.lanes] for n in range(0, len(table), index.lanes))
+        constants = (typed(index.builder.const(tuple(part), float32)) for part in parts)
+        found = [self.call(f"llvm.x86.{function}", kind, [x, typed(index)]) for x in constants]
+        if len(found) == 1:
+            return found[0]
+        low, high = map(self.let, found)
+        moved = self.let(f"shl {typed(index)}, splat (i32 28)")
+        is_high = self.let(f"icmp slt {type_of(index)} {moved}, zeroinitializer")
+        return f"select {vector('i1', index.lanes)} {is_high}, {kind} {high}, {kind} {low}"
 
     def float_arithmetic(self, op: Op, args: Sequence[Value]) -> str:
         if op not in (Op.MAX, Op.MIN):

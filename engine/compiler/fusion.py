@@ -127,12 +127,13 @@ class _Fuser:
     def _headed(self, node: Node) -> Nest:
         """The one member of a scan, a scatter or a routine holds the formula that it consumes."""
         if node.op is Op.SCATTER:
-            (axes_in_base, _), (_, values, *indices) = node.arg, node.sources
+            (axes_in_base, combine), (_, values, *indices) = node.arg, node.sources
             dims = [dim for dim, size in enumerate(values.shape) if size > 1]
             free = axes_of(values.shape)
             index = tuple(axis.variable for axis in free)
             where = self.formulas.indexed(node, axes_in_base, indices, index)
-            axes = [free[dim]._replace(reduced=dim not in axes_in_base) for dim in dims]
+            ordered = [dim for dim in dims if dim not in axes_in_base and combine is not Op.ANY]
+            axes = [free[dim]._replace(reduced=dim in ordered) for dim in dims]
             target = self.formulas.value(node, where)
             ends = [self.formulas.value(x, index) for x in indices[axes_in_base.count(None) :]]
             terms = self.formulas.bundle([self.formulas.value(values, index), target, *ends])

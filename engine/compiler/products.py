@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from engine.compiler.layout import Layouts
 from engine.compiler.options import Options
@@ -12,7 +13,7 @@ from engine.graph.movement import Affine, permute, reshape, take, view
 from engine.graph.node import Node
 from engine.graph.primitives import reduce
 from engine.kernels.selection import variants
-from engine.kernels.template import Product
+from engine.kernels.template import Packed, Product
 from engine.opcodes import Op
 
 Axes = Sequence[str | Window]
@@ -38,7 +39,9 @@ def lower(
     return reshape(permute(reshape(result, product.shape(labels)), order), node.shape)
 
 
-def describe(node: Node, layouts: Layouts, add: Callable[[Node], Node]) -> Product:
+def describe(
+    node: Node, layouts: Layouts, add: Callable[[Node], Node], packed: Mapping[Node, Packed]
+) -> Product:
     spec, (left, right) = node.arg, node.sources
     every = dict(zip((*spec.result, *spec.right), node.shape + right.shape, strict=True))
     sizes = {label: size for label, size in every.items() if size > 1}
@@ -47,6 +50,8 @@ def describe(node: Node, layouts: Layouts, add: Callable[[Node], Node]) -> Produ
     if not spec.windows and result and result[-1] not in right_axes:
         # The columns are innermost, so let them hold the result's last dimension.
         left, left_axes, right, right_axes = right, right_axes, left, left_axes
+
+    words, (*outputs, inputs) = packed.get(right), right_axes or ("",)
 
     def arranged(operand: Node, axes: Axes) -> tuple[Node, Axes]:
         operand, axes = _without_trivial_axes(operand, axes, every)
@@ -60,7 +65,7 @@ def describe(node: Node, layouts: Layouts, add: Callable[[Node], Node]) -> Produ
         for axis in left_axes
         for label in ((axis.outer, axis.inner) if isinstance(axis, Window) else (axis,))
     ]
-    return Product(
+    product = Product(
         left=left,
         left_axes=tuple(left_axes),
         right=right,
@@ -71,6 +76,8 @@ def describe(node: Node, layouts: Layouts, add: Callable[[Node], Node]) -> Produ
         columns=tuple(x for x in in_right if x in result and x not in in_left),
         depth=tuple(x for x in in_left if x not in result),
     )
+    is_layer = (product.columns, product.depth) == (tuple(outputs), (inputs,))
+    return replace(product, packed=words) if is_layer and not product.windows else product
 
 
 def _without_trivial_axes(operand: Node, axes: Axes, sizes: dict[str, int]) -> tuple[Node, Axes]:

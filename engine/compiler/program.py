@@ -12,7 +12,7 @@ from engine.dtypes import UNSIGNED, DType, bool_, int64
 from engine.graph.movement import expand, replaced, reshape, take
 from engine.graph.node import Node, ancestors, apply, const, iota, where
 from engine.graph.primitives import gather
-from engine.kernels.template import Product
+from engine.kernels.template import Packed, Product
 from engine.opcodes import MOVEMENT, Op
 
 DEVICE = ""  # a plan runs on any device of its target
@@ -25,6 +25,7 @@ class Program:
         self.products: dict[str, Product] = {}  # by signature
         self._origin = ""  # of the line being read
         self._results: dict[Node, Sequence[Node]] = {}
+        self._packed: dict[Node, Packed] = {}  # what each unpacked matrix comes from
         self._settled: dict[Node, Node] = {}
         self._by_content: dict[object, Node] = {}
         self.inputs = [self._input(n, x.shape, x.dtype) for n, x in enumerate(listing.inputs)]
@@ -89,12 +90,17 @@ class Program:
             if node.op is Op.SCATTER and better is None and self.options.target.is_gpu:
                 better = segments.in_segments(node)
             if better is None and node.op is Op.CONTRACT:
-                product = products.describe(node, self.layouts, self.add)
+                product = products.describe(node, self.layouts, self.add, self._packed)
                 self.products[product.signature] = product
                 better = products.lower(node, product, self.layouts, self.options, self.add)
             if node.op in (Op.CUSTOM, Op.ATTENTION):
                 launcher = routines.Launcher(self.layouts, self.add, node)
                 self._results[node] = routines.results_of(node, launcher, self.options.target)
+            elif better is None and node.op in (Op.UNPACK, Op.PAGED):
+                launcher = routines.Launcher(self.layouts, self.add, node)
+                better = self.add(routines.result_of(node, launcher, self.options.target))
+                if node.op is Op.UNPACK and len(sources) == 1:
+                    self._packed[better] = Packed(sources[0], node.arg.form)
             elif better is None and node.op is Op.RESULT and sources[0] in self._results:
                 better = self._results[sources[0]][node.arg]
             if better is None:

@@ -1,4 +1,4 @@
-"""Nodes with several results: attention, lowered by the target's family, and users' kernels."""
+"""Nodes that become kernels of their own: attention, unpacking, and users' kernels."""
 
 from __future__ import annotations
 
@@ -9,9 +9,11 @@ from engine.compiler.layout import Layouts, source_index
 from engine.dtypes import int32
 from engine.graph.movement import pad, permute, take
 from engine.graph.node import Node
+from engine.kernels import paged
 from engine.kernels.attention import Problem, Saved
 from engine.kernels.routine import Prebuilt, Routine, Strided
-from engine.kernels.selection import attention_family
+from engine.kernels.selection import attention_family, paged_family
+from engine.kernels.unpacking import unpacked
 from engine.opcodes import MOVEMENT, Op
 from engine.target import Target
 
@@ -24,7 +26,11 @@ class Launcher:
 
     def __init__(self, layouts: Layouts, add: Callable[[Node], Node], node: Node) -> None:
         self._layouts, self._add = layouts, add
-        self._facts: list[object] = [node.arg, *((x.shape, x.dtype) for x in node.sources)]
+        self._facts: list[object] = [
+            node.arg,
+            node.shape,
+            *((x.shape, x.dtype) for x in node.sources),
+        ]
 
     def strided(self, node: Node, aligned: int = 1) -> Strided:
         found = self._in_place(self._add(node))
@@ -62,6 +68,13 @@ class Launcher:
             Node(Op.RESULT, (kernel,), position, shape, dtype, "")
             for position, (shape, dtype) in enumerate(routine.results)
         ]
+
+
+def result_of(node: Node, launcher: Launcher, target: Target) -> Node:
+    """For an UNPACK or a PAGED."""
+    if node.op is Op.UNPACK:
+        return unpacked(node, launcher, target)
+    return paged.attend(paged.Paged(*node.sources), paged_family(target), launcher, target)
 
 
 def results_of(node: Node, launcher: Launcher, target: Target) -> Sequence[Node]:

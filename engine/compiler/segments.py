@@ -26,7 +26,7 @@ def in_segments(node: Node) -> Node | None:
     serial = [dim for dim in range(values.ndim) if dim not in parallel]
     count = math.prod(values.shape[dim] for dim in serial)
     sources = [x.sources[0] if x.op is Op.EXPAND else x for x in indices]
-    if count < _LONG or len(indices) > axes.count(None):
+    if count < _LONG or combine is Op.ANY or len(indices) > axes.count(None):
         return None
     if any(source.shape[dim] != 1 for source in sources for dim in parallel):
         return None

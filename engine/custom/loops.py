@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from engine import expr
 from engine.compiler.emit.addressing import Addressing, known, lane
 from engine.compiler.emit.gpu import Butterfly
-from engine.compiler.emit.schedule import block_size, each, threads_along
+from engine.compiler.emit.schedule import threads_along
 from engine.errors import CompileError
 from engine.expr import Expr, ceil_div
 from engine.ir.builder import Builder
+from engine.ir.launch import block_size, each
 from engine.ir.program import Value
 from engine.opcodes import Op
 

@@ -41,3 +41,13 @@ def attend_backward(
 ) -> list[Node]:
     """The gradients of the query, the key and the value, from what `attend` gave and took."""
     return _results(Attention(scale, causal, True), [*results, gradient, *operands], operands[:3])
+
+
+def attend_pages(query: Node, pages: Node, table: Node, counts: Node) -> Node:
+    """Each query of [batch, heads, queries, features] attends to the first tokens of its row.
+
+    `pages` is [pages, shared heads, keys then values, tokens, features], `table` [batch, width] has
+    each row's checked page numbers, and `counts` [batch, queries] how many tokens a query sees, at
+    most all. No other token has any effect, and a count of 0 gives zeros. It has no gradient.
+    """
+    return query.detach().derive(Op.PAGED, None, query.shape, pages.detach(), table, counts)

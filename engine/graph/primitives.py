@@ -87,7 +87,7 @@ def gather(x: Node, indices: Indices) -> Node:
 def scatter(base: Node, indices: Indices, values: Node, combine: Op | None = None) -> Node:
     """`base` with `values` written where `gather` would read, or combined with what is there.
 
-    Colliding writes happen in row-major order. Writing and ADD have gradients.
+    Colliding writes happen in row-major order, but with ANY. Writing and ADD have gradients.
     """
     axes, nodes = _split(indices)
     same_device(base, values, *nodes)
@@ -95,7 +95,7 @@ def scatter(base: Node, indices: Indices, values: Node, combine: Op | None = Non
         raise ShapeError(f"the indices {indices} do not fit {base} and {values}")
     if values.dtype is not base.dtype:
         raise ShapeError(f"cannot write {values.dtype} into {base.dtype}; cast the values")
-    wide = base.dtype if combine is None else widened(base.dtype)
+    wide = base.dtype if combine in (None, Op.ANY) else widened(base.dtype)
     result = base.cast(wide).derive(
         Op.SCATTER, (axes, combine), base.shape, values.cast(wide), *nodes
     )

@@ -216,9 +216,25 @@ class Builder:
         folded = self.fold(op, self.apply(op, vector[:half], vector[half : 2 * half]))
         return self.apply(op, folded, vector[-1]) if vector.lanes % 2 else folded
 
+    def sum_each(self, vectors: Sequence[Value]) -> Value:
+        """A vector of the vectors' own sums. Their count and their lanes are powers of two."""
+        count = len(vectors)
+        while len(vectors) > 1 or vectors[0].lanes > count:
+            pairs = [vectors[n : n + 2] for n in range(0, len(vectors), 2)]
+            lanes = range(vectors[0].lanes * len(pairs[0]))
+            if vectors[0].lanes * len(vectors) == count:
+                vectors = [self.select(pair, lanes) for pair in pairs]
+            else:
+                vectors = [self.select(x, lanes[::2]) + self.select(x, lanes[1::2]) for x in pairs]
+        return vectors[0]
+
     def dot_pairs(self, sums: Value, a: Value, b: Value) -> Value:
         """Add to each float32 lane the two products of the bfloat16 pairs in a uint32 lane."""
         return self.emit(Kind.DOT_PAIRS, [sums, *self._alike((a, b))], float32, sums.lanes)
+
+    def lookup(self, table: Sequence[float], index: Value) -> Value:
+        """For each uint32 lane, the one of 16 floats that its lowest 4 bits name."""
+        return self.emit(Kind.LOOKUP, [index], float32, index.lanes, tuple(table))
 
     # Memory
 

@@ -34,6 +34,7 @@ class Kind(StrEnum):
     ADDRESS = auto()  # detail: array or tensor map number. NVIDIA only
     ASSEMBLY = auto()  # (operands); detail: (text, tied operands, whether pure). NVIDIA only
     DOT_PAIRS = auto()  # (float32 sums, two uint32 of bfloat16 pairs). CPUs with that instruction
+    LOOKUP = auto()  # (uint32 indices); detail: 16 floats. x86 CPUs, from AVX2
     PREFETCH = auto()  # (offset); detail: array. A hint: any offset is safe
 
 

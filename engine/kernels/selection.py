@@ -33,3 +33,8 @@ def variants(product: Product, target: Target) -> list[Template]:
 
 def attention_family(kind: str) -> ModuleType:
     return importlib.import_module(ATTENTION[kind])
+
+
+def paged_family(target: Target) -> ModuleType:
+    """See `kernels.paged` for what the module has."""
+    return importlib.import_module(f"engine.kernels.{'portable' if target.is_gpu else 'cpu'}.paged")

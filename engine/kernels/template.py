@@ -6,13 +6,21 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from engine.dtypes import DType
+from engine.dtypes import DType, float32
 from engine.graph.contraction import Window
+from engine.graph.movement import permute, reshape
 from engine.graph.node import Node
 from engine.ir.builder import Builder
 from engine.ir.program import Array, Value
+from engine.opcodes import Op
+from engine.quantized import BlockFormat
+
+
+class Packed(NamedTuple):
+    words: Node
+    form: BlockFormat
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +46,7 @@ class Product:
     rows: tuple[str, ...]
     columns: tuple[str, ...]
     depth: tuple[str, ...]
+    packed: Packed | None = None  # what the right operand [columns, depth] is unpacked from
 
     @property
     def dtype(self) -> DType:
@@ -56,7 +65,31 @@ class Product:
     @property
     def signature(self) -> str:
         """Equal for products that get the same templates."""
-        return repr((self.dtype, self.left.shape, self.left_axes, self.right_labels, self.sizes))
+        left = self.dtype, self.left.shape, self.left_axes
+        right = self.packed.form if self.packed else self.stored_right.dtype, self.right_labels
+        return repr((*left, *right, self.sizes))
+
+    @property
+    def stored_right(self) -> Node:
+        """The right operand, from before it was widened if it was."""
+        right = self.right
+        is_widened = right.op is Op.CAST and right.sources[0].dtype.is_half
+        return right.sources[0] if is_widened and right.dtype is float32 else right
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether it is a linear layer's: each result is a dot product with a row of the right.
+
+        The rows are long enough to repay a sum across lanes, and many enough to share the work.
+        """
+        if self.batch or self.windows or self.right_labels != (*self.columns, *self.depth):
+            return False
+        return bool(self.columns) and 64 <= self.size(self.depth) <= 256 * self.size(self.columns)
+
+    def left_rows(self) -> Node:
+        """The left operand of a linear layer, as [rows, depth]."""
+        order = [self.left_axes.index(label) for label in (*self.rows, *self.depth)]
+        return reshape(permute(self.left, order), (self.size(self.rows), self.size(self.depth)))
 
     @property
     def flops(self) -> int:

@@ -59,6 +59,7 @@ from engine.nn.layers.norms import (
     LayerNorm,
     RMSNorm,
 )
+from engine.nn.layers.paged import PagedCache
 from engine.nn.layers.pooling import (
     AdaptiveAvgPool1d,
     AdaptiveAvgPool2d,
@@ -73,9 +74,11 @@ from engine.nn.layers.pooling import (
     MaxPool2d,
     MaxPool3d,
 )
+from engine.nn.layers.quantized import QuantizedMatrix
 from engine.nn.layers.shapes import Flatten, Identity, Unflatten, Upsample
 from engine.nn.module import Module
 from engine.nn.parameter import Parameter
+from engine.quantized import BlockFormat
 
 __all__ = [
     "CELU",
@@ -97,6 +100,7 @@ __all__ = [
     "BatchNorm1d",
     "BatchNorm2d",
     "BatchNorm3d",
+    "BlockFormat",
     "Conv1d",
     "Conv2d",
     "Conv3d",
@@ -136,8 +140,10 @@ __all__ = [
     "ModuleList",
     "NLLLoss",
     "PReLU",
+    "PagedCache",
     "Parameter",
     "ParameterList",
+    "QuantizedMatrix",
     "RMSNorm",
     "ReLU",
     "ReLU6",

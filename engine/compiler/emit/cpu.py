@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from engine.compiler.emit.addressing import known, lane
 from engine.compiler.emit.evaluate import Buffers, Evaluator
 from engine.compiler.emit.passes import Bindings, emit_passes
-from engine.compiler.emit.schedule import TASK_ELEMENTS, each, is_row_wise, weight
+from engine.compiler.emit.schedule import is_row_wise, weight
 from engine.compiler.nest import Axis, Nest, bind, part_variable, size_of
 from engine.expr import ceil_div
 from engine.ir.builder import Builder
+from engine.ir.launch import TASK_ELEMENTS, each
 from engine.ir.program import Value
 
 

@@ -8,11 +8,12 @@ from functools import partial
 from engine.compiler.emit.addressing import known, lane
 from engine.compiler.emit.evaluate import Buffers, Evaluator
 from engine.compiler.emit.passes import Bindings, emit_passes
-from engine.compiler.emit.schedule import each, gpu_tiling, is_row_wise, weight
+from engine.compiler.emit.schedule import gpu_tiling, is_row_wise, weight
 from engine.compiler.nest import Nest, bind, part_variable
 from engine.dtypes import uint8
 from engine.expr import ceil_div
 from engine.ir.builder import Builder
+from engine.ir.launch import each
 from engine.ir.program import Array, Value
 from engine.opcodes import Op
 

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from engine.compiler.emit.addressing import known, lane
 from engine.compiler.emit.evaluate import Buffers, Evaluator
 from engine.compiler.emit.passes import Bindings
-from engine.compiler.emit.schedule import each
 from engine.compiler.formula import reachable
 from engine.compiler.nest import Nest, bind, size_of
 from engine.expr import ceil_div
 from engine.ir.builder import Builder
+from engine.ir.launch import each
 from engine.ir.program import Value
 from engine.opcodes import Op, neutral
 
@@ -66,7 +66,7 @@ def emit_scatter(k: Builder, nest: Nest, buffers: Buffers) -> None:
     with _independent(k, nest, lanes) as kept, _in_order(k, nest) as step:
         at = Evaluator(k, buffers, nest, {**kept, **step}, lanes)
         value = at.value(new)
-        if combine is not None:
+        if combine not in (None, Op.ANY):
             value = k.apply(combine, at.value(old), value)
         at.store(member.node, member.offset, value)
 

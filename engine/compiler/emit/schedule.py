@@ -2,29 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from engine.compiler.nest import Nest, size_of
 from engine.dtypes import DType, int32, int64
 from engine.expr import ceil_div
-from engine.ir.builder import Builder
-from engine.ir.program import Value
+from engine.ir.launch import TASK_ELEMENTS, block_size, power_of_two
 from engine.opcodes import TRANSCENDENTAL, Op
 from engine.target import Target
-
-TASK_ELEMENTS = 1 << 15  # enough work to repay handing it to another core
-_BLOCK = 256  # threads
 
 
 def index_type(target: Target, largest: int) -> DType:
     """A GPU indexes with 32 bits where the `largest` count of elements leaves room."""
     return int32 if target.is_gpu and largest < 1 << 30 else int64
-
-
-def power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()
 
 
 def weight(nest: Nest) -> int:
@@ -45,10 +35,6 @@ class Tiling(NamedTuple):
     along: int
     results: int  # vectors or elements
     extent: int  # vectors or elements in each result
-
-
-def block_size(target: Target) -> int:
-    return min(_BLOCK, 1 << target.max_threads.bit_length() - 1)
 
 
 def threads_along(extent: int, most: int) -> int:
@@ -88,18 +74,3 @@ def parts_for(nest: Nest, target: Target) -> int:
     else:
         length = min(max(TASK_ELEMENTS // nest.inner_size(), 256), 2048)
     return 1 if extent <= 2 * length else ceil_div(extent, length)
-
-
-@contextlib.contextmanager
-def each(k: Builder, count: int, work: int) -> Iterator[Value]:
-    """Run the block for 0 to count - 1, in parallel. `work` is the elements in each."""
-    if k.target.is_gpu:
-        threads = min(block_size(k.target), power_of_two(count))
-        item = k.grid(ceil_div(count, threads), threads) * threads + k.thread()
-        with k.when(count % threads == 0 or item < count):
-            yield item
-    else:
-        share = ceil_div(TASK_ELEMENTS, work)
-        first = k.grid(ceil_div(count, share)) * share
-        with k.loop(first, k.minimum(first + share, count)) as item:
-            yield item

@@ -1,15 +1,22 @@
-"""The CPU's template for matrix products and direct convolutions."""
+"""The CPU's templates for matrix products and direct convolutions."""
 
 from engine.kernels.cpu.blocking import PANEL_BYTES, choose_blocks, ranked_tiles
 from engine.kernels.cpu.gemm import Gemm
+from engine.kernels.cpu.gemv import Gemv, QuantizedGemv
 from engine.kernels.template import Product, Template
 from engine.target import Target
 
+_FEW_ROWS, _FEW_QUANTIZED_ROWS = 32, 12  # up to which the weights are not worth packing
 _TINY = 1024  # operations, below which packing costs more than it gains
 
 
 def ranked(product: Product, target: Target) -> list[Template]:
-    """A product with a vector reuses nothing, and the general emitter reads it just once."""
+    """Other products with a vector reuse nothing, and the general emitter reads them just once."""
+    rows = product.size(product.rows)
+    if product.packed and rows <= _FEW_QUANTIZED_ROWS:
+        return [QuantizedGemv(product, target)]
+    if product.is_linear and rows <= _FEW_ROWS:
+        return [Gemv(product, target)]
     if not (product.rows and product.columns and product.depth) or product.flops < _TINY:
         return []
     schedules = dict.fromkeys(

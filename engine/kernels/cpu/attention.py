@@ -9,10 +9,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from engine.dtypes import float32
+from engine.dtypes import DType, float32
 from engine.expr import ceil_div
 from engine.graph.movement import pad, permute, take
-from engine.graph.node import Node
+from engine.graph.node import Node, Shape
 from engine.ir.builder import Builder
 from engine.ir.program import Array, Operand, Value
 from engine.kernels.attention import HEADS_SECOND, Problem, Saved
@@ -24,7 +24,7 @@ _KEYS = 64  # in a block
 _HEIGHT = 4  # rows of a register tile
 
 
-class _Sizes:
+class Sizes:
     def __init__(self, problem: Problem, target: Target) -> None:
         self.lanes = target.vector_bytes // 4
         self.vectors = target.registers // 8  # across a register tile
@@ -38,11 +38,22 @@ class _Sizes:
         return problem.padded_bias(self.queries, self.keys)
 
 
-class _Task:
+class Task:
     """The steps that the two passes share. Scratch matrices are float32 and row-major."""
 
-    def __init__(self, k: Builder, problem: Problem, sizes: _Sizes, bias: Formula | None) -> None:
+    keys = _KEYS
+
+    def __init__(
+        self,
+        k: Builder,
+        problem: Problem,
+        sizes: Sizes,
+        bias: Formula | None,
+        operands: Sequence[tuple[Array, Strided]],
+    ) -> None:
+        """The operands are the query, the key, the value and perhaps the output's gradient."""
         self.k, self.problem, self.sizes, self.bias = k, problem, sizes, bias
+        self.operands = operands
         self.lanes, self.width, self.features = sizes.lanes, sizes.width, sizes.features
 
     def matrix(self, rows: int, columns: int) -> Array:
@@ -59,10 +70,24 @@ class _Task:
         self, to: Array, count: int, array: Array, layout: Strided, at: Sequence[Value], size: int
     ) -> None:
         """`count` rows from [batch, head, first row]. Past `size`, the last row repeats."""
-        k, (batch, head, first), features = self.k, at, self.problem.features
+        batch, head, first = at
+
+        def start(row: Value) -> Operand:
+            index = batch, head, self.k.minimum(first + row, size - 1)
+            return sum((i * s for i, s in zip(index, layout.strides, strict=False)), layout.offset)
+
+        self.copy(to, count, array, start)
+
+    def copy_keys(self, to: Array, side: int, at: Sequence[Value], end: Operand) -> None:
+        """A block of the keys, or with `side` 1 of the values. Those from `end` on are masked."""
+        self.copy_rows(to, _KEYS, *self.operands[1 + side], at, self.problem.keys)
+
+    def copy(
+        self, to: Array, count: int, array: Array, start_of: Callable[[Value], Operand]
+    ) -> None:
+        k, features = self.k, self.problem.features
         with k.loop(0, count) as row:
-            index = batch, head, k.minimum(first + row, size - 1)
-            start = sum((i * s for i, s in zip(index, layout.strides, strict=False)), layout.offset)
+            start = start_of(row)
             for column in range(0, features, self.lanes):
                 lanes = min(self.lanes, features - column)
                 part = k.load(array, start + column, lanes).cast(float32)
@@ -135,7 +160,7 @@ class _Task:
     ) -> None:
         self.multiply(out, left, right, shape, transposed, lambda at, _: self.vector(out, at), base)
 
-    def key_end(self, first_query: Value) -> Operand:
+    def key_end(self, batch: Value, first_query: Value) -> Operand:
         keys = self.problem.keys
         return self.k.minimum(first_query + self.width, keys) if self.problem.causal else keys
 
@@ -153,30 +178,31 @@ class _Task:
 
 
 def forward(problem: Problem, launcher: Launcher, target: Target) -> tuple[Node, Node]:
-    sizes = _Sizes(problem, target)
+    sizes = Sizes(problem, target)
     layouts = [launcher.strided(x) for x in (problem.query, problem.key, problem.value)]
 
     def emit(
         k: Builder, operands: Sequence[Array], results: Sequence[Array], bias: Formula | None
     ) -> None:
-        _forward(
-            _Task(k, problem, sizes, bias), list(zip(operands, layouts, strict=True)), *results
-        )
+        strided = list(zip(operands, layouts, strict=True))
+        forward_task(Task(k, problem, sizes, bias, strided), *results)
 
-    shapes = (
-        ((problem.batch, problem.queries, problem.heads, problem.features), problem.query.dtype),
-        ((problem.batch, problem.heads, sizes.queries), float32),
-    )
+    shapes = forward_results(problem, sizes)
     routine = Routine(f"attention {problem.queries}x{problem.keys}", shapes, problem.flops(2), emit)
     output, logs = launcher.launch(routine, [x.base for x in layouts], sizes.padded_bias(problem))
     return permute(output, HEADS_SECOND), take(logs, 2, 0, problem.queries)
 
 
-def _forward(
-    task: _Task, operands: Sequence[tuple[Array, Strided]], output: Array, logs: Array
-) -> None:
+def forward_results(problem: Problem, sizes: Sizes) -> tuple[tuple[Shape, DType], ...]:
+    return (
+        ((problem.batch, problem.queries, problem.heads, problem.features), problem.query.dtype),
+        ((problem.batch, problem.heads, sizes.queries), float32),
+    )
+
+
+def forward_task(task: Task, output: Array, logs: Array) -> None:
     """A task takes one block of queries through all its keys, with a running maximum and sum."""
-    k, problem, (query, key, value) = task.k, task.problem, operands
+    k, problem, query = task.k, task.problem, task.operands[0]
     width, features, lanes, blocks = task.width, task.features, task.lanes, task.sizes.query_blocks
     number = k.grid(problem.batch * problem.heads * blocks)
     row, first = number // blocks, (blocks - 1 - number % blocks) * width  # the longest go first
@@ -190,9 +216,9 @@ def _forward(
     task.fill(peaks, 0, width, -math.inf)
     task.fill(totals, 0, width, 0)
 
-    with k.loop(0, task.key_end(first), _KEYS) as first_key:
+    with k.loop(0, end := task.key_end(batch, first), _KEYS) as first_key:
         at = batch, head // problem.group, first_key
-        task.copy_rows(block, _KEYS, *key, at, problem.keys)
+        task.copy_keys(block, 0, at, end)
         task.multiply(scores, block, queries, (_KEYS, width, features))
         with k.loop(0, width, lanes) as column:
             peak, total = k.variable(old := task.vector(peaks, column)), k.variable(old)
@@ -210,7 +236,7 @@ def _forward(
                 total.set(total.get() + weight)
             for matrix, new in ((peaks, peak.get()), (totals, total.get()), (factors, factor)):
                 k.store(matrix, column, new, lanes)
-        task.copy_rows(block, _KEYS, *value, at, problem.keys)
+        task.copy_keys(block, 1, at, end)
         task.multiply(
             *(sums, block, scores, (features, width, _KEYS)),
             transposed=True,
@@ -228,7 +254,7 @@ def _forward(
 
 
 def backward(problem: Problem, saved: Saved, launcher: Launcher, target: Target) -> Sequence[Node]:
-    sizes = _Sizes(problem, target)
+    sizes = Sizes(problem, target)
     matrices = problem.query, problem.key, problem.value, saved.gradient
     layouts = [launcher.strided(x) for x in matrices]
     spare = sizes.queries - problem.queries  # rows whose log is infinite get no weight
@@ -238,7 +264,7 @@ def backward(problem: Problem, saved: Saved, launcher: Launcher, target: Target)
         k: Builder, operands: Sequence[Array], results: Sequence[Array], bias: Formula | None
     ) -> None:
         strided = list(zip(operands, layouts, strict=False))
-        _backward(_Task(k, problem, sizes, bias), strided, operands[4:], results)
+        _backward(Task(k, problem, sizes, bias, strided), operands[4:], results)
 
     dtype = problem.query.dtype
     shared = (problem.batch, problem.shared_heads, sizes.keys, sizes.features), float32
@@ -254,14 +280,10 @@ def backward(problem: Problem, saved: Saved, launcher: Launcher, target: Target)
     return [permute(to_query, HEADS_SECOND), *cut]
 
 
-def _backward(
-    task: _Task,
-    operands: Sequence[tuple[Array, Strided]],
-    rows: Sequence[Array],
-    results: Sequence[Array],
-) -> None:
+def _backward(task: Task, rows: Sequence[Array], results: Sequence[Array]) -> None:
     """A task owns one shared head, so it alone adds to that head's gradients, in a fixed order."""
-    k, problem, sizes, (query, key, value, gradient) = task.k, task.problem, task.sizes, operands
+    k, problem, sizes = task.k, task.problem, task.sizes
+    query, key, value, gradient = task.operands
     (logs, dots), (to_query, to_key, to_value) = rows, results
     width, features, lanes = task.width, task.features, task.lanes
     number = k.grid(problem.batch * problem.shared_heads)
@@ -280,7 +302,7 @@ def _backward(
         task.transpose_in(queries, query_rows, problem.scale)
         task.transpose_in(gradients, gradient_rows)
         task.fill(sums, 0, features * width, 0)
-        with k.loop(0, task.key_end(first), _KEYS) as first_key:
+        with k.loop(0, task.key_end(batch, first), _KEYS) as first_key:
             task.copy_rows(block, _KEYS, *value, (batch, shared, first_key), problem.keys)
             task.multiply(slopes, block, gradients, (_KEYS, width, features))
             task.copy_rows(block, _KEYS, *key, (batch, shared, first_key), problem.keys)

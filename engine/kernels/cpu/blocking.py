@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from engine.dtypes import DType, bfloat16, widened
 from engine.expr import ceil_div
 from engine.kernels.template import Product
+from engine.quantized import STEP
 from engine.target import Target
 
 # Of the right operand, which a task's tiles reuse from the level 2 cache or from level 1.
 PANEL_BYTES = (256 << 10, 32 << 10)
 _TASK_TILES = 64
+_UNPACKING_TILES = 48  # that repay unpacking a panel
 _TASKS = 32  # wanted for any machine, so that the order of the sums is the same on all
 _TASK_STEPS = 4096  # multiply-adds of a whole tile that repay a task
 _LATENCY = 6  # cycles before a sum can be added to again
@@ -91,6 +93,7 @@ def choose_blocks(product: Product, tile: Tile, panel_bytes: int) -> Blocks:
     length = ceil_div(size, 2) if tile.paired else size
     deepest = panel_bytes // (tile.width * tile.dtype.itemsize)
     chunk = evenly(length, deepest if tile.inner == product.left_axes[-1] else deepest // 4)
+    chunk += -chunk % STEP if product.packed else 0
     steps = product.size(product.depth) // size * ceil_div(length, chunk)
     rows = product.sizes[tile.row]
     tiles = product.size(product.rows) // rows * ceil_div(rows, tile.height)
@@ -101,6 +104,8 @@ def choose_blocks(product: Product, tile: Tile, panel_bytes: int) -> Blocks:
     whole_tasks = ceil_div(tiles, _TASK_TILES) * others
     splits = max(min(wanted // whole_tasks, depth // _TASK_STEPS), 1)
     task_tiles = evenly(tiles, min(ceil_div(tiles * others * splits, wanted), _TASK_TILES))
+    if product.packed:  # each task unpacks the panel anew
+        task_tiles = max(task_tiles, evenly(tiles, _UNPACKING_TILES))
     split_steps = ceil_div(steps, splits)
     block_steps = evenly(split_steps, max(deepest // chunk, 1))
     return Blocks(length, chunk, steps, block_steps, split_steps, tiles, task_tiles, panels)

@@ -17,7 +17,7 @@ from engine.graph.contraction import Window
 from engine.ir.builder import Builder
 from engine.ir.program import Array, Value, Variable
 from engine.kernels.cpu.blocking import Blocks, Tile
-from engine.kernels.cpu.packing import pack_left, pack_right, window_bounds
+from engine.kernels.cpu.packing import pack_left, pack_right, unpack_panel, window_bounds
 from engine.kernels.epilogues import prefetch
 from engine.kernels.template import Epilogue, Product, Template
 
@@ -36,7 +36,8 @@ class Gemm(Template):
         self.product, self.tile, self.blocks = product, tile, blocks
         left, self._axes = pack_left(product, tile)
         self.name = "convolution" if product.windows else "gemm"
-        self.operands, self.splits = (left, pack_right(product, tile)), self.blocks.splits
+        right = product.packed.words if product.packed else pack_right(product, tile)
+        self.operands, self.splits = (left, right), self.blocks.splits
         # Pairs that lie side by side already are read as one element.
         self._shape = left.shape
         if tile.paired and left.dtype is not uint32:
@@ -71,25 +72,39 @@ class Gemm(Template):
         area = tile.height * tile.width
         scratch = k.shared(tile.dtype, blocks.task_tiles * area)
         places = range(0, area, tile.lanes)
-        with k.loop(first_step, end, blocks.block_steps) as block, k.loop(0, tiles) as slot:
-            sums = [k.variable(k.const(0, tile.dtype, tile.lanes)) for _ in places]
-            if blocks.block_steps < blocks.split_steps:
-                with k.when(block > first_step):
-                    for total, place in zip(sums, places, strict=True):
-                        total.set(k.load(scratch, slot * area + place, tile.lanes, tile.lanes))
-            rows, _ = self._rows(k, first_tile + slot)
-            with k.when(block + blocks.block_steps >= end):  # it arrives during the multiplying
-                for row, _, column, lanes in self._results(k, first_tile + slot, outer, task):
-                    prefetch(k, epilogue, row, column, lanes, stores=True, dtype=tile.dtype)
-            with k.loop(block, k.minimum(block + blocks.block_steps, end)) as step:
-                self._step(k, left, right, {**batch, **rows}, panel, step, sums)
-            for total, place in zip(sums, places, strict=True):
-                k.store(scratch, slot * area + place, total.get(), tile.lanes)
+        with k.loop(first_step, end, blocks.block_steps) as block:
+            stream = self._stream(k, right, panel, block)
+            with k.loop(0, tiles) as slot:
+                sums = [k.variable(k.const(0, tile.dtype, tile.lanes)) for _ in places]
+                if blocks.block_steps < blocks.split_steps:
+                    with k.when(block > first_step):
+                        for total, place in zip(sums, places, strict=True):
+                            total.set(k.load(scratch, slot * area + place, tile.lanes, tile.lanes))
+                rows, _ = self._rows(k, first_tile + slot)
+                with k.when(block + blocks.block_steps >= end):  # it arrives during the multiplying
+                    for row, _, column, lanes in self._results(k, first_tile + slot, outer, task):
+                        prefetch(k, epilogue, row, column, lanes, stores=True, dtype=tile.dtype)
+                with k.loop(block, k.minimum(block + blocks.block_steps, end)) as step:
+                    self._step(k, left, *stream, {**batch, **rows}, step, sums)
+                for total, place in zip(sums, places, strict=True):
+                    k.store(scratch, slot * area + place, total.get(), tile.lanes)
 
         # In a loop of its own, or what it hoists would crowd the sums out of their registers.
         with k.loop(0, tiles) as slot:
             for row, at, column, lanes in self._results(k, first_tile + slot, outer, task):
                 epilogue(row, column, k.load(scratch, slot * area + at, lanes), lanes)
+
+    def _stream(self, k: Builder, right: Array, panel: Value, block: Value) -> tuple[Array, Value]:
+        """Where a block finds its panel, and which of the lines there is the panel's first."""
+        product, tile, blocks = self.product, self.tile, self.blocks
+        if not product.packed:
+            others = product.size(label for label in product.depth if label != tile.inner)
+            return right, panel * others * blocks.length
+        first, lines = block * blocks.chunk, blocks.block_steps * blocks.chunk
+        unpacked = k.shared(right.dtype, lines * tile.width)
+        end = k.minimum(first + lines, blocks.length)
+        unpack_panel(k, product, tile, right, unpacked, panel, (first, end))
+        return unpacked, -first
 
     def _rows(self, k: Builder, number: Value) -> tuple[Index, Value]:
         """A tile's first row, and how many of its rows repeat those of the tile before.
@@ -107,8 +122,8 @@ class Gemm(Template):
         k: Builder,
         left: Array,
         right: Array,
+        first_line: Value,
         rows: Index,
-        panel: Value,
         step: Value,
         sums: Sequence[Variable],
     ) -> None:
@@ -127,7 +142,7 @@ class Gemm(Template):
             else:
                 at = index[axis]
             offset += at * stride
-        position = (panel * math.prod(others.values()) + step // chunks) * blocks.length + start
+        position = first_line + step // chunks * blocks.length + start
         count = k.minimum(blocks.length - start, blocks.chunk) if chunks > 1 else blocks.length
         inside = functools.reduce(operator.and_, checks) if checks else True
         with k.when(inside), k.loop(0, count) as n:

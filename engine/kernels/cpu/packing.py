@@ -1,14 +1,18 @@
-"""The forms in which the CPU template reads its operands, as graphs over the originals."""
+"""The forms in which the CPU template reads its operands, mostly as graphs over the originals."""
 
 from __future__ import annotations
 
 from engine.dtypes import uint16, uint32
 from engine.expr import ceil_div
 from engine.graph.contraction import Window
-from engine.graph.movement import move_dim, pad, permute, replaced, reshape, take
+from engine.graph.movement import Affine, move_dim, pad, permute, replaced, reshape, take
 from engine.graph.node import Node
+from engine.ir.builder import Builder
+from engine.ir.program import Array, Value
 from engine.kernels.cpu.blocking import Tile
 from engine.kernels.template import Product
+from engine.kernels.unpacking import Unpacker
+from engine.quantized import STEP
 
 _CONFLICTING = 512  # bytes: a stride that is a multiple of this falls on few cache sets
 
@@ -32,6 +36,30 @@ def pack_right(product: Product, tile: Tile) -> Node:
     panels = ceil_div(x.shape[3], tile.width)
     x = reshape(take(x, 3, 0, panels * tile.width), replaced(x.shape, 3, panels, tile.width))
     return move_dim(x, 3, 1)
+
+
+def unpack_panel(
+    k: Builder,
+    product: Product,
+    tile: Tile,
+    words: Array,
+    to: Array,
+    panel: Value,
+    lines: tuple[Value, Value],
+) -> None:
+    """Some lines of what `pack_right` would give for a quantized matrix, made inside a task."""
+    assert product.packed
+    columns, per_step = product.size(product.columns), STEP // (1 + tile.paired)
+    unpacker = Unpacker(k, words, product.packed.form, product.size(product.depth), tile.lanes)
+    with k.loop(0, tile.width, tile.lanes) as column, k.loop(*lines, per_step) as line:
+        row = k.minimum(panel * tile.width + column, (columns - 1) // tile.lanes * tile.lanes)
+        unpacker.prefetch(row, line // per_step)
+        weights = unpacker.step(row, line // per_step).weights()
+        for n, weight in enumerate(weights):
+            if tile.paired:  # the weights are finite, and ties may round away from zero
+                low, high = (x.bitcast(uint32) + 0x8000 for x in (weight, next(weights)))
+                weight = low >> 16 | high & 0xFFFF0000
+            k.store(to, (line - lines[0] + n) * tile.width + column, weight, tile.lanes)
 
 
 def pack_left(product: Product, tile: Tile) -> tuple[Node, list[str | Window]]:
@@ -61,9 +89,5 @@ def pack_left(product: Product, tile: Tile) -> tuple[Node, list[str | Window]]:
 
 def window_bounds(window: Window, product: Product) -> tuple[int, int]:
     """The lowest and the highest index that a window reads."""
-    spans = (
-        window.outer_step * (product.sizes[window.outer] - 1),
-        window.inner_step * (product.sizes[window.inner] - 1),
-    )
-    low, high = sum(min(span, 0) for span in spans), sum(max(span, 0) for span in spans)
-    return window.offset + low, window.offset + high
+    row = Affine(window.offset, ((0, window.outer_step), (1, window.inner_step)))
+    return row.bounds(product.shape((window.outer, window.inner)))

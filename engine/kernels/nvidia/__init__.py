@@ -13,6 +13,7 @@ from engine.kernels.template import Epilogue, Product, Template
 from engine.target import Target
 
 _LEAST_PRODUCTS = 512  # in one batch entry; fewer leave even the smallest tile nearly empty
+_FEW_ROWS = 4  # up to which ordinary arithmetic keeps up with memory
 _MOST_KNOWN = 64
 _known: dict[object, list[Candidate]] = {}  # by kind of product, the cheapest first
 
@@ -37,6 +38,8 @@ def ranked(product: Product, target: Target) -> list[Template]:
     """The cheapest first. None for products so small or thin that tensor cores would not help."""
     if not product.dtype.is_half:
         return portable.ranked(product, target)
+    if found := portable.for_few_rows(product, target, _FEW_ROWS):
+        return found
     groups = product.rows, product.columns, product.depth
     if not all(groups) or product.size(sum(groups, ())) < _LEAST_PRODUCTS:
         return []

@@ -40,7 +40,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return wrap(add_bias(y, bias))
 
 
-def _indices(tensor: Tensor, name: str) -> Node:
+def integer_indices(tensor: Tensor, name: str) -> Node:
     index = unwrap(tensor)
     if not index.dtype.is_integer:
         raise ShapeError(f"{name} expects integers, but got {index.dtype}; cast them with .long()")
@@ -67,7 +67,7 @@ def embedding(
         raise ShapeError(f"embedding expects a weight [rows, features], but got {list(shape)}")
     if sparse:
         raise GradientError("there are no sparse gradients; use sparse=False, for the same values")
-    index = checked(_indices(input, "embedding"), shape[0])
+    index = checked(integer_indices(input, "embedding"), shape[0])
     if max_norm is not None:
         _limit_norms(weight.detach(), _occurrences(index, shape[0]) > 0, max_norm, norm_type)
     rows = select(weight._node, 0, index)
@@ -97,7 +97,7 @@ def _limit_norms(weight: Tensor, used: Node, max_norm: float, norm_type: float) 
 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     """Without `num_classes` it reads the largest label, which `jit` cannot replay."""
-    labels = _indices(tensor, "one_hot")
+    labels = integer_indices(tensor, "one_hot")
     if num_classes == -1 and labels.numel:
         num_classes = int(tensor.max()) + 1
     if num_classes < 1:

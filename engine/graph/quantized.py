@@ -1,0 +1,63 @@
+"""Packing a quantized matrix into words, and the node that unpacks it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from engine.dtypes import UNSIGNED, DType, int32
+from engine.expr import ceil_div
+from engine.graph.movement import concatenate, expand, permute, reshape, take
+from engine.graph.node import Node, iota, where
+from engine.graph.primitives import reduce
+from engine.opcodes import Op
+from engine.quantized import PANEL, STEP, BlockFormat, sections
+
+
+class Unpacking(NamedTuple):
+    form: BlockFormat
+    backward: bool  # keeps the two passes' nodes apart, or the first would be kept for the second
+
+
+def unpack(
+    words: Node, form: BlockFormat, shape: tuple[int, int], dtype: DType, backward: bool = False
+) -> Node:
+    """The matrix. A product reads the words instead wherever it has a template for them."""
+    return Node(Op.UNPACK, (words,), Unpacking(form, backward), shape, dtype, words.device)
+
+
+def unpack_rows(words: Node, form: BlockFormat, rows: Node, inputs: int, dtype: DType) -> Node:
+    """`rows` is a vector of checked indices."""
+    shape = rows.numel, inputs
+    return Node(Op.UNPACK, (words, rows), Unpacking(form, False), shape, dtype, words.device)
+
+
+def pack(form: BlockFormat, parts: Mapping[str, Node]) -> Node:
+    """`parts` has each section's entries [rows, entries] in its dtype, but the codes in uint8."""
+    rows, inputs = parts["codes"].shape
+    panels, packed = ceil_div(rows, PANEL), []
+    for name, section in sections(form, inputs).items():
+        x = parts[name].bitcast(UNSIGNED[parts[name].dtype.itemsize]).cast(int32)
+        x = take(x, 0, 0, panels * PANEL)
+        if name == "codes":
+            x = _joined(x & (1 << form.bits) - 1, form.bits)
+        x = permute(reshape(x, (panels, PANEL, x.shape[1])), (0, 2, 1))
+        x = reshape(x, (panels, x.shape[1] * PANEL))
+        if name != "codes":
+            bits = section.dtype.bits
+            x = _joined(take(x, 1, 0, section.words * 32 // bits), bits)
+        packed.append(x.derive(Op.DENSE, None, x.shape))
+    return concatenate(packed, 1)
+
+
+def _joined(fields: Node, bits: int) -> Node:
+    """Each row's fields of `bits` bits laid end to end, as words."""
+    rows, length = fields.shape
+    period = STEP // math.gcd(bits, STEP)  # fields that end with a word
+    shape = rows, length // period, period * bits // 32, period
+    x = expand(reshape(fields, (*shape[:2], 1, period)), shape)
+    word, field = (iota(shape, dim, x.device, int32) for dim in (2, 3))
+    shift = field * bits - word * 32
+    parts = where(shift < 0, where(shift > -bits, x >> -shift, 0), where(shift < 32, x << shift, 0))
+    return reshape(reduce(parts, Op.ADD, [3]), (rows, length * bits // 32))

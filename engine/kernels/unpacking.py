@@ -1,0 +1,181 @@
+"""Reading a quantized matrix's words inside a kernel, and the kernels that do nothing else."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from engine.dtypes import float32, uint32
+from engine.expr import ceil_div
+from engine.graph.movement import permute, take
+from engine.graph.node import Node
+from engine.ir.builder import Builder
+from engine.ir.launch import each
+from engine.ir.program import Array, Operand, Value
+from engine.kernels.routine import Formula, Launcher, Routine
+from engine.quantized import PANEL, STEP, BlockFormat, panel_words, sections
+from engine.target import Target
+
+_MANTISSA = 23  # bits of a float32
+_LINE, _AHEAD = 16, 512  # words
+
+
+class Group(NamedTuple):
+    """The part of a step that shares a scale."""
+
+    places: range  # in the step
+    scale: Value
+    offset: Value | None
+
+
+class Unpacker:
+    """For `lanes` neighbouring rows at a time. Make it where all of a block's threads are."""
+
+    def __init__(
+        self, k: Builder, words: Array, form: BlockFormat, inputs: int, lanes: int
+    ) -> None:
+        self.k, self.words, self.form, self.lanes = k, words.viewed_as(uint32), form, lanes
+        self.sections, self.panel_words = sections(form, inputs), panel_words(form, inputs)
+        self._inputs = inputs
+        self._levels = [level - form.zero for level in form.levels or ()]
+        self._table: Array | None = None
+        if self._levels and not (k.target.has("avx2") and 4 * lanes == k.target.vector_bytes):
+            self._table = k.shared(float32, len(self._levels))
+            with k.when(k.thread().eq(0)):
+                k.store(self._table, 0, k.const(tuple(self._levels), float32), 0)
+            k.barrier()
+
+    def step(self, row: Value, number: Operand) -> Step:
+        """The weights from input `number` × STEP on. `row` is a multiple of the lanes."""
+        return Step(self, row, self.k.fit(number, self.k.index, 1))
+
+    def prefetch(self, row: Value, number: Value) -> None:
+        """Ask a CPU's cache for a step's share of the words, some way ahead of that step."""
+        share = self.panel_words * STEP // self._inputs
+        start = row // PANEL * self.panel_words + number * share + _AHEAD
+        for ahead in range(0, share, _LINE):
+            self.k.prefetch(self.words, start + ahead)
+
+    def look_up(self, codes: Value) -> Value:
+        k = self.k
+        if self._table is None:
+            return k.lookup(self._levels, codes)
+        places = (codes & len(self._levels) - 1).cast(k.index)
+        return k.pack([k.load(self._table, places[lane]) for lane in range(self.lanes)])
+
+
+class Step:
+    def __init__(self, unpacker: Unpacker, row: Value, number: Value) -> None:
+        self._unpacker, self._k, self._form = unpacker, unpacker.k, unpacker.form
+        self._panel, self._lane = row // PANEL * unpacker.panel_words, row % PANEL
+        self._number, bits = number, self._form.bits
+        self._words = [self._entry("codes", number * bits + word) for word in range(bits)]
+
+    def _entry(self, name: str, number: Value) -> Value:
+        section, lanes = self._unpacker.sections[name], self._unpacker.lanes
+        start = (self._panel + section.start) * (4 // section.dtype.itemsize) + self._lane
+        array = self._unpacker.words.viewed_as(section.dtype)
+        return self._k.load(array, start + number * PANEL, lanes, lanes)
+
+    def _setting(self, kind: str, place: int) -> Value:
+        form, first = self._form, self._number * STEP + place
+        value = self._entry(f"{kind}s", first // form.group).cast(float32)
+        if form.span:
+            value *= self._entry(f"{kind}_factors", first // form.span).cast(float32)
+        return value
+
+    def groups(self) -> Iterator[Group]:
+        for first in range(0, STEP, size := min(self._form.group, STEP)):
+            offset = self._setting("offset", first) if self._form.offsets else None
+            yield Group(range(first, first + size), self._setting("scale", first), offset)
+
+    def level(self, place: int) -> Value:
+        """The level less the zero.
+
+        The code goes into the mantissa of a power of two, at the bit that is worth 1. That needs no
+        conversion, which GPUs do slowly, and no shift for the second code of a byte.
+        """
+        form = self._form
+        word, start = divmod(place * form.bits, 32)
+        kept = start % 8 if form.bits == 4 and not form.levels else 0
+        code = self._words[word] >> start - kept if start > kept else self._words[word]
+        if start + form.bits > 32:
+            code |= self._words[word + 1] << 32 - start
+        if form.levels:
+            return self._unpacker.look_up(code)
+        power = _MANTISSA - kept
+        number = code & ((1 << form.bits) - 1) << kept | (127 + power) << _MANTISSA
+        return number.bitcast(float32) - float(2**power + form.zero)
+
+    def weight(self, group: Group, place: int) -> Value:
+        if group.offset is None:
+            return self.level(place) * group.scale
+        return self._k.fma(self.level(place), group.scale, group.offset)
+
+    def weights(self) -> Iterator[Value]:
+        return (self.weight(group, place) for group in self.groups() for place in group.places)
+
+    def multiply(
+        self, sums: Sequence[Value], inputs: Sequence[Sequence[Value] | Lazy], chains: int = 1
+    ) -> list[Value]:
+        """Each of `sums` plus the dot product of the weights with one row of `inputs`.
+
+        Each gets `chains` independent partial sums, to hide the latency of a multiply-add.
+        """
+        k, totals = self._k, list(sums)
+        for group in self.groups():
+            scales_last = group.offset is None  # a multiplication fewer for each weight
+            parts: list[list[Value]] = [[] for _ in totals]
+            for place in group.places:
+                weight = self.level(place) if scales_last else self.weight(group, place)
+                for partial, row in zip(parts, inputs, strict=True):
+                    if len(partial) < chains:
+                        partial.append(row[place] * weight)
+                    else:
+                        partial.append(k.fma(row[place], weight, partial.pop(0)))
+            for n, (first, *others) in enumerate(parts):
+                part = sum(others, first)
+                totals[n] = k.fma(part, group.scale, totals[n]) if scales_last else totals[n] + part
+        return totals
+
+
+class Lazy:
+    """Consecutive float32 in memory, each loaded where it is first used, `lanes` at a time."""
+
+    def __init__(self, k: Builder, array: Array, start: Value, lanes: int = 1) -> None:
+        self._k, self._array, self._start, self._lanes = k, array, start, lanes
+        self._loaded: dict[int, Value] = {}
+
+    def __getitem__(self, place: int) -> Value:
+        lane, lanes = place % self._lanes, self._lanes
+        if (first := place - lane) not in self._loaded:
+            vector = self._k.load(self._array, self._start + first, lanes, lanes)
+            self._loaded[first] = vector.cast(float32)
+        return self._loaded[first][lane]
+
+
+def unpacked(node: Node, launcher: Launcher, target: Target) -> Node:
+    """An UNPACK node's value. A whole matrix lies transposed, as its words do."""
+    form, (rows, inputs) = node.arg.form, node.shape
+    is_whole, padded = len(node.sources) == 1, ceil_div(rows, PANEL) * PANEL
+    lanes = 1 if not is_whole else 4 if target.is_gpu else target.vector_bytes // 4
+    across, steps = padded // lanes if is_whole else rows, inputs // STEP
+
+    def emit(
+        k: Builder, operands: Sequence[Array], results: Sequence[Array], _: Formula | None
+    ) -> None:
+        unpacker = Unpacker(k, operands[0], form, inputs, lanes)
+        with each(k, across * steps, STEP * lanes) as item:
+            if is_whole:
+                row, step = item % across * lanes, item // across
+                start, stride = step * STEP * padded + row, padded
+            else:
+                row, step = k.load(operands[1], item // steps).cast(k.index), item % steps
+                start, stride = item * STEP, 1
+            for place, weight in enumerate(unpacker.step(row, step).weights()):
+                k.store(results[0], start + place * stride, weight.cast(node.dtype), lanes)
+
+    shape = (inputs, padded) if is_whole else node.shape
+    routine = Routine(f"unpack {rows}x{inputs}", ((shape, node.dtype),), node.numel, emit)
+    (result,) = launcher.launch(routine, node.sources)
+    return take(permute(result, (1, 0)), 0, 0, rows) if is_whole else result

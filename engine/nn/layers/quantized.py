@@ -1,0 +1,105 @@
+"""A matrix of weights in a few bits each, which kernels unpack as they multiply."""
+
+from __future__ import annotations
+
+from typing import Self
+
+from engine.amp import lower_precision
+from engine.core.attributes import DeviceLike
+from engine.core.tensor import Tensor
+from engine.dtypes import DType, bfloat16, float16, float32, int32, uint8
+from engine.errors import ShapeError
+from engine.expr import ceil_div
+from engine.graph.contraction import contract
+from engine.graph.movement import reshape
+from engine.graph.node import Node, same_device
+from engine.graph.primitives import checked
+from engine.graph.quantized import pack, unpack, unpack_rows
+from engine.nn.functional.dense import add_bias, integer_indices
+from engine.nn.functional.operands import with_gradient
+from engine.nn.module import Module
+from engine.ops.creation import empty
+from engine.ops.operands import unwrap, wrap
+from engine.quantized import PANEL, BlockFormat, panel_words, sections
+
+
+class QuantizedMatrix(Module):
+    """A frozen matrix [outputs, inputs]. Calling it is `F.linear` with those weights."""
+
+    _shown = ("shape", "format")
+
+    def __init__(
+        self, format: BlockFormat, shape: tuple[int, int], device: DeviceLike = None
+    ) -> None:
+        super().__init__()
+        outputs, inputs = shape
+        if min(shape) < 1 or inputs % format.multiple:
+            raise ShapeError(
+                f"cannot quantize a matrix of shape {list(shape)}; in this format it needs a row "
+                f"or more, of a multiple of {format.multiple} weights"
+            )
+        self.format, self.shape = format, (outputs, inputs)
+        size = ceil_div(outputs, PANEL), panel_words(format, inputs)
+        self.register_buffer("words", empty(size, dtype=int32, device=device))
+
+    @classmethod
+    def from_codes(
+        cls,
+        format: BlockFormat,
+        codes: Tensor,
+        scales: Tensor,
+        offsets: Tensor | None = None,
+        scale_factors: Tensor | None = None,
+        offset_factors: Tensor | None = None,
+    ) -> Self:
+        """`codes` is uint8 [outputs, inputs]. The others have a column for each group or span."""
+        if codes.ndim != 2:
+            raise ShapeError(f"expected codes [outputs, inputs], not {list(codes.shape)}")
+        outputs, inputs = codes.shape
+        matrix = cls(format, (outputs, inputs), codes.device)
+        given = {"codes": codes, "scales": scales, "offsets": offsets}
+        given |= {"scale_factors": scale_factors, "offset_factors": offset_factors}
+        parts = {name: unwrap(x).detach() for name, x in given.items() if x is not None}
+        wanted = {
+            name: (uint8 if name == "codes" else x.dtype, [outputs, inputs // x.inputs])
+            for name, x in sections(format, inputs).items()
+        }
+        if (found := {name: (x.dtype, list(x.shape)) for name, x in parts.items()}) != wanted:
+            raise ShapeError(f"{format} takes {wanted}, but got {found}")
+        same_device(*parts.values())
+        matrix.words = wrap(pack(format, parts))
+        return matrix
+
+    def dequantize(self, dtype: DType = float32) -> Tensor:
+        return wrap(unpack(self.words._node, self.format, self.shape, _supported(dtype)))
+
+    def rows(self, indices: Tensor, dtype: DType = float32) -> Tensor:
+        """As `F.embedding`."""
+        index, words = integer_indices(indices, "rows"), self.words._node
+        same_device(index, words)
+        flat = checked(reshape(index, (index.numel,)), self.shape[0])
+        found = unpack_rows(words, self.format, flat, self.shape[1], _supported(dtype))
+        return wrap(reshape(found, (*index.shape, self.shape[1])))
+
+    def forward(self, input: Tensor, bias: Tensor | None = None) -> Tensor:
+        (x,), words = lower_precision(unwrap(input)), self.words._node
+        if x.shape[-1:] != self.shape[1:]:
+            raise ShapeError(f"expected an input [..., {self.shape[1]}], not {list(x.shape)}")
+        rows = {f"row{dim}": size for dim, size in enumerate(x.shape[:-1])}
+        sizes = dict(zip(("out", "in"), self.shape, strict=True))
+
+        def times(left: Node, summed: str, kept: str) -> Node:
+            matrix = unpack(words, self.format, self.shape, _supported(x.dtype), kept == "in")
+            result = rows | {kept: sizes[kept]}
+            return contract(left, [*rows, summed], matrix, list(sizes), result)
+
+        y = with_gradient(
+            "quantized", [x], times(x, "in", "out"), lambda g: [times(g, "out", "in")]
+        )
+        return wrap(add_bias(y, bias))
+
+
+def _supported(dtype: DType) -> DType:
+    if dtype not in (float32, float16, bfloat16):
+        raise ShapeError(f"a quantized matrix unpacks to float32, float16 or bfloat16, not {dtype}")
+    return dtype

@@ -1,0 +1,204 @@
+"""The kernels of decoding: linear layers on a few rows, quantized matrices, and the paged cache."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import engine
+from engine.nn import BlockFormat, PagedCache, QuantizedMatrix
+from tests.engine.oracle import TOLERANCES, agree, sample, to_engine, to_torch
+
+LEVELS = tuple(np.sinh(np.linspace(-2, 2.2, 16), dtype=np.float32).tolist())
+FORMATS = {
+    "8": BlockFormat(8, zero=128),
+    "4": BlockFormat(4, zero=8),
+    "5+": BlockFormat(5, offsets=True),
+    "table": BlockFormat(4, group=64, levels=LEVELS),
+    "4+ span": BlockFormat(4, offsets=True, span=256),
+    "6 span": BlockFormat(6, group=16, zero=32, span=256),
+}
+PAGE = PagedCache.PAGE
+
+
+def close(found, expected, dtype=torch.float32):
+    bound = TOLERANCES[dtype] * max(float(expected.abs().max()), 1e-3)
+    torch.testing.assert_close(to_torch(found).double(), expected.double(), atol=bound, rtol=0)
+
+
+def quantized(rng, form, shape, device):
+    """A matrix of random codes, and its weights as the format defines them."""
+    rows, inputs = shape
+    codes = torch.from_numpy(rng.integers(0, 2**form.bits, shape, dtype=np.uint8))
+    parts, settings = {}, {"offset": 0}
+    for kind in ("scale", "offset")[: 1 + form.offsets]:
+        small = torch.int8 if form.span else torch.float16
+        parts[f"{kind}s"] = sample(rng, (rows, inputs // form.group), small, -60, 60)
+        settings[kind] = parts[f"{kind}s"].float().repeat_interleave(form.group, 1)
+        if form.span:
+            factors = sample(rng, (rows, inputs // form.span), torch.float16, -0.01, 0.01)
+            parts[f"{kind}_factors"] = factors
+            settings[kind] *= factors.float().repeat_interleave(form.span, 1)
+    levels = torch.tensor(form.levels)[codes.long()] if form.levels else codes.float()
+    parts = {name: to_engine(part, device) for name, part in parts.items()}
+    matrix = QuantizedMatrix.from_codes(form, to_engine(codes, device), **parts)
+    return matrix, settings["scale"] * (levels - form.zero) + settings["offset"]
+
+
+def kernels_of(compute):
+    with engine.profile(timed=True) as profile:
+        compute().realize()
+    return [record.name.split()[0] for record in profile.records]
+
+
+def check_linear(rng, device, rows, outputs, inputs, dtype):
+    def layer(lib, x, weight, bias):
+        return lib.nn.functional.linear(x, weight, bias).relu()
+
+    shapes = (*rows, inputs), (outputs, inputs), (outputs,)
+    operands = [sample(rng, shape, dtype) for shape in shapes]
+    agree(device, layer, *operands)
+    ours = to_engine(operands, device)
+    assert "gemv" in kernels_of(lambda: layer(engine, *ours))
+
+
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs", "dtype"),
+    [
+        ((), 37, 67, torch.float32),
+        ((1, 1), 700, 256, torch.bfloat16),
+        ((3,), 5, 130, torch.bfloat16),
+        ((2, 2), 129, 1048, torch.float16),
+        ((7,), 50, 99, torch.float64),
+    ],
+)
+def test_a_linear_layer_on_a_few_rows(rng, device, rows, outputs, inputs, dtype):
+    check_linear(rng, device, rows, outputs, inputs, dtype)
+
+
+def test_widened_weights_are_read_where_they_lie(rng, device):
+    x, weight = sample(rng, (2, 512)), sample(rng, (640, 512), torch.float16)
+    ours = to_engine([x, weight], device)
+    with engine.profile() as profile:
+        found = engine.nn.functional.linear(ours[0], ours[1].float()).realize()
+    close(found, x @ weight.float().T)
+    assert profile.kernels == 1
+
+
+def check_quantized(rng, device, form, counts, dtype=torch.float32):
+    matrix, weights = quantized(rng, form, (53, 512), device)
+    close(matrix.dequantize(), weights)
+    index = torch.tensor([[52, 0], [17, 17]])
+    close(matrix.rows(to_engine(index, device)), weights[index])
+    for count in counts:
+        x, bias = sample(rng, (count, 512), dtype), sample(rng, (53,), dtype)
+        found = matrix(to_engine(x, device), to_engine(bias, device))
+        close(found, F.linear(x.float(), weights, bias.float()), dtype)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_quantized_matrix_is_its_weights(rng, device, name):
+    check_quantized(rng, device, FORMATS[name], (1, 7, 41))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_quantized_matrix_on_16_bit_inputs(rng, device, dtype):
+    check_quantized(rng, device, FORMATS["4"], (1, 41), dtype)
+
+
+def test_a_quantized_matrix_deeper_than_a_block(rng, device):
+    matrix, weights = quantized(rng, FORMATS["4"], (70, 32 * 291), device)
+    x = sample(rng, (20, 32 * 291))
+    close(matrix(to_engine(x, device)), x @ weights.T)
+
+
+def test_decoding_unpacks_nothing_into_memory(rng, device):
+    matrix, _ = quantized(rng, FORMATS["4"], (53, 512), device)
+    x = to_engine(sample(rng, (1, 512)), device)
+    assert matrix.words.realize().nbytes == FORMATS["4"].nbytes((53, 512)) == 64 * 512 * 9 // 16
+    assert kernels_of(lambda: matrix(x)) == ["gemv"]
+
+
+def test_the_backward_pass_keeps_no_unpacked_matrix(rng, device):
+    layers = [quantized(rng, FORMATS["table"], (256, 256), device) for _ in range(8)]
+    x = sample(rng, (16, 256)).requires_grad_()
+    ours = y = to_engine(x, device)
+    expected = x
+    for matrix, weights in layers:
+        matrix.words.realize()
+        y, expected = (matrix(y) / 1000).tanh(), (expected @ weights.T / 1000).tanh()
+    expected.sum().backward()
+    y.sum().backward()
+    with engine.profile() as profile:
+        close(ours.grad, x.grad)
+    assert profile.peak_bytes < 4 * layers[0][1].nbytes
+
+
+def test_misuse_of_a_quantized_matrix_is_explained(rng):
+    form = FORMATS["4"]
+    matrix, _ = quantized(rng, form, (53, 512), "cpu")
+    codes = engine.zeros(4, 64, dtype=engine.uint8)
+    for misuse, message in [
+        (lambda: BlockFormat(3), "bits is 3"),
+        (lambda: BlockFormat(8, levels=LEVELS), "codes of 4 bits"),
+        (lambda: QuantizedMatrix(form, (4, 40)), "a multiple of 32"),
+        (lambda: QuantizedMatrix.from_codes(form, codes, engine.zeros(4, 2)), "float16"),
+        (lambda: matrix(engine.zeros(3, 64)), r"\[..., 512\]"),
+        (lambda: matrix(engine.zeros(512).double()), "not engine.float64"),
+    ]:
+        with pytest.raises(engine.ShapeError, match=message):
+            misuse()
+    with pytest.raises(IndexError, match="53 is out of range"):
+        matrix.rows(engine.tensor([53])).numpy()
+
+
+def check_paged(rng, device, heads, shared, size, dtype, chunks):
+    """Two rows grow by the chunks, the second 5 tokens behind, in pages that held NaN."""
+    length = sum(chunks)
+    width = length // PAGE + 2
+    cache = PagedCache(2 * width, shared, size, to_engine(dtype), device)
+    cache.memory.fill_(float("nan"))
+    table = to_engine(torch.from_numpy(rng.permutation(2 * width)).view(2, width), device)
+    parts = [sample(rng, (2, count, length, size), dtype) for count in (heads, shared, shared)]
+    wide = [x.float() for x in parts]
+    expected = F.scaled_dot_product_attention(*wide, is_causal=True, enable_gqa=True)
+    attend, start = engine.jit(cache.attend), 0
+    for chunk in chunks:
+        positions = torch.arange(start, start + chunk) - torch.tensor([[0], [5]])
+        index = positions.clamp(min=0)[:, None, :, None]
+        *new, wanted = (x.take_along_dim(index, 2) for x in (*parts, expected))
+        found = attend(*to_engine(new, device), table, to_engine(positions, device))
+        close(found, wanted * (positions >= 0)[:, None, :, None], dtype)
+        start += chunk
+
+
+@pytest.mark.parametrize(
+    ("heads", "shared", "size", "dtype", "chunks"),
+    [
+        (6, 2, 64, torch.float32, (1, 1, 70, 70, 1, 1, 3)),
+        (8, 1, 24, torch.bfloat16, (150, 150, 1)),
+        (2, 2, 7, torch.float16, (9, 9, 1)),
+    ],
+)
+def test_a_paged_cache_gives_causal_attention(rng, device, heads, shared, size, dtype, chunks):
+    check_paged(rng, device, heads, shared, size, dtype, chunks)
+
+
+def test_a_paged_cache_is_updated_in_place(device):
+    cache = PagedCache(512, 2, 16, device=device)
+    x, table = engine.ones(1, 2, 1, 16, device=device), engine.zeros(1, 4, device=device).int()
+    attend = engine.jit(lambda position: cache.attend(x, x, x, table, position))
+    attend(engine.tensor([[0]], device=device))
+    with engine.profile() as profile:
+        assert attend(engine.tensor([[1]], device=device)).eq(1).all()
+    assert profile.peak_bytes < cache.memory.nbytes // 16
+    with pytest.raises(IndexError, match="64 is out of range"):
+        attend(engine.tensor([[64]], device=device)).numpy()
+    with pytest.raises(engine.ShapeError, match="keys and values"):
+        cache.attend(x, x[:, :1], x, table, table[:, :1])
+
+
+def test_decoding_on_opencl(rng, opencl):
+    check_linear(rng, opencl, (3,), 37, 200, torch.bfloat16)
+    check_quantized(rng, opencl, FORMATS["table"], (2,))
+    check_paged(rng, opencl, 6, 2, 24, torch.float32, (140, 1))
