@@ -11,6 +11,7 @@ import engine
 from engine import Tensor
 from zoo.atomic import replacing, write_error
 from zoo.errors import ZooError
+from zoo.tensor_file import Shapes, Stored, list_misfits, list_stored, summarize
 
 FORMAT = 1
 _NOTE_KEY = "zoo"
@@ -34,6 +35,17 @@ def save(path: Path, tensors: Mapping[str, Tensor], **note: Any) -> None:
 
 def load(path: Path, device: str) -> tuple[Tensors, dict[str, Any]]:
     """The tensors and the note. Weights saved by other tools have no note, and load as well."""
+    note = _read_note(path)
+    return engine.load(path, device=device), note
+
+
+def list_tensors(path: Path) -> dict[str, Stored]:
+    """To read one at a time. A tied tensor has only its first name."""
+    _read_note(path)
+    return {entry.key: entry for entry in list_stored(path)}
+
+
+def _read_note(path: Path) -> dict[str, Any]:
     try:
         with safe_open(path, framework="numpy") as file:
             note = dict(json.loads((file.metadata() or {}).get(_NOTE_KEY, "{}")))
@@ -45,27 +57,23 @@ def load(path: Path, device: str) -> tuple[Tensors, dict[str, Any]]:
         raise ZooError(
             f"{path} has format {note['format']}, and this zoo reads format {FORMAT}. Upgrade zoo."
         )
-    return engine.load(path, device=device), note
+    return note
 
 
 def restore(targets: Mapping[str, Tensor], saved: Mapping[str, Tensor], path: Path | str) -> None:
     """Copies the saved tensors into the targets, which must have the very same names and shapes."""
-    problems = [f"{name} is missing" for name in targets if name not in saved]
-    problems += [f"{name} is not expected" for name in saved if name not in targets]
-    problems += [
-        f"{name} has shape {tuple(saved[name].shape)}, not {tuple(target.shape)}"
-        for name, target in targets.items()
-        if name in saved and saved[name].shape != target.shape
-    ]
-    if problems:
-        more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
-        raise ZooError(
-            f"{path} does not fit the run's config.toml: {'; '.join(problems[:3])}{more}. "
-            "Put back the files that the run wrote."
-        )
+    check_shapes({n: tuple(t.shape) for n, t in targets.items()}, saved, path)
     with engine.no_grad():
         for name, target in targets.items():
             target.copy_(saved[name].to(target.device))
+
+
+def check_shapes(wanted: Shapes, saved: Mapping[str, Tensor | Stored], path: Path | str) -> None:
+    if problems := list_misfits(wanted, {name: tuple(each.shape) for name, each in saved.items()}):
+        raise ZooError(
+            f"{path} does not fit the run's config.toml: {summarize(problems)}. "
+            "Put back the files that the run wrote."
+        )
 
 
 def with_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:

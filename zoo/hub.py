@@ -1,4 +1,4 @@
-"""Finds a language model by alias, hub id or folder, and reads and writes the hub's format."""
+"""Finds a language model by its name, and reads and writes the hub's folders and GGUF files."""
 
 import os
 import re
@@ -10,10 +10,13 @@ from typing import Any
 
 import engine
 from zoo.aliases import ALIASES
-from zoo.atomic import new_folder
+from zoo.atomic import check_unused, new_folder
 from zoo.errors import ZooError, suggest
+from zoo.gguf import architectures, reading, vocabulary, writing
+from zoo.gguf.file import GGUFFile, is_gguf
 from zoo.json_file import read_object, write_object
 from zoo.models import GPT2, GPT2Config, LanguageModel, Llama, LlamaConfig
+from zoo.quantize.models import discard, packed_matrices, planned_bytes
 from zoo.tokenizer import Tokenizer
 from zoo.weights import (
     INDEX_FILE,
@@ -48,13 +51,19 @@ _LOCAL_REMEDY = "give the path of a folder with config.json, the weights and tok
 def resolve(
     name: str | os.PathLike[str], vet: Vet = lambda config: None, weights: bool = True
 ) -> Path:
-    """The model's folder. One of that name comes first; a hub model is downloaded once.
+    """The model's folder or GGUF file. A local one comes first; a hub model is downloaded once.
 
     `vet` sees the settings before any weights are downloaded, and may raise an error. Without
     `weights`, only the settings and the tokenizer are.
     """
     path = Path(os.path.expanduser(name))
     if os.path.isdir(path):
+        return path
+    if is_gguf(path):
+        if not os.path.isfile(path):
+            raise ZooError(
+                f"there is no file {name}. Give the path of a GGUF file on this machine."
+            )
         return path
     if os.path.isfile(path):
         if path.suffix in PICKLE_SUFFIXES:
@@ -140,8 +149,12 @@ def _is_whole(folder: Path, with_weights: bool) -> bool:
 
 
 def read_config(folder: Path) -> LanguageConfig:
+    if is_gguf(folder):
+        return architectures.read_config(GGUFFile(folder))
     path = folder / "config.json"
     if not path.exists():
+        if files := sorted(folder.glob("*.gguf")):
+            raise ZooError(f"{folder} holds GGUF files. Name one of them, such as {files[0]}.")
         raise ZooError(
             f"{folder} is not a run folder or a model's folder: it has no config.toml and no "
             "config.json. Give the folder that `zoo train` or save_pretrained wrote."
@@ -162,6 +175,12 @@ def read_config(folder: Path) -> LanguageConfig:
     return config
 
 
+def read_tokenizer(folder: Path) -> Tokenizer:
+    if is_gguf(folder):
+        return vocabulary.read_tokenizer(GGUFFile(folder))
+    return Tokenizer.from_folder(folder)
+
+
 def build_model(config: LanguageConfig) -> LanguageModel:
     """With random weights, which cost nothing until a value is read."""
     model: LanguageModel = dict(ARCHITECTURES.values())[type(config)](config)
@@ -169,41 +188,71 @@ def build_model(config: LanguageConfig) -> LanguageModel:
 
 
 def count_weights(config: LanguageConfig) -> int:
+    return count_bytes(config, engine.float32) // 4
+
+
+def count_bytes(config: LanguageConfig, dtype: engine.dtype, quantize: str | None = None) -> int:
     """From a model of one block, so that the largest is counted at once."""
-    model = _outline(replace(config, layers=1))
-    whole, block = (sum(p.numel() for p in part.parameters()) for part in (model, model.blocks))
-    for parameter in model.parameters():  # Else the next read of any tensor may compute them.
-        parameter.data = engine.empty(0)
-    return whole + block * (config.layers - 1)
+    model = outline(replace(config, layers=1))
+    sizes = planned_bytes(model, dtype, quantize)
+    discard(model)
+    return sum(size * (config.layers if "blocks." in name else 1) for name, size in sizes.items())
 
 
-def check_room(config: LanguageConfig, device: Any, dtype: engine.dtype) -> None:
-    """Asked first, because a host agrees to more memory than it has and later kills the process."""
+def check_room(
+    config: LanguageConfig,
+    device: Any,
+    dtype: engine.dtype,
+    quantize: str | None = None,
+    size: int | None = None,
+) -> None:
+    """Asked first, because a host agrees to more memory than it has and later kills the process.
+
+    `size` is the weights' bytes, if they do not follow from `dtype` and `quantize`.
+    """
     device, count = device or engine.get_default_device(), count_weights(config)
-    size, (free, total) = count * engine.finfo(dtype).bits // 8, engine.memory_info(device)
-    if size > free:
-        remedy = "Pass --dtype bf16 to halve that, or choose" if size > 2 * count else "Choose"
-        raise ZooError(
-            f"the model's {count:,} weights take {size / 2**30:,.1f} GiB, and {device} has "
-            f"{free / 2**30:,.1f} of {total / 2**30:,.1f} GiB free. {remedy} a smaller model or "
-            "a --device with more free memory."
+    size, (free, total) = size or count_bytes(config, dtype, quantize), engine.memory_info(device)
+    if size <= free:
+        return
+    remedies = ["--dtype bf16 to halve that"] if size > 3 * count else []
+    if size > count:
+        remedies.append(
+            f"--quantize int4 for {count_bytes(config, dtype, 'int4') / 2**30:,.1f} GiB"
         )
+    remedy = f"Pass {' or '.join(remedies)}, or choose" if remedies else "Choose"
+    raise ZooError(
+        f"the model's {count:,} weights take {size / 2**30:,.1f} GiB, and {device} has "
+        f"{free / 2**30:,.1f} of {total / 2**30:,.1f} GiB free. {remedy} a smaller model or "
+        "a --device with more free memory."
+    )
 
 
 def read_model(
-    folder: str | os.PathLike[str], device: Any = None, dtype: engine.dtype | None = None
+    folder: str | os.PathLike[str],
+    device: Any = None,
+    dtype: engine.dtype | None = None,
+    quantize: str | None = None,
 ) -> LanguageModel:
-    """The model of a folder in the hub's format, in eval mode, in float32 unless told otherwise."""
-    folder, dtype = Path(folder), dtype or engine.float32
-    device, config = str(device or engine.get_default_device()), read_config(folder)
+    """The model of a folder in the hub's format or of a GGUF file, in eval mode.
+
+    It computes in float32 unless told otherwise.
+    """
+    folder, working = Path(folder), dtype or engine.float32
+    device = str(device or engine.get_default_device())
+    file = GGUFFile(folder) if is_gguf(folder) else None
+    config = architectures.read_config(file) if file else read_config(folder)
     engine.empty_cache(device)
-    check_room(config, device, dtype)
-    model = _outline(config)
-    read_weights(model, folder, device, dtype)
+    size = reading.stored_bytes(file, dtype) if file and not quantize else None
+    check_room(config, device, working, quantize, size)
+    model = outline(config)
+    if file:
+        reading.read_weights(model, file, device, dtype, quantize)
+    else:
+        read_weights(model, folder, device, working, quantize)
     return model.eval()
 
 
-def _outline(config: LanguageConfig) -> LanguageModel:
+def outline(config: LanguageConfig) -> LanguageModel:
     """A model whose random weights will not be used, and so take none of the caller's numbers."""
     random_state, model = engine.get_rng_state(), build_model(config)
     engine.set_rng_state(random_state)
@@ -219,9 +268,21 @@ def write_description(
     write_object(folder / "config.json", config.to_hub() | tokenizer.hub_token_ids() | precision)
 
 
+def check_destination(path: Path) -> None:
+    if is_gguf(path) and os.path.lexists(path):
+        raise ZooError(f"{path} already exists. Choose another --out.")
+    check_unused(path)
+
+
 def write_model(model: LanguageModel, tokenizer: Tokenizer, folder: str | os.PathLike[str]) -> None:
-    """Makes a folder that transformers loads. It appears whole or not at all, and only where
-    there is nothing to lose."""
+    """Makes a folder that transformers loads, or a GGUF file if the name ends in .gguf. It appears
+    whole or not at all, and only where there is nothing to lose."""
+    if packed_matrices(model):
+        raise ZooError("a quantized model cannot be written as it is. Use `zoo export`.")
+    check_destination(Path(folder))
+    if is_gguf(Path(folder)):
+        writing.write_model(model, tokenizer, Path(folder))
+        return
     with new_folder(Path(folder)) as scratch:
         write_description(model.config, tokenizer, scratch, model.norm.weight.dtype)
         write_weights(model, scratch)

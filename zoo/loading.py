@@ -1,12 +1,13 @@
-"""Loads a model by any of its names: an alias, a hub id, a hub-format folder or a run folder."""
+"""Loads a model by any of its names: an alias, a hub id, a folder or a GGUF file."""
 
 import logging
 import os
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import engine
-from engine import nn
+from engine import Tensor, nn
 from zoo import checkpoint, hub, lora
 from zoo.aliases import ALIASES
 from zoo.config.recipes import built_in_recipes
@@ -15,56 +16,84 @@ from zoo.config.values import choose
 from zoo.errors import ZooError
 from zoo.hardware import DTYPES, choose_device
 from zoo.models import LanguageModel
+from zoo.quantize.layers import Matrix
+from zoo.quantize.models import discard, fill
+from zoo.quantize.rounding import FORMATS
 from zoo.run_folder import RunFolder
 from zoo.tasks import make_task
+from zoo.tasks.blueprint import Blueprint
+from zoo.tensor_file import Stored
 from zoo.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
 
-def load(name: str | os.PathLike[str], device: Any = None, dtype: Any = None) -> nn.Module:
-    """The model of an alias, a hub id, a hub-format folder or a run folder, in eval mode.
+def load(
+    name: str | os.PathLike[str], device: Any = None, dtype: Any = None, quantize: str | None = None
+) -> nn.Module:
+    """The model of an alias, a hub id, a hub-format folder, a run folder or a GGUF file, in eval
+    mode.
 
     `dtype` is one of the engine's, or "fp32" (the default), "bf16" or "fp16". With no `device`,
-    the model goes where new tensors go.
+    the model goes where new tensors go. `quantize` is "int8", "int4" or "nf4", for the matrices of
+    a language model.
     """
-    device, dtype = device and choose_device(str(device)), _choose_dtype(dtype)
-    run = RunFolder(find_folder(name, lambda config: hub.check_room(config, device, dtype)))
-    if not run.config.exists():
-        return hub.read_model(run.path, device, dtype)
-    return load_model(run, run.read_config(), device).to(dtype)
+    request = _Request.of(device, dtype, quantize)
+    return request.load(RunFolder(find_folder(name, request.vet)))
 
 
 def load_language(
-    name: str | os.PathLike[str], device: Any = None, dtype: Any = None
+    name: str | os.PathLike[str], device: Any = None, dtype: Any = None, quantize: str | None = None
 ) -> tuple[LanguageModel, Tokenizer]:
-    """As `load`, with the model's tokenizer, and with any adapters merged into the weights."""
-    device, dtype = device and choose_device(str(device)), _choose_dtype(dtype)
-    run = RunFolder(find_folder(name, lambda config: hub.check_room(config, device, dtype)))
+    """As `load`, with the model's tokenizer, and with any adapters merged where that is exact."""
+    request = _Request.of(device, dtype, quantize)
+    run = RunFolder(find_folder(name, request.vet))
     if not run.config.exists():
         hub.read_config(run.path)  # Its errors say more than a missing tokenizer's.
-        tokenizer = Tokenizer.from_folder(run.path)
-        return hub.read_model(run.path, device, dtype), tokenizer
-    model = load_model(run, run.read_config(), device)
+        tokenizer = hub.read_tokenizer(run.path)
+        return hub.read_model(run.path, request.device, request.dtype, request.quantize), tokenizer
+    model = request.load(run, merge=True)
     if not isinstance(model, LanguageModel):
         raise ZooError(
             f"{name} holds a {type(model).__name__}, which is not a language model. "
             "Use it with `zoo predict` or `zoo eval`."
         )
-    return lora.merge(model).to(dtype), Tokenizer.from_folder(run.path)
+    return model, Tokenizer.from_folder(run.path)
+
+
+@dataclass(frozen=True)
+class _Request:
+    """How a model is wanted. None is the default of each."""
+
+    device: str | None
+    dtype: engine.dtype | None
+    quantize: str | None
+
+    @classmethod
+    def of(cls, device: Any, dtype: Any, quantize: str | None) -> Self:
+        if dtype and not (isinstance(dtype, engine.dtype) and dtype.is_floating_point):
+            dtype = DTYPES[choose(dtype, DTYPES, "dtype")]
+        kind = None if quantize is None else choose(quantize, FORMATS, "quantize")
+        return cls(device and choose_device(str(device)), dtype or None, kind)
+
+    def vet(self, config: hub.LanguageConfig) -> None:
+        hub.check_room(config, self.device, self.dtype or engine.float32, self.quantize)
+
+    def load(self, run: RunFolder, merge: bool = False) -> nn.Module:
+        if not run.config.exists():
+            return hub.read_model(run.path, self.device, self.dtype, self.quantize)
+        config, dtype = run.read_config(), self.dtype or engine.float32
+        if self.quantize and self.quantize != config.finetune.packing:
+            return _quantize_run(run, config, self.device, dtype, self.quantize)
+        model = load_model(run, config, self.device)
+        return (lora.merge(model) if merge else model).to(dtype)
 
 
 def find_folder(name: str | os.PathLike[str], vet: hub.Vet = lambda config: None) -> Path:
-    """A run folder or a hub-format one, downloaded if need be."""
+    """A run folder, a GGUF file or a hub-format folder, downloaded if need be."""
     if name in built_in_recipes() and name not in ALIASES:
         return find_run(name).path
     return hub.resolve(name, vet)
-
-
-def _choose_dtype(dtype: Any) -> engine.dtype:
-    if isinstance(dtype, engine.dtype) and dtype.is_floating_point:
-        return dtype
-    return DTYPES[choose(dtype or "fp32", DTYPES, "dtype")]
 
 
 def find_run(name: str | os.PathLike[str]) -> RunFolder:
@@ -87,17 +116,64 @@ def load_model(folder: RunFolder, config: Config, device: str | None) -> nn.Modu
     device = str(next(iter(targets.values())).device)
     if folder.model.exists():
         path, (weights, _) = folder.model, checkpoint.load(folder.model, device)
-    elif newest := folder.load_checkpoint(device):
-        path, saved, _ = newest
-        log.warning("The run has not finished. Using %s.", path)
-        weights = {
-            name.removeprefix("model."): tensor
-            for name, tensor in saved.items()
-            if name.startswith("model.")
-        }
     else:
-        raise ZooError(f"{folder.path} has no weights yet. Resume the run with `zoo train`.")
+        path, weights = _unfinished_weights(folder, device)
     if config.finetune.lora_rank:
         weights |= checkpoint.load(folder.base, device)[0]
     checkpoint.restore(targets, weights, path)
+    return model.eval()
+
+
+def _unfinished_weights(folder: RunFolder, device: str) -> tuple[Path, checkpoint.Tensors]:
+    if not (newest := folder.load_checkpoint(device)):
+        raise ZooError(f"{folder.path} has no weights yet. Resume the run with `zoo train`.")
+    path, saved, _ = newest
+    log.warning("The run has not finished. Using %s.", path)
+    prefix = "model."
+    return path, {n.removeprefix(prefix): t for n, t in saved.items() if n.startswith(prefix)}
+
+
+def _quantize_run(
+    folder: RunFolder, config: Config, device: str | None, dtype: engine.dtype, kind: str
+) -> LanguageModel:
+    """Reads a matrix, adds its adapter and quantizes the sum, and only then reads the next."""
+    if not config.data.is_text:
+        raise ZooError(f"{folder.path} holds no language model, so leave out --quantize.")
+    device = device or str(engine.get_default_device())
+    trained = Blueprint(config, folder.path).build()
+    tensors = (*trained.named_parameters(), *trained.named_buffers())
+    kept = set(trained.state_dict())
+    shapes = {name: tuple(each.shape) for name, each in tensors if name in kept}
+    discard(trained)
+    hub.check_room(trained.config, device, dtype, kind)
+    saved: dict[str, Tensor | Stored] = {}
+    if folder.model.exists():
+        saved |= checkpoint.list_tensors(folder.model)
+    else:
+        saved |= _unfinished_weights(folder, "cpu")[1]
+    if config.finetune.lora_rank:
+        saved |= checkpoint.list_tensors(folder.base)
+    if trained.config.tied:
+        saved.pop("head.weight", None)
+    checkpoint.check_shapes(shapes, saved, folder.path)
+
+    def take(name: str) -> Tensor:
+        entry = saved.pop(name)
+        return entry.read(device) if isinstance(entry, Stored) else entry.to(device)
+
+    def read(name: str) -> Matrix:
+        path, _, part = name.rpartition(".")
+        layer = trained.get_submodule(path)
+        weight: Matrix
+        if isinstance(packed := getattr(layer, part), nn.QuantizedMatrix):
+            weight = nn.QuantizedMatrix(packed.format, packed.shape, device)
+            weight.load_state_dict({"words": take(f"{name}.words")})
+        else:
+            weight = take(name)
+        if part != "weight" or not isinstance(layer, lora.LoraLinear):
+            return weight
+        return lora.add_adapter(weight, take(f"{path}.lora_a"), take(f"{path}.lora_b"), layer.scale)
+
+    model = hub.outline(trained.config)
+    fill(model, read, dtype, kind)
     return model.eval()

@@ -9,6 +9,7 @@ import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
 from zoo.errors import ZooError
+from zoo.quantize.layers import CompactLinear, Matrix, dense, device_of, replace_layer
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -19,39 +20,51 @@ class LoraLinear(nn.Module):
     The layer's own weight and bias keep their names in the state dict.
     """
 
-    def __init__(self, layer: nn.Linear, rank: int, scale: float) -> None:
+    def __init__(self, layer: nn.Linear | CompactLinear, rank: int, scale: float) -> None:
         super().__init__()
         self.weight, self.scale = layer.weight, scale
         self.register_parameter("bias", layer.bias)
-        device, bound = layer.weight.device, 1 / math.sqrt(layer.in_features)
-        self.lora_a = nn.Parameter(engine.empty(rank, layer.in_features, device=device))
-        self.lora_b = nn.Parameter(engine.zeros(layer.out_features, rank, device=device))
+        (outputs, inputs), device = layer.weight.shape, device_of(layer.weight)
+        self.lora_a = nn.Parameter(engine.empty(rank, inputs, device=device))
+        self.lora_b = nn.Parameter(engine.zeros(outputs, rank, device=device))
+        bound = 1 / math.sqrt(inputs)
         nn.init.uniform_(self.lora_a, -bound, bound)
 
     def forward(self, x: Tensor) -> Tensor:
         change = F.linear(F.linear(x, self.lora_a) * self.scale, self.lora_b)
+        if isinstance(self.weight, nn.QuantizedMatrix):
+            return self.weight(x, self.bias) + change
         return F.linear(x, self.weight, self.bias) + change
 
-    def merged(self) -> nn.Linear:
-        """The sum is taken in float32, and rounded once to the weight's dtype."""
+    def merged(self) -> nn.Module:
+        """The sum is rounded once to the weight's dtype. Packed weights would round the adapter
+        away, so over those it stays apart."""
+        if isinstance(self.weight, nn.QuantizedMatrix):
+            return self
         outputs, inputs = self.weight.shape
         layer = nn.Linear(inputs, outputs, bias=False, device=self.weight.device)
-        with engine.no_grad():
-            total = self.weight.float() + self.scale * (self.lora_b.float() @ self.lora_a.float())
+        total = add_adapter(self.weight, self.lora_a, self.lora_b, self.scale)
         layer.weight, layer.bias = nn.Parameter(total.to(self.weight.dtype)), self.bias
         return layer
 
 
+def add_adapter(weight: Matrix, lora_a: Tensor, lora_b: Tensor, scale: float) -> Tensor:
+    """In float32."""
+    with engine.no_grad():
+        return dense(weight).float() + scale * (lora_b.float() @ lora_a.float())
+
+
 def adapt(model: Model, rank: int, alpha: float, patterns: Sequence[str]) -> Model:
     """Freezes the model, and gives an adapter to each linear layer that a pattern names."""
-    linear = {name: each for name, each in model.named_modules() if isinstance(each, nn.Linear)}
+    layers = dict(model.named_modules())
+    linear = {n: each for n, each in layers.items() if isinstance(each, nn.Linear | CompactLinear)}
     chosen = [name for name in linear if any(fnmatchcase(name, each) for each in patterns)]
     if not chosen:
         raise ZooError(
             f"finetune.lora_layers matches no linear layer. They have names such as "
             f"{', '.join(list(linear)[:4])}."
         )
-    uses = [id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False)]
+    uses = [id(getattr(layer, "weight", None)) for layer in layers.values()]
     if tied := [name for name in chosen if uses.count(id(linear[name].weight)) > 1]:
         raise ZooError(
             f"{tied[0]} shares its weight with another layer, so an adapter there could not be "
@@ -61,23 +74,18 @@ def adapt(model: Model, rank: int, alpha: float, patterns: Sequence[str]) -> Mod
         raise ZooError(f"a rank of {rank:,} is above the layers' own, {widest:,}. Lower --lora.")
     model.requires_grad_(False)
     for name in chosen:
-        _replace(model, name, LoraLinear(linear[name], rank, alpha / rank))
+        replace_layer(model, name, LoraLinear(linear[name], rank, alpha / rank))
     return model
 
 
 def merge(model: Model) -> Model:
-    """Folds every adapter into its layer, in place. A model with none stays as it is."""
+    """Folds the adapters into their layers, in place. A model with none stays as it is."""
     adapted = {name: each for name, each in model.named_modules() if isinstance(each, LoraLinear)}
     for name, layer in adapted.items():
-        _replace(model, name, layer.merged().train(layer.training))
+        replace_layer(model, name, layer.merged().train(layer.training))
     return model.requires_grad_() if adapted else model
 
 
 def is_adapter(name: str) -> bool:
     """Whether a state dict's entry of this name belongs to an adapter."""
     return name.endswith((".lora_a", ".lora_b"))
-
-
-def _replace(model: nn.Module, name: str, layer: nn.Module) -> None:
-    parent, _, child = name.rpartition(".")
-    setattr(model.get_submodule(parent), child, layer)

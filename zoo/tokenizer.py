@@ -48,7 +48,7 @@ class Tokenizer:
     ) -> None:
         """`definition` is tokenizer.json's text, and `named` spells "eos_token" and its like."""
         self.chat_template = chat_template
-        self._definition = definition
+        self.definition = definition
         backend: Any = tokenizers.Tokenizer.from_str(definition)
         self._backend = backend
         backend.no_padding()
@@ -128,7 +128,7 @@ class Tokenizer:
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the files that `from_folder` and transformers read."""
         folder = Path(folder)
-        write_atomically(folder / "tokenizer.json", self._definition.encode())
+        write_atomically(folder / "tokenizer.json", self.definition.encode())
         settings = {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "clean_up_tokenization_spaces": False,
@@ -161,7 +161,7 @@ class Tokenizer:
     @property
     def fingerprint(self) -> str:
         """Equal for tokenizers that give the same tokens."""
-        parts = (self._definition, sorted(self._named.items()), self.end_tokens, self.chat_template)
+        parts = (self.definition, sorted(self._named.items()), self.end_tokens, self.chat_template)
         return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
     def encode(self, text: str, start: bool = True, special: bool = True) -> list[int]:
@@ -189,7 +189,7 @@ class Tokenizer:
         """The template alone writes special tokens, the start token too. `variables`, such as
         `tools`, are passed to it."""
         text = self._render(messages, add_generation_prompt, variables)
-        return self._tokens(self._backend.encode(text))
+        return self._tokens(self._backend.encode_batch_fast([text])[0])  # This one frees the GIL.
 
     def encode_chat_marked(
         self, messages: Sequence[Message], **variables: Any

@@ -3,16 +3,17 @@
 import re
 import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
 import engine
 from engine import Tensor
 from zoo.errors import ZooError
 from zoo.json_file import read_object, write_object
 from zoo.models import LanguageModel
+from zoo.quantize.models import fill
+from zoo.tensor_file import Stored, list_stored, summarize
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -23,26 +24,16 @@ _HEAD = "lm_head.weight"
 _FLOATS = ("F16", "BF16", "F32", "F64")
 
 
-@dataclass(frozen=True)
-class Stored:
-    """A tensor in a file, under the `key` that it has there."""
-
-    path: Path
-    key: str
-    shape: tuple[int, ...]
-    dtype: str
-
-
 def hub_parameters(model: LanguageModel) -> dict[str, Tensor]:
     """The parameters by transformers' names. A tied head is left out."""
-    named: dict[str, Tensor] = {}
-    for name, parameter in model.named_parameters():
-        layer, _, kind = name.rpartition(".")
-        if (pattern := model.HUB_NAMES.get(re.sub(r"\d+", "{}", layer))) is None:
-            raise ZooError(f"transformers has no place for {name}. Merge any adapters first.")
-        numbers = re.findall(r"\d+", layer)
-        named[f"{pattern.format(*numbers)}.{kind}"] = parameter
-    return named
+    return {_hub_name(model, name): parameter for name, parameter in model.named_parameters()}
+
+
+def _hub_name(model: LanguageModel, name: str) -> str:
+    layer, _, kind = name.rpartition(".")
+    if (pattern := model.HUB_NAMES.get(re.sub(r"\d+", "{}", layer))) is None:
+        raise ZooError(f"transformers has no place for {name}. Merge any adapters first.")
+    return ".".join((pattern.format(*re.findall(r"\d+", layer)), kind))
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -76,33 +67,35 @@ def pickle_error(source: object, file: str) -> ZooError:
     )
 
 
-def read_weights(model: LanguageModel, folder: Path, device: str, dtype: engine.dtype) -> None:
+def read_weights(
+    model: LanguageModel, folder: Path, device: str, dtype: engine.dtype, quantize: str | None
+) -> None:
     """Gives a new model the folder's weights, once all their names and shapes are found right."""
     parameters = hub_parameters(model)
     shapes = {name: tuple(_as_stored(model, name, p).shape) for name, p in parameters.items()}
-    for parameter in parameters.values():  # So the random values are never computed.
-        parameter.data = engine.empty(0)
     stored = _list_tensors(model, folder)
     embedding = f"{model.HUB_NAMES['embedding']}.weight"
     copy = stored.pop(_HEAD, None) if model.config.tied else None
     if copy and embedding not in stored:  # Some writers keep a tied pair's other name.
         stored[embedding], copy = copy, None
     _check(shapes, stored, folder)
-    for path in sorted({entry.path for entry in stored.values()}):
-        tensors = engine.load(path, device)
-        for name, entry in stored.items():
-            if entry.path == path:
-                value = _as_stored(model, name, tensors.pop(entry.key)).to(dtype)
-                parameters[name].data = value.contiguous().realize()
-                engine.empty_cache(device)
-        del tensors
-    if copy:
-        head = engine.load(copy.path, device)[copy.key].to(dtype)
-        if not engine.equal(head, parameters[embedding]):
+
+    def read(parameter: str) -> Tensor:
+        name = _hub_name(model, parameter)
+        weight = stored[name].read(device)
+        if copy and name == embedding and not _is_copy(copy, weight):
             raise ZooError(
                 f"{copy.path} has a {_HEAD} of its own, but config.json ties it to the embedding. "
                 "Set tie_word_embeddings to false there."
             )
+        return _as_stored(model, name, weight)
+
+    fill(model, read, dtype, quantize)
+
+
+def _is_copy(entry: Stored, weight: Tensor) -> bool:
+    device = str(weight.device)
+    return entry.dtype in _FLOATS and engine.equal(entry.read(device).to(weight.dtype), weight)
 
 
 def write_weights(model: LanguageModel, folder: Path) -> None:
@@ -149,9 +142,7 @@ def _read_header(path: Path) -> list[Stored]:
     if not path.is_file():
         raise ZooError(f"{path} is missing. Copy it in, or download the model again.")
     try:
-        with safe_open(path, framework="numpy") as file:
-            slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (no dict)
-            return [Stored(path, k, tuple(s.get_shape()), s.get_dtype()) for k, s in slices.items()]
+        return list_stored(path)
     except SafetensorError as error:
         with path.open("rb") as raw:
             start = raw.read(16)
@@ -176,8 +167,7 @@ def _check(
         elif entry.dtype not in _FLOATS:
             problems.append(f"{entry.key} is {entry.dtype}, not one of {', '.join(_FLOATS)}")
     if problems:
-        more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
         raise ZooError(
-            f"the weights in {folder} do not fit its config.json: {'; '.join(problems[:3])}{more}. "
+            f"the weights in {folder} do not fit its config.json: {summarize(problems)}. "
             "Use the files of one and the same model."
         )

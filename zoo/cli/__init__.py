@@ -10,6 +10,21 @@ import typer
 from typer import Argument, Option
 
 from zoo.cli.console import explain_errors, show_logs
+from zoo.cli.options import (
+    BatchSize,
+    Context,
+    Data,
+    Device,
+    Dtype,
+    Json,
+    Model,
+    Quantize,
+    SampleSeed,
+    Temperature,
+    TopK,
+    TopP,
+)
+from zoo.cli.serving import serve
 
 app = typer.Typer(
     help="Train, evaluate and use models, on zoo's own tensor compiler.",
@@ -19,31 +34,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-
-Model = Annotated[
-    str,
-    Argument(metavar="MODEL", help="A run folder, an alias, a hub id or a hub-format folder."),
-]
-Json = Annotated[bool, Option("--json", help="Print one JSON object on standard output.")]
-Dtype = Annotated[str | None, Option(metavar="fp32|bf16|fp16", help="The precision to compute in.")]
-Device = Annotated[
-    str | None,
-    Option(metavar="NAME", help="Such as cpu or cuda:0. The default is the fastest usable one."),
-]
-Data = Annotated[
-    str | None,
-    Option(metavar="PATH", help="A data set's files, your text or chats, or a folder with them."),
-]
-BatchSize = Annotated[int | None, Option(help="Examples in a batch.")]
-Temperature = Annotated[float, Option(help="Lower is more predictable; 0 takes the likeliest.")]
-TopK = Annotated[int | None, Option(metavar="K", help="Sample from the K likeliest tokens.")]
-TopP = Annotated[
-    float, Option(metavar="P", help="Sample from the likeliest tokens that make up this share.")
-]
-SampleSeed = Annotated[int | None, Option(help="Makes the sampling repeatable.")]
-Context = Annotated[
-    int | None, Option(min=1, metavar="TOKENS", help="The length of a language model's sequences.")
-]
 
 
 @app.command("list")
@@ -77,6 +67,7 @@ def train(
     lora: Annotated[
         int | None, Option(min=1, metavar="RANK", help="With --from, train only adapters.")
     ] = None,
+    quantize: Quantize = None,
     context: Context = None,
     out: Annotated[
         Path | None, Option(metavar="DIR", help="The run folder. The default is new, in runs/.")
@@ -117,6 +108,7 @@ def train(
         "data.context": context,
         "finetune.model": start,
         "finetune.lora_rank": lora,
+        "finetune.quantize": quantize,
         "train.dtype": dtype,
         "train.device": device,
         "train.epochs": epochs,
@@ -136,6 +128,7 @@ def evaluate(
     model: Model,
     data: Data = None,
     dtype: Dtype = None,
+    quantize: Quantize = None,
     device: Device = None,
     batch_size: BatchSize = None,
     context: Context = None,
@@ -145,7 +138,7 @@ def evaluate(
     from zoo.cli.inference import eval_command
 
     flags = {"data.path": data, "train.dtype": dtype, "eval.batch_size": batch_size}
-    eval_command(model, device, flags | {"data.context": context}, as_json)
+    eval_command(model, device, quantize, flags | {"data.context": context}, as_json)
 
 
 @app.command()
@@ -180,6 +173,7 @@ def generate(
     top_p: TopP = 1.0,
     seed: SampleSeed = None,
     dtype: Dtype = None,
+    quantize: Quantize = None,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
@@ -188,7 +182,7 @@ def generate(
     from zoo.sampling import Sampling
 
     sampling = Sampling(temperature, top_k, top_p, seed)
-    generate_command(model, prompt, as_chat, max_tokens, sampling, device, dtype, as_json)
+    generate_command(model, prompt, as_chat, max_tokens, sampling, device, dtype, quantize, as_json)
 
 
 @app.command()
@@ -203,27 +197,30 @@ def chat(
     top_p: TopP = 1.0,
     seed: SampleSeed = None,
     dtype: Dtype = None,
+    quantize: Quantize = None,
     device: Device = None,
 ) -> None:
     """Talk with a language model, a line a message."""
     from zoo.cli.language import chat_command
     from zoo.sampling import Sampling
 
-    chat_command(
-        model, system, max_tokens, Sampling(temperature, top_k, top_p, seed), device, dtype
-    )
+    sampling = Sampling(temperature, top_k, top_p, seed)
+    chat_command(model, system, max_tokens, sampling, device, dtype, quantize)
+
+
+app.command()(serve)
 
 
 @app.command()
 def export(
     model: Model,
-    out: Annotated[Path, Option(metavar="DIR", help="A new or empty folder.")],
+    out: Annotated[Path, Option(metavar="PATH", help="A new or empty folder, or NAME.gguf.")],
     dtype: Annotated[
         str | None, Option(metavar="fp32|bf16|fp16", help="Of the weights. The default is fp32.")
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Write a language model as a folder that transformers loads."""
+    """Write a language model as a folder that transformers loads, or as a GGUF file."""
     from zoo.cli.language import export_command
 
     export_command(model, out, dtype, as_json)

@@ -9,17 +9,22 @@ from zoo.cli.console import print_json, print_results
 from zoo.cli.scoring import score_command
 from zoo.config.overrides import Overrides, override
 from zoo.config.schema import Config
+from zoo.errors import ZooError
 from zoo.hardware import choose_device
 from zoo.loading import find_folder, find_run, load_model
 from zoo.run_folder import RunFolder
 from zoo.tasks import make_task
 
 
-def eval_command(name: str, device: str | None, flags: Mapping[str, Any], as_json: bool) -> None:
+def eval_command(
+    name: str, device: str | None, quantize: str | None, flags: Mapping[str, Any], as_json: bool
+) -> None:
     folder = RunFolder(find_folder(name))
     if not folder.config.exists() or folder.read_config().data.is_text:
-        score_command(folder, device, flags, as_json)
+        score_command(folder, device, quantize, flags, as_json)
         return
+    if quantize:
+        raise ZooError(f"{name} holds no language model, so leave out --quantize.")
     config, model = _open_run(name, device, flags)
     began = time.perf_counter()
     evaluation = make_task(config).evaluate(model, final=True)

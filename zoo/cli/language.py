@@ -7,12 +7,12 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from zoo import hub
-from zoo.atomic import check_unused
+from zoo import hub, lora
 from zoo.cli.console import print_json, print_results
 from zoo.errors import ContextError, ZooError
 from zoo.generate import Decoder, Generation
 from zoo.loading import load_language
+from zoo.quantize.models import packed_matrices, unpack
 from zoo.sampling import Sampling
 from zoo.text import decode_text
 
@@ -33,11 +33,12 @@ def generate_command(
     sampling: Sampling,
     device: str | None,
     dtype: str | None,
+    quantize: str | None,
     as_json: bool,
 ) -> None:
     if prompt == "-":
         prompt = _read_prompt()
-    model, tokenizer = load_language(name, device or "auto", dtype)
+    model, tokenizer = load_language(name, device or "auto", dtype, quantize)
     if as_chat:
         tokens = tokenizer.encode_chat([{"role": "user", "content": prompt}])
     else:  # With no start token, a text begins where another has ended.
@@ -71,8 +72,9 @@ def chat_command(
     sampling: Sampling,
     device: str | None,
     dtype: str | None,
+    quantize: str | None,
 ) -> None:
-    model, tokenizer = load_language(name, device or "auto", dtype)
+    model, tokenizer = load_language(name, device or "auto", dtype, quantize)
     opening = [] if system is None else [{"role": "system", "content": system}]
     tokenizer.encode_chat([*opening, {"role": "user", "content": "Hello"}])  # Fail before typing.
     decoder, messages = Decoder(model, tokenizer), list(opening)
@@ -102,12 +104,17 @@ def chat_command(
 
 
 def export_command(name: str, out: Path, dtype: str | None, as_json: bool) -> None:
-    check_unused(out)
-    model, tokenizer = load_language(name, "cpu", dtype)
+    hub.check_destination(out)
+    model, tokenizer = load_language(name, "cpu", dtype or "fp32")
+    if packed_matrices(model):
+        log.info("The quantized weights are written unpacked, which takes more room.")
+        hub.check_room(model.config, "cpu", model.norm.weight.dtype)
+        lora.merge(unpack(model, model.norm.weight.dtype))
     hub.write_model(model, tokenizer, out)
     weights = sum(parameter.numel() for parameter in model.parameters())
-    size = sum(file.stat().st_size for file in out.iterdir())
-    print_results({"folder": str(out), "weights": weights, "bytes": size}, as_json)
+    size = sum(file.stat().st_size for file in (out.iterdir() if out.is_dir() else [out]))
+    place = "folder" if out.is_dir() else "file"
+    print_results({place: str(out), "weights": weights, "bytes": size}, as_json)
 
 
 def _stream(generation: Generation, pieces: list[str] | None = None) -> None:

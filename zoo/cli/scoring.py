@@ -20,11 +20,14 @@ from zoo.run_folder import RunFolder
 from zoo.tasks.blueprint import sequence_length
 from zoo.tasks.language import LanguageModelling, report_losses
 from zoo.tasks.perplexity import Scorer
-from zoo.tokenizer import Tokenizer
 
 
 def score_command(
-    folder: RunFolder, device: str | None, flags: Mapping[str, Any], as_json: bool
+    folder: RunFolder,
+    device: str | None,
+    quantize: str | None,
+    flags: Mapping[str, Any],
+    as_json: bool,
 ) -> None:
     flags = {**flags, "train.device": choose_device(device or "auto")}
     config = override(_settings(folder), Overrides(flags=flags))
@@ -44,7 +47,8 @@ def score_command(
         )
     report_losses(context, split)
     began = time.perf_counter()
-    scorer = Scorer(load(folder.path, config.train.device), config.train.device, config.train.dtype)
+    model = load(folder.path, config.train.device, quantize=quantize)
+    scorer = Scorer(model, config.train.device, config.train.dtype)
     metrics = scorer.score(split, config.eval.batch_size, context)
     seconds = time.perf_counter() - began
     results = {
@@ -60,6 +64,7 @@ def score_command(
         "items_per_second": split.examples / seconds,
         "device": config.train.device,
         "dtype": config.train.dtype,
+        **({"quantize": quantize} if quantize else {}),
     }
     print_results(results, as_json)
 
@@ -75,5 +80,5 @@ def _all_of(config: Config, folder: Path, context: int) -> Split:
     """Or, in a folder that sets some files aside for validation, all of those."""
     data = config.data
     train, held_out = data_files(data.path, ["*"])
-    corpus = load_corpus(held_out or train, Tokenizer.from_folder(folder), data.special_tokens)
+    corpus = load_corpus(held_out or train, hub.read_tokenizer(folder), data.special_tokens)
     return whole(corpus, context, data.separate_documents)

@@ -57,6 +57,12 @@ class FinetuneConfig:
     lora_rank: Count = 0
     lora_alpha: Amount = 0.0
     lora_layers: tuple[str, ...] = ("blocks.*",)
+    quantize: Literal["none", "int8", "int4", "nf4"] = "none"
+
+    @property
+    def packing(self) -> str | None:
+        """How the frozen matrices are quantized, if they are."""
+        return None if self.quantize == "none" else self.quantize
 
 
 @dataclass(frozen=True)

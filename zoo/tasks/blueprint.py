@@ -12,6 +12,7 @@ from zoo.config.schema import Config, ModelConfig
 from zoo.errors import ContextError, ZooError
 from zoo.hardware import choose_device
 from zoo.models import LANGUAGE_MODELS, GPT2Config, LanguageModel
+from zoo.quantize.models import outline_packed
 from zoo.tokenizer import Tokenizer
 
 USUAL_CONTEXT = 1024  # A model's own may be far longer than any memory has room to train at.
@@ -27,11 +28,11 @@ class Blueprint:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         if self._folder:
-            return Tokenizer.from_folder(self._folder)
+            return hub.read_tokenizer(self._folder)
         name = self._config.data.tokenizer
         if name == "bytes":
             return Tokenizer.byte_level()
-        return Tokenizer.from_folder(hub.resolve(name, weights=False))
+        return hub.read_tokenizer(hub.resolve(name, weights=False))
 
     @cached_property
     def architecture(self) -> hub.LanguageConfig:
@@ -55,13 +56,16 @@ class Blueprint:
         return architecture
 
     def build(self) -> LanguageModel:
-        """With random weights. Frozen matrices are bf16 where that changes no result."""
+        """With random weights. Frozen matrices are packed, or bf16 where that changes no result."""
         model, finetune = hub.build_model(self.architecture), self._config.finetune
         if not finetune.lora_rank:
             return model
+        if finetune.packing:
+            outline_packed(model, finetune.packing)
         alpha = finetune.lora_alpha or 2 * finetune.lora_rank
         lora.adapt(model, finetune.lora_rank, alpha, finetune.lora_layers)
-        if self._config.train.dtype == "bf16" and self._blocks_are_stored_in_bf16():
+        may_narrow = self._config.train.dtype == "bf16" and not finetune.packing
+        if may_narrow and self._blocks_are_stored_in_bf16():
             for layer in model.modules():
                 if isinstance(layer, lora.LoraLinear):
                     layer.weight.data = layer.weight.to(engine.bfloat16)
@@ -74,7 +78,8 @@ class Blueprint:
 
     def _vet(self, architecture: hub.LanguageConfig) -> None:
         """Before the download: the weights alone must fit, even in 16 bits."""
-        hub.check_room(architecture, choose_device(self._config.train.device), engine.bfloat16)
+        device = choose_device(self._config.train.device)
+        hub.check_room(architecture, device, engine.bfloat16, self._config.finetune.packing)
 
     def _blocks_are_stored_in_bf16(self) -> bool:
         """A damaged file counts as not. Reading its weights will name it."""
@@ -95,6 +100,11 @@ def settle(config: Config) -> Config:
     """A new run's config, with what follows from the model that it starts from written out."""
     if config.finetune.lora_rank and not config.finetune.model:
         raise ZooError("--lora adapts a trained model. Name one with --from, as in --from gpt2.")
+    if config.finetune.packing and not config.finetune.lora_rank:
+        raise ZooError(
+            "quantized weights cannot be trained, but adapters over them can. Pass --quantize "
+            "with --from and --lora, as in --from smollm2 --lora 8."
+        )
     architecture, model, data = Blueprint(config, None).architecture, config.model, config.data
     if config.finetune.model:
         (name,) = (name for name, kind in LANGUAGE_MODELS.items() if type(architecture) is kind)

@@ -15,11 +15,11 @@ log = logging.getLogger(__name__)
 
 def memory_needed(model: Any, config: Config, context: int) -> tuple[int, dict[str, int]]:
     """How many weights are trained, and the bytes by their use and in total."""
-    parameters = list(model.parameters())
-    trained = sum(each.numel() for each in parameters if each.requires_grad)
+    tensors = [*model.parameters(), *model.buffers()]
+    trained = sum(each.numel() for each in tensors if each.requires_grad)
     slots = max(_STATE_SLOTS.get(entry.name, 1) for entry in config.optimizer.values())
     parts = {
-        "weights": sum(each.numel() * each.element_size() for each in parameters),
+        "weights": sum(each.numel() * each.element_size() for each in tensors),
         "gradients": 4 * trained * (2 if config.train.accumulate > 1 else 1),
         "optimizer": 4 * trained * slots,
         "activations": config.train.batch_size * context * _bytes_of_a_token(model.config, config),
@@ -33,6 +33,8 @@ def check_room(memory: dict[str, int], config: Config, refuse: bool) -> None:
         return
     if memory["total"] - memory["activations"] > room:
         adapters = "" if config.finetune.lora_rank else "fine-tune with --lora, "
+        if config.finetune.lora_rank and not config.finetune.packing:
+            adapters = "pass --quantize nf4, "
         remedy = f"Choose a smaller model, {adapters}or use a --device with more memory"
     else:
         remedy = "Lower --batch-size (and raise --accumulate) or --context"

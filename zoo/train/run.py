@@ -13,6 +13,7 @@ from zoo import checkpoint
 from zoo.atomic import write_atomically
 from zoo.config.schema import Config
 from zoo.errors import NotFiniteError, ZooError
+from zoo.quantize.models import count_weights
 from zoo.report.page import render_report
 from zoo.run_folder import RunFolder
 from zoo.tasks import make_task
@@ -44,7 +45,7 @@ def prepare(
         "source": survey.source,
         "train_examples": survey.train_examples,
         "test_examples": survey.test_examples,
-        "parameters": sum(parameter.numel() for parameter in trainer.model.parameters()),
+        "parameters": count_weights(trainer.model),
         "steps": timetable.steps,
         "steps_per_epoch": timetable.steps_per_epoch,
         "examples_per_step": config.train.examples_per_step,

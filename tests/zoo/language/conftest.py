@@ -31,3 +31,11 @@ def folder(saved, tmp_path):
 @pytest.fixture
 def tokens(rng):
     return rng.integers(0, 256, (2, 24))
+
+
+@pytest.fixture(scope="session")
+def narrow_llama(tmp_path_factory):
+    """One block whose rows all divide into groups, and most of whose matrices have one shape."""
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 32, "num_attention_heads": 2}
+    folder = tmp_path_factory.mktemp("narrow")
+    return folder, references.save(references.llama_config(num_hidden_layers=1, **sizes), folder)

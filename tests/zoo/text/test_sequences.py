@@ -61,7 +61,7 @@ def test_the_loss_is_on_the_assistants_turns_in_the_tokens_of_serving():
 
 def test_the_end_token_is_trained_when_it_is_also_the_padding_token():
     named = dict.fromkeys(("eos_token", "pad_token"), "<|endoftext|>")
-    tokenizer = Tokenizer(Tokenizer.byte_level()._definition, named)
+    tokenizer = Tokenizer(Tokenizer.byte_level().definition, named)
     batch = batch_of(whole(chats(SUMS[:1], tokenizer), 64, True), 64)
     assert trained(batch) == [*b"=0", END]
 

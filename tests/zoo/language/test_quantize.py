@@ -1,0 +1,174 @@
+"""Quantized models and LoRA over them, against the gguf package, PyTorch and transformers."""
+
+import copy
+import json
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Kind
+
+import engine
+from tests.zoo.conftest import invoke
+from tests.zoo.language import references
+from zoo import ZooError, hub, load
+from zoo.loading import load_language
+from zoo.models import LlamaConfig
+from zoo.quantize import rounding
+from zoo.quantize.models import packed_matrices, unpack
+from zoo.weights import hub_parameters
+
+TEXT = "".join(f"{n} and {n} make {2 * n}.\n" for n in range(120))
+
+
+@pytest.fixture
+def weight(rng):
+    values = rng.standard_t(6, (64, 64)).astype(np.float32) / 10
+    values[3] = 0
+    return values
+
+
+def rounded(weight, kind):
+    form = rounding.choose_format(kind, weight.shape[1])
+    return rounding.round_matrix(engine.tensor(weight), form).dequantize().numpy()
+
+
+def by_llama_cpp(weight, kind):
+    return gguf.dequantize(gguf.quantize(weight, kind), kind)
+
+
+@pytest.mark.parametrize(
+    ("kind", "peer", "share"), [("int8", "Q8_0", 1.001), ("int4", "Q4_0", 0.99)]
+)
+def test_rounding_is_as_close_as_llama_cpps(weight, kind, peer, share):
+    ours, theirs = rounded(weight, kind), by_llama_cpp(weight, Kind[peer])
+    assert np.square(ours - weight).sum() <= share * np.square(theirs - weight).sum()
+    assert not ours[3].any()
+
+
+def test_nf4_takes_the_nearest_of_qloras_levels(weight):
+    normal, edge = torch.distributions.Normal(0, 1), 0.9677083
+    above, below = (normal.icdf(torch.linspace(edge, 0.5, n)[:-1]).numpy() for n in (9, 8))
+    levels = np.sort([*above, 0, *-below]) / above[0]
+    scales = np.abs(weight).max(1).astype(np.float16)[:, None, None]
+    choices = np.broadcast_to(scales * levels, (64, 64, 16))
+    nearest = np.abs(choices - weight[..., None]).argmin(-1, keepdims=True)
+    wanted = np.take_along_axis(choices, nearest, -1)[..., 0]
+    np.testing.assert_allclose(rounded(weight, "nf4"), wanted, atol=1e-6)
+
+
+def test_a_large_matrix_is_rounded_in_pieces_alike(weight, monkeypatch):
+    whole = rounded(weight, "int4")
+    monkeypatch.setattr(rounding, "_PIECE", weight.size)
+    np.testing.assert_array_equal(rounded(np.vstack([weight, -weight]), "int4"), [*whole, *-whole])
+
+
+def with_weights_of(model, reference):
+    """Transformers' model with the values that the packed one computes with."""
+    reference = copy.deepcopy(reference)
+    for name, parameter in hub_parameters(model).items():
+        value = torch.tensor(parameter.detach().numpy())
+        reference.get_parameter(name).data = (
+            value.T if name.endswith(model.HUB_TRANSPOSED) else value
+        )
+    return reference
+
+
+def assert_near(model, original, share):
+    for name, parameter in original.named_parameters():
+        assert (model.get_parameter(name) - parameter).norm() <= share * parameter.norm(), name
+
+
+def test_a_quantized_llama_computes_with_its_rounded_weights(narrow_llama, tokens):
+    folder, original = narrow_llama
+    model = load(folder, quantize="int4")
+    assert model.head.weight is model.embedding.weight
+    assert [matrix.format.bits for matrix in packed_matrices(model)] == [8] + [4] * 7
+    assert all(parameter.ndim == 1 for parameter in model.parameters())
+    held = sum(t.numel() * t.element_size() for t in (*model.parameters(), *model.buffers()))
+    assert held == pytest.approx(hub.count_bytes(model.config, engine.float32, "int4"), abs=4)
+    with pytest.raises(ZooError, match="zoo export"):
+        hub.write_model(model, hub.read_tokenizer(folder), "out")
+    reference = with_weights_of(unpack(load(folder, quantize="int4"), engine.float32), original)
+    assert references.logit_error(model, reference, tokens) < 2e-4
+    assert_near(reference, original, 0.1)
+    assert model.to(engine.bfloat16)(engine.tensor(tokens)).dtype == engine.bfloat16
+
+
+def test_a_quantized_gpt2_keeps_its_biases_and_positions(saved, tokens):
+    folder, original = saved["gpt2"]
+    model = load(folder, quantize="int8")
+    assert [name for name, p in model.named_parameters() if p.ndim == 2] == [
+        "position_embedding.weight"
+    ]
+    reference = with_weights_of(unpack(load(folder, quantize="int8"), engine.float32), original)
+    assert references.logit_error(model, reference, tokens) < 2e-4
+    assert_near(reference, original, 0.01)
+
+
+def test_rows_that_do_not_divide_stay_wide_and_are_reported(saved, caplog):
+    model = load(saved["llama"][0], quantize="int8")
+    assert [p.shape for p in model.parameters() if p.ndim == 2] == [(32, 48)] * 2
+    assert "2 matrices, such as blocks.0.feed_forward.down" in caplog.text
+
+
+def test_the_memory_check_counts_packed_weights(monkeypatch):
+    config = LlamaConfig.preset("8b")
+    monkeypatch.setattr(engine, "memory_info", lambda device: (6 * 2**30, 8 * 2**30))
+    hub.check_room(config, "cpu", engine.float32, "int4")
+    with pytest.raises(ZooError, match=r"take 7\.9 GiB.*--quantize int4 for 4\.5 GiB"):
+        hub.check_room(config, "cpu", engine.float32, "int8")
+
+
+def test_bad_requests_are_refused(zoo, narrow_llama, tmp_path):
+    folder = narrow_llama[0]
+    assert zoo("generate", folder, "a", "--quantize", "int3").refused("quantize cannot be", "int")
+    full = zoo("train", "llama", "--from", folder, "--quantize", "nf4", "--dry-run")
+    assert full.refused("cannot be trained", "--lora")
+
+
+@pytest.fixture(scope="module")
+def tuned(narrow_llama, tmp_path_factory):
+    """The options of a LoRA run over NF4, its folder and its results."""
+    root = tmp_path_factory.mktemp("qlora")
+    (root / "sums.txt").write_text(TEXT)
+    options = ["train", "llama", "--from", narrow_llama[0], "--lora", 4, "--quantize", "nf4"]
+    options += ["--data", root / "sums.txt", "--context", 24, "--lr", 0.01, "--device", "cpu"]
+    options += ["--set", "eval.samples=0", "--set", "optimizer.all.schedule=constant", "--json"]
+    options += ["--set", "optimizer.all.warmup=0"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("zoo.data.data_set.cache_root", lambda: root / "cache")
+        return options, root / "run", invoke(*options, "--steps", 12, "--out", root / "run").json
+
+
+def test_lora_over_nf4_learns_resumes_and_exports(zoo, tuned, narrow_llama, tokens, tmp_path):
+    options, run, results = tuned
+    assert results["val_loss"] < 0.8 * results["initial_val_loss"]
+    base, fresh = engine.load(run / "base.safetensors"), load(narrow_llama[0], quantize="nf4")
+    for name, weight in fresh.state_dict().items():
+        np.testing.assert_array_equal(base[name].numpy(), weight.numpy())
+
+    assert zoo(*options, "--steps", 5, "--out", "broken").code == 0
+    resumed = zoo("train", "--resume", "--out", "broken", "--steps", 12, "--json").json
+    assert resumed["val_loss"] == results["val_loss"]
+    assert zoo("eval", run, "--json").json["val_loss"] == pytest.approx(results["val_loss"])
+
+    assert zoo("export", run, "--out", "merged").code == 0
+    assert "quantization_config" not in json.loads((tmp_path / "merged/config.json").read_text())
+    exported = references.load(tmp_path / "merged")
+    for again in (None, "nf4"):  # Rounding the sum again would lose the adapters.
+        model, _ = load_language(run, quantize=again)
+        assert len(packed_matrices(model)) == 8
+        assert references.logit_error(model, exported, tokens) < 2e-4
+    wider = with_weights_of(unpack(load(run, quantize="int8"), engine.float32), exported)
+    assert_near(wider, exported, 0.01)
+
+    plan = zoo(*options, "--dry-run").json
+    stored = [
+        *{id(t): t for t in base.values()}.values(),
+        *engine.load(run / "model.safetensors").values(),
+    ]
+    assert plan["memory_weights"] == pytest.approx(4 * sum(t.numel() for t in stored), abs=4)
+    assert plan["parameters"] == narrow_llama[1].num_parameters() + plan["trained_parameters"]
+    assert zoo(*options, "--from", run, "--out", "again").refused("round most of their effect away")

@@ -1,0 +1,34 @@
+"""The arguments and options that several commands share."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+Model = Annotated[
+    str,
+    Argument(metavar="MODEL", help="An alias, a hub id, a run or model folder, or a GGUF file."),
+]
+Json = Annotated[bool, Option("--json", help="Print one JSON object on standard output.")]
+Dtype = Annotated[str | None, Option(metavar="fp32|bf16|fp16", help="The precision to compute in.")]
+Quantize = Annotated[
+    str | None,
+    Option(metavar="int8|int4|nf4", help="Keep a language model's matrices in 8 or 4 bits."),
+]
+Device = Annotated[
+    str | None,
+    Option(metavar="NAME", help="Such as cpu or cuda:0. The default is the fastest usable one."),
+]
+Data = Annotated[
+    str | None,
+    Option(metavar="PATH", help="A data set's files, your text or chats, or a folder with them."),
+]
+BatchSize = Annotated[int | None, Option(help="Examples in a batch.")]
+Temperature = Annotated[float, Option(help="Lower is more predictable; 0 takes the likeliest.")]
+TopK = Annotated[int | None, Option(metavar="K", help="Sample from the K likeliest tokens.")]
+TopP = Annotated[
+    float, Option(metavar="P", help="Sample from the likeliest tokens that make up this share.")
+]
+SampleSeed = Annotated[int | None, Option(help="Makes the sampling repeatable.")]
+Context = Annotated[
+    int | None, Option(min=1, metavar="TOKENS", help="The length of a language model's sequences.")
+]

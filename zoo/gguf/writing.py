@@ -1,0 +1,43 @@
+"""Writes a model as a GGUF file of 16-bit or 32-bit weights, which llama.cpp runs and quantizes."""
+
+from pathlib import Path
+
+import gguf
+from gguf import GGMLQuantizationType, LlamaFileType
+
+import engine
+from zoo.atomic import replacing
+from zoo.gguf.architectures import ARCHITECTURES, reorder_rows, tensor_name, write_config
+from zoo.gguf.vocabulary import write_tokenizer
+from zoo.models import LanguageModel
+from zoo.tokenizer import Tokenizer
+
+_KINDS = {
+    engine.float32: (GGMLQuantizationType.F32, LlamaFileType.ALL_F32),
+    engine.float16: (GGMLQuantizationType.F16, LlamaFileType.MOSTLY_F16),
+    engine.bfloat16: (GGMLQuantizationType.BF16, LlamaFileType.MOSTLY_BF16),
+}
+
+
+def write_model(model: LanguageModel, tokenizer: Tokenizer, path: Path) -> None:
+    """The file appears whole or not at all."""
+    config, (matrix_kind, file_kind) = model.config, _KINDS[model.norm.weight.dtype]
+    (architecture,) = (name for name, kind in ARCHITECTURES.items() if type(config) is kind)
+    writer = gguf.GGUFWriter(None, architecture)
+    writer.add_file_type(file_kind)
+    write_config(writer, config)
+    write_tokenizer(writer, tokenizer, config.vocabulary)
+    for name, parameter in model.named_parameters():
+        weight, kind = parameter.detach().cpu(), matrix_kind
+        if weight.ndim == 1 or name == "position_embedding.weight":  # llama.cpp needs these wide.
+            weight, kind = weight.float(), GGMLQuantizationType.F32
+        stored = tensor_name(name)
+        rows = (weight.view(engine.int16) if weight.dtype == engine.bfloat16 else weight).numpy()
+        writer.add_tensor(stored, reorder_rows(rows, stored, config, to_file=True), raw_dtype=kind)
+    with replacing(path) as scratch:
+        try:
+            writer.write_header_to_file(scratch)
+            writer.write_kv_data_to_file()
+            writer.write_tensors_to_file()
+        finally:
+            writer.close()

@@ -1,0 +1,46 @@
+"""Layers whose matrix is narrower than the activations: packed, or in 16 bits."""
+
+import engine
+import engine.nn.functional as F
+from engine import Tensor, nn
+
+Matrix = Tensor | nn.QuantizedMatrix
+
+
+class CompactLinear(nn.Module):
+    def __init__(self, weight: Matrix, bias: nn.Parameter | None) -> None:
+        super().__init__()
+        self.weight = weight
+        self.register_parameter("bias", bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if isinstance(self.weight, Tensor):
+            return F.linear(x, self.weight.to(x.dtype), self.bias)
+        return self.weight(x, self.bias)
+
+
+class CompactEmbedding(nn.Module):
+    def __init__(self, weight: Matrix, dtype: engine.dtype) -> None:
+        super().__init__()
+        self.weight = weight
+        # A tensor, so that casting the model changes the dtype of the rows too.
+        like = engine.zeros(1, dtype=dtype, device=device_of(weight))
+        self.register_buffer("like", like, persistent=False)
+
+    def forward(self, indices: Tensor) -> Tensor:
+        if isinstance(self.weight, Tensor):
+            return F.embedding(indices, self.weight).to(self.like.dtype)
+        return self.weight.rows(indices, self.like.dtype)
+
+
+def device_of(matrix: Matrix) -> str:
+    return str((matrix if isinstance(matrix, Tensor) else matrix.words).device)
+
+
+def dense(matrix: Matrix) -> Tensor:
+    return matrix if isinstance(matrix, Tensor) else matrix.dequantize()
+
+
+def replace_layer(model: nn.Module, name: str, layer: nn.Module) -> None:
+    parent, _, child = name.rpartition(".")
+    setattr(model.get_submodule(parent), child, layer)

@@ -1,0 +1,121 @@
+"""Chooses which of a model's matrices are packed, and puts them in from outside."""
+
+import logging
+import math
+from collections.abc import Callable
+from typing import TypeVar
+
+import engine
+from engine import Tensor, nn
+from zoo.models import LanguageModel
+from zoo.quantize.layers import CompactEmbedding, CompactLinear, Matrix, dense, replace_layer
+from zoo.quantize.rounding import SMALLEST_GROUP, choose_format, round_matrix
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_EMBEDDING, _HEAD, _POSITIONS = "embedding.weight", "head.weight", "position_embedding.weight"
+
+log = logging.getLogger(__name__)
+
+
+def fill(
+    model: LanguageModel,
+    read: Callable[[str], Matrix],
+    dtype: engine.dtype,
+    kind: str | None = None,
+    keep_narrow: bool = False,
+) -> None:
+    """Gives a new model the weights that `read` gives by name, quantized to `kind` one by one.
+
+    What comes packed stays so, as do 16-bit matrices with `keep_narrow`. The rest become `dtype`.
+    """
+    formats, parameters = _choose_formats(model, kind), dict(model.named_parameters())
+    if unfit := [name for name, form in formats.items() if form is None]:
+        log.warning(
+            f"Not quantized, as their rows are no multiple of {SMALLEST_GROUP} long: "
+            f"{len(unfit)} matrices, such as {unfit[0]}."
+        )
+    discard(model)
+    for name, parameter in parameters.items():
+        value = read(name)
+        if form := formats.get(name):
+            value = round_matrix(dense(value), form)
+        if isinstance(value, nn.QuantizedMatrix):
+            stored = value.words.realize()
+            _install(model, name, value, dtype)
+        elif keep_narrow and value.ndim == 2 and value.element_size() == 2:
+            stored = parameter.data = value.contiguous().realize()
+            _install(model, name, parameter, dtype)
+        else:
+            stored = parameter.data = value.to(dtype).contiguous().realize()
+        del value
+        engine.empty_cache(stored.device)
+
+
+def discard(model: nn.Module) -> None:
+    """Drops the random weights. Else the next read of any tensor may compute them."""
+    for parameter in model.parameters():
+        parameter.data = engine.empty(0)
+
+
+def outline_packed(model: LanguageModel, kind: str) -> None:
+    """Gives a new model unfilled matrices of this kind, for a state dict to be loaded into."""
+    for name, form in _choose_formats(model, kind).items():
+        if form:
+            parameter = model.get_parameter(name)
+            (rows, inputs), parameter.data = parameter.shape, engine.empty(0)
+            _install(model, name, nn.QuantizedMatrix(form, (rows, inputs)), model.norm.weight.dtype)
+
+
+def unpack(model: Model, dtype: engine.dtype) -> Model:
+    """Turns each packed matrix into a parameter with the same values, in place."""
+    users: dict[nn.QuantizedMatrix, list[nn.Module]] = {}
+    for layer in model.modules():
+        if isinstance(matrix := getattr(layer, "weight", None), nn.QuantizedMatrix):
+            users.setdefault(matrix, []).append(layer)
+    while users:
+        matrix, layers = users.popitem()
+        weight = nn.Parameter(matrix.dequantize(dtype).realize())
+        for layer in layers:
+            layer.weight = weight
+    return model
+
+
+def packed_matrices(model: nn.Module) -> list[nn.QuantizedMatrix]:
+    return [each for each in model.modules() if isinstance(each, nn.QuantizedMatrix)]
+
+
+def count_weights(model: nn.Module) -> int:
+    """The parameters and the packed weights. Tied ones count once."""
+    return sum(math.prod(each.shape) for each in (*model.parameters(), *packed_matrices(model)))
+
+
+def planned_bytes(model: LanguageModel, dtype: engine.dtype, kind: str | None) -> dict[str, int]:
+    """What each parameter of a new model will take once it is filled."""
+    formats, width = _choose_formats(model, kind), engine.finfo(dtype).bits // 8
+
+    def size(parameter: Tensor, form: nn.BlockFormat | None) -> int:
+        shape = parameter.shape
+        return form.nbytes((shape[0], shape[1])) if form else parameter.numel() * width
+
+    return {name: size(each, formats.get(name)) for name, each in model.named_parameters()}
+
+
+def _choose_formats(model: LanguageModel, kind: str | None) -> dict[str, nn.BlockFormat | None]:
+    """The head keeps 8 bits, because its errors go straight into the logits."""
+    head = _EMBEDDING if model.config.tied else _HEAD
+    return {
+        name: choose_format("int8" if name == head else kind, parameter.shape[1])
+        for name, parameter in model.named_parameters()
+        if kind and parameter.ndim == 2 and name != _POSITIONS
+    }
+
+
+def _install(model: LanguageModel, name: str, matrix: Matrix, dtype: engine.dtype) -> None:
+    for each in (name, _HEAD) if name == _EMBEDDING and model.config.tied else (name,):
+        path = each.removesuffix(".weight")
+        old = model.get_submodule(path)
+        if isinstance(old, nn.Embedding):
+            replace_layer(model, path, CompactEmbedding(matrix, dtype))
+        else:
+            replace_layer(model, path, CompactLinear(matrix, old.bias))

@@ -1,0 +1,63 @@
+"""Reads a safetensors file one tensor at a time, so that the whole is never in memory."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import safe_open
+
+import engine
+from engine import Tensor
+
+# NumPy has no bfloat16, so its bits travel as integers.
+_STORAGE = {"F16": "<f2", "BF16": "<i2", "F32": "<f4", "F64": "<f8", "I32": "<i4"}
+_LENGTH_BYTES = 8  # The file starts with its header's length.
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor in a file, under the `key` that it has there."""
+
+    path: Path
+    key: str
+    shape: tuple[int, ...]
+    dtype: str
+    span: range  # of its bytes
+
+    def read(self, device: str) -> Tensor:
+        content = np.fromfile(self.path, np.uint8, len(self.span), offset=self.span.start)
+        return from_bytes(content, self.dtype, self.shape, device)
+
+
+def list_stored(path: Path) -> list[Stored]:
+    """Raises the library's SafetensorError if the file is not sound."""
+    with safe_open(path, framework="numpy") as checked, path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
+        start, entries = file.tell(), {key: header[key] for key in checked.offset_keys()}
+    spans = {key: range(*(start + at for at in e["data_offsets"])) for key, e in entries.items()}
+    return [Stored(path, k, tuple(e["shape"]), e["dtype"], spans[k]) for k, e in entries.items()]
+
+
+def from_bytes(content: NDArray[np.uint8], dtype: str, shape: Sequence[int], device: str) -> Tensor:
+    tensor = engine.tensor(content.reshape(-1).view(_STORAGE[dtype]).reshape(shape), device=device)
+    return tensor.view(engine.bfloat16) if dtype == "BF16" else tensor
+
+
+def list_misfits(wanted: Shapes, found: Shapes) -> list[str]:
+    problems = [f"{name} is missing" for name in wanted if name not in found]
+    problems += [f"{name} is not expected" for name in found if name not in wanted]
+    return problems + [
+        f"{name} has shape {found[name]}, not {shape}"
+        for name, shape in wanted.items()
+        if found.get(name, shape) != shape
+    ]
+
+
+def summarize(problems: Sequence[str]) -> str:
+    more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
+    return "; ".join(problems[:3]) + more
