@@ -6,6 +6,8 @@ that a vector of results reads one stream. Its sections each start at a multiple
     scale factors, offset factors   float16 [inputs / span, 16]      if there is a span
     scales, offsets                 [inputs / group, 16]             int8 with a span, or float16
     codes                           uint32 [inputs / 32, bits, 16]   32 codes, the lowest bits first
+
+It is the same on every device. State dicts hold these words, so a change needs a migration.
 """
 
 from __future__ import annotations

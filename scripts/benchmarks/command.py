@@ -2,8 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
-from functools import partial
+from pkgutil import resolve_name
 from typing import Annotated
 
 import torch
@@ -11,30 +10,29 @@ import typer
 from typer import Argument, Option
 
 import engine
-from benchmarks.attention import attention
-from benchmarks.custom import custom_kernel
-from benchmarks.gemm import gemm
-from benchmarks.gpt import gpt_step
 from benchmarks.race import Options
-from benchmarks.recipe import whole_recipe
-from benchmarks.replay import replay
-from benchmarks.steps import training_step
 from zoo.cli.console import explain_errors, show_logs
 from zoo.config.values import choose
 from zoo.errors import ZooError
 from zoo.hardware import DTYPES, choose_device
 
-# Each prints its results, and returns whether the contenders agreed.
-WORKLOADS: dict[str, Callable[[Options], bool]] = {
-    "gemm": gemm,
-    "attention": attention,
-    "mnist": partial(training_step, "mnist"),
-    "cifar": partial(training_step, "cifar"),
-    "gpt": partial(gpt_step, "mini"),
-    "gpt2": partial(gpt_step, "124m"),
-    "replay": replay,
-    "custom": custom_kernel,
-    "recipe": whole_recipe,
+# A function, imported when it is wanted, and any arguments before the options. Each prints its
+# results, and returns whether the contenders agreed.
+QUICK = {
+    "gemm": ("gemm:gemm",),
+    "attention": ("attention:attention",),
+    "mnist": ("steps:training_step", "mnist"),
+    "cifar": ("steps:training_step", "cifar"),
+    "gpt": ("gpt:gpt_step", "mini"),
+    "replay": ("replay:replay",),
+    "custom": ("custom:custom_kernel",),
+}
+WORKLOADS = QUICK | {
+    "gpt2": ("gpt:gpt_step", "124m"),
+    "recipe": ("recipe:whole_recipe",),
+    "decode": ("decode:decode",),
+    "serve": ("serving:serve",),
+    "soak": ("serving_soak:soak",),
 }
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -44,7 +42,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 def bench(
     workloads: Annotated[
         list[str] | None,
-        Argument(help=f"Any of: {', '.join(WORKLOADS)}. The default is all but gpt2 and recipe."),
+        Argument(help=f"Any of: {', '.join(WORKLOADS)}. The default: {', '.join(QUICK)}."),
     ] = None,
     device: Annotated[str, Option(help="cpu, cuda:N or opencl:N.")] = "auto",
     dtype: Annotated[
@@ -64,6 +62,15 @@ def bench(
     vocabulary: Annotated[int | None, Option(min=2, help="For gpt and gpt2.")] = None,
     data: Annotated[str | None, Option(help="For recipe: CIFAR-10's files.")] = None,
     epochs: Annotated[float | None, Option(help="For recipe.")] = None,
+    model: Annotated[
+        str | None, Option(help="For decode, serve and soak: a model, or a Llama size such as 8b.")
+    ] = None,
+    quantize: Annotated[str | None, Option(help="For those: int8, int4 or nf4.")] = None,
+    llama_bench: Annotated[
+        str | None, Option(metavar="PATH", help="For decode: llama.cpp's program, as the peer.")
+    ] = None,
+    clients: Annotated[int | None, Option(min=1, help="For serve and soak.")] = None,
+    requests: Annotated[int | None, Option(min=1, help="For soak.")] = None,
 ) -> None:
     """Time the same work in zoo and in PyTorch, in turns, and check that the results agree."""
     names = [choose(name, WORKLOADS, "a workload") for name in workloads or []]
@@ -74,7 +81,8 @@ def bench(
     dtype = choose(dtype or ("bf16" if on_gpu else "fp32"), DTYPES, "--dtype")
     sizes = [_parse_size(text) for text in size or []]
     options = Options(
-        device, dtype, rounds, compiled, batch_size, epochs, data, sizes, kernels, vocabulary
+        *(device, dtype, rounds, compiled, batch_size, epochs, data, sizes, kernels, vocabulary),
+        *(model, quantize, llama_bench, clients, requests),
     )
     torch.backends.cudnn.allow_tf32 = False  # So that fp32 means the same on both sides.
     facts = ", ".join(f"{name} {value}" for name, value in engine.device_info(device).items())
@@ -82,9 +90,13 @@ def bench(
     print(f"{dtype}; PyTorch {torch.__version__} with {torch.get_num_threads()} CPU threads")
     if hasattr(os, "getloadavg"):
         print(f"load average {os.getloadavg()[0]:.1f}; busy cores slow PyTorch's threads the most")
-    names = names or [name for name in WORKLOADS if name not in ("gpt2", "recipe")]
-    if wrong := [name for name in names if not WORKLOADS[name](options)]:
+    if wrong := [name for name in names or QUICK if not _run(name, options)]:
         raise ZooError(f"the results of {', '.join(wrong)} disagree, so those times mean nothing.")
+
+
+def _run(name: str, options: Options) -> bool:
+    function, *arguments = WORKLOADS[name]
+    return bool(resolve_name(f"benchmarks.{function}")(*arguments, options))
 
 
 def _parse_size(text: str) -> tuple[int, int, int]:

@@ -31,6 +31,11 @@ class Options:
     sizes: Sequence[tuple[int, int, int]] = ()
     kernels: int = 10
     vocabulary: int | None = None
+    model: str | None = None
+    quantize: str | None = None
+    llama_bench: str | None = None
+    clients: int | None = None
+    requests: int | None = None
 
     @cached_property
     def peer(self) -> str:
