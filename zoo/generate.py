@@ -3,18 +3,16 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import takewhile
 
-import engine
-from engine import Tensor
-from zoo.errors import ContextError, NotFiniteError, ZooError
+from zoo.decoding.runner import Capacity, Runner, pages_for
+from zoo.decoding.scheduler import Continuation, Scheduler
+from zoo.errors import ContextError, ZooError
 from zoo.models import LanguageModel
-from zoo.sampling import NOT_FINITE, Sampling
+from zoo.sampling import Chooser, Sampling
 from zoo.tokenizer import TextStream, Tokenizer
 
 __all__ = ["Decoder", "Generation", "Sampling", "generate"]
 
-CHUNKS = (32, 256)  # A prompt is read in pieces of these sizes, so all prompts share two plans.
 LEAST_CAPACITY = 256
 RESERVED_TOKENS = 1024  # A reply's room in the cache at first. A longer reply doubles the cache.
 
@@ -50,16 +48,14 @@ class Generation:
 class Decoder:
     """Keeps a model's plans and cache between generations, which it runs one after another.
 
-    A prompt that starts as the last sequence did costs only its new part. So make a new decoder
-    when the weights change.
+    A prompt that starts as an earlier sequence did costs only its new part. So make a new
+    decoder when the weights change.
     """
 
     def __init__(self, model: LanguageModel, tokenizer: Tokenizer) -> None:
         self.model, self.tokenizer = model, tokenizer
-        self._device = model.norm.weight.device
-        self._capacity = 0
-        self._cached: list[int] = []  # the tokens whose keys and values the cache holds
-        self._current: object = None
+        self._scheduler: Scheduler | None = None
+        self._current: Continuation | None = None
 
     def generate(
         self, prompt: Sequence[int], max_tokens: int | None, sampling: Sampling
@@ -94,60 +90,33 @@ class Decoder:
             )
         return room if max_tokens is None else max_tokens
 
-    def _continue(self, sequence: list[int], count: int, sampling: Sampling) -> Iterator[int]:
-        self._current = turn = object()
-        generator = sampling.make_generator()
-        choose = engine.jit(lambda logits: sampling.choose(logits, generator))
-        pairs = zip(self._cached, sequence[:-1], strict=False)
-        self._cached = [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
-        self._reserve(len(sequence) + min(count, RESERVED_TOKENS))
+    def _continue(self, prompt: list[int], count: int, sampling: Sampling) -> Iterator[int]:
+        if self._scheduler and self._current:
+            self._scheduler.remove(self._current)
+        self._current = sequence = Continuation(list(prompt), count, Chooser(sampling))
+        scheduler = self._schedule(sequence, len(prompt) + min(count, RESERVED_TOKENS))
         for _ in range(count):
-            if self._current is not turn:
+            if self._current is not sequence:
                 raise ZooError("this decoder has begun another generation. Use one for each.")
+            if len(sequence.tokens) > scheduler.runner.capacity.context:
+                scheduler = self._schedule(sequence, len(sequence.tokens))
             with self._evaluating():
-                token = int(choose(self._next_logits(sequence)).item())
-            if token == NOT_FINITE:
-                raise NotFiniteError(
-                    "the model's logits are NaN or infinite. Pass --dtype fp32 or bf16; "
-                    "if that does not help, its weights are damaged."
-                )
-            sequence.append(token)
-            yield token
+                while not scheduler.step():
+                    pass
+            if sequence.error:
+                raise sequence.error
+            yield sequence.tokens[-1]
 
-    def _next_logits(self, sequence: list[int]) -> Tensor:
-        self._reserve(len(sequence))
-        last = len(sequence) - 1
-        while (start := len(self._cached)) < last:
-            size = CHUNKS[-1] if last - start > CHUNKS[-1] // 2 else CHUNKS[0]
-            piece = sequence[start : min(start + size, last)]
-            # Padding goes to the last slot, which is written again before anything attends to it.
-            padding = size - len(piece)
-            positions = [*range(start, start + len(piece)), *[self._capacity - 1] * padding]
-            self._prefill(self._tensor(piece + [0] * padding)[None], self._tensor(positions))
-            self._cached += piece
-        logits = self._decode(self._tensor(sequence[last:])[None], self._tensor([last]))
-        self._cached.append(sequence[last])
-        return logits
-
-    def _reserve(self, length: int) -> None:
-        """A step attends over the whole cache, so it is no larger than the next power of two."""
-        capacity = max(LEAST_CAPACITY, 1 << (length - 1).bit_length())
-        if (capacity := min(capacity, self.model.config.context)) <= self._capacity:
-            return
-        model, cache, known = self.model, self.model.make_cache(capacity), self.tokenizer.vocabulary
-
-        def prefill(tokens: Tensor, positions: Tensor) -> None:
-            model(tokens, positions, cache=cache)  # Unread logits are never computed.
-
-        def decode(token: Tensor, position: Tensor) -> Tensor:
-            logits: Tensor = model(token, position, cache=cache)
-            return logits[:, 0, :known]
-
-        self._prefill, self._decode = engine.jit(prefill), engine.jit(decode)
-        self._capacity, self._cached = capacity, []
-
-    def _tensor(self, values: list[int]) -> Tensor:
-        return engine.tensor(values, device=self._device)
+    def _schedule(self, sequence: Continuation, length: int) -> Scheduler:
+        """A whole context's cache may be larger than the model, so it grows in powers of two."""
+        context = min(
+            max(LEAST_CAPACITY, 1 << (length - 1).bit_length()), self.model.config.context
+        )
+        if not self._scheduler or self._scheduler.runner.capacity.context < context:
+            capacity = Capacity(context, pages_for(context))
+            self._scheduler = Scheduler(Runner(self.model, self.tokenizer.vocabulary, capacity))
+        self._scheduler.add(sequence)
+        return self._scheduler
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
@@ -155,8 +124,7 @@ class Decoder:
         for module in training:
             module.training = False
         try:
-            with engine.no_grad():
-                yield
+            yield
         finally:
             for module in training:
                 module.training = True

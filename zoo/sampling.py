@@ -1,27 +1,46 @@
-"""Chooses the next token from logits, on their device and with no sort of the vocabulary."""
+"""Chooses each row's next token from logits, on their device and with no sort of the vocabulary.
+
+Every setting is a row's own and arrives as data, so one plan serves all requests. A batch runs only
+the stages that one of its rows needs, and a stage leaves the other rows as they were.
+"""
 
 import math
-from dataclasses import dataclass
+import random
+import struct
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 import engine
+import engine.nn.functional as F
 from engine import Tensor
 from zoo.errors import ZooError
 
 NOT_FINITE = -1  # chosen from a row with a NaN or an infinite peak
+MAX_ALTERNATIVES = 20
+SETTINGS = 5  # int32 columns that begin a row of `packed`: temperature, top-k, top-p and a key
 
+_BLOCK = 128  # tokens; a draw and a search both pick among blocks first
+_OFFSETS = 256  # that one call adds to each row
 _DIGIT_BITS = 2  # of a threshold, found in each pass
 _WEIGHT_BITS = 30  # a float32 from 0 to 1 has no higher bit set
-_LEAST_TEMPERATURE = 1e-30  # float32 can still divide by it
+_TINY = 1e-30  # float32 can still divide by it
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """Temperature, then top-k, then top-p, as in transformers. Tokens tied at a cut all stay."""
+    """Biases and penalties, then temperature, top-k and top-p. Tokens tied at a cut all stay."""
 
     temperature: float = 1.0  # 0 takes the likeliest token
     top_k: int | None = None
     top_p: float = 1.0
     seed: int | None = None
+    presence_penalty: float = 0.0  # taken from the logit of a token that the reply has
+    frequency_penalty: float = 0.0  # taken once for each time that the reply has it
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not (math.isfinite(self.temperature) and 0 <= self.temperature <= 1e6):
@@ -31,51 +50,208 @@ class Sampling:
         if not 0 < self.top_p <= 1:
             raise ZooError(f"top-p must be above 0 and at most 1, not {self.top_p}.")
 
-    def make_generator(self) -> engine.Generator:
-        generator = engine.Generator()
-        if self.seed is None:
-            generator.seed()
-        else:
-            generator.manual_seed(self.seed)
-        return generator
 
-    def choose(self, logits: Tensor, generator: engine.Generator) -> Tensor:
-        """Maps logits [batch, vocabulary] to tokens [batch]."""
-        logits = logits.float()
-        finite = logits.amax(-1).isfinite()
-        if self.temperature == 0:
-            return engine.where(finite, logits.argmax(-1), NOT_FINITE)
-        weights = engine.where(finite[:, None], self.weigh(logits), 1.0)
-        tokens = engine.multinomial(weights, 1, generator=generator)[:, 0]
-        return engine.where(finite, tokens, NOT_FINITE)
+class Constraint(Protocol):
+    """Limits which tokens may come next. Its methods may raise a ZooError."""
 
-    def weigh(self, logits: Tensor) -> Tensor:
-        """Each token's chance, relative to the likeliest's."""
+    def allowed(self) -> bytes:
+        """A bit for each token, from the lowest of the first byte."""
 
-        def setting(value: float) -> Tensor:  # So another value needs no other kernel.
-            return engine.runtime_scalar(lambda: value, device=logits.device)
-
-        temperature = setting(max(self.temperature, _LEAST_TEMPERATURE))
-        weights = ((logits - logits.amax(-1, keepdim=True)) / temperature).exp()
-        if self.top_k is not None and self.top_k < logits.shape[-1]:
-            weights = _keep_heaviest(weights, engine.ones_like(weights), setting(self.top_k))
-        if self.top_p < 1:
-            wanted = setting(max(self.top_p, 1e-30)) * weights.sum(-1, keepdim=True)
-            weights = _keep_heaviest(weights, weights, wanted)
-        return weights
+    def accept(self, token: int) -> None: ...
 
 
-def _keep_heaviest(weights: Tensor, amounts: Tensor, wanted: Tensor) -> Tensor:
-    """Zeroes all but the fewest heaviest weights whose `amounts` add up to `wanted`.
+class Score(NamedTuple):
+    """Log-probabilities by the model's own logits: a token's, and those of the likeliest tokens."""
+
+    logprob: float
+    alternatives: list[tuple[int, float]]
+
+
+class Chooser:
+    """One reply's settings, random numbers and penalties. Replies of one seed differ by number."""
+
+    def __init__(
+        self, sampling: Sampling, number: int = 0, constraint: Constraint | None = None
+    ) -> None:
+        self.sampling, self.constraint = sampling, constraint
+        self.offsets = dict(sampling.logit_bias)
+        self.mask: bytes | None = None
+        self._counts: Counter[int] = Counter()
+        self._random = random.Random(None if sampling.seed is None else f"{sampling.seed} {number}")
+        temperature = sampling.temperature and max(sampling.temperature, _TINY)
+        floats = temperature, min(sampling.top_k or 0, 2**31), max(sampling.top_p, _TINY)
+        self._settings = struct.unpack("3i", struct.pack("3f", *floats))
+
+    def next_settings(self) -> tuple[int, ...]:
+        """The SETTINGS columns for one token."""
+        return *self._settings, self._random.getrandbits(31), self._random.getrandbits(31)
+
+    def update_mask(self) -> None:
+        if self.constraint:
+            self.mask = self.constraint.allowed()
+
+    def accept(self, token: int) -> None:
+        sampling = self.sampling
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            self._counts[token] += 1
+            penalty = sampling.presence_penalty + sampling.frequency_penalty * self._counts[token]
+            self.offsets[token] = sampling.logit_bias.get(token, 0.0) - penalty
+        if self.constraint:
+            self.constraint.accept(token)
+
+
+class Sampler:
+    """Keeps the stages' plans. Logits are float32 [rows, vocabulary]; spare rows are padding."""
+
+    def __init__(self) -> None:
+        stages = _add_offsets, _apply_mask, cut, draw, score
+        self._add, self._mask, self._cut, self._draw, self._score = map(engine.jit, stages)
+
+    def choose(
+        self, logits: Tensor, likeliest: Tensor, packed: Tensor, choosers: Sequence[Chooser]
+    ) -> Tensor:
+        """`likeliest` is `greedy(logits)`, which is the answer if no row asks for more."""
+        given = logits
+        if any(chooser.offsets for chooser in choosers):
+            for entries in _pack_offsets(choosers, len(logits)):
+                logits = self._add(logits, engine.tensor(entries, device=logits.device))
+        if any(chooser.mask for chooser in choosers):
+            masks = _pack_masks(choosers, *logits.shape)
+            logits = self._mask(logits, engine.tensor(masks, device=logits.device))
+        drawn = [chooser.sampling for chooser in choosers if chooser.sampling.temperature]
+        if any(sampling.top_k for sampling in drawn):
+            logits = self._cut(logits, packed, True)
+        if any(sampling.top_p < 1 for sampling in drawn):
+            logits = self._cut(logits, packed, False)
+        return self._draw(logits, packed) if drawn or logits is not given else likeliest
+
+    def score(self, logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        scores: tuple[Tensor, Tensor, Tensor] = self._score(logits, tokens)
+        return scores
+
+
+def greedy(logits: Tensor) -> Tensor:
+    peak, token = logits.max(-1)
+    return engine.where(peak.isfinite(), token, NOT_FINITE)
+
+
+def draw(logits: Tensor, packed: Tensor) -> Tensor:
+    """Draws a block by its weight and then a token in it, so few random numbers are needed.
+
+    Each draw is a race, which a rounding error in the logits changes only at a near tie.
+    """
+    blocks = _in_blocks(_weigh(logits, packed), 0.0)
+    count = blocks.shape[1]
+    waits = _exponentials(packed[:, 3:4], packed[:, 4:5], count + _BLOCK)
+    block = (blocks.sum(-1) / waits[:, :count]).argmax(-1)
+    weights = blocks.gather(1, block[:, None, None].expand(-1, 1, _BLOCK))[:, 0]
+    drawn = block * _BLOCK + (weights / waits[:, count:]).argmax(-1)
+    likeliest = greedy(logits)
+    return engine.where((packed[:, 0] == 0) | (likeliest == NOT_FINITE), likeliest, drawn)
+
+
+def cut(logits: Tensor, packed: Tensor, by_count: bool) -> Tensor:
+    """Lowers to -inf the logits beyond each row's top-k, or else beyond its top-p."""
+    weights = _weigh(logits, packed)
+    if by_count:
+        amounts, wanted = engine.ones_like(weights), _setting(packed, 1)
+        applies = wanted > 0
+    else:
+        share = _setting(packed, 2)
+        amounts, wanted, applies = weights, share * weights.sum(-1, keepdim=True), share < 1
+    bits = weights.view(engine.int32)
+    dropped = applies & (bits < _threshold(bits, amounts, wanted)) & (weights < 1)
+    return engine.where(dropped, -math.inf, logits)
+
+
+def score(logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The tokens' log-probabilities, each row's likeliest tokens, and theirs.
+
+    The k largest logits lie in the k blocks with the largest peaks, so only those are sorted.
+    """
+    total = logits.logsumexp(-1, keepdim=True)
+    blocks = _in_blocks(logits, -math.inf)
+    best = blocks.amax(-1).topk(min(MAX_ALTERNATIVES, blocks.shape[1])).indices
+    candidates = blocks.gather(1, best[:, :, None].expand(-1, -1, _BLOCK)).flatten(1)
+    values, places = candidates.topk(min(MAX_ALTERNATIVES, logits.shape[1]))
+    alternatives = best.gather(1, places // _BLOCK) * _BLOCK + places % _BLOCK
+    chosen = logits.gather(1, tokens.long().clamp(min=0)[:, None])
+    return (chosen - total)[:, 0], alternatives, values - total
+
+
+def read_scores(scores: tuple[Tensor, Tensor, Tensor], counts: Sequence[int]) -> list[Score]:
+    """The first rows of `score`'s result, each with its count of alternatives."""
+    rows = zip(counts, *(part.tolist() for part in scores), strict=False)
+    return [
+        Score(chosen, list(zip(tokens[:count], values, strict=False)))
+        for count, chosen, tokens, values in rows
+    ]
+
+
+def _setting(packed: Tensor, column: int) -> Tensor:
+    return packed[:, column : column + 1].view(engine.float32)
+
+
+def _weigh(logits: Tensor, packed: Tensor) -> Tensor:
+    """Each token's chance, relative to the likeliest's."""
+    temperature = _setting(packed, 0).clamp(min=_TINY)
+    return ((logits - logits.amax(-1, keepdim=True)) / temperature).exp()
+
+
+def _in_blocks(rows: Tensor, filling: float) -> Tensor:
+    return F.pad(rows, (0, -rows.shape[1] % _BLOCK), value=filling).unflatten(1, (-1, _BLOCK))
+
+
+def _exponentials(low: Tensor, high: Tensor, count: int) -> Tensor:
+    """[rows, count] waiting times, each a hash of its row's key and its column alone."""
+    bits = engine.arange(count, device=low.device).to(engine.uint32)
+    for word in (low, high):  # MurmurHash3's finalizer, once for each half of the key
+        bits = bits ^ word.to(engine.uint32)
+        bits = (bits ^ bits >> 16) * 0x85EBCA6B
+        bits = (bits ^ bits >> 13) * 0xC2B2AE35
+        bits = bits ^ bits >> 16
+    return -(((bits >> 9).float() + 0.5) / 2**23).log()
+
+
+def _threshold(bits: Tensor, amounts: Tensor, wanted: Tensor) -> Tensor:
+    """The bits of the lightest of the fewest heaviest weights whose `amounts` add up to `wanted`.
 
     Floats that are not negative order as their bits do, so the exact threshold is found a digit at
     a time, from the highest: each digit is the largest that still leaves enough.
     """
-    bits = weights.view(engine.int32)
-    digits = engine.arange(1, 2**_DIGIT_BITS, dtype=engine.int32, device=weights.device)
+    digits = engine.arange(1, 2**_DIGIT_BITS, dtype=engine.int32, device=bits.device)
     threshold = bits.new_zeros(len(bits), 1)
     for shift in reversed(range(0, _WEIGHT_BITS, _DIGIT_BITS)):
         candidates = threshold + (digits << shift)
         kept = engine.where(bits[:, None] >= candidates[:, :, None], amounts[:, None], 0.0).sum(-1)
         threshold = threshold + ((kept >= wanted).sum(-1, keepdim=True).int() << shift)
-    return engine.where(bits >= threshold, weights, 0.0)
+    return threshold
+
+
+def _pack_offsets(choosers: Sequence[Chooser], rows: int) -> list[Any]:
+    """Arrays [2, rows, _OFFSETS] of tokens and of their offsets' bits."""
+    calls = math.ceil(max(len(chooser.offsets) for chooser in choosers) / _OFFSETS)
+    entries = np.zeros((2, rows, calls * _OFFSETS), np.int32)
+    for row, chooser in enumerate(choosers):
+        if count := len(chooser.offsets):
+            entries[0, row, :count] = list(chooser.offsets)
+            entries[1, row, :count].view(np.float32)[:] = list(chooser.offsets.values())
+    return np.split(entries, calls, axis=2)
+
+
+def _add_offsets(logits: Tensor, entries: Tensor) -> Tensor:
+    return logits.scatter_add(1, entries[0].long(), entries[1].view(engine.float32))
+
+
+def _pack_masks(choosers: Sequence[Chooser], rows: int, vocabulary: int) -> Any:
+    masks = np.full((rows, math.ceil(vocabulary / 32)), -1, np.int32)
+    for row, chooser in enumerate(choosers):
+        if chooser.mask:
+            masks[row] = np.frombuffer(chooser.mask, "<i4", masks.shape[1])
+    return masks
+
+
+def _apply_mask(logits: Tensor, masks: Tensor) -> Tensor:
+    places = engine.arange(32, dtype=engine.int32, device=logits.device)
+    allowed = (masks[:, :, None] >> places & 1).flatten(1)[:, : logits.shape[1]]
+    return engine.where(allowed != 0, logits, -math.inf)

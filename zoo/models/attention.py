@@ -1,39 +1,25 @@
 """Causal attention as the language models share it, and the cache that lets them decode."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Protocol
+from dataclasses import dataclass
 
 import engine
 import engine.nn.functional as F
-from engine import Tensor
+from engine import Tensor, nn
 from zoo.errors import ContextError
 
 
-class LayerCache(Protocol):
-    """Keeps one block's keys and values. Another way to keep them needs no change to a model."""
+@dataclass(frozen=True)
+class LayerCache:
+    """One block's pages of keys and values, and the pages [batch, width] of each row, in order."""
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, positions: Tensor) -> Tensor:
-        """Stores the new keys and values, and attends to all that are stored up to each query."""
+    pages: nn.PagedCache
+    table: Tensor
 
 
 Cache = Sequence[LayerCache]
-
-
-class DenseCache:
-    """Room for `shape` [batch, heads, capacity, head size], beside and in the dtype of `like`."""
-
-    def __init__(self, shape: tuple[int, int, int, int], like: Tensor) -> None:
-        self.keys, self.values = like.new_zeros(shape), like.new_zeros(shape)
-
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, positions: Tensor) -> Tensor:
-        if len(positions) != 1:
-            raise ValueError("with this cache all rows share their positions: give them as [time]")
-        self.keys.index_copy_(2, positions[0], keys.to(self.keys.dtype))
-        self.values.index_copy_(2, positions[0], values.to(self.values.dtype))
-        seen = _count(self.keys.shape[2], positions) <= positions[0, :, None]
-        return F.scaled_dot_product_attention(
-            queries, self.keys, self.values, seen, enable_gqa=True
-        )
 
 
 def read_positions(
@@ -45,7 +31,8 @@ def read_positions(
     if cache is not None and (positions is None or mask is not None):
         raise ValueError("with a cache, give the tokens' positions and no mask")
     if positions is not None:
-        return positions if positions.ndim == 2 else positions[None]
+        positions = positions if positions.ndim == 2 else positions[None]
+        return positions if cache is None else positions.expand_as(tokens)
     if tokens.shape[1] > context:
         raise ContextError(
             f"the sequence has {tokens.shape[1]:,} tokens, and the model's context is "
@@ -72,7 +59,7 @@ def attend(
             queries, keys, values, mask, is_causal=True, enable_gqa=True
         )
     else:
-        mixed = cache.attend(queries, keys, values, positions)
+        mixed = cache.pages.attend(queries, keys, values, cache.table, positions)
     return mixed.transpose(1, 2).flatten(2)
 
 

@@ -1,16 +1,14 @@
 """GPT-2 (Radford et al., 2019): learned positions, layer norm before each branch, and GELU."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import engine.nn.functional as F
 from engine import Tensor, nn
-from zoo.models.attention import Cache, DenseCache, LayerCache, attend, read_positions
+from zoo.models.attention import Cache, LayerCache, attend, read_positions
+from zoo.models.initialization import initialize
 from zoo.models.settings import check_settings, read_settings, refuse_variants, write_settings
-
-INITIAL_DEVIATION = 0.02
 
 _HUB_SETTINGS = {
     "vocabulary": "vocab_size",
@@ -55,6 +53,11 @@ class GPT2Config:
         check_settings(self, _HUB_SETTINGS)
         if self.width % self.heads:
             raise ValueError(f"width ({self.width}) must be a multiple of heads ({self.heads})")
+
+    @property
+    def key_shape(self) -> tuple[int, int]:
+        """The heads and the head size of one token's keys."""
+        return self.heads, self.width // self.heads
 
     @classmethod
     def preset(cls, size: str, **changes: Any) -> Self:
@@ -153,29 +156,25 @@ class GPT2(nn.Module):
         self.head = nn.Linear(config.width, config.vocabulary, bias=False)
         if config.tied:
             self.head.weight = self.embedding.weight
-        for name, parameter in self.named_parameters():
-            if name.endswith("bias"):
-                nn.init.zeros_(parameter)
-            elif name.endswith(("output.weight", "down.weight")):  # The branches' sum stays small.
-                nn.init.normal_(parameter, std=INITIAL_DEVIATION / math.sqrt(2 * config.layers))
-            elif parameter.ndim == 2:
-                nn.init.normal_(parameter, std=INITIAL_DEVIATION)
+        initialize(self, config.layers)
 
     def forward(
+        self, tokens: Tensor, positions: Tensor | None = None, mask: Tensor | None = None
+    ) -> Tensor:
+        return self.head(self.features(tokens, positions, mask))
+
+    def features(
         self,
         tokens: Tensor,
         positions: Tensor | None = None,
         mask: Tensor | None = None,
         cache: Cache | None = None,
     ) -> Tensor:
-        """`positions` is [time] or [batch, time]. `mask` [batch, 1, time, time] narrows further
-        what causal attention sees."""
+        """The head's input. `positions` is [time] or [batch, time]; with a cache, a negative one
+        marks padding. `mask` [batch, 1, time, time] narrows what causal attention sees."""
         positions = read_positions(tokens, positions, mask, cache, self.config.context)
-        x = self.dropout(self.embedding(tokens) + self.position_embedding(positions))
+        places = positions.clamp(min=0) if cache else positions
+        x = self.dropout(self.embedding(tokens) + self.position_embedding(places))
         for number, block in enumerate(self.blocks):
             x = block(x, positions, mask, cache[number] if cache else None)
-        return self.head(self.norm(x))
-
-    def make_cache(self, capacity: int, batch: int = 1) -> list[DenseCache]:
-        shape = (batch, self.config.heads, capacity, self.config.width // self.config.heads)
-        return [DenseCache(shape, like=self.norm.weight) for _ in self.blocks]
+        return self.norm(x)

@@ -10,10 +10,9 @@ from typing import Any, ClassVar, Self
 import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
-from zoo.models.attention import Cache, DenseCache, LayerCache, attend, read_positions
+from zoo.models.attention import Cache, LayerCache, attend, read_positions
+from zoo.models.initialization import initialize
 from zoo.models.settings import check_settings, read_settings, refuse_variants, write_settings
-
-INITIAL_DEVIATION = 0.02
 
 _HUB_SETTINGS = {
     "vocabulary": "vocab_size",
@@ -287,23 +286,22 @@ class Llama(nn.Module):
         self.head = nn.Linear(config.width, config.vocabulary, bias=False)
         if config.tied:
             self.head.weight = self.embedding.weight
-        for name, parameter in self.named_parameters():
-            if name.endswith("bias"):
-                nn.init.zeros_(parameter)
-            elif name.endswith(("output.weight", "down.weight")):  # The branches' sum stays small.
-                nn.init.normal_(parameter, std=INITIAL_DEVIATION / math.sqrt(2 * config.layers))
-            elif parameter.ndim == 2:
-                nn.init.normal_(parameter, std=INITIAL_DEVIATION)
+        initialize(self, config.layers)
 
     def forward(
+        self, tokens: Tensor, positions: Tensor | None = None, mask: Tensor | None = None
+    ) -> Tensor:
+        return self.head(self.features(tokens, positions, mask))
+
+    def features(
         self,
         tokens: Tensor,
         positions: Tensor | None = None,
         mask: Tensor | None = None,
         cache: Cache | None = None,
     ) -> Tensor:
-        """`positions` is [time] or [batch, time]. `mask` [batch, 1, time, time] narrows further
-        what causal attention sees."""
+        """The head's input. `positions` is [time] or [batch, time]; with a cache, a negative one
+        marks padding. `mask` [batch, 1, time, time] narrows what causal attention sees."""
         positions = read_positions(tokens, positions, mask, cache, self.config.context)
         frequencies = positions.new_tensor(self.frequencies, dtype=engine.float32)
         angles = positions[:, :, None, None] * frequencies
@@ -311,9 +309,4 @@ class Llama(nn.Module):
         x = self.embedding(tokens)
         for number, block in enumerate(self.blocks):
             x = block(x, positions, rotation, mask, cache[number] if cache else None)
-        return self.head(self.norm(x))
-
-    def make_cache(self, capacity: int, batch: int = 1) -> list[DenseCache]:
-        heads, size = self.config.key_shape
-        shape = (batch, heads, capacity, size)
-        return [DenseCache(shape, like=self.norm.weight) for _ in self.blocks]
+        return self.norm(x)

@@ -11,9 +11,11 @@ import engine
 from tests.zoo.conftest import invoke
 from tests.zoo.language import references
 from zoo import ZooError
+from zoo.decoding.runner import page_bytes
 from zoo.errors import NotFiniteError
 from zoo.generate import Decoder, Sampling, generate
 from zoo.loading import load_language
+from zoo.sampling import Chooser, Sampler, cut, greedy, read_scores, score
 
 GREEDY = Sampling(temperature=0)
 PROMPT = list(b"Once upon a time")
@@ -29,23 +31,57 @@ def llama(saved):
     return load_language(saved["llama"][0])
 
 
-@pytest.mark.parametrize(
-    ("top_k", "top_p"), [(None, 1.0), (1, 1.0), (40, 1.0), (None, 0.9), (None, 1e-9), (40, 0.5)]
-)
-def test_the_chances_are_those_of_transformers(rng, device, top_k, top_p):
-    logits = 3 * rng.standard_normal((1, 257), np.float32)
-    weights = Sampling(0.7, top_k, top_p).weigh(engine.tensor(logits, device=device)).numpy()
-    scores = transformers.TemperatureLogitsWarper(0.7)(None, torch.tensor(logits))
-    scores = transformers.TopKLogitsWarper(top_k or 257)(None, scores)
-    wanted = transformers.TopPLogitsWarper(top_p)(None, scores).softmax(-1).numpy()
-    np.testing.assert_allclose(weights / weights.sum(), wanted, rtol=1e-4, atol=1e-30)
+def choose(logits, choosers, device="cpu"):
+    logits = engine.tensor(logits, device=device)
+    settings = engine.tensor(np.int32([each.next_settings() for each in choosers]), device=device)
+    return Sampler().choose(logits, greedy(logits), settings, choosers).tolist()
+
+
+def test_each_row_is_cut_as_transformers_cuts_it(rng, device):
+    cuts = [(None, 1.0), (1, 1.0), (40, 1.0), (None, 0.9), (None, 1e-9), (40, 0.5), (999, 0.99)]
+    logits = 3 * rng.standard_normal((len(cuts), 257), np.float32)
+    settings = np.int32([Chooser(Sampling(0.7, *each)).next_settings() for each in cuts])
+    ours, settings = (engine.tensor(each, device=device) for each in (logits, settings))
+    ours = cut(cut(ours, settings, by_count=True).realize(), settings, by_count=False).numpy()
+    for row, found, (top_k, top_p) in zip(logits, ours, cuts, strict=True):
+        scores = transformers.TemperatureLogitsWarper(0.7)(None, torch.tensor(row[None]))
+        scores = transformers.TopKLogitsWarper(top_k or 257)(None, scores)
+        kept = transformers.TopPLogitsWarper(top_p)(None, scores)[0].isfinite()
+        np.testing.assert_array_equal(found, np.where(kept, row, -np.inf))
 
 
 def test_tokens_are_drawn_by_their_chances():
-    chances, sampling = np.array([0.5, 0.3, 0.2, 0.0], np.float32), Sampling(seed=1)
-    logits = engine.tensor(chances).log().expand(20_000, 4)
-    counts = np.bincount(sampling.choose(logits, sampling.make_generator()).numpy(), minlength=4)
-    np.testing.assert_allclose(counts / 20_000, chances, rtol=0.05)
+    chances = np.zeros(257, np.float32)
+    chances[[0, 1, 127, 128, 256]] = 0.1, 0.3, 0.2, 0.25, 0.15
+    logits = np.tile(0.5 * np.log(chances, where=chances > 0, out=chances - np.inf), (20_000, 1))
+    tokens = choose(logits, [Chooser(Sampling(0.5, seed=1))] * 20_000)
+    np.testing.assert_allclose(np.bincount(tokens) / 20_000, chances, rtol=0.06)
+
+
+def test_biases_and_penalties_follow_openais_formula(rng):
+    logits = rng.standard_normal((1, 600), np.float32)
+    bias = dict(enumerate(rng.uniform(-1, 1, 600)))  # more than one call adds
+    chooser = Chooser(Sampling(0, presence_penalty=0.3, frequency_penalty=0.2, logit_bias=bias))
+    counts = np.zeros(600)
+    for _ in range(20):
+        wanted = np.argmax(logits[0] + [*bias.values()] - 0.2 * counts - 0.3 * (counts > 0))
+        assert choose(logits, [chooser]) == [wanted]
+        chooser.accept(int(wanted))
+        counts[wanted] += 1
+    assert counts.max() > 1
+
+
+def test_scores_are_those_of_pytorch(rng, device):
+    logits = rng.standard_normal((2, 3001), np.float32)
+    logits[1, -25:] += 9  # The likeliest share a block, which is the padded one.
+    given = (engine.tensor(each, device=device) for each in (logits, [5, 3000]))
+    wanted = torch.tensor(logits).log_softmax(-1)
+    for found, row, token in zip(
+        read_scores(score(*given), [20, 20]), wanted, (5, 3000), strict=True
+    ):
+        tokens, values = zip(*found.alternatives, strict=True)
+        assert list(tokens) == row.topk(20).indices.tolist()
+        np.testing.assert_allclose([found.logprob, *values], row[[token, *tokens]], atol=1e-5)
 
 
 def test_a_seed_repeats_and_leaves_the_default_generator_alone(llama):
@@ -60,12 +96,12 @@ def test_a_seed_repeats_and_leaves_the_default_generator_alone(llama):
 
 
 def test_all_prompts_and_positions_share_their_plans(llama):
-    model, calls = llama[0], []
-    model.register_forward_pre_hook(lambda _, arguments: calls.append(arguments[0].shape[1]))
+    layer, calls = llama[0].embedding, []
+    layer.register_forward_pre_hook(lambda _, arguments: calls.append(arguments[0].shape[1]))
     decoder = Decoder(*llama)
     for length in (5, 1, 33, 34, 100):
         assert tokens_of(decoder.generate([length] * length, 20, GREEDY))
-    assert calls == [32, 1]
+    assert calls == [16, 1, 64]
 
 
 @pytest.mark.usefixtures("cold")
@@ -74,7 +110,7 @@ def test_a_step_does_not_copy_the_cache(llama):
     next(generation)
     with engine.profile() as profile:
         assert len(tokens_of(generation)) == 40
-    assert profile.peak_bytes < llama[0].make_cache(256)[0].keys.numel() * 4
+    assert profile.peak_bytes < 4 * page_bytes(llama[0])  # one layer's keys
     assert profile.compiled == 0
 
 

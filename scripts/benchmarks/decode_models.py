@@ -1,0 +1,42 @@
+"""A model by its name, or a Llama preset with random weights, which needs no file or network."""
+
+import json
+
+import engine
+from zoo import hub
+from zoo.chat_template import PLAIN_TEMPLATE
+from zoo.hardware import DTYPES
+from zoo.loading import load_language
+from zoo.models import LanguageModel, LlamaConfig
+from zoo.models.initialization import DEVIATION
+from zoo.quantize.models import fill
+from zoo.tokenizer import Tokenizer
+
+
+def language_model(
+    name: str, device: str, dtype: str, quantize: str | None
+) -> tuple[LanguageModel, Tokenizer]:
+    if name not in LlamaConfig.PRESETS:  # By default a GGUF file's 16-bit matrices stay so.
+        return load_language(name, device, None if dtype == "fp32" else dtype, quantize)
+    config = LlamaConfig.preset(name)
+    hub.check_room(config, device, DTYPES[dtype], quantize)
+    model = hub.outline(config)
+    shapes = {key: parameter.shape for key, parameter in model.named_parameters()}
+
+    def make(key: str) -> engine.Tensor:
+        if len(shapes[key]) == 1:
+            return engine.ones(shapes[key], device=device)
+        return engine.randn(shapes[key], device=device) * DEVIATION
+
+    engine.manual_seed(0)
+    fill(model, make, DTYPES[dtype], quantize)
+    return model.eval(), _padded_tokenizer(config.vocabulary)
+
+
+def _padded_tokenizer(vocabulary: int) -> Tokenizer:
+    """The bytes, then made-up words, so that the whole head is computed and each token has text."""
+    table = json.loads(Tokenizer.byte_level().definition)
+    (end,) = table["added_tokens"]
+    table["model"]["vocab"] |= {end["content"]: end["id"]}
+    table["model"]["vocab"] |= {f"w{token}": token for token in range(end["id"] + 1, vocabulary)}
+    return Tokenizer(json.dumps(table), {"eos_token": end["content"]}, (), PLAIN_TEMPLATE)

@@ -1,0 +1,166 @@
+"""Runs a language model as a few plans: one for each size of a chunk of prompt, and of a batch."""
+
+import math
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import engine
+from engine import Tensor, nn
+from zoo.models import LanguageModel
+from zoo.models.attention import LayerCache
+from zoo.sampling import SETTINGS, Chooser, Sampler, Sampling, Score, greedy, read_scores, score
+
+PAGE = nn.PagedCache.PAGE
+PADDING = -1  # as a position
+CHUNKS = (16, 64, 256)
+
+_TOKEN, _POSITION, _TABLE = range(SETTINGS, SETTINGS + 3)  # columns of a decoded row
+_LEAST_WIDTH = 32  # pages
+
+
+@dataclass(frozen=True)
+class Capacity:
+    context: int  # the tokens of the longest sequence
+    pages: int  # of the whole cache
+    slots: int = 1  # sequences decoded at once
+    chunks: tuple[int, ...] = CHUNKS  # the sizes in which prompts are read, in rising order
+
+    def __post_init__(self) -> None:
+        if self.pages < pages_for(self.context):
+            raise ValueError(f"{self.pages} pages cannot hold a context of {self.context} tokens")
+
+
+class Row(NamedTuple):
+    """A sequence's last token, which is not in the cache yet."""
+
+    token: int
+    position: int
+    pages: Sequence[int]
+    chooser: Chooser
+    alternatives: int | None = None  # None asks for no score
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)
+
+
+def page_bytes(model: LanguageModel) -> int:
+    size = 2 * model.config.layers * PAGE * math.prod(model.config.key_shape)
+    return size * engine.finfo(model.norm.weight.dtype).bits // 8
+
+
+class Runner:
+    """Owns the cache, but not the choice of pages. A step uploads one small array of int32."""
+
+    def __init__(self, model: LanguageModel, vocabulary: int, capacity: Capacity) -> None:
+        """Logits beyond `vocabulary`, which pad some models' heads, are dropped."""
+        self.capacity, self.vocabulary = capacity, min(vocabulary, model.config.vocabulary)
+        self._model, self._device = model, model.norm.weight.device
+        shape, dtype = model.config.key_shape, model.norm.weight.dtype
+        self._layers = [
+            nn.PagedCache(capacity.pages, *shape, dtype, self._device) for _ in model.blocks
+        ]
+        self._width = pages_for(capacity.context)
+        self._batches = _ladder(1, 2, capacity.slots)
+        # On a GPU a chunk's time follows the width of its table, and hardly its own size.
+        self._on_cpu = self._device.type == "cpu"
+        self._widths = [self._width] if self._on_cpu else _ladder(_LEAST_WIDTH, 4, self._width)
+        self._sampler = Sampler()
+        self._read, self._step = engine.jit(self._read_chunk), engine.jit(self._step_rows)
+        self._score = engine.jit(self._score_chunk)
+
+    def chunk_size(self, remaining: int) -> int:
+        """For the next piece of a prompt."""
+        *smaller, size = self.capacity.chunks
+        while smaller and remaining <= max(smaller[-1], size // 2 if self._on_cpu else 0):
+            size = smaller.pop()
+        return size
+
+    def prefill(self, tokens: Sequence[int], start: int, pages: Sequence[int]) -> Tensor:
+        """Caches tokens from the position `start`, and returns their features, with padding."""
+        size = _least(self.capacity.chunks, len(tokens))
+        used = pages_for(start + len(tokens))
+        packed = np.zeros(2 * size + _least(self._widths, used), np.int32)
+        packed[: len(tokens)] = tokens
+        packed[size : 2 * size] = PADDING
+        packed[size : size + len(tokens)] = range(start, start + len(tokens))
+        packed[2 * size : 2 * size + used] = pages[:used]
+        with engine.no_grad():
+            return self._read(self._upload(packed), size)
+
+    def score(self, features: Tensor, following: Sequence[int], alternatives: int) -> list[Score]:
+        """Of the token that follows each of a chunk's."""
+        targets = np.zeros(len(features), np.int32)
+        targets[: len(following)] = following
+        with engine.no_grad():
+            scores = self._score(features, self._upload(targets))
+        return read_scores(scores, [alternatives] * len(following))
+
+    def decode(self, rows: Sequence[Row]) -> tuple[list[int], list[Score]]:
+        """Each row's next token, and its score if any row asks for one."""
+        packed = np.zeros((_least(self._batches, len(rows)), _TABLE + self._width), np.int32)
+        packed[len(rows) :, _POSITION] = PADDING
+        for number, row in enumerate(rows):
+            packed[number, :_TABLE] = *row.chooser.next_settings(), row.token, row.position
+            packed[number, _TABLE : _TABLE + len(row.pages)] = row.pages
+        scores = []
+        with engine.no_grad():
+            uploaded = self._upload(packed)
+            logits, tokens = self._step(uploaded)
+            tokens = self._sampler.choose(logits, tokens, uploaded, [row.chooser for row in rows])
+            if any(row.alternatives is not None for row in rows):
+                counts = [row.alternatives or 0 for row in rows]
+                scores = read_scores(self._sampler.score(logits, tokens), counts)
+        return tokens.tolist()[: len(rows)], scores
+
+    def compile(self) -> None:
+        """Runs every plan once. It writes the first page, so it comes before any sequence."""
+        for size in self.capacity.chunks:
+            for width in self._widths:
+                start = max(min(width * PAGE, self.capacity.context) - size, 0)
+                count = min(size, self.capacity.context)
+                features = self.prefill([0] * count, start, array("i", [0]) * width)
+            self.score(features, [0], 0)
+        demanding = Chooser(Sampling(top_k=1, top_p=0.5, logit_bias={0: 0.0}))
+        demanding.mask = b"\xff" * (self.vocabulary // 8 + 4)
+        for size in self._batches:
+            self.decode([Row(0, PADDING, [0], demanding, 0)] * size)
+
+    def _upload(self, values: Any) -> Tensor:
+        return engine.tensor(values, device=self._device)
+
+    def _features(self, tokens: Tensor, positions: Tensor, table: Tensor) -> Tensor:
+        cache = [LayerCache(pages, table) for pages in self._layers]
+        return self._model.features(tokens, positions, cache=cache)
+
+    def _logits(self, features: Tensor) -> Tensor:
+        logits: Tensor = self._model.head(features)
+        return logits[:, : self.vocabulary].float()
+
+    def _read_chunk(self, packed: Tensor, size: int) -> Tensor:
+        row = packed[None]
+        return self._features(row[:, :size], row[:, size : 2 * size], row[:, 2 * size :])[0]
+
+    def _score_chunk(self, features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return score(self._logits(features), targets)
+
+    def _step_rows(self, packed: Tensor) -> tuple[Tensor, Tensor]:
+        tokens, positions = packed[:, _TOKEN, None], packed[:, _POSITION, None]
+        logits = self._logits(self._features(tokens, positions, packed[:, _TABLE:])[:, 0])
+        return logits, greedy(logits)
+
+
+def _ladder(first: int, factor: int, last: int) -> list[int]:
+    sizes = []
+    while first < last:
+        sizes.append(first)
+        first *= factor
+    return [*sizes, last]
+
+
+def _least(sizes: Sequence[int], needed: int) -> int:
+    return next(size for size in sizes if size >= needed)
