@@ -1,7 +1,7 @@
 """Low-rank adaptation (Hu et al., 2021), applied from outside to a model's linear layers."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from typing import TypeVar
 
@@ -9,7 +9,7 @@ import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
 from zoo.errors import ZooError
-from zoo.quantize.layers import CompactLinear, Matrix, dense, device_of, replace_layer
+from zoo.quantize.layers import CompactLinear, Matrix, dense, device_of, multiply, replace_layer
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -23,6 +23,7 @@ class LoraLinear(nn.Module):
     def __init__(self, layer: nn.Linear | CompactLinear, rank: int, scale: float) -> None:
         super().__init__()
         self.weight, self.scale = layer.weight, scale
+        self._compact = isinstance(layer, CompactLinear)
         self.register_parameter("bias", layer.bias)
         (outputs, inputs), device = layer.weight.shape, device_of(layer.weight)
         self.lora_a = nn.Parameter(engine.empty(rank, inputs, device=device))
@@ -32,9 +33,8 @@ class LoraLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         change = F.linear(F.linear(x, self.lora_a) * self.scale, self.lora_b)
-        if isinstance(self.weight, nn.QuantizedMatrix):
-            return self.weight(x, self.bias) + change
-        return F.linear(x, self.weight, self.bias) + change
+        product: Callable[..., Tensor] = multiply if self._compact else F.linear
+        return product(x, self.weight, self.bias) + change
 
     def merged(self) -> nn.Module:
         """The sum is rounded once to the weight's dtype. Packed weights would round the adapter
@@ -45,7 +45,7 @@ class LoraLinear(nn.Module):
         layer = nn.Linear(inputs, outputs, bias=False, device=self.weight.device)
         total = add_adapter(self.weight, self.lora_a, self.lora_b, self.scale)
         layer.weight, layer.bias = nn.Parameter(total.to(self.weight.dtype)), self.bias
-        return layer
+        return CompactLinear(layer.weight, layer.bias) if self._compact else layer
 
 
 def add_adapter(weight: Matrix, lora_a: Tensor, lora_b: Tensor, scale: float) -> Tensor:

@@ -14,9 +14,7 @@ class CompactLinear(nn.Module):
         self.register_parameter("bias", bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        if isinstance(self.weight, Tensor):
-            return F.linear(x, self.weight.to(x.dtype), self.bias)
-        return self.weight(x, self.bias)
+        return multiply(x, self.weight, self.bias)
 
 
 class CompactEmbedding(nn.Module):
@@ -31,6 +29,11 @@ class CompactEmbedding(nn.Module):
         if isinstance(self.weight, Tensor):
             return F.embedding(indices, self.weight).to(self.like.dtype)
         return self.weight.rows(indices, self.like.dtype)
+
+
+def multiply(x: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
+    """As `F.linear`, in the dtype of `x`."""
+    return F.linear(x, matrix.to(x.dtype), bias) if isinstance(matrix, Tensor) else matrix(x, bias)
 
 
 def device_of(matrix: Matrix) -> str:

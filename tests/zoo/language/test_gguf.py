@@ -16,7 +16,7 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 import engine
 from tests.zoo.language import gguf_files, references
 from tests.zoo.language.gguf_files import TEXTS, settings_of, tensors_of, write
-from zoo import ZooError, hub, load
+from zoo import ZooError, hub, load, lora
 from zoo.gguf.blocks import repack
 from zoo.loading import load_language
 from zoo.quantize.models import packed_matrices
@@ -80,6 +80,9 @@ def test_narrow_weights_stay_narrow_and_compute_in_float32(stored, narrow_llama,
     assert {p.element_size() for p in model.parameters() if p.ndim == 2} <= {2}
     assert len(packed_matrices(model)) == (8 if stored == "Q4_0" else 0)
     assert references.logit_error(model, reference, tokens) < 2e-4
+    if stored == "F16":  # New adapters add nothing, apart or merged.
+        assert references.logit_error(lora.adapt(model, 2, 4, ["*.up"]), reference, tokens) < 2e-4
+        assert references.logit_error(lora.merge(model), reference, tokens) < 2e-4
     assert {p.dtype for p in load(path, dtype="fp32").parameters()} == {engine.float32}
 
 
