@@ -102,8 +102,8 @@ def _print_bandwidth(model: LanguageModel, rate: float, options: Options) -> Non
     race([copy := Contender("torch", lambda: target.copy_(source)[0])], options)
     limit = 2 * len(source) / min(copy.samples)
     print(
-        f"  a step reads {read / 1e6:,.0f} MB in {duration(1 / rate)}: "
-        f"{read * rate / 1e9:,.1f} GB/s, {read * rate / limit:.0%} of a copy's {limit / 1e9:,.1f} GB/s"
+        f"  a step reads {read / 1e6:,.0f} MB in {duration(1 / rate)}, which is "
+        f"{read * rate / limit:.0%} of a copy's {limit / 1e9:,.1f} GB/s"
     )
 
 

@@ -1,0 +1,40 @@
+"""A server in a process of its own, so that it shares no interpreter lock with its clients."""
+
+import multiprocessing
+from collections.abc import Iterator
+from contextlib import contextmanager
+from multiprocessing.connection import Connection
+
+from benchmarks.decode_models import language_model
+from zoo.cli.console import explain_errors, show_logs
+from zoo.errors import ZooError
+from zoo.serve.server import Server, Settings, bind
+
+
+@contextmanager
+def running_server(
+    name: str, device: str, dtype: str, quantize: str | None, settings: Settings
+) -> Iterator[str]:
+    """Gives its address, on loopback."""
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    arguments = theirs, settings, name, device, dtype, quantize
+    (process := context.Process(target=_serve, args=arguments)).start()
+    theirs.close()
+    try:
+        try:
+            url = ours.recv()
+        except EOFError:
+            raise ZooError("the server did not start.") from None
+        yield url
+    finally:
+        process.terminate()
+        process.join()
+
+
+def _serve(parent: Connection, settings: Settings, name: str, *how: str) -> None:
+    with show_logs(), explain_errors(), bind("127.0.0.1", 0) as listener:
+        server = Server(name, *language_model(name, *how), settings)
+        listener.listen()
+        parent.send(f"http://127.0.0.1:{listener.getsockname()[1]}")
+        server.run(listener)

@@ -1,0 +1,113 @@
+"""The pages and the scheduler, with no HTTP."""
+
+import copy
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from zoo.decoding.pages import Pages
+from zoo.decoding.runner import PAGE
+from zoo.decoding.scheduler import Continuation, Scheduler
+from zoo.errors import ZooError
+from zoo.sampling import Chooser, Sampling
+
+
+def sequence(tokens, count, **options):
+    return Continuation(list(tokens), count, Chooser(Sampling(temperature=0)), **options)
+
+
+def run(scheduler, sequences):
+    for each in sequences:
+        scheduler.add(each)
+    for _ in range(sum(each.max_tokens + len(each.tokens) for each in sequences)):
+        scheduler.step()
+    assert not scheduler.running and not scheduler.waiting
+    assert scheduler.pages.available == scheduler.pages.count
+    return [each.tokens[each.prompt_length :] for each in sequences]
+
+
+def cramped(server, pages):
+    runner = copy.copy(server.runner)
+    runner.capacity = replace(runner.capacity, context=pages * PAGE, pages=pages)
+    return Scheduler(runner)
+
+
+def fill(pages, tokens):
+    """Returns how many pages were reused."""
+    lease = pages.lease(tokens, len(tokens))
+    reused = len(lease.digests)
+    pages.publish(lease, tokens, len(tokens))
+    pages.release(lease)
+    return reused
+
+
+def test_a_page_is_known_by_all_that_came_before_it():
+    pages, (a, b, c) = Pages(8), ([token] * PAGE for token in range(3))
+    assert [fill(pages, tokens) for tokens in (a + b, a + b, c + b, a + c, b)] == [0, 2, 0, 1, 0]
+
+
+def test_the_stalest_sequence_loses_its_end_first():
+    pages, (a, b, c) = Pages(4), ([token] * PAGE for token in range(3))
+    assert [fill(pages, tokens) for tokens in (a + a, b + b, a + a, c)] == [0, 0, 2, 0]
+    assert [fill(pages, tokens) for tokens in (a + a, b + b)] == [2, 1]
+
+
+def test_a_shared_page_stays_until_its_last_user_leaves():
+    pages, tokens = Pages(3), [1] * PAGE
+    first, second = pages.lease(tokens, PAGE), pages.lease(tokens, PAGE)
+    for lease in (first, second):
+        pages.publish(lease, tokens, PAGE)
+    assert first.pages == second.pages
+    pages.release(first)
+    assert pages.lease([2] * 3 * PAGE, 0) is None
+    assert second.pages[0] not in pages.lease([2] * 2 * PAGE, 0).pages
+
+
+def test_sequences_of_any_length_decode_together_as_in_transformers(server, greedy, rng):
+    prompts = [rng.integers(0, 256, length).tolist() for length in (1, 2, 16, 17, 33, 150)]
+    sequences = [sequence(prompt, 20) for prompt in prompts]
+    assert run(Scheduler(server.runner), sequences) == [greedy(prompt, 20) for prompt in prompts]
+
+
+def test_when_pages_run_out_all_still_finish_with_the_same_results(server, tiny, greedy, rng):
+    scheduler, prompts = cramped(server, pages=6), rng.integers(0, 256, (4, 20)).tolist()
+    sequences = [
+        sequence(each, 6 * PAGE - 20, alternatives=0, scores_prompt=True) for each in prompts
+    ]
+    assert run(scheduler, sequences) == [greedy(prompt, 6 * PAGE - 20) for prompt in prompts]
+    assert scheduler.preemptions
+    for each in sequences:
+        tokens = torch.tensor(each.tokens)
+        wanted = tiny[1](tokens[None]).logits[0, :-1].log_softmax(-1).gather(1, tokens[1:, None])
+        found = [score.logprob for score in each.scores]
+        np.testing.assert_allclose(found, wanted[:, 0].detach(), atol=1e-4)
+
+
+def test_a_long_prompt_does_not_hold_up_those_that_decode(server):
+    scheduler, short, long = Scheduler(server.runner), sequence([1], 99), sequence([2] * 400, 1)
+    scheduler.add(short), scheduler.add(long)
+    while not long.finish_reason:
+        assert short in scheduler.step()
+    assert short.generated >= 400 // 64
+
+
+def test_choices_of_one_prompt_read_it_once(server, rng):
+    prompt = rng.integers(0, 256, 4 * PAGE + 1).tolist()
+    sequences = [sequence(prompt, 4) for _ in range(3)]
+    first, *others = run(Scheduler(server.runner), sequences)
+    assert others == [first, first]
+    assert [each.reused for each in sequences] == [0, 4 * PAGE, 4 * PAGE]
+
+
+@pytest.mark.parametrize("method", ["allowed", "accept"])
+def test_a_failing_constraint_ends_only_its_own_sequence(server, greedy, method):
+    def fail(*_):
+        raise ZooError("too complex")
+
+    methods = {"allowed": lambda _: b"\xff" * 36, "accept": lambda *_: None, method: fail}
+    failing, other = sequence([1, 2], 4), sequence([3, 4], 4)
+    failing.chooser.constraint = type("Constraint", (), methods)()
+    assert run(Scheduler(server.runner), [failing, other]) == [[], greedy([3, 4], 4)]
+    assert str(failing.error) == "too complex"

@@ -1,0 +1,125 @@
+"""Tool calls in Llama 3's format."""
+
+import copy
+import json
+
+import jsonschema
+import pytest
+
+from tests.zoo.serve import servers
+from tests.zoo.serve.servers import HELLO
+from zoo.chat_template import PLAIN_TEMPLATE
+
+PLACE = {
+    "$defs": {"city": {"enum": ["Oslo", "Lima"]}},
+    "type": "object",
+    "properties": {"city": {"$ref": "#/$defs/city"}},
+    "required": ["city"],
+}
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "parameters": PLACE}},
+    {"type": "function", "function": {"name": "time"}},
+]
+ARGUMENTS = r'{"city": "}\"猫\\", "days": [1, {}]}'
+CALL = f'{{"name": "weather", "parameters": {ARGUMENTS}}}'
+
+
+def ask(site, messages=HELLO, **options):
+    """The content, calls and finish reason, which a stream must give alike."""
+    options = {"model": "any", "tools": TOOLS, "max_tokens": 300, "temperature": 0} | options
+    (whole,) = site.chat(messages, **options).choices
+    calls = [[x.function.name, x.function.arguments] for x in whole.message.tool_calls or ()]
+    content, streamed = "", []
+    for chunk in site.chat(messages, stream=True, **options):
+        (choice,) = chunk.choices
+        content += choice.delta.content or ""
+        for call in choice.delta.tool_calls or ():
+            streamed += [[call.function.name, ""]] if call.id else []
+            streamed[call.index][1] += call.function.arguments
+    found = whole.message.content, calls, whole.finish_reason
+    assert (content or None, streamed, choice.finish_reason) == found
+    return found
+
+
+@pytest.mark.parametrize(
+    ("text", "calls"),
+    [
+        (CALL, [["weather", ARGUMENTS]]),
+        (f'\n{CALL}; {{"name":"time"}}\n', [["weather", ARGUMENTS], ["time", "{}"]]),
+        ('{"type": "function", "name": "time", "arguments": {}, "x": {}}', [["time", "{}"]]),
+    ],
+)
+def test_calls_are_read(stage, actor, text, calls):
+    actor.lines = [servers.PYTHON_TAG, *text.encode(), servers.END_OF_MESSAGE]
+    assert ask(stage) == (None, calls, "tool_calls")
+    assert ask(stage, parallel_tool_calls=False) == (None, calls[:1], "tool_calls")
+    assert ask(stage, tool_choice="none") == (text, [], "stop")
+
+
+@pytest.mark.parametrize("text", ["It is sunny.", '{"name": "Ada", "parameters": {}}', " {", ", "])
+def test_other_text_is_content(stage, actor, text):
+    actor.says(text)
+    assert ask(stage) == (text, [], "stop")
+
+
+def test_a_call_that_is_cut_short(stage, actor):
+    actor.says(CALL)
+    assert ask(stage, max_tokens=41) == (None, [["weather", '{"city"']], "length")
+
+
+@pytest.mark.parametrize("template", [servers.TEMPLATE, PLAIN_TEMPLATE], ids=["llama", "plain"])
+def test_tools_and_results_reach_the_prompt(server, actor, template):
+    tokenizer, prompts = copy.copy(server.served.tokenizer), []
+    tokenizer.chat_template, encode = template, tokenizer.encode_chat
+
+    def record(*arguments, **variables):
+        prompts.append(tokenizer.decode(tokens := encode(*arguments, **variables)))
+        return tokens
+
+    tokenizer.encode_chat = record
+    with servers.running(server, actor, tokenizer) as site:
+        actor.says(f"{CALL}{CALL}")
+        message = site.chat(tools=TOOLS, max_tokens=200).choices[0].message
+        results = [
+            {"role": "tool", "tool_call_id": call.id, "content": "-3 degrees"}
+            for call in message.tool_calls
+        ]
+        actor.says("Cold.")
+        assert ask(site, [*HELLO, message, *results]) == ("Cold.", [], "stop")
+    assert json.dumps(PLACE) in prompts[-1]
+    assert prompts[-1].count(CALL) == prompts[-1].count("-3 degrees") == 2
+
+
+@pytest.mark.parametrize(
+    ("choice", "names"),
+    [
+        ("required", {"weather", "time"}),
+        ({"type": "function", "function": {"name": "weather"}}, {"weather"}),
+        (
+            {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS[1:]}},
+            {"time"},
+        ),
+    ],
+)
+def test_a_required_call_is_enforced(site, choice, names):
+    found = set()
+    for seed in range(8):
+        _, ((name, arguments),), reason = ask(site, tool_choice=choice, temperature=2, seed=seed)
+        jsonschema.validate(json.loads(arguments), PLACE if name == "weather" else {"const": {}})
+        assert reason == "tool_calls"
+        found.add(name)
+    assert found == names
+
+
+def test_a_strict_tool_is_called_rightly_or_not_at_all(site):
+    tools = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
+    _, ((_, arguments),), _ = ask(site, tools=tools, logit_bias={str(ord("{")): 100})
+    jsonschema.validate(json.loads(arguments), PLACE)
+    assert ask(site, tools=tools, logit_bias={"65": 100}, max_tokens=3) == ("AAA", [], "length")
+
+
+def test_with_a_response_format_a_reply_is_that_or_a_call(site):
+    form = {"type": "json_schema", "json_schema": {"schema": PLACE | {"maxProperties": 1}}}
+    content, *_ = ask(site, response_format=form, logit_bias={str(ord("c")): 100})
+    jsonschema.validate(json.loads(content), PLACE)
+    assert ask(site, response_format=form, logit_bias={str(ord("n")): 100})[2] == "tool_calls"

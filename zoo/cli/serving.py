@@ -1,0 +1,51 @@
+"""`zoo serve`. It imports its work when it runs, so that `zoo --help` stays instant."""
+
+import os
+from typing import Annotated
+
+from typer import Option
+
+from zoo.cli.options import Device, Dtype, Model, Quantize
+
+
+def serve(
+    model: Model,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    api_key: Annotated[
+        str | None,
+        Option(metavar="KEY", envvar="ZOO_API_KEY", help="Require this key of every client."),
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None,
+        Option(metavar="ORIGIN", help="Let this site's pages call the server. Repeatable."),
+    ] = None,
+    name: Annotated[str | None, Option(help="The model's name in the API.")] = None,
+    slots: Annotated[
+        int | None,
+        Option(min=1, max=256, help="Replies decoded at once: 8 on a CPU, 32 on a GPU."),
+    ] = None,
+    queue: Annotated[int, Option(min=0, help="Requests that may wait for a slot.")] = 256,
+    context: Annotated[
+        int | None,
+        Option(min=2, metavar="TOKENS", help="Of a prompt and its reply: the model's, up to 8192."),
+    ] = None,
+    cache_tokens: Annotated[
+        int | None, Option(min=2, metavar="TOKENS", help="The size of the cache that slots share.")
+    ] = None,
+    quantize: Quantize = None,
+    dtype: Dtype = None,
+    device: Device = None,
+) -> None:
+    """Serve a language model with OpenAI's API, and a chat page."""
+    from zoo.loading import load_language
+    from zoo.serve.guards import Access
+    from zoo.serve.server import Server, Settings, bind
+
+    access = Access(api_key, [origin.lower().rstrip("/") for origin in allow_origin or ()])
+    settings = Settings(access, slots, context, cache_tokens, queue)
+    if os.path.exists(path := os.path.expanduser(model)):  # Clients need not learn where it lies.
+        name = name or os.path.basename(os.path.abspath(path))
+    with bind(host, port) as listener:
+        loaded = load_language(model, device or "auto", dtype, quantize)
+        Server(name or model, *loaded, settings).run(listener)

@@ -1,0 +1,1 @@
+"""`zoo serve`: OpenAI's API for a language model, over HTTP."""

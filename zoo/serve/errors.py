@@ -1,0 +1,24 @@
+"""Errors as OpenAI's API reports them."""
+
+from typing import Any
+
+from zoo.errors import ZooError
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class ApiError(ZooError):
+    def __init__(
+        self, message: str, param: str | None = None, code: str | None = None, status: int = 400
+    ) -> None:
+        super().__init__(message)
+        self.param, self.code, self.status = param, code, status
+
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        details = {"type": _TYPES.get(self.status, kind), "param": self.param, "code": self.code}
+        return {"error": {"message": str(self), **details}}
+
+
+def shutting_down() -> ApiError:
+    return ApiError("the server is shutting down. Try again later.", None, "shutting_down", 503)

@@ -1,0 +1,97 @@
+"""Decides who may ask: the API key, and what keeps other sites' pages from using the server."""
+
+import hashlib
+import hmac
+import ipaddress
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from aiohttp import web
+
+from zoo.errors import ZooError
+from zoo.serve.errors import ApiError
+
+_AUTHORITY = r"(\[[0-9a-f:.]+\]|[\w.-]+)(?::[0-9]{1,5})?"  # It captures the host.
+
+
+@dataclass(frozen=True)
+class Access:
+    api_key: str | None = None
+    origins: Collection[str] = ()  # whose pages may call the server; "*" is any
+
+    def __post_init__(self) -> None:
+        if self.api_key is not None and not re.fullmatch(r"[!-~]+", self.api_key):
+            raise ZooError("--api-key must be one or more visible ASCII characters, with no space.")
+        for origin in self.origins:
+            if origin != "*" and not re.fullmatch(rf"[a-z][a-z0-9+.-]*://{_AUTHORITY}", origin):
+                raise ZooError(
+                    f"--allow-origin takes a scheme and a host, as in http://localhost:3000, or *; "
+                    f"not {origin!r}."
+                )
+
+    def check_host(self, request: web.Request) -> None:
+        """A site can point its own name at this machine, and would then count as this origin."""
+        host = request.headers.get("Host", "localhost").lower()
+        found = re.fullmatch(_AUTHORITY, host)
+        if found and is_loopback(found[1]):
+            return
+        if not any(origin.partition("://")[2] == host for origin in self.origins):
+            raise ApiError(
+                f"this server is for its own machine, and does not answer to the name {host!r}. "
+                "Use localhost; behind a proxy, give the proxy's address with --allow-origin.",
+                code="host_not_allowed",
+                status=403,
+            )
+
+    def check_origin(self, request: web.Request) -> None:
+        """A browser sends a form or a simple request without asking first, but names its origin."""
+        origin = request.headers.get("Origin")
+        if origin is None or self.allows(origin):
+            return
+        if origin.partition("://")[2] != request.headers.get("Host"):
+            raise ApiError(
+                f"pages from {origin!r} may not use this server. Start it with --allow-origin.",
+                code="origin_not_allowed",
+                status=403,
+            )
+
+    def check_key(self, request: web.Request) -> None:
+        if self.api_key is None:
+            return
+        scheme, _, key = request.headers.get("Authorization", "").partition(" ")
+        matches = hmac.compare_digest(_digest(key.strip()), _digest(self.api_key))
+        if scheme.lower() != "bearer" or not matches:
+            raise ApiError(
+                "the API key is missing or wrong. Send it as `Authorization: Bearer KEY`.",
+                code="invalid_api_key",
+                status=401,
+            )
+
+    def allows(self, origin: str) -> bool:
+        return "*" in self.origins or origin in self.origins
+
+    def cross_origin_headers(self, request: web.Request) -> dict[str, str]:
+        origin = request.headers.get("Origin", "")
+        if not origin or not self.allows(origin):
+            return {}
+        headers = {"Access-Control-Allow-Origin": origin if origin in self.origins else "*"}
+        if request.method == "OPTIONS":
+            asked = request.headers.get("Access-Control-Request-Headers", "")
+            headers["Access-Control-Allow-Methods"] = "GET, POST"
+            headers["Access-Control-Allow-Headers"] = ", ".join(
+                re.findall(r"[A-Za-z0-9_-]+", asked)
+            )
+        return headers | {"Vary": "Origin"}
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
+
+
+def _digest(key: str) -> bytes:
+    """Of one length, so that the time of a comparison tells nothing."""
+    return hashlib.sha256(key.encode(errors="replace")).digest()

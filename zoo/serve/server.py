@@ -1,0 +1,138 @@
+"""Sizes the cache, compiles the plans, listens, and shuts down."""
+
+import asyncio
+import logging
+import signal
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+
+from aiohttp import web
+
+import engine
+from zoo.decoding.runner import CHUNKS, PAGE, Capacity, Runner, page_bytes, pages_for
+from zoo.decoding.scheduler import Scheduler
+from zoo.errors import ZooError
+from zoo.models import LanguageModel
+from zoo.serve.grammar import Vocabulary
+from zoo.serve.guards import Access, is_loopback
+from zoo.serve.job import Served
+from zoo.serve.routes import Routes
+from zoo.serve.worker import Worker
+from zoo.tokenizer import Tokenizer
+
+DEFAULT_CONTEXT = 8192  # tokens, unless the model has fewer
+TOKENS_FOR_A_SLOT = 2048  # in the default cache, which the slots share
+CPU_SLOTS, GPU_SLOTS = 8, 32
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Settings:
+    access: Access = field(default_factory=Access)
+    slots: int | None = None
+    context: int | None = None
+    cache_tokens: int | None = None
+    queue: int = 256  # requests beyond the slots
+    grace_seconds: float = 3.0  # for requests to finish in, after a signal
+    chunks: tuple[int, ...] = CHUNKS
+
+
+def choose_capacity(model: LanguageModel, settings: Settings) -> Capacity:
+    """By default the cache takes at most half of the free memory."""
+    device, longest = model.norm.weight.device, model.config.context
+    if (settings.context or 0) > longest:
+        raise ZooError(f"--context is {settings.context:,}, but the model's is only {longest:,}.")
+    slots = settings.slots or (CPU_SLOTS if device.type == "cpu" else GPU_SLOTS)
+    context = settings.context or min(longest, DEFAULT_CONTEXT)
+    engine.empty_cache(device)
+    room = engine.memory_info(device)[0] // page_bytes(model)
+    wanted = pages_for(max(context, slots * min(context, TOKENS_FOR_A_SLOT)))
+    pages = max(min(wanted, room // 2), pages_for(settings.context or 1))
+    if settings.cache_tokens:
+        pages = pages_for(settings.cache_tokens)
+    if pages > room:
+        raise ZooError(
+            f"{device} has room to cache {room * PAGE:,} tokens, not {pages * PAGE:,}. Lower "
+            "--context or --cache-tokens, or pass --dtype bf16."
+        )
+    if settings.context and pages < pages_for(context):
+        raise ZooError(f"--cache-tokens must be at least the --context of {context:,}.")
+    return Capacity(min(context, pages * PAGE), pages, slots, settings.chunks)
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Comes before loading, so that a wrong address fails at once. It does not listen yet."""
+    listener = None
+    try:
+        family, kind, protocol, _, address = min(
+            socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM)
+        )
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        if listener:
+            listener.close()
+        raise ZooError(
+            f"cannot listen on {host} at port {port} ({getattr(error, 'strerror', error)}). "
+            "Pass another --host or --port."
+        ) from error
+    return listener
+
+
+class Server:
+    """Making one compiles every plan that a request could need."""
+
+    def __init__(
+        self, name: str, model: LanguageModel, tokenizer: Tokenizer, settings: Settings
+    ) -> None:
+        self.settings, capacity = settings, choose_capacity(model, settings)
+        log.info(
+            f"Compiling for {model.norm.weight.device}: {capacity.slots} slots, a context of "
+            f"{capacity.context:,} tokens, and a cache of {capacity.pages * PAGE:,} "
+            f"({capacity.pages * page_bytes(model) / 2**20:,.0f} MiB)."
+        )
+        self.runner = runner = Runner(model, tokenizer.vocabulary, capacity)
+        runner.compile()
+        spelling = Vocabulary(tokenizer)
+        self.served = Served(name, tokenizer, spelling, runner.vocabulary, capacity.context)
+
+    @asynccontextmanager
+    async def listening(self, listener: socket.socket) -> AsyncIterator[str]:
+        """Serves inside the block, and gives the address."""
+        host, port = listener.getsockname()[:2]
+        settings, loopback = self.settings, is_loopback(host)
+        if not loopback and settings.access.api_key is None:
+            log.warning("Anyone who can reach this machine can use the model. Pass --api-key.")
+        worker = Worker(Scheduler(self.runner), asyncio.get_running_loop().call_soon_threadsafe)
+        most_requests = self.runner.capacity.slots + settings.queue
+        routes = Routes(self.served, worker, settings.access, most_requests, loopback)
+        # A handler is cancelled when its client leaves, which frees the slot.
+        http = web.AppRunner(
+            routes.application(), handler_cancellation=True, access_log=None, shutdown_timeout=1
+        )
+        try:
+            await http.setup()
+            await web.SockSite(http, listener, backlog=1024).start()
+            yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        finally:
+            await routes.drain(settings.grace_seconds)
+            await http.cleanup()
+            worker.close()
+
+    def run(self, listener: socket.socket) -> None:
+        """Until SIGTERM or Ctrl-C."""
+        asyncio.run(self._run(listener))
+
+    async def _run(self, listener: socket.socket) -> None:
+        stop = asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            with suppress(NotImplementedError):  # On Windows, Ctrl-C cancels this task.
+                asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        async with self.listening(listener) as url:
+            log.info("Ready: %s is at %s/v1, and its chat page at %s/", self.served.name, url, url)
+            await stop.wait()
+            log.info("Shutting down.")

@@ -1,0 +1,96 @@
+"""The thread that runs the model, so that the event loop is always free to answer."""
+
+import logging
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from zoo.decoding.scheduler import Continuation, Scheduler
+from zoo.errors import ZooError
+from zoo.serve.errors import ApiError
+from zoo.serve.reply import Delta, Reply
+
+Event = Delta | ApiError
+Listener = Callable[[Event], None]
+
+log = logging.getLogger(__name__)
+
+
+class Worker:
+    """Other threads only leave it orders, which it takes between steps.
+
+    `post` runs a function on the listeners' thread. It is called at most once a step.
+    """
+
+    def __init__(self, scheduler: Scheduler, post: Callable[[Callable[[], None]], object]) -> None:
+        self.scheduler, self._post = scheduler, post
+        self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._replies: dict[Continuation, tuple[Reply, Listener]] = {}
+        self._thread = threading.Thread(target=self._run, name="model", daemon=True)
+        self._thread.start()
+
+    @property
+    def is_alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def submit(self, replies: Sequence[Reply], listener: Listener) -> None:
+        self._orders.put(partial(self._add, replies, listener))
+
+    def cancel(self, replies: Sequence[Reply]) -> None:
+        self._orders.put(partial(self._remove, replies))
+
+    def close(self) -> None:
+        self._orders.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        while True:
+            while not self._replies or not self._orders.empty():
+                if (order := self._orders.get()) is None:
+                    return
+                order()
+            try:
+                events = self._step()
+            except Exception as error:  # Those who wait must hear of it, and others may succeed.
+                log.exception("A step of the model failed.")
+                events = self._abandon(ApiError(f"the model failed: {error}", status=500))
+            if events:
+                self._post(partial(_deliver, events))
+
+    def _add(self, replies: Sequence[Reply], listener: Listener) -> None:
+        for reply in replies:
+            self._replies[reply.sequence] = reply, listener
+            self.scheduler.add(reply.sequence)
+
+    def _remove(self, replies: Sequence[Reply]) -> None:
+        for reply in replies:
+            if self._replies.pop(reply.sequence, None):
+                self.scheduler.remove(reply.sequence)
+
+    def _step(self) -> list[tuple[Listener, Event]]:
+        events: list[tuple[Listener, Event]] = []
+        ended = []
+        for sequence in self.scheduler.step():
+            reply, listener = self._replies[sequence]
+            if event := _as_api_error(sequence.error) if sequence.error else reply.advance():
+                events.append((listener, event))
+                if isinstance(event, ApiError) or event.finish_reason:
+                    ended.append(reply)
+        self._remove(ended)
+        return events
+
+    def _abandon(self, error: ApiError) -> list[tuple[Listener, Event]]:
+        """The cache may be half written, so nothing in it is trusted again."""
+        self.scheduler = Scheduler(self.scheduler.runner)
+        replies, self._replies = self._replies, {}
+        return [(listener, error) for _, listener in replies.values()]
+
+
+def _as_api_error(error: ZooError) -> ApiError:
+    return error if isinstance(error, ApiError) else ApiError(str(error), status=500)
+
+
+def _deliver(events: Sequence[tuple[Listener, Event]]) -> None:
+    for listener, event in events:
+        listener(event)
