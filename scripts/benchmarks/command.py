@@ -30,6 +30,12 @@ QUICK = {
 WORKLOADS = QUICK | {
     "gpt2": ("gpt:gpt_step", "124m"),
     "recipe": ("recipe:whole_recipe",),
+    **{
+        name: ("model_steps:model_step", name)
+        for name in ("resnet18", "resnet50", "bert", "unet3d")
+    },
+    "loader": ("loader:image_loader",),
+    "finetune": ("fine_tuning:fine_tune",),
     "decode": ("decode:decode",),
     "serve": ("serving:serve",),
     "soak": ("serving_soak:soak",),
@@ -56,12 +62,15 @@ def bench(
         int | None, Option(min=1, help="The default is the recipe's; at most 500 for a CPU step.")
     ] = None,
     size: Annotated[
-        list[str] | None, Option(metavar="N|MxNxK", help="For gemm. Repeatable.")
+        list[str] | None,
+        Option(metavar="N|MxNxK", help="For gemm, repeatable; or pixels for finetune."),
     ] = None,
     kernels: Annotated[int, Option(min=0, help="How many of a step's kernels to list.")] = 10,
     vocabulary: Annotated[int | None, Option(min=2, help="For gpt and gpt2.")] = None,
-    data: Annotated[str | None, Option(help="For recipe: CIFAR-10's files.")] = None,
-    epochs: Annotated[float | None, Option(help="For recipe.")] = None,
+    data: Annotated[
+        str | None, Option(help="CIFAR-10's files for recipe; pictures for loader and finetune.")
+    ] = None,
+    epochs: Annotated[float | None, Option(help="For recipe and finetune.")] = None,
     model: Annotated[
         str | None, Option(help="For decode, serve and soak: a model, or a Llama size such as 8b.")
     ] = None,
