@@ -23,6 +23,8 @@ PROMPT_TOKENS, NEW_TOKENS = 512, 128  # as llama-bench's defaults
 CHECKED_TOKENS = 16
 TOLERANCE = 2e-2  # for 16-bit and quantized arithmetic
 
+_random = random.Random(0)
+
 
 def decode(options: Options) -> bool:
     name = options.model or ("8b" if options.on_gpu else "135m")
@@ -65,7 +67,7 @@ def _cells(ours: list[float], theirs: list[float]) -> list[str]:
 
 def _sequence(scheduler: Scheduler, prompt: int, count: int) -> Continuation:
     """Of new random tokens each time, so that none are found in the cache."""
-    tokens = random.choices(range(scheduler.runner.vocabulary), k=prompt)
+    tokens = _random.choices(range(scheduler.runner.vocabulary), k=prompt)
     return Continuation(tokens, count, Chooser(Sampling(temperature=0)))
 
 

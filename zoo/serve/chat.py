@@ -1,5 +1,6 @@
 """POST /v1/chat/completions."""
 
+import json
 import secrets
 from typing import Any
 
@@ -10,7 +11,7 @@ from zoo.serve.fields import Fields
 from zoo.serve.grammar import Matcher
 from zoo.serve.job import Job, Json, Served, finite
 from zoo.serve.messages import read_messages
-from zoo.serve.options import fit_context, read_options
+from zoo.serve.options import check_characters, fit_context, read_options
 from zoo.serve.reply import Delta
 from zoo.serve.tools import (
     CALL_TAG,
@@ -134,6 +135,8 @@ def _encode(messages: list[Message], tools: Tools, served: Served) -> list[int]:
             "messages",
             "no_chat_template",
         )
+    text = json.dumps([messages, tools.functions], ensure_ascii=False)
+    check_characters(len(text), served.context, "messages")
     try:
         if knows_tools(tokenizer.chat_template):
             prompt = tokenizer.encode_chat(messages, tools=tools.described() or None)

@@ -9,7 +9,7 @@ from zoo.sampling import MAX_ALTERNATIVES, Score
 from zoo.serve.errors import ApiError
 from zoo.serve.fields import Fields, mismatch
 from zoo.serve.job import Job, Json, Served, finite
-from zoo.serve.options import MAX_CHOICES, fit_context, read_options
+from zoo.serve.options import MAX_CHOICES, check_characters, fit_context, read_options
 from zoo.serve.reply import Delta
 
 DEFAULT_TOKENS = 16  # as OpenAI's
@@ -106,6 +106,7 @@ def _read_prompts(body: Fields, served: Served, most: int) -> list[_Prompt]:
 def _read_prompt(given: Any, served: Served) -> _Prompt:
     tokenizer = served.tokenizer
     if isinstance(given, str):
+        check_characters(len(given), served.context, "prompt")
         try:  # With no start token, a text begins where another has ended.
             tokens = tokenizer.encode(given) or [tokenizer.end_token]
         except ZooError as error:

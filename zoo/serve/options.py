@@ -11,6 +11,8 @@ MAX_CHOICES = 128  # of one request: `n` times its prompts
 MAX_STOPS = 16
 MAX_STOP_CHARACTERS = 256
 MAX_BIASES = 1024
+MAX_CHARACTERS = 2**19  # of a prompt, unless the context could hold more
+CHARACTERS_FOR_A_TOKEN = 32  # far more than any text averages
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,17 @@ def read_options(body: Fields, vocabulary: int) -> Options:
         include_usage=body.child("stream_options").get("include_usage", bool, False),
         ignore_eos=body.get("ignore_eos", bool, False),
     )
+
+
+def check_characters(count: int, context: int, param: str) -> None:
+    """Counting the tokens of megabytes would take seconds, and a hundred times their memory."""
+    if count > (most := max(MAX_CHARACTERS, CHARACTERS_FOR_A_TOKEN * context)):
+        raise ApiError(
+            f"This model's maximum context length is {context} tokens. The prompt has {count} "
+            f"characters, which is over the limit of {most}. Shorten it.",
+            param,
+            "context_length_exceeded",
+        )
 
 
 def fit_context(prompt: int, max_tokens: int | None, context: int, param: str) -> int:

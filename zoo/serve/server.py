@@ -1,6 +1,7 @@
 """Sizes the cache, compiles the plans, listens, and shuts down."""
 
 import asyncio
+import gc
 import logging
 import signal
 import socket
@@ -9,6 +10,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 import engine
 from zoo.decoding.runner import CHUNKS, PAGE, Capacity, Runner, page_bytes, pages_for
@@ -27,6 +29,15 @@ TOKENS_FOR_A_SLOT = 2048  # in the default cache, which the slots share
 CPU_SLOTS, GPU_SLOTS = 8, 32
 
 log = logging.getLogger(__name__)
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """A client's broken HTTP gets a 400, and needs no traceback here."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
+
+
+log.addFilter(_is_our_fault)
 
 
 @dataclass(frozen=True)
@@ -112,7 +123,11 @@ class Server:
         routes = Routes(self.served, worker, settings.access, most_requests, loopback)
         # A handler is cancelled when its client leaves, which frees the slot.
         http = web.AppRunner(
-            routes.application(), handler_cancellation=True, access_log=None, shutdown_timeout=1
+            routes.application(),
+            handler_cancellation=True,
+            logger=log,
+            access_log=None,
+            shutdown_timeout=1,
         )
         try:
             await http.setup()
@@ -125,6 +140,8 @@ class Server:
 
     def run(self, listener: socket.socket) -> None:
         """Until SIGTERM or Ctrl-C."""
+        gc.collect()
+        gc.freeze()  # Or each full collection would pause all replies to walk the plans.
         asyncio.run(self._run(listener))
 
     async def _run(self, listener: socket.socket) -> None:

@@ -85,7 +85,7 @@ def test_no_value_in_any_place_fails_the_server(stage):
             assert stage.fetch(route, each, "POST").status in (200, 400), each
 
 
-def test_bad_bodies(stage):
+def test_bad_bodies(stage, caplog):
     for content in (b"", b'{"messages": [', b"\xff\xfe\xfd", b'{"n": NaN}', b"9" * 5000):
         assert "not valid JSON" in error_of(stage.fetch(CHAT, content))["message"]
     for depth in (33, 100_000):
@@ -93,8 +93,13 @@ def test_bad_bodies(stage):
     large = b" " * (MAX_BODY_BYTES + 1)
     error_of(stage.fetch(CHAT, large), 413)
     error_of(stage.fetch(CHAT, gzip.compress(large), Content_Encoding="gzip"), 413)
+    error_of(stage.fetch(CHAT, b"plain", Content_Encoding="gzip"))
+    long = {"messages": [{"role": "user", "content": "a" * 2**20}], "prompt": "a" * 2**20}
+    for route in (CHAT, COMPLETIONS):
+        assert "characters" in error_of(stage.fetch(route, long))["message"]
     for encoding in ("utf-8-sig", "utf-16"):  # as Windows saves a file for curl
         assert stage.fetch(CHAT, json.dumps(SHORT).encode(encoding)).status == 200
+    assert not [record for record in caplog.records if record.exc_info]
 
 
 def test_the_other_routes(stage):
