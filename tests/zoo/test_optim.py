@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import timm.optim
 import torch
 
 import engine
@@ -52,6 +53,29 @@ def test_follows_pytorch_while_the_rate_changes(name, arguments, jitted):
         moved = values(expected) - START
         tolerance = (0.06 if name == "Muon" else 1e-4) * np.abs(moved).max()  # Muon is bf16.
         np.testing.assert_allclose(values(weight) - START, moved, atol=tolerance)
+
+
+@pytest.mark.parametrize("start", [START, 0 * START], ids=["random", "zeros"])
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("LARS", {"lr": 2.0, "momentum": 0.9, "weight_decay": 0.01}),
+        ("LARS", {"lr": 0.1, "momentum": 0.9, "nesterov": True}),
+        ("LAMB", {"lr": 0.01}),
+        ("LAMB", {"lr": 0.01, "weight_decay": 0.0, "always_adapt": True}),
+    ],
+)
+def test_layerwise_optimizers_follow_timm(name, arguments, start):
+    weight, _, step = make(name, arguments, start)
+    step, expected = engine.jit(step), torch.nn.Parameter(torch.tensor(start))
+    unclipped = {"max_grad_norm": None} if name == "LAMB" else {}
+    oracle = getattr(timm.optim, name.capitalize())([expected], **arguments, **unclipped)
+    for gradient in GRADIENTS:
+        step(engine.tensor(gradient))
+        expected.grad = torch.tensor(gradient)
+        oracle.step()
+        moved = values(expected) - start
+        np.testing.assert_allclose(values(weight) - start, moved, atol=2e-4 * np.abs(moved).max())
 
 
 @pytest.mark.usefixtures("cold")

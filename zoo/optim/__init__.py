@@ -2,10 +2,18 @@
 
 from zoo.optim import lr_scheduler
 from zoo.optim.adam import Adam, AdamW
+from zoo.optim.layerwise import LAMB, LARS
 from zoo.optim.muon import Muon
 from zoo.optim.optimizer import Optimizer
 from zoo.optim.sgd import SGD
 
-__all__ = ["SGD", "Adam", "AdamW", "Muon", "Optimizer", "lr_scheduler"]
+__all__ = ["LAMB", "LARS", "SGD", "Adam", "AdamW", "Muon", "Optimizer", "lr_scheduler"]
 
-OPTIMIZERS: dict[str, type[Optimizer]] = {"sgd": SGD, "adam": Adam, "adamw": AdamW, "muon": Muon}
+OPTIMIZERS: dict[str, type[Optimizer]] = {
+    "sgd": SGD,
+    "adam": Adam,
+    "adamw": AdamW,
+    "muon": Muon,
+    "lars": LARS,
+    "lamb": LAMB,
+}

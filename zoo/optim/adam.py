@@ -31,11 +31,6 @@ class Adam(Optimizer):
         }
         super().__init__(params, defaults)
 
-    def _check(self, group: Group) -> None:
-        super()._check(group)
-        if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
-            raise ValueError(f"betas must be two numbers from 0 to below 1, not {group['betas']}")
-
     def _slots(self, group: Group) -> tuple[str, ...]:
         return ("step", "exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else []))
 
@@ -51,13 +46,7 @@ class Adam(Optimizer):
                 weight = weight * (1 - rate * decay)
             else:
                 gradient = gradient + decay * weight
-        step = state["step"] + 1
-        mean, mean_bias = _average(state["exp_avg"], gradient, step, settings, 0)
-        square, square_bias = _average(state["exp_avg_sq"], gradient * gradient, step, settings, 1)
-        new = {"step": step, "exp_avg": mean, "exp_avg_sq": square}
-        if settings.enabled("amsgrad"):
-            square = new["max_exp_avg_sq"] = engine.maximum(state["max_exp_avg_sq"], square)
-        deviation = square.sqrt() / square_bias.sqrt() + settings.scalar("eps")
+        mean, mean_bias, deviation, new = moments(gradient, state, settings)
         return weight - rate / mean_bias * mean / deviation, new
 
 
@@ -83,6 +72,19 @@ class AdamW(Adam):
             maximize=maximize,
             decoupled_weight_decay=True,
         )
+
+
+def moments(
+    gradient: Tensor, state: State, settings: Settings
+) -> tuple[Tensor, Tensor, Tensor, State]:
+    """The gradients' moving mean, its bias, their unbiased deviation, and the new state."""
+    step = state["step"] + 1
+    mean, mean_bias = _average(state["exp_avg"], gradient, step, settings, 0)
+    square, square_bias = _average(state["exp_avg_sq"], gradient * gradient, step, settings, 1)
+    new = {"step": step, "exp_avg": mean, "exp_avg_sq": square}
+    if settings.enabled("amsgrad"):
+        square = new["max_exp_avg_sq"] = engine.maximum(state["max_exp_avg_sq"], square)
+    return mean, mean_bias, square.sqrt() / square_bias.sqrt() + settings.scalar("eps"), new
 
 
 def _average(

@@ -40,9 +40,9 @@ class Settings:
         return engine.guard(lambda: group[name])
 
     def enabled(self, name: str) -> bool:
-        """Whether a setting is true or nonzero."""
+        """Whether a setting is there, and true or nonzero."""
         group = self._group
-        return engine.guard(lambda: bool(group[name]))
+        return engine.guard(lambda: bool(group.get(name)))
 
 
 class Optimizer:
@@ -75,6 +75,9 @@ class Optimizer:
         for name in ("lr", "momentum", "weight_decay", "eps"):
             if name in group and not group[name] >= 0:
                 raise ValueError(f"{name} must be at least 0, not {group[name]}")
+        betas = group.get("betas", (0, 0))
+        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+            raise ValueError(f"betas must be two numbers from 0 to below 1, not {betas}")
 
     def add_param_group(self, param_group: Group) -> None:
         given = param_group["params"]
