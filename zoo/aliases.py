@@ -12,4 +12,7 @@ ALIASES = {
     "llama3": "unsloth/Llama-3.2-1B-Instruct",
     "llama3-3b": "unsloth/Llama-3.2-3B-Instruct",
     "llama3-8b": "unsloth/Meta-Llama-3.1-8B-Instruct",
+    **{f"resnet{size}": f"timm/resnet{size}.a1_in1k" for size in (18, 34, 50, 101, 152)},
+    "bert": "google-bert/bert-base-uncased",
+    "bert-large": "google-bert/bert-large-uncased",
 }

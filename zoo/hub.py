@@ -1,9 +1,10 @@
-"""Finds a language model by its name, and reads and writes the hub's folders and GGUF files."""
+"""Finds a model by its name, and reads and writes the hub's folders and GGUF files."""
 
 import os
 import re
 import reprlib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,21 @@ from zoo.errors import ZooError, suggest
 from zoo.gguf import architectures, reading, vocabulary, writing
 from zoo.gguf.file import GGUFFile, is_gguf
 from zoo.json_file import read_object, write_object
-from zoo.models import GPT2, GPT2Config, LanguageModel, Llama, LlamaConfig
+from zoo.models import (
+    GPT2,
+    Architecture,
+    Bert,
+    BertConfig,
+    GPT2Config,
+    HubModel,
+    LanguageModel,
+    Llama,
+    LlamaConfig,
+    ResNet,
+    ResNetConfig,
+    UNet3D,
+    UNet3DConfig,
+)
 from zoo.quantize.models import discard, packed_matrices, planned_bytes
 from zoo.tokenizer import Tokenizer
 from zoo.weights import (
@@ -25,18 +40,22 @@ from zoo.weights import (
     pickle_error,
     read_weights,
     shard_names,
+    stored_shapes,
     write_weights,
 )
 
 __all__ = ["read_model", "resolve", "write_model"]
 
 LanguageConfig = GPT2Config | LlamaConfig
-Vet = Callable[[LanguageConfig], None]
+Vet = Callable[[Architecture], None]
 
 # By config.json's model_type.
 ARCHITECTURES: dict[str, tuple[Any, Any]] = {
     "gpt2": (GPT2Config, GPT2),
     "llama": (LlamaConfig, Llama),
+    "bert": (BertConfig, Bert),
+    "resnet": (ResNetConfig, ResNet),
+    "unet3d": (UNet3DConfig, UNet3D),
 }
 _SMALL_FILES = (
     "generation_config.json",
@@ -44,7 +63,10 @@ _SMALL_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "vocab.txt",
+    "preprocessor_config.json",
 )
+_VOCABULARIES = ("tokenizer.json", "vocab.txt")
 _LOCAL_REMEDY = "give the path of a folder with config.json, the weights and tokenizer.json"
 
 
@@ -70,6 +92,12 @@ def resolve(
             raise pickle_error(path.parent, path.name)
         if path.name in (SINGLE_FILE, INDEX_FILE, "config.json"):
             return path.parent
+        if path.suffix == ".safetensors":
+            return (
+                path.parent
+                if (path.parent / "config.json").exists() and "-of-" in path.name
+                else path
+            )
         raise ZooError(f"{name} is a file. Instead, {_LOCAL_REMEDY}.")
     if isinstance(name, str):
         if name.lower() in ALIASES:
@@ -132,7 +160,8 @@ def _fetch(repository: str, vet: Vet, with_weights: bool) -> Path:
         if pickles := sorted(file for file in files if file.endswith(PICKLE_SUFFIXES)):
             raise pickle_error(repository, pickles[0])
         raise ZooError(f"{repository} has no {SINGLE_FILE}. Choose a model that has safetensors.")
-    for file in sorted(files.intersection(_SMALL_FILES), key="tokenizer.json".__eq__):
+    small = files.intersection(_SMALL_FILES)
+    for file in sorted(small, key=lambda name: (name in _VOCABULARIES, name)):
         hf_hub_download(repository, file, revision=folder.name)  # `_is_whole` looks for the last.
     if not with_weights:
         return folder
@@ -145,22 +174,27 @@ def _fetch(repository: str, vet: Vet, with_weights: bool) -> Path:
 def _is_whole(folder: Path, with_weights: bool) -> bool:
     index = folder / INDEX_FILE
     weights = shard_names(index) if index.exists() else [SINGLE_FILE]
-    return all((folder / file).exists() for file in ("tokenizer.json", *weights * with_weights))
+    table = read_object(folder / "config.json")
+    if "architecture" in table or table.get("model_type") == "unet3d":
+        last = ["config.json"]
+    else:
+        last = (
+            ["preprocessor_config.json"]
+            if table.get("model_type") == "resnet"
+            else [*_VOCABULARIES]
+        )
+    has_weights = all((folder / file).exists() for file in weights * with_weights)
+    return has_weights and any((folder / file).exists() for file in last)
 
 
-def read_config(folder: Path) -> LanguageConfig:
+def read_config(folder: Path) -> Architecture:
     if is_gguf(folder):
         return architectures.read_config(GGUFFile(folder))
     path = folder / "config.json"
-    if not path.exists():
-        if files := sorted(folder.glob("*.gguf")):
-            raise ZooError(f"{folder} holds GGUF files. Name one of them, such as {files[0]}.")
-        raise ZooError(
-            f"{folder} is not a run folder or a model's folder: it has no config.toml and no "
-            "config.json. Give the folder that `zoo train` or save_pretrained wrote."
-        )
+    if not os.path.exists(path):
+        return _config_from_weights(folder)
     table = read_object(path)
-    kind = table.get("model_type")
+    kind = "resnet" if "architecture" in table else table.get("model_type")  # The first is timm's.
     if not isinstance(kind, str) or kind not in ARCHITECTURES:
         raise ZooError(
             f"{path} has the model_type {reprlib.repr(kind)}. "
@@ -168,31 +202,60 @@ def read_config(folder: Path) -> LanguageConfig:
         )
     if table.get("quantization_config"):
         raise ZooError(f"{path} describes quantized weights. Choose the model's 16-bit original.")
+    table["preprocessor"] = read_object(folder / "preprocessor_config.json", optional=True)
     try:
-        config: LanguageConfig = ARCHITECTURES[kind][0].from_hub(table)
+        config: Architecture = ARCHITECTURES[kind][0].from_hub(table)
     except ValueError as error:
         raise ZooError(f"{path}: {error}. Mend the file, or choose another model.") from error
+    has_weights = any((folder / name).exists() for name in (SINGLE_FILE, INDEX_FILE))
+    if isinstance(config, BertConfig) and has_weights and not (folder / "config.toml").exists():
+        return config.with_shapes(stored_shapes(folder))
     return config
 
 
-def read_tokenizer(folder: Path) -> Tokenizer:
+def _config_from_weights(folder: Path) -> ResNetConfig:
+    """torchvision's ResNets come as a file alone."""
+    if folder.is_file() or (folder / SINGLE_FILE).exists():
+        with suppress(ValueError):
+            shapes = stored_shapes(folder).items()
+            return ResNetConfig.from_shapes({n.removeprefix("module."): each for n, each in shapes})
+    if folder.is_file():
+        raise ZooError(f"{folder} is a file, and not a ResNet's weights. Instead, {_LOCAL_REMEDY}.")
+    if files := sorted(folder.glob("*.gguf")):
+        raise ZooError(f"{folder} holds GGUF files. Name one of them, such as {files[0]}.")
+    raise ZooError(
+        f"{folder} is not a run folder or a model's folder: it has no config.toml and no "
+        "config.json. Give the folder that `zoo train` or save_pretrained wrote."
+    )
+
+
+def model_name(config: Architecture) -> str:
+    return str(dict(ARCHITECTURES.values())[type(config)].__name__)
+
+
+def read_tokenizer(folder: Path, kind: type[Tokenizer] = Tokenizer) -> Tokenizer:
     if is_gguf(folder):
         return vocabulary.read_tokenizer(GGUFFile(folder))
-    return Tokenizer.from_folder(folder)
+    return kind.from_folder(folder)
 
 
-def build_model(config: LanguageConfig) -> LanguageModel:
+def build_model(config: Architecture) -> HubModel:
     """With random weights, which cost nothing until a value is read."""
-    model: LanguageModel = dict(ARCHITECTURES.values())[type(config)](config)
+    model: HubModel = dict(ARCHITECTURES.values())[type(config)](config)
     return model
 
 
-def count_weights(config: LanguageConfig) -> int:
+def count_weights(config: Architecture) -> int:
     return count_bytes(config, engine.float32) // 4
 
 
-def count_bytes(config: LanguageConfig, dtype: engine.dtype, quantize: str | None = None) -> int:
-    """From a model of one block, so that the largest is counted at once."""
+def count_bytes(config: Architecture, dtype: engine.dtype, quantize: str | None = None) -> int:
+    """A language model is counted from one block, so that the largest is counted at once."""
+    if not isinstance(config, LanguageConfig):
+        other = outline(config)
+        count: int = sum(each.numel() for each in other.parameters())
+        discard(other)
+        return count * engine.finfo(dtype).bits // 8
     model = outline(replace(config, layers=1))
     sizes = planned_bytes(model, dtype, quantize)
     discard(model)
@@ -200,7 +263,7 @@ def count_bytes(config: LanguageConfig, dtype: engine.dtype, quantize: str | Non
 
 
 def check_room(
-    config: LanguageConfig,
+    config: Architecture,
     device: Any,
     dtype: engine.dtype,
     quantize: str | None = None,
@@ -210,12 +273,14 @@ def check_room(
 
     `size` is the weights' bytes, if they do not follow from `dtype` and `quantize`.
     """
+    if quantize and not isinstance(config, LanguageConfig):
+        raise ZooError(f"a {model_name(config)} is no language model, so leave out --quantize.")
     device, count = device or engine.get_default_device(), count_weights(config)
     size, (free, total) = size or count_bytes(config, dtype, quantize), engine.memory_info(device)
     if size <= free:
         return
     remedies = ["--dtype bf16 to halve that"] if size > 3 * count else []
-    if size > count:
+    if size > count and isinstance(config, LanguageConfig):
         remedies.append(
             f"--quantize int4 for {count_bytes(config, dtype, 'int4') / 2**30:,.1f} GiB"
         )
@@ -232,7 +297,7 @@ def read_model(
     device: Any = None,
     dtype: engine.dtype | None = None,
     quantize: str | None = None,
-) -> LanguageModel:
+) -> Any:
     """The model of a folder in the hub's format or of a GGUF file, in eval mode.
 
     It computes in float32 unless told otherwise.
@@ -252,7 +317,7 @@ def read_model(
     return model.eval()
 
 
-def outline(config: LanguageConfig) -> LanguageModel:
+def outline(config: Architecture) -> Any:
     """A model whose random weights will not be used, and so take none of the caller's numbers."""
     random_state, model = engine.get_rng_state(), build_model(config)
     engine.set_rng_state(random_state)
@@ -260,12 +325,17 @@ def outline(config: LanguageConfig) -> LanguageModel:
 
 
 def write_description(
-    config: LanguageConfig, tokenizer: Tokenizer, folder: Path, dtype: engine.dtype = engine.float32
+    config: Architecture,
+    tokenizer: Tokenizer | None,
+    folder: Path,
+    dtype: engine.dtype = engine.float32,
 ) -> None:
     """All of a hub folder but the weights."""
     precision = dict.fromkeys(("dtype", "torch_dtype"), str(dtype).rpartition(".")[2])
-    tokenizer.save(folder)
-    write_object(folder / "config.json", config.to_hub() | tokenizer.hub_token_ids() | precision)
+    if tokenizer:
+        tokenizer.save(folder)
+    tokens = tokenizer.hub_token_ids() if tokenizer else {}
+    write_object(folder / "config.json", config.to_hub() | tokens | precision)
 
 
 def check_destination(path: Path) -> None:
@@ -274,15 +344,19 @@ def check_destination(path: Path) -> None:
     check_unused(path)
 
 
-def write_model(model: LanguageModel, tokenizer: Tokenizer, folder: str | os.PathLike[str]) -> None:
-    """Makes a folder that transformers loads, or a GGUF file if the name ends in .gguf. It appears
-    whole or not at all, and only where there is nothing to lose."""
+def write_model(
+    model: HubModel, tokenizer: Tokenizer | None, folder: str | os.PathLike[str]
+) -> None:
+    """Makes a folder that transformers or timm loads, or a GGUF file if the name ends in .gguf. It
+    appears whole or not at all, and only where there is nothing to lose."""
     if packed_matrices(model):
         raise ZooError("a quantized model cannot be written as it is. Use `zoo export`.")
     check_destination(Path(folder))
     if is_gguf(Path(folder)):
+        if not (tokenizer and isinstance(model, LanguageModel)):
+            raise ZooError("only GPT-2 and Llama are written as GGUF. Pass --out with a folder.")
         writing.write_model(model, tokenizer, Path(folder))
         return
     with new_folder(Path(folder)) as scratch:
-        write_description(model.config, tokenizer, scratch, model.norm.weight.dtype)
+        write_description(model.config, tokenizer, scratch, next(model.parameters()).dtype)
         write_weights(model, scratch)

@@ -4,7 +4,7 @@ import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import engine
 from engine import Tensor, nn
@@ -15,7 +15,7 @@ from zoo.config.schema import Config
 from zoo.config.values import choose
 from zoo.errors import ZooError
 from zoo.hardware import DTYPES, choose_device
-from zoo.models import LanguageModel
+from zoo.models import Architecture, LanguageModel
 from zoo.quantize.layers import Matrix
 from zoo.quantize.models import discard, fill
 from zoo.quantize.rounding import FORMATS
@@ -42,23 +42,35 @@ def load(
     return request.load(RunFolder(find_folder(name, request.vet)))
 
 
+def load_merged(name: str | os.PathLike[str], device: Any = None, dtype: Any = None) -> nn.Module:
+    """As `load`, with any adapters merged where that is exact."""
+    request = _Request.of(device, dtype, None)
+    return request.load(RunFolder(find_folder(name, request.vet)), merge=True)
+
+
 def load_language(
     name: str | os.PathLike[str], device: Any = None, dtype: Any = None, quantize: str | None = None
 ) -> tuple[LanguageModel, Tokenizer]:
     """As `load`, with the model's tokenizer, and with any adapters merged where that is exact."""
     request = _Request.of(device, dtype, quantize)
     run = RunFolder(find_folder(name, request.vet))
-    if not run.config.exists():
-        hub.read_config(run.path)  # Its errors say more than a missing tokenizer's.
-        tokenizer = hub.read_tokenizer(run.path)
-        return hub.read_model(run.path, request.device, request.dtype, request.quantize), tokenizer
-    model = request.load(run, merge=True)
-    if not isinstance(model, LanguageModel):
+    # This comes first, since its errors say more than a missing tokenizer's.
+    if run.config.exists():
+        config = run.read_config()
+        kind, fits = config.model.name, config.data.is_text
+    else:
+        architecture = hub.read_config(run.path)
+        kind, fits = (
+            hub.model_name(architecture),
+            isinstance(architecture, hub.LanguageConfig),
+        )
+    if not fits:
         raise ZooError(
-            f"{name} holds a {type(model).__name__}, which is not a language model. "
+            f"{name} holds a {kind}, which is not a language model. "
             "Use it with `zoo predict` or `zoo eval`."
         )
-    return model, Tokenizer.from_folder(run.path)
+    tokenizer = hub.read_tokenizer(run.path)
+    return cast(LanguageModel, request.load(run, merge=True)), tokenizer
 
 
 @dataclass(frozen=True)
@@ -76,7 +88,7 @@ class _Request:
         kind = None if quantize is None else choose(quantize, FORMATS, "quantize")
         return cls(device and choose_device(str(device)), dtype or None, kind)
 
-    def vet(self, config: hub.LanguageConfig) -> None:
+    def vet(self, config: Architecture) -> None:
         hub.check_room(config, self.device, self.dtype or engine.float32, self.quantize)
 
     def load(self, run: RunFolder, merge: bool = False) -> nn.Module:

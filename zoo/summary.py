@@ -6,6 +6,10 @@ from typing import Any
 _FORMS = {
     "accuracy": ("accuracy", "{:.2%}"),
     "single_view_accuracy": ("single-view accuracy", "{:.2%}"),
+    "top5_accuracy": ("top-5 accuracy", "{:.2%}"),
+    "exact_match": ("exact match", "{:.2%}"),
+    "f1": ("F1", "{:.2%}"),
+    "dice": ("Dice", "{:.4f}"),
     "val_loss": ("test loss", "{:.4f}"),
     "initial_val_loss": ("loss before training", "{:.4f}"),
     "perplexity": ("perplexity", "{:,.2f}"),
@@ -31,6 +35,8 @@ def describe(results: Mapping[str, Any]) -> dict[str, str]:
             label = "validation loss" if "steps" in results else "loss"
         if name == "items_per_second":
             described[label] = item_speed(results[name])
+        elif name.startswith("dice_"):
+            described[f"Dice of class {name.removeprefix('dice_')}"] = f"{results[name]:.4f}"
         elif name.startswith("memory_"):
             described[label.replace(" ", ", ")] = f"{results[name] / 2**20:,.0f} MiB"
         else:

@@ -172,7 +172,7 @@ class Tokenizer:
     def encode_batch(
         self, texts: Iterable[str], start: bool = True, special: bool = True
     ) -> list[list[int]]:
-        prepared = [_checked(self._with_aliases(text) if special else text) for text in texts]
+        prepared = [checked_text(self._with_aliases(text) if special else text) for text in texts]
         rows = [self._tokens(found) for found in self._backend.encode_batch_fast(prepared)]
         if not start or (first := self.start_token) is None:
             return rows
@@ -245,7 +245,7 @@ class Tokenizer:
         given = {"tools": None, **extra, "messages": [_plain(message) for message in messages]}
         variables = self._named | self._hide(given) | {"add_generation_prompt": prompt}
         text = self._with_aliases(render(self.chat_template, variables))
-        return _checked(self._hidden_letter.sub(lambda found: chr(int(found[1])), text))
+        return checked_text(self._hidden_letter.sub(lambda found: chr(int(found[1])), text))
 
     def _hide(self, value: Any, depth: int = 0) -> Any:
         """A copy in plain JSON types, with each special spelling's first letter in code."""
@@ -298,7 +298,7 @@ class TextStream:
         return self._tokenizer.decode(tokens, special=False)
 
 
-def _checked(text: str) -> str:
+def checked_text(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:

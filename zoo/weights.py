@@ -1,4 +1,4 @@
-"""Moves a model's weights from and to safetensors files that use transformers' names."""
+"""Moves a model's weights from and to safetensors files that use the hub's names."""
 
 import re
 import reprlib
@@ -11,9 +11,9 @@ import engine
 from engine import Tensor
 from zoo.errors import ZooError
 from zoo.json_file import read_object, write_object
-from zoo.models import LanguageModel
-from zoo.quantize.models import fill
-from zoo.tensor_file import Stored, list_stored, summarize
+from zoo.models import HubModel, LanguageModel
+from zoo.quantize.models import discard, fill
+from zoo.tensor_file import Shapes, Stored, list_stored, summarize
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -21,22 +21,39 @@ PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 SHARD_BYTES = 2**31  # Writing a file takes this much memory beside the model.
 
 _HEAD = "lm_head.weight"
+_COUNTER = ".num_batches_tracked"  # It changes no result, and older files lack it.
 _FLOATS = ("F16", "BF16", "F32", "F64")
 
 
-def hub_parameters(model: LanguageModel) -> dict[str, Tensor]:
-    """The parameters by transformers' names. A tied head is left out."""
-    return {_hub_name(model, name): parameter for name, parameter in model.named_parameters()}
+def hub_parameters(model: HubModel) -> dict[str, Tensor]:
+    """The parameters and the buffers by the hub's names. A tied head is left out."""
+    return {_hub_name(model, name): tensor for name, tensor in _own_tensors(model).items()}
 
 
-def _hub_name(model: LanguageModel, name: str) -> str:
+def _own_tensors(model: HubModel) -> dict[str, Tensor]:
+    saved = model.state_dict()
+    buffers = {name: each for name, each in model.named_buffers() if name in saved}
+    return dict(model.named_parameters()) | buffers
+
+
+def _hub_name(model: HubModel, name: str) -> str:
+    if not hasattr(model, "HUB_NAMES"):  # It has the published names as its own.
+        return name
     layer, _, kind = name.rpartition(".")
     if (pattern := model.HUB_NAMES.get(re.sub(r"\d+", "{}", layer))) is None:
         raise ZooError(f"transformers has no place for {name}. Merge any adapters first.")
     return ".".join((pattern.format(*re.findall(r"\d+", layer)), kind))
 
 
+def stored_shapes(folder: Path) -> Shapes:
+    """By the names in the files."""
+    return {entry.key: entry.shape for path in weight_files(folder) for entry in _read_header(path)}
+
+
 def weight_files(folder: Path) -> list[Path]:
+    """`folder` may itself be one."""
+    if folder.is_file():
+        return [folder]
     if (folder / SINGLE_FILE).exists():
         return [folder / SINGLE_FILE]
     if (folder / INDEX_FILE).exists():
@@ -68,14 +85,15 @@ def pickle_error(source: object, file: str) -> ZooError:
 
 
 def read_weights(
-    model: LanguageModel, folder: Path, device: str, dtype: engine.dtype, quantize: str | None
+    model: HubModel, folder: Path, device: str, dtype: engine.dtype, quantize: str | None
 ) -> None:
     """Gives a new model the folder's weights, once all their names and shapes are found right."""
-    parameters = hub_parameters(model)
+    parameters = {n: p for n, p in hub_parameters(model).items() if not n.endswith(_COUNTER)}
     shapes = {name: tuple(_as_stored(model, name, p).shape) for name, p in parameters.items()}
     stored = _list_tensors(model, folder)
-    embedding = f"{model.HUB_NAMES['embedding']}.weight"
-    copy = stored.pop(_HEAD, None) if model.config.tied else None
+    tied = getattr(model.config, "tied", False)
+    embedding = _hub_name(model, "embedding.weight") if tied else ""
+    copy = stored.pop(_HEAD, None) if tied else None
     if copy and embedding not in stored:  # Some writers keep a tied pair's other name.
         stored[embedding], copy = copy, None
     _check(shapes, stored, folder)
@@ -90,7 +108,13 @@ def read_weights(
             )
         return _as_stored(model, name, weight)
 
-    fill(model, read, dtype, quantize)
+    if isinstance(model, LanguageModel):
+        fill(model, read, dtype, quantize)
+        return
+    discard(model)
+    for name, tensor in _own_tensors(model.to(device, dtype)).items():
+        if not name.endswith(_COUNTER):
+            tensor.data = read(name).to(dtype).contiguous().realize()
 
 
 def _is_copy(entry: Stored, weight: Tensor) -> bool:
@@ -98,7 +122,7 @@ def _is_copy(entry: Stored, weight: Tensor) -> bool:
     return entry.dtype in _FLOATS and engine.equal(entry.read(device).to(weight.dtype), weight)
 
 
-def write_weights(model: LanguageModel, folder: Path) -> None:
+def write_weights(model: HubModel, folder: Path) -> None:
     shards: list[dict[str, Tensor]] = []
     total, room = 0, 0
     for name, parameter in hub_parameters(model).items():
@@ -118,22 +142,24 @@ def write_weights(model: LanguageModel, folder: Path) -> None:
         write_object(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": files})
 
 
-def _as_stored(model: LanguageModel, name: str, weight: Tensor) -> Tensor:
+def _as_stored(model: HubModel, name: str, weight: Tensor) -> Tensor:
     """Turns the model's layout into the file's, and the file's into the model's."""
-    return weight.t() if name.endswith(model.HUB_TRANSPOSED) else weight
+    return weight.t() if name.endswith(getattr(model, "HUB_TRANSPOSED", ())) else weight
 
 
-def _list_tensors(model: LanguageModel, folder: Path) -> dict[str, Stored]:
+def _list_tensors(model: HubModel, folder: Path) -> dict[str, Stored]:
     """From the files' headers alone."""
     stored: dict[str, Stored] = {}
     for path in weight_files(folder):
         for entry in _read_header(path):
-            name = entry.key
-            if name != _HEAD and not name.startswith(model.HUB_PREFIX):
-                name = model.HUB_PREFIX + name
+            name, prefix = entry.key, getattr(model, "HUB_PREFIX", "")
+            if name != _HEAD and not name.startswith(prefix):
+                name = prefix + name
+            for pattern, replacement in getattr(model, "HUB_RENAMED", {}).items():
+                name = re.sub(pattern, replacement, name)
             if name in stored:
                 raise ZooError(f"{folder} holds {name} twice. Download the weights again.")
-            if not name.endswith(model.HUB_IGNORED):
+            if not name.endswith((_COUNTER, *getattr(model, "HUB_IGNORED", ()))):
                 stored[name] = entry
     return stored
 

@@ -51,6 +51,7 @@ def private_cache(monkeypatch, tmp_path):
     """Each test has an empty data cache, and the data sets have no addresses to download from."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("zoo.data.data_set.cache_root", lambda: tmp_path / "cache")
+    monkeypatch.setattr("zoo.data.imagenet.IMAGENETTE_SOURCES", ())
     for name, data_set in DATA_SETS.items():
         offline = replace(data_set, downloads=dict.fromkeys(data_set.downloads, ()))
         monkeypatch.setitem(DATA_SETS, name, offline)
@@ -73,6 +74,25 @@ def finished(tmp_path_factory, recipe):
     """An unbroken run of the tiny recipe, and its results. Tests must not change the folder."""
     out = tmp_path_factory.mktemp("finished") / "run"
     return out, invoke("train", recipe, "--out", out, "--checkpoint-every", 10, "--json").json
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """Gives the path of a name in ZOO_TEST_DATA, or skips the test."""
+
+    def find(name):
+        root = os.environ.get("ZOO_TEST_DATA")
+        if not root or not Path(root, name).exists():
+            pytest.skip(f"set ZOO_TEST_DATA to a folder that has {name}")
+        return Path(root, name).resolve()
+
+    return find
+
+
+@pytest.fixture
+def with_hub(request):
+    if not request.config.getoption("hub"):
+        pytest.skip("pass --hub to download published models")
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ import tomllib
 import pytest
 
 from tests.zoo.samples import RECIPE
-from zoo.config.overrides import Overrides, override, read_config
+from zoo.config.overrides import Overrides, override, read_config, resolve
 from zoo.config.recipes import built_in_recipes, find_recipe
 from zoo.config.schema import Config
 from zoo.config.toml import format_toml
@@ -23,7 +23,15 @@ def test_a_dry_run_needs_no_data_writes_nothing_and_prints_a_recipe(zoo, tmp_pat
     (tmp_path / "copy.toml").write_text(outcome.out)
     copy = zoo("train", "copy.toml", "--dry-run", "--json").json
     assert copy["config"] == tomllib.loads(outcome.out)
-    assert copy.get("steps") == {"cifar": 8 * 25, "mnist": 2 * 468}.get(name)
+    steps = {"cifar": 8 * 25, "mnist": 2 * 468, "resnet18": 40 * 148, "resnet50": 41 * 37}
+    assert copy.get("steps") == steps.get(name)
+
+
+def test_a_when_table_may_choose_another_optimizer():
+    wanted = Overrides(["optimizer.all.betas=0.8,0.9"], {"finetune.model": "resnet50"})
+    entry = resolve(find_recipe("resnet50"), wanted).optimizer["all"]
+    assert (entry.name, entry.arguments["betas"]) == ("adamw", (0.8, 0.9))
+    assert not entry.group.decay_vectors
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])

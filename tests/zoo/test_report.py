@@ -9,9 +9,9 @@ import numpy as np
 from PIL import Image
 
 from zoo.config.overrides import Overrides, override, read_config
-from zoo.data.data_set import LabelledImages
 from zoo.report.chart import line_chart
-from zoo.report.classifier import classifier_sections
+from zoo.report.classifier import classifier_sections, picture
+from zoo.report.guesses import Guesses
 from zoo.report.page import render_report
 
 
@@ -43,8 +43,10 @@ def test_a_runs_report_shows_its_results_and_loads_nothing(finished):
 def test_the_matrix_counts_and_the_worst_mistake_comes_first():
     images = np.random.default_rng(0).integers(0, 256, (4, 3, 5, 6)).astype(np.uint8)
     probabilities = np.array([[0.9, 0.1], [0.4, 0.6], [0.05, 0.95], [0.3, 0.7]], np.float32)
-    examples = LabelledImages(images, np.array([0, 0, 0, 1]))
-    sections = classifier_sections(examples, probabilities, ["<cat>", "dog"])
+    guesses = Guesses.of(np.array([0, 0, 0, 1]), np.log(probabilities).reshape(2, 2, 2))
+    sections = classifier_sections(
+        guesses, ["<cat>", "dog"], lambda index: picture(images[index].transpose(1, 2, 0), "")
+    )
     cells = Page(sections["Confusion matrix"]).text[4:]
     assert cells == ["<cat>", "1", "2", "33.3%", "dog", "1", "100.0%"]
     shown = [

@@ -134,7 +134,7 @@ def evaluate(
     context: Context = None,
     as_json: Json = False,
 ) -> None:
-    """Score a model: a classifier's accuracy, or a language model's loss and perplexity."""
+    """Score a model: its accuracy, perplexity, F1 or Dice."""
     from zoo.cli.inference import eval_command
 
     flags = {"data.path": data, "train.dtype": dtype, "eval.batch_size": batch_size}
@@ -144,16 +144,24 @@ def evaluate(
 @app.command()
 def predict(
     model: Model,
-    inputs: Annotated[list[str], Argument(metavar="INPUT...", help="Picture files.")],
+    inputs: Annotated[
+        list[str], Argument(metavar="INPUT...", help="Pictures, texts, questions or scans.")
+    ],
+    passage: Annotated[
+        str | None, Option(metavar="TEXT|FILE", help="What the questions are about.")
+    ] = None,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="For the labels of scans. The default is here.")
+    ] = None,
     top: Annotated[int, Option(min=1, help="How many classes to show.")] = 3,
     dtype: Dtype = None,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
-    """Print the most likely classes of pictures."""
+    """Print the most likely classes, words or answers, or write the labels of scans."""
     from zoo.cli.inference import predict_command
 
-    predict_command(model, inputs, top, device, {"train.dtype": dtype}, as_json)
+    predict_command(model, inputs, passage, out, top, device, {"train.dtype": dtype}, as_json)
 
 
 @app.command()
@@ -220,8 +228,8 @@ def export(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Write a language model as a folder that transformers loads, or as a GGUF file."""
-    from zoo.cli.language import export_command
+    """Write a model as a folder that transformers or timm loads, or as a GGUF file."""
+    from zoo.cli.exporting import export_command
 
     export_command(model, out, dtype, as_json)
 

@@ -1,37 +1,61 @@
 """`zoo eval` and `zoo predict`: run a trained model, in the precision that it trained in."""
 
+import os
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from engine import nn
+from zoo import hub
 from zoo.cli.console import print_json, print_results
 from zoo.cli.scoring import score_command
-from zoo.config.overrides import Overrides, override
+from zoo.config.overrides import Overrides, override, resolve
+from zoo.config.recipes import find_recipe
 from zoo.config.schema import Config
+from zoo.data import DATA_SETS
 from zoo.errors import ZooError
 from zoo.hardware import choose_device
-from zoo.loading import find_folder, find_run, load_model
+from zoo.loading import find_folder, load_model
+from zoo.models import BertConfig
 from zoo.run_folder import RunFolder
 from zoo.tasks import make_task
+from zoo.tasks.task import Query
+from zoo.text import printable, read_text
+
+MAX_PASSAGE_BYTES = 2**22
+# A published model is scored by the settings of the recipe that would fine-tune it.
+_RECIPES = {
+    "ResNet": "resnet18",
+    "Bert": "bert",
+    "UNet3D": "unet3d",
+    "GPT2": "gpt2",
+    "Llama": "gpt2",
+}
+_BERT_DATA = {"tokens": "masked_text", "classes": "labelled_text", "spans": "questions"}
 
 
 def eval_command(
     name: str, device: str | None, quantize: str | None, flags: Mapping[str, Any], as_json: bool
 ) -> None:
     folder = RunFolder(find_folder(name))
-    if not folder.config.exists() or folder.read_config().data.is_text:
+    if (saved := _settings(folder)).data.is_text:
         score_command(folder, device, quantize, flags, as_json)
         return
     if quantize:
         raise ZooError(f"{name} holds no language model, so leave out --quantize.")
-    config, model = _open_run(name, device, flags)
+    if saved.data.name not in DATA_SETS:
+        flags = _with_validation_data(saved, flags, is_run=folder.config.exists())
+    config, model = _open(folder, saved, device, flags)
     began = time.perf_counter()
-    evaluation = make_task(config).evaluate(model, final=True)
+    evaluation = make_task(config, folder.path).evaluate(model, final=True)
+    if not evaluation.examples:
+        raise ZooError("the run held no data out. Pass --data with other data to score it on.")
     seconds = time.perf_counter() - began
     results = {
         **evaluation.metrics,
         "examples": evaluation.examples,
+        **evaluation.counts,
         "seconds": seconds,
         "items_per_second": evaluation.examples / seconds,
         "device": config.train.device,
@@ -43,15 +67,25 @@ def eval_command(
 def predict_command(
     name: str,
     inputs: Sequence[str],
+    passage: str | None,
+    out: Path | None,
     top: int,
     device: str | None,
     flags: Mapping[str, Any],
     as_json: bool,
 ) -> None:
-    config, model = _open_run(name, device, flags)
+    folder = RunFolder(find_folder(name))
+    if (saved := _settings(folder)).data.is_text:
+        raise ZooError("a language model has no classes to predict. Use `zoo generate`.")
+    for flag, given, kind in (("--passage", passage, "questions"), ("--out", out, "volumes")):
+        if given is not None and saved.data.name != kind:
+            raise ZooError(f"{flag} is for models of {kind}, and {name} is not one. Leave it out.")
+    if passage and os.path.isfile(passage):
+        passage = read_text(Path(passage), MAX_PASSAGE_BYTES)
+    config, model = _open(folder, saved, device, flags)
     rankings = [
         sorted(classes.items(), key=lambda item: -item[1])[:top]
-        for classes in make_task(config).predict(model, inputs)
+        for classes in make_task(config, folder.path).predict(model, Query(inputs, passage, out))
     ]
     if as_json:
         predictions = [
@@ -62,11 +96,45 @@ def predict_command(
         return
     for given, ranking in zip(inputs, rankings, strict=True):
         shown = given if given.isprintable() else ascii(given)
-        print(f"{shown}: {', '.join(f'{label} {share:.1%}' for label, share in ranking)}")
+        print(
+            f"{shown}: {', '.join(f'{printable(label)} {share:.1%}' for label, share in ranking)}"
+        )
 
 
-def _open_run(name: str, device: str | None, flags: Mapping[str, Any]) -> tuple[Config, nn.Module]:
-    folder = find_run(name)
+def _settings(folder: RunFolder) -> Config:
+    if folder.config.exists():
+        return folder.read_config()
+    architecture = hub.read_config(folder.path)
+    flags: dict[str, Any] = {"finetune.model": str(folder.path)}
+    if isinstance(architecture, BertConfig):
+        if architecture.head not in _BERT_DATA:
+            raise ZooError(
+                "this BERT has no head. Train one: `zoo train bert --from MODEL --data FILE`."
+            )
+        flags |= {"data.name": _BERT_DATA[architecture.head]}
+        if architecture.head == "classes":  # Nothing says what length it was trained at.
+            flags["data.context"] = architecture.context
+    return resolve(find_recipe(_RECIPES[hub.model_name(architecture)]), Overrides(flags=flags))
+
+
+def _with_validation_data(
+    saved: Config, flags: Mapping[str, Any], is_run: bool
+) -> Mapping[str, Any]:
+    """Of a run's own data, what it held out is scored. Of other data, its held-out part or all."""
+    if (path := flags["data.path"]) is None:
+        if not is_run:
+            raise ZooError("pass --data with the examples to score the model on.")
+        return flags
+    if os.path.abspath(os.path.expanduser(path)) == saved.data.path:
+        return flags
+    return {**flags, "data.validation_path": path, "data.test_limit": 0}
+
+
+def _open(
+    folder: RunFolder, saved: Config, device: str | None, flags: Mapping[str, Any]
+) -> tuple[Config, nn.Module]:
     flags = {**flags, "train.device": choose_device(device or "auto")}
-    config = override(folder.read_config(), Overrides(flags=flags))
+    config = override(saved, Overrides(flags=flags))
+    if not folder.config.exists():
+        return config, hub.read_model(folder.path, config.train.device)
     return config, load_model(folder, config, config.train.device)

@@ -5,14 +5,11 @@ import logging
 import re
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
-from zoo import hub, lora
-from zoo.cli.console import print_json, print_results
+from zoo.cli.console import print_json
 from zoo.errors import ContextError, ZooError
 from zoo.generate import Decoder, Generation
 from zoo.loading import load_language
-from zoo.quantize.models import packed_matrices, unpack
 from zoo.sampling import Sampling
 from zoo.text import decode_text
 
@@ -101,20 +98,6 @@ def chat_command(
                 raise
             decoder = Decoder(model, tokenizer)  # The cache may be half written.
         messages += [question, {"role": "assistant", "content": "".join(pieces)}]
-
-
-def export_command(name: str, out: Path, dtype: str | None, as_json: bool) -> None:
-    hub.check_destination(out)
-    model, tokenizer = load_language(name, "cpu", dtype or "fp32")
-    if packed_matrices(model):
-        log.info("The quantized weights are written unpacked, which takes more room.")
-        hub.check_room(model.config, "cpu", model.norm.weight.dtype)
-        lora.merge(unpack(model, model.norm.weight.dtype))
-    hub.write_model(model, tokenizer, out)
-    weights = sum(parameter.numel() for parameter in model.parameters())
-    size = sum(file.stat().st_size for file in (out.iterdir() if out.is_dir() else [out]))
-    place = "folder" if out.is_dir() else "file"
-    print_results({place: str(out), "weights": weights, "bytes": size}, as_json)
 
 
 def _stream(generation: Generation, pieces: list[str] | None = None) -> None:

@@ -17,7 +17,7 @@ from zoo.errors import ZooError
 from zoo.hardware import choose_device
 from zoo.loading import load
 from zoo.run_folder import RunFolder
-from zoo.tasks.blueprint import sequence_length
+from zoo.tasks.blueprint import Blueprint, sequence_length
 from zoo.tasks.language import LanguageModelling, report_losses
 from zoo.tasks.perplexity import Scorer
 
@@ -31,7 +31,7 @@ def score_command(
 ) -> None:
     flags = {**flags, "train.device": choose_device(device or "auto")}
     config = override(_settings(folder), Overrides(flags=flags))
-    context = sequence_length(config.data.context, hub.read_config(folder.path).context)
+    context = sequence_length(config.data.context, Blueprint(config, folder.path).source.context)
     if flags["data.path"] is not None:
         split = _all_of(config, folder.path, context)
     elif folder.config.exists():

@@ -10,6 +10,7 @@ from zoo.config.schema import Config
 from zoo.config.toml import format_toml
 from zoo.errors import ZooError
 from zoo.hardware import choose_device
+from zoo.models import HUB_MODELS
 from zoo.run_folder import RunFolder
 from zoo.summary import describe
 from zoo.tasks.blueprint import settle
@@ -41,8 +42,8 @@ def train_command(
         folder = RunFolder(out.expanduser()) if out else RunFolder.unused(path.stem)
         folder.check_free()
         if config.data.is_missing and not dry_run:  # Said before any model is downloaded.
-            raise ZooError("pass --data with a file or a folder of text or chats to train on.")
-        if config.data.is_text:
+            raise ZooError(f"pass --data with {config.data.kind.wanted} to train on.")
+        if config.model.name in HUB_MODELS:
             config = settle(config)
     config = replace(config, train=replace(config.train, device=choose_device(config.train.device)))
     if not dry_run:
@@ -68,8 +69,9 @@ def _resumed_config(folder: RunFolder, recipe: str | None, overrides: Overrides)
     saved = folder.read_config()
     if recipe is not None:
         named = resolve(find_recipe(recipe), overrides)
+        undetected = named.data.is_missing and named.data.kind.models == ("Bert",)
         same_model = named.model.name == saved.model.name or saved.finetune.model
-        if not same_model or named.data.name != saved.data.name:
+        if not same_model or not (named.data.name == saved.data.name or undetected):
             raise ZooError(
                 f"{folder.path} holds a run of {saved.model.name} on {saved.data.name}, not of "
                 f"the recipe {recipe}. Leave the recipe out, or choose another --out."

@@ -1,22 +1,25 @@
 """Resolves a run's settings: the recipe's table, then `--set`, then the flags."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from zoo.config.kinds import KINDS
 from zoo.config.recipes import anchor_paths, merge, read_recipe
-from zoo.config.schema import Amount, Config
+from zoo.config.schema import Amount, Config, DataConfig
 from zoo.config.toml import MAX_DEPTH, MAX_LINE_LENGTH, Table, read_toml
 from zoo.config.values import Typed, check_keys, convert
 from zoo.errors import ZooError
-from zoo.models import LANGUAGE_MODELS
+from zoo.models import HUB_MODELS
+from zoo.models.settings import TUNABLE
 
 # What may differ between a run and its continuation.
 _RESUMABLE = {
     *("data.path", "train.device", "train.epochs", "train.steps", "train.log_every"),
     *("train.checkpoint_every", "train.checkpoint_seconds", "eval.batch_size", "eval.every_epochs"),
     *("data.validation_path", "eval.times", "eval.samples", "eval.sample_tokens", "eval.prompts"),
+    *("data.workers", "eval.overlap"),
 }
 
 
@@ -29,23 +32,35 @@ class Overrides:
 
 def resolve(path: Path, overrides: Overrides) -> Config:
     """A new run's settings. The first reading only finds which [when] tables apply."""
-    config = override(read_config(path), overrides)
+    # Those tables may choose another optimizer, whose arguments the first one would refuse.
+    others = [each for each in overrides.assignments if not each.strip().startswith("optimizer.")]
+    config = override(read_config(path), replace(overrides, assignments=others))
+    conditions = [_data_name(config.data)]
+    overrides = replace(overrides, flags={**overrides.flags, "data.name": conditions[0]})
     if not config.finetune.model:
-        conditions = [config.model.arguments.get("size", "")]
+        conditions += [config.model.arguments.get("size", "")]
     else:
-        conditions = ["from", "lora"] if config.finetune.lora_rank else ["from"]
+        conditions += ["from", "lora"] if config.finetune.lora_rank else ["from"]
         for key, _ in map(_split, overrides.assignments):
-            if key == "data.tokenizer" or (key.startswith("model.") and key != "model.dropout"):
+            if key == "data.tokenizer" or (key.startswith("model.") and key[6:] not in TUNABLE):
                 remedy = "Use --context" if key == "model.context" else "Leave it out"
                 raise ZooError(f"{key} comes from the model that --from names. {remedy}.")
     return override(read_config(path, conditions), overrides)
 
 
+def _data_name(data: DataConfig) -> str:
+    if data.name != "detect":
+        return data.name
+    from zoo.data.text_kinds import detect_kind  # The tokenizers library is slow to import.
+
+    return detect_kind(data.path, data.files, data.text_column, data.label_column)
+
+
 def read_config(path: Path, conditions: Sequence[str] = ()) -> Config:
     table = read_recipe(path, conditions)
-    sizes = [size for kind in LANGUAGE_MODELS.values() for size in kind.PRESETS]
+    sizes = [size for kind in HUB_MODELS.values() for size in kind.PRESETS]
     try:
-        check_keys(read_toml(path).get("when", {}), ["from", "lora", *sizes], "when")
+        check_keys(read_toml(path).get("when", {}), ["from", "lora", *sizes, *KINDS], "when")
         return Config.from_table(table)
     except ZooError as error:
         raise ZooError(f"{path}: {error}") from error

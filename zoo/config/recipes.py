@@ -1,5 +1,6 @@
 """Finds recipes, the TOML files in configs/ or a user's own, and reads them as plain tables."""
 
+import inspect
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -43,14 +44,39 @@ def read_recipe(path: Path, conditions: Sequence[str] = ()) -> Table:
     if not isinstance(cases, dict) or not all(isinstance(case, dict) for case in cases.values()):
         raise ZooError(f"{path}: when holds only tables, such as [when.lora].")
     for condition in conditions:
-        table = merge(table, cases.get(condition, {}))
+        table = _lay_over(table, cases.get(condition, {}))
     anchor_paths(table, path.parent)
     if "base" not in table:
         return table
     base, recipes = str(table.pop("base")), built_in_recipes()
     if base not in recipes:
         raise ZooError(f"{path}: base must be a built-in recipe. {suggest(base, recipes)}")
-    return merge(read_recipe(recipes[base], conditions), table)
+    return _lay_over(read_recipe(recipes[base], conditions), table)
+
+
+def _lay_over(base: Table, changes: Table) -> Table:
+    """A group that gets another optimizer loses the old one's arguments, all but the rate."""
+    merged = merge(base, changes)
+    old, new = _groups(base), _groups(changes)
+    for label in old.keys() & new.keys():
+        before = str(old[label].get("name")).lower()
+        if str(new[label].get("name", before)).lower() != before:
+            for key in _arguments_of(before) - {"lr", *new[label]}:
+                merged["optimizer"][label].pop(key, None)
+    return merged
+
+
+def _groups(table: Table) -> dict[str, Table]:
+    groups = table.get("optimizer")
+    pairs = groups.items() if isinstance(groups, dict) else ()
+    return {label: group for label, group in pairs if isinstance(group, dict)}
+
+
+def _arguments_of(optimizer: str) -> set[str]:
+    from zoo.optim import OPTIMIZERS  # It imports the engine, which `zoo list` does without.
+
+    kind = OPTIMIZERS.get(optimizer)
+    return set(inspect.signature(kind).parameters) if kind else set()
 
 
 def anchor_paths(table: Table, folder: Path) -> None:

@@ -3,11 +3,12 @@
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Annotated, Any, Literal, get_type_hints
 
+from zoo.config.kinds import KINDS, Kind, other_settings
 from zoo.config.toml import Table
 from zoo.config.values import Range, as_table, check_keys, choose, convert, read_arguments
-from zoo.data import DATA_SETS, TEXT_SETS
 from zoo.errors import ZooError
-from zoo.models import LANGUAGE_MODELS, MODELS
+from zoo.models import HUB_MODELS, LANGUAGE_MODELS, MODELS
+from zoo.models.settings import NOT_IN_RECIPES
 from zoo.optim import OPTIMIZERS
 
 FORMAT = 1
@@ -40,15 +41,26 @@ class DataConfig:
     context: Count = 0
     separate_documents: bool = True
     special_tokens: bool = False
+    text_column: str = ""
+    label_column: str = ""
+    image_size: Annotated[int, Range(0, 4096)] = 0
+    least_area: Fraction = 0.08
+    mixup: Amount = 0.0
+    workers: Annotated[int, Range(0, 256)] = 0
+
+    @property
+    def kind(self) -> Kind:
+        return KINDS[self.name]
 
     @property
     def is_text(self) -> bool:
-        return self.name in TEXT_SETS
+        """Whether it is for a model that continues text."""
+        return self.kind.models == tuple(LANGUAGE_MODELS)
 
     @property
     def is_missing(self) -> bool:
-        """Whether the user has yet to say which text to use."""
-        return self.name == "text" and not self.path
+        """Whether the user has yet to say which data to use."""
+        return bool(self.kind.wanted) and not self.path
 
 
 @dataclass(frozen=True)
@@ -101,6 +113,7 @@ class EvalConfig:
     samples: Annotated[int, Range(0, 50)] = 3
     sample_tokens: Positive = 120
     prompts: tuple[str, ...] = ()
+    overlap: Annotated[float, Range(0, 0.9)] = 0.5
 
 
 @dataclass(frozen=True)
@@ -108,7 +121,7 @@ class GroupConfig:
     """What the trainer adds to an optimizer's own arguments."""
 
     parameters: tuple[str, ...] = ("*",)
-    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    schedule: Literal["constant", "linear", "quadratic", "cosine"] = "constant"
     schedule_epochs: Amount = 0.0
     warmup: Fraction = 0.0
     final_factor: Fraction = 0.0
@@ -145,7 +158,7 @@ class Config:
             for name, kind in _PLAIN_SECTIONS.items()
         }
         data = sections.pop("data")
-        data = replace(data, name=choose(data.name, [*DATA_SETS, *TEXT_SETS], "data.name"))
+        data = replace(data, name=choose(data.name, KINDS, "data.name"))
         _refuse_other_settings(table, data)
         return cls(
             description=convert(table.get("description", ""), str, "description"),
@@ -157,7 +170,7 @@ class Config:
 
     def to_table(self) -> Table:
         sections = {name: asdict(getattr(self, name)) for name in _PLAIN_SECTIONS}
-        for section, key in _other_settings(self.data):
+        for section, key in (each.split(".") for each in other_settings(self.data.kind)):
             del sections[section][key]
         return {
             "format": FORMAT,
@@ -180,29 +193,11 @@ _PLAIN_SECTIONS: dict[str, type] = {
 }
 
 
-_IMAGE_SETTINGS = {"data": ("flip", "shift"), "eval": ("views",)}
-_TEXT_SETTINGS = {
-    "data": (
-        *("files", "validation_path", "validation_share", "tokenizer", "context"),
-        *("separate_documents", "special_tokens"),
-    ),
-    "finetune": tuple(field.name for field in fields(FinetuneConfig)),
-    "train": ("checkpoint_activations",),
-    "eval": ("samples", "sample_tokens", "prompts"),
-}
-
-
-def _other_settings(data: DataConfig) -> list[tuple[str, str]]:
-    """The sections and keys that mean nothing for this kind of data."""
-    others = _IMAGE_SETTINGS if data.is_text else _TEXT_SETTINGS
-    return [(section, key) for section, keys in others.items() for key in keys]
-
-
 def _refuse_other_settings(table: Table, data: DataConfig) -> None:
-    for section, key in _other_settings(data):
+    for setting, title in other_settings(data.kind).items():
+        section, key = setting.split(".")
         if key in table.get(section, {}):
-            kind = "images" if data.is_text else "language models"
-            raise ZooError(f"{section}.{key} is for {kind}, not for {data.name}. Leave it out.")
+            raise ZooError(f"{setting} is for {title}, not for {data.name}. Leave it out.")
 
 
 def _check_sections(table: Table) -> None:
@@ -214,19 +209,18 @@ def _check_sections(table: Table) -> None:
 
 
 def _read_model(table: Table, data: DataConfig) -> ModelConfig:
-    if data.is_text:
-        return _read_language_model(table)
-    name = _read_name(table, MODELS, "model")
+    name = choose(table.get("name"), data.kind.models, "model.name")
+    if name in HUB_MODELS:
+        return _read_sized_model(name, table)
     # The data set decides how many classes there are.
     return ModelConfig(name, read_arguments(MODELS[name], table, "model", ["classes"], ["name"]))
 
 
-def _read_language_model(table: Table) -> ModelConfig:
+def _read_sized_model(name: str, table: Table) -> ModelConfig:
     """A size, and whichever of that size's settings the table changes."""
-    name = _read_name(table, LANGUAGE_MODELS, "model")
-    kind = LANGUAGE_MODELS[name]
+    kind = HUB_MODELS[name]
     hints = get_type_hints(kind)
-    keys = [field.name for field in fields(kind) if field.name != "rope_scaling"]
+    keys = [field.name for field in fields(kind) if field.name not in NOT_IN_RECIPES]
     check_keys(table, ["name", "size", *keys], "model")
     size = {"size": choose(table["size"], kind.PRESETS, "model.size")} if "size" in table else {}
     changes = {key: convert(table[key], hints[key], f"model.{key}") for key in keys if key in table}

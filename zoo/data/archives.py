@@ -1,11 +1,12 @@
 """Finds a data set's files by name in a folder, a tar or a zip, gzipped or not, and reads them.
 
-Nothing is extracted to the disk, so the paths inside an archive can do no harm.
+Only `unpack` writes to the disk: plain files, and none outside its folder.
 """
 
 import gzip
 import lzma
 import os
+import re
 import tarfile
 import zipfile
 import zlib
@@ -16,6 +17,8 @@ from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import IO
 
+from zoo.atomic import new_folder
+from zoo.data.layout import visible
 from zoo.errors import ZooError
 
 MAX_FILE_BYTES = 256 << 20
@@ -46,6 +49,7 @@ class _Entry:
     name: str
     origin: str
     open: Callable[[], IO[bytes] | None]
+    folders: tuple[str, ...] = ()  # That it lies in, within an archive.
 
 
 class MissingFilesError(ZooError):
@@ -77,20 +81,31 @@ def read_files(place: Path, names: Sequence[str], keyword: str) -> list[File]:
     raise MissingFilesError(place, [name for name in names if name not in found], seen)
 
 
+def unpack(archive: Path, folder: Path) -> None:
+    """Makes the folder, whole or not at all, from the archive's visible files."""
+    with new_folder(folder) as scratch:
+        for entry in _members(archive, limit=None):
+            parts = [part for part in (*entry.folders, entry.name) if part != "/"]
+            if len(visible(parts)) == len(parts) and not re.search(r"[\\:]", "".join(parts)):
+                target = scratch.joinpath(*parts)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                target.write_bytes(_read(entry))
+
+
 def _canonical(name: str) -> str:
     """Unpacking tools turn train-images-idx3-ubyte.gz into train-images.idx3-ubyte."""
     return name.lower().removesuffix(".gz").replace(".", "-")
 
 
 def _entries(place: Path, keyword: str) -> Iterator[_Entry]:
-    if place.is_file() and _is_archive(place):
+    if place.is_file() and is_archive(place):
         yield from _members(place)
         return
     paths = _walk(place, MAX_DEPTH) if place.is_dir() else [place, *_walk(place.parent, 0)]
     archives = []
     for path in paths:
         yield _Entry(path.name, str(path), partial(_open_file, path))
-        if place.is_dir() and _is_archive(path) and keyword in path.name.lower():
+        if place.is_dir() and is_archive(path) and keyword in path.name.lower():
             archives.append(path)
     for archive in archives:
         yield from _members(archive)
@@ -100,7 +115,7 @@ def _open_file(path: Path) -> IO[bytes]:
     return path.open("rb")
 
 
-def _is_archive(path: Path) -> bool:
+def is_archive(path: Path) -> bool:
     return path.name.lower().endswith(_ARCHIVE_SUFFIXES)
 
 
@@ -117,25 +132,26 @@ def _walk(root: Path, depth: int) -> list[Path]:
                 if folder == root:
                     raise ZooError(f"cannot read {root}: {error.strerror}.") from error
         room -= len(level)
-        visible = sorted(Path(entry) for entry in level if not entry.name.startswith("."))
-        files += [path for path in visible if os.path.isfile(path)]
-        folders = [path for path in visible if os.path.isdir(path)]
+        shown = sorted(Path(entry) for entry in level if not entry.name.startswith("."))
+        files += [path for path in shown if os.path.isfile(path)]
+        folders = [path for path in shown if os.path.isdir(path)]
     return files
 
 
-def _members(path: Path) -> Iterator[_Entry]:
+def _members(path: Path, limit: int | None = MAX_ENTRIES) -> Iterator[_Entry]:
     def entry(name: str, opener: Callable[[], IO[bytes] | None]) -> _Entry:
-        return _Entry(PurePosixPath(name).name, f"{name} in {path}", opener)
+        inner = PurePosixPath(name)
+        return _Entry(inner.name, f"{name} in {path}", opener, inner.parent.parts)
 
     try:
         if path.suffix.lower() == ".zip":
             with zipfile.ZipFile(path) as zipped:
-                for item in islice(zipped.infolist(), MAX_ENTRIES):
+                for item in islice(zipped.infolist(), limit):
                     if not item.is_dir():
                         yield entry(item.filename, partial(zipped.open, item))
         else:
             with tarfile.open(path) as tar:
-                for member in islice(tar, MAX_ENTRIES):
+                for member in islice(tar, limit):
                     if member.isfile():
                         yield entry(member.name, partial(tar.extractfile, member))
     except _DAMAGE as error:

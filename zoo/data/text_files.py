@@ -12,13 +12,13 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import IO
 
+from zoo.data.layout import visible
 from zoo.errors import ZooError
 from zoo.text import unicode_encoding
 
 PIECE_CHARACTERS = 1 << 16
 HEAD_BYTES = 1 << 20  # What decides a file's encoding.
 _GZIP_MARK = b"\x1f\x8b"
-_CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__"}
 _NOT_TEXT = re.compile("[\ud800-\udfff]")  # What undecodable bytes are read as.
 _LAST_WORD_END = re.compile(r".*[^\W_](?= [^\W_])", re.DOTALL)
 
@@ -97,10 +97,6 @@ def first_line(path: Path) -> str:
 def _walk(folder: Path) -> Iterator[Path]:
     def refuse(error: OSError) -> None:
         raise _read_error(Path(error.filename), error)
-
-    def visible(names: list[str]) -> list[str]:
-        hidden = (".", "~$")
-        return sorted(n for n in names if not n.startswith(hidden) and n.lower() not in _CLUTTER)
 
     for parent, folders, names in os.walk(folder, onerror=refuse):
         folders[:] = visible(folders)

@@ -3,39 +3,89 @@
 A bad setting is a ValueError that names it; the caller knows which file it came from.
 """
 
-import math
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import fields
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 MAX_LAYERS = 1024
 MAX_SIZE = 2**24  # of any other whole number
+# Settings that come from the data or from a published model, never from a recipe's [model].
+NOT_IN_RECIPES = ("rope_scaling", "head", "labels", "pooler", "image_size")
+# Those that a run may change in the model that it starts from.
+TUNABLE = ("dropout", "classes", "patch")
+
+Shapes = Mapping[str, tuple[int, ...]]  # of a file's tensors, by their names there
 
 
-def check_settings(config: Any, hub_names: Mapping[str, str]) -> None:
-    """Each bool, int and float field of the dataclass holds one, within the limits."""
+def check_settings(config: Any, hub_names: Mapping[str, str], signed: Collection[str] = ()) -> None:
+    """Each bool, int and float of the dataclass is one, within the limits. Lists become tuples.
+
+    A float is above 0, unless it is in a tuple or its field is among the `signed`.
+    """
     for field in fields(config):
         value, kinds = getattr(config, field.name), get_args(field.type) or (field.type,)
-        most = MAX_LAYERS if field.name == "layers" else MAX_SIZE
-        is_number = type(value) in (int, float)
         if value is None and type(None) in kinds:
             continue
-        if bool in kinds:
-            fits, wanted = type(value) is bool, "true or false"
-        elif int in kinds:
-            fits = type(value) is int and 1 <= value <= most
-            wanted = f"a whole number from 1 to {most:,}"
-        elif field.name == "dropout":
-            fits, wanted = is_number and 0 <= value < 1, "at least 0 and below 1"
-        elif float in kinds:
-            fits, wanted = is_number and 0 < value < 1e30 and math.isfinite(value), "above 0"
+        if get_origin(field.type) is tuple:
+            wanted = _unmet_by_list(field.name, value, kinds)
+            if not wanted:
+                object.__setattr__(config, field.name, tuple(value))
         else:
-            continue
-        if not fits:
+            wanted = _unmet(field.name, value, kinds, field.name in signed)
+        if wanted:
             other = hub_names.get(field.name, field.name)
             name = field.name if other == field.name else f"{field.name} ({other})"
             raise ValueError(f"{name} must be {wanted}, not {reprlib.repr(value)}")
+
+
+def _unmet(name: str, value: Any, kinds: tuple[Any, ...], signed: bool) -> str:
+    """What the value should be, if it is not."""
+    most = MAX_LAYERS if name in ("layers", "depths") else MAX_SIZE
+    is_number = type(value) in (int, float) and abs(value) < 1e30
+    if bool in kinds:
+        fits, wanted = type(value) is bool, "true or false"
+    elif int in kinds:
+        fits = type(value) is int and 1 <= value <= most
+        wanted = f"a whole number from 1 to {most:,}"
+    elif name == "dropout":
+        fits, wanted = is_number and 0 <= value < 1, "at least 0 and below 1"
+    elif float in kinds:
+        fits, wanted = is_number and (signed or value > 0), "a number" if signed else "above 0"
+    else:
+        return ""
+    return "" if fits else wanted
+
+
+def _unmet_by_list(name: str, values: Any, kinds: tuple[Any, ...]) -> str:
+    any_length = kinds[-1] is Ellipsis
+    if not isinstance(values, list | tuple) or not (any_length or len(values) == len(kinds)):
+        return "a list" if any_length else f"a list of {len(kinds)}"
+    faults = (_unmet(name, value, kinds[:1], signed=True) for value in values)
+    return next((f"a list, each of them {wanted}" for wanted in faults if wanted), "")
+
+
+def preset_settings(presets: Mapping[str, dict[str, Any]], size: str) -> dict[str, Any]:
+    if size not in presets:
+        raise ValueError(f"size must be one of {', '.join(presets)}, not {size!r}")
+    return presets[size]
+
+
+def as_table(table: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+    """The object under the key, or an empty one."""
+    if not isinstance(part := table.get(key) or {}, dict):
+        raise ValueError(f"{key} must be an object, not {reprlib.repr(part)}")
+    return part
+
+
+def read_labels(given: Any, key: str) -> tuple[str, ...]:
+    """The classes' names, from a list or from an object with their numbers as keys."""
+    names = [given.get(str(n)) for n in range(len(given))] if isinstance(given, dict) else given
+    if names is None:
+        return ()
+    if not isinstance(names, list) or not all(isinstance(name, str | int) for name in names):
+        raise ValueError(f"{key} must name each class from 0 on, not be {reprlib.repr(given)}")
+    return tuple(map(str, names))
 
 
 def read_settings(table: Mapping[str, Any], hub_names: Mapping[str, str]) -> dict[str, Any]:

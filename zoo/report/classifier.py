@@ -2,26 +2,49 @@
 
 import base64
 import io
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from html import escape
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from zoo.data.data_set import LabelledImages
+from zoo.report.guesses import Guesses
+from zoo.text import printable
 
 MISTAKES_SHOWN = 24
+MAX_MATRIX_CLASSES = 24  # Beyond this, only the commonest confusions are listed.
+QUOTED_CHARACTERS = 160
 
 
 def classifier_sections(
-    examples: LabelledImages, probabilities: NDArray[np.float32], classes: Sequence[str]
+    guesses: Guesses, classes: Sequence[str], show: Callable[[int], str]
 ) -> dict[str, str]:
-    names = [escape(name) for name in classes]
-    return {
-        "Confusion matrix": _confusion(examples.labels, probabilities.argmax(1), names),
-        "Worst mistakes": _mistakes(examples, probabilities, names),
-    }
+    """`show` gives an example's HTML by its number."""
+    names = [_as_html(name) for name in classes]
+    if len(names) <= MAX_MATRIX_CLASSES:
+        confusion = {"Confusion matrix": _confusion(guesses.labels, guesses.guesses, names)}
+    else:
+        confusion = {"Commonest confusions": _confusions(guesses, names)}
+    return {**confusion, "Worst mistakes": _mistakes(guesses, names, show)}
+
+
+def picture(pixels: NDArray[np.uint8], title: str) -> str:
+    """From [height, width, channels]."""
+    buffer, title = io.BytesIO(), _as_html(title)
+    Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels).save(buffer, "PNG")
+    address = "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
+    return f'<img src="{address}" alt="{title}" title="{title}">'
+
+
+def quotation(text: str) -> str:
+    return f"<p>{_as_html(text[:QUOTED_CHARACTERS])}{'…' * (len(text) > QUOTED_CHARACTERS)}</p>"
+
+
+def _as_html(text: str) -> str:
+    """A file's name need not be Unicode."""
+    return escape(printable(text).encode(errors="replace").decode())
 
 
 def _confusion(labels: NDArray[np.int64], guesses: NDArray[np.intp], names: list[str]) -> str:
@@ -45,28 +68,28 @@ def _confusion(labels: NDArray[np.int64], guesses: NDArray[np.intp], names: list
     )
 
 
-def _mistakes(
-    examples: LabelledImages, probabilities: NDArray[np.float32], names: list[str]
-) -> str:
-    guesses = probabilities.argmax(1)
-    wrong = np.flatnonzero(guesses != examples.labels)
+def _confusions(guesses: Guesses, names: list[str]) -> str:
+    pairs = Counter(zip(guesses.labels.tolist(), guesses.guesses.tolist(), strict=True))
+    items = [
+        f"<li>{names[label]} taken for {names[guess]}: {count:,}</li>"
+        for (label, guess), count in pairs.most_common()
+        if label != guess
+    ]
+    return f"<ol>{''.join(items[:MISTAKES_SHOWN])}</ol>" if items else "<p>There are none.</p>"
+
+
+def _mistakes(guesses: Guesses, names: list[str], show: Callable[[int], str]) -> str:
+    wrong = np.flatnonzero(guesses.guesses != guesses.labels)
     if not len(wrong):
-        return "<p>Every test image is classified correctly.</p>"
-    order = np.argsort(probabilities[wrong, examples.labels[wrong]], kind="stable")
+        return "<p>Every test example is classified correctly.</p>"
+    order = np.argsort(-guesses.losses[wrong], kind="stable")
     figures = [
-        f'<figure><img src="{_data_address(examples.images[index])}" alt="Test image {index}" '
-        f'title="Test image {index}"><figcaption><b>{names[guesses[index]]}</b> '
-        f"{probabilities[index].max():.0%}<br>label: {names[examples.labels[index]]}"
+        f"<figure>{show(index)}<figcaption><b>{names[guesses.guesses[index]]}</b> "
+        f"{guesses.confidences[index]:.0%}<br>label: {names[guesses.labels[index]]}"
         "</figcaption></figure>"
-        for index in wrong[order[:MISTAKES_SHOWN]]
+        for index in wrong[order[:MISTAKES_SHOWN]].tolist()
     ]
     return (
-        f"<p>Of {len(wrong):,} mistakes in {len(examples):,} test images, these gave the label "
-        f'the least probability.</p><div class="mistakes">{"".join(figures)}</div>'
+        f"<p>Of {len(wrong):,} mistakes in {len(guesses.labels):,} test examples, these gave the "
+        f'label the least probability.</p><div class="mistakes">{"".join(figures)}</div>'
     )
-
-
-def _data_address(image: NDArray[np.uint8]) -> str:
-    buffer = io.BytesIO()
-    Image.fromarray(image[0] if len(image) == 1 else image.transpose(1, 2, 0)).save(buffer, "PNG")
-    return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()

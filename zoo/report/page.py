@@ -9,6 +9,7 @@ from typing import Any
 
 from zoo.config.schema import Config
 from zoo.config.toml import format_toml
+from zoo.data import DATA_SETS
 from zoo.report.chart import Points, line_chart
 from zoo.summary import describe
 
@@ -31,8 +32,8 @@ def render_report(
         "Settings": f"<details><summary>config.toml</summary>"
         f"<pre>{escape(format_toml(config.to_table()))}</pre></details>",
     }
-    own_text = config.data.is_text and config.data.path
-    data = Path(config.data.path).name if own_text else config.data.name
+    is_own = config.data.name not in DATA_SETS and config.data.path
+    data = Path(config.data.path).name if is_own else config.data.name
     page = Template(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
     return page.substitute(
         title=escape(f"{config.model.name} on {data}"),
@@ -56,13 +57,20 @@ def _curves(
         ]
 
     training = "training, smoothed labels" if config.loss.label_smoothing else "training"
-    accuracy = {"test, one view": points("single_view_accuracy", "accuracy")}
-    held_out = "validation" if config.data.is_text else "test"
+    held_out = "test" if config.data.name in DATA_SETS else "validation"
+    views = ", one view" if config.data.name in DATA_SETS else ""
+    accuracy = {held_out + views: points("single_view_accuracy", "accuracy")}
+    if top5 := points("top5_accuracy"):
+        accuracy["top 5"] = top5
     initial = [(0, results["initial_val_loss"])] if "initial_val_loss" in results else []
     losses = {training: points("train_loss"), held_out: [*initial, *points("val_loss")]}
     return (
         line_chart("Loss", losses)
         + line_chart("Perplexity", {held_out: points("perplexity")})
         + line_chart("Accuracy", accuracy, percent=True)
+        + line_chart(
+            "Answers", {"exact match": points("exact_match"), "F1": points("f1")}, percent=True
+        )
+        + line_chart("Dice", {held_out: points("dice")})
         + line_chart("Learning rate", {next(iter(config.optimizer)): points("lr")})
     )

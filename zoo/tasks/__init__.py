@@ -1,20 +1,25 @@
-"""Tasks: what a kind of recipe gives the one trainer. The data set's name picks the task."""
+"""Tasks: what a kind of recipe gives the one trainer. The data's name picks the task."""
 
-from collections.abc import Callable
 from pathlib import Path
+from pkgutil import resolve_name
 
 from zoo.config.schema import Config
-from zoo.data import DATA_SETS, TEXT_SETS
-from zoo.tasks.classification import ImageClassification
-from zoo.tasks.language import LanguageModelling
+from zoo.data import DATA_SETS
 from zoo.tasks.task import Task
 
-TASKS: dict[str, Callable[[Config, Path | None], Task]] = {
-    **dict.fromkeys(DATA_SETS, ImageClassification),
-    **dict.fromkeys(TEXT_SETS, LanguageModelling),
+# Imported when they are used, so that no command waits for another task's libraries.
+TASKS = {
+    **dict.fromkeys(DATA_SETS, "classification:ImageClassification"),
+    **dict.fromkeys(("text", "stdlib"), "language:LanguageModelling"),
+    "images": "photos:PhotoClassification",
+    "masked_text": "masked_language:MaskedLanguageModelling",
+    "labelled_text": "text_classification:TextClassification",
+    "questions": "answering:QuestionAnswering",
+    "volumes": "segmentation:Segmentation",
 }
 
 
 def make_task(config: Config, home: Path | None = None) -> Task:
-    """`home` is the folder of a run that has begun."""
-    return TASKS[config.data.name](config, home)
+    """`home` is the folder of a run that has begun, or of a published model."""
+    task: Task = resolve_name(f"{__name__}.{TASKS[config.data.name]}")(config, home)
+    return task

@@ -1,53 +1,57 @@
-"""What a language run trains: its architecture, its tokenizer and its adapters."""
+"""What a run trains: its architecture, and any tokenizer and adapters."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
 import engine
 from zoo import hub, lora
+from zoo.config.kinds import KINDS
 from zoo.config.schema import Config, ModelConfig
 from zoo.errors import ContextError, ZooError
 from zoo.hardware import choose_device
-from zoo.models import LANGUAGE_MODELS, GPT2Config, LanguageModel
+from zoo.models import HUB_MODELS, LanguageModel
+from zoo.models.settings import TUNABLE
+from zoo.pair_tokenizer import PairTokenizer
 from zoo.quantize.models import outline_packed
 from zoo.tokenizer import Tokenizer
-
-USUAL_CONTEXT = 1024  # A model's own may be far longer than any memory has room to train at.
 
 
 class Blueprint:
     """From the run's own folder, `home`, once that describes it, and until then from the config."""
 
-    def __init__(self, config: Config, home: Path | None) -> None:
-        self._config = config
-        self._home = home if home and (home / "config.json").exists() else None
+    def __init__(
+        self, config: Config, home: Path | None, fit: Callable[[Any], Any] = lambda given: given
+    ) -> None:
+        """`fit` adapts a new run's architecture to its data."""
+        self._config, self._fit = config, fit
+        is_begun = home and (home / "config.toml").exists() and not (home / "config.json").exists()
+        self._home = None if is_begun else home
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        if self._folder:
-            return hub.read_tokenizer(self._folder)
+        kind = PairTokenizer if self._config.model.name == "Bert" else Tokenizer
         name = self._config.data.tokenizer
-        if name == "bytes":
-            return Tokenizer.byte_level()
-        return hub.read_tokenizer(hub.resolve(name, weights=False))
+        if not self._folder and name == "bytes":
+            return kind.byte_level()
+        return hub.read_tokenizer(self._folder or hub.resolve(name, weights=False), kind)
 
     @cached_property
-    def architecture(self) -> hub.LanguageConfig:
-        model, tokens = self._config.model, self.tokenizer.vocabulary
+    def architecture(self) -> Any:
+        return self.source if self._home else self._fit(self.source)
+
+    @cached_property
+    def source(self) -> Any:
+        """The architecture before it is fitted to the data."""
         try:
-            if self._folder:
-                architecture = hub.read_config(self._folder)
-            else:
-                settings = {"size": "tiny", "vocabulary": tokens, **model.arguments}
-                architecture = LANGUAGE_MODELS[model.name].preset(**settings)
-            if isinstance(architecture, GPT2Config):  # config.json does not decide this.
-                architecture = replace(architecture, dropout=model.arguments.get("dropout", 0.0))
+            architecture = self._stored() if self._folder else self._preset()
         except ValueError as error:
             raise ZooError(f"model: {error}.") from error
-        if architecture.vocabulary < tokens:
+        if self._takes_text and architecture.vocabulary < (tokens := self.tokenizer.vocabulary):
             raise ZooError(
                 f"the tokenizer has {tokens:,} tokens, and the model's vocabulary only "
                 f"{architecture.vocabulary:,}. Use the model's own tokenizer, or raise "
@@ -55,12 +59,38 @@ class Blueprint:
             )
         return architecture
 
-    def build(self) -> LanguageModel:
+    def describe(self, folder: Path) -> None:
+        tokenizer = self.tokenizer if self._takes_text else None
+        hub.write_description(self.architecture, tokenizer, folder)
+
+    @property
+    def _takes_text(self) -> bool:
+        return bool(self._config.data.kind.context)
+
+    def _preset(self) -> Any:
+        kind = HUB_MODELS[self._config.model.name]
+        tokens = {"vocabulary": self.tokenizer.vocabulary} if self._takes_text else {}
+        size = "tiny" if "tiny" in kind.PRESETS else next(iter(kind.PRESETS))
+        return kind.preset(**{"size": size, **tokens, **self._config.model.arguments})
+
+    def _stored(self) -> Any:
+        assert self._folder
+        self._check_kind(architecture := hub.read_config(self._folder))
+        return replace(architecture, **_tuned(self._config.model, architecture))
+
+    def _check_kind(self, architecture: Any) -> None:
+        if (name := hub.model_name(architecture)) not in (models := self._config.data.kind.models):
+            raise ZooError(
+                f"{self._config.finetune.model} is a {name}, and this recipe trains "
+                f"{' or '.join(models)}. Choose another model or recipe; `zoo list` has both."
+            )
+
+    def build(self) -> Any:
         """With random weights. Frozen matrices are packed, or bf16 where that changes no result."""
         model, finetune = hub.build_model(self.architecture), self._config.finetune
         if not finetune.lora_rank:
             return model
-        if finetune.packing:
+        if finetune.packing and isinstance(model, LanguageModel):
             outline_packed(model, finetune.packing)
         alpha = finetune.lora_alpha or 2 * finetune.lora_rank
         lora.adapt(model, finetune.lora_rank, alpha, finetune.lora_layers)
@@ -76,8 +106,9 @@ class Blueprint:
         name = self._config.finetune.model
         return self._home or (hub.resolve(name, self._vet) if name else None)
 
-    def _vet(self, architecture: hub.LanguageConfig) -> None:
+    def _vet(self, architecture: Any) -> None:
         """Before the download: the weights alone must fit, even in 16 bits."""
+        self._check_kind(architecture)
         device = choose_device(self._config.train.device)
         hub.check_room(architecture, device, engine.bfloat16, self._config.finetune.packing)
 
@@ -107,18 +138,23 @@ def settle(config: Config) -> Config:
         )
     architecture, model, data = Blueprint(config, None).architecture, config.model, config.data
     if config.finetune.model:
-        (name,) = (name for name, kind in LANGUAGE_MODELS.items() if type(architecture) is kind)
-        keeps_dropout = "dropout" in model.arguments and isinstance(architecture, GPT2Config)
-        model = ModelConfig(name, {"dropout": model.arguments["dropout"]} if keeps_dropout else {})
-        data = replace(data, tokenizer=config.finetune.model)
-    data = replace(data, context=sequence_length(data.context, architecture.context))
+        model = ModelConfig(hub.model_name(architecture), _tuned(model, architecture))
+    if data.kind.context:
+        context = sequence_length(data.context, architecture.context, data.kind.context)
+        data = replace(data, context=context, tokenizer=config.finetune.model or data.tokenizer)
     return replace(config, model=model, data=data)
 
 
-def sequence_length(asked: int, model_context: int) -> int:
+def _tuned(model: ModelConfig, architecture: Any) -> dict[str, Any]:
+    """The recipe's settings that apply to a stored model too."""
+    own = (key for key in TUNABLE if key in model.arguments and hasattr(architecture, key))
+    return {key: model.arguments[key] for key in own}
+
+
+def sequence_length(asked: int, model_context: int, usual: int = KINDS["text"].context) -> int:
     if asked > model_context:
         raise ContextError(
             f"a sequence of {asked:,} tokens is beyond the model's context of {model_context:,}. "
             "Lower --context, or for a new model raise model.context."
         )
-    return asked or min(model_context, USUAL_CONTEXT)
+    return asked or min(model_context, usual)

@@ -1,6 +1,5 @@
 """Image classification on a data set that is small enough to live on the device."""
 
-from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -17,7 +16,8 @@ from zoo.data.views import DeviceImages, fixed_views, training_views
 from zoo.errors import NotFiniteError, ZooError
 from zoo.hardware import precision
 from zoo.models import MODELS
-from zoo.tasks.task import Evaluation, Survey
+from zoo.report.guesses import Guesses
+from zoo.tasks.task import Evaluation, Query, Survey
 
 CALIBRATION_IMAGES = 5000
 
@@ -84,23 +84,24 @@ class ImageClassification:
         if self._scorer is None or self._scorer.model is not model:
             self._scorer = Scorer(model, test, self._data_set, self._config)
         single, combined = self._scorer.score(self._config.eval.views if final else 1)
-        metrics = {
-            "val_loss": -float(combined[np.arange(len(test)), test.labels].mean(dtype=np.float64)),
-            "accuracy": float(np.mean(combined.argmax(1) == test.labels)),
-        }
+        guesses = Guesses.of(test.labels, [combined])
+        metrics = guesses.metrics()
         if not final:
             return Evaluation(metrics, len(test))
         if self._config.eval.views > 1:
             metrics["single_view_accuracy"] = float(np.mean(single.argmax(1) == test.labels))
-        from zoo.report.classifier import classifier_sections  # Pillow is slow to import.
+        from zoo.report.classifier import classifier_sections, picture  # Pillow is slow to import.
 
-        sections = classifier_sections(test, np.exp(combined), self._data_set.classes)
+        def show(index: int) -> str:
+            return picture(test.images[index].transpose(1, 2, 0), f"Test image {index}")
+
+        sections = classifier_sections(guesses, self._data_set.classes, show)
         return Evaluation(metrics, len(test), sections)
 
-    def predict(self, model: nn.Module, inputs: Sequence[str]) -> list[dict[str, float]]:
+    def predict(self, model: nn.Module, query: Query) -> list[dict[str, float]]:
         from zoo.data.pictures import read_picture  # Pillow is slow to import.
 
-        images = np.stack([read_picture(Path(name), self._data_set) for name in inputs])
+        images = np.stack([read_picture(Path(name), self._data_set) for name in query.inputs])
         examples = LabelledImages(images, np.zeros(len(images), np.int64))
         scorer = Scorer(model, examples, self._data_set, self._config)
         _, combined = scorer.score(self._config.eval.views)

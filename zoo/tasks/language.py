@@ -1,7 +1,6 @@
 """Predicting the next token of a text, or of a chat's answers."""
 
 import logging
-from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine import Tensor, nn
-from zoo import hub
 from zoo.config.schema import Config
 from zoo.data.corpus import data_files, load_corpus, standard_library
 from zoo.data.sequences import make_batch
@@ -22,7 +20,7 @@ from zoo.tasks.blueprint import Blueprint, sequence_length
 from zoo.tasks.memory import check_room, memory_needed
 from zoo.tasks.perplexity import Batch, Scorer, on_device, token_loss
 from zoo.tasks.samples import draw_samples, first_example
-from zoo.tasks.task import Evaluation, Survey
+from zoo.tasks.task import Evaluation, Query, Survey
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +70,7 @@ class LanguageModelling:
         pass
 
     def describe(self, folder: Path) -> None:
-        hub.write_description(self._blueprint.architecture, self._blueprint.tokenizer, folder)
+        self._blueprint.describe(folder)
 
     def batch(self, epoch: int, index: int) -> Batch:
         train, sequences = self._config.train, self._splits[0].sequences
@@ -103,7 +101,7 @@ class LanguageModelling:
         sample = "".join(samples[0]) if samples else ""
         return Evaluation(metrics, validation.examples, sections, sample)
 
-    def predict(self, model: nn.Module, inputs: Sequence[str]) -> list[dict[str, float]]:
+    def predict(self, model: nn.Module, query: Query) -> list[dict[str, float]]:
         raise ZooError("a language model has no classes to predict. Use `zoo generate`.")
 
     @property

@@ -14,6 +14,16 @@ class Evaluation:
     examples: int
     sections: dict[str, str] = field(default_factory=dict)  # For the report: HTML by heading.
     sample: str = ""  # Of what the model writes.
+    counts: dict[str, int] = field(default_factory=dict)  # For the results, beside the metrics.
+
+
+@dataclass(frozen=True)
+class Query:
+    """What `zoo predict` was given."""
+
+    inputs: Sequence[str]
+    passage: str | None = None  # That the inputs ask about.
+    out: Path | None = None  # The folder for predictions that are files.
 
 
 @dataclass(frozen=True)
@@ -52,5 +62,5 @@ class Task(Protocol):
     def evaluate(self, model: nn.Module, final: bool) -> Evaluation:
         """Scores a model in eval mode. Only the final evaluation need be thorough."""
 
-    def predict(self, model: nn.Module, inputs: Sequence[str]) -> list[dict[str, float]]:
+    def predict(self, model: nn.Module, query: Query) -> list[dict[str, float]]:
         """For each input, the probability of each class."""

@@ -15,6 +15,7 @@ from zoo.train.timetable import Timetable
 _DECAYS: dict[str, Callable[[float], float]] = {
     "constant": lambda progress: 1.0,
     "linear": lambda progress: 1 - progress,
+    "quadratic": lambda progress: (1 - progress) ** 2,
     "cosine": half_cosine,
 }
 

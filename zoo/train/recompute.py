@@ -1,4 +1,4 @@
-"""Activation checkpointing, applied from outside to the list of layers in `model.blocks`."""
+"""Activation checkpointing, applied from outside to the blocks in a model's `ModuleList`s."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,11 +20,12 @@ class _Recomputed(nn.Module):
 @contextmanager
 def recomputing_blocks(model: nn.Module) -> Iterator[None]:
     """Inside, each block keeps only its inputs. Outside, the weights have their own names."""
-    blocks = list(model.blocks)
-    for index, block in enumerate(blocks):
-        model.blocks[index] = _Recomputed(block)
+    lists = [child for child in model.children() if isinstance(child, nn.ModuleList)]
+    places = [(blocks, index, block) for blocks in lists for index, block in enumerate(blocks)]
+    for blocks, index, block in places:
+        blocks[index] = _Recomputed(block)
     try:
         yield
     finally:
-        for index, block in enumerate(blocks):
-            model.blocks[index] = block
+        for blocks, index, block in places:
+            blocks[index] = block

@@ -17,6 +17,7 @@ from zoo.quantize.models import count_weights
 from zoo.report.page import render_report
 from zoo.run_folder import RunFolder
 from zoo.tasks import make_task
+from zoo.tasks.task import Survey
 from zoo.train.pretrained import changing_weights, frozen_weights
 from zoo.train.signals import StopRequest
 from zoo.train.timetable import Timetable
@@ -38,7 +39,10 @@ def prepare(
 ) -> tuple[Trainer, dict[str, Any]]:
     """A trainer and the facts of its run. It meets any fault of the recipe or the data here."""
     task = make_task(config, home)
-    survey = task.survey(download)
+    if config.data.is_missing and not (download or config.data.is_text):
+        survey = Survey("none yet: pass --data", 0, 0, config.train.examples_per_step)
+    else:
+        survey = task.survey(download)
     timetable = Timetable.of(config.train, survey.epoch_size or survey.train_examples)
     trainer = Trainer(config, task, timetable, survey.digest)
     return trainer, {

@@ -47,6 +47,7 @@ class Trainer:
         self.config, self.task, self.timetable = config, task, timetable
         self._digest = digest
         self._initial: dict[str, float] = {}  # The loss of the model that fine-tuning began with.
+        self._is_pretrained = False  # With no new head, whose loss would say nothing.
         engine.manual_seed(config.train.seed)
         self.model = task.build_model().to(config.train.device)
         self._groups = OptimizerGroups(self.model, config, timetable)
@@ -81,7 +82,7 @@ class Trainer:
             base, _ = checkpoint.load(folder.base, self.config.train.device)
             checkpoint.restore(frozen, base, folder.base)
         elif frozen or (self.config.finetune.model and not newest):
-            load_pretrained(self.model, self.config)
+            self._is_pretrained = load_pretrained(self.model, self.config)
         if not newest:
             self.task.initialize(self.model)
         else:
@@ -95,7 +96,7 @@ class Trainer:
                 )
             if note.get("data", "") != self._digest:
                 raise ZooError(
-                    "the data is not what this run began with. Pass --data with the same text, or "
+                    "the data is not what this run began with. Pass --data with the same data, or "
                     f"train on the new one in a new run, with --from {path.parents[1]}."
                 )
             self._initial = note.get("initial", {})
@@ -118,7 +119,7 @@ class Trainer:
 
     def fit(self, folder: RunFolder, stop: StopRequest, profile: bool = False) -> None:
         """Trains until the last step or a request to stop, and saves a checkpoint either way."""
-        if self.config.finetune.model and self.step == 0:
+        if self._is_pretrained and self.step == 0:
             self._score_pretrained()
         self._clock = Stopwatch(self._saved_seconds)
         self._start = self._warm = self._latest = (self.step, self._saved_seconds)
@@ -158,15 +159,18 @@ class Trainer:
     def results(self) -> dict[str, Any]:
         first_step = self._warm[1] - self._start[1]
         speed = self._items_per_second() or self._cold_speed(first_step)
+        data = self.config.data  # Other sequences have lengths of their own.
+        tokens = data.context if data.is_text or data.name == "masked_text" else 0
         results = {
             "steps": self.step,
             "train_loss": self._loss if math.isfinite(self._loss) else None,
             **(self.evaluation.metrics if self.evaluation else {}),
+            **(self.evaluation.counts if self.evaluation else {}),
             **self._initial,
             "seconds": self._latest[1],
             "first_step_seconds": first_step or None,
             "items_per_second": speed,
-            "tokens_per_second": (speed and speed * self.config.data.context) or None,
+            "tokens_per_second": (speed and speed * tokens) or None,
             "device": self.config.train.device,
             "dtype": self.config.train.dtype,
         }

@@ -1,0 +1,70 @@
+"""What folders of any kind of data share: clutter to pass over, and a part that is held out."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from zoo.errors import ZooError
+
+HELD_OUT = ("valid", "validation", "val", "dev", "test")  # The first that is there is used.
+_CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "$recycle.bin"}
+
+Indices = NDArray[np.intp]
+
+
+def visible(names: Iterable[str]) -> list[str]:
+    """In a fixed order, and without what systems and editors leave behind."""
+    hidden = (".", "~$")
+    return sorted(n for n in names if not n.startswith(hidden) and n.lower() not in _CLUTTER)
+
+
+def list_folder(folder: Path | str) -> tuple[list[str], list[str]]:
+    """The names of its visible folders and files. Links are followed."""
+    try:
+        with os.scandir(folder) as listing:
+            kinds = {entry.name: entry.is_dir() for entry in listing}
+    except OSError as error:
+        raise ZooError(f"cannot read {folder}: {error.strerror}.") from error
+    names = visible(kinds)
+    return [name for name in names if kinds[name]], [name for name in names if not kinds[name]]
+
+
+def split_folders(root: Path) -> tuple[Path, Path | None]:
+    """The folder to train on, and the one beside it that is named as held out, if there is one."""
+    folders = {name.lower(): root / name for name in list_folder(root)[0]}
+    train = next((folders[name] for name in folders if re.fullmatch("train(ing)?", name)), None)
+    held_out = next((folders[name] for name in HELD_OUT if name in folders), None)
+    return (train, held_out) if train else (root, None)
+
+
+def stratified(labels: NDArray[Any], share: float) -> tuple[Indices, Indices]:
+    """The examples to train on and to hold out: of each class a share, picked alike in every run.
+
+    A class gives up at least one example, but never its only one.
+    """
+    order = np.random.default_rng(0).permutation(len(labels))
+    order = order[np.argsort(labels[order], kind="stable")]
+    held = np.zeros(len(labels), bool)
+    for members in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1) if share else ():
+        held[members[: min(max(round(share * len(members)), 1), len(members) - 1)]] = True
+    return np.flatnonzero(~held), np.flatnonzero(held)
+
+
+def sample(count: int, limit: int) -> Indices:
+    """`limit` of the examples, alike in every run, for data that may be sorted. 0 is all."""
+    return np.sort(np.random.default_rng(0).permutation(count)[: limit or None])
+
+
+def epoch_order(count: int, size: int, seed: int, epoch: int) -> Indices:
+    """Every example, shuffled, and then the first few again to fill a last step of `size`."""
+    return np.resize(np.random.default_rng([seed, epoch]).permutation(count), filled(count, size))
+
+
+def filled(count: int, size: int) -> int:
+    """The count, rounded up to whole steps."""
+    return -(-count // size) * size

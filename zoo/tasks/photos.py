@@ -1,0 +1,213 @@
+"""Image classification on folders of pictures, which are decoded as they are needed."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import engine
+import engine.nn.functional as F
+from engine import Tensor, nn
+from zoo.config.schema import Config
+from zoo.data import imagenet
+from zoo.data.image_folders import ImageFiles, image_folders, list_images
+from zoo.data.image_loader import Framing, Pixels, TrainingImages, centre_crops, scoring_images
+from zoo.data.layout import filled, sample, stratified
+from zoo.data.workers import Workers, shared_workers
+from zoo.errors import ZooError
+from zoo.models import ResNetConfig
+from zoo.report.classifier import classifier_sections, picture
+from zoo.report.guesses import Guesses
+from zoo.tasks.hub_task import HubTask, scoring
+from zoo.tasks.perplexity import Batch, on_device
+from zoo.tasks.task import Evaluation, Query, Survey
+
+THUMBNAIL = Framing(124)
+
+log = logging.getLogger(__name__)
+
+
+class PhotoClassification(HubTask):
+    def __init__(self, config: Config, home: Path | None = None) -> None:
+        super().__init__(config, home)
+        self._listings: dict[Path, ImageFiles] = {}
+
+    def survey(self, download: bool) -> Survey:
+        data, per_step = self._config.data, self._config.train.examples_per_step
+        if not download and self._is_unfetched:
+            limits = zip(
+                imagenet.IMAGENETTE_COUNTS, (data.train_limit, data.test_limit), strict=True
+            )
+            count, held = (min(count, limit or count) for count, limit in limits)
+            source = f"Imagenette, to be downloaded into {imagenet.imagenette_folder().parent}"
+            return Survey(source, count, held, filled(count, per_step))
+        train, validation = self._training, self._validation
+        details = {
+            "classes": len(train.classes),
+            "image_size": self._framing.size,
+            "skipped_images": self._skipped,
+        }
+        source, size = data.path or str(train.root.parent), filled(len(train), per_step)
+        return Survey(source, len(train), len(validation), size, train.digest, details)
+
+    def batch(self, epoch: int, index: int) -> Batch:
+        pixels, labels = self._loader.batch(epoch, index)
+        arrays: dict[str, NDArray[Any]] = {"pixels": pixels, "labels": labels}
+        if alpha := self._config.data.mixup:
+            share = np.random.default_rng([self._config.train.seed, epoch, index, 1]).beta(
+                alpha, alpha
+            )
+            arrays["shares"] = np.full(len(labels), share, np.float32)
+        return on_device(arrays, self._config.train.device)
+
+    def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, int]:
+        """Mixup (Zhang et al., 2018) blends the batch with itself in reverse."""
+        images, labels, shares = (
+            self._normalize(batch["pixels"]),
+            batch["labels"],
+            batch.get("shares"),
+        )
+        if shares is not None:
+            own = shares[:, None, None, None]
+            images = own * images + (1 - own) * images.flip(0)
+        logits, smoothing = model(images).float(), self._config.loss.label_smoothing
+
+        def losses(targets: Tensor) -> Tensor:
+            return F.cross_entropy(logits, targets, label_smoothing=smoothing, reduction="none")
+
+        if shares is None:
+            return losses(labels).sum(), len(labels)
+        return (shares * losses(labels) + (1 - shares) * losses(labels.flip(0))).sum(), len(labels)
+
+    def evaluate(self, model: nn.Module, final: bool) -> Evaluation:
+        if not len(files := self._validation):
+            return Evaluation({}, 0)
+        size = min(self._config.eval.batch_size, len(files))
+        batches = scoring(
+            scoring_images(files, self._framing, self._workers, size), -(-len(files) // size)
+        )
+        guesses = Guesses.of(files.labels, self._scores(model, batches, size))
+        metrics = {**guesses.metrics(), "top5_accuracy": float(np.mean(guesses.ranks < 5))}
+        if not final:
+            return Evaluation(metrics, len(files))
+
+        def show(index: int) -> str:
+            return picture(centre_crops(THUMBNAIL, files.paths([index]))[0], files.name(index))
+
+        sections = classifier_sections(guesses, imagenet.class_names(self._classes), show)
+        counts = {"skipped_images": self._skipped} if self._skipped else {}
+        return Evaluation(metrics, len(files), sections, counts=counts)
+
+    def predict(self, model: nn.Module, query: Query) -> list[dict[str, float]]:
+        paths, names = query.inputs, imagenet.class_names(self._classes)
+        size = min(self._config.eval.batch_size, len(paths))
+        batches = (
+            centre_crops(self._framing, paths[n : n + size]) for n in range(0, len(paths), size)
+        )
+        rows = (row for scores in self._scores(model, batches, size) for row in np.exp(scores))
+        return [dict(zip(names, row.tolist(), strict=True)) for row in rows]
+
+    def _scores(self, model: nn.Module, batches: Iterable[Pixels], size: int) -> Iterator[Any]:
+        """A short batch is filled up, so that there is one plan."""
+        for pixels in batches:
+            whole = np.resize(pixels, (size, *pixels.shape[1:]))
+            yield self._infer(model, {"pixels": whole})[: len(pixels)]
+
+    def _outputs(self, model: nn.Module, batch: Batch) -> Tensor:
+        return F.log_softmax(model(self._normalize(batch["pixels"])).float(), dim=1)
+
+    def _normalize(self, pixels: Tensor) -> Tensor:
+        shape = self._blueprint.architecture
+        mean, deviation = (
+            engine.tensor(values, dtype=engine.float32, device=pixels.device)
+            for values in (shape.mean, shape.deviation)
+        )
+        return ((pixels.float() / 255 - mean) / deviation).permute(0, 3, 1, 2)
+
+    def _fit(self, architecture: ResNetConfig) -> ResNetConfig:
+        classes = imagenet.IMAGENETTE_CLASSES if self._is_unfetched else self._split[0].classes
+        if len(classes) < 2:
+            raise ZooError(
+                f"{self._split[0].root} has only the class {classes[0]!r}. Put the pictures of "
+                "at least two classes in a folder each."
+            )
+        size = self._config.data.image_size or architecture.image_size
+        if classes == imagenet.class_ids(architecture.labels, architecture.classes):
+            return replace(architecture, image_size=size)  # It keeps its head.
+        return replace(architecture, classes=len(classes), labels=classes, image_size=size)
+
+    @property
+    def _is_unfetched(self) -> bool:
+        return not (self._config.data.path or imagenet.imagenette_folder().is_dir())
+
+    @property
+    def _workers(self) -> Workers:
+        return shared_workers(self._config.data.workers)
+
+    @property
+    def _skipped(self) -> int:
+        return sum(files.skipped for files in self._listings.values())
+
+    def _list(self, folder: Path) -> ImageFiles:
+        if folder not in self._listings:
+            self._listings[folder] = list_images(folder, self._workers)
+        return self._listings[folder]
+
+    @cached_property
+    def _classes(self) -> tuple[str, ...]:
+        shape = self._blueprint.architecture
+        return imagenet.class_ids(shape.labels, shape.classes)
+
+    @cached_property
+    def _framing(self) -> Framing:
+        shape, data = self._blueprint.architecture, self._config.data
+        return Framing(
+            shape.image_size, shape.interpolation, shape.crop, data.least_area, data.flip
+        )
+
+    @cached_property
+    def _loader(self) -> TrainingImages:
+        train = self._config.train
+        sizes = train.batch_size, train.accumulate
+        return TrainingImages(self._training, self._framing, self._workers, train.seed, *sizes)
+
+    @cached_property
+    def _folders(self) -> tuple[Path, Path | None]:
+        path = self._config.data.path
+        return image_folders(Path(path) if path else imagenet.fetch_imagenette())
+
+    @cached_property
+    def _split(self) -> tuple[ImageFiles, ImageFiles]:
+        """The training folder's pictures: those to train on, and any that are set aside."""
+        data, (folder, held_out) = self._config.data, self._folders
+        files = self._list(folder)
+        share = 0 if held_out or data.validation_path else data.validation_share
+        kept, held = stratified(files.labels, share)
+        if share:
+            log.info(
+                f"There is no folder to validate on, so {len(held):,} of {len(files):,} "
+                f"pictures are held out: a seeded {share:.0%} of each class."
+            )
+        return files.take(kept), files.take(held)
+
+    @cached_property
+    def _training(self) -> ImageFiles:
+        files = self._split[0].numbered_as(self._classes)
+        return files.take(sample(len(files), self._config.data.train_limit))
+
+    @cached_property
+    def _validation(self) -> ImageFiles:
+        data = self._config.data
+        if data.validation_path:
+            whole, held_out = image_folders(Path(data.validation_path))
+            files = self._list(held_out or whole)
+        elif held_out := self._folders[1]:
+            files = self._list(held_out)
+        else:
+            files = self._split[1]
+        return files.numbered_as(self._classes).take(sample(len(files), data.test_limit))
