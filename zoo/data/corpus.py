@@ -14,6 +14,7 @@ import numpy as np
 from zoo.chat_template import PLAIN_TEMPLATE
 from zoo.data import chats, rows
 from zoo.data.chats import Chat
+from zoo.data.layout import HELD_OUT
 from zoo.data.text_files import find_files, first_line, read_pieces
 from zoo.data.token_cache import Corpus, Piece, cached_corpus
 from zoo.errors import ZooError
@@ -21,7 +22,6 @@ from zoo.tokenizer import Tokenizer
 
 BATCH_CHARACTERS = 1 << 19  # Given to the tokenizer at once, which spreads them over its threads.
 _ABOUT_DATA = re.compile(r"readme|licen[cs]e|dataset_infos?", re.IGNORECASE)
-_HELD_OUT = ("valid", "validation", "val", "dev", "test")
 # Of the standard library: tests and tables of numbers, which teach little, and what is not its own.
 _NOT_LIBRARY = {"test", "tests", "idle_test", "encodings", "site-packages", "dist-packages"}
 
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 def data_files(path: str, patterns: Sequence[str]) -> tuple[list[Path], list[Path]]:
     """The files to train on, and those that a folder with a `train` file sets aside."""
     files = find_files(Path(path), patterns)
-    if tables := [file for file in files if _holds_rows(file)]:
+    if tables := [file for file in files if holds_rows(file)]:
         files = [file for file in files if not _ABOUT_DATA.fullmatch(_stem(file))] or files
         if plain := sorted(set(files) - set(tables)):
             raise ZooError(
@@ -39,7 +39,7 @@ def data_files(path: str, patterns: Sequence[str]) -> tuple[list[Path], list[Pat
                 f"Pass --data with one file, or add --set 'data.files=*{tables[0].suffix}'."
             )
     splits = {file: _split_of(file, Path(path)) for file in files}
-    held_out = [name for name in _HELD_OUT if name in splits.values()]
+    held_out = [name for name in HELD_OUT if name in splits.values()]
     if "train" not in splits.values() or not held_out:
         return files, []
     aside = [file.name for file in files if splits[file] in held_out]
@@ -50,7 +50,7 @@ def data_files(path: str, patterns: Sequence[str]) -> tuple[list[Path], list[Pat
 
 def _split_of(file: Path, root: Path) -> str | None:
     """By a folder directly under the root, or by a word in the name, as in wiki.valid.raw."""
-    names = ("train", *_HELD_OUT)
+    names = ("train", *HELD_OUT)
     parts = Path(os.path.relpath(file.resolve(), root.expanduser().resolve())).parts
     if len(parts) > 1 and parts[0].lower() in names:
         return parts[0].lower()
@@ -76,7 +76,7 @@ def load_corpus(files: Sequence[Path], tokenizer: Tokenizer, special: bool) -> C
     A tokenizer with no chat template is given the plain one if the files hold chats.
     """
     stamps = [(str(file), (status := file.stat()).st_size, status.st_mtime_ns) for file in files]
-    has_rows = _holds_rows(files[0])
+    has_rows = holds_rows(files[0])
     examples = _examples(files) if has_rows else iter(())
     first = next(examples, None)
     are_chats = first is not None and not isinstance(first[2], str)
@@ -106,13 +106,9 @@ def _stem(file: Path) -> str:
     return file.name.lower().partition(".")[0]
 
 
-def _suffix(file: Path) -> str:
-    return Path(file.name.lower().removesuffix(".gz")).suffix
-
-
-def _holds_rows(file: Path) -> bool:
+def holds_rows(file: Path) -> bool:
     """By its name, or else by its first line, as when Notepad has added .txt."""
-    if _suffix(file) in (*rows.JSON_SUFFIXES, *rows.TABLE_SUFFIXES):
+    if rows.suffix(file) in (*rows.JSON_SUFFIXES, *rows.TABLE_SUFFIXES):
         return True
     line = first_line(file)
     if re.fullmatch(r"\w+(\t\w+)+", line):
@@ -125,10 +121,9 @@ def _holds_rows(file: Path) -> bool:
 
 def _examples(files: Sequence[Path]) -> Iterator[tuple[Path, int, Chat | str]]:
     for file in files:
-        is_json = _suffix(file) in rows.JSON_SUFFIXES or first_line(file).startswith("{")
         table = rows.table_rows(file, chats.has_layout, chats.LAYOUTS)
         seen: dict[str | None, int] = {}  # The first line that asks its question in each field.
-        for line, row in rows.json_rows(file) if is_json else table:
+        for line, row in rows.json_rows(file) if rows.is_json(file) else table:
             try:
                 seen.setdefault(chats.question_field(row), line)
                 if "input" in seen and "instruction" in seen:

@@ -8,7 +8,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from zoo.data.text_files import read_blocks
+from zoo.data.text_files import first_line, read_blocks
 from zoo.errors import ZooError
 
 MAX_ROW_CHARACTERS = 4_000_000
@@ -16,6 +16,7 @@ MAX_LINES_ABOVE_HEADER = 20
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".csv", ".tsv")
 _DELIMITERS = ",;\t|"
+_QUOTED = re.compile(r' *"[^"]*+(?:""[^"]*+)*+"')
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")  # Joined files have marks; DOS ends with ^Z.
 
 Rows = Iterator[tuple[int, Any]]
@@ -23,6 +24,14 @@ Rows = Iterator[tuple[int, Any]]
 
 def field_name(name: str) -> str:
     return name.strip().lower()
+
+
+def suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def is_json(path: Path) -> bool:
+    return suffix(path) in JSON_SUFFIXES or first_line(path).startswith("{")
 
 
 def row_error(path: Path, line: int, fault: object) -> ZooError:
@@ -70,7 +79,9 @@ def table_rows(path: Path, is_header: Callable[[Collection[str]], bool], wanted:
         raise ZooError(f"{path}, line {above + 1}: two columns are named {twice[0]!r}. Rename one.")
     needed = max(index for index, name in enumerate(names) if name) + 1
     spaced = f"{delimiter} " in head[above]  # If the header is not, a cell's first spaces are text.
-    body = chain(head[above + 1 :], lines)
+    body: Iterator[str] = chain(head[above + 1 :], lines)
+    if delimiter == "\t" and _has_a_row_on_each_line(path, above):
+        body = map(_with_stray_quotes_escaped, body)
     reader = csv.reader(body, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     line = above + 2
     try:
@@ -83,6 +94,22 @@ def table_rows(path: Path, is_header: Callable[[Collection[str]], bool], wanted:
     except csv.Error as error:
         advice = 'A cell with a delimiter, quote or line break goes in quotes, with each " doubled'
         raise row_error(path, line, f"{error}. {advice}") from error
+
+
+def _has_a_row_on_each_line(path: Path, above: int) -> bool:
+    """Then no quoted cell holds a tab or a line break."""
+    return (
+        len({line.count("\t") for line in islice(_lines(path), above, None) if line.strip()}) == 1
+    )
+
+
+def _with_stray_quotes_escaped(line: str) -> str:
+    """Scripts write TSV with no quoting, so a text may begin with a quote of its own."""
+    cells = line.removesuffix("\n").split("\t")
+    for number, cell in enumerate(cells):
+        if cell.lstrip().startswith('"') and not _QUOTED.fullmatch(cell):
+            cells[number] = '"' + cell.replace('"', '""') + '"'
+    return "\t".join(cells) + "\n"
 
 
 def _json_fault(error: Exception, start: int, line: int) -> str:

@@ -1,0 +1,140 @@
+"""Finding a question's answer in a passage."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+import engine
+import engine.nn.functional as F
+from engine import Tensor, nn
+from zoo.data.layout import filled, sample, stratified
+from zoo.data.questions import (
+    Question,
+    Window,
+    best_spans,
+    digest,
+    make_windows,
+    read_questions,
+    score_answer,
+)
+from zoo.data.token_rows import Row, pad_rows
+from zoo.errors import ZooError
+from zoo.models import BertConfig
+from zoo.report.samples import sample_section
+from zoo.tasks.encoder import EncoderTask, run_encoder
+from zoo.tasks.perplexity import Batch, on_device
+from zoo.tasks.task import Evaluation, Query, Survey
+
+CANDIDATES = 20  # of a question's answers are weighed against one another.
+ANSWERS_SHOWN = 8
+_NEVER = -1e4  # The logit of padding.
+
+log = logging.getLogger(__name__)
+
+
+class QuestionAnswering(EncoderTask):
+    def survey(self, download: bool) -> Survey:
+        self._refuse_smoothing()
+        questions, windows = self._training, len(self._training_windows)
+        details = {"context": self._context, "train_sequences": windows}
+        size = filled(windows, self._config.train.examples_per_step)
+        counts = len(questions), len(self._validation), size
+        return Survey(self._data_path(), *counts, digest(questions), details)
+
+    def batch(self, epoch: int, index: int) -> Batch:
+        chosen = [self._training_windows[n] for n in self._choose(self._rows, epoch, index)]
+        arrays = pad_rows([window.row for window in chosen], len(chosen), self._context)
+        arrays["answers"] = np.array([window.answer for window in chosen], np.int64)
+        return on_device(arrays, self._config.train.device)
+
+    def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, int]:
+        """The mean of the losses of an answer's start and of its end."""
+        logits = _logits(model, batch)
+        return F.cross_entropy(logits, batch["answers"], reduction="sum") / 2, len(logits)
+
+    def evaluate(self, model: nn.Module, final: bool) -> Evaluation:
+        if not (questions := self._validation):
+            return Evaluation({}, 0)
+        rankings, loss = self._answer(model, questions)
+        guesses = [next(iter(ranking)) for ranking in rankings]
+        pairs = list(zip(guesses, questions, strict=True))
+        exact, f1 = np.mean([score_answer(guess, each.answers) for guess, each in pairs], axis=0)
+        shown = [
+            (f"{each.text}\n", f"{guess}\n(given: {each.answers[0]})")
+            for guess, each in pairs[:: -(-len(pairs) // ANSWERS_SHOWN)]
+        ]
+        metrics = {"val_loss": loss, "exact_match": float(exact), "f1": float(f1)}
+        return Evaluation(metrics, len(questions), {"Answers": sample_section(shown)})
+
+    def predict(self, model: nn.Module, query: Query) -> list[dict[str, float]]:
+        if query.passage is None:
+            raise ZooError("this model answers questions about a text. Give that with --passage.")
+        return self._answer(model, [Question(text, query.passage) for text in query.inputs])[0]
+
+    def _answer(
+        self, model: nn.Module, questions: Sequence[Question]
+    ) -> tuple[list[dict[str, float]], float]:
+        """Each question's answers with their probabilities, the best first, and the mean loss."""
+        windows, loss = make_windows(questions, self._tokenizer, self._context), 0.0
+        found: list[list[tuple[float, int, int]]] = [[] for _ in questions]
+        for number, outputs in self._infer_rows(model, [window.row for window in windows]):
+            window = windows[number]
+            found[window.question] += best_spans(window, outputs[:, :2], CANDIDATES)
+            loss -= float(outputs[window.answer, (2, 3)].mean())
+        rankings = []
+        for question, spans in zip(questions, found, strict=True):
+            best = sorted(spans, reverse=True)[:CANDIDATES]
+            odds: dict[str, float] = {}
+            for score, start, end in best:  # Windows overlap, so an answer may be found twice.
+                odds.setdefault(question.passage[start:end], np.exp(score - best[0][0]))
+            rankings.append({text: float(each / sum(odds.values())) for text, each in odds.items()})
+        return rankings, loss / len(windows)
+
+    def _outputs(self, model: nn.Module, batch: Batch) -> Tensor:
+        """[row, time, 4]. Logits compare across windows, and log probabilities give the loss."""
+        logits = _logits(model, batch)
+        return engine.cat([logits, F.log_softmax(logits, dim=1)], dim=2)
+
+    def _fit(self, architecture: BertConfig) -> BertConfig:
+        if architecture.segments < 2:
+            raise ZooError("this model takes single texts, and no question with a passage.")
+        return replace(architecture, head="spans", labels=(), pooler=False)
+
+    @cached_property
+    def _split(self) -> tuple[list[Question], list[Question]]:
+        """Whole passages are held out, so that none has been seen in training."""
+        questions = read_questions(self._files[0])
+        passages = list(dict.fromkeys(question.passage for question in questions))
+        held = {passages[n] for n in stratified(np.zeros(len(passages)), self._held_share)[1]}
+        if held:
+            log.info(f"Holding out the questions on {len(held):,} of {len(passages):,} passages.")
+        return (
+            [question for question in questions if question.passage not in held],
+            [question for question in questions if question.passage in held],
+        )
+
+    @cached_property
+    def _training(self) -> list[Question]:
+        questions = self._split[0]
+        return [questions[n] for n in sample(len(questions), self._config.data.train_limit)]
+
+    @cached_property
+    def _validation(self) -> list[Question]:
+        questions = read_questions(files) if (files := self._validation_files) else self._split[1]
+        return [questions[n] for n in sample(len(questions), self._config.data.test_limit)]
+
+    @cached_property
+    def _training_windows(self) -> list[Window]:
+        return make_windows(self._training, self._tokenizer, self._context)
+
+    @cached_property
+    def _rows(self) -> list[Row]:
+        return [window.row for window in self._training_windows]
+
+
+def _logits(model: nn.Module, batch: Batch) -> Tensor:
+    """Padding takes no probability, so a row's loss does not depend on its batch."""
+    return run_encoder(model, batch).masked_fill(batch["mask"][:, :, None] == 0, _NEVER)

@@ -1,0 +1,80 @@
+"""What BERT's three tasks share: the tokenizer, the files, and batches of rows of like length."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine import Tensor, nn
+from zoo.config.schema import Config
+from zoo.data.corpus import data_files
+from zoo.data.layout import Indices
+from zoo.data.token_rows import Row, pad_rows, scoring_batches, training_batches
+from zoo.errors import ZooError
+from zoo.pair_tokenizer import PairTokenizer
+from zoo.tasks.blueprint import sequence_length
+from zoo.tasks.hub_task import HubTask, scoring
+from zoo.tasks.perplexity import Batch
+
+SHORTEST_CONTEXT = 8
+
+
+class EncoderTask(HubTask):
+    def __init__(self, config: Config, home: Path | None = None) -> None:
+        super().__init__(config, home)
+        self._batches: tuple[int, Indices] | None = None  # An epoch, and its rows.
+
+    @cached_property
+    def _tokenizer(self) -> PairTokenizer:
+        return cast(PairTokenizer, self._blueprint.tokenizer)
+
+    @cached_property
+    def _context(self) -> int:
+        data = self._config.data
+        context = sequence_length(data.context, self._blueprint.source.context, data.kind.context)
+        if context < SHORTEST_CONTEXT:
+            raise ZooError(f"BERT needs a --context of at least {SHORTEST_CONTEXT}, not {context}.")
+        return context
+
+    @cached_property
+    def _files(self) -> tuple[list[Path], list[Path]]:
+        """Those of --data to train on, and any there that are named as held out."""
+        return data_files(self._data_path(), self._config.data.files)
+
+    @cached_property
+    def _validation_files(self) -> list[Path]:
+        """If there are none, a share of the training files is held out."""
+        data = self._config.data
+        if not data.validation_path:
+            return self._files[1]
+        whole, held_out = data_files(data.validation_path, data.files)
+        return held_out or whole
+
+    @property
+    def _held_share(self) -> float:
+        return 0 if self._validation_files else self._config.data.validation_share
+
+    def _choose(self, rows: Sequence[Row], epoch: int, index: int) -> Indices:
+        """The rows of a training batch."""
+        if self._batches is None or self._batches[0] != epoch:
+            train, lengths = self._config.train, np.array([len(row.tokens) for row in rows])
+            sizes = train.batch_size, train.accumulate
+            self._batches = epoch, training_batches(lengths, *sizes, train.seed, epoch)
+        chosen: Indices = self._batches[1][index]
+        return chosen
+
+    def _infer_rows(
+        self, model: nn.Module, rows: Sequence[Row]
+    ) -> Iterator[tuple[int, NDArray[Any]]]:
+        """Each row's number and outputs, in no order."""
+        size = min(self._config.eval.batch_size, len(rows))
+        for indices in scoring(scoring_batches(rows, size), -(-len(rows) // size)):
+            arrays = pad_rows([rows[index] for index in indices], size, self._context)
+            yield from zip(indices.tolist(), self._infer(model, arrays), strict=False)
+
+
+def run_encoder(model: nn.Module, batch: Batch) -> Tensor:
+    return model(batch["tokens"], batch["mask"], batch["segments"], batch.get("chosen")).float()

@@ -1,0 +1,120 @@
+"""BERT's pretraining: guessing the tokens that have been hidden in a text."""
+
+import math
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+import engine
+import engine.nn.functional as F
+from engine import Tensor, nn
+from zoo.data.corpus import load_corpus
+from zoo.data.layout import Indices, epoch_order, filled
+from zoo.data.masking import MARKS_AND_OVERLAP, masked_batch
+from zoo.data.sequences import IGNORED
+from zoo.data.splits import Split, hold_out, whole
+from zoo.data.token_cache import Corpus
+from zoo.data.token_rows import Row, pad_rows
+from zoo.errors import ZooError
+from zoo.models import BertConfig
+from zoo.tasks.encoder import EncoderTask, run_encoder
+from zoo.tasks.hub_task import scoring
+from zoo.tasks.perplexity import Batch, on_device
+from zoo.tasks.task import Evaluation, Query, Survey
+
+CANDIDATES = 100  # tokens, of which a prediction is made
+
+
+class MaskedLanguageModelling(EncoderTask):
+    def survey(self, download: bool) -> Survey:
+        train, validation = self._split[0], self._validation
+        details = {"context": self._context, "train_tokens": train.counts["tokens"]}
+        size = filled(train.examples, self._config.train.examples_per_step)
+        counts = train.examples, validation.examples, size
+        return Survey(self._data_path(), *counts, train.corpus.digest, details)
+
+    def batch(self, epoch: int, index: int) -> Batch:
+        train, windows = self._config.train, self._split[0].sequences
+        if self._batches is None or self._batches[0] != epoch:
+            order: Indices = epoch_order(len(windows), train.examples_per_step, train.seed, epoch)
+            self._batches = epoch, order.reshape(-1, train.batch_size)
+        shape, seed = (train.batch_size, self._context), (train.seed, epoch, 1)
+        chosen = self._batches[1][index].tolist()
+        return on_device(masked_batch(windows, chosen, shape, self._tokenizer, seed), train.device)
+
+    def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+        return masked_loss(run_encoder(model, batch), batch, self._config.loss.label_smoothing)
+
+    def evaluate(self, model: nn.Module, final: bool) -> Evaluation:
+        """The same tokens are hidden every time, whatever the run's seed."""
+        if not (count := len(windows := self._validation.sequences)):
+            return Evaluation({}, 0)
+        size, sums = min(self._config.eval.batch_size, count), np.zeros(3)
+        for start in scoring(range(0, count, size)):
+            indices, shape = range(start, count)[:size], (size, self._context)
+            sums += self._infer(model, masked_batch(windows, indices, shape, self._tokenizer, [0]))
+        loss, accuracy = (sums[:2] / max(sums[2], 1)).tolist()
+        return Evaluation({"val_loss": loss, "accuracy": accuracy}, count)
+
+    def predict(self, model: nn.Module, query: Query) -> list[dict[str, float]]:
+        tokenizer, predictions = self._tokenizer, []
+        for text in query.inputs:
+            tokens = [tokenizer.opening, *tokenizer.encode(text, start=False), tokenizer.separator]
+            if tokens.count(tokenizer.mask) != 1 or len(tokens) > self._context:
+                raise ZooError(
+                    f"this model fills in one [MASK], within {self._context:,} tokens, as in "
+                    "'Paris is the [MASK] of France.' To classify texts, fine-tune it: "
+                    "`zoo train bert --from MODEL --data labelled.csv`."
+                )
+            arrays = pad_rows([Row(np.array(tokens, np.int32))], 1, self._context)
+            arrays["chosen"] = np.array([[tokens.index(tokenizer.mask)]], np.int32)
+            scores = self._infer(model, arrays)[0, 0, : tokenizer.vocabulary]
+            best = np.argsort(-scores, kind="stable")[:CANDIDATES].tolist()
+            predictions.append({tokenizer.spelling(n): math.exp(scores[n]) for n in best})
+        return predictions
+
+    def _outputs(self, model: nn.Module, batch: Batch) -> Tensor:
+        """With targets: their summed loss, how many are guessed, and how many there are."""
+        logits = run_encoder(model, batch)
+        if "targets" not in batch:
+            return F.log_softmax(logits, dim=2)
+        total, count = masked_loss(logits, batch)
+        right = (logits.argmax(2) == batch["targets"]).sum()
+        return engine.stack([total, right.float(), count.float()])
+
+    def _fit(self, architecture: BertConfig) -> BertConfig:
+        return replace(architecture, head="tokens", labels=(), pooler=False)
+
+    def _corpus(self, files: list[Path]) -> Corpus:
+        corpus = load_corpus(files, self._tokenizer, special=False)
+        if corpus.chats:
+            raise ZooError(f"{files[0]} holds chats. Give plain text, or rows with a text field.")
+        return corpus
+
+    @cached_property
+    def _split(self) -> tuple[Split, Split]:
+        data, length = self._config.data, self._context - MARKS_AND_OVERLAP
+        limits = data.train_limit, data.test_limit
+        return hold_out(self._corpus(self._files[0]), length, False, self._held_share, limits)
+
+    @cached_property
+    def _validation(self) -> Split:
+        if not (files := self._validation_files):
+            return self._split[1]
+        length = self._context - MARKS_AND_OVERLAP
+        return whole(self._corpus(files), length, False, self._config.data.test_limit)
+
+
+def masked_loss(logits: Tensor, batch: Batch, smoothing: float = 0.0) -> tuple[Tensor, Tensor]:
+    """Summed over the hidden tokens, and their number."""
+    targets = batch["targets"].flatten().long()
+    total = F.cross_entropy(
+        logits.flatten(0, 1),
+        targets,
+        ignore_index=IGNORED,
+        reduction="sum",
+        label_smoothing=smoothing,
+    )
+    return total, (targets != IGNORED).sum()

@@ -1,0 +1,127 @@
+"""Telling a text's class, from a table of texts and labels."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import engine.nn.functional as F
+from engine import Tensor, nn
+from zoo.data.labelled_text import Columns, LabelledTexts, read_labelled
+from zoo.data.layout import filled, sample, stratified
+from zoo.data.token_rows import Row, pad_rows
+from zoo.errors import ZooError
+from zoo.models import BertConfig
+from zoo.report.classifier import classifier_sections, quotation
+from zoo.report.guesses import Guesses
+from zoo.tasks.encoder import EncoderTask, run_encoder
+from zoo.tasks.perplexity import Batch, on_device
+from zoo.tasks.task import Evaluation, Query, Survey
+
+_TOKENIZED_AT_ONCE = 4096
+
+log = logging.getLogger(__name__)
+
+
+class TextClassification(EncoderTask):
+    def survey(self, download: bool) -> Survey:
+        train, per_step = self._training, self._config.train.examples_per_step
+        if not self._config.finetune.model:
+            log.info("This starts from random weights. --from bert does far better on few rows.")
+        details = {
+            "classes": len(train.classes),
+            "context": self._context,
+            "train_tokens": sum(len(row.tokens) for row in self._training_rows),
+        }
+        counts = len(train), len(self._validation), filled(len(train), per_step)
+        return Survey(self._data_path(), *counts, train.digest, details)
+
+    def batch(self, epoch: int, index: int) -> Batch:
+        chosen = self._choose(self._training_rows, epoch, index)
+        arrays = pad_rows([self._training_rows[n] for n in chosen], len(chosen), self._context)
+        arrays["labels"] = self._training.labels[chosen]
+        return on_device(arrays, self._config.train.device)
+
+    def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, int]:
+        logits, smoothing = run_encoder(model, batch), self._config.loss.label_smoothing
+        total = F.cross_entropy(logits, batch["labels"], label_smoothing=smoothing, reduction="sum")
+        return total, len(logits)
+
+    def evaluate(self, model: nn.Module, final: bool) -> Evaluation:
+        if not len(examples := self._validation):
+            return Evaluation({}, 0)
+        guesses = Guesses.of(examples.labels, [self._scores(model, self._validation_rows)])
+        sections = classifier_sections(
+            guesses, examples.classes, lambda index: quotation(examples.texts[index])
+        )
+        return Evaluation(guesses.metrics(), len(examples), sections)
+
+    def predict(self, model: nn.Module, query: Query) -> list[dict[str, float]]:
+        rows = np.exp(self._scores(model, self._encode(query.inputs))).tolist()
+        return [dict(zip(self._blueprint.architecture.labels, row, strict=True)) for row in rows]
+
+    def _scores(self, model: nn.Module, rows: Sequence[Row]) -> NDArray[Any]:
+        scores = dict(self._infer_rows(model, rows))
+        return np.stack([scores[index] for index in range(len(rows))])
+
+    def _outputs(self, model: nn.Module, batch: Batch) -> Tensor:
+        return F.log_softmax(run_encoder(model, batch), dim=1)
+
+    def _fit(self, architecture: BertConfig) -> BertConfig:
+        labels = ("0", "1") if self._config.data.is_missing else self._split[0].classes
+        return replace(architecture, head="classes", labels=labels, pooler=False)
+
+    def _encode(self, texts: Sequence[str]) -> list[Row]:
+        tokenizer, room, rows, cut = self._tokenizer, self._context - 2, [], 0
+        for start in range(0, len(texts), _TOKENIZED_AT_ONCE):
+            part = texts[start : start + _TOKENIZED_AT_ONCE]
+            for tokens in tokenizer.encode_batch(part, start=False, special=False):
+                marked = [tokenizer.opening, *tokens[:room], tokenizer.separator]
+                rows.append(Row(np.array(marked, np.int32)))
+                cut += len(tokens) > room
+        if cut:
+            log.warning(f"Texts cut short by the --context of {self._context:,} tokens: {cut:,}.")
+        return rows
+
+    @property
+    def _columns(self) -> Columns:
+        return Columns(self._config.data.text_column, self._config.data.label_column)
+
+    @cached_property
+    def _split(self) -> tuple[LabelledTexts, LabelledTexts]:
+        """The training files' rows: those to train on, and any that are set aside."""
+        examples = read_labelled(self._files[0], self._columns)
+        if len(examples.classes) < 2:
+            raise ZooError(
+                f"every row of {self._data_path()} has the label {examples.classes[0]!r}. Give at "
+                "least two classes."
+            )
+        kept, held = stratified(examples.labels, share := self._held_share)
+        if share:
+            log.info(f"Holding out {len(held):,} rows: a seeded {share:.0%} of each class.")
+        return examples.take(kept), examples.take(held)
+
+    @cached_property
+    def _training(self) -> LabelledTexts:
+        examples = self._split[0]
+        return examples.take(sample(len(examples), self._config.data.train_limit))
+
+    @cached_property
+    def _validation(self) -> LabelledTexts:
+        if files := self._validation_files:
+            examples = read_labelled(files, self._columns, self._blueprint.architecture.labels)
+        else:
+            examples = self._split[1]
+        return examples.take(sample(len(examples), self._config.data.test_limit))
+
+    @cached_property
+    def _training_rows(self) -> list[Row]:
+        return self._encode(self._training.texts)
+
+    @cached_property
+    def _validation_rows(self) -> list[Row]:
+        return self._encode(self._validation.texts)
