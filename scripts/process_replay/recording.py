@@ -10,13 +10,15 @@ import json
 import os
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import nibabel
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from engine.backends import toolchain
 from engine.plan import Launch, Plan
@@ -86,14 +88,29 @@ def _text(plan: Plan, launch: Launch) -> str:
     return header + plan.binaries[launch.binary].decode()
 
 
-def step_kernels(recipe: Path, target_name: str, text: Path) -> list[tuple[str, str]]:
-    """The name and the text of each launch. A language recipe gets the file `text` as data."""
+def _write_data(folder: Path) -> dict[str, Path]:
+    """A little of each kind of the user's own data, by its name. Only the shapes count."""
+    (text := folder / "text.txt").write_text("Only the shapes count.\n" * 20_000)
+    for name in ("a", "b"):
+        (folder / "images" / name).mkdir(parents=True)
+        Image.new("RGB", (8, 8)).save(folder / "images" / name / "0.png")
+    (case := folder / "volumes" / "case").mkdir(parents=True)
+    for name in ("imaging", "segmentation"):
+        nibabel.save(
+            nibabel.Nifti1Image(np.zeros((8, 8, 8), np.uint8), np.eye(4)), case / f"{name}.nii"
+        )
+    own = {name: folder / name for name in ("images", "volumes")}
+    return own | dict.fromkeys(("text", "stdlib", "detect"), text)
+
+
+def step_kernels(recipe: Path, target_name: str, data: Mapping[str, Path]) -> list[tuple[str, str]]:
+    """The name and the text of each launch."""
     target = _TARGETS[target_name]
     device = _Recorder(registry.canonical(target.kind), target)
     devices = {"cpu": _Recorder("cpu", NAMED["avx2"]), device.name: device}
     flags = {"train.device": device.name, "train.dtype": _DTYPES.get(target_name, "fp32")}
-    if read_config(recipe).data.is_text:
-        flags["data.path"] = str(text)
+    if path := data.get(read_config(recipe).data.name):
+        flags["data.path"] = str(path)
     with (
         mock.patch.object(registry, "get", lambda name: devices[registry.canonical(name)]),
         mock.patch.object(toolchain, "build", lambda sources, _: [s.encode() for s in sources]),
@@ -111,10 +128,9 @@ def main(result: str, targets: str, recipes: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         # These plans hold source in place of machine code, so no real run may find them.
         os.environ["ENGINE_CACHE"] = os.environ["XDG_CACHE_HOME"] = scratch
-        text = Path(scratch, "text.txt")
-        text.write_text("Only the shapes count.\n" * 20_000)
+        data = _write_data(Path(scratch))
         steps = {
-            f"{name} on {target}": step_kernels(path, target, text)
+            f"{name} on {target}": step_kernels(path, target, data)
             for name, path in built_in_recipes().items()
             if not recipes or name in recipes.split(",")
             for target in targets.split(",")

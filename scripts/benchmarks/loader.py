@@ -1,0 +1,126 @@
+"""The image loader against PyTorch's DataLoader: random crops of 224 pixels, as bytes."""
+
+import itertools
+import os
+import random
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from benchmarks.race import Contender, Options, race
+from benchmarks.tables import print_table
+from zoo.data.image_folders import ImageFiles, image_folders, list_images
+from zoo.data.image_loader import Framing, TrainingImages, random_box
+from zoo.data.workers import shared_workers
+
+FRAMING = Framing(224, least_area=0.08, flip=True)
+PICTURES = 1024
+BATCHES = 16  # in a turn, for each two workers
+_ONE_EPOCH = """
+import re, sys
+from pathlib import Path
+from zoo.data.image_folders import list_images
+from zoo.data.image_loader import Framing, TrainingImages
+from zoo.data.workers import shared_workers
+workers = shared_workers(0)
+files = list_images(Path(sys.argv[1]), workers)
+loader = TrainingImages(files, Framing(224, least_area=0.08), workers, 0, 64)
+for index in range(len(files) // 64):
+    loader.batch(0, index)
+for process in ("self", *(each.pid for each in workers.processes)):
+    print(re.search(r"VmHWM:\\s*(\\d+)", Path(f"/proc/{process}/status").read_text())[1])
+"""
+
+
+class Pictures(torch.utils.data.Dataset):
+    """What torchvision's ImageFolder, RandomResizedCrop, flip and PILToTensor do."""
+
+    def __init__(self, files: ImageFiles) -> None:
+        self._paths, self._labels = files.paths(range(len(files))), files.labels
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        picture = Image.open(self._paths[index]).convert("RGB")
+        picture = picture.crop(random_box(*picture.size, FRAMING.least_area, random))
+        picture = picture.resize((FRAMING.size, FRAMING.size), FRAMING.filter)
+        if random.random() < 0.5:
+            picture = picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        return torch.from_numpy(np.array(picture)), self._labels[index]
+
+
+def image_loader(options: Options) -> bool:
+    with tempfile.TemporaryDirectory() as scratch:
+        root = image_folders(Path(options.data))[0] if options.data else _generate(Path(scratch))
+        files = list_images(root, shared_workers(0))
+        agree = _race(files, options)
+        if sys.platform == "linux":
+            few, many = (_peak_mebibytes(files, Path(scratch), n * PICTURES) for n in (1, 10))
+            print(
+                f"  zoo's peak memory, with its workers: {few:,.0f} MiB over {PICTURES:,} "
+                f"pictures, and {many:,.0f} MiB over {10 * PICTURES:,}."
+            )
+    return agree
+
+
+def _race(files: ImageFiles, options: Options) -> bool:
+    """Each turn begins with full queues, on both sides, and is much longer than those."""
+    workers, size = shared_workers(0), options.batch_size or 64
+    turn, per_epoch = BATCHES * max(workers.count // 2, 1), -(-len(files) // size)
+    loader = TrainingImages(files, FRAMING, workers, 0, size)
+    ours = (loader.batch(*divmod(number, per_epoch)) for number in itertools.count())
+    order = torch.utils.data.RandomSampler(range(len(files)), num_samples=1 << 40)
+    theirs = torch.utils.data.DataLoader(
+        Pictures(files),
+        size,
+        sampler=order,
+        num_workers=workers.count,
+        multiprocessing_context="spawn",
+    )
+
+    def take(batches: Iterator[Any]) -> float:
+        """The mean of some pixels, by which the two are compared."""
+        pixels = (np.asarray(batch[0]) for batch in itertools.islice(batches, turn))
+        return float(np.mean([each[:, ::32, ::32].mean() for each in pixels]))
+
+    streams = {"zoo": ours, "DataLoader": iter(theirs)}
+    contenders = [Contender(name, lambda each=each: take(each)) for name, each in streams.items()]
+    race(contenders, options, checked_runs=1)
+    print(f"\nImage loader, {len(files):,} pictures, {workers.count} workers, batches of {size}")
+    rows = [
+        [
+            each.name,
+            f"{turn * size / each.seconds:,.0f}",
+            f"{each.seconds / contenders[0].seconds:.2f}x",
+            f"{each.outputs[0]:.1f}",
+        ]
+        for each in contenders
+    ]
+    print_table(["", "pictures/s", "time / ours", "mean pixel"], rows)
+    return bool(abs(contenders[0].outputs[0] - contenders[1].outputs[0]) < 5)
+
+
+def _generate(scratch: Path) -> Path:
+    """JPEGs of ImageNet's usual size, and about its 110 KB."""
+    random = np.random.default_rng(0)
+    for number in range(PICTURES // 8):
+        shapes = Image.fromarray(random.integers(30, 226, (24, 32, 3), np.uint8)).resize((500, 375))
+        pixels = (np.asarray(shapes) + random.normal(0, 14, (375, 500, 1))).clip(0, 255)
+        (folder := scratch / "generated" / str(number % 2)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{number}.jpg", quality=92)
+    return scratch / "generated"
+
+
+def _peak_mebibytes(files: ImageFiles, scratch: Path, count: int) -> float:
+    """Of a new process that checks so many links to the pictures, and loads each once."""
+    (folder := scratch / str(count) / "class").mkdir(parents=True)
+    for number, path in enumerate(files.paths(np.arange(count) % min(len(files), PICTURES))):
+        (folder / f"{number}{Path(path).suffix}").symlink_to(path)
+    paths = {"PYTHONPATH": os.pathsep.join(sys.path), "XDG_CACHE_HOME": str(scratch)}
+    command = [sys.executable, "-c", _ONE_EPOCH, str(folder.parent)]
+    return sum(map(int, subprocess.check_output(command, env=os.environ | paths).split())) / 1024

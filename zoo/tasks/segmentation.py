@@ -1,0 +1,194 @@
+"""Labelling each voxel of a scan: trained on patches, and applied through a sliding window."""
+
+import hashlib
+import logging
+import os
+import re
+from dataclasses import fields
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import engine
+import engine.nn.functional as F
+from engine import Tensor, nn
+from zoo.data import volumes
+from zoo.data.layout import epoch_order, filled, sample, split_folders, stratified
+from zoo.data.volumes import Case, Preparation
+from zoo.data.workers import shared_workers
+from zoo.errors import ZooError
+from zoo.models import UNet3DConfig
+from zoo.report.slices import CASES_SHOWN, slice_figure, slice_section
+from zoo.tasks.hub_task import HubTask, scoring
+from zoo.tasks.perplexity import Batch, on_device
+from zoo.tasks.task import Evaluation, Query, Survey
+
+SMOOTHING = 1e-6  # So that a class which is rightly found nowhere has a Dice score of 1.
+WINDOW_DEVIATION = 1 / 8  # of a patch's length. A window counts for less towards its edges.
+
+log = logging.getLogger(__name__)
+
+
+def dice_and_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """MLPerf's loss of each patch: the mean of the two. Dice leaves out the background."""
+    scores = F.log_softmax(logits.float(), dim=1).flatten(2)
+    classes = engine.arange(scores.shape[1], device=logits.device)[:, None]
+    truth, chances = (labels.flatten(1)[:, None] == classes).float(), scores.exp()
+    dice = (2 * (chances * truth).sum(2) + SMOOTHING) / ((chances + truth).sum(2) + SMOOTHING)
+    return (1 - dice[:, 1:].mean(1) - (scores * truth).sum(2).sum(1) / scores.shape[2]) / 2
+
+
+class Segmentation(HubTask):
+    def survey(self, download: bool) -> Survey:
+        """A dry run only counts the cases, since preparing them takes long."""
+        self._refuse_smoothing()
+        train, validation = self._training_folders, self._validation_folders
+        counts = (
+            len(train),
+            len(validation),
+            filled(len(train), self._config.train.examples_per_step),
+        )
+        if not download:
+            return Survey(self._data_path(), *counts)
+        cases = self._training + self._validation  # So that a fault in either is met now.
+        digest = hashlib.sha256(
+            "".join(case.digest for case in cases[: len(train)]).encode()
+        ).hexdigest()
+        return Survey(self._data_path(), *counts, digest)
+
+    def batch(self, epoch: int, index: int) -> Batch:
+        """An epoch takes one patch from each case."""
+        train, cases, patch = self._config.train, self._training, self._blueprint.architecture.patch
+        order = epoch_order(len(cases), train.examples_per_step, train.seed, epoch)
+        random, flip = np.random.default_rng([train.seed, epoch, index, 1]), self._config.data.flip
+        pairs = [
+            volumes.random_patch(cases[number], patch, self._preparation.air, random, flip)
+            for number in order.reshape(-1, train.batch_size)[index]
+        ]
+        images, labels = map(np.stack, zip(*pairs, strict=True))
+        return on_device({"images": images[:, None], "labels": labels}, train.device)
+
+    def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, int]:
+        losses = dice_and_cross_entropy(model(batch["images"]), batch["labels"])
+        return losses.sum(), len(losses)
+
+    def evaluate(self, model: nn.Module, final: bool) -> Evaluation:
+        if not (cases := self._validation):
+            return Evaluation({}, 0)
+        losses, scores, figures = [], [], list[str]()
+        for case in scoring(cases):
+            image, labels = case.array("image"), case.array("labels")
+            chances = self._slide(model, image)
+            guesses, classes = chances.argmax(0), range(1, len(chances))
+            scores.append([_dice(guesses == n, labels == n) for n in classes])
+            own = np.take_along_axis(chances, labels[None], 0).clip(min=1e-30)
+            soft = np.mean([_dice(chances[n], labels == n) for n in classes])
+            losses.append((1 - soft - np.log(own).mean(dtype=np.float64)) / 2)
+            if final and len(figures) < CASES_SHOWN:
+                figures.append(slice_figure(case.name, image, labels, guesses, scores[-1]))
+        each = {f"dice_{n}": score for n, score in enumerate(np.mean(scores, 0).tolist(), 1)}
+        metrics = {"val_loss": float(np.mean(losses)), "dice": float(np.mean(scores)), **each}
+        return Evaluation(metrics, len(cases), {"Cases": slice_section(figures)} if final else {})
+
+    def predict(self, model: nn.Module, query: Query) -> list[dict[str, float]]:
+        """Writes each scan's labels, and returns the share of its voxels in each class."""
+        scans = [volumes.scan_file(Path(name)) or Path(name) for name in query.inputs]
+        targets = [Path(query.out or "", f"{_case_name(scan)}.labels.nii.gz") for scan in scans]
+        for target in targets:
+            if os.path.lexists(target) or targets.count(target) > 1:
+                raise ZooError(f"{target} would be overwritten. Choose another --out.")
+        shares = []
+        for scan, target in zip(scans, targets, strict=True):
+            image, source = volumes.read_scan(scan, self._preparation)
+            labels = self._slide(model, image).argmax(0).astype(np.uint8)
+            volumes.write_labels(labels, source, target)
+            log.info("Wrote %s.", target)
+            counts = np.bincount(labels.ravel(), minlength=self._preparation.classes)
+            shares.append(
+                {f"class {n}": count / labels.size for n, count in enumerate(counts.tolist())}
+            )
+        return shares
+
+    def _slide(self, model: nn.Module, image: NDArray[np.float32]) -> NDArray[np.float32]:
+        """The probabilities [class, ...]: of all windows over a voxel, a weighted mean."""
+        patch, how = self._blueprint.architecture.patch, self._preparation
+        corners = volumes.window_corners(image.shape, patch, self._config.eval.overlap)
+        sums = np.zeros((how.classes, *np.maximum(image.shape, patch)), np.float32)
+        size = self._config.eval.batch_size
+        for start in range(0, len(corners), size):
+            group = corners[start : start + size]
+            windows = [volumes.cut(image, corner, patch, how.air) for corner in group]
+            outputs = self._infer(model, {"images": np.resize(windows, (size, 1, *patch))})
+            for corner, weighted in zip(group, outputs, strict=False):
+                sums[:, *volumes.region(corner, patch)] += weighted
+        sums /= sums.sum(0)
+        return sums[:, *volumes.region((0, 0, 0), image.shape)]
+
+    def _outputs(self, model: nn.Module, batch: Batch) -> Tensor:
+        logits = model(batch["images"]).float()
+        distances = (
+            (engine.arange(size, device=logits.device) - (size - 1) / 2) / (size * WINDOW_DEVIATION)
+            for size in logits.shape[2:]
+        )
+        depth, height, width = ((-each * each / 2).exp() for each in distances)
+        return F.softmax(logits, dim=1) * (depth[:, None, None] * height[:, None] * width)
+
+    def _fit(self, architecture: UNet3DConfig) -> UNet3DConfig:
+        return architecture
+
+    @cached_property
+    def _preparation(self) -> Preparation:
+        shape = self._blueprint.architecture
+        return Preparation(*(getattr(shape, field.name) for field in fields(Preparation)))
+
+    @cached_property
+    def _split(self) -> tuple[list[Path], list[Path]]:
+        data, root = self._config.data, Path(self._data_path())
+        folder, held_out = split_folders(root) if root.is_dir() else (root, None)
+        cases = volumes.find_cases(folder)
+        if held_out or data.validation_path:
+            return cases, volumes.find_cases(held_out) if held_out else []
+        kept, held = stratified(np.zeros(len(cases)), data.validation_share)
+        log.info(f"Holding out {len(held):,} of {len(cases):,} cases, picked alike in every run.")
+        return [cases[n] for n in kept], [cases[n] for n in held]
+
+    @cached_property
+    def _training_folders(self) -> list[Path]:
+        folders = self._split[0]
+        return [folders[n] for n in sample(len(folders), self._config.data.train_limit)]
+
+    @cached_property
+    def _validation_folders(self) -> list[Path]:
+        if path := self._config.data.validation_path:
+            whole, held_out = (
+                split_folders(Path(path)) if os.path.isdir(path) else (Path(path), None)
+            )
+            folders = volumes.find_cases(held_out or whole)
+        else:
+            folders = self._split[1]
+        return [folders[n] for n in sample(len(folders), self._config.data.test_limit)]
+
+    @cached_property
+    def _training(self) -> list[Case]:
+        return self._prepare(self._training_folders)
+
+    @cached_property
+    def _validation(self) -> list[Case]:
+        return self._prepare(self._validation_folders)
+
+    def _prepare(self, folders: list[Path]) -> list[Case]:
+        workers = shared_workers(self._config.data.workers)
+        return volumes.prepare_cases(folders, self._preparation, workers)
+
+
+def _dice(found: NDArray[Any], truth: NDArray[np.bool_]) -> float:
+    shared, total = found[truth].sum(dtype=np.float64), found.sum(dtype=np.float64) + truth.sum()
+    return float((2 * shared + SMOOTHING) / (total + SMOOTHING))
+
+
+def _case_name(scan: Path) -> str:
+    stem = re.sub(r"\.nii(\.gz)?$", "", scan.name, flags=re.IGNORECASE)
+    return scan.absolute().parent.name if stem == "imaging" else stem
