@@ -75,6 +75,8 @@ def read_config(file: GGUFFile) -> Config:
         raise file.error(f"{embedding} is missing")
     settings = {ours: file.get(f"{kind}.{key}", int) for ours, key in _SIZES.items()}
     settings["vocabulary"] = file.shape(embedding)[0]
+    if (tokens := len(file.get("tokenizer.ggml.tokens", list, []))) > settings["vocabulary"]:
+        raise file.error(f"it has {tokens:,} tokens, which is more than {embedding} has rows")
     settings["tied"] = tensor_name("head.weight") not in file.tensors
     try:
         if kind == "llama":

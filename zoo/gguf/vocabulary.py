@@ -56,6 +56,8 @@ def read_tokenizer(file: GGUFFile) -> Tokenizer:
     types = file.get_list(_KEY + "token_type", int, [TokenType.NORMAL] * len(tokens))
     if len(types) != len(tokens):
         raise file.error(f"it has {len(tokens):,} tokens and {len(types):,} token types")
+    if len(set(tokens)) != len(tokens):
+        raise file.error("it lists a token twice")
     ids = {
         key: file.get(f"{_KEY}{key}_token_id", int, -1) for key in (*_ROLES.values(), "eot", "eom")
     }

@@ -87,7 +87,8 @@ def packed_matrices(model: nn.Module) -> list[nn.QuantizedMatrix]:
 
 def count_weights(model: nn.Module) -> int:
     """The parameters and the packed weights. Tied ones count once."""
-    return sum(math.prod(each.shape) for each in (*model.parameters(), *packed_matrices(model)))
+    packed = sum(math.prod(matrix.shape) for matrix in packed_matrices(model))
+    return packed + sum(parameter.numel() for parameter in model.parameters())
 
 
 def planned_bytes(model: LanguageModel, dtype: engine.dtype, kind: str | None) -> dict[str, int]:

@@ -76,7 +76,9 @@ def write(path, settings, tensors, kind=Kind.F32, **options):
     """A tensor given as (bytes, kind) is written as it is. A setting of None is left out."""
     writer = gguf.GGUFWriter(path, settings["general.architecture"], **options)
     for key, value in settings.items():
-        if value is not None and key != "general.architecture":
+        if type(value) is int:
+            writer.add_uint32(key, value)
+        elif value is not None and key != "general.architecture":
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, weight in tensors.items():
         if isinstance(weight, tuple):

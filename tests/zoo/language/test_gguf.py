@@ -186,6 +186,8 @@ def test_sentencepiece_joins_the_best_scoring_neighbours_first(tmp_path):
         ({"tokenizer.ggml.pre": "qwen2"}, "pre-tokenizer 'qwen2'"),
         ({"tokenizer.ggml.merges": ["a b"]}, "makes no token"),
         ({"tokenizer.ggml.token_type": [1]}, "257 tokens and 1 token types"),
+        ({"tokenizer.ggml.tokens": ["a"] * 257}, "a token twice"),
+        ({"tokenizer.ggml.tokens": ["a"] * 258}, "more than token_embd.weight has rows"),
         ({"tokenizer.ggml.tokens": [1, 2]}, "list of the type str"),
     ],
 )

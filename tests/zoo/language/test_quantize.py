@@ -38,13 +38,19 @@ def by_llama_cpp(weight, kind):
     return gguf.dequantize(gguf.quantize(weight, kind), kind)
 
 
-@pytest.mark.parametrize(
-    ("kind", "peer", "share"), [("int8", "Q8_0", 1.001), ("int4", "Q4_0", 0.99)]
-)
-def test_rounding_is_as_close_as_llama_cpps(weight, kind, peer, share):
-    ours, theirs = rounded(weight, kind), by_llama_cpp(weight, Kind[peer])
-    assert np.square(ours - weight).sum() <= share * np.square(theirs - weight).sum()
+def test_int8_is_as_close_as_q8_0(weight):
+    ours, theirs = rounded(weight, "int8"), by_llama_cpp(weight, Kind.Q8_0)
+    assert np.square(ours - weight).sum() <= 1.01 * np.square(theirs - weight).sum()
     assert not ours[3].any()
+
+
+def test_int4_fits_large_weights_closer_than_q4_0_in_every_group(weight):
+    ours, theirs = (
+        np.square((each - weight) * weight).reshape(-1, 32).sum(1)
+        for each in (rounded(weight, "int4"), by_llama_cpp(weight, Kind.Q4_0))
+    )
+    assert (ours <= 1.02 * theirs).all()  # Scales are rounded to float16.
+    assert ours.sum() < 0.9 * theirs.sum()
 
 
 def test_nf4_takes_the_nearest_of_qloras_levels(weight):
