@@ -6,7 +6,7 @@ from math import e, inf, nan, pi
 from engine.core.tensor import Tensor, is_tensor, realize
 
 # isort: split
-from engine import autograd, cuda, linalg, nn, utils
+from engine import autograd, cuda, distributed, linalg, nn, utils
 from engine.amp import autocast, get_autocast_dtype, is_autocast_enabled
 from engine.autograd import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
 from engine.core.attributes import (
@@ -20,7 +20,13 @@ from engine.core.attributes import (
     set_default_device,
     set_default_dtype,
 )
-from engine.core.hardware import device_info, empty_cache, memory_info, synchronize
+from engine.core.hardware import (
+    device_info,
+    empty_cache,
+    memory_allocated,
+    memory_info,
+    synchronize,
+)
 from engine.core.jit import jit
 from engine.core.tracing import guard, is_tracing
 from engine.core.tuning import tune
@@ -315,7 +321,8 @@ swapaxes, moveaxis, concat, concatenate = transpose, movedim, cat, cat
 __all__ = [  # noqa: RUF022 (by subject)
     # What PyTorch lacks
     "jit", "guard", "runtime_scalar", "is_tracing", "realize", "kernel", "tune", "profile", "label",
-    "devices", "missing_devices", "device_info", "memory_info", "synchronize", "empty_cache",
+    "devices", "missing_devices", "device_info", "memory_info",
+    "memory_allocated", "distributed", "synchronize", "empty_cache",
     # Errors
     "EngineError", "ShapeError", "OutOfRangeError", "GradientError", "JitError", "DeviceError",
     "OutOfMemoryError", "CompileError",

@@ -68,12 +68,14 @@ class Op(StrEnum):
     SCATTER = auto()
     CONTRACT = auto()
     TRANSFER = auto()
+    SHARD = auto()  # the same value, placed in a certain way on its group of devices
     UNPACK = auto()  # a quantized matrix, or some of its rows
     PAGED = auto()  # attention over a paged cache
     ANY = auto()  # no operation, but a scatter's way to combine: any one of colliding writes wins
     # Nodes with no value of their own, and one result of such a node
     ATTENTION = auto()
     CUSTOM = auto()  # a user's kernel
+    COLLECTIVE = auto()  # an exchange with the group's other devices
     RESULT = auto()
     # Identities that only differentiation tells apart
     LEAF = auto()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import json
 from dataclasses import astuple, dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 ENTRY = "kernel_main"  # the function's name in every binary
@@ -26,6 +27,20 @@ class TensorMap:
     corners: tuple[tuple[int, ...], ...] = ()  # in im2col mode: (lower, upper)
 
 
+class Exchange(NamedTuple):
+    """A collective in a kernel's place. Its slots are its operands, and then a result for each.
+
+    shift            sends to the next device of the ring, and receives from the one before
+    all_gather       lays all devices' operands end to end
+    all_reduce       adds them; only for a link that says that it can
+    reduce_scatter   likewise, and keeps this device's equal share of the sum
+    """
+
+    kind: str
+    dtype: str
+    sizes: tuple[int, ...]  # of the slots, in bytes
+
+
 @dataclass(frozen=True)
 class Launch:
     """A kernel's parameters are its buffers, then its constants (int64), then its tensor maps."""
@@ -42,6 +57,7 @@ class Launch:
     bytes: int  # the least that it must read and write
     origin: str = ""  # the modules that it came from
     written: tuple[int, ...] = ()  # of its slots; if none are given, launches keep their order
+    exchange: Exchange | None = None
 
 
 class Output(NamedTuple):
@@ -70,6 +86,17 @@ class Plan:
         """Two int64: the size of a dimension (0 while all is well) and an index that it lacks."""
         return self.inputs + len(self.outputs)
 
+    @cached_property
+    def checks(self) -> bool:
+        """Whether a kernel may write the fault record."""
+        return any(self.fault_slot in launch.slots for launch in self.launches)
+
+    def extent(self, slot: int) -> tuple[int, int]:
+        """Its bytes in the workspace. Each of the caller's blocks stands for one byte below."""
+        if (number := slot - self.fault_slot - 1) < 0:
+            return number, number + 1
+        return self.offsets[number], self.offsets[number] + self.sizes[number]
+
 
 def serialize(plan: Plan) -> bytes:
     """One line of JSON, then the binaries."""
@@ -91,7 +118,12 @@ def deserialize(stored: bytes) -> Plan:
     return Plan(
         tuple(stream.read(size) for size in sizes),
         tuple(
-            replace(x, tensor_maps=tuple(TensorMap(*m) for m in x.tensor_maps)) for x in launches
+            replace(
+                launch,
+                tensor_maps=tuple(TensorMap(*row) for row in launch.tensor_maps),
+                exchange=launch.exchange and Exchange(*launch.exchange),
+            )
+            for launch in launches
         ),
         inputs,
         tuple(Output(*output) for output in outputs),

@@ -39,6 +39,7 @@ class Profile:
     kernels: int = 0  # launched
     compiled: int = 0  # kernels found in no cache
     peak_bytes: int = 0  # above the start
+    sent_bytes: dict[str, int] = field(default_factory=dict)  # to other devices, by sender
     records: list[Record] = field(default_factory=list)
     _bytes: int = field(default=0, repr=False)
 
@@ -96,3 +97,8 @@ def note_bytes(change: int) -> None:
     for current in active:
         current._bytes += change
         current.peak_bytes = max(current.peak_bytes, current._bytes)
+
+
+def note_sent(device: str, nbytes: int) -> None:
+    for current in active:
+        current.sent_bytes[device] = current.sent_bytes.get(device, 0) + nbytes

@@ -41,6 +41,12 @@ def threads() -> int:
     return _whole_number("ENGINE_THREADS", 0, least=1) or usable_cores()
 
 
+def launched_processes() -> int:
+    """How many a launcher started. Slurm's count is that of srun's step, not of a batch job."""
+    names = "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"
+    return next((_whole_number(name, 1, least=1) for name in names if name in os.environ), 1)
+
+
 def debug_level() -> int:
     """ENGINE_DEBUG: 1 traces each kernel with its rates, 2 adds its source."""
     return _whole_number("ENGINE_DEBUG", 0, least=0)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from engine.dtypes import DType, Scalar
 from engine.graph.node import Node, Shape, ancestors
 from engine.opcodes import IDENTITIES, Op
+from engine.placement import is_group
 
 
 class Line(NamedTuple):
@@ -23,8 +24,15 @@ class Line(NamedTuple):
 def storage_of(node: Node) -> Node:
     """The node whose row-major bytes are this one's too."""
     while node.buffer is None and (node.op in IDENTITIES or node.op is Op.RESHAPE):
+        if is_group(node.device) and node.shape != node.sources[0].shape:  # its parts may differ
+            break
         node = node.sources[0]
     return node
+
+
+def is_at_hand(node: Node) -> bool:
+    """Whether a plan takes it as an input."""
+    return node.buffer is not None or node.op in (Op.INPUT, Op.TRANSFER)
 
 
 def uncomputed(roots: Iterable[Node], across_devices: bool = False) -> list[Node]:
@@ -49,14 +57,15 @@ class Listing:
     inputs: list[Node]
 
     @staticmethod
-    def of(outputs: Sequence[Node]) -> Listing:
+    def of(outputs: Sequence[Node], also: Sequence[Node] = ()) -> Listing:
+        """`also` has collectives, which run even if no output needs them."""
         lines: list[Line] = []
         position: dict[Node, int] = {}
         literals, scalars = {}, {}
         inputs: list[Node] = []
-        for node in uncomputed(outputs):
+        for node in uncomputed([*outputs, *also]):
             op, arg, sources = node.op, node.arg, node.sources
-            if node.buffer is not None or op in (Op.INPUT, Op.TRANSFER):
+            if is_at_hand(node):
                 op, arg, sources = Op.INPUT, len(inputs), ()
                 inputs.append(node)
             elif op in IDENTITIES:

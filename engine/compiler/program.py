@@ -23,6 +23,7 @@ class Program:
         """`varying` lists the lines whose values come from the last input, in its order."""
         self.options, self.layouts = options, Layouts()
         self.products: dict[str, Product] = {}  # by signature
+        self.effects: list[Node] = []  # checks and collectives, which run even if unused
         self._origin = ""  # of the line being read
         self._results: dict[Node, Sequence[Node]] = {}
         self._packed: dict[Node, Packed] = {}  # what each unpacked matrix comes from
@@ -52,7 +53,7 @@ class Program:
                     node = output if node.sources and node.op not in MOVEMENT else node
             nodes.append(node)
         self.outputs = [outputs[number] for number in listing.outputs]
-        self.checks = [node for node in nodes if node.op is Op.CHECK]  # they run even if unused
+        self.effects += (node for node in nodes if node.op is Op.CHECK)
 
     def _input(self, position: int, shape: Sequence[int], dtype: DType) -> Node:
         return self.add(Node(Op.INPUT, (), position, tuple(shape), dtype, DEVICE))
@@ -93,9 +94,11 @@ class Program:
                 product = products.describe(node, self.layouts, self.add, self._packed)
                 self.products[product.signature] = product
                 better = products.lower(node, product, self.layouts, self.options, self.add)
-            if node.op in (Op.CUSTOM, Op.ATTENTION):
+            if node.op in (Op.CUSTOM, Op.ATTENTION, Op.COLLECTIVE):
                 launcher = routines.Launcher(self.layouts, self.add, node)
                 self._results[node] = routines.results_of(node, launcher, self.options.target)
+                if node.op is Op.COLLECTIVE:
+                    self.effects.append(self.add(self._results[node][0]))
             elif better is None and node.op in (Op.UNPACK, Op.PAGED):
                 launcher = routines.Launcher(self.layouts, self.add, node)
                 better = self.add(routines.result_of(node, launcher, self.options.target))

@@ -11,7 +11,7 @@ from engine.graph.movement import pad, permute, take
 from engine.graph.node import Node
 from engine.kernels import paged
 from engine.kernels.attention import Problem, Saved
-from engine.kernels.routine import Prebuilt, Routine, Strided
+from engine.kernels.routine import Collective, Prebuilt, Routine, Strided
 from engine.kernels.selection import attention_family, paged_family
 from engine.kernels.unpacking import unpacked
 from engine.opcodes import MOVEMENT, Op
@@ -58,7 +58,10 @@ class Launcher:
         return Strided(permute(base, self._layouts.order[base]), offset.constant, strides)
 
     def launch(
-        self, routine: Routine | Prebuilt, operands: Sequence[Node], formula: Node | None = None
+        self,
+        routine: Routine | Prebuilt | Collective,
+        operands: Sequence[Node],
+        formula: Node | None = None,
     ) -> list[Node]:
         dense = [self._layouts.dense(self._add(operand)) for operand in operands]
         sources = (*dense, *([formula] if formula else []))
@@ -78,7 +81,9 @@ def result_of(node: Node, launcher: Launcher, target: Target) -> Node:
 
 
 def results_of(node: Node, launcher: Launcher, target: Target) -> Sequence[Node]:
-    """For a CUSTOM or an ATTENTION."""
+    """For a CUSTOM, a COLLECTIVE or an ATTENTION."""
+    if node.op is Op.COLLECTIVE:
+        return launcher.launch(node.arg, node.sources)
     if node.op is Op.CUSTOM:
         return launcher.launch(node.arg.routine, node.sources)
     spec, family = node.arg, attention_family(target.kind)

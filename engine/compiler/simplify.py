@@ -11,6 +11,7 @@ from engine.graph.node import Node, apply, iota, where
 from engine.graph.primitives import scan
 from engine.opcodes import Op, neutral
 
+_AS_THEY_ARE = {Op.CONST, Op.INPUT, Op.DENSE, Op.CUSTOM, Op.KERNEL, Op.ATTENTION, Op.COLLECTIVE}
 _SCAN_BLOCK = 256  # a longer scan runs in blocks, for parallelism and for accuracy
 
 
@@ -110,7 +111,7 @@ _RULES: dict[Op, Callable[[Node], Node | None]] = {
 
 def rewrite(node: Node) -> Node | None:
     """A replacement for a node whose sources are simplified already, or None."""
-    if node.op in (Op.CONST, Op.INPUT, Op.DENSE, Op.CUSTOM, Op.KERNEL, Op.ATTENTION):
+    if node.op in _AS_THEY_ARE:
         return None
     if not node.numel:
         return node.full_like(0)

@@ -12,6 +12,7 @@ from engine import dtypes, settings
 from engine.core.modes import modes
 from engine.dtypes import DType
 from engine.errors import DeviceError, ShapeError
+from engine.placement import is_group
 from engine.runtime import registry
 
 
@@ -35,10 +36,14 @@ class Size(tuple[int, ...]):
 
 @dataclass(frozen=True, init=False, repr=False)
 class device:
-    """A kind of device, and which one of that kind. It need not exist."""
+    """A kind of device, and which one of that kind. It need not exist.
+
+    A sharded tensor's stands for its whole group, and has no index.
+    """
 
     type: str
     index: int | None
+    _name: str
 
     def __init__(self, type: str | int | device, index: int | None = None) -> None:
         name = f"cuda:{type}" if isinstance(type, int) else str(type)
@@ -46,15 +51,19 @@ class device:
             if ":" in name:
                 raise DeviceError(f"{name!r} has an index already; leave out index={index}")
             name = f"{name}:{index}"
-        registry.canonical(name)
-        kind, _, number = name.partition(":")
+        spelled = registry.canonical(name)
+        kind, _, number = (spelled if is_group(name) else name).partition(":")
+        number = "" if is_group(name) else number.partition(".")[0]
         object.__setattr__(self, "type", kind)
         object.__setattr__(self, "index", int(number) if number else None)
+        object.__setattr__(self, "_name", name if spelled == "cpu" or name == kind else spelled)
 
     def __str__(self) -> str:
-        return self.type if self.index is None else f"{self.type}:{self.index}"
+        return self._name
 
     def __repr__(self) -> str:
+        if is_group(self._name) or "." in self._name:
+            return f"device({self._name!r})"
         index = "" if self.index is None else f", index={self.index}"
         return f"device(type={self.type!r}{index})"
 
@@ -69,7 +78,7 @@ def device_name(given: DeviceLike) -> str:
         given = modes.default_device or settings.default_device()
     name = registry.canonical(f"cuda:{given}" if isinstance(given, int) else str(given))
     if name != "cpu":
-        registry.get(name)
+        registry.holder(name)
     return name
 
 

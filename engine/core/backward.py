@@ -12,6 +12,7 @@ from engine.core.tracing import state
 from engine.errors import GradientError, JitError
 from engine.graph.gradients import differentiate, history
 from engine.graph.node import Node, grad_mode
+from engine.graph.placing import placed, placement_of
 from engine.opcodes import Op
 
 # Interior nodes whose gradient goes to a tensor's `.grad`, as `retain_grad` asks.
@@ -43,6 +44,8 @@ def gradients(
         found: dict[Node, Node] = {}
         for node, part in differentiate(roots, seeds, meant).items():
             found[meant[node]] = found[meant[node]] + part if meant[node] in found else part
+        for node in found:  # a parameter's gradient lies as the parameter does
+            found[node] = placed(found[node], placement_of(node) if node.op is Op.LEAF else None)
     finally:
         grad_mode.enabled = recording
     return found if create_graph else {node: value.detach() for node, value in found.items()}
@@ -57,7 +60,7 @@ def accumulate(
 ) -> None:
     """Add to the `.grad` of every leaf (or of `only`). `wrap` makes a tensor of a node."""
     if not state.tracer and pending.overdue():
-        realize(pending.drain())
+        realize(pending.drain({root.device for root in roots}))
     owners: dict[Node, Cell] = {cell._node: cell for cell in only or ()}
     for node in history(roots) if only is None else ():
         reference = node.arg if node.op is Op.LEAF else retained.get(node)

@@ -15,6 +15,7 @@ from engine.core.views import Detach, Step, dense_strides
 from engine.dtypes import DType, bool_
 from engine.errors import GradientError, ShapeError
 from engine.graph.node import Node, Shape, const, grad_mode, where
+from engine.graph.placing import placed, placement_of
 from engine.graph.primitives import call
 from engine.opcodes import Op
 
@@ -171,6 +172,7 @@ class Cell:
             bases.append(step.read(bases[-1]))
         for step, base in reversed(list(zip(self._path, bases, strict=False))):
             node = step.write(base, node)
+        node = placed(node, placement_of(old))
         if old.op is Op.LEAF:
             node = root._leaf(node)
         elif not tracked:

@@ -7,25 +7,31 @@ from engine.runtime import registry
 
 
 def device_info(name: DeviceLike = None) -> dict[str, str]:
-    """Facts about a device, such as its model and features."""
-    return registry.get(device_name(name)).describe()
+    """Facts about a device, such as its model and features. Of a group, about its first."""
+    return registry.own(device_name(name))[0].describe()
 
 
 def memory_info(device: DeviceLike = None) -> tuple[int, int]:
-    """A device's free bytes, and its bytes in all."""
-    return registry.get(device_name(device)).memory()
+    """A device's free bytes, and its bytes in all. Of a group, those of its fullest."""
+    return min(each.memory() for each in registry.own(device_name(device)))
+
+
+def memory_allocated(device: DeviceLike = None) -> int:
+    """The bytes of the computed tensors on a device. Of a group, those of its fullest."""
+    return max(each.tensor_bytes for each in registry.own(device_name(device)))
 
 
 def synchronize(device: DeviceLike = None) -> None:
     """Compute all writes so far, wait for the device, and raise what its kernels reported."""
     if tracing.state.tracer:
         return
-    realize(pending.drain())
-    chosen = registry.get(device_name(device))
-    chosen.synchronize()
-    chosen.raise_faults()
+    realize(pending.drain({name := device_name(device)}))
+    for each in registry.own(name):
+        each.synchronize()
+    registry.holder(name).raise_faults()
 
 
 def empty_cache(device: DeviceLike = None) -> None:
     """Give the device's unused memory back to the system."""
-    registry.get(device_name(device)).empty_cache()
+    for each in registry.own(device_name(device)):
+        each.empty_cache()

@@ -7,9 +7,11 @@ running mean, would keep the whole past of a training loop alive.
 from __future__ import annotations
 
 import weakref
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from engine.graph.node import Node
+from engine.placement import spans_processes
 
 if TYPE_CHECKING:
     from engine.core.cell import Cell
@@ -26,11 +28,16 @@ def note_write(cell: Cell) -> int:
     return _counts[id(cell)]
 
 
-def drain() -> list[Node]:
+def drain(devices: Collection[str]) -> list[Node]:
+    """Those on a group of processes stay, unless it is among `devices`: the others must join in."""
     global _backward_passes
-    nodes = [cell._value for cell in _written.values()]
-    _written.clear()
-    _counts.clear()
+    nodes = []
+    for key, cell in list(_written.items()):
+        if cell._value.device in devices or not spans_processes(cell._value.device):
+            nodes.append(cell._value)
+            del _written[key]
+    for key in _counts.keys() - set(_written):
+        del _counts[key]
     _backward_passes = 0
     return nodes
 

@@ -7,15 +7,15 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from engine.compiler.listing import Listing, storage_of, uncomputed
-from engine.compiler.options import Options
-from engine.compiler.plans import plan_for
+from engine.compiler.listing import storage_of, uncomputed
 from engine.core import pending
-from engine.core.modes import modes
+from engine.core.jobs import job_for
 from engine.core.tracing import forbid
 from engine.dtypes import DType, decode, encode
 from engine.graph.node import Node, Shape, grad_mode
+from engine.graph.placing import within_reach
 from engine.opcodes import MOVEMENT, Op
+from engine.placement import is_group
 from engine.runtime import registry
 from engine.runtime.device import Buffer
 
@@ -28,7 +28,7 @@ def buffer_node(buffer: Buffer, shape: Shape, dtype: DType, device: str) -> Node
 
 def from_storage(array: NDArray[Any], dtype: DType, device: str) -> Node:
     """A copy of an array of `dtype.storage`."""
-    buffer = Buffer(registry.get(device).upload(array))
+    buffer = Buffer(registry.holder(device).upload(array))
     return buffer_node(buffer, array.shape, dtype, device)
 
 
@@ -40,7 +40,7 @@ def from_values(values: Any, dtype: DType, device: str) -> Node:
 def to_storage(node: Node) -> NDArray[Any]:
     """A new array of `dtype.storage` with the node's bytes."""
     forbid("reading a tensor's values", "return the tensor and read it outside")
-    realize([node])
+    realize([node := within_reach(node)])
     memory = node.buffer.memory
     array: NDArray[Any] = memory.device.download(memory, node.shape, node.dtype.storage)
     return array
@@ -52,8 +52,10 @@ def to_values(node: Node) -> NDArray[Any]:
 
 
 def moved(buffer: Buffer, like: Node) -> Buffer:
-    """A copy of the buffer on the device of `like`, whose shape and dtype it has."""
+    """A copy of the buffer where the TRANSFER `like` wants it."""
     array = buffer.memory.device.download(buffer.memory, like.shape, like.dtype.storage)
+    if is_group(like.device):
+        return Buffer(registry.holder(like.device).upload(array, like.arg))
     return Buffer(registry.get(like.device).upload(array))
 
 
@@ -64,7 +66,7 @@ def realize(nodes: Iterable[Node]) -> None:
         return
     recording, grad_mode.enabled = grad_mode.enabled, False
     try:
-        _compute([*wanted, *pending.drain()])
+        _compute([*wanted, *pending.drain({node.device for node in wanted})])
     finally:
         grad_mode.enabled = recording
 
@@ -93,8 +95,9 @@ def _is_held(node: Node) -> bool:
 
 
 def _compute(wanted: Sequence[Node]) -> None:
-    for node in uncomputed(wanted, across_devices=True):
-        if node.op is Op.TRANSFER and node.buffer is None:
+    # Only the transfers are listed, so that each source is freed once it has moved.
+    for node in [x for x in uncomputed(wanted, across_devices=True) if x.op is Op.TRANSFER]:
+        if node.buffer is None:
             _compute_on_device([node.sources[0]])
             _settle(node, moved(node.sources[0].buffer, node))
     for device in dict.fromkeys(node.device for node in wanted):
@@ -105,14 +108,9 @@ def _compute_on_device(wanted: Sequence[Node]) -> None:
     kept = [*wanted, *filter(_is_held, uncomputed(wanted))]
     outputs = dict.fromkeys(storage_of(node) for node in kept if not _shares_buffer(node))
     if outputs:
-        device = registry.get(wanted[0].device)
-        listing = Listing.of(list(outputs))
-        plan, scalars = plan_for(listing, Options(device.target, variant=modes.variant))
-        memories = [node.buffer.memory for node in listing.inputs]
-        if scalars:
-            memories.append(device.upload(scalars.packed()))
-        results = [device.allocate(output.nbytes) for output in plan.outputs]
-        device.run(plan, memories + results)
+        job = job_for(list(outputs), {})
+        results = [job.allocate(number) for number in range(len(outputs))]
+        job.run([node.buffer.memory for node in job.inputs], results, job.prepare())
         for node, memory in zip(outputs, results, strict=True):
             _settle(node, Buffer(memory))
     for node in kept:

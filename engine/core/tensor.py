@@ -35,6 +35,7 @@ from engine.ops import (
     reductions,
     scans,
     selection,
+    sharding,
     sorting,
     statistics,
     writes,
@@ -327,6 +328,8 @@ class Tensor(Cell):
 
     sort, argsort, topk = sorting.sort, sorting.argsort, sorting.topk
     unique = sorting.unique
+
+    shard, shards = sharding.shard, sharding.shards
 
     detach, reshape, flatten = views.detach, views.reshape, views.flatten
     unflatten, ravel, squeeze = views.unflatten, views.ravel, views.squeeze

@@ -13,7 +13,9 @@ from engine.core.cell import Cell
 from engine.dtypes import Scalar
 from engine.errors import JitError
 from engine.graph.node import Node
+from engine.graph.placing import placement_of
 from engine.opcodes import Op
+from engine.placement import Placement, is_group
 
 
 class Place(NamedTuple):
@@ -29,9 +31,17 @@ class Place(NamedTuple):
         return cell
 
 
-def signature(node: Node) -> tuple[object, ...]:
+def signature(node: Node, placement: Placement | None) -> tuple[object, ...]:
     """What a trace assumes of a tensor."""
-    return node.shape, node.dtype, node.device, node.requires_grad, node.op is Op.LEAF
+    return node.shape, node.dtype, node.device, placement, node.requires_grad, node.op is Op.LEAF
+
+
+def foreseen_placement(value: Node) -> Placement | None:
+    if (known := placement_of(value)) or not is_group(value.device):
+        return known
+    from engine.sharding.propagation import natural_placement  # few programs need those passes
+
+    return natural_placement(value)
 
 
 class Read(NamedTuple):
@@ -76,8 +86,10 @@ class Tracer:
         self._gradients: dict[int, tuple[Cell, Cell | None, object]] = {}  # cell, original, start
 
     def _enter(self, cell: Cell, place: Place, value: Node, original: Node | None) -> None:
-        start = Node(Op.INPUT, (), None, value.shape, value.dtype, value.device)
-        self._reads.append(Read(place, signature(value), start))
+        start = Node(
+            Op.INPUT, (), foreseen_placement(value), value.shape, value.dtype, value.device
+        )
+        self._reads.append(Read(place, signature(value, start.arg), start))
         if value.op is Op.LEAF:
             start = cell._leaf(start)
         else:

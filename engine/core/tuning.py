@@ -15,9 +15,11 @@ from engine import cache
 from engine.compiler.listing import Listing
 from engine.compiler.options import Options
 from engine.compiler.plans import plan_for
+from engine.core.jobs import DeviceJob, Job
 from engine.core.modes import modes
 from engine.core.realize import from_storage
 from engine.dtypes import decode, encode
+from engine.errors import JitError
 from engine.graph.contraction import contract
 from engine.graph.node import Node
 from engine.runtime.device import Device, Memory
@@ -45,8 +47,11 @@ def tune(enabled: bool = True) -> Iterator[None]:
         modes.tuning = before
 
 
-def tuned(listing: Listing, options: Options, device: Device, inputs: Sequence[Memory]) -> Options:
+def tune_job(job: Job, inputs: Sequence[Memory]) -> None:
     """`inputs` are real ones. They are left as they are."""
+    if not isinstance(job, DeviceJob):
+        raise JitError("a function on sharded tensors cannot be tuned; leave tuning off")
+    listing, options, device = job.listing, job.options, job.device
 
     def search() -> list[tuple[str, int]]:
         from engine.compiler.program import Program
@@ -63,7 +68,7 @@ def tuned(listing: Listing, options: Options, device: Device, inputs: Sequence[M
         return changes if changed < default else []
 
     variants = _remembered(device, (listing.lines, listing.outputs, options), search)
-    return replace(options, variants=tuple((signature, choice) for signature, choice in variants))
+    job.compile(replace(options, variants=tuple(map(tuple, variants))))
 
 
 def _remembered(device: Device, subject: object, measure: Callable[..., Any]) -> Any:
@@ -74,10 +79,11 @@ def _remembered(device: Device, subject: object, measure: Callable[..., Any]) ->
 
 
 def _fastest(product: Product, device: Device) -> int:
-    """Each template is timed with the copies that it needs of its operands."""
+    """Each template is timed with the copies that it needs of its operands, which must be plain."""
     from engine.kernels.selection import variants
 
-    if (count := len(variants(product, device.target))) < 2:
+    is_narrow = product.packed or product.stored_right is not product.right
+    if is_narrow or (count := len(variants(product, device.target))) < 2:
         return 0
     left, right = (_random_like(x, device) for x in (product.left, product.right))
     labels = (*product.batch, *product.rows, *product.columns)

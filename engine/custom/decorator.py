@@ -68,7 +68,7 @@ class CustomKernel:
             raise CompileError(f"{self._where()}: a kernel needs a tensor, to know its device")
         same_device(*nodes)
         device = nodes[0].device
-        target = registry.get(device).target
+        target = registry.own(device)[0].target
         described = [_Signature(x._shape, x._dtype) if isinstance(x, Tensor) else x for x in values]
         outside = self._surroundings.values(described)
         key = target, tuple(kwargs), static_key(tuple(described)), tuple(map(watch_key, outside))

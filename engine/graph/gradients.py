@@ -139,6 +139,7 @@ RULES: dict[Op, tuple[Rule | None, ...]] = {
     Op.GATHER: (_gather,),
     Op.SCATTER: (_scatter_base, _scatter_values),
     Op.CONTRACT: (lambda g, y, a, b: left_gradient(y, g), lambda g, y, a, b: right_gradient(y, g)),
+    Op.SHARD: (_same,),
     Op.TRANSFER: (lambda g, y, x: transfer(g, x.device),),
 }
 

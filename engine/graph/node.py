@@ -16,6 +16,7 @@ from typing import Any
 from engine.dtypes import DType, Scalar, bool_, int64, represent
 from engine.errors import DeviceError, ShapeError
 from engine.opcodes import COMPARISONS, Op
+from engine.placement import is_group
 
 Shape = tuple[int, ...]
 _serials = itertools.count()
@@ -183,9 +184,10 @@ def iota(shape: Sequence[int], dim: int, device: str, dtype: DType = int64) -> N
 def same_device(*nodes: Node) -> None:
     for node in nodes[1:]:
         if node.device != nodes[0].device:
+            sharded = is_group(node.device) or is_group(nodes[0].device)
             raise DeviceError(
                 f"expected tensors on one device, but got {nodes[0].device} and {node.device}; "
-                "move one with .to(device)"
+                + ("shard both over the same devices" if sharded else "move one with .to(device)")
             )
 
 

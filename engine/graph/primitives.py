@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from engine.dtypes import int64, widened
 from engine.errors import OutOfRangeError, ShapeError
 from engine.graph.node import Node, const, same_device
+from engine.graph.placing import within_reach
 from engine.opcodes import Op
+from engine.placement import REPLICATED, is_group
 
 # For each dimension of an indexed tensor: its index values, or the dimension of the selection that
 # runs along it unchanged.
@@ -126,4 +128,5 @@ def transfer(x: Node, device: str) -> Node:
         return const(x.arg, x.shape, x.dtype, device)
     if x.op is Op.SCALAR:
         return Node(Op.SCALAR, (), x.arg, x.shape, x.dtype, device)
-    return Node(Op.TRANSFER, (x,), None, x.shape, x.dtype, device)
+    placement = REPLICATED if is_group(device) else None
+    return Node(Op.TRANSFER, (within_reach(x),), placement, x.shape, x.dtype, device)

@@ -42,6 +42,14 @@ class Prebuilt:
     flops: int = 0
 
 
+class Collective(NamedTuple):
+    """No kernel, but an exchange that the runtime makes. Each operand has one result."""
+
+    name: str  # see `plan.Exchange`
+    results: tuple[tuple[Shape, DType], ...]
+    number: int  # keeps equal ones apart
+
+
 class Strided(NamedTuple):
     """Element i of a node is element offset + Σ i × strides of the operand `base`."""
 

@@ -78,6 +78,7 @@ from engine.nn.layers.quantized import QuantizedMatrix
 from engine.nn.layers.shapes import Flatten, Identity, Unflatten, Upsample
 from engine.nn.module import Module
 from engine.nn.parameter import Parameter
+from engine.nn.strategies import Cut
 from engine.quantized import BlockFormat
 
 __all__ = [
@@ -108,6 +109,7 @@ __all__ = [
     "ConvTranspose2d",
     "ConvTranspose3d",
     "CrossEntropyLoss",
+    "Cut",
     "Dropout",
     "Dropout1d",
     "Dropout2d",

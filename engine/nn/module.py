@@ -12,11 +12,14 @@ from engine import dtypes
 from engine.autograd import no_grad
 from engine.core import attributes, tracing
 from engine.core.attributes import DeviceLike
+from engine.core.cell import detached
 from engine.core.tensor import Tensor
 from engine.dtypes import DType
 from engine.errors import ShapeError
-from engine.nn import naming, state
+from engine.nn import naming, state, strategies
 from engine.nn.parameter import Parameter
+from engine.ops.sharding import Devices, distributed, group_name
+from engine.placement import members
 
 T = TypeVar("T")
 Hook = Callable[..., Any]
@@ -349,12 +352,35 @@ class Module:
             wanted = dtype if dtype and tensor.dtype.is_floating_point else tensor.dtype
             return tensor.to(device=device, dtype=wanted)
 
+        return self._convert(lambda tensor, _: convert(tensor))
+
+    def shard(self, devices: Devices, strategy: str = "data") -> Self:
+        """Spread all tensors over the devices, in place. Shard the inputs over the same ones.
+
+        "data" replicates them, and "fsdp" splits the parameters and gathers each where it is used.
+        "tensor" splits those that `tensor_cuts` names, and computes with the parts.
+        """
+        group = group_name(devices)
+        placements = strategies.placements(self, strategy, len(members(group)))
+
+        def convert(tensor: Tensor, owner: Tensor) -> Tensor:
+            spread = Tensor._of(distributed(detached(tensor._node), group, placements[id(owner)]))
+            return spread if tensor._node.buffer is None else spread.realize()
+
+        return self._convert(convert)
+
+    def tensor_cuts(self) -> Iterable[tuple[Tensor, strategies.Cut]]:
+        """Which of its own or its children's tensors the "tensor" strategy splits, and how."""
+        return ()
+
+    def _convert(self, convert: Callable[[Tensor, Tensor], Tensor]) -> Self:
+        """`convert` also gets the parameter whose gradient a tensor is, or else that tensor."""
         with no_grad():
-            trained = (t for p in self.parameters() for t in (p, p.grad) if t is not None)
-            for tensor in trained:
-                if (converted := convert(tensor)) is not tensor:
-                    tensor._replace(converted._node)
-            buffers = {id(buffer): (buffer, convert(buffer)) for buffer in self.buffers()}
+            for owner in self.parameters():
+                for tensor in (owner, owner.grad):
+                    if tensor is not None and (converted := convert(tensor, owner)) is not tensor:
+                        tensor._replace(converted._node)
+            buffers = {id(buffer): (buffer, convert(buffer, buffer)) for buffer in self.buffers()}
         for module in self.modules():
             for name, buffer in module._members("_buffers"):
                 module._register("_buffers", name, buffers[id(buffer)][1])

@@ -67,5 +67,5 @@ def load(
             if assign:
                 target._replace(node)
             else:
-                target._write(transfer(node, target._device).cast(target.dtype))
+                target._write(transfer(node.cast(target.dtype), target._device))
     return keys

@@ -19,8 +19,10 @@ from engine.dtypes import DType, Scalar, float32, float64, int64
 from engine.errors import ShapeError
 from engine.graph import movement
 from engine.graph.node import Node, Shape, iota, where
+from engine.graph.placing import placed, placement_of
 from engine.graph.primitives import transfer
 from engine.ops.operands import Operand, fitted, integers, number, number_dtype, unwrap, wrap
+from engine.placement import is_group
 
 if TYPE_CHECKING:
     from engine.core.tensor import Tensor
@@ -188,7 +190,11 @@ def like(
 
 
 def full_like(input: Tensor, fill_value: Operand, **options: Any) -> Tensor:
-    return new_full(input, input.shape, fill_value, **options)
+    """On a sharded input's devices, it is sharded alike."""
+    requires_grad = options.pop("requires_grad", False)
+    node = new_full(input, input.shape, fill_value, **options)._node
+    is_sharded = is_group(node.device) and node.device == input._device
+    return created(placed(node, placement_of(input._node) if is_sharded else None), requires_grad)
 
 
 def zeros_like(input: Tensor, **options: Any) -> Tensor:

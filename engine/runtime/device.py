@@ -9,7 +9,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,9 @@ from engine import profiling, settings
 from engine.errors import OutOfMemoryError, OutOfRangeError
 from engine.plan import ALIGNMENT, Plan
 from engine.target import Target
+
+if TYPE_CHECKING:
+    from engine.runtime.group.link import Link
 
 _POOL_FLOOR = 64 << 20  # bytes that the pool may keep even when little is in use
 
@@ -31,11 +34,21 @@ class Memory:
         self.device, self.handle, self.nbytes = device, handle, nbytes
 
     def copy(self) -> Memory:
-        self.device.copy(copy := self.device.allocate(self.nbytes), self)
+        copy = self.device.allocate(self.nbytes)
+        self.device.copy(Span(copy, 0, self.nbytes), Span(self, 0, self.nbytes))
         return copy
 
     def __del__(self) -> None:
         self.device.release(self.handle, self.nbytes)
+
+
+class Span(NamedTuple):
+    memory: Memory
+    offset: int  # bytes
+    nbytes: int
+
+    def part(self, offset: int, nbytes: int) -> Span:
+        return Span(self.memory, self.offset + offset, nbytes)
 
 
 class Buffer:
@@ -43,8 +56,8 @@ class Buffer:
 
     __slots__ = ("__weakref__", "memory")
 
-    def __init__(self, memory: Memory) -> None:
-        self.memory = memory
+    def __init__(self, memory: Any) -> None:
+        self.memory = memory  # a device's `Memory`, or a group's `Spread`
 
 
 class Executable(ABC):
@@ -75,9 +88,10 @@ class Device(ABC):
         self._workspace: Memory | None = None  # shared by all plans, as they run in turn
         self._faults: Memory | None = None
         self._may_have_faulted = False
-        self._loaded: weakref.WeakKeyDictionary[Plan, tuple[Executable, bool]]
+        self._loaded: weakref.WeakKeyDictionary[Plan, dict[Link | None, Executable]]
         self._loaded = weakref.WeakKeyDictionary()
-        self._lock = threading.RLock()
+        # Memory is released from any thread, also while a plan here waits for that thread's.
+        self._lock, self._turn = threading.RLock(), threading.RLock()
 
     @abstractmethod
     def describe(self) -> dict[str, str]:
@@ -95,16 +109,16 @@ class Device(ABC):
     def free(self, handle: Any) -> None: ...
 
     @abstractmethod
-    def write(self, memory: Memory, array: NDArray[Any]) -> None:
+    def write(self, memory: Memory, array: NDArray[Any], offset: int = 0) -> None:
         """Copy a contiguous array in. The caller may change the array afterwards."""
 
     @abstractmethod
-    def read(self, memory: Memory, array: NDArray[Any]) -> None:
+    def read(self, memory: Memory, array: NDArray[Any], offset: int = 0) -> None:
         """Wait for earlier work, and fill a contiguous array."""
 
     @abstractmethod
-    def copy(self, destination: Memory, source: Memory) -> None:
-        """Copy between blocks of one size on this device."""
+    def copy(self, destination: Span, source: Span) -> None:
+        """Copy to this device, from itself or from another of its kind whose work is done."""
 
     @abstractmethod
     def load(self, plan: Plan) -> Executable:
@@ -112,6 +126,14 @@ class Device(ABC):
 
     @abstractmethod
     def synchronize(self) -> None: ...
+
+    def join_group(self, count: int) -> None:  # noqa: B027 (most have nothing to share)
+        """Called in the thread that will run this device's plans beside `count` - 1 others'."""
+
+    @property
+    def tensor_bytes(self) -> int:
+        """In use, but for the workspace and the fault record."""
+        return self.used_bytes - sum(x.nbytes for x in (self._workspace, self._faults) if x)
 
     def allocate(self, nbytes: int) -> Memory:
         size = _block_size(nbytes)
@@ -186,36 +208,38 @@ class Device(ABC):
                 f"index or label {record[1]} is out of range for a dimension of size {record[0]}"
             )
 
-    def reserve(self, plan: Plan) -> Memory:
-        """Load the plan and return the workspace: all that can fail before a run writes memory."""
-        with self._lock:
-            if plan not in self._loaded:
-                checks = any(plan.fault_slot in launch.slots for launch in plan.launches)
-                self._loaded[plan] = self.load(plan), checks
+    def reserve(self, plan: Plan, link: Link | None = None) -> tuple[Executable, Memory]:
+        """Load the plan and make the workspace: all that can fail before a run writes memory.
+
+        A plan with collectives needs this device's `link` to the others.
+        """
+        with self._turn:
+            if link not in (loaded := self._loaded.setdefault(plan, {})):
+                loaded[link] = link.load(plan) if link else self.load(plan)
             if self._faults is None:
                 self._faults = self.upload(np.zeros(2, np.int64))
-            if self._workspace is None or self._workspace.nbytes < plan.workspace:
-                self.empty_cache()
-                self._workspace = self.allocate(plan.workspace)
-                profiling.note_bytes(-self._workspace.nbytes)
-            return self._workspace
+            with self._lock:
+                if self._workspace is None or self._workspace.nbytes < plan.workspace:
+                    self.empty_cache()
+                    self._workspace = self.allocate(plan.workspace)
+                    profiling.note_bytes(-self._workspace.nbytes)
+                return loaded[link], self._workspace
 
     def measure(self, plan: Plan, inputs_and_outputs: Sequence[Memory]) -> float:
         """Run the plan unseen by any profile, and return the seconds that its kernels took."""
-        with self._lock:
-            workspace = self.reserve(plan)
+        with self._turn:
+            executable, workspace = self.reserve(plan)
             assert self._faults
-            return sum(
-                self._loaded[plan][0].run_timed([*inputs_and_outputs, self._faults], workspace)
-            )
+            return sum(executable.run_timed([*inputs_and_outputs, self._faults], workspace))
 
-    def run(self, plan: Plan, inputs_and_outputs: Sequence[Memory]) -> None:
-        with self._lock:
-            workspace = self.reserve(plan)
+    def run(
+        self, plan: Plan, inputs_and_outputs: Sequence[Memory], link: Link | None = None
+    ) -> None:
+        with self._turn:
+            executable, workspace = self.reserve(plan, link)
             assert self._faults
             slots = [*inputs_and_outputs, self._faults]
-            executable, checks = self._loaded[plan]
-            self._may_have_faulted |= checks
+            self._may_have_faulted |= plan.checks
             tracing = settings.debug_level() > 0
             if tracing or any(profile.timed for profile in profiling.active):
                 start = time.perf_counter()

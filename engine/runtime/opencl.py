@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from engine import cache, settings
 from engine.errors import CompileError, DeviceError, OutOfMemoryError
 from engine.plan import ALIGNMENT, ENTRY, Launch, Plan
-from engine.runtime.device import Device, Executable, Memory
+from engine.runtime.device import Device, Executable, Memory, Span
 from engine.target import Target
 
 _MOST_THREADS = 256  # drivers that claim more allow it only to kernels with few registers
@@ -148,23 +148,32 @@ class OpenClDevice(Device):
         self._acquired_bytes -= handle.size
         handle.release()  # the driver waits for the work that uses it
 
-    def write(self, memory: Memory, array: NDArray[Any]) -> None:
+    def write(self, memory: Memory, array: NDArray[Any], offset: int = 0) -> None:
         with self._lock, self.reporting():
             if array.nbytes > _SMALL_WRITE:
-                self.cl.enqueue_copy(self.queue, memory.handle, array)
+                self.cl.enqueue_copy(self.queue, memory.handle, array, dst_offset=offset)
                 return
-            event = self.cl.enqueue_copy(self.queue, memory.handle, array.copy(), is_blocking=False)
+            event = self.cl.enqueue_copy(
+                self.queue, memory.handle, array.copy(), dst_offset=offset, is_blocking=False
+            )
             self._pending.append(event)
             if len(self._pending) > _MOST_PENDING:
                 self._pending.popleft().wait()
 
-    def read(self, memory: Memory, array: NDArray[Any]) -> None:
+    def read(self, memory: Memory, array: NDArray[Any], offset: int = 0) -> None:
         with self.reporting():
-            self.cl.enqueue_copy(self.queue, array, memory.handle)
+            self.cl.enqueue_copy(self.queue, array, memory.handle, src_offset=offset)
 
-    def copy(self, destination: Memory, source: Memory) -> None:
+    def copy(self, destination: Span, source: Span) -> None:
+        if (other := source.memory.device) is not self:  # which has a context of its own
+            other.read(source.memory, staged := np.empty(source.nbytes, np.uint8), source.offset)
+            self.write(destination.memory, staged, destination.offset)
+            return
+        buffers = destination.memory.handle, source.memory.handle
+        places = {"dst_offset": destination.offset, "src_offset": source.offset}
+        nbytes = min(source.nbytes, self.device.max_mem_alloc_size)  # as `acquire` has it
         with self.reporting():
-            self.cl.enqueue_copy(self.queue, destination.handle, source.handle)
+            self.cl.enqueue_copy(self.queue, *buffers, byte_count=nbytes, **places)
 
     def synchronize(self) -> None:
         with self.reporting():

@@ -4,8 +4,10 @@ import functools
 import importlib
 import re
 from types import ModuleType
+from typing import Any
 
 from engine.errors import DeviceError
+from engine.placement import is_group, members
 from engine.runtime.device import Device
 
 # Each module has `count() -> int`, which raises a DeviceError with the remedy if the back end is
@@ -23,13 +25,51 @@ def _back_end(kind: str) -> ModuleType:
 
 @functools.cache
 def canonical(name: str) -> str:
-    """The name in its one spelling: cpu, cpu:1, cuda:0. It need not exist."""
-    match = re.fullmatch(r"([a-z]+)(?::([0-9]{1,4}))?", name)
+    """The name in its one spelling: cpu, cpu:1, cuda:0. It need not exist.
+
+    cuda:0.1 and up are further logical devices on that card. See `placement` for groups' names.
+    """
+    if is_group(name):
+        return _canonical_group(members(name))
+    match = re.fullmatch(r"([a-z]+)(?::([0-9]{1,4})(?:\.([0-9]{1,4}))?)?", name)
     if not match or match[1] not in _BACK_ENDS:
         kinds = ", ".join(_BACK_ENDS)
         raise DeviceError(f"{name!r} is not a device; use one of {kinds}, or an index as in cuda:0")
-    index = int(match[2] or 0)
-    return "cpu" if (match[1], index) == ("cpu", 0) else f"{match[1]}:{index}"
+    logical = f".{int(match[3])}" if int(match[3] or 0) else ""
+    spelled = f"{match[1]}:{int(match[2] or 0)}{logical}"
+    return "cpu" if spelled == "cpu:0" else spelled
+
+
+def _canonical_group(names: list[str]) -> str:
+    """Every member has its index, so that a group's kind too is what precedes the first colon."""
+    devices, _, ranks = zip(*(name.partition("@") for name in names), strict=True)
+    spelled = ["cpu:0" if canonical(name) == "cpu" else canonical(name) for name in devices]
+    if len({name.partition(":")[0] for name in spelled}) > 1:
+        raise DeviceError(f"cannot shard over {names}; use devices of one kind")
+    if any(ranks):
+        if ranks != tuple(map(str, range(len(names)))):
+            raise DeviceError(f"cannot shard over {names}; use distributed.world_devices()")
+        return ",".join(f"{name}@{rank}" for rank, name in enumerate(spelled))
+    if len(set(spelled)) < len(spelled):
+        raise DeviceError(
+            f"cannot shard over {names}, which has a device twice; for two on one card, "
+            "use names such as cuda:0 and cuda:0.1"
+        )
+    return ",".join(spelled)
+
+
+def own(name: str) -> list[Device]:
+    """The device, or those of the group's that this process has."""
+    return holder(name).devices if is_group(name) else [get(name)]
+
+
+def holder(name: str) -> Any:
+    """The device or the group: what can `upload` and `download`."""
+    if not is_group(name):
+        return get(name)
+    from engine.runtime.group import group
+
+    return group.get(name)
 
 
 def get(name: str) -> Device:
@@ -38,7 +78,7 @@ def get(name: str) -> Device:
 
 @functools.cache
 def _open(name: str) -> Device:
-    kind, _, index = name.partition(":")
+    kind, _, index = name.partition(".")[0].partition(":")
     if kind != "cpu" and int(index) >= (found := _back_end(kind).count()):
         raise DeviceError(f"there is no {name}: this machine has {found} {kind} devices")
     device: Device = _back_end(kind).open_device(name, int(index or 0))

@@ -6,6 +6,7 @@
 returns a tensor, or lists and tuples of tensors and plain values.
 """
 
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -38,7 +39,11 @@ def to_engine(value, device="cpu"):
         return value
     array = (value.float() if value.dtype is torch.bfloat16 else value).detach().numpy()
     dtype = dtype_in(engine, value.dtype)
-    return engine.tensor(array, dtype=dtype, device=device, requires_grad=value.requires_grad)
+    tensor = engine.tensor(array, dtype=dtype, device=device)
+    if "," in str(device) and value.ndim:  # a group: split along a dimension that the values choose
+        dim = zlib.crc32(array.tobytes()) % (value.ndim + 1)
+        tensor = tensor.shard(device, dim if dim < value.ndim else None)
+    return tensor.requires_grad_(value.requires_grad)
 
 
 def to_torch(tensor):

@@ -14,6 +14,7 @@ from engine.kernels.attention import HEADS_SECOND, MAX_FEATURES
 from engine.nn.functional.dense import integer_indices
 from engine.nn.functional.operands import floating, spread
 from engine.nn.module import Module
+from engine.nn.strategies import Cut
 from engine.opcodes import Op
 from engine.ops.creation import zeros
 from engine.ops.operands import wrap
@@ -42,6 +43,9 @@ class PagedCache(Module):
         self.pages, self.heads, self.head_size = pages, heads, head_size
         shape = pages + 1, heads, 2, self.PAGE, head_size  # padding is written to the last page
         self.register_buffer("memory", zeros(shape, dtype=dtype, device=device), persistent=False)
+
+    def tensor_cuts(self) -> list[tuple[Tensor, Cut]]:
+        return [(self.memory, Cut(1))]
 
     def attend(
         self, queries: Tensor, keys: Tensor, values: Tensor, table: Tensor, positions: Tensor

@@ -18,6 +18,7 @@ from engine.graph.quantized import pack, unpack, unpack_rows
 from engine.nn.functional.dense import add_bias, integer_indices
 from engine.nn.functional.operands import with_gradient
 from engine.nn.module import Module
+from engine.nn.strategies import Cut
 from engine.ops.creation import empty
 from engine.ops.operands import unwrap, wrap
 from engine.quantized import PANEL, BlockFormat, panel_words, sections
@@ -69,6 +70,10 @@ class QuantizedMatrix(Module):
         same_device(*parts.values())
         matrix.words = wrap(pack(format, parts))
         return matrix
+
+    def tensor_cuts(self) -> list[tuple[Tensor, Cut]]:
+        """Always by outputs, in whole panels: the words of one row cannot be parted."""
+        return [] if self.shape[0] % PANEL else [(self.words, Cut(0))]
 
     def dequantize(self, dtype: DType = float32) -> Tensor:
         return wrap(unpack(self.words._node, self.format, self.shape, _supported(dtype)))

@@ -15,8 +15,8 @@ from engine.errors import CompileError
 from engine.plan import ENTRY, Plan
 from engine.runtime.cpu import code, host
 from engine.runtime.cpu.memory import Block, host_memory
-from engine.runtime.cpu.pool import SCRATCH_BYTES, shared_pool
-from engine.runtime.device import Device, Executable, Memory
+from engine.runtime.cpu.pool import SCRATCH_BYTES, current_pool, use_own_pool
+from engine.runtime.device import Device, Executable, Memory, Span
 
 _NOTABLE = ("avx2", "fma", "f16c", "avx512f", "avx512bf16", "neon", "bf16")
 
@@ -55,11 +55,11 @@ class CpuExecutable(Executable):
 
     def run(self, slots: Sequence[Memory], workspace: Memory) -> None:
         self._bind(slots, workspace)
-        shared_pool().run(self._address, len(self._table), self._tasks)
+        current_pool().run(self._address, len(self._table), self._tasks)
 
     def run_timed(self, slots: Sequence[Memory], workspace: Memory) -> list[float]:
         self._bind(slots, workspace)
-        pool, times = shared_pool(), []
+        pool, times = current_pool(), []
         for row in range(len(self._table)):
             start = time.perf_counter()
             pool.run(self._address + row * self._table.strides[0], 1, self._tasks)
@@ -90,14 +90,18 @@ class CpuDevice(Device):
     def free(self, handle: Block) -> None:
         """A block is freed with its last reference."""
 
-    def write(self, memory: Memory, array: NDArray[Any]) -> None:
-        ctypes.memmove(memory.handle.address, array.ctypes.data, array.nbytes)
+    def write(self, memory: Memory, array: NDArray[Any], offset: int = 0) -> None:
+        ctypes.memmove(memory.handle.address + offset, array.ctypes.data, array.nbytes)
 
-    def read(self, memory: Memory, array: NDArray[Any]) -> None:
-        ctypes.memmove(array.ctypes.data, memory.handle.address, array.nbytes)
+    def read(self, memory: Memory, array: NDArray[Any], offset: int = 0) -> None:
+        ctypes.memmove(array.ctypes.data, memory.handle.address + offset, array.nbytes)
 
-    def copy(self, destination: Memory, source: Memory) -> None:
-        ctypes.memmove(destination.handle.address, source.handle.address, source.nbytes)
+    def copy(self, destination: Span, source: Span) -> None:
+        to, start = (span.memory.handle.address + span.offset for span in (destination, source))
+        ctypes.memmove(to, start, source.nbytes)
+
+    def join_group(self, count: int) -> None:
+        use_own_pool(max(settings.threads() // count, 1))
 
     def load(self, plan: Plan) -> Executable:
         return CpuExecutable(plan)

@@ -86,5 +86,17 @@ def shared_pool() -> Pool:
     return Pool(settings.threads())
 
 
+_own = threading.local()
+
+
+def use_own_pool(threads: int) -> None:
+    """From now on this thread's plans run beside other threads', rather than in turn."""
+    _own.pool = Pool(threads)
+
+
+def current_pool() -> Pool:
+    return getattr(_own, "pool", None) or shared_pool()
+
+
 if hasattr(os, "register_at_fork"):  # threads do not survive a fork
     os.register_at_fork(after_in_child=shared_pool.cache_clear)

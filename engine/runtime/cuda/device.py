@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from ctypes import byref, c_size_t
-from typing import Any
+from typing import Any, cast
 
 from numpy.typing import NDArray
 
@@ -14,7 +14,7 @@ from engine.plan import Plan
 from engine.runtime.cuda.driver import Context, Driver, version_text
 from engine.runtime.cuda.executable import CudaExecutable
 from engine.runtime.cuda.modules import Modules
-from engine.runtime.device import Device, Memory
+from engine.runtime.device import Device, Memory, Span
 
 _MULTIPROCESSORS, _MAJOR, _MINOR, _SHARED_BYTES = 16, 75, 76, 97  # CUdevice_attribute
 _HOPPER_VERSION = 12030  # the first driver that reads PTX 8.3
@@ -56,7 +56,7 @@ class CudaDevice(Device):
     """A handle is a device address. Everything is queued on one stream."""
 
     def __init__(self, name: str, index: int, driver: Driver) -> None:
-        card = driver.integer("cuDeviceGet", index)
+        card = self._card = driver.integer("cuDeviceGet", index)
         driver.call("cuDeviceGetName", text := ctypes.create_string_buffer(256), len(text), card)
         self._card_name = text.value.decode()
         major, minor, cores, shared_bytes = (
@@ -73,19 +73,19 @@ class CudaDevice(Device):
         if capability == 90:
             driver.require(_HOPPER_VERSION, f"{self._card_name} (unless ENGINE_TARGET=sm_80)")
         super().__init__(name, target.nvidia(capability, cores, shared_bytes))
-        self._context = Context(driver, card)
-        self._modules = Modules(self._context, self._card_name, shared_bytes)
-        with self._context:
-            self._uploads = _UploadRing(self._context)
+        self.context = Context(driver, card)
+        self._modules = Modules(self.context, self._card_name, shared_bytes)
+        with self.context:
+            self._uploads = _UploadRing(self.context)
 
     def memory(self) -> tuple[int, int]:
         free, total = c_size_t(), c_size_t()
-        with self._context as driver:
+        with self.context as driver:
             driver.call("cuMemGetInfo_v2", byref(free), byref(total))
         return free.value, total.value
 
     def describe(self) -> dict[str, str]:
-        with self._context as driver:
+        with self.context as driver:
             version = version_text(driver.version)
         return {
             "name": self._card_name,
@@ -99,7 +99,7 @@ class CudaDevice(Device):
     def acquire(self, nbytes: int) -> int | None:
         if nbytes >= 1 << 63:  # ctypes would wrap it
             return None
-        with self._context as driver:
+        with self.context as driver:
             try:
                 return driver.create("cuMemAlloc_v2", nbytes)
             except OutOfMemoryError:
@@ -107,27 +107,38 @@ class CudaDevice(Device):
 
     def free(self, handle: int) -> None:
         self.synchronize()  # queued kernels may still use it
-        with self._context as driver:
+        with self.context as driver:
             driver.call("cuMemFree_v2", handle)
 
-    def write(self, memory: Memory, array: NDArray[Any]) -> None:
-        with self._lock, self._context:
-            self._uploads.send(memory.handle, array.ctypes.data, array.nbytes)
+    def write(self, memory: Memory, array: NDArray[Any], offset: int = 0) -> None:
+        with self._lock, self.context:
+            self._uploads.send(memory.handle + offset, array.ctypes.data, array.nbytes)
 
-    def read(self, memory: Memory, array: NDArray[Any]) -> None:
-        with self._context as driver:
-            places = array.ctypes.data, memory.handle
-            driver.call("cuMemcpyDtoHAsync_v2", *places, array.nbytes, self._context.stream)
+    def read(self, memory: Memory, array: NDArray[Any], offset: int = 0) -> None:
+        with self.context as driver:
+            places = array.ctypes.data, memory.handle + offset
+            driver.call("cuMemcpyDtoHAsync_v2", *places, array.nbytes, self.context.stream)
         self.synchronize()
 
-    def copy(self, destination: Memory, source: Memory) -> None:
-        with self._context as driver:
-            places = destination.handle, source.handle
-            driver.call("cuMemcpyDtoDAsync_v2", *places, source.nbytes, self._context.stream)
+    def copy(self, destination: Span, source: Span) -> None:
+        to, start = (span.memory.handle + span.offset for span in (destination, source))
+        own, other = self.context.handle, cast(CudaDevice, source.memory.device).context.handle
+        with self.context as driver:
+            if other == own:
+                driver.call("cuMemcpyDtoDAsync_v2", to, start, source.nbytes, self.context.stream)
+            else:
+                places = to, own, start, other
+                driver.call("cuMemcpyPeerAsync", *places, source.nbytes, self.context.stream)
+
+    def uuid(self) -> bytes:
+        """Equal for logical devices on one card, in any process."""
+        found = ctypes.create_string_buffer(16)
+        self.context.driver.call("cuDeviceGetUuid_v2", found, self._card)
+        return found.raw
 
     def load(self, plan: Plan) -> CudaExecutable:
-        return CudaExecutable(self._context, plan, self._modules.functions(plan.binaries))
+        return CudaExecutable(self.context, plan, self._modules.functions(plan.binaries))
 
     def synchronize(self) -> None:
-        with self._context as driver:
-            driver.call("cuStreamSynchronize", self._context.stream)
+        with self.context as driver:
+            driver.call("cuStreamSynchronize", self.context.stream)

@@ -24,12 +24,14 @@ _SIGNATURES = {
     "cuDeviceGetCount": "p",
     "cuDeviceGet": "pi",
     "cuDeviceGetName": "pii",
+    "cuDeviceGetUuid_v2": "pi",
     "cuDeviceGetAttribute": "pii",
     "cuDevicePrimaryCtxRetain": "pi",
     "cuCtxPushCurrent_v2": "p",
     "cuCtxPopCurrent_v2": "p",
     "cuStreamCreate": "pu",
     "cuStreamSynchronize": "p",
+    "cuStreamWaitEvent": "ppu",
     "cuEventCreate": "pu",
     "cuEventRecord": "pp",
     "cuEventSynchronize": "p",
@@ -42,6 +44,7 @@ _SIGNATURES = {
     "cuMemcpyHtoDAsync_v2": "apsp",
     "cuMemcpyDtoHAsync_v2": "pasp",
     "cuMemcpyDtoDAsync_v2": "aasp",
+    "cuMemcpyPeerAsync": "apapsp",
     "cuLinkCreate_v2": "uppp",
     "cuLinkAddData_v2": "pipspupp",
     "cuLinkComplete": "ppp",
@@ -150,12 +153,12 @@ class Context:
 
     def __init__(self, driver: Driver, card: int) -> None:
         self.driver = driver
-        self._handle = driver.create("cuDevicePrimaryCtxRetain", card)
+        self.handle = driver.create("cuDevicePrimaryCtxRetain", card)
         with self:
             self.stream = driver.create("cuStreamCreate", 1)  # independent of the default stream
 
     def __enter__(self) -> Driver:
-        self.driver.call("cuCtxPushCurrent_v2", self._handle)
+        self.driver.call("cuCtxPushCurrent_v2", self.handle)
         return self.driver
 
     def __exit__(self, *_: object) -> None:

@@ -19,12 +19,8 @@ def predecessors(plan: Plan) -> list[list[int]]:
     """
     if any(not launch.written for launch in plan.launches):  # the plan does not say
         return chain(len(plan.launches))
-    # The caller's slots are separate blocks, so each stands for one byte below the workspace.
-    own = range(-plan.fault_slot - 1, 0)
-    starts = np.array([*own, *plan.offsets])
-    ends = starts + np.array([1] * len(own) + list(plan.sizes))
     accesses = [
-        (position, starts[slot], ends[slot], slot in launch.written)
+        (position, *plan.extent(slot), slot in launch.written)
         for position, launch in enumerate(plan.launches)
         for slot in launch.slots
     ]

@@ -13,7 +13,7 @@ import pytest
 import engine
 import engine.nn.functional as F
 from engine import nn
-from engine.core.replay import Replay
+from engine.core.jobs import DeviceJob
 from zoo import optim
 
 
@@ -282,8 +282,8 @@ def test_a_jitted_method_does_not_keep_its_instance():
 def test_ctrl_c_waits_until_the_state_is_whole(monkeypatch, request):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
-    w, run = numbers("cpu", 1, 2, 3), Replay._run
-    monkeypatch.setattr(Replay, "_run", lambda *a: (signal.raise_signal(signal.SIGINT), run(*a)))
+    w, run = numbers("cpu", 1, 2, 3), DeviceJob.run
+    monkeypatch.setattr(DeviceJob, "run", lambda *a: (signal.raise_signal(signal.SIGINT), run(*a)))
     with pytest.raises(KeyboardInterrupt):
         engine.jit(lambda: w.copy_(w.flip(0)).sum())()
     assert w.tolist() == [3, 2, 1]

@@ -34,11 +34,13 @@ def clock(monkeypatch, tmp_path):
 def chosen(monkeypatch, rows=40):
     """The variants that a tuned update uses. It must also leave the state as a plain one does."""
     state, w = engine.ones(rows, 48).realize(), engine.full((48, 48), 1 / 24).realize()
-    found, tuned = [], tuning.tuned
-    monkeypatch.setattr("engine.core.replay.tuned", lambda *a: found.append(tuned(*a)) or found[-1])
+    jobs, tune = [], tuning.tune_job
+    monkeypatch.setattr(
+        "engine.core.replay.tune_job", lambda job, x: (jobs.append(job), tune(job, x))
+    )
     with engine.tune():
         engine.jit(lambda: state.add_(state @ w).sum())()
-    return [choice for _, choice in found[0].variants], state[0, 0].item()
+    return [choice for _, choice in jobs[0].options.variants], state[0, 0].item()
 
 
 def test_the_fastest_is_used_and_remembered(clock, monkeypatch):

@@ -124,7 +124,7 @@ def test_pytorch_can_share_the_card():
 def test_machine_code_is_assembled_once(monkeypatch, tmp_path):
     monkeypatch.setenv("ENGINE_CACHE", str(tmp_path))
     ptx = b".version 7.1\n.target sm_80\n.address_size 64\n.visible .entry kernel_main() { ret; }"
-    context = registry.get(CARD)._context
+    context = registry.get(CARD).context
     first = Modules(context, "card", 0)
     assert first.functions([ptx, ptx]) == first.functions([ptx]) * 2
     with pytest.raises(engine.CompileError, match="rejected"):

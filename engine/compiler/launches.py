@@ -1,0 +1,103 @@
+"""Each nest as a launch: its kernel's source, its grid, its buffers and its name."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+
+from engine import settings
+from engine.backends import toolchain
+from engine.compiler.emit import emit
+from engine.compiler.emit.evaluate import Buffers
+from engine.compiler.likeness import likeness
+from engine.compiler.nest import Nest, size_of
+from engine.dtypes import DType
+from engine.graph.node import Node
+from engine.ir.builder import Builder
+from engine.ir.program import Kernel
+from engine.kernels.routine import Collective
+from engine.opcodes import ELEMENTWISE, Op
+from engine.plan import Exchange, Launch
+from engine.target import Target
+
+
+class Emitter:
+    def __init__(
+        self, target: Target, index: DType, aliases: Mapping[Node, Node], scalars: Node | None
+    ) -> None:
+        self.sources: dict[str, int] = {}  # with their positions among the plan's binaries
+        self._target, self._index, self._aliases, self._scalars = target, index, aliases, scalars
+        self._emitted: dict[object, tuple[Kernel, int, list[int | None]]] = {}
+
+    def launch(self, nest: Nest) -> tuple[Launch, list[Node | None]]:
+        """With the nodes behind its buffers. It has no slots yet: `written` counts among those."""
+        aliases, head, exchange = self._aliases, nest.head, None
+        if head and head.op is Op.KERNEL and isinstance(head.arg[0], Collective):
+            nodes = [aliases.get(x, x) for x in (*head.sources, *nest.results.values())]
+            sizes = tuple(node.nbytes for node in nodes)
+            exchange = Exchange(head.arg[0].name, head.sources[0].dtype.name, sizes)
+            kernel, binary, used = Kernel(), -1, list[Node | None](nodes)
+        else:
+            kernel, binary, used = self._kernel(nest)
+        # A buffer that it reads is written only as the alias of what it computes.
+        computed = {aliases.get(member.node, member.node) for member in nest.members}
+        only_read = {aliases.get(node, node) for node in nest.reads()} - computed
+        launch = Launch(
+            name=_name(nest),
+            origin=_origin(nest),
+            binary=binary,
+            blocks=kernel.blocks,
+            threads=kernel.threads,
+            shared_bytes=kernel.shared_bytes,
+            slots=(),
+            written=tuple(place for place, node in enumerate(used) if node not in only_read),
+            constants=tuple(kernel.constants),
+            tensor_maps=tuple(kernel.tensor_maps),
+            flops=0 if exchange else _flops(nest),
+            bytes=sum(node.nbytes for node in used if node is not None),
+            exchange=exchange,
+        )
+        return launch, used
+
+    def _kernel(self, nest: Nest) -> tuple[Kernel, int, list[Node | None]]:
+        key, around = likeness(nest, self._aliases)
+        if key not in self._emitted:
+            k = Builder(self._target, self._index)
+            buffers = Buffers(k, self._aliases, None if nest.head else self._scalars)
+            emit(k, nest, buffers)
+            source = toolchain.source_of(k.kernel, self._target)
+            places = [None if node is None else around.index(node) for node in buffers.nodes]
+            binary = self.sources.setdefault(source, len(self.sources))
+            self._emitted[key] = k.kernel, binary, places
+            if settings.debug_level() >= 2:
+                print(f"; {_name(nest)}\n{source}", file=sys.stderr)
+        kernel, binary, places = self._emitted[key]
+        return kernel, binary, [None if place is None else around[place] for place in places]
+
+
+def _flops(nest: Nest) -> int:
+    if nest.head and nest.head.op is Op.TEMPLATE:
+        return int(nest.head.arg[1].flops)
+    if nest.head and nest.head.op is Op.KERNEL:
+        return int(nest.head.arg[0].flops)
+    return size_of(nest.axes) * sum(term.op in ELEMENTWISE for term in nest.terms())
+
+
+def _name(nest: Nest) -> str:
+    """The kind of kernel, with its sizes. Brackets mark the reduced axes."""
+    if nest.head and nest.head.op is Op.KERNEL:
+        return str(nest.head.arg[0].name)
+    if nest.head and nest.head.op is Op.TEMPLATE:
+        template, product = nest.head.arg
+        groups = [product.batch] if product.batch else []
+        groups += [product.rows, product.columns, product.depth]
+        return f"{template.name} {'x'.join(str(product.size(group)) for group in groups)}"
+    kind = nest.head.op.value if nest.head else "reduce" if nest.reduced else "map"
+    sizes = (f"[{axis.size}]" if axis.reduced else str(axis.size) for axis in nest.axes)
+    return f"{kind} {'x'.join(sizes) or 1}"
+
+
+def _origin(nest: Nest) -> str:
+    """The first few modules whose results the kernel computes."""
+    nodes = [*([nest.head] if nest.head else []), *(member.node for member in nest.members)]
+    return ", ".join([*dict.fromkeys(node.origin for node in nodes if node.origin)][:3])
