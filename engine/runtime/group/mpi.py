@@ -6,6 +6,7 @@ import functools
 import itertools
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,8 @@ def library() -> Any:
     except (ImportError, RuntimeError) as error:
         raise DeviceError(
             f"running on several processes needs mpi4py and an MPI library ({error}); "
-            "run `pip install 'zoo[mpi]'`, and install MPICH or Open MPI"
+            "run `pip install 'zoo[mpi]'`, and install MPICH or Open MPI. Debian's MPICH also "
+            f"needs a link from {Path(sys.prefix, 'lib', 'libmpi.so.12')} to its libmpich.so.12"
         ) from error
     if (found := MPI.COMM_WORLD.size) == 1 and settings.launched_processes() > 1:
         raise DeviceError(
