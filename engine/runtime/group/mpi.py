@@ -6,7 +6,6 @@ import functools
 import itertools
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,7 +28,7 @@ def library() -> Any:
         raise DeviceError(
             f"running on several processes needs mpi4py and an MPI library ({error}); "
             "run `pip install 'zoo[mpi]'`, and install MPICH or Open MPI. Debian's MPICH also "
-            f"needs a link from {Path(sys.prefix, 'lib', 'libmpi.so.12')} to its libmpich.so.12"
+            "needs `ln -s libmpich.so.12 libmpi.so.12` in the folder of that library"
         ) from error
     if (found := MPI.COMM_WORLD.size) == 1 and settings.launched_processes() > 1:
         raise DeviceError(
