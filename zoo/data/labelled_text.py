@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import logging
 import re
 import reprlib
 import unicodedata
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +22,10 @@ from zoo.errors import ZooError
 MAX_CLASSES = 10_000
 TEXT_COLUMNS = ("text", "sentence", "review", "comment", "message", "tweet", "content", "body")
 LABEL_COLUMNS = ("label", "labels", "class", "category", "sentiment", "intent", "topic", "target")
-_NO_VALUE = ("", "#n/a", "n/a", "nan", "null")  # as spreadsheets and pandas write a missing one
+# As spreadsheets and pandas write a value that is missing, or that could not be computed.
+_NO_VALUE = re.compile(r"|#?n/a|nan|null|-?inf|#(div/0|value|ref|num|null)!|#name\?", re.IGNORECASE)
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -72,35 +77,36 @@ def read_labelled(
 
     Labels that differ only in case or spacing are one class, and so are 1 and 1.0.
     """
-    texts, keys, spellings = [], [], {_key(name): name for name in classes}
-    known = {name: number for number, name in enumerate(classes)}
+    texts, keys, first = [], [], dict[str, tuple[Path, int, str]]()  # Where each label first is.
     for file, line, text, label in _examples(files, columns):
-        if (key := _key(label)) not in spellings:
-            spellings[key] = label
-            if classes:
-                # A published model may have words for classes that a table gives by number.
-                if not (key.isdecimal() and int(key[:9]) < len(classes)) or any(
-                    name.isdecimal() for name in classes
-                ):
-                    fault = f"its label {label!r} is not among those trained on"
-                    raise rows.row_error(file, line, f"{fault}, {reprlib.repr(list(classes))}")
-                known[label] = int(key)
-            elif len(spellings) > MAX_CLASSES:
-                raise ZooError(f"{file} has over {MAX_CLASSES:,} labels. Check data.label_column.")
         texts.append(text)
-        keys.append(key)
+        keys.append(_key(label))
+        first.setdefault(keys[-1], (file, line, label))
+        if len(first) > MAX_CLASSES:
+            raise ZooError(f"{file} has over {MAX_CLASSES:,} labels. Check data.label_column.")
     if not texts:
-        raise ZooError(f"{files[0]} has no rows. It needs {columns}.")
+        raise ZooError(f"{files[0]} has no rows with a text. It needs {columns}.")
     if not classes:
-        classes = [spellings[key] for key in sorted(spellings, key=_place)]
-        known = {name: number for number, name in enumerate(classes)}
-    labels = np.array([known[spellings[key]] for key in keys], np.int64)
-    return LabelledTexts(texts, labels, tuple(classes))
+        classes = [first[key][2] for key in sorted(first, key=_place)]
+        if lone := [first[key] for key, count in Counter(keys).items() if count == 1]:
+            log.warning("%s, line %d: no other row has the label %r. Is it a class?", *lone[0])
+    numbers = {_key(name): number for number, name in enumerate(classes)}
+    if not any(map(str.isdecimal, classes)):  # A model may have words where a table has numbers.
+        numbers |= {str(number): number for number in range(len(classes))}
+    for file, line, label in (first[key] for key in first if key not in numbers):
+        known = reprlib.repr(list(classes))
+        raise rows.row_error(
+            file, line, f"its label {label!r} is not among those trained on, {known}"
+        )
+    return LabelledTexts(texts, np.array([numbers[key] for key in keys], np.int64), tuple(classes))
 
 
 def _examples(files: Sequence[Path], columns: Columns) -> Iterator[tuple[Path, int, str, str]]:
     for file in files:
-        table = rows.table_rows(file, lambda names: bool(columns.among(names)), str(columns))
+        table, blank = (
+            rows.table_rows(file, lambda names: bool(columns.among(names)), str(columns)),
+            [],
+        )
         for line, row in rows.json_rows(file) if rows.is_json(file) else table:
             given = row if isinstance(row, dict) else {}
             fields = {rows.field_name(key): value for key, value in given.items()}
@@ -110,9 +116,16 @@ def _examples(files: Sequence[Path], columns: Columns) -> Iterator[tuple[Path, i
                 text, label = (_cell(fields[name], name) for name in names)
             except ValueError as error:
                 raise rows.row_error(file, line, error) from None
-            if label.lower() in _NO_VALUE:
+            if not text:
+                blank.append(line)
+            elif _NO_VALUE.fullmatch(label):
                 raise rows.row_error(file, line, f"it has no {names[1]}")
-            yield file, line, text, re.sub(r"^(-?\d+)[.,]0+$", r"\1", " ".join(label.split()))
+            else:
+                yield file, line, text, re.sub(r"^(-?\d+)[.,]0+$", r"\1", " ".join(label.split()))
+        if blank:
+            log.warning(
+                "%s: rows left out, with no text: %d, from line %d.", file, len(blank), blank[0]
+            )
 
 
 def _cell(value: Any, name: str) -> str:
@@ -122,11 +135,11 @@ def _cell(value: Any, name: str) -> str:
     text = value if isinstance(value, str) else json.dumps(value)
     if re.search("[\ud800-\udfff]", text):
         raise ValueError(f"its {name} holds half of a surrogate pair, which is not Unicode text")
-    return text.replace("\r\n", "\n").strip()
+    return text.replace("\r\n", "\n").replace("\0", "").strip()
 
 
 def _key(label: str) -> str:
-    return unicodedata.normalize("NFC", label).casefold()
+    return unicodedata.normalize("NFKC", label).casefold()
 
 
 def _place(key: str) -> tuple[bool, int, str]:

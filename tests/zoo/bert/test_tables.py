@@ -64,11 +64,18 @@ def test_quotes_in_an_unquoted_tsv_are_text():
     assert (found.classes, found.labels.tolist()) == (("no", "Yes"), [1, 0, 1, 0])
 
 
+def test_rows_of_units_and_totals_are_not_silently_classes(caplog):
+    found = read("a.csv", "text,label\n,(stars)\na,1\nb,１\nTotal,2\n")
+    assert (found.texts, found.labels.tolist()) == (["a", "b", "Total"], [0, 0, 1])
+    assert "no text: 1, from line 2" in caplog.text
+    assert "line 5: no other row has the label '2'" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("name", "content", "phrase"),
     [
         ("a.csv", "text,label\ngood,1\nbad,\n", "line 3: it has no label"),
-        ("a.csv", "text,label\ngood,1\nbad,#N/A\n", "line 3: it has no label"),
+        ("a.csv", "text,label\ngood,1\nbad,#DIV/0!\n", "line 3: it has no label"),
         ("a.csv", "text,label\ngood, really,1\n", "line 2: it has 3 cells"),
         ("a.csv", "text,stars\ngood,5\n", "data.label_column"),
         ("a.csv", "text,label\n", "no rows"),
