@@ -99,11 +99,11 @@ def bench(
     print(f"{dtype}; PyTorch {torch.__version__} with {torch.get_num_threads()} CPU threads")
     if hasattr(os, "getloadavg"):
         print(f"load average {os.getloadavg()[0]:.1f}; busy cores slow PyTorch's threads the most")
-    if wrong := [name for name in names or QUICK if not _run(name, options)]:
+    if wrong := [name for name in names or QUICK if not run_workload(name, options)]:
         raise ZooError(f"the results of {', '.join(wrong)} disagree, so those times mean nothing.")
 
 
-def _run(name: str, options: Options) -> bool:
+def run_workload(name: str, options: Options) -> bool:
     function, *arguments = WORKLOADS[name]
     return bool(resolve_name(f"benchmarks.{function}")(*arguments, options))
 

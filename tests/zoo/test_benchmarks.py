@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from benchmarks.command import WORKLOADS
+from benchmarks.command import run_workload
 from benchmarks.race import Contender, Options, race
 from benchmarks.tables import print_race
 
@@ -12,7 +12,7 @@ OPTIONS = Options("cpu", "fp32", 1, compiled=False, batch_size=8, sizes=[(17, 9,
 
 @pytest.mark.parametrize("name", ["gemm", "mnist"])
 def test_a_workload_agrees_with_pytorch(name, capsys):
-    assert WORKLOADS[name](OPTIONS)
+    assert run_workload(name, OPTIONS)
     assert " ok" in capsys.readouterr().out
 
 

@@ -59,6 +59,8 @@ def _bytes_of_a_token(shape: Any, config: Config) -> int:
         values = 2 * width + 2 * (shape.heads + shared) * head_size + 3 * shape.hidden
     else:
         values = 6 * width + 2 * (shape.hidden or 4 * width)
+    if config.finetune.lora_rank:  # An activation's input is kept as the product and its change.
+        values += 2 * shape.hidden if isinstance(shape, LlamaConfig) else shape.hidden or 4 * width
     block = 2 * 4 * width + size * values
     kept = 4 * width if config.train.checkpoint_activations else block
     return int(shape.layers * kept + block + 2 * size * shape.vocabulary)
