@@ -12,13 +12,15 @@ from zoo.models.initialization import DEVIATION
 from zoo.quantize.models import fill
 from zoo.tokenizer import Tokenizer
 
+CONTEXT = 8192  # of every preset, as the small ones would not hold a prompt with tools
+
 
 def language_model(
     name: str, device: str, dtype: str, quantize: str | None
 ) -> tuple[LanguageModel, Tokenizer]:
     if name not in LlamaConfig.PRESETS:  # By default a GGUF file's 16-bit matrices stay so.
         return load_language(name, device, None if dtype == "fp32" else dtype, quantize)
-    config = LlamaConfig.preset(name)
+    config = LlamaConfig.preset(name, context=CONTEXT)
     hub.check_room(config, device, DTYPES[dtype], quantize)
     model = hub.outline(config)
     shapes = {key: parameter.shape for key, parameter in model.named_parameters()}

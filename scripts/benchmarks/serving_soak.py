@@ -61,7 +61,10 @@ _FAULTS = [
     {"n": 10**6},
     {"stop": [7]},
     {"logit_bias": {"x": 1}},
-    {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "banana"}}}},
+    {
+        "response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "banana"}}},
+        "tool_choice": "none",  # A required call would leave the format unused.
+    },
 ]
 
 
@@ -70,7 +73,8 @@ def soak(options: Options) -> bool:
     clients, outcomes, readings = options.clients or 32, Counter(), []
     with running_server(name, options.device, options.dtype, options.quantize, Settings()) as url:
         for stage in range(STAGES):
-            found, metrics = asyncio.run(run_mix(url, range(stage, count, STAGES), clients))
+            numbers = range(count * stage // STAGES, count * (stage + 1) // STAGES)
+            found, metrics = asyncio.run(run_mix(url, numbers, clients))
             outcomes += found
             readings.append(metrics["process_resident_memory_bytes"])
     growth = readings[-1] / readings[0] - 1
