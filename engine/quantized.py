@@ -5,7 +5,10 @@ that a vector of results reads one stream. Its sections each start at a multiple
 
     scale factors, offset factors   float16 [inputs / span, 16]      if there is a span
     scales, offsets                 [inputs / group, 16]             int8 with a span, or float16
-    codes                           uint32 [inputs / 32, bits, 16]   32 codes, the lowest bits first
+    codes                           uint32 [inputs / 32, bits, 16]   32 codes
+
+The low halves of a step's words hold its even codes end to end, the lowest bits first, and the high
+halves its odd ones. So one shift and one mask give a pair of 16-bit integers.
 
 It is the same on every device. State dicts hold these words, so a change needs a migration.
 """

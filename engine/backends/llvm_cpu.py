@@ -45,15 +45,22 @@ class CpuPrinter(Printer):
             case Kind.PREFETCH:
                 place = self.pointer(instruction.detail, instruction.args[0])
                 return self.call("llvm.prefetch.p0", "void", [place, "i32 0", "i32 3", "i32 1"])
-            case Kind.DOT_PAIRS if self.target.has("avx512bf16"):
-                sums, *pairs = instruction.args
-                halves = vector("bfloat", 2 * sums.lanes)
-                viewed = [f"{halves} {self.let(f'bitcast {typed(x)} to {halves}')}" for x in pairs]
-                function = f"llvm.x86.avx512bf16.dpbf16ps.{32 * sums.lanes}"
-                return self.call(function, type_of(sums), [typed(sums), *viewed])
+            case Kind.DOT_PAIRS if self.target.has("avx2"):
+                return self.dot_pairs(*instruction.args)
             case Kind.LOOKUP if self.target.has("avx2"):
                 return self.lookup(instruction.args[0], instruction.detail)
         raise CompileError(f"{self.target.processor} has no instruction for {instruction.op}")
+
+    def dot_pairs(self, sums: Value, *pairs: Value) -> str:
+        """LLVM joins the integer form's two steps into one where the processor has VNNI."""
+        halves = vector("bfloat" if sums.dtype is float32 else "i16", 2 * sums.lanes)
+        viewed = [f"{halves} {self.let(f'bitcast {typed(x)} to {halves}')}" for x in pairs]
+        if sums.dtype is float32:
+            function = f"llvm.x86.avx512bf16.dpbf16ps.{32 * sums.lanes}"
+            return self.call(function, type_of(sums), [typed(sums), *viewed])
+        function = "avx512.pmaddw.d.512" if sums.lanes == 16 else "avx2.pmadd.wd"
+        products = self.let(self.call(f"llvm.x86.{function}", type_of(sums), viewed))
+        return f"add {typed(sums)}, {products}"
 
     def lookup(self, index: Value, table: Sequence[float]) -> str:
         """`index` fills one register. AVX2 permutes each half of the table, and picks by bit 3."""

@@ -247,7 +247,9 @@ class OpenClPrinter:
     def loop(self, instruction: Instruction) -> None:
         (index,), (start, stop, step) = instruction.results, map(self.scalar, instruction.args)
         (name,) = self._lanes[index.number] = _names(index)
-        self.add(f"#pragma unroll {instruction.detail}")
+        # Compilers print a warning if asked to unroll where the count needs a division.
+        can_unroll = int(instruction.args[2].literal or 0).bit_count() == 1
+        self.add(f"#pragma unroll {instruction.detail if can_unroll else 1}")
         control = f"{_type_name(index.dtype)} {name} = {start}; {name} < {stop}; {name} += {step}"
         self.nested(f"for ({control})", instruction.bodies[0])
 

@@ -12,7 +12,7 @@ from engine.graph.movement import concatenate, expand, permute, reshape, take
 from engine.graph.node import Node, iota, where
 from engine.graph.primitives import reduce
 from engine.opcodes import Op
-from engine.quantized import PANEL, STEP, BlockFormat, sections
+from engine.quantized import PANEL, BlockFormat, sections
 
 
 class Unpacking(NamedTuple):
@@ -41,23 +41,24 @@ def pack(form: BlockFormat, parts: Mapping[str, Node]) -> Node:
         x = parts[name].bitcast(UNSIGNED[parts[name].dtype.itemsize]).cast(int32)
         x = take(x, 0, 0, panels * PANEL)
         if name == "codes":
-            x = _joined(x & (1 << form.bits) - 1, form.bits)
+            low, high = (take(x, 1, n, inputs // 2, 2) & (1 << form.bits) - 1 for n in (0, 1))
+            x = _joined(low, form.bits, 16) | _joined(high, form.bits, 16) << 16
         x = permute(reshape(x, (panels, PANEL, x.shape[1])), (0, 2, 1))
         x = reshape(x, (panels, x.shape[1] * PANEL))
         if name != "codes":
             bits = section.dtype.bits
-            x = _joined(take(x, 1, 0, section.words * 32 // bits), bits)
+            x = _joined(take(x, 1, 0, section.words * 32 // bits), bits, 32)
         packed.append(x.derive(Op.DENSE, None, x.shape))
     return concatenate(packed, 1)
 
 
-def _joined(fields: Node, bits: int) -> Node:
-    """Each row's fields of `bits` bits laid end to end, as words."""
+def _joined(fields: Node, bits: int, width: int) -> Node:
+    """Each row's fields of `bits` bits laid end to end, in pieces of `width` bits."""
     rows, length = fields.shape
-    period = STEP // math.gcd(bits, STEP)  # fields that end with a word
-    shape = rows, length // period, period * bits // 32, period
+    period = width // math.gcd(bits, width)  # fields that end with a piece
+    shape = rows, length // period, period * bits // width, period
     x = expand(reshape(fields, (*shape[:2], 1, period)), shape)
-    word, field = (iota(shape, dim, x.device, int32) for dim in (2, 3))
-    shift = field * bits - word * 32
-    parts = where(shift < 0, where(shift > -bits, x >> -shift, 0), where(shift < 32, x << shift, 0))
-    return reshape(reduce(parts, Op.ADD, [3]), (rows, length * bits // 32))
+    piece, field = (iota(shape, dim, x.device, int32) for dim in (2, 3))
+    shift = field * bits - piece * width
+    parts = where((shift > -bits) & (shift < width), where(shift < 0, x >> -shift, x << shift), 0)
+    return reshape(reduce(parts, Op.ADD, [3]) & (1 << width) - 1, (rows, length * bits // width))

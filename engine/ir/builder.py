@@ -229,8 +229,11 @@ class Builder:
         return vectors[0]
 
     def dot_pairs(self, sums: Value, a: Value, b: Value) -> Value:
-        """Add to each float32 lane the two products of the bfloat16 pairs in a uint32 lane."""
-        return self.emit(Kind.DOT_PAIRS, [sums, *self._alike((a, b))], float32, sums.lanes)
+        """Add to each lane of one register the two products of the pairs in a uint32 lane.
+
+        They are bfloat16 for float32 sums (AVX-512 BF16), and int16 for int32 sums (from AVX2).
+        """
+        return self.emit(Kind.DOT_PAIRS, [sums, *self._alike((a, b))], sums.dtype, sums.lanes)
 
     def lookup(self, table: Sequence[float], index: Value) -> Value:
         """For each uint32 lane, the one of 16 floats that its lowest 4 bits name."""

@@ -8,6 +8,7 @@ A family's module has two functions. See `graph.attention.attend_pages` for the 
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,16 +17,17 @@ from typing import NamedTuple
 
 from engine.dtypes import float32, int32
 from engine.graph.movement import expand, permute, reshape
-from engine.graph.node import Node, apply, const, iota, where
+from engine.graph.node import Node, Shape, const, iota, where
 from engine.graph.primitives import reduce
 from engine.ir.builder import Builder
+from engine.ir.launch import each
 from engine.ir.program import Array, Operand, Value
 from engine.kernels.attention import HEADS_SECOND
 from engine.kernels.routine import Formula, Launcher, Routine
 from engine.opcodes import Op
 from engine.target import Target
 
-MOST_PARTS = 16  # that one elementwise kernel still adds up
+MOST_PARTS = 16
 _FEW = 8  # queries in a row
 
 
@@ -104,16 +106,49 @@ def attend(problem: Paged, family: ModuleType, launcher: Launcher, target: Targe
 
     query = permute(problem.query, HEADS_SECOND).cast(float32) * problem.scale
     rows = (*query.shape[:3], split.parts)
-    shapes = ((*rows, 1), float32), ((*rows, 1), float32), ((*rows, problem.features), float32)
+    shapes = (rows, float32), (rows, float32), ((*rows, problem.features), float32)
     routine = Routine(f"paged_attention {math.prod(query.shape[:2])}", shapes, 0, emit)
-    operands = query, problem.pages, problem.table, problem.counts
-    output = _joined(*launcher.launch(routine, operands))
-    return permute(reshape(output, query.shape).cast(problem.query.dtype), HEADS_SECOND)
+    pieces = launcher.launch(routine, (query, problem.pages, problem.table, problem.counts))
+    join = functools.partial(_join, query.shape, split.parts)
+    results = ((query.shape, problem.query.dtype),)
+    (output,) = launcher.launch(Routine(f"join {split.parts}", results, 0, join), pieces)
+    return permute(output, HEADS_SECOND)
 
 
-def _joined(peaks: Node, totals: Node, sums: Node) -> Node:
-    peak = reduce(peaks, Op.MAX, [3])
-    weights = apply(Op.EXP, peaks - expand(where(peak.eq(-math.inf), 0, peak), peaks.shape))
-    total = reduce(weights * totals, Op.ADD, [3])
-    shares = weights / expand(where(total.eq(0), 1, total), peaks.shape)
-    return reduce(sums * expand(shares, sums.shape), Op.ADD, [3])
+def _join(
+    shape: Shape,
+    parts: int,
+    k: Builder,
+    pieces: Sequence[Array],
+    results: Sequence[Array],
+    formula: Formula | None,
+) -> None:
+    features = shape[-1]
+    lanes = min(features & -features, 2 if k.target.is_gpu else 64)
+    with each(k, math.prod(shape) // lanes, parts * lanes) as item:
+        first, column = item * lanes // features * parts, item * lanes % features
+        places = first, first + parts, 1
+        _, total, sums = joined(k, pieces, places, lambda at: at * features + column, lanes)
+        output = sums * k.where(total.eq(0), 0, 1 / total)
+        k.store(results[0], item * lanes, output.cast(results[0].dtype), lanes)
+
+
+def joined(
+    k: Builder,
+    pieces: Sequence[Array],
+    places: tuple[Operand, Operand, int],
+    start_of: Callable[[Value], Value],
+    lanes: int,
+) -> tuple[Value, Value, Value]:
+    """The pieces of one softmax from those in a range of places, for a vector of features."""
+    peaks, totals, vectors = pieces
+    peak, total = (k.variable(k.const(x, float32)) for x in (-math.inf, 0))
+    sums, unroll = k.variable(k.const(0, float32, lanes)), 8 if k.target.is_gpu else 1
+    with k.loop(*places, unroll) as at:
+        peak.set(k.maximum(peak.get(), k.load(peaks, at)))
+    shift = k.where(peak.get().eq(-math.inf), 0, peak.get())
+    with k.loop(*places, unroll) as at:
+        factor = k.apply(Op.EXP, k.load(peaks, at) - shift)
+        total.set(k.fma(factor, k.load(totals, at), total.get()))
+        sums.set(k.fma(factor, k.load(vectors, start_of(at), lanes, lanes), sums.get()))
+    return peak.get(), total.get(), sums.get()

@@ -17,7 +17,7 @@ from engine.quantized import PANEL, STEP, BlockFormat, panel_words, sections
 from engine.target import Target
 
 _MANTISSA = 23  # bits of a float32
-_LINE, _AHEAD = 16, 512  # words
+_LINE = 16  # words
 
 
 class Group(NamedTuple):
@@ -49,10 +49,11 @@ class Unpacker:
         """The weights from input `number` × STEP on. `row` is a multiple of the lanes."""
         return Step(self, row, self.k.fit(number, self.k.index, 1))
 
-    def prefetch(self, row: Value, number: Value) -> None:
-        """Ask a CPU's cache for a step's share of the words, some way ahead of that step."""
-        share = self.panel_words * STEP // self._inputs
-        start = row // PANEL * self.panel_words + number * share + _AHEAD
+    def prefetch(self, row: Value, number: Value, rows: int = PANEL) -> None:
+        """Ask a CPU's cache for a step's share of the words that follow those of some rows."""
+        words = self.panel_words * ceil_div(rows, PANEL)
+        share = ceil_div(words * STEP, self._inputs)
+        start = row // PANEL * self.panel_words + words + number * share
         for ahead in range(0, share, _LINE):
             self.k.prefetch(self.words, start + ahead)
 
@@ -89,6 +90,16 @@ class Step:
             offset = self._setting("offset", first) if self._form.offsets else None
             yield Group(range(first, first + size), self._setting("scale", first), offset)
 
+    def pair(self, number: int) -> Value:
+        """The codes at twice the number and after it, in the two halves of a word."""
+
+        def field(words: Value, bits: int) -> Value:
+            return words & ((1 << bits) - 1) * 0x10001
+
+        word, start = divmod(number * (bits := self._form.bits), 16)
+        low = field(self._words[word] >> start, min(bits, room := 16 - start))
+        return low | field(self._words[word + 1], bits - room) << room if bits > room else low
+
     def level(self, place: int) -> Value:
         """The level less the zero.
 
@@ -96,11 +107,12 @@ class Step:
         conversion, which GPUs do slowly, and no shift for the second code of a byte.
         """
         form = self._form
-        word, start = divmod(place * form.bits, 32)
+        word, start = divmod(place // 2 * form.bits, 16)
         kept = start % 8 if form.bits == 4 and not form.levels else 0
-        code = self._words[word] >> start - kept if start > kept else self._words[word]
-        if start + form.bits > 32:
-            code |= self._words[word + 1] << 32 - start
+        if start + form.bits > 16:
+            code = self.pair(place // 2) >> place % 2 * 16
+        else:
+            code = self._words[word] >> place % 2 * 16 + start - kept
         if form.levels:
             return self._unpacker.look_up(code)
         power = _MANTISSA - kept

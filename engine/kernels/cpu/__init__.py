@@ -3,6 +3,7 @@
 from engine.kernels.cpu.blocking import PANEL_BYTES, choose_blocks, ranked_tiles
 from engine.kernels.cpu.gemm import Gemm
 from engine.kernels.cpu.gemv import Gemv, QuantizedGemv
+from engine.kernels.cpu.integer import IntegerProduct
 from engine.kernels.template import Product, Template
 from engine.target import Target
 
@@ -13,6 +14,8 @@ _TINY = 1024  # operations, below which packing costs more than it gains
 def ranked(product: Product, target: Target) -> list[Template]:
     """Other products with a vector reuse nothing, and the general emitter reads them just once."""
     rows = product.size(product.rows)
+    if product.packed and not product.packed.form.levels and target.has("avx2"):
+        return [IntegerProduct(product, target)]
     if product.packed and rows <= _FEW_QUANTIZED_ROWS:
         return [QuantizedGemv(product, target)]
     if product.is_linear and rows <= _FEW_ROWS:

@@ -11,7 +11,7 @@ import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 
-from engine.dtypes import uint32
+from engine.dtypes import bfloat16, float32, uint32
 from engine.expr import ceil_div
 from engine.graph.contraction import Window
 from engine.ir.builder import Builder
@@ -29,6 +29,13 @@ def _unravel(position: Value, sizes: Mapping[str, int]) -> dict[str, Value]:
     for label in reversed(list(sizes)):
         index[label], position = position % sizes[label], position // sizes[label]
     return index
+
+
+def _widened(k: Builder, element: Value, lanes: int) -> Value:
+    """A bfloat16 is broadcast first, so that it never passes through a scalar register."""
+    if element.dtype is not bfloat16:
+        return element
+    return (k.fit(element, bfloat16, 2 * lanes).bitcast(uint32) << 16).bitcast(float32)
 
 
 class Gemm(Template):
@@ -56,7 +63,7 @@ class Gemm(Template):
 
     def emit(self, k: Builder, operands: Sequence[Array], epilogue: Epilogue) -> None:
         tile, blocks = self.tile, self.blocks
-        left, right = (x.viewed_as(uint32 if tile.paired else tile.dtype) for x in operands)
+        left, right = (x.viewed_as(uint32) for x in operands) if tile.paired else operands
         batches = self.product.size(self.product.batch)
         grid = {"split": self.splits, "batch": batches, "group": blocks.groups}
         grid["panel"] = blocks.panels
@@ -101,7 +108,7 @@ class Gemm(Template):
             others = product.size(label for label in product.depth if label != tile.inner)
             return right, panel * others * blocks.length
         first, lines = block * blocks.chunk, blocks.block_steps * blocks.chunk
-        unpacked = k.shared(right.dtype, lines * tile.width)
+        unpacked = k.shared(uint32 if tile.paired else tile.dtype, lines * tile.width)
         end = k.minimum(first + lines, blocks.length)
         unpack_panel(k, product, tile, right, unpacked, panel, (first, end))
         return unpacked, -first
@@ -161,7 +168,7 @@ class Gemm(Template):
         if stride == 1:  # every step is on another cache line: fetch the next tiles'
             k.prefetch(left, a + 64 // left.dtype.itemsize)
         for row in range(tile.height):
-            element = k.load(left, a + row * stride)
+            element = _widened(k, k.load(left, a + row * stride), tile.lanes)
             for column, total in zip(columns, sums[row * tile.vectors :], strict=False):
                 if tile.paired:
                     total.set(k.dot_pairs(total.get(), column, element))

@@ -5,8 +5,9 @@ The time goes to memory, so a task takes one stretch of the weights and fetches 
 
 from __future__ import annotations
 
+import contextlib
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from engine.dtypes import DType, bfloat16, float32, uint32, widened
 from engine.expr import ceil_div
@@ -19,39 +20,53 @@ from engine.quantized import PANEL, STEP
 from engine.target import Target
 
 _TASK_BYTES = 48 << 10  # of weights, for one row
-_MOST_TASKS = 128
+_MOST_TASKS, _MOST_ROWS = 128, 128
 _LINE = 64  # bytes
 
 
-class _Gemv(Template):
-    """A task computes `width` columns of all rows into its scratch space, [row, column]."""
+class Streaming(Template):
+    """A task computes `width` columns of `block` rows into its scratch space, [row, column]."""
 
     name = "gemv"
 
-    def __init__(self, product: Product, target: Target, nbytes: int, most_height: int) -> None:
+    def __init__(
+        self, product: Product, target: Target, nbytes: int, most_height: int, unit: int = PANEL
+    ) -> None:
+        """`nbytes` is the weights', and `unit` divides the width."""
         groups = product.rows, product.columns, product.depth
         self.rows, self.columns, self.depth = map(product.size, groups)
         self.dtype: DType = widened(product.dtype)
         self.lanes = target.vector_bytes // self.dtype.itemsize
-        self.height = evenly(self.rows, most_height)  # of a register tile
-        tasks = min(ceil_div(nbytes * ceil_div(self.rows, 4), _TASK_BYTES), _MOST_TASKS)
-        self.width = PANEL * min(ceil_div(ceil_div(self.columns, PANEL), tasks), 64)
+        self.block = evenly(self.rows, _MOST_ROWS)
+        self.height = evenly(self.block, most_height)  # of a register tile
+        tasks = min(ceil_div(nbytes * ceil_div(self.block, 4), _TASK_BYTES), _MOST_TASKS)
+        self.width = unit * min(ceil_div(ceil_div(self.columns, unit), tasks), 64)
 
     @abstractmethod
-    def multiply(self, k: Builder, operands: Sequence[Array], first: Value, sums: Array) -> None:
-        """Fill `sums` for the task that starts at the column `first`."""
+    def multiply(
+        self, k: Builder, operands: Sequence[Array], top: Value, first: Value, sums: Array
+    ) -> None:
+        """Fill `sums` for the task that starts at the row `top` and the column `first`."""
 
-    def first_row(self, k: Builder, wanted: Value) -> Value:
-        """The last tile moves back, so that none is partial."""
-        return k.minimum(wanted, self.rows - self.height)
+    @contextlib.contextmanager
+    def tiles(self, k: Builder, first: Value, across: int) -> Iterator[tuple[Value, Value]]:
+        """Loops over each tile's row and column in the task. The last rows move back."""
+        with (
+            k.loop(0, k.minimum(self.columns - first, self.width), across) as column,
+            k.loop(0, self.block, self.height) as row,
+        ):
+            yield k.minimum(row, self.block - self.height), column
 
     def emit(self, k: Builder, operands: Sequence[Array], epilogue: Epilogue) -> None:
-        first = k.grid(ceil_div(self.columns, self.width)) * self.width
-        sums, lanes = k.shared(self.dtype, self.rows * self.width), self.lanes
-        self.multiply(k, operands, first, sums)
+        strips, lanes = ceil_div(self.columns, self.width), self.lanes
+        task = k.grid(ceil_div(self.rows, self.block) * strips)
+        wanted, first = task // strips * self.block, task % strips * self.width
+        top = k.minimum(wanted, self.rows - self.block)
+        sums = k.shared(self.dtype, self.block * self.width)
+        self.multiply(k, operands, top, first, sums)
         whole = self.columns - self.columns % lanes
-        with k.loop(0, self.rows) as row:
-            line = row * self.width - first
+        with k.loop(wanted, top + self.block) as row:
+            line = (row - top) * self.width - first
             if whole:
                 with k.loop(first, k.minimum(first + self.width, whole), lanes) as column:
                     epilogue(row, column, k.load(sums, line + column, lanes), lanes)
@@ -60,7 +75,7 @@ class _Gemv(Template):
                     epilogue(row, k.const(whole, k.index), k.load(sums, line + whole, rest), rest)
 
 
-class Gemv(_Gemv):
+class Gemv(Streaming):
     """Vectors lie along the depth, and are summed across their lanes at the end."""
 
     def __init__(self, product: Product, target: Target) -> None:
@@ -71,14 +86,13 @@ class Gemv(_Gemv):
         self._paired = can_pair and self.depth % 2 == 0
         self.operands = left if self._paired else left.cast(self.dtype), weights
 
-    def multiply(self, k: Builder, operands: Sequence[Array], first: Value, sums: Array) -> None:
+    def multiply(
+        self, k: Builder, operands: Sequence[Array], top: Value, first: Value, sums: Array
+    ) -> None:
         left, right = (x.viewed_as(uint32) for x in operands) if self._paired else operands
         length, lanes, across = self.depth // (1 + self._paired), self.lanes, self._across
-        with (
-            k.loop(0, k.minimum(self.columns - first, self.width), across) as column,
-            k.loop(0, self.rows, self.height) as wanted,
-        ):
-            row, zero = self.first_row(k, wanted), k.const(0, self.dtype, lanes)
+        with self.tiles(k, first, across) as (row, column):
+            zero = k.const(0, self.dtype, lanes)
             totals = [[k.variable(zero) for _ in range(across)] for _ in range(self.height)]
             starts = [
                 k.minimum(first + column + n, self.columns - 1) * length for n in range(across)
@@ -94,7 +108,7 @@ class Gemv(_Gemv):
             def step(at: Value, count: int) -> None:
                 weights = [load(right, start + at, count) for start in starts]
                 for n, line in enumerate(totals):
-                    x = load(left, (row + n) * length + at, count)
+                    x = load(left, (top + row + n) * length + at, count)
                     for weight, total in zip(weights, line, strict=True):
                         old = total.get()
                         new = k.dot_pairs(old, x, weight) if self._paired else k.fma(x, weight, old)
@@ -112,7 +126,7 @@ class Gemv(_Gemv):
                 k.store(sums, (row + n) * self.width + column, total)
 
 
-class QuantizedGemv(_Gemv):
+class QuantizedGemv(Streaming):
     """Vectors lie along the columns, and the weights are unpacked into registers."""
 
     def __init__(self, product: Product, target: Target) -> None:
@@ -121,18 +135,16 @@ class QuantizedGemv(_Gemv):
         super().__init__(product, target, words.nbytes, (target.registers - 8) // 2)
         self.operands = product.left_rows().cast(float32), words
 
-    def multiply(self, k: Builder, operands: Sequence[Array], first: Value, sums: Array) -> None:
+    def multiply(
+        self, k: Builder, operands: Sequence[Array], top: Value, first: Value, sums: Array
+    ) -> None:
         (left, words), lanes = operands, self.lanes
         unpacker, steps = Unpacker(k, words, self._form, self.depth, lanes), self.depth // STEP
-        with (
-            k.loop(0, k.minimum(self.columns - first, self.width), lanes) as column,
-            k.loop(0, self.rows, self.height) as wanted,
-        ):
-            row = self.first_row(k, wanted)
+        with self.tiles(k, first, lanes) as (row, column):
             totals = [k.variable(k.const(0, float32, lanes)) for _ in range(self.height)]
             with k.loop(0, steps) as step:
                 unpacker.prefetch(first + column, step)
-                starts = ((row + n) * self.depth + step * STEP for n in range(self.height))
+                starts = ((top + row + n) * self.depth + step * STEP for n in range(self.height))
                 found = unpacker.step(first + column, step).multiply(
                     [total.get() for total in totals],
                     [Lazy(k, left, start) for start in starts],

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from engine.dtypes import uint16, uint32
+from engine.dtypes import bfloat16, uint16, uint32
 from engine.expr import ceil_div
 from engine.graph.contraction import Window
 from engine.graph.movement import Affine, move_dim, pad, permute, replaced, reshape, take
@@ -63,15 +63,19 @@ def unpack_panel(
 
 
 def pack_left(product: Product, tile: Tile) -> tuple[Node, list[str | Window]]:
-    """The operand and its axes. Where the inner label is innermost, it is read where it lies."""
+    """The operand and its axes. Where the inner label is innermost, it is read where it lies.
+
+    bfloat16 is widened in registers, as a wide copy would cost more memory than it saves.
+    """
     x, axes = product.left, list(product.left_axes)
+    dtype = x.dtype if x.dtype is bfloat16 else tile.dtype
     for dim, axis in enumerate(axes):
         if isinstance(axis, Window) and axis.outer == tile.row:  # a tile's rows share one check
             low, high = window_bounds(axis, product)
             x = pad(x, dim, max(-low, 0), max(high + 1 - x.shape[dim], 0))
             axes[dim] = axis._replace(offset=axis.offset + max(-low, 0))
     if tile.inner is None:
-        return x.cast(tile.dtype), axes
+        return x.cast(dtype), axes
 
     dim, last = axes.index(tile.inner), x.ndim - 1
     # A convolution wants its channels last, and a transposed operand its rows.
@@ -80,8 +84,8 @@ def pack_left(product: Product, tile: Tile) -> tuple[Node, list[str | Window]]:
     x = move_dim(x, dim, goal)
     if goal == last:
         even = x.shape[last] + x.shape[last] % 2
-        return take(x, last, 0, even) if tile.paired else x.cast(tile.dtype), axes
-    x = _paired(x, goal) if tile.paired else x.cast(tile.dtype)
+        return take(x, last, 0, even) if tile.paired else x.cast(dtype), axes
+    x = _paired(x, goal) if tile.paired else x.cast(dtype)
     if x.shape[last] * x.dtype.itemsize % _CONFLICTING == 0:
         x = pad(x, last, 0, 64 // x.dtype.itemsize)
     return x, axes

@@ -20,6 +20,7 @@ from engine.target import Target
 
 _ACCESS = 16  # bytes that a thread loads at once
 _BLOCKS = 8  # wanted for each multiprocessor
+_RESIDENT = 768  # threads on a multiprocessor, for one row; more rows need more registers
 _LANES = 4  # columns of a quantized panel for one thread
 
 
@@ -38,6 +39,7 @@ class _Gemv(Template):
         A thread has a vector for each row, of the columns from `first` + its place in the gap.
         """
         thread, threads, lanes = k.thread(), k.kernel.threads, sums[0].lanes
+        k.kernel.resident_blocks = min(max(_RESIDENT // self.rows, 256) // threads, 16)
         width, together = gap * lanes, max(min(k.target.warp, threads), gap)
         distance = gap
         while distance < together:

@@ -14,7 +14,7 @@ from engine.graph.primitives import gather
 from engine.ir.builder import Builder
 from engine.ir.launch import power_of_two
 from engine.ir.program import Array, Value, Variable
-from engine.kernels.paged import MOST_PARTS, Paged, Split
+from engine.kernels.paged import MOST_PARTS, Paged, Split, joined
 from engine.kernels.routine import Launcher
 from engine.opcodes import Op
 from engine.target import Target
@@ -45,6 +45,7 @@ class _Block:
     def emit(self, k: Builder, operands: Sequence[Array], results: Sequence[Array]) -> None:
         problem, (query, pages, table, counts) = self.problem, operands
         block, thread = k.grid(self.count * self.parts, self.threads), k.thread()
+        k.kernel.resident_blocks = _BLOCKS
         part, first_head = block // self.count, block % self.count * self.heads
         row, head = first_head // problem.query.shape[1], first_head % problem.query.shape[1]
         count = k.load(counts, row).cast(k.index)
@@ -126,20 +127,12 @@ class _Block:
         with k.loop(thread, self.heads * self.team, threads) as item:
             head, place = item // self.team, item % self.team
             bounds = head * threads + place, head * threads + self.teams * self.team, self.team
-            peak, total, sums = (k.variable(k.const(0, float32, x.lanes)) for x in states[0])
-            peak.set(-math.inf)
-            with k.loop(*bounds, unroll=4) as other:
-                peak.set(k.maximum(peak.get(), k.load(boards[0], other)))
-            shift = k.where(peak.get().eq(-math.inf), 0, peak.get())
-            with k.loop(*bounds, unroll=4) as other:
-                factor = k.apply(Op.EXP, k.load(boards[0], other) - shift)
-                total.set(k.fma(factor, k.load(boards[1], other), total.get()))
-                sums.set(k.fma(factor, k.load(boards[2], other * lanes, lanes, lanes), sums.get()))
+            peak, total, sums = joined(k, boards, bounds, lambda other: other * lanes, lanes)
             at = (first_head + head) * self.parts + part
-            k.store(results[2], (at * self.team + place) * lanes, sums.get(), lanes)
+            k.store(results[2], (at * self.team + place) * lanes, sums, lanes)
             with k.when(place.eq(0)):
-                k.store(results[0], at, peak.get())
-                k.store(results[1], at, total.get())
+                k.store(results[0], at, peak)
+                k.store(results[1], at, total)
 
 
 def split(problem: Paged, target: Target) -> Split:

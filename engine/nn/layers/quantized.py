@@ -25,7 +25,10 @@ from engine.quantized import PANEL, BlockFormat, panel_words, sections
 
 
 class QuantizedMatrix(Module):
-    """A frozen matrix [outputs, inputs]. Calling it is `F.linear` with those weights."""
+    """A frozen matrix [outputs, inputs]. Calling it is `F.linear` with those weights.
+
+    On x86 the inputs are first rounded to 16-bit integers, with a scale for each 32 or fewer.
+    """
 
     _shown = ("shape", "format")
 

@@ -21,6 +21,15 @@ assert "Oclgrind" in engine.device_info("opencl")["name"]
 x = engine.arange(37 * 41, device="opencl").reshape(37, 41).sin()
 y = (x @ x.t()).softmax(1)
 engine.realize(y.sum(0), y.cumsum(1), y.sort(1).values, y.index_add(0, y.argmax(1), y))
+
+wide = x.repeat(1, 4)[:, :160]
+codes, scales = (wide.abs() * 15).to(engine.uint8), wide[:, :5].half()
+table = engine.nn.BlockFormat(4, levels=tuple(range(16)))
+matrix = engine.nn.QuantizedMatrix.from_codes(table, codes, scales)
+engine.realize(wide[:2] @ wide.T, matrix(wide[:2]))
+heads, pages = wide[:2, :48].view(1, 2, 2, 24), engine.tensor([[1, 0]], device="opencl")
+cache = engine.nn.PagedCache(2, 1, 24, device="opencl")
+cache.attend(heads, heads[:, :1], heads[:, 1:], pages, pages + 20).realize()
 engine.synchronize("opencl")
 """
 

@@ -18,11 +18,12 @@ FORMATS = {
     "4+ span": BlockFormat(4, offsets=True, span=256),
     "6 span": BlockFormat(6, group=16, zero=32, span=256),
 }
+ROUNDED = 1e-4  # x86 rounds a quantized layer's inputs to 16-bit integers
 PAGE = PagedCache.PAGE
 
 
-def close(found, expected, dtype=torch.float32):
-    bound = TOLERANCES[dtype] * max(float(expected.abs().max()), 1e-3)
+def close(found, expected, dtype=torch.float32, least=0):
+    bound = max(TOLERANCES[dtype], least) * max(float(expected.abs().max()), 1e-3)
     torch.testing.assert_close(to_torch(found).double(), expected.double(), atol=bound, rtol=0)
 
 
@@ -93,12 +94,12 @@ def check_quantized(rng, device, form, counts, dtype=torch.float32):
     for count in counts:
         x, bias = sample(rng, (count, 512), dtype), sample(rng, (53,), dtype)
         found = matrix(to_engine(x, device), to_engine(bias, device))
-        close(found, F.linear(x.float(), weights, bias.float()), dtype)
+        close(found, F.linear(x.float(), weights, bias.float()), dtype, ROUNDED)
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_quantized_matrix_is_its_weights(rng, device, name):
-    check_quantized(rng, device, FORMATS[name], (1, 7, 41))
+    check_quantized(rng, device, FORMATS[name], (1, 7, 131))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -109,14 +110,14 @@ def test_a_quantized_matrix_on_16_bit_inputs(rng, device, dtype):
 def test_a_quantized_matrix_deeper_than_a_block(rng, device):
     matrix, weights = quantized(rng, FORMATS["4"], (70, 32 * 291), device)
     x = sample(rng, (20, 32 * 291))
-    close(matrix(to_engine(x, device)), x @ weights.T)
+    close(matrix(to_engine(x, device)), x @ weights.T, least=ROUNDED)
 
 
 def test_decoding_unpacks_nothing_into_memory(rng, device):
     matrix, _ = quantized(rng, FORMATS["4"], (53, 512), device)
     x = to_engine(sample(rng, (1, 512)), device)
     assert matrix.words.realize().nbytes == FORMATS["4"].nbytes((53, 512)) == 64 * 512 * 9 // 16
-    assert kernels_of(lambda: matrix(x)) == ["gemv"]
+    assert {"gemv"} <= set(kernels_of(lambda: matrix(x))) <= {"gemv", "map", "reduce"}
 
 
 def test_the_backward_pass_keeps_no_unpacked_matrix(rng, device):

@@ -130,3 +130,38 @@ def test_attention_is_three_kernels_on_tensor_cores(ptxas, tmp_path, name, featu
         assert_assembles_well(ptxas, tmp_path, ptx, target)
         assert launch.shared_bytes <= target.shared_bytes
         assert all(instruction in ptx for instruction in [*wanted, "ex2.approx", "st.global.v"])
+
+
+def decoding_step(rows, quantized):
+    """The kernels of one block of an 8B Llama, on `rows` sequences."""
+    x, cache = tensor(rows, 4096), engine.nn.PagedCache(64, 8, 128, engine.bfloat16)
+    if quantized:
+        matrix = engine.nn.QuantizedMatrix(quantized, (6144, 4096))
+        matrix.words = tensor(*matrix.words.shape, dtype=engine.int32)
+    projected = matrix(x) if quantized else F.linear(x, tensor(6144, 4096))
+    heads = projected.view(rows, 48, 1, 128).split([32, 8, 8], 1)
+    return cache.attend(*heads, *(tensor(rows, n, dtype=engine.int32) for n in (512, 1)))
+
+
+DECODING = {
+    "one row": (1, None),
+    "four rows": (4, None),
+    "int4": (1, engine.nn.BlockFormat(4, zero=8)),
+    "table": (8, engine.nn.BlockFormat(4, 64, levels=tuple(range(16)))),
+}
+
+
+@pytest.mark.parametrize("name", DECODING)
+def test_the_kernels_of_decoding_assemble(ptxas, tmp_path, name):
+    plan = compiled(decoding_step(*DECODING[name]), TARGETS["sm_90"])
+    assert {"gemv", "paged_attention"} <= {launch.name.split()[0] for launch in plan.launches}
+    for binary in plan.binaries:
+        assert_assembles_well(ptxas, tmp_path, binary.decode(), TARGETS["sm_90"])
+
+
+@pytest.mark.parametrize("target", ["avx2", "avx512", "avx512_bf16", "neon"])
+def test_the_kernels_of_decoding_compile_for_each_cpu(target):
+    plan = compiled(
+        decoding_step(*DECODING["table"]), NAMED[target], decoding_step(*DECODING["int4"])
+    )
+    assert [launch.name.split()[0] for launch in plan.launches].count("gemv") == 2
