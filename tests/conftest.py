@@ -1,5 +1,6 @@
 """Options and fixtures of the whole suite."""
 
+import gc
 import zlib
 
 import numpy as np
@@ -26,6 +27,10 @@ def pytest_addoption(parser):
     parser.addoption(
         "--hub", action="store_true", help="also test published models, which are downloaded"
     )
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection that a test asks for would walk all of PyTorch
 
 
 def _devices(config):

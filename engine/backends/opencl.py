@@ -308,7 +308,10 @@ class OpenClPrinter:
     def cast_form(self, old: DType, new: DType) -> str:
         if old.is_half or new.is_half:
             function = f"to_{new.name}" if new.is_half else f"from_{old.name}"
-            self._preamble[_CONVERSIONS[function]] = None
+            guard = function.upper()  # a program may hold several kernels
+            self._preamble[
+                f"#ifndef {guard}\n#define {guard}\n{_CONVERSIONS[function]}\n#endif"
+            ] = None
             return f"{function}({{0}})"
         if old.is_floating_point and new.is_integer:  # C leaves numbers out of range undefined
             return f"convert_{_type_name(new)}_sat({{0}})"

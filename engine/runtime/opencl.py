@@ -24,6 +24,7 @@ _MOST_THREADS = 256  # drivers that claim more allow it only to kernels with few
 _MOST_SHARED = 64 << 10  # bytes; a CPU's driver claims its whole cache
 _DRIVER_SHARED = 64  # bytes that a driver may add to each block
 _SMALL_WRITE = 64 << 10  # bytes that are copied aside, so that the host need not wait
+_POCL_KERNELS = 16  # in one program, as most of its time for each goes to reading its own headers
 _MOST_PENDING = 64  # writes in flight
 _NO_DRIVER = (
     "no OpenCL device was found; install your GPU's OpenCL driver (on Debian and Ubuntu: "
@@ -89,7 +90,7 @@ class OpenClDevice(Device):
         self._options = ["-w", *(["-cl-fp32-correctly-rounded-divide-sqrt"] if exact else [])]
         # PoCL has a cache of its own, and asking it for a binary doubles the time of a build.
         self.keeps_binaries = device.platform.name != "Portable Computing Language"
-        self._programs: dict[bytes, Any] = {}
+        self._programs: dict[bytes, tuple[Any, str]] = {}  # with the kernel's name in it
         self._pending: deque[Any] = deque()  # events that keep their host arrays alive
         self._acquired_bytes = 0
 
@@ -183,14 +184,18 @@ class OpenClDevice(Device):
         with self.reporting():
             return _Launches(self, plan)
 
-    def programs(self, sources: Sequence[bytes]) -> list[Any]:
+    def programs(self, sources: Sequence[bytes]) -> list[tuple[Any, str]]:
         """Those that are new are built side by side."""
         missing = [source for source in sources if source not in self._programs]
+        size = 1 if self.keeps_binaries else _POCL_KERNELS
+        batches = [missing[start : start + size] for start in range(0, len(missing), size)]
         # The standard allows it, but the simulator crashes.
         threads = 1 if self.device.platform.name == "Oclgrind" else settings.threads()
         with warnings.catch_warnings(), ThreadPoolExecutor(threads) as pool:
             warnings.simplefilter("ignore", self.cl.CompilerWarning)  # some log on every build
-            self._programs.update(zip(missing, pool.map(self._build, missing), strict=True))
+            built = pool.map(self._build, map(_joined, batches))
+            for batch, program in zip(batches, built, strict=True):
+                self._programs.update((x, (program, f"{ENTRY}{n}")) for n, x in enumerate(batch))
         return [self._programs[source] for source in sources]
 
     def _build(self, source: bytes) -> Any:
@@ -208,6 +213,11 @@ class OpenClDevice(Device):
         if self.keeps_binaries:
             cache.write("opencl", key, program.get_info(cl.program_info.BINARIES)[0])
         return program
+
+
+def _joined(sources: Sequence[bytes]) -> bytes:
+    entry = ENTRY.encode()
+    return b"".join(x.replace(entry, b"%b%d" % (entry, n)) for n, x in enumerate(sources))
 
 
 class _Launches(Executable):
@@ -238,7 +248,7 @@ class _Launches(Executable):
                 f"{launch.name} takes {size:,} bytes of arguments, but {device.name} allows "
                 f"{device.device.max_parameter_size:,}; compute some of its inputs first"
             )
-        kernel = device.cl.Kernel(self._programs[launch.binary], ENTRY)
+        kernel = device.cl.Kernel(*self._programs[launch.binary])
         for position, number in enumerate(numbers, start=len(launch.slots)):
             kernel.set_arg(position, number)
         return kernel
