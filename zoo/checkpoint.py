@@ -8,9 +8,11 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 import engine
-from engine import Tensor
+from engine import Tensor, distributed
+from zoo import ranks
 from zoo.atomic import replacing, write_error
 from zoo.errors import ZooError
+from zoo.placement import is_sharded
 from zoo.tensor_file import Shapes, Stored, list_misfits, list_stored, summarize
 
 FORMAT = 1
@@ -24,6 +26,24 @@ class DamagedFileError(ZooError):
 
 
 def save(path: Path, tensors: Mapping[str, Tensor], **note: Any) -> None:
+    """Whole tensors, however they are sharded. Every rank calls it, and the first writes."""
+    if distributed.get_world_size() > 1:
+        tensors = _gathered(tensors)
+    _write(path, tensors, note)
+
+
+def _gathered(tensors: Mapping[str, Tensor]) -> Tensors:
+    """One at a time, and kept only by the first rank. Tied ones stay one."""
+    wholes = {}
+    for key, tensor in {id(each): each for each in tensors.values()}.items():
+        whole = tensor.detach().cpu().realize()
+        if ranks.is_first():
+            wholes[key] = whole
+    return {name: wholes[id(each)] for name, each in tensors.items() if wholes}
+
+
+@ranks.on_first
+def _write(path: Path, tensors: Mapping[str, Tensor], note: Mapping[str, Any]) -> None:
     metadata = {_NOTE_KEY: json.dumps({"format": FORMAT, **note})}
     engine.realize(*tensors.values())  # So that what fails below is the writing.
     with replacing(path) as scratch:
@@ -33,16 +53,13 @@ def save(path: Path, tensors: Mapping[str, Tensor], **note: Any) -> None:
             raise write_error(path, error) from error
 
 
-def load(path: Path, device: str) -> tuple[Tensors, dict[str, Any]]:
-    """The tensors and the note. Weights saved by other tools have no note, and load as well."""
+def load(path: Path) -> tuple[dict[str, Stored], dict[str, Any]]:
+    """The tensors, to read one at a time, and the note, which other tools' weights lack.
+
+    A tied tensor has only its first name.
+    """
     note = _read_note(path)
-    return engine.load(path, device=device), note
-
-
-def list_tensors(path: Path) -> dict[str, Stored]:
-    """To read one at a time. A tied tensor has only its first name."""
-    _read_note(path)
-    return {entry.key: entry for entry in list_stored(path)}
+    return {entry.key: entry for entry in list_stored(path)}, note
 
 
 def _read_note(path: Path) -> dict[str, Any]:
@@ -60,12 +77,27 @@ def _read_note(path: Path) -> dict[str, Any]:
     return note
 
 
-def restore(targets: Mapping[str, Tensor], saved: Mapping[str, Tensor], path: Path | str) -> None:
-    """Copies the saved tensors into the targets, which must have the very same names and shapes."""
+def restore(
+    targets: Mapping[str, Tensor], saved: Mapping[str, Tensor | Stored], path: Path | str
+) -> None:
+    """Copies the saved tensors into the targets, which must have the very same names and shapes.
+
+    A target with several names needs only one. A sharded one is filled before the next is read.
+    """
+    given = {id(target) for name, target in targets.items() if name in saved}
+    targets = {n: target for n, target in targets.items() if n in saved or id(target) not in given}
     check_shapes({n: tuple(t.shape) for n, t in targets.items()}, saved, path)
     with engine.no_grad():
+        from_files = [name for name in targets if isinstance(saved[name], Stored)]
+        staged = {name: targets[name] for name in from_files if is_sharded(targets[name])}
+        for target in staged.values():
+            target.zero_()  # Or filling the first would draw the random weights of all the rest.
         for name, target in targets.items():
-            target.copy_(saved[name].to(target.device))
+            if isinstance(value := saved[name], Stored):
+                value = value.read("cpu" if name in staged else str(target.device))
+            target.copy_(value.to(target.dtype))
+            if name in staged:
+                target.realize()
 
 
 def check_shapes(wanted: Shapes, saved: Mapping[str, Tensor | Stored], path: Path | str) -> None:

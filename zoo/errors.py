@@ -10,7 +10,11 @@ class ZooError(Exception):
     exit_code = 1
 
 
-class NotFiniteError(ZooError):
+class SharedError(ZooError):
+    """Every rank of an MPI job raises it at the same point, so the job can end in order."""
+
+
+class NotFiniteError(SharedError):
     """A loss, a weight or an output has become NaN or infinite."""
 
 

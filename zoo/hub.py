@@ -31,6 +31,7 @@ from zoo.models import (
     UNet3D,
     UNet3DConfig,
 )
+from zoo.placement import Placement
 from zoo.quantize.models import discard, packed_matrices, planned_bytes
 from zoo.tokenizer import Tokenizer
 from zoo.weights import (
@@ -275,8 +276,9 @@ def check_room(
     """
     if quantize and not isinstance(config, LanguageConfig):
         raise ZooError(f"a {model_name(config)} is no language model, so leave out --quantize.")
-    device, count = device or engine.get_default_device(), count_weights(config)
-    size, (free, total) = size or count_bytes(config, dtype, quantize), engine.memory_info(device)
+    placement, count = Placement.of(device), count_weights(config)
+    size, (free, total) = size or count_bytes(config, dtype, quantize), placement.memory()
+    free, total = free * placement.weight_parts, total * placement.weight_parts
     if size <= free:
         return
     remedies = ["--dtype bf16 to halve that"] if size > 3 * count else []
@@ -286,7 +288,7 @@ def check_room(
         )
     remedy = f"Pass {' or '.join(remedies)}, or choose" if remedies else "Choose"
     raise ZooError(
-        f"the model's {count:,} weights take {size / 2**30:,.1f} GiB, and {device} has "
+        f"the model's {count:,} weights take {size / 2**30:,.1f} GiB, and {placement.title} has "
         f"{free / 2**30:,.1f} of {total / 2**30:,.1f} GiB free. {remedy} a smaller model or "
         "a --device with more free memory."
     )
@@ -303,17 +305,17 @@ def read_model(
     It computes in float32 unless told otherwise.
     """
     folder, working = Path(folder), dtype or engine.float32
-    device = str(device or engine.get_default_device())
+    placement = Placement.of(device)
     file = GGUFFile(folder) if is_gguf(folder) else None
     config = architectures.read_config(file) if file else read_config(folder)
-    engine.empty_cache(device)
+    engine.empty_cache(placement.device)
     size = reading.stored_bytes(file, dtype) if file and not quantize else None
-    check_room(config, device, working, quantize, size)
+    check_room(config, placement, working, quantize, size)
     model = outline(config)
     if file:
-        reading.read_weights(model, file, device, dtype, quantize)
+        reading.read_weights(model, file, placement, dtype, quantize)
     else:
-        read_weights(model, folder, device, working, quantize)
+        read_weights(model, folder, placement, working, quantize)
     return model.eval()
 
 

@@ -14,8 +14,9 @@ from zoo.config.recipes import built_in_recipes
 from zoo.config.schema import Config
 from zoo.config.values import choose
 from zoo.errors import ZooError
-from zoo.hardware import DTYPES, choose_device
+from zoo.hardware import DTYPES, choose_placement
 from zoo.models import Architecture, LanguageModel
+from zoo.placement import STRATEGIES, Placement
 from zoo.quantize.layers import Matrix
 from zoo.quantize.models import discard, fill
 from zoo.quantize.rounding import FORMATS
@@ -29,16 +30,20 @@ log = logging.getLogger(__name__)
 
 
 def load(
-    name: str | os.PathLike[str], device: Any = None, dtype: Any = None, quantize: str | None = None
+    name: str | os.PathLike[str],
+    device: Any = None,
+    dtype: Any = None,
+    quantize: str | None = None,
+    strategy: str = "data",
 ) -> nn.Module:
     """The model of an alias, a hub id, a hub-format folder, a run folder or a GGUF file, in eval
     mode.
 
     `dtype` is one of the engine's, or "fp32" (the default), "bf16" or "fp16". With no `device`,
     the model goes where new tensors go. `quantize` is "int8", "int4" or "nf4", for the matrices of
-    a language model.
+    a language model. With a list of devices, the model goes straight into its shards by `strategy`.
     """
-    request = _Request.of(device, dtype, quantize)
+    request = _Request.of(device, dtype, quantize, strategy)
     return request.load(RunFolder(find_folder(name, request.vet)))
 
 
@@ -77,27 +82,36 @@ def load_language(
 class _Request:
     """How a model is wanted. None is the default of each."""
 
-    device: str | None
+    placement: Placement
     dtype: engine.dtype | None
     quantize: str | None
 
     @classmethod
-    def of(cls, device: Any, dtype: Any, quantize: str | None) -> Self:
+    def of(cls, device: Any, dtype: Any, quantize: str | None, strategy: str = "data") -> Self:
         if dtype and not (isinstance(dtype, engine.dtype) and dtype.is_floating_point):
             dtype = DTYPES[choose(dtype, DTYPES, "dtype")]
         kind = None if quantize is None else choose(quantize, FORMATS, "quantize")
-        return cls(device and choose_device(str(device)), dtype or None, kind)
+        if device and not isinstance(device, Placement):
+            names = ",".join(map(str, device)) if isinstance(device, list | tuple) else str(device)
+            strategy = choose(strategy, STRATEGIES, "strategy")
+            # `distributed.world_devices` has checked those of other ranks.
+            device = (
+                Placement(names, strategy)
+                if "@" in names
+                else choose_placement(names, None, strategy)
+            )
+        return cls(Placement.of(device), dtype or None, kind)
 
     def vet(self, config: Architecture) -> None:
-        hub.check_room(config, self.device, self.dtype or engine.float32, self.quantize)
+        hub.check_room(config, self.placement, self.dtype or engine.float32, self.quantize)
 
     def load(self, run: RunFolder, merge: bool = False) -> nn.Module:
         if not run.config.exists():
-            return hub.read_model(run.path, self.device, self.dtype, self.quantize)
+            return hub.read_model(run.path, self.placement, self.dtype, self.quantize)
         config, dtype = run.read_config(), self.dtype or engine.float32
         if self.quantize and self.quantize != config.finetune.packing:
-            return _quantize_run(run, config, self.device, dtype, self.quantize)
-        model = load_model(run, config, self.device)
+            return _quantize_run(run, config, self.placement, dtype, self.quantize)
+        model = load_model(run, config, self.placement)
         return (lora.merge(model) if merge else model).to(dtype)
 
 
@@ -120,24 +134,25 @@ def find_run(name: str | os.PathLike[str]) -> RunFolder:
     raise ZooError(f"{name} is not a run folder. {remedy}")
 
 
-def load_model(folder: RunFolder, config: Config, device: str | None) -> nn.Module:
-    model = make_task(config, folder.path).build_model().float()
-    if device:
-        model.to(device)
-    targets = dict(model.state_dict())
-    device = str(next(iter(targets.values())).device)
-    if folder.model.exists():
-        path, (weights, _) = folder.model, checkpoint.load(folder.model, device)
-    else:
-        path, weights = _unfinished_weights(folder, device)
-    if config.finetune.lora_rank:
-        weights |= checkpoint.load(folder.base, device)[0]
-    checkpoint.restore(targets, weights, path)
+def load_model(folder: RunFolder, config: Config, placement: Placement) -> nn.Module:
+    model = placement.place(make_task(config, folder.path).build_model().float())
+    path, weights = _run_weights(folder, config)
+    checkpoint.restore(model.state_dict(keep_vars=True), weights, path)
     return model.eval()
 
 
-def _unfinished_weights(folder: RunFolder, device: str) -> tuple[Path, checkpoint.Tensors]:
-    if not (newest := folder.load_checkpoint(device)):
+def _run_weights(folder: RunFolder, config: Config) -> tuple[Path, dict[str, Stored]]:
+    if folder.model.exists():
+        path, (weights, _) = folder.model, checkpoint.load(folder.model)
+    else:
+        path, weights = _unfinished_weights(folder)
+    if config.finetune.lora_rank:
+        weights |= checkpoint.load(folder.base)[0]
+    return path, weights
+
+
+def _unfinished_weights(folder: RunFolder) -> tuple[Path, dict[str, Stored]]:
+    if not (newest := folder.load_checkpoint()):
         raise ZooError(f"{folder.path} has no weights yet. Resume the run with `zoo train`.")
     path, saved, _ = newest
     log.warning("The run has not finished. Using %s.", path)
@@ -146,32 +161,25 @@ def _unfinished_weights(folder: RunFolder, device: str) -> tuple[Path, checkpoin
 
 
 def _quantize_run(
-    folder: RunFolder, config: Config, device: str | None, dtype: engine.dtype, kind: str
+    folder: RunFolder, config: Config, placement: Placement, dtype: engine.dtype, kind: str
 ) -> LanguageModel:
     """Reads a matrix, adds its adapter and quantizes the sum, and only then reads the next."""
     if not config.data.is_text:
         raise ZooError(f"{folder.path} holds no language model, so leave out --quantize.")
-    device = device or str(engine.get_default_device())
+    device = placement.staging
     trained = Blueprint(config, folder.path).build()
     tensors = (*trained.named_parameters(), *trained.named_buffers())
     kept = set(trained.state_dict())
     shapes = {name: tuple(each.shape) for name, each in tensors if name in kept}
     discard(trained)
-    hub.check_room(trained.config, device, dtype, kind)
-    saved: dict[str, Tensor | Stored] = {}
-    if folder.model.exists():
-        saved |= checkpoint.list_tensors(folder.model)
-    else:
-        saved |= _unfinished_weights(folder, "cpu")[1]
-    if config.finetune.lora_rank:
-        saved |= checkpoint.list_tensors(folder.base)
+    hub.check_room(trained.config, placement, dtype, kind)
+    saved = _run_weights(folder, config)[1]
     if trained.config.tied:
         saved.pop("head.weight", None)
     checkpoint.check_shapes(shapes, saved, folder.path)
 
     def take(name: str) -> Tensor:
-        entry = saved.pop(name)
-        return entry.read(device) if isinstance(entry, Stored) else entry.to(device)
+        return saved.pop(name).read(device)
 
     def read(name: str) -> Matrix:
         path, _, part = name.rpartition(".")
@@ -187,5 +195,5 @@ def _quantize_run(
         return lora.add_adapter(weight, take(f"{path}.lora_a"), take(f"{path}.lora_b"), layer.scale)
 
     model = hub.outline(trained.config)
-    fill(model, read, dtype, kind)
+    fill(model, read, dtype, kind, placement=placement)
     return model.eval()

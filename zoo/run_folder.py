@@ -12,14 +12,19 @@ from pathlib import Path
 from typing import IO, Any
 
 from engine import Tensor
-from zoo import checkpoint
+from zoo import checkpoint, ranks
 from zoo.atomic import PARTIAL_SUFFIX, write_atomically, write_error
 from zoo.config.overrides import read_config
 from zoo.config.schema import Config
 from zoo.config.toml import format_toml
 from zoo.errors import ZooError
+from zoo.tensor_file import Stored
 
 KEPT_CHECKPOINTS = 2
+SHARE_THE_FOLDER = (
+    "To resume, every rank reads the run folder: put it on a shared file system, or copy it from "
+    "the first host to the same path on the others."
+)
 # What describes a language model, as in a folder of the hub.
 _DESCRIPTION = (
     *("config.json", "generation_config.json", "chat_template.jinja"),
@@ -32,6 +37,8 @@ log = logging.getLogger(__name__)
 
 
 class RunFolder:
+    """In an MPI job only the first rank changes it, and the others' calls do nothing."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config = path / "config.toml"
@@ -52,6 +59,7 @@ class RunFolder:
         paths = (Path("runs", name if number == 1 else f"{name}-{number}") for number in count(1))
         return cls(next(path for path in paths if not os.path.lexists(path)))
 
+    @ranks.on_first
     def check_free(self) -> None:
         if os.path.exists(self.path) and not self.path.is_dir():
             raise ZooError(f"{self.path} is a file. Pass --out with a folder.")
@@ -65,6 +73,9 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Makes this process the only writer. The system drops the lock however it ends."""
+        if not ranks.is_first():
+            yield
+            return
         with ExitStack() as stack:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
@@ -84,6 +95,7 @@ class RunFolder:
             )
         return read_config(self.config)
 
+    @ranks.on_first
     def write_config(self, config: Config) -> None:
         write_atomically(self.config, format_toml(config.to_table()).encode())
 
@@ -102,6 +114,7 @@ class RunFolder:
                 records.append(record)
         return records
 
+    @ranks.on_first
     def append_metrics(self, records: Sequence[Record]) -> None:
         try:
             with self.metrics.open("ab") as file:
@@ -109,6 +122,7 @@ class RunFolder:
         except OSError as error:
             raise write_error(self.metrics, error) from error
 
+    @ranks.on_first
     def rewind(self, step: int) -> None:
         """Forgets the metrics after `step`, since those steps are about to be taken again."""
         kept = [record for record in self.read_metrics() if record["step"] <= step]
@@ -118,6 +132,15 @@ class RunFolder:
         """Older checkpoints are removed only once the new one is on the disk."""
         path = self._checkpoint(f"{step:08d}")
         checkpoint.save(path, tensors, step=step, **note)
+        self._remove_older(path)
+
+    @ranks.on_first
+    def remove_files(self) -> None:
+        for file in self.files:
+            file.unlink(missing_ok=True)
+
+    @ranks.on_first
+    def _remove_older(self, path: Path) -> None:
         saved = self.list_checkpoints()
         for old in saved[saved.index(path) + KEPT_CHECKPOINTS :]:
             old.unlink()
@@ -132,12 +155,12 @@ class RunFolder:
         }
         return [steps[step] for step in sorted(steps, reverse=True)]
 
-    def load_checkpoint(self, device: str) -> tuple[Path, checkpoint.Tensors, Record] | None:
+    def load_checkpoint(self) -> tuple[Path, dict[str, Stored], Record] | None:
         """The newest checkpoint that can be read, or None if the run has not saved one."""
         paths = self.list_checkpoints()
         for path in paths:
             try:
-                return path, *checkpoint.load(path, device)
+                return path, *checkpoint.load(path)
             except checkpoint.DamagedFileError as error:
                 if path == paths[-1]:
                     raise ZooError(f"{error} No other checkpoint can be read.") from error

@@ -38,10 +38,17 @@ def describe(results: Mapping[str, Any]) -> dict[str, str]:
         elif name.startswith("dice_"):
             described[f"Dice of class {name.removeprefix('dice_')}"] = f"{results[name]:.4f}"
         elif name.startswith("memory_"):
-            described[label.replace(" ", ", ")] = f"{results[name] / 2**20:,.0f} MiB"
+            scope = " per device, " if "devices" in results else ", "
+            described[label.replace(" ", scope)] = _mebibytes(results[name])
+        elif name == "sent_bytes_per_step":
+            described["exchanged per step"] = f"{_mebibytes(results[name])} sent by each device"
         else:
             described[label] = form.format(results[name])
     return described
+
+
+def _mebibytes(size: int) -> str:
+    return f"{size / 2**20:,.{0 if size >= 10 * 2**20 else 2}f} MiB"
 
 
 def item_speed(per_second: float) -> str:

@@ -11,9 +11,13 @@ from safetensors import safe_open
 
 import engine
 from engine import Tensor
+from zoo.errors import ZooError
 
 # NumPy has no bfloat16, so its bits travel as integers.
-_STORAGE = {"F16": "<f2", "BF16": "<i2", "F32": "<f4", "F64": "<f8", "I32": "<i4"}
+_STORAGE = {
+    **{"F16": "<f2", "BF16": "<i2", "F32": "<f4", "F64": "<f8"},
+    **{"U8": "u1", "I32": "<i4", "I64": "<i8"},
+}
 _LENGTH_BYTES = 8  # The file starts with its header's length.
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -30,6 +34,11 @@ class Stored:
     span: range  # of its bytes
 
     def read(self, device: str) -> Tensor:
+        if self.dtype not in _STORAGE:
+            raise ZooError(
+                f"{self.key} in {self.path} is {self.dtype}. Save it as one of "
+                f"{', '.join(_STORAGE)}."
+            )
         content = np.fromfile(self.path, np.uint8, len(self.span), offset=self.span.start)
         return from_bytes(content, self.dtype, self.shape, device)
 

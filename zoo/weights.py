@@ -12,6 +12,7 @@ from engine import Tensor
 from zoo.errors import ZooError
 from zoo.json_file import read_object, write_object
 from zoo.models import HubModel, LanguageModel
+from zoo.placement import Placement
 from zoo.quantize.models import discard, fill
 from zoo.tensor_file import Shapes, Stored, list_stored, summarize
 
@@ -85,7 +86,7 @@ def pickle_error(source: object, file: str) -> ZooError:
 
 
 def read_weights(
-    model: HubModel, folder: Path, device: str, dtype: engine.dtype, quantize: str | None
+    model: HubModel, folder: Path, placement: Placement, dtype: engine.dtype, quantize: str | None
 ) -> None:
     """Gives a new model the folder's weights, once all their names and shapes are found right."""
     parameters = {n: p for n, p in hub_parameters(model).items() if not n.endswith(_COUNTER)}
@@ -100,7 +101,7 @@ def read_weights(
 
     def read(parameter: str) -> Tensor:
         name = _hub_name(model, parameter)
-        weight = stored[name].read(device)
+        weight = stored[name].read(placement.staging)
         if copy and name == embedding and not _is_copy(copy, weight):
             raise ZooError(
                 f"{copy.path} has a {_HEAD} of its own, but config.json ties it to the embedding. "
@@ -109,12 +110,13 @@ def read_weights(
         return _as_stored(model, name, weight)
 
     if isinstance(model, LanguageModel):
-        fill(model, read, dtype, quantize)
+        fill(model, read, dtype, quantize, placement=placement)
         return
     discard(model)
-    for name, tensor in _own_tensors(model.to(device, dtype)).items():
+    for name, tensor in _own_tensors(model.to(placement.staging, dtype)).items():
         if not name.endswith(_COUNTER):
             tensor.data = read(name).to(dtype).contiguous().realize()
+    placement.place(model)
 
 
 def _is_copy(entry: Stored, weight: Tensor) -> bool:

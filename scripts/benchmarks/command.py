@@ -34,6 +34,7 @@ WORKLOADS = QUICK | {
         name: ("model_steps:model_step", name)
         for name in ("resnet18", "resnet50", "bert", "unet3d")
     },
+    "ranks": ("ranks:two_ranks",),
     "loader": ("loader:image_loader",),
     "finetune": ("fine_tuning:fine_tune",),
     "decode": ("decode:decode",),
@@ -68,7 +69,8 @@ def bench(
     kernels: Annotated[int, Option(min=0, help="How many of a step's kernels to list.")] = 10,
     vocabulary: Annotated[int | None, Option(min=2, help="For gpt and gpt2.")] = None,
     data: Annotated[
-        str | None, Option(help="CIFAR-10's files for recipe; pictures for loader and finetune.")
+        str | None,
+        Option(help="CIFAR-10's files for recipe and ranks; pictures for loader and finetune."),
     ] = None,
     epochs: Annotated[float | None, Option(help="For recipe and finetune.")] = None,
     model: Annotated[

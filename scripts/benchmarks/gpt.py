@@ -15,7 +15,8 @@ from benchmarks.tables import print_race
 from zoo.config.overrides import Overrides, resolve
 from zoo.config.recipes import find_recipe
 from zoo.models import GPT2, GPT2Config
-from zoo.tasks.perplexity import on_device, token_loss
+from zoo.placement import Placement
+from zoo.tasks.perplexity import token_loss
 from zoo.train.groups import OptimizerGroups
 from zoo.train.step import TrainStep
 from zoo.train.timetable import Timetable
@@ -38,7 +39,7 @@ def gpt_step(size: str, options: Options) -> bool:
     model = GPT2(shape).to(options.device)
     groups = OptimizerGroups(model, config, Timetable(1, 1, 1))
     step = TrainStep(model, token_loss, list(groups.optimizers.values()), config.train)
-    ours = on_device({name: each.astype(np.int32) for name, each in arrays.items()}, options.device)
+    ours = Placement(options.device).batch({n: each.astype(np.int32) for n, each in arrays.items()})
     lasting = [*model.parameters(), *groups.tensors().values()]
     engine.realize(*ours.values(), *lasting)
     weights = {name: each.detach().cpu().numpy() for name, each in model.state_dict().items()}

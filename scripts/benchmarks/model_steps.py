@@ -21,9 +21,9 @@ from zoo.config.overrides import Overrides, resolve
 from zoo.config.recipes import find_recipe
 from zoo.config.schema import Config
 from zoo.models import Bert, BertConfig, ResNet, ResNetConfig, UNet3D, UNet3DConfig
+from zoo.placement import Placement
 from zoo.tasks.encoder import run_encoder
 from zoo.tasks.masked_language import masked_loss
-from zoo.tasks.perplexity import on_device
 from zoo.tasks.segmentation import dice_and_cross_entropy
 from zoo.train.groups import OptimizerGroups
 from zoo.train.step import TrainStep
@@ -108,7 +108,7 @@ def model_step(recipe: str, options: Options) -> bool:
     config = resolve(find_recipe(recipe), Overrides(flags=flags, lr=rate))
     engine.manual_seed(0)
     work = _WORK[recipe](config, options, np.random.default_rng(0))
-    model, batch = work.model.to(options.device), on_device(work.arrays, options.device)
+    model, batch = work.model.to(options.device), Placement(options.device).batch(work.arrays)
     groups = OptimizerGroups(model, config, Timetable(1, 1, 1))
     step = TrainStep(model, work.loss, list(groups.optimizers.values()), config.train)
     engine.realize(*batch.values(), *model.state_dict().values(), *groups.tensors().values())

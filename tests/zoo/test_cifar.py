@@ -14,6 +14,7 @@ from zoo.config.recipes import find_recipe
 from zoo.data.cifar import CIFAR10
 from zoo.data.views import DeviceImages, training_views
 from zoo.models import CifarNet
+from zoo.placement import Placement
 from zoo.train.groups import rate_factor
 from zoo.train.run import prepare
 from zoo.train.timetable import Timetable
@@ -52,7 +53,10 @@ def test_each_epoch_shows_every_image_once_and_mirrors_the_other_half():
 
 def test_a_batch_is_the_padded_cropped_and_mirrored_images(photos):
     _, train, _ = photos
-    views, images = training_views(len(train), 0, 0, 2, True), DeviceImages(train, CIFAR10, "cpu")
+    views, images = (
+        training_views(len(train), 0, 0, 2, True),
+        DeviceImages(train, CIFAR10, Placement("cpu")),
+    )
     gather = engine.jit(lambda table: images.batch(table, BATCH))
     for start in (0, 24):
         images.seek(start)

@@ -15,6 +15,7 @@ from zoo.cli.options import (
     Context,
     Data,
     Device,
+    Devices,
     Dtype,
     Json,
     Model,
@@ -59,6 +60,11 @@ def train(
     ] = None,
     dtype: Dtype = None,
     device: Device = None,
+    devices: Devices = None,
+    strategy: Annotated[
+        str | None,
+        Option(metavar="data|fsdp|tensor", help="How the devices share the work. Default: data."),
+    ] = None,
     data: Data = None,
     start: Annotated[
         str | None,
@@ -100,6 +106,7 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train a model by a recipe."""
+    from zoo.cli.job import as_one_job
     from zoo.cli.training import train_command
     from zoo.config.overrides import Overrides
 
@@ -111,6 +118,8 @@ def train(
         "finetune.quantize": quantize,
         "train.dtype": dtype,
         "train.device": device,
+        "train.devices": devices,
+        "train.strategy": strategy,
         "train.epochs": epochs,
         "train.steps": steps,
         "train.batch_size": batch_size,
@@ -120,7 +129,8 @@ def train(
         "train.tune": tune or None,
     }
     overrides = Overrides(assignments or (), flags, lr)
-    train_command(recipe, out, overrides, resume, dry_run, profile, as_json)
+    with as_one_job():
+        train_command(recipe, out, overrides, resume, dry_run, profile, as_json)
 
 
 @app.command("eval")

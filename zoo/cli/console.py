@@ -36,12 +36,19 @@ def explain_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        engine = sys.modules.get("engine")  # If it was never imported, it raised nothing.
-        mendable = (ZooError, OSError, MemoryError, getattr(engine, "EngineError", ZooError))
-        if not isinstance(error, mendable):
+        if (message := explanation(error)) is None:
             raise
-        print(f"zoo: {str(error) or 'out of memory. Lower --batch-size.'}", file=sys.stderr)
+        print(f"zoo: {message}", file=sys.stderr)
         sys.exit(getattr(error, "exit_code", 1))
+
+
+def explanation(error: Exception) -> str | None:
+    """None for a bug."""
+    engine = sys.modules.get("engine")  # If it was never imported, it raised nothing.
+    mendable = (ZooError, OSError, MemoryError, getattr(engine, "EngineError", ZooError))
+    if not isinstance(error, mendable):
+        return None
+    return str(error) or "out of memory. Lower --batch-size."
 
 
 def print_results(results: Mapping[str, Any], as_json: bool) -> None:

@@ -18,6 +18,7 @@ from zoo.errors import ZooError
 from zoo.hardware import choose_device
 from zoo.loading import find_folder, load_model
 from zoo.models import BertConfig
+from zoo.placement import Placement
 from zoo.run_folder import RunFolder
 from zoo.tasks import make_task
 from zoo.tasks.task import Query
@@ -137,4 +138,4 @@ def _open(
     config = override(saved, Overrides(flags=flags))
     if not folder.config.exists():
         return config, hub.read_model(folder.path, config.train.device)
-    return config, load_model(folder, config, config.train.device)
+    return config, load_model(folder, config, Placement(config.train.device))

@@ -18,11 +18,15 @@ Device = Annotated[
     str | None,
     Option(metavar="NAME", help="Such as cpu or cuda:0. The default is the fastest usable one."),
 ]
+Devices = Annotated[
+    int | None,
+    Option(min=1, metavar="N", help="Use N devices, from --device on. That may also list them."),
+]
 Data = Annotated[
     str | None,
     Option(metavar="PATH", help="A data set's files, your text or chats, or a folder with them."),
 ]
-BatchSize = Annotated[int | None, Option(help="Examples in a batch.")]
+BatchSize = Annotated[int | None, Option(help="Examples in a batch, over all devices.")]
 Temperature = Annotated[float, Option(help="Lower is more predictable; 0 takes the likeliest.")]
 TopK = Annotated[int | None, Option(metavar="K", help="Sample from the K likeliest tokens.")]
 TopP = Annotated[

@@ -16,6 +16,7 @@ from zoo.data.splits import Split, whole
 from zoo.errors import ZooError
 from zoo.hardware import choose_device
 from zoo.loading import load
+from zoo.placement import Placement
 from zoo.run_folder import RunFolder
 from zoo.tasks.blueprint import Blueprint, sequence_length
 from zoo.tasks.language import LanguageModelling, report_losses
@@ -31,13 +32,14 @@ def score_command(
 ) -> None:
     flags = {**flags, "train.device": choose_device(device or "auto")}
     config = override(_settings(folder), Overrides(flags=flags))
+    placement = Placement(config.train.device)
     context = sequence_length(config.data.context, Blueprint(config, folder.path).source.context)
     if flags["data.path"] is not None:
         split = _all_of(config, folder.path, context)
     elif folder.config.exists():
         if context != folder.read_config().data.context:  # It decided what the run held out.
             raise ZooError("a run's validation data has its own context. Pass --data as well.")
-        split = LanguageModelling(config, folder.path).validation
+        split = LanguageModelling(config, folder.path, placement).validation
     else:
         raise ZooError("pass --data with the text or chats to score the model on.")
     if not split.examples:
@@ -48,7 +50,7 @@ def score_command(
     report_losses(context, split)
     began = time.perf_counter()
     model = load(folder.path, config.train.device, quantize=quantize)
-    scorer = Scorer(model, config.train.device, config.train.dtype)
+    scorer = Scorer(model, placement, config.train.dtype)
     metrics = scorer.score(split, config.eval.batch_size, context)
     seconds = time.perf_counter() - began
     results = {

@@ -1,23 +1,30 @@
 """`zoo train`: settles the config and the run folder, and then trains or only describes."""
 
+import logging
+import os
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from engine import distributed
+from zoo import ranks
 from zoo.cli.console import print_json, print_results, print_table
 from zoo.config.overrides import Overrides, check_resumable, override, resolve
 from zoo.config.recipes import built_in_recipes, find_recipe
 from zoo.config.schema import Config
 from zoo.config.toml import format_toml
 from zoo.errors import ZooError
-from zoo.hardware import choose_device
+from zoo.hardware import choose_devices
 from zoo.models import HUB_MODELS
-from zoo.run_folder import RunFolder
+from zoo.run_folder import SHARE_THE_FOLDER, RunFolder
 from zoo.summary import describe
 from zoo.tasks.blueprint import settle
 from zoo.text import printable
-from zoo.train.run import prepare, run
+from zoo.train.run import outline, run
 
 _COUNTS_OF_DATA = ("train_examples", "test_examples", "steps", "steps_per_epoch")
+
+log = logging.getLogger(__name__)
 
 
 def train_command(
@@ -40,16 +47,63 @@ def train_command(
         path = find_recipe(recipe)
         config = resolve(path, overrides)
         folder = RunFolder(out.expanduser()) if out else RunFolder.unused(path.stem)
+        folder = RunFolder(ranks.from_first(folder.path))
         folder.check_free()
         if config.data.is_missing and not dry_run:  # Said before any model is downloaded.
             raise ZooError(f"pass --data with {config.data.kind.wanted} to train on.")
-        if config.model.name in HUB_MODELS:
+    config = _for_the_job(config, overrides)
+    _check_strategy(config)
+    wanted = config.train.device
+    try:
+        config = _with_train(config, device=(wanted := choose_devices(wanted)))
+    except ZooError:
+        if not (dry_run and config.train.devices > 1 and wanted.startswith(("cuda", "opencl"))):
+            raise
+        log.info("%s is not usable here, so this host's memory stands in for its.", wanted)
+        config = _with_train(config, device="cpu")
+    if not resume and config.model.name in HUB_MODELS:
+        with ranks.first_ahead():
             config = settle(config)
-    config = replace(config, train=replace(config.train, device=choose_device(config.train.device)))
-    if not dry_run:
+    if dry_run:
+        facts = outline(config, folder.path if resume else None) | {"device": wanted}
+        _print_outline(_with_train(config, device=wanted), facts, folder, as_json)
+    else:
         print_results(run(config, folder, resume, profile), as_json)
-        return
-    _, facts = prepare(config, download=False, home=folder.path if resume else None)
+
+
+def _with_train(config: Config, **changes: Any) -> Config:
+    return replace(config, train=replace(config.train, **changes))
+
+
+def _for_the_job(config: Config, overrides: Overrides) -> Config:
+    """Under MPI there is a device for each rank, whatever the recipe or the run had."""
+    if (count := distributed.get_world_size()) == 1:
+        return config
+    if overrides.sets("train.devices") and config.train.devices != count:
+        raise ZooError(
+            f"--devices is {config.train.devices}, but {count} ranks were started, and each takes "
+            "one device. Leave --devices out, and start a rank for each device."
+        )
+    return _with_train(config, devices=count)
+
+
+def _check_strategy(config: Config) -> None:
+    train = config.train
+    if train.strategy == "tensor" and not config.data.is_text:
+        raise ZooError(
+            f"--strategy tensor splits GPT-2 and Llama, not {config.model.name}. Use data or fsdp."
+        )
+    if train.tune and train.devices > 1:
+        raise ZooError("--tune works on one device only. Leave out either it or --devices.")
+    if train.strategy != "tensor" and train.batch_size < train.devices:
+        log.warning(
+            f"A batch of {train.batch_size} leaves {train.devices - train.batch_size:,} of "
+            f"{train.devices:,} devices with no example. Raise --batch-size, and lower "
+            "--accumulate to match."
+        )
+
+
+def _print_outline(config: Config, facts: dict[str, Any], folder: RunFolder, as_json: bool) -> None:
     if config.data.is_missing:
         facts = {name: fact for name, fact in facts.items() if name not in _COUNTS_OF_DATA}
     facts["out"] = str(folder.path)
@@ -66,6 +120,7 @@ def train_command(
 
 def _resumed_config(folder: RunFolder, recipe: str | None, overrides: Overrides) -> Config:
     """The run's own settings. A recipe may be named too, as in the command that began the run."""
+    ranks.check_alike(os.path.isfile(folder.config), f"run in {folder.path}", SHARE_THE_FOLDER)
     saved = folder.read_config()
     if recipe is not None:
         named = resolve(find_recipe(recipe), overrides)

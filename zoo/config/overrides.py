@@ -19,7 +19,7 @@ _RESUMABLE = {
     *("data.path", "train.device", "train.epochs", "train.steps", "train.log_every"),
     *("train.checkpoint_every", "train.checkpoint_seconds", "eval.batch_size", "eval.every_epochs"),
     *("data.validation_path", "eval.times", "eval.samples", "eval.sample_tokens", "eval.prompts"),
-    *("data.workers", "eval.overlap"),
+    *("data.workers", "eval.overlap", "train.devices", "train.strategy"),
 }
 
 
@@ -28,6 +28,9 @@ class Overrides:
     assignments: Sequence[str] = ()  # Each is "section.key=value".
     flags: Mapping[str, Any] = field(default_factory=dict)  # By "section.key"; None if not given.
     lr: float | None = None
+
+    def sets(self, key: str) -> bool:
+        return self.flags.get(key) is not None or key in dict(map(_split, self.assignments))
 
 
 def resolve(path: Path, overrides: Overrides) -> Config:
@@ -71,6 +74,8 @@ def override(config: Config, overrides: Overrides) -> Config:
     changes |= {key: value for key, value in overrides.flags.items() if value is not None}
     if "train.epochs" in changes:  # A number of steps would otherwise win over it.
         changes.setdefault("train.steps", 0)
+    if "," in (listed := str(changes.get("train.device"))):
+        changes.setdefault("train.devices", listed.count(",") + 1)
     table = config.to_table()
     for key, value in changes.items():
         table = merge(table, _nest(key, value))

@@ -93,6 +93,8 @@ class TrainConfig:
     seed: Annotated[int, Range(0, 2**63 - 1)] = 0
     dtype: Precision = "fp32"
     device: str = "auto"
+    devices: Annotated[int, Range(1, 2**20)] = 1
+    strategy: Literal["data", "fsdp", "tensor"] = "data"
     checkpoint_every: Count = 0
     checkpoint_seconds: Count = 60
     log_every: Positive = 1
@@ -102,6 +104,15 @@ class TrainConfig:
     @property
     def examples_per_step(self) -> int:
         return self.batch_size * self.accumulate
+
+    @property
+    def spread(self) -> Table:
+        """What results say of the devices, if there are several."""
+        return {"devices": self.devices, "strategy": self.strategy} if self.devices > 1 else {}
+
+    @property
+    def weight_parts(self) -> int:
+        return 1 if self.strategy == "data" else self.devices
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,10 @@ class Framing:
     def filter(self) -> Image.Resampling:
         return Image.Resampling[self.interpolation.upper()]
 
+    @property
+    def no_pixels(self) -> Pixels:
+        return np.empty((0, self.size, self.size, 3), np.uint8)
+
 
 class TrainingImages:
     """Shuffled batches of random crops. An epoch's last step is filled up from its first."""
@@ -56,7 +60,10 @@ class TrainingImages:
         seed: int,
         batch_size: int,
         accumulate: int = 1,
+        rows: range | None = None,
     ) -> None:
+        """`rows` are those of each batch that are decoded and given. The default is all."""
+        self._rows = range(batch_size) if rows is None else rows
         self._files, self._framing, self._workers, self._seed = files, framing, workers, seed
         self._size, self._step_size = batch_size, batch_size * accumulate
         self._batches = filled(len(files), self._step_size) // batch_size  # in an epoch
@@ -74,18 +81,19 @@ class TrainingImages:
             if number not in self._pending:
                 self._pending[number] = self._request(*divmod(number, self._batches))
         indices, parts = self._pending.pop(first)
-        return np.concatenate([part.result() for part in parts]), self._files.labels[indices]
+        pixels = [self._framing.no_pixels, *(part.result() for part in parts)]
+        return np.concatenate(pixels), self._files.labels[indices]
 
     def _request(self, epoch: int, index: int) -> tuple[Indices, list[Future[Pixels]]]:
         if self._order is None or self._order[0] != epoch:
             self._order = epoch, epoch_order(len(self._files), self._step_size, self._seed, epoch)
-        indices = self._order[1][index * self._size :][: self._size]
-        seeds = [f"{self._seed} {epoch} {index * self._size + row}" for row in range(self._size)]
+        indices = self._order[1][index * self._size :][self._rows.start : self._rows.stop]
+        seeds = [f"{self._seed} {epoch} {index * self._size + row}" for row in self._rows]
         jobs = list(zip(self._files.paths(indices), seeds, strict=True))
-        share = _share(self._size, self._workers)
+        share = _share(len(jobs) or 1, self._workers)
         return indices, [
             self._workers.submit(random_crops, self._framing, jobs[start : start + share])
-            for start in range(0, self._size, share)
+            for start in range(0, len(jobs), share)
         ]
 
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 import engine
 from engine import Tensor
 from zoo.data.data_set import ImageDataSet, LabelledImages
+from zoo.placement import Placement
 
 Views = NDArray[np.int64]
 
@@ -30,10 +31,13 @@ def fixed_views(indices: NDArray[np.int64], offset: int = 0, mirror: bool = Fals
 
 
 class DeviceImages:
-    """Labelled images, kept on a device as bytes."""
+    """Labelled images, kept whole on each device as bytes."""
 
-    def __init__(self, examples: LabelledImages, data_set: ImageDataSet, device: str) -> None:
-        self.device = device
+    def __init__(
+        self, examples: LabelledImages, data_set: ImageDataSet, placement: Placement
+    ) -> None:
+        self._placement = placement
+        self.device = device = placement.device
         self._images = engine.tensor(examples.images, device=device)
         self._labels = engine.tensor(examples.labels, device=device)
         self._mean, self._scale = (
@@ -52,7 +56,7 @@ class DeviceImages:
     def batch(self, views: Tensor, size: int) -> tuple[Tensor, Tensor]:
         """The normalized images and the labels of `size` rows of the table."""
         start = engine.runtime_scalar(lambda: self._start, dtype=engine.int64, device=self.device)
-        chosen = views[start + self._range(size)]
+        chosen = views[start + self._placement.split(self._range(size))]
         index, down, right, mirror = (chosen[:, column].reshape(-1, 1, 1, 1) for column in range(4))
         _, channels, height, width = self._images.shape
         columns = self._range(width)

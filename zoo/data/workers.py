@@ -87,11 +87,11 @@ class Workers:
         return result
 
 
-def shared_workers(count: int) -> Workers:
-    """Kept until this process ends. A count of 0 is one for each core."""
+def shared_workers(count: int, sharers: int = 1) -> Workers:
+    """Kept until this process ends. A count of 0 is one for each core, over all `sharers`."""
     affinity = getattr(os, "sched_getaffinity", None)
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    return _shared(count or min(cores, MAX_DEFAULT_WORKERS))
+    return _shared(count or min(max(cores // sharers, 1), MAX_DEFAULT_WORKERS))
 
 
 @cache

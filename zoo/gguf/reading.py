@@ -8,6 +8,7 @@ from zoo.gguf.architectures import ROPE_FACTORS, reorder_rows, tensor_name
 from zoo.gguf.blocks import LAYOUTS, repack
 from zoo.gguf.file import GGUFFile
 from zoo.models import LanguageModel
+from zoo.placement import Placement
 from zoo.quantize.layers import Matrix
 from zoo.quantize.models import fill
 from zoo.tensor_file import from_bytes, list_misfits, summarize
@@ -26,7 +27,11 @@ def stored_bytes(file: GGUFFile, dtype: engine.dtype | None) -> int:
 
 
 def read_weights(
-    model: LanguageModel, file: GGUFFile, device: str, dtype: engine.dtype | None, kind: str | None
+    model: LanguageModel,
+    file: GGUFFile,
+    placement: Placement,
+    dtype: engine.dtype | None,
+    kind: str | None,
 ) -> None:
     """With no `dtype`, the matrices stay as wide as they are stored, and the rest is float32."""
 
@@ -34,11 +39,11 @@ def read_weights(
         name = tensor_name(parameter)
         rows = reorder_rows(file.read_rows(name), name, model.config, to_file=False)
         if (stored := file.tensors[name].tensor_type.name) in LAYOUTS:
-            return repack(rows.reshape(len(rows), -1), stored, device)
-        return from_bytes(rows, stored, file.shape(name), device)
+            return repack(rows.reshape(len(rows), -1), stored, placement.staging)
+        return from_bytes(rows, stored, file.shape(name), placement.staging)
 
     _check(model, file)
-    fill(model, read, dtype or engine.float32, kind, keep_narrow=dtype is None)
+    fill(model, read, dtype or engine.float32, kind, dtype is None, placement)
 
 
 def _check(model: LanguageModel, file: GGUFFile) -> None:

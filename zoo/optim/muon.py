@@ -6,6 +6,7 @@ from collections.abc import Callable
 import engine
 from engine import Tensor
 from zoo.optim.optimizer import Group, Optimizer, Parameters, Settings, State
+from zoo.placement import replicated
 
 # What the rate is multiplied by, for a matrix of so many rows and columns.
 _RATE_FACTORS: dict[str, Callable[[int, int], float]] = {
@@ -75,7 +76,8 @@ class Muon(Optimizer):
         direction = average
         if settings.enabled("nesterov"):
             direction = momentum * average + (1 - momentum) * gradient
-        matrix = _orthogonalize(direction.flatten(1), settings)
+        # Gathered once, rather than for each of the iteration's products.
+        matrix = _orthogonalize(replicated(direction).flatten(1), settings)
         rows, columns = matrix.shape
         if settings.enabled("normalize_weights"):
             weight = weight * (math.sqrt(rows) / weight.norm())

@@ -158,10 +158,9 @@ class Optimizer:
         state = self.state[param]
         for slot in self._slots(group):
             if slot not in state:
-                shape = () if slot == "step" else param.shape
-                state[slot] = engine.zeros(shape, dtype=_state_dtype(param), device=param.device)
+                state[slot] = _new_slot(slot, param)
             elif state[slot].device != param.device:
-                state[slot] = state[slot].to(param.device)
+                state[slot] = _new_slot(slot, param).copy_(state[slot])
         return state
 
     def _step_group(self, group: Group, skip: Tensor | None) -> None:
@@ -175,6 +174,13 @@ class Optimizer:
             writes = [(param, weight), *((state[slot], new) for slot, new in new_state.items())]
             for old, new in writes:
                 old.copy_(new if skip is None else engine.where(skip, old, new))
+
+
+def _new_slot(slot: str, param: Tensor) -> Tensor:
+    """Zeros, which are split over devices as the parameter is."""
+    if slot == "step":
+        return engine.zeros((), dtype=_state_dtype(param), device=param.device)
+    return engine.zeros_like(param, dtype=_state_dtype(param))
 
 
 def _state_dtype(param: Tensor) -> Any:
@@ -193,4 +199,4 @@ def _load_state(state: State, values: State, index: int) -> None:
                 f"not {tuple(tensor.shape)}"
             )
         else:
-            tensor.copy_(value.to(tensor.device))
+            tensor.copy_(value)

@@ -8,6 +8,7 @@ from typing import TypeVar
 import engine
 from engine import Tensor, nn
 from zoo.models import LanguageModel
+from zoo.placement import Placement
 from zoo.quantize.layers import CompactEmbedding, CompactLinear, Matrix, dense, replace_layer
 from zoo.quantize.rounding import SMALLEST_GROUP, choose_format, round_matrix
 
@@ -24,10 +25,12 @@ def fill(
     dtype: engine.dtype,
     kind: str | None = None,
     keep_narrow: bool = False,
+    placement: Placement | None = None,
 ) -> None:
     """Gives a new model the weights that `read` gives by name, quantized to `kind` one by one.
 
     What comes packed stays so, as do 16-bit matrices with `keep_narrow`. The rest become `dtype`.
+    With a `placement` of several devices, each goes to its shards before the next is read.
     """
     formats, parameters = _choose_formats(model, kind), dict(model.named_parameters())
     if unfit := [name for name, form in formats.items() if form is None]:
@@ -35,19 +38,30 @@ def fill(
             f"Not quantized, as their rows are no multiple of {SMALLEST_GROUP} long: "
             f"{len(unfit)} matrices, such as {unfit[0]}."
         )
+    spread = placement if placement and placement.count > 1 else None
+    sharded = spread.place(model).named_parameters() if spread else ()
+    blanks = {name: engine.zeros_like(each) for name, each in sharded}
+
+    def store(name: str, value: Tensor) -> Tensor:
+        if spread:
+            value = engine.zeros_like(blanks[name], dtype=value.dtype).copy_(value)
+        return value.contiguous().realize()
+
     discard(model)
     for name, parameter in parameters.items():
         value = read(name)
         if form := formats.get(name):
             value = round_matrix(dense(value), form)
         if isinstance(value, nn.QuantizedMatrix):
+            if spread:  # One whose rows cannot be parted stays whole on each device.
+                value.shard(spread.device, spread.strategy if value.tensor_cuts() else "data")
             stored = value.words.realize()
             _install(model, name, value, dtype)
         elif keep_narrow and value.ndim == 2 and value.element_size() == 2:
-            stored = parameter.data = value.contiguous().realize()
+            stored = parameter.data = store(name, value)
             _install(model, name, parameter, dtype)
         else:
-            stored = parameter.data = value.to(dtype).contiguous().realize()
+            stored = parameter.data = store(name, value.to(dtype))
         del value
         engine.empty_cache(stored.device)
 

@@ -5,6 +5,7 @@ from pkgutil import resolve_name
 
 from zoo.config.schema import Config
 from zoo.data import DATA_SETS
+from zoo.placement import Placement
 from zoo.tasks.task import Task
 
 # Imported when they are used, so that no command waits for another task's libraries.
@@ -19,7 +20,9 @@ TASKS = {
 }
 
 
-def make_task(config: Config, home: Path | None = None) -> Task:
-    """`home` is the folder of a run that has begun, or of a published model."""
-    task: Task = resolve_name(f"{__name__}.{TASKS[config.data.name]}")(config, home)
+def make_task(config: Config, home: Path | None = None, placement: Placement | None = None) -> Task:
+    """`home` is the folder of a run that has begun, or of a published model. With no `placement`,
+    the task uses the config's one device, however many the run trained on."""
+    placement = placement or Placement(config.train.device)
+    task: Task = resolve_name(f"{__name__}.{TASKS[config.data.name]}")(config, home, placement)
     return task

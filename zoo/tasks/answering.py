@@ -25,7 +25,7 @@ from zoo.errors import ZooError
 from zoo.models import BertConfig
 from zoo.report.samples import sample_section
 from zoo.tasks.encoder import EncoderTask, run_encoder
-from zoo.tasks.perplexity import Batch, on_device
+from zoo.tasks.perplexity import Batch
 from zoo.tasks.task import Evaluation, Query, Survey
 
 CANDIDATES = 20  # of a question's answers are weighed against one another.
@@ -48,7 +48,7 @@ class QuestionAnswering(EncoderTask):
         chosen = [self._training_windows[n] for n in self._choose(self._rows, epoch, index)]
         arrays = pad_rows([window.row for window in chosen], len(chosen), self._context)
         arrays["answers"] = np.array([window.answer for window in chosen], np.int64)
-        return on_device(arrays, self._config.train.device)
+        return self._placement.batch(arrays)
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, int]:
         """The mean of the losses of an answer's start and of its end."""

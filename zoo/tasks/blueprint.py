@@ -13,7 +13,7 @@ from zoo import hub, lora
 from zoo.config.kinds import KINDS
 from zoo.config.schema import Config, ModelConfig
 from zoo.errors import ContextError, ZooError
-from zoo.hardware import choose_device
+from zoo.hardware import choose_placement
 from zoo.models import HUB_MODELS, LanguageModel
 from zoo.models.settings import TUNABLE
 from zoo.pair_tokenizer import PairTokenizer
@@ -109,8 +109,11 @@ class Blueprint:
     def _vet(self, architecture: Any) -> None:
         """Before the download: the weights alone must fit, even in 16 bits."""
         self._check_kind(architecture)
-        device = choose_device(self._config.train.device)
-        hub.check_room(architecture, device, engine.bfloat16, self._config.finetune.packing)
+        train, packing = self._config.train, self._config.finetune.packing
+        size = hub.count_bytes(architecture, engine.bfloat16, packing) // train.weight_parts
+        hub.check_room(
+            architecture, choose_placement(train.device, 1), engine.bfloat16, packing, size
+        )
 
     def _blocks_are_stored_in_bf16(self) -> bool:
         """A damaged file counts as not. Reading its weights will name it."""

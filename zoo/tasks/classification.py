@@ -16,6 +16,7 @@ from zoo.data.views import DeviceImages, fixed_views, training_views
 from zoo.errors import NotFiniteError, ZooError
 from zoo.hardware import precision
 from zoo.models import MODELS
+from zoo.placement import Placement
 from zoo.report.guesses import Guesses
 from zoo.tasks.task import Evaluation, Query, Survey
 
@@ -26,8 +27,8 @@ VIEWS = ((0, False, 2), (0, True, 2), (-1, False, 1), (-1, True, 1), (1, False, 
 
 
 class ImageClassification:
-    def __init__(self, config: Config, home: Path | None = None) -> None:
-        self._config = config
+    def __init__(self, config: Config, home: Path | None, placement: Placement) -> None:
+        self._config, self._placement = config, placement
         self._data_set = DATA_SETS[config.data.name]
         self._examples: dict[str, LabelledImages] = {}
         self._views: tuple[int, Tensor] | None = None  # An epoch and its table.
@@ -69,7 +70,7 @@ class ImageClassification:
         if self._views is None or self._views[0] != epoch:
             count = len(self._load("train")[0])
             views = training_views(count, train.seed, epoch, data.shift, data.flip)
-            self._views = epoch, engine.tensor(views, device=train.device)
+            self._views = epoch, engine.tensor(views, device=self._placement.device)
         self._training_images.seek(index * train.batch_size)
         return self._views[1]
 
@@ -82,7 +83,7 @@ class ImageClassification:
     def evaluate(self, model: nn.Module, final: bool) -> Evaluation:
         (test,) = self._load("test")
         if self._scorer is None or self._scorer.model is not model:
-            self._scorer = Scorer(model, test, self._data_set, self._config)
+            self._scorer = Scorer(model, test, self._data_set, self._config, self._placement)
         single, combined = self._scorer.score(self._config.eval.views if final else 1)
         guesses = Guesses.of(test.labels, [combined])
         metrics = guesses.metrics()
@@ -103,14 +104,14 @@ class ImageClassification:
 
         images = np.stack([read_picture(Path(name), self._data_set) for name in query.inputs])
         examples = LabelledImages(images, np.zeros(len(images), np.int64))
-        scorer = Scorer(model, examples, self._data_set, self._config)
+        scorer = Scorer(model, examples, self._data_set, self._config, self._placement)
         _, combined = scorer.score(self._config.eval.views)
         classes = self._data_set.classes
         return [dict(zip(classes, row, strict=True)) for row in np.exp(combined).tolist()]
 
     @cached_property
     def _training_images(self) -> DeviceImages:
-        return DeviceImages(self._load("train")[0], self._data_set, self._config.train.device)
+        return DeviceImages(self._load("train")[0], self._data_set, self._placement)
 
     def _load(self, *splits: str) -> list[LabelledImages]:
         data = self._config.data
@@ -125,17 +126,22 @@ class Scorer:
     """Runs a model over fixed images. All batches and views share one shape, so one plan."""
 
     def __init__(
-        self, model: nn.Module, examples: LabelledImages, data_set: ImageDataSet, config: Config
+        self,
+        model: nn.Module,
+        examples: LabelledImages,
+        data_set: ImageDataSet,
+        config: Config,
+        placement: Placement,
     ) -> None:
         self.model = model
         self._train, self._count = config.train, len(examples)
         self._size = min(config.eval.batch_size, self._count)
-        self._images = DeviceImages(examples, data_set, config.train.device)
+        self._images = DeviceImages(examples, data_set, placement)
         # The last batch is filled with repeats of the last image, which `score` drops.
         self._padded = -(-self._count // self._size) * self._size
         indices = np.arange(self._padded).clip(max=self._count - 1)
         views = [fixed_views(indices, shift, mirror) for shift, mirror, _ in VIEWS]
-        self._views = engine.tensor(np.concatenate(views), device=config.train.device)
+        self._views = engine.tensor(np.concatenate(views), device=placement.device)
         self._logits = engine.jit(self._run_model)
         self._combine = engine.jit(_combine)
 

@@ -15,6 +15,7 @@ from zoo.data.layout import Indices
 from zoo.data.token_rows import Row, pad_rows, scoring_batches, training_batches
 from zoo.errors import ZooError
 from zoo.pair_tokenizer import PairTokenizer
+from zoo.placement import Placement
 from zoo.tasks.blueprint import sequence_length
 from zoo.tasks.hub_task import HubTask, scoring
 from zoo.tasks.perplexity import Batch
@@ -23,8 +24,8 @@ SHORTEST_CONTEXT = 8
 
 
 class EncoderTask(HubTask):
-    def __init__(self, config: Config, home: Path | None = None) -> None:
-        super().__init__(config, home)
+    def __init__(self, config: Config, home: Path | None, placement: Placement) -> None:
+        super().__init__(config, home, placement)
         self._batches: tuple[int, Indices] | None = None  # An epoch, and its rows.
 
     @cached_property

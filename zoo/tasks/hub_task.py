@@ -13,10 +13,12 @@ from tqdm import tqdm
 import engine
 from engine import Tensor, nn
 from zoo.config.schema import Config
+from zoo.data.workers import Workers, shared_workers
 from zoo.errors import NotFiniteError, ZooError
 from zoo.hardware import precision
+from zoo.placement import Placement
 from zoo.tasks.blueprint import Blueprint
-from zoo.tasks.perplexity import Batch, on_device
+from zoo.tasks.perplexity import Batch
 
 Item = TypeVar("Item")
 
@@ -24,8 +26,9 @@ Item = TypeVar("Item")
 class HubTask:
     """A subclass defines `_fit` and `_outputs`, and the rest of `Task`."""
 
-    def __init__(self, config: Config, home: Path | None = None) -> None:
+    def __init__(self, config: Config, home: Path | None, placement: Placement) -> None:
         self._config, self._blueprint = config, Blueprint(config, home, self._fit)
+        self._placement = placement
         self._jitted = engine.jit(self._without_gradients)
 
     def _fit(self, architecture: Any) -> Any:
@@ -45,8 +48,11 @@ class HubTask:
     def describe(self, folder: Path) -> None:
         self._blueprint.describe(folder)
 
-    def _infer(self, model: nn.Module, arrays: Mapping[str, NDArray[Any]]) -> NDArray[np.float32]:
-        outputs = self._jitted(model, on_device(arrays, self._config.train.device)).numpy()
+    def _infer(
+        self, model: nn.Module, arrays: Mapping[str, NDArray[Any]], size: int = 0
+    ) -> NDArray[np.float32]:
+        """With the batch's `size`, the arrays hold only this process's rows of it."""
+        outputs = self._jitted(model, self._placement.batch(arrays, size)).numpy()
         if not np.isfinite(outputs).all():
             dtype = self._config.train.dtype
             raise NotFiniteError(f"the model gives NaN or infinite outputs in {dtype}.")
@@ -55,6 +61,10 @@ class HubTask:
     def _without_gradients(self, model: nn.Module, batch: Batch) -> Tensor:
         with engine.no_grad(), precision(self._config.train.device, self._config.train.dtype):
             return self._outputs(model, batch).float()
+
+    @property
+    def _workers(self) -> Workers:
+        return shared_workers(self._config.data.workers, self._placement.core_sharers)
 
     def _refuse_smoothing(self) -> None:
         if self._config.loss.label_smoothing:

@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 from engine import Tensor, nn
 from zoo.config.schema import Config
 from zoo.data.corpus import data_files, load_corpus, standard_library
-from zoo.data.sequences import make_batch
 from zoo.data.splits import Split, hold_out, whole
 from zoo.data.token_cache import Corpus
 from zoo.errors import ZooError
+from zoo.placement import Placement
 from zoo.report.samples import sample_section
 from zoo.tasks.blueprint import Blueprint, sequence_length
 from zoo.tasks.memory import check_room, memory_needed
-from zoo.tasks.perplexity import Batch, Scorer, on_device, token_loss
+from zoo.tasks.perplexity import Batch, Scorer, read_batch, token_loss
 from zoo.tasks.samples import draw_samples, first_example
 from zoo.tasks.task import Evaluation, Query, Survey
 
@@ -26,23 +26,20 @@ log = logging.getLogger(__name__)
 
 
 class LanguageModelling:
-    def __init__(self, config: Config, home: Path | None = None) -> None:
+    def __init__(self, config: Config, home: Path | None, placement: Placement) -> None:
         self._config, self._blueprint = config, Blueprint(config, home)
+        self._placement = placement
         self._order: tuple[int, NDArray[Any], int] | None = None  # An epoch, its order and shift.
         self._scorer: Scorer | None = None
 
     def survey(self, download: bool) -> Survey:
         """A run that cannot fit is refused before its data is read. A dry run is only warned."""
         config = self._config
-        trained, memory = memory_needed(self.build_model(), config, self._context)
-        check_room(memory, config, refuse=download)
+        memory = memory_needed(self.build_model(), config)
+        check_room(memory, config, self._placement, refuse=download)
         per_step = config.train.examples_per_step
-        needs = {
-            "trained_parameters": trained,
-            **{f"memory_{name}": size for name, size in memory.items()},
-        }
         if config.data.is_missing and not download:
-            return Survey("none yet: pass --data", 0, 0, per_step, details=needs)
+            return Survey("none yet: pass --data", 0, 0, per_step)
         train, validation = self._splits
         if not train.examples:
             raise ZooError(
@@ -55,7 +52,6 @@ class LanguageModelling:
             "train_sequences": len(train.sequences),
             **{f"train_{name}": count for name, count in train.counts.items()},
             **{f"test_{name}": count for name, count in validation.counts.items()},
-            **needs,
             "example": first_example(train, self._blueprint.tokenizer),
         }
         # An epoch leaves no sequence out: its last step is filled with empty sequences.
@@ -81,7 +77,7 @@ class LanguageModelling:
         _, order, shift = self._order
         indices = order[index * train.batch_size :][: train.batch_size].tolist()
         shape = train.batch_size, self._context
-        return on_device(make_batch(sequences, indices, shape, shift), train.device)
+        return read_batch(sequences, indices, shape, self._placement, shift)
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
         return token_loss(model, batch, self._config.loss.label_smoothing)
@@ -89,7 +85,7 @@ class LanguageModelling:
     def evaluate(self, model: nn.Module, final: bool) -> Evaluation:
         config, (train, validation) = self._config, self._splits
         if self._scorer is None or self._scorer.model is not model:
-            self._scorer = Scorer(model, config.train.device, config.train.dtype)
+            self._scorer = Scorer(model, self._placement, config.train.dtype)
         metrics = {}
         if validation.examples:
             metrics = self._scorer.score(validation, config.eval.batch_size, self._context)

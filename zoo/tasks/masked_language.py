@@ -21,7 +21,7 @@ from zoo.errors import ZooError
 from zoo.models import BertConfig
 from zoo.tasks.encoder import EncoderTask, run_encoder
 from zoo.tasks.hub_task import scoring
-from zoo.tasks.perplexity import Batch, on_device
+from zoo.tasks.perplexity import Batch
 from zoo.tasks.task import Evaluation, Query, Survey
 
 CANDIDATES = 100  # tokens, of which a prediction is made
@@ -42,7 +42,7 @@ class MaskedLanguageModelling(EncoderTask):
             self._batches = epoch, order.reshape(-1, train.batch_size)
         shape, seed = (train.batch_size, self._context), (train.seed, epoch, 1)
         chosen = self._batches[1][index].tolist()
-        return on_device(masked_batch(windows, chosen, shape, self._tokenizer, seed), train.device)
+        return self._placement.batch(masked_batch(windows, chosen, shape, self._tokenizer, seed))
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
         return masked_loss(run_encoder(model, batch), batch, self._config.loss.label_smoothing)

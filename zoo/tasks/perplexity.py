@@ -2,25 +2,33 @@
 
 import math
 import sys
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
 
-from numpy.typing import NDArray
 from tqdm import tqdm
 
 import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
-from zoo.data.sequences import IGNORED, make_batch
+from zoo.data.sequences import IGNORED, Sequences, make_batch
 from zoo.data.splits import Split
 from zoo.errors import NotFiniteError
 from zoo.hardware import precision
+from zoo.placement import Placement
 
 Batch = dict[str, Tensor]  # As `make_batch` names them.
 
 
-def on_device(arrays: Mapping[str, NDArray[Any]], device: str) -> Batch:
-    return {name: engine.tensor(array, device=device) for name, array in arrays.items()}
+def read_batch(
+    sequences: Sequences,
+    indices: Sequence[int],
+    shape: tuple[int, int],
+    placement: Placement,
+    shift: int = 0,
+) -> Batch:
+    """As `make_batch`, on the devices. A rank reads only its own rows."""
+    own = placement.own_rows(shape[0])
+    arrays = make_batch(sequences, indices[own.start : own.stop], (len(own), shape[1]), shift)
+    return placement.batch(arrays, shape[0])
 
 
 def token_loss(model: nn.Module, batch: Batch, smoothing: float = 0.0) -> tuple[Tensor, Tensor]:
@@ -38,8 +46,8 @@ def token_loss(model: nn.Module, batch: Batch, smoothing: float = 0.0) -> tuple[
 class Scorer:
     """All batches have one shape, so one plan. The last is filled with empty sequences."""
 
-    def __init__(self, model: nn.Module, device: str, dtype: str) -> None:
-        self.model, self._device, self._dtype = model, device, dtype
+    def __init__(self, model: nn.Module, placement: Placement, dtype: str) -> None:
+        self.model, self._placement, self._dtype = model, placement, dtype
         self._loss = engine.jit(self._run_model)
         self.tokens = 0  # How many the last score was over.
 
@@ -49,8 +57,8 @@ class Scorer:
         shape = min(batch_size, count), context
         starts, pause = range(0, count, shape[0]), 0.1 if sys.stderr.isatty() else 30.0
         for start in tqdm(starts, "scoring", leave=False, delay=5, mininterval=pause):
-            arrays = make_batch(split.sequences, range(start, count)[: shape[0]], shape)
-            loss, tokens = self._loss(on_device(arrays, self._device))
+            indices = range(start, count)[: shape[0]]
+            loss, tokens = self._loss(read_batch(split.sequences, indices, shape, self._placement))
             total, self.tokens = total + loss.item(), self.tokens + int(tokens.item())
         mean = total / max(self.tokens, 1)
         if not mean < math.log(sys.float_info.max):
@@ -58,5 +66,5 @@ class Scorer:
         return {"val_loss": mean, "perplexity": math.exp(mean)}
 
     def _run_model(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        with engine.no_grad(), precision(self._device, self._dtype):
+        with engine.no_grad(), precision(self._placement.device, self._dtype):
             return token_loss(self.model, batch)

@@ -18,13 +18,13 @@ from zoo.data import imagenet
 from zoo.data.image_folders import ImageFiles, image_folders, list_images
 from zoo.data.image_loader import Framing, Pixels, TrainingImages, centre_crops, scoring_images
 from zoo.data.layout import filled, sample, stratified
-from zoo.data.workers import Workers, shared_workers
 from zoo.errors import ZooError
 from zoo.models import ResNetConfig
+from zoo.placement import Placement
 from zoo.report.classifier import classifier_sections, picture
 from zoo.report.guesses import Guesses
 from zoo.tasks.hub_task import HubTask, scoring
-from zoo.tasks.perplexity import Batch, on_device
+from zoo.tasks.perplexity import Batch
 from zoo.tasks.task import Evaluation, Query, Survey
 
 THUMBNAIL = Framing(124)
@@ -33,8 +33,8 @@ log = logging.getLogger(__name__)
 
 
 class PhotoClassification(HubTask):
-    def __init__(self, config: Config, home: Path | None = None) -> None:
-        super().__init__(config, home)
+    def __init__(self, config: Config, home: Path | None, placement: Placement) -> None:
+        super().__init__(config, home, placement)
         self._listings: dict[Path, ImageFiles] = {}
 
     def survey(self, download: bool) -> Survey:
@@ -63,7 +63,7 @@ class PhotoClassification(HubTask):
                 alpha, alpha
             )
             arrays["shares"] = np.full(len(labels), share, np.float32)
-        return on_device(arrays, self._config.train.device)
+        return self._placement.batch(arrays, self._config.train.batch_size)
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, int]:
         """Mixup (Zhang et al., 2018) blends the batch with itself in reverse."""
@@ -74,7 +74,7 @@ class PhotoClassification(HubTask):
         )
         if shares is not None:
             own = shares[:, None, None, None]
-            images = own * images + (1 - own) * images.flip(0)
+            images = own * images + (1 - own) * self._normalize(batch["pixels"].flip(0))
         logits, smoothing = model(images).float(), self._config.loss.label_smoothing
 
         def losses(targets: Tensor) -> Tensor:
@@ -88,10 +88,7 @@ class PhotoClassification(HubTask):
         if not len(files := self._validation):
             return Evaluation({}, 0)
         size = min(self._config.eval.batch_size, len(files))
-        batches = scoring(
-            scoring_images(files, self._framing, self._workers, size), -(-len(files) // size)
-        )
-        guesses = Guesses.of(files.labels, self._scores(model, batches, size))
+        guesses = Guesses.of(files.labels, self._score_files(model, files, size))
         metrics = {**guesses.metrics(), "top5_accuracy": float(np.mean(guesses.ranks < 5))}
         if not final:
             return Evaluation(metrics, len(files))
@@ -111,6 +108,15 @@ class PhotoClassification(HubTask):
         )
         rows = (row for scores in self._scores(model, batches, size) for row in np.exp(scores))
         return [dict(zip(names, row.tolist(), strict=True)) for row in rows]
+
+    def _score_files(self, model: nn.Module, files: ImageFiles, size: int) -> Iterator[Any]:
+        """A rank decodes only its own rows. The last picture fills the last batch."""
+        own, starts = self._placement.own_rows(size), range(0, len(files), size)
+        rows = np.add.outer(starts, np.array(own, int)).ravel().clip(max=len(files) - 1)
+        shares = scoring_images(files.take(rows), self._framing, self._workers, len(own) or 1)
+        for start in scoring(starts):
+            pixels = next(shares, self._framing.no_pixels)
+            yield self._infer(model, {"pixels": pixels}, size)[: len(files) - start]
 
     def _scores(self, model: nn.Module, batches: Iterable[Pixels], size: int) -> Iterator[Any]:
         """A short batch is filled up, so that there is one plan."""
@@ -146,10 +152,6 @@ class PhotoClassification(HubTask):
         return not (self._config.data.path or imagenet.imagenette_folder().is_dir())
 
     @property
-    def _workers(self) -> Workers:
-        return shared_workers(self._config.data.workers)
-
-    @property
     def _skipped(self) -> int:
         return sum(files.skipped for files in self._listings.values())
 
@@ -173,7 +175,7 @@ class PhotoClassification(HubTask):
     @cached_property
     def _loader(self) -> TrainingImages:
         train = self._config.train
-        sizes = train.batch_size, train.accumulate
+        sizes = train.batch_size, train.accumulate, self._placement.own_rows(train.batch_size)
         return TrainingImages(self._training, self._framing, self._workers, train.seed, *sizes)
 
     @cached_property

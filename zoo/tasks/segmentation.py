@@ -18,12 +18,11 @@ from engine import Tensor, nn
 from zoo.data import volumes
 from zoo.data.layout import epoch_order, filled, sample, split_folders, stratified
 from zoo.data.volumes import Case, Preparation
-from zoo.data.workers import shared_workers
 from zoo.errors import ZooError
 from zoo.models import UNet3DConfig
 from zoo.report.slices import CASES_SHOWN, slice_figure, slice_section
 from zoo.tasks.hub_task import HubTask, scoring
-from zoo.tasks.perplexity import Batch, on_device
+from zoo.tasks.perplexity import Batch
 from zoo.tasks.task import Evaluation, Query, Survey
 
 SMOOTHING = 1e-6  # So that a class which is rightly found nowhere has a Dice score of 1.
@@ -63,13 +62,16 @@ class Segmentation(HubTask):
         """An epoch takes one patch from each case."""
         train, cases, patch = self._config.train, self._training, self._blueprint.architecture.patch
         order = epoch_order(len(cases), train.examples_per_step, train.seed, epoch)
-        random, flip = np.random.default_rng([train.seed, epoch, index, 1]), self._config.data.flip
-        pairs = [
-            volumes.random_patch(cases[number], patch, self._preparation.air, random, flip)
-            for number in order.reshape(-1, train.batch_size)[index]
-        ]
-        images, labels = map(np.stack, zip(*pairs, strict=True))
-        return on_device({"images": images[:, None], "labels": labels}, train.device)
+        chosen, air = order.reshape(-1, train.batch_size)[index], self._preparation.air
+        own, flip = self._placement.own_rows(train.batch_size), self._config.data.flip
+        images, labels = (np.empty((len(own), *patch), kind) for kind in (np.float32, np.uint8))
+        for n, row in enumerate(own):
+            random = np.random.default_rng([train.seed, epoch, index, 1 + row])
+            images[n], labels[n] = volumes.random_patch(
+                cases[chosen[row]], patch, air, random, flip
+            )
+        arrays = {"images": images[:, None], "labels": labels}
+        return self._placement.batch(arrays, train.batch_size)
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, int]:
         losses = dice_and_cross_entropy(model(batch["images"]), batch["labels"])
@@ -180,8 +182,7 @@ class Segmentation(HubTask):
         return self._prepare(self._validation_folders)
 
     def _prepare(self, folders: list[Path]) -> list[Case]:
-        workers = shared_workers(self._config.data.workers)
-        return volumes.prepare_cases(folders, self._preparation, workers)
+        return volumes.prepare_cases(folders, self._preparation, self._workers)
 
 
 def _dice(found: NDArray[Any], truth: NDArray[np.bool_]) -> float:

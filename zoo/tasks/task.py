@@ -39,8 +39,8 @@ class Survey:
 
 
 class Task(Protocol):
-    """Made from a resolved config, and from its run folder if that exists. It reads its data only
-    when it first needs it."""
+    """Made from a resolved config, its run folder if that exists, and the placement of its model.
+    It reads its data only when it first needs it."""
 
     def survey(self, download: bool) -> Survey:
         """Checks and counts the data. Without `download`, takes missing data at its word."""

@@ -19,7 +19,7 @@ from zoo.models import BertConfig
 from zoo.report.classifier import classifier_sections, quotation
 from zoo.report.guesses import Guesses
 from zoo.tasks.encoder import EncoderTask, run_encoder
-from zoo.tasks.perplexity import Batch, on_device
+from zoo.tasks.perplexity import Batch
 from zoo.tasks.task import Evaluation, Query, Survey
 
 _TOKENIZED_AT_ONCE = 4096
@@ -44,7 +44,7 @@ class TextClassification(EncoderTask):
         chosen = self._choose(self._training_rows, epoch, index)
         arrays = pad_rows([self._training_rows[n] for n in chosen], len(chosen), self._context)
         arrays["labels"] = self._training.labels[chosen]
-        return on_device(arrays, self._config.train.device)
+        return self._placement.batch(arrays)
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, int]:
         logits, smoothing = run_encoder(model, batch), self._config.loss.label_smoothing

@@ -9,15 +9,20 @@ import time
 from pathlib import Path
 from typing import Any
 
-from zoo import checkpoint
+from engine import distributed
+from zoo import checkpoint, ranks
 from zoo.atomic import write_atomically
 from zoo.config.schema import Config
-from zoo.errors import NotFiniteError, ZooError
+from zoo.errors import NotFiniteError, SharedError
+from zoo.hardware import choose_placement, job_placement
+from zoo.placement import Placement
 from zoo.quantize.models import count_weights
 from zoo.report.page import render_report
 from zoo.run_folder import RunFolder
 from zoo.tasks import make_task
+from zoo.tasks.memory import memory_needed
 from zoo.tasks.task import Survey
+from zoo.tasks.traffic import bytes_sent
 from zoo.train.pretrained import changing_weights, frozen_weights
 from zoo.train.signals import StopRequest
 from zoo.train.timetable import Timetable
@@ -26,7 +31,7 @@ from zoo.train.trainer import Trainer
 log = logging.getLogger(__name__)
 
 
-class StoppedError(ZooError):
+class StoppedError(SharedError):
     """The run was asked to stop, and has saved a checkpoint."""
 
     def __init__(self, message: str, number: int) -> None:
@@ -34,17 +39,40 @@ class StoppedError(ZooError):
         self.exit_code = 128 + number
 
 
-def prepare(
-    config: Config, download: bool = True, home: Path | None = None
-) -> tuple[Trainer, dict[str, Any]]:
+def prepare(config: Config, home: Path | None = None) -> tuple[Trainer, dict[str, Any]]:
     """A trainer and the facts of its run. It meets any fault of the recipe or the data here."""
-    task = make_task(config, home)
+    train = config.train
+    if distributed.get_world_size() > 1:
+        placement = job_placement(train.device, train.strategy)
+    else:
+        placement = choose_placement(train.device, train.devices, train.strategy)
+    return _prepare(config, home, placement, download=True)
+
+
+def outline(config: Config, home: Path | None = None) -> dict[str, Any]:
+    """The facts of a run and what it needs. It takes one device, and downloads no data."""
+    trainer, facts = _prepare(config, home, choose_placement(config.train.device, 1), False)
+    model = trainer.model
+    facts["trained_parameters"] = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    facts |= {f"memory_{use}": size for use, size in memory_needed(model, config).items()}
+    if config.train.devices > 1:
+        facts["sent_bytes_per_step"] = bytes_sent(model, config, trainer.groups.needed_whole())
+    return facts
+
+
+def _prepare(
+    config: Config, home: Path | None, placement: Placement, download: bool
+) -> tuple[Trainer, dict[str, Any]]:
+    task = make_task(config, home, placement)
     if config.data.is_missing and not (download or config.data.is_text):
         survey = Survey("none yet: pass --data", 0, 0, config.train.examples_per_step)
     else:
-        survey = task.survey(download)
+        with ranks.first_ahead():
+            survey = task.survey(download)
+    counts = survey.train_examples, survey.test_examples, survey.digest
+    ranks.check_alike(counts, "data", "Give every host the same files, at the same path.")
     timetable = Timetable.of(config.train, survey.epoch_size or survey.train_examples)
-    trainer = Trainer(config, task, timetable, survey.digest)
+    trainer = Trainer(config, task, timetable, placement, survey.digest)
     return trainer, {
         "source": survey.source,
         "train_examples": survey.train_examples,
@@ -54,6 +82,7 @@ def prepare(
         "steps_per_epoch": timetable.steps_per_epoch,
         "examples_per_step": config.train.examples_per_step,
         "device": config.train.device,
+        **config.train.spread,
         "dtype": config.train.dtype,
         **survey.details,
     }
@@ -70,19 +99,18 @@ def run(
     with folder.locked(), StopRequest() as stop:
         if not resume:
             folder.check_free()  # Another run may have come and gone while the data loaded.
-        trainer.start(folder)
+        trainer.start(folder if resume else None)
         _write_beginning(trainer, folder)
         log.info(
             f"Training {config.model.name} ({facts['parameters']:,} parameters) on "
-            f"{config.train.device} in {config.train.dtype} for {facts['steps']:,} steps, "
+            f"{trainer.placement.title} in {config.train.dtype} for {facts['steps']:,} steps, "
             f"into {folder.path}"
         )
         try:
             _fit(trainer, folder, stop, profile)
         except MemoryError:
             if not resume and trainer.step == 0:  # Free the folder for a try with a smaller batch.
-                for file in folder.files:
-                    file.unlink(missing_ok=True)
+                folder.remove_files()
             raise
         checkpoint.save(folder.model, changing_weights(trainer.model, config), step=trainer.step)
         _write_report(trainer, folder, "")
@@ -97,9 +125,9 @@ def _write_beginning(trainer: Trainer, folder: RunFolder) -> None:
     folder.write_config(trainer.config)
     folder.rewind(trainer.step)
     frozen = frozen_weights(trainer.model, trainer.config)
-    if frozen and not folder.base.exists():
+    if frozen and not ranks.from_first(folder.base.exists()):
         checkpoint.save(folder.base, frozen)
-    if trainer.step == 0:
+    if trainer.step == 0 and ranks.is_first():
         trainer.task.describe(folder.path)
 
 
@@ -115,15 +143,18 @@ def _fit(trainer: Trainer, folder: RunFolder, stop: StopRequest, profile: bool) 
             f"{status} {kept if trainer.saved_step else 'No checkpoint had been saved.'} "
             "Try a new run with a lower --lr."
         ) from error
-    if stop.signal is not None and trainer.evaluation is None:
-        status = f"stopped by {signal.Signals(stop.signal).name} at step {trainer.step}"
+    if stop.agreed is not None and trainer.evaluation is None:
+        status = f"stopped by {signal.Signals(stop.agreed).name} at step {trainer.step}"
         _write_report(trainer, folder, f"This run was {status} of {trainer.timetable.steps}.")
         join = subprocess.list2cmdline if os.name == "nt" else shlex.join
-        command = join(["zoo", "train", "--resume", "--out", str(folder.path)])
+        count = distributed.get_world_size()
+        launcher = ["mpirun", "-n", str(count)] if count > 1 else []
+        command = join([*launcher, "zoo", "train", "--resume", "--out", str(folder.path)])
         message = f"{status}, and saved a checkpoint. Continue with:\n  {command}"
-        raise StoppedError(message, stop.signal)
+        raise StoppedError(message, stop.agreed)
 
 
+@ranks.on_first
 def _write_report(trainer: Trainer, folder: RunFolder, warning: str) -> None:
     sections = trainer.evaluation.sections if trainer.evaluation else {}
     page = render_report(

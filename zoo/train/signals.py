@@ -11,6 +11,7 @@ class StopRequest:
 
     def __init__(self) -> None:
         self.signal: int | None = None
+        self.agreed: int | None = None  # The signal that all ranks stop for, whichever got it.
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> "StopRequest":

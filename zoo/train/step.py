@@ -33,14 +33,15 @@ class TrainStep:
         self._model, self._loss, self._optimizers = model, loss, optimizers
         self._train, self._reduction = train, reduction
         self._parameters = [each for each in model.parameters() if each.requires_grad]
-        self.loss_scale = LossScale(train.device) if train.dtype == "fp16" else None
+        device = str(self._parameters[0].device)
+        self.loss_scale = LossScale(device) if train.dtype == "fp16" else None
         self._whole = engine.jit(lambda batch: self._apply(self._differentiate(batch)))
         self._add, self._finish = engine.jit(self._add_to_sums), engine.jit(self._apply_sums)
         # The loss, the number of items and the gradients, over the batches of a step so far.
         self._sums: list[Tensor] = []
         if train.accumulate > 1:
-            shapes = [(), (), *(parameter.shape for parameter in self._parameters)]
-            self._sums = [engine.zeros(shape, device=train.device) for shape in shapes]
+            self._sums = [engine.zeros((), device=device) for _ in range(2)]
+            self._sums += [engine.zeros_like(p, dtype=engine.float32) for p in self._parameters]
 
     def __call__(self, batches: Iterable[Any]) -> Tensor:
         if not self._sums:

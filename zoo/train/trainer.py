@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 import engine
-from engine import Tensor
-from zoo import checkpoint
+from engine import Tensor, distributed
+from zoo import checkpoint, ranks
 from zoo.config.schema import Config
 from zoo.errors import NotFiniteError, ZooError
-from zoo.run_folder import Record, RunFolder
+from zoo.placement import Placement
+from zoo.run_folder import SHARE_THE_FOLDER, Record, RunFolder
 from zoo.tasks.task import Evaluation, Task
 from zoo.train.groups import OptimizerGroups
 from zoo.train.pretrained import changing_weights, frozen_weights, load_pretrained
@@ -42,16 +43,23 @@ class _Launched:
 class Trainer:
     """Everything that a step depends on is in `tensors()` or follows from the step's number."""
 
-    def __init__(self, config: Config, task: Task, timetable: Timetable, digest: str = "") -> None:
+    def __init__(
+        self,
+        config: Config,
+        task: Task,
+        timetable: Timetable,
+        placement: Placement,
+        digest: str = "",
+    ) -> None:
         """`digest` is the survey's, of the data."""
         self.config, self.task, self.timetable = config, task, timetable
-        self._digest = digest
+        self.placement, self._digest = placement, digest
         self._initial: dict[str, float] = {}  # The loss of the model that fine-tuning began with.
         self._is_pretrained = False  # With no new head, whose loss would say nothing.
         engine.manual_seed(config.train.seed)
-        self.model = task.build_model().to(config.train.device)
-        self._groups = OptimizerGroups(self.model, config, timetable)
-        optimizers = list(self._groups.optimizers.values())
+        self.model = placement.place(task.build_model())
+        self.groups = OptimizerGroups(self.model, config, timetable)
+        optimizers = list(self.groups.optimizers.values())
         self._train_step = TrainStep(
             self.model, task.loss, optimizers, config.train, config.loss.reduction
         )
@@ -70,19 +78,20 @@ class Trainer:
         scale = self._train_step.loss_scale
         return {
             **checkpoint.with_prefix("model", changing_weights(self.model, self.config)),
-            **checkpoint.with_prefix("optimizer", self._groups.tensors()),
+            **checkpoint.with_prefix("optimizer", self.groups.tensors()),
             **checkpoint.with_prefix("loss_scale", scale.tensors() if scale else {}),
         }
 
     def start(self, folder: RunFolder | None = None) -> None:
         """Continues from the folder's newest checkpoint if there is one, or else begins."""
-        newest = folder and folder.load_checkpoint(self.config.train.device)
+        newest = folder and folder.load_checkpoint()
         frozen = frozen_weights(self.model, self.config)
-        if frozen and folder and folder.base.exists():
-            base, _ = checkpoint.load(folder.base, self.config.train.device)
-            checkpoint.restore(frozen, base, folder.base)
+        has_base = bool(frozen and folder and folder.base.exists())
+        ranks.check_alike((newest and newest[2], has_base), "checkpoint", SHARE_THE_FOLDER)
+        if folder and has_base:
+            checkpoint.restore(frozen, checkpoint.load(folder.base)[0], folder.base)
         elif frozen or (self.config.finetune.model and not newest):
-            self._is_pretrained = load_pretrained(self.model, self.config)
+            self._is_pretrained = load_pretrained(self.model, self.config, self.placement)
         if not newest:
             self.task.initialize(self.model)
         else:
@@ -100,7 +109,7 @@ class Trainer:
                     f"train on the new one in a new run, with --from {path.parents[1]}."
                 )
             self._initial = note.get("initial", {})
-            engine.set_rng_state(saved.pop("random").to("cpu"))
+            engine.set_rng_state(saved.pop("random").read("cpu"))
             checkpoint.restore(self.tensors(), saved, path)
             self.step = self.saved_step = note["step"]
             self._loss, self._saved_seconds = note["train_loss"], note["seconds"]
@@ -109,7 +118,7 @@ class Trainer:
 
     def advance(self) -> Tensor:
         """Launches the next step, and returns its loss without waiting for it."""
-        rate = self._groups.set_rates(self.step)
+        rate = self.groups.set_rates(self.step)
         positions = self.timetable.batches(self.step)
         with engine.tune(self.config.train.tune):
             loss = self._train_step(self.task.batch(*position) for position in positions)
@@ -125,14 +134,14 @@ class Trainer:
         self._start = self._warm = self._latest = (self.step, self._saved_seconds)
         last = self.timetable.steps
         bar = ProgressBar(self.step, last, self.config.train.examples_per_step)
-        with closing(bar), closing(StepTrace(folder.trace if profile else None)) as trace:
+        traced = folder.trace if profile and ranks.is_first() else None
+        with closing(bar), closing(StepTrace(traced)) as trace:
             while self.step < last:
                 trace.before_step()
                 self.advance()
                 trace.after_step()
-                stopping = stop.signal is not None
-                evaluating, saving = self._is_evaluation_due(), stopping or self._is_save_due()
-                if evaluating or saving or self._is_read_due():
+                stopping, saving, reading = self._agree(stop)
+                if (evaluating := self._is_evaluation_due()) or saving or reading:
                     records = self._read()
                     epoch = math.ceil(records[-1]["epoch"])
                     bar.show(self.step, epoch, self._loss, self._items_per_second())
@@ -140,7 +149,8 @@ class Trainer:
                         try:
                             self._record(folder, records, evaluating)
                         except engine.OutOfMemoryError:  # Of the evaluation: the steps are sound.
-                            self._save(folder)
+                            if distributed.get_world_size() == 1:  # Others would not join in.
+                                self._save(folder)
                             raise
                         if saving:
                             self._save(folder)
@@ -172,6 +182,7 @@ class Trainer:
             "items_per_second": speed,
             "tokens_per_second": (speed and speed * tokens) or None,
             "device": self.config.train.device,
+            **self.config.train.spread,
             "dtype": self.config.train.dtype,
         }
         return {name: value for name, value in results.items() if value is not None}
@@ -192,6 +203,13 @@ class Trainer:
     def _cold_speed(self, seconds: float) -> float | None:
         """All that a run of one step can say."""
         return self.config.train.examples_per_step / seconds if seconds else None
+
+    def _agree(self, stop: StopRequest) -> tuple[bool, bool, bool]:
+        """Whether to stop, to save and to read losses. Ranks differ in their signals and clocks."""
+        wishes = stop.signal, self._is_save_due(), self._is_read_due()
+        signals, saves, reads = zip(*distributed.all_gather_object(wishes), strict=True)
+        stop.agreed = next(filter(None, signals), None)
+        return stop.agreed is not None, stop.agreed is not None or saves[0], reads[0]
 
     def _is_read_due(self) -> bool:
         speed = self._items_per_second() or 0
@@ -258,11 +276,16 @@ class Trainer:
     def _save(self, folder: RunFolder) -> None:
         tensors = self.tensors()
         # This step's update may have spoilt what its loss, computed before, does not yet show.
-        for name, tensor in tensors.items():
-            if not np.isfinite(tensor.detach().cpu().numpy()).all():
-                raise NotFiniteError(f"{name} holds NaN or infinity.")
+        spoilt = [name for name, tensor in tensors.items() if not _is_finite(tensor)]
+        if name := ranks.from_any(spoilt[0] if spoilt else None):
+            raise NotFiniteError(f"{name} holds NaN or infinity.")
         tensors["random"] = engine.get_rng_state()
         seconds = self._latest[1]
         note = {"train_loss": self._loss, "data": self._digest, "initial": self._initial}
         folder.save_checkpoint(self.step, tensors, seconds=seconds, **note)
         self.saved_step, self._saved_seconds = self.step, seconds
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    """Of what this process holds."""
+    return all(np.isfinite(part.numpy()).all() for part in tensor.detach().shards())

@@ -22,6 +22,7 @@ from zoo.config.overrides import Overrides, resolve
 from zoo.config.recipes import find_recipe
 from zoo.data.sequences import make_batch
 from zoo.data.splits import whole
+from zoo.placement import Placement
 from zoo.run_folder import RunFolder
 from zoo.tasks.perplexity import Scorer
 from zoo.train.run import prepare
@@ -132,7 +133,8 @@ def test_packed_chats_have_the_loss_that_each_has_alone(zoo, files, pretrained):
             model(tokens[None])[0][0], targets, reduction="none"
         )
         losses += each[targets >= 0].tolist()
-    score = Scorer(library.load(pretrained[0], "cpu"), "cpu", "fp32").score(split, 2, CONTEXT)
+    scorer = Scorer(library.load(pretrained[0], "cpu"), Placement("cpu"), "fp32")
+    score = scorer.score(split, 2, CONTEXT)
     assert score["val_loss"] == pytest.approx(np.mean(losses), rel=1e-5)
 
 

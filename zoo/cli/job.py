@@ -1,0 +1,57 @@
+"""Makes the processes that mpirun or srun started act as one command."""
+
+import os
+import platform
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from typing import NoReturn
+
+from engine import distributed
+from zoo import ranks
+from zoo.cli.console import explanation
+from zoo.errors import SharedError
+
+# A mistake in the command fails on every rank. The others wait so long for the first to say it.
+DEFERENCE_SECONDS = 3.0
+_RELAY_SECONDS = 0.3  # The launcher drops output that it has not passed on when a job is aborted.
+
+
+@contextmanager
+def as_one_job() -> Iterator[None]:
+    """Only the first rank prints, and whatever ends one rank early ends all."""
+    if distributed.get_world_size() == 1:
+        yield
+        return
+    try:
+        with ExitStack() as stack:
+            if not ranks.is_first():
+                silence = stack.enter_context(open(os.devnull, "w", errors="replace"))
+                stack.enter_context(redirect_stdout(silence))
+                stack.enter_context(redirect_stderr(silence))
+            ranks.share_cores()
+            yield
+    except SharedError as error:
+        if ranks.is_first():
+            print(f"zoo: {error}", file=sys.stderr, flush=True)
+        distributed.barrier()  # Some launchers kill the rest as soon as one has failed.
+        sys.exit(error.exit_code)
+    except KeyboardInterrupt:
+        _abort("interrupted.", 128 + signal.SIGINT)
+    except Exception as error:
+        _abort(explanation(error) or traceback.format_exc(), 1)
+
+
+def _abort(message: str, status: int) -> NoReturn:
+    """The other ranks may be waiting for this one in an exchange, so they are not asked."""
+    try:
+        if not ranks.is_first():
+            time.sleep(DEFERENCE_SECONDS)
+            message = f"rank {distributed.get_rank()} on {platform.node()}: {message}"
+        print(f"zoo: {message}", file=sys.stderr, flush=True)
+        time.sleep(_RELAY_SECONDS)
+    finally:
+        distributed.abort(status)
