@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from zoo.cli.options import Device, Dtype, Model, Quantize
+from zoo.cli.options import Device, Devices, Dtype, Model, Quantize
 
 
 def serve(
@@ -36,8 +36,10 @@ def serve(
     quantize: Quantize = None,
     dtype: Dtype = None,
     device: Device = None,
+    devices: Devices = None,
 ) -> None:
     """Serve a language model with OpenAI's API, and a chat page."""
+    from zoo.hardware import choose_placement
     from zoo.loading import load_language
     from zoo.serve.guards import Access
     from zoo.serve.server import Server, Settings, bind
@@ -47,5 +49,6 @@ def serve(
     if os.path.exists(path := os.path.expanduser(model)):  # Clients need not learn where it lies.
         name = name or os.path.basename(os.path.abspath(path))
     with bind(host, port) as listener:
-        loaded = load_language(model, device or "auto", dtype, quantize)
+        placement = choose_placement(device or "auto", devices, "tensor")
+        loaded = load_language(model, placement, dtype, quantize)
         Server(name or model, *loaded, settings).run(listener)

@@ -12,6 +12,7 @@ import engine
 from engine import Tensor, nn
 from zoo.models import LanguageModel
 from zoo.models.attention import LayerCache
+from zoo.placement import Placement, replicated
 from zoo.sampling import SETTINGS, Chooser, Sampler, Sampling, Score, greedy, read_scores, score
 
 PAGE = nn.PagedCache.PAGE
@@ -64,6 +65,8 @@ class Runner:
         self._layers = [
             nn.PagedCache(capacity.pages, *shape, dtype, self._device) for _ in model.blocks
         ]
+        for layer in self._layers:  # On several devices, each caches its own heads.
+            Placement(str(self._device), "tensor").place(layer)
         self._width = pages_for(capacity.context)
         self._batches = _ladder(1, 2, capacity.slots)
         # On a GPU a chunk's time follows the width of its table, and hardly its own size.
@@ -138,7 +141,7 @@ class Runner:
         return self._model.features(tokens, positions, cache=cache)
 
     def _logits(self, features: Tensor) -> Tensor:
-        logits: Tensor = self._model.head(features)
+        logits: Tensor = replicated(self._model.head(features))
         return logits[:, : self.vocabulary].float()
 
     def _read_chunk(self, packed: Tensor, size: int) -> Tensor:

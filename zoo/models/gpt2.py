@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 import engine.nn.functional as F
 from engine import Tensor, nn
 from zoo.models.attention import Cache, LayerCache, attend, read_positions
+from zoo.models.cuts import Cuts, by_inputs, by_outputs
 from zoo.models.initialization import initialize
 from zoo.models.settings import check_settings, read_settings, refuse_variants, write_settings
 
@@ -90,6 +91,10 @@ class Attention(nn.Module):
         self.query_key_value = nn.Linear(config.width, 3 * config.width)
         self.output = nn.Linear(config.width, config.width)
 
+    def tensor_cuts(self) -> Cuts:
+        size = self.head_size
+        return by_outputs(self.query_key_value, size, runs=3) + by_inputs(self.output, size)
+
     def forward(
         self, x: Tensor, positions: Tensor, mask: Tensor | None, cache: LayerCache | None
     ) -> Tensor:
@@ -104,6 +109,9 @@ class FeedForward(nn.Module):
         hidden = config.hidden or 4 * config.width
         self.up = nn.Linear(config.width, hidden)
         self.down = nn.Linear(hidden, config.width)
+
+    def tensor_cuts(self) -> Cuts:
+        return by_outputs(self.up) + by_inputs(self.down)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down(F.gelu(self.up(x), approximate="tanh"))
@@ -157,6 +165,9 @@ class GPT2(nn.Module):
         if config.tied:
             self.head.weight = self.embedding.weight
         initialize(self, config.layers)
+
+    def tensor_cuts(self) -> Cuts:
+        return by_outputs(self.embedding) + by_outputs(self.head)
 
     def forward(
         self, tokens: Tensor, positions: Tensor | None = None, mask: Tensor | None = None

@@ -11,6 +11,7 @@ import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
 from zoo.models.attention import Cache, LayerCache, attend, read_positions
+from zoo.models.cuts import Cuts, by_inputs, by_outputs
 from zoo.models.initialization import initialize
 from zoo.models.settings import check_settings, read_settings, refuse_variants, write_settings
 
@@ -207,6 +208,12 @@ class Attention(nn.Module):
         self.key = nn.Linear(config.width, shared * self.head_size, bias)
         self.value = nn.Linear(config.width, shared * self.head_size, bias)
         self.output = nn.Linear(config.heads * self.head_size, config.width, bias)
+        self.group = config.heads // shared  # the query heads that share a key-value head
+
+    def tensor_cuts(self) -> Cuts:
+        size, unit = self.head_size, self.group * self.head_size
+        shared = by_outputs(self.key, size) + by_outputs(self.value, size)
+        return by_outputs(self.query, unit) + shared + by_inputs(self.output, unit)
 
     def forward(
         self,
@@ -229,6 +236,9 @@ class FeedForward(nn.Module):
         self.gate = nn.Linear(config.width, config.hidden, config.feed_forward_bias)
         self.up = nn.Linear(config.width, config.hidden, config.feed_forward_bias)
         self.down = nn.Linear(config.hidden, config.width, config.feed_forward_bias)
+
+    def tensor_cuts(self) -> Cuts:
+        return by_outputs(self.gate) + by_outputs(self.up) + by_inputs(self.down)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down(F.silu(self.gate(x)) * self.up(x))
@@ -287,6 +297,9 @@ class Llama(nn.Module):
         if config.tied:
             self.head.weight = self.embedding.weight
         initialize(self, config.layers)
+
+    def tensor_cuts(self) -> Cuts:
+        return by_outputs(self.embedding) + by_outputs(self.head)
 
     def forward(
         self, tokens: Tensor, positions: Tensor | None = None, mask: Tensor | None = None

@@ -17,6 +17,7 @@ from zoo.decoding.runner import CHUNKS, PAGE, Capacity, Runner, page_bytes, page
 from zoo.decoding.scheduler import Scheduler
 from zoo.errors import ZooError
 from zoo.models import LanguageModel
+from zoo.placement import Placement
 from zoo.serve.grammar import Vocabulary
 from zoo.serve.guards import Access, is_loopback
 from zoo.serve.job import Served
@@ -59,7 +60,9 @@ def choose_capacity(model: LanguageModel, settings: Settings) -> Capacity:
     slots = settings.slots or (CPU_SLOTS if device.type == "cpu" else GPU_SLOTS)
     context = settings.context or min(longest, DEFAULT_CONTEXT)
     engine.empty_cache(device)
-    room = engine.memory_info(device)[0] // page_bytes(model)
+    placement, heads = Placement(str(device), "tensor"), model.config.key_shape[0]
+    fullest = -(-heads // placement.count)  # The most heads that a device caches.
+    room = placement.memory()[0] // (page_bytes(model) // heads * fullest)
     wanted = pages_for(max(context, slots * min(context, TOKENS_FOR_A_SLOT)))
     pages = max(min(wanted, room // 2), pages_for(settings.context or 1))
     if settings.cache_tokens:

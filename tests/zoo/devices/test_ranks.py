@@ -1,0 +1,143 @@
+"""`zoo train` on real MPI ranks."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.zoo.devices.conftest import LATER, ROOT, assert_same_losses, losses
+from tests.zoo.images.conftest import write_photos
+from zoo import hardware, ranks
+from zoo.data.image_folders import list_images
+from zoo.data.image_loader import Framing, TrainingImages
+from zoo.data.workers import shared_workers
+from zoo.errors import ZooError
+
+
+def agree(mpirun, trained, recipes, recipe, count, strategy):
+    outcome = mpirun(count, "train", recipes / f"{recipe}.toml", "--strategy", strategy, "--json")
+    one, expected = trained(recipe)
+    assert (outcome.json["devices"], outcome.err.count("Training ")) == (count, 1)
+    assert os.listdir("runs") == [recipe]
+    assert_same_losses(Path("runs", recipe), one, LATER[recipe])
+    assert outcome.json["val_loss"] == pytest.approx(expected["val_loss"], abs=LATER[recipe])
+
+
+@pytest.mark.parametrize(
+    ("recipe", "count", "strategy"), [("cifar", 2, "data"), ("llama", 3, "fsdp")]
+)
+def test_ranks_have_one_devices_losses(mpirun, trained, recipes, recipe, count, strategy):
+    agree(mpirun, trained, recipes, recipe, count, strategy)
+
+
+@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.parametrize(
+    "run", ["cifar data", "cifar fsdp", "llama data", "llama fsdp", "llama tensor"]
+)
+def test_every_strategy_on_ranks(thorough, mpirun, trained, recipes, run, count):
+    agree(mpirun, trained, recipes, run.split()[0], count, run.split()[1])
+
+
+@pytest.mark.parametrize("strategy", ["fsdp", "tensor"])
+def test_adapters_and_samples_on_ranks(thorough, mpirun, trained, recipes, strategy):
+    flags = "--from", trained("llama")[0], "--lora=2", "--set=eval.samples=1"
+    one, expected = trained("llama", *flags, "--steps=4")
+    arguments = "train", recipes / "llama.toml", *flags, "--strategy", strategy, "--out=run"
+    stop = "after_step(2, lambda _: signal.raise_signal(signal.SIGINT))"
+    assert mpirun(2, *arguments, "--steps=4", "--profile", lines=stop).code == 130
+    assert mpirun(2, *arguments, "--resume", "--json").json["sample"] == expected["sample"]
+    assert_same_losses(Path("run"), one)
+
+
+def test_a_signal_to_one_rank_stops_all_and_the_run_resumes(zoo, mpirun, trained, recipes):
+    lines = "after_step(7, lambda _: rank == 1 and signal.raise_signal(signal.SIGTERM))"
+    stopped = mpirun(2, "train", recipes / "llama.toml", "--out=run", lines=lines)
+    assert stopped.code == 143
+    assert stopped.err.count("stopped by SIGTERM at step 7") == 1
+    assert "mpirun -n 2 zoo train --resume --out run" in stopped.err
+    Path("elsewhere").mkdir()
+    apart = mpirun(2, "train", "--resume", "--out=run", lines="rank and os.chdir('elsewhere')")
+    assert apart.refused("rank 1 on", "shared file system")
+    assert mpirun(2, "train", "--resume", "--out=run").code == 0
+    assert_same_losses(Path("run"), trained("llama")[0])
+
+
+FAULTS = {
+    "error": (
+        "def fail(trainer): raise ZooError('its disk is gone.')\n"
+        "from zoo.cli import job; job.DEFERENCE_SECONDS = 0\n"
+        "rank == 1 and after_step(7, fail)",
+        "its disk is gone",
+    ),
+    "full disk": (
+        "full = lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))\n"
+        "rank == 0 and after_step(7, full)",
+        "cannot write run/checkpoints/step-",
+    ),
+    "NaN": (
+        "after_step(7, lambda trainer: trainer.model.norm.weight.data.mul_(float('nan')))",
+        "diverged at step 8",
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_ends_the_whole_job_and_is_told_once(mpirun, recipes, fault):
+    lines, phrase = FAULTS[fault]
+    flags = "--out=run", "--checkpoint-every=5"
+    ended = mpirun(2, "train", recipes / "llama.toml", *flags, lines=lines)
+    assert (ended.code != 0, ended.err.count(phrase)) == (True, 1)
+    assert "Traceback" not in ended.err
+    assert os.listdir("run/checkpoints") == ["step-00000005.safetensors"]
+    assert len(losses(Path("run"))) >= 5
+
+
+def test_a_rank_decodes_only_its_own_pictures():
+    workers = shared_workers(2)
+    files = list_images(write_photos(Path("photos").absolute(), 2), workers)
+
+    def batch(rows):
+        return TrainingImages(files, Framing(8, least_area=0.3), workers, 0, 6, 1, rows).batch(0, 0)
+
+    whole, shares = batch(None), [batch(rows) for rows in (range(4), range(4, 6), range(6, 6))]
+    assert [len(pixels) for pixels, _ in shares] == [4, 2, 0]
+    for expected, parts in zip(whole, zip(*shares, strict=True), strict=True):
+        np.testing.assert_array_equal(np.concatenate(parts), expected)
+
+
+@pytest.mark.parametrize(
+    ("cards", "neighbours", "expected"), [(4, 3, "cuda:2"), (1, 3, "cuda:0"), (2, 3, None)]
+)
+def test_a_rank_takes_its_own_card(monkeypatch, cards, neighbours, expected):
+    monkeypatch.setattr("engine.cuda.device_count", lambda: cards)
+    monkeypatch.setattr("engine.distributed.get_local_rank", lambda: neighbours - 1)
+    monkeypatch.setattr("engine.distributed.get_local_size", lambda: neighbours)
+    monkeypatch.setattr("engine.distributed.world_devices", lambda own: [own])
+    if expected:
+        assert hardware.job_placement("auto", "data").device == expected
+    else:
+        with pytest.raises(ZooError, match=r"3 ranks.*has only 2"):
+            hardware.job_placement("auto", "data")
+
+
+@pytest.mark.parametrize(("given", "expected"), [("", "4"), ("5", "5")])
+def test_a_hosts_ranks_share_its_cores(monkeypatch, given, expected):
+    monkeypatch.setenv("ENGINE_THREADS", given)
+    monkeypatch.setattr("engine.device_info", lambda _: {"threads": "13"})
+    monkeypatch.setattr(ranks, "core_sharers", lambda: 3)
+    ranks.share_cores()
+    assert os.environ["ENGINE_THREADS"] == expected
+
+
+def test_two_hosts_train_fail_and_resume(thorough, mpirun, recipes):
+    if not shutil.which("ip") or subprocess.run(["unshare", "-n", "true"]).returncode:
+        pytest.skip("network namespaces need root and iproute2")
+    command = [ROOT / "scripts" / "two-hosts", recipes / "cifar.toml", "--steps=400"]
+    settings = {"PYTHON": sys.executable, "PYTHONPATH": str(ROOT)}
+    ended = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+    print(ended.stdout)
+    assert ended.returncode == 0, ended.stderr
