@@ -51,7 +51,7 @@ class _Recorder(Device):
         super().__init__(name, target)
         self.plans: list[Plan] = []
 
-    def run(self, plan: Plan, inputs_and_outputs: Sequence[Memory]) -> None:
+    def run(self, plan: Plan, inputs_and_outputs: Sequence[Memory], link: object = None) -> None:
         self.plans.append(plan)
 
     def describe(self) -> dict[str, str]:

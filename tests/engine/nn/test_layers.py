@@ -81,15 +81,20 @@ def test_a_layer_trains_twice_and_evaluates_as_in_pytorch(device, name, args, kw
         assert_close(ours.state_dict()[key], value, what=key)
 
 
+OUR_OWN = {"BlockFormat", "Cut", "PagedCache", "QuantizedMatrix"}  # PyTorch has none of these
+
+
 def test_the_table_has_every_layer():
     others = {"Module", "ModuleDict", "ModuleList", "Parameter", "ParameterList", "Sequential"}
-    assert {name for name in nn.__all__ if name[0].isupper()} == others | {r[0] for r in LAYERS}
+    assert {name for name in nn.__all__ if name[0].isupper()} == OUR_OWN | others | {
+        r[0] for r in LAYERS
+    }
 
 
 def signatures():
     modules = [(nn, torch.nn), (nn.functional, torch.nn.functional), (nn.init, torch.nn.init)]
     for ours, theirs in [*modules, (nn.utils, torch.nn.utils)]:
-        for name in ours.__all__:
+        for name in sorted(set(ours.__all__) - OUR_OWN):
             mine, expected = getattr(ours, name), getattr(theirs, name)
             if inspect.isclass(expected):
                 mine, expected = mine.__init__, expected.__init__

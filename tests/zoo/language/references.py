@@ -13,6 +13,8 @@ from zoo.generate import generate
 from zoo.tokenizer import Tokenizer
 
 VOCABULARY = 257  # the byte-level tokenizer's
+# Of logits through quantized layers, whose inputs x86 rounds to 16-bit integers.
+QUANTIZED_ERROR = 4e-3
 _TOKENS = {"vocab_size": VOCABULARY, "bos_token_id": None, "eos_token_id": 256}
 _NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 LLAMA_3_2_ROPE = {

@@ -79,7 +79,8 @@ def test_narrow_weights_stay_narrow_and_compute_in_float32(stored, narrow_llama,
     assert model.norm.weight.dtype == engine.float32
     assert {p.element_size() for p in model.parameters() if p.ndim == 2} <= {2}
     assert len(packed_matrices(model)) == (8 if stored == "Q4_0" else 0)
-    assert references.logit_error(model, reference, tokens) < 2e-4
+    bound = references.QUANTIZED_ERROR if stored == "Q4_0" else 2e-4
+    assert references.logit_error(model, reference, tokens) < bound
     if stored == "F16":  # New adapters add nothing, apart or merged.
         assert references.logit_error(lora.adapt(model, 2, 4, ["*.up"]), reference, tokens) < 2e-4
         assert references.logit_error(lora.merge(model), reference, tokens) < 2e-4

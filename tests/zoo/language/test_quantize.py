@@ -97,7 +97,7 @@ def test_a_quantized_llama_computes_with_its_rounded_weights(narrow_llama, token
     with pytest.raises(ZooError, match="zoo export"):
         hub.write_model(model, hub.read_tokenizer(folder), "out")
     reference = with_weights_of(unpack(load(folder, quantize="int4"), engine.float32), original)
-    assert references.logit_error(model, reference, tokens) < 2e-4
+    assert references.logit_error(model, reference, tokens) < references.QUANTIZED_ERROR
     assert_near(reference, original, 0.1)
     assert model.to(engine.bfloat16)(engine.tensor(tokens)).dtype == engine.bfloat16
 
@@ -109,7 +109,7 @@ def test_a_quantized_gpt2_keeps_its_biases_and_positions(saved, tokens):
         "position_embedding.weight"
     ]
     reference = with_weights_of(unpack(load(folder, quantize="int8"), engine.float32), original)
-    assert references.logit_error(model, reference, tokens) < 2e-4
+    assert references.logit_error(model, reference, tokens) < references.QUANTIZED_ERROR
     assert_near(reference, original, 0.01)
 
 
