@@ -5,11 +5,17 @@ import threading
 from types import FrameType
 from typing import Any
 
+from engine import distributed
+
 
 class StopRequest:
-    """A context in which the first signal is only noted. A second one interrupts at once."""
+    """A context in which the first signal is only noted. A second one interrupts at once.
+
+    Not so in an MPI job, where the scheduler and the launcher may each pass on the same signal.
+    """
 
     def __init__(self) -> None:
+        self._is_alone = distributed.get_world_size() == 1
         self.signal: int | None = None
         self.agreed: int | None = None  # The signal that all ranks stop for, whichever got it.
         self._previous: dict[int, Any] = {}
@@ -25,6 +31,7 @@ class StopRequest:
             signal.signal(number, handler)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
-        if self.signal is not None:
+        if self.signal is None:
+            self.signal = number
+        elif self._is_alone:
             raise KeyboardInterrupt
-        self.signal = number

@@ -54,7 +54,7 @@ def test_adapters_and_samples_on_ranks(thorough, mpirun, trained, recipes, strat
 
 
 def test_a_signal_to_one_rank_stops_all_and_the_run_resumes(zoo, mpirun, trained, recipes):
-    lines = "after_step(7, lambda _: rank == 1 and signal.raise_signal(signal.SIGTERM))"
+    lines = "rank and after_step(7, lambda _: [signal.raise_signal(signal.SIGTERM) for _ in 'ab'])"
     stopped = mpirun(2, "train", recipes / "llama.toml", "--out=run", lines=lines)
     assert stopped.code == 143
     assert stopped.err.count("stopped by SIGTERM at step 7") == 1
