@@ -91,6 +91,7 @@ class Gemv(Streaming):
     ) -> None:
         left, right = (x.viewed_as(uint32) for x in operands) if self._paired else operands
         length, lanes, across = self.depth // (1 + self._paired), self.lanes, self._across
+        passes = ceil_div(self.block, self.height)
         with self.tiles(k, first, across) as (row, column):
             zero = k.const(0, self.dtype, lanes)
             totals = [[k.variable(zero) for _ in range(across)] for _ in range(self.height)]
@@ -115,8 +116,10 @@ class Gemv(Streaming):
                         total.set(new)
 
             with k.loop(0, length - length % lanes, lanes) as at:
-                following = starts[0] + (length + at) * across  # the next tile, from its start on
-                for ahead in range(0, across * lanes, _LINE // right.dtype.itemsize):
+                # The next columns arrive evenly over all the passes that these take.
+                done = ((row + self.height - 1) // self.height * length + at) * across // passes
+                following = starts[0] + length * across + done
+                for ahead in range(0, across * lanes, passes * _LINE // right.dtype.itemsize):
                     k.prefetch(right, following + ahead)
                 step(at, lanes)
             if rest := length % lanes:

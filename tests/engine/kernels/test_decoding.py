@@ -1,12 +1,16 @@
 """The kernels of decoding: linear layers on a few rows, quantized matrices, and the paged cache."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 import engine
+from engine.ir.builder import Builder
 from engine.nn import BlockFormat, PagedCache, QuantizedMatrix
+from engine.runtime import registry
 from tests.engine.oracle import TOLERANCES, agree, sample, to_engine, to_torch
 
 LEVELS = tuple(np.sinh(np.linspace(-2, 2.2, 16), dtype=np.float32).tolist())
@@ -203,3 +207,21 @@ def test_decoding_on_opencl(rng, opencl):
     check_linear(rng, opencl, (3,), 37, 200, torch.bfloat16)
     check_quantized(rng, opencl, FORMATS["table"], (2,))
     check_paged(rng, opencl, 6, 2, 24, torch.float32, (140, 1))
+
+
+def test_sums_across_a_warp(rng, opencl, monkeypatch):
+    """OpenCL has no exchange between threads, so local memory stands in for NVIDIA's."""
+
+    def exchange(k, value, mask):
+        board, thread = k.shared(value.dtype, k.kernel.threads), k.thread()
+        k.store(board, thread, value)
+        k.barrier()
+        return k.load(board, thread ^ mask)
+
+    name = f"{opencl}.32"
+    monkeypatch.setattr(Builder, "exchange", exchange)
+    monkeypatch.setattr(card := registry.get(name), "target", replace(card.target, warp=32))
+    x, weight = sample(rng, (1, 1000)), sample(rng, (7, 1000))
+    close(engine.nn.functional.linear(*to_engine([x, weight], name)), x @ weight.T)
+    matrix, weights = quantized(rng, FORMATS["4"], (21, 512), "cpu")
+    close(matrix.to(name)(to_engine(x[:, :512], name)), x[:, :512] @ weights.T)

@@ -8,12 +8,13 @@ import pytest
 import torch
 
 import engine
-from engine.plan import Launch, Output, Plan
+from engine.plan import Exchange, Launch, Output, Plan
 from engine.runtime import registry
-from engine.runtime.cuda import driver
+from engine.runtime.cuda import driver, nccl
 from engine.runtime.cuda.device import CudaDevice
 from engine.runtime.cuda.hazards import predecessors
 from engine.runtime.cuda.modules import Modules
+from engine.runtime.device import Span
 
 CARD = "cuda:0"
 needs_card = pytest.mark.skipif(CARD not in engine.devices(), reason="there is no NVIDIA GPU")
@@ -131,6 +132,16 @@ def test_machine_code_is_assembled_once(monkeypatch, tmp_path):
         first.functions([ptx.replace(b"ret;", b"nonsense;")])
     monkeypatch.delattr(Modules, "_assemble")
     assert all(Modules(context, "card", 0).functions([ptx]))
+
+
+@needs_card
+@pytest.mark.parametrize("kind", ["all_reduce", "reduce_scatter", "all_gather", "shift"])
+def test_nccl_with_one_rank_gives_back_what_it_gets(kind):
+    card, values = registry.get(CARD), np.arange(1000, dtype=np.float32)
+    (link,) = nccl.connect([card], None) or pytest.skip("NCCL is absent; install zoo[nccl]")
+    operand, result = (Span(card.upload(x), 0, values.nbytes) for x in (values, values * 0))
+    link.wait(link.start(Exchange(kind, "float32", (values.nbytes,) * 2), [operand], [result]))
+    assert (card.download(result.memory, values.shape, values.dtype) == values).all()
 
 
 def order_of(*launches, offsets=(), sizes=()):
