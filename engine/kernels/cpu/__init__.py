@@ -22,9 +22,11 @@ def ranked(product: Product, target: Target) -> list[Template]:
         return [Gemv(product, target)]
     if not (product.rows and product.columns and product.depth) or product.flops < _TINY:
         return []
+    # A small tile uses little of each line of a transposed operand, so those must stay in level 1.
+    is_strided = target.registers <= 16 and product.left_axes[-1] in product.rows
     schedules = dict.fromkeys(
         (tile, choose_blocks(product, tile, panel_bytes))
         for tile in ranked_tiles(product, target)[:4]
-        for panel_bytes in PANEL_BYTES
+        for panel_bytes in sorted(PANEL_BYTES, reverse=not is_strided)
     )
     return [Gemm(product, tile, blocks) for tile, blocks in schedules]

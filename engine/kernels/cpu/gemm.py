@@ -167,6 +167,8 @@ class Gemm(Template):
         ]
         if stride == 1:  # every step is on another cache line: fetch the next tiles'
             k.prefetch(left, a + 64 // left.dtype.itemsize)
+            if k.target.registers <= 16:  # and a small tile's step is too short to wait for its own
+                k.prefetch(left, a + 8 * self._stride(tile.inner))
         for row in range(tile.height):
             element = _widened(k, k.load(left, a + row * stride), tile.lanes)
             for column, total in zip(columns, sums[row * tile.vectors :], strict=False):
