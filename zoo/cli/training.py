@@ -59,7 +59,7 @@ def train_command(
     except ZooError:
         if not (dry_run and config.train.devices > 1 and wanted.startswith(("cuda", "opencl"))):
             raise
-        log.info("%s is not usable here, so this host's memory stands in for its.", wanted)
+        log.info("%s is not usable here, so this host's memory is taken as a device's.", wanted)
         config = _with_train(config, device="cpu")
     if not resume and config.model.name in HUB_MODELS:
         with ranks.first_ahead():

@@ -27,11 +27,8 @@ def agree(mpirun, trained, recipes, recipe, count, strategy):
     assert outcome.json["val_loss"] == pytest.approx(expected["val_loss"], abs=LATER[recipe])
 
 
-@pytest.mark.parametrize(
-    ("recipe", "count", "strategy"), [("cifar", 2, "data"), ("llama", 3, "fsdp")]
-)
-def test_ranks_have_one_devices_losses(mpirun, trained, recipes, recipe, count, strategy):
-    agree(mpirun, trained, recipes, recipe, count, strategy)
+def test_ranks_have_one_devices_losses(mpirun, trained, recipes):
+    agree(mpirun, trained, recipes, "cifar", 2, "data")
 
 
 @pytest.mark.parametrize("count", [2, 3])

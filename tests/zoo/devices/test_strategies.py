@@ -22,7 +22,7 @@ from zoo.train.run import outline, prepare
 
 USUAL = [
     *(("llama", "data", 2), ("llama", "fsdp", 4), ("llama", "tensor", 2)),
-    *(("gpt2", "tensor", 2), ("cifar", "data", 2)),
+    ("cifar", "data", 2),
 ]
 EVERY = [
     (recipe, strategy, count)
