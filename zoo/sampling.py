@@ -104,8 +104,8 @@ class Sampler:
     """Keeps the stages' plans. Logits are float32 [rows, vocabulary]; spare rows are padding."""
 
     def __init__(self) -> None:
-        stages = _add_offsets, _apply_mask, cut, draw, score
-        self._add, self._mask, self._cut, self._draw, self._score = map(engine.jit, stages)
+        self._add, self._mask = engine.jit(_add_offsets), engine.jit(_apply_mask)
+        self._cut, self._draw, self._score = engine.jit(cut), engine.jit(draw), engine.jit(score)
 
     def choose(
         self, logits: Tensor, likeliest: Tensor, packed: Tensor, choosers: Sequence[Chooser]
