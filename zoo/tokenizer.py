@@ -252,6 +252,7 @@ class Tokenizer:
         if depth > MAX_NESTING:
             raise ZooError(f"the conversation nests deeper than the limit of {MAX_NESTING} levels.")
         if isinstance(value, str):
+            checked_text(value)  # here, so that an error quotes none of the secret
             return self._first_letter.sub(lambda hit: f"{self._secret}{ord(hit[0]):07d}", value)
         if isinstance(value, Mapping):
             return {self._hide(key): self._hide(item, depth + 1) for key, item in value.items()}

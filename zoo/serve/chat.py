@@ -2,6 +2,7 @@
 
 import json
 import secrets
+from dataclasses import replace
 from typing import Any
 
 from zoo.errors import ZooError
@@ -45,6 +46,8 @@ class ChatJob(Job):
         for name, details in _UNSUPPORTED.items():
             body.refuse(name, *details)
         messages, tools = read_messages(body), read_tools(body)
+        if tools.required:  # a stop string could only cut the call
+            self.options = replace(self.options, stops=())
         limits = body.integer("max_completion_tokens", 1), body.integer("max_tokens", 1)
         if (alternatives := _read_alternatives(body)) is not None:
             served.spelling.load("logprobs")
@@ -93,7 +96,7 @@ class ChatJob(Job):
         return choices
 
     def _finish_reason(self, delta: Delta) -> str | None:
-        has_calls = self._readers[delta.index].calls and delta.finish_reason == "stop"
+        has_calls = self._readers[delta.index].is_whole and delta.finish_reason == "stop"
         return "tool_calls" if has_calls else delta.finish_reason
 
     def _logprobs(self, delta: Delta) -> Json | None:
@@ -157,11 +160,10 @@ def _matcher(body: Fields, tools: Tools, served: Served) -> Matcher | None:
     elif kind == "json_schema":
         form.require("json_schema")
         answers.append(form.child("json_schema").get("schema", dict, {"type": "object"}))
-    if tools.required:
-        return served.spelling.matcher(tools.schemas(), "tools", tag=CALL_TAG)
-    if answers:
-        tag = CALL_TAG if tools.functions else ""
-        return served.spelling.matcher(answers + tools.schemas(), "response_format", tag=tag)
-    if tools.strict:
-        return served.spelling.matcher(tools.schemas(), "tools", prose=True, tag=CALL_TAG)
-    return None
+    if not (tools.required or answers or tools.strict):
+        return None
+    matcher = served.spelling.matcher
+    calls = tools.schemas(matcher)
+    if answers and not tools.required:
+        return matcher(answers + calls, "response_format", tag=CALL_TAG if calls else "")
+    return matcher(calls, "tools", prose=not tools.required, tag=CALL_TAG)

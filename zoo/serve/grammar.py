@@ -10,6 +10,8 @@ from zoo.tokenizer import Tokenizer
 
 # With free white space, a weak model fills its reply with nothing else.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Forced text would be tokenized, and a special token's spelling in it would become that token.
+_OPTIONS = '%llguidance {"no_forcing": true}'
 _PROSE = r"/\s*[^{\s](?s:.*)/"  # any text that could not be taken for a call
 _MAX_REASON = 400  # characters
 
@@ -89,7 +91,7 @@ class Vocabulary:
         whole = (schemas[0] if len(schemas) == 1 else {"anyOf": parts}) | {"x-guidance": _LAYOUT}
         has_tag = tag and self._tokenizer.decode(self._tokenizer.encode(tag), special=False) == ""
         start = (f"{tag}? value" if has_tag else "value") + (f" | {_PROSE}" if prose else "")
-        grammar = f"start: {start}\nvalue: %json {json.dumps(whole)}"
+        grammar = f"{_OPTIONS}\nstart: {start}\nvalue: %json {json.dumps(whole)}"
         matcher = Matcher(llguidance.LLMatcher(self.load(param), grammar, log_level=0), param)
         matcher.allowed()  # A schema's faults show now, before the reply has begun.
         return matcher

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +13,13 @@ MAX_TOOLS = 128
 CALL_TAG = "<|python_tag|>"  # which Llama 3 may write before a call
 
 Message = dict[str, Any]
+Schema = dict[str, Any]
 
 _MODES = ("none", "auto", "required")
+_PLAIN_KEYS = {  # of a schema, that allow no property but those that it lists
+    *("$id", "$schema", "$defs", "definitions"),
+    *("type", "title", "description", "properties", "required"),
+}
 _BETWEEN = " \t\r\n;,"  # calls
 _MAX_OPENING = 200  # characters of a call before its arguments
 _OPENING = re.compile(
@@ -40,8 +45,18 @@ class Tools:
     def described(self) -> list[dict[str, Any]]:
         return [{"type": "function", "function": each} for each in self.functions.values()]
 
-    def schemas(self) -> list[dict[str, Any]]:
-        return [_call_schema(name, each.get("parameters")) for name, each in self.functions.items()]
+    def schemas(self, check: Callable[[Sequence[Schema], str], object]) -> list[Schema]:
+        """If `check` refuses a function's, it takes any object, unless it is strict."""
+        found = []
+        for name, function in self.functions.items():
+            try:
+                check([schema := _call_schema(name, function.get("parameters"))], "tools")
+            except ApiError:
+                if function.get("strict"):
+                    raise
+                schema = _call_schema(name, {"type": "object"})
+            found.append(schema)
+        return found
 
 
 def read_tools(body: Fields) -> Tools:
@@ -83,8 +98,7 @@ def _read_choice(body: Fields, known: Collection[str]) -> tuple[str, list[str]]:
 
 def _call_schema(name: str, parameters: dict[str, Any] | None) -> dict[str, Any]:
     arguments = {"$id": f"urn:zoo:function:{name}", **(parameters or {}), "type": "object"}
-    plain = {"$id", "$defs", "type", "title", "description", "properties", "required"}
-    if arguments.keys() <= plain and (not parameters or "properties" in parameters):
+    if arguments.keys() <= _PLAIN_KEYS and (not parameters or "properties" in parameters):
         arguments["additionalProperties"] = False  # A function would not know what to do with them.
     return {
         "type": "object",
@@ -136,6 +150,11 @@ class CallReader:
         self._is_content = not tools.functions
         self._depth = 0  # in a call's brackets: 1 is the call's own, more its arguments'
         self._has_arguments = self._in_string = self._escaped = False
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether there are calls, and the last has ended."""
+        return self.calls > 0 and not self._depth
 
     def push(self, text: str, last: bool) -> tuple[str, list[CallPiece]]:
         """The content and the pieces of calls that are certain by now."""

@@ -4,6 +4,7 @@ import copy
 import json
 
 import jsonschema
+import openai
 import pytest
 
 from tests.zoo.serve import servers
@@ -123,3 +124,33 @@ def test_with_a_response_format_a_reply_is_that_or_a_call(site):
     content, *_ = ask(site, response_format=form, logit_bias={str(ord("c")): 100})
     jsonschema.validate(json.loads(content), PLACE)
     assert ask(site, response_format=form, logit_bias={str(ord("n")): 100})[2] == "tool_calls"
+
+
+def offering(parameters, **settings):
+    return [{"type": "function", "function": {"name": "f", "parameters": parameters, **settings}}]
+
+
+def test_a_stop_string_never_leaves_half_a_call_as_a_whole_one(site, stage, actor):
+    _, ((_, arguments),), reason = ask(site, tools=TOOLS[:1], tool_choice="required", stop="city")
+    assert (list(json.loads(arguments)), reason) == (["city"], "tool_calls")
+    actor.says(CALL)
+    assert ask(stage, stop="city") == (None, [["weather", '{"']], "stop")
+
+
+def test_only_a_strict_tools_schema_can_be_refused(site):
+    unique = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
+    closing = {"logit_bias": {str(ord("}")): 100}}
+    found = ask(site, tools=offering(unique), tool_choice="required", **closing)
+    assert found == (None, [["f", "{}"]], "tool_calls")
+    with pytest.raises(openai.BadRequestError) as raised:
+        ask(site, tools=offering(unique, strict=True), response_format={"type": "json_object"})
+    assert raised.value.param == "tools"
+
+
+def test_arguments_are_only_those_listed_and_may_spell_a_special_token(site):
+    wanted = {"a": "<|eot_id|>"}
+    schema = {"$schema": "http://json-schema.org/draft-07/schema#", "definitions": {}}
+    schema |= {"properties": {"a": {"const": wanted["a"]}}, "required": ["a"]}
+    more = {"logit_bias": {str(ord(",")): 100}}
+    _, ((_, arguments),), _ = ask(site, tools=offering(schema), tool_choice="required", **more)
+    assert json.loads(arguments) == wanted
