@@ -59,12 +59,14 @@ class GroupJob:
         outputs: list[Spread],
         prepared: list[tuple[list[Memory], dict[int, Memory]]],
     ) -> None:
+        links = self._group.links
+
         def work(number: int) -> None:
             job, (scalars, fresh) = self._jobs[number], prepared[number]
             given = [inputs[node.arg].parts[number] for node in job.inputs]
             for output, part in fresh.items():
                 outputs[output].parts[number] = part
             wanted = [output.parts[number] for output in outputs]
-            job.run(given, wanted, scalars, self._group.links[number])
+            job.run(given, wanted, scalars, links[number])
 
         self._group.side_by_side(work)

@@ -20,6 +20,7 @@ from engine.core.cell import Cell, detached
 from engine.core.views import Detach
 from engine.dtypes import DType
 from engine.errors import GradientError, ShapeError
+from engine.graph.placing import placed, placement_of
 from engine.opcodes import Op
 from engine.ops import (
     arithmetic,
@@ -44,6 +45,7 @@ from engine.ops import shape as views
 from engine.ops.conversion import caster
 from engine.ops.operands import Operand, axis, is_operand, unwrap
 from engine.ops.writes import in_place, rearranging
+from engine.placement import Placement
 
 
 def _operator(
@@ -270,7 +272,7 @@ class Tensor(Cell):
     def __reduce__(self) -> tuple[Any, ...]:
         stored = realization.to_storage(self._node)
         parts = type(self), stored, self._dtype, self._device, self.requires_grad
-        return _unpickled, parts, self.__dict__ or None
+        return _unpickled, (*parts, placement_of(self._node)), self.__dict__ or None
 
     __repr__ = conversion.describe
     __getitem__, __setitem__ = indexing.getitem, indexing.setitem
@@ -464,9 +466,15 @@ class Tensor(Cell):
 
 
 def _unpickled(
-    kind: type[Tensor], stored: NDArray[Any], dtype: DType, device: str, requires_grad: bool
+    kind: type[Tensor],
+    stored: NDArray[Any],
+    dtype: DType,
+    device: str,
+    requires_grad: bool,
+    placement: Placement | None,
 ) -> Tensor:
-    return kind._of(realization.from_storage(stored, dtype, device)).requires_grad_(requires_grad)
+    node = placed(realization.from_storage(stored, dtype, device), placement)
+    return kind._of(node).requires_grad_(requires_grad)
 
 
 def is_tensor(value: object) -> TypeGuard[Tensor]:

@@ -20,6 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+import engine
 from engine.backends import toolchain
 from engine.plan import Launch, Plan
 from engine.runtime import registry
@@ -113,6 +114,7 @@ def step_kernels(recipe: Path, target_name: str, data: Mapping[str, Path]) -> li
         flags["data.path"] = str(path)
     with (
         mock.patch.object(registry, "get", lambda name: devices[registry.canonical(name)]),
+        mock.patch.object(engine, "devices", lambda: list(devices)),
         mock.patch.object(toolchain, "build", lambda sources, _: [s.encode() for s in sources]),
         mock.patch.object(ImageDataSet, "load", _blank_images),
     ):

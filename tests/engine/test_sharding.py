@@ -1,6 +1,8 @@
 """Tensors and modules on several devices, against PyTorch on one."""
 
+import copy
 import gc
+import pickle
 
 import pytest
 import torch
@@ -271,7 +273,8 @@ def test_shards_join_and_move(tmp_path):
     for y in (*moved, engine.load(tmp_path / "x.safetensors")["x"]):
         assert y.tolist() == [0, 1, 2, 3]
     x[1:3] = 7
-    assert [part.tolist() for part in x.shards()] == [[0, 7], [7], [3]]
+    for y in (x, copy.deepcopy(x), pickle.loads(pickle.dumps(x))):
+        assert [part.tolist() for part in y.shards()] == [[0, 7], [7], [3]]
 
 
 @pytest.mark.parametrize(

@@ -74,6 +74,7 @@ class CudaDevice(Device):
             driver.require(_HOPPER_VERSION, f"{self._card_name} (unless ENGINE_TARGET=sm_80)")
         super().__init__(name, target.nvidia(capability, cores, shared_bytes))
         self.context = Context(driver, card)
+        self._peers: set[int] = set()  # the contexts that this one has asked to reach
         self._modules = Modules(self.context, self._card_name, shared_bytes)
         with self.context:
             self._uploads = _UploadRing(self.context)
@@ -127,6 +128,9 @@ class CudaDevice(Device):
             if other == own:
                 driver.call("cuMemcpyDtoDAsync_v2", to, start, source.nbytes, self.context.stream)
             else:
+                if other not in self._peers:  # where it is refused, copies go through the host
+                    self._peers.add(other)
+                    driver.attempt("cuCtxEnablePeerAccess", other, 0)
                 places = to, own, start, other
                 driver.call("cuMemcpyPeerAsync", *places, source.nbytes, self.context.stream)
 

@@ -29,6 +29,7 @@ _SIGNATURES = {
     "cuDevicePrimaryCtxRetain": "pi",
     "cuCtxPushCurrent_v2": "p",
     "cuCtxPopCurrent_v2": "p",
+    "cuCtxEnablePeerAccess": "pu",
     "cuStreamCreate": "pu",
     "cuStreamSynchronize": "p",
     "cuStreamWaitEvent": "ppu",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import importlib.util
@@ -16,7 +17,7 @@ from engine.errors import DeviceError
 from engine.plan import Exchange
 from engine.runtime.cuda.device import CudaDevice
 from engine.runtime.device import Device, Span
-from engine.runtime.group.link import Link
+from engine.runtime.group.link import Abandoned, Link
 
 _LIBRARY = "libnccl.so.2"
 _SUM, _BYTE = 0, 1  # of ncclRedOp_t and ncclDataType_t
@@ -33,6 +34,7 @@ _POINT_TO_POINT = c_void_p, c_size_t, c_int, c_int, c_void_p, c_void_p
 _SIGNATURES: dict[str, Sequence[Any]] = {
     "ncclGetUniqueId": [c_void_p],
     "ncclCommInitRank": [c_void_p, c_int, _UniqueId, c_int],
+    "ncclCommAbort": [c_void_p],
     "ncclGroupStart": [],
     "ncclGroupEnd": [],
     "ncclAllReduce": _REDUCING,
@@ -66,7 +68,8 @@ def _call(name: str, *args: Any) -> None:
     if status := getattr(nccl, name)(*args):
         raise DeviceError(
             f"{name} failed: {nccl.ncclGetErrorString(status).decode()}; "
-            "run again with NCCL_DEBUG=WARN to see why"
+            "run again with NCCL_DEBUG=WARN to see why, and check that this NCCL was built for "
+            "the driver's CUDA version or an older one"
         )
 
 
@@ -95,11 +98,12 @@ class NcclLink(Link):
 
     def __init__(self, device: CudaDevice, rank: int, count: int, identity: _UniqueId) -> None:
         super().__init__(device, rank, count)
-        self._context, self._communicator = device.context, c_void_p()
+        self._context, communicator = device.context, c_void_p()
         self._events: list[int] = []  # that are free
         with self._context as driver:
             self._stream = driver.create("cuStreamCreate", _NON_BLOCKING)
-            _call("ncclCommInitRank", byref(self._communicator), count, identity, rank)
+            _call("ncclCommInitRank", byref(communicator), count, identity, rank)
+        self._communicators = [communicator]  # none once it is abandoned
 
     def _recorded(self, stream: int) -> int:
         driver = self._context.driver
@@ -120,19 +124,27 @@ class NcclLink(Link):
                 )
 
     def _queue(self, name: str, *args: Any) -> None:
-        _call(name, *args, self._communicator, self._stream)
+        if not self._communicators:
+            raise Abandoned
+        _call(name, *args, *self._communicators, self._stream)
+
+    def abandon(self) -> None:
+        with contextlib.suppress(IndexError):  # another thread was first
+            _call("ncclCommAbort", self._communicators.pop())
 
     def start(self, exchange: Exchange, operands: Sequence[Span], results: Sequence[Span]) -> int:
         """A bucket is one group of calls, which NCCL merges."""
         with self._context:
             self._follow(self._stream, self._recorded(self._context.stream))
             _call("ncclGroupStart")
-            if exchange.kind == "shift":
-                self._counted_shift(operands, results)
-            else:
-                for operand, result in zip(operands, results, strict=True):
-                    self._collective(exchange, operand, result)
-            _call("ncclGroupEnd")
+            try:
+                if exchange.kind == "shift":
+                    self._counted_shift(operands, results)
+                else:
+                    for operand, result in zip(operands, results, strict=True):
+                        self._collective(exchange, operand, result)
+            finally:  # or this thread's later calls would never start
+                _call("ncclGroupEnd")
             return self._recorded(self._stream)
 
     def _collective(self, exchange: Exchange, operand: Span, result: Span) -> None:

@@ -65,13 +65,13 @@ class Group:
         """`work(n)` for the n-th of `devices`, each in its own thread."""
         if self._world:
             return [work(0)]
-        links = [link for link in self.links if isinstance(link, LocalLink)]
+        links = self.links
 
         def attempt(number: int) -> T:
             try:
                 return work(number)
             except BaseException:
-                for link in links[:1]:
+                for link in links:
                     link.abandon()
                 raise
 
@@ -82,8 +82,7 @@ class Group:
             finally:  # after Ctrl-C too, as they are writing to memory
                 futures.wait(started)
             if errors := [error for each in started if (error := each.exception())]:
-                for link in links:
-                    link.reset()
+                del self.links  # the next run makes new ones
                 raise min(errors, key=lambda error: isinstance(error, Abandoned))
         return [each.result() for each in started]
 

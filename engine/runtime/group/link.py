@@ -55,6 +55,9 @@ class Link(ABC):
     def wait(self, ticket: Any) -> None:  # noqa: B027 (only a link that overlaps has to)
         """Make the device's further work follow the exchange."""
 
+    def abandon(self) -> None:  # noqa: B027 (a process of its own ends with its error)
+        """Another member failed, so stop waiting for it. The link is of no use afterwards."""
+
     def _counted_shift(self, sent: Sequence[Span], received: Sequence[Span]) -> None:
         profiling.note_sent(self.device.name, sum(span.nbytes for span in sent))
         self.shift(sent, received)
@@ -66,9 +69,6 @@ class LocalLink(Link):
     def __init__(self, device: Device, rank: int, count: int, ring: list[LocalLink]) -> None:
         super().__init__(device, rank, count)
         self._ring = ring
-        self.reset()
-
-    def reset(self) -> None:
         self._offers: SimpleQueue[Sequence[Span] | None] = SimpleQueue()
         self._receipts: SimpleQueue[Sequence[Span] | None] = SimpleQueue()
 
@@ -91,7 +91,5 @@ class LocalLink(Link):
             raise Abandoned
 
     def abandon(self) -> None:
-        """Wake every member. All must then be `reset`."""
-        for link in self._ring:
-            link._offers.put(None)
-            link._receipts.put(None)
+        self._offers.put(None)
+        self._receipts.put(None)
