@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from benchmarks.race import Contender, Options, race
+from benchmarks.race import Options
 from benchmarks.tables import print_table
 from zoo.data.image_folders import ImageFiles, image_folders, list_images
 from zoo.data.image_loader import Framing, TrainingImages, random_box
@@ -83,26 +84,27 @@ def _race(files: ImageFiles, options: Options) -> bool:
         multiprocessing_context="spawn",
     )
 
-    def take(batches: Iterator[Any]) -> float:
-        """The mean of some pixels, by which the two are compared."""
+    def take(batches: Iterator[Any]) -> tuple[float, float]:
+        """Pictures a second, and the mean of some pixels, by which the two are compared."""
+        for _ in range(4 * workers.count):  # What was decoded during the other's turn is not timed.
+            next(batches)
+        start = time.perf_counter()
         pixels = (np.asarray(batch[0]) for batch in itertools.islice(batches, turn))
-        return float(np.mean([each[:, ::32, ::32].mean() for each in pixels]))
+        mean = float(np.mean([each[:, ::32, ::32].mean() for each in pixels]))
+        rate = turn * size / (time.perf_counter() - start)
+        time.sleep(1)  # Its workers finish what they have begun.
+        return rate, mean
 
     streams = {"zoo": ours, "DataLoader": iter(theirs)}
-    contenders = [Contender(name, lambda each=each: take(each)) for name, each in streams.items()]
-    race(contenders, options, checked_runs=1)
+    rounds = [list(map(take, streams.values())) for _ in range(options.rounds)]
+    rates, means = np.median(rounds, 0).T
     print(f"\nImage loader, {len(files):,} pictures, {workers.count} workers, batches of {size}")
     rows = [
-        [
-            each.name,
-            f"{turn * size / each.seconds:,.0f}",
-            f"{each.seconds / contenders[0].seconds:.2f}x",
-            f"{each.outputs[0]:.1f}",
-        ]
-        for each in contenders
+        [name, f"{rate:,.0f}", f"{rates[0] / rate:.2f}x", f"{mean:.1f}"]
+        for name, rate, mean in zip(streams, rates, means, strict=True)
     ]
     print_table(["", "pictures/s", "time / ours", "mean pixel"], rows)
-    return bool(abs(contenders[0].outputs[0] - contenders[1].outputs[0]) < 5)
+    return bool(abs(means[0] - means[1]) < 5)
 
 
 def _generate(scratch: Path) -> Path:

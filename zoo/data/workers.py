@@ -23,6 +23,7 @@ from zoo.errors import ZooError
 
 MAX_DEFAULT_WORKERS = 16
 
+_PIPE_BYTES = 1 << 18  # Linux honours it. A worker waits each time that its pipe is full.
 _START = (
     "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); "
     "from zoo.data.workers import serve; serve()"
@@ -107,6 +108,7 @@ def _launch() -> Any:
         [sys.executable, "-P", "-c", _START],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
+        pipesize=_PIPE_BYTES,
         env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
         process_group=0 if os.name == "posix" else None,
         creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
