@@ -23,6 +23,7 @@ from engine.opcodes import Op
 from engine.target import Target
 
 _MAX_BUFFERS, _MAX_TERMS, _MAX_STAGES = 64, 400, 4
+_RECENT = 8  # turns
 
 
 def fuse(
@@ -100,6 +101,9 @@ class _Fuser:
         yield from sorted(producers, key=lambda nest: -self.turn[nest])
         large = [read for read in reads if read.numel >= size_of(alone.axes)]
         siblings = {nest for read in large for nest in self.readers[read][-2:]} - producers
+        if alone.members[0].node.op is Op.DENSE:  # made long before its use, a copy holds memory
+            now = next(self._turns)
+            siblings = {nest for nest in siblings if now - self.turn[nest] <= _RECENT}
         yield from sorted((s for s in siblings if not s.head), key=lambda nest: -self.turn[nest])
 
     def _alone(self, node: Node) -> Nest:

@@ -61,6 +61,8 @@ def _is_transparent(node: Node) -> bool:
     """Whether to store its source is always as good as to store the node."""
     if node.op is Op.CAST:
         return node.dtype is widened(node.sources[0].dtype)
+    if node.op is Op.WHERE:  # a mask as numbers, as in dropout
+        return all(source.op is Op.CONST for source in node.sources[1:])
     return node.op in MOVEMENT
 
 

@@ -151,3 +151,25 @@ def test_checkpointing_inputs_that_depend_on_each_other_and_second_orders():
     (slope,) = engine.autograd.grad(product.sum(), x, create_graph=True)
     assert (count, slope.item(), engine.autograd.grad(slope.sum(), x)[0].item()) == (7, 36, 36)
     assert engine.autograd.grad(product.sum(), x)[0].item() == 36
+
+
+def test_a_weight_is_not_packed_for_the_backward_pass_during_the_forward_one():
+    weights = [engine.randn(384, 384).realize() for _ in range(24)]
+    y = x = engine.randn(48, 384).realize().requires_grad_()
+    for weight in weights:
+        y = F.linear(y, weight).tanh()
+    (gradient,) = engine.autograd.grad(y.sum(), [x])
+    with engine.profile() as profile:
+        gradient.realize()
+    assert profile.peak_bytes < 10 * weights[0].nbytes
+
+
+def test_dropout_keeps_its_mask_in_bytes():
+    y = x = engine.randn(256, 256).realize().requires_grad_()
+    weight = engine.randn(256, 256).realize()
+    for _ in range(16):
+        y = F.dropout(y @ weight)
+    (gradient,) = engine.autograd.grad(y.square().sum(), [x])
+    with engine.profile() as profile:
+        gradient.realize()
+    assert profile.peak_bytes < 12 * x.nbytes
