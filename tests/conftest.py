@@ -1,6 +1,7 @@
 """Options and fixtures of the whole suite."""
 
 import gc
+import os
 import zlib
 
 import numpy as np
@@ -27,6 +28,13 @@ def pytest_addoption(parser):
     parser.addoption(
         "--hub", action="store_true", help="also test published models, which are downloaded"
     )
+
+
+def pytest_configure():
+    """Workers fill the cores already, and threads that wait by spinning would take each other's."""
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        for name in ("ENGINE_THREADS", "OMP_NUM_THREADS"):
+            os.environ.setdefault(name, "1")
 
 
 def pytest_collection_finish():
