@@ -1,15 +1,15 @@
 """One training step of a GPT-2, on a batch of random tokens, from the same weights."""
 
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import torch
 
 import engine
+from benchmarks import reference_gpt
 from benchmarks.kernels import print_slowest_kernels
 from benchmarks.race import Contender, Options, race
-from benchmarks.reference_gpt import GPTReference
+from benchmarks.reference_steps import StepReference
 from benchmarks.steps import CHECKED_STEPS
 from benchmarks.tables import print_race
 from zoo.config.overrides import Overrides, resolve
@@ -42,14 +42,14 @@ def gpt_step(size: str, options: Options) -> bool:
     ours = Placement(options.device).batch({n: each.astype(np.int32) for n, each in arrays.items()})
     lasting = [*model.parameters(), *groups.tensors().values()]
     engine.realize(*ours.values(), *lasting)
-    weights = {name: each.detach().cpu().numpy() for name, each in model.state_dict().items()}
     theirs = [torch.tensor(each, device=options.peer).contiguous() for each in arrays.values()]
-    config = replace(config, train=replace(config.train, device=options.peer))
+
+    def peer(name: str, compiled: bool) -> Contender:
+        arguments = reference_gpt.GPT2(shape), model.state_dict(), config, options.peer
+        return Contender(name, partial(StepReference(*arguments, compiled=compiled).step, *theirs))
+
     kinds = {"torch eager": False, **({"torch compiled": True} if options.compiled else {})}
-    contenders = [Contender("zoo", partial(step, [ours]))] + [
-        Contender(name, partial(GPTReference(shape, config, weights, compiled).step, *theirs))
-        for name, compiled in kinds.items()
-    ]
+    contenders = [Contender("zoo", partial(step, [ours]))] + [peer(*kind) for kind in kinds.items()]
     race(contenders, options, CHECKED_STEPS)
     title = (
         f"GPT-2 step, {shape.layers} layers of {shape.width}, vocabulary {shape.vocabulary:,}, "

@@ -12,7 +12,8 @@ import transformers
 
 import engine
 import zoo as library
-from benchmarks.reference_gpt import GPTReference
+from benchmarks import reference_gpt
+from benchmarks.reference_steps import StepReference
 from engine import nn
 from tests.zoo.samples import metrics, weights
 from tests.zoo.text import texts
@@ -94,8 +95,8 @@ def test_twenty_steps_follow_pytorch(files):
     config = resolve(files / "tiny.toml", Overrides(flags={"train.steps": 20}))
     trainer, _ = prepare(config)
     trainer.start()
-    start = {name: each.detach().numpy() for name, each in trainer.model.state_dict().items()}
-    reference = GPTReference(trainer.model.config, config, start, compiled=False)
+    theirs = reference_gpt.GPT2(trainer.model.config)
+    reference = StepReference(theirs, trainer.model.state_dict(), config, "cpu")
     for step in range(20):
         cosine = (1 + math.cos(math.pi * max(step - 1, 0) / 19)) / 2  # After a step of warm-up.
         for group in reference.optimizer.param_groups:
