@@ -166,7 +166,7 @@ def test_lora_over_nf4_learns_resumes_and_exports(zoo, tuned, narrow_llama, toke
     for again in (None, "nf4"):  # Rounding the sum again would lose the adapters.
         model, _ = load_language(run, quantize=again)
         assert len(packed_matrices(model)) == 8
-        assert references.logit_error(model, exported, tokens) < 2e-4
+        assert references.logit_error(model, exported, tokens) < references.QUANTIZED_ERROR
     wider = with_weights_of(unpack(load(run, quantize="int8"), engine.float32), exported)
     assert_near(wider, exported, 0.01)
 
