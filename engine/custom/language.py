@@ -10,7 +10,6 @@ from typing import Any
 
 from engine import expr
 from engine.compiler.emit.addressing import checked, known
-from engine.compiler.emit.passes import filled_up
 from engine.custom import elements
 from engine.custom.elements import Element, Operand, as_value
 from engine.custom.loops import Loops
@@ -224,7 +223,8 @@ class Language:
         total = k.variable(k.const(neutral(combine, dtype), dtype, lanes))
         for index in self.across(size):
             value = k.fit(as_value(loops, term(index), dtype), dtype, loops.block.lanes)
-            total.set(k.apply(combine, total.get(), filled_up(k, value, lanes, combine)))
+            value = k.filled_up(value, lanes, neutral(combine, dtype))
+            total.set(k.apply(combine, total.get(), value))
         return Element(loops, loops.combined(combine, total.get()))
 
     def variable(self, start: Operand) -> Variable:

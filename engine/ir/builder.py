@@ -10,6 +10,7 @@ from typing import Any
 from engine.dtypes import (
     UNSIGNED,
     DType,
+    Scalar,
     bool_,
     float32,
     int8,
@@ -207,6 +208,13 @@ class Builder:
         if vectors[0].lanes == 1:
             return self.pack([vectors[lane] for lane in lanes])
         return self.emit(Kind.SELECT, vectors, vectors[0].dtype, len(lanes), tuple(lanes))
+
+    def filled_up(self, vector: Value, lanes: int, filler: Scalar = 0) -> Value:
+        """A short last vector, made as long as the others."""
+        if vector.lanes == lanes:
+            return vector
+        rest = self.const(filler, vector.dtype, vector.lanes)
+        return self.select([vector, rest], [min(n, vector.lanes) for n in range(lanes)])
 
     def fold(self, op: Op, vector: Value) -> Value:
         """Combine a vector's lanes, pairwise."""

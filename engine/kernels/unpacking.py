@@ -128,7 +128,7 @@ class Step:
         return (self.weight(group, place) for group in self.groups() for place in group.places)
 
     def multiply(
-        self, sums: Sequence[Value], inputs: Sequence[Sequence[Value] | Lazy], chains: int = 1
+        self, sums: Sequence[Value], inputs: Sequence[Lazy], chains: int = 1
     ) -> list[Value]:
         """Each of `sums` plus the dot product of the weights with one row of `inputs`.
 

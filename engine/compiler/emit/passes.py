@@ -47,7 +47,8 @@ def emit_passes(
         for bindings, width in walk():
             at = Evaluator(k, buffers, nest, {**kept, **bindings}, max(width, kept_lanes), results)
             for member, total in zip(reduced, totals, strict=True):
-                value = filled_up(k, at.vector(member.term), lanes, member.combine)
+                filler = neutral(member.combine, member.term.dtype)
+                value = k.filled_up(at.vector(member.term), lanes, filler)
                 total.set(k.apply(member.combine, total.get(), value))
             at.store_all(member for member in members if member.role == "full")
         for member, total in zip(reduced, totals, strict=True):
@@ -59,11 +60,3 @@ def emit_passes(
         results.update({member.node: at.of(member) for member in finished})
         with writer():
             Evaluator(k, buffers, nest, kept, kept_lanes, results).store_all(finished)
-
-
-def filled_up(k: Builder, value: Value, lanes: int, combine: Op) -> Value:
-    """A short last vector, filled up with the neutral value."""
-    if value.lanes == lanes:
-        return value
-    filler = k.const(neutral(combine, value.dtype), value.dtype, value.lanes)
-    return k.select([value, filler], [min(n, value.lanes) for n in range(lanes)])

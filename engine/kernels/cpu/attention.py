@@ -91,8 +91,7 @@ class Task:
             for column in range(0, features, self.lanes):
                 lanes = min(self.lanes, features - column)
                 part = k.load(array, start + column, lanes).cast(float32)
-                zeros = k.const(0, float32, lanes)
-                whole = k.select([part, zeros], [min(n, lanes) for n in range(self.lanes)])
+                whole = k.filled_up(part, self.lanes)
                 k.store(to, row * self.features + column, whole, self.lanes)
 
     def transpose_in(self, to: Array, rows: Array, factor: float = 1.0) -> None:

@@ -101,10 +101,7 @@ class Gemv(Streaming):
 
             def load(array: Array, at: Value, count: int) -> Value:
                 part = k.load(array, at, count)
-                part = part if self._paired else part.cast(self.dtype)
-                zeros = k.const(0, part.dtype, count)
-                padded = [min(lane, count) for lane in range(lanes)]
-                return part if count == lanes else k.select([part, zeros], padded)
+                return k.filled_up(part if self._paired else part.cast(self.dtype), lanes)
 
             def step(at: Value, count: int) -> None:
                 weights = [load(right, start + at, count) for start in starts]
