@@ -29,6 +29,7 @@ QUICK = {
 }
 WORKLOADS = QUICK | {
     "gpt2": ("gpt:gpt_step", "124m"),
+    "llama": ("llama:llama_step",),
     "recipe": ("recipe:whole_recipe",),
     **{
         name: ("model_steps:model_step", name)
@@ -67,7 +68,7 @@ def bench(
         Option(metavar="N|MxNxK", help="For gemm, repeatable; or pixels for finetune."),
     ] = None,
     kernels: Annotated[int, Option(min=0, help="How many of a step's kernels to list.")] = 10,
-    vocabulary: Annotated[int | None, Option(min=2, help="For gpt and gpt2.")] = None,
+    vocabulary: Annotated[int | None, Option(min=2, help="For gpt, gpt2 and llama.")] = None,
     data: Annotated[
         str | None,
         Option(help="CIFAR-10's files for recipe and ranks; pictures for loader and finetune."),
@@ -82,6 +83,7 @@ def bench(
     ] = None,
     clients: Annotated[int | None, Option(min=1, help="For serve and soak.")] = None,
     requests: Annotated[int | None, Option(min=1, help="For soak.")] = None,
+    lora: Annotated[bool, Option("--lora", help="For llama: train adapters only.")] = False,
 ) -> None:
     """Time the same work in zoo and in PyTorch, in turns, and check that the results agree."""
     names = [choose(name, WORKLOADS, "a workload") for name in workloads or []]
@@ -93,7 +95,7 @@ def bench(
     sizes = [_parse_size(text) for text in size or []]
     options = Options(
         *(device, dtype, rounds, compiled, batch_size, epochs, data, sizes, kernels, vocabulary),
-        *(model, quantize, llama_bench, clients, requests),
+        *(model, quantize, llama_bench, clients, requests, lora),
     )
     torch.backends.cudnn.allow_tf32 = False  # So that fp32 means the same on both sides.
     facts = ", ".join(f"{name} {value}" for name, value in engine.device_info(device).items())

@@ -36,6 +36,7 @@ class Options:
     llama_bench: str | None = None
     clients: int | None = None
     requests: int | None = None
+    lora: bool = False
 
     @cached_property
     def peer(self) -> str:

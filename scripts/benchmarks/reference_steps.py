@@ -68,14 +68,15 @@ class StepReference:
     def __init__(
         self,
         model: nn.Module,
-        weights: Mapping[str, engine.Tensor],
+        weights: Mapping[str, engine.Tensor] | None,  # None if the model has them already
         config: Config,
         device: str,
         layout: torch.memory_format = torch.preserve_format,
         compiled: bool = False,
     ) -> None:
         torch.backends.cudnn.benchmark = True
-        model.load_state_dict({k: torch.tensor(v.detach().numpy()) for k, v in weights.items()})
+        if weights:
+            model.load_state_dict({k: torch.tensor(v.detach().numpy()) for k, v in weights.items()})
         self.model, self._train = model.to(device, memory_format=layout), config.train
         self._loss = torch.compile(model, dynamic=False) if compiled else model
         self._kind = torch.device(device).type
