@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from zoo.decoding.runner import Capacity, Runner, pages_for
+from zoo.decoding.sampling import Chooser, Sampling
 from zoo.decoding.scheduler import Continuation, Scheduler
 from zoo.errors import ContextError, ZooError
 from zoo.models import LanguageModel
-from zoo.sampling import Chooser, Sampling
-from zoo.tokenizer import TextStream, Tokenizer
+from zoo.tokenizer import Tokenizer
+from zoo.tokenizer.stream import TextStream
 
 __all__ = ["Decoder", "Generation", "Sampling", "generate"]
 

@@ -11,11 +11,12 @@ from typing import Any
 
 import engine
 from zoo.aliases import ALIASES
-from zoo.atomic import check_unused, new_folder
+from zoo.devices.placement import Placement
 from zoo.errors import ZooError, suggest
+from zoo.files.atomic import check_unused, new_folder
+from zoo.files.json_file import read_object, write_object
 from zoo.gguf import architectures, reading, vocabulary, writing
 from zoo.gguf.file import GGUFFile, is_gguf
-from zoo.json_file import read_object, write_object
 from zoo.models import (
     GPT2,
     Architecture,
@@ -31,7 +32,6 @@ from zoo.models import (
     UNet3D,
     UNet3DConfig,
 )
-from zoo.placement import Placement
 from zoo.quantize.models import discard, packed_matrices, planned_bytes
 from zoo.tokenizer import Tokenizer
 from zoo.weights import (

@@ -8,22 +8,23 @@ from typing import Any, Self, cast
 
 import engine
 from engine import Tensor, nn
-from zoo import checkpoint, hub, lora
+from zoo import hub, lora
 from zoo.aliases import ALIASES
 from zoo.config.recipes import built_in_recipes
 from zoo.config.schema import Config
 from zoo.config.values import choose
+from zoo.devices.hardware import DTYPES, choose_placement
+from zoo.devices.placement import STRATEGIES, Placement
 from zoo.errors import ZooError
-from zoo.hardware import DTYPES, choose_placement
+from zoo.files.tensor_file import Stored
 from zoo.models import Architecture, LanguageModel
-from zoo.placement import STRATEGIES, Placement
 from zoo.quantize.layers import Matrix
 from zoo.quantize.models import discard, fill
 from zoo.quantize.rounding import FORMATS
-from zoo.run_folder import RunFolder
+from zoo.runs import checkpoint
+from zoo.runs.folder import RunFolder
 from zoo.tasks import make_task
 from zoo.tasks.blueprint import Blueprint
-from zoo.tensor_file import Stored
 from zoo.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)

@@ -9,12 +9,12 @@ from safetensors import SafetensorError
 
 import engine
 from engine import Tensor
+from zoo.devices.placement import Placement
 from zoo.errors import ZooError
-from zoo.json_file import read_object, write_object
+from zoo.files.json_file import read_object, write_object
+from zoo.files.tensor_file import Shapes, Stored, list_stored, summarize
 from zoo.models import HubModel, LanguageModel
-from zoo.placement import Placement
 from zoo.quantize.models import discard, fill
-from zoo.tensor_file import Shapes, Stored, list_stored, summarize
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"

@@ -13,7 +13,7 @@ import engine
 from benchmarks.race import Contender, Options, disagreement, race
 from benchmarks.reference import TORCH_DTYPES
 from benchmarks.tables import duration, print_table, verdict
-from zoo.hardware import DTYPES
+from zoo.devices.hardware import DTYPES
 
 TOLERANCES = {"fp32": 1e-4, "bf16": 2e-2, "fp16": 4e-3}
 

@@ -7,7 +7,7 @@ import engine
 import engine.nn.functional as F
 from benchmarks.race import Contender, Options, race
 from benchmarks.tables import print_race
-from zoo.hardware import DTYPES
+from zoo.devices.hardware import DTYPES
 
 EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "rms_norm.py"
 

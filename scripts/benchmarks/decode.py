@@ -14,10 +14,10 @@ from benchmarks.kernels import COPY_BYTES, print_slowest_kernels
 from benchmarks.race import Contender, Options, race
 from benchmarks.tables import duration, print_table, verdict
 from zoo.decoding.runner import Capacity, Runner, pages_for
+from zoo.decoding.sampling import Chooser, Sampling
 from zoo.decoding.scheduler import Continuation, Scheduler
 from zoo.errors import ZooError
 from zoo.models import LanguageModel
-from zoo.sampling import Chooser, Sampling
 
 PROMPT_TOKENS, NEW_TOKENS = 512, 128  # as llama-bench's defaults
 CHECKED_TOKENS = 16

@@ -4,13 +4,13 @@ import json
 
 import engine
 from zoo import hub
-from zoo.chat_template import PLAIN_TEMPLATE
-from zoo.hardware import DTYPES
+from zoo.devices.hardware import DTYPES
 from zoo.loading import load_language
 from zoo.models import LanguageModel, LlamaConfig
 from zoo.models.initialization import DEVIATION
 from zoo.quantize.models import fill
 from zoo.tokenizer import Tokenizer
+from zoo.tokenizer.chat_template import PLAIN_TEMPLATE
 
 CONTEXT = 8192  # of every preset, as the small ones would not hold a prompt with tools
 

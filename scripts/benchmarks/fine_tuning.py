@@ -16,8 +16,8 @@ from benchmarks.reference_steps import StepReference
 from benchmarks.tables import duration, print_table
 from zoo.config.overrides import Overrides, resolve
 from zoo.config.recipes import find_recipe
-from zoo.data.image_folders import image_folders, list_images
-from zoo.data.image_loader import Framing, scoring_images
+from zoo.data.images.folders import image_folders, list_images
+from zoo.data.images.loader import Framing, scoring_images
 from zoo.data.workers import shared_workers
 from zoo.errors import ZooError
 from zoo.tasks.blueprint import settle

@@ -9,7 +9,7 @@ import engine
 from benchmarks.race import Contender, Options, disagreement, race
 from benchmarks.reference import TORCH_DTYPES
 from benchmarks.tables import duration, print_table, verdict
-from zoo.hardware import DTYPES
+from zoo.devices.hardware import DTYPES
 
 CPU_SIZES = [(512,) * 3, (509,) * 3, (1024,) * 3, (1021, 1031, 1019), (2048,) * 3, (2039,) * 3]
 GPU_SIZES = [(4096,) * 3, (4093, 4099, 4091), (32768, 3072, 768), (32768, 768, 3072)]

@@ -14,8 +14,8 @@ from benchmarks.steps import CHECKED_STEPS
 from benchmarks.tables import print_race
 from zoo.config.overrides import Overrides, resolve
 from zoo.config.recipes import find_recipe
+from zoo.devices.placement import Placement
 from zoo.models import GPT2, GPT2Config
-from zoo.placement import Placement
 from zoo.tasks.perplexity import token_loss
 from zoo.train.groups import OptimizerGroups
 from zoo.train.step import TrainStep

@@ -23,9 +23,9 @@ from zoo import hub, lora
 from zoo.config.overrides import Overrides, override, read_config
 from zoo.config.recipes import find_recipe
 from zoo.config.schema import Config
+from zoo.devices.placement import Placement
 from zoo.models import Llama, LlamaConfig
 from zoo.models.initialization import DEVIATION
-from zoo.placement import Placement
 from zoo.tasks.perplexity import token_loss
 from zoo.train.groups import OptimizerGroups
 from zoo.train.step import TrainStep

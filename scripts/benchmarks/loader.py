@@ -17,8 +17,8 @@ from PIL import Image
 
 from benchmarks.race import Options
 from benchmarks.tables import print_table
-from zoo.data.image_folders import ImageFiles, image_folders, list_images
-from zoo.data.image_loader import Framing, TrainingImages, random_box
+from zoo.data.images.folders import ImageFiles, image_folders, list_images
+from zoo.data.images.loader import Framing, TrainingImages, random_box
 from zoo.data.workers import shared_workers
 
 FRAMING = Framing(224, least_area=0.08, flip=True)

@@ -20,8 +20,8 @@ from engine import nn
 from zoo.config.overrides import Overrides, resolve
 from zoo.config.recipes import find_recipe
 from zoo.config.schema import Config
+from zoo.devices.placement import Placement
 from zoo.models import Bert, BertConfig, ResNet, ResNetConfig, UNet3D, UNet3DConfig
-from zoo.placement import Placement
 from zoo.tasks.encoder import run_encoder
 from zoo.tasks.masked_language import masked_loss
 from zoo.tasks.segmentation import dice_and_cross_entropy

@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks.race import Options
 from benchmarks.tables import print_table, verdict
 from zoo.errors import ZooError
-from zoo.run_folder import RunFolder
+from zoo.runs.folder import RunFolder
 
 STEPS = 8  # The first compiles, and is not timed.
 TOLERANCES = {"fp32": 1e-5, "bf16": 1e-2, "fp16": 1e-2}  # Of the first loss.

@@ -13,8 +13,8 @@ from benchmarks.race import Contender, Options, race
 from benchmarks.reference import Reference
 from benchmarks.steps import recipe_config, references
 from benchmarks.tables import print_race
-from zoo.data.cifar import CIFAR10
-from zoo.data.data_set import LabelledImages
+from zoo.data.images.cifar import CIFAR10
+from zoo.data.images.data_set import LabelledImages
 from zoo.train.run import prepare
 from zoo.train.trainer import Trainer
 

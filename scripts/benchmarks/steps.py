@@ -16,7 +16,7 @@ from engine import nn
 from zoo.config.overrides import Overrides, override, read_config
 from zoo.config.recipes import find_recipe
 from zoo.config.schema import Config
-from zoo.data import DATA_SETS
+from zoo.data.images.standard import DATA_SETS
 from zoo.tasks import make_task
 from zoo.train.groups import OptimizerGroups
 from zoo.train.step import TrainStep

@@ -19,8 +19,8 @@ from fuzzing.program import MODES
 from fuzzing.worker import Worker
 from zoo.cli.console import explain_errors
 from zoo.config.values import choose
+from zoo.devices.hardware import choose_device
 from zoo.errors import ZooError
-from zoo.hardware import choose_device
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 

@@ -28,7 +28,7 @@ from engine.runtime.device import Device, Executable, Memory
 from engine.target import NAMED, Target
 from zoo.config.overrides import Overrides, read_config, resolve
 from zoo.config.recipes import built_in_recipes
-from zoo.data.data_set import ImageDataSet, LabelledImages
+from zoo.data.images.data_set import ImageDataSet, LabelledImages
 from zoo.train.run import prepare
 
 _OPENCL = Target("opencl", features="+fp64", cores=64, max_threads=256, shared_bytes=47 * 1024)

@@ -11,7 +11,7 @@ import pytest
 
 from tests.zoo import samples
 from zoo.cli import main
-from zoo.data import DATA_SETS
+from zoo.data.images.standard import DATA_SETS
 
 
 @dataclass
@@ -50,8 +50,8 @@ def zoo():
 def private_cache(monkeypatch, tmp_path):
     """Each test has an empty data cache, and the data sets have no addresses to download from."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("zoo.data.data_set.cache_root", lambda: tmp_path / "cache")
-    monkeypatch.setattr("zoo.data.imagenet.IMAGENETTE_SOURCES", ())
+    monkeypatch.setattr("zoo.data.cache.root", lambda: tmp_path / "cache")
+    monkeypatch.setattr("zoo.data.images.imagenet.IMAGENETTE_SOURCES", ())
     for name, data_set in DATA_SETS.items():
         offline = replace(data_set, downloads=dict.fromkeys(data_set.downloads, ()))
         monkeypatch.setitem(DATA_SETS, name, offline)

@@ -11,10 +11,10 @@ from benchmarks.reference import Reference
 from tests.zoo import samples
 from zoo.config.overrides import Overrides, override, read_config
 from zoo.config.recipes import find_recipe
-from zoo.data.cifar import CIFAR10
-from zoo.data.views import DeviceImages, training_views
+from zoo.data.images.cifar import CIFAR10
+from zoo.data.images.views import DeviceImages, training_views
+from zoo.devices.placement import Placement
 from zoo.models import CifarNet
-from zoo.placement import Placement
 from zoo.train.groups import rate_factor
 from zoo.train.run import prepare
 from zoo.train.timetable import Timetable

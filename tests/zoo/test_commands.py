@@ -16,9 +16,9 @@ import engine
 from benchmarks.reference import MnistNet
 from tests.zoo import samples
 from zoo import load
-from zoo.data.cifar import CIFAR10
-from zoo.data.mnist import MNIST
-from zoo.data.pictures import read_picture
+from zoo.data.images.cifar import CIFAR10
+from zoo.data.images.mnist import MNIST
+from zoo.data.images.pictures import read_picture
 
 PIXELS, LABELS = samples.bars(samples.TEST_COUNT, 1)
 IMAGES = ((PIXELS[:, None] / 255 - 0.1307) / 0.3081).astype(np.float32)

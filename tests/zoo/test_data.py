@@ -8,8 +8,8 @@ import pytest
 
 from tests.zoo import samples
 from zoo import ZooError
-from zoo.data.cifar import CIFAR10
-from zoo.data.mnist import MNIST
+from zoo.data.images.cifar import CIFAR10
+from zoo.data.images.mnist import MNIST
 
 IMAGES, LABELS = "train-images-idx3-ubyte.gz", "train-labels-idx1-ubyte.gz"
 

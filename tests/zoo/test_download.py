@@ -10,8 +10,8 @@ import pytest
 
 from tests.zoo import samples
 from zoo import ZooError
-from zoo.data import DATA_SETS
 from zoo.data.download import Source
+from zoo.data.images.standard import DATA_SETS
 
 FILES = samples.mnist_files()
 

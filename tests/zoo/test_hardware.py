@@ -3,7 +3,7 @@
 import pytest
 
 import engine
-from zoo.hardware import choose_device
+from zoo.devices.hardware import choose_device
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 
 import engine
 from tests.zoo.samples import contents, metrics, weights
-from zoo.run_folder import RunFolder
+from zoo.runs.folder import RunFolder
 from zoo.train.trainer import Trainer
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")

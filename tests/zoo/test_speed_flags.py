@@ -6,7 +6,7 @@ from pathlib import Path
 
 from engine.core import tuning
 from tests.zoo.samples import weights
-from zoo.run_folder import RunFolder
+from zoo.runs.folder import RunFolder
 
 
 def test_a_profile_traces_three_steps_and_changes_no_weight(zoo, recipe, finished):

@@ -197,7 +197,7 @@ def generate(
 ) -> None:
     """Continue a text with a language model."""
     from zoo.cli.language import generate_command
-    from zoo.sampling import Sampling
+    from zoo.decoding.sampling import Sampling
 
     sampling = Sampling(temperature, top_k, top_p, seed)
     generate_command(model, prompt, as_chat, max_tokens, sampling, device, dtype, quantize, as_json)
@@ -220,7 +220,7 @@ def chat(
 ) -> None:
     """Talk with a language model, a line a message."""
     from zoo.cli.language import chat_command
-    from zoo.sampling import Sampling
+    from zoo.decoding.sampling import Sampling
 
     sampling = Sampling(temperature, top_k, top_p, seed)
     chat_command(model, system, max_tokens, sampling, device, dtype, quantize)

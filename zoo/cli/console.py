@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from zoo.errors import ZooError
-from zoo.summary import describe
-from zoo.text import printable
+from zoo.files.text import printable
+from zoo.report.summary import describe
 
 
 class _AboveProgressBar(logging.Handler):

@@ -8,8 +8,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 import engine
 import engine.nn.functional as F
 from zoo.cli.console import print_json, print_table
+from zoo.devices.hardware import DTYPES
 from zoo.errors import ZooError
-from zoo.hardware import DTYPES
 
 _TOLERANCES = {"fp32": 1e-4, "bf16": 3e-2}
 

@@ -8,9 +8,9 @@ from zoo.cli.console import print_results
 from zoo.errors import ZooError
 from zoo.loading import find_folder, load_merged
 from zoo.models import Bert, HubModel, LanguageModel
-from zoo.pair_tokenizer import PairTokenizer
 from zoo.quantize.models import packed_matrices, unpack
 from zoo.tokenizer import Tokenizer
+from zoo.tokenizer.pairs import PairTokenizer
 
 log = logging.getLogger(__name__)
 

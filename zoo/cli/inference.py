@@ -13,16 +13,16 @@ from zoo.cli.scoring import score_command
 from zoo.config.overrides import Overrides, override, resolve
 from zoo.config.recipes import find_recipe
 from zoo.config.schema import Config
-from zoo.data import DATA_SETS
+from zoo.data.images.standard import DATA_SETS
+from zoo.devices.hardware import choose_device
+from zoo.devices.placement import Placement
 from zoo.errors import ZooError
-from zoo.hardware import choose_device
+from zoo.files.text import printable, read_text
 from zoo.loading import find_folder, load_model
 from zoo.models import BertConfig
-from zoo.placement import Placement
-from zoo.run_folder import RunFolder
+from zoo.runs.folder import RunFolder
 from zoo.tasks import make_task
 from zoo.tasks.task import Query
-from zoo.text import printable, read_text
 
 MAX_PASSAGE_BYTES = 2**22
 # A published model is scored by the settings of the recipe that would fine-tune it.

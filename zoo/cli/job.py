@@ -11,8 +11,8 @@ from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdo
 from typing import NoReturn
 
 from engine import distributed
-from zoo import ranks
 from zoo.cli.console import explanation
+from zoo.devices import ranks
 from zoo.errors import SharedError
 
 # A mistake in the command fails on every rank. The others wait so long for the first to say it.

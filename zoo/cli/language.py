@@ -7,11 +7,11 @@ import sys
 from collections.abc import Iterator
 
 from zoo.cli.console import print_json
+from zoo.decoding.sampling import Sampling
 from zoo.errors import ContextError, ZooError
+from zoo.files.text import decode_text
 from zoo.generate import Decoder, Generation
 from zoo.loading import load_language
-from zoo.sampling import Sampling
-from zoo.text import decode_text
 
 DEFAULT_TOKENS = 256
 MAX_PROMPT_BYTES = 2**24

@@ -11,13 +11,14 @@ from zoo.cli.console import print_results
 from zoo.config.overrides import Overrides, override, read_config
 from zoo.config.recipes import find_recipe
 from zoo.config.schema import Config
-from zoo.data.corpus import data_files, load_corpus
-from zoo.data.splits import Split, whole
+from zoo.data.text.corpus import load_corpus
+from zoo.data.text.files import data_files
+from zoo.data.text.splits import Split, whole
+from zoo.devices.hardware import choose_device
+from zoo.devices.placement import Placement
 from zoo.errors import ZooError
-from zoo.hardware import choose_device
 from zoo.loading import load
-from zoo.placement import Placement
-from zoo.run_folder import RunFolder
+from zoo.runs.folder import RunFolder
 from zoo.tasks.blueprint import Blueprint, sequence_length
 from zoo.tasks.language import LanguageModelling, report_losses
 from zoo.tasks.perplexity import Scorer

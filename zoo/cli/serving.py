@@ -39,7 +39,7 @@ def serve(
     devices: Devices = None,
 ) -> None:
     """Serve a language model with OpenAI's API, and a chat page."""
-    from zoo.hardware import choose_placement
+    from zoo.devices.hardware import choose_placement
     from zoo.loading import load_language
     from zoo.serve.guards import Access
     from zoo.serve.server import Server, Settings, bind

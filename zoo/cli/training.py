@@ -7,19 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from engine import distributed
-from zoo import ranks
 from zoo.cli.console import print_json, print_results, print_table
 from zoo.config.overrides import Overrides, check_resumable, override, resolve
 from zoo.config.recipes import built_in_recipes, find_recipe
 from zoo.config.schema import Config
 from zoo.config.toml import format_toml
+from zoo.devices import ranks
+from zoo.devices.hardware import choose_devices
 from zoo.errors import ZooError
-from zoo.hardware import choose_devices
+from zoo.files.text import printable
 from zoo.models import HUB_MODELS
-from zoo.run_folder import SHARE_THE_FOLDER, RunFolder
-from zoo.summary import describe
+from zoo.report.summary import describe
+from zoo.runs.folder import SHARE_THE_FOLDER, RunFolder
 from zoo.tasks.blueprint import settle
-from zoo.text import printable
 from zoo.train.run import outline, run
 
 _COUNTS_OF_DATA = ("train_examples", "test_examples", "steps", "steps_per_epoch")

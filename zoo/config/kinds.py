@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from zoo.data import DATA_SETS
+from zoo.data.images.standard import DATA_SETS
 from zoo.models import LANGUAGE_MODELS, MODELS
 
 

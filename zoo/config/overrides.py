@@ -54,7 +54,7 @@ def resolve(path: Path, overrides: Overrides) -> Config:
 def _data_name(data: DataConfig) -> str:
     if data.name != "detect":
         return data.name
-    from zoo.data.text_kinds import detect_kind  # The tokenizers library is slow to import.
+    from zoo.data.text.detection import detect_kind  # The tokenizers library is slow to import.
 
     return detect_kind(data.path, data.files, data.text_column, data.label_column)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from zoo.errors import ZooError
-from zoo.text import read_text
+from zoo.files.text import read_text
 
 MAX_BYTES = 64 << 10
 MAX_LINE_LENGTH = 4096

@@ -1,6 +1,1 @@
-"""The data sets. A recipe's [data] table names one in DATA_SETS, or a kind of the user's own."""
-
-from zoo.data.cifar import CIFAR10
-from zoo.data.mnist import MNIST
-
-DATA_SETS = {data_set.name: data_set for data_set in (CIFAR10, MNIST)}
+"""Reads data: what every kind shares is here, and each kind has a package."""

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from zoo.atomic import replacing
 from zoo.errors import ZooError
+from zoo.files.atomic import replacing
 
 TIMEOUT_SECONDS = 20
 MAX_DOWNLOAD_BYTES = 1 << 30

@@ -22,12 +22,12 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from zoo.atomic import replacing, write_atomically
-from zoo.data import data_set
+from zoo.data import cache
 from zoo.data.layout import list_folder
 from zoo.data.workers import Workers
 from zoo.errors import ZooError
-from zoo.json_file import read_object
+from zoo.files.atomic import replacing, write_atomically
+from zoo.files.json_file import read_object
 
 FORMAT = 1  # of the cache
 MAX_VOXELS = 1 << 30
@@ -96,14 +96,14 @@ def scan_file(folder: Path, name: str = "imaging") -> Path | None:
 
 
 def prepare_cases(folders: Sequence[Path], how: Preparation, workers: Workers) -> list[Case]:
-    prepared = workers.map(partial(_prepare, data_set.cache_root() / "volumes", how), folders)
+    prepared = workers.map(partial(_prepare, cache.root() / "volumes", how), folders)
     return list(tqdm(prepared, "preparing", len(folders), leave=False, delay=2, disable=None))
 
 
-def _prepare(cache: Path, how: Preparation, folder: Path) -> Case:
+def _prepare(home: Path, how: Preparation, folder: Path) -> Case:
     scan, outline = (scan_file(folder, name) or folder for name in ("imaging", "segmentation"))
     stamps = [(str(path), path.stat().st_size, path.stat().st_ctime_ns) for path in (scan, outline)]
-    target = cache / hashlib.sha256(json.dumps([stamps, asdict(how)]).encode()).hexdigest()[:32]
+    target = home / hashlib.sha256(json.dumps([stamps, asdict(how)]).encode()).hexdigest()[:32]
     with suppress(ZooError, KeyError, OSError, ValueError, EOFError):
         note = read_object(target / "note.json")
         case = Case(folder.name, target, note["digest"])

@@ -10,10 +10,19 @@ import numpy as np
 
 import engine
 from engine import Tensor, nn
+from zoo.decoding.sampling import (
+    SETTINGS,
+    Chooser,
+    Sampler,
+    Sampling,
+    Score,
+    greedy,
+    read_scores,
+    score,
+)
+from zoo.devices.placement import Placement, replicated
 from zoo.models import LanguageModel
 from zoo.models.attention import LayerCache
-from zoo.placement import Placement, replicated
-from zoo.sampling import SETTINGS, Chooser, Sampler, Sampling, Score, greedy, read_scores, score
 
 PAGE = nn.PagedCache.PAGE
 PADDING = -1  # as a position

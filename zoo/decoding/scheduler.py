@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from zoo.decoding.pages import Lease, Pages
 from zoo.decoding.runner import PAGE, Row, Runner
+from zoo.decoding.sampling import NOT_FINITE, Chooser, Score
 from zoo.errors import NotFiniteError, ZooError
-from zoo.sampling import NOT_FINITE, Chooser, Score
 
 
 @dataclass(eq=False)

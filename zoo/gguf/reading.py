@@ -3,15 +3,15 @@
 import reprlib
 
 import engine
+from zoo.devices.placement import Placement
 from zoo.errors import ZooError
+from zoo.files.tensor_file import from_bytes, list_misfits, summarize
 from zoo.gguf.architectures import ROPE_FACTORS, reorder_rows, tensor_name
 from zoo.gguf.blocks import LAYOUTS, repack
 from zoo.gguf.file import GGUFFile
 from zoo.models import LanguageModel
-from zoo.placement import Placement
 from zoo.quantize.layers import Matrix
 from zoo.quantize.models import fill
-from zoo.tensor_file import from_bytes, list_misfits, summarize
 
 _FLOATS = ("F32", "F16", "BF16")
 

@@ -6,7 +6,7 @@ import gguf
 from gguf import GGMLQuantizationType, LlamaFileType
 
 import engine
-from zoo.atomic import replacing
+from zoo.files.atomic import replacing
 from zoo.gguf.architectures import ARCHITECTURES, reorder_rows, tensor_name, write_config
 from zoo.gguf.vocabulary import write_tokenizer
 from zoo.models import LanguageModel

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import engine
 from engine import Tensor
+from zoo.devices.placement import replicated
 from zoo.optim.optimizer import Group, Optimizer, Parameters, Settings, State
-from zoo.placement import replicated
 
 # What the rate is multiplied by, for a matrix of so many rows and columns.
 _RATE_FACTORS: dict[str, Callable[[int, int], float]] = {

@@ -7,8 +7,8 @@ from typing import TypeVar
 
 import engine
 from engine import Tensor, nn
+from zoo.devices.placement import Placement
 from zoo.models import LanguageModel
-from zoo.placement import Placement
 from zoo.quantize.layers import CompactEmbedding, CompactLinear, Matrix, dense, replace_layer
 from zoo.quantize.rounding import SMALLEST_GROUP, choose_format, round_matrix
 

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from zoo.files.text import printable
 from zoo.report.guesses import Guesses
-from zoo.text import printable
 
 MISTAKES_SHOWN = 24
 MAX_MATRIX_CLASSES = 24  # Beyond this, only the commonest confusions are listed.

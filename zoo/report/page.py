@@ -9,9 +9,9 @@ from typing import Any
 
 from zoo.config.schema import Config
 from zoo.config.toml import format_toml
-from zoo.data import DATA_SETS
+from zoo.data.images.standard import DATA_SETS
 from zoo.report.chart import Points, line_chart
-from zoo.summary import describe
+from zoo.report.summary import describe
 
 
 def render_report(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from html import escape
 
-from zoo.text import printable
+from zoo.files.text import printable
 
 
 def sample_section(samples: Sequence[tuple[str, str]]) -> str:

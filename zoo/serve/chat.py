@@ -5,8 +5,8 @@ import secrets
 from dataclasses import replace
 from typing import Any
 
+from zoo.decoding.sampling import MAX_ALTERNATIVES
 from zoo.errors import ZooError
-from zoo.sampling import MAX_ALTERNATIVES
 from zoo.serve.errors import ApiError
 from zoo.serve.fields import Fields
 from zoo.serve.grammar import Matcher

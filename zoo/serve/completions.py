@@ -4,8 +4,8 @@ import codecs
 from dataclasses import dataclass
 from typing import Any
 
+from zoo.decoding.sampling import MAX_ALTERNATIVES, Score
 from zoo.errors import ZooError
-from zoo.sampling import MAX_ALTERNATIVES, Score
 from zoo.serve.errors import ApiError
 from zoo.serve.fields import Fields, mismatch
 from zoo.serve.job import Job, Json, Served, finite

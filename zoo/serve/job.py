@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from zoo.decoding.sampling import Chooser
 from zoo.decoding.scheduler import Continuation
-from zoo.sampling import Chooser
 from zoo.serve.grammar import Matcher, Vocabulary
 from zoo.serve.options import Options
 from zoo.serve.reply import Delta, Reply

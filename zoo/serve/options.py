@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from zoo.sampling import Sampling
+from zoo.decoding.sampling import Sampling
 from zoo.serve.errors import ApiError
 from zoo.serve.fields import Fields, mismatch, read_number
 

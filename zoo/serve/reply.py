@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from zoo.decoding.sampling import Score
 from zoo.decoding.scheduler import Continuation
-from zoo.sampling import Score
-from zoo.tokenizer import TextStream, Tokenizer
+from zoo.tokenizer import Tokenizer
+from zoo.tokenizer.stream import TextStream
 
 
 class Scored(NamedTuple):

@@ -15,9 +15,9 @@ from aiohttp.http import HttpProcessingError
 import engine
 from zoo.decoding.runner import CHUNKS, PAGE, Capacity, Runner, page_bytes, pages_for
 from zoo.decoding.scheduler import Scheduler
+from zoo.devices.placement import Placement
 from zoo.errors import ZooError
 from zoo.models import LanguageModel
-from zoo.placement import Placement
 from zoo.serve.grammar import Vocabulary
 from zoo.serve.guards import Access, is_loopback
 from zoo.serve.job import Served

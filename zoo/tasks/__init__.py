@@ -4,8 +4,8 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 from zoo.config.schema import Config
-from zoo.data import DATA_SETS
-from zoo.placement import Placement
+from zoo.data.images.standard import DATA_SETS
+from zoo.devices.placement import Placement
 from zoo.tasks.task import Task
 
 # Imported when they are used, so that no command waits for another task's libraries.

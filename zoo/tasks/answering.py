@@ -10,8 +10,9 @@ import numpy as np
 import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
-from zoo.data.layout import filled, sample, stratified
-from zoo.data.questions import (
+from zoo.data.order import filled, sample, stratified
+from zoo.data.text.padding import Row, pad_rows
+from zoo.data.text.questions import (
     Question,
     Window,
     best_spans,
@@ -20,13 +21,11 @@ from zoo.data.questions import (
     read_questions,
     score_answer,
 )
-from zoo.data.token_rows import Row, pad_rows
 from zoo.errors import ZooError
 from zoo.models import BertConfig
 from zoo.report.samples import sample_section
 from zoo.tasks.encoder import EncoderTask, run_encoder
-from zoo.tasks.perplexity import Batch
-from zoo.tasks.task import Evaluation, Query, Survey
+from zoo.tasks.task import Batch, Evaluation, Query, Survey
 
 CANDIDATES = 20  # of a question's answers are weighed against one another.
 ANSWERS_SHOWN = 8

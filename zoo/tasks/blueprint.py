@@ -12,13 +12,13 @@ import engine
 from zoo import hub, lora
 from zoo.config.kinds import KINDS
 from zoo.config.schema import Config, ModelConfig
+from zoo.devices.hardware import choose_placement
 from zoo.errors import ContextError, ZooError
-from zoo.hardware import choose_placement
 from zoo.models import HUB_MODELS, LanguageModel
 from zoo.models.settings import TUNABLE
-from zoo.pair_tokenizer import PairTokenizer
 from zoo.quantize.models import outline_packed
 from zoo.tokenizer import Tokenizer
+from zoo.tokenizer.pairs import PairTokenizer
 
 
 class Blueprint:

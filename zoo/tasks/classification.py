@@ -10,13 +10,13 @@ import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
 from zoo.config.schema import Config
-from zoo.data import DATA_SETS
-from zoo.data.data_set import ImageDataSet, LabelledImages
-from zoo.data.views import DeviceImages, fixed_views, training_views
+from zoo.data.images.data_set import ImageDataSet, LabelledImages
+from zoo.data.images.standard import DATA_SETS
+from zoo.data.images.views import DeviceImages, fixed_views, training_views
+from zoo.devices.hardware import precision
+from zoo.devices.placement import Placement
 from zoo.errors import NotFiniteError, ZooError
-from zoo.hardware import precision
 from zoo.models import MODELS
-from zoo.placement import Placement
 from zoo.report.guesses import Guesses
 from zoo.tasks.task import Evaluation, Query, Survey
 
@@ -100,7 +100,7 @@ class ImageClassification:
         return Evaluation(metrics, len(test), sections)
 
     def predict(self, model: nn.Module, query: Query) -> list[dict[str, float]]:
-        from zoo.data.pictures import read_picture  # Pillow is slow to import.
+        from zoo.data.images.pictures import read_picture  # Pillow is slow to import.
 
         images = np.stack([read_picture(Path(name), self._data_set) for name in query.inputs])
         examples = LabelledImages(images, np.zeros(len(images), np.int64))

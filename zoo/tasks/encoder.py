@@ -10,15 +10,15 @@ from numpy.typing import NDArray
 
 from engine import Tensor, nn
 from zoo.config.schema import Config
-from zoo.data.corpus import data_files
-from zoo.data.layout import Indices
-from zoo.data.token_rows import Row, pad_rows, scoring_batches, training_batches
+from zoo.data.order import Indices
+from zoo.data.text.files import data_files
+from zoo.data.text.padding import Row, pad_rows, scoring_batches, training_batches
+from zoo.devices.placement import Placement
 from zoo.errors import ZooError
-from zoo.pair_tokenizer import PairTokenizer
-from zoo.placement import Placement
 from zoo.tasks.blueprint import sequence_length
 from zoo.tasks.hub_task import HubTask, scoring
-from zoo.tasks.perplexity import Batch
+from zoo.tasks.task import Batch
+from zoo.tokenizer.pairs import PairTokenizer
 
 SHORTEST_CONTEXT = 8
 

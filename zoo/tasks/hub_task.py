@@ -14,11 +14,11 @@ import engine
 from engine import Tensor, nn
 from zoo.config.schema import Config
 from zoo.data.workers import Workers, shared_workers
+from zoo.devices.hardware import precision
+from zoo.devices.placement import Placement
 from zoo.errors import NotFiniteError, ZooError
-from zoo.hardware import precision
-from zoo.placement import Placement
 from zoo.tasks.blueprint import Blueprint
-from zoo.tasks.perplexity import Batch
+from zoo.tasks.task import Batch
 
 Item = TypeVar("Item")
 

@@ -10,17 +10,17 @@ from numpy.typing import NDArray
 
 from engine import Tensor, nn
 from zoo.config.schema import Config
-from zoo.data.corpus import data_files, load_corpus, standard_library
-from zoo.data.splits import Split, hold_out, whole
-from zoo.data.token_cache import Corpus
+from zoo.data.text.corpus import load_corpus
+from zoo.data.text.files import data_files, standard_library
+from zoo.data.text.splits import Split, hold_out, whole
+from zoo.data.text.token_cache import Corpus
+from zoo.devices.placement import Placement
 from zoo.errors import ZooError
-from zoo.placement import Placement
 from zoo.report.samples import sample_section
 from zoo.tasks.blueprint import Blueprint, sequence_length
-from zoo.tasks.memory import check_room, memory_needed
-from zoo.tasks.perplexity import Batch, Scorer, read_batch, token_loss
+from zoo.tasks.perplexity import Scorer, read_batch, token_loss
 from zoo.tasks.samples import draw_samples, first_example
-from zoo.tasks.task import Evaluation, Query, Survey
+from zoo.tasks.task import Batch, Evaluation, Query, Survey
 
 log = logging.getLogger(__name__)
 
@@ -33,13 +33,7 @@ class LanguageModelling:
         self._scorer: Scorer | None = None
 
     def survey(self, download: bool) -> Survey:
-        """A run that cannot fit is refused before its data is read. A dry run is only warned."""
-        config = self._config
-        memory = memory_needed(self.build_model(), config)
-        check_room(memory, config, self._placement, refuse=download)
-        per_step = config.train.examples_per_step
-        if config.data.is_missing and not download:
-            return Survey("none yet: pass --data", 0, 0, per_step)
+        per_step = self._config.train.examples_per_step
         train, validation = self._splits
         if not train.examples:
             raise ZooError(

@@ -10,19 +10,18 @@ import numpy as np
 import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
-from zoo.data.corpus import load_corpus
-from zoo.data.layout import Indices, epoch_order, filled
-from zoo.data.masking import MARKS_AND_OVERLAP, masked_batch
-from zoo.data.sequences import IGNORED
-from zoo.data.splits import Split, hold_out, whole
-from zoo.data.token_cache import Corpus
-from zoo.data.token_rows import Row, pad_rows
+from zoo.data.order import Indices, epoch_order, filled
+from zoo.data.text.corpus import load_corpus
+from zoo.data.text.masking import MARKS_AND_OVERLAP, masked_batch
+from zoo.data.text.padding import Row, pad_rows
+from zoo.data.text.sequences import IGNORED
+from zoo.data.text.splits import Split, hold_out, whole
+from zoo.data.text.token_cache import Corpus
 from zoo.errors import ZooError
 from zoo.models import BertConfig
 from zoo.tasks.encoder import EncoderTask, run_encoder
 from zoo.tasks.hub_task import scoring
-from zoo.tasks.perplexity import Batch
-from zoo.tasks.task import Evaluation, Query, Survey
+from zoo.tasks.task import Batch, Evaluation, Query, Survey
 
 CANDIDATES = 100  # tokens, of which a prediction is made
 

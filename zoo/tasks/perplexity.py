@@ -9,13 +9,12 @@ from tqdm import tqdm
 import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
-from zoo.data.sequences import IGNORED, Sequences, make_batch
-from zoo.data.splits import Split
+from zoo.data.text.sequences import IGNORED, Sequences, make_batch
+from zoo.data.text.splits import Split
+from zoo.devices.hardware import precision
+from zoo.devices.placement import Placement
 from zoo.errors import NotFiniteError
-from zoo.hardware import precision
-from zoo.placement import Placement
-
-Batch = dict[str, Tensor]  # As `make_batch` names them.
+from zoo.tasks.task import Batch
 
 
 def read_batch(

@@ -14,18 +14,17 @@ import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
 from zoo.config.schema import Config
-from zoo.data import imagenet
-from zoo.data.image_folders import ImageFiles, image_folders, list_images
-from zoo.data.image_loader import Framing, Pixels, TrainingImages, centre_crops, scoring_images
-from zoo.data.layout import filled, sample, stratified
+from zoo.data.images import imagenet
+from zoo.data.images.folders import ImageFiles, image_folders, list_images
+from zoo.data.images.loader import Framing, Pixels, TrainingImages, centre_crops, scoring_images
+from zoo.data.order import filled, sample, stratified
+from zoo.devices.placement import Placement
 from zoo.errors import ZooError
 from zoo.models import ResNetConfig
-from zoo.placement import Placement
 from zoo.report.classifier import classifier_sections, picture
 from zoo.report.guesses import Guesses
 from zoo.tasks.hub_task import HubTask, scoring
-from zoo.tasks.perplexity import Batch
-from zoo.tasks.task import Evaluation, Query, Survey
+from zoo.tasks.task import Batch, Evaluation, Query, Survey
 
 THUMBNAIL = Framing(124)
 

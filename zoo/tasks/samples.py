@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from zoo.config.schema import Config
-from zoo.data.sequences import Stored, token_ids
-from zoo.data.splits import Split
+from zoo.data.text.sequences import Stored, token_ids
+from zoo.data.text.splits import Split
+from zoo.devices.hardware import precision
 from zoo.generate import generate
-from zoo.hardware import precision
 from zoo.tokenizer import Tokenizer
 
 TRAINED_MARKS = "⟦", "⟧"

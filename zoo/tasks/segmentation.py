@@ -16,14 +16,14 @@ import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
 from zoo.data import volumes
-from zoo.data.layout import epoch_order, filled, sample, split_folders, stratified
+from zoo.data.layout import split_folders
+from zoo.data.order import epoch_order, filled, sample, stratified
 from zoo.data.volumes import Case, Preparation
 from zoo.errors import ZooError
 from zoo.models import UNet3DConfig
 from zoo.report.slices import CASES_SHOWN, slice_figure, slice_section
 from zoo.tasks.hub_task import HubTask, scoring
-from zoo.tasks.perplexity import Batch
-from zoo.tasks.task import Evaluation, Query, Survey
+from zoo.tasks.task import Batch, Evaluation, Query, Survey
 
 SMOOTHING = 1e-6  # So that a class which is rightly found nowhere has a Dice score of 1.
 WINDOW_DEVIATION = 1 / 8  # of a patch's length. A window counts for less towards its edges.

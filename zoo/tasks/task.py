@@ -7,6 +7,8 @@ from typing import Any, Protocol
 
 from engine import Tensor, nn
 
+Batch = dict[str, Tensor]  # Each has a row for each example.
+
 
 @dataclass(frozen=True)
 class Evaluation:

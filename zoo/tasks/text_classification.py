@@ -11,16 +11,15 @@ from numpy.typing import NDArray
 
 import engine.nn.functional as F
 from engine import Tensor, nn
-from zoo.data.labelled_text import Columns, LabelledTexts, read_labelled
-from zoo.data.layout import filled, sample, stratified
-from zoo.data.token_rows import Row, pad_rows
+from zoo.data.order import filled, sample, stratified
+from zoo.data.text.labelled import Columns, LabelledTexts, read_labelled
+from zoo.data.text.padding import Row, pad_rows
 from zoo.errors import ZooError
 from zoo.models import BertConfig
 from zoo.report.classifier import classifier_sections, quotation
 from zoo.report.guesses import Guesses
 from zoo.tasks.encoder import EncoderTask, run_encoder
-from zoo.tasks.perplexity import Batch
-from zoo.tasks.task import Evaluation, Query, Survey
+from zoo.tasks.task import Batch, Evaluation, Query, Survey
 
 _TOKENIZED_AT_ONCE = 4096
 

@@ -4,13 +4,14 @@ import logging
 
 import engine
 from engine import Tensor, nn
-from zoo import checkpoint, hub, lora
+from zoo import hub, lora
 from zoo.config.schema import Config
+from zoo.devices.placement import Placement
 from zoo.errors import ZooError
 from zoo.loading import load
 from zoo.models import LanguageModel
-from zoo.placement import Placement
 from zoo.quantize.models import unpack
+from zoo.runs import checkpoint
 
 log = logging.getLogger(__name__)
 

@@ -10,22 +10,23 @@ from pathlib import Path
 from typing import Any
 
 from engine import distributed
-from zoo import checkpoint, ranks
-from zoo.atomic import write_atomically
 from zoo.config.schema import Config
+from zoo.devices import ranks
+from zoo.devices.hardware import choose_placement, job_placement
+from zoo.devices.placement import Placement
 from zoo.errors import NotFiniteError, SharedError
-from zoo.hardware import choose_placement, job_placement
-from zoo.placement import Placement
+from zoo.files.atomic import write_atomically
 from zoo.quantize.models import count_weights
 from zoo.report.page import render_report
-from zoo.run_folder import RunFolder
+from zoo.runs import checkpoint
+from zoo.runs.folder import RunFolder
 from zoo.tasks import make_task
-from zoo.tasks.memory import memory_needed
 from zoo.tasks.task import Survey
-from zoo.tasks.traffic import bytes_sent
+from zoo.train.memory import check_room, memory_needed
 from zoo.train.pretrained import changing_weights, frozen_weights
 from zoo.train.signals import StopRequest
 from zoo.train.timetable import Timetable
+from zoo.train.traffic import bytes_sent
 from zoo.train.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -64,7 +65,9 @@ def _prepare(
     config: Config, home: Path | None, placement: Placement, download: bool
 ) -> tuple[Trainer, dict[str, Any]]:
     task = make_task(config, home, placement)
-    if config.data.is_missing and not (download or config.data.is_text):
+    if config.data.is_text:  # Before the data is read. A dry run is only warned.
+        check_room(memory_needed(task.build_model(), config), config, placement, refuse=download)
+    if config.data.is_missing and not download:
         survey = Survey("none yet: pass --data", 0, 0, config.train.examples_per_step)
     else:
         with ranks.first_ahead():

@@ -7,7 +7,7 @@ from typing import Any
 import engine
 from engine import Tensor, nn
 from zoo.config.schema import TrainConfig
-from zoo.hardware import precision
+from zoo.devices.hardware import precision
 from zoo.optim import Optimizer
 from zoo.train.loss_scale import LossScale
 from zoo.train.recompute import recomputing_blocks

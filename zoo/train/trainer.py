@@ -10,11 +10,12 @@ import numpy as np
 
 import engine
 from engine import Tensor, distributed
-from zoo import checkpoint, ranks
 from zoo.config.schema import Config
+from zoo.devices import ranks
+from zoo.devices.placement import Placement
 from zoo.errors import NotFiniteError, ZooError
-from zoo.placement import Placement
-from zoo.run_folder import SHARE_THE_FOLDER, Record, RunFolder
+from zoo.runs import checkpoint
+from zoo.runs.folder import SHARE_THE_FOLDER, Record, RunFolder
 from zoo.tasks.task import Evaluation, Task
 from zoo.train.groups import OptimizerGroups
 from zoo.train.pretrained import changing_weights, frozen_weights, load_pretrained

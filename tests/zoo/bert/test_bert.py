@@ -14,11 +14,11 @@ import engine
 import zoo as library
 from tests.zoo.bert.conftest import FLAGS, WORDS, reviews, squad
 from zoo import hub
-from zoo.data.questions import score_answer
-from zoo.pair_tokenizer import PairTokenizer
-from zoo.run_folder import RunFolder
+from zoo.data.text.questions import score_answer
+from zoo.runs.folder import RunFolder
 from zoo.tasks import make_task
 from zoo.tasks.task import Query
+from zoo.tokenizer.pairs import PairTokenizer
 
 TEXTS = ["The films, is CAFÉ?", "Ann [SEP] 猫"]
 

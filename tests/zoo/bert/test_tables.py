@@ -10,14 +10,14 @@ import pytest
 
 from tests.zoo.bert.conftest import squad
 from zoo import ZooError
-from zoo.data.labelled_text import Columns, read_labelled
-from zoo.data.masking import masked_batch
-from zoo.data.questions import Question, make_windows, read_questions, score_answer
-from zoo.data.sequences import IGNORED, Windows
-from zoo.data.text_kinds import detect_kind
-from zoo.data.token_cache import Corpus
-from zoo.data.token_rows import padded_length, training_batches
-from zoo.pair_tokenizer import PairTokenizer
+from zoo.data.text.detection import detect_kind
+from zoo.data.text.labelled import Columns, read_labelled
+from zoo.data.text.masking import masked_batch
+from zoo.data.text.padding import padded_length, training_batches
+from zoo.data.text.questions import Question, make_windows, read_questions, score_answer
+from zoo.data.text.sequences import IGNORED, Windows
+from zoo.data.text.token_cache import Corpus
+from zoo.tokenizer.pairs import PairTokenizer
 
 ROWS = [('"Fine," she said; café', 10), ("two\nlines\tand a tab", 2), ("1984", 10)]
 

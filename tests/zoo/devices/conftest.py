@@ -42,11 +42,11 @@ RANK = """
 import os, pathlib, resource, signal, sys
 from engine import distributed
 from zoo import ZooError, cli
-from zoo.data import data_set
+from zoo.data import cache
 from zoo.train.trainer import Trainer
 
 rank, advance = distributed.get_rank(), Trainer.advance
-data_set.cache_root = lambda: pathlib.Path({cache!r})
+cache.root = lambda: pathlib.Path({cache!r})
 
 def after_step(step, action):
     Trainer.advance = lambda self: (advance(self), self.step == step and action(self))[0]
@@ -91,7 +91,7 @@ def trained(recipes):
     def run(recipe, *flags):
         out = recipes / f"run-{next(numbers)}"
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("zoo.data.data_set.cache_root", lambda: recipes / "cache")
+            patch.setattr("zoo.data.cache.root", lambda: recipes / "cache")
             arguments = *flags, "--checkpoint-every=10", "--out", out, "--json"
             return out, invoke("train", recipes / f"{recipe}.toml", *arguments).json
 

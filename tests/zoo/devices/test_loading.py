@@ -8,11 +8,11 @@ import pytest
 import engine
 import zoo as library
 from zoo import hub
+from zoo.files.tensor_file import Stored
 from zoo.generate import generate
 from zoo.loading import load_language
 from zoo.models import GPT2, GPT2Config, Llama, LlamaConfig
 from zoo.serve.server import Server
-from zoo.tensor_file import Stored
 from zoo.tokenizer import Tokenizer
 
 PAIR = ["cpu:0", "cpu:1"]

@@ -11,10 +11,10 @@ import pytest
 
 from tests.zoo.devices.conftest import LATER, ROOT, assert_same_losses, losses
 from tests.zoo.images.conftest import write_photos
-from zoo import hardware, ranks
-from zoo.data.image_folders import list_images
-from zoo.data.image_loader import Framing, TrainingImages
+from zoo.data.images.folders import list_images
+from zoo.data.images.loader import Framing, TrainingImages
 from zoo.data.workers import shared_workers
+from zoo.devices import hardware, ranks
 from zoo.errors import ZooError
 
 

@@ -14,9 +14,9 @@ from tests.zoo.devices.conftest import LATER, assert_same_losses, losses, severa
 from tests.zoo.images import conftest as images
 from tests.zoo.text.texts import TEXT, write
 from zoo.config.overrides import Overrides, resolve
-from zoo.data import views
+from zoo.data.images import views
+from zoo.devices.hardware import choose_placement
 from zoo.errors import ZooError
-from zoo.hardware import choose_placement
 from zoo.optim import AdamW, Muon
 from zoo.train.run import outline, prepare
 

@@ -22,10 +22,10 @@ from PIL import Image
 
 from tests.zoo.images.conftest import COLOURS, write_photos
 from zoo import ZooError
-from zoo.data import imagenet
 from zoo.data.download import Source
-from zoo.data.image_folders import image_folders, list_images
-from zoo.data.image_loader import (
+from zoo.data.images import imagenet
+from zoo.data.images.folders import image_folders, list_images
+from zoo.data.images.loader import (
     Framing,
     TrainingImages,
     centre_crops,
@@ -33,7 +33,7 @@ from zoo.data.image_loader import (
     random_crops,
     scoring_images,
 )
-from zoo.data.layout import stratified
+from zoo.data.order import stratified
 from zoo.data.workers import Workers, shared_workers
 
 FRAMING = Framing(16, least_area=0.08, flip=True)

@@ -17,9 +17,9 @@ from PIL import Image
 import engine
 import zoo as library
 from zoo import hub
-from zoo.data import imagenet
+from zoo.data.images import imagenet
 from zoo.models import ResNet, ResNetConfig
-from zoo.run_folder import RunFolder
+from zoo.runs.folder import RunFolder
 from zoo.tasks import make_task
 
 IMAGES = np.random.default_rng(0).standard_normal((2, 3, 32, 32), np.float32)

@@ -12,10 +12,10 @@ from tests.zoo.conftest import invoke
 from tests.zoo.language import references
 from zoo import ZooError
 from zoo.decoding.runner import page_bytes
+from zoo.decoding.sampling import Chooser, Sampler, cut, greedy, read_scores, score
 from zoo.errors import NotFiniteError
 from zoo.generate import Decoder, Sampling, generate
 from zoo.loading import load_language
-from zoo.sampling import Chooser, Sampler, cut, greedy, read_scores, score
 
 GREEDY = Sampling(temperature=0)
 PROMPT = list(b"Once upon a time")

@@ -144,7 +144,7 @@ def tuned(narrow_llama, tmp_path_factory):
     options += ["--set", "eval.samples=0", "--set", "optimizer.all.schedule=constant", "--json"]
     options += ["--set", "optimizer.all.warmup=0"]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("zoo.data.data_set.cache_root", lambda: root / "cache")
+        patch.setattr("zoo.data.cache.root", lambda: root / "cache")
         return options, root / "run", invoke(*options, "--steps", 12, "--out", root / "run").json
 
 

@@ -7,7 +7,8 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 
 from tests.zoo.language.references import edit_json
 from zoo import ZooError
-from zoo.tokenizer import TextStream, Tokenizer
+from zoo.tokenizer import Tokenizer
+from zoo.tokenizer.stream import TextStream
 
 TEMPLATE = """{{ bos_token }}
 {%- for message in messages %}

@@ -9,9 +9,9 @@ import torch
 
 from zoo.decoding.pages import Pages
 from zoo.decoding.runner import PAGE
+from zoo.decoding.sampling import Chooser, Sampling
 from zoo.decoding.scheduler import Continuation, Scheduler
 from zoo.errors import ZooError
-from zoo.sampling import Chooser, Sampling
 
 
 def sequence(tokens, count, **options):

@@ -9,7 +9,7 @@ import pytest
 
 from tests.zoo.serve import servers
 from tests.zoo.serve.servers import HELLO
-from zoo.chat_template import PLAIN_TEMPLATE
+from zoo.tokenizer.chat_template import PLAIN_TEMPLATE
 
 PLACE = {
     "$defs": {"city": {"enum": ["Oslo", "Lima"]}},

@@ -12,7 +12,8 @@ import tokenizers
 
 from tests.zoo.text import texts
 from tests.zoo.text.texts import CHATS, END, ROWS, examples, json_lines, read, table, write
-from zoo.data import corpus, rows, text_files
+from zoo.data.text import corpus, rows
+from zoo.data.text.files import data_files
 from zoo.errors import ZooError
 from zoo.tokenizer import Tokenizer
 
@@ -161,11 +162,11 @@ def test_a_folder_is_its_text_files_in_order_with_an_end_token_between(caplog):
 def test_a_folder_keeps_its_validation_and_test_files_out_of_training():
     for name in ("train.jsonl", "valid.jsonl", "test.jsonl", "README.md"):
         write(Path("set", name), GOOD if name.endswith("l") else "About")
-    assert corpus.data_files("set", ["*"]) == ([Path("set/train.jsonl")], [Path("set/valid.jsonl")])
+    assert data_files("set", ["*"]) == ([Path("set/train.jsonl")], [Path("set/valid.jsonl")])
     write(Path("set/notes.txt"), "Some text")
     with pytest.raises(ZooError, match=r"both rows .* and plain text \(notes.txt\)"):
-        corpus.data_files("set", ["*"])
-    assert corpus.data_files("set", ["*.txt"]) == ([Path("set/notes.txt")], [])
+        data_files("set", ["*"])
+    assert data_files("set", ["*.txt"]) == ([Path("set/notes.txt")], [])
 
 
 def test_a_special_token_in_a_text_is_text_unless_asked_for():
@@ -178,7 +179,7 @@ def test_tokenizing_in_pieces_gives_the_tokens_of_the_whole():
     text = "".join(f"the {n % 97}th line  isn't\n\n   so long, is it?\n" for n in range(5000))
     backend = tokenizers.ByteLevelBPETokenizer()
     backend.train_from_iterator([text[:5000]], vocab_size=400, show_progress=False)
-    assert len(list(text_files.read_pieces(write(Path("a.txt"), text)))) > 2
+    assert len(list(corpus.read_pieces(write(Path("a.txt"), text)))) > 2
     assert examples(read(Path("a.txt"), Tokenizer(backend.to_str(), {}))) == [
         backend.encode(text).ids
     ]
@@ -186,7 +187,7 @@ def test_tokenizing_in_pieces_gives_the_tokens_of_the_whole():
 
 def test_memory_does_not_grow_with_the_text(monkeypatch):
     monkeypatch.setattr(corpus, "BATCH_CHARACTERS", 1)
-    monkeypatch.setattr(text_files, "HEAD_BYTES", 1000)
+    monkeypatch.setattr("zoo.files.text.HEAD_BYTES", 1000)
     peaks = []
     for size in (200_000, 1_000_000):
         path = write(Path(f"{size}.txt"), "word " * (size // 5))

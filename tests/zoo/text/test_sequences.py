@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from tests.zoo.text.texts import CHATS, END, SUMS, examples, json_lines, read, write
-from zoo.data.sequences import IGNORED, make_batch
-from zoo.data.splits import hold_out, whole
+from zoo.data.text.sequences import IGNORED, make_batch
+from zoo.data.text.splits import hold_out, whole
 from zoo.tokenizer import Tokenizer
 
 

@@ -21,10 +21,10 @@ from tests.zoo.text.texts import CONTEXT, SUMS, TEXT, json_lines, write
 from zoo import lora
 from zoo.config.overrides import Overrides, resolve
 from zoo.config.recipes import find_recipe
-from zoo.data.sequences import make_batch
-from zoo.data.splits import whole
-from zoo.placement import Placement
-from zoo.run_folder import RunFolder
+from zoo.data.text.sequences import make_batch
+from zoo.data.text.splits import whole
+from zoo.devices.placement import Placement
+from zoo.runs.folder import RunFolder
 from zoo.tasks.perplexity import Scorer
 from zoo.train.run import prepare
 from zoo.train.trainer import Trainer
@@ -45,7 +45,7 @@ def train(zoo, files):
 
     def run(*arguments):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("zoo.data.data_set.cache_root", lambda: files / "cache")
+            patch.setattr("zoo.data.cache.root", lambda: files / "cache")
             return zoo("train", files / "tiny.toml", *arguments)
 
     return run

@@ -10,9 +10,10 @@ import tokenizers
 import engine
 from engine import nn
 from zoo import lora
-from zoo.data.chats import RowError, read_row
-from zoo.data.corpus import data_files, load_corpus
-from zoo.data.sequences import Windows
+from zoo.data.text.chats import RowError, read_row
+from zoo.data.text.corpus import load_corpus
+from zoo.data.text.files import data_files
+from zoo.data.text.sequences import Windows
 from zoo.tokenizer import Tokenizer
 
 

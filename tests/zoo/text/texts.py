@@ -4,7 +4,8 @@ import csv
 import io
 import json
 
-from zoo.data.corpus import data_files, load_corpus
+from zoo.data.text.corpus import load_corpus
+from zoo.data.text.files import data_files
 from zoo.tokenizer import Tokenizer
 
 CONTEXT, END = 96, 256

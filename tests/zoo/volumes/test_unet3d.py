@@ -19,7 +19,7 @@ from zoo import ZooError, hub
 from zoo.data import volumes
 from zoo.data.workers import shared_workers
 from zoo.models import UNet3D, UNet3DConfig
-from zoo.run_folder import RunFolder
+from zoo.runs.folder import RunFolder
 from zoo.tasks.segmentation import dice_and_cross_entropy
 
 HOW = volumes.Preparation(3, (1.6, 1.2, 1.2), (-79, 304), 101, 76.9)
@@ -43,7 +43,7 @@ def home(tmp_path_factory):
 @pytest.fixture(scope="module")
 def trained(home):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("zoo.data.data_set.cache_root", lambda: home / "cache")
+        patch.setattr("zoo.data.cache.root", lambda: home / "cache")
         flags = "--out", home / "run", "--checkpoint-every", 117, "--json"
         return home / "run", invoke("train", home / "tiny.toml", *flags).json
 

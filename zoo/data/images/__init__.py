@@ -1,0 +1,1 @@
+"""The standard sets of small images, and folders of pictures."""

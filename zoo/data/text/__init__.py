@@ -1,0 +1,1 @@
+"""Text, chats, labelled texts and questions: from their files to batches of tokens."""

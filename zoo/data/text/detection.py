@@ -1,0 +1,46 @@
+"""Tells from the data what BERT is to learn."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from zoo.data.text import rows
+from zoo.data.text.files import find_files, holds_rows
+from zoo.data.text.labelled import Columns
+from zoo.data.text.questions import holds_questions
+from zoo.errors import ZooError
+from zoo.files.text import first_line
+
+
+def detect_kind(path: str, patterns: Sequence[str], text: str, label: str) -> str:
+    """The data's name: "questions", "labelled_text" or "masked_text".
+
+    Rows with more than a text count as labelled, so that a label column of an unusual name is an
+    error, and is not passed over.
+    """
+    if text or label:
+        return "labelled_text"
+    if not path:
+        return "masked_text"
+    files = find_files(Path(path), patterns)
+    file = next(filter(holds_rows, files), files[0])
+    if holds_questions(file):
+        return "questions"
+    if not holds_rows(file):
+        return "labelled_text" if _is_labelled(file, Columns()) else "masked_text"
+    if rows.is_json(file):
+        row = next(rows.json_rows(file), (0, None))[1]
+        names = list(row) if isinstance(row, dict) else []
+    else:
+        names = [first_line(file).strip('"')]
+    return "masked_text" if list(map(rows.field_name, names)) == ["text"] else "labelled_text"
+
+
+def _is_labelled(file: Path, columns: Columns) -> bool:
+    """Excel saves a table as Unicode text with the ending .txt."""
+    try:
+        if rows.is_json(file):
+            return bool(columns.among([*map(rows.field_name, next(rows.json_rows(file))[1])]))
+        next(rows.table_rows(file, lambda names: bool(columns.among(names)), ""))
+    except (ZooError, StopIteration):
+        return False
+    return True

@@ -1,0 +1,148 @@
+"""Reads texts and their labels from CSV, TSV, JSONL and JSON files."""
+
+import hashlib
+import json
+import logging
+import re
+import reprlib
+import unicodedata
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from zoo.data.order import Indices
+from zoo.data.text import rows
+from zoo.errors import ZooError
+
+MAX_CLASSES = 10_000
+TEXT_COLUMNS = ("text", "sentence", "review", "comment", "message", "tweet", "content", "body")
+LABEL_COLUMNS = ("label", "labels", "class", "category", "sentiment", "intent", "topic", "target")
+# As spreadsheets and pandas write a value that is missing, or that could not be computed.
+_NO_VALUE = re.compile(r"|#?n/a|nan|null|-?inf|#(div/0|value|ref|num|null)!|#name\?", re.IGNORECASE)
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Those that the user has named. For one left empty, the usual names are tried."""
+
+    text: str = ""
+    label: str = ""
+
+    def among(self, names: Collection[str]) -> tuple[str, str] | None:
+        text, label = (
+            next((name for name in candidates if name in names), None)
+            for candidates in (
+                [rows.field_name(self.text)] if self.text else TEXT_COLUMNS,
+                [rows.field_name(self.label)] if self.label else LABEL_COLUMNS,
+            )
+        )
+        return (text, label) if text and label else None
+
+    def __str__(self) -> str:
+        return (
+            f"the columns {self.text or 'text'} and {self.label or 'label'} (name others with "
+            "--set data.text_column=NAME and --set data.label_column=NAME)"
+        )
+
+
+@dataclass(frozen=True)
+class LabelledTexts:
+    texts: list[str]
+    labels: NDArray[np.int64]
+    classes: tuple[str, ...]
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+    def take(self, indices: Indices) -> "LabelledTexts":
+        return LabelledTexts([self.texts[n] for n in indices], self.labels[indices], self.classes)
+
+    @property
+    def digest(self) -> str:
+        content = json.dumps([self.texts, self.classes]).encode() + self.labels.tobytes()
+        return hashlib.sha256(content).hexdigest()
+
+
+def read_labelled(
+    files: Sequence[Path], columns: Columns, classes: Sequence[str] = ()
+) -> LabelledTexts:
+    """Labels are numbered as the `classes` are, or with none given, in their sorted order.
+
+    Labels that differ only in case or spacing are one class, and so are 1 and 1.0.
+    """
+    texts, keys, first = [], [], dict[str, tuple[Path, int, str]]()  # Where each label first is.
+    for file, line, text, label in _examples(files, columns):
+        texts.append(text)
+        keys.append(_key(label))
+        first.setdefault(keys[-1], (file, line, label))
+        if len(first) > MAX_CLASSES:
+            raise ZooError(f"{file} has over {MAX_CLASSES:,} labels. Check data.label_column.")
+    if not texts:
+        raise ZooError(f"{files[0]} has no rows with a text. It needs {columns}.")
+    if not classes:
+        classes = [first[key][2] for key in sorted(first, key=_place)]
+        if lone := [first[key] for key, count in Counter(keys).items() if count == 1]:
+            log.warning("%s, line %d: no other row has the label %r. Is it a class?", *lone[0])
+    numbers = {_key(name): number for number, name in enumerate(classes)}
+    if not any(map(str.isdecimal, classes)):  # A model may have words where a table has numbers.
+        numbers |= {str(number): number for number in range(len(classes))}
+    for file, line, label in (first[key] for key in first if key not in numbers):
+        known = reprlib.repr(list(classes))
+        raise rows.row_error(
+            file, line, f"its label {label!r} is not among those trained on, {known}"
+        )
+    return LabelledTexts(texts, np.array([numbers[key] for key in keys], np.int64), tuple(classes))
+
+
+def _examples(files: Sequence[Path], columns: Columns) -> Iterator[tuple[Path, int, str, str]]:
+    for file in files:
+        table, blank = (
+            rows.table_rows(file, lambda names: bool(columns.among(names)), str(columns)),
+            [],
+        )
+        for line, row in rows.json_rows(file) if rows.is_json(file) else table:
+            given = row if isinstance(row, dict) else {}
+            fields = {rows.field_name(key): value for key, value in given.items()}
+            if not (names := columns.among(fields)):
+                raise rows.row_error(file, line, f"it needs {columns}")
+            try:
+                text, label = (_cell(fields[name], name) for name in names)
+            except ValueError as error:
+                raise rows.row_error(file, line, error) from None
+            if not text:
+                blank.append(line)
+            elif _NO_VALUE.fullmatch(label):
+                raise rows.row_error(file, line, f"it has no {names[1]}")
+            else:
+                yield file, line, text, re.sub(r"^(-?\d+)[.,]0+$", r"\1", " ".join(label.split()))
+        if blank:
+            log.warning(
+                "%s: rows left out, with no text: %d, from line %d.", file, len(blank), blank[0]
+            )
+
+
+def _cell(value: Any, name: str) -> str:
+    if isinstance(value, list | dict) or value is None:
+        given = "null" if value is None else reprlib.repr(value)
+        raise ValueError(f"its {name} must be one text or number, not {given}")
+    text = value if isinstance(value, str) else json.dumps(value)
+    if re.search("[\ud800-\udfff]", text):
+        raise ValueError(f"its {name} holds half of a surrogate pair, which is not Unicode text")
+    return text.replace("\r\n", "\n").replace("\0", "").strip()
+
+
+def _key(label: str) -> str:
+    return unicodedata.normalize("NFKC", label).casefold()
+
+
+def _place(key: str) -> tuple[bool, int, str]:
+    """Numbers come first, by their value."""
+    is_number = bool(re.fullmatch(r"-?\d{1,18}", key))
+    return not is_number, int(key) if is_number else 0, key

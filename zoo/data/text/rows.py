@@ -1,0 +1,153 @@
+"""Streams the rows of JSONL, JSON and CSV files, each with the line on which it begins."""
+
+import csv
+import json
+import re
+from collections.abc import Callable, Collection, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from zoo.errors import ZooError
+from zoo.files.text import first_line, read_blocks
+
+MAX_ROW_CHARACTERS = 4_000_000
+MAX_LINES_ABOVE_HEADER = 20
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+TABLE_SUFFIXES = (".csv", ".tsv")
+_DELIMITERS = ",;\t|"
+_QUOTED = re.compile(r' *"[^"]*+(?:""[^"]*+)*+"')
+_BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")  # Joined files have marks; DOS ends with ^Z.
+
+Rows = Iterator[tuple[int, Any]]
+
+
+def field_name(name: str) -> str:
+    return name.strip().lower()
+
+
+def suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def is_json(path: Path) -> bool:
+    return suffix(path) in JSON_SUFFIXES or first_line(path).startswith("{")
+
+
+def row_error(path: Path, line: int, fault: object) -> ZooError:
+    return ZooError(f"{path}, line {line}: {fault}. Mend or remove that row.")
+
+
+def json_rows(path: Path) -> Rows:
+    """The values of a JSON array, or those that follow one another, on any number of lines."""
+    blocks, decoder = read_blocks(path, MAX_ROW_CHARACTERS), json.JSONDecoder(strict=False)
+    text, position, line, in_array = "", 0, 1, False
+    while True:
+        while len(text) - position <= MAX_ROW_CHARACTERS and (block := next(blocks, "")):
+            text, position = text[position:] + block, 0
+        if position == len(text):
+            break
+        gap = _BETWEEN_ROWS.match(text, position)
+        end = gap.end() if gap else position
+        if end == position and text[position] == ("]" if in_array else "["):
+            end, in_array = position + 1, not in_array
+        if end == position:
+            try:
+                row, end = decoder.raw_decode(text, position)
+            except (ValueError, RecursionError) as error:
+                raise row_error(path, line, _json_fault(error, position, line)) from None
+            if end - position > MAX_ROW_CHARACTERS:
+                raise row_error(path, line, f"it has over {MAX_ROW_CHARACTERS:,} characters")
+            yield line, row
+        line, position = line + text.count("\n", position, end), end
+    if in_array:
+        raise ZooError(f"{path}, line {line}: the array has no closing ]. Is the file cut short?")
+
+
+def table_rows(path: Path, is_header: Callable[[Collection[str]], bool], wanted: str) -> Rows:
+    """Each row by its columns' names. The header gives the delimiter, and may follow a title."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    lines = _lines(path)
+    head = list(islice(lines, MAX_LINES_ABOVE_HEADER + 1))
+    if not "".join(head).strip():
+        return
+    if not (found := _find_header(head, is_header)):
+        shown = next(line for line in head if line.strip()).strip()[:80]
+        raise ZooError(f"{path} needs a header with {wanted}, but begins with {shown!r}.")
+    above, delimiter, names = found
+    if twice := [name for name in names if name and names.count(name) > 1]:
+        raise ZooError(f"{path}, line {above + 1}: two columns are named {twice[0]!r}. Rename one.")
+    needed = max(index for index, name in enumerate(names) if name) + 1
+    spaced = f"{delimiter} " in head[above]  # If the header is not, a cell's first spaces are text.
+    body: Iterator[str] = chain(head[above + 1 :], lines)
+    if delimiter == "\t" and _has_a_row_on_each_line(path, above):
+        body = map(_with_stray_quotes_escaped, body)
+    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    line = above + 2
+    try:
+        for cells in reader:
+            if (len(cells) < needed and "".join(cells).strip()) or any(cells[len(names) :]):
+                raise csv.Error(f"it has {len(cells)} cells, and the header has {needed}")
+            if "".join(cells).strip() and list(map(field_name, cells)) != names:
+                yield line, dict(zip(names, cells, strict=False))
+            line = above + 2 + reader.line_num
+    except csv.Error as error:
+        advice = 'A cell with a delimiter, quote or line break goes in quotes, with each " doubled'
+        raise row_error(path, line, f"{error}. {advice}") from error
+
+
+def _has_a_row_on_each_line(path: Path, above: int) -> bool:
+    """Then no quoted cell holds a tab or a line break."""
+    return (
+        len({line.count("\t") for line in islice(_lines(path), above, None) if line.strip()}) == 1
+    )
+
+
+def _with_stray_quotes_escaped(line: str) -> str:
+    """Scripts write TSV with no quoting, so a text may begin with a quote of its own."""
+    cells = line.removesuffix("\n").split("\t")
+    for number, cell in enumerate(cells):
+        if cell.lstrip().startswith('"') and not _QUOTED.fullmatch(cell):
+            cells[number] = '"' + cell.replace('"', '""') + '"'
+    return "\t".join(cells) + "\n"
+
+
+def _json_fault(error: Exception, start: int, line: int) -> str:
+    if isinstance(error, RecursionError):
+        return "it is nested too deeply"
+    if not isinstance(error, json.JSONDecodeError):
+        return "it holds a number with too many digits"
+    rest = len(error.doc) - start
+    cut_off = error.pos == len(error.doc) or error.msg.startswith("Unterminated")
+    if cut_off and rest > MAX_ROW_CHARACTERS:
+        return f"it has over {MAX_ROW_CHARACTERS:,} characters"
+    line += error.doc.count("\n", start, error.pos)
+    before = error.doc[max(start, error.pos - 20) : error.pos]
+    near = before + error.doc[error.pos : error.pos + 20].partition("\n")[0]
+    hint = "; JSON has no comma before a bracket" if re.search(r",\s*[]}]", near) else ""
+    return f"not valid JSON ({error.msg.removesuffix(' at')}, on line {line} near {near!r}{hint})"
+
+
+def _lines(path: Path) -> Iterator[str]:
+    """Only LF ends a line here: U+2028 and its kin are part of the text."""
+    rest, count = "", 0
+    for block in read_blocks(path):
+        *whole, rest = (rest + block).split("\n")
+        yield from (line.lstrip("\ufeff") + "\n" for line in whole)
+        count += len(whole)
+        if len(rest) > MAX_ROW_CHARACTERS:
+            raise row_error(path, count + 1, f"it has over {MAX_ROW_CHARACTERS:,} characters")
+    if rest := rest.rstrip("\x1a"):
+        yield rest
+
+
+def _find_header(
+    head: list[str], is_header: Callable[[Collection[str]], bool]
+) -> tuple[int, str, list[str]] | None:
+    """The number of lines above the header, the delimiter, and the columns' names."""
+    for above, line in enumerate(head):
+        for delimiter in _DELIMITERS:
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            if is_header(names := list(map(field_name, cells))):
+                return above, delimiter, names
+    return None

@@ -1,0 +1,98 @@
+"""Turns the names that users give for devices and precisions into the engine's."""
+
+import os
+import re
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import engine
+from engine import distributed
+from zoo.devices import ranks
+from zoo.devices.placement import Placement
+from zoo.errors import ZooError
+
+DTYPES = {"fp32": engine.float32, "bf16": engine.bfloat16, "fp16": engine.float16}
+CPU_DEVICES = 16  # A host stands in for so many devices, or for one a core if that is more.
+
+
+def choose_device(name: str) -> str:
+    """The full name of a usable device. "auto" is an NVIDIA card, an OpenCL GPU, or the CPU."""
+    if re.fullmatch(r"cpu(:\d{1,3})?", name):
+        return name
+    if name in ("auto", "cuda", "cuda:0") and engine.cuda.is_available():
+        return "cuda:0"
+    if logical := re.fullmatch(r"(\w+:\d+)(\.\d{1,3})", name):  # A further device on that card.
+        return choose_device(logical[1]) + logical[2]
+    usable = engine.devices()  # Slow, since it opens every back end.
+    if name == "auto":  # OpenCL on a CPU is slower than our own code for it.
+        others = (each for each in usable if each.startswith("opencl"))
+        return next((each for each in others if engine.device_info(each)["type"] == "GPU"), "cpu")
+    for candidate in (name, f"{name}:0"):
+        if candidate in usable:
+            return candidate
+    reason = engine.missing_devices().get(name.partition(":")[0])
+    raise ZooError(
+        f"the device {name!r} is not usable here"
+        + (f" ({reason.rstrip('.')})" if reason else "")
+        + f". Pass --device with one of: {', '.join(usable)}."
+    )
+
+
+def choose_devices(names: str) -> str:
+    """As `choose_device`, for each of a list with commas."""
+    return ",".join(choose_device(name.strip()) for name in names.split(","))
+
+
+def choose_placement(device: str, count: int | None = None, strategy: str = "data") -> Placement:
+    """On `count` devices of this process: those from `device` on, or the first of a list."""
+    names = choose_devices(device).split(",")
+    if count not in (None, len(names)):
+        names = _take(names, count, f"--devices is {count}", "Lower it")
+    return Placement(str(engine.device(",".join(names))), strategy)
+
+
+def job_placement(device: str, strategy: str) -> Placement:
+    """On one device of each rank. A host's ranks take its cards in order."""
+    names = choose_devices(device).split(",")
+    rank, neighbours = distributed.get_local_rank(), distributed.get_local_size()
+    # Slurm may show each rank only its own card.
+    if engine.device(names[0]).type == "cpu" or len(_candidates(names)) == 1:
+        own = names[0]
+    else:
+        own = _take(names, neighbours, f"this host has {neighbours} ranks", "Start fewer")[rank]
+    return Placement(",".join(distributed.world_devices(own)), strategy, ranks.core_sharers())
+
+
+def _take(names: list[str], count: int, need: str, remedy: str) -> list[str]:
+    found = _candidates(names)
+    if count <= len(found):
+        return found[:count]
+    if names[1:]:
+        raise ZooError(f"{need}, but --device lists only {len(found)}. {remedy}, or list more.")
+    listed = f"{found[0]} to {found[-1]}" if found[1:] else found[0]
+    raise ZooError(
+        f"{need}, but from {names[0]} on this machine has only {len(found)} ({listed}). "
+        f"{remedy}, or use more hosts with mpirun. `zoo train --dry-run` takes any count."
+    )
+
+
+def _candidates(names: list[str]) -> list[str]:
+    """A list as it is; or one device, and those like it that follow."""
+    if names[1:] or "." in names[0]:
+        return names
+    first = engine.device(names[0])
+    if first.type == "cpu":
+        most = max(CPU_DEVICES, os.cpu_count() or 1)
+        return [f"cpu:{(first.index or 0) + number}" for number in range(most)]
+    if first.type == "cuda":
+        return [f"cuda:{index}" for index in range(first.index or 0, engine.cuda.device_count())]
+    usable, kind = engine.devices(), engine.device_info(names[0])["type"]
+    following = (each for each in usable[usable.index(names[0]) :] if each.startswith(first.type))
+    return [each for each in following if engine.device_info(each)["type"] == kind]
+
+
+def precision(device: str, dtype: str) -> AbstractContextManager[Any]:
+    """The context in which a model with float32 weights computes in `dtype`."""
+    if dtype == "fp32":
+        return nullcontext()
+    return engine.autocast(re.split("[:,]", device)[0], dtype=DTYPES[dtype])

@@ -1,0 +1,112 @@
+"""Saves and loads weights and checkpoints: safetensors files with a versioned note inside."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+import engine
+from engine import Tensor, distributed
+from zoo.devices import ranks
+from zoo.devices.placement import is_sharded
+from zoo.errors import ZooError
+from zoo.files.atomic import replacing, write_error
+from zoo.files.tensor_file import Shapes, Stored, list_misfits, list_stored, summarize
+
+FORMAT = 1
+_NOTE_KEY = "zoo"
+
+Tensors = dict[str, Tensor]
+
+
+class DamagedFileError(ZooError):
+    """The file cannot be read at all, so an older one may be tried."""
+
+
+def save(path: Path, tensors: Mapping[str, Tensor], **note: Any) -> None:
+    """Whole tensors, however they are sharded. Every rank calls it, and the first writes."""
+    if distributed.get_world_size() > 1:
+        tensors = _gathered(tensors)
+    _write(path, tensors, note)
+
+
+def _gathered(tensors: Mapping[str, Tensor]) -> Tensors:
+    """One at a time, and kept only by the first rank. Tied ones stay one."""
+    wholes = {}
+    for key, tensor in {id(each): each for each in tensors.values()}.items():
+        whole = tensor.detach().cpu().realize()
+        if ranks.is_first():
+            wholes[key] = whole
+    return {name: wholes[id(each)] for name, each in tensors.items() if wholes}
+
+
+@ranks.on_first
+def _write(path: Path, tensors: Mapping[str, Tensor], note: Mapping[str, Any]) -> None:
+    metadata = {_NOTE_KEY: json.dumps({"format": FORMAT, **note})}
+    engine.realize(*tensors.values())  # So that what fails below is the writing.
+    with replacing(path) as scratch:
+        try:
+            engine.save(dict(tensors), scratch, metadata=metadata)
+        except (SafetensorError, engine.EngineError) as error:
+            raise write_error(path, error) from error
+
+
+def load(path: Path) -> tuple[dict[str, Stored], dict[str, Any]]:
+    """The tensors, to read one at a time, and the note, which other tools' weights lack.
+
+    A tied tensor has only its first name.
+    """
+    note = _read_note(path)
+    return {entry.key: entry for entry in list_stored(path)}, note
+
+
+def _read_note(path: Path) -> dict[str, Any]:
+    try:
+        with safe_open(path, framework="numpy") as file:
+            note = dict(json.loads((file.metadata() or {}).get(_NOTE_KEY, "{}")))
+    except (OSError, SafetensorError, ValueError, TypeError) as error:
+        raise DamagedFileError(
+            f"{path} is truncated, damaged or not a safetensors file ({error})."
+        ) from error
+    if note.get("format", FORMAT) != FORMAT:
+        raise ZooError(
+            f"{path} has format {note['format']}, and this zoo reads format {FORMAT}. Upgrade zoo."
+        )
+    return note
+
+
+def restore(
+    targets: Mapping[str, Tensor], saved: Mapping[str, Tensor | Stored], path: Path | str
+) -> None:
+    """Copies the saved tensors into the targets, which must have the very same names and shapes.
+
+    A target with several names needs only one. A sharded one is filled before the next is read.
+    """
+    given = {id(target) for name, target in targets.items() if name in saved}
+    targets = {n: target for n, target in targets.items() if n in saved or id(target) not in given}
+    check_shapes({n: tuple(t.shape) for n, t in targets.items()}, saved, path)
+    with engine.no_grad():
+        from_files = [name for name in targets if isinstance(saved[name], Stored)]
+        staged = {name: targets[name] for name in from_files if is_sharded(targets[name])}
+        for target in staged.values():
+            target.zero_()  # Or filling the first would draw the random weights of all the rest.
+        for name, target in targets.items():
+            if isinstance(value := saved[name], Stored):
+                value = value.read("cpu" if name in staged else str(target.device))
+            target.copy_(value.to(target.dtype))
+            if name in staged:
+                target.realize()
+
+
+def check_shapes(wanted: Shapes, saved: Mapping[str, Tensor | Stored], path: Path | str) -> None:
+    if problems := list_misfits(wanted, {name: tuple(each.shape) for name, each in saved.items()}):
+        raise ZooError(
+            f"{path} does not fit the run's config.toml: {summarize(problems)}. "
+            "Put back the files that the run wrote."
+        )
+
+
+def with_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
+    return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}

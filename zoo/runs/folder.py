@@ -1,0 +1,192 @@
+"""The files of a run, and the lock that keeps two writers apart. See docs/run-folder.md."""
+
+import json
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import count
+from pathlib import Path
+from typing import IO, Any
+
+from engine import Tensor
+from zoo.config.overrides import read_config
+from zoo.config.schema import Config
+from zoo.config.toml import format_toml
+from zoo.devices import ranks
+from zoo.errors import ZooError
+from zoo.files.atomic import PARTIAL_SUFFIX, write_atomically, write_error
+from zoo.files.tensor_file import Stored
+from zoo.runs import checkpoint
+
+KEPT_CHECKPOINTS = 2
+SHARE_THE_FOLDER = (
+    "To resume, every rank reads the run folder: put it on a shared file system, or copy it from "
+    "the first host to the same path on the others."
+)
+# What describes a language model, as in a folder of the hub.
+_DESCRIPTION = (
+    *("config.json", "generation_config.json", "chat_template.jinja"),
+    *("tokenizer.json", "tokenizer_config.json"),
+)
+
+Record = dict[str, Any]
+
+log = logging.getLogger(__name__)
+
+
+class RunFolder:
+    """In an MPI job only the first rank changes it, and the others' calls do nothing."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.toml"
+        self.metrics = path / "metrics.jsonl"
+        self.model = path / "model.safetensors"
+        self.base = path / "base.safetensors"
+        self.report = path / "report.html"
+        self.trace = path / "trace.json"
+        self.checkpoints = path / "checkpoints"
+        self.files = (
+            *(self.config, self.metrics, self.model, self.base, self.report),
+            *(path / name for name in _DESCRIPTION),
+        )
+
+    @classmethod
+    def unused(cls, name: str) -> "RunFolder":
+        """runs/NAME, or the first of runs/NAME-2, runs/NAME-3 and so on that does not exist."""
+        paths = (Path("runs", name if number == 1 else f"{name}-{number}") for number in count(1))
+        return cls(next(path for path in paths if not os.path.lexists(path)))
+
+    @ranks.on_first
+    def check_free(self) -> None:
+        if os.path.exists(self.path) and not self.path.is_dir():
+            raise ZooError(f"{self.path} is a file. Pass --out with a folder.")
+        own = (*self.files, self.checkpoints)
+        if taken := [path.name for path in own if os.path.lexists(path)]:
+            raise ZooError(
+                f"{self.path} already holds a run ({taken[0]}). "
+                "Add --resume to continue it, or choose another --out."
+            )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Makes this process the only writer. The system drops the lock however it ends."""
+        if not ranks.is_first():
+            yield
+            return
+        with ExitStack() as stack:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                _lock(stack.enter_context((self.path / ".lock").open("ab")), self.path)
+            except OSError as error:
+                raise write_error(self.path, error) from error
+            for file in (*self.files, self._checkpoint("*")):
+                for leftover in file.parent.glob(f".{file.name}.*{PARTIAL_SUFFIX}"):
+                    leftover.unlink()
+            yield
+
+    def read_config(self) -> Config:
+        if not os.path.isfile(self.config):
+            raise ZooError(
+                f"{self.path} is not a run folder: it has no config.toml. "
+                "Give the folder that `zoo train` wrote."
+            )
+        return read_config(self.config)
+
+    @ranks.on_first
+    def write_config(self, config: Config) -> None:
+        write_atomically(self.config, format_toml(config.to_table()).encode())
+
+    def read_metrics(self) -> list[Record]:
+        """The whole records. A kill may have cut the last line short."""
+        records = []
+        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else []:
+            try:
+                record = json.loads(line)
+            except (ValueError, RecursionError):
+                continue
+            numeric = isinstance(record, dict) and all(
+                isinstance(value, int | float) for value in record.values()
+            )
+            if numeric and {"step", "train_loss"} <= record.keys():
+                records.append(record)
+        return records
+
+    @ranks.on_first
+    def append_metrics(self, records: Sequence[Record]) -> None:
+        try:
+            with self.metrics.open("ab") as file:
+                file.write(_json_lines(records))
+        except OSError as error:
+            raise write_error(self.metrics, error) from error
+
+    @ranks.on_first
+    def rewind(self, step: int) -> None:
+        """Forgets the metrics after `step`, since those steps are about to be taken again."""
+        kept = [record for record in self.read_metrics() if record["step"] <= step]
+        write_atomically(self.metrics, _json_lines(kept))
+
+    def save_checkpoint(self, step: int, tensors: Mapping[str, Tensor], **note: Any) -> None:
+        """Older checkpoints are removed only once the new one is on the disk."""
+        path = self._checkpoint(f"{step:08d}")
+        checkpoint.save(path, tensors, step=step, **note)
+        self._remove_older(path)
+
+    @ranks.on_first
+    def remove_files(self) -> None:
+        for file in self.files:
+            file.unlink(missing_ok=True)
+
+    @ranks.on_first
+    def _remove_older(self, path: Path) -> None:
+        saved = self.list_checkpoints()
+        for old in saved[saved.index(path) + KEPT_CHECKPOINTS :]:
+            old.unlink()
+
+    def list_checkpoints(self) -> list[Path]:
+        """The newest first."""
+        pattern = re.compile(r"step-(\d+)\.safetensors")
+        steps = {
+            int(match[1]): path
+            for path in self.checkpoints.glob("step-*")
+            if (match := pattern.fullmatch(path.name))
+        }
+        return [steps[step] for step in sorted(steps, reverse=True)]
+
+    def load_checkpoint(self) -> tuple[Path, dict[str, Stored], Record] | None:
+        """The newest checkpoint that can be read, or None if the run has not saved one."""
+        paths = self.list_checkpoints()
+        for path in paths:
+            try:
+                return path, *checkpoint.load(path)
+            except checkpoint.DamagedFileError as error:
+                if path == paths[-1]:
+                    raise ZooError(f"{error} No other checkpoint can be read.") from error
+                log.warning("%s Trying the checkpoint before it.", error)
+        return None
+
+    def _checkpoint(self, number: str) -> Path:
+        return self.checkpoints / f"step-{number}.safetensors"
+
+
+def _json_lines(records: Sequence[Record]) -> bytes:
+    return "".join(json.dumps(record) + "\n" for record in records).encode()
+
+
+def _lock(file: IO[bytes], folder: Path) -> None:
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError) as error:
+        raise ZooError(
+            f"another process is writing to {folder}. Wait for it to end, or choose another --out."
+        ) from error

@@ -1,0 +1,142 @@
+"""Estimates the memory that a training step takes on each device, and refuses what cannot fit."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import engine
+from engine import Tensor, nn
+from zoo.config.schema import Config, TrainConfig
+from zoo.data.images.standard import DATA_SETS
+from zoo.data.text.masking import SHARE
+from zoo.devices.placement import Placement
+from zoo.errors import ZooError
+from zoo.models import Bert, LanguageModel, LlamaConfig, ResNet, UNet3D
+from zoo.tasks.blueprint import sequence_length
+
+_STATE_SLOTS = {"adam": 2, "adamw": 2, "lamb": 2}  # Values for each weight. Others keep one.
+
+log = logging.getLogger(__name__)
+
+
+def memory_needed(model: nn.Module, config: Config) -> dict[str, int]:
+    """The bytes on the fullest device, by their use and in total. The model is not sharded."""
+    train, held = config.train, _held_values(model, config.train)
+    tensors = [*model.parameters(), *model.buffers()]
+    trained = sum(held(each) for each in tensors if each.requires_grad)
+    slots = max(_STATE_SLOTS.get(entry.name, 1) for entry in config.optimizer.values())
+    rows = train.batch_size if train.strategy == "tensor" else -(-train.batch_size // train.devices)
+    parts = {
+        "weights": sum(held(each) * each.element_size() for each in tensors),
+        "gradients": 4 * trained * (2 if train.accumulate > 1 else 1),
+        "optimizer": 4 * trained * slots,
+        "activations": rows * _bytes_of_an_example(model, config),
+    }
+    if train.strategy == "fsdp" and train.devices > 1:  # The largest weight and its gradient.
+        parts["gathered"] = 2 * max(each.nbytes for each in model.parameters())
+    return {**parts, "total": sum(parts.values())}
+
+
+def check_room(memory: dict[str, int], config: Config, placement: Placement, refuse: bool) -> None:
+    train, room = config.train, placement.memory()[1]
+    if memory["total"] <= room:
+        return
+    if memory["total"] - memory["activations"] > room:
+        adapters = "" if config.finetune.lora_rank else "fine-tune with --lora, "
+        if config.finetune.lora_rank and not config.finetune.packing:
+            adapters = "pass --quantize nf4, "
+        remedy = (
+            f"Choose a smaller model, {adapters}use a --device with more memory, or split it over "
+            "more --devices with --strategy fsdp"
+        )
+    else:
+        remedy = "Lower --batch-size (and raise --accumulate) or --context"
+        if not train.checkpoint_activations:
+            remedy += ", or --set train.checkpoint_activations=true"
+    each, holder = (" on each device", "each") if train.devices > 1 else ("", train.device)
+    problem = (
+        f"this run needs about {memory['total'] / 2**30:,.1f} GiB{each}, of which "
+        f"{memory['activations'] / 2**30:,.1f} is for activations, and {holder} has "
+        f"{room / 2**30:,.1f} GiB. {remedy}."
+    )
+    if refuse:
+        raise ZooError(problem)
+    log.warning("It would not fit: %s", problem)
+
+
+def working_bytes(train: TrainConfig) -> int:
+    """Of a value in the precision that the step computes in."""
+    return 4 if train.dtype == "fp32" else 2
+
+
+def context_of(model: Any, config: Config) -> int:
+    return sequence_length(config.data.context, model.config.context, config.data.kind.context)
+
+
+def _held_values(model: nn.Module, train: TrainConfig) -> Callable[[Tensor], int]:
+    """Gives how many of a tensor's values the first device holds, which gets any odd ones."""
+    units = {}  # How many whole pieces a tensor that is split has.
+    if train.strategy == "fsdp":
+        for each in model.parameters():
+            even = (size for size in each.shape if size % train.devices == 0)
+            units[id(each)] = next(even, max(each.shape, default=1))
+    if train.strategy == "tensor":
+        for tensor, cut in (pair for module in model.modules() for pair in module.tensor_cuts()):
+            units[id(tensor)] = tensor.shape[cut.dim] // (cut.unit * cut.runs)
+    return lambda each: _largest_part(each.numel(), units.get(id(each), 1), train.devices)
+
+
+def _largest_part(values: int, units: int, devices: int) -> int:
+    return values // units * -(-units // devices)
+
+
+def _bytes_of_an_example(model: nn.Module, config: Config) -> int:
+    if isinstance(model, LanguageModel):
+        return context_of(model, config) * _bytes_of_a_token(model.config, config)
+    return working_bytes(config.train) * _layer_outputs(model, config)
+
+
+def _bytes_of_a_token(shape: Any, config: Config) -> int:
+    """What the backward pass reads: each block's residual sums in float32, its products' operands
+    and results in the working precision, and the logits with their gradient."""
+    size, width = working_bytes(config.train), shape.width
+    devices = config.train.devices if config.train.strategy == "tensor" else 1
+    (shared, head_size), hidden = shape.key_shape, shape.hidden or 4 * width
+    attention = _largest_part(2 * (shape.heads + shared) * head_size, shared, devices)
+    activated = 2 if isinstance(shape, LlamaConfig) else 1  # products that feed the activation
+    # With an adapter, each of those is kept as the product and its change.
+    copies = 1 + activated * (2 if config.finetune.lora_rank else 1)
+    block = 2 * 4 * width + size * (2 * width + attention + copies * -(-hidden // devices))
+    kept = 4 * width if config.train.checkpoint_activations else block
+    return int(shape.layers * kept + block + 2 * size * -(-shape.vocabulary // devices))
+
+
+def _layer_outputs(model: nn.Module, config: Config) -> int:
+    """How many values the layers with weights give for an example. Nothing is computed."""
+    sizes: list[int] = []
+    layers = [each for each in model.modules() if list(each.parameters(recurse=False))]
+    hooks = [
+        each.register_forward_hook(lambda *call: sizes.append(call[2].numel())) for each in layers
+    ]
+    training = model.training
+    try:
+        with engine.no_grad():
+            model.eval()(*_example(model, config))
+    finally:
+        model.train(training)
+        for hook in hooks:
+            hook.remove()
+    return sum(sizes)
+
+
+def _example(model: nn.Module, config: Config) -> tuple[Tensor | None, ...]:
+    like = next(model.parameters())
+    if isinstance(model, Bert):
+        tokens = like.new_zeros(1, context_of(model, config), dtype=engine.int64)
+        guessed = tokens[:, : max(int(SHARE * tokens.numel()), 1)]
+        return tokens, None, None, guessed if model.config.head == "tokens" else None
+    if isinstance(model, ResNet):
+        return (like.new_zeros(1, 3, model.config.image_size, model.config.image_size),)
+    if isinstance(model, UNet3D):
+        return (like.new_zeros(1, 1, *model.config.patch),)
+    return (like.new_zeros(1, *DATA_SETS[config.data.name].shape),)
