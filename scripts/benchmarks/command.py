@@ -13,8 +13,8 @@ import engine
 from benchmarks.race import Options
 from zoo.cli.console import explain_errors, show_logs
 from zoo.config.values import choose
+from zoo.devices.hardware import DTYPES, choose_device
 from zoo.errors import ZooError
-from zoo.hardware import DTYPES, choose_device
 
 # A function, imported when it is wanted, and any arguments before the options. Each prints its
 # results, and returns whether the contenders agreed.
