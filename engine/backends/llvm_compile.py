@@ -19,7 +19,9 @@ def _machine(triple: str, processor: str, features: str) -> Any:
     target = llvm.Target.from_triple(triple)
     if triple.startswith("nvptx"):
         return target.create_target_machine(processor, features, opt=3)
-    return target.create_target_machine(processor, features, opt=2, reloc="pic", codemodel="small")
+    # The linker that Windows gets may put a kernel's constants any distance from its code.
+    reloc, model = ("static", "large") if "-windows-" in triple else ("pic", "small")
+    return target.create_target_machine(processor, features, opt=2, reloc=reloc, codemodel=model)
 
 
 def compile_module(source: str, triple: str, processor: str, features: str) -> bytes:

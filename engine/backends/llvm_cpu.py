@@ -87,6 +87,15 @@ class CpuPrinter(Printer):
         is_nan = self.let(f"fcmp uno {typed(a)}, {name(a)}")
         return f"select {mask} {is_nan}, {typed(a)}, {type_of(a)} {best}"
 
+    def convert_half(self, value: Value, element: str, narrowing: bool) -> str:
+        """Without F16C, LLVM would call functions of a C compiler's library."""
+        if self.target.triple.startswith("x86") and not self.target.has("f16c"):
+            raise CompileError(
+                f"this processor ({self.target.processor}) lacks F16C, which float16 needs; use "
+                "bfloat16 or float32, or give a virtual machine the host's type of processor"
+            )
+        return super().convert_half(value, element, narrowing)
+
     def convert_bfloat16(self, value: Value, narrowing: bool) -> str:
         """With integers: the processors' own conversion flushes tiny values to zero."""
         lanes = value.lanes

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import sys
 import threading
 from typing import Any
 
@@ -16,7 +17,8 @@ def _linker() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     # LLVM's older linker maps code and constants apart, and aborts if they land over 2 GiB apart.
-    return llvm.create_lljit_compiler(use_jit_link=True)
+    # llvmlite has no other for Windows, so code for it is compiled to reach any address.
+    return llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32")
 
 
 def addresses(binary: bytes, *names: str) -> list[int]:

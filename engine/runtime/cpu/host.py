@@ -16,7 +16,10 @@ def native_target() -> Target:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot read them on every system; the processor's name implies them
         features = ""
-    target = Target("cpu", llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    triple = llvm.get_process_triple()
+    if "-windows-" in triple:  # the same calling convention, in a format that LLVM links in memory
+        triple += "-elf"
+    target = Target("cpu", triple, llvm.get_host_cpu_name(), features)
     if can_run(NAMED["avx512"], target):
         return dataclasses.replace(target, vector_bytes=64, registers=32)
     if target.has("avx2"):

@@ -12,9 +12,13 @@ _ALIGNMENT, _HUGE_PAGE = 64, 2 << 20
 
 
 def host_memory() -> tuple[int, int]:
-    """The free and the total bytes of the machine or its container; huge where none can be read."""
+    """The free and the total bytes of the machine or its container. On macOS all counts as free."""
+    if sys.platform == "win32":
+        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, which starts with its own size
+        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
+        return status[2], status[1]
     free = total = sys.maxsize
-    with contextlib.suppress(AttributeError, OSError, ValueError):
+    with contextlib.suppress(OSError, ValueError):
         total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         with contextlib.suppress(OSError, ValueError):

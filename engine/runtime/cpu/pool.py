@@ -28,7 +28,7 @@ def _native_code() -> bytes:
     source = "\n".join(
         [
             f'target triple = "{target.triple}"',
-            Path(__file__).with_name("pool.ll").read_text(),
+            Path(__file__).with_name("pool.ll").read_text(encoding="utf-8"),
             f"define internal void @relax() nounwind {{\n{hint}\nret void\n}}\n{declaration}",
         ]
     )

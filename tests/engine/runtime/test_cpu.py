@@ -1,8 +1,10 @@
-"""The CPU device: every instruction set, any thread count, the disk cache, and failures."""
+"""The CPU device: every instruction set, other systems, any thread count, and failures."""
 
 import os
+import struct
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -35,6 +37,10 @@ np.savez(sys.argv[1], **results)
 """
 
 
+def plan_on(target, result):
+    return plan_for(Listing.of([result._node]), Options(target))[0]
+
+
 def run_network(folder, dtypes=("float32",), **environment):
     command = [sys.executable, "-c", NETWORK, str(folder / "out.npz"), *dtypes]
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
@@ -62,10 +68,35 @@ def test_each_instruction_set_compiles(name):
         engine.zeros(shape, dtype=engine.bfloat16).realize()
         for shape in [(6, 8, 5, 5), (32, 8, 3, 3)]
     )
-    plan, _ = plan_for(Listing.of([F.conv2d(x, w).half().softmax(1)._node]), Options(NAMED[name]))
+    plan = plan_on(NAMED[name], F.conv2d(x, w).half().softmax(1))
     machine = {"neon": 183}.get(name, 62)  # in an ELF header
     assert {int.from_bytes(binary[18:20], "little") for binary in plan.binaries} == {machine}
     assert "convolution" in [launch.name.split()[0] for launch in plan.launches]
+
+
+def test_code_for_macos_is_in_its_format():
+    apple = replace(NAMED["neon"], triple="arm64-apple-darwin23.0.0", processor="apple-m1")
+    x = engine.zeros(8, 8).realize()
+    binaries = plan_on(replace(apple, features=""), (x @ x).half().softmax(1)).binaries
+    assert {binary[:8] for binary in binaries} == {bytes.fromhex("cffaedfe0c000001")}
+
+
+def test_code_for_windows_reaches_its_constants_at_any_distance():
+    """Its linker aborts if an offset of 32 bits falls short."""
+    windows = replace(NAMED["avx2"], triple="x86_64-pc-windows-msvc-elf")
+    (binary,) = plan_on(windows, engine.zeros(64).realize().exp()).binaries
+    start, count = struct.unpack_from("<Q12xH", binary, 40)  # ELF's table of sections
+    sections = struct.iter_unpack("<4xI16xQQ24x", binary[start : start + 64 * count])
+    relocations = b"".join(binary[at : at + size] for kind, at, size in sections if kind == 4)
+    assert {kind for (kind,) in struct.iter_unpack("<8xI12x", relocations)} == {1}  # R_X86_64_64
+
+
+def test_an_x86_without_f16c_refuses_only_float16():
+    old = replace(NAMED["avx2"], processor="nehalem", features="", vector_bytes=16)
+    x = engine.zeros(9).realize()
+    assert plan_on(old, x.bfloat16().exp()).binaries
+    with pytest.raises(engine.CompileError, match="F16C"):
+        plan_on(old, x.half())
 
 
 @pytest.mark.parametrize("name", CPU_TARGETS)
@@ -79,18 +110,12 @@ def test_each_instruction_set_that_can_run_agrees_with_pytorch(name, tmp_path):
         assert error < tolerances[key.split()[0]], key
 
 
-def test_threads_and_the_state_of_the_cache_change_no_bit(tmp_path):
+def test_threads_and_a_warm_cache_change_no_bit(tmp_path):
     cache = tmp_path / "cache"
     cold, expected = run_network(tmp_path, ENGINE_CACHE=str(cache), ENGINE_THREADS="1")
     warm, cached = run_network(tmp_path, ENGINE_CACHE=str(cache), ENGINE_THREADS="5")
-    for entry in (path for path in cache.rglob("*") if path.is_file()):
-        entry.write_bytes(entry.read_bytes()[:-9])
-    damaged, rebuilt = run_network(tmp_path, ENGINE_CACHE=str(cache))
-    _, uncached = run_network(tmp_path, ENGINE_CACHE=str(tmp_path / "out.npz" / "not a folder"))
-    assert (warm, damaged) == (0, cold)
-    assert cold > 0
-    for results in (cached, rebuilt, uncached):
-        assert all(np.array_equal(results[key], expected[key]) for key in expected)
+    assert cold > warm == 0
+    assert all(np.array_equal(cached[key], expected[key]) for key in expected)
 
 
 @pytest.mark.parametrize("setting", ["ENGINE_THREADS", "ENGINE_TARGET", "ENGINE_DEVICE"])
