@@ -9,7 +9,7 @@ from pathlib import Path
 
 from engine import settings
 
-_FORMAT = "v1"
+_FORMAT = "v2"
 _DIGEST_BYTES = 32
 
 
@@ -32,6 +32,11 @@ def _path(kind: str, key: str) -> Path:
     return settings.cache_folder() / _FORMAT / kind / key
 
 
+def _checksum(key: str, content: bytes) -> bytes:
+    """It covers the key, so that a sound entry under another's name is never run."""
+    return hashlib.sha256(key.encode() + content).digest()
+
+
 def read(kind: str, key: str) -> bytes | None:
     """The entry, or None if it is missing or damaged."""
     try:
@@ -39,18 +44,18 @@ def read(kind: str, key: str) -> bytes | None:
     except OSError:
         return None
     checksum, content = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
-    return content if hashlib.sha256(content).digest() == checksum else None
+    return content if _checksum(key, content) == checksum else None
 
 
 def write(kind: str, key: str, content: bytes) -> None:
     """Store atomically. A full or read-only disk leaves the entry out."""
-    path = _path(kind, key)
     with contextlib.suppress(OSError):
+        path = _path(kind, key)
         path.parent.mkdir(parents=True, exist_ok=True)
         descriptor, partial = tempfile.mkstemp(dir=path.parent, suffix=".partial")
         try:
             with os.fdopen(descriptor, "wb") as file:
-                file.write(hashlib.sha256(content).digest() + content)
+                file.write(_checksum(key, content) + content)
             os.replace(partial, path)
         finally:
             Path(partial).unlink(missing_ok=True)

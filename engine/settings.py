@@ -63,13 +63,20 @@ def target_limit() -> str:
 
 
 def cache_folder() -> Path:
-    """ENGINE_CACHE: where plans and machine code are kept."""
+    """ENGINE_CACHE: where plans and machine code are kept. OSError if there is no such place."""
     if chosen := os.environ.get("ENGINE_CACHE"):
-        return Path(chosen).expanduser()
+        return _with_home(chosen)
     if sys.platform == "win32":
-        base = Path(os.environ.get("LOCALAPPDATA") or Path.home() / "AppData" / "Local")
+        base = os.environ.get("LOCALAPPDATA") or "~/AppData/Local"
     elif sys.platform == "darwin":
-        base = Path.home() / "Library" / "Caches"
+        base = "~/Library/Caches"
     else:
-        base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return base / "zoo" / "engine"
+        base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return _with_home(base) / "zoo" / "engine"
+
+
+def _with_home(path: str) -> Path:
+    try:
+        return Path(path).expanduser()
+    except RuntimeError as error:  # a container's user may have no home
+        raise FileNotFoundError(f"{path}: {error}") from None
