@@ -27,8 +27,8 @@ _SMALL_WRITE = 64 << 10  # bytes that are copied aside, so that the host need no
 _POCL_KERNELS = 16  # in one program, as most of its time for each goes to reading its own headers
 _MOST_PENDING = 64  # writes in flight
 _NO_DRIVER = (
-    "no OpenCL device was found; install your GPU's OpenCL driver (on Debian and Ubuntu: "
-    "intel-opencl-icd, mesa-opencl-icd, rocm-opencl-icd or nvidia-opencl-icd), "
+    "no OpenCL device of version 1.2 or later was found; install your GPU's OpenCL driver (on "
+    "Debian and Ubuntu: intel-opencl-icd, mesa-opencl-icd, rocm-opencl-icd or nvidia-opencl-icd), "
     "or pocl-opencl-icd to run OpenCL on the CPU"
 )
 
@@ -49,10 +49,18 @@ def _devices() -> list[Any]:
     with contextlib.suppress(cl.Error):  # how the loader says that it has no driver
         for platform in cl.get_platforms():
             with contextlib.suppress(cl.Error):
-                found += [d for d in platform.get_devices() if d.available and d.compiler_available]
+                found += filter(_is_usable, platform.get_devices())
     if not found:
         raise DeviceError(_NO_DRIVER)
     return sorted(found, key=_is_processor)
+
+
+def _is_usable(device: Any) -> bool:
+    """Kernels are OpenCL C 1.2 with 64-bit integers, and buffers have the host's byte order."""
+    is_recent = not device.version.startswith(("OpenCL 1.0", "OpenCL 1.1"))
+    has_long = device.profile == "FULL_PROFILE" or "cles_khr_int64" in device.extensions.split()
+    is_ready = device.available and device.compiler_available
+    return bool(is_ready and is_recent and has_long and device.endian_little)
 
 
 def _is_processor(device: Any) -> bool:

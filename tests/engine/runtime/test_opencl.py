@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ import torch
 import engine
 from engine import cache
 from engine.runtime import registry
-from engine.runtime.opencl import open_device
+from engine.runtime.opencl import _is_usable, open_device
 
 SOURCE = b"__kernel void kernel_main(__global int *x) { x[0] = 7; }"
 
@@ -111,6 +112,22 @@ def test_binaries_are_cached_and_a_refused_one_is_rebuilt(opencl, monkeypatch):
     assert run_afresh() == (7, 1)
     stored[writes[0][0]] = b"from another version of the driver"
     assert run_afresh() == (7, 2)
+
+
+@pytest.mark.parametrize(
+    ("facts", "usable"),
+    [
+        ({}, True),
+        ({"version": "OpenCL 1.1 Mesa 22.3.6"}, False),
+        ({"endian_little": 0}, False),
+        ({"profile": "EMBEDDED_PROFILE"}, False),
+        ({"profile": "EMBEDDED_PROFILE", "extensions": "cl_khr_icd cles_khr_int64"}, True),
+    ],
+)
+def test_a_device_that_cannot_run_the_kernels_is_not_offered(facts, usable):
+    usual = {"version": "OpenCL 1.2 ", "profile": "FULL_PROFILE", "extensions": ""}
+    flags = dict.fromkeys(("available", "compiler_available", "endian_little"), 1)
+    assert _is_usable(SimpleNamespace(**usual | flags | facts)) is usable
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="hides drivers from Linux's loader")
