@@ -52,11 +52,20 @@ def test_doctor_tests_every_device_and_notices_wrong_answers(zoo, monkeypatch):
     assert list(found["devices"]) == engine.devices()
     assert {facts["self-test"] for facts in found["devices"].values()} == {"passed"}
     assert found["missing"] == engine.missing_devices()
+    monkeypatch.setattr("engine.devices", lambda: ["cpu"])
     convolve = engine.nn.functional.conv2d
     monkeypatch.setattr("engine.nn.functional.conv2d", lambda x, w: convolve(x * 1.01, w))
     outcome = zoo("doctor")
     assert outcome.code == 1
     assert "failed in fp32" in outcome.out
+
+
+def test_doctor_outlives_a_driver_that_ends_its_process(zoo, monkeypatch):
+    monkeypatch.setattr("engine.devices", lambda: ["cpu", "cpu:1"])
+    monkeypatch.setattr("zoo.cli.doctor._APART", "import os; os._exit(70)")
+    outcome = zoo("doctor")
+    assert "passed" in outcome.out and "ended with the status 70" in outcome.out
+    assert outcome.code == 1 and "failed on cpu:1." in outcome.err
 
 
 @pytest.mark.parametrize("batch_size", [16, 1000])

@@ -1,6 +1,8 @@
 """`zoo doctor`: lists the devices, and checks on each that compiled kernels give right answers."""
 
 import platform
+import subprocess
+import sys
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -12,12 +14,16 @@ from zoo.devices.hardware import DTYPES
 from zoo.errors import ZooError
 
 _TOLERANCES = {"fp32": 1e-4, "bf16": 3e-2}
+_MARK = "self-test:"  # A driver may print too.
+_APART = (
+    "import sys; sys.path[:] = sys.argv[2:]; from zoo.cli.doctor import self_test; "
+    f"print({_MARK!r}, self_test(sys.argv[1]))"
+)
 
 
 def doctor_command(as_json: bool) -> None:
     devices = {
-        name: {**engine.device_info(name), "self-test": self_test(name)}
-        for name in engine.devices()
+        name: {**engine.device_info(name), "self-test": _verdict(name)} for name in engine.devices()
     }
     missing = engine.missing_devices()
     if as_json:
@@ -34,6 +40,21 @@ def doctor_command(as_json: bool) -> None:
             f"the self-test failed on {', '.join(failed)}. "
             "Update that device's driver, or train with another --device."
         )
+
+
+def _verdict(device: str) -> str:
+    """A driver may end the process that uses it, so its test gets a process of its own."""
+    if device == "cpu":
+        return self_test(device)
+    done = subprocess.run(
+        [sys.executable, "-P", "-c", _APART, device, *sys.path],
+        stdout=subprocess.PIPE,
+        text=True,
+        errors="replace",
+    )
+    if done.returncode:
+        return f"failed: its process ended with the status {done.returncode}"
+    return done.stdout.rpartition(_MARK)[2].strip()
 
 
 def self_test(device: str) -> str:
