@@ -116,8 +116,10 @@ def _download(repository: str, vet: Vet, weights: bool) -> Path:
     from huggingface_hub import errors
 
     cached = client.try_to_load_from_cache(repository, "config.json")
-    if isinstance(cached, str) and _is_whole(Path(cached).parent, weights):
-        return Path(cached).parent
+    copy = Path(cached).parent if isinstance(cached, str) else None
+    copy = copy if copy and _is_whole(copy, weights) else None
+    if copy and not _may_lack_settings(copy):
+        return copy
     try:
         return _fetch(repository, vet, weights)
     except errors.GatedRepoError as error:
@@ -138,6 +140,8 @@ def _download(repository: str, vet: Vet, weights: bool) -> Path:
     except ZooError:
         raise
     except Exception as error:  # The client passes on the errors of whichever library it uses.
+        if copy:
+            return copy
         cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
         raise ZooError(
             f"cannot download {repository} ({cause}). Check the name, the network and the free "
@@ -186,6 +190,12 @@ def _is_whole(folder: Path, with_weights: bool) -> bool:
         )
     has_weights = all((folder / file).exists() for file in weights * with_weights)
     return has_weights and any((folder / file).exists() for file in last)
+
+
+def _may_lack_settings(folder: Path) -> bool:
+    """The cache holds single files. The tokenizers library leaves out the one with the chat
+    template and the special tokens, and only the hub can say if there is such a file."""
+    return (folder / "tokenizer.json").exists() and not (folder / "tokenizer_config.json").exists()
 
 
 def read_config(folder: Path) -> Architecture:

@@ -117,7 +117,7 @@ def _byte_level(file: GGUFFile, tokens: Sequence[str], special: Sequence[str]) -
 
 def _pieces(file: GGUFFile, tokens: Sequence[str], types: Sequence[int]) -> Any:
     """SentencePiece joins the neighbours that make the best-scoring piece. So do these merges."""
-    scores = file.get_list(_KEY + "scores", float)
+    scores = file.get_list(_KEY + "scores", float, [0.0] * len(tokens))
     vocabulary = {text: token for token, text in enumerate(tokens)}
     pieces = [token for token, each in enumerate(types) if each == TokenType.NORMAL]
     merges = [

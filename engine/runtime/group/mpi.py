@@ -27,7 +27,7 @@ def library() -> Any:
     except (ImportError, RuntimeError) as error:
         raise DeviceError(
             f"running on several processes needs mpi4py and an MPI library ({error}); "
-            "run `pip install 'zoo[mpi]'`, and install MPICH or Open MPI. Debian's MPICH also "
+            "run `pip install mpi4py`, and install MPICH or Open MPI. Debian's MPICH also "
             "needs `ln -s libmpich.so.12 libmpi.so.12` in the folder of that library"
         ) from error
     if (found := MPI.COMM_WORLD.size) == 1 and settings.launched_processes() > 1:

@@ -85,6 +85,15 @@ def test_an_alias_downloads_what_it_needs_once(server, tmp_path, tokens):
     assert files_of(hub.resolve("gpt2")) == files
 
 
+def test_a_copy_that_other_programs_left_in_part_is_completed(server, folder, monkeypatch):
+    server.models["some/model"] = files = files_of(folder)
+    (hub.resolve("some/model") / "tokenizer_config.json").unlink()
+    with monkeypatch.context() as offline:
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert files.keys() - files_of(hub.resolve("some/model")) == {"tokenizer_config.json"}
+    assert files_of(hub.resolve("some/model")) == files
+
+
 def test_a_folder_comes_before_an_alias(server, folder):
     assert hub.resolve(folder.rename(folder.with_name("gpt2")).name).resolve().name == "gpt2"
     assert server.requests == []
