@@ -22,15 +22,19 @@ def share_memory(
 
     An output takes the input that `wishes` names, and a temporary takes one that it is made from,
     where the old value is dead by then. A scatter works in the copy of its base, or with no copy
-    in the input that it overwrites.
+    in the input that it overwrites, or in the dead result of the scatter before it.
     """
     last_read = {node: turn for turn, nest in enumerate(nests) for node in nest.reads()}
     scatters = {n.head: turn for turn, n in enumerate(nests) if n.head and n.head.op is Op.SCATTER}
     aliases, needless = {}, set()
-    for node, turn in scatters.items():
-        copy, old = node.sources[0], wishes.get(node)
-        if old and storage_of(copy.sources[0]) is old and last_read[old] < turn:
-            aliases[node] = old
+    for node, turn in reversed(scatters.items()):
+        copy = node.sources[0]
+        base = storage_of(copy.sources[0])
+        if base is wishes.get(node) and last_read[base] < turn:
+            aliases[node] = base
+            needless.add(copy)
+        elif base in scatters and last_read[base] < turn and base not in outputs:
+            aliases[base], last_read[base] = aliases.get(node, node), len(nests)
             needless.add(copy)
         aliases[copy] = aliases.get(node, node)
 
