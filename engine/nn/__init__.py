@@ -27,6 +27,7 @@ from engine.nn.layers.activations import (
     Tanh,
     Threshold,
 )
+from engine.nn.layers.attention import MultiheadAttention
 from engine.nn.layers.convolution import (
     Conv1d,
     Conv2d,
@@ -75,7 +76,15 @@ from engine.nn.layers.pooling import (
     MaxPool3d,
 )
 from engine.nn.layers.quantized import QuantizedMatrix
+from engine.nn.layers.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNBase, RNNCell
 from engine.nn.layers.shapes import Flatten, Identity, Unflatten, Upsample
+from engine.nn.layers.transformer import (
+    Transformer,
+    TransformerDecoder,
+    TransformerDecoderLayer,
+    TransformerEncoder,
+    TransformerEncoderLayer,
+)
 from engine.nn.module import Module
 from engine.nn.parameter import Parameter
 from engine.nn.strategies import Cut
@@ -86,6 +95,9 @@ __all__ = [
     "ELU",
     "GELU",
     "GLU",
+    "GRU",
+    "LSTM",
+    "RNN",
     "SELU",
     "AdaptiveAvgPool1d",
     "AdaptiveAvgPool2d",
@@ -116,6 +128,7 @@ __all__ = [
     "Dropout3d",
     "Embedding",
     "Flatten",
+    "GRUCell",
     "GroupNorm",
     "Hardsigmoid",
     "Hardswish",
@@ -127,6 +140,7 @@ __all__ = [
     "InstanceNorm3d",
     "KLDivLoss",
     "L1Loss",
+    "LSTMCell",
     "LayerNorm",
     "LeakyReLU",
     "Linear",
@@ -140,6 +154,7 @@ __all__ = [
     "Module",
     "ModuleDict",
     "ModuleList",
+    "MultiheadAttention",
     "NLLLoss",
     "PReLU",
     "PagedCache",
@@ -147,6 +162,8 @@ __all__ = [
     "ParameterList",
     "QuantizedMatrix",
     "RMSNorm",
+    "RNNBase",
+    "RNNCell",
     "ReLU",
     "ReLU6",
     "Sequential",
@@ -159,6 +176,11 @@ __all__ = [
     "Softsign",
     "Tanh",
     "Threshold",
+    "Transformer",
+    "TransformerDecoder",
+    "TransformerDecoderLayer",
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
     "Unflatten",
     "Upsample",
     "functional",

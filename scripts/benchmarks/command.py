@@ -35,6 +35,7 @@ WORKLOADS = QUICK | {
         name: ("model_steps:model_step", name)
         for name in ("resnet18", "resnet50", "bert", "unet3d")
     },
+    **{name: ("outside:outside_step", name) for name in ("vit", "mobilenet", "lstm")},
     "ranks": ("ranks:two_ranks",),
     "loader": ("loader:image_loader",),
     "finetune": ("fine_tuning:fine_tune",),

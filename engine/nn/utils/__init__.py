@@ -1,5 +1,6 @@
 """PyTorch's `nn.utils`."""
 
+from engine.nn.utils import rnn
 from engine.nn.utils.clipping import clip_grad_norm_, clip_grad_value_, get_total_norm
 
-__all__ = ["clip_grad_norm_", "clip_grad_value_", "get_total_norm"]
+__all__ = ["clip_grad_norm_", "clip_grad_value_", "get_total_norm", "rnn"]
