@@ -25,7 +25,11 @@ from zoo.models.settings import (
 STEM_WIDTH = 64
 EXPANSION = 4  # of a bottleneck's last convolution
 INTERPOLATIONS = ("nearest", "lanczos", "bilinear", "bicubic")  # by Pillow's numbers
+# Where the centre falls between pixels, timm's "center" takes the even one, and transformers the
+# earlier one. "squash" scales both sides to one length.
+CROP_MODES = ("center", "center_down", "squash")
 
+_SQUASHED_FROM = 384  # At this size and above, transformers does not crop.
 _TIMM_PICTURE = {
     "crop": "crop_pct",
     "interpolation": "interpolation",
@@ -54,6 +58,7 @@ class ResNetConfig:
     # How a picture becomes the input: the share `crop` of its shorter side is scaled to the size.
     image_size: int = 224
     crop: float = 0.875
+    crop_mode: str = "center"
     interpolation: str = "bilinear"
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
     deviation: tuple[float, float, float] = (0.229, 0.224, 0.225)
@@ -72,6 +77,8 @@ class ResNetConfig:
             raise ValueError(f"there are {len(self.labels):,} labels for {self.classes:,} classes")
         if self.interpolation not in INTERPOLATIONS:
             raise ValueError(f"interpolation must be one of {', '.join(INTERPOLATIONS)}")
+        if self.crop_mode not in CROP_MODES:
+            raise ValueError(f"crop_mode must be one of {', '.join(CROP_MODES)}")
         if not 0.1 <= self.crop <= 1 or min(self.deviation) <= 0:
             raise ValueError("crop (crop_pct) must be from 0.1 to 1, and deviation (std) above 0")
 
@@ -115,11 +122,17 @@ class ResNetConfig:
             "pretrained_cfg": {
                 "input_size": [3, self.image_size, self.image_size],
                 **write_settings(self, _TIMM_PICTURE),
+                "crop_mode": self.timm_crop_mode,
                 "num_classes": self.classes,
                 "first_conv": "conv1",
                 "classifier": "fc",
             },
         }
+
+    @property
+    def timm_crop_mode(self) -> str:
+        """The nearest one that timm has."""
+        return self.crop_mode.removesuffix("_down")
 
     def layers_unlike(self, source: Self) -> tuple[str, ...]:
         """The layers that a model of the `source` settings cannot hand on to this one."""
@@ -139,7 +152,7 @@ def _from_timm(table: Mapping[str, Any]) -> dict[str, Any]:
     return {
         **ResNetConfig.PRESETS[table["architecture"].removeprefix("resnet")],
         **read_settings({**table, **arguments}, _TIMM_ARGUMENTS),
-        **read_settings(picture, _TIMM_PICTURE),
+        **read_settings(picture, _TIMM_PICTURE | {"crop_mode": "crop_mode"}),
         "labels": read_labels(table.get("label_names"), "label_names"),
         "image_size": shape[1],
     }
@@ -153,6 +166,8 @@ def _from_transformers(table: Mapping[str, Any]) -> dict[str, Any]:
     if bottleneck and isinstance(widths, list):
         widths = [each // EXPANSION if isinstance(each, int) else each for each in widths]
     labels = read_labels(table.get("id2label"), "id2label")
+    size = next(iter(size.values()), None) if isinstance(size, dict) else size
+    is_squashed = isinstance(size, int) and size >= _SQUASHED_FROM
     return {
         **read_settings(table, {"depths": "depths"}),
         **read_settings(picture, _TRANSFORMERS_PICTURE),
@@ -160,7 +175,8 @@ def _from_transformers(table: Mapping[str, Any]) -> dict[str, Any]:
         "bottleneck": bottleneck,
         "classes": len(labels) or table.get("num_labels", 2),
         "labels": labels,
-        "image_size": next(iter(size.values()), None) if isinstance(size, dict) else size,
+        "image_size": size,
+        **({"crop_mode": "squash", "crop": 1.0} if is_squashed else {"crop_mode": "center_down"}),
         "interpolation": INTERPOLATIONS[int(picture.get("resample", 2))],
     }
 

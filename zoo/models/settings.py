@@ -11,7 +11,7 @@ from typing import Any, get_args, get_origin
 MAX_LAYERS = 1024
 MAX_SIZE = 2**24  # of any other whole number
 # Settings that come from the data or from a published model, never from a recipe's [model].
-NOT_IN_RECIPES = ("rope_scaling", "head", "labels", "pooler", "image_size")
+NOT_IN_RECIPES = ("rope_scaling", "head", "labels", "pooler", "image_size", "crop_mode")
 # Those that a run may change in the model that it starts from.
 TUNABLE = ("dropout", "classes", "patch")
 

@@ -142,9 +142,11 @@ class PhotoClassification(HubTask):
                 "at least two classes in a folder each."
             )
         size = self._config.data.image_size or architecture.image_size
+        # A run is stored and exported in timm's format, so it is scored as timm will score it.
+        architecture = replace(architecture, image_size=size, crop_mode=architecture.timm_crop_mode)
         if classes == imagenet.class_ids(architecture.labels, architecture.classes):
-            return replace(architecture, image_size=size)  # It keeps its head.
-        return replace(architecture, classes=len(classes), labels=classes, image_size=size)
+            return architecture  # It keeps its head.
+        return replace(architecture, classes=len(classes), labels=classes)
 
     @property
     def _is_unfetched(self) -> bool:
@@ -167,8 +169,9 @@ class PhotoClassification(HubTask):
     @cached_property
     def _framing(self) -> Framing:
         shape, data = self._blueprint.architecture, self._config.data
+        training = data.least_area, data.flip
         return Framing(
-            shape.image_size, shape.interpolation, shape.crop, data.least_area, data.flip
+            shape.image_size, shape.interpolation, shape.crop, *training, shape.crop_mode
         )
 
     @cached_property

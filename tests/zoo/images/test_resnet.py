@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,8 +17,10 @@ from PIL import Image
 
 import engine
 import zoo as library
+from tests.zoo.text.texts import write
 from zoo import hub
 from zoo.data.images import imagenet
+from zoo.data.images.loader import Framing, centre_crops
 from zoo.models import ResNet, ResNetConfig
 from zoo.runs.folder import RunFolder
 from zoo.tasks import make_task
@@ -95,6 +98,28 @@ def test_variants_are_refused_by_name(tmp_path, table, phrase):
     (tmp_path / "config.json").write_text(json.dumps(table))
     with pytest.raises(library.ZooError, match=phrase):
         hub.read_config(tmp_path)
+
+
+@pytest.mark.parametrize("writer", ["transformers 32", "transformers 384", "center", "squash"])
+def test_pictures_are_cropped_to_the_pixel_as_the_models_files_say(writer, rng):
+    if writer.startswith("transformers"):
+        size = {"shortest_edge": int(writer.split()[1])}
+        processor = transformers.ConvNextImageProcessorPil(size=size, do_normalize=False)
+        processor.save_pretrained("model")
+        table = {"model_type": "resnet"}
+        crop = lambda picture: processor(picture, do_rescale=False).pixel_values[0]  # noqa: E731
+    else:
+        settings = {"input_size": [3, 32, 32], "crop_pct": 0.875, "crop_mode": writer}
+        table = {"architecture": "resnet18", "pretrained_cfg": settings}
+        crop = timm.data.create_transform(**settings, use_prefetcher=True)
+    write(Path("model/config.json"), json.dumps(table))
+    shape = hub.read_config(Path("model"))
+    framing = Framing(shape.image_size, shape.interpolation, shape.crop, crop_mode=shape.crop_mode)
+    for width in range(36, 42):  # Every remainder of the margin by 4.
+        picture = Image.fromarray(rng.integers(0, 256, (36, width, 3), np.uint8))
+        picture.save("a.png")
+        ours = centre_crops(framing, ["a.png"])[0].transpose(2, 0, 1)
+        np.testing.assert_array_equal(ours, crop(picture))
 
 
 def test_imagenets_classes_have_names():
@@ -213,5 +238,4 @@ def test_published_models(zoo, real_data, name):
     print(f"{name}: logits within {error:.1e}; of {len(paths)}, {same} the same, {right} right")
     assert error < 1e-3
     assert logits.argmax(1).tolist() == guesses.tolist()
-    # zoo crops as timm does. Where the centre lies between pixels, transformers' may be one off.
-    assert same >= len(paths) * (1 if name.startswith("timm") else 0.99)
+    assert same == len(paths)

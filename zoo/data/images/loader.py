@@ -39,6 +39,7 @@ class Framing:
     crop: float = 1.0  # To score: the share of the shorter side, about the centre.
     least_area: float = 1.0  # To train: of a random crop, as a share of the picture's.
     flip: bool = False
+    crop_mode: str = "center"  # As in `ResNetConfig`.
 
     @property
     def filter(self) -> Image.Resampling:
@@ -118,24 +119,26 @@ def _share(batch_size: int, workers: Workers) -> int:
 
 
 def centre_crops(framing: Framing, paths: Sequence[str]) -> Pixels:
-    """To the pixel as timm and torchvision scale and crop, but for very long pictures."""
+    """To the pixel as timm or transformers scales and crops, but for very long pictures."""
     size, crops = framing.size, []
+    side = math.floor(size / framing.crop)
+    rounded = math.floor if framing.crop_mode == "center_down" else round
+
+    def centre(picture: Image.Image, width: int, height: int) -> Image.Image:
+        left, top = rounded((picture.width - width) / 2), rounded((picture.height - height) / 2)
+        return picture.crop((left, top, left + width, top + height))
+
     for path in paths:
         with opened(path) as stored:
-            picture = as_shown(stored)
-            most = _LONGEST_SCALED * min(picture.size)
-            if max(picture.size) > most:
-                picture = _centre(picture, min(picture.width, most), min(picture.height, most))
-            side, shorter = math.floor(size / framing.crop), min(picture.size)
-            width, height = (side * length // shorter for length in picture.size)
+            picture, width, height = as_shown(stored), side, side
+            if framing.crop_mode != "squash":
+                most = _LONGEST_SCALED * min(picture.size)
+                if max(picture.size) > most:
+                    picture = centre(picture, min(picture.width, most), min(picture.height, most))
+                width, height = (side * length // min(picture.size) for length in picture.size)
             scaled = picture.resize((width, height), framing.filter)
-            crops.append(np.asarray(_centre(scaled, size, size)))
+            crops.append(np.asarray(centre(scaled, size, size)))
     return np.stack(crops)
-
-
-def _centre(picture: Image.Image, width: int, height: int) -> Image.Image:
-    left, top = round((picture.width - width) / 2), round((picture.height - height) / 2)
-    return picture.crop((left, top, left + width, top + height))
 
 
 def random_crops(framing: Framing, jobs: Sequence[tuple[str, str]]) -> Pixels:
