@@ -1,5 +1,6 @@
 """`zoo list`, `doctor`, `eval` and `predict`, and `zoo.load`."""
 
+import logging
 import os
 import shutil
 import subprocess
@@ -16,6 +17,7 @@ import engine
 from benchmarks.reference import MnistNet
 from tests.zoo import samples
 from zoo import load
+from zoo.cli.console import show_logs
 from zoo.data.images.cifar import CIFAR10
 from zoo.data.images.mnist import MNIST
 from zoo.data.images.pictures import read_picture
@@ -153,3 +155,9 @@ def test_weights_that_do_not_fit_are_never_used(zoo, finished, tmp_path):
 
 def test_a_classifier_does_not_generate(zoo, finished):
     assert zoo("generate", finished[0], "Hello").refused("not a language model", "zoo predict")
+
+
+def test_a_logged_failure_has_its_cause(capsys):
+    with show_logs():
+        logging.getLogger("zoo.serve").error("It failed.", exc_info=TypeError("the cause"))
+    assert capsys.readouterr().err == "It failed.\nTypeError: the cause\n"

@@ -246,6 +246,8 @@ def export(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name may not fit the terminal's encoding.
-        sys.stdout.reconfigure(errors="backslashreplace")
+        # Windows would write files and pipes in a code page, which has few of a model's characters.
+        encoding = "utf-8" if sys.platform == "win32" else None
+        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
     with show_logs(), explain_errors():
         app(arguments, prog_name="zoo")
