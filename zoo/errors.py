@@ -1,5 +1,6 @@
 """The errors that a user can mend. The command line prints them without a traceback."""
 
+import reprlib
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -20,6 +21,16 @@ class NotFiniteError(SharedError):
 
 class ContextError(ZooError):
     """A sequence is longer than the model's context."""
+
+
+def check_format(found: object, known: int, path: object) -> None:
+    """Refuses a stored file of any version but the `known` one."""
+    if found != known:
+        is_newer = isinstance(found, int) and found > known
+        raise ZooError(
+            f"{path} has format {reprlib.repr(found)}, and this zoo reads format {known}. "
+            + ("Upgrade zoo." if is_newer else "No release has written that; mend the file.")
+        )
 
 
 def suggest(given: str, known: Iterable[str]) -> str:

@@ -1,4 +1,4 @@
-"""Loads a model by any of its names: an alias, a hub id, a folder or a GGUF file."""
+"""Loads a model by any of its names (alias, hub id, folder or GGUF file), and saves one."""
 
 import logging
 import os
@@ -17,7 +17,7 @@ from zoo.devices.hardware import DTYPES, choose_placement
 from zoo.devices.placement import STRATEGIES, Placement
 from zoo.errors import ZooError
 from zoo.files.tensor_file import Stored
-from zoo.models import Architecture, LanguageModel
+from zoo.models import Architecture, BertConfig, HubModel, LanguageModel
 from zoo.quantize.layers import Matrix
 from zoo.quantize.models import discard, fill
 from zoo.quantize.rounding import FORMATS
@@ -26,6 +26,7 @@ from zoo.runs.folder import RunFolder
 from zoo.tasks import make_task
 from zoo.tasks.blueprint import Blueprint
 from zoo.tokenizer import Tokenizer
+from zoo.tokenizer.pairs import PairTokenizer
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,18 @@ def load(
     """
     request = _Request.of(device, dtype, quantize, strategy)
     return request.load(RunFolder(find_folder(name, request.vet)))
+
+
+def load_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
+    """The tokenizer of any model that `load` takes. No weights are downloaded."""
+    folder = find_folder(name, weights=False)
+    is_bert = (folder / "config.json").exists() and isinstance(hub.read_config(folder), BertConfig)
+    return hub.read_tokenizer(folder, PairTokenizer if is_bert else Tokenizer)
+
+
+def save(model: HubModel, path: str | os.PathLike[str], tokenizer: Tokenizer | None = None) -> None:
+    """Writes a new folder that `load` and transformers or timm take, or a file named NAME.gguf."""
+    hub.write_model(model, tokenizer, path)
 
 
 def load_merged(name: str | os.PathLike[str], device: Any = None, dtype: Any = None) -> nn.Module:
@@ -116,23 +129,15 @@ class _Request:
         return (lora.merge(model) if merge else model).to(dtype)
 
 
-def find_folder(name: str | os.PathLike[str], vet: hub.Vet = lambda config: None) -> Path:
+def find_folder(
+    name: str | os.PathLike[str], vet: hub.Vet = lambda config: None, weights: bool = True
+) -> Path:
     """A run folder, a GGUF file or a hub-format folder, downloaded if need be."""
-    if name in built_in_recipes() and name not in ALIASES:
-        return find_run(name).path
-    return hub.resolve(name, vet)
-
-
-def find_run(name: str | os.PathLike[str]) -> RunFolder:
-    path = Path(os.path.expanduser(name))
-    if os.path.isdir(path):
-        return RunFolder(path)
-    if os.path.isfile(path) and path == RunFolder(path.parent).model:
-        return RunFolder(path.parent)
-    remedy = "Give the folder that `zoo train` wrote."
-    if str(name) in built_in_recipes():
-        remedy = f"It is a recipe: `zoo train {name}` writes runs/{name}."
-    raise ZooError(f"{name} is not a run folder. {remedy}")
+    if name in built_in_recipes() and name not in ALIASES and not os.path.isdir(name):
+        raise ZooError(
+            f"{name} is not a run folder. It is a recipe: `zoo train {name}` writes runs/{name}."
+        )
+    return hub.resolve(name, vet, weights)
 
 
 def load_model(folder: RunFolder, config: Config, placement: Placement) -> nn.Module:

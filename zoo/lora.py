@@ -11,6 +11,8 @@ from engine import Tensor, nn
 from zoo.errors import ZooError
 from zoo.quantize.layers import CompactLinear, Matrix, dense, device_of, multiply, replace_layer
 
+__all__ = ["adapt", "merge"]
+
 Model = TypeVar("Model", bound=nn.Module)
 
 

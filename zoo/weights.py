@@ -5,14 +5,12 @@ import reprlib
 from collections.abc import Mapping
 from pathlib import Path
 
-from safetensors import SafetensorError
-
 import engine
 from engine import Tensor
 from zoo.devices.placement import Placement
 from zoo.errors import ZooError
 from zoo.files.json_file import read_object, write_object
-from zoo.files.tensor_file import Shapes, Stored, list_stored, summarize
+from zoo.files.tensor_file import DamagedFileError, Shapes, Stored, read_header, summarize
 from zoo.models import HubModel, LanguageModel
 from zoo.quantize.models import discard, fill
 
@@ -21,6 +19,7 @@ INDEX_FILE = "model.safetensors.index.json"
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 SHARD_BYTES = 2**31  # Writing a file takes this much memory beside the model.
 
+_PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 _HEAD = "lm_head.weight"
 _COUNTER = ".num_batches_tracked"  # It changes no result, and older files lack it.
 _FLOATS = ("F16", "BF16", "F32", "F64")
@@ -48,7 +47,7 @@ def _hub_name(model: HubModel, name: str) -> str:
 
 def stored_shapes(folder: Path) -> Shapes:
     """By the names in the files."""
-    return {entry.key: entry.shape for path in weight_files(folder) for entry in _read_header(path)}
+    return {entry.key: entry.shape for path in weight_files(folder) for entry in _stored_in(path)}
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -153,7 +152,7 @@ def _list_tensors(model: HubModel, folder: Path) -> dict[str, Stored]:
     """From the files' headers alone."""
     stored: dict[str, Stored] = {}
     for path in weight_files(folder):
-        for entry in _read_header(path):
+        for entry in _stored_in(path):
             name, prefix = entry.key, getattr(model, "HUB_PREFIX", "")
             if name != _HEAD and not name.startswith(prefix):
                 name = prefix + name
@@ -166,21 +165,16 @@ def _list_tensors(model: HubModel, folder: Path) -> dict[str, Stored]:
     return stored
 
 
-def _read_header(path: Path) -> list[Stored]:
+def _stored_in(path: Path) -> list[Stored]:
     if not path.is_file():
         raise ZooError(f"{path} is missing. Copy it in, or download the model again.")
     try:
-        return list_stored(path)
-    except SafetensorError as error:
-        with path.open("rb") as raw:
-            start = raw.read(16)
-        if start.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
-            raise pickle_error(path.parent, path.name) from error
-        if start.startswith(b"version https://"):
-            raise ZooError(f"{path} is a Git LFS pointer. Run `git lfs pull` there.") from error
-        raise ZooError(
-            f"{path} is truncated, damaged or not a safetensors file ({error}). Download it again."
-        ) from error
+        return list(read_header(path)[0].values())
+    except DamagedFileError as error:
+        with path.open("rb") as file:
+            if file.read(4).startswith(_PICKLE_STARTS):
+                raise pickle_error(path.parent, path.name) from error
+        raise ZooError(f"{error} Download it again.") from error
 
 
 def _check(

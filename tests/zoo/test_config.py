@@ -92,7 +92,7 @@ def test_bad_flags_name_the_cause(zoo, arguments, phrase):
 @pytest.mark.parametrize(
     ("content", "phrase"),
     [
-        (b"", "data.name is missing"),
+        (b"", "has no settings"),
         (b'base = "minst"', "Did you mean mnist?"),
         (b"[train\n", "line 1"),
         (b'[data]\npath = "C:\\Users\\me"', "single quotes"),

@@ -16,7 +16,7 @@ class _AboveProgressBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm import tqdm
 
-        tqdm.write(self.format(record), file=sys.stderr)
+        tqdm.write(printable(self.format(record)), file=sys.stderr)
 
 
 @contextmanager
@@ -48,7 +48,7 @@ def explanation(error: Exception) -> str | None:
     mendable = (ZooError, OSError, MemoryError, getattr(engine, "EngineError", ZooError))
     if not isinstance(error, mendable):
         return None
-    return str(error) or "out of memory. Lower --batch-size."
+    return printable(str(error)) or "out of memory. Lower --batch-size."
 
 
 def print_results(results: Mapping[str, Any], as_json: bool) -> None:

@@ -6,11 +6,10 @@ from pathlib import Path
 from zoo import hub, lora
 from zoo.cli.console import print_results
 from zoo.errors import ZooError
-from zoo.loading import find_folder, load_merged
+from zoo.loading import load_merged, load_tokenizer
 from zoo.models import Bert, HubModel, LanguageModel
 from zoo.quantize.models import packed_matrices, unpack
 from zoo.tokenizer import Tokenizer
-from zoo.tokenizer.pairs import PairTokenizer
 
 log = logging.getLogger(__name__)
 
@@ -30,12 +29,10 @@ def export_command(name: str, out: Path, dtype: str | None, as_json: bool) -> No
 
 
 def _load(name: str, dtype: str) -> tuple[HubModel, Tokenizer | None]:
-    model, folder = load_merged(name, "cpu", dtype), find_folder(name)
+    model = load_merged(name, "cpu", dtype)
     if not isinstance(model, HubModel):
         raise ZooError(
             f"{name} holds a {type(model).__name__}, which no other library has. Its weights are "
             "in the run's model.safetensors."
         )
-    if isinstance(model, Bert):
-        return model, PairTokenizer.from_folder(folder)
-    return model, hub.read_tokenizer(folder) if isinstance(model, LanguageModel) else None
+    return model, load_tokenizer(name) if isinstance(model, Bert | LanguageModel) else None

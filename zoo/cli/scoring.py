@@ -12,7 +12,7 @@ from zoo.config.overrides import Overrides, override, read_config
 from zoo.config.recipes import find_recipe
 from zoo.config.schema import Config
 from zoo.data.text.corpus import load_corpus
-from zoo.data.text.files import data_files
+from zoo.data.text.files import scored_files
 from zoo.data.text.splits import Split, whole
 from zoo.devices.hardware import choose_device
 from zoo.devices.placement import Placement
@@ -82,6 +82,6 @@ def _settings(folder: RunFolder) -> Config:
 def _all_of(config: Config, folder: Path, context: int) -> Split:
     """Or, in a folder that sets some files aside for validation, all of those."""
     data = config.data
-    train, held_out = data_files(data.path, ["*"])
-    corpus = load_corpus(held_out or train, hub.read_tokenizer(folder), data.special_tokens)
+    files = scored_files(data.path, ["*"])
+    corpus = load_corpus(files, hub.read_tokenizer(folder), data.special_tokens)
     return whole(corpus, context, data.separate_documents)

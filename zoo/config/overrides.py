@@ -63,10 +63,11 @@ def read_config(path: Path, conditions: Sequence[str] = ()) -> Config:
     table = read_recipe(path, conditions)
     sizes = [size for kind in HUB_MODELS.values() for size in kind.PRESETS]
     try:
+        config = Config.from_table(table)  # First, since it checks the file's format.
         check_keys(read_toml(path).get("when", {}), ["from", "lora", *sizes, *KINDS], "when")
-        return Config.from_table(table)
     except ZooError as error:
         raise ZooError(f"{path}: {error}") from error
+    return config
 
 
 def override(config: Config, overrides: Overrides) -> Config:

@@ -39,7 +39,8 @@ def read_recipe(path: Path, conditions: Sequence[str] = ()) -> Table:
 
     For each of the `conditions` in turn, the file's [when.CONDITION] table is laid over its own.
     """
-    table = read_toml(path)
+    if not (table := read_toml(path)):
+        raise ZooError(f'{path} has no settings. Begin it with a line such as base = "gpt2".')
     cases = table.pop("when", {})
     if not isinstance(cases, dict) or not all(isinstance(case, dict) for case in cases.values()):
         raise ZooError(f"{path}: when holds only tables, such as [when.lora].")

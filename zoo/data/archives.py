@@ -48,6 +48,7 @@ class File:
 class _Entry:
     name: str
     origin: str
+    size: int  # As it is stored, which may be gzipped.
     open: Callable[[], IO[bytes] | None]
     folders: tuple[str, ...] = ()  # That it lies in, within an archive.
 
@@ -104,7 +105,7 @@ def _entries(place: Path, keyword: str) -> Iterator[_Entry]:
     paths = _walk(place, MAX_DEPTH) if place.is_dir() else [place, *_walk(place.parent, 0)]
     archives = []
     for path in paths:
-        yield _Entry(path.name, str(path), partial(_open_file, path))
+        yield _Entry(path.name, str(path), os.path.getsize(path), partial(_open_file, path))
         if place.is_dir() and is_archive(path) and keyword in path.name.lower():
             archives.append(path)
     for archive in archives:
@@ -139,26 +140,29 @@ def _walk(root: Path, depth: int) -> list[Path]:
 
 
 def _members(path: Path, limit: int | None = MAX_ENTRIES) -> Iterator[_Entry]:
-    def entry(name: str, opener: Callable[[], IO[bytes] | None]) -> _Entry:
+    def entry(name: str, size: int, opener: Callable[[], IO[bytes] | None]) -> _Entry:
         inner = PurePosixPath(name)
-        return _Entry(inner.name, f"{name} in {path}", opener, inner.parent.parts)
+        return _Entry(inner.name, f"{name} in {path}", size, opener, inner.parent.parts)
 
     try:
         if path.suffix.lower() == ".zip":
             with zipfile.ZipFile(path) as zipped:
                 for item in islice(zipped.infolist(), limit):
                     if not item.is_dir():
-                        yield entry(item.filename, partial(zipped.open, item))
+                        yield entry(item.filename, item.file_size, partial(zipped.open, item))
         else:
             with tarfile.open(path) as tar:
                 for member in islice(tar, limit):
                     if member.isfile():
-                        yield entry(member.name, partial(tar.extractfile, member))
+                        yield entry(member.name, member.size, partial(tar.extractfile, member))
     except _DAMAGE as error:
         raise _damaged(str(path), error) from error
 
 
 def _read(entry: _Entry) -> bytes:
+    too_large = ZooError(f"{entry.origin} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB.")
+    if entry.size > MAX_FILE_BYTES:
+        raise too_large
     try:
         file = entry.open()
         assert file is not None
@@ -169,12 +173,12 @@ def _read(entry: _Entry) -> bytes:
     except _DAMAGE as error:
         raise _damaged(entry.origin, error) from error
     if len(content) > MAX_FILE_BYTES:
-        raise ZooError(f"{entry.origin} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB.")
+        raise too_large
     return content
 
 
 def _damaged(origin: str, error: Exception) -> ZooError:
     if isinstance(error, PermissionError):
         return ZooError(f"cannot read {origin}: {error.strerror}.")
-    cause = str(error).splitlines()[0].rstrip(":") if str(error) else type(error).__name__
+    cause = str(error).partition("\n")[0][:200].rstrip(":") or type(error).__name__
     return ZooError(f"{origin} is truncated or damaged ({cause}). Download it again.")

@@ -1,8 +1,21 @@
 """The folder for downloads and for prepared data, which can be deleted at any time."""
 
+import hashlib
 import os
 from pathlib import Path
 
 
 def root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "zoo" / "data"
+
+
+def entry(kind: str, key: object) -> Path:
+    """The place of what `key` describes. A key holds its format's version, so that different
+    releases never meet each other's entries."""
+    return root() / kind / hashlib.sha256(ascii(key).encode()).hexdigest()[:32]
+
+
+def stamp(path: Path | str) -> tuple[str, int, int, int]:
+    """Changes with the file. A copy may keep the time of writing, but not that of its change."""
+    status = os.stat(path)
+    return os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns

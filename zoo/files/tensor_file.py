@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 
 import engine
 from engine import Tensor
@@ -21,6 +21,10 @@ _STORAGE = {
 _LENGTH_BYTES = 8  # The file starts with its header's length.
 
 Shapes = Mapping[str, tuple[int, ...]]
+
+
+class DamagedFileError(ZooError):
+    """The file cannot be read at all. Whoever catches it knows the remedy."""
 
 
 @dataclass(frozen=True)
@@ -43,13 +47,27 @@ class Stored:
         return from_bytes(content, self.dtype, self.shape, device)
 
 
-def list_stored(path: Path) -> list[Stored]:
-    """Raises the library's SafetensorError if the file is not sound."""
-    with safe_open(path, framework="numpy") as checked, path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
-        start, entries = file.tell(), {key: header[key] for key in checked.offset_keys()}
-    spans = {key: range(*(start + at for at in e["data_offsets"])) for key, e in entries.items()}
-    return [Stored(path, k, tuple(e["shape"]), e["dtype"], spans[k]) for k, e in entries.items()]
+def read_header(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
+    """The tensors and the metadata of a file that the library finds sound."""
+    try:
+        with path.open("rb") as file:
+            if file.peek(16).startswith(b"version https://"):
+                raise ZooError(f"{path} is a Git LFS pointer. Run `git lfs pull` there.")
+            with safe_open(path, framework="numpy") as checked:
+                keys, metadata = checked.offset_keys(), checked.metadata() or {}
+            header = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
+            start = file.tell()
+        stored = {}
+        for key, entry in ((key, header[key]) for key in keys):
+            span = range(*(start + at for at in entry["data_offsets"]))
+            stored[key] = Stored(path, key, tuple(entry["shape"]), entry["dtype"], span)
+    except OSError as error:
+        raise DamagedFileError(f"cannot read {path}: {error.strerror or error}.") from error
+    except (SafetensorError, ValueError, TypeError) as error:
+        raise DamagedFileError(
+            f"{path} is truncated, damaged or not a safetensors file ({error})."
+        ) from error
+    return stored, metadata
 
 
 def from_bytes(content: NDArray[np.uint8], dtype: str, shape: Sequence[int], device: str) -> Tensor:

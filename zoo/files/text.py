@@ -24,17 +24,27 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_OTHER_FORMATS = {
+    "%PDF-": "a PDF",
+    "{\\rtf": "rich text (RTF)",
+    "PAR1\x15": "Parquet",
+    "PK\x03\x04": "a zip archive, or a file of Excel or Word",
+    "version https://git-lfs": "a Git LFS pointer, which `git lfs pull` replaces",
+}
 
 log = logging.getLogger(__name__)
 
 
 def read_text(path: Path, limit: int) -> str:
     """The whole text. A file of more than `limit` bytes, once unpacked, is refused."""
+    content = io.BytesIO()
     with _opened(path) as file:
-        content = b"" if (is_large := path.stat().st_size > limit) else file.read(limit + 1)
-    if is_large or len(content) > limit:
+        stored = path.stat().st_size
+        while max(stored, content.tell()) <= limit and (chunk := file.read(HEAD_BYTES)):
+            content.write(chunk)
+    if max(stored, content.tell()) > limit:
         raise ZooError(f"{path} is larger than the limit of {limit:,} bytes. Is it the right file?")
-    return decode_text(content, path)
+    return decode_text(content.getvalue(), path)
 
 
 def decode_text(content: bytes, source: object) -> str:
@@ -47,15 +57,21 @@ def read_blocks(path: Path, size: int = BLOCK_CHARACTERS) -> Iterator[str]:
         yield from _decode(file, path, size)
 
 
+def read_head(path: Path) -> str:
+    """The start of the text, from its first character that is not blank. It may be damaged."""
+    return _peek(path, HEAD_BYTES).lstrip("\ufeff").lstrip()
+
+
 def first_line(path: Path) -> str:
-    """The first line that is not blank, or as much of it as the file's head holds."""
-    return re.split("[\r\n]", _peek(path, HEAD_BYTES).lstrip("\ufeff").lstrip(), maxsplit=1)[0]
+    return re.split("[\r\n]", read_head(path), maxsplit=1)[0]
 
 
-def is_binary(path: Path) -> bool:
+def other_format(path: Path) -> str:
+    """What the file is, if it is not text."""
     text = _peek(path, 4096)
     odd = len(re.findall("[\0-\x08\ufffd]", text))
-    return ("\0" in text and odd > len(text) / 20) or text.startswith("%PDF-")
+    unknown = "binary" if "\0" in text and odd > len(text) / 20 else ""
+    return next((name for start, name in _OTHER_FORMATS.items() if text.startswith(start)), unknown)
 
 
 def printable(text: str) -> str:

@@ -5,24 +5,27 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
 import engine
 from engine import Tensor, distributed
 from zoo.devices import ranks
 from zoo.devices.placement import is_sharded
-from zoo.errors import ZooError
+from zoo.errors import ZooError, check_format
 from zoo.files.atomic import replacing, write_error
-from zoo.files.tensor_file import Shapes, Stored, list_misfits, list_stored, summarize
+from zoo.files.tensor_file import (
+    DamagedFileError,
+    Shapes,
+    Stored,
+    list_misfits,
+    read_header,
+    summarize,
+)
 
 FORMAT = 1
 _NOTE_KEY = "zoo"
 
 Tensors = dict[str, Tensor]
-
-
-class DamagedFileError(ZooError):
-    """The file cannot be read at all, so an older one may be tried."""
 
 
 def save(path: Path, tensors: Mapping[str, Tensor], **note: Any) -> None:
@@ -58,23 +61,13 @@ def load(path: Path) -> tuple[dict[str, Stored], dict[str, Any]]:
 
     A tied tensor has only its first name.
     """
-    note = _read_note(path)
-    return {entry.key: entry for entry in list_stored(path)}, note
-
-
-def _read_note(path: Path) -> dict[str, Any]:
+    stored, metadata = read_header(path)
     try:
-        with safe_open(path, framework="numpy") as file:
-            note = dict(json.loads((file.metadata() or {}).get(_NOTE_KEY, "{}")))
-    except (OSError, SafetensorError, ValueError, TypeError) as error:
-        raise DamagedFileError(
-            f"{path} is truncated, damaged or not a safetensors file ({error})."
-        ) from error
-    if note.get("format", FORMAT) != FORMAT:
-        raise ZooError(
-            f"{path} has format {note['format']}, and this zoo reads format {FORMAT}. Upgrade zoo."
-        )
-    return note
+        note = dict(json.loads(metadata.get(_NOTE_KEY, "{}")))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise DamagedFileError(f"{path} is damaged: its note is not a JSON object.") from error
+    check_format(note.get("format", FORMAT), FORMAT, path)
+    return stored, note
 
 
 def restore(

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import IO, Any
@@ -17,8 +17,8 @@ from zoo.config.schema import Config
 from zoo.config.toml import format_toml
 from zoo.devices import ranks
 from zoo.errors import ZooError
-from zoo.files.atomic import PARTIAL_SUFFIX, write_atomically, write_error
-from zoo.files.tensor_file import Stored
+from zoo.files.atomic import remove_leftovers, write_atomically, write_error
+from zoo.files.tensor_file import DamagedFileError, Stored
 from zoo.runs import checkpoint
 
 KEPT_CHECKPOINTS = 2
@@ -71,6 +71,12 @@ class RunFolder:
                 "Add --resume to continue it, or choose another --out."
             )
 
+    @ranks.on_first
+    def check_replaceable(self) -> None:
+        """Damaged weights may be written over, but not those of a newer format."""
+        with suppress(DamagedFileError):
+            checkpoint.load(self.model)
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Makes this process the only writer. The system drops the lock however it ends."""
@@ -84,8 +90,7 @@ class RunFolder:
             except OSError as error:
                 raise write_error(self.path, error) from error
             for file in (*self.files, self._checkpoint("*")):
-                for leftover in file.parent.glob(f".{file.name}.*{PARTIAL_SUFFIX}"):
-                    leftover.unlink()
+                remove_leftovers(file.parent, file.name)
             yield
 
     def read_config(self) -> Config:
@@ -109,7 +114,8 @@ class RunFolder:
             except (ValueError, RecursionError):
                 continue
             numeric = isinstance(record, dict) and all(
-                isinstance(value, int | float) for value in record.values()
+                isinstance(value, int | float) and abs(value) <= sys.float_info.max
+                for value in record.values()
             )
             if numeric and {"step", "train_loss"} <= record.keys():
                 records.append(record)
@@ -162,7 +168,7 @@ class RunFolder:
         for path in paths:
             try:
                 return path, *checkpoint.load(path)
-            except checkpoint.DamagedFileError as error:
+            except DamagedFileError as error:
                 if path == paths[-1]:
                     raise ZooError(f"{error} No other checkpoint can be read.") from error
                 log.warning("%s Trying the checkpoint before it.", error)

@@ -21,8 +21,7 @@ TASKS = {
 
 
 def make_task(config: Config, home: Path | None = None, placement: Placement | None = None) -> Task:
-    """`home` is the folder of a run that has begun, or of a published model. With no `placement`,
-    the task uses the config's one device, however many the run trained on."""
+    """With no `placement`, it uses the config's one device, however many the run trained on."""
     placement = placement or Placement(config.train.device)
     task: Task = resolve_name(f"{__name__}.{TASKS[config.data.name]}")(config, home, placement)
     return task

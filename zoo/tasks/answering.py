@@ -12,15 +12,8 @@ import engine.nn.functional as F
 from engine import Tensor, nn
 from zoo.data.order import filled, sample, stratified
 from zoo.data.text.padding import Row, pad_rows
-from zoo.data.text.questions import (
-    Question,
-    Window,
-    best_spans,
-    digest,
-    make_windows,
-    read_questions,
-    score_answer,
-)
+from zoo.data.text.questions import Question, digest, read_questions
+from zoo.data.text.spans import Window, best_spans, make_windows, score_answer
 from zoo.errors import ZooError
 from zoo.models import BertConfig
 from zoo.report.samples import sample_section

@@ -6,14 +6,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
 import engine
 from zoo import hub, lora
 from zoo.config.kinds import KINDS
 from zoo.config.schema import Config, ModelConfig
 from zoo.devices.hardware import choose_placement
 from zoo.errors import ContextError, ZooError
+from zoo.files.tensor_file import read_header
 from zoo.models import HUB_MODELS, LanguageModel
 from zoo.models.settings import TUNABLE
 from zoo.quantize.models import outline_packed
@@ -120,12 +119,10 @@ class Blueprint:
         assert self._folder
         if not self._home and (self._folder / "config.toml").exists():
             return False  # Another run's weights are float32, or are merged in it.
-        kinds = set()
+        paths = self._folder.glob("base.safetensors" if self._home else "*.safetensors")
         try:
-            for path in self._folder.glob("base.safetensors" if self._home else "*.safetensors"):
-                with safe_open(path, framework="numpy") as file:
-                    kinds |= {file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
-        except (OSError, SafetensorError):
+            kinds = {each.dtype for path in paths for each in read_header(path)[0].values()}
+        except ZooError:
             return False
         return "BF16" in kinds if self._home else kinds == {"BF16"}
 

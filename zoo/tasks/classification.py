@@ -13,12 +13,13 @@ from zoo.config.schema import Config
 from zoo.data.images.data_set import ImageDataSet, LabelledImages
 from zoo.data.images.standard import DATA_SETS
 from zoo.data.images.views import DeviceImages, fixed_views, training_views
+from zoo.data.order import filled
 from zoo.devices.hardware import precision
 from zoo.devices.placement import Placement
 from zoo.errors import NotFiniteError, ZooError
 from zoo.models import MODELS
 from zoo.report.guesses import Guesses
-from zoo.tasks.task import Evaluation, Query, Survey
+from zoo.tasks.task import Evaluation, Query, Survey, Task
 
 CALIBRATION_IMAGES = 5000
 
@@ -26,9 +27,9 @@ CALIBRATION_IMAGES = 5000
 VIEWS = ((0, False, 2), (0, True, 2), (-1, False, 1), (-1, True, 1), (1, False, 1), (1, True, 1))
 
 
-class ImageClassification:
+class ImageClassification(Task):
     def __init__(self, config: Config, home: Path | None, placement: Placement) -> None:
-        self._config, self._placement = config, placement
+        super().__init__(config, home, placement)
         self._data_set = DATA_SETS[config.data.name]
         self._examples: dict[str, LabelledImages] = {}
         self._views: tuple[int, Tensor] | None = None  # An epoch and its table.
@@ -61,9 +62,6 @@ class ImageClassification:
     def initialize(self, model: nn.Module) -> None:
         if calibrate := getattr(model, "calibrate", None):
             calibrate(self._training_images.first(CALIBRATION_IMAGES))
-
-    def describe(self, folder: Path) -> None:
-        pass
 
     def batch(self, epoch: int, index: int) -> Tensor:
         data, train = self._config.data, self._config.train
@@ -138,7 +136,7 @@ class Scorer:
         self._size = min(config.eval.batch_size, self._count)
         self._images = DeviceImages(examples, data_set, placement)
         # The last batch is filled with repeats of the last image, which `score` drops.
-        self._padded = -(-self._count // self._size) * self._size
+        self._padded = filled(self._count, self._size)
         indices = np.arange(self._padded).clip(max=self._count - 1)
         views = [fixed_views(indices, shift, mirror) for shift, mirror, _ in VIEWS]
         self._views = engine.tensor(np.concatenate(views), device=placement.device)

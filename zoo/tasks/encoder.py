@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from engine import Tensor, nn
 from zoo.config.schema import Config
 from zoo.data.order import Indices
-from zoo.data.text.files import data_files
+from zoo.data.text.files import data_files, scored_files
 from zoo.data.text.padding import Row, pad_rows, scoring_batches, training_batches
 from zoo.devices.placement import Placement
 from zoo.errors import ZooError
 from zoo.tasks.blueprint import sequence_length
-from zoo.tasks.hub_task import HubTask, scoring
-from zoo.tasks.task import Batch
+from zoo.tasks.hub_task import HubTask
+from zoo.tasks.task import Batch, scoring
 from zoo.tokenizer.pairs import PairTokenizer
 
 SHORTEST_CONTEXT = 8
@@ -49,10 +49,7 @@ class EncoderTask(HubTask):
     def _validation_files(self) -> list[Path]:
         """If there are none, a share of the training files is held out."""
         data = self._config.data
-        if not data.validation_path:
-            return self._files[1]
-        whole, held_out = data_files(data.validation_path, data.files)
-        return held_out or whole
+        return scored_files(path, data.files) if (path := data.validation_path) else self._files[1]
 
     @property
     def _held_share(self) -> float:

@@ -10,14 +10,16 @@ from numpy.typing import NDArray
 
 from engine import Tensor, nn
 from zoo.config.schema import Config
+from zoo.data.order import filled
 from zoo.data.text.corpus import load_corpus
-from zoo.data.text.files import data_files, standard_library
+from zoo.data.text.files import data_files, scored_files, standard_library
 from zoo.data.text.splits import Split, hold_out, whole
 from zoo.data.text.token_cache import Corpus
 from zoo.devices.placement import Placement
 from zoo.errors import ZooError
 from zoo.report.samples import sample_section
-from zoo.tasks.blueprint import Blueprint, sequence_length
+from zoo.tasks.blueprint import sequence_length
+from zoo.tasks.hub_task import HubTask
 from zoo.tasks.perplexity import Scorer, read_batch, token_loss
 from zoo.tasks.samples import draw_samples, first_example
 from zoo.tasks.task import Batch, Evaluation, Query, Survey
@@ -25,10 +27,9 @@ from zoo.tasks.task import Batch, Evaluation, Query, Survey
 log = logging.getLogger(__name__)
 
 
-class LanguageModelling:
+class LanguageModelling(HubTask):
     def __init__(self, config: Config, home: Path | None, placement: Placement) -> None:
-        self._config, self._blueprint = config, Blueprint(config, home)
-        self._placement = placement
+        super().__init__(config, home, placement)
         self._order: tuple[int, NDArray[Any], int] | None = None  # An epoch, its order and shift.
         self._scorer: Scorer | None = None
 
@@ -49,18 +50,9 @@ class LanguageModelling:
             "example": first_example(train, self._blueprint.tokenizer),
         }
         # An epoch leaves no sequence out: its last step is filled with empty sequences.
-        epoch_size = -(-len(train.sequences) // per_step) * per_step
+        epoch_size = filled(len(train.sequences), per_step)
         counts = train.examples, validation.examples
         return Survey(self._files[0], *counts, epoch_size, train.corpus.digest, details)
-
-    def build_model(self) -> nn.Module:
-        return self._blueprint.build()
-
-    def initialize(self, model: nn.Module) -> None:
-        pass
-
-    def describe(self, folder: Path) -> None:
-        self._blueprint.describe(folder)
 
     def batch(self, epoch: int, index: int) -> Batch:
         train, sequences = self._config.train, self._splits[0].sequences
@@ -106,16 +98,13 @@ class LanguageModelling:
     def _files(self) -> tuple[str, list[Path], list[Path]]:
         """Where the data is, the files to train on, and any that are meant for validation."""
         data = self._config.data
-        if data.path:
-            source, (train, validation) = data.path, data_files(data.path, data.files)
-        elif data.name == "stdlib":
+        if data.name == "stdlib" and not data.path:
             root, train = standard_library()
-            source, validation = str(root), []
+            source, validation = str(root), list[Path]()
         else:
-            raise ZooError("pass --data with a file or a folder of text or chats.")
+            train, validation = data_files(source := self._data_path(), data.files)
         if data.validation_path:
-            train_part, held_out = data_files(data.validation_path, data.files)
-            validation = held_out or train_part
+            validation = scored_files(data.validation_path, data.files)
         return source, train, validation
 
     @cached_property

@@ -20,8 +20,7 @@ from zoo.data.text.token_cache import Corpus
 from zoo.errors import ZooError
 from zoo.models import BertConfig
 from zoo.tasks.encoder import EncoderTask, run_encoder
-from zoo.tasks.hub_task import scoring
-from zoo.tasks.task import Batch, Evaluation, Query, Survey
+from zoo.tasks.task import Batch, Evaluation, Query, Survey, scoring
 
 CANDIDATES = 100  # tokens, of which a prediction is made
 

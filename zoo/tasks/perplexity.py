@@ -4,8 +4,6 @@ import math
 import sys
 from collections.abc import Sequence
 
-from tqdm import tqdm
-
 import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
@@ -14,7 +12,7 @@ from zoo.data.text.splits import Split
 from zoo.devices.hardware import precision
 from zoo.devices.placement import Placement
 from zoo.errors import NotFiniteError
-from zoo.tasks.task import Batch
+from zoo.tasks.task import Batch, scoring
 
 
 def read_batch(
@@ -54,8 +52,7 @@ class Scorer:
         """The mean loss of a target, in nats, and its exponential."""
         count, total, self.tokens = len(split.sequences), 0.0, 0
         shape = min(batch_size, count), context
-        starts, pause = range(0, count, shape[0]), 0.1 if sys.stderr.isatty() else 30.0
-        for start in tqdm(starts, "scoring", leave=False, delay=5, mininterval=pause):
+        for start in scoring(range(0, count, shape[0])):
             indices = range(start, count)[: shape[0]]
             loss, tokens = self._loss(read_batch(split.sequences, indices, shape, self._placement))
             total, self.tokens = total + loss.item(), self.tokens + int(tokens.item())

@@ -23,8 +23,8 @@ from zoo.errors import ZooError
 from zoo.models import ResNetConfig
 from zoo.report.classifier import classifier_sections, picture
 from zoo.report.guesses import Guesses
-from zoo.tasks.hub_task import HubTask, scoring
-from zoo.tasks.task import Batch, Evaluation, Query, Survey
+from zoo.tasks.hub_task import HubTask
+from zoo.tasks.task import Batch, Evaluation, Query, Survey, scoring
 
 THUMBNAIL = Framing(124)
 

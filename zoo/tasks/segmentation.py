@@ -15,15 +15,15 @@ from numpy.typing import NDArray
 import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
-from zoo.data import volumes
 from zoo.data.layout import split_folders
 from zoo.data.order import epoch_order, filled, sample, stratified
-from zoo.data.volumes import Case, Preparation
+from zoo.data.volumes.cases import Case, find_cases, prepare_cases, scan_file
+from zoo.data.volumes.patches import cut, random_patch, region, window_corners
+from zoo.data.volumes.scans import Preparation, read_scan, write_labels
 from zoo.errors import ZooError
-from zoo.models import UNet3DConfig
 from zoo.report.slices import CASES_SHOWN, slice_figure, slice_section
-from zoo.tasks.hub_task import HubTask, scoring
-from zoo.tasks.task import Batch, Evaluation, Query, Survey
+from zoo.tasks.hub_task import HubTask
+from zoo.tasks.task import Batch, Evaluation, Query, Survey, scoring
 
 SMOOTHING = 1e-6  # So that a class which is rightly found nowhere has a Dice score of 1.
 WINDOW_DEVIATION = 1 / 8  # of a patch's length. A window counts for less towards its edges.
@@ -67,9 +67,7 @@ class Segmentation(HubTask):
         images, labels = (np.empty((len(own), *patch), kind) for kind in (np.float32, np.uint8))
         for n, row in enumerate(own):
             random = np.random.default_rng([train.seed, epoch, index, 1 + row])
-            images[n], labels[n] = volumes.random_patch(
-                cases[chosen[row]], patch, air, random, flip
-            )
+            images[n], labels[n] = random_patch(cases[chosen[row]], patch, air, random, flip)
         arrays = {"images": images[:, None], "labels": labels}
         return self._placement.batch(arrays, train.batch_size)
 
@@ -97,16 +95,16 @@ class Segmentation(HubTask):
 
     def predict(self, model: nn.Module, query: Query) -> list[dict[str, float]]:
         """Writes each scan's labels, and returns the share of its voxels in each class."""
-        scans = [volumes.scan_file(Path(name)) or Path(name) for name in query.inputs]
+        scans = [scan_file(Path(name)) or Path(name) for name in query.inputs]
         targets = [Path(query.out or "", f"{_case_name(scan)}.labels.nii.gz") for scan in scans]
         for target in targets:
             if os.path.lexists(target) or targets.count(target) > 1:
                 raise ZooError(f"{target} would be overwritten. Choose another --out.")
         shares = []
         for scan, target in zip(scans, targets, strict=True):
-            image, source = volumes.read_scan(scan, self._preparation)
+            image, source = read_scan(scan, self._preparation)
             labels = self._slide(model, image).argmax(0).astype(np.uint8)
-            volumes.write_labels(labels, source, target)
+            write_labels(labels, source, target)
             log.info("Wrote %s.", target)
             counts = np.bincount(labels.ravel(), minlength=self._preparation.classes)
             shares.append(
@@ -117,17 +115,17 @@ class Segmentation(HubTask):
     def _slide(self, model: nn.Module, image: NDArray[np.float32]) -> NDArray[np.float32]:
         """The probabilities [class, ...]: of all windows over a voxel, a weighted mean."""
         patch, how = self._blueprint.architecture.patch, self._preparation
-        corners = volumes.window_corners(image.shape, patch, self._config.eval.overlap)
+        corners = window_corners(image.shape, patch, self._config.eval.overlap)
         sums = np.zeros((how.classes, *np.maximum(image.shape, patch)), np.float32)
         size = self._config.eval.batch_size
         for start in range(0, len(corners), size):
             group = corners[start : start + size]
-            windows = [volumes.cut(image, corner, patch, how.air) for corner in group]
+            windows = [cut(image, corner, patch, how.air) for corner in group]
             outputs = self._infer(model, {"images": np.resize(windows, (size, 1, *patch))})
             for corner, weighted in zip(group, outputs, strict=False):
-                sums[:, *volumes.region(corner, patch)] += weighted
+                sums[:, *region(corner, patch)] += weighted
         sums /= sums.sum(0)
-        return sums[:, *volumes.region((0, 0, 0), image.shape)]
+        return sums[:, *region((0, 0, 0), image.shape)]
 
     def _outputs(self, model: nn.Module, batch: Batch) -> Tensor:
         logits = model(batch["images"]).float()
@@ -138,9 +136,6 @@ class Segmentation(HubTask):
         depth, height, width = ((-each * each / 2).exp() for each in distances)
         return F.softmax(logits, dim=1) * (depth[:, None, None] * height[:, None] * width)
 
-    def _fit(self, architecture: UNet3DConfig) -> UNet3DConfig:
-        return architecture
-
     @cached_property
     def _preparation(self) -> Preparation:
         shape = self._blueprint.architecture
@@ -150,9 +145,9 @@ class Segmentation(HubTask):
     def _split(self) -> tuple[list[Path], list[Path]]:
         data, root = self._config.data, Path(self._data_path())
         folder, held_out = split_folders(root) if root.is_dir() else (root, None)
-        cases = volumes.find_cases(folder)
+        cases = find_cases(folder)
         if held_out or data.validation_path:
-            return cases, volumes.find_cases(held_out) if held_out else []
+            return cases, find_cases(held_out) if held_out else []
         kept, held = stratified(np.zeros(len(cases)), data.validation_share)
         log.info(f"Holding out {len(held):,} of {len(cases):,} cases, picked alike in every run.")
         return [cases[n] for n in kept], [cases[n] for n in held]
@@ -168,7 +163,7 @@ class Segmentation(HubTask):
             whole, held_out = (
                 split_folders(Path(path)) if os.path.isdir(path) else (Path(path), None)
             )
-            folders = volumes.find_cases(held_out or whole)
+            folders = find_cases(held_out or whole)
         else:
             folders = self._split[1]
         return [folders[n] for n in sample(len(folders), self._config.data.test_limit)]
@@ -182,7 +177,7 @@ class Segmentation(HubTask):
         return self._prepare(self._validation_folders)
 
     def _prepare(self, folders: list[Path]) -> list[Case]:
-        return volumes.prepare_cases(folders, self._preparation, self._workers)
+        return prepare_cases(folders, self._preparation, self._workers)
 
 
 def _dice(found: NDArray[Any], truth: NDArray[np.bool_]) -> float:

@@ -1,13 +1,20 @@
 """What the trainer and the commands need from a task."""
 
-from collections.abc import Sequence
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, TypeVar
+
+from tqdm import tqdm
 
 from engine import Tensor, nn
+from zoo.config.schema import Config
+from zoo.devices.placement import Placement
 
 Batch = dict[str, Tensor]  # Each has a row for each example.
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -40,29 +47,44 @@ class Survey:
     details: dict[str, Any] = field(default_factory=dict)  # For a dry run.
 
 
-class Task(Protocol):
-    """Made from a resolved config, its run folder if that exists, and the placement of its model.
-    It reads its data only when it first needs it."""
+class Task(ABC):
+    """It reads its data only when it first needs it."""
 
+    def __init__(self, config: Config, home: Path | None, placement: Placement) -> None:
+        """`home` is the folder of a run that has begun, or of a published model."""
+        self._config, self._home, self._placement = config, home, placement
+
+    @abstractmethod
     def survey(self, download: bool) -> Survey:
         """Checks and counts the data. Without `download`, takes missing data at its word."""
 
+    @abstractmethod
     def build_model(self) -> nn.Module: ...
 
-    def initialize(self, model: nn.Module) -> None:
+    def initialize(self, model: nn.Module) -> None:  # noqa: B027 (most models take nothing)
         """Whatever a new model takes from the data. Not called when a run is resumed."""
 
-    def describe(self, folder: Path) -> None:
+    def describe(self, folder: Path) -> None:  # noqa: B027 (some need nothing)
         """Writes what the model needs beside its weights and the config, such as a tokenizer."""
 
+    @abstractmethod
     def batch(self, epoch: int, index: int) -> Any:
         """The argument for `loss`. It must depend only on the config, `epoch` and `index`."""
 
+    @abstractmethod
     def loss(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor | int]:
         """The loss summed over the batch's items, and their number. Runs inside `engine.jit`."""
 
+    @abstractmethod
     def evaluate(self, model: nn.Module, final: bool) -> Evaluation:
         """Scores a model in eval mode. Only the final evaluation need be thorough."""
 
+    @abstractmethod
     def predict(self, model: nn.Module, query: Query) -> list[dict[str, float]]:
         """For each input, the probability of each class."""
+
+
+def scoring(items: Iterable[Item], count: int | None = None) -> Iterator[Item]:
+    """With a progress bar, if it takes long."""
+    pause = 0.1 if sys.stderr.isatty() else 30.0
+    return iter(tqdm(items, "scoring", count, leave=False, delay=5, mininterval=pause))

@@ -5,8 +5,10 @@ import os
 import re
 import reprlib
 import secrets
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,6 +23,7 @@ from zoo.tokenizer.chat_template import PLAIN_TEMPLATE, render
 
 MAX_DEFINITION_BYTES = 2**28
 MAX_TEMPLATE_BYTES = 2**20
+MAX_MARKED_MESSAGES = 500  # Finding an answer renders all that comes before it.
 MAX_NESTING = 32  # of the lists and objects in a conversation
 
 Message = Mapping[str, Any]
@@ -185,31 +188,34 @@ class Tokenizer:
     ) -> list[int]:
         """The template alone writes special tokens, the start token too. `variables`, such as
         `tools`, are passed to it."""
-        text = self._render(messages, add_generation_prompt, variables)
+        text = self._render(self._given(messages, variables), add_generation_prompt)
         return self._tokens(self._backend.encode_batch_fast([text])[0])  # This one frees the GIL.
 
     def encode_chat_marked(
         self, messages: Sequence[Message], **variables: Any
     ) -> tuple[list[int], list[bool]]:
         """A whole conversation's tokens, and for each whether the assistant would generate it."""
-        text = self._render(messages, False, variables)
-        prompts = {
-            number: self._render(messages[:number], True, variables)
-            for number, message in enumerate(messages)
-            if message["role"] == "assistant" and number  # Nothing asked for an opening.
-        }
-        tokens, offsets = self._encode_apart(text, map(len, prompts.values()))
+        if len(messages) > MAX_MARKED_MESSAGES:
+            raise ZooError(f"the chat has over {MAX_MARKED_MESSAGES:,} messages. Split it.")
+        given = self._given(messages, variables)
+        text, answers = self._render(given, False), []
+        for number, message in enumerate(messages):
+            if message["role"] == "assistant" and number:  # Nothing asked for an opening.
+                if not text.startswith(before := self._render(given, True, number)):
+                    raise ZooError(
+                        "the chat template changes earlier turns as a conversation grows, so the "
+                        "answers cannot be found in it. Train with a template that only appends."
+                    )
+                is_last = number + 1 == len(messages)
+                through = text if is_last else self._render(given, False, number + 1)
+                if not text.startswith(through):
+                    through = os.path.commonprefix([through, text])  # noqa: RUF071 (not paths)
+                answers.append((len(before), len(through)))
+        tokens, offsets = self._encode_apart(text, [start for start, _ in answers])
         marks = [False] * len(tokens)
-        for number, before in prompts.items():
-            if not text.startswith(before):
-                raise ZooError(
-                    "the chat template changes earlier turns as a conversation grows, so the "
-                    "answers cannot be found in it. Train with a template that only appends."
-                )
-            through = self._render(messages[: number + 1], False, variables)
-            end = len(os.path.commonprefix([through, text]))  # noqa: RUF071 (not paths)
-            turn = [n for n, span in enumerate(offsets) if span[1] > len(before) and span[0] < end]
-            for index in turn:
+        for start, end in answers:
+            first = bisect_right(offsets, start, key=itemgetter(1))
+            for index in range(first, bisect_left(offsets, end, key=itemgetter(0))):
                 marks[index] = True
                 if tokens[index] in self.end_tokens:  # What follows is the template's.
                     break
@@ -220,7 +226,9 @@ class Tokenizer:
     ) -> tuple[list[int], list[tuple[int, int]]]:
         """Tokens and their spans. As in serving, none joins a prompt's end to an answer."""
         whole = self._backend.encode(text)
-        crossed = [cut for cut in cuts if any(start < cut < end for start, end in whole.offsets)]
+        spans = whole.offsets
+        places = ((cut, bisect_right(spans, cut, key=itemgetter(1))) for cut in cuts)
+        crossed = [cut for cut, index in places if index < len(spans) and spans[index][0] < cut]
         tokens: list[int] = []
         offsets: list[tuple[int, int]] = []
         for first, last in pairwise([0, *crossed, len(text)] if crossed else []):
@@ -230,17 +238,21 @@ class Tokenizer:
         # Some tokenizers put a space before each piece, which would change the text.
         if crossed and self.decode(tokens) == self.decode(self._tokens(whole)):
             return tokens, offsets
-        return self._tokens(whole), whole.offsets
+        return self._tokens(whole), spans
 
-    def _render(self, messages: Sequence[Message], prompt: bool, extra: Mapping[str, Any]) -> str:
-        """The conversation's text, with aliases for the special tokens that the template wrote."""
+    def _given(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> dict[str, Any]:
+        """What the template sees."""
+        given = {"tools": None, **variables, "messages": [_plain(message) for message in messages]}
+        return {**self._named, **self._hide(given)}
+
+    def _render(self, given: dict[str, Any], prompt: bool, count: int | None = None) -> str:
+        """The first `count` messages' text, with aliases for the template's special tokens."""
         if self.chat_template is None:
             raise ZooError(
                 "this model has no chat template: it continues text. Use `zoo generate`, choose "
                 "an instruction-tuned model, or fine-tune this one on chats."
             )
-        given = {"tools": None, **extra, "messages": [_plain(message) for message in messages]}
-        variables = self._named | self._hide(given) | {"add_generation_prompt": prompt}
+        variables = given | {"messages": given["messages"][:count], "add_generation_prompt": prompt}
         text = self._with_aliases(render(self.chat_template, variables))
         return checked_text(self._hidden_letter.sub(lambda found: chr(int(found[1])), text))
 

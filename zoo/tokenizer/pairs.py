@@ -32,7 +32,7 @@ class PairTokenizer(Tokenizer):
         super().__init__(definition, {"unk_token": "[UNK]", **named, **MARKS, "eos_token": "[SEP]"})
         if missing := [mark for role, mark in MARKS.items() if role not in self._named]:
             raise ValueError(f"BERT needs the token {missing[0]}")
-        self.opening, self.separator, self.mask, self.padding = (
+        self.opening, self.separator, self.mask, _ = (
             int(self._backend.token_to_id(mark)) for mark in MARKS.values()
         )
 

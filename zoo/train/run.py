@@ -103,6 +103,7 @@ def run(
         if not resume:
             folder.check_free()  # Another run may have come and gone while the data loaded.
         trainer.start(folder if resume else None)
+        folder.check_replaceable()
         _write_beginning(trainer, folder)
         log.info(
             f"Training {config.model.name} ({facts['parameters']:,} parameters) on "

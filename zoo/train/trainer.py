@@ -97,7 +97,7 @@ class Trainer:
             self.task.initialize(self.model)
         else:
             path, saved, note = newest
-            if not ({"step", "seconds", "train_loss"} <= note.keys() and "random" in saved):
+            if not (_is_our_note(note) and "random" in saved):
                 raise ZooError(f"{path} is not a checkpoint that `zoo train` wrote. Remove it.")
             if note["step"] > self.timetable.steps:
                 raise ZooError(
@@ -285,6 +285,14 @@ class Trainer:
         note = {"train_loss": self._loss, "data": self._digest, "initial": self._initial}
         folder.save_checkpoint(self.step, tensors, seconds=seconds, **note)
         self.saved_step, self._saved_seconds = self.step, seconds
+
+
+def _is_our_note(note: Record) -> bool:
+    step, initial = note.get("step"), note.get("initial", {})
+    if not (type(step) is int and step > 0 and isinstance(initial, dict)):
+        return False
+    numbers = note.get("seconds"), note.get("train_loss"), *initial.values()
+    return all(isinstance(each, float) and math.isfinite(each) for each in numbers)
 
 
 def _is_finite(tensor: Tensor) -> bool:

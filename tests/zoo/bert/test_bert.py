@@ -14,7 +14,7 @@ import engine
 import zoo as library
 from tests.zoo.bert.conftest import FLAGS, WORDS, reviews, squad
 from zoo import hub
-from zoo.data.text.questions import score_answer
+from zoo.data.text.spans import score_answer
 from zoo.runs.folder import RunFolder
 from zoo.tasks import make_task
 from zoo.tasks.task import Query

@@ -14,8 +14,9 @@ from zoo.data.text.detection import detect_kind
 from zoo.data.text.labelled import Columns, read_labelled
 from zoo.data.text.masking import masked_batch
 from zoo.data.text.padding import padded_length, training_batches
-from zoo.data.text.questions import Question, make_windows, read_questions, score_answer
+from zoo.data.text.questions import Question, read_questions
 from zoo.data.text.sequences import IGNORED, Windows
+from zoo.data.text.spans import make_windows, score_answer
 from zoo.data.text.token_cache import Corpus
 from zoo.tokenizer.pairs import PairTokenizer
 
@@ -79,7 +80,7 @@ def test_rows_of_units_and_totals_are_not_silently_classes(caplog):
         ("a.csv", "text,label\ngood, really,1\n", "line 2: it has 3 cells"),
         ("a.csv", "text,stars\ngood,5\n", "data.label_column"),
         ("a.csv", "text,label\n", "no rows"),
-        ("a.jsonl", '{"text": "a", "label": [1, 2]}', "line 1: its label must be one"),
+        ("a.jsonl", '{"text": "a", "label": [1, 2]}', "line 1: its label must be text"),
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b"}', "line 2: it needs"),
     ],
 )

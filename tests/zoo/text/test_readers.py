@@ -34,6 +34,9 @@ WRITERS = {
     "data.csv": table,
     "data.tsv": lambda rows: table(rows, "\t"),
     "data.jsonl.txt": json_lines,
+    "commas.txt": lambda rows: json_lines(rows).replace("}\n", "},\n"),
+    "array.txt": texts.json_array,
+    "table.txt": lambda rows: table([{"id": "1", **row} for row in rows], ";"),
 }
 GOOD = '{"prompt": "a", "completion": "b"}\n'
 
@@ -120,6 +123,15 @@ def test_a_broken_row_is_named_by_file_and_line(row, fault, tmp_path):
         ("a.json", b"[\n" + GOOD.encode(), "a.json, line 3: the array has no closing ]"),
         ("a.txt", "é\n\n".encode() + b"\xff", "a.txt, line 3: not Unicode"),
         ("a.txt", b"\x89PNG\r\n\x1a\n\0\0", "a.txt is not text"),
+        ("a.txt", b"{\\rtf1\\ansi Some words}", "a.txt is not text but rich text"),
+        ("a.csv", b"PK\x03\x04 some cells", "a file of Excel"),
+        ("a.jsonl", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        pytest.param(
+            "a.jsonl",
+            json_lines([{"messages": CHATS[0] * 251}]).encode(),
+            "line 1: the chat has over 500 messages",
+            id="long",
+        ),
         ("a.txt", gzip.compress(b"some text", mtime=0)[:-9], "cannot read a.txt"),
         (
             "a.jsonl",
@@ -214,16 +226,15 @@ def test_the_cache_is_used_until_the_text_changes_or_it_is_damaged(tmp_path, cap
 
 
 def test_what_a_killed_process_left_in_the_cache_is_removed(tmp_path):
-    old, recent = (write(tmp_path / f"cache/tokens/.a.tokens.{n}.partial", "") for n in (1, 2))
-    os.utime(old, (0, 0))
+    old, recent = (write(tmp_path / f"cache/tokens/.a.{n}.partial/a", "") for n in (1, 2))
+    for path in (old, old.parent, recent.parent):
+        os.utime(path, (0, 0))
     read(write(Path("a.txt"), "text"))
     assert (old.exists(), recent.exists()) == (False, True)
 
 
-def test_real_dolly_rows_are_chats_with_their_answers():
-    path = Path(os.environ.get("ZOO_TEST_DATA", ""), "chat", "dolly-1k.jsonl")
-    if not path.is_file():
-        pytest.skip("set ZOO_TEST_DATA to a folder that has chat/dolly-1k.jsonl")
+def test_real_dolly_rows_are_chats_with_their_answers(real_data):
+    path = real_data("chat/dolly-1k.jsonl")
     answers = [json.loads(line)["output"] for line in path.read_bytes().splitlines()]
     trained = [bytes(token for token in chat if 0 <= token < END) for chat in examples(read(path))]
     assert trained == [answer.replace("\r\n", "\n").strip().encode() for answer in answers]

@@ -16,13 +16,15 @@ from benchmarks import reference_models
 from benchmarks.phantoms import write_cases
 from tests.zoo.conftest import invoke
 from zoo import ZooError, hub
-from zoo.data import volumes
+from zoo.data.volumes.cases import Case, find_cases, prepare_cases
+from zoo.data.volumes.patches import random_patch, window_corners
+from zoo.data.volumes.scans import Preparation, read_scan, write_labels
 from zoo.data.workers import shared_workers
 from zoo.models import UNet3D, UNet3DConfig
 from zoo.runs.folder import RunFolder
 from zoo.tasks.segmentation import dice_and_cross_entropy
 
-HOW = volumes.Preparation(3, (1.6, 1.2, 1.2), (-79, 304), 101, 76.9)
+HOW = Preparation(3, (1.6, 1.2, 1.2), (-79, 304), 101, 76.9)
 RECIPE = """
 base = "unet3d"
 model = { size = "tiny", widths = [8], patch = [16, 16, 16] }
@@ -54,7 +56,7 @@ def case(home, tmp_path):
 
 
 def prepared(case):
-    return volumes.prepare_cases(volumes.find_cases(case.parent), HOW, shared_workers(2))[0]
+    return prepare_cases(find_cases(case.parent), HOW, shared_workers(2))[0]
 
 
 def test_the_loss_and_every_gradient_are_pytorchs(rng):
@@ -89,8 +91,8 @@ def test_other_axes_read_alike_and_labels_go_back_to_the_scans_grid(case):
         nibabel.save(turned, case / f"{name}.nii")
         (case / f"{name}.nii.gz").unlink()
     assert prepared(case).digest == clean.digest
-    _, source = volumes.read_scan(case / "imaging.nii", HOW)
-    volumes.write_labels(clean.array("labels"), source, case / "back.nii.gz")
+    _, source = read_scan(case / "imaging.nii", HOW)
+    write_labels(clean.array("labels"), source, case / "back.nii.gz")
     back = nibabel.load(case / "back.nii.gz")
     np.testing.assert_allclose(back.affine, turned.affine, atol=1e-5)
     assert np.mean(back.get_fdata() == turned.get_fdata()) > 0.97
@@ -119,10 +121,10 @@ def test_a_faulty_segmentation_is_named(case, change, phrase):
 def test_a_missing_library_or_scan_is_explained(case, monkeypatch):
     monkeypatch.setitem(sys.modules, "nibabel", None)
     with pytest.raises(ZooError, match="pip install nibabel"):
-        volumes.read_scan(case / "imaging.nii.gz", HOW)
+        read_scan(case / "imaging.nii.gz", HOW)
     (case / "imaging.nii.gz").unlink()
     with pytest.raises(ZooError, match="no imaging"):
-        volumes.find_cases(case.parent)
+        find_cases(case.parent)
 
 
 def test_patches_favour_the_foreground_and_keep_their_labels(tmp_path, rng):
@@ -131,14 +133,14 @@ def test_patches_favour_the_foreground_and_keep_their_labels(tmp_path, rng):
     arrays = {"image": labels * np.float32(50), "labels": labels, "anchors": [[2, 30, 9, 1]]}
     for name, array in arrays.items():
         np.save(tmp_path / name, array)
-    case = volumes.Case("", tmp_path, "")
-    patches = [volumes.random_patch(case, (4, 4, 4), -2, rng, flip=True) for _ in range(1000)]
+    case = Case("", tmp_path, "")
+    patches = [random_patch(case, (4, 4, 4), -2, rng, flip=True) for _ in range(1000)]
     assert all(((image > 50) == (labels == 2)).all() for image, labels in patches)
     assert 0.3 < np.mean([labels.any() for _, labels in patches]) < 0.5
 
 
 def test_windows_cover_a_volume_and_overlap():
-    corners = volumes.window_corners((33, 16, 9), (16, 16, 16), 0.5)
+    corners = window_corners((33, 16, 9), (16, 16, 16), 0.5)
     assert corners == [(0, 0, 0), (6, 0, 0), (11, 0, 0), (17, 0, 0)]
 
 
@@ -154,7 +156,7 @@ def test_a_run_learns_and_its_export_slides_alike_in_pytorch(zoo, home, trained)
     bell = torch.signal.windows.gaussian(16, std=2)
     padded = F.pad(image, (0, 16) * 3, value=HOW.air)
     sums = torch.zeros(3, *padded.shape)
-    for corner in volumes.window_corners(image.shape, (16, 16, 16), 0.5):
+    for corner in window_corners(image.shape, (16, 16, 16), 0.5):
         part = tuple(slice(start, start + 16) for start in corner)
         chances = theirs.logits(padded[part][None, None])[0].softmax(0).detach()
         sums[:, *part] += chances * torch.einsum("i,j,k->ijk", bell, bell, bell)

@@ -1,7 +1,6 @@
 """Lists the pictures in a folder of class folders, and sets aside those that cannot be decoded."""
 
 import hashlib
-import json
 import logging
 import os
 import unicodedata
@@ -18,16 +17,14 @@ from tqdm import tqdm
 from zoo.data import cache
 from zoo.data.archives import is_archive, unpack
 from zoo.data.images.imagenet import class_names
-from zoo.data.images.pictures import find_faults
+from zoo.data.images.pictures import FORMATS, find_faults
 from zoo.data.layout import list_folder, split_folders
 from zoo.data.order import Indices
 from zoo.data.workers import Workers
 from zoo.errors import ZooError, suggest
-from zoo.files.atomic import write_atomically
-from zoo.files.json_file import read_object
-from zoo.files.text import printable
+from zoo.files.json_file import read_object, write_object
 
-FORMAT = 1  # of the cached list of faults
+FORMAT = 1  # of what is cached: an unpacked archive, and a list of faults
 MAX_DEPTH = 8  # of the folders within a class's
 FAULTS_NAMED = 20
 SUFFIXES = (
@@ -88,9 +85,7 @@ class ImageFiles:
 def image_folders(path: Path) -> tuple[Path, Path | None]:
     """The folder of classes to train on, and any to validate on. An archive is unpacked once."""
     if path.is_file() and is_archive(path):
-        status = path.stat()
-        key = hashlib.sha256(ascii((str(path), status.st_size, status.st_ctime_ns)).encode())
-        archive, path = path, cache.root() / "images" / key.hexdigest()[:32]
+        archive, path = path, cache.entry("images", (FORMAT, cache.stamp(path)))
         if not path.is_dir():
             log.info("Unpacking %s into %s.", archive, path)
             unpack(archive, path)
@@ -119,16 +114,16 @@ def list_images(root: Path, workers: Workers) -> ImageFiles:
             ends.append(len(names))
             labels.append(label)
             with suppress(OSError):  # A broken link is named when it is decoded.
-                status = os.stat(os.path.join(root, name))
-                stamps.update(ascii((status.st_size, status.st_ctime_ns)).encode())
+                stamps.update(ascii(cache.stamp(os.path.join(root, name))).encode())
     if not labels:
         found = f"pictures or files such as {others[0]}, but" if others else "no pictures:"
         raise ZooError(
-            f"{root} has {found} no class folder with a picture that can be read. {_LAYOUT}"
+            f"{root} has {found} no class folder with a picture that can be read. {_LAYOUT} "
+            f"The formats are {', '.join(FORMATS)}."
         )
     if others:
         message = "Passing over %d files that are not pictures in a class's folder, such as %s."
-        log.warning(message, len(others), printable(str(root / others[0])))
+        log.warning(message, len(others), root / others[0])
     spans = np.column_stack([ends[:-1], ends[1:]])
     stamps.update(os.fsencode(root) + names)
     files = ImageFiles(root, tuple(folders), bytes(names), spans, np.array(labels))
@@ -155,7 +150,7 @@ def _key(name: str) -> str:
 
 def _faults(files: ImageFiles, key: str, workers: Workers) -> dict[int, str]:
     """By the picture's number. They are looked for again only when a file has changed."""
-    path = cache.root() / "images" / f"{key[:32]}.json"
+    path = cache.entry("images", (FORMAT, key)).with_suffix(".json")
     with suppress(ZooError, KeyError, TypeError, ValueError):
         if (note := read_object(path))["format"] == FORMAT:
             return {int(index): str(fault) for index, fault in note["faults"]}
@@ -165,7 +160,7 @@ def _faults(files: ImageFiles, key: str, workers: Workers) -> dict[int, str]:
     bar = tqdm(found, "checking pictures", len(files), leave=False, delay=2, disable=None)
     faults = {index: fault for index, fault in enumerate(bar) if fault}
     with suppress(ZooError):  # A cache that cannot be written costs only time.
-        write_atomically(path, json.dumps({"format": FORMAT, "faults": [*faults.items()]}).encode())
+        write_object(path, {"format": FORMAT, "faults": [*faults.items()]})
     return faults
 
 
@@ -173,7 +168,7 @@ def _without_faults(files: ImageFiles, faults: dict[int, str]) -> ImageFiles:
     if len(faults) == len(files):
         raise ZooError(f"no picture in {files.root} can be read. For one, {faults[0]}")
     for fault in list(faults.values())[:FAULTS_NAMED]:
-        log.warning("Skipping a picture: %s", printable(fault))
+        log.warning("Skipping a picture: %s", fault)
     if faults:
         log.warning(f"Pictures skipped in {files.root}: {len(faults):,} of {len(files):,}.")
         files = files.take(np.delete(np.arange(len(files)), list(faults)))

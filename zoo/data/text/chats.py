@@ -2,12 +2,11 @@
 
 import ast
 import json
-import re
 import reprlib
 from collections.abc import Collection
 from typing import Any
 
-from zoo.data.text.rows import field_name
+from zoo.data.text.rows import RowError, cell_text, field_name, named_fields
 
 Chat = list[dict[str, str]]  # Messages, each with a role and a content.
 
@@ -27,36 +26,32 @@ _ROLES = {
 }
 
 
-class RowError(ValueError):
-    """What is wrong with a row. Whoever catches it knows the file and the line."""
-
-
 def has_layout(names: Collection[str]) -> bool:
     pair = _first(_QUESTION_FIELDS, names) and _first(_ANSWER_FIELDS, names)
     return bool(pair or _first((*_TURN_FIELDS, "text"), names))
 
 
 def question_field(row: Any) -> str | None:
-    return _first(_QUESTION_FIELDS, _fields(row, "a row"))
+    return _first(_QUESTION_FIELDS, named_fields(row, "a row"))
 
 
 def read_row(row: Any) -> Chat | str:
     """A chat that ends with the assistant's last turn, or else a document's text."""
-    fields = _fields(row, "a row")
+    fields = named_fields(row, "a row")
     question, answer = _first(_QUESTION_FIELDS, fields), _first(_ANSWER_FIELDS, fields)
     if name := _first(_TURN_FIELDS, fields):
         chat = _turns(fields[name], name)
     elif question and answer:
         chat = _question(fields, question) + _side(fields[answer], answer, "assistant")
     elif "text" in fields:
-        return _text(fields["text"], "text")
+        return cell_text(fields["text"], "text")
     else:
         raise RowError(f"its fields are {reprlib.repr(list(fields))}, but it needs {LAYOUTS}")
     roles = [message["role"] for message in chat]
     if "assistant" not in roles:
         raise RowError("the assistant has no turn, so there is nothing to learn")
     chat = chat[: len(roles) - roles[::-1].index("assistant")]
-    system = _text(fields.get("system") or fields.get("system_prompt") or "", "system")
+    system = cell_text(fields.get("system") or fields.get("system_prompt") or "", "system")
     if system.strip() and "system" not in roles:
         chat.insert(0, {"role": "system", "content": system})
     return chat
@@ -66,7 +61,7 @@ def _question(fields: dict[str, Any], name: str) -> Chat:
     """Alpaca's input and Dolly's context follow the instruction, after a blank line."""
     chat = _side(fields[name], name, "user")
     for extra in _CONTEXT_FIELDS:
-        context = "" if fields.get(extra) is None else _text(fields[extra], extra)
+        context = "" if fields.get(extra) is None else cell_text(fields[extra], extra)
         is_quoted = name == "prompt" and context in chat[-1]["content"]  # By a template.
         if extra != name and context.strip() and not is_quoted:
             chat[-1]["content"] += f"\n\n{context}"
@@ -80,7 +75,7 @@ def _question(fields: dict[str, Any], name: str) -> Chat:
 def _side(value: Any, name: str, role: str) -> Chat:
     if isinstance(value, list):
         return _turns(value, name)
-    return [{"role": role, "content": _text(value, name)}]
+    return [{"role": role, "content": cell_text(value, name)}]
 
 
 def _turns(value: Any, name: str) -> Chat:
@@ -101,7 +96,7 @@ def _parse_cell(text: str) -> Any:
 
 
 def _message(turn: Any, name: str) -> dict[str, str]:
-    fields = _fields(turn, name)
+    fields = named_fields(turn, name)
     speaker, content = _first(("role", "from"), fields), _first(("content", "value"), fields)
     if fields.get("tool_calls"):
         raise RowError(f"{name} calls a tool, and only text can be trained on")
@@ -109,30 +104,13 @@ def _message(turn: Any, name: str) -> dict[str, str]:
         raise RowError(f"{name} has the weight 0, but every answer is trained on; remove that turn")
     if not (speaker and content):
         raise RowError(f"{name} needs role and content, or from and value")
-    role = _ROLES.get(field_name(_text(fields[speaker], f"the role of {name}")))
+    role = _ROLES.get(field_name(cell_text(fields[speaker], f"the role of {name}")))
     if role is None:
         given = reprlib.repr(fields[speaker])
         raise RowError(f"{name} has the role {given}, not system, user or assistant")
     parts = fields[content] if isinstance(fields[content], list) else [fields[content]]
     texts = [part.get("text", part) if isinstance(part, dict) else part for part in parts]
-    return {"role": role, "content": "".join(_text(text, name) for text in texts)}
-
-
-def _fields(value: Any, name: str) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise RowError(f"{name} must be an object with named fields, not {reprlib.repr(value)}")
-    return {field_name(str(key)): each for key, each in value.items()}
-
-
-def _text(value: Any, name: str) -> str:
-    if isinstance(value, int | float) and value == value:  # pandas writes NaN for a missing value.
-        return json.dumps(value)
-    if not isinstance(value, str):
-        given = "null" if value is None else reprlib.repr(value)
-        raise RowError(f"{name} must be text, not {given}")
-    if re.search("[\ud800-\udfff]", value):
-        raise RowError(f"{name} holds half of a surrogate pair, which is not Unicode text")
-    return value.replace("\r\n", "\n")
+    return {"role": role, "content": "".join(cell_text(text, name) for text in texts)}
 
 
 def _first(candidates: Collection[str], names: Collection[str]) -> str | None:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from zoo.data import cache
 from zoo.data.text import chats, rows
 from zoo.data.text.chats import Chat
 from zoo.data.text.files import holds_rows
@@ -29,7 +30,6 @@ def load_corpus(files: Sequence[Path], tokenizer: Tokenizer, special: bool) -> C
 
     A tokenizer with no chat template is given the plain one if the files hold chats.
     """
-    stamps = [(str(file), (status := file.stat()).st_size, status.st_mtime_ns) for file in files]
     has_rows = holds_rows(files[0])
     examples = _examples(files) if has_rows else iter(())
     first = next(examples, None)
@@ -39,7 +39,7 @@ def load_corpus(files: Sequence[Path], tokenizer: Tokenizer, special: bool) -> C
         tokenizer.chat_template = PLAIN_TEMPLATE
 
     def pieces() -> Iterator[Piece]:
-        log.info(f"Tokenizing {sum(size for _, size, _ in stamps):,} bytes into the cache.")
+        log.info(f"Tokenizing {sum(map(os.path.getsize, files)):,} bytes into the cache.")
         if not has_rows:
             return _text_pieces(map(read_pieces, files), tokenizer, special)
         every = _of_one_kind(chain([first] if first else [], examples), are_chats)
@@ -47,12 +47,11 @@ def load_corpus(files: Sequence[Path], tokenizer: Tokenizer, special: bool) -> C
             return (_chat_piece(file, line, chat, tokenizer) for file, line, chat in every)
         return _text_pieces(([text] for _, _, text in every), tokenizer, special)
 
-    # A copy may keep the size and the time of writing, but not the time of its last change.
-    key = stamps, [file.stat().st_ctime_ns for file in files], tokenizer.fingerprint, special
+    key = [cache.stamp(file) for file in files], tokenizer.fingerprint, special
     corpus = cached_corpus(key, are_chats, tokenizer.vocabulary, pieces)
     if len(corpus.tokens) < 2:
         name = files[0] if len(files) == 1 else os.path.commonpath(files)
-        raise ZooError(f"{name} holds {len(corpus.tokens)} tokens, and at least 2 are needed.")
+        raise ZooError(f"{name} is empty, or has a single token, and at least 2 are needed.")
     return corpus
 
 
@@ -75,15 +74,14 @@ def read_pieces(path: Path) -> Iterator[str]:
 
 def _examples(files: Sequence[Path]) -> Iterator[tuple[Path, int, Chat | str]]:
     for file in files:
-        table = rows.table_rows(file, chats.has_layout, chats.LAYOUTS)
         seen: dict[str | None, int] = {}  # The first line that asks its question in each field.
-        for line, row in rows.json_rows(file) if rows.is_json(file) else table:
+        for line, row in rows.read_rows(file, chats.has_layout, chats.LAYOUTS):
             try:
                 seen.setdefault(chats.question_field(row), line)
                 if "input" in seen and "instruction" in seen:
                     raise rows.row_error(file, seen["input"], "it has no instruction, as others do")
                 yield file, line, chats.read_row(row)
-            except chats.RowError as error:
+            except rows.RowError as error:
                 raise rows.row_error(file, line, error) from None
 
 

@@ -38,9 +38,6 @@ def detect_kind(path: str, patterns: Sequence[str], text: str, label: str) -> st
 def _is_labelled(file: Path, columns: Columns) -> bool:
     """Excel saves a table as Unicode text with the ending .txt."""
     try:
-        if rows.is_json(file):
-            return bool(columns.among([*map(rows.field_name, next(rows.json_rows(file))[1])]))
-        next(rows.table_rows(file, lambda names: bool(columns.among(names)), ""))
-    except (ZooError, StopIteration):
+        return bool(columns.among(rows.named_fields(next(columns.read(file))[1], "a row")))
+    except (ZooError, rows.RowError, StopIteration):
         return False
-    return True

@@ -1,6 +1,5 @@
 """Finds the files of a text data set, and tells those of rows from those of plain text."""
 
-import json
 import logging
 import os
 import re
@@ -12,7 +11,7 @@ from pathlib import Path
 from zoo.data.layout import HELD_OUT, visible
 from zoo.data.text import chats, rows
 from zoo.errors import ZooError
-from zoo.files.text import first_line, is_binary
+from zoo.files.text import other_format
 
 _ABOUT_DATA = re.compile(r"readme|licen[cs]e|dataset_infos?", re.IGNORECASE)
 # Of the standard library: tests and tables of numbers, which teach little, and what is not its own.
@@ -24,8 +23,8 @@ log = logging.getLogger(__name__)
 def find_files(path: Path, patterns: Sequence[str] = ("*",)) -> list[Path]:
     """The file itself, or the folder's text files that match a pattern, in a fixed order."""
     if os.path.isfile(path):
-        if is_binary(path):
-            raise ZooError(f"{path} is not text. Give plain text, JSONL, JSON or CSV, or a folder.")
+        if kind := other_format(path):
+            raise ZooError(f"{path} is not text but {kind}. Give plain text, JSONL, JSON or CSV.")
         return [path]
     if not os.path.isdir(path):
         fault = "is neither a file nor a folder" if os.path.exists(path) else "does not exist"
@@ -34,7 +33,7 @@ def find_files(path: Path, patterns: Sequence[str] = ("*",)) -> list[Path]:
     binary: list[Path] = []
     for file in _walk(path):
         if any(fnmatch(file.relative_to(path).as_posix(), pattern) for pattern in patterns):
-            (binary if is_binary(file) else files).append(file)
+            (binary if other_format(file) else files).append(file)
     if binary:
         log.warning("Skipping %d files that are not text, such as %s.", len(binary), binary[0])
     if not files:
@@ -71,6 +70,12 @@ def data_files(path: str, patterns: Sequence[str]) -> tuple[list[Path], list[Pat
     return train, [file for file in files if splits[file] == held_out[0]]
 
 
+def scored_files(path: str, patterns: Sequence[str]) -> list[Path]:
+    """Those that a folder sets aside, or else all."""
+    train, held_out = data_files(path, patterns)
+    return held_out or train
+
+
 def _split_of(file: Path, root: Path) -> str | None:
     """By a folder directly under the root, or by a word in the name, as in wiki.valid.raw."""
     names = ("train", *HELD_OUT)
@@ -98,13 +103,6 @@ def _stem(file: Path) -> str:
 
 
 def holds_rows(file: Path) -> bool:
-    """By its name, or else by its first line, as when Notepad has added .txt."""
-    if rows.suffix(file) in (*rows.JSON_SUFFIXES, *rows.TABLE_SUFFIXES):
-        return True
-    line = first_line(file)
-    if re.fullmatch(r"\w+(\t\w+)+", line):
-        return chats.has_layout(line.lower().split("\t"))
-    try:
-        return line.startswith("{") and chats.has_layout([*map(rows.field_name, json.loads(line))])
-    except (ValueError, RecursionError):
-        return False
+    """By its name, or else by its start, as when Notepad has added .txt."""
+    is_named_so = rows.suffix(file) in (*rows.JSON_SUFFIXES, *rows.TABLE_SUFFIXES)
+    return is_named_so or chats.has_layout(rows.first_names(file))

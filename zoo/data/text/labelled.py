@@ -10,7 +10,6 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,6 +43,9 @@ class Columns:
             )
         )
         return (text, label) if text and label else None
+
+    def read(self, file: Path) -> rows.Rows:
+        return rows.read_rows(file, lambda names: bool(self.among(names)), str(self))
 
     def __str__(self) -> str:
         return (
@@ -103,18 +105,14 @@ def read_labelled(
 
 def _examples(files: Sequence[Path], columns: Columns) -> Iterator[tuple[Path, int, str, str]]:
     for file in files:
-        table, blank = (
-            rows.table_rows(file, lambda names: bool(columns.among(names)), str(columns)),
-            [],
-        )
-        for line, row in rows.json_rows(file) if rows.is_json(file) else table:
-            given = row if isinstance(row, dict) else {}
-            fields = {rows.field_name(key): value for key, value in given.items()}
-            if not (names := columns.among(fields)):
-                raise rows.row_error(file, line, f"it needs {columns}")
+        blank = []
+        for line, row in columns.read(file):
             try:
-                text, label = (_cell(fields[name], name) for name in names)
-            except ValueError as error:
+                fields = rows.named_fields(row, "a row")
+                if not (names := columns.among(fields)):
+                    raise rows.RowError(f"it needs {columns}")
+                text, label = (rows.cell_text(fields[n], f"its {n}").strip() for n in names)
+            except rows.RowError as error:
                 raise rows.row_error(file, line, error) from None
             if not text:
                 blank.append(line)
@@ -126,16 +124,6 @@ def _examples(files: Sequence[Path], columns: Columns) -> Iterator[tuple[Path, i
             log.warning(
                 "%s: rows left out, with no text: %d, from line %d.", file, len(blank), blank[0]
             )
-
-
-def _cell(value: Any, name: str) -> str:
-    if isinstance(value, list | dict) or value is None:
-        given = "null" if value is None else reprlib.repr(value)
-        raise ValueError(f"its {name} must be one text or number, not {given}")
-    text = value if isinstance(value, str) else json.dumps(value)
-    if re.search("[\ud800-\udfff]", text):
-        raise ValueError(f"its {name} holds half of a surrogate pair, which is not Unicode text")
-    return text.replace("\r\n", "\n").replace("\0", "").strip()
 
 
 def _key(label: str) -> str:

@@ -1,29 +1,19 @@
-"""Questions whose answers are parts of a passage, in SQuAD's format, and SQuAD's two scores."""
+"""Reads questions whose answers are parts of a passage, in SQuAD's format."""
 
 import hashlib
 import json
 import logging
 import re
-import string
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from zoo.data.text import rows
-from zoo.data.text.padding import Row
 from zoo.errors import ZooError
-from zoo.files.text import read_blocks
-from zoo.tokenizer.pairs import PairTokenizer
+from zoo.files.text import read_blocks, read_text
 
-MAX_FILE_CHARACTERS = 1 << 29
-MAX_QUESTION_TOKENS = 64
-MAX_ANSWER_TOKENS = 30
-OVERLAP = 128  # Tokens that a passage's windows share, or half a window if that is less.
+MAX_NESTED_BYTES = 1 << 29  # Such a file is read whole. One of rows may be of any size.
 
 log = logging.getLogger(__name__)
 
@@ -34,16 +24,6 @@ class Question:
     passage: str
     answers: tuple[str, ...] = ()  # Each is right. The first is trained on.
     start: int = 0  # of the first, in the passage's characters
-
-
-@dataclass(frozen=True, slots=True)
-class Window:
-    """A question, with as much of its passage as fits after it."""
-
-    question: int
-    row: Row
-    spans: NDArray[np.int32]  # [passage token, 2]: its characters
-    answer: tuple[int, int]  # Its first and last token in the row, or [CLS] if it is not all here.
 
 
 def holds_questions(path: Path) -> bool:
@@ -60,7 +40,7 @@ def read_questions(files: Sequence[Path]) -> list[Question]:
         for place, passage, entry in _entries(file):
             try:
                 questions.append(_question(passage, entry))
-            except ValueError as error:
+            except rows.RowError as error:
                 raise ZooError(f"{file}, {place}: {error}. Mend or remove it.") from None
     answered = [question for question in questions if question.answers]
     if not answered:
@@ -83,10 +63,7 @@ def _entries(file: Path) -> Iterator[tuple[str, Any, Any]]:
         for line, row in rows.json_rows(file):
             yield f"line {line}", row.get("context") if isinstance(row, dict) else None, row
         return
-    blocks = read_blocks(file, MAX_FILE_CHARACTERS)
-    text = next(blocks)
-    if next(blocks, ""):
-        raise ZooError(f"{file} has over {MAX_FILE_CHARACTERS:,} characters. Split it.")
+    text = read_text(file, MAX_NESTED_BYTES)
     try:
         whole = json.loads(text, strict=False)
         articles = whole["data"] if isinstance(whole, dict) else whole
@@ -113,73 +90,16 @@ def _question(passage: Any, entry: Any) -> Question:
             texts = [each["text"] for each in answers]
             starts = [each.get("answer_start") for each in answers]
         texts = [texts] if isinstance(texts, str) else list(texts)
-        hint = int((starts[0] if isinstance(starts, list) and starts else starts) or 0)
-    except (KeyError, TypeError, AttributeError, ValueError, OverflowError):
-        raise ValueError("it needs a question, and answers with text and answer_start") from None
-    if not all(isinstance(each, str) for each in (text, passage, *texts)):
-        raise ValueError("its question, context and answers must be text")
-    texts = [each.strip() for each in texts if each.strip()]
+    except (KeyError, TypeError, AttributeError):
+        raise rows.RowError("it needs a question, and answers with a text") from None
+    text, passage = rows.cell_text(text, "its question"), rows.cell_text(passage, "its context")
+    texts = [answer for each in texts if (answer := rows.cell_text(each, "its answer").strip())]
     if not texts:
         return Question(text, passage)
     # Editing a passage shifts its answers, so the nearest place is taken.
-    places = [found.start() for found in re.finditer(f"(?={re.escape(texts[0])})", passage)]
-    if not places:
-        raise ValueError(f"its answer {texts[0][:80]!r} is not in its context")
+    given = str(starts[0] if isinstance(starts, list) and starts else starts)
+    answer, hint = texts[0], int(found[0]) if (found := re.match("[0-9]{1,9}", given)) else 0
+    around = passage.rfind(answer, 0, hint + len(answer)), passage.find(answer, hint)
+    if not (places := [place for place in around if place >= 0]):
+        raise rows.RowError(f"its answer {answer[:80]!r} is not in its context")
     return Question(text, passage, tuple(texts), min(places, key=lambda at: abs(at - hint)))
-
-
-def make_windows(
-    questions: Sequence[Question], tokenizer: PairTokenizer, context: int
-) -> list[Window]:
-    passages = list(dict.fromkeys(question.passage for question in questions))
-    encoded = {
-        passage: (tokens, np.array(spans, np.int32).reshape(-1, 2))
-        for passage in passages
-        for tokens, spans in tokenizer.encode_with_spans([passage])
-    }
-    asked = tokenizer.encode_batch([each.text for each in questions], start=False, special=False)
-    windows = []
-    for number, (question, own) in enumerate(zip(questions, asked, strict=True)):
-        tokens, spans = encoded[question.passage]
-        if not tokens:
-            raise ZooError(f"the passage for {question.text[:80]!r} has no words.")
-        own = own[: min(MAX_QUESTION_TOKENS, (context - 3) // 2)]
-        head, room = [tokenizer.opening, *own, tokenizer.separator], context - len(own) - 3
-        end = question.start + len("".join(question.answers[:1]))
-        first = int(np.searchsorted(spans[:, 1], question.start, side="right"))
-        last = int(np.searchsorted(spans[:, 0], end)) - 1
-        overlap = min(OVERLAP, room // 2)
-        for start in range(0, max(len(tokens) - overlap, 1), room - overlap):
-            part, shift = slice(start, start + room), len(head) - start
-            row = Row(np.array([*head, *tokens[part], tokenizer.separator], np.int32), len(head))
-            inside = start <= first <= last < start + room
-            answer = (first + shift, last + shift) if inside else (0, 0)
-            windows.append(Window(number, row, spans[part], answer))
-    return windows
-
-
-def best_spans(window: Window, logits: NDArray[Any], count: int) -> list[tuple[float, int, int]]:
-    """The likeliest answers by a row's logits [time, 2]: the score, and the characters' span."""
-    starts, ends = logits[window.row.second :][: len(window.spans)].T
-    gaps = np.arange(len(ends)) - np.arange(len(starts))[:, None]
-    firsts, lasts = np.nonzero((gaps >= 0) & (gaps < MAX_ANSWER_TOKENS))
-    scores = starts[firsts] + ends[lasts]
-    return [
-        (float(scores[n]), int(window.spans[firsts[n], 0]), int(window.spans[lasts[n], 1]))
-        for n in np.argsort(-scores, kind="stable")[:count]
-    ]
-
-
-def score_answer(guess: str, answers: Sequence[str]) -> tuple[bool, float]:
-    """Whether it matches a right answer exactly, and its best F1 of words (Rajpurkar, 2016)."""
-    words, right = _words(guess), [_words(answer) for answer in answers]
-    scores = [
-        2 * (Counter(words) & Counter(each)).total() / max(len(words) + len(each), 1)
-        for each in right
-    ]
-    return words in right, 1.0 if words in right else max(scores)
-
-
-def _words(text: str) -> list[str]:
-    plain = text.lower().translate(str.maketrans("", "", string.punctuation))
-    return re.sub(r"\b(a|an|the)\b", " ", plain).split()

@@ -3,27 +3,52 @@
 import csv
 import json
 import re
+import reprlib
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from zoo.errors import ZooError
-from zoo.files.text import first_line, read_blocks
+from zoo.files.text import read_blocks, read_head
 
 MAX_ROW_CHARACTERS = 4_000_000
 MAX_LINES_ABOVE_HEADER = 20
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".csv", ".tsv")
 _DELIMITERS = ",;\t|"
+_FIRST_OBJECT = re.compile(r"(\[\s*)?(?=\{)")
+_BARE_HEADER = re.compile(rf'"?\w++"?([{_DELIMITERS}]"?\w++"?)++[\r\n]')
 _QUOTED = re.compile(r' *"[^"]*+(?:""[^"]*+)*+"')
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")  # Joined files have marks; DOS ends with ^Z.
 
 Rows = Iterator[tuple[int, Any]]
 
 
+class RowError(ValueError):
+    """What is wrong with a row. Whoever catches it knows the file and the line."""
+
+
 def field_name(name: str) -> str:
     return name.strip().lower()
+
+
+def named_fields(value: Any, name: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise RowError(f"{name} must be an object with named fields, not {reprlib.repr(value)}")
+    return {field_name(str(key)): each for key, each in value.items()}
+
+
+def cell_text(value: Any, name: str) -> str:
+    if isinstance(value, int | float) and value == value:  # pandas writes NaN for a missing value.
+        return json.dumps(value)
+    if not isinstance(value, str):
+        given = "null" if value is None else reprlib.repr(value)
+        raise RowError(f"{name} must be text, not {given}")
+    if re.search("[\ud800-\udfff]", value):
+        raise RowError(f"{name} holds half of a surrogate pair, which is not Unicode text")
+    return value.replace("\r\n", "\n").replace("\0", "")
 
 
 def suffix(path: Path) -> str:
@@ -31,11 +56,30 @@ def suffix(path: Path) -> str:
 
 
 def is_json(path: Path) -> bool:
-    return suffix(path) in JSON_SUFFIXES or first_line(path).startswith("{")
+    return suffix(path) in JSON_SUFFIXES or bool(_FIRST_OBJECT.match(read_head(path)))
+
+
+def first_names(path: Path) -> list[str]:
+    """Those of the JSON object or of the header that the text begins with, if it begins so."""
+    head = read_head(path)
+    if start := _FIRST_OBJECT.match(head):
+        try:
+            names = list(json.JSONDecoder(strict=False).raw_decode(head, start.end())[0])
+        except (ValueError, RecursionError):
+            return []
+    else:
+        header = _BARE_HEADER.match(head)
+        names = re.findall(r"\w+", header[0]) if header else []
+    return list(map(field_name, names))
 
 
 def row_error(path: Path, line: int, fault: object) -> ZooError:
     return ZooError(f"{path}, line {line}: {fault}. Mend or remove that row.")
+
+
+def read_rows(path: Path, is_header: Callable[[Collection[str]], bool], wanted: str) -> Rows:
+    """Of JSON, or of a table whose header has the `wanted` columns."""
+    return json_rows(path) if is_json(path) else _table_rows(path, is_header, wanted)
 
 
 def json_rows(path: Path) -> Rows:
@@ -64,7 +108,7 @@ def json_rows(path: Path) -> Rows:
         raise ZooError(f"{path}, line {line}: the array has no closing ]. Is the file cut short?")
 
 
-def table_rows(path: Path, is_header: Callable[[Collection[str]], bool], wanted: str) -> Rows:
+def _table_rows(path: Path, is_header: Callable[[Collection[str]], bool], wanted: str) -> Rows:
     """Each row by its columns' names. The header gives the delimiter, and may follow a title."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     lines = _lines(path)
@@ -75,7 +119,7 @@ def table_rows(path: Path, is_header: Callable[[Collection[str]], bool], wanted:
         shown = next(line for line in head if line.strip()).strip()[:80]
         raise ZooError(f"{path} needs a header with {wanted}, but begins with {shown!r}.")
     above, delimiter, names = found
-    if twice := [name for name in names if name and names.count(name) > 1]:
+    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
         raise ZooError(f"{path}, line {above + 1}: two columns are named {twice[0]!r}. Rename one.")
     needed = max(index for index, name in enumerate(names) if name) + 1
     spaced = f"{delimiter} " in head[above]  # If the header is not, a cell's first spaces are text.

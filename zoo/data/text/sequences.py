@@ -3,6 +3,7 @@
 from bisect import bisect_left, insort
 from collections.abc import Sequence
 from dataclasses import dataclass
+from heapq import heappop, heappush
 from itertools import pairwise
 from typing import Any, Protocol
 
@@ -64,18 +65,22 @@ class Packs:
     def __init__(self, corpus: Corpus, examples: Sequence[int], context: int) -> None:
         self._corpus, self._context = corpus, context
         self._packs: list[list[int]] = []
-        rooms: list[tuple[int, int]] = []  # Each pack's free positions and its index, in order.
+        rooms: list[int] = []  # The numbers of free positions that packs have, in order,
+        holders: dict[int, list[int]] = {}  # and for each a heap of those packs.
         sizes = {example: len(self.example(example)) - 1 for example in examples}
         for example in sorted(examples, key=lambda each: -sizes[each]):  # Best fit, longest first.
-            place = bisect_left(rooms, (sizes[example], 0))
-            if place < len(rooms):
-                room, pack = rooms.pop(place)
+            if (place := bisect_left(rooms, sizes[example])) < len(rooms):
+                pack = heappop(holders[room := rooms[place]])
+                if not holders[room]:
+                    del holders[room], rooms[place]
             else:
                 room, pack = context, len(self._packs)
                 self._packs.append([])
             self._packs[pack].append(example)
-            if room > sizes[example]:
-                insort(rooms, (room - sizes[example], pack))
+            if room := room - sizes[example]:
+                if room not in holders:
+                    insort(rooms, room)
+                heappush(holders.setdefault(room, []), pack)
         # So that the first few packs are a fair sample, and not the longest chats.
         np.random.default_rng(0).shuffle(self._packs)
 

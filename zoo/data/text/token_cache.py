@@ -10,9 +10,7 @@ import logging
 import os
 import shutil
 import tempfile
-import time
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from zoo.data import cache
-from zoo.files.atomic import PARTIAL_SUFFIX, replacing
+from zoo.files.atomic import remove_leftovers, replacing
 
 FORMAT = 1
 ABANDONED_SECONDS = 24 * 3600  # A partial file that has not grown for so long has no writer.
@@ -55,17 +53,13 @@ def cached_corpus(
     key: object, chats: bool, vocabulary: int, pieces: Callable[[], Iterable[Piece]]
 ) -> Corpus:
     """The corpus that `key` describes, made from the pieces unless the cache has it."""
-    name = hashlib.sha256(json.dumps([FORMAT, key]).encode()).hexdigest()[:32]
-    path = cache.root() / "tokens" / f"{name}.tokens"
+    path = cache.entry("tokens", (FORMAT, key)).with_suffix(".tokens")
     if path.exists():
         try:
             return _map(path)
         except (ValueError, KeyError, TypeError, OSError):
             log.warning("%s is damaged. Tokenizing again.", path)
-    for leftover in path.parent.glob(f".*{PARTIAL_SUFFIX}"):
-        with suppress(OSError):
-            if time.time() - leftover.stat().st_mtime > ABANDONED_SECONDS:
-                leftover.unlink()
+    remove_leftovers(path.parent, idle_seconds=ABANDONED_SECONDS)
     _write(path, pieces(), chats, "<u2" if vocabulary <= 2**16 and not chats else "<i4")
     return _map(path)
 
@@ -75,7 +69,7 @@ def _write(path: Path, pieces: Iterable[Piece], chats: bool, dtype: str) -> None
     with (
         replacing(path) as scratch,
         scratch.open("wb") as file,
-        tempfile.TemporaryFile(dir=path.parent) as starts,
+        tempfile.TemporaryFile(dir=scratch.parent) as starts,
     ):
         for piece in pieces:
             if piece.begins_example:

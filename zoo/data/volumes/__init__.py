@@ -1,0 +1,1 @@
+"""CT scans and their segmentations, in KiTS19's layout."""
