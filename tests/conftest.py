@@ -38,7 +38,16 @@ def pytest_configure():
 
 
 def pytest_collection_finish():
-    gc.freeze()  # or every collection that a test asks for would walk all of PyTorch
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 20)  # Tracing makes many objects, and few that are in cycles.
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _frozen_heap():
+    """Or each collection would walk all of PyTorch, and all the plans of earlier modules."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 def _devices(config):

@@ -1,17 +1,22 @@
 """Runs the `zoo` command in this process, on tiny data, with no way to the network."""
 
+import functools
 import io
 import json
 import os
+import sys
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
+import typer
 
 from tests.zoo import samples
 from zoo.cli import main
 from zoo.data.images.standard import DATA_SETS
+
+_get_command = functools.cache(typer.main.get_command)
 
 
 @dataclass
@@ -57,6 +62,18 @@ def private_cache(monkeypatch, tmp_path):
         monkeypatch.setitem(DATA_SETS, name, offline)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _quick_starts(tmp_path_factory):
+    """The commands' options are read once. Where Python may not write bytecode beside the source,
+    child processes keep it in a scratch folder, or each would compile the project anew."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(typer.main, "get_command", _get_command)
+        if sys.dont_write_bytecode:
+            patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+            patch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path_factory.getbasetemp() / "bytecode"))
+        yield
+
+
 @pytest.fixture(scope="session")
 def digits(tmp_path_factory):
     return samples.write_files(tmp_path_factory.mktemp("digits"), samples.mnist_files())
@@ -93,11 +110,3 @@ def real_data():
 def with_hub(request):
     if not request.config.getoption("hub"):
         pytest.skip("pass --hub to download published models")
-
-
-@pytest.fixture(scope="session")
-def real_mnist():
-    root = os.environ.get("ZOO_TEST_DATA")
-    if not root or not Path(root, "mnist").is_dir():
-        pytest.skip("set ZOO_TEST_DATA to a folder that has MNIST's official files in mnist/")
-    return Path(root, "mnist").resolve()

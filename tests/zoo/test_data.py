@@ -106,7 +106,8 @@ def test_a_file_that_unpacks_beyond_the_limit_is_refused(tmp_path, monkeypatch):
         MNIST.load(str(tmp_path), ["train"])
 
 
-def test_the_official_mnist_has_our_checksums_and_its_known_contents(real_mnist):
+def test_the_official_mnist_has_our_checksums_and_its_known_contents(real_data):
+    real_mnist = real_data("mnist")
     for name, sources in MNIST.downloads.items():
         assert all(source.matches(real_mnist / name) for source in sources)
     train, test = MNIST.load(str(real_mnist), ["train", "test"])

@@ -4,58 +4,14 @@ import os
 import shlex
 import shutil
 import signal
-import subprocess
-import sys
 
 import pytest
 
 import engine
+from tests.zoo.disturbances import KILL, after_step, disturbed, posix
 from tests.zoo.samples import contents, metrics, weights
 from zoo.runs.folder import RunFolder
 from zoo.train.trainer import Trainer
-
-posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")
-
-# `zoo train`, with some code run just after a step's launch or just before a checkpoint's rename.
-DISTURBED = """
-import os, pathlib, resource, signal, sys
-from zoo.cli import main
-from zoo.train.trainer import Trainer
-
-def advance(self, original=Trainer.advance):
-    loss = original(self)
-    if self.step == {step}:
-        {action}
-    return loss
-
-def replace(self, target, original=pathlib.Path.replace):
-    if target.name == "{file}":
-        os.truncate(self, 100)
-        {action}
-    return original(self, target)
-
-Trainer.advance, pathlib.Path.replace = advance, replace
-main()
-"""
-KILL = "os.kill(os.getpid(), signal.SIGKILL)"
-
-
-def disturbed(recipe, action, step=0, file=""):
-    script = DISTURBED.format(action=action, step=step, file=file)
-    arguments = ["train", recipe, "--out", "run", "--checkpoint-every", "7"]
-    return subprocess.run(
-        [sys.executable, "-c", script, *arguments], capture_output=True, text=True
-    )
-
-
-def after_step(monkeypatch, step, action):
-    def advance(self, original=Trainer.advance):
-        loss = original(self)
-        if self.step == step:
-            action(self)
-        return loss
-
-    monkeypatch.setattr(Trainer, "advance", advance)
 
 
 def checkpoints(run):
@@ -237,7 +193,8 @@ def test_too_high_a_rate_is_reported_as_divergence(zoo, recipe):
     assert zoo("train", recipe, "--lr", 1e9).refused("diverged at step", "lower --lr")
 
 
-def test_the_mnist_recipe_learns_real_digits(zoo, real_mnist):
+def test_the_mnist_recipe_learns_real_digits(zoo, real_data):
     limit = ["--set", "data.test_limit=1000"]
-    results = zoo("train", "mnist", "--data", real_mnist, "--steps", 100, *limit, "--json").json
+    data = real_data("mnist")
+    results = zoo("train", "mnist", "--data", data, "--steps", 100, *limit, "--json").json
     assert results["accuracy"] > 0.96

@@ -72,6 +72,10 @@ def several(device, count):
     return ",".join(f"cpu:{n}" if device == "cpu" else f"{device}.{n}" for n in range(count))
 
 
+def spread(device, count, strategy):
+    return f"--device={several(device, count)}", f"--strategy={strategy}"
+
+
 @pytest.fixture(scope="session")
 def recipes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("devices")

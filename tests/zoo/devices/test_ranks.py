@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.zoo.devices.conftest import LATER, ROOT, assert_same_losses, losses
+from tests.zoo.devices.conftest import LATER, ROOT, assert_same_losses, losses, spread
 from tests.zoo.images.conftest import write_photos
 from zoo.data.images.folders import list_images
 from zoo.data.images.loader import Framing, TrainingImages
@@ -27,7 +27,14 @@ def agree(mpirun, trained, recipes, recipe, count, strategy):
     assert outcome.json["val_loss"] == pytest.approx(expected["val_loss"], abs=LATER[recipe])
 
 
-def test_ranks_have_one_devices_losses(mpirun, trained, recipes):
+@pytest.fixture
+def compiled(mpirun, trained):
+    """Two devices of this process compile the ranks' kernels once, where each rank would."""
+    return lambda recipe: trained(recipe, *spread("cpu", 2, "data"))
+
+
+def test_ranks_have_one_devices_losses(mpirun, trained, recipes, compiled):
+    compiled("cifar")
     agree(mpirun, trained, recipes, "cifar", 2, "data")
 
 
@@ -50,7 +57,8 @@ def test_adapters_and_samples_on_ranks(thorough, mpirun, trained, recipes, strat
     assert_same_losses(Path("run"), one)
 
 
-def test_a_signal_to_one_rank_stops_all_and_the_run_resumes(zoo, mpirun, trained, recipes):
+def test_a_signal_to_one_rank_stops_all_and_the_run_resumes(mpirun, trained, recipes, compiled):
+    compiled("llama")
     lines = "rank and after_step(7, lambda _: [signal.raise_signal(signal.SIGTERM) for _ in 'ab'])"
     stopped = mpirun(2, "train", recipes / "llama.toml", "--out=run", lines=lines)
     assert stopped.code == 143

@@ -10,7 +10,7 @@ import pytest
 import engine
 from benchmarks.phantoms import write_cases
 from engine import nn
-from tests.zoo.devices.conftest import LATER, assert_same_losses, losses, several
+from tests.zoo.devices.conftest import LATER, assert_same_losses, losses, several, spread
 from tests.zoo.images import conftest as images
 from tests.zoo.text.texts import TEXT, write
 from zoo.config.overrides import Overrides, resolve
@@ -30,10 +30,6 @@ EVERY = [
     for strategy in ("data", "fsdp", "tensor")[: 2 if recipe == "cifar" else 3]
     for count in ((2, 3, 4) if recipe != "gpt2" else (3,))
 ]
-
-
-def spread(device, count, strategy):
-    return f"--device={several(device, count)}", f"--strategy={strategy}"
 
 
 def agree(trained, recipe, device, count, strategy, *flags):

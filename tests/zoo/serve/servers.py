@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import json
+import ssl
 import threading
 import time
 import warnings
@@ -32,6 +33,7 @@ TEMPLATE = (
 )
 HELLO = [{"role": "user", "content": "Hello"}]
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+_NO_AUTHORITIES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Reading the system's takes long.
 PATIENCE = 300  # seconds, after which a test fails and does not hang
 
 
@@ -88,7 +90,10 @@ class Site:
 
     def __init__(self, url):
         self.url, self.authority = url, url.removeprefix("http://")
-        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
+        transport = openai.DefaultHttpxClient(verify=_NO_AUTHORITIES)
+        self.client = openai.OpenAI(
+            base_url=f"{url}/v1", api_key="unused", max_retries=0, http_client=transport
+        )
 
     def chat(self, messages=HELLO, **options):
         options = {"model": "gpt-4o", "max_tokens": 12, "temperature": 0} | options
