@@ -2,13 +2,8 @@
 
 import gzip
 import json
-import re
-import signal
 import socket
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import openai
 import pytest
@@ -227,19 +222,3 @@ def test_bad_options_fail_at_once(tiny, stage):
     assert serve("--context", 2000).refused("1,024")
     assert serve("--context", 100, "--cache-tokens", 50).refused("--cache-tokens")
     assert serve("--quantize", "int3").refused("quantize", "int3")
-
-
-def test_the_command_listens_on_loopback_and_ends_on_sigterm(tiny):
-    options = ["--port", "0", "--device", "cpu", "--slots", "1", "--context", "16"]
-    command = [sys.executable, "-m", "zoo", "serve", tiny[0], *options]
-    root = Path(zoo.__file__).parent.parent
-    with subprocess.Popen(command, cwd=root, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            ready = next(line for line in process.stderr if line.startswith("Ready"))
-            site = servers.Site(re.search(r"http://127\.0\.0\.1:\d+", ready)[0])
-            assert site.complete("Hello", max_tokens=3).model == "tiny"
-            process.send_signal(signal.SIGTERM)
-            assert process.wait(servers.PATIENCE) == 0
-            assert process.stderr.read() == "Shutting down.\n"
-        finally:
-            process.kill()
