@@ -139,7 +139,7 @@ def tuned(narrow_llama, tmp_path_factory):
     """The options of a LoRA run over NF4, its folder and its results."""
     root = tmp_path_factory.mktemp("qlora")
     (root / "sums.txt").write_text(TEXT)
-    options = ["train", "llama", "--from", narrow_llama[0], "--lora", 4, "--quantize", "nf4"]
+    options = ["train", "llama", "--from", narrow_llama[0], "--lora", 1, "--quantize", "nf4"]
     options += ["--data", root / "sums.txt", "--context", 24, "--lr", 0.01, "--device", "cpu"]
     options += ["--set", "eval.samples=0", "--set", "optimizer.all.schedule=constant", "--json"]
     options += ["--set", "optimizer.all.warmup=0"]

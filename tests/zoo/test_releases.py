@@ -1,0 +1,99 @@
+"""A run folder of each release still opens, resumes and exports. Never write one anew.
+
+Each is a LoRA run over NF4 of the tests' `narrow_llama`, so it has every kind of file. Its paths
+have been made relative.
+"""
+
+import json
+import shutil
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+
+import zoo as library
+from tests.zoo.language import references
+from tests.zoo.samples import contents, metrics
+from zoo.runs.folder import RunFolder
+
+RELEASES = Path(__file__).with_name("releases")
+CLOSE = 0.01  # Of a loss. Processors round the quantized products in different ways.
+
+
+@pytest.fixture(params=sorted(path.name for path in RELEASES.glob("*.*.*")))
+def run(request, tmp_path):
+    return shutil.copytree(RELEASES / request.param, tmp_path / "stored") / "run"
+
+
+def change_note(path, **changes):
+    with safe_open(path, "numpy") as file:
+        note = json.loads(file.metadata()["zoo"])
+    assert note["format"] == 1
+    save_file(load_file(path), path, {"zoo": json.dumps(note | changes)})
+
+
+def test_it_opens_whole(zoo, run):
+    folder = RunFolder(run)
+    assert folder.read_metrics() == metrics(run)
+    stored = tomllib.loads(folder.config.read_text("utf-8"))
+    read = json.loads(json.dumps(folder.read_config().to_table()))
+    for section in ("model", "finetune", "loss", "train", "eval"):
+        assert stored[section].items() <= read[section].items()
+    asked = library.load_tokenizer(run).encode_chat([{"role": "user", "content": "Hi"}])
+    assert bytes(asked) == b"### User:\nHi\n\n### Assistant:\n"
+    found = zoo("eval", run, "--device=cpu", "--json").json
+    assert found["val_loss"] == pytest.approx(metrics(run)[-1]["val_loss"], abs=CLOSE)
+
+
+def test_it_resumes_to_the_weights_that_it_ended_with(zoo, run):
+    folder, logged = RunFolder(run), metrics(run)
+    newest, middle = folder.list_checkpoints()
+    ended, halfway = load_file(folder.model), load_file(middle)
+    newest.unlink()
+    folder.model.unlink()
+    assert "Resuming at step 6 of 12" in zoo("train", "--resume", "--out", run).err
+    for found, expected in zip(metrics(run), logged, strict=True):
+        assert found["lr"] == pytest.approx(expected["lr"])
+        assert found["train_loss"] == pytest.approx(expected["train_loss"], abs=CLOSE)
+    for name, weight in load_file(folder.model).items():
+        moved = np.abs(ended[name] - halfway[f"model.{name}"]).mean()
+        assert np.abs(weight - ended[name]).mean() < 0.05 * moved
+
+
+def test_it_exports(zoo, run):
+    assert zoo("export", run, "--out", "export").code == 0
+    tokens = np.frombuffer((run.parent / "text.txt").read_bytes()[:48], np.uint8).astype(np.int64)
+    error = references.logit_error(
+        library.load(run, "cpu"), references.load("export"), tokens.reshape(2, 24)
+    )
+    assert error < references.QUANTIZED_ERROR
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "config.toml",
+        "model.safetensors",
+        "base.safetensors",
+        "checkpoints/step-00000012.safetensors",
+    ],
+)
+def test_a_file_of_a_newer_format_is_refused_and_left_alone(zoo, run, name):
+    path = run / name
+    if path.suffix == ".toml":
+        path.write_text(path.read_text().replace("format = 1", "format = 2\nnew_setting = 1"))
+    else:
+        change_note(path, format=2)
+    (run / ".lock").touch()
+    before = contents(run)
+    assert zoo("train", "--resume", "--out", run).refused(path.name, "format 2", "Upgrade zoo")
+    assert contents(run) == before
+
+
+@pytest.mark.parametrize("change", [{"step": "12"}, {"seconds": None}, {"initial": {"a": []}}])
+def test_a_checkpoint_with_a_strange_note_is_refused(zoo, run, change):
+    change_note(RunFolder(run).list_checkpoints()[0], **change)
+    assert zoo("train", "--resume", "--out", run).refused("not a checkpoint that")
