@@ -6,7 +6,7 @@ from html import escape
 from statistics import fmean
 
 WIDTH, HEIGHT = 480, 270
-LEFT, RIGHT, TOP, BOTTOM = 56, 18, 12, 40
+LEFT, RIGHT, TOP, BOTTOM = 72, 18, 12, 40  # The left holds labels as long as 0.00025.
 MAX_POINTS = 500
 MAX_MARKED_POINTS = 30
 
