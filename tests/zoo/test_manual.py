@@ -1,0 +1,230 @@
+"""The README and docs/ agree with the code: their links, commands, recipes and Python examples."""
+
+import json
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from types import ModuleType
+
+import numpy as np
+import pytest
+import torch
+import typer
+from PIL import Image
+
+import engine
+import zoo
+from engine import nn
+from tests.engine.oracle import agree, sample
+from tests.zoo import samples
+from tests.zoo.conftest import invoke
+from tests.zoo.serve import servers
+from zoo.cli import app
+from zoo.config.overrides import Overrides, resolve
+from zoo.config.recipes import find_recipe
+from zoo.loading import load_language
+from zoo.models import Bert, BertConfig, CifarNet
+from zoo.serve.server import Server, Settings
+
+ROOT = Path(__file__).parents[2]
+PAGES = {
+    page.relative_to(ROOT).as_posix(): page.read_text(encoding="utf-8")
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+}
+_FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+def blocks(page, language):
+    return [text for kind, text in _FENCE.findall(PAGES[page]) if kind == language]
+
+
+def pages_with(language):
+    return [page for page in PAGES if blocks(page, language)]
+
+
+def links(page):
+    found = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", _FENCE.sub("", PAGES[page]))
+    return [((ROOT / page).parent / path if path else ROOT / page, part) for path, part in found]
+
+
+def commands(page):
+    """The arguments of each `zoo` command, also after a launcher or a variable."""
+    for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
+        if found := re.search(r"(?:^|\s|scripts/)zoo (.*?)(?: [&>|].*)?$", line.partition(" #")[0]):
+            yield shlex.split(found[1])
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_and_paths_lead_somewhere(page):
+    for path, part in links(page):
+        assert path.exists(), path
+        if part:
+            titles = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+            assert part in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in titles]
+    paths = re.findall(r"`((?:engine|zoo|tests|scripts)/[\w/.-]+)", PAGES[page])
+    missing = {path for path in paths if not (ROOT / path).exists()}
+    assert missing <= {"zoo/engine", "zoo/models/perceptron.py"}  # a cache folder; an example
+
+
+def test_the_index_lists_every_page():
+    listed = {path.name for path, _ in links("docs/README.md")}
+    assert {page.name for page in ROOT.glob("docs/*.md")} - listed == {"README.md"}
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if any(commands(page))])
+def test_commands_have_real_flags_recipes_and_settings(page):
+    for name, *arguments in commands(page):
+        given = typer.main.get_command(app).commands[name].make_context(name, arguments).params
+        if name == "train" and given["recipe"] and not given["recipe"].endswith(".toml"):
+            resolve(find_recipe(given["recipe"]), Overrides(given["assignments"] or ()))
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    servers.save(folder := tmp_path_factory.mktemp("manual") / "smollm2")
+    return folder
+
+
+@pytest.fixture
+def run_examples(monkeypatch, tmp_path):
+    """Runs a page's Python in order, as one module, which starts with the names that are given."""
+
+    def run(page, change=lambda source: source, **names):
+        monkeypatch.setitem(sys.modules, "example", module := ModuleType("example"))
+        vars(module).update(engine=engine, nn=nn, zoo=zoo, **names)
+        for number, source in enumerate(map(change, blocks(page, "python"))):
+            (file := tmp_path / f"example_{number}.py").write_text(source, encoding="utf-8")
+            exec(compile(source, file, "exec"), vars(module))
+        return module
+
+    return run
+
+
+def _step(*_):
+    x = engine.ones(4, 4).realize()
+    scheduler = zoo.optim.lr_scheduler.StepLR(zoo.optim.SGD([nn.Parameter(x)], lr=0.1), 1)
+    step = engine.jit(lambda x, y: x @ y)
+    return {"step": step, "x": x, "y": x, "batches": [(x, x)], "scheduler": scheduler}
+
+
+def _matrix(*_):
+    shapes = {"queries": (1, 8, 1, 128), "keys": (1, 8, 1, 128), "values": (1, 8, 1, 128)}
+    return {
+        **{name: engine.ones(shape, dtype=engine.bfloat16) for name, shape in shapes.items()},
+        **dict.fromkeys(("tokens", "table", "positions"), engine.tensor([[0]])),
+        "codes": engine.ones(8, 32, dtype=engine.uint8),
+        "scales": engine.ones(8, 1, dtype=engine.float16),
+        "x": engine.ones(1, 32),
+        "bias": engine.ones(8),
+    }
+
+
+def _language_model(request):
+    shutil.copytree(request.getfixturevalue("tiny"), "smollm2")  # A folder wins over an alias.
+    return {}
+
+
+def _loading(model, **names):
+    """For an example that needs a published or a trained model."""
+
+    def prepare(request):
+        request.getfixturevalue("monkeypatch").setattr(zoo, "load", lambda *_, **__: model())
+        return {name: make() for name, make in names.items()}
+
+    return prepare
+
+
+def _tokens():
+    return engine.zeros(1, 8, dtype=engine.int64)
+
+
+# What each page's examples take for granted.
+GIVEN = {
+    "docs/bert.md": _loading(
+        lambda: Bert(BertConfig.preset("tiny")),
+        tokens=_tokens,
+        segments=_tokens,
+        mask=lambda: _tokens() == 0,
+    ),
+    "docs/decoding.md": _matrix,
+    "docs/devices.md": _language_model,
+    "docs/jit.md": lambda _: {"settings": {"rate": 0.1, "nesterov": True}},
+    "docs/language-models.md": _language_model,
+    "docs/optimizers.md": _step,
+    "docs/profiling.md": _step,
+    "docs/run-folder.md": _loading(CifarNet, images=lambda: engine.zeros(1, 3, 32, 32)),
+}
+CHECKED_BELOW = ("README.md", "docs/extending.md", "docs/kernels.md", "docs/serving.md")
+
+
+@pytest.mark.parametrize("page", [x for x in pages_with("python") if x not in CHECKED_BELOW])
+def test_python_examples_run(page, run_examples, request):
+    run_examples(page, **GIVEN.get(page, lambda _: {})(request))
+
+
+def test_the_readmes_example_learns(run_examples, capsys):
+    run_examples("README.md")
+    first, *_, last = map(float, capsys.readouterr().out.split())
+    assert last < first / 2
+
+
+def test_the_custom_kernel_is_right(run_examples, rng):
+    x, weight = sample(rng, (3, 8)), sample(rng, (8,))
+    given = {"x": engine.tensor(x.numpy()), "weight": engine.tensor(weight.numpy())}
+    found = run_examples("docs/kernels.md", **given).y.numpy()
+    np.testing.assert_allclose(found, torch.rms_norm(x, (8,), weight, 1e-6), rtol=1e-5)
+
+
+def test_the_added_operation_and_model_work(run_examples, rng, digits):
+    example = run_examples("docs/extending.md")
+    functions = {engine: example.softsign, torch: torch.nn.functional.softsign}
+    agree("cpu", lambda lib, x: functions[lib](x), sample(rng, (5,)).requires_grad_())
+    Path("mine.toml").write_text(*blocks("docs/extending.md", "toml"))
+    listed = "import example_0, zoo.models as m; m.MODELS['Perceptron'] = example_0.Perceptron"
+    command = [sys.executable, "-c", f"{listed}; import zoo.__main__", "train", "mine.toml"]
+    outline = json.loads(
+        subprocess.check_output([*command, "--data", digits, "--dry-run", "--json"])
+    )
+    assert outline["parameters"] == 785 * 64 + 65 * 10
+
+
+def test_the_recipes_are_sound():
+    Path("mine.toml").write_text("\n".join(blocks("docs/recipes.md", "toml")))
+    assert resolve(Path("mine.toml"), Overrides()).train.epochs == 16
+
+
+def test_the_client_gets_a_reply(run_examples, tiny):
+    settings = Settings(slots=1, context=64, chunks=(16,), grace_seconds=0)
+    with servers.running(Server("tiny", *load_language(tiny, "cpu"), settings)) as site:
+
+        def at_this_server(source):
+            assert "http://127.0.0.1:8000" in source
+            return source.replace("http://127.0.0.1:8000", site.url)
+
+        run_examples("docs/serving.md", at_this_server)
+        assert site.fetch("/metrics").text.count('route="/v1/chat/completions",status="200"')
+
+
+@pytest.mark.usefixtures("with_hub")
+def test_the_quick_start_can_be_followed(rng):
+    page = "docs/quickstart.md"
+    Path("book.txt").write_text(PAGES[page], encoding="utf-8")
+    Path("chats.jsonl").write_text(blocks(page, "json")[0] * 20)
+    for name in ("photo", *(f"photos/{kind}/{n}" for kind in ("cat", "dog") for n in range(10))):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(rng.integers(0, 256, (40, 40, 3), np.uint8)).save(f"{name}.jpg")
+    shorter = {
+        "cifar": ["--data", samples.write_files(Path("cifar"), samples.cifar_files())],
+        "llama": ["--context", 64, "--set", "eval.samples=0"],
+        "resnet18": ["--set", "data.image_size=32"],
+    }
+    for arguments in commands(page):
+        if arguments[0] == "train" and "--resume" not in arguments:
+            arguments += ["--steps", 2, "--batch-size", 2, *shorter.get(arguments[1], ())]
+        if arguments[0] != "serve":  # which would not end
+            outcome = invoke(*arguments)
+            assert outcome.code == 0, (arguments, outcome.err)
+    assert Path("my-model/model.safetensors").exists() and Path("my-classifier").is_dir()
