@@ -169,6 +169,9 @@ def test_sentencepiece_joins_the_best_scoring_neighbours_first(tmp_path):
     spelt = "<s> ▁abc ▁ c a bc ▁a b ▁ <0xC3> <0xA9> </s>"
     assert " ".join(tokens[token] for token in found) == spelt
     assert tokenizer.decode(found, special=False) == "abc cabc ab é"
+    del settings["tokenizer.ggml.scores"]  # They are optional: then all pieces score alike.
+    unscored = hub.read_tokenizer(write(tmp_path / "u.gguf", settings, {}))
+    assert [tokens[token] for token in unscored.encode("abc")] == ["<s>", "▁", "ab", "c"]
 
 
 @pytest.mark.parametrize(
