@@ -1,12 +1,25 @@
 """A tensor library with PyTorch's names and meaning, on its own compiler."""
 
+import typing
 from math import e, inf, nan, pi
 
 # First, because the operations and the class that lists them import each other.
 from engine.core.tensor import Tensor, is_tensor, realize
 
 # isort: split
-from engine import autograd, cuda, distributed, linalg, nn, utils
+from engine import (
+    absent,
+    accelerator,
+    amp,
+    autograd,
+    backends,
+    cuda,
+    distributed,
+    distributions,
+    linalg,
+    nn,
+    utils,
+)
 from engine.amp import autocast, get_autocast_dtype, is_autocast_enabled
 from engine.autograd import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
 from engine.core.attributes import (
@@ -306,8 +319,17 @@ from engine.ops.statistics import (
     var,
     var_mean,
 )
+from engine.ops.typed import (
+    BoolTensor,
+    ByteTensor,
+    DoubleTensor,
+    FloatTensor,
+    IntTensor,
+    LongTensor,
+)
 from engine.profiling import profile
 from engine.runtime.registry import devices, missing_devices
+from engine.switches import compile, set_float32_matmul_precision, use_deterministic_algorithms
 
 short, int, long = int16, int32, int64
 half, float, double = float16, float32, float64
@@ -329,7 +351,9 @@ __all__ = [  # noqa: RUF022 (by subject)
     # Modules, modes and files
     "autograd", "cuda", "linalg", "nn", "utils", "no_grad", "enable_grad", "set_grad_enabled",
     "inference_mode", "is_grad_enabled", "autocast", "is_autocast_enabled", "get_autocast_dtype",
-    "save", "load",
+    "save", "load", "accelerator", "amp", "distributions",
+    # Switches that change nothing
+    "backends", "compile", "set_float32_matmul_precision", "use_deterministic_algorithms",
     # Tensors and their attributes
     "Tensor", "Size", "device", "dtype", "finfo", "iinfo", "is_tensor", "is_floating_point",
     "numel", "clone", "broadcast_shapes", "can_cast", "result_type", "promote_types",
@@ -387,8 +411,12 @@ __all__ = [  # noqa: RUF022 (by subject)
     # Creation
     "tensor", "as_tensor", "from_numpy", "full", "zeros", "ones", "empty", "full_like",
     "zeros_like", "ones_like", "empty_like", "arange", "linspace", "logspace", "eye",
+    "BoolTensor", "ByteTensor", "IntTensor", "LongTensor", "FloatTensor", "DoubleTensor",
     # Other spellings
     "clip", "multiply", "divide", "subtract", "negative", "absolute", "swapaxes", "moveaxis",
     "broadcast_to", "concat", "concatenate",
 ]
 # fmt: on
+
+if not typing.TYPE_CHECKING:  # or any name would pass a type check
+    __getattr__ = absent.explainer(__name__)

@@ -9,8 +9,9 @@ from engine.core.modes import modes
 from engine.dtypes import DType, bfloat16, float16, float32, float64
 from engine.errors import DeviceError, ShapeError
 from engine.graph.node import Node
+from engine.ops.scaling import GradScaler
 
-__all__ = ["autocast", "get_autocast_dtype", "is_autocast_enabled"]
+__all__ = ["GradScaler", "autocast", "get_autocast_dtype", "is_autocast_enabled"]
 
 _DEFAULT_DTYPES = {"cpu": bfloat16, "cuda": float16, "opencl": float16}
 

@@ -20,6 +20,7 @@ from engine.ops.differentiation import backward, grad
 __all__ = [
     "Function",
     "FunctionContext",
+    "Variable",
     "backward",
     "enable_grad",
     "grad",
@@ -30,6 +31,11 @@ __all__ = [
 ]
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+def Variable(data: Tensor, requires_grad: bool = False) -> Tensor:
+    """What old scripts wrap their tensors in."""
+    return data.detach().requires_grad_(requires_grad)
 
 
 def is_grad_enabled() -> bool:

@@ -1,1 +1,5 @@
 """Kernel IR to source, and source to machine code."""
+
+from engine.switches import cuda, cudnn, mps  # where PyTorch's scripts look for them
+
+__all__ = ["cuda", "cudnn", "mps"]

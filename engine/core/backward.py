@@ -17,6 +17,9 @@ from engine.opcodes import Op
 
 # Interior nodes whose gradient goes to a tensor's `.grad`, as `retain_grad` asks.
 retained: weakref.WeakKeyDictionary[Node, weakref.ref[Cell]] = weakref.WeakKeyDictionary()
+# A write to a very deep tensor is computed at once. Gradients this deep are computed together, or
+# clipping would repeat the whole backward pass for each.
+_DEEP = 1024
 
 
 def gradients(
@@ -70,6 +73,8 @@ def accumulate(
         owner = owners[node]
         if (held := owner._grad) is None:
             owner._grad = wrap(gradient)
+            if gradient.depth > _DEEP and not state.tracer:
+                pending.note_write(owner._grad)
         elif create_graph:
             owner._grad = wrap(held._node + gradient)
         else:

@@ -105,7 +105,8 @@ def _compute(wanted: Sequence[Node]) -> None:
 
 
 def _compute_on_device(wanted: Sequence[Node]) -> None:
-    kept = [*wanted, *filter(_is_held, uncomputed(wanted))]
+    needed = uncomputed(wanted)
+    kept = [*wanted, *filter(_is_held, needed)]
     outputs = dict.fromkeys(storage_of(node) for node in kept if not _shares_buffer(node))
     if outputs:
         job = job_for(list(outputs), {})
@@ -113,5 +114,6 @@ def _compute_on_device(wanted: Sequence[Node]) -> None:
         job.run([node.buffer.memory for node in job.inputs], results, job.prepare())
         for node, memory in zip(outputs, results, strict=True):
             _settle(node, Buffer(memory))
-    for node in kept:
+    # A detached value lets go of its history, or a state carried from step to step would keep all.
+    for node in (*kept, *(node for node in needed if node.op is Op.DETACH)):
         _shares_buffer(node)

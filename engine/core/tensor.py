@@ -39,6 +39,7 @@ from engine.ops import (
     sharding,
     sorting,
     statistics,
+    typed,
     writes,
 )
 from engine.ops import shape as views
@@ -71,11 +72,7 @@ class Tensor(Cell):
 
     def __init__(self, *data: Any) -> None:
         """PyTorch's old constructor: data, or sizes, in the default dtype."""
-        if all(isinstance(size, int) for size in data) or isinstance(data[0], Size):
-            made = creation.empty(*data or (0,))
-        else:
-            made = creation.tensor(*data, dtype=attributes.get_default_dtype())
-        self._start(made._node)
+        self._start(typed.of_data_or_sizes(data, None, None)._node)
 
     @property
     def shape(self) -> Size:
@@ -211,9 +208,6 @@ class Tensor(Cell):
     def where(self, condition: Tensor, other: Operand) -> Tensor:
         chosen: Tensor = arithmetic.where(condition, self, other)
         return chosen
-
-    def type(self, dtype: DType) -> Tensor:
-        return conversion.to(self, dtype=dtype)
 
     def pin_memory(self) -> Self:
         return self
@@ -373,6 +367,7 @@ class Tensor(Cell):
 
     new_tensor, new_full, new_zeros = creation.new_tensor, creation.new_full, creation.new_zeros
     new_ones, new_empty = creation.new_ones, creation.new_empty
+    new, type = typed.new, typed.as_type
 
     copy_, fill_, zero_ = writes.copy_, writes.fill_, writes.zero_
     fill_diagonal_ = writes.fill_diagonal_

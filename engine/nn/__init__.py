@@ -1,5 +1,8 @@
 """Modules, parameters and layers, with PyTorch's names and meaning."""
 
+from typing import TYPE_CHECKING
+
+from engine import absent
 from engine.nn import functional, init, utils
 from engine.nn.containers import ModuleDict, ModuleList, ParameterList, Sequential
 from engine.nn.layers.activations import (
@@ -60,6 +63,16 @@ from engine.nn.layers.norms import (
     LayerNorm,
     RMSNorm,
 )
+from engine.nn.layers.padding import (
+    ConstantPad1d,
+    ConstantPad2d,
+    ReflectionPad1d,
+    ReflectionPad2d,
+    ReplicationPad1d,
+    ReplicationPad2d,
+    ZeroPad1d,
+    ZeroPad2d,
+)
 from engine.nn.layers.paged import PagedCache
 from engine.nn.layers.pooling import (
     AdaptiveAvgPool1d,
@@ -77,7 +90,14 @@ from engine.nn.layers.pooling import (
 )
 from engine.nn.layers.quantized import QuantizedMatrix
 from engine.nn.layers.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNBase, RNNCell
-from engine.nn.layers.shapes import Flatten, Identity, Unflatten, Upsample
+from engine.nn.layers.shapes import (
+    Flatten,
+    Identity,
+    PixelShuffle,
+    PixelUnshuffle,
+    Unflatten,
+    Upsample,
+)
 from engine.nn.layers.transformer import (
     Transformer,
     TransformerDecoder,
@@ -114,6 +134,8 @@ __all__ = [
     "BatchNorm2d",
     "BatchNorm3d",
     "BlockFormat",
+    "ConstantPad1d",
+    "ConstantPad2d",
     "Conv1d",
     "Conv2d",
     "Conv3d",
@@ -160,12 +182,18 @@ __all__ = [
     "PagedCache",
     "Parameter",
     "ParameterList",
+    "PixelShuffle",
+    "PixelUnshuffle",
     "QuantizedMatrix",
     "RMSNorm",
     "RNNBase",
     "RNNCell",
     "ReLU",
     "ReLU6",
+    "ReflectionPad1d",
+    "ReflectionPad2d",
+    "ReplicationPad1d",
+    "ReplicationPad2d",
     "Sequential",
     "SiLU",
     "Sigmoid",
@@ -183,7 +211,12 @@ __all__ = [
     "TransformerEncoderLayer",
     "Unflatten",
     "Upsample",
+    "ZeroPad1d",
+    "ZeroPad2d",
     "functional",
     "init",
     "utils",
 ]
+
+if not TYPE_CHECKING:
+    __getattr__ = absent.explainer(__name__)

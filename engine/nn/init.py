@@ -1,4 +1,4 @@
-"""Initializers. Each writes its tensor in place, records no gradient, and computes nothing yet."""
+"""Initializers. Each writes its tensor in place and records no gradient. Most are lazy."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ __all__ = [
     "kaiming_uniform_",
     "normal_",
     "ones_",
+    "orthogonal_",
     "trunc_normal_",
     "uniform_",
     "xavier_normal_",
@@ -116,6 +117,19 @@ def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
     for tap, size in zip(taps, tensor.shape[2:], strict=True):
         passes = passes & tap.eq(size // 2)
     tensor.detach()._write(passes.cast(tensor.dtype))
+    return tensor
+
+
+def orthogonal_(tensor: Tensor, gain: float = 1, generator: Generator | None = None) -> Tensor:
+    """The orthogonal matrix nearest to a normal one, by Newton and Schulz. It computes at once."""
+    if tensor.ndim < 2:
+        raise ShapeError(f"orthogonal_ needs two or more dimensions, not {list(tensor.shape)}")
+    rows, columns = tensor.shape[0], math.prod(tensor.shape[1:])
+    x = empty(sorted((rows, columns)), dtype=float64, device=tensor.device)
+    x = x.normal_(generator=generator) / max(x.norm().item(), 1e-300)
+    while len(x) - x.square().sum().item() > 1e-9:  # the singular values rise to 1
+        x = 1.5 * x - 0.5 * (x @ x.T) @ x
+    tensor.detach().copy_(gain * (x if rows <= columns else x.T).reshape(tensor.shape))
     return tensor
 
 

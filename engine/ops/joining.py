@@ -15,9 +15,12 @@ from engine.graph.movement import concatenate, expand, replaced, reshape, take
 from engine.graph.node import Node, iota, same_device, where
 from engine.ops import selection, shape, sorting
 from engine.ops.operands import axes, axis, integers, numpy_spellings, positions, unwrap, wrap
+from engine.ops.runs import gathered_runs
 
 if TYPE_CHECKING:
     from engine.core.tensor import Tensor
+
+_MANY = 16  # parts, from which one gather is cheaper than a choice among them
 
 
 def _joined(name: str, parts: Sequence[Node], dim: int) -> Tensor:
@@ -49,6 +52,8 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     if len(shapes) != 1:
         raise ShapeError(f"stack needs tensors of one shape, but got {[list(s) for s in shapes]}")
     dim = axis(dim, parts[0].ndim + 1)
+    if len(parts) >= _MANY and (runs := gathered_runs(parts)):
+        return wrap(movement.move_dim(runs, 0, dim))
     layer = (*shapes[0][:dim], 1, *shapes[0][dim:])
     return _joined("stack", [reshape(part, layer) for part in parts], dim)
 

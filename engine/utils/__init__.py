@@ -1,5 +1,5 @@
 """What PyTorch keeps under `torch.utils`."""
 
-from engine.utils import checkpoint
+from engine.utils import checkpoint, data
 
-__all__ = ["checkpoint"]
+__all__ = ["checkpoint", "data"]

@@ -14,7 +14,10 @@ CASES = [
     ("SGD", {"lr": 0.1, "momentum": 0.8, "dampening": 0.3, "maximize": True}),
     ("Adam", {"lr": 0.01, "weight_decay": 0.1}),
     ("Adam", {"lr": 0.01, "betas": (0.0, 0.9), "amsgrad": True, "maximize": True}),
-    ("AdamW", {"lr": 0.01}),
+    ("AdamW", {"lr": 0.01, "fused": True}),
+    ("RMSprop", {"momentum": 0.5, "centered": True, "weight_decay": 0.1}),
+    ("Adagrad", {"lr_decay": 0.1, "initial_accumulator_value": 0.5}),
+    ("Adadelta", {"lr": 10.0, "maximize": True}),
     ("Muon", {"lr": 0.02}),
     ("Muon", {"lr": 0.02, "nesterov": False, "ns_steps": 3, "adjust_lr_fn": "match_rms_adamw"}),
 ]

@@ -251,7 +251,8 @@ def _read_optimizer(tables: Table, label: str) -> OptimizerConfig:
         raise ZooError(f"{section} belongs in a group. Did you mean optimizer.{example}.{label}?")
     name = _read_name(table, OPTIMIZERS, section)
     group_keys = [field.name for field in fields(GroupConfig)]
-    arguments = read_arguments(OPTIMIZERS[name], table, section, ["params"], ["name", *group_keys])
+    hidden = ["params", "foreach", "fused"]
+    arguments = read_arguments(OPTIMIZERS[name], table, section, hidden, ["name", *group_keys])
     group = GroupConfig(**read_arguments(GroupConfig, table, section, also=table))
     if group.decay_per_example and not arguments["lr"]:
         raise ZooError(f"{section}.decay_per_example is divided by lr, so lr cannot be 0.")

@@ -2,12 +2,25 @@
 
 from zoo.optim import lr_scheduler
 from zoo.optim.adam import Adam, AdamW
+from zoo.optim.adaptive import Adadelta, Adagrad, RMSprop
 from zoo.optim.layerwise import LAMB, LARS
 from zoo.optim.muon import Muon
 from zoo.optim.optimizer import Optimizer
 from zoo.optim.sgd import SGD
 
-__all__ = ["LAMB", "LARS", "SGD", "Adam", "AdamW", "Muon", "Optimizer", "lr_scheduler"]
+__all__ = [
+    "LAMB",
+    "LARS",
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Muon",
+    "Optimizer",
+    "RMSprop",
+    "lr_scheduler",
+]
 
 OPTIMIZERS: dict[str, type[Optimizer]] = {
     "sgd": SGD,

@@ -4,7 +4,7 @@ import math
 
 import engine
 from engine import Tensor
-from zoo.optim.optimizer import Group, Optimizer, Parameters, Settings, State
+from zoo.optim.optimizer import Group, Optimizer, Parameters, Settings, State, descent
 
 
 class Adam(Optimizer):
@@ -19,6 +19,8 @@ class Adam(Optimizer):
         *,
         maximize: bool = False,
         decoupled_weight_decay: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -37,15 +39,9 @@ class Adam(Optimizer):
     def _update(
         self, weight: Tensor, gradient: Tensor, state: State, settings: Settings
     ) -> tuple[Tensor, State]:
-        rate = settings.scalar("lr")
-        if settings.enabled("maximize"):
-            gradient = -gradient
-        if settings.enabled("weight_decay"):
-            decay = settings.scalar("weight_decay")
-            if settings.enabled("decoupled_weight_decay"):
-                weight = weight * (1 - rate * decay)
-            else:
-                gradient = gradient + decay * weight
+        rate, gradient = settings.scalar("lr"), descent(weight, gradient, settings)
+        if settings.enabled("weight_decay") and settings.enabled("decoupled_weight_decay"):
+            weight = weight * (1 - rate * settings.scalar("weight_decay"))
         mean, mean_bias, deviation, new = moments(gradient, state, settings)
         return weight - rate / mean_bias * mean / deviation, new
 
@@ -61,6 +57,8 @@ class AdamW(Adam):
         amsgrad: bool = False,
         *,
         maximize: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
     ) -> None:
         super().__init__(
             params,

@@ -46,7 +46,10 @@ class Settings:
 
 
 class Optimizer:
-    """The base class. A subclass defines `_slots` and `_update`."""
+    """The base class. A subclass defines `_slots` and `_update`, or as in PyTorch its own `step`.
+
+    `foreach` and `fused` change nothing where a subclass takes them: the compiler fuses updates.
+    """
 
     def __init__(self, params: Parameters, defaults: Group) -> None:
         if isinstance(params, Tensor):
@@ -62,13 +65,13 @@ class Optimizer:
 
     def _slots(self, group: Group) -> tuple[str, ...]:
         """The names of a parameter's state: "step" is a scalar, the rest have its shape."""
-        raise NotImplementedError
+        return ()
 
     def _update(
         self, weight: Tensor, gradient: Tensor, state: State, settings: Settings
     ) -> tuple[Tensor, State]:
         """The new weight and the new state. Changes nothing in place."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} has no step method; define one")
 
     def _check(self, group: Group) -> None:
         """Raises ValueError for settings that make no sense."""
@@ -147,7 +150,9 @@ class Optimizer:
             group.update({name: value for name, value in saved.items() if name != "params"})
             for param, index in zip(group["params"], saved["params"], strict=True):
                 values = state_dict["state"].get(index, {})
-                if values or param.requires_grad:
+                if type(self)._update is Optimizer._update:  # its own `step` makes its state
+                    self.state[param] = {k: _copied(v, param) for k, v in values.items()}
+                elif values or param.requires_grad:
                     _load_state(self._state_of(param, group), values, index)
 
     def _parameters(self) -> list[Tensor]:
@@ -176,6 +181,15 @@ class Optimizer:
                 old.copy_(new if skip is None else engine.where(skip, old, new))
 
 
+def descent(weight: Tensor, gradient: Tensor, settings: Settings) -> Tensor:
+    """The gradient to go against, with `maximize` and the weight decay applied."""
+    if settings.enabled("maximize"):
+        gradient = -gradient
+    if settings.enabled("weight_decay") and not settings.enabled("decoupled_weight_decay"):
+        gradient = gradient + settings.scalar("weight_decay") * weight
+    return gradient
+
+
 def _new_slot(slot: str, param: Tensor) -> Tensor:
     """Zeros, which are split over devices as the parameter is."""
     if slot == "step":
@@ -186,6 +200,10 @@ def _new_slot(slot: str, param: Tensor) -> Tensor:
 def _state_dtype(param: Tensor) -> Any:
     """State and arithmetic are never narrower than float32, whatever the weight is."""
     return engine.float64 if param.dtype == engine.float64 else engine.float32
+
+
+def _copied(value: Any, param: Tensor) -> Any:
+    return value.to(param.device, copy=True) if isinstance(value, Tensor) else value
 
 
 def _load_state(state: State, values: State, index: int) -> None:

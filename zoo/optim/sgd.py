@@ -2,7 +2,7 @@
 
 import engine
 from engine import Tensor
-from zoo.optim.optimizer import Group, Optimizer, Parameters, Settings, State
+from zoo.optim.optimizer import Group, Optimizer, Parameters, Settings, State, descent
 
 
 class SGD(Optimizer):
@@ -16,6 +16,8 @@ class SGD(Optimizer):
         nesterov: bool = False,
         *,
         maximize: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -41,10 +43,7 @@ class SGD(Optimizer):
         self, weight: Tensor, gradient: Tensor, state: State, settings: Settings
     ) -> tuple[Tensor, State]:
         new: State = {}
-        if settings.enabled("maximize"):
-            gradient = -gradient
-        if settings.enabled("weight_decay"):
-            gradient = gradient + settings.scalar("weight_decay") * weight
+        gradient = descent(weight, gradient, settings)
         if settings.enabled("momentum"):
             momentum, addend = settings.scalar("momentum"), gradient
             if settings.enabled("dampening"):  # The first gradient enters undamped.

@@ -36,6 +36,7 @@ from engine.nn.functional.convolution import (
     conv_transpose3d,
 )
 from engine.nn.functional.dense import embedding, linear, one_hot
+from engine.nn.functional.distances import cosine_similarity, pairwise_distance
 from engine.nn.functional.dropouts import dropout, dropout1d, dropout2d, dropout3d
 from engine.nn.functional.losses import (
     binary_cross_entropy,
@@ -55,6 +56,7 @@ from engine.nn.functional.norms import (
     rms_norm,
 )
 from engine.nn.functional.padding import pad
+from engine.nn.functional.pixels import pixel_shuffle, pixel_unshuffle
 from engine.nn.functional.pooling import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
@@ -91,6 +93,7 @@ __all__ = [
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
+    "cosine_similarity",
     "cross_entropy",
     "dropout",
     "dropout1d",
@@ -123,6 +126,9 @@ __all__ = [
     "normalize",
     "one_hot",
     "pad",
+    "pairwise_distance",
+    "pixel_shuffle",
+    "pixel_unshuffle",
     "prelu",
     "relu",
     "relu6",

@@ -6,10 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from engine.amp import lower_precision
+from engine.core import pending
 from engine.core.attributes import DeviceLike
 from engine.core.tensor import Tensor
+from engine.core.tracing import is_tracing
 from engine.dtypes import DType
 from engine.errors import ShapeError
+from engine.graph.movement import reshape
 from engine.graph.node import Node
 from engine.nn import functional as F
 from engine.nn import init
@@ -97,6 +100,15 @@ class _Recurrent(Module):
         memory = [wide(x._node) for x in state[1:]]  # a long sum, which 16 bits would spoil
         return F.linear(input, matrix, offsets)._node, [output, *memory], weight, bias
 
+    def _carried(self, state: Sequence[Tensor]) -> Any:
+        """The state as returned. It is computed with whatever is next read, like a write.
+
+        Otherwise a loop that reads only the outputs would start from its first step each time.
+        """
+        for part in () if is_tracing() else state:
+            pending.note_write(part)
+        return tuple(state) if self.mode == "LSTM" else state[0]
+
     def extra_repr(self) -> str:
         changed = (
             f", {name}={getattr(self, name)}"
@@ -162,7 +174,7 @@ class RNNBase(_Recurrent):
             output = output.transpose(0, 1)
         else:
             output, state = self._layers(input, hx, None)
-        return output, tuple(state) if self.mode == "LSTM" else state[0]
+        return output, self._carried(state)
 
     def _layers(self, x: Tensor, hx: Hidden, active: Tensor | None) -> tuple[Tensor, list[Tensor]]:
         """`x` has time first."""
@@ -173,7 +185,7 @@ class RNNBase(_Recurrent):
         initial = self._state_from(hx, [runs, *x.shape[1:-1]], x)
         if x.ndim == 2:
             x, state = self._layers(x.unsqueeze(1), [part.unsqueeze(1) for part in initial], None)
-            return x.squeeze(1), [part.squeeze(1) for part in state]
+            return x.squeeze(1), [part.squeeze(1).clone() for part in state]
         finals: list[list[Tensor]] = []
         for layer in range(self.num_layers):
             x, outputs = F.dropout(x, self.dropout, self.training and layer > 0), []
@@ -259,8 +271,7 @@ class _Cell(_Recurrent):
         )
         new = advance(CELLS[self.mode][0], projected, times(state[0], weight), bias, state, ())
         shape = (*input.shape[:-1], self.hidden_size)
-        parts = tuple(wrap(part.cast(projected.dtype)).reshape(shape) for part in new)
-        return parts if self.mode == "LSTM" else parts[0]
+        return self._carried([wrap(reshape(part.cast(projected.dtype), shape)) for part in new])
 
 
 class RNNCell(_Cell):

@@ -29,6 +29,11 @@ LAYERS = [
     ("Flatten", (), {}, [IMAGES]),
     ("Unflatten", (1, (2, 3)), {}, [SERIES]),
     ("Upsample", (), {"scale_factor": 2, "mode": "linear", "align_corners": True}, [SERIES]),
+    ("PixelShuffle", (2,), {}, [(2, 8, 3, 2)]),
+    ("PixelUnshuffle", (2,), {}, [(3, 4, 6)]),
+    *((f"{mode}Pad1d", ((1, 2),), {}, [SERIES]) for mode in ("Zero", "Reflection", "Replication")),
+    *((f"{mode}Pad2d", (1,), {}, [SERIES]) for mode in ("Zero", "Reflection", "Replication")),
+    *((f"ConstantPad{rank}", (1, 0.5), {}, [SERIES]) for rank in ("1d", "2d")),
     ("Linear", (6, 3), {}, [VECTORS]),
     ("Linear", (6, 3, False), {}, [VECTORS]),
     ("Embedding", (6, 3, -1), {}, [LABELS]),
@@ -95,7 +100,11 @@ def test_the_table_has_every_layer():
 
 def signatures():
     modules = [(nn, torch.nn), (nn.functional, torch.nn.functional), (nn.init, torch.nn.init)]
-    for ours, theirs in [*modules, (nn.utils, torch.nn.utils)]:
+    for ours, theirs in [
+        *modules,
+        (nn.utils, torch.nn.utils),
+        (engine.utils.data, torch.utils.data),
+    ]:
         for name in sorted(set(ours.__all__) - OUR_OWN):
             mine, expected = getattr(ours, name), getattr(theirs, name)
             if inspect.isclass(expected):

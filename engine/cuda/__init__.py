@@ -1,0 +1,65 @@
+"""The part of `torch.cuda` that scripts use to find and wait for NVIDIA GPUs."""
+
+from engine.core import hardware
+from engine.core.attributes import DeviceLike
+from engine.cuda import amp
+from engine.ops.generator import manual_seed
+from engine.runtime import registry
+
+__all__ = [
+    "amp",
+    "device_count",
+    "empty_cache",
+    "get_device_capability",
+    "get_device_name",
+    "is_available",
+    "is_bf16_supported",
+    "manual_seed",
+    "manual_seed_all",
+    "mem_get_info",
+    "memory_allocated",
+    "synchronize",
+]
+
+manual_seed_all = manual_seed  # one generator serves every device
+
+
+def _or_first(device: DeviceLike) -> DeviceLike:
+    return "cuda" if device is None else device
+
+
+def device_count() -> int:
+    return registry.count("cuda")
+
+
+def is_available() -> bool:
+    return device_count() > 0
+
+
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    return is_available() and (including_emulation or get_device_capability() >= (8, 0))
+
+
+def get_device_name(device: DeviceLike = None) -> str:
+    return hardware.device_info(_or_first(device))["name"]
+
+
+def get_device_capability(device: DeviceLike = None) -> tuple[int, ...]:
+    return tuple(map(int, hardware.device_info(_or_first(device))["compute capability"].split(".")))
+
+
+def memory_allocated(device: DeviceLike = None) -> int:
+    return hardware.memory_allocated(_or_first(device))
+
+
+def mem_get_info(device: DeviceLike = None) -> tuple[int, int]:
+    return hardware.memory_info(_or_first(device))
+
+
+def synchronize(device: DeviceLike = None) -> None:
+    hardware.synchronize(_or_first(device))
+
+
+def empty_cache() -> None:
+    if is_available():
+        hardware.empty_cache("cuda")

@@ -1,0 +1,18 @@
+"""How far apart two batches of vectors are."""
+
+from __future__ import annotations
+
+from engine.core.tensor import Tensor
+from engine.nn.functional.norms import normalize
+from engine.ops.shape import broadcast_tensors
+
+
+def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    first, second = (normalize(x, dim=dim, eps=eps) for x in broadcast_tensors(x1, x2))
+    return (first * second).sum(dim)
+
+
+def pairwise_distance(
+    x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False
+) -> Tensor:
+    return (x1 - x2 + eps).norm(p, -1, keepdim)

@@ -1,0 +1,121 @@
+"""`DataLoader`: a data set, a sampler and a way to collate, as batches to iterate over."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import numpy as np
+
+from engine.errors import ShapeError
+from engine.ops.creation import from_numpy
+from engine.ops.generator import Generator
+from engine.utils.data.collation import default_collate
+from engine.utils.data.datasets import IterableDataset
+from engine.utils.data.fetching import Fetcher
+from engine.utils.data.samplers import (
+    BatchSampler,
+    RandomSampler,
+    SequentialSampler,
+    check_count,
+    count_batches,
+    host_random,
+)
+
+if TYPE_CHECKING:
+    from engine.utils.data.workers import Workers
+
+T = TypeVar("T")
+
+
+def _converted(sample: Any) -> Any:
+    """With its arrays as tensors."""
+    if isinstance(sample, np.ndarray | np.number):
+        return from_numpy(np.asarray(sample))
+    if isinstance(sample, dict):
+        return {key: _converted(value) for key, value in sample.items()}
+    if isinstance(sample, list | tuple):
+        return getattr(type(sample), "_make", list)(map(_converted, sample))
+    return sample
+
+
+class DataLoader(Generic[T]):
+    """`pin_memory` and `in_order` change nothing: batches always come in order."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Any = None,
+        batch_sampler: Any = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], Any] | None = None,
+        multiprocessing_context: Any = None,
+        generator: Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+    ) -> None:
+        check_count(num_workers, "num_workers", 0)
+        check_count(2 if prefetch_factor is None else prefetch_factor, "prefetch_factor")
+        check_count(1 if batch_size is None else batch_size, "batch_size")
+        self._is_stream = isinstance(dataset, IterableDataset)
+        orders = bool(shuffle) + (sampler is not None) + (batch_sampler is not None)
+        if orders > (0 if self._is_stream else 1):
+            raise ShapeError(
+                "give at most one of shuffle, sampler and batch_sampler, and none for an "
+                "IterableDataset, which has its own order"
+            )
+        if batch_sampler is not None:
+            if batch_size != 1 or drop_last:
+                raise ShapeError("batch_sampler makes the batches; leave out batch_size, drop_last")
+            batch_size = None
+        if sampler is None and not self._is_stream:
+            sampler = SequentialSampler(dataset)
+            sampler = RandomSampler(dataset, generator=generator) if shuffle else sampler
+        if batch_size and not self._is_stream:
+            batch_sampler = BatchSampler(sampler, batch_size, drop_last)
+        self.dataset, self.sampler, self.batch_sampler = dataset, sampler, batch_sampler
+        self.batch_size, self.drop_last, self.generator = batch_size, drop_last, generator
+        self._batched = batch_size is not None or batch_sampler is not None
+        self.collate_fn = collate_fn or (default_collate if self._batched else _converted)
+        self.num_workers, self.worker_init_fn, self.timeout = num_workers, worker_init_fn, timeout
+        self.multiprocessing_context, self.pin_memory = multiprocessing_context, pin_memory
+        self.prefetch_factor, self.persistent_workers = prefetch_factor or 2, persistent_workers
+        self._workers: Workers | None = None
+
+    def __len__(self) -> int:
+        if self._is_stream:
+            return count_batches(len(self.dataset), self.batch_size or 1, self.drop_last)
+        return len(self.batch_sampler if self._batched else self.sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        # Drawn with or without workers, so that their count does not change the order.
+        seed = int(host_random(self.generator).integers(1 << 62))
+        settings = self.collate_fn, self._batched, self.batch_size, self.drop_last
+        fetcher = Fetcher(self.dataset, *settings)
+        if self._is_stream:
+            keys: Iterator[Any] = itertools.chain(
+                [True] * (self.num_workers or 1), itertools.repeat(False)
+            )
+        else:
+            keys = iter(self.batch_sampler if self._batched else self.sampler)
+        if not self.num_workers:
+            return itertools.chain.from_iterable(
+                itertools.takewhile(bool, map(fetcher.fetch, keys))
+            )
+        from engine.utils.data.workers import Workers  # multiprocessing is slow to import
+
+        workers = self._workers or Workers(
+            self.num_workers, seed, fetcher, self.worker_init_fn, self.multiprocessing_context
+        )
+        self._workers = workers if self.persistent_workers else None
+        return workers.batches(keys, self.prefetch_factor, self.timeout or None)
