@@ -60,7 +60,9 @@ class CpuPrinter(Printer):
             return self.call(function, type_of(sums), [typed(sums), *viewed])
         function = "avx512.pmaddw.d.512" if sums.lanes == 16 else "avx2.pmadd.wd"
         products = self.let(self.call(f"llvm.x86.{function}", type_of(sums), viewed))
-        return f"add {typed(sums)}, {products}"
+        total = f"{type_of(sums)} {self.let(f'add {typed(sums)}, {products}')}"
+        # No instruction, but it keeps LLVM from regrouping a long sum until the registers spill.
+        return f'call {type_of(sums)} asm "", "=v,0"({total}) nounwind memory(none)'
 
     def lookup(self, index: Value, table: Sequence[float]) -> str:
         """`index` fills one register. AVX2 permutes each half of the table, and picks by bit 3."""

@@ -1,6 +1,7 @@
 """A linear layer on a few rows, on a CPU: each weight is read once, from where it lies.
 
 The time goes to memory, so a task takes one stretch of the weights and fetches ahead along it.
+It fetches nothing past its end, as another core would need that.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from engine.kernels.unpacking import Lazy, Unpacker
 from engine.quantized import PANEL, STEP
 from engine.target import Target
 
-_TASK_BYTES = 48 << 10  # of weights, for one row
+_TASK_BYTES = 96 << 10  # of weights, for one row
 _MOST_TASKS, _MOST_ROWS = 128, 128
 _LINE = 64  # bytes
 
@@ -39,7 +40,9 @@ class Streaming(Template):
         self.lanes = target.vector_bytes // self.dtype.itemsize
         self.block = evenly(self.rows, _MOST_ROWS)
         self.height = evenly(self.block, most_height)  # of a register tile
-        tasks = min(ceil_div(nbytes * ceil_div(self.block, 4), _TASK_BYTES), _MOST_TASKS)
+        work = nbytes * ceil_div(self.block, 4)
+        tasks = 4 * ceil_div(work, 4 * _TASK_BYTES) if 2 * work > _TASK_BYTES else 1  # an even load
+        tasks = min(tasks, _MOST_TASKS)
         self.width = unit * min(ceil_div(ceil_div(self.columns, unit), tasks), 64)
 
     @abstractmethod
@@ -115,7 +118,8 @@ class Gemv(Streaming):
             with k.loop(0, length - length % lanes, lanes) as at:
                 # The next columns arrive evenly over all the passes that these take.
                 done = ((row + self.height - 1) // self.height * length + at) * across // passes
-                following = starts[0] + length * across + done
+                last = (first + self.width) * length - across * lanes
+                following = k.minimum(starts[0] + length * across + done, last)
                 for ahead in range(0, across * lanes, passes * _LINE // right.dtype.itemsize):
                     k.prefetch(right, following + ahead)
                 step(at, lanes)
@@ -143,7 +147,8 @@ class QuantizedGemv(Streaming):
         with self.tiles(k, first, lanes) as (row, column):
             totals = [k.variable(k.const(0, float32, lanes)) for _ in range(self.height)]
             with k.loop(0, steps) as step:
-                unpacker.prefetch(first + column, step)
+                with k.when(column + PANEL < self.width):
+                    unpacker.prefetch(first + column, step)
                 starts = ((top + row + n) * self.depth + step * STEP for n in range(self.height))
                 found = unpacker.step(first + column, step).multiply(
                     [total.get() for total in totals],

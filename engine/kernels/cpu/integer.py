@@ -58,7 +58,8 @@ class IntegerProduct(Streaming):
             with k.loop(0, self.block * across, lanes, unroll=_VECTORS) as at:
                 k.store(totals, at, k.const(0, float32, lanes), lanes)
             with k.loop(0, self.depth // STEP) as number:
-                unpacker.prefetch(lefts[0], number, across)
+                with k.when(column + across < self.width):
+                    unpacker.prefetch(lefts[0], number, across)
                 steps = [unpacker.step(left, number) for left in lefts]
                 for groups in zip(*(step.groups() for step in steps), strict=True):
                     pairs = [[x.pair(place // 2) for x in steps] for place in groups[0].places[::2]]
@@ -97,7 +98,7 @@ class IntegerProduct(Streaming):
                 for number, vectors in enumerate(pairs):
                     add(number, vectors)
             else:  # a loop, as LLVM would reorder straight code until it spilled
-                with k.loop(0, len(pairs), unroll=2) as index:
+                with k.loop(0, len(pairs), unroll=4) as index:
                     places = ((index * _VECTORS + n) * lanes for n in range(_VECTORS))
                     add(index, [k.load(codes, place, lanes, lanes) for place in places])
             for n, (at, variables) in enumerate(zip(lines, dots, strict=True)):
