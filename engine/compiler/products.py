@@ -9,7 +9,7 @@ from engine.compiler.layout import Layouts
 from engine.compiler.options import Options
 from engine.dtypes import widened
 from engine.graph.contraction import Window
-from engine.graph.movement import Affine, permute, reshape, take, view
+from engine.graph.movement import Affine, move_dim, permute, reshape, take, view
 from engine.graph.node import Node
 from engine.graph.primitives import reduce
 from engine.kernels.selection import variants
@@ -23,6 +23,8 @@ def lower(
     node: Node, product: Product, layouts: Layouts, options: Options, add: Callable[[Node], Node]
 ) -> Node:
     """`add` enters a node into the program, which gives it a layout."""
+    if product.windows and not options.target.is_gpu:  # a filter's gradient keeps its taps last
+        product = replace(product, rows=tuple(x for x in node.arg.result if x in product.rows))
     labels = (*product.batch, *product.rows, *product.columns)
     if not (templates := variants(product, options.target)):
         result = _multiply_and_sum(product, labels).cast(node.dtype)
@@ -110,5 +112,12 @@ def _multiply_and_sum(product: Product, labels: Sequence[str]) -> Node:
         ]
         return view(operand, rows, product.shape(space)).cast(widened(product.dtype))
 
-    terms = spread(product.left, product.left_axes) * spread(product.right, product.right_labels)
+    right, right_labels = product.right, list(product.right_labels)
+    if product.windows and product.left_axes[-1] in right_labels[:-1]:
+        # A depthwise filter is read along its channels, as the image is.
+        dim = right_labels.index(str(product.left_axes[-1]))
+        right_labels.append(right_labels.pop(dim))
+        right = move_dim(right, dim, right.ndim - 1)
+        right = right.derive(Op.DENSE, None, right.shape)
+    terms = spread(product.left, product.left_axes) * spread(right, right_labels)
     return reduce(terms, Op.ADD, range(len(labels), len(space)))

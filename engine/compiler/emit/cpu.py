@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from engine import expr
+from engine.compiler.emit import cpu_transposing
 from engine.compiler.emit.addressing import known, lane
 from engine.compiler.emit.evaluate import Buffers, Evaluator
 from engine.compiler.emit.passes import Bindings, emit_passes
@@ -14,6 +16,9 @@ from engine.expr import ceil_div
 from engine.ir.builder import Builder
 from engine.ir.launch import TASK_ELEMENTS, each
 from engine.ir.program import Value
+
+_LIGHT = 6  # instructions
+_SHORT_ROW, _MANY_LOADS = 64, 2
 
 
 @dataclass(frozen=True)
@@ -62,11 +67,33 @@ def _lanes(k: Builder, nest: Nest) -> int:
     return min(k.target.vector_bytes // 4 * registers, 1 << nest.inner_size().bit_length() - 1)
 
 
+def _work(nest: Nest, elements: int) -> int:
+    """A long formula repays a task with fewer elements."""
+    return elements * min(ceil_div(weight(nest) + 1, _LIGHT), 8)
+
+
+def _as_read(nest: Nest) -> list[Axis]:
+    """The axes in the order to walk them. Short rows that are mostly read follow the operands."""
+    large = [load for load in nest.loads() if 8 * load.node.numel >= size_of(nest.axes)]
+    if not nest.axes or nest.axes[-1].size > _SHORT_ROW or len(large) < _MANY_LOADS:
+        return nest.axes
+    offset = max(large, key=lambda load: load.node.numel).offset
+    origin = dict.fromkeys(offset.variables, expr.constant(0))
+
+    def span(axis: Axis) -> float:
+        last = offset.substitute(origin | {axis.atom: expr.constant(axis.size - 1)})
+        return abs(last.constant - offset.substitute(origin).constant) / max(axis.size - 1, 1)
+
+    return [*sorted(nest.axes[:-1], key=span, reverse=True), nest.axes[-1]]
+
+
 def emit(k: Builder, nest: Nest, buffers: Buffers) -> None:
     lanes, inner = _lanes(k, nest), nest.inner_size()
-    if not nest.reduced:
-        runs = _Runs(nest.axes, inner, lanes, 4096 // lanes)
-        with each(k, runs.count, runs.elements) as run:
+    if not nest.reduced and (crossing := cpu_transposing.find_crossing(nest)):
+        cpu_transposing.emit(k, nest, buffers, crossing, lanes)
+    elif not nest.reduced:
+        runs = _Runs(_as_read(nest), inner, lanes, 4096 // lanes)
+        with each(k, runs.count, _work(nest, runs.elements)) as run:
             for bindings, width in runs.walk(k, run):
                 Evaluator(k, buffers, nest, bindings, width).store_all(nest.members)
     elif is_row_wise(nest):
@@ -81,7 +108,7 @@ def _part(nest: Nest, part: Value) -> Bindings:
 
 def _emit_rows(k: Builder, nest: Nest, buffers: Buffers, runs: _Runs) -> None:
     results, length = size_of(nest.kept), ceil_div(runs.count, nest.parts)
-    with each(k, results * nest.parts, length * runs.elements) as item:
+    with each(k, results * nest.parts, _work(nest, length * runs.elements)) as item:
         part = item % nest.parts
         kept = {**bind(nest.kept, known(item // nest.parts, results)), **_part(nest, part)}
 

@@ -59,6 +59,10 @@ class Evaluator:
         self._values: dict[Term, Value] = {}
         self._addressing = Addressing(k, lanes, self.value)
 
+    def provide(self, values: Mapping[Term, Value]) -> None:
+        """Terms that the caller has computed in a better way."""
+        self._values.update(values)
+
     def vector(self, term: Term) -> Value:
         return self._k.fit(self.value(term), term.dtype, self.lanes)
 

@@ -1,9 +1,11 @@
 """The CPU's templates for matrix products and direct convolutions."""
 
+from engine.dtypes import float32
 from engine.kernels.cpu.blocking import PANEL_BYTES, choose_blocks, ranked_tiles
 from engine.kernels.cpu.gemm import Gemm
 from engine.kernels.cpu.gemv import Gemv, QuantizedGemv
 from engine.kernels.cpu.integer import IntegerProduct
+from engine.kernels.cpu.winograd import winograd
 from engine.kernels.template import Product, Template
 from engine.target import Target
 
@@ -22,11 +24,14 @@ def ranked(product: Product, target: Target) -> list[Template]:
         return [Gemv(product, target)]
     if not (product.rows and product.columns and product.depth) or product.flops < _TINY:
         return []
-    # A small tile uses little of each line of a transposed operand, so those must stay in level 1.
+    # A small tile uses little of each line of a transposed image, so those must stay in level 1.
     is_strided = target.registers <= 16 and product.left_axes[-1] in product.rows
+    is_strided &= bool(product.windows)
     schedules = dict.fromkeys(
         (tile, choose_blocks(product, tile, panel_bytes))
         for tile in ranked_tiles(product, target)[:4]
         for panel_bytes in sorted(PANEL_BYTES, reverse=not is_strided)
     )
-    return [Gemm(product, tile, blocks) for tile, blocks in schedules]
+    direct = [Gemm(product, tile, blocks) for tile, blocks in schedules]
+    is_single = direct[0].tile.dtype is float32 and not direct[0].tile.paired
+    return [*(winograd(product, target) if is_single else ()), *direct]

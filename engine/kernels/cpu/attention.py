@@ -16,19 +16,20 @@ from engine.graph.node import Node, Shape
 from engine.ir.builder import Builder
 from engine.ir.program import Array, Operand, Value
 from engine.kernels.attention import HEADS_SECOND, Problem, Saved
+from engine.kernels.cpu import scratch
+from engine.kernels.cpu.scratch import Matrix
 from engine.kernels.routine import Formula, Launcher, Routine, Strided
 from engine.opcodes import Op
 from engine.target import Target
 
 _KEYS = 64  # in a block
-_HEIGHT = 4  # rows of a register tile
+_VECTORS = 4  # of queries in a block
 
 
 class Sizes:
     def __init__(self, problem: Problem, target: Target) -> None:
         self.lanes = target.vector_bytes // 4
-        self.vectors = target.registers // 8  # across a register tile
-        self.width = self.lanes * min(self.vectors, ceil_div(problem.queries, self.lanes))
+        self.width = self.lanes * min(_VECTORS, ceil_div(problem.queries, self.lanes))
         self.features = ceil_div(problem.features, self.lanes) * self.lanes
         self.query_blocks = ceil_div(problem.queries, self.width)
         self.queries = self.query_blocks * self.width
@@ -96,24 +97,35 @@ class Task:
 
     def transpose_in(self, to: Array, rows: Array, factor: float = 1.0) -> None:
         """[query, feature] to [feature, query]."""
-        k = self.k
-        with k.loop(0, self.width, self.lanes) as query, k.loop(0, self.features) as feature:
-            at = query * self.features + feature
-            column = k.pack([k.load(rows, at + n * self.features) for n in range(self.lanes)])
-            k.store(to, feature * self.width + query, column * factor, self.lanes)
+        k, lanes = self.k, self.lanes
+        with k.loop(0, self.width, lanes) as query, k.loop(0, self.features, lanes) as feature:
+            square = [
+                self.vector(rows, (query + n) * self.features + feature) for n in range(lanes)
+            ]
+            for n, column in enumerate(scratch.transposed(k, square)):
+                k.store(to, (feature + n) * self.width + query, column * factor, lanes)
 
     def transpose_out(
         self, result: Array, columns: Array, at: Sequence[Value], factor: Callable[[Value], Operand]
     ) -> None:
-        """[feature, query] to the result's rows from [batch, head, first query]."""
-        k, problem, (batch, head, first) = self.k, self.problem, at
+        """[feature, query] to the result's rows from [batch, head, first query].
+
+        `factor` gives the vector that scales the queries from some place on.
+        """
+        k, problem, lanes, (batch, head, first) = self.k, self.problem, self.lanes, at
+        rows = self.matrix(self.width, self.features)
+        with k.loop(0, self.width, lanes) as query, k.loop(0, self.features, lanes) as feature:
+            square = (
+                self.vector(columns, (feature + n) * self.width + query) for n in range(lanes)
+            )
+            for n, line in enumerate(scratch.transposed(k, [x * factor(query) for x in square])):
+                k.store(rows, (query + n) * self.features + feature, line, lanes)
         with k.loop(0, k.minimum(problem.queries - first, self.width)) as query:
             row = (batch * problem.queries + first + query) * problem.heads + head
-            for start in range(0, problem.features, self.lanes):
-                features = range(start, min(start + self.lanes, problem.features))
-                values = k.pack([k.load(columns, query + n * self.width) for n in features])
-                scaled = (values * factor(query)).cast(result.dtype)
-                k.store(result, row * problem.features + start, scaled)
+            for start in range(0, problem.features, lanes):
+                count = min(lanes, problem.features - start)
+                values = k.load(rows, query * self.features + start, count).cast(result.dtype)
+                k.store(result, row * problem.features + start, values)
 
     def multiply(
         self,
@@ -122,31 +134,16 @@ class Task:
         right: Array,
         shape: tuple[int, int, int],
         transposed: bool = False,
-        start: Callable[[Value, int], Value] | None = None,
+        kept: Callable[[Operand, Operand], Value] | None = None,
         base: Operand = 0,
     ) -> None:
-        """out = start(offset, column) + left × right. `shape` is (rows, columns, depth)."""
-        k, (rows, columns, depth) = self.k, shape
-        row_step, depth_step = (1, rows) if transposed else (depth, 1)
-        span = self.sizes.vectors * self.lanes
-        for first in range(0, columns, span):
-            chunk = range(first, min(first + span, columns), self.lanes)
-            with k.loop(0, rows, _HEIGHT) as row:
-                places = {
-                    (r, c): (row + r) * columns + c + base for r in range(_HEIGHT) for c in chunk
-                }
-                zero = k.const(0, float32, self.lanes)
-                sums = {
-                    (r, c): k.variable(start(at, c) if start else zero)
-                    for (r, c), at in places.items()
-                }
-                with k.loop(0, depth, unroll=2) as n:
-                    vectors = {c: self.vector(right, n * columns + c) for c in chunk}
-                    for (r, c), total in sums.items():
-                        element = k.load(left, (row + r) * row_step + n * depth_step)
-                        total.set(k.fma(element, vectors[c], total.get()))
-                for place, total in sums.items():
-                    k.store(out, places[place], total.get(), self.lanes)
+        """out = kept(offset, column) + left × right. `shape` is (rows, columns, depth)."""
+        rows, columns, depth = shape
+        first = Matrix(left, rows).transposed() if transposed else Matrix(left, depth)
+        scratch.multiply(
+            *(self.k, Matrix(out, columns, start=base), first, Matrix(right, columns), shape),
+            lambda sums, at, column: sums + kept(at, column) if kept else sums,
+        )
 
     def add_product(
         self,
@@ -239,7 +236,7 @@ def forward_task(task: Task, output: Array, logs: Array) -> None:
         task.multiply(
             *(sums, block, scores, (features, width, _KEYS)),
             transposed=True,
-            start=lambda at, column: task.vector(sums, at) * task.vector(factors, column),
+            kept=lambda at, column: task.vector(sums, at) * task.vector(factors, column),
         )
 
     with k.loop(0, width, lanes) as column:
@@ -249,7 +246,7 @@ def forward_task(task: Task, output: Array, logs: Array) -> None:
             logs, row * task.sizes.queries + first + column, k.where(whole.eq(0), math.inf, log)
         )
         k.store(factors, column, k.where(whole.eq(0), 0, 1 / whole), lanes)
-    task.transpose_out(output, sums, (batch, head, first), lambda n: k.load(factors, n))
+    task.transpose_out(output, sums, (batch, head, first), lambda n: task.vector(factors, n))
 
 
 def backward(problem: Problem, saved: Saved, launcher: Launcher, target: Target) -> Sequence[Node]:

@@ -26,10 +26,20 @@ def _paired(x: Node, dim: int) -> Node:
     return low | high << 16
 
 
+def stepped(product: Product, tile: Tile) -> list[str]:
+    """The labels of the depth that stay the same throughout a step."""
+    return [label for label in product.depth if label not in (tile.inner, tile.taps)]
+
+
 def pack_right(product: Product, tile: Tile) -> Node:
     """[batch, panel, the other depth labels, inner, a tile's columns]: each panel is one stream."""
     inner = [tile.inner] if tile.inner else []
-    groups = product.batch, [x for x in product.depth if x != tile.inner], inner, product.columns
+    groups = (
+        product.batch,
+        [*stepped(product, tile), *filter(None, [tile.taps])],
+        inner,
+        product.columns,
+    )
     order = [product.right_labels.index(label) for group in groups for label in group]
     x = reshape(permute(product.right, order), [product.size(group) for group in groups])
     x = _paired(x, 2) if tile.paired else x.cast(tile.dtype)
@@ -69,8 +79,8 @@ def pack_left(product: Product, tile: Tile) -> tuple[Node, list[str | Window]]:
     """
     x, axes = product.left, list(product.left_axes)
     dtype = x.dtype if x.dtype is bfloat16 else tile.dtype
-    for dim, axis in enumerate(axes):
-        if isinstance(axis, Window) and axis.outer == tile.row:  # a tile's rows share one check
+    for dim, axis in enumerate(axes):  # a step has one check, for all of its rows and taps
+        if isinstance(axis, Window) and (axis.outer == tile.row or axis.inner == tile.taps):
             low, high = window_bounds(axis, product)
             x = pad(x, dim, max(-low, 0), max(high + 1 - x.shape[dim], 0))
             axes[dim] = axis._replace(offset=axis.offset + max(-low, 0))
