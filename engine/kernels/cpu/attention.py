@@ -30,6 +30,8 @@ class Sizes:
     def __init__(self, problem: Problem, target: Target) -> None:
         self.lanes = target.vector_bytes // 4
         self.width = self.lanes * min(_VECTORS, ceil_div(problem.queries, self.lanes))
+        # Two registers at a time hide the latency of the softmax.
+        self.span = self.lanes * (1 if self.width // self.lanes % 2 else 2)
         self.features = ceil_div(problem.features, self.lanes) * self.lanes
         self.query_blocks = ceil_div(problem.queries, self.width)
         self.queries = self.query_blocks * self.width
@@ -62,6 +64,9 @@ class Task:
 
     def vector(self, matrix: Array, offset: Operand) -> Value:
         return self.k.load(matrix, offset, self.lanes, self.lanes)
+
+    def span(self, matrix: Array, offset: Operand) -> Value:
+        return self.k.load(matrix, offset, self.sizes.span, self.lanes)
 
     def fill(self, matrix: Array, start: Operand, count: int, value: float) -> None:
         with self.k.loop(0, count, self.lanes) as at:
@@ -164,10 +169,10 @@ class Task:
         """For a vector of queries from `query`."""
         k = self.k
         if self.bias:
-            score += self.bias([batch, head, query, key], 2, self.lanes)
+            score += self.bias([batch, head, query, key], 2, score.lanes)
         if self.problem.causal:
-            ahead = k.minimum(key - query, self.lanes).cast(float32)
-            score = k.where(k.const(tuple(range(self.lanes)), float32) < ahead, -math.inf, score)
+            ahead = k.minimum(key - query, score.lanes).cast(float32)
+            score = k.where(k.const(tuple(range(score.lanes)), float32) < ahead, -math.inf, score)
         if self.problem.keys % _KEYS:
             score = k.where(key < self.problem.keys, score, -math.inf)
         return score
@@ -204,6 +209,7 @@ def forward_task(task: Task, output: Array, logs: Array) -> None:
     row, first = number // blocks, (blocks - 1 - number % blocks) * width  # the longest go first
     batch, head = row // problem.heads, row % problem.heads
     block, scores = task.matrix(max(_KEYS, width), features), task.matrix(_KEYS, width)
+    products = task.matrix(_KEYS, width)  # masking in place would take slow, masked stores
     queries, sums = task.matrix(features, width), task.matrix(features, width)
     peaks, totals, factors = (task.matrix(1, width) for _ in range(3))
     task.copy_rows(block, width, *query, (batch, head, first), problem.queries)
@@ -215,19 +221,19 @@ def forward_task(task: Task, output: Array, logs: Array) -> None:
     with k.loop(0, end := task.key_end(batch, first), _KEYS) as first_key:
         at = batch, head // problem.group, first_key
         task.copy_keys(block, 0, at, end)
-        task.multiply(scores, block, queries, (_KEYS, width, features))
-        with k.loop(0, width, lanes) as column:
-            peak, total = k.variable(old := task.vector(peaks, column)), k.variable(old)
+        task.multiply(products, block, queries, (_KEYS, width, features))
+        with k.loop(0, width, task.sizes.span) as column:
+            peak, total = k.variable(old := task.span(peaks, column)), k.variable(old)
             with k.loop(0, _KEYS) as n:
-                score = task.vector(scores, n * width + column)
+                score = task.span(products, n * width + column)
                 score = task.masked(score, batch, head, first + column, first_key + n)
                 k.store(scores, n * width + column, score, lanes)
                 peak.set(k.where(score > peak.get(), score, peak.get()))
             shift = k.where(peak.get().eq(-math.inf), 0, peak.get())
             factor = k.apply(Op.EXP, old - shift)
-            total.set(task.vector(totals, column) * factor)
-            with k.loop(0, _KEYS, unroll=2) as n:
-                weight = k.apply(Op.EXP, task.vector(scores, n * width + column) - shift)
+            total.set(task.span(totals, column) * factor)
+            with k.loop(0, _KEYS) as n:
+                weight = k.apply(Op.EXP, task.span(scores, n * width + column) - shift)
                 k.store(scores, n * width + column, weight, lanes)
                 total.set(total.get() + weight)
             for matrix, new in ((peaks, peak.get()), (totals, total.get()), (factors, factor)):
@@ -303,12 +309,12 @@ def _backward(task: Task, rows: Sequence[Array], results: Sequence[Array]) -> No
             task.multiply(slopes, block, gradients, (_KEYS, width, features))
             task.copy_rows(block, _KEYS, *key, (batch, shared, first_key), problem.keys)
             task.multiply(weights, block, queries, (_KEYS, width, features))
-            with k.loop(0, width, lanes) as column, k.loop(0, _KEYS) as n:
+            with k.loop(0, width, sizes.span) as column, k.loop(0, _KEYS) as n:
                 row = (batch * problem.heads + head) * sizes.queries + first + column
-                score = task.vector(weights, at := n * width + column)
+                score = task.span(weights, at := n * width + column)
                 score = task.masked(score, batch, head, first + column, first_key + n)
-                weight = k.apply(Op.EXP, score - task.vector(logs, row))
-                slope = weight * (task.vector(slopes, at) - task.vector(dots, row))
+                weight = k.apply(Op.EXP, score - task.span(logs, row))
+                slope = weight * (task.span(slopes, at) - task.span(dots, row))
                 k.store(weights, at, weight, lanes)
                 k.store(slopes, at, slope * problem.scale, lanes)
             base = (number * sizes.keys + first_key) * features
