@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 import engine
-from benchmarks.race import Options
+from benchmarks.race import Options, keep_freed_memory
 from zoo.cli.console import explain_errors, show_logs
 from zoo.config.values import choose
 from zoo.devices.hardware import DTYPES, choose_device
@@ -99,6 +99,8 @@ def bench(
         *(model, quantize, llama_bench, clients, requests, lora),
     )
     torch.backends.cudnn.allow_tf32 = False  # So that fp32 means the same on both sides.
+    if not on_gpu:
+        keep_freed_memory()
     facts = ", ".join(f"{name} {value}" for name, value in engine.device_info(device).items())
     print(f"{device}: {facts}")
     print(f"{dtype}; PyTorch {torch.__version__} with {torch.get_num_threads()} CPU threads")

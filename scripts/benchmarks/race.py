@@ -1,6 +1,8 @@
 """Times contenders in turns, so that all meet the same load and the same clock speed."""
 
+import ctypes
 import math
+import platform
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -83,6 +85,18 @@ class Contender:
             engine.synchronize(options.device)
         elif options.on_gpu:
             torch.cuda.synchronize(options.peer)
+
+
+def keep_freed_memory() -> None:
+    """As the allocators that PyTorch's tuning guide advises do.
+
+    By default glibc returns each large tensor to the system, and the page faults of the next one
+    can double the time of PyTorch's step on a CPU.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, most_mappings = -1, -4  # the numbers of mallopt's settings
+        for setting, value in ((trim_threshold, -1), (most_mappings, 0)):
+            ctypes.CDLL(None).mallopt(setting, value)
 
 
 def race(contenders: Sequence[Contender], options: Options, checked_runs: int = 2) -> None:
