@@ -8,6 +8,12 @@ _EXPORT = "save the state_dict, which is a safetensors file that other libraries
 _ADVICE = {
     "engine.optim": "write `from zoo import optim`, and then `optim.` for `torch.optim.`",
     "engine.set_num_threads": "set the environment variable ENGINE_THREADS",
+    "engine.get_num_threads": "the environment variable ENGINE_THREADS sets them",
+    "engine.__version__": 'use importlib.metadata.version("zoo")',
+    "engine.random": "use engine.manual_seed and its relatives",
+    "engine.cuda.set_device": 'name the device, as in "cuda:1"',
+    "engine.cuda.current_device": '"cuda" always means "cuda:0"',
+    "engine.cuda.max_memory_allocated": "use engine.profile, as in docs/profiling.md",
     "engine.onnx": _EXPORT,
     "engine.export": _EXPORT,
     "engine.hub": "use zoo.load",

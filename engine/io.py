@@ -6,7 +6,7 @@ import json
 import math
 import os
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -150,15 +150,17 @@ def load(
     path: str | os.PathLike[str],
     device: DeviceLike = None,
     *,
-    map_location: DeviceLike = None,
+    map_location: DeviceLike | Callable[..., Any] = None,
     weights_only: bool = True,
 ) -> Any:
     """What was saved, with its tensors on `device` or the default one. They are read one by one.
 
-    `map_location` is PyTorch's name for `device`. No code is ever loaded, whatever `weights_only`.
+    `map_location` is PyTorch's name for `device`; a function there means the CPU. No code is ever
+    loaded, whatever `weights_only`.
     """
     forbid("loading tensors", "load them outside and pass them in")
     path = Path(path)
+    map_location = "cpu" if callable(map_location) else map_location
     target = device_name(map_location if device is None else device)
     entries, start = _header(path)
     notes = entries.pop("__metadata__", None) or {}

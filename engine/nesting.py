@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from engine.core.tensor import Tensor
 from engine.core.tree import MAX_DEPTH
 
@@ -24,6 +26,10 @@ def describe(value: Any, tensors: dict[str, Tensor], path: tuple[object, ...] = 
     if isinstance(value, list | tuple):
         parts = [describe(x, tensors, (*path, n)) for n, x in enumerate(value)]
         return {"tuple" if isinstance(value, tuple) else "list": parts}
+    if isinstance(value, np.integer | np.floating | np.bool_):
+        return value.item()
+    if hasattr(value, "state_dict"):
+        raise TypeError(f"{name or 'the state'} is a {type(value).__name__}; save its state_dict()")
     if value is None or isinstance(value, int | float | str):
         return value
     raise TypeError(

@@ -1,5 +1,8 @@
 """The part of `torch.cuda` that scripts use to find and wait for NVIDIA GPUs."""
 
+from typing import TYPE_CHECKING
+
+from engine import absent
 from engine.core import hardware
 from engine.core.attributes import DeviceLike
 from engine.cuda import amp
@@ -63,3 +66,7 @@ def synchronize(device: DeviceLike = None) -> None:
 def empty_cache() -> None:
     if is_available():
         hardware.empty_cache("cuda")
+
+
+if not TYPE_CHECKING:
+    __getattr__ = absent.explainer(__name__)

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from engine import absent
 from engine.nn import functional, init, utils
-from engine.nn.containers import ModuleDict, ModuleList, ParameterList, Sequential
+from engine.nn.containers import ModuleDict, ModuleList, ParameterDict, ParameterList, Sequential
 from engine.nn.layers.activations import (
     CELU,
     ELU,
@@ -40,6 +40,7 @@ from engine.nn.layers.convolution import (
     ConvTranspose3d,
 )
 from engine.nn.layers.dense import Embedding, Linear
+from engine.nn.layers.distances import CosineSimilarity, PairwiseDistance
 from engine.nn.layers.dropouts import Dropout, Dropout1d, Dropout2d, Dropout3d
 from engine.nn.layers.losses import (
     BCELoss,
@@ -142,6 +143,7 @@ __all__ = [
     "ConvTranspose1d",
     "ConvTranspose2d",
     "ConvTranspose3d",
+    "CosineSimilarity",
     "CrossEntropyLoss",
     "Cut",
     "Dropout",
@@ -180,7 +182,9 @@ __all__ = [
     "NLLLoss",
     "PReLU",
     "PagedCache",
+    "PairwiseDistance",
     "Parameter",
+    "ParameterDict",
     "ParameterList",
     "PixelShuffle",
     "PixelUnshuffle",

@@ -12,6 +12,8 @@ from engine.errors import OutOfRangeError
 from engine.nn.module import Module
 from engine.nn.parameter import Parameter
 
+Named = Mapping[str, Any] | Iterable[tuple[str, Any]]
+
 
 class _List(Module):
     """The members of one registry, in order. Adding or removing one numbers them all anew."""
@@ -141,16 +143,15 @@ class ParameterList(_List):
         return [f"({n}): Parameter({p.dtype} {list(p.shape)})" for n, p in enumerate(self)]
 
 
-class ModuleDict(Module):
-    def __init__(
-        self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]] | None = None
-    ) -> None:
-        super().__init__()
-        self.update(() if modules is None else modules)
+class _Dict(Module):
+    """The members of one registry, by name."""
+
+    _registry = "_modules"
 
     def _items(self) -> dict[str, Any]:
         self._watch.guard("version")
-        return self._modules
+        items: dict[str, Any] = getattr(self, self._registry)
+        return items
 
     def __len__(self) -> int:
         return len(self._items())
@@ -164,8 +165,8 @@ class ModuleDict(Module):
     def __getitem__(self, key: str) -> Any:
         return self._items()[key]
 
-    def __setitem__(self, key: str, module: Module) -> None:
-        self.add_module(key, module)
+    def __setitem__(self, key: str, member: Any) -> None:
+        self._register(self._registry, key, member)
 
     def __delitem__(self, key: str) -> None:
         self.pop(key)
@@ -179,15 +180,38 @@ class ModuleDict(Module):
     def items(self) -> Iterable[tuple[str, Any]]:
         return self._items().items()
 
-    def update(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]]) -> None:
-        for key, module in dict(modules).items():
-            self[key] = module
+    def update(self, members: Named) -> None:
+        for key, member in dict(members).items():
+            self[key] = member
 
     def pop(self, key: str) -> Any:
-        module = self[key]
+        member = self[key]
         delattr(self, key)
-        return module
+        return member
 
     def clear(self) -> None:
         for key in list(self):
             self.pop(key)
+
+
+class ModuleDict(_Dict):
+    def __init__(self, modules: Named | None = None) -> None:
+        super().__init__()
+        self.update(() if modules is None else modules)
+
+
+class ParameterDict(_Dict):
+    """A plain tensor that is added becomes a parameter."""
+
+    _registry = "_parameters"
+
+    def __init__(self, parameters: Named | None = None) -> None:
+        super().__init__()
+        self.update(() if parameters is None else parameters)
+
+    def __setitem__(self, key: str, member: Any) -> None:
+        super().__setitem__(key, member if isinstance(member, Parameter) else Parameter(member))
+
+    def update(self, members: Named) -> None:
+        """As in PyTorch, a plain dict's keys are sorted."""
+        super().update(sorted(members.items()) if type(members) is dict else members)

@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 
 from engine import dtypes
 from engine.autograd import no_grad
-from engine.core import attributes, tracing
+from engine.core import attributes
 from engine.core.attributes import DeviceLike
 from engine.core.cell import detached
 from engine.core.tensor import Tensor
@@ -18,6 +18,7 @@ from engine.dtypes import DType
 from engine.errors import ShapeError
 from engine.nn import naming, state, strategies
 from engine.nn.parameter import Parameter
+from engine.nn.watch import RemovableHandle, Watch, same
 from engine.ops.sharding import Devices, distributed, group_name
 from engine.placement import members
 
@@ -25,52 +26,6 @@ T = TypeVar("T")
 Hook = Callable[..., Any]
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 _MISSING = object()
-
-
-class _Watch:
-    """What a trace can depend on: a module's mode, and a count of all its other changes."""
-
-    __slots__ = ("guarded", "trace", "training", "version")
-
-    def __init__(self) -> None:
-        self.training, self.version = True, 0
-        self.trace: object = None
-        self.guarded: set[tuple[str, object]] = set()  # in that trace
-
-    def guard(self, name: str) -> None:
-        """Every replay runs every guard, so a trace gets each one only once."""
-        if not (tracer := tracing.state.tracer):
-            return
-        if self.trace is not tracer.token:
-            self.trace, self.guarded = tracer.token, set()
-        if (key := (name, getattr(self, name))) not in self.guarded:
-            self.guarded.add(key)
-            tracing.guard(functools.partial(getattr, self, name))
-
-
-class RemovableHandle:
-    """Takes a hook off its module, on `remove` or at the end of a `with` block."""
-
-    def __init__(self, hooks: OrderedDict[RemovableHandle, Any], watch: _Watch) -> None:
-        self._hooks, self._watch = hooks, watch
-
-    def remove(self) -> None:
-        if self._hooks.pop(self, None):
-            self._watch.version += 1
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.remove()
-
-
-def _same(old: object, new: object) -> bool:
-    if old is new or type(old) is not type(new):
-        return old is new
-    if isinstance(old, tuple) and isinstance(new, tuple):
-        return len(old) == len(new) and all(map(_same, old, new))
-    return isinstance(old, int | float | str) and repr(old) == repr(new)
 
 
 def _joined(prefix: str, name: str) -> str:
@@ -94,14 +49,14 @@ class Module:
     _non_persistent: set[str]
     _pre_hooks: OrderedDict[RemovableHandle, tuple[Hook, bool]]  # and whether it takes keywords
     _hooks: OrderedDict[RemovableHandle, tuple[Hook, bool]]
-    _watch: _Watch
+    _watch: Watch
     _shown: tuple[str, ...] = ()  # the attributes that `extra_repr` lists
     _optional: tuple[str, ...] = ()  # the buffers that a loaded state may leave as they are
 
     def __init__(self) -> None:
         vars(self).update({registry: {} for registry in _REGISTRIES})
         vars(self).update(_non_persistent=set(), _pre_hooks=OrderedDict(), _hooks=OrderedDict())
-        vars(self).update(_watch=_Watch())
+        vars(self).update(_watch=Watch())
 
     # Calling
 
@@ -168,7 +123,7 @@ class Module:
         if registry:
             self._register(registry, name, value)
             return
-        changed = name != "training" and not _same(vars(self).get(name, _MISSING), value)
+        changed = name != "training" and not same(vars(self).get(name, _MISSING), value)
         super().__setattr__(name, value)
         if changed and "_watch" in vars(self):
             self._watch.version += 1

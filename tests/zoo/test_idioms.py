@@ -33,11 +33,6 @@ def distributions(torch, optim):
     return results
 
 
-def distances(torch, optim):
-    first, second, F = torch.tensor(VALUES[0]), torch.tensor(VALUES[1, :1]), torch.nn.functional
-    return [F.cosine_similarity(first, second), F.pairwise_distance(first, second)]
-
-
 def own_optimizer(torch, optim):
     class Signs(optim.Optimizer):
         def __init__(self, params):
@@ -82,9 +77,7 @@ def loss_scaling(torch, optim):
     return [weight, torch.tensor([*scales, *scaler.state_dict().values()])]
 
 
-@pytest.mark.parametrize(
-    "idiom", [old_constructors, distributions, distances, own_optimizer, loss_scaling]
-)
+@pytest.mark.parametrize("idiom", [old_constructors, distributions, own_optimizer, loss_scaling])
 def test_gives_pytorchs_results(idiom):
     ours, theirs = idiom(engine, optim), idiom(torch, torch.optim)
     engine.realize(*ours)
@@ -135,6 +128,13 @@ def test_clipping_a_deep_graphs_gradients_runs_the_backward_pass_once():
         nn.utils.clip_grad_norm_(weights, 1.0)
         engine.realize(*(weight.grad for weight in weights))
     assert sum(record.name.startswith("scan") for record in profile.records) == 2
+
+
+def test_checkpoints_as_scripts_write_them(tmp_path):
+    engine.save({"accuracy": np.float32(0.5), "epoch": np.int64(3)}, path := tmp_path / "last.pt")
+    assert engine.load(path, map_location=lambda x, _: x) == {"accuracy": 0.5, "epoch": 3}
+    with pytest.raises(TypeError, match=r"model is a ReLU; save its state_dict\(\)"):
+        engine.save({"model": nn.ReLU()}, path)
 
 
 def test_switches_are_accepted_and_missing_names_explained():

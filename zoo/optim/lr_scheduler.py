@@ -90,6 +90,9 @@ class LRScheduler(_Schedule):
         self.step()
 
 
+_LRScheduler = LRScheduler  # the name that older scripts subclass
+
+
 class _Chainable(LRScheduler):
     """Scales the present rate by the change in `_factor`, so that several such schedules stack."""
 

@@ -1,5 +1,8 @@
 """The operations of neural networks as plain functions, with PyTorch's names and meaning."""
 
+from typing import TYPE_CHECKING
+
+from engine import absent
 from engine.nn.functional.activations import (
     celu,
     elu,
@@ -145,3 +148,7 @@ __all__ = [
     "tanh",
     "threshold",
 ]
+
+
+if not TYPE_CHECKING:
+    __getattr__ = absent.explainer(__name__)

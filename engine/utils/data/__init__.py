@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING
 
 from engine import absent
 from engine.utils.data.collation import default_collate
-from engine.utils.data.datasets import (
+from engine.utils.data.dataloader import DataLoader
+from engine.utils.data.dataset import (
     ChainDataset,
     ConcatDataset,
     Dataset,
@@ -14,8 +15,7 @@ from engine.utils.data.datasets import (
     random_split,
 )
 from engine.utils.data.fetching import get_worker_info
-from engine.utils.data.loader import DataLoader
-from engine.utils.data.samplers import (
+from engine.utils.data.sampler import (
     BatchSampler,
     RandomSampler,
     Sampler,

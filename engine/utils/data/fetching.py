@@ -16,8 +16,8 @@ import numpy as np
 from engine.core import pending
 from engine.core.attributes import set_default_device
 from engine.ops.generator import manual_seed
-from engine.utils.data.datasets import IterableDataset
-from engine.utils.data.samplers import in_batches
+from engine.utils.data.dataset import IterableDataset
+from engine.utils.data.sampler import in_batches
 
 
 @dataclass

@@ -34,6 +34,8 @@ LAYERS = [
     *((f"{mode}Pad1d", ((1, 2),), {}, [SERIES]) for mode in ("Zero", "Reflection", "Replication")),
     *((f"{mode}Pad2d", (1,), {}, [SERIES]) for mode in ("Zero", "Reflection", "Replication")),
     *((f"ConstantPad{rank}", (1, 0.5), {}, [SERIES]) for rank in ("1d", "2d")),
+    ("CosineSimilarity", (), {}, [VECTORS, CHANCES[:1]]),
+    ("PairwiseDistance", (), {"keepdim": True}, [VECTORS, CHANCES]),
     ("Linear", (6, 3), {}, [VECTORS]),
     ("Linear", (6, 3, False), {}, [VECTORS]),
     ("Embedding", (6, 3, -1), {}, [LABELS]),
@@ -92,7 +94,8 @@ OUR_OWN = {"BlockFormat", "Cut", "PagedCache", "QuantizedMatrix"}  # PyTorch has
 
 def test_the_table_has_every_layer():
     others = {"Module", "ModuleDict", "ModuleList", "Parameter", "ParameterList", "Sequential"}
-    others |= {name for name in nn.__all__ if re.match("RNN|LSTM|GRU|Multihead|Transformer", name)}
+    elsewhere = "RNN|LSTM|GRU|Multihead|Transformer|ParameterDict"
+    others |= {name for name in nn.__all__ if re.match(elsewhere, name)}
     assert {name for name in nn.__all__ if name[0].isupper()} == OUR_OWN | others | {
         r[0] for r in LAYERS
     }
@@ -113,6 +116,13 @@ def signatures():
                 yield name, *(inspect.signature(f).parameters for f in (mine, expected))
 
 
+def default_of(parameter):
+    """Each library has its own functions and its own generator."""
+    value = parameter.default
+    is_generator = value is engine.default_generator or value is torch.default_generator
+    return "the default generator" if is_generator else getattr(value, "__name__", value)
+
+
 def test_arguments_have_pytorchs_order_and_defaults():
     for name, ours, theirs in signatures():
         if any(p.kind is p.VAR_POSITIONAL for p in theirs.values()):
@@ -120,10 +130,7 @@ def test_arguments_have_pytorchs_order_and_defaults():
         positional = [key for key, p in ours.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
         assert all(a == b for a, b in zip(positional, theirs, strict=False)), name
         for key in ours.keys() & theirs.keys():
-            mine, expected = (
-                getattr(x.default, "__name__", x.default) for x in (ours[key], theirs[key])
-            )
-            assert mine == expected, (name, key)
+            assert default_of(ours[key]) == default_of(theirs[key]), (name, key)
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,7 @@ def tree(library):
     model.blocks = nn.ModuleList([nn.Sequential(twice, nn.BatchNorm1d(3)), twice])
     model.extras = nn.ModuleDict({"drop": nn.Dropout(0.1)})
     model.offsets = nn.ParameterList([library.zeros(2), nn.Parameter(library.zeros(2))])
+    model.named = nn.ParameterDict({"b": library.zeros(1), "a": nn.Parameter(library.zeros(2))})
     return model
 
 

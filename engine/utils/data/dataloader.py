@@ -12,9 +12,9 @@ from engine.errors import ShapeError
 from engine.ops.creation import from_numpy
 from engine.ops.generator import Generator
 from engine.utils.data.collation import default_collate
-from engine.utils.data.datasets import IterableDataset
+from engine.utils.data.dataset import IterableDataset
 from engine.utils.data.fetching import Fetcher
-from engine.utils.data.samplers import (
+from engine.utils.data.sampler import (
     BatchSampler,
     RandomSampler,
     SequentialSampler,

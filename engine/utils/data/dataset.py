@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 from engine.core.tensor import Tensor
 from engine.errors import OutOfRangeError, ShapeError
 from engine.ops.generator import Generator, default_generator
-from engine.utils.data.samplers import host_random
+from engine.utils.data.sampler import host_random
 
 T = TypeVar("T")
 
