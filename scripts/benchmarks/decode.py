@@ -51,7 +51,7 @@ def decode(options: Options) -> bool:
     error = _disagreement(model, scheduler)
     print(f"  log-probabilities beside a pass with no cache: {verdict(error, TOLERANCE)}")
     if options.kernels:
-        scheduler.add(sequence := _sequence(scheduler, NEW_TOKENS // 2, 2))
+        scheduler.add(sequence := _sequence(scheduler, NEW_TOKENS // 2, 3))
         while not sequence.generated:
             scheduler.step()
         print_slowest_kernels(scheduler.step, options)

@@ -11,7 +11,6 @@ import numpy as np
 import engine
 from engine import Tensor, nn
 from zoo.decoding.sampling import (
-    SETTINGS,
     Chooser,
     Sampler,
     Sampling,
@@ -28,7 +27,8 @@ PAGE = nn.PagedCache.PAGE
 PADDING = -1  # as a position
 CHUNKS = (16, 64, 256)
 
-_TOKEN, _POSITION, _TABLE = range(SETTINGS, SETTINGS + 3)  # columns of a decoded row
+_POSITION, _TABLE = range(2)  # columns of a decoded row
+_GREEDY = Chooser(Sampling(temperature=0))
 _LEAST_WIDTH = 32  # pages
 
 
@@ -50,8 +50,11 @@ class Row(NamedTuple):
     token: int
     position: int
     pages: Sequence[int]
-    chooser: Chooser
-    alternatives: int | None = None  # None asks for no score
+
+
+class Decoded(NamedTuple):
+    logits: Tensor
+    likeliest: Tensor
 
 
 def pages_for(tokens: int) -> int:
@@ -64,7 +67,7 @@ def page_bytes(model: LanguageModel) -> int:
 
 
 class Runner:
-    """Owns the cache, but not the choice of pages. A step uploads one small array of int32."""
+    """Owns the cache, but not the choice of pages. A step uploads a few small arrays."""
 
     def __init__(self, model: LanguageModel, vocabulary: int, capacity: Capacity) -> None:
         """Logits beyond `vocabulary`, which pad some models' heads, are dropped."""
@@ -81,6 +84,7 @@ class Runner:
         # On a GPU a chunk's time follows the width of its table, and hardly its own size.
         self._on_cpu = self._device.type == "cpu"
         self._widths = [self._width] if self._on_cpu else _ladder(_LEAST_WIDTH, 4, self._width)
+        self.runs_ahead = self._device.type == "cuda"  # Whether the host is free during a step.
         self._sampler = Sampler()
         self._read, self._step = engine.jit(self._read_chunk), engine.jit(self._step_rows)
         self._score = engine.jit(self._score_chunk)
@@ -112,22 +116,33 @@ class Runner:
             scores = self._score(features, self._upload(targets))
         return read_scores(scores, [alternatives] * len(following))
 
-    def decode(self, rows: Sequence[Row]) -> tuple[list[int], list[Score]]:
-        """Each row's next token, and its score if any row asks for one."""
-        packed = np.zeros((_least(self._batches, len(rows)), _TABLE + self._width), np.int32)
-        packed[len(rows) :, _POSITION] = PADDING
+    def batch_size(self, rows: int) -> int:
+        """With padding."""
+        return _least(self._batches, rows)
+
+    def decode(self, rows: Sequence[Row | None], chosen: Tensor | None = None) -> Decoded:
+        """Starts a step, and does not wait for it. None is padding.
+
+        `chosen` has tokens from the step before, still on the device, in place of the rows' own.
+        """
+        packed = np.zeros((self.batch_size(len(rows)), _TABLE + self._width), np.int32)
+        packed[:, _POSITION], tokens = PADDING, np.zeros(len(packed), np.int64)
         for number, row in enumerate(rows):
-            packed[number, :_TABLE] = *row.chooser.next_settings(), row.token, row.position
-            packed[number, _TABLE : _TABLE + len(row.pages)] = row.pages
-        scores = []
+            if row:
+                tokens[number], packed[number, _POSITION] = row.token, row.position
+                packed[number, _TABLE : _TABLE + len(row.pages)] = row.pages
+        chosen = self._upload(tokens) if chosen is None else chosen
         with engine.no_grad():
-            uploaded = self._upload(packed)
-            logits, tokens = self._step(uploaded)
-            tokens = self._sampler.choose(logits, tokens, uploaded, [row.chooser for row in rows])
-            if any(row.alternatives is not None for row in rows):
-                counts = [row.alternatives or 0 for row in rows]
-                scores = read_scores(self._sampler.score(logits, tokens), counts)
-        return tokens.tolist()[: len(rows)], scores
+            return Decoded(*self._step(self._upload(packed), chosen))
+
+    def choose(self, step: Decoded, choosers: Sequence[Chooser | None]) -> Tensor:
+        """Each row's next token, on the device."""
+        with engine.no_grad():
+            return self._sampler.choose(*step, [chooser or _GREEDY for chooser in choosers])
+
+    def score_choices(self, step: Decoded, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        with engine.no_grad():
+            return self._sampler.score(step.logits, tokens)
 
     def compile(self) -> None:
         """Runs every plan once. It writes the first page, so it comes before any sequence."""
@@ -140,7 +155,8 @@ class Runner:
         demanding = Chooser(Sampling(top_k=1, top_p=0.5, logit_bias={0: 0.0}))
         demanding.mask = b"\xff" * (self.vocabulary // 8 + 4)
         for size in self._batches:
-            self.decode([Row(0, PADDING, [0], demanding, 0)] * size)
+            step = self.decode([None] * size)
+            self.score_choices(step, self.choose(step, [demanding] * size))[0].tolist()
 
     def _upload(self, values: Any) -> Tensor:
         return engine.tensor(values, device=self._device)
@@ -160,8 +176,9 @@ class Runner:
     def _score_chunk(self, features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return score(self._logits(features), targets)
 
-    def _step_rows(self, packed: Tensor) -> tuple[Tensor, Tensor]:
-        tokens, positions = packed[:, _TOKEN, None], packed[:, _POSITION, None]
+    def _step_rows(self, packed: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        tokens = tokens.clamp(min=0)[:, None]  # The host may not have seen NOT_FINITE yet.
+        positions = packed[:, _POSITION, None]
         logits = self._logits(self._features(tokens, positions, packed[:, _TABLE:])[:, 0])
         return logits, greedy(logits)
 

@@ -107,9 +107,7 @@ class Sampler:
         self._add, self._mask = engine.jit(_add_offsets), engine.jit(_apply_mask)
         self._cut, self._draw, self._score = engine.jit(cut), engine.jit(draw), engine.jit(score)
 
-    def choose(
-        self, logits: Tensor, likeliest: Tensor, packed: Tensor, choosers: Sequence[Chooser]
-    ) -> Tensor:
+    def choose(self, logits: Tensor, likeliest: Tensor, choosers: Sequence[Chooser]) -> Tensor:
         """`likeliest` is `greedy(logits)`, which is the answer if no row asks for more."""
         given = logits
         if any(chooser.offsets for chooser in choosers):
@@ -119,11 +117,16 @@ class Sampler:
             masks = _pack_masks(choosers, *logits.shape)
             logits = self._mask(logits, engine.tensor(masks, device=logits.device))
         drawn = [chooser.sampling for chooser in choosers if chooser.sampling.temperature]
+        if not drawn and logits is given:
+            return likeliest
+        settings = np.zeros((len(logits), SETTINGS), np.int32)
+        settings[: len(choosers)] = [chooser.next_settings() for chooser in choosers]
+        packed = engine.tensor(settings, device=logits.device)
         if any(sampling.top_k for sampling in drawn):
             logits = self._cut(logits, packed, True)
         if any(sampling.top_p < 1 for sampling in drawn):
             logits = self._cut(logits, packed, False)
-        return self._draw(logits, packed) if drawn or logits is not given else likeliest
+        return self._draw(logits, packed)
 
     def score(self, logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         scores: tuple[Tensor, Tensor, Tensor] = self._score(logits, tokens)

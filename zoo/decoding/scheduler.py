@@ -1,12 +1,14 @@
 """Continuous batching: decides which sequences each step reads and decodes, and in which pages."""
 
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from engine import Tensor
 from zoo.decoding.pages import Lease, Pages
-from zoo.decoding.runner import PAGE, Row, Runner
-from zoo.decoding.sampling import NOT_FINITE, Chooser, Score
+from zoo.decoding.runner import PAGE, Decoded, Row, Runner
+from zoo.decoding.sampling import NOT_FINITE, Chooser, Score, read_scores
 from zoo.errors import NotFiniteError, ZooError
 
 
@@ -40,6 +42,11 @@ class Continuation:
         return len(self.tokens) - 1 - self.cached
 
 
+class _Step(NamedTuple):
+    rows: list[Continuation | None]  # None for a sequence that has left
+    decoded: Decoded
+
+
 class Scheduler:
     """Sequences start in the order in which they came. One thread may use it.
 
@@ -52,6 +59,7 @@ class Scheduler:
         self.waiting: deque[Continuation] = deque()
         self.running: list[Continuation] = []  # the oldest first
         self.preemptions = 0
+        self._ahead: _Step | None = None  # that is under way. A newcomer waits for the next.
 
     def add(self, sequence: Continuation) -> None:
         self.waiting.append(sequence)
@@ -61,6 +69,8 @@ class Scheduler:
         if sequence in self.running:
             self.running.remove(sequence)
             self.pages.release(sequence.lease)
+            if self._ahead and sequence in (rows := self._ahead.rows):
+                rows[rows.index(sequence)] = None
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
@@ -116,19 +126,43 @@ class Scheduler:
                 sequence.chooser.update_mask()
             except ZooError as error:
                 self._finish(sequence, "error", error)
-        if batch := [sequence for sequence in ready if not sequence.finish_reason]:
-            tokens, scores = self.runner.decode(
-                [
-                    Row(s.tokens[-1], s.cached, s.lease.pages, s.chooser, s.alternatives)
-                    for s in batch
-                ]
-            )
-            for number, sequence in enumerate(batch):
+        changed = [sequence for sequence in ready if sequence.finish_reason]
+        ready = [sequence for sequence in ready if not sequence.finish_reason]
+        step, self._ahead = self._ahead, None
+        if not (step and any(step.rows)):
+            if not ready:
+                return changed
+            step = _Step(list(ready), self.runner.decode([_row(sequence) for sequence in ready]))
+        choosers = [row.chooser if row else None for row in step.rows]
+        chosen = self.runner.choose(step.decoded, choosers)
+        counts = [row.alternatives if row else None for row in step.rows]
+        is_scored = any(count is not None for count in counts)
+        scored = self.runner.score_choices(step.decoded, chosen) if is_scored else None
+        if self.runner.runs_ahead and len(ready) == sum(row is not None for row in step.rows):
+            self._ahead = self._following(step.rows, chosen)
+        tokens = chosen.tolist()
+        scores = read_scores(scored, [count or 0 for count in counts]) if scored else []
+        for number, row in enumerate(step.rows):
+            if row:
+                changed.append(row)
                 try:
-                    self._append(sequence, tokens[number], scores[number : number + 1])
+                    self._append(row, tokens[number], scores[number : number + 1])
                 except ZooError as error:
-                    self._finish(sequence, "error", error)
-        return ready
+                    self._finish(row, "error", error)
+        return changed
+
+    def _following(self, rows: Sequence[Continuation | None], chosen: Tensor) -> _Step | None:
+        """Starts the next step before this one's tokens are read, so the device never idles."""
+        runner = self.runner
+        rows = [row if row and row.generated + 1 < row.max_tokens else None for row in rows]
+        going = [row for row in rows if row]
+        if not going or runner.batch_size(len(going)) < len(chosen):
+            return None
+        for sequence in going:
+            length = len(sequence.tokens) + 1
+            if length > runner.capacity.context or not self.pages.extend(sequence.lease, length):
+                return None
+        return _Step(rows, runner.decode([_row(row, 1) if row else None for row in rows], chosen))
 
     def _make_room(self) -> None:
         number = 0
@@ -164,3 +198,7 @@ class Scheduler:
         sequence.finish_reason, sequence.error = reason, error
         self.remove(sequence)
         return sequence
+
+
+def _row(sequence: Continuation, ahead: int = 0) -> Row:
+    return Row(sequence.tokens[-1], sequence.cached + ahead, sequence.lease.pages)

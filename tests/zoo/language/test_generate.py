@@ -33,8 +33,7 @@ def llama(saved):
 
 def choose(logits, choosers, device="cpu"):
     logits = engine.tensor(logits, device=device)
-    settings = engine.tensor(np.int32([each.next_settings() for each in choosers]), device=device)
-    return Sampler().choose(logits, greedy(logits), settings, choosers).tolist()
+    return Sampler().choose(logits, greedy(logits), choosers).tolist()
 
 
 def test_each_row_is_cut_as_transformers_cuts_it(rng, device):

@@ -14,6 +14,13 @@ from zoo.decoding.scheduler import Continuation, Scheduler
 from zoo.errors import ZooError
 
 
+@pytest.fixture(params=["in turn", "ahead"])
+def server(server, request, monkeypatch):
+    """Also as on a GPU, where each step starts before the last one's tokens are read."""
+    monkeypatch.setattr(server.runner, "runs_ahead", request.param == "ahead")
+    return server
+
+
 def sequence(tokens, count, **options):
     return Continuation(list(tokens), count, Chooser(Sampling(temperature=0)), **options)
 
@@ -83,6 +90,24 @@ def test_when_pages_run_out_all_still_finish_with_the_same_results(server, tiny,
         wanted = tiny[1](tokens[None]).logits[0, :-1].log_softmax(-1).gather(1, tokens[1:, None])
         found = [score.logprob for score in each.scores]
         np.testing.assert_allclose(found, wanted[:, 0].detach(), atol=1e-4)
+
+
+def test_sequences_that_come_and_go_leave_the_others_as_they_were(server, greedy, rng):
+    prompts = rng.integers(0, 256, (4, 5)).tolist()
+    wanted = [greedy(prompt, 24) for prompt in prompts]
+    ended = sequence(prompts[0], 24, end_tokens=[wanted[0][6]])
+    cancelled, short, late = (
+        sequence(each, n) for each, n in zip(prompts[1:], (24, 15, 24), strict=True)
+    )
+    scheduler = Scheduler(server.runner)
+    for each in (ended, cancelled, short):
+        scheduler.add(each)
+    for _ in range(9):
+        scheduler.step()
+    scheduler.remove(cancelled)
+    assert run(scheduler, [late]) == [wanted[3]]
+    assert ended.tokens[5:] == wanted[0][: wanted[0].index(wanted[0][6]) + 1]
+    assert (cancelled.tokens[5:], short.tokens[5:]) == (wanted[1][:9], wanted[2][:15])
 
 
 def test_a_long_prompt_does_not_hold_up_those_that_decode(server):
