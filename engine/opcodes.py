@@ -104,6 +104,7 @@ ELEMENTWISE = (TRANSCENDENTAL | COMPARISONS | ROUNDINGS | BITWISE) | {
     *(Op.MAX, Op.MIN, Op.WHERE, Op.FMA, Op.CHECK),
 }
 MOVEMENT = frozenset({Op.RESHAPE, Op.PERMUTE, Op.EXPAND, Op.SLICE, Op.UNFOLD, Op.SKEW, Op.VIEW})
+ROUGH = "rough"  # as the arg of EXP, DIV or ERF; see `ir.functions.rough`
 IDENTITIES = frozenset({Op.LEAF, Op.DETACH, Op.CALL})
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import json
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -100,11 +100,11 @@ class Plan:
 
 def serialize(plan: Plan) -> bytes:
     """One line of JSON, then the binaries."""
-    launches = [astuple(launch) for launch in plan.launches]
     sizes = [len(binary) for binary in plan.binaries]
     memory = [plan.offsets, plan.workspace, plan.sizes]
-    header = [sizes, launches, plan.inputs, plan.outputs, *memory]
-    return b"".join([json.dumps(header).encode(), b"\n", *plan.binaries])
+    header = [sizes, plan.launches, plan.inputs, plan.outputs, *memory]
+    text = json.dumps(header, default=lambda record: list(vars(record).values()))
+    return b"".join([text.encode(), b"\n", *plan.binaries])
 
 
 def _tuples(value: Any) -> Any:

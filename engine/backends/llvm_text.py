@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import struct
 from abc import ABC, abstractmethod
@@ -33,6 +34,7 @@ def vector(element: str, lanes: int) -> str:
     return element if lanes == 1 else f"<{lanes} x {element}>"
 
 
+@functools.cache
 def type_name(dtype: DType, lanes: int = 1) -> str:
     """16-bit floats are carried as integers."""
     names = {bool_: "i1", float32: "float", float64: "double"}

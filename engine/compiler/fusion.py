@@ -11,10 +11,20 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 
-from engine.compiler.emit.schedule import parts_for
-from engine.compiler.formula import Formulas, load_term, loads, reachable
+from engine.compiler.emit.schedule import crossing_parts, parts_for
+from engine.compiler.formula import Formulas, load_term, reachable
 from engine.compiler.layout import Layouts
-from engine.compiler.nest import Axis, Member, Nest, Role, axes_of, position, size_of
+from engine.compiler.nest import (
+    Axis,
+    Member,
+    Nest,
+    Role,
+    axes_of,
+    combining,
+    in_parts,
+    position,
+    size_of,
+)
 from engine.compiler.remaking import Remaker
 from engine.compiler.storage import HEADS, is_unrolled
 from engine.graph.node import Node
@@ -22,7 +32,7 @@ from engine.graph.recompute import FENCE
 from engine.opcodes import Op
 from engine.target import Target
 
-_MAX_BUFFERS, _MAX_TERMS, _MAX_STAGES = 64, 400, 4
+_MAX_BUFFERS, _MAX_TERMS, _MAX_STAGES, _MAX_CROSSING = 64, 400, 4, 3
 _RECENT = 8  # turns
 
 
@@ -65,6 +75,7 @@ class _Fuser:
         self.readers: defaultdict[Node, list[Nest]] = defaultdict(list)  # other than its own nest
         self._home: dict[Node, Nest] = {}
         self._pinned: set[Nest] = set()  # that a later nest waits for
+        self._parts: dict[Node, Node] = {}  # that a nest computes of a reduction across its rows
         self._turns = itertools.count()
 
     def place(self, node: Node) -> None:
@@ -73,6 +84,12 @@ class _Fuser:
             self._home[node].results[node.arg] = node
             return
         alone = self._alone(node)
+        self._place(node, alone)
+        if parts := self._parts.pop(node, None):
+            self._home[parts] = self._home[node]
+            self._place(node, combining(alone, {node: parts}))
+
+    def _place(self, node: Node, alone: Nest) -> None:
         reads = alone.reads()
         before = [self._home[read] for read in reads if read in self._home]
         if node in self.overwrites:
@@ -173,8 +190,14 @@ class _Fuser:
             return False
         if nest.head and (nest.head.op is not Op.TEMPLATE or alone.reduced):
             return False
-        if alone.reduced:
-            if alone.shape != nest.shape or (nest.reduced and nest.axes != alone.axes):
+        if alone.reduced and nest.reduced and nest.axes != alone.axes:
+            crosses = [axis._replace(reduced=not axis.reduced) for axis in axes] == alone.axes
+            has_room = len(nest.crossing) < _MAX_CROSSING
+            if not (crosses and has_room and (parts := crossing_parts(nest, self.target))):
+                return False
+            member = replace(in_parts(member, parts), role="crossing")
+        elif alone.reduced:
+            if alone.shape != nest.shape:
                 return False
             axes = alone.axes
         elif alone.shape != nest.shape:
@@ -183,9 +206,9 @@ class _Fuser:
             member = self._elementwise(node, "kept", nest.kept)
 
         inside = {other.node: other for other in nest.members}
-        for load in loads([member.term]):
+        for load in member.loads:
             if other := inside.get(load.node):
-                if load.offset != other.offset or load.unsure:
+                if load.offset != other.offset or load.unsure or other.role == "crossing":
                     return False
                 if (member.role, other.role) == ("kept", "full"):
                     return False
@@ -203,4 +226,6 @@ class _Fuser:
         if len(terms) > _MAX_TERMS or len(joined.reads()) + len(joined.members) > _MAX_BUFFERS:
             return False
         nest.axes, nest.members = axes, joined.members
+        if member.role == "crossing":
+            self._parts[node] = member.node
         return True

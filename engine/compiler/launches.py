@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from engine import settings
 from engine.backends import toolchain
@@ -20,30 +20,49 @@ from engine.opcodes import ELEMENTWISE, Op
 from engine.plan import Exchange, Launch
 from engine.target import Target
 
+_FIRST = {Op.KERNEL: 0, Op.TEMPLATE: 1}
+
 
 class Emitter:
     def __init__(
         self, target: Target, index: DType, aliases: Mapping[Node, Node], scalars: Node | None
     ) -> None:
-        self.sources: dict[str, int] = {}  # with their positions among the plan's binaries
+        # With the nodes behind their buffers. They have no slots yet: `written` counts among those.
+        self.launches: list[tuple[Launch, list[Node | None]]] = []
+        self._sources: dict[str, int] = {}  # with their positions among the plan's binaries
         self._target, self._index, self._aliases, self._scalars = target, index, aliases, scalars
-        self._emitted: dict[object, tuple[Kernel, int, list[int | None]]] = {}
+        self._emitted: dict[object, tuple[Kernel, str, int, list[int | None]]] = {}
 
-    def launch(self, nest: Nest) -> tuple[Launch, list[Node | None]]:
-        """With the nodes behind its buffers. It has no slots yet: `written` counts among those."""
+    def sources_of(self, nests: Sequence[Nest]) -> Iterator[str]:
+        """Makes the nests' launches, and gives each new source as soon as it is written.
+
+        Routines and templates come first, as they take the longest to compile.
+        """
+        made = {}
+        for nest in sorted(nests, key=lambda x: _FIRST.get(x.head.op, 2) if x.head else 2):
+            known, made[nest] = len(self._sources), self._launch(nest)
+            if len(self._sources) > known:
+                yield next(reversed(self._sources))
+        self.launches = [made[nest] for nest in nests]
+
+    def _launch(self, nest: Nest) -> tuple[Launch, list[Node | None]]:
         aliases, head, exchange = self._aliases, nest.head, None
         if head and head.op is Op.KERNEL and isinstance(head.arg[0], Collective):
             nodes = [aliases.get(x, x) for x in (*head.sources, *nest.results.values())]
             sizes = tuple(node.nbytes for node in nodes)
             exchange = Exchange(head.arg[0].name, head.sources[0].dtype.name, sizes)
-            kernel, binary, used = Kernel(), -1, list[Node | None](nodes)
+            kernel, name, binary, used = Kernel(), _name(nest), -1, list[Node | None](nodes)
         else:
-            kernel, binary, used = self._kernel(nest)
+            kernel, name, binary, used = self._kernel(nest)
         # A buffer that it reads is written only as the alias of what it computes.
         computed = {aliases.get(member.node, member.node) for member in nest.members}
-        only_read = {aliases.get(node, node) for node in nest.reads()} - computed
+        read = {aliases.get(node, node) for node in nest.reads()}
+        only_read, overwritten = (
+            read - computed,
+            () if head and head.op is Op.SCATTER else read & computed,
+        )
         launch = Launch(
-            name=_name(nest),
+            name=name,
             origin=_origin(nest),
             binary=binary,
             blocks=kernel.blocks,
@@ -54,12 +73,12 @@ class Emitter:
             constants=tuple(kernel.constants),
             tensor_maps=tuple(kernel.tensor_maps),
             flops=0 if exchange else _flops(nest),
-            bytes=sum(node.nbytes for node in used if node is not None),
+            bytes=sum(node.nbytes for node in (*used, *overwritten) if node is not None),
             exchange=exchange,
         )
         return launch, used
 
-    def _kernel(self, nest: Nest) -> tuple[Kernel, int, list[Node | None]]:
+    def _kernel(self, nest: Nest) -> tuple[Kernel, str, int, list[Node | None]]:
         key, around = likeness(nest, self._aliases)
         if key not in self._emitted:
             k = Builder(self._target, self._index)
@@ -67,12 +86,12 @@ class Emitter:
             emit(k, nest, buffers)
             source = toolchain.source_of(k.kernel, self._target)
             places = [None if node is None else around.index(node) for node in buffers.nodes]
-            binary = self.sources.setdefault(source, len(self.sources))
-            self._emitted[key] = k.kernel, binary, places
+            binary = self._sources.setdefault(source, len(self._sources))
+            self._emitted[key] = k.kernel, _name(nest), binary, places  # a template knows it now
             if settings.debug_level() >= 2:
                 print(f"; {_name(nest)}\n{source}", file=sys.stderr)
-        kernel, binary, places = self._emitted[key]
-        return kernel, binary, [None if place is None else around[place] for place in places]
+        kernel, name, binary, places = self._emitted[key]
+        return kernel, name, binary, [None if at is None else around[at] for at in places]
 
 
 def _flops(nest: Nest) -> int:

@@ -28,7 +28,7 @@ def likeness(nest: Nest, aliases: Mapping[Node, Node]) -> tuple[object, list[Nod
     ]
     members = [
         (number(m.node), m.role, terms[m.term], m.offset, m.stage, m.stored)
-        + ((m.combine,) if m.role == "reduced" else ())
+        + ((m.combine,) if m.role in ("reduced", "crossing") else ())
         for m in nest.members
     ]
     head: object = None

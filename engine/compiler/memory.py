@@ -12,7 +12,7 @@ from engine.graph.node import Node
 from engine.opcodes import Op
 from engine.plan import ALIGNMENT
 
-_MOST_APART = 128 << 20  # bytes
+_MOST_APART = 32 << 20  # bytes
 
 
 def share_memory(
@@ -76,12 +76,11 @@ def place_temporaries(
     offsets = np.full(len(sizes), -1, np.int64)
     for item in np.argsort(-padded, kind="stable"):
         (rivals,) = np.nonzero((offsets >= 0) & (first <= last[item]) & (last >= first[item]))
-        offset = 0
-        for start, size in sorted(zip(offsets[rivals], padded[rivals], strict=True)):
-            if start - offset >= padded[item]:
-                break
-            offset = max(offset, start + size)
-        offsets[item] = offset
+        rivals = rivals[np.argsort(offsets[rivals])]
+        free = np.maximum.accumulate(np.concatenate([[0], offsets[rivals] + padded[rivals]]))
+        offsets[item] = free[
+            np.argmax(np.append(offsets[rivals] - free[:-1] >= padded[item], True))
+        ]
     return offsets.tolist(), int((offsets + padded).max(initial=0))
 
 
@@ -92,8 +91,12 @@ def keep_small_apart(
 
     Shared memory would put kernels in order that could otherwise run side by side.
     """
-    room, result = min(place_temporaries(sizes, lifetimes)[1] // 8, _MOST_APART), list(lifetimes)
     end = max((last for _, last in lifetimes), default=0)
+    changes = np.zeros(end + 2, np.int64)
+    for size, (first, last) in zip(sizes, lifetimes, strict=True):
+        changes[first] += size
+        changes[last + 1] -= size
+    room, result = min(int(changes.cumsum().max()) // 8, _MOST_APART), list(lifetimes)
     for item in sorted(range(len(sizes)), key=sizes.__getitem__):
         if (room := room - sizes[item]) >= 0:
             result[item] = 0, end

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from engine import expr
@@ -15,8 +16,9 @@ from engine.graph.node import Node
 from engine.opcodes import Op
 
 # A full member has an element at each index, a reduced one combines its term over the reduced
-# axes, and a kept one is computed from reduced ones.
-Role = Literal["full", "reduced", "kept"]
+# axes, and a kept one is computed from reduced ones. A crossing one combines its term over a part
+# of the kept axes, and has an element for each part and each reduced index.
+Role = Literal["full", "reduced", "kept", "crossing"]
 
 
 class Axis(NamedTuple):
@@ -39,6 +41,10 @@ class Member:
     offset: Expr
     stage: int = 0  # the pass over the reduced axes in which, or after which, it is computed
     stored: bool = True  # False if nothing outside the nest reads it
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        return loads([self.term])
 
     @property
     def combine(self) -> Op:
@@ -69,6 +75,10 @@ class Nest:
         return [axis for axis in self.axes if axis.reduced]
 
     @property
+    def crossing(self) -> list[Member]:
+        return [member for member in self.members if member.role == "crossing"]
+
+    @property
     def last_stage(self) -> int:
         return max((member.stage for member in self.members), default=0)
 
@@ -78,7 +88,7 @@ class Nest:
     def loads(self) -> list[Load]:
         """Of nodes that other kernels compute."""
         own = {self.head, *(member.node for member in self.members)}
-        return [x for x in loads(member.term for member in self.members) if x.node not in own]
+        return [x for member in self.members for x in member.loads if x.node not in own]
 
     def reads(self) -> list[Node]:
         whole = operands_of(self.head) if self.head else ()
@@ -134,21 +144,31 @@ def part_variable(parts: int) -> Expr:
     return expr.variable("part", parts)
 
 
+def in_parts(member: Member, parts: int) -> Member:
+    """The member that leaves a reduction's total for each part, in a node of its own."""
+    node = member.node
+    partial = Node(Op.REDUCE, (), node.arg, (parts, node.numel), node.dtype, node.device)
+    partial.origin = node.origin
+    offset = part_variable(parts) * node.numel + member.offset
+    return replace(member, node=partial, offset=offset, stored=True)
+
+
+def combining(nest: Nest, partials: Mapping[Node, Node]) -> Nest:
+    """The nest that finishes another's reductions from their parts, and what follows from them."""
+    parts = next(iter(partials.values())).shape[0]
+    outer = Axis(expr.variable(f"p{len(nest.axes)}x{parts}", parts), parts, reduced=True)
+    axes = [outer, *nest.kept]
+    members = [
+        replace(m, term=load_term(partials[m.node], position(axes))) if m.node in partials else m
+        for m in nest.members
+        if m.role != "full"
+    ]
+    return Nest(axes, members)
+
+
 def split(nest: Nest, parts: int) -> tuple[Nest, Nest]:
     """A nest that reduces each part, and one that combines the parts and finishes the rest."""
-    kept = nest.kept
-    outer = Axis(expr.variable(f"p{len(nest.axes)}x{parts}", parts), parts, reduced=True)
-    first, second = [], []
-    for member in nest.members:
-        if member.role == "full":
-            first.append(member)
-        elif member.role == "kept":
-            second.append(member)
-        else:
-            node = member.node
-            partial = Node(Op.REDUCE, (), node.arg, (parts, node.numel), node.dtype, node.device)
-            partial.origin = node.origin
-            offset = part_variable(parts) * node.numel + member.offset
-            first.append(replace(member, node=partial, offset=offset, stored=True))
-            second.append(replace(member, term=load_term(partial, position([outer, *kept]))))
-    return Nest(nest.axes, first, parts=parts), Nest([outer, *kept], second)
+    cut = {m.node: in_parts(m, parts) for m in nest.members if m.role == "reduced"}
+    first = [cut.get(member.node, member) for member in nest.members if member.role != "kept"]
+    second = combining(nest, {node: member.node for node, member in cut.items()})
+    return Nest(nest.axes, first, parts=parts), second

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from engine.backends import toolchain
@@ -24,7 +24,13 @@ from engine.plan import Output, Plan
 from engine.target import Target
 
 
-def compile_plan(listing: Listing, varying: Sequence[int], options: Options) -> Plan:
+def compile_plan(
+    listing: Listing,
+    varying: Sequence[int],
+    options: Options,
+    ready: Callable[[bytes], None] = lambda binary: None,
+) -> Plan:
+    """`ready` gets each binary that is newly built, long before the plan is."""
     program, target = Program(listing, varying, options), options.target
     inputs, outputs = program.inputs, program.outputs
     nodes = ancestors([*outputs, *program.effects])
@@ -34,14 +40,15 @@ def compile_plan(listing: Listing, varying: Sequence[int], options: Options) -> 
     nests = [part for nest in fused for part in _in_parts(nest, target)]
     nests, aliases = share_memory(nests, wishes, set(outputs))
 
-    slots: dict[Node | None, int] = {n: s for s, n in enumerate([*inputs, *outputs, None])}
     index = index_type(target, max((node.numel for node in nodes), default=0))
     emitter = Emitter(target, index, aliases, inputs[-1] if varying else None)
+    binaries = toolchain.build(emitter.sources_of(nests), target, ready)
+
+    slots: dict[Node | None, int] = {n: s for s, n in enumerate([*inputs, *outputs, None])}
     lifetimes: dict[Node, tuple[int, int]] = {}
     in_flight: dict[Node | None, Node | None] = {}  # an exchange's operands, by result
     launches = []
-    for turn, nest in enumerate(nests):
-        launch, used = emitter.launch(nest)
+    for turn, (launch, used) in enumerate(emitter.launches):
         # An operand of an exchange stays until its result is needed, as it may still be sent.
         for node in [*used, *(in_flight.pop(node, None) for node in used)]:
             if node is not None and (node in lifetimes or node not in slots):
@@ -58,7 +65,7 @@ def compile_plan(listing: Listing, varying: Sequence[int], options: Options) -> 
         lives = keep_small_apart(sizes, lives)
     offsets, workspace = place_temporaries(sizes, lives)
     return Plan(
-        binaries=tuple(toolchain.build(list(emitter.sources), target)),
+        binaries=tuple(binaries),
         launches=tuple(launches),
         inputs=len(inputs),
         outputs=tuple(Output(n.nbytes, aliases[n].arg if n in aliases else None) for n in outputs),

@@ -9,6 +9,7 @@ from __future__ import annotations
 import gc
 import threading
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -56,7 +57,10 @@ _known: OrderedDict[object, _Known] = OrderedDict()
 _lock = threading.Lock()
 
 
-def plan_for(listing: Listing, options: Options) -> tuple[Plan, Scalars]:
+def plan_for(
+    listing: Listing, options: Options, ready: Callable[[bytes], None] = lambda binary: None
+) -> tuple[Plan, Scalars]:
+    """`ready` gets each binary that has to be built, as soon as it is."""
     key = listing.lines, listing.outputs, options
     literals = {line: repr(value) for line, value in listing.literals.items()}
     with _lock:
@@ -66,7 +70,7 @@ def plan_for(listing: Listing, options: Options) -> tuple[Plan, Scalars]:
         varying = sorted({*listing.scalars, *listing.literals} - set(literals))
         if not known or len(literals) < len(known.compiled_in):
             name = cache.digest(cache.compiler_version(), key, literals)
-            known = _Known(literals, _load_or_compile(name, listing, varying, options))
+            known = _Known(literals, _load_or_compile(name, listing, varying, options, ready))
         _known[key] = known
         if len(_known) > _MAX_PLANS:
             _known.popitem(last=False)
@@ -86,7 +90,13 @@ def forget_plans() -> None:
         _known.clear()
 
 
-def _load_or_compile(name: str, listing: Listing, varying: list[int], options: Options) -> Plan:
+def _load_or_compile(
+    name: str,
+    listing: Listing,
+    varying: list[int],
+    options: Options,
+    ready: Callable[[bytes], None],
+) -> Plan:
     shows_source = settings.debug_level() >= 2  # which only compiling produces
     if not shows_source and (stored := cache.read("plans", name)) is not None:
         return deserialize(stored)
@@ -96,7 +106,7 @@ def _load_or_compile(name: str, listing: Listing, varying: list[int], options: O
     collecting = gc.isenabled()
     gc.disable()  # the passes make many objects that live to the end, and it would scan them all
     try:
-        plan = compile_plan(listing, varying, options)
+        plan = compile_plan(listing, varying, options, ready)
     finally:
         grad_mode.enabled = recording
         if collecting:

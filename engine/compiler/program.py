@@ -8,6 +8,7 @@ from engine.compiler import products, routines, segments, simplify
 from engine.compiler.layout import Layouts
 from engine.compiler.listing import Line, Listing
 from engine.compiler.options import Options
+from engine.compiler.padding import Padding
 from engine.dtypes import UNSIGNED, DType, bool_, int64
 from engine.graph.movement import expand, replaced, reshape, take
 from engine.graph.node import Node, ancestors, apply, const, iota, where
@@ -27,6 +28,7 @@ class Program:
         self._origin = ""  # of the line being read
         self._results: dict[Node, Sequence[Node]] = {}
         self._packed: dict[Node, Packed] = {}  # what each unpacked matrix comes from
+        self._padding = Padding()
         self._settled: dict[Node, Node] = {}
         self._by_content: dict[object, Node] = {}
         self.inputs = [self._input(n, x.shape, x.dtype) for n, x in enumerate(listing.inputs)]
@@ -90,10 +92,10 @@ class Program:
             better = simplify.rewrite(node)
             if node.op is Op.SCATTER and better is None and self.options.target.is_gpu:
                 better = segments.in_segments(node)
+            if node.op is Op.REDUCE and better is None and self.options.target.is_gpu:
+                better = self._padding.reduction(node)
             if better is None and node.op is Op.CONTRACT:
-                product = products.describe(node, self.layouts, self.add, self._packed)
-                self.products[product.signature] = product
-                better = products.lower(node, product, self.layouts, self.options, self.add)
+                better = self._lower_product(node)
             if node.op in (Op.CUSTOM, Op.ATTENTION, Op.COLLECTIVE):
                 launcher = routines.Launcher(self.layouts, self.add, node)
                 self._results[node] = routines.results_of(node, launcher, self.options.target)
@@ -109,9 +111,17 @@ class Program:
             if better is None:
                 node.origin = self._origin
                 self.layouts.assign(node)
+                self._padding.note(node)
                 self._settled[node] = node
             self._by_content[content] = node if better is None else self.add(better)
         return self._by_content[content]
+
+    def _lower_product(self, node: Node) -> Node:
+        product = products.describe(node, self.layouts, self.add, self._packed)
+        if self.options.target.is_gpu and (wider := self._padding.product(node, product)):
+            return wider
+        self.products[product.signature] = product
+        return products.lower(node, product, self.layouts, self.options, self.add)
 
 
 def _moving_slice(source: Node, dim: int, start: Node, step: int) -> Node:

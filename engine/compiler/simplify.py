@@ -8,8 +8,8 @@ from collections.abc import Callable
 from engine.dtypes import SIGNED, bool_, int32, int64, widened
 from engine.graph.movement import expand, move_dim, pad, permute, replaced, reshape, take
 from engine.graph.node import Node, apply, iota, where
-from engine.graph.primitives import scan
-from engine.opcodes import Op, neutral
+from engine.graph.primitives import reduce, scan
+from engine.opcodes import ELEMENTWISE, Op, neutral
 
 _AS_THEY_ARE = {Op.CONST, Op.INPUT, Op.DENSE, Op.CUSTOM, Op.KERNEL, Op.ATTENTION, Op.COLLECTIVE}
 _SCAN_BLOCK = 256  # a longer scan runs in blocks, for parallelism and for accuracy
@@ -48,6 +48,23 @@ def _permute(node: Node) -> Node | None:
     if source.op is not Op.PERMUTE:
         return None
     return permute(source.sources[0], [source.arg[dim] for dim in node.arg])
+
+
+def _reduce(node: Node) -> Node | None:
+    """A sum over the leading dimensions of a flattened value, as one over the value itself.
+
+    It can then share the kernel that computes that value.
+    """
+    (combine, axes), (source,) = node.arg, node.sources
+    flat, count = source.sources[0] if source.op is Op.CAST else source, len(axes)
+    if flat.op is not Op.RESHAPE or axes != tuple(range(count)) or flat.ndim != count + 1:
+        return None
+    (value,) = flat.sources
+    if value.op not in ELEMENTWISE or value.shape[:count] != flat.shape[:count]:
+        return None
+    if value.ndim <= flat.ndim:
+        return None
+    return reshape(reduce(value.cast(source.dtype), combine, axes), node.shape)
 
 
 def _scan(node: Node) -> Node | None:
@@ -103,6 +120,7 @@ _RULES: dict[Op, Callable[[Node], Node | None]] = {
     Op.WHERE: _where,
     Op.RESHAPE: _reshape,
     Op.PERMUTE: _permute,
+    Op.REDUCE: _reduce,
     Op.SCAN: _scan,
     Op.ARGSORT: _argsort,
     Op.SCATTER: _scatter,

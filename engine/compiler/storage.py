@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from engine.dtypes import widened
 from engine.graph.node import Node, ancestors
-from engine.opcodes import ELEMENTWISE, MOVEMENT, TRANSCENDENTAL, Op
+from engine.opcodes import ELEMENTWISE, MOVEMENT, ROUGH, TRANSCENDENTAL, Op
 
 # Each has a kernel of its own.
 HEADS = frozenset({Op.TEMPLATE, Op.MERGE, Op.KERNEL, Op.SCAN, Op.SCATTER})
@@ -22,6 +22,8 @@ _MANY = 8  # users, past which the choice no longer changes
 _UNROLLED = 16  # a reduction of at most this many elements is elementwise code
 _BYTE = 8  # instructions that take as long as moving one byte
 _FEW, _FEW_FOR_SCALARS = 1, 12  # instructions worth repeating under a broadcast
+_FEW_FOR_TWICE = 16  # and those worth computing twice
+_ROUGH = {Op.EXP: 4, Op.DIV: 3, Op.ERF: 14}  # instructions
 _MAX_INSTRUCTIONS, _MAX_DEPTH, _MAX_LOADS = 600, 150, 64
 
 
@@ -71,7 +73,14 @@ def _repeats(node: Node, source: Node) -> bool:
     return node.numel >= 1.5 * source.numel and (node.op in MOVEMENT or node.op is Op.GATHER)
 
 
+def _is_half_of_a_pair(node: Node, source: Node) -> bool:
+    """Whether the node pads its source to at most twice the size, as in joining two."""
+    return node.op is Op.SLICE and node.numel <= 2 * source.numel
+
+
 def _instructions(node: Node) -> int:
+    if node.arg == ROUGH:
+        return _ROUGH[node.op]
     if node.op in TRANSCENDENTAL or (node.op is Op.REM and node.dtype.is_floating_point):
         return 20
     if node.op in (Op.DIV, Op.REM, Op.SQRT):
@@ -90,7 +99,7 @@ def stored_nodes(nodes: Sequence[Node], outputs: Sequence[Node]) -> set[Node]:
     uses: Counter[Node] = Counter()
     stretches: defaultdict[Node, set[int]] = defaultdict(set)
     stretch = 0
-    repeated, formulas = set(), set()
+    repeated, doubled, formulas = set[Node](), set[Node](), set[Node]()
     for node in reversed(nodes):
         if node.op in _ALWAYS or (node.op is Op.REDUCE and not is_unrolled(node)):
             stored.add(node)
@@ -103,8 +112,14 @@ def stored_nodes(nodes: Sequence[Node], outputs: Sequence[Node]) -> set[Node]:
             uses[source] += uses[node] if passes_on else 1
             if len(stretches[source]) < _MANY:
                 stretches[source] |= stretches[node] if passes_on else {stretch}
-            if _repeats(node, source) or (passes_on and node in repeated):
+            inherits = passes_on and node in doubled
+            if passes_on and node in repeated:
                 repeated.add(source)
+            elif _repeats(node, source):
+                once = _is_half_of_a_pair(node, source) and not inherits
+                (doubled if once else repeated).add(source)
+            elif inherits:
+                doubled.add(source)
 
     # What each node would inline, by the part that it comes from, so that a diamond counts once.
     inlined: dict[Node, dict[Node, _Cost]] = {}
@@ -117,7 +132,8 @@ def stored_nodes(nodes: Sequence[Node], outputs: Sequence[Node]) -> set[Node]:
             too_large = cost.instructions > _MAX_INSTRUCTIONS or cost.loads > _MAX_LOADS
             too_large |= depth[node] > _MAX_DEPTH
             kernels = min(uses[node], max(len(stretches[node]), 2))
-            worth = node not in formulas and _worth_storing(node, cost, kernels, node in repeated)
+            repeats = node in repeated or (node in doubled and cost.instructions > _FEW_FOR_TWICE)
+            worth = node not in formulas and _worth_storing(node, cost, kernels, repeats)
             if too_large or worth:
                 stored.add(node)
         if node in stored:
@@ -145,4 +161,6 @@ def _worth_storing(node: Node, cost: _Cost, uses: int, repeated: bool) -> bool:
     if repeated and cost.instructions > few:
         return True
     again = cost.instructions + _BYTE * cost.bytes
-    return (uses - 1) * again > (uses + 1) * _BYTE * node.dtype.itemsize
+    # Of two users, the first often shares the kernel that stores it, and then loads nothing.
+    accesses = 2.5 if uses == 2 else uses + 1
+    return (uses - 1) * again > accesses * _BYTE * node.dtype.itemsize

@@ -65,7 +65,8 @@ class DeviceJob:
         self.compile(Options(device.target, donations, variant=modes.variant, rank=rank))
 
     def compile(self, options: Options) -> None:
-        self.options, (self.plan, self._scalars) = options, plan_for(self.listing, options)
+        self.options = options
+        self.plan, self._scalars = plan_for(self.listing, options, self.device.preload)
         self.reuses = [output.reuses for output in self.plan.outputs]
 
     def allocate(self, output: int) -> Memory:

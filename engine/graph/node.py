@@ -15,7 +15,7 @@ from typing import Any
 
 from engine.dtypes import DType, Scalar, bool_, int64, represent
 from engine.errors import DeviceError, ShapeError
-from engine.opcodes import COMPARISONS, Op
+from engine.opcodes import COMPARISONS, ROUGH, Op
 from engine.placement import is_group
 
 Shape = tuple[int, ...]
@@ -206,6 +206,12 @@ def apply(op: Op, *operands: Operand) -> Node:
     nodes = _alike(operands)
     dtype = bool_ if op in COMPARISONS else nodes[0].dtype
     return Node(op, nodes, None, nodes[0].shape, dtype, nodes[0].device)
+
+
+def roughly(op: Op, *operands: Operand) -> Node:
+    """EXP, DIV or ERF, for formulas that can spare its last digits. See `ir.functions.rough`."""
+    nodes = _alike(operands)
+    return Node(op, nodes, ROUGH, nodes[0].shape, nodes[0].dtype, nodes[0].device)
 
 
 def where(condition: Node, then: Operand, otherwise: Operand) -> Node:

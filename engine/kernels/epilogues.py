@@ -12,14 +12,14 @@ from engine.ir.program import Instruction, Kind, Value
 from engine.kernels.template import Epilogue
 from engine.opcodes import Op
 
-_INSTRUCTIONS = {Op.BITCAST: 0, Op.DIV: 8, Op.SQRT: 8}  # of an operation, where that is not 1
-_HEAVY = 12  # instructions
+_INSTRUCTIONS = {Op.BITCAST: 0, Op.NEG: 0, Op.CAST: 0.6, Op.DIV: 8, Op.SQRT: 8}  # where not 1
+_HEAVY = 32  # instructions
 
 
 class Weight(NamedTuple):
     """For each result. The defaults are those of a plain store of 16-bit floats."""
 
-    instructions: float = 1.5
+    instructions: float = 1
     loaded_bytes: float = 0  # that differ from row to row, and so come from main memory
     stored_bytes: float = 2
 
@@ -57,6 +57,7 @@ def weigh(k: Builder, epilogue: Epilogue, lanes: int) -> Weight:
     work = sum(
         _INSTRUCTIONS.get(x.op, 1) * x.results[0].lanes for x in every if isinstance(x.op, Op)
     )
+    work += sum(x.op is Kind.ASSEMBLY for x in every)
     loaded = sum(nbytes(x.results[0]) for x in _streaming_loads(body, row))
     stored = sum(nbytes(x.args[1]) for x in every if x.op is Kind.STORE)
     return Weight(work / lanes, loaded / lanes, stored / lanes)

@@ -20,6 +20,7 @@ from engine.graph.movement import expand, permute, reshape
 from engine.graph.node import Node, Shape, const, iota, where
 from engine.graph.primitives import reduce
 from engine.ir.builder import Builder
+from engine.ir.functions import rough
 from engine.ir.launch import each
 from engine.ir.program import Array, Operand, Value
 from engine.kernels.attention import HEADS_SECOND
@@ -148,7 +149,7 @@ def joined(
         peak.set(k.maximum(peak.get(), k.load(peaks, at)))
     shift = k.where(peak.get().eq(-math.inf), 0, peak.get())
     with k.loop(*places, unroll) as at:
-        factor = k.apply(Op.EXP, k.load(peaks, at) - shift)
+        factor = rough.apply(Op.EXP, k.load(peaks, at) - shift)
         total.set(k.fma(factor, k.load(totals, at), total.get()))
         sums.set(k.fma(factor, k.load(vectors, start_of(at), lanes, lanes), sums.get()))
     return peak.get(), total.get(), sums.get()

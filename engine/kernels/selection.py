@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from engine.kernels.template import Product, Template
+from engine.kernels.template import MOST_VARIANTS, Product, Template
 from engine.target import Target
 
 # Each module has `ranked(product, target) -> list[Template]`.
@@ -18,7 +18,6 @@ ATTENTION = {
     "cuda": "engine.kernels.nvidia.attention",
     "opencl": "engine.kernels.portable.attention",
 }
-_MOST = 8  # that tuning measures
 
 
 def variants(product: Product, target: Target) -> list[Template]:
@@ -28,7 +27,9 @@ def variants(product: Product, target: Target) -> list[Template]:
     """
     if not product.dtype.is_floating_point:
         return []
-    return list(importlib.import_module(_FAMILIES[target.kind]).ranked(product, target)[:_MOST])
+    return list(
+        importlib.import_module(_FAMILIES[target.kind]).ranked(product, target)[:MOST_VARIANTS]
+    )
 
 
 def attention_family(kind: str) -> ModuleType:

@@ -17,6 +17,8 @@ from engine.ir.program import Array, Value
 from engine.opcodes import Op
 from engine.quantized import BlockFormat
 
+MOST_VARIANTS = 8  # of a product's templates, that tuning measures
+
 
 class Packed(NamedTuple):
     words: Node

@@ -28,10 +28,11 @@ _POOL_FLOOR = 64 << 20  # bytes that the pool may keep even when little is in us
 class Memory:
     """A block of a device's memory. It returns to the pool with its last reference."""
 
-    __slots__ = ("device", "handle", "nbytes")
+    __slots__ = ("device", "handle", "nbytes", "turn")
 
     def __init__(self, device: Device, handle: Any, nbytes: int) -> None:
         self.device, self.handle, self.nbytes = device, handle, nbytes
+        self.turn = 0  # of the plan that last wrote it, on a device that counts them
 
     def copy(self) -> Memory:
         copy = self.device.allocate(self.nbytes)
@@ -129,6 +130,12 @@ class Device(ABC):
 
     def join_group(self, count: int) -> None:  # noqa: B027 (most have nothing to share)
         """Called in the thread that will run this device's plans beside `count` - 1 others'."""
+
+    def preload(self, binary: bytes) -> None:  # noqa: B027
+        """Begin to load a kernel of a plan that is still being compiled. Any thread may call it."""
+
+    def note_results(self, results: Sequence[Memory]) -> None:  # noqa: B027
+        """Called when the plan that writes them has been queued."""
 
     @property
     def tensor_bytes(self) -> int:
@@ -246,6 +253,7 @@ class Device(ABC):
                 _report(plan, self.name, start, executable.run_timed(slots, workspace), tracing)
             else:
                 executable.run(slots, workspace)
+            self.note_results(inputs_and_outputs[plan.inputs :])
         for profile in profiling.active:
             profile.kernels += len(plan.launches)
         profiling.note_bytes(plan.workspace)

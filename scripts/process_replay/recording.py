@@ -115,7 +115,7 @@ def step_kernels(recipe: Path, target_name: str, data: Mapping[str, Path]) -> li
     with (
         mock.patch.object(registry, "get", lambda name: devices[registry.canonical(name)]),
         mock.patch.object(engine, "devices", lambda: list(devices)),
-        mock.patch.object(toolchain, "build", lambda sources, _: [s.encode() for s in sources]),
+        mock.patch.object(toolchain, "build", lambda sources, *_: [s.encode() for s in sources]),
         mock.patch.object(ImageDataSet, "load", _blank_images),
     ):
         trainer, _ = prepare(resolve(recipe, Overrides(flags=flags)))

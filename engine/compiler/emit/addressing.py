@@ -95,10 +95,14 @@ class Addressing:
         step = sum(f for atom, f in offset.terms.items() if atom.operand is _LANE)
         return offset - lane(self.lanes) * step, step
 
+    def is_consecutive(self, offset: Expr) -> bool:
+        start, step = self._split_lane(offset)
+        return step == 1 and not any(map(self._varies, start.terms))
+
     def store(self, array: Array, offset: Expr, value: Value) -> None:
-        k, (start, step) = self._k, self._split_lane(offset)
+        k, (start, _) = self._k, self._split_lane(offset)
         value = k.fit(value, array.dtype, self.lanes)
-        if self.lanes == 1 or (step == 1 and not any(map(self._varies, start.terms))):
+        if self.lanes == 1 or self.is_consecutive(offset):
             k.store(array, self.index(start), value, start.alignment)
         else:
             offsets = k.fit(self.index(offset), k.index, self.lanes)
@@ -138,7 +142,8 @@ class Addressing:
         if safe:
             return together(at)
         fits = k.below(at, size - span + 1)
-        if not step or not any(self._varies(atom) for part in unsure for atom in part.terms):
+        whole = step == 1 and not lowest.alignment % span and not size % span
+        if whole or not step or not any(self._varies(x) for part in unsure for x in part.terms):
             return together(k.where(fits, at, 0))  # all lanes are in range, or none
         result = k.variable(k.const(0, array.dtype, self.lanes))
         self.index(offset)  # its atoms are computed here, where later code can see them

@@ -11,8 +11,9 @@ from engine.dtypes import int64
 from engine.expr import Atom, Expr
 from engine.graph.node import Node
 from engine.ir.builder import Builder
+from engine.ir.functions import rough
 from engine.ir.program import Array, Value
-from engine.opcodes import Op
+from engine.opcodes import ROUGH, Op
 
 _MAX_PARAMETERS = 24  # beside 64 buffers, in the 1,024 bytes that every OpenCL device takes
 
@@ -54,7 +55,7 @@ class Evaluator:
         Where `active` is false the values mean nothing, so no index among them is a fault.
         """
         self._k, self._buffers, self._bindings, self.lanes = k, buffers, bindings, lanes
-        self._at_hand, self._active = at_hand or {}, active
+        self._at_hand, self._active = {} if at_hand is None else at_hand, active
         self._members = {m.node: m for m in nest.members if m.node is not nest.head}
         self._values: dict[Term, Value] = {}
         self._addressing = Addressing(k, lanes, self.value)
@@ -80,6 +81,14 @@ class Evaluator:
 
     def store(self, node: Node, offset: Expr, value: Value) -> None:
         self._addressing.store(self._buffers[node], offset.substitute(self._bindings), value)
+
+    def remember(self, term: Term, array: Array, offset: Expr) -> None:
+        self._addressing.store(array, offset.substitute(self._bindings), self.value(term))
+
+    def recall(self, term: Term, array: Array, offset: Expr) -> None:
+        """Take the term's value from where it was remembered."""
+        place = offset.substitute(self._bindings)
+        self._values[term] = self._addressing.load(array, offset.high + 1, place)
 
     def value(self, root: Term) -> Value:
         pending = [root]
@@ -109,11 +118,15 @@ class Evaluator:
             case Op.LOAD:
                 return args[0] if term.arg.node in self._members else self._load(term.arg)
             case Op.INDEX:
-                value, size = (
-                    self._addressing.index(term.arg[0].substitute(self._bindings)),
-                    term.arg[1],
-                )
+                place, size = term.arg[0].substitute(self._bindings), term.arg[1]
+                if size is not None and place.low >= 0 and place.high < size:
+                    return k.const(True, term.dtype)
+                value = self._addressing.index(place)
                 return value.cast(term.dtype) if size is None else k.below(value, size)
+            case Op.EQ if args[1].lanes == 1 and self._counts_lanes(term.sources[0]):
+                # As with a one-hot label: one subtraction, and then each lane meets a constant.
+                steps = k.const(tuple(range(self.lanes)), args[0].dtype)
+                return steps.eq(k.apply(Op.SUB, args[1], args[0][0]))
             case Op.CAST:
                 return args[0].cast(term.dtype)
             case Op.BITCAST:
@@ -123,7 +136,13 @@ class Evaluator:
             case Op.CHECK:
                 index = args[0] if self._active is None else k.where(self._active, args[0], 0)
                 return checked(k, index, term.arg[0], term.arg[1], self._buffers[None])
-        return k.apply(term.op, *args)
+        return (rough.apply if term.arg == ROUGH else k.apply)(term.op, *args)
+
+    def _counts_lanes(self, term: Term) -> bool:
+        """Whether it is an index that rises by one from lane to lane."""
+        if self.lanes == 1 or term.op is not Op.INDEX or term.arg[1] is not None:
+            return False
+        return self._addressing.is_consecutive(term.arg[0].substitute(self._bindings))
 
     def _load(self, load: Load) -> Value:
         k = self._k

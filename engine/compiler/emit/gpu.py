@@ -6,19 +6,24 @@ from collections.abc import Iterator
 from functools import partial
 
 from engine.compiler.emit.addressing import known, lane
+from engine.compiler.emit.butterfly import Butterfly
 from engine.compiler.emit.evaluate import Buffers, Evaluator
 from engine.compiler.emit.passes import Bindings, emit_passes
-from engine.compiler.emit.schedule import gpu_tiling, is_row_wise, weight
+from engine.compiler.emit.rows import emit_rows
+from engine.compiler.emit.schedule import gpu_tiling, held_tiling, is_row_wise, weight
+from engine.compiler.emit.stash import Stash
 from engine.compiler.nest import Nest, bind, part_variable
-from engine.dtypes import uint8
 from engine.expr import ceil_div
 from engine.ir.builder import Builder
 from engine.ir.launch import each
-from engine.ir.program import Array, Value
+from engine.ir.program import Value
 from engine.opcodes import Op
 
 
 def emit(k: Builder, nest: Nest, buffers: Buffers) -> None:
+    if tiling := held_tiling(nest, k.target):
+        emit_rows(k, nest, buffers, tiling)
+        return
     if nest.reduced:
         _emit_reduction(k, nest, buffers)
         return
@@ -45,44 +50,32 @@ def _emit_reduction(k: Builder, nest: Nest, buffers: Buffers) -> None:
     kept |= {atom: known(part, nest.parts) for atom in part_variable(nest.parts).variables}
     length = ceil_div(ceil_div(extent, nest.parts), along) * along
     stop = k.where(active, k.minimum((part + 1) * length, extent), 0)
-    unroll = 4 if weight(nest) * lanes < 200 and length >= 4 * along else 1
+    is_light = weight(nest) * lanes < 200 * (nest.last_stage + 1) ** 2
+    unroll = 4 if is_light and length >= 4 * along else 1
+
+    def stretch(
+        first: Value, end: Value, bound: int, unroll: int
+    ) -> Iterator[tuple[Bindings, int]]:
+        with k.loop(first, end, along, unroll) as step:
+            yield bind(nest.reduced, known(step, bound) * walk_lanes + lane(walk_lanes)), walk_lanes
 
     def walk() -> Iterator[tuple[Bindings, int]]:
-        with k.loop(part * length + turn, stop, along, unroll) as step:
-            yield (
-                bind(nest.reduced, known(step, extent) * walk_lanes + lane(walk_lanes)),
-                walk_lanes,
-            )
+        if unpadded := _unpadded(nest) // walk_lanes:  # whose tests for padding then fall away
+            yield from stretch(turn, k.minimum(stop, unpadded), unpadded, unroll)
+            yield from stretch(turn + unpadded, stop, extent, 1)
+        else:
+            yield from stretch(part * length + turn, stop, extent, unroll)
 
     share = Butterfly(k, 1 if row_wise else across, along)
     writer = partial(k.when, active & turn.eq(0))
-    emit_passes(k, nest, buffers, kept, kept_lanes, walk_lanes, walk, share, writer, active)
+    stash = Stash(k, nest, row_wise and across == 1)
+    emit_passes(k, nest, buffers, kept, kept_lanes, walk_lanes, walk, share, writer, active, stash)
 
 
-class Butterfly:
-    """Combines a value among `count` threads that are `gap` apart. Each gets the same total."""
-
-    def __init__(self, k: Builder, gap: int, count: int) -> None:
-        self._k, self._distances = k, [gap << n for n in range(count.bit_length() - 1)]
-        self._boards: dict[int, Array] = {}  # shared memory, by bytes for each thread
-
-    def __call__(self, combine: Op, value: Value) -> Value:
-        k = self._k
-        for distance in self._distances:
-            if distance < k.target.warp:
-                other = k.pack([k.exchange(value[n], distance) for n in range(value.lanes)])
-            else:
-                other = self._through_memory(value, distance)
-            value = k.apply(combine, value, other)
-        return value
-
-    def _through_memory(self, value: Value, distance: int) -> Value:
-        k, lanes, width = self._k, value.lanes, value.lanes * value.dtype.itemsize
-        if width not in self._boards:
-            self._boards[width] = k.shared(uint8, k.kernel.threads * width)
-        board, thread = self._boards[width].viewed_as(value.dtype), k.thread()
-        k.store(board, thread * lanes, value, lanes)
-        k.barrier()
-        other = k.load(board, (thread ^ distance) * lanes, lanes, lanes)
-        k.barrier()
-        return other
+def _unpadded(nest: Nest) -> int:
+    """The length of whole rows before the padding at their end, or 0 if they have none."""
+    if len(nest.reduced) > 1 or nest.parts > 1:
+        return 0
+    (axis,), tests = nest.reduced, (term.arg for term in nest.terms() if term.op is Op.INDEX)
+    sizes = [size for place, size in tests if size and place == axis.variable and size < axis.size]
+    return min(sizes, default=0)

@@ -84,7 +84,7 @@ def _emit_segments(k: Builder, nest: Nest, buffers: Buffers) -> None:
         end = at(first).value(ends).cast(k.index)
         with k.when(first < end):
             total = k.variable(at(first).value(old))
-            with k.loop(first if combine else end - 1, end, unroll=4) as step:
+            with k.loop(first if combine else end - 1, end, unroll=16) as step:
                 value = at(step).value(new)
                 total.set(k.apply(combine, total.get(), value) if combine else value)
             at(first).store(member.node, member.offset, total.get())

@@ -29,11 +29,12 @@ def emit_passes(
     share: Callable[[Op, Value], Value] = lambda combine, value: value,
     writer: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
     active: Value | None = None,
+    begin: Callable[[Evaluator, int], None] = lambda at, stage: None,
 ) -> None:
     """Compute the results at `kept`. Vectors lie along the kept axes or along the reduced ones.
 
     `share` combines a value among the threads with these results; `writer` picks one of them.
-    `active` is false in threads that have no result.
+    `active` is false in threads that have no result. `begin` comes first in each step of a pass.
     """
     results: dict[Node, Value] = {}
     for stage in range(nest.last_stage + 1):
@@ -46,6 +47,7 @@ def emit_passes(
         ]
         for bindings, width in walk():
             at = Evaluator(k, buffers, nest, {**kept, **bindings}, max(width, kept_lanes), results)
+            begin(at, stage)
             for member, total in zip(reduced, totals, strict=True):
                 filler = neutral(member.combine, member.term.dtype)
                 value = k.filled_up(at.vector(member.term), lanes, filler)

@@ -11,6 +11,11 @@ from engine.ir.launch import TASK_ELEMENTS, block_size, power_of_two
 from engine.opcodes import TRANSCENDENTAL, Op
 from engine.target import Target
 
+LONG_ROW = 1 << 15  # elements
+_HELD, _HELD_CROSSING, _HELD_STEPS = 24, 16, 8  # the most elements, and vectors, of a thread
+_HELD_BLOCK, HELD_THREADS = 128, 512  # the fewest threads in a block, and those on a multiprocessor
+_LEAST_TURNS = 4  # rows for each part of a crossing reduction
+
 
 def index_type(target: Target, largest: int) -> DType:
     """A GPU indexes with 32 bits where the `largest` count of elements leaves room."""
@@ -51,6 +56,9 @@ def gpu_tiling(nest: Nest, target: Target) -> Tiling:
         lanes //= 2
     results, extent = size_of(nest.kept), size_of(nest.reduced)
     if is_row_wise(nest):
+        if nest.last_stage and extent >= LONG_ROW and target.warp:
+            # Few rows at a time, so that they stay on the chip from pass to pass.
+            threads = target.max_threads // (1 if extent > 2 * LONG_ROW else 2)
         extent //= lanes
         along = threads_along(extent, threads)
         return Tiling(lanes, threads // along, along, results, extent)
@@ -61,9 +69,46 @@ def gpu_tiling(nest: Nest, target: Target) -> Tiling:
     return Tiling(lanes, threads // along, along, results, extent)
 
 
+def _most_along(target: Target) -> int:
+    return HELD_THREADS if target.warp else block_size(target)
+
+
+def held_tiling(nest: Nest, target: Target) -> Tiling | None:
+    """For a GPU nest that passes over each row several times, if its threads can hold a row."""
+    if not (nest.crossing or (nest.last_stage and is_row_wise(nest))):
+        return None
+    results, extent, inner = size_of(nest.kept), size_of(nest.reduced), nest.inner_size()
+    streamed = [load.node for load in nest.loads() if load.node.numel >= results * extent]
+    widest = max((node.dtype.itemsize for node in streamed), default=4)
+    lanes, most = min(16 // max(widest, 2), inner & -inner), _most_along(target)
+    if nest.crossing:
+        along = _crossing_along(extent)
+    else:
+        along = power_of_two(ceil_div(extent, min(_HELD, _HELD_STEPS * lanes)))
+        while along < min(most, extent // lanes) and results * along < target.cores * _HELD_BLOCK:
+            along *= 2
+    across = max(min(_HELD_BLOCK, most) // along, 1)
+    return Tiling(lanes, across, along, results, extent // lanes) if along <= most else None
+
+
+def _crossing_along(extent: int) -> int:
+    return power_of_two(ceil_div(extent, _HELD_CROSSING))
+
+
+def crossing_parts(nest: Nest, target: Target) -> int:
+    """Into how many parts a reduction across the nest's rows falls, or 0 if it cannot join."""
+    along = _crossing_along(size_of(nest.reduced))
+    if not (target.is_gpu and is_row_wise(nest)) or along > _most_along(target):
+        return 0
+    parts = target.cores * HELD_THREADS // along
+    return parts if size_of(nest.kept) >= _LEAST_TURNS * parts else 0
+
+
 def parts_for(nest: Nest, target: Target) -> int:
     """Into how many parts to cut the reduced axes, for parallelism, locality and accuracy."""
     results, extent = size_of(nest.kept), size_of(nest.reduced)
+    if nest.crossing:
+        return 1
     if target.is_gpu:
         tiling = gpu_tiling(nest, target)
         steps = ceil_div(tiling.extent, tiling.along)

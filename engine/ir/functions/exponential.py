@@ -6,7 +6,7 @@ from engine.ir.functions.floats import at_least, at_most, bits_of, format_of, po
 from engine.ir.program import Value
 
 _LOG2_E = 1 / math.log(2)
-_ERF_IS_ONE = {4: 4.0, 8: 6.0}  # by the dtype's size; the fit ends here
+ERF_IS_ONE = {4: 4.0, 8: 6.0}  # by the dtype's size; the fit ends here
 _TANH_IS_ONE = 20.0
 _EXPM1_IS_MINUS_ONE = -40.0
 
@@ -74,7 +74,7 @@ def tanh(x: Value) -> Value:
 def erf(x: Value) -> Value:
     """1 - 2 ** (|x| P(|x|)). One formula serves the whole range, as the 1 is taken off exactly."""
     k, form = x.builder, format_of(x)
-    size = at_most(abs(x), _ERF_IS_ONE[x.dtype.itemsize])
+    size = at_most(abs(x), ERF_IS_ONE[x.dtype.itemsize])
     slope = polynomial("erf", size)
     holder = k.fma(size, slope, form.rounder + form.bias)
     r = k.fma(size, slope, (form.rounder + form.bias) - holder)

@@ -9,7 +9,7 @@ from engine.kernels.epilogues import Weight, weigh
 from engine.kernels.nvidia.candidates import Candidate, candidates
 from engine.kernels.nvidia.cost import cycles
 from engine.kernels.nvidia.problem import Problem, arrange
-from engine.kernels.template import Epilogue, Product, Template
+from engine.kernels.template import MOST_VARIANTS, Epilogue, Product, Template
 from engine.target import Target
 
 _LEAST_PRODUCTS = 512  # in one batch entry; fewer leave even the smallest tile nearly empty
@@ -49,9 +49,8 @@ def ranked(product: Product, target: Target) -> list[Template]:
             _known.clear()
         _known[key] = sorted(candidates(problem, target), key=lambda t: cycles(t, target, Weight()))
     by_splits: dict[int, list[Candidate]] = {}
-    choices: list[Template] = []
+    places = []
     for template in _known[key]:
-        rivals = by_splits.setdefault(template.splits, [])
+        places.append((rivals := by_splits.setdefault(template.splits, []), len(rivals)))
         rivals.append(template)
-        choices.append(_Choice(problem, rivals, len(rivals) - 1))
-    return choices
+    return [_Choice(problem, *place) for place in places[:MOST_VARIANTS]]

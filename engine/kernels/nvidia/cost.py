@@ -14,6 +14,7 @@ from engine.kernels.nvidia.specialized import Specialized
 from engine.kernels.nvidia.tiles import AMPLE_REGISTERS, WARP
 from engine.target import Target
 
+_SHORT = 12  # steps of a tile, up to which its epilogue weighs fully
 _SCHEDULERS = 4  # of a multiprocessor, each of which starts one warp's instruction a cycle
 
 
@@ -38,6 +39,7 @@ class Rates:
     load_share: float = 1.3  # of a stage's own transfer time, that adds to that delay
     step_delay: float = 23  # of a block that meets at a barrier
     tile_delay: float = 1000
+    handover_delay: float = 220  # of a tile's sums to the finishers
     start_delay: float = 1600  # of a specialized block
     contention: float = 0.67  # the share of an overlapped epilogue that delays the products
     launch_delay: float = 4100
@@ -46,6 +48,9 @@ class Rates:
     round_instructions: float = 18  # that find a vector's place
     share_delay: float = 84
     input_delay: float = 480  # of an epilogue's loads
+    short_ring: float = 1.06  # the slowing of a specialized block with at most three stages
+    exposed_epilogue: float = 1.08  # and of a block whose multiplying warps run its epilogue
+    long_gather: float = 1.05  # and of a multistage block with many steps, which draws more power
     overlap: float = 2.1  # units that work side by side take this norm of their times
 
     def together(self, *times: float) -> float:
@@ -109,6 +114,7 @@ def _multistage(template: Multistage, tiles: int, weight: Weight, rates: Rates) 
     step, wait = _step(template, rates)
     busy, epilogue = _epilogue(template, weight, tiling.warps, rates)
     alone = steps * (rates.together(step, wait) + rates.step_delay) + epilogue + rates.tile_delay
+    alone += tiling.rows * tiling.columns * weight.loaded_bytes / rates.burst_bytes
 
     def wave(blocks: int) -> float:
         return rates.together(alone, *((blocks - 1) * t + t / 2 for t in (steps * step, busy)))
@@ -121,11 +127,13 @@ def _specialized(template: Specialized, tiles: int, weight: Weight, rates: Rates
     step = rates.together(*_step(template, rates)) + rates.turn_delay / template.consumers
     products = template.schedule.steps * step
     busy, epilogue = _epilogue(template, weight, template.finishers or template.tiling.warps, rates)
+    if template.tiling.stages <= 3 < template.schedule.steps and busy < 0.4 * products:
+        products *= rates.short_ring  # A heavier epilogue leaves the loads time to catch up.
     alone = products + epilogue
     loaded = template.tiling.rows * template.tiling.columns * weight.loaded_bytes
     each = alone + loaded / rates.burst_bytes
     if template.finishers:
-        each = rates.together(products + rates.contention * busy, epilogue)
+        each = rates.together(products + rates.contention * busy, epilogue) + rates.handover_delay
     return rates.start_delay + (tiles - 1) * each + alone
 
 
@@ -139,6 +147,10 @@ def cycles(template: Candidate, target: Target, weight: Weight, rates: Rates = R
         busy = _specialized(template, tiles, weight, rates)
     else:
         busy = _multistage(template, tiles, weight, rates)
+    if tiles > 1 and not (isinstance(template, Specialized) and template.finishers):
+        busy *= rates.exposed_epilogue ** min(_SHORT / template.schedule.steps, 1)
+    if isinstance(template, Multistage) and template.schedule.steps >= _SHORT:
+        busy *= rates.long_gather
     results = tiling.splits * product.size((*product.batch, *product.rows, *product.columns))
     traffic = results * (weight.loaded_bytes + weight.stored_bytes)
     bandwidth = rates.memory_bytes * target.cores

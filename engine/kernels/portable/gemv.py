@@ -19,7 +19,6 @@ from engine.quantized import PANEL, STEP
 from engine.target import Target
 
 _ACCESS = 16  # bytes that a thread loads at once
-_BLOCKS = 8  # wanted for each multiprocessor
 _RESIDENT = 768  # threads on a multiprocessor, for one row; more rows need more registers
 _LANES = 4  # columns of a quantized panel for one thread
 
@@ -71,9 +70,9 @@ class Gemv(_Gemv):
         super().__init__(product)
         self.operands = product.left_rows(), product.stored_right
         self._lanes = min(_ACCESS // product.stored_right.dtype.itemsize, self.depth & -self.depth)
-        wanted = power_of_two(ceil_div(self.depth, 4 * self._lanes))
+        wanted = power_of_two(ceil_div(self.depth, 2 * self._lanes))
         self._threads = min(max(wanted, target.warp), _most_threads(target))
-        self._width = 4 if self.columns >= 4 * _BLOCKS * target.cores or self.rows > 1 else 2
+        self._width = 4 if self.columns >= 4 * target.cores or self.rows > 1 else 2
 
     def emit(self, k: Builder, operands: Sequence[Array], epilogue: Epilogue) -> None:
         (left, right), lanes, width = operands, self._lanes, self._width

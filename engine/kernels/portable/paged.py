@@ -12,6 +12,7 @@ from engine.graph.movement import expand, reshape, take
 from engine.graph.node import Node, iota, where
 from engine.graph.primitives import gather
 from engine.ir.builder import Builder
+from engine.ir.functions import rough
 from engine.ir.launch import power_of_two
 from engine.ir.program import Array, Value, Variable
 from engine.kernels.paged import MOST_PARTS, Paged, Split, joined
@@ -21,6 +22,7 @@ from engine.target import Target
 
 _THREADS = 128
 _MOST_HEADS = 4  # of a group, that share one read of the keys and values
+_SECTOR = 32  # elements that a prefetch brings
 _BLOCKS = 4  # wanted for each multiprocessor
 
 
@@ -37,7 +39,10 @@ class _Block:
         self.team = features // self.lanes
         self.threads = max(min(_THREADS, power_of_two(target.max_threads + 1) // 2), self.team)
         self.teams = self.threads // self.team
-        self.heads = max(n for n in range(1, _MOST_HEADS + 1) if problem.group % n == 0)
+        most = (
+            _MOST_HEADS if problem.query.numel // features >= target.cores else 1
+        )  # or idle cores
+        self.heads = max(n for n in range(1, most + 1) if problem.group % n == 0)
         self.count = problem.query.numel // (self.heads * features)
         wanted = ceil_div(_BLOCKS * target.cores, self.count)
         self.parts = min(wanted, MOST_PARTS, ceil_div(problem.capacity, self.threads))
@@ -62,6 +67,8 @@ class _Block:
             token, batch = k.minimum(first + thread, count - 1), row // problem.counts.shape[1]
             start = problem.start(k, table, batch, head // problem.group, token)
             k.store(starts, thread, start + problem.page * problem.features)
+            for line in range(0, problem.features, _SECTOR):
+                k.prefetch(pages, start + (problem.page * problem.features + line))
             dots = self._score(k, query, first_head, pages, start)
             for member, dot in enumerate(dots):
                 score = k.where(first + thread < count, dot, -math.inf)
@@ -76,7 +83,7 @@ class _Block:
     ) -> list[Value]:
         features, lanes = self.problem.features, self.lanes
         dots = [k.variable(k.const(0, float32)) for _ in range(self.heads)]
-        with k.loop(0, features, lanes, unroll=8) as column:
+        with k.loop(0, features, lanes, unroll=16 if self.heads == 1 else 8) as column:
             key = k.load(pages, start + column, lanes, lanes).cast(float32)
             for member, dot in enumerate(dots):
                 x = k.load(query, (first_head + member) * features + column, lanes, lanes)
@@ -99,13 +106,13 @@ class _Block:
             with k.loop(team, self.threads, self.teams, unroll=4) as key:
                 peak.set(k.maximum(peak.get(), k.load(scores, member * self.threads + key)))
             shifts.append(shift := k.where(peak.get().eq(-math.inf), 0, peak.get()))
-            factor = k.apply(Op.EXP, old - shift)
+            factor = rough.apply(Op.EXP, old - shift)
             total.set(total.get() * factor)
             sums.set(sums.get() * factor)
-        with k.loop(team, self.threads, self.teams, unroll=4) as key:
+        with k.loop(team, self.threads, self.teams, unroll=8) as key:
             value = k.load(pages, k.load(starts, key) + column, self.lanes, self.lanes)
             for member, ((_, total, sums), shift) in enumerate(zip(states, shifts, strict=True)):
-                weight = k.apply(Op.EXP, k.load(scores, member * self.threads + key) - shift)
+                weight = rough.apply(Op.EXP, k.load(scores, member * self.threads + key) - shift)
                 total.set(total.get() + weight)
                 sums.set(k.fma(weight, value.cast(float32), sums.get()))
 

@@ -10,7 +10,7 @@ from engine.core.tensor import Tensor
 from engine.dtypes import DType
 from engine.errors import ShapeError
 from engine.graph.movement import reshape
-from engine.graph.node import Node, apply, where
+from engine.graph.node import Node, apply, roughly, where
 from engine.nn.functional.operands import (
     floating,
     one_of,
@@ -43,11 +43,14 @@ def _activate(
 
 
 def _logistic(x: Node) -> Node:
+    def value(x: Node) -> Node:
+        return roughly(Op.DIV, 1, 1 + roughly(Op.EXP, -x))
+
     def slope(x: Node) -> Node:
         y = _logistic(x)
         return y * (1 - y)
 
-    return _with_slope("sigmoid", x, lambda x: 1 / (1 + apply(Op.EXP, -x)), slope)
+    return _with_slope("sigmoid", x, value, slope)
 
 
 def log_logistic(x: Node) -> Node:
@@ -60,8 +63,9 @@ def log_logistic(x: Node) -> Node:
 
 
 def _clamped(x: Node, low: float, high: float) -> Node:
-    """No gradient passes at the bounds themselves."""
-    return where(x <= low, low, where(x >= high, high, x))
+    """No gradient passes at the bounds themselves. It needs only the result."""
+    y = where(x <= low, low, where(x >= high, high, x))
+    return with_gradient("clamp", [x], y, lambda g: [where(y.eq(low) | y.eq(high), 0, g)])
 
 
 def sigmoid(input: Tensor) -> Tensor:
@@ -139,21 +143,22 @@ def selu(input: Tensor, inplace: bool = False) -> Tensor:
 
 
 def _normal_cdf(x: Node) -> Node:
-    return apply(Op.ERF, x * math.sqrt(0.5)) * 0.5 + 0.5
+    return apply(Op.FMA, roughly(Op.ERF, x * math.sqrt(0.5)), 0.5, 0.5)
 
 
 def _gelu_slope(x: Node) -> Node:
-    density = apply(Op.EXP, x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
-    return _normal_cdf(x) + x * density
+    density = roughly(Op.EXP, apply(Op.FMA, x * x, -0.5, -math.log(math.tau) / 2))
+    return apply(Op.FMA, x, density, _normal_cdf(x))
 
 
 def _tanh_cdf(x: Node) -> Node:
-    return apply(Op.TANH, x * (x * x * _GELU_CUBIC + _GELU_LINEAR)) * 0.5 + 0.5
+    """(1 + tanh(u)) / 2 is the logistic function of 2u."""
+    return _logistic(x * apply(Op.FMA, x * x, 2 * _GELU_CUBIC, 2 * _GELU_LINEAR))
 
 
 def _tanh_gelu_slope(x: Node) -> Node:
-    cdf = _tanh_cdf(x)
-    return cdf + cdf * (1 - cdf) * x * (x * x * (6 * _GELU_CUBIC) + 2 * _GELU_LINEAR)
+    cdf, inner = _tanh_cdf(x), apply(Op.FMA, x * x, 6 * _GELU_CUBIC, 2 * _GELU_LINEAR)
+    return apply(Op.FMA, apply(Op.FMA, -cdf, cdf, cdf) * x, inner, cdf)
 
 
 _GELUS = {"none": (_normal_cdf, _gelu_slope), "tanh": (_tanh_cdf, _tanh_gelu_slope)}

@@ -11,7 +11,7 @@ from engine.core.tensor import Tensor
 from engine.dtypes import DType, int32, int64, promote_types, widened
 from engine.errors import GradientError, ShapeError
 from engine.graph.movement import expand, replaced, reshape
-from engine.graph.node import Node, Operand, apply, iota, same_device, where
+from engine.graph.node import Node, Operand, apply, iota, roughly, same_device, where
 from engine.graph.primitives import checked, reduce
 from engine.nn.functional.losses import reduced
 from engine.nn.functional.operands import (
@@ -54,7 +54,7 @@ class _Scores:
     def shifted(self) -> tuple[Node, Node]:
         """The logits less their maximum, and the logarithm of the sum of their exponentials."""
         shifted = self.x - self.for_each_class(self.over_classes(self.x.detach(), Op.MAX))
-        return shifted, apply(Op.LOG, self.over_classes(apply(Op.EXP, shifted)))
+        return shifted, apply(Op.LOG, self.over_classes(roughly(Op.EXP, shifted)))
 
 
 class _Labels:
@@ -155,7 +155,7 @@ def _of_labels(scores: _Scores, labels: _Labels, smoothing: float) -> Node:
         if smoothing:
             mass = mass + gradient * share * all_weights
             target = target + scores.weighted(scores.for_each_class(gradient * share))
-        softmax = apply(Op.EXP, shifted - scores.for_each_class(log_sum))
+        softmax = roughly(Op.EXP, shifted - scores.for_each_class(log_sum))
         return [softmax * scores.for_each_class(mass) - target]
 
     return with_gradient(scores.name, [scores.x], losses, backward)

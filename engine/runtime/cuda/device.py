@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import math
+from collections.abc import Sequence
 from ctypes import byref, c_size_t
 from typing import Any, cast
 
+import numpy as np
 from numpy.typing import NDArray
 
 from engine import settings, target
@@ -14,42 +17,11 @@ from engine.plan import Plan
 from engine.runtime.cuda.driver import Context, Driver, version_text
 from engine.runtime.cuda.executable import CudaExecutable
 from engine.runtime.cuda.modules import Modules
+from engine.runtime.cuda.transfers import RecentRuns, UploadRing
 from engine.runtime.device import Device, Memory, Span
 
 _MULTIPROCESSORS, _MAJOR, _MINOR, _SHARED_BYTES = 16, 75, 76, 97  # CUdevice_attribute
 _HOPPER_VERSION = 12030  # the first driver that reads PTX 8.3
-
-
-class _UploadRing:
-    """Pinned pages through which uploads go, so that the host need not wait for the card.
-
-    It waits only on coming round to a page that the card has not yet read.
-    """
-
-    PAGES, PAGE_BYTES = 8, 1 << 20
-
-    def __init__(self, context: Context) -> None:
-        self._driver, self._stream = context.driver, context.stream
-        self._start = self._driver.create("cuMemHostAlloc", self.PAGES * self.PAGE_BYTES, 0)
-        untimed = 2
-        self._read = [self._driver.create("cuEventCreate", untimed) for _ in range(self.PAGES)]
-        self._page = self._used = 0
-
-    def send(self, destination: int, source: int, nbytes: int) -> None:
-        for done in range(0, nbytes, self.PAGE_BYTES):
-            size = min(nbytes - done, self.PAGE_BYTES)
-            place = self._reserve(size)
-            ctypes.memmove(place, source + done, size)
-            self._driver.call("cuMemcpyHtoDAsync_v2", destination + done, place, size, self._stream)
-
-    def _reserve(self, nbytes: int) -> int:
-        if self._used + nbytes > self.PAGE_BYTES:
-            self._driver.call("cuEventRecord", self._read[self._page], self._stream)
-            self._page, self._used = (self._page + 1) % self.PAGES, 0
-            self._driver.call("cuEventSynchronize", self._read[self._page])
-        place = self._start + self._page * self.PAGE_BYTES + self._used
-        self._used += -(-nbytes // 64) * 64
-        return place
 
 
 class CudaDevice(Device):
@@ -77,7 +49,7 @@ class CudaDevice(Device):
         self._peers: set[int] = set()  # the contexts that this one has asked to reach
         self._modules = Modules(self.context, self._card_name, shared_bytes)
         with self.context:
-            self._uploads = _UploadRing(self.context)
+            self._uploads, self._recent = UploadRing(self.context), RecentRuns(self.context)
 
     def memory(self) -> tuple[int, int]:
         free, total = c_size_t(), c_size_t()
@@ -121,6 +93,17 @@ class CudaDevice(Device):
             driver.call("cuMemcpyDtoHAsync_v2", *places, array.nbytes, self.context.stream)
         self.synchronize()
 
+    def download(self, memory: Memory, shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
+        """A recent result does not wait for the plans that were queued after its own."""
+        if not (self._faults and math.prod(shape) and self._recent.is_overtaken(memory)):
+            return super().download(memory, shape, dtype)
+        array, record = np.empty(shape, dtype), np.zeros(2, np.int64)
+        with self.context:
+            self._recent.read(memory.turn, [(memory, array), (self._faults, record)])
+        if record[0]:
+            self.raise_faults()
+        return array
+
     def copy(self, destination: Span, source: Span) -> None:
         to, start = (span.memory.handle + span.offset for span in (destination, source))
         own, other = self.context.handle, cast(CudaDevice, source.memory.device).context.handle
@@ -142,6 +125,13 @@ class CudaDevice(Device):
 
     def load(self, plan: Plan) -> CudaExecutable:
         return CudaExecutable(self.context, plan, self._modules.functions(plan.binaries))
+
+    def preload(self, binary: bytes) -> None:
+        self._modules.start(binary)
+
+    def note_results(self, results: Sequence[Memory]) -> None:
+        with self.context:
+            self._recent.note(results)
 
     def synchronize(self) -> None:
         with self.context as driver:

@@ -6,6 +6,8 @@ import numpy as np
 
 from engine.plan import Plan
 
+_LONG_FLOPS, _LONG_BYTES = 10**10, 64 << 20  # about 15 microseconds on Hopper
+
 
 def chain(count: int) -> list[list[int]]:
     """Each waits for the one before."""
@@ -15,7 +17,8 @@ def chain(count: int) -> list[list[int]]:
 def predecessors(plan: Plan) -> list[list[int]]:
     """For each launch, the earlier ones whose memory it shares, where one of the two writes.
 
-    Those that it waits for through others are left out.
+    Long launches also keep their order: each fills the card, and two at once only evict each
+    other's data. Those that a launch waits for through others are left out.
     """
     if any(not launch.written for launch in plan.launches):  # the plan does not say
         return chain(len(plan.launches))
@@ -27,13 +30,17 @@ def predecessors(plan: Plan) -> list[list[int]]:
     user, start, end, writes = np.array(accesses).T
     found: list[list[int]] = []
     reached: list[int] = []  # bit sets of the launches that each comes after, itself included
-    for position in range(len(plan.launches)):
+    last_long: list[int] = []
+    for position, launch in enumerate(plan.launches):
         first, stop = np.searchsorted(user, [position, position + 1])
         before, mine = np.s_[:first], np.s_[first:stop, None]
         overlaps = (start[before] < end[mine]) & (end[before] > start[mine])
         conflicts = (overlaps & (writes[before] + writes[mine] > 0)).any(axis=0)
         direct, after = [], 1 << position
-        for earlier in user[before][conflicts][::-1].tolist():
+        awaited = user[before][conflicts].tolist()
+        if launch.flops >= _LONG_FLOPS or launch.bytes >= _LONG_BYTES:
+            awaited, last_long = sorted(awaited + last_long), [position]
+        for earlier in reversed(awaited):
             if not after >> earlier & 1:
                 direct.append(earlier)
                 after |= reached[earlier]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from ctypes import byref, c_int, c_size_t, c_void_p
 
 from engine import cache, settings
@@ -23,32 +23,48 @@ class Modules:
     def __init__(self, context: Context, card_name: str, shared_bytes: int) -> None:
         self._context, self._card_name, self._shared_bytes = context, card_name, shared_bytes
         self._functions: dict[bytes, int] = {}
+        self._started: dict[bytes, Future[bytes | int]] = {}
+        self._pool = ThreadPoolExecutor(settings.threads())
+
+    def start(self, ptx: bytes) -> None:
+        if ptx not in self._functions and ptx not in self._started:
+            self._started[ptx] = self._pool.submit(self._build, ptx)
 
     def functions(self, binaries: Sequence[bytes]) -> list[int]:
-        new = [ptx for ptx in dict.fromkeys(binaries) if ptx not in self._functions]
-        cubins = {ptx: cache.read("cubins", self._key(ptx)) for ptx in new}
-        for ptx, cubin in cubins.items():
-            if cubin is not None:
-                self._functions[ptx] = self._load(cubin)
-        if missing := sorted((ptx for ptx in new if cubins[ptx] is None), key=len, reverse=True):
-            with ThreadPoolExecutor(settings.threads()) as pool:
-                self._functions.update(zip(missing, pool.map(self._build, missing), strict=True))
+        for ptx in sorted(binaries, key=len, reverse=True):
+            self.start(ptx)
+        for ptx in binaries:
+            if ptx not in self._functions:
+                built = self._started.pop(ptx).result()
+                self._functions[ptx] = built if isinstance(built, int) else self._load(built)
         return [self._functions[ptx] for ptx in binaries]
 
-    def _build(self, ptx: bytes) -> int:
-        """Only the linker hands out its machine code, but it ignores setmaxnreg, and then spills.
+    def _build(self, ptx: bytes) -> bytes | int:
+        """Machine code, or else the loaded function.
 
-        So kernels with that instruction are loaded as PTX, and left to the driver's own cache.
+        Only the linker hands out its machine code, but it ignores setmaxnreg, and then spills. So
+        kernels with that instruction are loaded as PTX, and left to the driver's own cache.
         """
-        return self._load(ptx if b"setmaxnreg" in ptx else self._assemble(ptx))
+        if b"setmaxnreg" in ptx:
+            return self._load_ptx(ptx)
+        return cache.read("cubins", self._key(ptx)) or self._assemble(ptx)
 
-    def _load(self, image: bytes) -> int:
+    def _load_ptx(self, ptx: bytes) -> int:
+        """As a library, since the driver assembles only one module of a context at a time."""
         with self._context as driver:
-            module = driver.create("cuModuleLoadData", image)
+            library = driver.create("cuLibraryLoadData", ptx, None, None, 0, None, None, 0)
+            kernel = driver.create("cuLibraryGetKernel", library, ENTRY.encode())
+            return self._with_all_shared_memory(driver.create("cuKernelGetFunction", kernel))
+
+    def _load(self, cubin: bytes) -> int:
+        with self._context as driver:
+            module = driver.create("cuModuleLoadData", cubin)
             function = driver.create("cuModuleGetFunction", module, ENTRY.encode())
-            driver.call(
-                "cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, self._shared_bytes
-            )
+            return self._with_all_shared_memory(function)
+
+    def _with_all_shared_memory(self, function: int) -> int:
+        limit = _MAX_DYNAMIC_SHARED_BYTES, self._shared_bytes
+        self._context.driver.call("cuFuncSetAttribute", function, *limit)
         return function
 
     def _key(self, ptx: bytes) -> str:

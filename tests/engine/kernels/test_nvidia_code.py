@@ -47,7 +47,7 @@ def assert_assembles_well(ptxas, folder, ptx, target):
     (source := folder / "kernel.ptx").write_text(ptx)
     command = [ptxas, "-v", "-arch", target.processor, source, "-o", folder / "kernel.cubin"]
     report = subprocess.run(command, capture_output=True, text=True, check=False).stderr
-    assert " 0 bytes spill stores" in report
+    assert " 0 bytes stack frame, 0 bytes spill stores" in report
     assert not re.search("serialized|ignored", report), report
 
 

@@ -162,3 +162,24 @@ def test_a_temporary_waits_for_those_whose_memory_it_takes():
 
 def test_launches_keep_their_order_where_the_plan_names_no_writes():
     assert order_of(((0,), ()), ((1,), ()), ((0,), ())) == [[], [0], [1]]
+
+
+@needs_card
+def test_a_result_is_read_while_later_plans_run():
+    slow = engine.jit(lambda x: [x := (x @ x).tanh() for _ in range(20)][-1])
+    step, x = engine.jit(lambda x: x + 1), engine.randn(2048, 2048, device=CARD)
+    count = engine.tensor([0], device=CARD)
+    for number in range(1, 6):
+        slow(x)
+        count = step(count)
+        later = step(count), slow(x)
+        assert (count.item(), later[0].item()) == (number, number + 1)
+
+
+@needs_card
+def test_a_fault_is_raised_by_a_result_that_was_overtaken():
+    x = engine.tensor([1.0, 2.0], device=CARD)
+    picked = engine.jit(lambda x, index: x[index])(x, engine.tensor([5], device=CARD))
+    engine.jit(lambda x: x + 1)(x)
+    with pytest.raises(engine.OutOfRangeError):
+        picked.item()

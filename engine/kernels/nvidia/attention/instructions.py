@@ -11,22 +11,6 @@ from engine.ir.program import Value, Variable
 _TYPES = {bfloat16: "bf16", float16: "f16"}
 
 
-def _approximate(name: str, x: Value) -> Value:
-    return x.builder.assembly(f"{name}.approx.ftz.f32 $0, $1;", [x], [float32], pure=True)[0]
-
-
-def exp2(x: Value) -> Value:
-    return _approximate("ex2", x)
-
-
-def log2(x: Value) -> Value:
-    return _approximate("lg2", x)
-
-
-def reciprocal(x: Value) -> Value:
-    return _approximate("rcp", x)
-
-
 def pin(k: Builder, variables: Sequence[Variable]) -> None:
     """Keep LLVM from moving arithmetic on these across this point. It emits nothing."""
     values = [variable.get() for variable in variables]

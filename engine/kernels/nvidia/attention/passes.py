@@ -11,10 +11,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
 from engine.dtypes import float32, int32
+from engine.ir.functions.rough import exp2, log2, reciprocal
 from engine.ir.program import Array, Operand, Value, Variable
 from engine.kernels.nvidia import ptx
 from engine.kernels.nvidia.attention.block import Block, Fragment
-from engine.kernels.nvidia.attention.instructions import exp2, log2, pin, reciprocal
+from engine.kernels.nvidia.attention.instructions import pin
 from engine.kernels.nvidia.attention.work import STORED_FEATURES, Tile
 from engine.kernels.nvidia.multipliers import SLAB
 from engine.kernels.nvidia.problem import VECTOR
