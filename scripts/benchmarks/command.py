@@ -30,6 +30,7 @@ QUICK = {
 WORKLOADS = QUICK | {
     "gpt2": ("gpt:gpt_step", "124m"),
     "llama": ("llama:llama_step",),
+    "layers": ("layers:layer_products",),
     "recipe": ("recipe:whole_recipe",),
     **{
         name: ("model_steps:model_step", name)
