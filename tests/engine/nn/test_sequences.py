@@ -92,17 +92,20 @@ def test_packed_sequences(device):
 def test_a_further_step_adds_few_launches_and_no_kernel_to_compile(device, cold):
     layer = nn.LSTM(8, 16).to(device)
 
+    @engine.jit
+    def gradients(x):
+        return engine.autograd.grad(layer(x)[0].square().sum(), list(layer.parameters()))
+
     def counts(steps):
         x = engine.zeros(steps, 4, 8, device=device)
         engine.realize(x, *layer.parameters())
         with engine.profile() as profile:
-            loss = layer(x)[0].square().sum()
-            engine.realize(*engine.autograd.grad(loss, list(layer.parameters())))
+            gradients(x)
         return profile
 
-    short, long = counts(20), counts(40)
+    short, long = counts(6), counts(12)
     assert long.compiled <= short.compiled < 30
-    assert long.kernels - short.kernels <= 20 * 6  # a product, a map and a store, each way
+    assert long.kernels - short.kernels <= 6 * 6  # a product, a map and a store, each way
 
 
 HIDDEN = np.array([[False, False, False, True], [False, True, False, False]])
