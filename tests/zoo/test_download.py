@@ -10,6 +10,7 @@ import pytest
 
 from tests.zoo import samples
 from zoo import ZooError
+from zoo.data.cache import root
 from zoo.data.download import Source
 from zoo.data.images.standard import DATA_SETS
 
@@ -103,3 +104,10 @@ def test_a_damaged_file_in_the_cache_is_fetched_again(server):
     samples.write_files(data_set.cache, {**FILES, name: FILES[name][:99]})
     assert len(data_set.load("", ["train"])[0]) == 160
     assert server.requests == [f"/good/{name}"]
+
+
+def test_a_user_with_no_home_is_told_what_to_set(monkeypatch):
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setattr("os.path.expanduser", lambda path: path)  # as it answers then
+    with pytest.raises(ZooError, match="XDG_CACHE_HOME"):
+        root()

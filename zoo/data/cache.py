@@ -4,9 +4,16 @@ import hashlib
 import os
 from pathlib import Path
 
+from zoo.errors import ZooError
+
 
 def root() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "zoo" / "data"
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "zoo" / "data"
+    except RuntimeError as error:
+        raise ZooError(
+            "this user has no home folder to keep prepared data in. Set XDG_CACHE_HOME to a folder."
+        ) from error
 
 
 def entry(kind: str, key: object) -> Path:
