@@ -45,8 +45,6 @@ from zoo.weights import (
     write_weights,
 )
 
-__all__ = ["read_model", "resolve", "write_model"]
-
 LanguageConfig = GPT2Config | LlamaConfig
 Vet = Callable[[Architecture], None]
 

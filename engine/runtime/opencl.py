@@ -45,7 +45,7 @@ def _pyopencl() -> ModuleType:
 def _devices() -> list[Any]:
     """The devices of all drivers, with CPUs last."""
     cl = _pyopencl()
-    found = []
+    found: list[Any] = []
     with contextlib.suppress(cl.Error):  # how the loader says that it has no driver
         for platform in cl.get_platforms():
             with contextlib.suppress(cl.Error):

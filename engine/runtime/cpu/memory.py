@@ -39,11 +39,12 @@ class Block:
         self._owner: mmap.mmap | bytearray
         if alignment == _ALIGNMENT:
             self._owner = bytearray(nbytes + alignment)
-        elif hasattr(mmap, "MAP_PRIVATE"):
-            self._owner = mmap.mmap(-1, nbytes + alignment, flags=mmap.MAP_PRIVATE)
-            with contextlib.suppress(AttributeError, OSError):  # huge pages spare the TLB
-                self._owner.madvise(mmap.MADV_HUGEPAGE)
-        else:
+        elif sys.platform == "win32":
             self._owner = mmap.mmap(-1, nbytes + alignment)
+        else:
+            self._owner = mmap.mmap(-1, nbytes + alignment, flags=mmap.MAP_PRIVATE)
+            if sys.platform == "linux":
+                with contextlib.suppress(AttributeError, OSError):  # huge pages spare the TLB
+                    self._owner.madvise(mmap.MADV_HUGEPAGE)
         start = ctypes.addressof(ctypes.c_char.from_buffer(self._owner))
         self.address = -(-start // alignment) * alignment
