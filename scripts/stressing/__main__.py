@@ -14,6 +14,7 @@ from zoo.cli.console import explain_errors
 from zoo.config.values import choose
 
 MAX_GROWTH = 13  # of the time, for ten times the data. The rest of it is the noise of a timing.
+LEAST_SECONDS = 0.05  # A shorter time shows only whether the data fits the processor's cache.
 
 Names = Annotated[list[str] | None, Argument(help=f"Any of: {', '.join(READERS)}. Default: all.")]
 
@@ -51,7 +52,7 @@ def scale(readers: Names = None) -> None:
             f"{small.seconds:8.3f}{large.seconds:8.3f}{large.seconds / small.seconds:8.1f}"
             f"{small.peak_bytes / 1e6:8.0f}{large.peak_bytes / 1e6:8.0f}"
         )
-        failed |= large.seconds > MAX_GROWTH * small.seconds
+        failed |= large.seconds > MAX_GROWTH * max(small.seconds, LEAST_SECONDS)
     raise typer.Exit(failed)
 
 

@@ -20,6 +20,7 @@ from zoo.tokenizer import Tokenizer
 from zoo.tokenizer.chat_template import PLAIN_TEMPLATE
 
 BATCH_CHARACTERS = 1 << 19  # Given to the tokenizer at once, which spreads them over its threads.
+_TEXT_OVERHEAD = 64  # Even an empty text takes as much of its memory as so many characters.
 _LAST_WORD_END = re.compile(r".*[^\W_](?= [^\W_])", re.DOTALL)
 
 log = logging.getLogger(__name__)
@@ -127,5 +128,5 @@ def _take(texts: Iterator[tuple[str, bool]]) -> list[tuple[str, bool]]:
     batch, size = [], 0
     while size < BATCH_CHARACTERS and (entry := next(texts, None)):
         batch.append(entry)
-        size += len(entry[0])
+        size += len(entry[0]) + _TEXT_OVERHEAD
     return batch

@@ -5,6 +5,7 @@ import json
 import logging
 import re
 import reprlib
+import sys
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -68,8 +69,10 @@ class LabelledTexts:
 
     @property
     def digest(self) -> str:
-        content = json.dumps([self.texts, self.classes]).encode() + self.labels.tobytes()
-        return hashlib.sha256(content).hexdigest()
+        total = hashlib.sha256(json.dumps(self.classes).encode() + self.labels.tobytes())
+        for text in self.texts:
+            total.update(text.encode() + b"\0")
+        return total.hexdigest()
 
 
 def read_labelled(
@@ -82,7 +85,7 @@ def read_labelled(
     texts, keys, first = [], [], dict[str, tuple[Path, int, str]]()  # Where each label first is.
     for file, line, text, label in _examples(files, columns):
         texts.append(text)
-        keys.append(_key(label))
+        keys.append(sys.intern(_key(label)))
         first.setdefault(keys[-1], (file, line, label))
         if len(first) > MAX_CLASSES:
             raise ZooError(f"{file} has over {MAX_CLASSES:,} labels. Check data.label_column.")

@@ -35,16 +35,16 @@ def make_windows(
 ) -> list[Window]:
     passages = list(dict.fromkeys(question.passage for question in questions))
     encoded = {
-        passage: (tokens, np.array(spans, np.int32).reshape(-1, 2))
+        passage: (np.array(tokens, np.int32), np.array(spans, np.int32).reshape(-1, 2))
         for passage in passages
         for tokens, spans in tokenizer.encode_with_spans([passage])
     }
-    asked = tokenizer.encode_batch([each.text for each in questions], start=False, special=False)
     windows = []
-    for number, (question, own) in enumerate(zip(questions, asked, strict=True)):
+    for number, question in enumerate(questions):
         tokens, spans = encoded[question.passage]
-        if not tokens:
+        if not len(tokens):
             raise ZooError(f"the passage for {question.text[:80]!r} has no words.")
+        own = tokenizer.encode(question.text, start=False, special=False)
         own = own[: min(MAX_QUESTION_TOKENS, (context - 3) // 2)]
         head, room = [tokenizer.opening, *own, tokenizer.separator], context - len(own) - 3
         end = question.start + len("".join(question.answers[:1]))
@@ -53,7 +53,10 @@ def make_windows(
         overlap = min(OVERLAP, room // 2)
         for start in range(0, max(len(tokens) - overlap, 1), room - overlap):
             part, shift = slice(start, start + room), len(head) - start
-            row = Row(np.array([*head, *tokens[part], tokenizer.separator], np.int32), len(head))
+            row = Row(
+                np.concatenate([head, tokens[part], [tokenizer.separator]], dtype=np.int32),
+                len(head),
+            )
             inside = start <= first <= last < start + room
             answer = (first + shift, last + shift) if inside else (0, 0)
             windows.append(Window(number, row, spans[part], answer))

@@ -63,13 +63,18 @@ def read_labels(path: Path, scan: Any, classes: int) -> NDArray[np.uint8]:
             f"{path} has the shape {list(source.shape)}, and its scan {list(scan.shape)}. "
             "Save both on one grid."
         )
-    for value in np.unique(values):
-        if not (0 <= value < classes and abs(value - round(value)) < 1e-2):
+    labels = np.empty(values.shape, np.uint8)
+    for number, plane in enumerate(values):  # One at a time, so that no copy of the whole is made.
+        with np.errstate(invalid="ignore"):
+            whole = np.rint(plane)
+            is_class = (plane >= 0) & (whole < classes) & (np.abs(plane - whole) < 1e-2)
+        if not is_class.all():
             raise ZooError(
-                f"{path} has the label {value:g}, but the classes are 0 to {classes - 1}. "
-                "Raise model.classes, or mend the file."
+                f"{path} has the label {plane[~is_class][0]:g}, but the classes are 0 to "
+                f"{classes - 1}. Raise model.classes, or mend the file."
             )
-    return np.rint(values).astype(np.uint8)
+        labels[number] = whole
+    return labels
 
 
 def _read(path: Path) -> tuple[NDArray[np.float32], Any]:
@@ -121,7 +126,9 @@ def trilinear(values: NDArray[Any], shape: Shape) -> NDArray[Any]:
             below = places.astype(int)
             share = (places - below).astype(np.float32).reshape(-1, *[1] * (2 - axis))
             low, high = (values.take(each, axis, mode="clip") for each in (below, below + 1))
-            values = low + share * (high - low)
+            high -= low  # In place, since a scan may take gigabytes.
+            high *= share
+            values = np.add(low, high, out=high)
     return values
 
 
