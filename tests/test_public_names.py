@@ -1,0 +1,40 @@
+"""The public names are a promise, so a change to them must be meant.
+
+After adding one, write the list anew with `python tests/test_public_names.py`.
+"""
+
+import re
+from importlib import import_module
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+LIST = Path(__file__).with_name("public_names.txt")
+
+
+def public_modules():
+    for path in (path for package in ("engine", "zoo") for path in (ROOT / package).rglob("*.py")):
+        if re.search(r"^__all__\b", path.read_text("utf-8"), re.MULTILINE):
+            parts = path.relative_to(ROOT).with_suffix("").parts
+            yield import_module(".".join(parts).removesuffix(".__init__"))
+
+
+def public_names():
+    return sorted(f"{each.__name__}.{name}" for each in public_modules() for name in each.__all__)
+
+
+def test_the_public_names_are_the_listed_ones():
+    assert public_names() == LIST.read_text("utf-8").split()
+
+
+def test_each_public_name_exists():
+    missing = [(m.__name__, n) for m in public_modules() for n in m.__all__ if not hasattr(m, n)]
+    assert missing == []
+
+
+def test_no_public_module_lies_in_a_private_one():
+    modules = {each.__name__ for each in public_modules()}
+    assert {name.rpartition(".")[0] for name in modules if "." in name} <= modules
+
+
+if __name__ == "__main__":
+    LIST.write_text("".join(f"{name}\n" for name in public_names()), "utf-8")
