@@ -1,5 +1,6 @@
 """Finds a model by its name, and reads and writes the hub's folders and GGUF files."""
 
+import functools
 import os
 import re
 import reprlib
@@ -258,6 +259,7 @@ def count_weights(config: Architecture) -> int:
     return count_bytes(config, engine.float32) // 4
 
 
+@functools.lru_cache(maxsize=16)
 def count_bytes(config: Architecture, dtype: engine.dtype, quantize: str | None = None) -> int:
     """A language model is counted from one block, so that the largest is counted at once."""
     if not isinstance(config, LanguageConfig):

@@ -16,8 +16,6 @@ from tests.zoo import samples
 from zoo.cli import main
 from zoo.data.images.standard import DATA_SETS
 
-_get_command = functools.cache(typer.main.get_command)
-
 
 @dataclass
 class Outcome:
@@ -51,6 +49,14 @@ def zoo():
     return invoke
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _fixtures_cache(tmp_path_factory):
+    """The data cache of runs that several tests share."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("zoo.data.cache.root", lambda: tmp_path_factory.getbasetemp() / "cache")
+        yield
+
+
 @pytest.fixture(autouse=True)
 def private_cache(monkeypatch, tmp_path):
     """Each test has an empty data cache, and the data sets have no addresses to download from."""
@@ -62,12 +68,12 @@ def private_cache(monkeypatch, tmp_path):
         monkeypatch.setitem(DATA_SETS, name, offline)
 
 
-@pytest.fixture(scope="module", autouse=True)
+@pytest.fixture(scope="session", autouse=True)
 def _quick_starts(tmp_path_factory):
     """The commands' options are read once. Where Python may not write bytecode beside the source,
     child processes keep it in a scratch folder, or each would compile the project anew."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(typer.main, "get_command", _get_command)
+        patch.setattr(typer.main, "get_command", functools.cache(typer.main.get_command))
         if sys.dont_write_bytecode:
             patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
             patch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path_factory.getbasetemp() / "bytecode"))

@@ -6,13 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-
 from stressing.fuzzing import fuzz
 from stressing.readers import READERS
+
 from zoo import ZooError
 
 # Those that once found a fault.
-SEEDS = {"pictures.zip": [146], "volume": [639, 769], "run": [770, 890]}
+SEEDS = {"pictures.zip": [146, 2193], "volume": [639, 769], "run": [770, 890]}
 
 
 @pytest.mark.parametrize("name", READERS)

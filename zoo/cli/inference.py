@@ -18,7 +18,8 @@ from zoo.devices.hardware import choose_device
 from zoo.devices.placement import Placement
 from zoo.errors import ZooError
 from zoo.files.text import printable, read_text
-from zoo.loading import find_folder, load_model
+from zoo.loading import find_folder
+from zoo.loading.runs import load_model
 from zoo.models import BertConfig
 from zoo.runs.folder import RunFolder
 from zoo.tasks import make_task

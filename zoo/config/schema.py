@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, get_type_hints
 from zoo.config.kinds import KINDS, Kind, other_settings
 from zoo.config.toml import Table
 from zoo.config.values import Range, as_table, check_keys, choose, convert, read_arguments
-from zoo.errors import ZooError
+from zoo.errors import ZooError, check_format
 from zoo.models import HUB_MODELS, LANGUAGE_MODELS, MODELS
 from zoo.models.settings import NOT_IN_RECIPES
 from zoo.optim import OPTIMIZERS
@@ -160,9 +160,7 @@ class Config:
 
     @classmethod
     def from_table(cls, table: Table) -> "Config":
-        version = convert(table.get("format", FORMAT), int, "format")
-        if version != FORMAT:
-            raise ZooError(f"format is {version}, and this zoo reads format {FORMAT}. Upgrade zoo.")
+        check_format(convert(table.get("format", FORMAT), int, "format"), FORMAT, "the recipe")
         _check_sections(table)
         sections = {
             name: kind(**read_arguments(kind, table.get(name, {}), name))

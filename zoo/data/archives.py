@@ -31,6 +31,7 @@ _DAMAGE = (
     OSError,
     EOFError,
     RuntimeError,
+    ValueError,
     zlib.error,
     lzma.LZMAError,
     tarfile.TarError,
@@ -148,7 +149,7 @@ def _members(path: Path, limit: int | None = MAX_ENTRIES) -> Iterator[_Entry]:
         if path.suffix.lower() == ".zip":
             with zipfile.ZipFile(path) as zipped:
                 for item in islice(zipped.infolist(), limit):
-                    if not item.is_dir():
+                    if item.filename and not item.is_dir():
                         yield entry(item.filename, item.file_size, partial(zipped.open, item))
         else:
             with tarfile.open(path) as tar:

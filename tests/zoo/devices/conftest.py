@@ -94,10 +94,8 @@ def trained(recipes):
     @functools.cache
     def run(recipe, *flags):
         out = recipes / f"run-{next(numbers)}"
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("zoo.data.cache.root", lambda: recipes / "cache")
-            arguments = *flags, "--checkpoint-every=10", "--out", out, "--json"
-            return out, invoke("train", recipes / f"{recipe}.toml", *arguments).json
+        arguments = *flags, "--checkpoint-every=10", "--out", out, "--json"
+        return out, invoke("train", recipes / f"{recipe}.toml", *arguments).json
 
     return run
 

@@ -47,8 +47,4 @@ def photos(photo_recipe, tmp_path):
 def photo_run(photo_recipe):
     """An unbroken run and its results. Tests must not change the folder."""
     out = photo_recipe.parent / "run"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("zoo.data.cache.root", lambda: photo_recipe.parent / "cache")
-        return out, invoke(
-            "train", photo_recipe, "--out", out, "--checkpoint-every", 20, "--json"
-        ).json
+    return out, invoke("train", photo_recipe, "--out", out, "--checkpoint-every", 20, "--json").json

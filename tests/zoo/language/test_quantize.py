@@ -143,9 +143,7 @@ def tuned(narrow_llama, tmp_path_factory):
     options += ["--data", root / "sums.txt", "--context", 24, "--lr", 0.01, "--device", "cpu"]
     options += ["--set", "eval.samples=0", "--set", "optimizer.all.schedule=constant", "--json"]
     options += ["--set", "optimizer.all.warmup=0"]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("zoo.data.cache.root", lambda: root / "cache")
-        return options, root / "run", invoke(*options, "--steps", 12, "--out", root / "run").json
+    return options, root / "run", invoke(*options, "--steps", 12, "--out", root / "run").json
 
 
 def test_lora_over_nf4_learns_resumes_and_exports(zoo, tuned, narrow_llama, tokens, tmp_path):

@@ -1,5 +1,6 @@
 """Pretraining, fine-tuning and scoring language models, through the `zoo` command."""
 
+import functools
 import math
 import shutil
 import tomllib
@@ -41,14 +42,7 @@ def files(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def train(zoo, files):
-    """Trains the tiny recipe, with a token cache that the module's runs share."""
-
-    def run(*arguments):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("zoo.data.cache.root", lambda: files / "cache")
-            return zoo("train", files / "tiny.toml", *arguments)
-
-    return run
+    return functools.partial(zoo, "train", files / "tiny.toml")
 
 
 @pytest.fixture(scope="module")

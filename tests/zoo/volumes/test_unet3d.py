@@ -44,10 +44,8 @@ def home(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def trained(home):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("zoo.data.cache.root", lambda: home / "cache")
-        flags = "--out", home / "run", "--checkpoint-every", 117, "--json"
-        return home / "run", invoke("train", home / "tiny.toml", *flags).json
+    flags = "--out", home / "run", "--checkpoint-every", 117, "--json"
+    return home / "run", invoke("train", home / "tiny.toml", *flags).json
 
 
 @pytest.fixture

@@ -1,34 +1,25 @@
 """Loads a model by any of its names (alias, hub id, folder or GGUF file), and saves one."""
 
-import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, cast
 
 import engine
-from engine import Tensor, nn
+from engine import nn
 from zoo import hub, lora
 from zoo.aliases import ALIASES
 from zoo.config.recipes import built_in_recipes
-from zoo.config.schema import Config
 from zoo.config.values import choose
 from zoo.devices.hardware import DTYPES, choose_placement
 from zoo.devices.placement import STRATEGIES, Placement
 from zoo.errors import ZooError
-from zoo.files.tensor_file import Stored
+from zoo.loading.runs import load_model, load_quantized
 from zoo.models import Architecture, BertConfig, HubModel, LanguageModel
-from zoo.quantize.layers import Matrix
-from zoo.quantize.models import discard, fill
 from zoo.quantize.rounding import FORMATS
-from zoo.runs import checkpoint
 from zoo.runs.folder import RunFolder
-from zoo.tasks import make_task
-from zoo.tasks.blueprint import Blueprint
 from zoo.tokenizer import Tokenizer
 from zoo.tokenizer.pairs import PairTokenizer
-
-log = logging.getLogger(__name__)
 
 
 def load(
@@ -124,7 +115,7 @@ class _Request:
             return hub.read_model(run.path, self.placement, self.dtype, self.quantize)
         config, dtype = run.read_config(), self.dtype or engine.float32
         if self.quantize and self.quantize != config.finetune.packing:
-            return _quantize_run(run, config, self.placement, dtype, self.quantize)
+            return load_quantized(run, config, self.placement, dtype, self.quantize)
         model = load_model(run, config, self.placement)
         return (lora.merge(model) if merge else model).to(dtype)
 
@@ -138,68 +129,3 @@ def find_folder(
             f"{name} is not a run folder. It is a recipe: `zoo train {name}` writes runs/{name}."
         )
     return hub.resolve(name, vet, weights)
-
-
-def load_model(folder: RunFolder, config: Config, placement: Placement) -> nn.Module:
-    model = placement.place(make_task(config, folder.path).build_model().float())
-    path, weights = _run_weights(folder, config)
-    checkpoint.restore(model.state_dict(keep_vars=True), weights, path)
-    return model.eval()
-
-
-def _run_weights(folder: RunFolder, config: Config) -> tuple[Path, dict[str, Stored]]:
-    if folder.model.exists():
-        path, (weights, _) = folder.model, checkpoint.load(folder.model)
-    else:
-        path, weights = _unfinished_weights(folder)
-    if config.finetune.lora_rank:
-        weights |= checkpoint.load(folder.base)[0]
-    return path, weights
-
-
-def _unfinished_weights(folder: RunFolder) -> tuple[Path, dict[str, Stored]]:
-    if not (newest := folder.load_checkpoint()):
-        raise ZooError(f"{folder.path} has no weights yet. Resume the run with `zoo train`.")
-    path, saved, _ = newest
-    log.warning("The run has not finished. Using %s.", path)
-    prefix = "model."
-    return path, {n.removeprefix(prefix): t for n, t in saved.items() if n.startswith(prefix)}
-
-
-def _quantize_run(
-    folder: RunFolder, config: Config, placement: Placement, dtype: engine.dtype, kind: str
-) -> LanguageModel:
-    """Reads a matrix, adds its adapter and quantizes the sum, and only then reads the next."""
-    if not config.data.is_text:
-        raise ZooError(f"{folder.path} holds no language model, so leave out --quantize.")
-    device = placement.staging
-    trained = Blueprint(config, folder.path).build()
-    tensors = (*trained.named_parameters(), *trained.named_buffers())
-    kept = set(trained.state_dict())
-    shapes = {name: tuple(each.shape) for name, each in tensors if name in kept}
-    discard(trained)
-    hub.check_room(trained.config, placement, dtype, kind)
-    saved = _run_weights(folder, config)[1]
-    if trained.config.tied:
-        saved.pop("head.weight", None)
-    checkpoint.check_shapes(shapes, saved, folder.path)
-
-    def take(name: str) -> Tensor:
-        return saved.pop(name).read(device)
-
-    def read(name: str) -> Matrix:
-        path, _, part = name.rpartition(".")
-        layer = trained.get_submodule(path)
-        weight: Matrix
-        if isinstance(packed := getattr(layer, part), nn.QuantizedMatrix):
-            weight = nn.QuantizedMatrix(packed.format, packed.shape, device)
-            weight.load_state_dict({"words": take(f"{name}.words")})
-        else:
-            weight = take(name)
-        if part != "weight" or not isinstance(layer, lora.LoraLinear):
-            return weight
-        return lora.add_adapter(weight, take(f"{path}.lora_a"), take(f"{path}.lora_b"), layer.scale)
-
-    model = hub.outline(trained.config)
-    fill(model, read, dtype, kind, placement=placement)
-    return model.eval()

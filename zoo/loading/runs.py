@@ -1,0 +1,86 @@
+"""Builds the model of a run folder, with its final weights or those of its newest checkpoint."""
+
+import logging
+from pathlib import Path
+
+import engine
+from engine import Tensor, nn
+from zoo import hub, lora
+from zoo.config.schema import Config
+from zoo.devices.placement import Placement
+from zoo.errors import ZooError
+from zoo.files.tensor_file import Stored
+from zoo.models import LanguageModel
+from zoo.quantize.layers import Matrix
+from zoo.quantize.models import discard, fill
+from zoo.runs import checkpoint
+from zoo.runs.folder import RunFolder
+from zoo.tasks import make_task
+from zoo.tasks.blueprint import Blueprint
+
+log = logging.getLogger(__name__)
+
+
+def load_model(folder: RunFolder, config: Config, placement: Placement) -> nn.Module:
+    model = placement.place(make_task(config, folder.path).build_model().float())
+    path, weights = _run_weights(folder, config)
+    checkpoint.restore(model.state_dict(keep_vars=True), weights, path)
+    return model.eval()
+
+
+def _run_weights(folder: RunFolder, config: Config) -> tuple[Path, dict[str, Stored]]:
+    if folder.model.exists():
+        path, (weights, _) = folder.model, checkpoint.load(folder.model)
+    else:
+        path, weights = _unfinished_weights(folder)
+    if config.finetune.lora_rank:
+        weights |= checkpoint.load(folder.base)[0]
+    return path, weights
+
+
+def _unfinished_weights(folder: RunFolder) -> tuple[Path, dict[str, Stored]]:
+    if not (newest := folder.load_checkpoint()):
+        raise ZooError(f"{folder.path} has no weights yet. Resume the run with `zoo train`.")
+    path, saved, _ = newest
+    log.warning("The run has not finished. Using %s.", path)
+    prefix = "model."
+    return path, {n.removeprefix(prefix): t for n, t in saved.items() if n.startswith(prefix)}
+
+
+def load_quantized(
+    folder: RunFolder, config: Config, placement: Placement, dtype: engine.dtype, kind: str
+) -> LanguageModel:
+    """Reads a matrix, adds its adapter and quantizes the sum, and only then reads the next."""
+    if not config.data.is_text:
+        raise ZooError(f"{folder.path} holds no language model, so leave out --quantize.")
+    device = placement.staging
+    trained = Blueprint(config, folder.path).build()
+    tensors = (*trained.named_parameters(), *trained.named_buffers())
+    kept = set(trained.state_dict())
+    shapes = {name: tuple(each.shape) for name, each in tensors if name in kept}
+    discard(trained)
+    hub.check_room(trained.config, placement, dtype, kind)
+    saved = _run_weights(folder, config)[1]
+    if trained.config.tied:
+        saved.pop("head.weight", None)
+    checkpoint.check_shapes(shapes, saved, folder.path)
+
+    def take(name: str) -> Tensor:
+        return saved.pop(name).read(device)
+
+    def read(name: str) -> Matrix:
+        path, _, part = name.rpartition(".")
+        layer = trained.get_submodule(path)
+        weight: Matrix
+        if isinstance(packed := getattr(layer, part), nn.QuantizedMatrix):
+            weight = nn.QuantizedMatrix(packed.format, packed.shape, device)
+            weight.load_state_dict({"words": take(f"{name}.words")})
+        else:
+            weight = take(name)
+        if part != "weight" or not isinstance(layer, lora.LoraLinear):
+            return weight
+        return lora.add_adapter(weight, take(f"{path}.lora_a"), take(f"{path}.lora_b"), layer.scale)
+
+    model = hub.outline(trained.config)
+    fill(model, read, dtype, kind, placement=placement)
+    return model.eval()
