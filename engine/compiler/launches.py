@@ -9,9 +9,10 @@ from engine import settings
 from engine.backends import toolchain
 from engine.compiler.emit import emit
 from engine.compiler.emit.evaluate import Buffers
+from engine.compiler.emit.schedule import index_type
 from engine.compiler.likeness import likeness
 from engine.compiler.nest import Nest, size_of
-from engine.dtypes import DType
+from engine.expr import Expr
 from engine.graph.node import Node
 from engine.ir.builder import Builder
 from engine.ir.program import Kernel
@@ -24,13 +25,11 @@ _FIRST = {Op.KERNEL: 0, Op.TEMPLATE: 1}
 
 
 class Emitter:
-    def __init__(
-        self, target: Target, index: DType, aliases: Mapping[Node, Node], scalars: Node | None
-    ) -> None:
+    def __init__(self, target: Target, aliases: Mapping[Node, Node], scalars: Node | None) -> None:
         # With the nodes behind their buffers. They have no slots yet: `written` counts among those.
         self.launches: list[tuple[Launch, list[Node | None]]] = []
         self._sources: dict[str, int] = {}  # with their positions among the plan's binaries
-        self._target, self._index, self._aliases, self._scalars = target, index, aliases, scalars
+        self._target, self._aliases, self._scalars = target, aliases, scalars
         self._emitted: dict[object, tuple[Kernel, str, int, list[int | None]]] = {}
 
     def sources_of(self, nests: Sequence[Nest]) -> Iterator[str]:
@@ -81,7 +80,7 @@ class Emitter:
     def _kernel(self, nest: Nest) -> tuple[Kernel, str, int, list[Node | None]]:
         key, around = likeness(nest, self._aliases)
         if key not in self._emitted:
-            k = Builder(self._target, self._index)
+            k = Builder(self._target, index_type(self._target, _reach(nest, around)))
             buffers = Buffers(k, self._aliases, None if nest.head else self._scalars)
             emit(k, nest, buffers)
             source = toolchain.source_of(k.kernel, self._target)
@@ -92,6 +91,17 @@ class Emitter:
                 print(f"; {_name(nest)}\n{source}", file=sys.stderr)
         kernel, name, binary, places = self._emitted[key]
         return kernel, name, binary, [None if at is None else around[at] for at in places]
+
+
+def _reach(nest: Nest, nodes: Sequence[Node]) -> int:
+    """A bound on the indices that the kernel computes."""
+
+    def bound(index: Expr) -> int:
+        inner = (bound(atom.operand) for atom in index.terms if atom.kind != "variable")
+        return max(-index.low, index.high, *inner)
+
+    indices = (bound(index) for term in nest.terms() for index in term.expressions)
+    return max(size_of(nest.axes), *(node.numel for node in nodes), *indices)
 
 
 def _flops(nest: Nest) -> int:

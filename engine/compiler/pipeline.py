@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from engine.backends import toolchain
-from engine.compiler.emit.schedule import index_type, parts_for
+from engine.compiler.emit.schedule import parts_for
 from engine.compiler.fusion import fuse
 from engine.compiler.launches import Emitter
 from engine.compiler.listing import Listing
@@ -40,8 +40,7 @@ def compile_plan(
     nests = [part for nest in fused for part in _in_parts(nest, target)]
     nests, aliases = share_memory(nests, wishes, set(outputs))
 
-    index = index_type(target, max((node.numel for node in nodes), default=0))
-    emitter = Emitter(target, index, aliases, inputs[-1] if varying else None)
+    emitter = Emitter(target, aliases, inputs[-1] if varying else None)
     binaries = toolchain.build(emitter.sources_of(nests), target, ready)
 
     slots: dict[Node | None, int] = {n: s for s, n in enumerate([*inputs, *outputs, None])}

@@ -155,7 +155,7 @@ def _of_labels(scores: _Scores, labels: _Labels, smoothing: float) -> Node:
         if smoothing:
             mass = mass + gradient * share * all_weights
             target = target + scores.weighted(scores.for_each_class(gradient * share))
-        softmax = roughly(Op.EXP, shifted - scores.for_each_class(log_sum))
-        return [softmax * scores.for_each_class(mass) - target]
+        factor = scores.for_each_class(mass * apply(Op.EXP, -log_sum))
+        return [apply(Op.FMA, roughly(Op.EXP, shifted), factor, -target)]
 
     return with_gradient(scores.name, [scores.x], losses, backward)

@@ -105,7 +105,8 @@ def test_a_further_step_adds_few_launches_and_no_kernel_to_compile(device, cold)
 
     short, long = counts(6), counts(12)
     assert long.compiled <= short.compiled < 30
-    assert long.kernels - short.kernels <= 6 * 6  # a product, a map and a store, each way
+    # Each step adds a product, a map and a store, each way. A GPU may also split two longer sums.
+    assert long.kernels - short.kernels <= 6 * 6 + 2
 
 
 HIDDEN = np.array([[False, False, False, True], [False, True, False, False]])
