@@ -15,8 +15,9 @@ from engine.target import Target
 PANEL_BYTES = (256 << 10, 32 << 10)
 _TASK_TILES = 64
 # A tile narrower than this uses the left operand too little, so its task takes several panels.
-_WIDE, _TASK_COLUMNS = 64, 128
-_NARROW_DEPTH = 512  # of such a task's blocks, at most
+_WIDE, _TASK_COLUMNS = 64, 256
+_NARROW_DEPTH = 192  # of such a task's blocks, where it takes the most columns
+_STAGED_DEPTH = 512  # that repays a split, where smaller tasks would each copy the same operand
 _PACKING_ROWS = 32  # that take as long to multiply as the right operand takes to pack
 _FEW_CHANNELS = 8  # that make too short a loop
 _MOST_UNROLLED = 32  # steps
@@ -71,7 +72,9 @@ def ranked_tiles(product: Product, target: Target) -> list[Tile]:
         """Two multiply-adds and two loads a cycle."""
         size, loads = product.sizes[tile.row], tile.height + tile.vectors
         step = max(tile.height * tile.vectors / 2, loads / 2, latency) + loads / 16
-        step *= 1.04 if tile.vectors == 3 and target.registers <= 16 else 1  # no register is spare
+        step *= (
+            1.05 if tile.vectors > 2 and target.registers <= 16 else 1
+        )  # more comes from level 2
         if product.size(product.columns) % tile.width:  # padding slows the packing
             step *= 1 + _PACKING_ROWS / (_PACKING_ROWS + product.size(product.rows)) / 2
         tiles = ceil_div(size, tile.height) * ceil_div(product.size(product.columns), tile.width)
@@ -127,7 +130,8 @@ def _tasks(
     product: Product, tile: Tile, tiles: int, panels: int, depth: int
 ) -> tuple[int, int, int]:
     """A task's tiles and panels, and the splits of the depth."""
-    batches, most_splits = product.size(product.batch), max(depth // _TASK_STEPS, 1)
+    batches = product.size(product.batch)
+    most_splits = max(depth // (_STAGED_DEPTH if is_staged(product, tile) else _TASK_STEPS), 1)
     wanted = min(_TASKS, ceil_div(tiles * panels * batches * depth, _TASK_STEPS))
     is_narrow = tile.width < _WIDE and not product.packed
     task_panels = evenly(panels, _TASK_COLUMNS // tile.width if is_narrow else 1)
@@ -157,7 +161,7 @@ def choose_blocks(product: Product, tile: Tile, panel_bytes: int) -> Blocks:
     deepest = panel_bytes // (tile.width * tile.dtype.itemsize)
     is_strided = tile.inner != product.left_axes[-1]
     if task_panels > 1 or is_staged(product, tile):
-        deepest = max(min(deepest // task_panels, _NARROW_DEPTH), _NARROW_DEPTH // 4)
+        deepest = min(deepest, _NARROW_DEPTH * min(_TASK_COLUMNS // (task_panels * tile.width), 2))
         is_strided = is_strided and not is_staged(product, tile)
     chunk = evenly(length, deepest // 4 if is_strided else deepest)
     chunk += -chunk % STEP if product.packed else 0
