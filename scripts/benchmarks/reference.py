@@ -7,6 +7,7 @@ oracle too. Weights have the same names in both.
 import math
 from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
+from functools import partial
 
 import numpy as np
 import torch
@@ -69,8 +70,8 @@ class CifarNet(nn.Module):
         self.stem.weight.copy_(torch.cat([filters, -filters]))
 
 
-def orthogonalize(matrix: Tensor, steps: int) -> Tensor:
-    x = (matrix / (matrix.norm() + 1e-7)).bfloat16()
+def orthogonalize(matrix: Tensor, steps: int, dtype: torch.dtype) -> Tensor:
+    x = (matrix / (matrix.norm() + 1e-7)).to(dtype)
     tall = x.shape[0] > x.shape[1]
     x = x.T if tall else x
     for _ in range(steps):
@@ -104,14 +105,21 @@ class FilterMuon(torch.optim.Optimizer):
 class Reference:
     """A model and its optimizers: channels-last, with autocast, fused updates and tuned cuDNN."""
 
-    def __init__(self, config: Config, weights: Mapping[str, np.ndarray], compiled: bool) -> None:
+    def __init__(
+        self,
+        config: Config,
+        weights: Mapping[str, np.ndarray],
+        compiled: bool,
+        muon: torch.dtype = torch.bfloat16,
+    ) -> None:
         torch.backends.cudnn.benchmark = True
         self.config, self.device = config, torch.device(config.train.device)
         model = {"MnistNet": MnistNet, "CifarNet": CifarNet}[config.model.name]
         self.model = model(**config.model.arguments)
         self.model.to(self.device, memory_format=torch.channels_last)
         self._forward = torch.compile(self.model, dynamic=False) if compiled else self.model
-        self._iterate = torch.compile(orthogonalize, dynamic=False) if compiled else orthogonalize
+        iterate = torch.compile(orthogonalize, dynamic=False) if compiled else orthogonalize
+        self._iterate = partial(iterate, dtype=muon)
         self._weights = {name: torch.tensor(each).to(self.device) for name, each in weights.items()}
         self.reset()
 

@@ -43,7 +43,10 @@ def references(config: Config, model: nn.Module, options: Options) -> dict[str, 
     weights = {name: each.detach().cpu().numpy() for name, each in model.state_dict().items()}
     kinds = {"torch eager": False, **({"torch compiled": True} if options.compiled else {})}
     config = replace(config, train=replace(config.train, device=options.peer))
-    return {name: Reference(config, weights, compiled) for name, compiled in kinds.items()}
+    # Without bf16 instructions, PyTorch would spend seconds in Muon's few products.
+    is_slow = not options.on_gpu and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    muon = torch.float32 if is_slow else torch.bfloat16
+    return {name: Reference(config, weights, compiled, muon) for name, compiled in kinds.items()}
 
 
 def training_step(name: str, options: Options) -> bool:
