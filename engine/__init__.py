@@ -18,6 +18,7 @@ from engine import (
     distributions,
     linalg,
     nn,
+    optim,
     utils,
 )
 from engine.amp import autocast, get_autocast_dtype, is_autocast_enabled
@@ -351,7 +352,7 @@ __all__ = [  # noqa: RUF022 (by subject)
     # Modules, modes and files
     "autograd", "cuda", "linalg", "nn", "utils", "no_grad", "enable_grad", "set_grad_enabled",
     "inference_mode", "is_grad_enabled", "autocast", "is_autocast_enabled", "get_autocast_dtype",
-    "save", "load", "accelerator", "amp", "distributions",
+    "save", "load", "accelerator", "amp", "distributions", "optim",
     # Switches that change nothing
     "backends", "compile", "set_float32_matmul_precision", "use_deterministic_algorithms",
     # Tensors and their attributes

@@ -6,7 +6,6 @@ from typing import NoReturn
 _SHARD = "use Module.shard, as in docs/devices.md"
 _EXPORT = "save the state_dict, which is a safetensors file that other libraries read"
 _ADVICE = {
-    "engine.optim": "write `from zoo import optim`, and then `optim.` for `torch.optim.`",
     "engine.set_num_threads": "set the environment variable ENGINE_THREADS",
     "engine.get_num_threads": "the environment variable ENGINE_THREADS sets them",
     "engine.__version__": 'use importlib.metadata.version("zoo")',

@@ -7,6 +7,8 @@ import re
 from importlib import import_module
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
 LIST = Path(__file__).with_name("public_names.txt")
 
@@ -34,6 +36,14 @@ def test_each_public_name_exists():
 def test_no_public_module_lies_in_a_private_one():
     modules = {each.__name__ for each in public_modules()}
     assert {name.rpartition(".")[0] for name in modules if "." in name} <= modules
+
+
+@pytest.mark.parametrize("module", ["optim", "optim.lr_scheduler"])
+def test_the_zoos_optimizers_are_the_engines(module):
+    zoos, engines = (import_module(f"{package}.{module}") for package in ("zoo", "engine"))
+    assert zoos.__all__ == engines.__all__
+    classes = set(engines.__all__) - {"lr_scheduler"}
+    assert all(getattr(zoos, name) is getattr(engines, name) for name in classes)
 
 
 if __name__ == "__main__":

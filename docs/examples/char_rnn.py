@@ -5,9 +5,8 @@ from pathlib import Path
 
 import engine as torch
 import engine.nn.functional as F
-from engine import nn
+from engine import nn, optim
 from engine.utils.data import DataLoader, Dataset
-from zoo import optim
 
 
 class Characters(Dataset):

@@ -8,7 +8,6 @@ import engine as torch
 import engine.nn.functional as F
 from engine import nn
 from engine.utils.data import DataLoader, Dataset, random_split
-from zoo import optim
 
 
 class Shapes(Dataset):
@@ -93,8 +92,8 @@ def main():
     test_loader = DataLoader(test_set, **options)
 
     model = Net(len(Shapes.classes)).to(device)
-    optimizer = optim.SGD(model.parameters(), lr=0.03, momentum=0.9, weight_decay=5e-4)
-    scheduler = optim.lr_scheduler.OneCycleLR(
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.03, momentum=0.9, weight_decay=5e-4)
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(
         optimizer, max_lr=0.03, epochs=args.epochs, steps_per_epoch=len(train_loader)
     )
     for epoch in range(1, args.epochs + 1):

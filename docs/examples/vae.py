@@ -7,7 +7,6 @@ import engine as torch
 import engine.nn.functional as F
 from engine import nn
 from engine.utils.data import DataLoader, TensorDataset
-from zoo import optim
 
 SIDE = 20
 
@@ -58,8 +57,8 @@ def main():
     device = "cuda" if torch.cuda.is_available() else "cpu"
     loader = DataLoader(TensorDataset(rings(args.samples)), args.batch_size, shuffle=True)
     model = VAE().to(device)
-    optimizer = optim.Adam(model.parameters(), lr=3e-3)
-    scheduler = optim.lr_scheduler.ExponentialLR(optimizer, gamma=0.9)
+    optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma=0.9)
     parts = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
 
     done = 0

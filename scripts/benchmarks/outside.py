@@ -17,7 +17,7 @@ from benchmarks.race import Contender, Options, race
 from benchmarks.reference import TORCH_DTYPES
 from benchmarks.steps import CHECKED_STEPS
 from benchmarks.tables import print_race
-from zoo import optim
+from engine import optim
 from zoo.devices.hardware import DTYPES
 
 # Small rates, as in a run's first steps. Larger ones magnify rounding from step to step.

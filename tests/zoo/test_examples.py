@@ -47,7 +47,7 @@ def run(tmp_path, capsys, cold):
         """The printed lines, and the count of kernels compiled before each."""
         source, lines, compiled = (EXAMPLES / f"{name}.py").read_text(encoding="utf-8"), [], []
         if library == "torch":
-            source = re.sub(r"(?m)^(from|import) (engine|zoo)\b", r"\1 torch", source)
+            source = re.sub(r"(?m)^(from|import) engine\b", r"\1 torch", source)
         (tmp_path / library).mkdir(exist_ok=True)
         with pytest.MonkeyPatch.context() as patch, engine.profile() as profile:
             script = {"print": lambda line: (lines.append(line), compiled.append(profile.compiled))}

@@ -1,5 +1,6 @@
 """Builds a recipe's optimizers, one for each group of parameters, and follows their schedules."""
 
+import math
 from collections.abc import Callable
 from fnmatch import fnmatchcase
 from typing import Any
@@ -8,7 +9,6 @@ from engine import Tensor, nn
 from zoo.config.schema import Config, GroupConfig
 from zoo.errors import ZooError
 from zoo.optim import OPTIMIZERS, Muon, Optimizer
-from zoo.optim.lr_scheduler import half_cosine
 from zoo.train.timetable import Timetable
 
 # How much of the rate is left, by the share of the decay that has passed.
@@ -16,7 +16,7 @@ _DECAYS: dict[str, Callable[[float], float]] = {
     "constant": lambda progress: 1.0,
     "linear": lambda progress: 1 - progress,
     "quadratic": lambda progress: (1 - progress) ** 2,
-    "cosine": half_cosine,
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
 }
 
 

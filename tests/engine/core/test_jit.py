@@ -12,9 +12,8 @@ import pytest
 
 import engine
 import engine.nn.functional as F
-from engine import nn
+from engine import nn, optim
 from engine.core.jobs import DeviceJob
-from zoo import optim
 
 
 def numbers(device, *values):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import engine
-from zoo import optim
+from engine import optim
 
 pytestmark = pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
 

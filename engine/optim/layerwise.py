@@ -3,10 +3,10 @@
 A group with no weight decay is not scaled, which is how MLPerf spares biases and norms.
 """
 
-import engine
-from engine import Tensor
-from zoo.optim.adam import moments
-from zoo.optim.optimizer import Group, Optimizer, Parameters, Settings, State
+from engine.core.tensor import Tensor
+from engine.ops.arithmetic import where
+from engine.optim.adam import moments
+from engine.optim.optimizer import Group, Optimizer, Parameters, Settings, State
 
 
 class LARS(Optimizer):
@@ -102,4 +102,4 @@ def _norm(values: Tensor) -> Tensor:
 
 def _unless_zero(ratio: Tensor, size: Tensor, length: Tensor) -> Tensor:
     """A weight that is all zeros could otherwise never move."""
-    return engine.where((size > 0) & (length > 0), ratio, 1.0)
+    return where((size > 0) & (length > 0), ratio, 1.0)

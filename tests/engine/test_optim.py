@@ -6,7 +6,7 @@ import timm.optim
 import torch
 
 import engine
-from zoo import optim
+from engine import optim
 
 CASES = [
     ("SGD", {"lr": 0.1}),

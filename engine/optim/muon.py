@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable
 
-import engine
-from engine import Tensor
-from zoo.devices.placement import replicated
-from zoo.optim.optimizer import Group, Optimizer, Parameters, Settings, State
+from engine.core.tensor import Tensor
+from engine.ops.products import addmm
+from engine.optim.optimizer import Group, Optimizer, Parameters, Settings, State
+from engine.placement import is_group
 
 # What the rate is multiplied by, for a matrix of so many rows and columns.
 _RATE_FACTORS: dict[str, Callable[[int, int], float]] = {
@@ -76,8 +76,9 @@ class Muon(Optimizer):
         direction = average
         if settings.enabled("nesterov"):
             direction = momentum * average + (1 - momentum) * gradient
-        # Gathered once, rather than for each of the iteration's products.
-        matrix = _orthogonalize(replicated(direction).flatten(1), settings)
+        if is_group(str(direction.device)):  # Gathered once, not for each of the products.
+            direction = direction.shard(direction.device)
+        matrix = _orthogonalize(direction.flatten(1), settings)
         rows, columns = matrix.shape
         if settings.enabled("normalize_weights"):
             weight = weight * (math.sqrt(rows) / weight.norm())
@@ -96,6 +97,6 @@ def _orthogonalize(matrix: Tensor, settings: Settings) -> Tensor:
     matrix = (matrix / matrix.norm().clamp(min=settings.choice("eps"))).bfloat16()
     for _ in range(settings.choice("ns_steps")):
         gram = matrix @ matrix.T
-        polynomial = engine.addmm(gram, gram, gram, beta=cubic, alpha=quintic)
-        matrix = engine.addmm(matrix, polynomial, matrix, beta=linear)
+        polynomial = addmm(gram, gram, gram, beta=cubic, alpha=quintic)
+        matrix = addmm(matrix, polynomial, matrix, beta=linear)
     return matrix

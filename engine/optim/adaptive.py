@@ -1,7 +1,7 @@
 """The older optimizers that divide by the size of past gradients: RMSprop, Adagrad and Adadelta."""
 
-from engine import Tensor
-from zoo.optim.optimizer import Group, Optimizer, Parameters, Settings, State, descent
+from engine.core.tensor import Tensor
+from engine.optim.optimizer import Group, Optimizer, Parameters, Settings, State, descent
 
 
 def _blend(old: Tensor, value: Tensor, settings: Settings, name: str) -> Tensor:

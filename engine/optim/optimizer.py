@@ -8,8 +8,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import engine
-from engine import Tensor
+from engine.autograd import enable_grad, no_grad
+from engine.core.tensor import Tensor
+from engine.core.tracing import guard
+from engine.dtypes import float32, float64
+from engine.ops.arithmetic import where
+from engine.ops.creation import runtime_scalar, zeros, zeros_like
 
 Group = dict[str, Any]
 State = dict[str, Tensor]
@@ -27,7 +31,7 @@ class Settings:
         """The setting `name`, or the number that `derive` computes, read anew at every step."""
         if name not in self._scalars:
             group = self._group
-            self._scalars[name] = engine.runtime_scalar(
+            self._scalars[name] = runtime_scalar(
                 lambda: float(derive(group) if derive else group[name]),
                 dtype=self._dtype,
                 device=self._device,
@@ -37,12 +41,12 @@ class Settings:
     def choice(self, name: str) -> Any:
         """A setting that selects code. A jitted step is traced again when it changes."""
         group = self._group  # a guard outlives the step, so it must not hold the step's scalars
-        return engine.guard(lambda: group[name])
+        return guard(lambda: group[name])
 
     def enabled(self, name: str) -> bool:
         """Whether a setting is there, and true or nonzero."""
         group = self._group
-        return engine.guard(lambda: bool(group.get(name)))
+        return guard(lambda: bool(group.get(name)))
 
 
 class Optimizer:
@@ -108,7 +112,7 @@ class Optimizer:
             if set_to_none:
                 param.grad = None
             elif param.grad is not None:
-                param.grad = engine.zeros_like(param.grad)
+                param.grad = zeros_like(param.grad)
 
     def step(
         self, closure: Callable[[], Any] | None = None, *, skip: Tensor | None = None
@@ -120,10 +124,10 @@ class Optimizer:
         """
         loss = None
         if closure is not None:
-            with engine.enable_grad():
+            with enable_grad():
                 loss = closure()
-        engine.guard(lambda: len(self.param_groups))
-        with engine.no_grad():
+        guard(lambda: len(self.param_groups))
+        with no_grad():
             for group in self.param_groups:
                 self._step_group(group, skip)
         return loss
@@ -178,7 +182,7 @@ class Optimizer:
             weight, new_state = self._update(param.to(dtype), param.grad.to(dtype), state, settings)
             writes = [(param, weight), *((state[slot], new) for slot, new in new_state.items())]
             for old, new in writes:
-                old.copy_(new if skip is None else engine.where(skip, old, new))
+                old.copy_(new if skip is None else where(skip, old, new))
 
 
 def descent(weight: Tensor, gradient: Tensor, settings: Settings) -> Tensor:
@@ -193,13 +197,13 @@ def descent(weight: Tensor, gradient: Tensor, settings: Settings) -> Tensor:
 def _new_slot(slot: str, param: Tensor) -> Tensor:
     """Zeros, which are split over devices as the parameter is."""
     if slot == "step":
-        return engine.zeros((), dtype=_state_dtype(param), device=param.device)
-    return engine.zeros_like(param, dtype=_state_dtype(param))
+        return zeros((), dtype=_state_dtype(param), device=param.device)
+    return zeros_like(param, dtype=_state_dtype(param))
 
 
 def _state_dtype(param: Tensor) -> Any:
     """State and arithmetic are never narrower than float32, whatever the weight is."""
-    return engine.float64 if param.dtype == engine.float64 else engine.float32
+    return float64 if param.dtype == float64 else float32
 
 
 def _copied(value: Any, param: Tensor) -> Any:

@@ -1,8 +1,8 @@
 """Stochastic gradient descent, with momentum and Nesterov's variant."""
 
-import engine
-from engine import Tensor
-from zoo.optim.optimizer import Group, Optimizer, Parameters, Settings, State, descent
+from engine.core.tensor import Tensor
+from engine.ops.arithmetic import where
+from engine.optim.optimizer import Group, Optimizer, Parameters, Settings, State, descent
 
 
 class SGD(Optimizer):
@@ -48,7 +48,7 @@ class SGD(Optimizer):
             momentum, addend = settings.scalar("momentum"), gradient
             if settings.enabled("dampening"):  # The first gradient enters undamped.
                 damped = (1 - settings.scalar("dampening")) * gradient
-                addend = engine.where(state["step"] == 0, gradient, damped)
+                addend = where(state["step"] == 0, gradient, damped)
                 new["step"] = state["step"] + 1
             velocity = new["momentum_buffer"] = momentum * state["momentum_buffer"] + addend
             gradient = gradient + momentum * velocity if settings.enabled("nesterov") else velocity

@@ -2,9 +2,10 @@
 
 import math
 
-import engine
-from engine import Tensor
-from zoo.optim.optimizer import Group, Optimizer, Parameters, Settings, State, descent
+from engine.core.tensor import Tensor
+from engine.ops.arithmetic import maximum
+from engine.ops.pointwise import expm1
+from engine.optim.optimizer import Group, Optimizer, Parameters, Settings, State, descent
 
 
 class Adam(Optimizer):
@@ -81,7 +82,7 @@ def moments(
     square, square_bias = _average(state["exp_avg_sq"], gradient * gradient, step, settings, 1)
     new = {"step": step, "exp_avg": mean, "exp_avg_sq": square}
     if settings.enabled("amsgrad"):
-        square = new["max_exp_avg_sq"] = engine.maximum(state["max_exp_avg_sq"], square)
+        square = new["max_exp_avg_sq"] = maximum(state["max_exp_avg_sq"], square)
     return mean, mean_bias, square.sqrt() / square_bias.sqrt() + settings.scalar("eps"), new
 
 
@@ -98,5 +99,5 @@ def _average(
         return math.log(max(group["betas"][which], 1e-30))
 
     share = settings.scalar(f"share{which}", lambda group: 1 - group["betas"][which])
-    bias = -engine.expm1(step * settings.scalar(f"log_beta{which}", log_beta))
+    bias = -expm1(step * settings.scalar(f"log_beta{which}", log_beta))
     return old + share * (value - old), bias

@@ -8,19 +8,18 @@ import torch
 
 import engine
 from engine import nn
-from zoo import optim
 
 VALUES = np.random.default_rng(0).standard_normal((2, 3, 4)).astype(np.float32)
 
 
-def old_constructors(torch, optim):
+def old_constructors(torch):
     x = torch.autograd.Variable(torch.FloatTensor(VALUES[0]), requires_grad=True)
     made = [torch.LongTensor([1, 2]), x.data.new(2, 1).zero_(), x.type(torch.IntTensor)]
     kinds = [[isinstance(y, kind) for y in made] for kind in (torch.LongTensor, torch.FloatTensor)]
     return [*made, torch.tensor(kinds), torch.tensor(x.requires_grad)]
 
 
-def distributions(torch, optim):
+def distributions(torch):
     first, second = (torch.tensor(x) for x in VALUES)
     kinds, results = torch.distributions, []
     for p, q, value in [
@@ -33,8 +32,8 @@ def distributions(torch, optim):
     return results
 
 
-def own_optimizer(torch, optim):
-    class Signs(optim.Optimizer):
+def own_optimizer(torch):
+    class Signs(torch.optim.Optimizer):
         def __init__(self, params):
             super().__init__(params, {"lr": 0.1})
 
@@ -58,9 +57,12 @@ def own_optimizer(torch, optim):
     return [weight]
 
 
-def loss_scaling(torch, optim):
+def loss_scaling(torch):
     weight = torch.tensor(VALUES[0], requires_grad=True)
-    optimizer, scaler = optim.SGD([weight], 0.1), torch.amp.GradScaler("cpu", growth_interval=2)
+    optimizer, scaler = (
+        torch.optim.SGD([weight], 0.1),
+        torch.amp.GradScaler("cpu", growth_interval=2),
+    )
 
     def step(factor):
         scaler.scale((weight.square() * factor).sum()).backward()
@@ -79,7 +81,7 @@ def loss_scaling(torch, optim):
 
 @pytest.mark.parametrize("idiom", [old_constructors, distributions, own_optimizer, loss_scaling])
 def test_gives_pytorchs_results(idiom):
-    ours, theirs = idiom(engine, optim), idiom(torch, torch.optim)
+    ours, theirs = idiom(engine), idiom(torch)
     engine.realize(*ours)
     for actual, expected in zip(ours, theirs, strict=True):
         actual, expected = actual.detach().numpy(), expected.detach().numpy()
@@ -103,7 +105,7 @@ def test_an_orthogonal_start():
 @pytest.mark.parametrize("training", [False, True])
 def test_a_carried_state_costs_the_same_work_and_memory_at_every_step(training):
     layer, x, state, costs = nn.RNN(2, 2), engine.ones(1, 1, 2), None, []
-    optimizer = optim.SGD(layer.parameters())
+    optimizer = engine.optim.SGD(layer.parameters())
     for _ in range(6):
         with engine.profile() as profile, engine.set_grad_enabled(training):
             output, state = layer(x, state)
@@ -146,7 +148,5 @@ def test_switches_are_accepted_and_missing_names_explained():
     assert engine.compile(model, mode="max-autotune") is model
     with engine.cuda.amp.autocast():
         assert engine.is_autocast_enabled("cuda")
-    with pytest.raises(AttributeError, match="from zoo import optim"):
-        engine.optim.Adam(model.parameters())
     with pytest.raises(AttributeError, match=r"Module\.shard"):
         nn.DataParallel(model)
