@@ -204,6 +204,8 @@ class _Fuser:
             if not nest.reduced or alone.shape != tuple(axis.size for axis in nest.kept):
                 return False
             member = self._elementwise(node, "kept", nest.kept)
+        elif position(alone.axes) != position(axes):  # the nest combines parts, on its own axis
+            return False
 
         inside = {other.node: other for other in nest.members}
         for load in member.loads:

@@ -57,6 +57,12 @@ def test_a_maximum_across_rows_ignores_the_threads_past_their_end(gpu, rng):
     agree(gpu, lambda lib, x: (x.sum(1), x.amax(0), (x - x.mean(1, keepdim=True)).amin(0)), x)
 
 
+def test_a_sum_across_rows_meets_a_tensor_with_a_row_for_each_of_its_parts(gpu, rng):
+    x = sample(rng, (enough_rows(gpu, 256), 256))
+    y = sample(rng, (len(x) // 4, 256))
+    agree(gpu, lambda lib, x, y: (x.sum(1), y - x.sum(0)), x, y, order=0)
+
+
 @pytest.mark.parametrize(("length", "dtype"), [(40_000, torch.bfloat16), (70_001, torch.float32)])
 def test_several_passes_over_rows_too_long_for_registers(gpu, rng, length, dtype):
     x = sample(rng, (140, length), dtype).requires_grad_()
