@@ -101,6 +101,10 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def round_up(number: int, unit: int) -> int:
+    return ceil_div(number, unit) * unit
+
+
 def constant(value: int) -> Expr:
     return Expr({}, value)
 

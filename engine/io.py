@@ -21,8 +21,6 @@ from engine.core.tracing import forbid
 from engine.core.views import Detach
 from engine.errors import EngineError
 
-__all__ = ["load", "load_metadata", "save"]
-
 _LETTERS = {"unsigned": "U", "signed": "I", "float": "F"}
 _DTYPES = {
     "BOOL": dtypes.bool_,
@@ -185,9 +183,3 @@ def load(
         return nesting.rebuild(json.loads(notes[_NESTED]), tensors) if _NESTED in notes else tensors
     except (TypeError, ValueError, KeyError, RecursionError):
         raise EngineError(f"{path} has a damaged structure; download or save it again") from None
-
-
-def load_metadata(path: str | os.PathLike[str]) -> dict[str, str]:
-    """The metadata that the file was saved with."""
-    metadata = _header(Path(path))[0].get("__metadata__") or {}
-    return {name: value for name, value in metadata.items() if not name.startswith(_OURS)}

@@ -24,6 +24,7 @@ from engine.dtypes import (
     uint64,
 )
 from engine.errors import CompileError, DeviceError
+from engine.expr import ceil_div
 from engine.ir.program import Array, Instruction, Kernel, Kind, Value, Variable
 from engine.opcodes import COMPARISONS, Op
 from engine.plan import ALIGNMENT, ENTRY
@@ -145,7 +146,7 @@ class OpenClPrinter:
             *(f"uint start{n}" for n in buffers),
         ]
         if kernel.shared_bytes:
-            self.add(f"__local uint4 scratch[{-(-kernel.shared_bytes // _WIDEST_ACCESS)}];")
+            self.add(f"__local uint4 scratch[{ceil_div(kernel.shared_bytes, _WIDEST_ACCESS)}];")
         for n in buffers:
             self.add(f"b{n} += (size_t)start{n} * {ALIGNMENT};")
         for variable in kernel.variables:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from engine.dtypes import DType, Scalar
-from engine.graph.node import Node, Shape, ancestors
+from engine.graph.node import Node, Shape, ancestors, is_at_hand
 from engine.opcodes import IDENTITIES, Op
 from engine.placement import is_group
 
@@ -28,11 +28,6 @@ def storage_of(node: Node) -> Node:
             break
         node = node.sources[0]
     return node
-
-
-def is_at_hand(node: Node) -> bool:
-    """Whether a plan takes it as an input."""
-    return node.buffer is not None or node.op in (Op.INPUT, Op.TRANSFER)
 
 
 def uncomputed(roots: Iterable[Node], across_devices: bool = False) -> list[Node]:

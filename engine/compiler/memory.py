@@ -8,6 +8,7 @@ import numpy as np
 
 from engine.compiler.listing import storage_of
 from engine.compiler.nest import Member, Nest
+from engine.expr import round_up
 from engine.graph.node import Node
 from engine.opcodes import Op
 from engine.plan import ALIGNMENT
@@ -71,7 +72,7 @@ def place_temporaries(
     sizes: Sequence[int], lifetimes: Sequence[tuple[int, int]]
 ) -> tuple[list[int], int]:
     """Offsets, and the bytes in all. The largest go first, each into the lowest gap that fits."""
-    padded = np.array([-(-size // ALIGNMENT) * ALIGNMENT for size in sizes], np.int64)
+    padded = np.array([round_up(size, ALIGNMENT) for size in sizes], np.int64)
     first, last = np.array(lifetimes, np.int64).reshape(-1, 2).T
     offsets = np.full(len(sizes), -1, np.int64)
     for item in np.argsort(-padded, kind="stable"):

@@ -10,11 +10,7 @@ from engine.compiler.emit.schedule import parts_for
 from engine.compiler.fusion import fuse
 from engine.compiler.launches import Emitter
 from engine.compiler.listing import Listing
-from engine.compiler.memory import (
-    keep_small_apart,
-    place_temporaries,
-    share_memory,
-)
+from engine.compiler.memory import keep_small_apart, place_temporaries, share_memory
 from engine.compiler.nest import Nest, split
 from engine.compiler.options import Options
 from engine.compiler.program import Program
@@ -37,7 +33,7 @@ def compile_plan(
     stored = stored_nodes(nodes, outputs)
     wishes = {outputs[output]: inputs[source] for output, source in options.donations}
     fused = fuse(nodes, stored, set(outputs), program.layouts, target, wishes)
-    nests = [part for nest in fused for part in _in_parts(nest, target)]
+    nests = [part for nest in fused for part in _split_if_long(nest, target)]
     nests, aliases = share_memory(nests, wishes, set(outputs))
 
     emitter = Emitter(target, aliases, inputs[-1] if varying else None)
@@ -74,7 +70,7 @@ def compile_plan(
     )
 
 
-def _in_parts(nest: Nest, target: Target) -> Iterator[Nest]:
+def _split_if_long(nest: Nest, target: Target) -> Iterator[Nest]:
     """A long reduction becomes one kernel over its parts and another that combines them."""
     while not nest.head and not nest.last_stage and (parts := parts_for(nest, target)) > 1:
         first, nest = split(nest, parts)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 
 from engine.dtypes import SIGNED, bool_, int32, int64, widened
+from engine.expr import ceil_div
 from engine.graph.movement import expand, move_dim, pad, permute, replaced, reshape, take
 from engine.graph.node import Node, apply, iota, where
 from engine.graph.primitives import reduce, scan
@@ -72,7 +73,7 @@ def _scan(node: Node) -> Node | None:
     length = node.shape[dim]
     if length <= 4 * _SCAN_BLOCK:
         return None
-    count, start = -(-length // _SCAN_BLOCK), neutral(combine, node.dtype)
+    count, start = ceil_div(length, _SCAN_BLOCK), neutral(combine, node.dtype)
     padded = take(source, dim, 0, count * _SCAN_BLOCK)
     blocks = scan(reshape(padded, replaced(node.shape, dim, count, _SCAN_BLOCK)), combine, dim + 1)
     totals = scan(take(blocks, dim + 1, _SCAN_BLOCK - 1, 1), combine, dim)

@@ -23,7 +23,7 @@ _UNROLLED = 16  # a reduction of at most this many elements is elementwise code
 _BYTE = 8  # instructions that take as long as moving one byte
 _FEW, _FEW_FOR_SCALARS = 1, 12  # instructions worth repeating under a broadcast
 _FEW_FOR_TWICE = 16  # and those worth computing twice
-_ROUGH = {Op.EXP: 4, Op.DIV: 3, Op.ERF: 14}  # instructions
+_ROUGH_INSTRUCTIONS = {Op.EXP: 4, Op.DIV: 3, Op.ERF: 14}
 _MAX_INSTRUCTIONS, _MAX_DEPTH, _MAX_LOADS = 600, 150, 64
 
 
@@ -80,7 +80,7 @@ def _is_half_of_a_pair(node: Node, source: Node) -> bool:
 
 def _instructions(node: Node) -> int:
     if node.arg == ROUGH:
-        return _ROUGH[node.op]
+        return _ROUGH_INSTRUCTIONS[node.op]
     if node.op in TRANSCENDENTAL or (node.op is Op.REM and node.dtype.is_floating_point):
         return 20
     if node.op in (Op.DIV, Op.REM, Op.SQRT):

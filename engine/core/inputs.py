@@ -12,12 +12,12 @@ from itertools import compress, count, repeat
 from operator import attrgetter, call, is_not, ne
 from typing import Any
 
-from engine.compiler.listing import is_at_hand, storage_of
+from engine.compiler.listing import storage_of
 from engine.core.cell import Cell
 from engine.core.realize import moved, realize
 from engine.core.tracer import Recording, foreseen_placement, signature
 from engine.errors import JitError
-from engine.graph.node import Node
+from engine.graph.node import Node, is_at_hand
 from engine.graph.placing import placed
 from engine.opcodes import Op
 from engine.runtime.device import Buffer

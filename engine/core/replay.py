@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from typing import Any
 
-from engine.compiler.listing import is_at_hand, storage_of
+from engine.compiler.listing import storage_of
 from engine.core import tree
 from engine.core.cell import Cell
 from engine.core.inputs import Inputs
@@ -20,7 +20,7 @@ from engine.core.realize import buffer_node
 from engine.core.tracer import Recording
 from engine.core.tuning import tune_job
 from engine.errors import JitError
-from engine.graph.node import Node, grad_mode
+from engine.graph.node import Node, grad_mode, is_at_hand
 from engine.opcodes import Op
 from engine.runtime.device import Buffer
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from engine.errors import ShapeError
+from engine.expr import ceil_div
 from engine.graph.movement import concatenate, replaced, reshape, take
 from engine.graph.node import Node, const, same_device
 from engine.opcodes import Op
@@ -107,7 +108,7 @@ def _solve(problem: _Transposed) -> Node:
         return contract(problem.slid, problem.slid_axes, problem.taps, problem.tap_labels, result)
     dim, window = found[0]
     size, stride = problem.shape[dim], abs(window.outer_step)
-    count = -(-size // stride)
+    count = ceil_div(size, stride)
     problem = replace(problem, shape=replaced(problem.shape, dim, count))
     phases = [_phase(problem, dim, window, phase) for phase in range(stride)]
     if stride == 1:

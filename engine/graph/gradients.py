@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from engine.dtypes import int64
 from engine.errors import GradientError
+from engine.expr import ceil_div
 from engine.graph import movement
 from engine.graph.contraction import left_gradient, right_gradient
 from engine.graph.movement import expand, flip, inverse, replaced, reshape, take
@@ -42,7 +43,7 @@ def _slice(g: Node, y: Node, x: Node) -> Node:
 def _unfold(g: Node, y: Node, x: Node) -> Node:
     """Cut the windows into pieces of one step, which do not overlap; shift and add the pieces."""
     dim, step = y.arg
-    count, pieces = g.shape[dim], -(-g.shape[dim + 1] // step)
+    count, pieces = g.shape[dim], ceil_div(g.shape[dim + 1], step)
     g = take(g, dim + 1, 0, pieces * step)
     if pieces > 1:
         g = movement.move_dim(reshape(g, replaced(x.shape, dim, count, pieces, step)), dim + 1, dim)

@@ -181,6 +181,11 @@ def iota(shape: Sequence[int], dim: int, device: str, dtype: DType = int64) -> N
     return Node(Op.IOTA, (), dim, tuple(shape), dtype, device)
 
 
+def is_at_hand(node: Node) -> bool:
+    """Whether a plan takes it as an input."""
+    return node.buffer is not None or node.op in (Op.INPUT, Op.TRANSFER)
+
+
 def same_device(*nodes: Node) -> None:
     for node in nodes[1:]:
         if node.device != nodes[0].device:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from engine.dtypes import bool_
 from engine.graph.gradients import differentiate
-from engine.graph.node import Node, ancestors, const, grad_mode
+from engine.graph.node import Node, ancestors, const, grad_mode, is_at_hand
 from engine.graph.primitives import call
 from engine.opcodes import Op
 
@@ -16,10 +16,6 @@ FENCE = "fence"  # the arg of a DENSE that no earlier kernel may compute
 def watermark() -> int:
     """A serial above that of every node so far."""
     return const(False, (), bool_, "").serial
-
-
-def _is_state(node: Node) -> bool:
-    return node.op in (Op.LEAF, Op.INPUT, Op.TRANSFER) or node.buffer is not None
 
 
 def recomputed(outputs: Sequence[Node], start: int) -> list[Node]:
@@ -40,7 +36,8 @@ def recomputed(outputs: Sequence[Node], start: int) -> list[Node]:
             return [found.get(node) for node in inputs]
 
         def repeats(node: Node) -> bool:
-            return not _is_state(node) and (start <= node.serial < end or node.serial >= first_new)
+            is_own = start <= node.serial < end or node.serial >= first_new
+            return is_own and node.op is not Op.LEAF and not is_at_hand(node)
 
         copies: dict[Node, Node] = {}
         seeds = {g for _, g in pairs}

@@ -23,6 +23,7 @@ from engine.dtypes import (
     uint32,
 )
 from engine.errors import CompileError
+from engine.expr import round_up
 from engine.ir import functions
 from engine.ir.program import Array, Instruction, Kernel, Kind, Operand, Value, Variable
 from engine.opcodes import COMPARISONS, ROUNDINGS, TRANSCENDENTAL, Op
@@ -63,7 +64,7 @@ class Builder:
 
     def shared(self, dtype: DType, count: int, alignment: int = 64) -> Array:
         """`alignment` is in bytes, and at most 1,024."""
-        start = -(-self.kernel.shared_bytes // alignment) * alignment
+        start = round_up(self.kernel.shared_bytes, alignment)
         self.kernel.shared_bytes = start + count * dtype.itemsize
         return Array("shared", start, dtype)
 

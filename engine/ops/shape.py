@@ -13,6 +13,7 @@ from engine.core.cell import Cell
 from engine.core.views import Detach, Expand, Permute, Reshape, Slice, Step, Unfold, dense_strides
 from engine.dtypes import DType
 from engine.errors import OutOfRangeError, ShapeError
+from engine.expr import ceil_div
 from engine.graph.movement import replaced
 from engine.graph.node import Node, Shape
 from engine.ops.operands import (
@@ -255,7 +256,7 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     dim, size = _dim_and_size("chunk", input, dim)
     if chunks < 1:
         raise ShapeError(f"chunks must be 1 or more, not {chunks}")
-    return split(input, -(-size // chunks) if size else [0] * chunks, dim)
+    return split(input, ceil_div(size, chunks) if size else [0] * chunks, dim)
 
 
 def tensor_split(

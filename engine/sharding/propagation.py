@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from engine.compiler.listing import is_at_hand, uncomputed
-from engine.graph.node import Node, ancestors
+from engine.compiler.listing import uncomputed
+from engine.graph.node import Node, ancestors, is_at_hand
 from engine.graph.placing import placement_of
 from engine.opcodes import ELEMENTWISE, IDENTITIES, MOVEMENT, Op
 from engine.placement import REPLICATED, Partial, Placement, Split, alike

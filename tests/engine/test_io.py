@@ -12,7 +12,6 @@ import torch
 import engine
 from engine import dtypes, nn
 from engine.errors import EngineError, JitError
-from engine.io import load_metadata
 
 
 @pytest.fixture
@@ -46,7 +45,7 @@ def test_views_scalars_empty_and_uncomputed_tensors(device, path):
     }
     engine.save(state, str(path), metadata={"step": "7"})
     loaded = engine.load(str(path))
-    assert load_metadata(path) == {"step": "7"}
+    assert safetensors.safe_open(path, "numpy").metadata() == {"step": "7"}
     for name, tensor in state.items():
         assert loaded[name].shape == tensor.shape and not loaded[name].requires_grad
         assert loaded[name].numpy().tobytes() == tensor.detach().numpy().tobytes()
@@ -54,7 +53,7 @@ def test_views_scalars_empty_and_uncomputed_tensors(device, path):
 
 def test_an_empty_state(path):
     engine.save({}, path)
-    assert engine.load(path) == {} and load_metadata(path) == {}
+    assert engine.load(path) == {}
 
 
 def tied_model(device):
@@ -68,7 +67,7 @@ def test_tied_weights_are_stored_once_and_stay_tied(device, path):
     engine.save(source.state_dict(), path)
     assert list(safetensors.torch.load_file(path)) == ["embedding.weight"]
     loaded = engine.load(path)
-    assert loaded["head.weight"] is loaded["embedding.weight"] and load_metadata(path) == {}
+    assert loaded["head.weight"] is loaded["embedding.weight"]
     model.load_state_dict(loaded)
     assert model.head.weight is model.embedding.weight
     assert model.head.weight.tolist() == source.head.weight.tolist()

@@ -7,11 +7,12 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from engine.expr import ceil_div, round_up
 from engine.graph.contraction import Window
 from engine.ir.builder import Builder
 from engine.ir.program import Array, Value
 from engine.kernels.nvidia import ptx
-from engine.kernels.nvidia.problem import COLUMN, DEPTH, LINE, ROW, Axis, Operand, Problem, round_up
+from engine.kernels.nvidia.problem import COLUMN, DEPTH, LINE, ROW, Axis, Operand, Problem
 from engine.kernels.nvidia.tiles import LINE_BYTES, PANEL_BYTES, Slice
 from engine.plan import TensorMap
 
@@ -73,7 +74,7 @@ class BoxLoader:
         box = box_of(problem, operand, layout)
         # One instruction takes a panel, or as many lines as a box can have.
         side = min(box.outer, LINE) if layout.transposed else box.outer
-        side //= -(-side // _LONGEST_BOX)
+        side //= ceil_div(side, _LONGEST_BOX)
         self.parts = {move: layout.start(move, 0) for move in range(0, box.outer, side)}
         sides = {"outer": side, "depth": box.depth, "fixed": 1}
         sizes = [axis.size for _, axis in self.dimensions]

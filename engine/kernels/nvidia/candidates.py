@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TypeVar
 
+from engine.expr import ceil_div, round_up
 from engine.kernels.nvidia import bulk
 from engine.kernels.nvidia.multipliers import GROUP_ROWS
 from engine.kernels.nvidia.multistage import Multistage
-from engine.kernels.nvidia.problem import VECTOR, Problem, round_up
+from engine.kernels.nvidia.problem import VECTOR, Problem
 from engine.kernels.nvidia.specialized import Specialized, runs
 from engine.kernels.nvidia.tiles import LEAST_SPARE_REGISTERS, Tiling
 from engine.target import Target
@@ -43,7 +44,7 @@ def _group_tilings(problem: Problem) -> Iterator[Tiling]:
     """wgmma takes any multiple of 8 columns, so the width can also fit the problem's."""
     columns = problem.columns.size
     widths = {width for width in (32, 64, 128, 192, 208, 224, 256) if width < columns}
-    widths.add(round_up(-(-columns // -(-columns // 256)), VECTOR))
+    widths.add(round_up(ceil_div(columns, ceil_div(columns, 256)), VECTOR))
     for groups, slabs, width in itertools.product((1, 2, 3), (1, 2), sorted(widths)):
         tiling = Tiling(groups * slabs * GROUP_ROWS, width, 4 * groups, 1, 2)
         if tiling.sums <= _MOST_SUMS and tiling.rows < problem.rows.size + slabs * GROUP_ROWS:
@@ -55,7 +56,7 @@ def _splits(template: Candidate, target: Target) -> set[int]:
     tiling, steps = template.tiling, template.problem.steps
     room = target.cores * tiling.resident // template.schedule.count
     wishes = (max(min(count, steps // _LEAST_SPLIT_STEPS), 1) for count in (1, room, room // 2))
-    return {-(-steps // -(-steps // wish)) for wish in wishes}
+    return {ceil_div(steps, ceil_div(steps, wish)) for wish in wishes}
 
 
 def _fitted(template: _Kind, target: Target, most_stages: int) -> Iterator[_Kind]:

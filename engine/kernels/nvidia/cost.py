@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from engine.expr import ceil_div
 from engine.kernels.epilogues import Weight
 from engine.kernels.nvidia.candidates import Candidate
 from engine.kernels.nvidia.multipliers import GROUP_ROWS
@@ -69,7 +70,7 @@ def _bulk_loads(template: Specialized, rates: Rates) -> float:
     ):
         width = operand.node.shape[-1]
         lines = count * box.outer * box.depth / min(width, LINE)
-        ragged = 1 / -(-width // LINE) if width > LINE and width % LINE else 0
+        ragged = 1 / ceil_div(width, LINE) if width > LINE and width % LINE else 0
         time += lines * (rates.line_delay + ragged * rates.ragged_delay)
     return time
 

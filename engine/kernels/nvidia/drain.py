@@ -12,6 +12,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from engine.dtypes import float32, int32
+from engine.expr import ceil_div
 from engine.ir.builder import Builder
 from engine.ir.program import Array, Value, Variable
 from engine.kernels import epilogues
@@ -39,9 +40,9 @@ class Pieces:
         self.slabs = 2 if self.vectors % 2 and not fragments.slabs % 2 else 1
         self.lines = self.slabs * SLAB
         self.nbytes = self.lines * LINE_BYTES
-        self.across = -(-fragments.columns // self.columns)
+        self.across = ceil_div(fragments.columns, self.columns)
         self.count = fragments.slabs // self.slabs * self.across
-        self.rounds = -(-self.lines * self.vectors // WARP)
+        self.rounds = ceil_div(self.lines * self.vectors, WARP)
 
     def rounds_at_once(self, weight: epilogues.Weight) -> int:
         """Light rounds overlap their waits. Heavy ones would overflow the instruction cache."""

@@ -16,6 +16,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from engine.expr import ceil_div, round_up
 from engine.graph.contraction import Window
 from engine.graph.movement import pad, permute, reshape
 from engine.graph.node import Node
@@ -28,10 +29,6 @@ LINE = 64  # elements in a line of shared memory, and the depth of one step
 _LONG = 8 * LINE
 
 Label = str | Window
-
-
-def round_up(number: int, unit: int) -> int:
-    return -(-number // unit) * unit
 
 
 @dataclass(frozen=True)
@@ -112,7 +109,7 @@ class Problem:
 
     @property
     def steps(self) -> int:
-        return -(-self.depth.size // LINE)
+        return ceil_div(self.depth.size, LINE)
 
     def resized(self, sizes: Mapping[str, int]) -> Problem:
         return replace(self, sizes={**self.sizes, **sizes})

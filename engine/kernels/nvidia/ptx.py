@@ -160,9 +160,11 @@ def store_shared(k: Builder, address: Value, words: Sequence[Value]) -> None:
 # Tensor cores
 
 
-def _accumulate(k: Builder, text: str, sums: Sequence[Variable], operands: Sequence[Value]) -> None:
-    before = [variable.get() for variable in sums]
-    after = k.assembly(text, [*before, *operands], [float32] * len(sums), tied=len(sums))
+def _accumulate(
+    k: Builder, text: str, sums: Sequence[Variable], operands: Sequence[Value], adds: bool = True
+) -> None:
+    before = [variable.get() for variable in sums] if adds else []
+    after = k.assembly(text, [*before, *operands], [float32] * len(sums), tied=len(before))
     for variable, value in zip(sums, after, strict=True):
         variable.set(value)
 
@@ -184,15 +186,23 @@ def multiply_in_warp(
 def multiply_in_group(
     k: Builder,
     sums: Sequence[Variable],
-    descriptors: Sequence[Value],
+    operands: Sequence[Value],
     transposed: Sequence[bool],
     dtype: DType,
+    adds: bool = True,
 ) -> None:
-    """Start adding a 64×16 matrix times a 16×n one, both in shared memory, to n / 2 sums."""
+    """Start adding a 64×16 matrix times a 16×n one to n / 2 sums, or else replacing them.
+
+    The operands are a descriptor or four registers, and then a descriptor. `transposed` has a flag
+    for each descriptor.
+    """
     name, count = _TYPES[dtype], len(sums)
+    first, words = 2 * count if adds else count, len(operands) - 1
+    left = f"${first}" if words == 1 else _registers(first, words)
+    flags = ", ".join(f"{flag:d}" for flag in (adds, 1, 1, *transposed))
     text = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{name}.{name} "
-    text += f"{_registers(0, count)}, ${2 * count}, ${2 * count + 1}, 1, 1, 1, "
-    _accumulate(k, text + "{:d}, {:d};".format(*transposed), sums, descriptors)
+    text += f"{_registers(0, count)}, {left}, ${first + words}, {flags};"
+    _accumulate(k, text, sums, operands, adds)
 
 
 def begin_group_products(k: Builder) -> None:

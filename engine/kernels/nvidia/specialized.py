@@ -13,13 +13,14 @@ from functools import cached_property
 from typing import NamedTuple
 
 from engine.dtypes import bool_, int32, uint8
+from engine.expr import round_up
 from engine.ir.builder import Builder
 from engine.ir.program import Array, Value
 from engine.kernels.nvidia import ptx
 from engine.kernels.nvidia.bulk import Box, BoxLoader, PixelLoader, box_of, slides
 from engine.kernels.nvidia.drain import Drain, Pieces
 from engine.kernels.nvidia.multipliers import SLAB, Fragments, GroupMultiplier
-from engine.kernels.nvidia.problem import COLUMN, LINE, Problem, round_up
+from engine.kernels.nvidia.problem import COLUMN, LINE, Problem
 from engine.kernels.nvidia.ring import BARRIER_BYTES, Ring
 from engine.kernels.nvidia.tiles import (
     AMPLE_REGISTERS,

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from engine.expr import ceil_div, round_up
 from engine.ir.builder import Builder
 from engine.ir.program import Value
-from engine.kernels.nvidia.problem import LINE, VECTOR, Problem, round_up
+from engine.kernels.nvidia.problem import LINE, VECTOR, Problem
 
 WARP, GROUP = 32, 128  # threads
 REGISTER_FILE = 65536  # registers of a multiprocessor
@@ -58,11 +59,11 @@ class Schedule:
 
     @property
     def down(self) -> int:
-        return -(-self.problem.rows.size // self.tiling.rows)
+        return ceil_div(self.problem.rows.size, self.tiling.rows)
 
     @property
     def across(self) -> int:
-        return -(-self.problem.columns.size // self.tiling.columns)
+        return ceil_div(self.problem.columns.size, self.tiling.columns)
 
     @property
     def count(self) -> int:
@@ -71,7 +72,7 @@ class Schedule:
     @property
     def steps(self) -> int:
         """Of every split but perhaps the last."""
-        return -(-self.problem.steps // self.tiling.splits)
+        return ceil_div(self.problem.steps, self.tiling.splits)
 
     def tile(self, k: Builder, number: Value) -> Tile:
         problem, tiling = self.problem, self.tiling
@@ -115,7 +116,7 @@ class Slice:
 
     @property
     def panels(self) -> int:
-        return -(-self.extent // LINE)
+        return ceil_div(self.extent, LINE)
 
     @property
     def nbytes(self) -> int:

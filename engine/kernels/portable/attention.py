@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from engine.dtypes import float32
+from engine.expr import round_up
 from engine.graph.movement import pad, permute, take
 from engine.graph.node import Node
 from engine.ir.builder import Builder
@@ -25,10 +26,6 @@ from engine.target import Target
 
 _SPAN = 4  # rows of a thread, which are a vector's lanes, and also its columns
 _DEPTH = 16  # features that one step of the scores stages
-
-
-def _round_up(count: int, unit: int) -> int:
-    return -(-count // unit) * unit
 
 
 @dataclass(frozen=True)
@@ -52,7 +49,7 @@ class _Sizes:
 
     @property
     def features(self) -> int:
-        return _round_up(self.problem.features, max(self.side, self.lanes))
+        return round_up(self.problem.features, max(self.side, self.lanes))
 
     @property
     def lines(self) -> int:
@@ -69,7 +66,7 @@ class _Sizes:
         return 4 * (self.staged + self.tile * self.pitch) + 64  # with room for alignment
 
     def padded(self, length: int) -> int:
-        return _round_up(length, self.tile)
+        return round_up(length, self.tile)
 
 
 def _sizes(problem: Problem, target: Target) -> _Sizes:

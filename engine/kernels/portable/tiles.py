@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from engine.dtypes import widened
+from engine.expr import ceil_div
 from engine.kernels.portable.operands import VECTOR_BYTES, Side
 from engine.kernels.template import Product
 from engine.target import Target
@@ -65,12 +66,12 @@ class Schedule:
 
     def steps(self, product: Product) -> int:
         """Of each block."""
-        return -(-product.size(product.depth) // (self.depth * self.splits))
+        return ceil_div(product.size(product.depth), self.depth * self.splits)
 
     def grid(self, product: Product) -> tuple[int, int, int]:
         """The counts of matrices of sums, of tiles down one, and of tiles across it."""
-        down = -(-product.size(product.rows) // self.tile.rows)
-        across = -(-product.size(product.columns) // self.tile.columns)
+        down = ceil_div(product.size(product.rows), self.tile.rows)
+        across = ceil_div(product.size(product.columns), self.tile.columns)
         return self.splits * product.size(product.batch), down, across
 
 
@@ -95,16 +96,16 @@ def _splits(product: Product, whole: Schedule, target: Target) -> list[int]:
     """One part, and the counts that give every multiprocessor the same number of blocks."""
     tiles, steps = math.prod(whole.grid(product)), whole.steps(product)
     wished = (max(blocks * target.cores // tiles, 1) for blocks in (0, 1, 2, 3, 4, 6, 8, 16))
-    lengths = {max(-(-steps // count), _LEAST_STEPS) for count in wished}
-    return sorted({-(-steps // length) for length in lengths})  # so no part is empty
+    lengths = {max(ceil_div(steps, count), _LEAST_STEPS) for count in wished}
+    return sorted({ceil_div(steps, length) for length in lengths})  # so no part is empty
 
 
 def _registers(tile: Tile, depth: int, sides: tuple[Side, Side], words: int) -> int:
     """An estimate, for a thread whose numbers take `words` registers each."""
     count = words * (tile.sums + tile.thread_rows + tile.thread_columns) + 20
     for side, extent in zip(sides, (tile.rows, tile.columns), strict=True):
-        fetched = -(-extent * depth // tile.threads)
-        count += words * fetched + -(-fetched // side.lanes) * (2 + 2 * len(side.limits))
+        fetched = ceil_div(extent * depth, tile.threads)
+        count += words * fetched + ceil_div(fetched, side.lanes) * (2 + 2 * len(side.limits))
     return count
 
 
@@ -121,7 +122,7 @@ def cycles(product: Product, sides: tuple[Side, Side], schedule: Schedule, targe
         _MULTIPLIERS
     )
     alone = step * max(_MULTIPLIERS / tile.threads, 1) + _LATENCY
-    round_of_steps = max(blocks * step, -(-blocks // schedule.resident) * alone)
+    round_of_steps = max(blocks * step, ceil_div(blocks, schedule.resident) * alone)
     total = round_of_steps * (schedule.steps(product) + 32 / depth)  # with the start and the end
     if schedule.splits > 1:
         partial_bytes = 8 * matrices * product.size(product.rows) * product.size(product.columns)

@@ -12,6 +12,7 @@ from typing import Any
 from engine.core.tensor import Tensor
 from engine.dtypes import Scalar, int32, int64, uint8
 from engine.errors import ShapeError
+from engine.expr import ceil_div
 from engine.graph.movement import expand, pad, reshape, take, unfold
 from engine.graph.node import Node, Shape, apply, iota, where
 from engine.graph.primitives import reduce
@@ -81,7 +82,7 @@ class _Uneven:
     def taps(self) -> int:
         size, count = self.size, self.count
         return max(
-            -(-(window + 1) * size // count) - window * size // count for window in range(count)
+            ceil_div((window + 1) * size, count) - window * size // count for window in range(count)
         )
 
     def cut(self, x: Node, dim: int, fill: Scalar) -> Node:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ctypes import c_int, c_int64, c_uint, c_uint64, c_void_p
 from typing import Any
 
+from engine.expr import round_up
 from engine.plan import Launch, TensorMap
 from engine.runtime.cuda.driver import Driver
 
@@ -40,7 +41,7 @@ class Parameters:
         self.launch = launch
         self._words = _array(c_int64, [0] * len(launch.slots) + list(launch.constants))
         self._maps = ctypes.create_string_buffer(_MAP_BYTES * (len(launch.tensor_maps) + 1))
-        first_map = -(-ctypes.addressof(self._maps) // _MAP_BYTES) * _MAP_BYTES
+        first_map = round_up(ctypes.addressof(self._maps), _MAP_BYTES)
         self._map_places = [first_map + _MAP_BYTES * n for n in range(len(launch.tensor_maps))]
         word_places = [ctypes.addressof(self._words) + 8 * n for n in range(len(self._words))]
         self._places = _array(c_void_p, word_places + self._map_places)

@@ -8,6 +8,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from engine.expr import round_up
 from engine.runtime.cuda.driver import Context
 from engine.runtime.device import Memory
 
@@ -41,7 +42,7 @@ class UploadRing:
             self._page, self._used = (self._page + 1) % self.PAGES, 0
             self._driver.call("cuEventSynchronize", self._read[self._page])
         place = self._start + self._page * self.PAGE_BYTES + self._used
-        self._used += -(-nbytes // 64) * 64
+        self._used += round_up(nbytes, 64)
         return place
 
 

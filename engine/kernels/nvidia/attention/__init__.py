@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from engine.dtypes import float32
+from engine.expr import round_up
 from engine.graph.movement import pad, permute, take
 from engine.graph.node import Node
 from engine.ir.builder import Builder
@@ -17,7 +18,7 @@ from engine.kernels.nvidia.attention.hopper import HopperBlock
 from engine.kernels.nvidia.attention.passes import Forward, Pass, ToKey, ToQuery
 from engine.kernels.nvidia.attention.tilings import tiling_for
 from engine.kernels.nvidia.attention.work import FORWARD, TO_KEY, TO_QUERY, Bundle, Matrix, Work
-from engine.kernels.nvidia.problem import VECTOR, round_up
+from engine.kernels.nvidia.problem import VECTOR
 from engine.kernels.portable import attention as portable
 from engine.kernels.routine import Formula, Launcher, Routine, Strided
 from engine.opcodes import Op

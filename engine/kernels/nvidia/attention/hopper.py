@@ -10,6 +10,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
 from engine.dtypes import int32, int64
+from engine.expr import ceil_div
 from engine.ir.builder import Builder
 from engine.ir.program import Value
 from engine.kernels.nvidia import ptx
@@ -41,7 +42,7 @@ class HopperBlock(Block):
         self.groups = work.tiling.warps * WARP // GROUP
         # Under a causal mask, a long tile and a short one together make an even share of the work.
         self.run_length = 2 if work.problem.causal and work.count > k.target.cores else 1
-        self.blocks = min(-(-work.count // self.run_length), k.target.cores)
+        self.blocks = min(ceil_div(work.count, self.run_length), k.target.cores)
         self.number = k.grid(self.blocks, (self.groups + 1) * GROUP).cast(int32)
         k.kernel.resident_blocks = 1
         super().__init__(k, work, own, streams)
@@ -138,7 +139,7 @@ class HopperBlock(Block):
         for depth in self.work.depths:
             a = self._descriptor(self.own, rows, 0, depth)
             b = self._descriptor(store, store.matrix(slot), 0, depth)
-            instructions.multiply_in_group(k, sums, (a, b), self.dtype, adds=depth > 0)
+            ptx.multiply_in_group(k, sums, (a, b), (False, False), self.dtype, adds=depth > 0)
         ptx.commit_group_products(k)
         return sums
 
@@ -147,7 +148,7 @@ class HopperBlock(Block):
         ptx.begin_group_products(k)
         for line in range(0, store.lines, SLAB):
             operands = *weights[line // 4 :][:4], self._descriptor(store, matrix, line, 0)
-            instructions.multiply_in_group(k, sums, operands, self.dtype, transposed=True)
+            ptx.multiply_in_group(k, sums, operands, (True,), self.dtype)
         ptx.commit_group_products(k)
 
     def wait(self, pending: int, fragments: Sequence[Fragment]) -> None:

@@ -4,11 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from engine.dtypes import DType, bfloat16, float16, float32
 from engine.ir.builder import Builder
 from engine.ir.program import Value, Variable
-
-_TYPES = {bfloat16: "bf16", float16: "f16"}
 
 
 def pin(k: Builder, variables: Sequence[Variable]) -> None:
@@ -28,29 +25,3 @@ def load_bytes(k: Builder, shared: Value, source: Value, nbytes: int, barrier: V
     """With the copy engine. Both addresses and the count are multiples of 16."""
     text = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];"
     k.assembly(text, [shared, source, nbytes, barrier])
-
-
-def multiply_in_group(
-    k: Builder,
-    sums: Sequence[Variable],
-    operands: Sequence[Value],
-    dtype: DType,
-    transposed: bool = False,
-    adds: bool = True,
-) -> None:
-    """Start a wgmma. The operands are a descriptor or four registers, and then a descriptor.
-
-    `transposed` is of the right matrix. Unless it `adds`, the product replaces the sums.
-    """
-    name, count = _TYPES[dtype], len(sums)
-    before = [variable.get() for variable in sums] if adds else []
-    results = ", ".join(f"${n}" for n in range(count))
-    *left, right = (f"${count + len(before) + n}" for n in range(len(operands)))
-    text = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{name}.{name} {{{results}}}, "
-    if len(left) == 1:
-        text += f"{left[0]}, {right}, {adds:d}, 1, 1, 0, {transposed:d};"
-    else:
-        text += f"{{{', '.join(left)}}}, {right}, {adds:d}, 1, 1, {transposed:d};"
-    after = k.assembly(text, [*before, *operands], [float32] * count, tied=len(before))
-    for variable, value in zip(sums, after, strict=True):
-        variable.set(value)

@@ -10,11 +10,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from engine.expr import ceil_div, round_up
 from engine.ir.builder import Builder
 from engine.ir.program import Array, Value
 from engine.kernels.attention import Problem
 from engine.kernels.nvidia.multipliers import SLAB
-from engine.kernels.nvidia.problem import LINE, round_up
+from engine.kernels.nvidia.problem import LINE
 from engine.kernels.nvidia.tiles import LINE_BYTES
 from engine.kernels.routine import Strided
 
@@ -101,7 +102,7 @@ class Work:
     @property
     def parts(self) -> int:
         """Results too wide for the registers are computed in parts, each with its own scores."""
-        return -(-self.features * len(self.role.summed) // _MOST_SUMS)
+        return ceil_div(self.features * len(self.role.summed), _MOST_SUMS)
 
     @property
     def width(self) -> int:
@@ -114,7 +115,7 @@ class Work:
 
     def matrix_bytes(self, lines: int) -> int:
         """In shared memory, a matrix is one panel of swizzled lines for each 64 features."""
-        return -(-self.features // LINE) * lines * LINE_BYTES
+        return ceil_div(self.features, LINE) * lines * LINE_BYTES
 
     @property
     def shared_bytes(self) -> int:
@@ -136,7 +137,7 @@ class Work:
     @property
     def tiles_down(self) -> int:
         covered = self.problem.keys if self.role.owns_keys else self.padded_queries
-        return -(-covered // self.tiling.rows)
+        return ceil_div(covered, self.tiling.rows)
 
     @property
     def count(self) -> int:
@@ -162,7 +163,7 @@ class Work:
             rank = k.where((rank % 2).eq(0), rank // 2, last - rank // 2)
         head, first = matrix // self.parts, k.const(0, number.dtype)
         if self.role.owns_keys:
-            row, stop = rank * rows, -(-problem.queries // columns)
+            row, stop = rank * rows, ceil_div(problem.queries, columns)
             first = k.minimum(row // columns, stop - 1) if problem.causal else first
             steps = (stop - first) * problem.group
         else:
