@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from http.client import HTTPConnection
 
+import numpy as np
 import openai
 import tokenizers
 import torch
@@ -64,6 +65,7 @@ class Actor:
     """
 
     capacity = Capacity(CONTEXT, pages=256, slots=2)
+    runs_ahead = False
 
     def __init__(self):
         self.lines, self.gate, self._said = [65], threading.Event(), {}
@@ -80,9 +82,11 @@ class Actor:
 
     def decode(self, rows):
         assert self.gate.wait(PATIENCE)
-        for row in rows:
-            self._said[row.chooser] = self._said.get(row.chooser, -1) + 1
-        return [self.lines[self._said[row.chooser] % len(self.lines)] for row in rows], []
+
+    def choose(self, step, choosers):
+        for chooser in choosers:
+            self._said[chooser] = self._said.get(chooser, -1) + 1
+        return np.array([self.lines[self._said[each] % len(self.lines)] for each in choosers])
 
 
 class Site:

@@ -32,16 +32,16 @@ def test_a_conversation(page, server, actor):
         page.get_by_label("Message", exact=True).fill(text)
         page.keyboard.press("Enter")
 
-    def pause_before_the_end(rows):
-        tokens, scores = decode(rows)
-        assert tokens != [servers.END_OF_TURN] or may_end.wait(servers.PATIENCE)
-        return tokens, scores
+    def pause_before_the_end(step, choosers):
+        tokens = choose(step, choosers)
+        assert tokens.tolist() != [servers.END_OF_TURN] or may_end.wait(servers.PATIENCE)
+        return tokens
 
-    requests, faults, decode, may_end = [], [], actor.decode, threading.Event()
+    requests, faults, choose, may_end = [], [], actor.choose, threading.Event()
     page.on("request", lambda request: requests.append(request))
     page.on("pageerror", lambda error: faults.append(error))
     actor.says(MARKUP)
-    actor.decode = pause_before_the_end
+    actor.choose = pause_before_the_end
     with servers.running(server, actor, access=Access("secret")) as site:
         page.goto(site.url)
         expect(page.get_by_role("alert")).to_contain_text("API key")

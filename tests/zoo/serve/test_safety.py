@@ -156,7 +156,6 @@ def test_a_shutdown_answers_the_requests_under_way(server, actor, grace_seconds,
                 pass
         else:  # It ends only when the request has been answered.
             connection.sock.recv(1, socket.MSG_PEEK)
-        return [65], []
 
     actor.gate.clear()
     actor.decode = lambda rows: actor.gate.wait() and decode(rows)
