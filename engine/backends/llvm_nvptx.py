@@ -13,12 +13,12 @@ from engine.plan import ENTRY
 from engine.target import Target
 
 _GLOBAL, _SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
+_FLOAT_REGISTERS, _REGISTERS = {float32: "f", float64: "d"}, {1: "b", 2: "h", 4: "r", 8: "l"}
 _TENSOR_MAP = 'ptr byval([128 x i8]) align 64 "nvvm.grid_constant"'
 
 
 def _register_class(value: Value) -> str:
-    floats = {float32: "f", float64: "d"}
-    return floats.get(value.dtype) or {1: "b", 2: "h", 4: "r", 8: "l"}[value.dtype.itemsize]
+    return _FLOAT_REGISTERS.get(value.dtype) or _REGISTERS[value.dtype.itemsize]
 
 
 class NvptxPrinter(Printer):

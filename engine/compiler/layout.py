@@ -50,6 +50,7 @@ class Layouts:
     def __init__(self) -> None:
         self.order: dict[Node, Shape] = {}  # outermost first
         self._weight: dict[Node, int] = {}  # the elements in memory that gave the order
+        self._offsets: dict[tuple[tuple[Expr, ...], Shape], Expr] = {}  # layers repeat them
         self._product: dict[Node, int] = {}  # the serial of the template whose axes it still has
 
     def _ranks(self, node: Node) -> dict[int, tuple[int, ...]]:
@@ -110,7 +111,10 @@ class Layouts:
         return tuple(by_dim.get(dim, expr.constant(0)) for dim in range(node.ndim))
 
     def offset(self, node: Node, index: Sequence[Expr]) -> Expr:
-        return expr.ravel([index[dim] for dim in self.dims(node)], self.shape(node))
+        key = tuple(index[dim] for dim in self.dims(node)), self.shape(node)
+        if key not in self._offsets:
+            self._offsets[key] = expr.ravel(*key)
+        return self._offsets[key]
 
     def dense(self, node: Node) -> Node:
         """A node to keep in memory that holds this one's elements in row-major order.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Literal, NamedTuple
 
 from engine import expr
@@ -121,8 +121,13 @@ def _continues(expression: Expr, outer: Axis, inner: Axis) -> bool:
     return expression.terms.get(outer.atom, 0) == expression.terms.get(inner.atom, 0) * inner.size
 
 
+@lru_cache(1024)
+def _axis(number: int, size: int) -> Axis:
+    return Axis(expr.variable(f"i{number}", size), size)
+
+
 def axes_of(shape: Sequence[int]) -> list[Axis]:
-    return [Axis(expr.variable(f"i{n}", size), size) for n, size in enumerate(shape)]
+    return [_axis(number, size) for number, size in enumerate(shape)]
 
 
 def size_of(axes: Sequence[Axis]) -> int:
@@ -130,6 +135,11 @@ def size_of(axes: Sequence[Axis]) -> int:
 
 
 def position(axes: Sequence[Axis]) -> Expr:
+    return _position(tuple(axes))
+
+
+@lru_cache(1024)
+def _position(axes: tuple[Axis, ...]) -> Expr:
     return expr.ravel([axis.variable for axis in axes], [axis.size for axis in axes])
 
 

@@ -1,6 +1,7 @@
 """Times contenders in turns, so that all meet the same load and the same clock speed."""
 
 import ctypes
+import gc
 import math
 import platform
 import statistics
@@ -118,7 +119,9 @@ def disagreement(ours: Contender, other: Contender) -> float:
 def _warm_up(contender: Contender, options: Options, runs: int) -> int:
     """Returns how many runs make a sample."""
     with engine.profile() as profile:
+        gc.freeze()  # or each collection would also walk the other contenders' objects
         contender.first_seconds, output = contender.time(options)
+        gc.unfreeze()
     seconds = contender.first_seconds
     contender.outputs.append(_to_numpy(output))
     for _ in range(runs - 1):

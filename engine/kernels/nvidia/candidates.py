@@ -22,6 +22,7 @@ _Kind = TypeVar("_Kind", Multistage, Specialized)
 _RESERVED_BYTES = 1024  # of shared memory, that the system takes for each block
 _MOST_SUMS = 128
 _LEAST_SPLIT_STEPS = 4
+_LARGE_SIDE, _LARGE_FLOPS, _LARGE_TILE = 512, 10**10, 128
 _FINISHERS = (0, 3, 7, 11, 15)
 
 # (rows, columns, row warps, column warps) for mma.sync.
@@ -33,9 +34,13 @@ _WARP_TILES = (
 
 
 def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
-    yield from _multistage(problem, target, [Tiling(*tile, 2) for tile in _WARP_TILES], False)
+    """Costing them takes time, so a large product leaves out those that never win at one."""
+    sides = problem.rows.size, problem.columns.size, problem.depth.size
+    is_large = min(sides) >= _LARGE_SIDE and problem.product.flops >= _LARGE_FLOPS
+    if target.capability != 90 or not is_large:
+        yield from _multistage(problem, target, [Tiling(*tile, 2) for tile in _WARP_TILES], False)
     if target.capability == 90:
-        tilings = list(_group_tilings(problem))
+        tilings = [t for t in _group_tilings(problem) if not is_large or t.columns >= _LARGE_TILE]
         yield from _multistage(problem, target, [t for t in tilings if t.warps <= 8], True)
         yield from _specialized(problem, target, tilings)
 

@@ -15,8 +15,6 @@ from engine.runtime.cuda.hazards import chain, predecessors
 from engine.runtime.cuda.parameters import Parameters
 from engine.runtime.device import Executable, Memory
 
-_FEW = 16  # launches; a plan that has no more gets a graph only if it runs a second time
-
 
 class _Graph:
     """Launches and the recordings of events, each after its `predecessors` among them."""
@@ -91,7 +89,7 @@ class CudaExecutable(Executable):
     def run(self, slots: Sequence[Memory], workspace: Memory) -> None:
         with self._context as driver:
             self._bind(slots, workspace)
-            if len(self._launches) > (1 if self._has_run else _FEW):
+            if self._has_run and len(self._launches) > 1:  # many plans run only once
                 self._graph = self._graph or _Graph(
                     self._context, self._launches, predecessors(self._plan)
                 )
