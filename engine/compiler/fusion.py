@@ -34,6 +34,7 @@ from engine.target import Target
 
 _MAX_BUFFERS, _MAX_TERMS, _MAX_STAGES, _MAX_CROSSING = 64, 400, 4, 3
 _RECENT = 8  # turns
+_LARGE = 1 << 20  # bytes
 
 
 def fuse(
@@ -100,7 +101,7 @@ class _Fuser:
         ):
             others = [self.turn[other] for other in before if other is not candidate]
             early = max(others, default=-1) > self.turn[candidate]
-            if not (early and candidate in self._pinned) and self._join(candidate, node, alone):
+            if not (early and self._cannot_wait(candidate)) and self._join(candidate, node, alone):
                 nest = candidate
                 if early:
                     self.turn[nest] = next(self._turns)
@@ -112,6 +113,14 @@ class _Fuser:
         for read in reads:
             if self._home.get(read) is not nest:
                 self.readers[read].append(nest)
+
+    def _cannot_wait(self, nest: Nest) -> bool:
+        """A sum of large temporaries, such as a bias's gradient, would keep them all that time."""
+        if nest in self._pinned or self.target.is_gpu:  # there, one more launch may cost more
+            return nest in self._pinned
+        made = max((member.node.nbytes for member in nest.members), default=0)
+        sizes = (read.nbytes for read in nest.reads() if read.op is not Op.INPUT)
+        return any(size >= max(2 * made, _LARGE) for size in sizes)
 
     def _candidates(self, alone: Nest, reads: Sequence[Node]) -> Iterator[Nest]:
         producers = {self._home[read] for read in reads if read in self._home}

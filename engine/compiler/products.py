@@ -35,7 +35,8 @@ def lower(
         shape = (template.splits, *product.shape(labels))
         sums = Node(Op.TEMPLATE, operands, (template, product), shape, widened(node.dtype), "")
         result = reduce(sums, Op.ADD, [0]).cast(node.dtype)
-        if result.op is Op.CAST:  # keep the narrow value rather than the sums
+        # Keep the narrow value rather than the sums, and on a CPU the total of their parts.
+        if result.op is Op.CAST or (template.splits > 1 and not options.target.is_gpu):
             result = result.derive(Op.DENSE, None, result.shape)
     order = [labels.index(label) for label in node.arg.result if label in labels]
     return reshape(permute(reshape(result, product.shape(labels)), order), node.shape)

@@ -49,6 +49,27 @@ def test_the_gradient_of_cross_entropy_takes_the_place_of_the_logits(device):
     assert profile.peak_bytes < 2 * 512 * 4096 * 2
 
 
+def test_a_bias_gradient_is_not_put_off_until_its_update(rng):
+    """That would keep each layer's gradient of the activations."""
+    x, rate = engine.tensor(sample(rng, (4096, 64)).numpy()), engine.tensor(0.1)
+    weight, biases = engine.eye(64), [engine.zeros(64, requires_grad=True) for _ in range(8)]
+    engine.realize(x, rate, weight, *biases)
+
+    def step():
+        y = x
+        for bias in biases:
+            y = y @ weight + bias
+        gradients = engine.autograd.grad(y.square().mean(), biases)
+        size = rate.exp().sqrt()
+        with engine.no_grad():
+            for bias, gradient in zip(biases, gradients, strict=True):
+                bias.sub_(size * gradient)
+
+    with engine.profile() as profile:
+        engine.jit(step)()
+    assert profile.peak_bytes < 5 * x.numel() * 4
+
+
 def test_a_norms_output_is_made_again_rather_than_kept(rng):
     def network(lib, x, w):
         for _ in range(8):
