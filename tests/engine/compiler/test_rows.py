@@ -1,10 +1,13 @@
 """What a GPU does with rows: holding them in registers, summing across them, and padding them."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 import engine
 import engine.nn.functional as F
+from engine.compiler.emit.evaluate import Evaluator
 from engine.runtime import registry
 from tests.engine.oracle import agree, sample, to_engine
 
@@ -67,6 +70,15 @@ def test_a_sum_across_rows_meets_a_tensor_with_a_row_for_each_of_its_parts(gpu, 
 def test_several_passes_over_rows_too_long_for_registers(gpu, rng, length, dtype):
     x = sample(rng, (140, length), dtype).requires_grad_()
     agree(gpu, lambda lib, x: x.float().log_softmax(1), x)
+
+
+def test_a_row_that_waits_in_shared_memory(gpu, rng, cold, monkeypatch):
+    """Only a card has room for a row of the real `LONG_ROW`, so here a shorter one counts."""
+    monkeypatch.setattr("engine.compiler.emit.stash.LONG_ROW", 6000)
+    x, mask = sample(rng, (20, 6203), torch.bfloat16), sample(rng, (20, 6203), torch.bool)
+    with mock.patch.object(Evaluator, "recall", autospec=True, side_effect=Evaluator.recall) as spy:
+        agree(gpu, lambda lib, x, m: x.float().masked_fill(m, -9).softmax(1), x, mask, order=0)
+    assert spy.called or gpu.startswith("cuda")  # whose registers hold this row
 
 
 def wide_layer(rng, classes):
