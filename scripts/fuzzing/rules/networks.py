@@ -46,6 +46,8 @@ def einsum(d: Draft, x: Value) -> None:
     d.rng.shuffle(result)
     y = d.operand([sizes[label] for label in right], x.dtype)
     text = f"lib.einsum('{left},{''.join(right)}->{''.join(result)}', {x}, {y})"
+    if "int" in x.dtype:  # PyTorch widens them for some equations and sizes, and the engine never
+        text += f".to(lib.{x.dtype})"
     _tamed(d, d.add(text, Kind.SUMMED), math.prod(sizes[n] for n in every if n not in result))
 
 
