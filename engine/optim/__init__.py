@@ -1,5 +1,8 @@
 """Optimizers and schedules with PyTorch's names and values, all usable inside `engine.jit`."""
 
+from typing import TYPE_CHECKING
+
+from engine import absent
 from engine.optim import lr_scheduler
 from engine.optim.adam import Adam, AdamW
 from engine.optim.adaptive import Adadelta, Adagrad, RMSprop
@@ -21,3 +24,6 @@ __all__ = [
     "RMSprop",
     "lr_scheduler",
 ]
+
+if not TYPE_CHECKING:
+    __getattr__ = absent.explainer(__name__)

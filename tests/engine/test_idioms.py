@@ -150,3 +150,5 @@ def test_switches_are_accepted_and_missing_names_explained():
         assert engine.is_autocast_enabled("cuda")
     with pytest.raises(AttributeError, match=r"Module\.shard"):
         nn.DataParallel(model)
+    with pytest.raises(AttributeError, match=r"porting\.md"):
+        engine.optim.LBFGS(model.parameters())
