@@ -26,6 +26,7 @@ _DRIVER_SHARED = 64  # bytes that a driver may add to each block
 _SMALL_WRITE = 64 << 10  # bytes that are copied aside, so that the host need not wait
 _POCL_KERNELS = 16  # in one program, as most of its time for each goes to reading its own headers
 _MOST_PENDING = 64  # writes in flight
+_NO_ROOM = -4, -5, -6  # CL_MEM_OBJECT_ALLOCATION_FAILURE, OUT_OF_RESOURCES, OUT_OF_HOST_MEMORY
 _NO_DRIVER = (
     "no OpenCL device of version 1.2 or later was found; install your GPU's OpenCL driver (on "
     "Debian and Ubuntu: intel-opencl-icd, mesa-opencl-icd, rocm-opencl-icd or nvidia-opencl-icd), "
@@ -56,11 +57,13 @@ def _devices() -> list[Any]:
 
 
 def _is_usable(device: Any) -> bool:
-    """Kernels are OpenCL C 1.2 with 64-bit integers, and buffers have the host's byte order."""
+    """Kernels are OpenCL C 1.2 with 64-bit integers and IEEE floats, in the host's byte order."""
     is_recent = not device.version.startswith(("OpenCL 1.0", "OpenCL 1.1"))
     has_long = device.profile == "FULL_PROFILE" or "cles_khr_int64" in device.extensions.split()
+    floats = _pyopencl().device_fp_config
+    is_ieee = all(device.single_fp_config & x for x in (floats.INF_NAN, floats.ROUND_TO_NEAREST))
     is_ready = device.available and device.compiler_available
-    return bool(is_ready and is_recent and has_long and device.endian_little)
+    return bool(is_ready and is_recent and has_long and is_ieee and device.endian_little)
 
 
 def _is_processor(device: Any) -> bool:
@@ -148,8 +151,10 @@ class OpenClDevice(Device):
                 buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, nbytes)
                 # Drivers allocate at first use, so use it while a failure can still be handled.
                 cl.enqueue_fill_buffer(self.queue, buffer, np.uint32(0), 0, 4)
-            except cl.MemoryError:
-                return None
+            except cl.Error as error:
+                if error.code in _NO_ROOM:
+                    return None
+                raise
         self._acquired_bytes += nbytes
         return buffer
 

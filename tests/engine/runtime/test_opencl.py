@@ -88,6 +88,29 @@ def test_an_allocation_above_the_largest_names_the_limit(opencl):
     assert engine.tensor([1, 2], device=opencl).tolist() == [1, 2]
 
 
+@pytest.mark.parametrize(
+    ("status", "expected"),
+    [
+        ("MEM_OBJECT_ALLOCATION_FAILURE", engine.OutOfMemoryError),
+        ("OUT_OF_RESOURCES", engine.OutOfMemoryError),
+        ("OUT_OF_HOST_MEMORY", engine.OutOfMemoryError),
+        ("INVALID_CONTEXT", engine.DeviceError),
+    ],
+)
+def test_each_way_to_refuse_memory_is_understood(opencl, monkeypatch, status, expected):
+    device = open_device(opencl, int(opencl.partition(":")[2]))
+    cl = device.cl
+
+    def refuse(*arguments):
+        kind = cl.MemoryError if status.startswith("MEM") else cl.RuntimeError
+        raise kind(cl._cl._ErrorRecord("clCreateBuffer", getattr(cl.status_code, status), ""))
+
+    monkeypatch.setattr(cl, "Buffer", refuse)
+    with pytest.raises(expected) as raised:
+        device.allocate(1024)
+    assert raised.type is expected
+
+
 def test_a_rejected_kernel_gives_the_drivers_log(opencl):
     with pytest.raises(engine.CompileError, match="no_such_name"):
         registry.get(opencl).programs([SOURCE.replace(b"7", b"no_such_name")])
@@ -120,6 +143,8 @@ def test_binaries_are_cached_and_a_refused_one_is_rebuilt(opencl, monkeypatch):
         ({}, True),
         ({"version": "OpenCL 1.1 Mesa 22.3.6"}, False),
         ({"endian_little": 0}, False),
+        ({"single_fp_config": 4}, False),  # no infinities
+        ({"single_fp_config": 2 | 8}, False),  # rounds towards zero
         ({"profile": "EMBEDDED_PROFILE"}, False),
         ({"profile": "EMBEDDED_PROFILE", "extensions": "cl_khr_icd cles_khr_int64"}, True),
     ],
@@ -127,6 +152,7 @@ def test_binaries_are_cached_and_a_refused_one_is_rebuilt(opencl, monkeypatch):
 def test_a_device_that_cannot_run_the_kernels_is_not_offered(facts, usable):
     usual = {"version": "OpenCL 1.2 ", "profile": "FULL_PROFILE", "extensions": ""}
     flags = dict.fromkeys(("available", "compiler_available", "endian_little"), 1)
+    flags["single_fp_config"] = 2 | 4  # the least that the full profile allows
     assert _is_usable(SimpleNamespace(**usual | flags | facts)) is usable
 
 
