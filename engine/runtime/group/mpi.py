@@ -19,6 +19,11 @@ _MESSAGE_BYTES = 1 << 30  # counts are 32-bit before MPI 4
 _TAGS = 32768  # that every MPI allows
 
 
+def _is_running(module: Any | None) -> bool:
+    """At any other time, a call to MPI ends the process."""
+    return bool(module and module.Is_initialized() and not module.Is_finalized())
+
+
 @functools.cache
 def library() -> Any:
     """mpi4py's MPI, started. An error that ends this process then ends the whole job."""
@@ -30,6 +35,11 @@ def library() -> Any:
             "run `pip install mpi4py`, and install MPICH or Open MPI. Debian's MPICH also "
             "needs `ln -s libmpich.so.12 libmpi.so.12` in the folder of that library"
         ) from error
+    if not _is_running(MPI):
+        raise DeviceError(
+            "MPI has not been started, or has been ended; with mpi4py.rc.initialize off, call "
+            "MPI.Init() before using several processes, and MPI.Finalize() only afterwards"
+        )
     if (found := MPI.COMM_WORLD.size) == 1 and settings.launched_processes() > 1:
         raise DeviceError(
             f"{settings.launched_processes()} processes were launched, but MPI sees {found}; "
@@ -48,7 +58,7 @@ def library() -> Any:
 @functools.cache
 def world() -> Any | None:
     """A communicator of the engine's own over the job. None if this process is alone."""
-    if settings.launched_processes() == 1 and "mpi4py.MPI" not in sys.modules:
+    if settings.launched_processes() == 1 and not _is_running(sys.modules.get("mpi4py.MPI")):
         return None
     return library().COMM_WORLD.Dup() if library().COMM_WORLD.size > 1 else None
 
