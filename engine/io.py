@@ -114,7 +114,7 @@ def _header(path: Path) -> tuple[dict[str, Any], int]:
     """The header of a file that the library finds sound, and where the tensors' bytes start."""
     try:
         with path.open("rb") as file:
-            start = file.read(_LENGTH_BYTES)
+            start, opening = file.read(_LENGTH_BYTES), file.peek(1)[:1]
             with safetensors.safe_open(path, framework="numpy"):
                 length = int.from_bytes(start, "little")
                 return json.loads(file.read(length)), _LENGTH_BYTES + length
@@ -123,7 +123,7 @@ def _header(path: Path) -> tuple[dict[str, Any], int]:
             f"cannot read {path}: {error.strerror or error}; give the path of a .safetensors file"
         ) from error
     except safetensors.SafetensorError as error:
-        if start.startswith(_PICKLE_STARTS):
+        if start.startswith(_PICKLE_STARTS) and opening != b"{":  # a length can start like one
             raise EngineError(
                 f"{path} is a pickle or a zip archive, as torch.save writes. Loading one can run "
                 "any code, so it is refused; use the weights in safetensors format"

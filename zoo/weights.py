@@ -172,7 +172,8 @@ def _stored_in(path: Path) -> list[Stored]:
         return list(read_header(path)[0].values())
     except DamagedFileError as error:
         with path.open("rb") as file:
-            if file.read(4).startswith(_PICKLE_STARTS):
+            # A header's length can start as a pickle does, but then a brace follows it.
+            if file.read(8).startswith(_PICKLE_STARTS) and file.read(1) != b"{":
                 raise pickle_error(path.parent, path.name) from error
         raise ZooError(f"{error} Download it again.") from error
 

@@ -118,6 +118,12 @@ def test_a_truncated_file_is_named(path, keep):
         engine.load(path)
 
 
+def test_a_truncated_file_is_no_pickle_though_its_length_starts_like_one(path):
+    path.write_bytes((0x280).to_bytes(8, "little") + b'{"x":')
+    with pytest.raises(EngineError, match="is truncated"):
+        engine.load(path)
+
+
 def test_missing_files_and_folders_are_named(path):
     with pytest.raises(EngineError, match=r"cannot read .*weights\.safetensors"):
         engine.load(path)

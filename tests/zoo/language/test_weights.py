@@ -167,6 +167,7 @@ def test_an_untied_model_with_no_head(folder):
     [
         ("model.safetensors", lambda old: old[:-100], "truncated"),
         ("model.safetensors", lambda old: b"", "truncated"),
+        ("model.safetensors", lambda old: (0x280).to_bytes(8, "little") + old[8:99], "truncated"),
         ("model.safetensors", lambda old: b"version https://git-lfs.github.com/", "git lfs pull"),
         ("config.json", lambda old: old[:-10], "not JSON"),
         ("config.json", lambda old: b"[" * 100_000, "nests too deeply"),
