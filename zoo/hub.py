@@ -114,12 +114,13 @@ def _download(repository: str, vet: Vet, weights: bool) -> Path:
     import huggingface_hub as client
     from huggingface_hub import errors
 
-    cached = client.try_to_load_from_cache(repository, "config.json")
-    copy = Path(cached).parent if isinstance(cached, str) else None
-    copy = copy if copy and _is_whole(copy, weights) else None
-    if copy and not _may_lack_settings(copy):
-        return copy
+    copy = None
     try:
+        cached = client.try_to_load_from_cache(repository, "config.json")  # It vets the name too.
+        if isinstance(cached, str) and _is_whole(Path(cached).parent, weights):
+            copy = Path(cached).parent
+        if copy and not _may_lack_settings(copy):
+            return copy
         return _fetch(repository, vet, weights)
     except errors.GatedRepoError as error:
         raise ZooError(
@@ -150,12 +151,10 @@ def _download(repository: str, vet: Vet, weights: bool) -> Path:
 
 def _fetch(repository: str, vet: Vet, with_weights: bool) -> Path:
     """The weights come last, so that a model which cannot be used costs no large download."""
-    from huggingface_hub import HfApi, constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
+    from huggingface_hub import HfApi, hf_hub_download, hf_hub_url
 
     # With no network this fails at once, where a download would keep trying for half a minute.
-    get_hf_file_metadata(
-        hf_hub_url(repository, "config.json"), timeout=constants.HF_HUB_ETAG_TIMEOUT
-    )
+    HfApi().get_hf_file_metadata(url=hf_hub_url(repository, "config.json"))
     folder = Path(hf_hub_download(repository, "config.json")).parent
     vet(read_config(folder))
     files = set(HfApi().list_repo_files(repository, revision=folder.name))

@@ -110,6 +110,7 @@ def test_models_that_cannot_be_had(server, folder):
     for name, *phrases in (
         ("some/gated", "is gated", "https://huggingface.co/some/gated", "HF_TOKEN"),
         ("some/absent", "neither a folder here nor a model on the hub"),
+        ("some/two--dashes", "neither a folder here nor a model on the hub"),
         ("some/pickle", "pickle (pytorch_model.bin)"),
         ("some/other", "'mamba'"),
         ("some/empty", "lacks config.json"),
