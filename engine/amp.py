@@ -1,4 +1,4 @@
-"""Automatic mixed precision: the mode, and the casts that operations apply under it."""
+"""Automatic mixed precision, as users turn it on and ask about it."""
 
 from __future__ import annotations
 
@@ -6,9 +6,8 @@ from contextlib import ContextDecorator
 from typing import Self
 
 from engine.core.modes import modes
-from engine.dtypes import DType, bfloat16, float16, float32, float64
+from engine.dtypes import DType, bfloat16, float16, float32
 from engine.errors import DeviceError, ShapeError
-from engine.graph.node import Node
 from engine.ops.scaling import GradScaler
 
 __all__ = ["GradScaler", "autocast", "get_autocast_dtype", "is_autocast_enabled"]
@@ -71,20 +70,3 @@ def get_autocast_dtype(device_type: str) -> DType:
     """The dtype in use for `device_type`, or else the one that `autocast` would choose."""
     kind = _known(device_type)
     return dict(modes.autocast).get(kind, _DEFAULT_DTYPES[kind])
-
-
-def _autocast_dtype(node: Node) -> DType | None:
-    """None where autocast leaves the node alone."""
-    if not modes.autocast or not node.dtype.is_floating_point or node.dtype is float64:
-        return None
-    return dict(modes.autocast).get(node.device.partition(":")[0])
-
-
-def lower_precision(*nodes: Node) -> tuple[Node, ...]:
-    """The operands of a matrix product or a convolution, cast as autocast asks."""
-    return tuple(node.cast(_autocast_dtype(node) or node.dtype) for node in nodes)
-
-
-def full_precision(*nodes: Node) -> tuple[Node, ...]:
-    """The operands of a loss or the like: 16-bit floats become float32 under autocast."""
-    return tuple(node.cast(float32) if _autocast_dtype(node) else node for node in nodes)

@@ -43,9 +43,8 @@ class Workshop:
             return
         self._unfinished[key] = source
         self._jobs.put((-len(source), key, source))
-        if len(self._helpers) < min(
-            settings.threads() - 1, next(self._added) // _KERNELS_PER_PROCESS
-        ):
+        wanted = min(settings.threads() - 1, next(self._added) // _KERNELS_PER_PROCESS)
+        if len(self._helpers) < wanted:
             self._helpers.append(helper := threading.Thread(target=self._help, daemon=True))
             helper.start()
 

@@ -56,10 +56,8 @@ class Emitter:
         # A buffer that it reads is written only as the alias of what it computes.
         computed = {aliases.get(member.node, member.node) for member in nest.members}
         read = {aliases.get(node, node) for node in nest.reads()}
-        only_read, overwritten = (
-            read - computed,
-            () if head and head.op is Op.SCATTER else read & computed,
-        )
+        only_read = read - computed
+        overwritten = () if head and head.op is Op.SCATTER else read & computed  # count twice
         launch = Launch(
             name=name,
             origin=_origin(nest),

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
 
-from engine import amp
 from engine.core import tensor as tensor_module  # still loading: its class lists these operations
 from engine.core.attributes import Size
 from engine.core.cell import Cell
@@ -21,6 +20,7 @@ from engine.graph import movement
 from engine.graph.node import Node, Shape, apply, const, iota, same_device
 from engine.graph.primitives import call, transfer
 from engine.opcodes import Op
+from engine.ops import precision
 
 if TYPE_CHECKING:
     from engine.core.tensor import Tensor
@@ -101,7 +101,7 @@ def wide_range(input: Tensor) -> Tensor:
     """The input of a sum, a power or the like: on a GPU, PyTorch's autocast makes it float32."""
     if not modes.autocast or unwrap(input).device.startswith("cpu"):
         return input
-    return wrap(amp.full_precision(input._node)[0])
+    return wrap(precision.full_precision(input._node)[0])
 
 
 def require_floating(name: str, dtype: DType) -> None:

@@ -6,7 +6,6 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from engine import amp
 from engine.dtypes import bool_
 from engine.errors import ShapeError
 from engine.graph.contraction import contract
@@ -14,7 +13,7 @@ from engine.graph.movement import expand, permute, reshape
 from engine.graph.node import Node
 from engine.graph.primitives import reduce
 from engine.opcodes import Op
-from engine.ops import shape
+from engine.ops import precision, shape
 from engine.ops.operands import axis, composite, integers, unwrap, wrap
 
 if TYPE_CHECKING:
@@ -45,7 +44,7 @@ def _product(left: Labelled, right: Labelled, result: Sequence[str]) -> Node:
 
 
 def _operands(*tensors: Tensor) -> Sequence[Node]:
-    return amp.lower_precision(*map(unwrap, tensors))
+    return precision.lower_precision(*map(unwrap, tensors))
 
 
 def _batch(count: int) -> list[str]:

@@ -123,25 +123,22 @@ class _Row:
                     at.value(term)
 
     def _counted(self, member: Member, at: Evaluator, counts: Value) -> Value:
-        return self._k.where(
-            counts, at.vector(member.term), neutral(member.combine, member.term.dtype)
-        )
+        filler = neutral(member.combine, member.term.dtype)
+        return self._k.where(counts, at.vector(member.term), filler)
 
     def _total(self, member: Member) -> Value:
         k, pairs = self._k, zip(self._places, self._steps, strict=True)
         vectors = (self._counted(member, at, step.counts) for at, step in pairs)
-        return k.fold(
-            member.combine, functools.reduce(functools.partial(k.apply, member.combine), vectors)
-        )
+        total = functools.reduce(functools.partial(k.apply, member.combine), vectors)
+        return k.fold(member.combine, total)
 
     def _write(self, members: Sequence[Member]) -> None:
         k, full = self._k, [member for member in members if member.role == "full"]
         for at, step, counts in zip(self._places, self._steps, self._counts, strict=True):
             for member in members:
                 if total := step.totals.get(member.node):
-                    total.set(
-                        k.apply(member.combine, total.get(), self._counted(member, at, counts))
-                    )
+                    value = self._counted(member, at, counts)
+                    total.set(k.apply(member.combine, total.get(), value))
             values = {member.node: at.of(member) for member in full}
             with k.when(counts):
                 # Its own, as the addresses that it computes are not visible after this block.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from engine.amp import lower_precision
 from engine.core.tensor import Tensor
 from engine.dtypes import DType
 from engine.errors import ShapeError
@@ -21,6 +20,7 @@ from engine.nn.functional.operands import (
 )
 from engine.opcodes import Op
 from engine.ops.operands import unwrap, wrap
+from engine.ops.precision import lower_precision
 
 Formula = Callable[[Node], Node]
 

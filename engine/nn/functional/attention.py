@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from engine.amp import lower_precision
 from engine.core.tensor import Tensor
 from engine.dtypes import DType, bool_, float64, widened
 from engine.errors import ShapeError
@@ -20,6 +19,7 @@ from engine.nn.functional.dropouts import dropout
 from engine.nn.functional.operands import floating, wide
 from engine.opcodes import Op
 from engine.ops.operands import broadcast_shapes, unwrap, wrap
+from engine.ops.precision import lower_precision
 
 _NAME = "scaled_dot_product_attention"
 

@@ -6,7 +6,6 @@ gradient fuse with the softmax and no float32 copy of the logits is made.
 
 from __future__ import annotations
 
-from engine.amp import full_precision
 from engine.core.tensor import Tensor
 from engine.dtypes import DType, int32, int64, promote_types, widened
 from engine.errors import GradientError, ShapeError
@@ -24,6 +23,7 @@ from engine.nn.functional.operands import (
 )
 from engine.opcodes import Op
 from engine.ops.operands import unwrap
+from engine.ops.precision import full_precision
 
 
 class _Scores:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from engine.amp import lower_precision
 from engine.core.tensor import Tensor
 from engine.errors import ShapeError
 from engine.graph.contraction import Window, contract, left_gradient, right_gradient
@@ -20,6 +19,7 @@ from engine.nn.functional.operands import (
     with_gradient,
 )
 from engine.ops.operands import unwrap, wrap
+from engine.ops.precision import lower_precision
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from engine.amp import lower_precision
 from engine.core.tensor import Tensor
 from engine.dtypes import int64, widened
 from engine.errors import GradientError, OutOfRangeError, ShapeError
@@ -13,6 +12,7 @@ from engine.graph.primitives import checked, scatter
 from engine.nn.functional.operands import select, spread, wide, with_gradient
 from engine.opcodes import Op
 from engine.ops.operands import unwrap, wrap
+from engine.ops.precision import lower_precision
 
 
 def add_bias(y: Node, bias: Tensor | None, dim: int | None = None) -> Node:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import warnings
 
-from engine.amp import full_precision
 from engine.core.tensor import Tensor
 from engine.dtypes import DType, promote_types, widened
 from engine.errors import ShapeError
@@ -17,6 +16,7 @@ from engine.nn.functional.activations import log_logistic
 from engine.nn.functional.operands import floating, one_of, total, with_gradient
 from engine.opcodes import Op
 from engine.ops.operands import broadcast_shapes, unwrap, wrap
+from engine.ops.precision import full_precision
 
 _LEAST_LOG = -100.0  # PyTorch's bound, which keeps the loss of a certain mistake finite
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Self
 
-from engine.amp import lower_precision
 from engine.core.attributes import DeviceLike
 from engine.core.tensor import Tensor
 from engine.dtypes import DType, bfloat16, float16, float32, int32, uint8
@@ -21,6 +20,7 @@ from engine.nn.module import Module
 from engine.nn.strategies import Cut
 from engine.ops.creation import empty
 from engine.ops.operands import unwrap, wrap
+from engine.ops.precision import lower_precision
 from engine.quantized import PANEL, BlockFormat, panel_words, sections
 
 

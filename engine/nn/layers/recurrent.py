@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from engine.amp import lower_precision
 from engine.core import pending
 from engine.core.attributes import DeviceLike
 from engine.core.tensor import Tensor
@@ -26,6 +25,7 @@ from engine.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed
 from engine.ops.creation import arange, empty
 from engine.ops.joining import cat, stack
 from engine.ops.operands import wrap
+from engine.ops.precision import lower_precision
 
 Hidden = Tensor | Sequence[Tensor] | None
 
