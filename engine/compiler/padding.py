@@ -7,6 +7,7 @@ the shape of the padded copy that a gradient's product wants, and share its kern
 
 from __future__ import annotations
 
+from engine.expr import round_up
 from engine.graph.movement import pad, replaced, reshape, take
 from engine.graph.node import Node
 from engine.graph.primitives import reduce
@@ -41,7 +42,7 @@ class Padding:
         """Nodes come after their sources."""
         if node.op is Op.SLICE and node.arg == (node.ndim - 1, 0, 1):
             length, whole = node.shape[-1], node.sources[0].shape[-1]
-            if length % _VECTOR and length > _WIDE * _LINE and whole == length + -length % _LINE:
+            if length % _VECTOR and length > _WIDE * _LINE and whole == round_up(length, _LINE):
                 self._rows[node] = whole
         elif self._rows and (node.op in ELEMENTWISE or node.op is Op.RESHAPE):
             for source in node.sources:
