@@ -3,7 +3,8 @@
 import pytest
 
 import engine
-from zoo.devices.hardware import choose_device
+from zoo.devices.hardware import choose_device, choose_dtype
+from zoo.errors import ZooError
 
 
 @pytest.mark.parametrize(
@@ -20,3 +21,23 @@ def test_a_gpu_comes_first_and_opencl_on_a_cpu_never(monkeypatch, kinds, expecte
     monkeypatch.setattr(engine, "device_info", lambda name: {"type": kinds[name]})
     monkeypatch.setattr(engine.cuda, "is_available", lambda: "cuda:0" in kinds)
     assert choose_device("auto") == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "device", "expected"),
+    [
+        (None, "cuda:0", "bf16"),
+        ("auto", "cuda:0@0,cuda:0@1", "bf16"),
+        ("auto", "cpu", "fp32"),
+        ("auto", "opencl:0", "fp32"),
+        ("fp32", "cuda:0", "fp32"),
+        ("BF16", "cpu", "bf16"),
+    ],
+)
+def test_auto_is_bf16_where_the_hardware_has_it(name, device, expected):
+    assert choose_dtype(name, device) == expected
+
+
+def test_an_unknown_dtype_is_refused():
+    with pytest.raises(ZooError, match="Did you mean bf16"):
+        choose_dtype("bfloat16", "cpu")

@@ -9,7 +9,13 @@ Model = Annotated[
     Argument(metavar="MODEL", help="An alias, a hub id, a run or model folder, or a GGUF file."),
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object on standard output.")]
-Dtype = Annotated[str | None, Option(metavar="fp32|bf16|fp16", help="The precision to compute in.")]
+Dtype = Annotated[
+    str | None,
+    Option(
+        metavar="auto|fp32|bf16|fp16",
+        help="The precision to compute in. The default is auto: bf16 on a GPU that has it.",
+    ),
+]
 Quantize = Annotated[
     str | None,
     Option(metavar="int8|int4|nf4", help="Keep a language model's matrices in 8 or 4 bits."),

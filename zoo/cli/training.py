@@ -13,7 +13,7 @@ from zoo.config.recipes import built_in_recipes, find_recipe
 from zoo.config.schema import Config
 from zoo.config.toml import format_toml
 from zoo.devices import ranks
-from zoo.devices.hardware import choose_devices
+from zoo.devices.hardware import choose_devices, choose_dtype
 from zoo.errors import ZooError
 from zoo.files.text import printable
 from zoo.models import HUB_MODELS
@@ -61,6 +61,7 @@ def train_command(
             raise
         log.info("%s is not usable here, so this host's memory is taken as a device's.", wanted)
         config = _with_train(config, device="cpu")
+    config = _with_train(config, dtype=choose_dtype(config.train.dtype, wanted))
     if not resume and config.model.name in HUB_MODELS:
         with ranks.first_ahead():
             config = settle(config)
@@ -132,5 +133,7 @@ def _resumed_config(folder: RunFolder, recipe: str | None, overrides: Overrides)
                 f"the recipe {recipe}. Leave the recipe out, or choose another --out."
             )
     config = override(saved, overrides)
+    if config.train.dtype == "auto":  # It was resolved when the run began.
+        config = _with_train(config, dtype=saved.train.dtype)
     check_resumable(saved, config)
     return config

@@ -9,7 +9,7 @@ import engine
 from engine import distributed
 from zoo.devices import ranks
 from zoo.devices.placement import Placement
-from zoo.errors import ZooError
+from zoo.errors import ZooError, suggest
 
 DTYPES = {"fp32": engine.float32, "bf16": engine.bfloat16, "fp16": engine.float16}
 CPU_DEVICES = 16  # A host stands in for so many devices, or for one a core if that is more.
@@ -91,8 +91,25 @@ def _candidates(names: list[str]) -> list[str]:
     return [each for each in following if engine.device_info(each)["type"] == kind]
 
 
+def choose_dtype(name: str | None, device: str) -> str:
+    """A key of DTYPES. "auto", or no name, is the fast one of a device that has been chosen.
+
+    That is bf16 on NVIDIA's cards, since each that the engine runs on has it. Others emulate it.
+    """
+    name = (name or "auto").lower()
+    if name == "auto":
+        return "bf16" if _kind(device) == "cuda" else "fp32"
+    if name not in DTYPES:
+        raise ZooError(f"there is no dtype {name!r}. {suggest(name, ['auto', *DTYPES])}")
+    return name
+
+
 def precision(device: str, dtype: str) -> AbstractContextManager[Any]:
     """The context in which a model with float32 weights computes in `dtype`."""
-    if dtype == "fp32":
+    if (dtype := choose_dtype(dtype, device)) == "fp32":
         return nullcontext()
-    return engine.autocast(re.split("[:,]", device)[0], dtype=DTYPES[dtype])
+    return engine.autocast(_kind(device), dtype=DTYPES[dtype])
+
+
+def _kind(device: str) -> str:
+    return re.split("[:,]", device)[0]
