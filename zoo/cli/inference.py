@@ -1,4 +1,4 @@
-"""`zoo eval` and `zoo predict`: run a trained model, in the precision that it trained in."""
+"""`zoo eval` and `zoo predict`: run a trained model."""
 
 import os
 import time
@@ -9,12 +9,11 @@ from typing import Any
 from engine import nn
 from zoo import hub
 from zoo.cli.console import print_json, print_results
-from zoo.cli.scoring import score_command
+from zoo.cli.scoring import on_device, score_command
 from zoo.config.overrides import Overrides, override, resolve
 from zoo.config.recipes import find_recipe
 from zoo.config.schema import Config
 from zoo.data.images.standard import DATA_SETS
-from zoo.devices.hardware import choose_device
 from zoo.devices.placement import Placement
 from zoo.errors import ZooError
 from zoo.files.text import printable, read_text
@@ -127,7 +126,7 @@ def _with_validation_data(
         if not is_run:
             raise ZooError("pass --data with the examples to score the model on.")
         return flags
-    if os.path.abspath(os.path.expanduser(path)) == saved.data.path:
+    if override(saved, Overrides(flags={"data.path": path})).data.paths == saved.data.paths:
         return flags
     return {**flags, "data.validation_path": path, "data.test_limit": 0}
 
@@ -135,8 +134,7 @@ def _with_validation_data(
 def _open(
     folder: RunFolder, saved: Config, device: str | None, flags: Mapping[str, Any]
 ) -> tuple[Config, nn.Module]:
-    flags = {**flags, "train.device": choose_device(device or "auto")}
-    config = override(saved, Overrides(flags=flags))
+    config = on_device(saved, device, flags)
     if not folder.config.exists():
         return config, hub.read_model(folder.path, config.train.device)
     return config, load_model(folder, config, Placement(config.train.device))

@@ -14,7 +14,7 @@ from zoo.config.schema import Config
 from zoo.data.text.corpus import load_corpus
 from zoo.data.text.files import scored_files
 from zoo.data.text.splits import Split, whole
-from zoo.devices.hardware import choose_device
+from zoo.devices.hardware import choose_device, choose_dtype
 from zoo.devices.placement import Placement
 from zoo.errors import ZooError
 from zoo.loading import load
@@ -31,8 +31,7 @@ def score_command(
     flags: Mapping[str, Any],
     as_json: bool,
 ) -> None:
-    flags = {**flags, "train.device": choose_device(device or "auto")}
-    config = override(_settings(folder), Overrides(flags=flags))
+    config = on_device(_settings(folder), device, flags)
     placement = Placement(config.train.device)
     context = sequence_length(config.data.context, Blueprint(config, folder.path).source.context)
     if flags["data.path"] is not None:
@@ -50,7 +49,9 @@ def score_command(
         )
     report_losses(context, split)
     began = time.perf_counter()
-    model = load(folder.path, config.train.device, quantize=quantize)
+    # A run keeps the float32 weights that it validated with. A published model takes half the room.
+    is_narrow = config.train.dtype == "bf16" and not folder.config.exists()
+    model = load(folder.path, config.train.device, "bf16" if is_narrow else "fp32", quantize)
     scorer = Scorer(model, placement, config.train.dtype)
     metrics = scorer.score(split, config.eval.batch_size, context)
     seconds = time.perf_counter() - began
@@ -72,6 +73,13 @@ def score_command(
     print_results(results, as_json)
 
 
+def on_device(saved: Config, device: str | None, flags: Mapping[str, Any]) -> Config:
+    """The settings with the flags, for this machine: not the device or dtype that a run had."""
+    device = choose_device(device or "auto")
+    chosen = {"train.device": device, "train.dtype": choose_dtype(flags["train.dtype"], device)}
+    return override(saved, Overrides(flags={**flags, **chosen}))
+
+
 def _settings(folder: RunFolder) -> Config:
     """A run's own, or else those that a fine-tuning run would validate with."""
     if os.path.isfile(folder.config):
@@ -82,6 +90,6 @@ def _settings(folder: RunFolder) -> Config:
 def _all_of(config: Config, folder: Path, context: int) -> Split:
     """Or, in a folder that sets some files aside for validation, all of those."""
     data = config.data
-    files = scored_files(data.path, ["*"])
+    files = scored_files(data.paths, ["*"])
     corpus = load_corpus(files, hub.read_tokenizer(folder), data.special_tokens)
     return whole(corpus, context, data.separate_documents)

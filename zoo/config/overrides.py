@@ -56,7 +56,7 @@ def _data_name(data: DataConfig) -> str:
         return data.name
     from zoo.data.text.detection import detect_kind  # The tokenizers library is slow to import.
 
-    return detect_kind(data.path, data.files, data.text_column, data.label_column)
+    return detect_kind(next(iter(data.paths), ""), data.files, data.text_column, data.label_column)
 
 
 def read_config(path: Path, conditions: Sequence[str] = ()) -> Config:

@@ -84,10 +84,20 @@ def anchor_paths(table: Table, folder: Path) -> None:
     """Makes the paths absolute, from `folder`, so that the run can be used from anywhere."""
     for (section, key), may_be_a_name in _PATHS.items():
         values = table.get(section)
-        if isinstance(values, dict) and isinstance(values.get(key), str) and values[key]:
-            path = os.path.abspath(folder / os.path.expanduser(values[key]))
-            if not may_be_a_name or (values[key] != "bytes" and os.path.exists(path)):
-                values[key] = path
+        if not isinstance(values, dict) or key not in values:
+            continue
+        if isinstance(values[key], list | tuple):
+            values[key] = [_anchored(each, folder, may_be_a_name) for each in values[key]]
+        else:
+            values[key] = _anchored(values[key], folder, may_be_a_name)
+
+
+def _anchored(given: object, folder: Path, may_be_a_name: bool) -> object:
+    if not isinstance(given, str) or not given:
+        return given
+    path = os.path.abspath(folder / os.path.expanduser(given))
+    is_name = may_be_a_name and (given == "bytes" or not os.path.exists(path))
+    return given if is_name else path
 
 
 def merge(base: Table, changes: Table) -> Table:

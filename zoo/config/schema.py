@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, get_type_hints
 from zoo.config.kinds import KINDS, Kind, other_settings
 from zoo.config.toml import Table
 from zoo.config.values import Range, as_table, check_keys, choose, convert, read_arguments
+from zoo.data.layout import each_path
 from zoo.errors import ZooError, check_format
 from zoo.models import HUB_MODELS, LANGUAGE_MODELS, MODELS
 from zoo.models.settings import NOT_IN_RECIPES
@@ -17,7 +18,8 @@ Count = Annotated[int, Range(0)]
 Positive = Annotated[int, Range(1)]
 Amount = Annotated[float, Range(0)]
 Fraction = Annotated[float, Range(0, 1)]
-Precision = Literal["fp32", "bf16", "fp16"]
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+Paths = str | tuple[str, ...]  # One, or a list of several.
 
 
 @dataclass(frozen=True)
@@ -29,13 +31,13 @@ class ModelConfig:
 @dataclass(frozen=True)
 class DataConfig:
     name: str
-    path: str = ""
+    path: Paths = ""
     train_limit: Count = 0
     test_limit: Count = 0
     flip: bool = False
     shift: Annotated[int, Range(0, 16)] = 0
     files: tuple[str, ...] = ("*",)
-    validation_path: str = ""
+    validation_path: Paths = ""
     validation_share: Annotated[float, Range(0, 0.5)] = 0.05
     tokenizer: str = "bytes"
     context: Count = 0
@@ -51,6 +53,19 @@ class DataConfig:
     @property
     def kind(self) -> Kind:
         return KINDS[self.name]
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return each_path(self.path)
+
+    @property
+    def validation_paths(self) -> tuple[str, ...]:
+        return each_path(self.validation_path)
+
+    @property
+    def source(self) -> str:
+        """The data's paths, for people to read."""
+        return ", ".join(self.paths)
 
     @property
     def is_text(self) -> bool:
@@ -91,7 +106,7 @@ class TrainConfig:
     accumulate: Positive = 1
     clip_norm: Amount = 0.0
     seed: Annotated[int, Range(0, 2**63 - 1)] = 0
-    dtype: Precision = "fp32"
+    dtype: Precision = "auto"
     device: str = "auto"
     devices: Annotated[int, Range(1, 2**20)] = 1
     strategy: Literal["data", "fsdp", "tensor"] = "data"

@@ -83,7 +83,11 @@ def convert(value: Any, hint: Any, key: str) -> Any:
         if not bounds.least <= number <= bounds.most:
             raise ZooError(f"{key} must be from {bounds.least:,} to {bounds.most:,}, not {number}.")
         return number
-    if origin is UnionType:  # `X | None`, and TOML cannot say None.
+    if origin is UnionType:  # `X | None`, and TOML cannot say None; or `X | tuple[X, ...]`.
+        is_list = isinstance(_parse(value) if isinstance(value, Typed) else value, list | tuple)
+        if is_list and get_origin(arguments[1]) is tuple:
+            items = convert(value, arguments[1], key)
+            return items[0] if len(items) == 1 else items
         return convert(value, arguments[0], key)
     if origin is Literal:
         number_like = isinstance(arguments[0], int)

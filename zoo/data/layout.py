@@ -11,6 +11,12 @@ HELD_OUT = ("valid", "validation", "val", "dev", "test")  # The first that is th
 _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "$recycle.bin"}
 
 
+def each_path(given: Path | str | Iterable[str]) -> tuple[str, ...]:
+    """Of a setting that holds one path, several, or none. One that is repeated counts once."""
+    paths = [str(given)] if isinstance(given, Path | str) else given
+    return tuple(dict.fromkeys(filter(None, paths)))
+
+
 def visible(names: Iterable[str]) -> list[str]:
     """In a fixed order, and without what systems and editors leave behind."""
     hidden = (".", "~$")

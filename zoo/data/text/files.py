@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 
-from zoo.data.layout import HELD_OUT, visible
+from zoo.data.layout import HELD_OUT, each_path, visible
 from zoo.data.text import chats, rows
 from zoo.errors import ZooError
 from zoo.files.text import other_format
@@ -50,7 +50,14 @@ def _walk(folder: Path) -> Iterator[Path]:
         yield from (path for name in visible(names) if (path := Path(parent, name)).is_file())
 
 
-def data_files(path: str, patterns: Sequence[str]) -> tuple[list[Path], list[Path]]:
+def data_files(
+    paths: str | Sequence[str], patterns: Sequence[str]
+) -> tuple[list[Path], list[Path]]:
+    found = [_data_files(path, patterns) for path in each_path(paths)]
+    return [f for each in found for f in each[0]], [f for each in found for f in each[1]]
+
+
+def _data_files(path: str, patterns: Sequence[str]) -> tuple[list[Path], list[Path]]:
     """The files to train on, and those that a folder with a `train` file sets aside."""
     files = find_files(Path(path), patterns)
     if tables := [file for file in files if holds_rows(file)]:
@@ -70,7 +77,7 @@ def data_files(path: str, patterns: Sequence[str]) -> tuple[list[Path], list[Pat
     return train, [file for file in files if splits[file] == held_out[0]]
 
 
-def scored_files(path: str, patterns: Sequence[str]) -> list[Path]:
+def scored_files(path: str | Sequence[str], patterns: Sequence[str]) -> list[Path]:
     """Those that a folder sets aside, or else all."""
     train, held_out = data_files(path, patterns)
     return held_out or train

@@ -84,7 +84,8 @@ def read_rows(path: Path, is_header: Callable[[Collection[str]], bool], wanted: 
 
 def json_rows(path: Path) -> Rows:
     """The values of a JSON array, or those that follow one another, on any number of lines."""
-    blocks, decoder = read_blocks(path, MAX_ROW_CHARACTERS), json.JSONDecoder(strict=False)
+    blocks = read_blocks(path, MAX_ROW_CHARACTERS)
+    decoder = json.JSONDecoder(strict=False, parse_constant=_constant)
     text, position, line, in_array = "", 0, 1, False
     while True:
         while len(text) - position <= MAX_ROW_CHARACTERS and (block := next(blocks, "")):
@@ -106,6 +107,11 @@ def json_rows(path: Path) -> Rows:
         line, position = line + text.count("\n", position, end), end
     if in_array:
         raise ZooError(f"{path}, line {line}: the array has no closing ]. Is the file cut short?")
+
+
+def _constant(name: str) -> float | None:
+    """pandas writes NaN for a value that is missing."""
+    return None if name == "NaN" else float(name)
 
 
 def _table_rows(path: Path, is_header: Callable[[Collection[str]], bool], wanted: str) -> Rows:

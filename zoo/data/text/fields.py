@@ -1,0 +1,68 @@
+"""The rule that every reader of rows follows, so that no field is dropped in silence.
+
+A field is used; or it has a meaning that the reader does not honour, and is refused by name; or it
+is harmless, like an id; or it is unknown, and the run names it in its first lines.
+"""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from zoo.data.text.rows import RowError
+
+NAMED = 12  # Of the unused fields. Rows may hold any number of them.
+
+# What says where a row came from, and nothing of what is to be learnt from it.
+_HARMLESS = re.compile(
+    r"(.*[_ .-])?(g?u?u?id|idx|index|no|nr|hash|source|url|link|date|time|timestamp|datetime|year)"
+    r"|(created|updated|modified|published)(_at|_on|_utc)?|date[_ ].*|unnamed: \d+|__\w+__|#|"
+    r"|meta|metadata|origin|dataset|file|filename|path|licen[cs]e|lang|language|version"
+    r"|author|user|username|annotator|notes?"
+)
+
+
+def is_harmless(name: str) -> bool:
+    return bool(_HARMLESS.fullmatch(name))
+
+
+def is_blank(value: Any) -> bool:
+    """Tables and the datasets library give every row every field. False and 0 are values."""
+    if isinstance(value, str):
+        return value.strip() in ("", "[]", "{}")
+    return value is None or value in ([], {})
+
+
+class Ledger:
+    """Keeps account of the fields of a data set's rows."""
+
+    def __init__(self, refused: Mapping[str, str]) -> None:
+        """`refused` ends the sentence "its field 'NAME' ..." with a meaning and a remedy."""
+        self._refused = refused
+        self._used: dict[str, None] = {}  # These two are ordered sets.
+        self._unknown: dict[str, None] = {}
+
+    def enter(self, fields: Mapping[str, Any], used: Collection[str]) -> None:
+        """Accounts for a row, or for an object within one, of which the reader took `used`."""
+        for name, value in fields.items():
+            if is_blank(value):
+                continue
+            if name in used:
+                self._used[name] = None
+            elif name in self._refused:
+                raise RowError(f"its field {name!r} {self._refused[name]}")
+            elif len(self._unknown) <= NAMED and not is_harmless(name):
+                self._unknown[name] = None
+
+    @property
+    def used(self) -> str:
+        return listed(self._used)
+
+    @property
+    def unused(self) -> str:
+        """A sentence to append, with a space before it, or nothing."""
+        return f" Not used: {listed(self._unknown)}." if self._unknown else ""
+
+
+def listed(names: Collection[str]) -> str:
+    shown = [repr(name[:60]) for name in list(names)[:NAMED]]
+    return ", ".join(shown) + (" and more" if len(names) > NAMED else "")
