@@ -44,7 +44,8 @@ class Survey:
     test_examples: int
     epoch_size: int = 0  # The rows of an epoch's batches, if they are not the examples themselves.
     digest: str = ""  # If given, a run can be resumed only on data that has the same one.
-    details: dict[str, Any] = field(default_factory=dict)  # For a dry run.
+    details: dict[str, Any] = field(default_factory=dict)  # For the run's first lines.
+    former_digest: str | None = None  # What checkpoints of format 1 hold, if that is another.
 
 
 class Task(ABC):
