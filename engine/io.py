@@ -8,7 +8,7 @@ import os
 import secrets
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import safetensors
@@ -48,7 +48,7 @@ def save(
 
     A tensor that has several names is stored once, under the first; `load` restores the others.
     A state that is more than a dict of tensors, as an optimizer's is, has its structure and its
-    plain values stored in the metadata.
+    plain values stored in the metadata. Equal states give equal bytes.
     """
     forbid("saving tensors", "return them and save them outside")
     notes = dict(metadata or {})
@@ -99,6 +99,7 @@ def _write_atomically(path: Path, specs: dict[str, Any], metadata: dict[str, str
             safetensors.serialize_file(specs, partial, metadata=metadata or None)
             partial.chmod(mode)
             with partial.open("r+b") as file:
+                _order_metadata(file)
                 os.fsync(file.fileno())
             partial.replace(path)
         finally:
@@ -108,6 +109,19 @@ def _write_atomically(path: Path, specs: dict[str, Any], metadata: dict[str, str
             f"cannot write {path}: {getattr(error, 'strerror', None) or error}; "
             "check that its folder exists, is writable and has room"
         ) from error
+
+
+def _order_metadata(file: BinaryIO) -> None:
+    """The library writes it in a new order each time, so that equal files would differ."""
+    length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+    header = json.loads(file.read(length))
+    if len(metadata := header.get("__metadata__", {})) > 1:
+        header["__metadata__"] = dict(sorted(metadata.items()))
+        # No JSON for it is shorter, so it fits where the library's was.
+        text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
+        file.seek(_LENGTH_BYTES)
+        file.write(text.ljust(length))
+        file.flush()
 
 
 def _header(path: Path) -> tuple[dict[str, Any], int]:

@@ -181,3 +181,15 @@ def test_what_cannot_be_saved_is_named(path):
     with pytest.raises(JitError, match="saving tensors"):
         engine.jit(lambda x: engine.save({"x": x}, path))(engine.ones(1))
     assert not os.listdir(path.parent)
+
+
+def test_equal_states_give_equal_bytes(path):
+    metadata = {f"key {number}": 'é "\\ \n \x01 \x7f \u2028 😀' for number in range(8)}
+    contents = set()
+    for _ in range(4):
+        engine.save({"a": (ones := engine.ones(3)), "tied": ones, "b": ones + 1}, path, metadata)
+        contents.add(path.read_bytes())
+    assert len(contents) == 1
+    with safetensors.safe_open(path, "pt") as file:
+        assert file.metadata().items() >= metadata.items()
+        assert file.get_tensor("b").tolist() == [2, 2, 2]
