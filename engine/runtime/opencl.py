@@ -44,7 +44,7 @@ def _pyopencl() -> ModuleType:
 
 @functools.cache
 def _devices() -> list[Any]:
-    """The devices of all drivers, with CPUs last."""
+    """The devices of all drivers, the fastest kind first: cards, GPUs in a processor, the rest."""
     cl = _pyopencl()
     found: list[Any] = []
     with contextlib.suppress(cl.Error):  # how the loader says that it has no driver
@@ -53,7 +53,7 @@ def _devices() -> list[Any]:
                 found += filter(_is_usable, platform.get_devices())
     if not found:
         raise DeviceError(_NO_DRIVER)
-    return sorted(found, key=_is_processor)
+    return sorted(found, key=_slowness)
 
 
 def _is_usable(device: Any) -> bool:
@@ -66,8 +66,16 @@ def _is_usable(device: Any) -> bool:
     return bool(is_ready and is_recent and has_long and is_ieee and device.endian_little)
 
 
-def _is_processor(device: Any) -> bool:
-    return bool(device.type & _pyopencl().device_type.CPU)
+def _kind(device: Any) -> str:
+    """A simulator claims to be of every kind, and an FPGA or its emulator is an accelerator."""
+    kinds = _pyopencl().device_type
+    return "CPU" if device.type & kinds.CPU else "GPU" if device.type & kinds.GPU else "accelerator"
+
+
+def _slowness(device: Any) -> int:
+    if (kind := _kind(device)) == "GPU":
+        return 1 if device.host_unified_memory else 0
+    return 2 if kind == "CPU" else 3
 
 
 def count() -> int:
@@ -122,7 +130,7 @@ class OpenClDevice(Device):
         device = self.device
         return {
             "name": self.target.processor,
-            "type": "CPU" if _is_processor(device) else "GPU",
+            "type": _kind(device),
             "driver": f"{device.platform.name.strip()} {device.driver_version.strip()}",
             "compute units": str(self.target.cores),
             "memory": f"{device.global_mem_size / 2**30:.1f} GiB",

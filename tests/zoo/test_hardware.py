@@ -12,6 +12,7 @@ from zoo.errors import ZooError
     [
         ({}, "cpu"),
         ({"opencl:0": "CPU"}, "cpu"),
+        ({"opencl:0": "accelerator"}, "cpu"),
         ({"opencl:0": "CPU", "opencl:1": "GPU"}, "opencl:1"),
         ({"cuda:0": "GPU", "opencl:0": "GPU"}, "cuda:0"),
     ],

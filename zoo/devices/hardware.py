@@ -1,5 +1,6 @@
 """Turns the names that users give for devices and precisions into the engine's."""
 
+import logging
 import os
 import re
 from contextlib import AbstractContextManager, nullcontext
@@ -14,6 +15,8 @@ from zoo.errors import ZooError, suggest
 DTYPES = {"fp32": engine.float32, "bf16": engine.bfloat16, "fp16": engine.float16}
 CPU_DEVICES = 16  # A host stands in for so many devices, or for one a core if that is more.
 
+log = logging.getLogger(__name__)
+
 
 def choose_device(name: str) -> str:
     """The full name of a usable device. "auto" is an NVIDIA card, an OpenCL GPU, or the CPU."""
@@ -26,7 +29,7 @@ def choose_device(name: str) -> str:
     usable = engine.devices()  # Slow, since it opens every back end.
     if name == "auto":  # OpenCL on a CPU is slower than our own code for it.
         others = (each for each in usable if each.startswith("opencl"))
-        return next((each for each in others if engine.device_info(each)["type"] == "GPU"), "cpu")
+        return next(filter(_is_working_gpu, others), "cpu")
     for candidate in (name, f"{name}:0"):
         if candidate in usable:
             return candidate
@@ -36,6 +39,14 @@ def choose_device(name: str) -> str:
         + (f" ({reason.rstrip('.')})" if reason else "")
         + f". Pass --device with one of: {', '.join(usable)}."
     )
+
+
+def _is_working_gpu(name: str) -> bool:
+    try:
+        return engine.device_info(name)["type"] == "GPU"
+    except engine.DeviceError as error:
+        log.warning("Passing over a device that does not start: %s", error)
+        return False
 
 
 def choose_devices(names: str) -> str:

@@ -24,26 +24,39 @@ _MULTIPROCESSORS, _MAJOR, _MINOR, _SHARED_BYTES = 16, 75, 76, 97  # CUdevice_att
 _HOPPER_VERSION = 12030  # the first driver that reads PTX 8.3
 
 
+def usable_capability(driver: Driver, index: int) -> int:
+    """What to compile for, as in 90. It raises for a card that cannot be used, and opens none."""
+    name, major, minor = _identify(driver, driver.integer("cuDeviceGet", index))
+    if major < 8:
+        raise DeviceError(
+            f"{name} has compute capability {major}.{minor}, but the engine needs 8.0 or later "
+            "(A100, RTX 30 series and newer); use its OpenCL driver, or another device"
+        )
+    capability = 80 if settings.target_limit() == "sm_80" else 10 * major + minor
+    if capability == 90:
+        driver.require(_HOPPER_VERSION, f"{name} (unless ENGINE_TARGET=sm_80)")
+    return capability
+
+
+def _identify(driver: Driver, card: int) -> tuple[str, int, int]:
+    """The card's name, and the two numbers of its compute capability."""
+    driver.call("cuDeviceGetName", text := ctypes.create_string_buffer(256), len(text), card)
+    major, minor = (driver.integer("cuDeviceGetAttribute", each, card) for each in (_MAJOR, _MINOR))
+    return text.value.decode(), major, minor
+
+
 class CudaDevice(Device):
     """A handle is a device address. Everything is queued on one stream."""
 
     def __init__(self, name: str, index: int, driver: Driver) -> None:
         card = self._card = driver.integer("cuDeviceGet", index)
-        driver.call("cuDeviceGetName", text := ctypes.create_string_buffer(256), len(text), card)
-        self._card_name = text.value.decode()
-        major, minor, cores, shared_bytes = (
-            driver.integer("cuDeviceGetAttribute", attribute, card)
-            for attribute in (_MAJOR, _MINOR, _MULTIPROCESSORS, _SHARED_BYTES)
-        )
+        self._card_name, major, minor = _identify(driver, card)
         self._capability = f"{major}.{minor}"
-        if major < 8:
-            raise DeviceError(
-                f"{name} ({self._card_name}) has compute capability {self._capability}, but the "
-                "engine needs 8.0 or later (A100, RTX 30 series and newer); use another device"
-            )
-        capability = 80 if settings.target_limit() == "sm_80" else 10 * major + minor
-        if capability == 90:
-            driver.require(_HOPPER_VERSION, f"{self._card_name} (unless ENGINE_TARGET=sm_80)")
+        capability = usable_capability(driver, index)
+        cores, shared_bytes = (
+            driver.integer("cuDeviceGetAttribute", attribute, card)
+            for attribute in (_MULTIPROCESSORS, _SHARED_BYTES)
+        )
         super().__init__(name, target.nvidia(capability, cores, shared_bytes))
         self.context = Context(driver, card)
         self._peers: set[int] = set()  # the contexts that this one has asked to reach

@@ -9,7 +9,7 @@ import torch
 
 import engine
 from engine.plan import Exchange, Launch, Output, Plan
-from engine.runtime import registry
+from engine.runtime import cuda, registry
 from engine.runtime.cuda import driver, nccl
 from engine.runtime.cuda.device import CudaDevice
 from engine.runtime.cuda.hazards import predecessors
@@ -65,6 +65,35 @@ def test_an_unusable_card_gets_a_remedy(monkeypatch, facts, message):
     monkeypatch.delenv("ENGINE_TARGET", raising=False)
     with pytest.raises(engine.DeviceError, match=message):
         open_card(**facts)
+
+
+class Cards(Library):
+    """A machine with a card of each of these capabilities."""
+
+    def __init__(self, *capabilities):
+        super().__init__()
+        self.cuDeviceGetCount = self.answering(lambda: len(capabilities))
+        self.cuDeviceGet = self.answering(lambda index: index)
+        self.cuDeviceGetAttribute = self.answering(
+            lambda kind, card: Library(capability=capabilities[card]).attributes[kind]
+        )
+
+    @staticmethod
+    def answering(answer):
+        def function(result, *args):
+            result._obj.value = answer(*args)
+            return 0
+
+        return function
+
+
+def test_a_card_that_is_too_old_is_not_offered(monkeypatch):
+    monkeypatch.setattr(cuda, "load_driver", lambda: driver.Driver(Cards((7, 5))))
+    assert not engine.cuda.is_available() and CARD not in engine.devices()
+    assert "capability 7.5" in engine.missing_devices()["cuda"]
+    monkeypatch.setattr(cuda, "load_driver", lambda: driver.Driver(Cards((7, 5), (8, 6))))
+    assert engine.cuda.device_count() == 1
+    assert cuda.open_device(CARD, 0).describe()["compute capability"] == "8.6"
 
 
 @pytest.mark.parametrize(

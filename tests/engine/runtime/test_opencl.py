@@ -12,7 +12,7 @@ import torch
 import engine
 from engine import cache
 from engine.runtime import registry
-from engine.runtime.opencl import _is_usable, open_device
+from engine.runtime.opencl import _is_usable, _kind, _slowness, open_device
 
 SOURCE = b"__kernel void kernel_main(__global int *x) { x[0] = 7; }"
 
@@ -154,6 +154,18 @@ def test_a_device_that_cannot_run_the_kernels_is_not_offered(facts, usable):
     flags = dict.fromkeys(("available", "compiler_available", "endian_little"), 1)
     flags["single_fp_config"] = 2 | 4  # the least that the full profile allows
     assert _is_usable(SimpleNamespace(**usual | flags | facts)) is usable
+
+
+def test_cards_come_first_and_an_fpga_emulator_is_no_gpu():
+    kinds = pytest.importorskip("pyopencl").device_type
+    card, built_in, processor, emulator = ordered = [
+        SimpleNamespace(type=kinds.GPU, host_unified_memory=0),
+        SimpleNamespace(type=kinds.GPU, host_unified_memory=1),
+        SimpleNamespace(type=kinds.CPU),
+        SimpleNamespace(type=kinds.ACCELERATOR),
+    ]
+    assert sorted([emulator, built_in, processor, card], key=_slowness) == ordered
+    assert list(map(_kind, ordered)) == ["GPU", "GPU", "CPU", "accelerator"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="hides drivers from Linux's loader")
