@@ -5,6 +5,7 @@ import os
 import sys
 from pathlib import Path
 
+from engine import cgroups
 from engine.errors import EngineError
 
 
@@ -17,23 +18,10 @@ def _whole_number(name: str, default: int, least: int) -> int:
     return int(text)
 
 
-def _cgroup_cores() -> float:
-    """The container's CPU quota in cores, from cgroup v2 or v1."""
-    root = Path("/sys/fs/cgroup")
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            quota, period = map(int, " ".join((root / n).read_text() for n in names).split())
-        except (OSError, ValueError):
-            continue
-        if quota > 0:
-            return quota / period
-    return math.inf
-
-
 def usable_cores() -> int:
     affinity = getattr(os, "sched_getaffinity", None)
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    return math.ceil(min(cores, _cgroup_cores()))
+    return math.ceil(min(cores, cgroups.cores()))
 
 
 def threads() -> int:

@@ -8,6 +8,8 @@ import re
 import sys
 from pathlib import Path
 
+from engine import cgroups
+
 _ALIGNMENT, _HUGE_PAGE = 64, 2 << 20
 
 
@@ -20,12 +22,11 @@ def host_memory() -> tuple[int, int]:
     free = total = sys.maxsize
     with contextlib.suppress(OSError, ValueError):
         total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):
-            total = min(total, int(Path("/sys/fs/cgroup", name).read_text()))
     with contextlib.suppress(OSError):
         if found := re.search(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text()):
             free = int(found[1]) * 1024
+    for group_free, group_total in cgroups.memory():
+        free, total = min(free, group_free), min(total, group_total)
     return min(free, total), total
 
 
