@@ -3,12 +3,7 @@
 import typing
 from math import e, inf, nan, pi
 
-# First, because the operations and the class that lists them import each other.
-from engine.core.tensor import Tensor, is_tensor, realize
-
-# isort: split
 from engine import (
-    absent,
     accelerator,
     amp,
     autograd,
@@ -23,30 +18,9 @@ from engine import (
 )
 from engine.amp import autocast, get_autocast_dtype, is_autocast_enabled
 from engine.autograd import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
-from engine.core.attributes import (
-    Size,
-    device,
-    finfo,
-    get_default_device,
-    get_default_dtype,
-    iinfo,
-    memory_format,
-    set_default_device,
-    set_default_dtype,
-)
-from engine.core.hardware import (
-    device_info,
-    empty_cache,
-    memory_allocated,
-    memory_info,
-    synchronize,
-)
-from engine.core.jit import jit
-from engine.core.tracing import guard, is_tracing
-from engine.core.tuning import tune
-from engine.custom import kernel
-from engine.dtypes import DType as dtype
-from engine.dtypes import (
+from engine.backends import compile, set_float32_matmul_precision, use_deterministic_algorithms
+from engine.base.dtypes import DType as dtype
+from engine.base.dtypes import (
     bfloat16,
     float16,
     float32,
@@ -61,8 +35,8 @@ from engine.dtypes import (
     uint32,
     uint64,
 )
-from engine.dtypes import bool_ as bool
-from engine.errors import (
+from engine.base.dtypes import bool_ as bool
+from engine.base.errors import (
     CompileError,
     DeviceError,
     EngineError,
@@ -72,9 +46,28 @@ from engine.errors import (
     OutOfRangeError,
     ShapeError,
 )
-from engine.graph.node import label
-from engine.io import load, save
-from engine.ops.arithmetic import (
+from engine.custom import kernel
+from engine.frontend import absent
+from engine.frontend.attributes import (
+    Size,
+    device,
+    finfo,
+    get_default_device,
+    get_default_dtype,
+    iinfo,
+    memory_format,
+    set_default_device,
+    set_default_dtype,
+)
+from engine.frontend.hardware import (
+    device_info,
+    empty_cache,
+    memory_allocated,
+    memory_info,
+    synchronize,
+)
+from engine.frontend.jit import jit
+from engine.frontend.ops.arithmetic import (
     add,
     addcdiv,
     addcmul,
@@ -108,7 +101,7 @@ from engine.ops.arithmetic import (
     where,
     xlogy,
 )
-from engine.ops.comparisons import (
+from engine.frontend.ops.comparisons import (
     allclose,
     eq,
     equal,
@@ -130,8 +123,8 @@ from engine.ops.comparisons import (
     ne,
     signbit,
 )
-from engine.ops.conversion import clone
-from engine.ops.creation import (
+from engine.frontend.ops.conversion import clone
+from engine.frontend.ops.creation import (
     arange,
     as_tensor,
     empty,
@@ -149,7 +142,7 @@ from engine.ops.creation import (
     zeros,
     zeros_like,
 )
-from engine.ops.generator import (
+from engine.frontend.ops.generator import (
     Generator,
     default_generator,
     get_rng_state,
@@ -158,8 +151,8 @@ from engine.ops.generator import (
     seed,
     set_rng_state,
 )
-from engine.ops.indexing import argwhere, index_put, masked_scatter, masked_select, nonzero
-from engine.ops.joining import (
+from engine.frontend.ops.indexing import argwhere, index_put, masked_scatter, masked_select, nonzero
+from engine.frontend.ops.joining import (
     cat,
     diag,
     diag_embed,
@@ -176,8 +169,8 @@ from engine.ops.joining import (
     triu,
     vstack,
 )
-from engine.ops.operands import broadcast_shapes, can_cast, result_type
-from engine.ops.pointwise import (
+from engine.frontend.ops.operands import broadcast_shapes, can_cast, result_type
+from engine.frontend.ops.pointwise import (
     abs,
     acos,
     acosh,
@@ -220,7 +213,7 @@ from engine.ops.pointwise import (
     tanh,
     trunc,
 )
-from engine.ops.products import (
+from engine.frontend.ops.products import (
     addmm,
     addmv,
     baddbmm,
@@ -236,7 +229,7 @@ from engine.ops.products import (
     tensordot,
     trace,
 )
-from engine.ops.random import (
+from engine.frontend.ops.random import (
     bernoulli,
     multinomial,
     normal,
@@ -248,7 +241,7 @@ from engine.ops.random import (
     randn_like,
     randperm,
 )
-from engine.ops.reductions import (
+from engine.frontend.ops.reductions import (
     all,
     amax,
     amin,
@@ -268,8 +261,8 @@ from engine.ops.reductions import (
     softmax,
     sum,
 )
-from engine.ops.scans import cummax, cummin, cumprod, cumsum, diff
-from engine.ops.selection import (
+from engine.frontend.ops.scans import cummax, cummin, cumprod, cumsum, diff
+from engine.frontend.ops.selection import (
     bincount,
     gather,
     index_add,
@@ -282,7 +275,7 @@ from engine.ops.selection import (
     take,
     take_along_dim,
 )
-from engine.ops.shape import (
+from engine.frontend.ops.shape import (
     atleast_1d,
     atleast_2d,
     broadcast_tensors,
@@ -306,9 +299,9 @@ from engine.ops.shape import (
     unflatten,
     unsqueeze,
 )
-from engine.ops.shape import expand as broadcast_to
-from engine.ops.sorting import argsort, bucketize, searchsorted, sort, topk, unique
-from engine.ops.statistics import (
+from engine.frontend.ops.shape import expand as broadcast_to
+from engine.frontend.ops.sorting import argsort, bucketize, searchsorted, sort, topk, unique
+from engine.frontend.ops.statistics import (
     cdist,
     dist,
     kthvalue,
@@ -320,7 +313,7 @@ from engine.ops.statistics import (
     var,
     var_mean,
 )
-from engine.ops.typed import (
+from engine.frontend.ops.typed import (
     BoolTensor,
     ByteTensor,
     DoubleTensor,
@@ -328,9 +321,13 @@ from engine.ops.typed import (
     IntTensor,
     LongTensor,
 )
-from engine.profiling import profile
-from engine.runtime.registry import devices, missing_devices
-from engine.switches import compile, set_float32_matmul_precision, use_deterministic_algorithms
+from engine.frontend.tensor import Tensor, is_tensor, realize
+from engine.frontend.tracing import guard, is_tracing
+from engine.frontend.tuning import tune
+from engine.graph.node import label
+from engine.runtime.profiling import profile
+from engine.serialization import load, save
+from engine.targets.registry import devices, missing_devices
 
 short, int, long = int16, int32, int64
 half, float, double = float16, float32, float64

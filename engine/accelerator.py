@@ -1,7 +1,7 @@
 """The part of `torch.accelerator` that scripts use to choose a device. It means an NVIDIA GPU."""
 
-from engine.core.attributes import device
 from engine.cuda import device_count, is_available, synchronize
+from engine.frontend.attributes import device
 
 __all__ = ["current_accelerator", "device_count", "is_available", "synchronize"]
 

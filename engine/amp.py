@@ -5,14 +5,13 @@ from __future__ import annotations
 from contextlib import ContextDecorator
 from typing import Self
 
-from engine.core.modes import modes
-from engine.dtypes import DType, bfloat16, float16, float32
-from engine.errors import DeviceError, ShapeError
-from engine.ops.scaling import GradScaler
+from engine.base.dtypes import DType, bfloat16, float16, float32
+from engine.base.errors import DeviceError, ShapeError
+from engine.frontend.modes import modes
+from engine.frontend.ops.scaling import GradScaler
+from engine.targets.registry import BACKENDS
 
 __all__ = ["GradScaler", "autocast", "get_autocast_dtype", "is_autocast_enabled"]
-
-_DEFAULT_DTYPES = {"cpu": bfloat16, "cuda": float16, "opencl": float16}
 
 
 class autocast(ContextDecorator):
@@ -55,10 +54,8 @@ class autocast(ContextDecorator):
 
 def _known(device_type: str) -> str:
     kind = str(device_type).partition(":")[0]
-    if kind not in _DEFAULT_DTYPES:
-        raise DeviceError(
-            f"{device_type!r} is not a device type; use one of {', '.join(_DEFAULT_DTYPES)}"
-        )
+    if kind not in BACKENDS:
+        raise DeviceError(f"{device_type!r} is not a device type; use one of {', '.join(BACKENDS)}")
     return kind
 
 
@@ -69,4 +66,4 @@ def is_autocast_enabled(device_type: str = "cuda") -> bool:
 def get_autocast_dtype(device_type: str) -> DType:
     """The dtype in use for `device_type`, or else the one that `autocast` would choose."""
     kind = _known(device_type)
-    return dict(modes.autocast).get(kind, _DEFAULT_DTYPES[kind])
+    return dict(modes.autocast).get(kind, bfloat16 if kind == "cpu" else float16)

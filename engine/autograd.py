@@ -8,14 +8,14 @@ import weakref
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, TypeVar, cast
 
-from engine.core.cell import distinct
-from engine.core.tensor import Tensor
-from engine.errors import GradientError, ShapeError
+from engine.base.errors import GradientError, ShapeError
+from engine.base.opcodes import Op
+from engine.frontend.cell import distinct
+from engine.frontend.ops.differentiation import backward, grad
+from engine.frontend.tensor import Tensor
 from engine.graph.movement import expand, reshape
 from engine.graph.node import Node, grad_mode
 from engine.graph.primitives import call, reduce
-from engine.opcodes import Op
-from engine.ops.differentiation import backward, grad
 
 __all__ = [
     "Function",

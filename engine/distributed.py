@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NoReturn, TypeVar
 
-from engine.core.attributes import DeviceLike, device_name
-from engine.core.realize import buffer_node, realize
-from engine.core.tensor import Tensor
-from engine.core.tracing import forbid
-from engine.errors import ShapeError
+from engine.base.errors import ShapeError
+from engine.base.placement import Split, is_group
+from engine.frontend.attributes import DeviceLike, device_name
+from engine.frontend.ops.operands import axis, unwrap
+from engine.frontend.ops.sharding import Devices, group_name
+from engine.frontend.realize import buffer_node, realize
+from engine.frontend.tensor import Tensor
+from engine.frontend.tracing import forbid
 from engine.graph.primitives import transfer
-from engine.ops.operands import axis, unwrap
-from engine.ops.sharding import Devices, group_name
-from engine.placement import Split, is_group
 from engine.runtime.device import Buffer
-from engine.runtime.group import group, mpi
+from engine.runtime.group import mpi
+from engine.runtime.group.group import Spread
+from engine.targets import registry
 
 __all__ = [
     "abort",
@@ -76,8 +78,8 @@ def own_rows(size: int, devices: Devices) -> list[range]:
     """For each of this process's devices, the indices that `shard` gives it of `size`."""
     if not is_group(name := group_name(devices)):
         return [range(size)]
-    bounds = Split.even(0, size, group.get(name).count).bounds
-    return [range(*bounds[rank : rank + 2]) for rank in group.get(name).ranks]
+    bounds = Split.even(0, size, registry.group(name).count).bounds
+    return [range(*bounds[rank : rank + 2]) for rank in registry.group(name).ranks]
 
 
 def from_shards(parts: Sequence[Tensor], devices: Devices, size: int, dim: int = 0) -> Tensor:
@@ -94,8 +96,8 @@ def from_shards(parts: Sequence[Tensor], devices: Devices, size: int, dim: int =
         raise ShapeError(f"expected the parts {wanted}, but got {found}; see own_rows")
     if not is_group(name):
         return Tensor._of(transfer(first, name))
-    members = group.get(name)
+    members = registry.group(name)
     realize(moved := [transfer(x, to.name) for x, to in zip(nodes, members.devices, strict=True)])
     memories = [node.buffer.memory.copy() for node in moved]
-    spread = group.Spread(members, memories, Split.even(dim, size, members.count))
+    spread = Spread(members, memories, Split.even(dim, size, members.count))
     return Tensor._of(buffer_node(Buffer(spread), shape, first.dtype, name))

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from engine.core.attributes import Size, finfo
-from engine.core.tensor import Tensor
-from engine.errors import ShapeError
+from engine.base.errors import ShapeError
+from engine.frontend.attributes import Size, finfo
+from engine.frontend.ops import random
+from engine.frontend.ops.creation import tensor
+from engine.frontend.ops.shape import broadcast_tensors
+from engine.frontend.tensor import Tensor
 from engine.nn import functional as F
-from engine.ops import random
-from engine.ops.creation import tensor
-from engine.ops.shape import broadcast_tensors
 
 __all__ = ["Bernoulli", "Categorical", "Distribution", "Normal", "kl_divergence"]
 

@@ -7,17 +7,17 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from engine.autograd import no_grad
-from engine.core.jit import jit
-from engine.core.tensor import Tensor
-from engine.dtypes import DType, float32, float64
-from engine.errors import ShapeError
+from engine.base.dtypes import DType, float32, float64
+from engine.base.errors import ShapeError
+from engine.frontend.jit import jit
+from engine.frontend.ops.creation import arange, eye
+from engine.frontend.ops.joining import cat
+from engine.frontend.ops.operands import Dims, axes, numpy_spellings
+from engine.frontend.ops.products import matmul
+from engine.frontend.ops.statistics import vector_norm
+from engine.frontend.tensor import Tensor
 from engine.graph.node import Node
 from engine.graph.primitives import call
-from engine.ops.creation import arange, eye
-from engine.ops.joining import cat
-from engine.ops.operands import Dims, axes, numpy_spellings
-from engine.ops.products import matmul
-from engine.ops.statistics import vector_norm
 
 __all__ = ["cross", "eigh", "eigvalsh", "matmul", "matrix_norm", "norm", "vecdot", "vector_norm"]
 

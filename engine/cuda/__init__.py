@@ -2,12 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from engine import absent
-from engine.core import hardware
-from engine.core.attributes import DeviceLike
 from engine.cuda import amp
-from engine.ops.generator import manual_seed
-from engine.runtime import registry
+from engine.frontend import absent, hardware
+from engine.frontend.attributes import DeviceLike
+from engine.frontend.ops.generator import manual_seed
+from engine.targets import registry
 
 __all__ = [
     "amp",

@@ -3,7 +3,7 @@
 from functools import partial
 
 from engine import amp
-from engine.dtypes import DType, float16
+from engine.base.dtypes import DType, float16
 
 __all__ = ["GradScaler", "autocast"]
 

@@ -10,22 +10,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from engine import cache
-from engine.backends import toolchain
-from engine.compiler.emit.schedule import index_type
-from engine.core.surroundings import Surroundings, static_key, watch_key
-from engine.core.tensor import Tensor
+from engine.base.dtypes import DType, int32
+from engine.base.errors import CompileError, EngineError, GradientError
+from engine.base.opcodes import Op
 from engine.custom.language import Language, NothingToDo, Ref
 from engine.custom.loops import Loops
-from engine.dtypes import DType, int32
-from engine.errors import CompileError, EngineError, GradientError
+from engine.frontend.guards import Guards, static_key, watch_key
+from engine.frontend.tensor import Tensor
 from engine.graph.node import Node, Shape, const, same_device
 from engine.graph.primitives import call
 from engine.ir.builder import Builder
+from engine.ir.target import Target
+from engine.kernels.loops.schedule import index_type
 from engine.kernels.routine import Prebuilt
-from engine.opcodes import Op
-from engine.runtime import registry
-from engine.target import Target
+from engine.passes.backend import Backend
+from engine.passes.binaries import building
+from engine.runtime import cache
+from engine.targets import registry
 
 _ENGINE = Path(__file__).parents[1]
 
@@ -50,7 +51,7 @@ class CustomKernel:
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._backward: Callable[..., Any] | None = None
-        self._surroundings = Surroundings(function)
+        self._guards = Guards(function)
         self._built: dict[object, tuple[_Built, object]] = {}
 
     def gradient(self, backward: Callable[..., Any]) -> Callable[..., Any]:
@@ -70,10 +71,11 @@ class CustomKernel:
         device = nodes[0].device
         target = registry.own(device)[0].target
         described = [_Signature(x._shape, x._dtype) if isinstance(x, Tensor) else x for x in values]
-        outside = self._surroundings.values(described)
+        outside = self._guards.values(described)
         key = target, tuple(kwargs), static_key(tuple(described)), tuple(map(watch_key, outside))
         if key not in self._built:
-            self._built[key] = self._build(described, list(kwargs), target), outside
+            backend = registry.backend(device)
+            self._built[key] = self._build(described, list(kwargs), backend, target), outside
         built, _ = self._built[key]
 
         launch = Node(Op.CUSTOM, tuple(node.detach() for node in nodes), built, (), int32, device)
@@ -122,7 +124,9 @@ class CustomKernel:
             for x, node in zip(found, nodes, strict=True)
         ]
 
-    def _build(self, arguments: list[Any], names: list[str], target: Target) -> _Built:
+    def _build(
+        self, arguments: list[Any], names: list[str], backend: Backend, target: Target
+    ) -> _Built:
         """The function runs twice: first to learn its loops and outputs, which set the launch."""
         tensors = [x for x in arguments if isinstance(x, _Signature)]
         try:
@@ -132,8 +136,9 @@ class CustomKernel:
                 arguments, names, target, tensors + outputs, loops.widest
             )
             kernel = loops.k.kernel if loops.started else None
-            source = toolchain.source_of(kernel, target) if kernel else ""
-            toolchain.build([source] if kernel else [], target)
+            if source := backend.print(kernel, target) if kernel else "":
+                with building(backend, target) as (add, _):
+                    add(source)
         except (EngineError, TypeError, AttributeError, ValueError, LookupError) as error:
             raise CompileError(f"{self._where(error)}: {error}") from error
         sizes = (kernel.blocks, kernel.threads, kernel.shared_bytes) if kernel else ()

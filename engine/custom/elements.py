@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from engine.dtypes import DType, Scalar, bool_, float32, int64, promote_types
-from engine.errors import CompileError
-from engine.expr import Expr
+from engine.base.dtypes import DType, Scalar, bool_, float32, int64, promote_types
+from engine.base.errors import CompileError
+from engine.base.expr import Expr
+from engine.base.opcodes import BITWISE, TRANSCENDENTAL, Op
 from engine.ir.program import Value
-from engine.opcodes import BITWISE, TRANSCENDENTAL, Op
 
 if TYPE_CHECKING:
     from engine.custom.loops import Loops

@@ -8,16 +8,16 @@ from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
-from engine import expr
-from engine.compiler.emit.addressing import checked, known
+from engine.base import expr
+from engine.base.dtypes import DType, Scalar, bool_, int64, widened
+from engine.base.errors import CompileError
+from engine.base.expr import Expr
+from engine.base.opcodes import Op, neutral
 from engine.custom import elements
 from engine.custom.elements import Element, Operand, as_value
 from engine.custom.loops import Loops
-from engine.dtypes import DType, Scalar, bool_, int64, widened
-from engine.errors import CompileError
-from engine.expr import Expr
 from engine.ir.program import Array
-from engine.opcodes import Op, neutral
+from engine.kernels.loops.addressing import checked, known
 
 
 def _sizes(sizes: Sequence[object], what: str, least: int = 0) -> tuple[int, ...]:

@@ -7,16 +7,16 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from engine import expr
-from engine.compiler.emit.addressing import Addressing, known, lane
-from engine.compiler.emit.gpu import Butterfly
-from engine.compiler.emit.schedule import threads_along
-from engine.errors import CompileError
-from engine.expr import Expr, ceil_div
+from engine.base import expr
+from engine.base.errors import CompileError
+from engine.base.expr import Expr, ceil_div
+from engine.base.opcodes import Op
 from engine.ir.builder import Builder
 from engine.ir.launch import block_size, each
 from engine.ir.program import Value
-from engine.opcodes import Op
+from engine.kernels.loops.addressing import Addressing, known, lane
+from engine.kernels.loops.butterfly import Butterfly
+from engine.kernels.loops.schedule import threads_along
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +29,7 @@ class Loops:
     def __init__(self, k: Builder, narrowest: int, widest: int) -> None:
         """`narrowest` is the least element size. `widest` is the longest `across`, or 0."""
         self.k, self.widest, self._planned = k, 0, widest
-        self._lanes = 16 // max(narrowest, 2) if k.target.is_gpu else k.target.vector_bytes // 2
+        self._lanes = 16 // max(narrowest, 2) if k.target.simt else k.target.vector_bytes // 2
         self._blocks = [Block(1, None)]
         self._program = contextlib.ExitStack()
         self.started = self._stored = False
@@ -50,7 +50,7 @@ class Loops:
 
     def lanes_for(self, size: int) -> int:
         """A GPU's vectors divide the size. A CPU's leave a shorter one at the end."""
-        whole = size & -size if self.k.target.is_gpu else 1 << size.bit_length() - 1
+        whole = size & -size if self.k.target.simt else 1 << size.bit_length() - 1
         return min(self._lanes, whole)
 
     def program(self, sizes: Sequence[int]) -> list[Expr]:
@@ -60,7 +60,7 @@ class Loops:
         k, count, lanes = self.k, math.prod(sizes), 1
         if not self._planned:  # no loop to make vectors of, so neighbouring programs make them
             lanes = min(self._lanes, sizes[-1] & -sizes[-1])
-        if k.target.is_gpu and self._planned:
+        if k.target.simt and self._planned:
             threads = block_size(k.target)
             self._along = threads_along(self._planned // self.lanes_for(self._planned), threads)
             across, thread = threads // self._along, k.thread()
@@ -103,7 +103,7 @@ class Loops:
             return
         self._stored = False
         self.widest, lanes = max(self.widest, size), self.lanes_for(size)
-        unroll = 4 if self.k.target.is_gpu and size // lanes >= 4 * self._along else 1
+        unroll = 4 if self.k.target.simt and size // lanes >= 4 * self._along else 1
         with self.k.loop(self._turn, size // lanes, self._along, unroll) as vector:
             index = known(vector, size // lanes) * lanes + lane(lanes)
             yield from self._inside(Block(lanes, index), index)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from engine.dtypes import float32, int32
+from engine.base.dtypes import float32, int32
+from engine.base.opcodes import Op
 from engine.graph.node import Node
-from engine.opcodes import Op
 
 
 class Attention(NamedTuple):

@@ -11,11 +11,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from engine.errors import ShapeError
-from engine.expr import ceil_div
+from engine.base.errors import ShapeError
+from engine.base.expr import ceil_div
+from engine.base.opcodes import Op
 from engine.graph.movement import concatenate, replaced, reshape, take
 from engine.graph.node import Node, const, same_device
-from engine.opcodes import Op
 
 
 class Window(NamedTuple):

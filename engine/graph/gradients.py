@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Sequence
 
-from engine.dtypes import int64
-from engine.errors import GradientError
-from engine.expr import ceil_div
+from engine.base.dtypes import int64
+from engine.base.errors import GradientError
+from engine.base.expr import ceil_div
+from engine.base.opcodes import ROUNDINGS, Op
 from engine.graph import movement
 from engine.graph.contraction import left_gradient, right_gradient
 from engine.graph.movement import expand, flip, inverse, replaced, reshape, take
 from engine.graph.node import Node, ancestors, apply, label, where
 from engine.graph.primitives import gather, join_indices, reduce, scan, scatter, transfer
-from engine.opcodes import ROUNDINGS, Op
 
 # From the result's gradient g, the result y and the sources, to one source's gradient.
 Rule = Callable[..., Node]

@@ -6,10 +6,11 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from engine.dtypes import Scalar, bool_, int64
-from engine.errors import ShapeError
+from engine.base.dtypes import Scalar, bool_, int64
+from engine.base.errors import ShapeError
+from engine.base.opcodes import Op
+from engine.graph.arguments import Slicing, Stepping
 from engine.graph.node import Node, Shape, const, iota, where
-from engine.opcodes import Op
 
 
 class Affine(NamedTuple):
@@ -97,8 +98,8 @@ def take(x: Node, dim: int, start: int, length: int, step: int = 1) -> Node:
     shape = replaced(x.shape, dim, length)
     ends = start, start + step * (length - 1)
     if min(ends) >= 0 and max(ends) < x.shape[dim]:
-        return _moved(x, Op.SLICE, (dim, start, step), shape)
-    return x.derive(Op.SLICE, (dim, start, step), shape)
+        return _moved(x, Op.SLICE, Slicing(dim, start, step), shape)
+    return x.derive(Op.SLICE, Slicing(dim, start, step), shape)
 
 
 def flip(x: Node, dim: int) -> Node:
@@ -148,12 +149,12 @@ def unfold(x: Node, dim: int, size: int, step: int) -> Node:
     if not 0 <= size <= x.shape[dim] or step < 1:
         raise ShapeError(f"no window of {size} with step {step} fits in a size of {x.shape[dim]}")
     count = (x.shape[dim] - size) // step + 1
-    return _moved(x, Op.UNFOLD, (dim, step), replaced(x.shape, dim, count, size))
+    return _moved(x, Op.UNFOLD, Stepping(dim, step), replaced(x.shape, dim, count, size))
 
 
 def skew(x: Node, dim: int, shift: int, length: int) -> Node:
     """Shift row r of `dim` right by r × shift along the next dimension, which gets `length`."""
-    return x.derive(Op.SKEW, (dim, shift), replaced(x.shape, dim + 1, length))
+    return x.derive(Op.SKEW, Stepping(dim, shift), replaced(x.shape, dim + 1, length))
 
 
 def view(x: Node, rows: Sequence[Affine], shape: Sequence[int]) -> Node:

@@ -11,12 +11,13 @@ import itertools
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Final
 
-from engine.dtypes import DType, Scalar, bool_, int64, represent
-from engine.errors import DeviceError, ShapeError
-from engine.opcodes import COMPARISONS, ROUGH, Op
-from engine.placement import is_group
+from engine.base.dtypes import DType, Scalar, bool_, int64, represent
+from engine.base.errors import DeviceError, ShapeError
+from engine.base.opcodes import APPROXIMATE, COMPARISONS, Op
+from engine.base.placement import is_group
+from engine.graph.arguments import Copy
 
 Shape = tuple[int, ...]
 _serials = itertools.count()
@@ -28,14 +29,14 @@ class _GradMode(threading.local):
 
 
 class _Origin(threading.local):
-    name = ""  # of the module at work, which profiles show beside its kernels
+    name: str | int = ""  # of the module at work, which profiles show beside its kernels
 
 
 grad_mode, current_origin = _GradMode(), _Origin()
 
 
 @contextlib.contextmanager
-def label(name: str) -> Iterator[None]:
+def label(name: str | int) -> Iterator[None]:
     """Profiles and traces show `name` beside the kernels of what is computed in the block."""
     outer, current_origin.name = current_origin.name, name
     try:
@@ -53,11 +54,22 @@ class Node:
     )
 
     def __init__(
-        self, op: Op, sources: tuple[Node, ...], arg: Any, shape: Shape, dtype: DType, device: str
+        self,
+        op: Op,
+        sources: tuple[Node, ...],
+        arg: Any,
+        shape: Shape,
+        dtype: DType,
+        device: str,
+        origin: str | int | None = None,
     ) -> None:
+        """`origin` is a module's label, or in the passes a line of the flat graph."""
         self.op, self.sources, self.arg = op, sources, arg
-        self.shape, self.dtype, self.device = shape, dtype, device
-        self.serial, self.origin = next(_serials), current_origin.name
+        self.shape: Final = shape
+        self.dtype: Final = dtype
+        self.device: Final = device
+        self.serial: Final = next(_serials)
+        self.origin: Final = current_origin.name if origin is None else origin
         depth, tracked = 0, False
         for source in sources:
             tracked = tracked or source.requires_grad
@@ -89,6 +101,12 @@ class Node:
         """A node of this one's dtype and device, with this one as its first source."""
         return Node(op, (self, *others), arg, tuple(shape), self.dtype, self.device)
 
+    def over(self, sources: Sequence[Node]) -> Node:
+        """The same operation on other sources."""
+        return Node(
+            self.op, (*sources,), self.arg, self.shape, self.dtype, self.device, self.origin
+        )
+
     def full_like(self, value: Scalar) -> Node:
         return const(value, self.shape, self.dtype, self.device)
 
@@ -105,6 +123,20 @@ class Node:
         if dtype.itemsize != self.dtype.itemsize or bool_ in (dtype, self.dtype):
             raise ShapeError(f"cannot view {self.dtype} as {dtype}; use numbers of equal width")
         return Node(Op.BITCAST, (self,), None, self.shape, dtype, self.device)
+
+    def copy(self, why: Copy = Copy()) -> Node:  # noqa: B008 (a tuple)
+        return self.derive(Op.DENSE, why, self.shape)
+
+    def settle(self, buffer: Any) -> None:
+        """Take the computed value for the work. Sources stay only for a gradient to flow through.
+
+        This is for the front end alone: the passes get nodes of their own.
+        """
+        self.buffer, self.depth = buffer, 0
+        if self.op is Op.LEAF or (self.op is Op.DETACH and self.requires_grad):
+            self.sources = ()
+        elif not self.requires_grad:
+            self.op, self.sources, self.arg = Op.BUFFER, (), None
 
     def detach(self) -> Node:
         return self.derive(Op.DETACH, None, self.shape) if self.requires_grad else self
@@ -213,10 +245,10 @@ def apply(op: Op, *operands: Operand) -> Node:
     return Node(op, nodes, None, nodes[0].shape, dtype, nodes[0].device)
 
 
-def roughly(op: Op, *operands: Operand) -> Node:
-    """EXP, DIV or ERF, for formulas that can spare its last digits. See `ir.functions.rough`."""
+def approximately(op: Op, *operands: Operand) -> Node:
+    """EXP, DIV or ERF, for formulas that can spare its last digits."""
     nodes = _alike(operands)
-    return Node(op, nodes, ROUGH, nodes[0].shape, nodes[0].dtype, nodes[0].device)
+    return Node(op, nodes, APPROXIMATE, nodes[0].shape, nodes[0].dtype, nodes[0].device)
 
 
 def where(condition: Node, then: Operand, otherwise: Operand) -> Node:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from engine.base.opcodes import IDENTITIES, Op
+from engine.base.placement import REPLICATED, Placement, is_group, spans_processes
 from engine.graph.node import Node
-from engine.opcodes import IDENTITIES, Op
-from engine.placement import REPLICATED, Placement, is_group, spans_processes
 
 
 def placement_of(node: Node) -> Placement | None:

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from engine.dtypes import int64, widened
-from engine.errors import OutOfRangeError, ShapeError
+from engine.base.dtypes import int64, widened
+from engine.base.errors import OutOfRangeError, ShapeError
+from engine.base.opcodes import Op
+from engine.base.placement import REPLICATED, is_group
+from engine.graph.arguments import Bounds, Reduction, Scanning, Scattering, Sorting
 from engine.graph.node import Node, const, same_device
 from engine.graph.placing import within_reach
-from engine.opcodes import Op
-from engine.placement import REPLICATED, is_group
 
 # For each dimension of an indexed tensor: its index values, or the dimension of the selection that
 # runs along it unchanged.
@@ -36,19 +37,20 @@ def reduce(x: Node, combine: Op, dims: Iterable[int]) -> Node:
     if not axes:
         return x
     shape = [1 if dim in axes else size for dim, size in enumerate(x.shape)]
-    return x.cast(widened(x.dtype)).derive(Op.REDUCE, (combine, axes), shape).cast(x.dtype)
+    wide = x.cast(widened(x.dtype))
+    return wide.derive(Op.REDUCE, Reduction(combine, axes), shape).cast(x.dtype)
 
 
 def scan(x: Node, combine: Op, dim: int) -> Node:
     """The inclusive running ADD, MUL, MAX or MIN. Only ADD has a gradient."""
     if x.shape[dim] <= 1:
         return x
-    return x.cast(widened(x.dtype)).derive(Op.SCAN, (combine, dim), x.shape).cast(x.dtype)
+    return x.cast(widened(x.dtype)).derive(Op.SCAN, Scanning(combine, dim), x.shape).cast(x.dtype)
 
 
 def argsort(x: Node, dim: int, descending: bool = False) -> Node:
     """A stable order, as int64, in which NaN is the largest value."""
-    return Node(Op.ARGSORT, (x,), (dim, descending), x.shape, int64, x.device)
+    return Node(Op.ARGSORT, (x,), Sorting(dim, descending), x.shape, int64, x.device)
 
 
 def checked(index: Node, size: int, wrap: bool = False) -> Node:
@@ -59,7 +61,7 @@ def checked(index: Node, size: int, wrap: bool = False) -> Node:
     """
     if size == 0 and index.numel:
         raise OutOfRangeError("an index is out of range for a dimension of size 0")
-    return index.cast(int64).derive(Op.CHECK, (size, wrap), index.shape)
+    return index.cast(int64).derive(Op.CHECK, Bounds(size, wrap), index.shape)
 
 
 def _split(indices: Indices) -> tuple[tuple[int | None, ...], list[Node]]:
@@ -99,7 +101,7 @@ def scatter(base: Node, indices: Indices, values: Node, combine: Op | None = Non
         raise ShapeError(f"cannot write {values.dtype} into {base.dtype}; cast the values")
     wide = base.dtype if combine in (None, Op.ANY) else widened(base.dtype)
     result = base.cast(wide).derive(
-        Op.SCATTER, (axes, combine), base.shape, values.cast(wide), *nodes
+        Op.SCATTER, Scattering(axes, combine), base.shape, values.cast(wide), *nodes
     )
     return result.cast(base.dtype)
 

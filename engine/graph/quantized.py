@@ -6,13 +6,13 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from engine.dtypes import UNSIGNED, DType, int32
-from engine.expr import ceil_div
+from engine.base.dtypes import UNSIGNED, DType, int32
+from engine.base.expr import ceil_div
+from engine.base.opcodes import Op
+from engine.base.quantized import PANEL, BlockFormat, sections
 from engine.graph.movement import concatenate, expand, permute, reshape, take
 from engine.graph.node import Node, iota, where
 from engine.graph.primitives import reduce
-from engine.opcodes import Op
-from engine.quantized import PANEL, BlockFormat, sections
 
 
 class Unpacking(NamedTuple):
@@ -48,7 +48,7 @@ def pack(form: BlockFormat, parts: Mapping[str, Node]) -> Node:
         if name != "codes":
             bits = section.dtype.bits
             x = _joined(take(x, 1, 0, section.words * 32 // bits), bits, 32)
-        packed.append(x.derive(Op.DENSE, None, x.shape))
+        packed.append(x.copy())
     return concatenate(packed, 1)
 
 

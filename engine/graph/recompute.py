@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from engine.dtypes import bool_
+from engine.base.dtypes import bool_
+from engine.base.opcodes import Op
+from engine.graph.arguments import Copy
 from engine.graph.gradients import differentiate
 from engine.graph.node import Node, ancestors, const, grad_mode, is_at_hand
 from engine.graph.primitives import call
-from engine.opcodes import Op
-
-FENCE = "fence"  # the arg of a DENSE that no earlier kernel may compute
 
 
 def watermark() -> int:
@@ -45,11 +44,10 @@ def recomputed(outputs: Sequence[Node], start: int) -> list[Node]:
             copies[node] = node
             if repeats(node) and node.sources:
                 sources = tuple(copies[source] for source in node.sources)
-                copies[node] = Node(node.op, sources, node.arg, node.shape, node.dtype, node.device)
-                copies[node].origin = node.origin
+                copies[node] = node.over(sources)
             elif node not in seeds and node.op not in (Op.CONST, Op.IOTA, Op.LEAF):
                 # A copy of its own, or the compiler would merge the two computations again.
-                copies[node] = node.derive(Op.DENSE, FENCE, node.shape)
+                copies[node] = node.copy(Copy("fence"))
         return [copies.get(found[node]) if node in found else None for node in inputs]
 
     return call("checkpoint", inputs, outputs, backward)

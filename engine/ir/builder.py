@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from engine.dtypes import (
+from engine.base.dtypes import (
     UNSIGNED,
     DType,
     Scalar,
@@ -22,13 +22,12 @@ from engine.dtypes import (
     uint16,
     uint32,
 )
-from engine.errors import CompileError
-from engine.expr import round_up
+from engine.base.errors import CompileError
+from engine.base.expr import round_up
+from engine.base.opcodes import COMPARISONS, ROUNDINGS, TRANSCENDENTAL, Op
 from engine.ir import functions
-from engine.ir.program import Array, Instruction, Kernel, Kind, Operand, Value, Variable
-from engine.opcodes import COMPARISONS, ROUNDINGS, TRANSCENDENTAL, Op
-from engine.plan import TensorMap
-from engine.target import Target
+from engine.ir.program import Array, Instruction, Kernel, Kind, Operand, TensorMap, Value, Variable
+from engine.ir.target import Target
 
 _LOGICAL = {Op.ADD: Op.OR, Op.MAX: Op.OR, Op.MUL: Op.AND, Op.MIN: Op.AND, Op.SUB: Op.XOR}
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from engine.expr import ceil_div
+from engine.base.expr import ceil_div
 from engine.ir.builder import Builder
 from engine.ir.program import Value
-from engine.target import Target
+from engine.ir.target import Target
 
 TASK_ELEMENTS = 1 << 15  # enough work to repay handing it to another core
 _BLOCK = 256  # threads
@@ -25,7 +25,7 @@ def block_size(target: Target) -> int:
 @contextlib.contextmanager
 def each(k: Builder, count: int, work: int) -> Iterator[Value]:
     """Run the block for 0 to count - 1, in parallel. `work` is the elements in each."""
-    if k.target.is_gpu:
+    if k.target.simt:
         threads = min(block_size(k.target), power_of_two(count))
         item = k.grid(ceil_div(count, threads), threads) * threads + k.thread()
         with k.when(count % threads == 0 or item < count):

@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import TYPE_CHECKING, Any, Literal
 
-from engine.dtypes import DType, Scalar
-from engine.opcodes import Op
-from engine.plan import TensorMap
+from engine.base.dtypes import DType, Scalar
+from engine.base.opcodes import Op
 
 if TYPE_CHECKING:
     from engine.ir.builder import Builder
@@ -31,6 +30,7 @@ class Kind(StrEnum):
     WHEN = auto()  # (condition), with one body or two
     BARRIER = auto()
     EXCHANGE = auto()  # (32-bit scalar); detail: mask. The value of the thread at lane ^ mask
+    APPROXIMATE = auto()  # (float32 scalar); detail: exp2, log2 or reciprocal
     ADDRESS = auto()  # detail: array or tensor map number. NVIDIA only
     ASSEMBLY = auto()  # (operands); detail: (text, tied operands, whether pure). NVIDIA only
     DOT_PAIRS = auto()  # (sums, two uint32 of 16-bit pairs). x86 CPUs; see `dot_pairs`
@@ -185,10 +185,26 @@ class Instruction:
     bodies: list[list[Instruction]] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class TensorMap:
+    """How Hopper's copy engine sees a buffer. Dimensions go innermost first."""
+
+    buffer: int  # position among the kernel's buffers
+    offset: int  # bytes from its start
+    dtype: str
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]  # bytes, for all dimensions but the innermost
+    box: tuple[int, ...]  # in im2col mode: (channels, pixels)
+    steps: tuple[int, ...]  # the traversal's stride in each dimension
+    swizzle: int  # bytes: 0, 32, 64 or 128
+    corners: tuple[tuple[int, ...], ...] = ()  # in im2col mode: (lower, upper)
+
+
 @dataclass
 class Kernel:
     """Buffers never overlap, and start at multiples of 64 bytes."""
 
+    name: str = ""  # of its template, if it has one
     body: list[Instruction] = field(default_factory=list)
     buffers: list[Array] = field(default_factory=list)
     constants: list[int] = field(default_factory=list)

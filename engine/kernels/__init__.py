@@ -1,1 +1,1 @@
-"""Templates: tuned kernels for contractions, by target."""
+"""From loop nests to the kernel IR: the general kernels, and each algorithm for all GPUs."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from engine.dtypes import DType
+from engine.base.dtypes import DType
 from engine.graph.node import Node, Shape
 from engine.ir.builder import Builder
 from engine.ir.program import Array, Kernel, Value
@@ -48,6 +48,14 @@ class Collective(NamedTuple):
     name: str  # see `plan.Exchange`
     results: tuple[tuple[Shape, DType], ...]
     number: int  # keeps equal ones apart
+
+
+class Launched(NamedTuple):
+    """A KERNEL's arg. A source after its operands is its formula."""
+
+    routine: Routine | Prebuilt | Collective
+    operands: int
+    facts: tuple[object, ...]  # all that the routine was made from
 
 
 class Strided(NamedTuple):

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from engine.dtypes import float32, uint32
-from engine.expr import ceil_div
+from engine.base.dtypes import float32, uint32
+from engine.base.expr import ceil_div
+from engine.base.quantized import PANEL, STEP, BlockFormat, panel_words, sections
 from engine.graph.movement import permute, take
 from engine.graph.node import Node
 from engine.ir.builder import Builder
 from engine.ir.launch import each
 from engine.ir.program import Array, Operand, Value
+from engine.ir.target import Target
 from engine.kernels.routine import Formula, Launcher, Routine
-from engine.quantized import PANEL, STEP, BlockFormat, panel_words, sections
-from engine.target import Target
 
 _MANTISSA = 23  # bits of a float32
 _LINE = 16  # words
@@ -170,7 +170,7 @@ def unpacked(node: Node, launcher: Launcher, target: Target) -> Node:
     """An UNPACK node's value. A whole matrix lies transposed, as its words do."""
     form, (rows, inputs) = node.arg.form, node.shape
     is_whole, padded = len(node.sources) == 1, ceil_div(rows, PANEL) * PANEL
-    lanes = 1 if not is_whole else 4 if target.is_gpu else target.vector_bytes // 4
+    lanes = 1 if not is_whole else target.vector_bytes // 4
     across, steps = padded // lanes if is_whole else rows, inputs // STEP
 
     def emit(

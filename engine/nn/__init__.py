@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from engine import absent
+from engine.base.quantized import BlockFormat
+from engine.frontend import absent
 from engine.nn import functional, init, utils
 from engine.nn.containers import ModuleDict, ModuleList, ParameterDict, ParameterList, Sequential
 from engine.nn.layers.activations import (
@@ -109,7 +110,6 @@ from engine.nn.layers.transformer import (
 from engine.nn.module import Module
 from engine.nn.parameter import Parameter
 from engine.nn.strategies import Cut
-from engine.quantized import BlockFormat
 
 __all__ = [
     "CELU",

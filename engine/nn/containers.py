@@ -7,8 +7,8 @@ import operator
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from engine.core.tensor import Tensor
-from engine.errors import OutOfRangeError
+from engine.base.errors import OutOfRangeError
+from engine.frontend.tensor import Tensor
 from engine.nn.module import Module
 from engine.nn.parameter import Parameter
 

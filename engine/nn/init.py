@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 
-from engine.core.tensor import Tensor
-from engine.dtypes import float64, widened
-from engine.errors import ShapeError
+from engine.base.dtypes import float64, widened
+from engine.base.errors import ShapeError
+from engine.base.opcodes import Op
+from engine.frontend.ops.creation import empty
+from engine.frontend.ops.generator import Generator
+from engine.frontend.tensor import Tensor
 from engine.graph.node import Node, apply, iota
 from engine.nn.functional.operands import one_of
-from engine.opcodes import Op
-from engine.ops.creation import empty
-from engine.ops.generator import Generator
 
 __all__ = [
     "calculate_gain",

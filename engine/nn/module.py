@@ -8,19 +8,19 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar
 
-from engine import dtypes
 from engine.autograd import no_grad
-from engine.core import attributes
-from engine.core.attributes import DeviceLike
-from engine.core.cell import detached
-from engine.core.tensor import Tensor
-from engine.dtypes import DType
-from engine.errors import ShapeError
+from engine.base import dtypes
+from engine.base.dtypes import DType
+from engine.base.errors import ShapeError
+from engine.base.placement import members
+from engine.frontend import attributes
+from engine.frontend.attributes import DeviceLike
+from engine.frontend.cell import detached
+from engine.frontend.ops.sharding import Devices, distributed, group_name
+from engine.frontend.tensor import Tensor
 from engine.nn import naming, state, strategies
 from engine.nn.parameter import Parameter
 from engine.nn.watch import RemovableHandle, Watch, same
-from engine.ops.sharding import Devices, distributed, group_name
-from engine.placement import members
 
 T = TypeVar("T")
 Hook = Callable[..., Any]

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from engine.core.cell import detached
-from engine.core.tensor import Tensor
-from engine.ops.creation import empty
+from engine.frontend.cell import detached
+from engine.frontend.ops.creation import empty
+from engine.frontend.tensor import Tensor
 
 
 class Parameter(Tensor):

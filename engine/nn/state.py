@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from engine.autograd import no_grad
-from engine.core.cell import detached
-from engine.core.tensor import Tensor
-from engine.errors import ShapeError
+from engine.base.errors import ShapeError
+from engine.frontend.cell import detached
+from engine.frontend.tensor import Tensor
 from engine.graph.primitives import transfer
 
 _MAX_LISTED = 20

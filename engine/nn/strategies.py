@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from engine.core.tensor import Tensor
-from engine.errors import ShapeError
-from engine.placement import REPLICATED, Placement, Split
+from engine.base.errors import ShapeError
+from engine.base.placement import REPLICATED, Placement, Split
+from engine.frontend.tensor import Tensor
 
 if TYPE_CHECKING:
     from engine.nn.module import Module

@@ -6,7 +6,7 @@ import functools
 from collections import OrderedDict
 from typing import Any, Self
 
-from engine.core import tracing
+from engine.frontend import tracing
 
 
 class Watch:

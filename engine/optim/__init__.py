@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from engine import absent
+from engine.frontend import absent
 from engine.optim import lr_scheduler
 from engine.optim.adam import Adam, AdamW
 from engine.optim.adaptive import Adadelta, Adagrad, RMSprop

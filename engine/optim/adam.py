@@ -2,9 +2,9 @@
 
 import math
 
-from engine.core.tensor import Tensor
-from engine.ops.arithmetic import maximum
-from engine.ops.pointwise import expm1
+from engine.frontend.ops.arithmetic import maximum
+from engine.frontend.ops.pointwise import expm1
+from engine.frontend.tensor import Tensor
 from engine.optim.optimizer import Group, Optimizer, Parameters, Settings, State, descent
 
 

@@ -1,6 +1,6 @@
 """The older optimizers that divide by the size of past gradients: RMSprop, Adagrad and Adadelta."""
 
-from engine.core.tensor import Tensor
+from engine.frontend.tensor import Tensor
 from engine.optim.optimizer import Group, Optimizer, Parameters, Settings, State, descent
 
 

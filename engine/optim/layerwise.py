@@ -3,8 +3,8 @@
 A group with no weight decay is not scaled, which is how MLPerf spares biases and norms.
 """
 
-from engine.core.tensor import Tensor
-from engine.ops.arithmetic import where
+from engine.frontend.ops.arithmetic import where
+from engine.frontend.tensor import Tensor
 from engine.optim.adam import moments
 from engine.optim.optimizer import Group, Optimizer, Parameters, Settings, State
 

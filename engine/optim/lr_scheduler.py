@@ -9,8 +9,8 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
-from engine.core.tracing import is_tracing
-from engine.errors import JitError
+from engine.base.errors import JitError
+from engine.frontend.tracing import is_tracing
 from engine.optim.optimizer import Optimizer
 
 __all__ = [

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable
 
-from engine.core.tensor import Tensor
-from engine.ops.products import addmm
+from engine.base.placement import is_group
+from engine.frontend.ops.products import addmm
+from engine.frontend.tensor import Tensor
 from engine.optim.optimizer import Group, Optimizer, Parameters, Settings, State
-from engine.placement import is_group
 
 # What the rate is multiplied by, for a matrix of so many rows and columns.
 _RATE_FACTORS: dict[str, Callable[[int, int], float]] = {

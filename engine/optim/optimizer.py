@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from engine.autograd import enable_grad, no_grad
-from engine.core.tensor import Tensor
-from engine.core.tracing import guard
-from engine.dtypes import float32, float64
-from engine.ops.arithmetic import where
-from engine.ops.creation import runtime_scalar, zeros, zeros_like
+from engine.base.dtypes import float32, float64
+from engine.frontend.ops.arithmetic import where
+from engine.frontend.ops.creation import runtime_scalar, zeros, zeros_like
+from engine.frontend.tensor import Tensor
+from engine.frontend.tracing import guard
 
 Group = dict[str, Any]
 State = dict[str, Tensor]

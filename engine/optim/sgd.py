@@ -1,7 +1,7 @@
 """Stochastic gradient descent, with momentum and Nesterov's variant."""
 
-from engine.core.tensor import Tensor
-from engine.ops.arithmetic import where
+from engine.frontend.ops.arithmetic import where
+from engine.frontend.tensor import Tensor
 from engine.optim.optimizer import Group, Optimizer, Parameters, Settings, State, descent
 
 

@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from engine import profiling, settings
-from engine.errors import OutOfMemoryError, OutOfRangeError
-from engine.plan import ALIGNMENT, Plan
-from engine.target import Target
+from engine.base import settings
+from engine.base.errors import OutOfMemoryError, OutOfRangeError
+from engine.ir.target import Target
+from engine.runtime import profiling
+from engine.runtime.plan import ALIGNMENT, Plan
 
 if TYPE_CHECKING:
     from engine.runtime.group.link import Link
@@ -240,8 +241,13 @@ class Device(ABC):
             return sum(executable.run_timed([*inputs_and_outputs, self._faults], workspace))
 
     def run(
-        self, plan: Plan, inputs_and_outputs: Sequence[Memory], link: Link | None = None
+        self,
+        plan: Plan,
+        inputs_and_outputs: Sequence[Memory],
+        link: Link | None = None,
+        labels: Sequence[str] = (),
     ) -> None:
+        """`labels` has the module behind each line of the plan's graph."""
         with self._turn:
             executable, workspace = self.reserve(plan, link)
             assert self._faults
@@ -250,7 +256,8 @@ class Device(ABC):
             tracing = settings.debug_level() > 0
             if tracing or any(profile.timed for profile in profiling.active):
                 start = time.perf_counter()
-                _report(plan, self.name, start, executable.run_timed(slots, workspace), tracing)
+                times = executable.run_timed(slots, workspace)
+                _report(plan, labels, self.name, start, times, tracing)
             else:
                 executable.run(slots, workspace)
             self.note_results(inputs_and_outputs[plan.inputs :])
@@ -260,10 +267,19 @@ class Device(ABC):
         profiling.note_bytes(-plan.workspace)
 
 
-def _report(plan: Plan, device: str, start: float, times: Sequence[float], tracing: bool) -> None:
+def _report(
+    plan: Plan,
+    labels: Sequence[str],
+    device: str,
+    start: float,
+    times: Sequence[float],
+    tracing: bool,
+) -> None:
     for launch, seconds in zip(plan.launches, times, strict=True):
+        modules = dict.fromkeys(labels[line] for line in launch.lines if labels and labels[line])
+        origin = ", ".join([*modules][:3])
         record = profiling.Record(
-            launch.name, launch.origin, device, start, seconds, launch.flops, launch.bytes
+            launch.name, origin, device, start, seconds, launch.flops, launch.bytes
         )
         start += seconds
         if tracing:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from engine.core import tree
-from engine.core.tensor import Tensor
+from engine.frontend import tree
+from engine.frontend.tensor import Tensor
 from engine.graph.recompute import recomputed, watermark
 
 R = TypeVar("R")

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 import engine
-from engine.compiler.plans import forget_plans
-from engine.core.modes import modes
+from engine.frontend.modes import modes
+from engine.passes.plans import forget_plans
 
 Run = Callable[[ModuleType, str], Iterator[list[Any]]]
 Results = list[torch.Tensor | None]  # of every call, in order

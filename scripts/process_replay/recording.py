@@ -11,6 +11,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -21,18 +22,16 @@ from numpy.typing import NDArray
 from PIL import Image
 
 import engine
-from engine.backends import toolchain
-from engine.plan import Launch, Plan
-from engine.runtime import registry
+from engine.ir.target import Target
 from engine.runtime.device import Device, Executable, Memory
-from engine.target import NAMED, Target
+from engine.runtime.plan import Launch, Plan
+from engine.targets import registry
 from zoo.config.overrides import Overrides, read_config, resolve
 from zoo.config.recipes import built_in_recipes
 from zoo.data.images.data_set import ImageDataSet, LabelledImages
 from zoo.train.run import prepare
 
-_OPENCL = Target("opencl", features="+fp64", cores=64, max_threads=256, shared_bytes=47 * 1024)
-_TARGETS = {**NAMED, "opencl": _OPENCL}
+_BASELINES = registry.baselines()
 _DTYPES = {"avx512_bf16": "bf16", "sm_80": "bf16", "sm_90": "bf16"}  # the others train in fp32
 _STEPS = 3  # by the last, every literal that changes has become a run-time scalar
 
@@ -52,7 +51,7 @@ class _Recorder(Device):
         super().__init__(name, target)
         self.plans: list[Plan] = []
 
-    def run(self, plan: Plan, inputs_and_outputs: Sequence[Memory], link: object = None) -> None:
+    def run(self, plan: Plan, inputs_and_outputs: Sequence[Memory], *others: Any) -> None:
         self.plans.append(plan)
 
     def describe(self) -> dict[str, str]:
@@ -106,16 +105,17 @@ def _write_data(folder: Path) -> dict[str, Path]:
 
 def step_kernels(recipe: Path, target_name: str, data: Mapping[str, Path]) -> list[tuple[str, str]]:
     """The name and the text of each launch."""
-    target = _TARGETS[target_name]
-    device = _Recorder(registry.canonical(target.kind), target)
-    devices = {"cpu": _Recorder("cpu", NAMED["avx2"]), device.name: device}
+    backend, target = _BASELINES[target_name].backend, _BASELINES[target_name].target
+    device = _Recorder(registry.canonical(backend.name), target)
+    sources_only = {x.backend.name: replace(x.backend, compiler=None) for x in _BASELINES.values()}
+    devices = {"cpu": _Recorder("cpu", _BASELINES["avx2"].target), device.name: device}
     flags = {"train.device": device.name, "train.dtype": _DTYPES.get(target_name, "fp32")}
     if path := data.get(read_config(recipe).data.name):
         flags["data.path"] = str(path)
     with (
         mock.patch.object(registry, "get", lambda name: devices[registry.canonical(name)]),
         mock.patch.object(engine, "devices", lambda: list(devices)),
-        mock.patch.object(toolchain, "build", lambda sources, *_: [s.encode() for s in sources]),
+        mock.patch.object(registry, "backend", lambda name: sources_only[name.partition(":")[0]]),
         mock.patch.object(ImageDataSet, "load", _blank_images),
     ):
         trainer, _ = prepare(resolve(recipe, Overrides(flags=flags)))
@@ -136,7 +136,7 @@ def main(result: str, targets: str, recipes: str) -> None:
             for name, path in built_in_recipes().items()
             if not recipes or name in recipes.split(",")
             for target in targets.split(",")
-            if target in _TARGETS
+            if target in _BASELINES
         }
     Path(result).write_text(json.dumps(steps))
 

@@ -83,7 +83,7 @@ def _questions(path: Path) -> object:
 
 
 def _pictures(path: Path) -> None:
-    """What the listing lets through must decode, or a run would stop halfway."""
+    """What the flat lets through must decode, or a run would stop halfway."""
     files = list_images(image_folders(path)[0], _IN_THIS_PROCESS)
     for name in files.paths(range(len(files))):
         try:

@@ -7,7 +7,7 @@ import torch
 
 import engine
 import engine.nn.functional as F
-from engine.errors import DeviceError, ShapeError
+from engine.base.errors import DeviceError, ShapeError
 from tests.engine.nn.agreement import TOLERANCES, assert_close, pair, seeded
 
 OPERATIONS = {

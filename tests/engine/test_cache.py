@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from engine import cache, settings
+from engine.base import settings
+from engine.runtime import cache
 
 # Prints its count of compiles, and the bits of a few kernels' results.
 PROGRAM = """

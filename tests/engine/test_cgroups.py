@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from engine import cgroups
+from engine.base import cgroups
 
 GIB = 2**30
 V2 = "30 1 0:1 / {top} rw shared:4 - cgroup2 cgroup2 rw\n"

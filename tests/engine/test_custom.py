@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import engine
-from engine.backends import toolchain
+from engine.targets.cpu.printer import CpuPrinter
 from tests.engine.oracle import Case, agree, agree_all, sample
 
 EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "rms_norm.py"
@@ -202,6 +202,6 @@ def test_misuse_points_at_the_line(misuse, line, remedy):
 
 
 def test_a_kernel_that_fails_to_build_points_at_its_definition(monkeypatch):
-    monkeypatch.setattr(toolchain, "source_of", lambda kernel, target: "no such code")
+    monkeypatch.setattr(CpuPrinter, "module", lambda self: "no such code")
     with pytest.raises(engine.CompileError, match=r"test_custom\.py:\d+, in blur: LLVM rejected"):
         blur(engine.ones(3, 5), engine.ones(3))

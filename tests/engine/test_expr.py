@@ -2,7 +2,7 @@
 
 import itertools
 
-from engine import expr
+from engine.base import expr
 
 SIZES = {"a": 5, "b": 4, "c": 6}
 

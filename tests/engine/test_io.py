@@ -10,8 +10,9 @@ import safetensors.torch
 import torch
 
 import engine
-from engine import dtypes, nn
-from engine.errors import EngineError, JitError
+from engine import nn
+from engine.base import dtypes
+from engine.base.errors import EngineError, JitError
 
 
 @pytest.fixture

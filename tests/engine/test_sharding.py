@@ -10,10 +10,9 @@ import torch
 import engine
 import engine.nn.functional as F
 from engine import nn
-from engine.runtime import registry
 from engine.runtime.device import Span
-from engine.runtime.group import group
 from engine.runtime.group.link import LocalLink
+from engine.targets import registry
 from tests.engine.oracle import sample, to_engine, to_torch
 
 
@@ -240,10 +239,10 @@ class LateLink(LocalLink):
 
 @pytest.mark.parametrize("strategy", ["data", "fsdp"])
 def test_a_link_that_adds_by_itself_while_kernels_run(rng, monkeypatch, strategy):
-    monkeypatch.setattr("engine.sharding.localization.BUCKET_BYTES", 1)
+    monkeypatch.setattr("engine.passes.sharding.localization.BUCKET_BYTES", 1)
     devices, ring = ["cpu:7", "cpu:8"], []
     ring += (LateLink(registry.get(name), rank, 2, ring) for rank, name in enumerate(devices))
-    monkeypatch.setattr(group.get(",".join(devices)), "links", ring)
+    monkeypatch.setattr(registry.group(",".join(devices)), "links", ring)
     train_beside_torch(rng, devices, strategy, 6)
     assert ring[0].overlapped
 

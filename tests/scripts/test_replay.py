@@ -42,7 +42,7 @@ def test_an_unchanged_tree_has_the_same_kernels(repository):
 
 
 def test_a_change_to_one_back_end_shows_only_there(repository):
-    printer = repository / "engine" / "backends" / "opencl.py"
+    printer = repository / "engine" / "targets" / "opencl" / "printer.py"
     printer.write_text(printer.read_text().replace("FP_CONTRACT OFF", "FP_CONTRACT ON"))
     done = replay(repository, "HEAD", "--target=neon", "--target=opencl", "--diff")
     assert done.returncode == 1, done.stderr
@@ -53,7 +53,7 @@ def test_a_change_to_one_back_end_shows_only_there(repository):
 
 
 def test_mistakes_are_explained(repository):
-    (repository / "engine" / "kernels" / "selection.py").write_text("raise KeyError('planted')")
+    (repository / "engine" / "passes" / "pipeline.py").write_text("raise KeyError('planted')")
     for arguments, message in [
         (["nowhere"], "git knows no commit named 'nowhere'"),
         (["HEAD~1"], "is older than scripts/replay"),

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from pathlib import Path
 
-from engine.core import tuning
+from engine.frontend import tuning
 from tests.zoo.samples import weights
 from zoo.runs.folder import RunFolder
 

@@ -6,9 +6,9 @@ Special values are C's.
 
 from collections.abc import Callable
 
+from engine.base.opcodes import Op
 from engine.ir.functions import circular, exponential, logarithm, remainder
 from engine.ir.program import Value
-from engine.opcodes import Op
 
 _FUNCTIONS: dict[Op, Callable[..., Value]] = {
     Op.EXP: exponential.exp,

@@ -2,10 +2,10 @@
 
 import math
 
+from engine.base.opcodes import Op
 from engine.ir.functions.coefficients import TWO_OVER_PI, TWO_OVER_PI_BITS
 from engine.ir.functions.floats import bits_of, format_of, polynomial, times_sign
 from engine.ir.program import Value
-from engine.opcodes import Op
 
 _HUGE = {4: 2.0**17, 8: 2.0**40}  # by the dtype's size: three floats of π/2 suffice below this
 _WINDOW = 3  # words of 2/π that a huge argument is multiplied by

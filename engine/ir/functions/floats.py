@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from engine.dtypes import DType, float32, float64, int32, int64, uint32, uint64
+from engine.base.dtypes import DType, float32, float64, int32, int64, uint32, uint64
 from engine.ir.functions import coefficients
 from engine.ir.program import Operand, Value
 

@@ -2,7 +2,8 @@
 
 import math
 
-from engine.dtypes import int32, represent
+from engine.base.dtypes import int32, represent
+from engine.base.opcodes import Op
 from engine.ir.functions.exponential import exp
 from engine.ir.functions.floats import (
     format_of,
@@ -12,7 +13,6 @@ from engine.ir.functions.floats import (
     without_subnormals,
 )
 from engine.ir.program import Value
-from engine.opcodes import Op
 
 
 def _split(x: Value) -> tuple[Value, Value]:

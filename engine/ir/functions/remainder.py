@@ -1,5 +1,6 @@
 """The exact remainder of a floating-point division, as C's fmod."""
 
+from engine.base.opcodes import Op
 from engine.ir.functions.floats import (
     at_least,
     bits_of,
@@ -9,7 +10,6 @@ from engine.ir.functions.floats import (
     without_subnormals,
 )
 from engine.ir.program import Value
-from engine.opcodes import Op
 
 _SPARE_BITS = 5  # of a quotient, so that a division that is a few units off still finds it
 

@@ -1,11 +1,11 @@
 """Products on any GPU, with no matrix unit: GEMM and implicit-GEMM convolution in portable IR."""
 
+from engine.ir.target import Target
+from engine.kernels.gemm.gemv import Gemv, QuantizedGemv
+from engine.kernels.gemm.template import Product, Template
 from engine.kernels.portable.gemm import TiledProduct
-from engine.kernels.portable.gemv import Gemv, QuantizedGemv
 from engine.kernels.portable.operands import arrange
 from engine.kernels.portable.tiles import candidates, cycles
-from engine.kernels.template import Product, Template
-from engine.target import Target
 
 _FEW_ROWS = 8
 _LEAST_SIDE = 4  # of rows, columns and depth

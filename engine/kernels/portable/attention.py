@@ -13,16 +13,16 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from engine.dtypes import float32
-from engine.expr import round_up
+from engine.base.dtypes import float32
+from engine.base.expr import round_up
+from engine.base.opcodes import Op
 from engine.graph.movement import pad, permute, take
 from engine.graph.node import Node
 from engine.ir.builder import Builder
 from engine.ir.program import Array, Operand, Value, Variable
-from engine.kernels.attention import HEADS_SECOND, Problem, Saved
+from engine.ir.target import Target
+from engine.kernels.attention.problem import HEADS_SECOND, Problem, Saved
 from engine.kernels.routine import Formula, Launcher, Routine, Strided
-from engine.opcodes import Op
-from engine.target import Target
 
 _SPAN = 4  # rows of a thread, which are a vector's lanes, and also its columns
 _DEPTH = 16  # features that one step of the scores stages

@@ -9,12 +9,12 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from engine.dtypes import widened
+from engine.base.dtypes import widened
 from engine.ir.builder import Builder
 from engine.ir.program import Array, Operand, Value, Variable
+from engine.kernels.gemm.template import Epilogue, Product, Template
 from engine.kernels.portable.operands import VECTOR_BYTES, Side, advance, extent
 from engine.kernels.portable.tiles import SKEW_ROOM, Schedule
-from engine.kernels.template import Epilogue, Product, Template
 
 _BANKS = 32
 _WARP = 32  # only speed depends on these two

@@ -6,12 +6,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from engine.dtypes import widened
+from engine.base.dtypes import widened
 from engine.graph.contraction import Window
 from engine.graph.movement import permute
 from engine.graph.node import Node
 from engine.ir.program import Value
-from engine.kernels.template import Product
+from engine.kernels.gemm.template import Product
 
 VECTOR_BYTES = 16  # the widest access of a thread
 

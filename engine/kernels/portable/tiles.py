@@ -7,15 +7,15 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from engine.dtypes import widened
-from engine.expr import ceil_div
+from engine.base.dtypes import widened
+from engine.base.expr import ceil_div
+from engine.ir.target import Target
+from engine.kernels.gemm.template import Product
 from engine.kernels.portable.operands import VECTOR_BYTES, Side
-from engine.kernels.template import Product
-from engine.target import Target
 
 SKEW_ROOM = 64  # elements that a panel needs beyond its own, to keep clear of bank conflicts
 
-# A multiprocessor of a recent GPU, roughly.
+# A multiprocessor of a recent GPU, approximately.
 _MULTIPLIERS = 128
 _REGISTERS = 1 << 16
 _BYTES_PER_CYCLE = 12

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from engine import absent
+from engine.frontend import absent
 from engine.nn.functional.activations import (
     celu,
     elu,

@@ -5,11 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from engine.core.tensor import Tensor
-from engine.dtypes import DType
-from engine.errors import ShapeError
+from engine.base.dtypes import DType
+from engine.base.errors import ShapeError
+from engine.base.opcodes import Op
+from engine.frontend.ops.operands import unwrap, wrap
+from engine.frontend.ops.precision import lower_precision
+from engine.frontend.tensor import Tensor
 from engine.graph.movement import reshape
-from engine.graph.node import Node, apply, roughly, where
+from engine.graph.node import Node, apply, approximately, where
 from engine.nn.functional.operands import (
     floating,
     one_of,
@@ -18,9 +21,6 @@ from engine.nn.functional.operands import (
     wide,
     with_gradient,
 )
-from engine.opcodes import Op
-from engine.ops.operands import unwrap, wrap
-from engine.ops.precision import lower_precision
 
 Formula = Callable[[Node], Node]
 
@@ -44,7 +44,7 @@ def _activate(
 
 def _logistic(x: Node) -> Node:
     def value(x: Node) -> Node:
-        return roughly(Op.DIV, 1, 1 + roughly(Op.EXP, -x))
+        return approximately(Op.DIV, 1, 1 + approximately(Op.EXP, -x))
 
     def slope(x: Node) -> Node:
         y = _logistic(x)
@@ -143,11 +143,11 @@ def selu(input: Tensor, inplace: bool = False) -> Tensor:
 
 
 def _normal_cdf(x: Node) -> Node:
-    return apply(Op.FMA, roughly(Op.ERF, x * math.sqrt(0.5)), 0.5, 0.5)
+    return apply(Op.FMA, approximately(Op.ERF, x * math.sqrt(0.5)), 0.5, 0.5)
 
 
 def _gelu_slope(x: Node) -> Node:
-    density = roughly(Op.EXP, apply(Op.FMA, x * x, -0.5, -math.log(math.tau) / 2))
+    density = approximately(Op.EXP, apply(Op.FMA, x * x, -0.5, -math.log(math.tau) / 2))
     return apply(Op.FMA, x, density, _normal_cdf(x))
 
 

@@ -5,21 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from engine.core.tensor import Tensor
-from engine.dtypes import DType, bool_, float64, widened
-from engine.errors import ShapeError
+from engine.base.dtypes import DType, bool_, float64, widened
+from engine.base.errors import ShapeError
+from engine.base.opcodes import Op
+from engine.frontend.ops.operands import broadcast_shapes, unwrap, wrap
+from engine.frontend.ops.precision import lower_precision
+from engine.frontend.tensor import Tensor
 from engine.graph.attention import attend, attend_backward
 from engine.graph.contraction import contract
 from engine.graph.gradients import differentiate
 from engine.graph.movement import expand, replaced, reshape
 from engine.graph.node import Node, Shape, apply, const, grad_mode, iota, same_device, where
 from engine.graph.primitives import call, reduce
-from engine.kernels.attention import MAX_FEATURES
+from engine.kernels.attention.problem import MAX_FEATURES
 from engine.nn.functional.dropouts import dropout
 from engine.nn.functional.operands import floating, wide
-from engine.opcodes import Op
-from engine.ops.operands import broadcast_shapes, unwrap, wrap
-from engine.ops.precision import lower_precision
 
 _NAME = "scaled_dot_product_attention"
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from engine.base.opcodes import Op
+from engine.frontend.ops.operands import wrap
 from engine.graph.movement import expand, reshape, take
 from engine.graph.node import Node, apply, iota, where
 from engine.graph.primitives import call
 from engine.nn.functional.recurrence import Cell, State, times
-from engine.opcodes import Op
-from engine.ops.operands import wrap
 
 
 def _gates(x: Node, count: int) -> list[Node]:

@@ -6,11 +6,14 @@ gradient fuse with the softmax and no float32 copy of the logits is made.
 
 from __future__ import annotations
 
-from engine.core.tensor import Tensor
-from engine.dtypes import DType, int32, int64, promote_types, widened
-from engine.errors import GradientError, ShapeError
+from engine.base.dtypes import DType, int32, int64, promote_types, widened
+from engine.base.errors import GradientError, ShapeError
+from engine.base.opcodes import Op
+from engine.frontend.ops.operands import unwrap
+from engine.frontend.ops.precision import full_precision
+from engine.frontend.tensor import Tensor
 from engine.graph.movement import expand, replaced, reshape
-from engine.graph.node import Node, Operand, apply, iota, roughly, same_device, where
+from engine.graph.node import Node, Operand, apply, approximately, iota, same_device, where
 from engine.graph.primitives import checked, reduce
 from engine.nn.functional.losses import reduced
 from engine.nn.functional.operands import (
@@ -21,9 +24,6 @@ from engine.nn.functional.operands import (
     wide,
     with_gradient,
 )
-from engine.opcodes import Op
-from engine.ops.operands import unwrap
-from engine.ops.precision import full_precision
 
 
 class _Scores:
@@ -54,7 +54,7 @@ class _Scores:
     def shifted(self) -> tuple[Node, Node]:
         """The logits less their maximum, and the logarithm of the sum of their exponentials."""
         shifted = self.x - self.for_each_class(self.over_classes(self.x.detach(), Op.MAX))
-        return shifted, apply(Op.LOG, self.over_classes(roughly(Op.EXP, shifted)))
+        return shifted, apply(Op.LOG, self.over_classes(approximately(Op.EXP, shifted)))
 
 
 class _Labels:
@@ -156,6 +156,6 @@ def _of_labels(scores: _Scores, labels: _Labels, smoothing: float) -> Node:
             mass = mass + gradient * share * all_weights
             target = target + scores.weighted(scores.for_each_class(gradient * share))
         factor = scores.for_each_class(mass * apply(Op.EXP, -log_sum))
-        return [apply(Op.FMA, roughly(Op.EXP, shifted), factor, -target)]
+        return [apply(Op.FMA, approximately(Op.EXP, shifted), factor, -target)]
 
     return with_gradient(scores.name, [scores.x], losses, backward)

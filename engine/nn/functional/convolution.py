@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from engine.core.tensor import Tensor
-from engine.errors import ShapeError
+from engine.base.errors import ShapeError
+from engine.frontend.ops.operands import unwrap, wrap
+from engine.frontend.ops.precision import lower_precision
+from engine.frontend.tensor import Tensor
 from engine.graph.contraction import Window, contract, left_gradient, right_gradient
 from engine.graph.movement import replaced, reshape
 from engine.graph.node import Node, Shape, const
@@ -18,8 +20,6 @@ from engine.nn.functional.operands import (
     per_dimension,
     with_gradient,
 )
-from engine.ops.operands import unwrap, wrap
-from engine.ops.precision import lower_precision
 
 
 @dataclass(frozen=True)

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from engine.core.tensor import Tensor
-from engine.dtypes import int64, widened
-from engine.errors import GradientError, OutOfRangeError, ShapeError
+from engine.base.dtypes import int64, widened
+from engine.base.errors import GradientError, OutOfRangeError, ShapeError
+from engine.base.opcodes import Op
+from engine.frontend.ops.operands import unwrap, wrap
+from engine.frontend.ops.precision import lower_precision
+from engine.frontend.tensor import Tensor
 from engine.graph.contraction import contract
 from engine.graph.movement import expand
 from engine.graph.node import Node, const, iota, where
 from engine.graph.primitives import checked, scatter
 from engine.nn.functional.operands import select, spread, wide, with_gradient
-from engine.opcodes import Op
-from engine.ops.operands import unwrap, wrap
-from engine.ops.precision import lower_precision
 
 
 def add_bias(y: Node, bias: Tensor | None, dim: int | None = None) -> Node:

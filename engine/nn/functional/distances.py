@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from engine.core.tensor import Tensor
+from engine.frontend.ops.shape import broadcast_tensors
+from engine.frontend.tensor import Tensor
 from engine.nn.functional.norms import normalize
-from engine.ops.shape import broadcast_tensors
 
 
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:

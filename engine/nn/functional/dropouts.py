@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from engine.core.tensor import Tensor
-from engine.dtypes import float32
-from engine.errors import ShapeError
+from engine.base.dtypes import float32
+from engine.base.errors import ShapeError
+from engine.frontend.ops.random import uniform_node
+from engine.frontend.tensor import Tensor
 from engine.graph.movement import expand
 from engine.graph.node import const, where
 from engine.nn.functional.operands import floating, result, wide
-from engine.ops.random import uniform_node
 
 
 def check_probability(p: float) -> None:

@@ -7,16 +7,16 @@ from __future__ import annotations
 
 import warnings
 
-from engine.core.tensor import Tensor
-from engine.dtypes import DType, promote_types, widened
-from engine.errors import ShapeError
+from engine.base.dtypes import DType, promote_types, widened
+from engine.base.errors import ShapeError
+from engine.base.opcodes import Op
+from engine.frontend.ops.operands import broadcast_shapes, unwrap, wrap
+from engine.frontend.ops.precision import full_precision
+from engine.frontend.tensor import Tensor
 from engine.graph.movement import expand
 from engine.graph.node import Node, apply, where
 from engine.nn.functional.activations import log_logistic
 from engine.nn.functional.operands import floating, one_of, total, with_gradient
-from engine.opcodes import Op
-from engine.ops.operands import broadcast_shapes, unwrap, wrap
-from engine.ops.precision import full_precision
 
 _LEAST_LOG = -100.0  # PyTorch's bound, which keeps the loss of a certain mistake finite
 

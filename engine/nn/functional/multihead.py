@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from engine.core.tensor import Tensor
-from engine.dtypes import DType, bool_
-from engine.errors import ShapeError
+from engine.base.dtypes import DType, bool_
+from engine.base.errors import ShapeError
+from engine.frontend.ops.creation import zeros_like
+from engine.frontend.tensor import Tensor
 from engine.nn.functional.attention import scaled_dot_product_attention
 from engine.nn.functional.dropouts import dropout
-from engine.ops.creation import zeros_like
 
 
 def _additive(mask: Tensor, name: str, shapes: Sequence[Sequence[int]], dtype: DType) -> Tensor:

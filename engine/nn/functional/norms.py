@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
-from engine.core.tensor import Tensor
-from engine.dtypes import float64, widened
-from engine.errors import ShapeError
+from engine.base.dtypes import float64, widened
+from engine.base.errors import ShapeError
+from engine.base.opcodes import Op
+from engine.frontend.ops.operands import integers, wrap
+from engine.frontend.tensor import Tensor
 from engine.graph.movement import expand, replaced, reshape
 from engine.graph.node import Node, Shape, apply, same_device
 from engine.graph.primitives import reduce
@@ -19,8 +21,6 @@ from engine.nn.functional.operands import (
     wide,
     with_gradient,
 )
-from engine.opcodes import Op
-from engine.ops.operands import integers, wrap
 
 
 class _Statistics:

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from engine.core.tensor import Tensor
-from engine.dtypes import widened
-from engine.errors import ShapeError
+from engine.base.dtypes import widened
+from engine.base.errors import ShapeError
+from engine.base.opcodes import Op
+from engine.frontend.ops.operands import require_floating, unwrap, wrap
+from engine.frontend.tensor import Tensor
 from engine.graph.movement import expand, replaced, reshape
 from engine.graph.node import Node, Shape
 from engine.graph.primitives import call, gather, reduce
-from engine.opcodes import Op
-from engine.ops.operands import require_floating, unwrap, wrap
 
 Sizes = int | Sequence[int]  # one number for all spatial dimensions, or one for each
 

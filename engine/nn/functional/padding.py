@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from engine.core.cell import distinct
-from engine.core.tensor import Tensor
-from engine.errors import ShapeError
+from engine.base.errors import ShapeError
+from engine.frontend.cell import distinct
+from engine.frontend.ops.operands import unwrap, wrap
+from engine.frontend.tensor import Tensor
 from engine.graph import movement
 from engine.graph.movement import concatenate, expand, replaced, take
 from engine.graph.node import Node
 from engine.nn.functional.operands import one_of
-from engine.ops.operands import unwrap, wrap
 
 
 def _reflected(x: Node, dim: int, before: int, after: int) -> tuple[Node, Node]:

@@ -9,10 +9,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from engine.core.tensor import Tensor
-from engine.dtypes import Scalar, int32, int64, uint8
-from engine.errors import ShapeError
-from engine.expr import ceil_div
+from engine.base.dtypes import Scalar, int32, int64, uint8
+from engine.base.errors import ShapeError
+from engine.base.expr import ceil_div
+from engine.base.opcodes import Op
+from engine.frontend.ops.operands import unwrap, wrap
+from engine.frontend.tensor import Tensor
 from engine.graph.movement import expand, pad, reshape, take, unfold
 from engine.graph.node import Node, Shape, apply, iota, where
 from engine.graph.primitives import reduce
@@ -26,8 +28,6 @@ from engine.nn.functional.operands import (
     wide,
     with_gradient,
 )
-from engine.opcodes import Op
-from engine.ops.operands import unwrap, wrap
 
 OutputSize = int | None | Sequence[int | None]  # None keeps the input's size
 

@@ -8,14 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from engine.dtypes import int64
+from engine.base.dtypes import int64
+from engine.base.opcodes import Op
 from engine.graph.contraction import contract
 from engine.graph.gradients import differentiate
 from engine.graph.movement import concatenate, expand, reshape, take
 from engine.graph.node import Node, const, where
 from engine.graph.primitives import call, reduce, scatter
 from engine.nn.functional.operands import select, spread, wide
-from engine.opcodes import Op
 
 State = Sequence[Node]  # each [batch, features]; the first is also the step's output
 # From the projections of the input and of the last output, the old state and any further weights,
@@ -24,7 +24,7 @@ Cell = Callable[[Node, Node, State, Sequence[Node]], State]
 
 
 def _stored(x: Node) -> Node:
-    return x.derive(Op.DENSE, None, x.shape)
+    return x.copy()
 
 
 def _alias(x: Node) -> Node:

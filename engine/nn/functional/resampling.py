@@ -7,10 +7,12 @@ import math
 import operator
 from collections.abc import Sequence
 
-from engine.core.cell import distinct
-from engine.core.tensor import Tensor
-from engine.dtypes import float32, int64
-from engine.errors import ShapeError
+from engine.base.dtypes import float32, int64
+from engine.base.errors import ShapeError
+from engine.base.opcodes import Op
+from engine.frontend.cell import distinct
+from engine.frontend.ops.operands import unwrap, wrap
+from engine.frontend.tensor import Tensor
 from engine.graph.movement import expand, replaced, reshape
 from engine.graph.node import Node, apply, iota
 from engine.nn.functional import pooling
@@ -23,8 +25,6 @@ from engine.nn.functional.operands import (
     spread,
     wide,
 )
-from engine.opcodes import Op
-from engine.ops.operands import unwrap, wrap
 
 _NEAREST = {"nearest": 0.0, "nearest-exact": 0.5}  # where in an output pixel it is sampled
 _SMOOTH = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}  # the spatial dimensions

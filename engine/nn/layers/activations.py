@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from engine.core.attributes import DeviceLike
-from engine.core.tensor import Tensor
-from engine.dtypes import DType
+from engine.base.dtypes import DType
+from engine.frontend.attributes import DeviceLike
+from engine.frontend.ops.creation import empty
+from engine.frontend.tensor import Tensor
 from engine.nn import functional as F
 from engine.nn.init import constant_
 from engine.nn.module import Module
 from engine.nn.parameter import Parameter
-from engine.ops.creation import empty
 
 
 class _InPlace(Module):

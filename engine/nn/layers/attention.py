@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from engine.core.attributes import DeviceLike
-from engine.core.tensor import Tensor
-from engine.dtypes import DType
-from engine.errors import ShapeError
+from engine.base.dtypes import DType
+from engine.base.errors import ShapeError
+from engine.frontend.attributes import DeviceLike
+from engine.frontend.ops.creation import empty
+from engine.frontend.ops.joining import cat
+from engine.frontend.tensor import Tensor
 from engine.nn import functional as F
 from engine.nn import init
 from engine.nn.functional.dropouts import check_probability
@@ -15,8 +17,6 @@ from engine.nn.functional.multihead import attend_heads, joint_mask
 from engine.nn.layers.dense import Linear
 from engine.nn.module import Module
 from engine.nn.parameter import Parameter
-from engine.ops.creation import empty
-from engine.ops.joining import cat
 
 
 class MultiheadAttention(Module):

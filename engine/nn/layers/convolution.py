@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from engine.core.attributes import DeviceLike
-from engine.core.tensor import Tensor
-from engine.dtypes import DType
-from engine.errors import ShapeError
+from engine.base.dtypes import DType
+from engine.base.errors import ShapeError
+from engine.frontend.attributes import DeviceLike
+from engine.frontend.ops.creation import empty
+from engine.frontend.tensor import Tensor
 from engine.nn import functional as F
 from engine.nn.functional.convolution import padding_pairs, spans, transposed_sizes
 from engine.nn.functional.norms import check_groups
@@ -15,7 +16,6 @@ from engine.nn.functional.operands import Sizes, one_of, per_dimension
 from engine.nn.layers.dense import reset_by_fan_in
 from engine.nn.module import Module
 from engine.nn.parameter import Parameter
-from engine.ops.creation import empty
 
 
 class _Filters(Module):

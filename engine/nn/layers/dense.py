@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 from typing import Any, Self
 
-from engine.core.attributes import DeviceLike
-from engine.core.tensor import Tensor
-from engine.dtypes import DType
-from engine.errors import ShapeError
+from engine.base.dtypes import DType
+from engine.base.errors import ShapeError
+from engine.frontend.attributes import DeviceLike
+from engine.frontend.ops.creation import empty
+from engine.frontend.tensor import Tensor
 from engine.nn import functional as F
 from engine.nn import init
 from engine.nn.functional.dense import padding_row
 from engine.nn.module import Module
 from engine.nn.parameter import Parameter
-from engine.ops.creation import empty
 
 
 def reset_by_fan_in(weight: Tensor, bias: Tensor | None) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from engine.core.tensor import Tensor
+from engine.frontend.tensor import Tensor
 from engine.nn import functional as F
 from engine.nn.module import Module
 

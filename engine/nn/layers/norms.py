@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from engine.core.attributes import DeviceLike
-from engine.core.tensor import Tensor
-from engine.dtypes import DType, int64, widened
-from engine.errors import ShapeError
+from engine.base.dtypes import DType, int64, widened
+from engine.base.errors import ShapeError
+from engine.frontend.attributes import DeviceLike
+from engine.frontend.ops.creation import ones, zeros
+from engine.frontend.ops.operands import integers
+from engine.frontend.tensor import Tensor
 from engine.nn import functional as F
 from engine.nn import init
 from engine.nn.functional.norms import check_groups
 from engine.nn.functional.operands import Sizes
 from engine.nn.module import Module
 from engine.nn.parameter import Parameter
-from engine.ops.creation import ones, zeros
-from engine.ops.operands import integers
 
 
 class _Norm(Module):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from engine.core.tensor import Tensor
-from engine.errors import ShapeError
+from engine.base.errors import ShapeError
+from engine.frontend.tensor import Tensor
 from engine.nn import functional as F
 from engine.nn.module import Module
 

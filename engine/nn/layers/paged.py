@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from engine.core.attributes import DeviceLike
-from engine.core.tensor import Tensor
-from engine.dtypes import DType, float64, int32
-from engine.errors import ShapeError
+from engine.base.dtypes import DType, float64, int32
+from engine.base.errors import ShapeError
+from engine.base.opcodes import Op
+from engine.frontend.attributes import DeviceLike
+from engine.frontend.ops.creation import zeros
+from engine.frontend.ops.operands import wrap
+from engine.frontend.tensor import Tensor
 from engine.graph.attention import attend_pages
 from engine.graph.movement import concatenate, permute, reshape
 from engine.graph.node import Node, apply, same_device, where
 from engine.graph.primitives import checked, gather, scatter
-from engine.kernels.attention import HEADS_SECOND, MAX_FEATURES
+from engine.kernels.attention.problem import HEADS_SECOND, MAX_FEATURES
 from engine.nn.functional.dense import integer_indices
 from engine.nn.functional.operands import floating, spread
 from engine.nn.module import Module
 from engine.nn.strategies import Cut
-from engine.opcodes import Op
-from engine.ops.creation import zeros
-from engine.ops.operands import wrap
 
 
 class PagedCache(Module):

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from typing import Self
 
-from engine.core.attributes import DeviceLike
-from engine.core.tensor import Tensor
-from engine.dtypes import DType, bfloat16, float16, float32, int32, uint8
-from engine.errors import ShapeError
-from engine.expr import ceil_div
+from engine.base.dtypes import DType, bfloat16, float16, float32, int32, uint8
+from engine.base.errors import ShapeError
+from engine.base.expr import ceil_div
+from engine.base.quantized import PANEL, BlockFormat, panel_words, sections
+from engine.frontend.attributes import DeviceLike
+from engine.frontend.ops.creation import empty
+from engine.frontend.ops.operands import unwrap, wrap
+from engine.frontend.ops.precision import lower_precision
+from engine.frontend.tensor import Tensor
 from engine.graph.contraction import contract
 from engine.graph.movement import reshape
 from engine.graph.node import Node, same_device
@@ -18,10 +22,6 @@ from engine.nn.functional.dense import add_bias, integer_indices
 from engine.nn.functional.operands import with_gradient
 from engine.nn.module import Module
 from engine.nn.strategies import Cut
-from engine.ops.creation import empty
-from engine.ops.operands import unwrap, wrap
-from engine.ops.precision import lower_precision
-from engine.quantized import PANEL, BlockFormat, panel_words, sections
 
 
 class QuantizedMatrix(Module):

@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from engine.core import pending
-from engine.core.attributes import DeviceLike
-from engine.core.tensor import Tensor
-from engine.core.tracing import is_tracing
-from engine.dtypes import DType
-from engine.errors import ShapeError
+from engine.base.dtypes import DType
+from engine.base.errors import ShapeError
+from engine.frontend import pending
+from engine.frontend.attributes import DeviceLike
+from engine.frontend.ops.creation import arange, empty
+from engine.frontend.ops.joining import cat, stack
+from engine.frontend.ops.operands import wrap
+from engine.frontend.ops.precision import lower_precision
+from engine.frontend.tensor import Tensor
+from engine.frontend.tracing import is_tracing
 from engine.graph.movement import reshape
 from engine.graph.node import Node
 from engine.nn import functional as F
@@ -22,10 +26,6 @@ from engine.nn.functional.recurrence import advance, recur, times
 from engine.nn.module import Module
 from engine.nn.parameter import Parameter
 from engine.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
-from engine.ops.creation import arange, empty
-from engine.ops.joining import cat, stack
-from engine.ops.operands import wrap
-from engine.ops.precision import lower_precision
 
 Hidden = Tensor | Sequence[Tensor] | None
 

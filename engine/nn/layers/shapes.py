@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from engine.core.tensor import Tensor
+from engine.frontend.tensor import Tensor
 from engine.nn import functional as F
 from engine.nn.functional.operands import Sizes
 from engine.nn.module import Module

@@ -7,9 +7,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from engine.core.attributes import DeviceLike
-from engine.core.tensor import Tensor
-from engine.dtypes import DType
+from engine.base.dtypes import DType
+from engine.frontend.attributes import DeviceLike
+from engine.frontend.ops.creation import full
+from engine.frontend.tensor import Tensor
 from engine.nn import functional as F
 from engine.nn import init
 from engine.nn.containers import ModuleList
@@ -19,7 +20,6 @@ from engine.nn.layers.dense import Linear
 from engine.nn.layers.dropouts import Dropout
 from engine.nn.layers.norms import LayerNorm
 from engine.nn.module import Module
-from engine.ops.creation import full
 
 Function = Callable[[Tensor], Tensor]
 _ACTIVATIONS: dict[str, Function] = {"relu": F.relu, "gelu": F.gelu}

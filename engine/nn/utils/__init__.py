@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from engine import absent
+from engine.frontend import absent
 from engine.nn.utils import rnn
 from engine.nn.utils.clipping import clip_grad_norm_, clip_grad_value_, get_total_norm
 

@@ -10,10 +10,10 @@ import math
 from collections.abc import Iterable
 
 from engine.autograd import no_grad
-from engine.core.tensor import Tensor
-from engine.dtypes import promote_types, widened
-from engine.errors import GradientError
-from engine.ops.creation import zeros
+from engine.base.dtypes import promote_types, widened
+from engine.base.errors import GradientError
+from engine.frontend.ops.creation import zeros
+from engine.frontend.tensor import Tensor
 
 
 def _listed(tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.core.tensor import Tensor
-from engine.errors import ShapeError
+from engine.base.errors import ShapeError
+from engine.frontend.ops.creation import tensor
+from engine.frontend.ops.joining import cat, stack
+from engine.frontend.tensor import Tensor
 from engine.nn.functional.operands import one_of
-from engine.ops.creation import tensor
-from engine.ops.joining import cat, stack
 
 __all__ = [
     "PackedSequence",

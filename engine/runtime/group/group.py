@@ -11,14 +11,21 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.errors import DeviceError
-from engine.placement import REPLICATED, Placement, Split, local_shape, members, spans_processes
-from engine.runtime import registry
-from engine.runtime.device import Memory
+from engine.base.errors import DeviceError
+from engine.base.placement import (
+    REPLICATED,
+    Placement,
+    Split,
+    local_shape,
+    members,
+    spans_processes,
+)
+from engine.runtime.device import Device, Memory
 from engine.runtime.group import mpi
 from engine.runtime.group.link import Abandoned, Link, LocalLink
 
 T = TypeVar("T")
+Connect = Callable[[Sequence[Device], Any], Sequence[Link]]  # by devices and MPI's world, or None
 _turn = threading.Lock()  # two groups that share devices would wait for each other
 
 
@@ -35,16 +42,16 @@ class Spread:
 
 
 class Group:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, get: Callable[[str], Device], connect: Connect | None) -> None:
         names = members(name)
-        self.name, self.count = name, len(names)
+        self.name, self.count, self._connect = name, len(names), connect
         self._world = mpi.world() if spans_processes(name) else None
         if spans_processes(name) and (self._world.size if self._world else 1) != self.count:
             raise DeviceError(
                 f"{name} needs {self.count} processes; start them with `mpirun -n {self.count}`"
             )
         self.ranks = [self._world.rank] if self._world else list(range(self.count))
-        self.devices = [registry.get(names[rank].partition("@")[0]) for rank in self.ranks]
+        self.devices = [get(names[rank].partition("@")[0]) for rank in self.ranks]
         self._threads = [
             futures.ThreadPoolExecutor(1, "engine", device.join_group, (self.count,))
             for device in (() if self._world else self.devices)
@@ -52,11 +59,8 @@ class Group:
 
     @functools.cached_property
     def links(self) -> Sequence[Link]:
-        if self.devices[0].target.kind == "cuda":
-            from engine.runtime.cuda import nccl
-
-            if found := nccl.connect(self.devices, self._world):
-                return found
+        if self._connect and (found := self._connect(self.devices, self._world)):
+            return found
         if self._world:
             return [mpi.MpiLink(self.devices[0], self._world)]
         return LocalLink.ring(self.devices)
@@ -121,9 +125,3 @@ def _part(array: NDArray[Any], placement: Placement, rank: int) -> NDArray[Any]:
         return array
     runs = array.reshape(placement.runs(array.shape, placement.bounds[-1]))
     return runs[(slice(None),) * (placement.dim + 1) + (slice(*placement.bounds[rank : rank + 2]),)]
-
-
-@functools.cache
-def get(name: str) -> Group:
-    """By its canonical name."""
-    return Group(name)

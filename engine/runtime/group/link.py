@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from queue import SimpleQueue
 from typing import Any
 
-from engine import profiling
-from engine.dtypes import DType
-from engine.plan import Exchange, Plan
+from engine.base.dtypes import DType
+from engine.runtime import profiling
 from engine.runtime.device import Device, Executable, Span
 from engine.runtime.group.segments import Segments
+from engine.runtime.plan import Exchange, Plan
 
 
 class Abandoned(Exception):

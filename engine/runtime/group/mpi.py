@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from engine import settings
-from engine.errors import DeviceError
+from engine.base import settings
+from engine.base.errors import DeviceError
 from engine.runtime.device import Device, Span
 from engine.runtime.group.link import Link
 

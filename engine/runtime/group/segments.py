@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from engine.plan import Launch, Plan
 from engine.runtime.device import Device, Executable, Memory, Span
+from engine.runtime.plan import Launch, Plan
 
 if TYPE_CHECKING:
     from engine.runtime.group.link import Link

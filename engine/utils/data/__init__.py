@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from engine import absent
+from engine.frontend import absent
 from engine.utils.data.collation import default_collate
 from engine.utils.data.dataloader import DataLoader
 from engine.utils.data.dataset import (

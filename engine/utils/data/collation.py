@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from engine.core.realize import from_storage, to_storage
-from engine.core.tensor import Tensor
-from engine.errors import ShapeError
-from engine.ops.creation import from_numpy
-from engine.ops.joining import stack
-from engine.ops.operands import wrap
-from engine.ops.runs import gathered_runs
+from engine.base.errors import ShapeError
+from engine.frontend.ops.creation import from_numpy
+from engine.frontend.ops.joining import stack
+from engine.frontend.ops.operands import wrap
+from engine.frontend.ops.runs import gathered_runs
+from engine.frontend.realize import from_storage, to_storage
+from engine.frontend.tensor import Tensor
 
 
 def default_collate(batch: Sequence[Any]) -> Any:

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
-from engine.errors import ShapeError
-from engine.ops.creation import from_numpy
-from engine.ops.generator import Generator
+from engine.base.errors import ShapeError
+from engine.frontend.ops.creation import from_numpy
+from engine.frontend.ops.generator import Generator
 from engine.utils.data.collation import default_collate
 from engine.utils.data.dataset import IterableDataset
 from engine.utils.data.fetching import Fetcher

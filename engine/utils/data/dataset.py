@@ -8,9 +8,9 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
-from engine.core.tensor import Tensor
-from engine.errors import OutOfRangeError, ShapeError
-from engine.ops.generator import Generator, default_generator
+from engine.base.errors import OutOfRangeError, ShapeError
+from engine.frontend.ops.generator import Generator, default_generator
+from engine.frontend.tensor import Tensor
 from engine.utils.data.sampler import host_random
 
 T = TypeVar("T")

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from engine.core import pending
-from engine.core.attributes import set_default_device
-from engine.ops.generator import manual_seed
+from engine.frontend import pending
+from engine.frontend.attributes import set_default_device
+from engine.frontend.ops.generator import manual_seed
 from engine.utils.data.dataset import IterableDataset
 from engine.utils.data.sampler import in_batches
 

@@ -8,9 +8,9 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from engine.errors import ShapeError
-from engine.expr import ceil_div
-from engine.ops.generator import Generator, default_generator
+from engine.base.errors import ShapeError
+from engine.base.expr import ceil_div
+from engine.frontend.ops.generator import Generator, default_generator
 
 T = TypeVar("T")
 

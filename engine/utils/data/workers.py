@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from typing import Any
 
-from engine.errors import EngineError
+from engine.base.errors import EngineError
 from engine.utils.data.fetching import Fetcher, WorkerInfo, become_worker, fetch_in_worker
 
 

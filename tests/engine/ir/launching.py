@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from engine import dtypes
-from engine.backends import toolchain
+from engine.base import dtypes
 from engine.ir.builder import Builder
-from engine.plan import Launch, Output, Plan
-from engine.runtime import registry
+from engine.runtime.plan import Launch, Output, Plan
+from engine.targets import registry
+from tests.engine.baselines import binary_of
 
 THREADS = 64
 
@@ -14,13 +14,12 @@ THREADS = 64
 def launch(device, k, inputs, outputs):
     """The buffers are the arrays `inputs`, then one for each (count, dtype) in `outputs`."""
     runtime, kernel = registry.get(device), k.kernel
-    binaries = toolchain.build([toolchain.source_of(kernel, k.target)], k.target)
     sizes = kernel.blocks, kernel.threads, kernel.shared_bytes
     slots = tuple(range(len(kernel.buffers)))
     call = Launch("test", 0, *sizes, slots, tuple(kernel.constants), (), 0, 0)
     results = tuple(Output(count * dtype.itemsize, None) for count, dtype in outputs)
     memory = [runtime.allocate(result.nbytes) for result in results]
-    plan = Plan(tuple(binaries), (call,), len(inputs), results, (), 0)
+    plan = Plan((binary_of(device, k),), (call,), len(inputs), results, (), 0)
     runtime.run(plan, [*map(runtime.upload, inputs), *memory])
     return [
         runtime.download(block, (count,), dtype.storage)
@@ -31,7 +30,7 @@ def launch(device, k, inputs, outputs):
 def mapped(device, function, arrays, lanes=1):
     """Apply `function(k, *vectors)`, which returns a list of vectors, along equally long arrays."""
     k, length = Builder(registry.get(device).target), len(arrays[0])
-    threads = THREADS if k.target.is_gpu else 1
+    threads = THREADS if k.target.simt else 1
     blocks = -(-length // (lanes * threads))
     item = k.grid(blocks, threads) * threads + k.thread()
     sources = [k.buffer(dtypes.named(array.dtype.name)) for array in arrays]

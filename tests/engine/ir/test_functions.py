@@ -6,10 +6,10 @@ import mpmath
 import numpy as np
 import pytest
 
-from engine.dtypes import float32, float64
+from engine.base.dtypes import float32, float64
+from engine.base.opcodes import TRANSCENDENTAL, Op
 from engine.ir.builder import Builder
-from engine.opcodes import TRANSCENDENTAL, Op
-from engine.target import NAMED
+from tests.engine.baselines import TARGETS
 from tests.engine.ir.launching import mapped
 
 UNARY = {
@@ -139,7 +139,7 @@ def dtypes_in(body):
 
 @pytest.mark.parametrize("op", sorted(TRANSCENDENTAL | {Op.REM}))
 def test_float32_needs_no_float64(op):
-    k = Builder(NAMED["avx2"])
+    k = Builder(TARGETS["avx2"])
     x = k.load(k.buffer(float32), 0)
     k.apply(op, *[x] * (1 if op in UNARY else 2))
     used = set(dtypes_in(k.kernel.body))

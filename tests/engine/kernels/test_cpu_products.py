@@ -8,8 +8,8 @@ import torch
 
 import engine
 import engine.nn.functional as F
-from engine.kernels.cpu.minimal_filters import MOST_POINTS, minimal_filter
-from engine.runtime import registry
+from engine.targets import registry
+from engine.targets.cpu.kernels.minimal_filters import MOST_POINTS, minimal_filter
 from tests.engine.oracle import sample, to_engine, to_torch
 
 GEOMETRIES = {"avx2": (32, 16), "avx512": (64, 32), "neon": (16, 32)}

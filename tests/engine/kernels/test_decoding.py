@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import engine
 from engine.ir.builder import Builder
 from engine.nn import BlockFormat, PagedCache, QuantizedMatrix
-from engine.runtime import registry
+from engine.targets import registry
 from tests.engine.oracle import TOLERANCES, agree, sample, to_engine, to_torch
 
 LEVELS = tuple(np.sinh(np.linspace(-2, 2.2, 16), dtype=np.float32).tolist())

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 import engine
-from engine import target
-from engine.compiler import plans
-from engine.kernels import nvidia
-from engine.kernels.nvidia.candidates import candidates
-from engine.kernels.nvidia.specialized import Specialized
-from engine.runtime import registry
+from engine.passes import plans
+from engine.targets import registry
+from engine.targets.nvidia import kernels
+from engine.targets.nvidia.kernels.candidates import candidates
+from engine.targets.nvidia.kernels.specialized import Specialized
+from engine.targets.nvidia.target import is_hopper, target_of
 
 CARD = "cuda:0"
 pytestmark = pytest.mark.skipif(CARD not in engine.devices(), reason="there is no NVIDIA GPU")
@@ -19,8 +19,8 @@ pytestmark = pytest.mark.skipif(CARD not in engine.devices(), reason="there is n
 VARIANTS = {
     "mma": lambda t: t.name.startswith("mma"),
     "wgmma_gather": lambda t: t.name.startswith("wgmma_gather"),
-    "specialized": lambda t: isinstance(t, Specialized) and not t.finishers,
-    "finishers": lambda t: isinstance(t, Specialized) and t.finishers,
+    "specialized": lambda t: isinstance(t, Specialized) and not t.epilogue_warps,
+    "epilogue_warps": lambda t: isinstance(t, Specialized) and t.epilogue_warps,
     "shared_taps": lambda t: isinstance(t, Specialized) and len(t.shifts) > 1,
     "kept_right": lambda t: isinstance(t, Specialized) and t.keeps_right,
     "split": lambda t: t.splits > 1,
@@ -32,9 +32,9 @@ def variant(request, rng, monkeypatch, tmp_path):
     """Products take a random tiling of this variant, or of any where it does not apply."""
     device = registry.get(CARD)
     if request.param == "mma":
-        older = target.nvidia(80, device.target.cores, device.target.shared_bytes)
+        older = target_of(80, device.target.cores, device.target.shared_bytes)
         monkeypatch.setattr(device, "target", older)
-    elif request.param != "split" and device.target.capability != 90:
+    elif request.param != "split" and not is_hopper(device.target):
         pytest.skip("this variant needs a Hopper card")
 
     def one_candidate(problem, target):
@@ -42,8 +42,8 @@ def variant(request, rng, monkeypatch, tmp_path):
         fitting = list(filter(VARIANTS[request.param], every)) or every
         return [fitting[rng.integers(len(fitting))]]
 
-    monkeypatch.setattr(nvidia, "candidates", one_candidate)
-    monkeypatch.setattr(nvidia, "_known", {})
+    monkeypatch.setattr(kernels, "candidates", one_candidate)
+    monkeypatch.setattr(kernels, "_known", {})
     monkeypatch.setattr(plans, "_known", OrderedDict())
     monkeypatch.setenv("ENGINE_CACHE", str(tmp_path))
 

@@ -10,12 +10,18 @@ import pytest
 
 import engine
 import engine.nn.functional as F
-from engine.compiler.listing import Listing, storage_of
-from engine.compiler.options import Options
-from engine.compiler.pipeline import compile_plan
-from engine.target import NAMED, nvidia
+from engine.frontend.realize import buffer_node
+from engine.graph.flat import FlatGraph, storage_of
+from engine.passes.options import Options
+from engine.passes.pipeline import compile_plan
+from engine.targets import registry
+from engine.targets.nvidia.target import is_hopper, target_of
+from tests.engine.baselines import TARGETS as NAMED
 
-TARGETS = {**{name: NAMED[name] for name in ("sm_80", "sm_90")}, "sm_86": nvidia(86, 84, 99 * 1024)}
+TARGETS = {
+    **{name: NAMED[name] for name in ("sm_80", "sm_90")},
+    "sm_86": target_of(86, 84, 99 * 1024),
+}
 
 
 @pytest.fixture(scope="module")
@@ -27,10 +33,8 @@ def ptxas():
 
 def tensor(*shape, dtype=engine.bfloat16):
     """An input of the plan. The memory behind it is never read, so one element will do."""
-    x = engine.tensor([0.0], dtype=dtype)
-    engine.realize(x)
-    x._node.shape = shape
-    return x
+    memory = engine.tensor([0.0], dtype=dtype).realize()._node.buffer
+    return engine.Tensor._of(buffer_node(memory, shape, dtype, "cpu"))
 
 
 def image(*shape):
@@ -40,7 +44,11 @@ def image(*shape):
 def compiled(result, target, *others):
     nodes = [storage_of(x._node) for x in (result, *others)]
     with engine.no_grad():
-        return compile_plan(Listing.of(nodes), [], Options(target))
+        return compile_plan(
+            FlatGraph.of(nodes),
+            [],
+            Options(registry.backend("cuda" if target.simt else "cpu"), target),
+        )
 
 
 def assert_assembles_well(ptxas, folder, ptx, target):
@@ -84,7 +92,7 @@ def test_products_assemble_for_the_tensor_cores_without_spills(ptxas, tmp_path, 
     _, launch, ptx = template_of(name, target)
     assert_assembles_well(ptxas, tmp_path, ptx, target)
     assert launch.shared_bytes <= target.shared_bytes
-    assert "mma.sync" in ptx or (target.capability == 90 and "wgmma.mma_async" in ptx)
+    assert "mma.sync" in ptx or (is_hopper(target) and "wgmma.mma_async" in ptx)
 
 
 @pytest.mark.parametrize("name", ["square", "epilogue", "input gradient"])

@@ -9,18 +9,17 @@ import pytest
 import torch
 
 import engine
-from engine.backends import toolchain
-from engine.dtypes import float32, float64, int32
+from engine.base.dtypes import float32, float64, int32
+from engine.base.opcodes import Op
 from engine.graph.node import Node
 from engine.ir.builder import Builder
 from engine.kernels import portable
+from engine.kernels.gemm.template import Product
 from engine.kernels.portable.gemm import TiledProduct
 from engine.kernels.portable.operands import arrange
 from engine.kernels.portable.tiles import TILES, Schedule
-from engine.kernels.template import Product
-from engine.opcodes import Op
-from engine.runtime import registry
-from engine.target import NAMED, Target
+from engine.targets import registry
+from tests.engine.baselines import TARGETS, binary_of
 from tests.engine.ir.launching import launch
 
 TOLERANCES = {"float32": 1e-4, "float64": 1e-11, "bfloat16": 2e-2, "float16": 2e-3}
@@ -131,7 +130,7 @@ def test_padding_of_the_depth_spreads_no_nan(opencl):
 @pytest.mark.parametrize("dtype", [float32, float64], ids=str)
 @pytest.mark.parametrize(("threads", "shared"), [(64, 1 << 14), (128, 1 << 15), (256, 1 << 15)])
 def test_the_choice_keeps_to_the_targets_limits(dtype, threads, shared):
-    target = Target("opencl", cores=16, max_threads=threads, shared_bytes=shared)
+    target = replace(TARGETS["opencl"], cores=16, max_threads=threads, shared_bytes=shared)
     product = matrix_product(2048, 2048, 2048, dtype=dtype)
     kernel = kernel_of(portable.ranked(product, target)[0], product, target).kernel
     assert kernel.threads <= threads and kernel.shared_bytes <= shared
@@ -139,8 +138,8 @@ def test_the_choice_keeps_to_the_targets_limits(dtype, threads, shared):
 
 
 def test_only_deep_products_with_few_tiles_are_split():
-    assert portable.ranked(matrix_product(4096, 4096, 4096), NAMED["sm_90"])[0].splits == 1
-    assert portable.ranked(matrix_product(64, 64, 1 << 20), NAMED["sm_90"])[0].splits >= 100
+    assert portable.ranked(matrix_product(4096, 4096, 4096), TARGETS["sm_90"])[0].splits == 1
+    assert portable.ranked(matrix_product(64, 64, 1 << 20), TARGETS["sm_90"])[0].splits >= 100
 
 
 @pytest.mark.parametrize(
@@ -152,7 +151,7 @@ def test_only_deep_products_with_few_tiles_are_split():
     ],
 )
 def test_integer_thin_and_tiny_products_are_declined(product):
-    assert portable.ranked(product, NAMED["sm_90"]) == []
+    assert portable.ranked(product, TARGETS["sm_90"]) == []
 
 
 @pytest.mark.parametrize(
@@ -165,8 +164,9 @@ def test_integer_thin_and_tiny_products_are_declined(product):
 )
 def test_no_register_spills_on_nvidia(product, tmp_path):
     ptxas = Path(pytest.importorskip("nvidia.cuda_nvcc").__path__[0], "bin", "ptxas")
-    target, ptx = NAMED["sm_90"], tmp_path / "kernel.ptx"
-    kernel = kernel_of(portable.ranked(product, target)[0], product, target).kernel
-    ptx.write_bytes(toolchain.build([toolchain.source_of(kernel, target)], target)[0])
+    target, ptx = TARGETS["sm_90"], tmp_path / "kernel.ptx"
+    ptx.write_bytes(
+        binary_of("cuda", kernel_of(portable.ranked(product, target)[0], product, target))
+    )
     command = [ptxas, "-v", f"-arch={target.processor}", "-o", tmp_path / "kernel.cubin", ptx]
     assert " 0 bytes spill stores" in subprocess.run(command, capture_output=True, text=True).stderr

@@ -5,7 +5,7 @@ import pytest
 
 import engine
 import engine.nn.functional as F
-from engine.errors import ShapeError
+from engine.base.errors import ShapeError
 from tests.engine.nn.agreement import check, seeded
 
 HEADS = [(2, 3, 5, 8), (2, 3, 7, 8), (2, 3, 7, 4)]

@@ -5,7 +5,7 @@ import pytest
 
 import engine
 import engine.nn.functional as F
-from engine.errors import ShapeError
+from engine.base.errors import ShapeError
 from tests.engine.nn.agreement import FLOATS, HALVES, check, seeded
 
 

@@ -8,7 +8,7 @@ import torch
 
 import engine
 from engine import nn
-from engine.errors import GradientError
+from engine.base.errors import GradientError
 from tests.engine.nn.agreement import assert_close, pair, seeded, values
 
 

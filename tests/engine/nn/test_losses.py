@@ -5,7 +5,7 @@ import pytest
 
 import engine
 import engine.nn.functional as F
-from engine.errors import OutOfRangeError, ShapeError
+from engine.base.errors import OutOfRangeError, ShapeError
 from tests.engine.nn.agreement import FLOATS, check, seeded
 
 REDUCTIONS = ("mean", "sum", "none")

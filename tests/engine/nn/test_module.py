@@ -8,7 +8,7 @@ import torch
 
 import engine
 from engine import nn
-from engine.errors import OutOfRangeError, ShapeError
+from engine.base.errors import OutOfRangeError, ShapeError
 from tests.engine.nn.agreement import assert_close, pair, seeded
 
 

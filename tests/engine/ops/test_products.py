@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import engine
+from engine.base.opcodes import Op
 from engine.graph.node import ancestors
-from engine.opcodes import Op
 from tests.engine.oracle import agree, random_shape, sample
 
 

@@ -220,7 +220,7 @@ def test_a_model_with_no_template_explains_itself(server):
 
 @pytest.mark.usefixtures("cold")
 def test_mixed_requests_neither_fail_nor_leak_nor_trace(site, monkeypatch):
-    monkeypatch.setattr("engine.core.jit.Tracer", None)  # A trace would now end in a 500.
+    monkeypatch.setattr("engine.frontend.jit.Tracer", None)  # A trace would now end in a 500.
     with engine.profile() as profile:
         outcomes, metrics = asyncio.run(run_mix(site.url, range(200), clients=32))
     assert outcomes.keys() == EXPECTED

@@ -1,0 +1,1 @@
+"""What every stage shares: dtypes, operations, index arithmetic, errors and settings."""

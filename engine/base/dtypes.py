@@ -1,0 +1,137 @@
+"""Element types, their promotion, and their form in host memory."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.base.errors import ShapeError
+
+Scalar = bool | int | float
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DType:
+    name: str
+    kind: Literal["bool", "unsigned", "signed", "float"]
+    itemsize: int
+
+    def __repr__(self) -> str:
+        return f"engine.{self.name}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return named, (self.name,)
+
+    @property
+    def bits(self) -> int:
+        return 8 * self.itemsize
+
+    @property
+    def is_floating_point(self) -> bool:
+        return self.kind == "float"
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind in ("signed", "unsigned")
+
+    @property
+    def is_signed(self) -> bool:
+        return self.kind in ("signed", "float")
+
+    @property
+    def is_half(self) -> bool:
+        """A 16-bit float: stored as such, computed in float32."""
+        return self.kind == "float" and self.itemsize == 2
+
+    @property
+    def lowest(self) -> Scalar:
+        if self.kind == "float":
+            return -math.inf
+        return -(1 << self.bits - 1) if self.kind == "signed" else 0
+
+    @property
+    def highest(self) -> Scalar:
+        if self.kind == "float":
+            return math.inf
+        return 1 if self.kind == "bool" else (1 << self.bits - self.is_signed) - 1
+
+    @property
+    def storage(self) -> np.dtype[Any]:
+        """The NumPy type with the same bytes. NumPy has no bfloat16, so that is uint16."""
+        return np.dtype("uint16" if self is bfloat16 else self.name)
+
+
+bool_ = DType("bool", "bool", 1)
+uint8, uint16 = DType("uint8", "unsigned", 1), DType("uint16", "unsigned", 2)
+uint32, uint64 = DType("uint32", "unsigned", 4), DType("uint64", "unsigned", 8)
+int8, int16 = DType("int8", "signed", 1), DType("int16", "signed", 2)
+int32, int64 = DType("int32", "signed", 4), DType("int64", "signed", 8)
+float16, bfloat16 = DType("float16", "float", 2), DType("bfloat16", "float", 2)
+float32, float64 = DType("float32", "float", 4), DType("float64", "float", 8)
+
+SIGNED = {t.itemsize: t for t in (int8, int16, int32, int64)}
+UNSIGNED = {t.itemsize: t for t in (uint8, uint16, uint32, uint64)}
+ALL = (bool_, *UNSIGNED.values(), *SIGNED.values(), float16, bfloat16, float32, float64)
+_BY_NAME = {t.name: t for t in ALL}
+
+
+def named(name: str) -> DType:
+    if name not in _BY_NAME:
+        raise ShapeError(f"{name} is not a supported dtype; use one of {', '.join(_BY_NAME)}")
+    return _BY_NAME[name]
+
+
+def widened(dtype: DType) -> DType:
+    """The type in which arithmetic on `dtype` is carried out."""
+    return float32 if dtype.is_half else dtype
+
+
+def promote_types(a: DType, b: DType) -> DType:
+    if a is b or b is bool_:
+        return a
+    if a is bool_:
+        return b
+    if a.is_floating_point != b.is_floating_point:
+        return a if a.is_floating_point else b
+    if a.kind == b.kind:
+        return float32 if a.itemsize == b.itemsize else max(a, b, key=lambda t: t.itemsize)
+    signed, unsigned = (a, b) if a.is_signed else (b, a)
+    if unsigned is uint64:
+        raise ShapeError(f"no integer type holds both {a} and {b}; cast one of them")
+    return SIGNED[max(signed.itemsize, 2 * unsigned.itemsize)]
+
+
+def encode(values: Any, dtype: DType) -> NDArray[Any]:
+    """A new row-major array of `dtype.storage` that holds `values`, rounded to nearest even."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        if dtype is not bfloat16:
+            return np.asarray(values).astype(dtype.storage, order="C")
+        wide = np.asarray(values).astype(np.float32, order="C")
+        bits = wide.view(np.uint32)
+        rounded = (bits + np.uint32(0x7FFF) + (bits >> 16 & 1)) >> 16
+        return np.where(np.isnan(wide), 0x7FC0, rounded).astype(np.uint16)
+
+
+def decode(stored: NDArray[Any], dtype: DType) -> NDArray[Any]:
+    """The values of an array of `dtype.storage`; bfloat16 comes back as float32."""
+    if dtype is not bfloat16:
+        return stored
+    return np.asarray(stored.astype(np.uint32) << 16).view(np.float32)
+
+
+def represent(value: Scalar, dtype: DType) -> Scalar:
+    """The Python number that `dtype` holds for `value`: floats round and integers wrap."""
+    if dtype is bool_:
+        return bool(value)
+    if dtype.is_integer:
+        if isinstance(value, float) and not math.isfinite(value):
+            raise ShapeError(f"{value} has no value in {dtype}; use a floating-point dtype")
+        lowest = int(dtype.lowest)
+        return (int(value) - lowest) % (1 << dtype.bits) + lowest
+    if dtype is float64 or value in (0, 1):
+        return float(value)
+    return float(decode(encode(float(value), dtype), dtype))

@@ -1,0 +1,70 @@
+"""Every environment variable that the engine reads."""
+
+import math
+import os
+import sys
+from pathlib import Path
+
+from engine.base import cgroups
+from engine.base.errors import EngineError
+
+
+def _whole_number(name: str, default: int, least: int) -> int:
+    text = os.environ.get(name, "").strip()
+    if not text:
+        return default
+    if not text.isdecimal() or int(text) < least:
+        raise EngineError(f"{name} is {text!r}; set it to a whole number, {least} or more")
+    return int(text)
+
+
+def usable_cores() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    return math.ceil(min(cores, cgroups.cores()))
+
+
+def threads() -> int:
+    """ENGINE_THREADS: the CPU's worker count."""
+    return _whole_number("ENGINE_THREADS", 0, least=1) or usable_cores()
+
+
+def launched_processes() -> int:
+    """How many a launcher started. Slurm's count is that of srun's step, not of a batch job."""
+    names = "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"
+    return next((_whole_number(name, 1, least=1) for name in names if name in os.environ), 1)
+
+
+def debug_level() -> int:
+    """ENGINE_DEBUG: 1 traces each kernel with its rates, 2 adds its source, 3 every stage."""
+    return _whole_number("ENGINE_DEBUG", 0, least=0)
+
+
+def default_device() -> str:
+    """ENGINE_DEVICE: where new tensors go."""
+    return os.environ.get("ENGINE_DEVICE") or "cpu"
+
+
+def target_limit() -> str:
+    """ENGINE_TARGET: an older instruction set to compile for, such as avx2 or sm_80."""
+    return os.environ.get("ENGINE_TARGET", "")
+
+
+def cache_folder() -> Path:
+    """ENGINE_CACHE: where plans and machine code are kept. OSError if there is no such place."""
+    if chosen := os.environ.get("ENGINE_CACHE"):
+        return _with_home(chosen)
+    if sys.platform == "win32":
+        base = os.environ.get("LOCALAPPDATA") or "~/AppData/Local"
+    elif sys.platform == "darwin":
+        base = "~/Library/Caches"
+    else:
+        base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return _with_home(base) / "zoo" / "engine"
+
+
+def _with_home(path: str) -> Path:
+    try:
+        return Path(path).expanduser()
+    except RuntimeError as error:  # a container's user may have no home
+        raise FileNotFoundError(f"{path}: {error}") from None

@@ -1,1 +1,0 @@
-"""From a graph to a plan: simplify, lay out, fuse, emit kernels, and plan memory."""

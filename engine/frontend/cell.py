@@ -1,0 +1,254 @@
+"""The state behind a tensor: a mutable cell that points at a node, or a view into another cell.
+
+A write rebinds the cell to a new node, so nothing that was read earlier can see it.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, ClassVar, Self
+
+from engine.base.dtypes import DType, bool_
+from engine.base.errors import GradientError, ShapeError
+from engine.base.opcodes import Op
+from engine.frontend import pending
+from engine.frontend.realize import buffer_node, realize
+from engine.frontend.tracing import forbid, state
+from engine.frontend.views import Detach, Step, dense_strides
+from engine.graph.node import Node, Shape, const, grad_mode, where
+from engine.graph.placing import placed, placement_of
+from engine.graph.primitives import call
+
+# A written tensor is computed after this many writes, or uncomputed operations behind it. Otherwise
+# a running total that nobody reads would keep every batch alive.
+_MAX_WRITES, _MAX_DEPTH = 16, 2048
+
+
+def detached(node: Node) -> Node:
+    """The same value with no history; a bare node where it is computed, so the history can go."""
+    if node.buffer is None or not node.requires_grad:
+        return node.detach()
+    return buffer_node(node.buffer, node.shape, node.dtype, node.device)
+
+
+def distinct(node: Node) -> Node:
+    """The same value at a node of its own, so that two tensors are not one for their gradients."""
+    return node.derive(Op.RESHAPE, None, node.shape) if node.requires_grad else node
+
+
+class Cell:
+    __slots__ = (
+        *("_value", "_root", "_path", "_strides", "_read_from", "_views"),
+        *("_gradient", "_born_in", "__weakref__"),
+    )
+    _value: Node  # of a view: as last read, when the root pointed at `_read_from`
+    _root: Cell | None
+    _path: tuple[Step, ...]
+    _strides: Shape | None  # as PyTorch would have them; None is row-major
+    _read_from: Node | None
+    _views: weakref.WeakValueDictionary[int, Cell] | None  # those whose root this is, by id
+    _gradient: Self | None
+    _born_in: object  # the trace that made this cell
+    _tensor_type: ClassVar[type[Any]]  # `Tensor`: it lists the operations, so they cannot import it
+
+    def __init_subclass__(cls) -> None:
+        if Cell in cls.__bases__:
+            Cell._tensor_type = cls
+
+    def _start(self, node: Node) -> None:
+        self._root = self._strides = self._read_from = self._views = self._gradient = None
+        self._path = ()
+        tracer = state.tracer
+        self._born_in = tracer.token if tracer else None
+        self._value = node
+        node.holder = weakref.ref(self)
+        if tracer:
+            tracer.born.append(node.holder)
+
+    @classmethod
+    def _of(cls, node: Node) -> Self:
+        """A new tensor with the value of `node`."""
+        if node.requires_grad and (node.holder or node.op is Op.LEAF or not grad_mode.enabled):
+            node = distinct(node)  # from an operation that had nothing to change
+        cell = object.__new__(cls)
+        cell._start(node)
+        return cell
+
+    @property
+    def _node(self) -> Node:
+        """The current value."""
+        if self._root is None:
+            if (tracer := state.tracer) and self._born_in is not tracer.token:
+                tracer.touch(self)
+            return self._value
+        base = self._root._node
+        if base is not self._read_from:
+            recording, grad_mode.enabled = grad_mode.enabled, True
+            node = base
+            for step in self._path:
+                node = step.read(node)
+            grad_mode.enabled = recording
+            self._value, self._read_from = node, base
+        return self._value
+
+    @property
+    def _shape(self) -> Shape:
+        return self._value.shape
+
+    @property
+    def _dtype(self) -> DType:
+        return self._value.dtype
+
+    @property
+    def _device(self) -> str:
+        return self._value.device
+
+    @property
+    def _torch_strides(self) -> Shape:
+        return dense_strides(self._shape) if self._strides is None else self._strides
+
+    def _view_into(self, view: Cell, *steps: Step) -> None:
+        """Start `view` as the alias of this tensor that the steps select.
+
+        Where PyTorch's reshape would have to copy, it is a new tensor instead.
+        """
+        node = self._node
+        if node.requires_grad and not grad_mode.enabled:
+            steps = (Detach(), *steps)
+        strides: Shape | None = self._torch_strides
+        for step in steps:
+            shape, node = node.shape, step.read(node)
+            strides = None if strides is None else step.strides(shape, strides)
+        holder = node.holder
+        view._start(node)
+        if strides is not None:
+            node.holder = holder  # a view is cheap to read again, so it keeps nothing in memory
+            root = self if self._root is None else self._root
+            view._path, view._strides, view._read_from = self._path + steps, strides, root._value
+            root._adopt(view)
+
+    def _adopt(self, view: Cell) -> None:
+        if self._views is None:
+            self._views = weakref.WeakValueDictionary()
+        view._root, self._views[id(view)] = self, view
+
+    def _leave_views(self) -> None:
+        """Give the views a new root with the present value. A trace moves only those it made."""
+        token = state.tracer.token if state.tracer else None
+        views = [view for view in (self._views or {}).values() if view._root is self]
+        if views := [view for view in views if token is None or view._born_in is token]:
+            heir, node = object.__new__(Cell), self._node
+            heir._start(detached(node) if node.op is Op.LEAF else node)
+            for view in views:
+                heir._adopt(view)
+
+    def _become(self, view: Cell) -> None:
+        """Turn into a view of itself, as `unsqueeze_` does. Aliases keep their shapes."""
+        if state.tracer and self._born_in is not state.tracer.token:
+            forbid("changing the shape of a tensor from outside", "use the form without _")
+        if self._root is None and self._node.op is Op.LEAF:
+            if grad_mode.enabled:
+                raise GradientError("a leaf tensor that requires grad cannot change shape in place")
+            self._replace(view._node)
+            return
+        self._leave_views()
+        assert view._root is not None
+        view._root._adopt(self)
+        self._value, self._read_from = view._value, view._read_from
+        self._path, self._strides = view._path, view._strides
+
+    def _write(self, node: Node) -> None:
+        """Write in place: this tensor and all its aliases take the value of `node`."""
+        if (node.shape, node.dtype, node.device) != (self._shape, self._dtype, self._device):
+            raise ShapeError(
+                f"cannot write {node.dtype} {list(node.shape)} on {node.device} into "
+                f"{self._dtype} {list(self._shape)} on {self._device}"
+            )
+        root = self if self._root is None else self._root
+        old = root._node
+        tracked = grad_mode.enabled and not any(isinstance(step, Detach) for step in self._path)
+        if old.op is Op.LEAF and tracked:
+            raise GradientError(
+                "a leaf tensor that requires grad cannot be written in place; "
+                "do it under `with engine.no_grad():`"
+            )
+        bases = [old]
+        for step in self._path[:-1]:
+            bases.append(step.read(bases[-1]))
+        for step, base in reversed(list(zip(self._path, bases, strict=False))):
+            node = step.write(base, node)
+        node = placed(node, placement_of(old))
+        if old.op is Op.LEAF:
+            node = root._leaf(node)
+        elif not tracked:
+            node = _with_history_of(old, node)
+        elif old.requires_grad and not node.requires_grad:  # its gradient is zero, but it has one
+            node = where(const(True, node.shape, bool_, node.device), node, old)
+        root._bind(node)
+        if not state.tracer:
+            overdue = pending.note_write(root) >= _MAX_WRITES or node.depth > _MAX_DEPTH
+            if overdue and not node.requires_grad:
+                realize([node])
+
+    def _replace(self, node: Node) -> None:
+        """Point at a value of any shape, dtype or device, and leave all aliases: `.data = x`."""
+        is_leaf = self._node.op is Op.LEAF and node.dtype.is_floating_point
+        self._leave_views()
+        self._root, self._path, self._strides, self._read_from = None, (), None, None
+        self._bind(self._leaf(node) if is_leaf else detached(node))
+
+    def _set_requires_grad(self, wanted: bool) -> None:
+        node = self._node
+        if wanted == node.requires_grad:
+            return
+        if wanted and not node.dtype.is_floating_point:
+            raise GradientError(f"only floating-point tensors can require grad, not {node.dtype}")
+        if not wanted and node.op is not Op.LEAF:
+            raise GradientError("only a leaf can stop requiring grad; use .detach() instead")
+        self._root, self._path, self._read_from = None, (), None
+        self._bind(self._leaf(node) if wanted else detached(node))
+
+    def _release_history(self) -> None:
+        """Keep only the value, so that a list of losses does not hold every step's weights."""
+        root = self if self._root is None else self._root
+        if state.tracer or root._value.op is Op.LEAF or root._value.numel != self._value.numel:
+            return
+        value = root._value
+        sources = (value,) if value.buffer is None else ()
+        spent = Node(Op.DETACH, sources, None, value.shape, value.dtype, value.device)
+        spent.requires_grad, spent.buffer = True, value.buffer
+        root._bind(spent)
+        pending.note_write(root)
+
+    def _leaf(self, node: Node) -> Node:
+        """A node at which gradients stop and go to this tensor."""
+        sources = (node.detach(),) if node.buffer is None else ()
+        leaf = Node(Op.LEAF, sources, weakref.ref(self), node.shape, node.dtype, node.device)
+        leaf.requires_grad, leaf.buffer = True, node.buffer
+        return leaf
+
+    def _bind(self, node: Node) -> None:
+        self._value = node
+        node.holder = weakref.ref(self)
+
+    @property
+    def _grad(self) -> Self | None:
+        if (tracer := state.tracer) and self._born_in is not tracer.token:
+            tracer.touch_gradient(self, reading=True)
+        return self._gradient
+
+    @_grad.setter
+    def _grad(self, gradient: Self | None) -> None:
+        if (tracer := state.tracer) and self._born_in is not tracer.token:
+            tracer.touch_gradient(self, reading=False)
+        self._gradient = gradient
+
+
+def _with_history_of(old: Node, new: Node) -> Node:
+    """An untracked write changes a value but, as in PyTorch, not how its gradient flows."""
+    if not old.requires_grad:
+        return detached(new)
+    recording, grad_mode.enabled = grad_mode.enabled, True
+    (result,) = call("untracked write", [old], [new], lambda gradients: gradients)
+    grad_mode.enabled = recording
+    return result

@@ -1,0 +1,72 @@
+"""Nodes to compute on a group: a plan for each of its devices in this process."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from engine.frontend.device_job import DeviceJob
+from engine.graph.flat import FlatGraph
+from engine.graph.node import Node
+from engine.graph.placing import placement_of
+from engine.passes.sharding.collectives import Member
+from engine.passes.sharding.localization import Localization
+from engine.passes.sharding.propagation import Propagation
+from engine.runtime.device import Memory
+from engine.runtime.group.group import Spread
+from engine.targets import registry
+
+
+class GroupJob:
+    def __init__(self, outputs: Sequence[Node], overwrites: Mapping[Node, Node]) -> None:
+        self._group, whole = registry.group(outputs[0].device), Propagation(outputs)
+        self.inputs = whole.inputs
+        self._placements = [whole.placements[node] for node in whole.outputs]
+        position = {node: n for n, node in enumerate(self.inputs)}
+        donated = {
+            n: position[old]
+            for n, node in enumerate(outputs)
+            if (old := overwrites.get(node)) in position
+            and old
+            and (old.shape, placement_of(old)) == (node.shape, self._placements[n])
+        }
+        self._jobs: list[DeviceJob] = []
+        for link in self._group.links:
+            local = Localization(whole, Member(link.rank, link.count, link.sums))
+            flat = FlatGraph.of(local.outputs, also=local.collectives)
+            inputs = {node.arg: node for node in flat.inputs}
+            olds = {local.outputs[n]: inputs[old] for n, old in donated.items() if old in inputs}
+            self._jobs.append(DeviceJob(link.device, flat, local.outputs, olds, link.rank))
+        self.reuses = [
+            donated[n] if any(job.reuses[n] is not None for job in self._jobs) else None
+            for n in range(len(outputs))
+        ]
+
+    def allocate(self, output: int) -> Spread:
+        parts = [job.allocate(output) for job in self._jobs]
+        return Spread(self._group, parts, self._placements[output])
+
+    def prepare(self) -> list[tuple[list[Memory], dict[int, Memory]]]:
+        """For each device: its scalars, and new parts for what only the others update in place."""
+        shared = [n for n, source in enumerate(self.reuses) if source is not None]
+        return [
+            (job.prepare(link), {n: job.allocate(n) for n in shared if job.reuses[n] is None})
+            for job, link in zip(self._jobs, self._group.links, strict=True)
+        ]
+
+    def run(
+        self,
+        inputs: list[Spread],
+        outputs: list[Spread],
+        prepared: list[tuple[list[Memory], dict[int, Memory]]],
+    ) -> None:
+        links = self._group.links
+
+        def work(number: int) -> None:
+            job, (scalars, fresh) = self._jobs[number], prepared[number]
+            given = [inputs[node.arg].parts[number] for node in job.inputs]
+            for output, part in fresh.items():
+                outputs[output].parts[number] = part
+            wanted = [output.parts[number] for output in outputs]
+            job.run(given, wanted, scalars, links[number])
+
+        self._group.side_by_side(work)

@@ -1,0 +1,24 @@
+"""The per-thread modes that change what an operation builds. `jit` keeps a plan for each."""
+
+import threading
+
+from engine.base.dtypes import DType, float32
+from engine.graph.node import grad_mode
+
+
+class _Modes(threading.local):
+    autocast: tuple[tuple[str, DType], ...] = ()  # (device type, dtype), where it is enabled
+    default_dtype: DType = float32
+    default_device: str | None = None  # None leaves it to ENGINE_DEVICE
+    tuning: bool = False
+    variant: int = 0  # which of each product's templates to use; for tests and the fuzzer
+
+
+modes = _Modes()
+
+
+def snapshot() -> tuple[object, ...]:
+    return (
+        *(grad_mode.enabled, modes.autocast, modes.default_dtype, modes.default_device),
+        *(modes.tuning, modes.variant),
+    )

@@ -1,0 +1,230 @@
+"""From an operation's arguments to graph nodes and back: promotion, broadcasting, dimensions."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeAlias, TypeVar
+
+import numpy as np
+
+from engine.base.dtypes import DType, Scalar, bool_, int64, promote_types, widened
+from engine.base.errors import OutOfRangeError, ShapeError
+from engine.base.opcodes import Op
+from engine.frontend.attributes import Size
+from engine.frontend.cell import Cell
+from engine.frontend.modes import modes
+from engine.frontend.ops import precision
+from engine.graph import movement
+from engine.graph.node import Node, Shape, apply, const, iota, same_device
+from engine.graph.primitives import call, transfer
+
+if TYPE_CHECKING:
+    from engine.frontend.tensor import Tensor
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Operand: TypeAlias = "Tensor | Scalar"
+Dims = int | Sequence[int] | None
+_CATEGORIES = {"bool": 0, "unsigned": 1, "signed": 1, "float": 2}
+
+
+class ValuesAndIndices(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+def tensor_type() -> type[Tensor]:
+    return Cell._tensor_type
+
+
+def wrap(node: Node) -> Tensor:
+    tensor: Tensor = Cell._tensor_type._of(node)
+    return tensor
+
+
+def unwrap(tensor: Tensor) -> Node:
+    if not isinstance(tensor, Cell):
+        raise TypeError(f"expected a tensor, but got {type(tensor).__name__}; use engine.tensor")
+    return tensor._node
+
+
+def is_operand(value: object) -> bool:
+    return isinstance(value, Cell | int | float | np.number | np.bool_)
+
+
+def number(value: Any) -> Scalar:
+    """A Python number from itself, from NumPy's, or by reading a tensor of one element."""
+    if isinstance(value, np.number | np.bool_ | Cell._tensor_type):
+        value = value.item()
+    if not isinstance(value, int | float):
+        raise TypeError(f"expected a tensor or a real number, but got {type(value).__name__}")
+    return value
+
+
+def number_dtype(value: Scalar) -> DType:
+    if isinstance(value, bool):
+        return bool_
+    return int64 if isinstance(value, int) else modes.default_dtype
+
+
+def can_cast(from_: DType, to: DType) -> bool:
+    """Whether a result of one dtype may be written in place into the other."""
+    return _CATEGORIES[from_.kind] <= _CATEGORIES[to.kind]
+
+
+def result_type(*operands: Operand) -> DType:
+    """Tensors outrank 0-d tensors, and those numbers, unless the lesser is of a higher category."""
+    ranks: list[DType | None] = [None, None, None]
+    for operand in operands:
+        if isinstance(operand, Cell):
+            rank, dtype = 0 if operand._shape else 1, operand._dtype
+        else:
+            rank, dtype = 2, number_dtype(number(operand))
+        known = ranks[rank]
+        ranks[rank] = dtype if known is None else promote_types(known, dtype)
+    result, *lesser = (dtype for dtype in ranks if dtype is not None)
+    for dtype in lesser:
+        if not can_cast(dtype, result):
+            result = dtype
+    return result
+
+
+def floating(dtype: DType) -> DType:
+    """The dtype of a result that need not be whole."""
+    return dtype if dtype.is_floating_point else modes.default_dtype
+
+
+def wide_range(input: Tensor) -> Tensor:
+    """The input of a sum, a power or the like: on a GPU, PyTorch's autocast makes it float32."""
+    if not modes.autocast or unwrap(input).device.startswith("cpu"):
+        return input
+    return wrap(precision.full_precision(input._node)[0])
+
+
+def require_floating(name: str, dtype: DType) -> None:
+    if not dtype.is_floating_point:
+        raise ShapeError(f"{name} needs a floating-point tensor, but got {dtype}; use .float()")
+
+
+def broadcast_shapes(*shapes: Sequence[int]) -> Size:
+    result = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for dim, size in enumerate(shape, len(result) - len(shape)):
+            if result[dim] == 1:
+                result[dim] = size
+            elif size not in (1, result[dim]):
+                raise ShapeError(
+                    f"shapes {' and '.join(str(list(s)) for s in shapes)} do not broadcast: "
+                    f"at dimension {dim}, the sizes {result[dim]} and {size} must be equal or 1"
+                )
+    return Size(result)
+
+
+def common_frame(operands: Sequence[Operand]) -> tuple[Shape, str]:
+    """The shape and the device on which the operands meet. A 0-d CPU tensor goes anywhere."""
+    values = [operand._value for operand in operands if isinstance(operand, Cell)]
+    if not values:
+        raise TypeError("expected at least one tensor, but got only numbers; use engine.tensor")
+    shape, device = values[0].shape, values[0].device
+    if any(value.shape != shape for value in values):
+        shape = tuple(broadcast_shapes(*(value.shape for value in values)))
+    if any(value.device != device for value in values):
+        placed = [value for value in values if value.shape or value.device != "cpu"]
+        same_device(*placed)
+        device = placed[0].device
+    return shape, device
+
+
+def fitted(operand: Operand, shape: Shape, dtype: DType, device: str) -> Node:
+    """The operand converted, moved and broadcast."""
+    if isinstance(operand, Cell):
+        return movement.expand(transfer(operand._node, device).cast(dtype), shape)
+    return const(number(operand), shape, dtype, device)
+
+
+def aligned(operands: Sequence[Operand], dtype: DType) -> list[Node]:
+    shape, device = common_frame(operands)
+    return [fitted(operand, shape, dtype, device) for operand in operands]
+
+
+def composite(formula: Callable[..., Node], dtype: DType, *operands: Operand) -> Tensor:
+    """An elementwise formula with a result of `dtype`. 16-bit floats round once, at the end."""
+    return wrap(formula(*aligned(operands, widened(dtype))).cast(dtype))
+
+
+def primitive(op: Op, dtype: DType, *operands: Operand) -> Tensor:
+    """One elementwise operation. It stays in 16 bits where it can, so that its gradient does."""
+    if dtype.is_half and not all(isinstance(x, Cell) and x._dtype is dtype for x in operands):
+        return wrap(apply(op, *aligned(operands, widened(dtype))).cast(dtype))
+    return wrap(apply(op, *aligned(operands, dtype)))
+
+
+def with_gradient(
+    name: str, x: Node, value: Node, rule: Callable[[Node, Node, Node], Node]
+) -> Node:
+    """`value`, computed from `x`, whose gradient is `rule(gradient, x, result)`."""
+    if not x.requires_grad:
+        return value
+
+    def backward(gradients: list[Node | None]) -> list[Node | None]:
+        gradient, y = gradients[0], reference()
+        assert gradient is not None and y is not None
+        return [rule(gradient, x, y)]
+
+    (result,) = call(name, [x], [value], backward)
+    reference = weakref.ref(result)  # a strong one would leave the graph to the cycle collector
+    return result
+
+
+def positions(like: Node, dim: int, dtype: DType = int64) -> Node:
+    """Each element's own index along `dim`."""
+    return iota(like.shape, dim, like.device, dtype)
+
+
+def axis(dim: int, ndim: int) -> int:
+    """`dim` counted from zero. A 0-d tensor takes 0 and -1, as if it had one dimension."""
+    count = max(ndim, 1)
+    if not -count <= (dim := operator.index(dim)) < count:
+        raise OutOfRangeError(
+            f"dimension {dim} is out of range for {ndim} dimensions; "
+            f"expected one from {-count} to {count - 1}"
+        )
+    return dim % count
+
+
+def axes(dims: Dims, ndim: int) -> Shape:
+    """Distinct dimensions counted from zero. None, or none, means all."""
+    given = () if dims is None else integers([dims])
+    result = tuple(axis(dim, ndim) for dim in given)
+    if len(set(result)) < len(result):
+        raise ShapeError(f"the dimensions {list(given)} name one twice; give each once")
+    return result if result and ndim else tuple(range(ndim))
+
+
+def numpy_spellings(operation: Callable[P, R]) -> Callable[P, R]:
+    """Let the operation take `axis` for `dim` and `keepdims` for `keepdim`, as PyTorch's does."""
+
+    @functools.wraps(operation)
+    def respelled(*args: P.args, **kwargs: P.kwargs) -> R:
+        for theirs, ours in (("axis", "dim"), ("keepdims", "keepdim")):
+            if theirs in kwargs and ours not in kwargs:
+                kwargs[ours] = kwargs.pop(theirs)
+        return operation(*args, **kwargs)
+
+    return respelled
+
+
+def along(tensor: Tensor, dim: int) -> tuple[Node, int]:
+    """The tensor's node, with one dimension if it has none, and `dim` counted from zero."""
+    x = unwrap(tensor)
+    return movement.reshape(x, x.shape or (1,)), axis(dim, x.ndim)
+
+
+def integers(arguments: Sequence[Any]) -> Shape:
+    """Whole numbers given either one by one or as one sequence."""
+    if len(arguments) == 1 and isinstance(arguments[0], list | tuple | range):
+        arguments = arguments[0]
+    return tuple(map(operator.index, arguments))

@@ -1,0 +1,54 @@
+"""Tensors that were written in place and not yet computed.
+
+Every realization computes them too. Otherwise state that nobody reads, such as a batch norm's
+running mean, would keep the whole past of a training loop alive.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
+from engine.base.placement import spans_processes
+from engine.graph.node import Node
+
+if TYPE_CHECKING:
+    from engine.frontend.cell import Cell
+
+
+class _Pending(threading.local):
+    """Each thread has its own, so that no other's writes enter its plans."""
+
+    def __init__(self) -> None:
+        self.written: weakref.WeakValueDictionary[int, Cell] = weakref.WeakValueDictionary()
+        self.counts: dict[int, int] = {}
+        self.backward_passes = 0
+
+
+_own = _Pending()
+
+
+def note_write(cell: Cell) -> int:
+    """Returns how often the cell was written since it was last computed."""
+    count = _own.counts[id(cell)] = _own.counts[id(cell)] + 1 if id(cell) in _own.written else 1
+    _own.written[id(cell)] = cell
+    return count
+
+
+def drain(devices: Collection[str]) -> list[Node]:
+    """Those on a group of processes stay, unless it is among `devices`: the others must join in."""
+    nodes, written = [], _own.written
+    for key, cell in list(written.items()):
+        if cell._value.device in devices or not spans_processes(cell._value.device):
+            nodes.append(cell._value)
+            del written[key]
+    _own.counts, _own.backward_passes = {key: _own.counts[key] for key in written}, 0
+    return nodes
+
+
+def overdue() -> bool:
+    """Called by each backward pass: whether a whole training step went by with nothing read."""
+    _own.backward_passes += 1
+    return _own.backward_passes > 1 and bool(_own.written)

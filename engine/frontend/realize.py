@@ -1,0 +1,110 @@
+"""Computing nodes, and moving values between the host and the devices."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from engine.base.dtypes import DType, decode, encode
+from engine.base.opcodes import MOVEMENT, Op
+from engine.base.placement import is_group
+from engine.frontend import pending
+from engine.frontend.jobs import job_for
+from engine.frontend.tracing import forbid
+from engine.graph.flat import storage_of, uncomputed
+from engine.graph.node import Node, Shape, grad_mode
+from engine.graph.placing import within_reach
+from engine.runtime.device import Buffer
+from engine.targets import registry
+
+
+def buffer_node(buffer: Buffer, shape: Shape, dtype: DType, device: str) -> Node:
+    node = Node(Op.BUFFER, (), None, shape, dtype, device)
+    node.buffer = buffer
+    return node
+
+
+def from_storage(array: NDArray[Any], dtype: DType, device: str) -> Node:
+    """A copy of an array of `dtype.storage`."""
+    buffer = Buffer(registry.holder(device).upload(array))
+    return buffer_node(buffer, array.shape, dtype, device)
+
+
+def from_values(values: Any, dtype: DType, device: str) -> Node:
+    """A copy of an array or of nested lists, converted to `dtype`."""
+    return from_storage(encode(values, dtype), dtype, device)
+
+
+def to_storage(node: Node) -> NDArray[Any]:
+    """A new array of `dtype.storage` with the node's bytes."""
+    forbid("reading a tensor's values", "return the tensor and read it outside")
+    realize([node := within_reach(node)])
+    memory = node.buffer.memory
+    array: NDArray[Any] = memory.device.download(memory, node.shape, node.dtype.storage)
+    return array
+
+
+def to_values(node: Node) -> NDArray[Any]:
+    """A new array with the node's values; bfloat16 comes as float32."""
+    return decode(to_storage(node), node.dtype)
+
+
+def moved(buffer: Buffer, like: Node) -> Buffer:
+    """A copy of the buffer where the TRANSFER `like` wants it."""
+    array = buffer.memory.device.download(buffer.memory, like.shape, like.dtype.storage)
+    if is_group(like.device):
+        return Buffer(registry.holder(like.device).upload(array, like.arg))
+    return Buffer(registry.get(like.device).upload(array))
+
+
+def realize(nodes: Iterable[Node]) -> None:
+    """Compute the nodes, with one plan for each device. All writes so far are computed too."""
+    wanted = list(nodes)
+    if all(_shares_buffer(node) for node in wanted):
+        return
+    recording, grad_mode.enabled = grad_mode.enabled, False
+    try:
+        _compute([*wanted, *pending.drain({node.device for node in wanted})])
+    finally:
+        grad_mode.enabled = recording
+
+
+def _shares_buffer(node: Node) -> bool:
+    if node.buffer is None and (buffer := storage_of(node).buffer) is not None:
+        node.settle(buffer)
+    return node.buffer is not None
+
+
+def _is_held(node: Node) -> bool:
+    """Whether a live tensor points at the node, so that it may be read again."""
+    holder = node.holder() if node.holder else None
+    if holder is None or holder._value is not node or not node.sources:
+        return False
+    return node.op not in MOVEMENT
+
+
+def _compute(wanted: Sequence[Node]) -> None:
+    # Only the transfers are listed, so that each source is freed once it has moved.
+    for node in [x for x in uncomputed(wanted, across_devices=True) if x.op is Op.TRANSFER]:
+        if node.buffer is None:
+            _compute_on_device([node.sources[0]])
+            node.settle(moved(node.sources[0].buffer, node))
+    for device in dict.fromkeys(node.device for node in wanted):
+        _compute_on_device([node for node in wanted if node.device == device])
+
+
+def _compute_on_device(wanted: Sequence[Node]) -> None:
+    needed = uncomputed(wanted)
+    kept = [*wanted, *filter(_is_held, needed)]
+    outputs = dict.fromkeys(storage_of(node) for node in kept if not _shares_buffer(node))
+    if outputs:
+        job = job_for(list(outputs), {})
+        results = [job.allocate(number) for number in range(len(outputs))]
+        job.run([node.buffer.memory for node in job.inputs], results, job.prepare())
+        for node, memory in zip(outputs, results, strict=True):
+            node.settle(Buffer(memory))
+    # A detached value lets go of its history, or a state carried from step to step would keep all.
+    for node in (*kept, *(node for node in needed if node.op is Op.DETACH)):
+        _shares_buffer(node)

@@ -1,0 +1,156 @@
+"""A recorded function as a plan, and one call of it: run it, and bind the results."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
+from typing import Any
+
+from engine.base.errors import JitError
+from engine.base.opcodes import Op
+from engine.frontend import tree
+from engine.frontend.cell import Cell
+from engine.frontend.inputs import Inputs
+from engine.frontend.jobs import Job, job_for
+from engine.frontend.modes import modes
+from engine.frontend.realize import buffer_node
+from engine.frontend.tracer import Recording
+from engine.frontend.tuning import tune_job
+from engine.graph.flat import storage_of
+from engine.graph.node import Node, grad_mode, is_at_hand
+from engine.runtime.device import Buffer
+
+_MEMORY = attrgetter("memory")
+
+
+class Replay:
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        wanted = [
+            *(node for _, node in recording.writes),
+            *(node for _, node in recording.new_gradients if node is not None),
+            *(node for node in recording.results if isinstance(node, Node)),
+            *(cell._value for cell in recording.escaped),
+        ]
+        self._storage = {node: storage_of(node) for node in wanted}
+        stored = list(dict.fromkeys(self._storage.values()))
+        self._passed_on = [node for node in stored if is_at_hand(node)]
+        self._outputs = [node for node in stored if not is_at_hand(node)]
+        devices = sorted({node.device for node in self._outputs})
+        if len(devices) > 1:
+            raise JitError(
+                f"a jitted function computes on one device, or on one group, but this one uses "
+                f"{devices}; move the tensors before the call"
+            )
+        old = {_identity(read.place): read.placeholder for read in recording.reads}
+        overwrites = {self._storage[new]: old[_identity(place)] for place, new in recording.writes}
+        self._job = job = job_for(self._outputs, overwrites) if devices else None
+        self._is_untuned = modes.tuning  # until the first call brings data
+        self._inputs = Inputs(recording, [*(job.inputs if job else ()), *self._passed_on])
+        self.fits = self._inputs.fit
+
+    def refresh_scalars(self) -> None:
+        for read, slot in self._recording.scalars:
+            slot.value = read()
+
+    def __call__(self, arguments: Sequence[Cell]) -> Any:
+        recording, job = self._recording, self._job
+        written = [place.find(arguments) for place, _ in recording.writes]
+        inputs = self._inputs.buffers(arguments, written)
+        values = {node: inputs.pop() for node in reversed(self._passed_on)}
+        if job and self._is_untuned:
+            tune_job(job, list(map(_MEMORY, inputs)))
+            self._is_untuned = False
+        prepared = job.prepare() if job else None
+        reused = self._allocate_outputs(job, inputs, values) if job else {}
+
+        def computed(node: Node) -> Node:
+            buffer = values[self._storage[node]]
+            return buffer_node(buffer, node.shape, node.dtype, node.device)
+
+        changes = recording.writes or recording.new_gradients or recording.escaped
+        with _uninterrupted() if changes else contextlib.nullcontext():
+            # Rebind first: an old value that outlives this is someone else's, and must be kept.
+            for cell, (_, node) in zip(written, recording.writes, strict=True):
+                _assign(cell, computed(node))
+            owners = [place.find(arguments) for place, _ in recording.new_gradients]
+            for owner, (_, new) in zip(owners, recording.new_gradients, strict=True):
+                owner._gradient = None if new is None else Cell._tensor_type._of(computed(new))
+            for cell in recording.escaped:
+                _assign(cell, computed(cell._value))
+            if job:
+                outputs = [values[node] for node in self._outputs]
+                _release(inputs, reused, outputs)
+                job.run(list(map(_MEMORY, inputs)), list(map(_MEMORY, outputs)), prepared)
+
+        def result(node: Node) -> Any:
+            value = computed(node)
+            value.requires_grad = node.requires_grad  # so that `backward` can say why it fails
+            return Cell._tensor_type._of(value)
+
+        leaves = (result(leaf) if isinstance(leaf, Node) else leaf for leaf in recording.results)
+        return tree.unflatten(recording.structure, leaves)
+
+    def _allocate_outputs(
+        self, job: Job, inputs: list[Buffer], values: dict[Node, Buffer]
+    ) -> dict[int, int]:
+        """Add the outputs to `values`. Returns, by input, the output that overwrites it."""
+        reused: dict[int, int] = {}
+        taken = set()
+        for position, source in enumerate(job.reuses):
+            if source is None:
+                memory = job.allocate(position)
+            else:
+                reused[source] = position
+                memory = inputs[source].memory
+                if id(memory) in taken:  # two tensors with one value
+                    memory = memory.copy()
+                taken.add(id(memory))
+            values[self._outputs[position]] = Buffer(memory)
+        return reused
+
+
+def _release(inputs: list[Buffer], reused: dict[int, int], outputs: Sequence[Buffer]) -> None:
+    """Let go of the inputs that are overwritten. One that someone still holds gets a copy."""
+    old = [weakref.ref(inputs[source]) for source in reused]
+    for source, output in reused.items():
+        inputs[source] = outputs[output]
+    for buffer in {id(b): b for reference in old if (b := reference())}.values():
+        buffer.memory = buffer.memory.copy()
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Hold back Ctrl-C, which would leave tensors pointing at results that were never computed."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    pressed = []
+    signal.signal(signal.SIGINT, lambda *_: pressed.append(True))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    if pressed:
+        raise KeyboardInterrupt
+
+
+def _identity(place: Any) -> tuple[object, int]:
+    """Tensors compare elementwise, so they cannot be parts of keys."""
+    return (place.base,) if isinstance(place.base, int) else id(place.base), place.gradients
+
+
+def _assign(cell: Cell, node: Node) -> None:
+    if cell._root is None:
+        cell._bind(cell._leaf(node) if cell._value.op is Op.LEAF else node)
+        return
+    recording, grad_mode.enabled = grad_mode.enabled, False
+    try:
+        cell._write(node)
+    finally:
+        grad_mode.enabled = recording

@@ -1,0 +1,170 @@
+"""Running a function once on placeholders, to learn what it reads, writes and returns."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from engine.base.dtypes import Scalar
+from engine.base.errors import JitError
+from engine.base.opcodes import Op
+from engine.base.placement import Placement, is_group
+from engine.frontend import tracing, tree
+from engine.frontend.cell import Cell
+from engine.graph.node import Node
+from engine.graph.placing import placement_of
+
+
+class Place(NamedTuple):
+    """Where each call finds a tensor: an argument or a captured tensor, or the gradient of one."""
+
+    base: int | Cell
+    gradients: int = 0  # how many times to follow `.grad`
+
+    def find(self, arguments: Sequence[Cell]) -> Any:
+        cell: Any = arguments[self.base] if isinstance(self.base, int) else self.base
+        for _ in range(self.gradients):
+            cell = None if cell is None else cell._gradient
+        return cell
+
+
+def signature(node: Node, placement: Placement | None) -> tuple[object, ...]:
+    """What a trace assumes of a tensor."""
+    return node.shape, node.dtype, node.device, placement, node.requires_grad, node.op is Op.LEAF
+
+
+def foreseen_placement(value: Node) -> Placement | None:
+    if (known := placement_of(value)) or not is_group(value.device):
+        return known
+    from engine.passes.sharding.propagation import (
+        natural_placement,  # few programs need those passes
+    )
+
+    return natural_placement(value)
+
+
+class Read(NamedTuple):
+    place: Place
+    signature: tuple[object, ...]
+    placeholder: Node
+
+
+@dataclass
+class Recording:
+    guards: list[tuple[Callable[[], Any], Any]]
+    scalars: list[tuple[Callable[[], Scalar], tracing.Slot]]
+    reads: list[Read]
+    without_gradient: list[Place]  # whose `.grad` was read as None
+    writes: list[tuple[Place, Node]] = field(default_factory=list)
+    new_gradients: list[tuple[Place, Node | None]] = field(default_factory=list)
+    structure: tree.Structure = None
+    results: list[Any] = field(default_factory=list)  # a node for each tensor
+    escaped: list[Cell] = field(default_factory=list)  # made inside, and kept by someone outside
+
+
+@dataclass
+class _Touched:
+    cell: Cell
+    place: Place
+    original: Node | None  # None for a stand-in, which nobody outside sees
+    start: Node
+
+
+class Tracer:
+    """Cells report to the active tracer whenever one that it did not see made is used."""
+
+    def __init__(self) -> None:
+        self.guards: list[tuple[Callable[[], Any], Any]] = []
+        self.scalars: list[tuple[Callable[[], Scalar], tracing.Slot]] = []
+        self.born: list[weakref.ref[Cell]] = []
+        self.token = object()  # marks the cells made in this trace
+        self._reads: list[Read] = []
+        self._without_gradient: list[Place] = []
+        self._touched: dict[int, _Touched] = {}
+        self._gradients: dict[int, tuple[Cell, Cell | None, object]] = {}  # cell, original, start
+
+    def _enter(self, cell: Cell, place: Place, value: Node, original: Node | None) -> None:
+        start = Node(
+            Op.INPUT, (), foreseen_placement(value), value.shape, value.dtype, value.device
+        )
+        self._reads.append(Read(place, signature(value, start.arg), start))
+        if value.op is Op.LEAF:
+            start = cell._leaf(start)
+        else:
+            start.requires_grad = value.requires_grad
+        cell._value = start
+        self._touched[id(cell)] = _Touched(cell, place, original, start)
+
+    def _stand_in(self, real: Cell, place: Place) -> Cell:
+        """Whatever tensor is at `place` in a later call takes the part of the stand-in."""
+        active, tracing.state.tracer = tracing.state.tracer, None
+        value = real._node
+        cell: Cell = Cell._tensor_type._of(Node(Op.INPUT, (), None, (), value.dtype, value.device))
+        tracing.state.tracer = active
+        cell._gradient, cell._strides = real._gradient, real._strides
+        self._enter(cell, place, value, None)
+        self.born.append(weakref.ref(cell))
+        return cell
+
+    def touch(self, cell: Cell) -> None:
+        if id(cell) not in self._touched:
+            self._enter(cell, Place(cell), cell._value, cell._value)
+
+    def touch_gradient(self, cell: Cell, reading: bool) -> None:
+        if id(cell) in self._gradients:
+            return
+        self.touch(cell)
+        place, original = self._touched[id(cell)].place, cell._gradient
+        start: object = self.token  # unlike any gradient, None included
+        if reading and original is None:
+            start = None
+            self._without_gradient.append(place)
+        elif reading and original is not None:
+            start = self._stand_in(original, Place(place.base, place.gradients + 1))
+            cell._gradient = start
+        self._gradients[id(cell)] = cell, original, start
+
+    def record(self, function: Callable[[list[Cell]], Any], tensors: Sequence[Cell]) -> Recording:
+        """Call `function` on stand-ins for `tensors`. Every tensor is left as it was found."""
+        recording = Recording(self.guards, self.scalars, self._reads, self._without_gradient)
+        tracing.state.tracer = self
+        try:
+            stand_ins = [self._stand_in(real, Place(n)) for n, real in enumerate(tensors)]
+            recording.structure = tree.flatten(function(stand_ins), recording.results)
+            recording.results = [r._node if isinstance(r, Cell) else r for r in recording.results]
+            self._collect_effects(recording)
+            del stand_ins
+        finally:
+            tracing.state.tracer = None
+            self._restore()
+        if any(reference() is not None for reference in self.born):
+            gc.collect()
+        alive = (reference() for reference in self.born)
+        recording.escaped = [cell for cell in alive if cell is not None and cell._root is None]
+        return recording
+
+    def _collect_effects(self, recording: Recording) -> None:
+        for cell, _, start in list(self._gradients.values()):
+            if cell._gradient is not start:
+                node = None if cell._gradient is None else cell._gradient._node
+                recording.new_gradients.append((self._touched[id(cell)].place, node))
+        for touched in self._touched.values():
+            if (value := touched.cell._value) is not touched.start:
+                if (value.op is Op.LEAF) != (touched.start.op is Op.LEAF):
+                    raise JitError(
+                        "a jitted function cannot change whether a tensor from outside requires "
+                        "grad; set that before the call"
+                    )
+                recording.writes.append((touched.place, value))
+
+    def _restore(self) -> None:
+        for cell, original, _ in self._gradients.values():
+            cell._gradient = original
+        for touched in self._touched.values():
+            if touched.original:
+                touched.cell._value = touched.original
+        self._gradients.clear()
+        self._touched.clear()

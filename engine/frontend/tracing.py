@@ -1,0 +1,56 @@
+"""What a function under `jit` can tell its tracer: run-time scalars and guarded values."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
+
+from engine.base.dtypes import DType, Scalar
+from engine.base.errors import JitError
+from engine.base.opcodes import Op
+from engine.graph.node import Node
+
+if TYPE_CHECKING:
+    from engine.frontend.tracer import Tracer
+
+T = TypeVar("T")
+
+
+class _State(threading.local):
+    tracer: Tracer | None = None
+
+
+state = _State()
+
+
+def is_tracing() -> bool:
+    """Whether `jit` is recording, so that Python's side effects here will not be repeated."""
+    return state.tracer is not None
+
+
+def guard(read: Callable[[], T]) -> T:
+    """Return `read()`. A jitted function is traced again when that value changes."""
+    value = read()
+    if state.tracer:
+        state.tracer.guards.append((read, value))
+    return value
+
+
+def scalar_node(read: Callable[[], Scalar], dtype: DType, device: str) -> Node:
+    """A node that holds `read()` and is no part of any kernel. Each replay calls `read` once."""
+    value = Slot(read())
+    if state.tracer:
+        state.tracer.scalars.append((read, value))
+    return Node(Op.SCALAR, (), value, (), dtype, device)
+
+
+class Slot:
+    def __init__(self, value: Scalar) -> None:
+        self.value = value
+
+
+def forbid(action: str, remedy: str) -> None:
+    """Refuse, inside `jit`, what a replay would not repeat."""
+    if state.tracer:
+        raise JitError(f"{action} cannot be replayed inside a jitted function; {remedy}")

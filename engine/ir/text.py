@@ -1,0 +1,38 @@
+"""A kernel as text, one instruction to a line."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from engine.ir.program import Array, Instruction, Kernel, Value, Variable
+
+
+def describe(kernel: Kernel) -> str:
+    launch = (
+        f"{kernel.blocks} blocks of {kernel.threads} threads, {kernel.shared_bytes} shared bytes"
+    )
+    return "\n".join([launch, *_lines(kernel.body, "")])
+
+
+def _lines(body: Sequence[Instruction], indent: str) -> Iterator[str]:
+    for each in body:
+        results = ", ".join(
+            f"v{x.number}: {x.dtype.name}" + f"×{x.lanes}" * (x.lanes > 1) for x in each.results
+        )
+        words = [each.op, _text(each.detail), ", ".join(map(_text, each.args))]
+        yield indent + f"{results} = " * bool(results) + " ".join(filter(None, words))
+        for number, inner in enumerate(each.bodies):
+            yield from [f"{indent}otherwise"] * number
+            yield from _lines(inner, indent + "  ")
+
+
+def _text(thing: object) -> str:
+    if isinstance(thing, Value) and thing.literal is not None:
+        return str(thing.literal)
+    if isinstance(thing, Value | Variable):
+        return f"v{thing.number}"
+    if isinstance(thing, tuple) and isinstance(thing[0], Array | str):
+        return _text(thing[0])
+    if isinstance(thing, Array):
+        return f"{thing.space}{thing.position}"
+    return "" if thing is None or thing is True else str(thing)

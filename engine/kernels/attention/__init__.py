@@ -1,0 +1,1 @@
+"""Attention: the problem that every target gets, and the algorithms for any GPU."""

@@ -1,0 +1,150 @@
+"""Attention over a paged cache: what a target's kernels are given, and what they share.
+
+See `graph.attention.attend_pages` for the operation. A few queries split their keys among blocks
+or tasks, as in Flash-Decoding. Many are given to flash attention.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from engine.base.dtypes import float32, int32
+from engine.base.opcodes import Op
+from engine.graph.movement import expand, permute, reshape
+from engine.graph.node import Node, Shape, const, iota, where
+from engine.graph.primitives import reduce
+from engine.ir.builder import Builder
+from engine.ir.functions import approximate
+from engine.ir.launch import each
+from engine.ir.program import Array, Operand, Value
+from engine.kernels.attention.problem import HEADS_SECOND
+from engine.kernels.routine import Formula, Launcher, Routine
+
+MOST_PARTS = 16
+_FEW = 8  # queries in a row
+
+
+@dataclass(frozen=True, eq=False)
+class Paged:
+    query: Node
+    pages: Node
+    table: Node
+    counts: Node
+
+    @property
+    def has_few_queries(self) -> bool:
+        return self.query.shape[2] <= _FEW
+
+    @property
+    def scale(self) -> float:
+        return float(self.features**-0.5)
+
+    @property
+    def features(self) -> int:
+        return self.query.shape[3]
+
+    @property
+    def shared_heads(self) -> int:
+        return self.pages.shape[1]
+
+    @property
+    def group(self) -> int:
+        return self.query.shape[1] // self.shared_heads
+
+    @property
+    def page(self) -> int:
+        """The tokens in one."""
+        return self.pages.shape[3]
+
+    @property
+    def capacity(self) -> int:
+        return self.table.shape[1] * self.page
+
+    def start(self, k: Builder, table: Array, batch: Value, head: Operand, token: Value) -> Value:
+        """Where a token's key lies. Its value lies `page` × `features` further on."""
+        page = k.load(table, batch * self.table.shape[1] + token // self.page).cast(k.index)
+        block = (page * self.shared_heads + head) * 2
+        return (block * self.page + token % self.page) * self.features
+
+    def bias(self) -> Node:
+        """[batch, heads, queries, capacity], for the kernels of ordinary attention."""
+        shape, (batch, queries) = (*self.query.shape[:3], self.capacity), self.counts.shape
+        counts = expand(reshape(self.counts, (batch, 1, queries, 1)), shape)
+        zeros = const(0, shape, float32, counts.device)
+        return where(iota(shape, 3, counts.device, int32) < counts, zeros, -math.inf)
+
+    def longest(self) -> Node:
+        """Each row's greatest count, [batch, 1]."""
+        return reduce(self.counts, Op.MAX, [1])
+
+
+class Split(NamedTuple):
+    """`emit(k, operands, results)` writes a softmax's pieces for each part of each query's keys.
+
+    The operands are float32 queries [batch, queries, heads, features] times the scale, the pages,
+    the table and the counts. The results are float32 [batch, queries, heads, parts]: the highest
+    score or -inf, and the sum of exp(score - that); and, with features, the values so weighted.
+    """
+
+    parts: int
+    emit: Callable[[Builder, Sequence[Array], Sequence[Array]], None]
+
+
+def attend_in_parts(problem: Paged, split: Split, launcher: Launcher) -> Node:
+    def emit(
+        k: Builder, operands: Sequence[Array], results: Sequence[Array], _: Formula | None
+    ) -> None:
+        split.emit(k, operands, results)
+
+    query = permute(problem.query, HEADS_SECOND).cast(float32) * problem.scale
+    rows = (*query.shape[:3], split.parts)
+    shapes = (rows, float32), (rows, float32), ((*rows, problem.features), float32)
+    routine = Routine(f"paged_attention {math.prod(query.shape[:2])}", shapes, 0, emit)
+    pieces = launcher.launch(routine, (query, problem.pages, problem.table, problem.counts))
+    join = functools.partial(_join, query.shape, split.parts)
+    results = ((query.shape, problem.query.dtype),)
+    (output,) = launcher.launch(Routine(f"join {split.parts}", results, 0, join), pieces)
+    return permute(output, HEADS_SECOND)
+
+
+def _join(
+    shape: Shape,
+    parts: int,
+    k: Builder,
+    pieces: Sequence[Array],
+    results: Sequence[Array],
+    formula: Formula | None,
+) -> None:
+    features = shape[-1]
+    lanes = min(features & -features, 2 if k.target.simt else 64)
+    with each(k, math.prod(shape) // lanes, parts * lanes) as item:
+        first, column = item * lanes // features * parts, item * lanes % features
+        places = first, first + parts, 1
+        _, total, sums = joined(k, pieces, places, lambda at: at * features + column, lanes)
+        output = sums * k.where(total.eq(0), 0, 1 / total)
+        k.store(results[0], item * lanes, output.cast(results[0].dtype), lanes)
+
+
+def joined(
+    k: Builder,
+    pieces: Sequence[Array],
+    places: tuple[Operand, Operand, int],
+    start_of: Callable[[Value], Value],
+    lanes: int,
+) -> tuple[Value, Value, Value]:
+    """The pieces of one softmax from those in a range of places, for a vector of features."""
+    peaks, totals, vectors = pieces
+    peak, total = (k.variable(k.const(x, float32)) for x in (-math.inf, 0))
+    sums, unroll = k.variable(k.const(0, float32, lanes)), 8 if k.target.simt else 1
+    with k.loop(*places, unroll) as at:
+        peak.set(k.maximum(peak.get(), k.load(peaks, at)))
+    shift = k.where(peak.get().eq(-math.inf), 0, peak.get())
+    with k.loop(*places, unroll) as at:
+        factor = approximate.apply(Op.EXP, k.load(peaks, at) - shift)
+        total.set(k.fma(factor, k.load(totals, at), total.get()))
+        sums.set(k.fma(factor, k.load(vectors, start_of(at), lanes, lanes), sums.get()))
+    return peak.get(), total.get(), sums.get()

@@ -1,0 +1,77 @@
+"""What a target's attention kernels are given."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from engine.base.dtypes import float32
+from engine.base.opcodes import Op
+from engine.graph.movement import reshape, take
+from engine.graph.node import Node
+from engine.graph.primitives import reduce
+
+MAX_FEATURES = 256
+HEADS_SECOND = (0, 2, 1, 3)  # results lie as [batch, position, head, feature], as models use them
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """See `graph.attention.attend`. The dtype is float32, float16 or bfloat16.
+
+    Query head h uses the shared head h // group. Under `causal`, query i sees keys 0 to i. The
+    bias is -inf where a key is masked; pass it to the launcher as a formula, not as an operand.
+    """
+
+    query: Node
+    key: Node
+    value: Node
+    bias: Node | None
+    scale: float
+    causal: bool
+
+    @property
+    def batch(self) -> int:
+        return self.query.shape[0]
+
+    @property
+    def heads(self) -> int:
+        return self.query.shape[1]
+
+    @property
+    def shared_heads(self) -> int:
+        return self.key.shape[1]
+
+    @property
+    def group(self) -> int:
+        return self.heads // self.shared_heads
+
+    @property
+    def queries(self) -> int:
+        return self.query.shape[2]
+
+    @property
+    def keys(self) -> int:
+        return self.key.shape[2]
+
+    @property
+    def features(self) -> int:
+        return self.query.shape[3]
+
+    def padded_bias(self, queries: int, keys: int) -> Node | None:
+        return self.bias and take(take(self.bias, 2, 0, queries), 3, 0, keys)
+
+    def flops(self, products: int) -> int:
+        """The forward pass has 2 products, and the backward pass 5."""
+        return products * self.query.numel * self.keys * (1 if self.causal else 2)
+
+
+class Saved(NamedTuple):
+    output: Node
+    logs: Node  # float32 [batch, heads, queries]; +inf for a row with no key
+    gradient: Node  # of the output
+
+    def dots(self) -> Node:
+        """Each row's output · gradient, in the shape of `logs`."""
+        products = self.output.cast(float32) * self.gradient.cast(float32)
+        return reshape(reduce(products, Op.ADD, [3]), self.logs.shape)

@@ -1,0 +1,125 @@
+"""A linear layer on a few rows, on any GPU: each weight is read once, from where it lies.
+
+The time goes to memory, so the threads of a block share a few columns and split the depth. That
+makes many blocks, with many loads in flight.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from engine.base.dtypes import float32, widened
+from engine.base.expr import ceil_div
+from engine.base.quantized import PANEL, STEP
+from engine.ir.builder import Builder
+from engine.ir.launch import block_size, power_of_two
+from engine.ir.program import Array, Value
+from engine.ir.target import Target
+from engine.kernels.gemm.template import Epilogue, Product, Template
+from engine.kernels.unpacking import Lazy, Unpacker
+
+_ACCESS = 16  # bytes that a thread loads at once
+_RESIDENT = 768  # threads on a multiprocessor, for one row; more rows need more registers
+_LANES = 4  # columns of a quantized panel for one thread
+
+
+class _Gemv(Template):
+    name = "gemv"
+
+    def __init__(self, product: Product) -> None:
+        groups = product.rows, product.columns, product.depth
+        self.rows, self.columns, self.depth = map(product.size, groups)
+
+    def finish(
+        self, k: Builder, first: Value, sums: Sequence[Value], gap: int, epilogue: Epilogue
+    ) -> None:
+        """Add up the sums of the threads that are `gap` apart, and give them to the epilogue.
+
+        A thread has a vector for each row, of the columns from `first` + its place in the gap.
+        """
+        thread, threads, lanes = k.thread(), k.kernel.threads, sums[0].lanes
+        k.kernel.resident_blocks = min(max(_RESIDENT // self.rows, 256) // threads, 16)
+        width, together = gap * lanes, max(min(k.target.warp, threads), gap)
+        distance = gap
+        while distance < together:
+            others = ([k.exchange(x[lane], distance) for lane in range(lanes)] for x in sums)
+            sums = [x + k.pack(other) for x, other in zip(sums, others, strict=True)]
+            distance *= 2
+        parts, area = threads // together, self.rows * width
+        board = k.shared(sums[0].dtype, parts * area)
+        with k.when(thread % together < gap):
+            for row, total in enumerate(sums):
+                at = thread // together * area + row * width + thread % together * lanes
+                k.store(board, at, total, lanes)
+        k.barrier()
+        with k.loop(thread, area, threads) as place:
+            whole, column = k.variable(k.load(board, place)), first + place % width
+            with k.loop(1, parts, unroll=8) as part:
+                whole.set(whole.get() + k.load(board, part * area + place))
+            with k.when(column < self.columns):
+                epilogue(place // width, column, whole.get(), 1)
+
+
+def _most_threads(target: Target) -> int:
+    """Without warps, every thread's sums go through shared memory."""
+    return min(block_size(target), 256 if target.warp else 64)
+
+
+class Gemv(_Gemv):
+    def __init__(self, product: Product, target: Target) -> None:
+        super().__init__(product)
+        self.operands = product.left_rows(), product.stored_right
+        self._lanes = min(_ACCESS // product.stored_right.dtype.itemsize, self.depth & -self.depth)
+        wanted = power_of_two(ceil_div(self.depth, 2 * self._lanes))
+        self._threads = min(max(wanted, target.warp), _most_threads(target))
+        self._width = 4 if self.columns >= 4 * target.cores or self.rows > 1 else 2
+
+    def emit(self, k: Builder, operands: Sequence[Array], epilogue: Epilogue) -> None:
+        (left, right), lanes, width = operands, self._lanes, self._width
+        first, dtype = (
+            k.grid(ceil_div(self.columns, width), self._threads) * width,
+            widened(left.dtype),
+        )
+        starts = [k.minimum(first + n, self.columns - 1) * self.depth for n in range(width)]
+        totals = [k.variable(k.const(0, dtype, width)) for _ in range(self.rows)]
+        stride, unroll = self._threads * lanes, 4 if self.rows * width <= 4 else 2
+        with k.loop(0, ceil_div(self.depth, stride), unroll=unroll) as turn:
+            # Past the end a thread repeats the last loads, as a branch would keep them in order.
+            wanted = turn * stride + k.thread() * lanes
+            at = k.minimum(wanted, self.depth - lanes) if self.depth % stride else wanted
+            weights = [k.load(right, start + at, lanes, lanes).cast(dtype) for start in starts]
+            for row, total in enumerate(totals):
+                x, new = k.load(left, row * self.depth + at, lanes, lanes).cast(dtype), total.get()
+                for lane in range(lanes):
+                    new = k.fma(x[lane], k.pack([weight[lane] for weight in weights]), new)
+                total.set(
+                    k.where(wanted < self.depth, new, total.get()) if at is not wanted else new
+                )
+        self.finish(k, first, [total.get() for total in totals], 1, epilogue)
+
+
+class QuantizedGemv(_Gemv):
+    """A block takes one panel. Neighbouring threads load neighbouring words of it."""
+
+    def __init__(self, product: Product, target: Target) -> None:
+        super().__init__(product)
+        assert product.packed
+        words, self._form = product.packed
+        self.operands = product.left_rows(), words
+        along = power_of_two(self.depth // STEP)
+        self._threads = min(max(PANEL // _LANES * along, target.warp), _most_threads(target))
+
+    def emit(self, k: Builder, operands: Sequence[Array], epilogue: Epilogue) -> None:
+        (left, words), gap = operands, PANEL // _LANES
+        first = k.grid(ceil_div(self.columns, PANEL), self._threads) * PANEL
+        unpacker, thread = Unpacker(k, words, self._form, self.depth, _LANES), k.thread()
+        totals = [k.variable(k.const(0, float32, _LANES)) for _ in range(self.rows)]
+        with k.loop(thread // gap, self.depth // STEP, self._threads // gap) as step:
+            starts = (row * self.depth + step * STEP for row in range(self.rows))
+            found = unpacker.step(first + thread % gap * _LANES, step).multiply(
+                [total.get() for total in totals],
+                [Lazy(k, left, start, _ACCESS // left.dtype.itemsize) for start in starts],
+            )
+            for total, new in zip(totals, found, strict=True):
+                total.set(new)
+        self.finish(k, first, [total.get() for total in totals], gap, epilogue)

@@ -1,0 +1,130 @@
+"""What a contraction's template is given, and what it gives back."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from engine.base.dtypes import DType, float32
+from engine.base.opcodes import Op
+from engine.base.quantized import BlockFormat
+from engine.graph.contraction import Window
+from engine.graph.movement import permute, reshape
+from engine.graph.node import Node
+from engine.ir.builder import Builder
+from engine.ir.program import Array, Value
+
+MOST_VARIANTS = 8  # of a product's templates, that tuning measures
+
+
+class Packed(NamedTuple):
+    words: Node
+    form: BlockFormat
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    """A contraction seen as batched GEMM: left[batch, rows, depth] × right[batch, depth, columns].
+
+    Each group holds any number of labels, outermost first, and no label has size 1 or 0. A window
+    of the left operand has its outer label among the rows and its inner one in the depth:
+
+        convolution, input gradient   rows (image, y, x)        depth (tap y, tap x, channel)
+        weight gradient               rows (tap y, tap x, channel)   depth (image, y, x)
+
+    The operands' dimensions are in the order in which they lie in memory, so using one as it is
+    costs no copy. `depth` follows the left operand's order; a template may sum in any.
+    """
+
+    left: Node
+    left_axes: tuple[str | Window, ...]
+    right: Node
+    right_labels: tuple[str, ...]
+    sizes: Mapping[str, int]
+    batch: tuple[str, ...]
+    rows: tuple[str, ...]
+    columns: tuple[str, ...]
+    depth: tuple[str, ...]
+    packed: Packed | None = None  # what the right operand [columns, depth] is unpacked from
+
+    @property
+    def dtype(self) -> DType:
+        return self.left.dtype
+
+    @property
+    def windows(self) -> list[Window]:
+        return [axis for axis in self.left_axes if isinstance(axis, Window)]
+
+    def shape(self, labels: Iterable[str]) -> tuple[int, ...]:
+        return tuple(self.sizes[label] for label in labels)
+
+    def size(self, labels: Iterable[str]) -> int:
+        return math.prod(self.shape(labels))
+
+    @property
+    def signature(self) -> str:
+        """Equal for products that get the same templates."""
+        left = self.dtype, self.left.shape, self.left_axes
+        right = self.packed.form if self.packed else self.stored_right.dtype, self.right_labels
+        return repr((*left, *right, self.sizes))
+
+    @property
+    def stored_right(self) -> Node:
+        """The right operand, from before it was widened if it was."""
+        right = self.right
+        is_widened = right.op is Op.CAST and right.sources[0].dtype.is_half
+        return right.sources[0] if is_widened and right.dtype is float32 else right
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether it is a linear layer's: each result is a dot product with a row of the right.
+
+        The rows are long enough to repay a sum across lanes, and many enough to share the work.
+        """
+        if self.batch or self.windows or self.right_labels != (*self.columns, *self.depth):
+            return False
+        return bool(self.columns) and 64 <= self.size(self.depth) <= 256 * self.size(self.columns)
+
+    def left_rows(self) -> Node:
+        """The left operand of a linear layer, as [rows, depth]."""
+        order = [self.left_axes.index(label) for label in (*self.rows, *self.depth)]
+        return reshape(permute(self.left, order), (self.size(self.rows), self.size(self.depth)))
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.size(self.sizes)
+
+
+class Epilogue(Protocol):
+    def __call__(self, row: Value, column: Value, sums: Value, aligned: int) -> None:
+        """Apply the fused operations to finished sums, and store the results.
+
+        `row` is the row-major position in [splits, *batch, *rows], and `column` in `columns`.
+        `sums` holds consecutive columns, all in range, in float32 (float64 for float64).
+        `column` is a constant or a multiple of `aligned`; that widens the accesses.
+        Each call emits the whole epilogue again, so call it from inside a loop.
+        """
+
+
+class Template(ABC):
+    """One way to compute one product, which calls the epilogue once for each result."""
+
+    name: str
+    # Graphs over the product's operands (movement, casts, padding), each of which the compiler
+    # provides in row-major order. One that must be copied is fused with whatever computes it.
+    operands: tuple[Node, ...]
+    splits: int = 1  # parts of the depth, whose partial sums the compiler adds in a fixed order
+
+    @abstractmethod
+    def emit(self, k: Builder, operands: Sequence[Array], epilogue: Epilogue) -> None:
+        """Set the grid and write the kernel. Two operands may be one array."""
+
+
+class Templated(NamedTuple):
+    """A TEMPLATE's arg."""
+
+    template: Template
+    product: Product

@@ -1,0 +1,1 @@
+"""The general kernels: maps, reductions, scans and scatters, from loop nests."""

@@ -1,0 +1,154 @@
+"""Evaluating formulas in a kernel, for one element or for a vector of neighbours."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from engine.base.dtypes import int64
+from engine.base.expr import Atom, Expr
+from engine.base.opcodes import APPROXIMATE, Op
+from engine.graph.node import Node
+from engine.ir.builder import Builder
+from engine.ir.functions import approximate
+from engine.ir.program import Array, Value
+from engine.kernels.loops.addressing import Addressing, checked
+from engine.kernels.loops.nest import Member, Nest
+from engine.kernels.loops.terms import Load, Term, TermKind
+
+_MAX_PARAMETERS = 24  # beside 64 buffers, in the 1,024 bytes that every OpenCL device takes
+
+
+class Buffers:
+    """The kernel's buffers, in the order of first use. None stands for the fault record."""
+
+    def __init__(self, k: Builder, aliases: Mapping[Node, Node], scalars: Node | None) -> None:
+        self._k, self._aliases, self.scalars = k, aliases, scalars
+        self._arrays: dict[Node | None, Array] = {}
+        self.nodes: list[Node | None] = []
+
+    def resolve(self, node: Node | None) -> Node | None:
+        return None if node is None else self._aliases.get(node, node)
+
+    def __getitem__(self, node: Node | None) -> Array:
+        node = self.resolve(node)
+        if node not in self._arrays:
+            self._arrays[node] = self._k.buffer(int64 if node is None else node.dtype)
+            self.nodes.append(node)
+        return self._arrays[node]
+
+
+class Evaluator:
+    """Values at one place in a kernel. What does not vary between lanes stays a scalar."""
+
+    def __init__(
+        self,
+        k: Builder,
+        buffers: Buffers,
+        nest: Nest,
+        bindings: Mapping[Atom, Expr],
+        lanes: int,
+        at_hand: Mapping[Node, Value] | None = None,
+        active: Value | None = None,
+    ) -> None:
+        """`bindings` gives the nest's variables; `at_hand`, nodes whose elements are computed.
+
+        Where `active` is false the values mean nothing, so no index among them is a fault.
+        """
+        self._k, self._buffers, self._bindings, self.lanes = k, buffers, bindings, lanes
+        self._at_hand, self._active = {} if at_hand is None else at_hand, active
+        self._members = {m.node: m for m in nest.members if m.node is not nest.head}
+        self._values: dict[Term, Value] = {}
+        self._addressing = Addressing(k, lanes, self.value)
+
+    def provide(self, values: Mapping[Term, Value]) -> None:
+        """Terms that the caller has computed in a better way."""
+        self._values.update(values)
+
+    def vector(self, term: Term) -> Value:
+        return self._k.fit(self.value(term), term.dtype, self.lanes)
+
+    def store_all(self, members: Iterable[Member]) -> None:
+        """All are computed before any is stored, as a store may overwrite what another reads."""
+        values = [(member, self.of(member)) for member in members]
+        for member, value in values:
+            if member.stored:
+                self.store(member.node, member.offset, value)
+
+    def of(self, member: Member) -> Value:
+        if member.node in self._at_hand:
+            return self._at_hand[member.node]
+        return self.value(member.term)
+
+    def store(self, node: Node, offset: Expr, value: Value) -> None:
+        self._addressing.store(self._buffers[node], offset.substitute(self._bindings), value)
+
+    def remember(self, term: Term, array: Array, offset: Expr) -> None:
+        self._addressing.store(array, offset.substitute(self._bindings), self.value(term))
+
+    def recall(self, term: Term, array: Array, offset: Expr) -> None:
+        """Take the term's value from where it was remembered."""
+        place = offset.substitute(self._bindings)
+        self._values[term] = self._addressing.load(array, offset.high + 1, place)
+
+    def value(self, root: Term) -> Value:
+        pending = [root]
+        while pending:
+            term = pending[-1]
+            missing = [x for x in self._needs(term) if x not in self._values]
+            if missing:
+                pending += reversed(missing)
+            elif pending.pop() not in self._values:
+                self._values[term] = self._compute(term)
+        return self._values[root]
+
+    def _needs(self, term: Term) -> tuple[Term, ...]:
+        if term.op is TermKind.LOAD and term.arg.node in self._at_hand:
+            return ()
+        if term.op is TermKind.LOAD and (member := self._members.get(term.arg.node)):
+            return (member.term,)
+        return term.sources
+
+    def _compute(self, term: Term) -> Value:
+        k, args = self._k, [self._values[source] for source in self._needs(term)]
+        match term.op:
+            case Op.CONST:
+                return k.const(term.arg, term.dtype)
+            case TermKind.LOAD if term.arg.node in self._at_hand:
+                return self._at_hand[term.arg.node]
+            case TermKind.LOAD:
+                return args[0] if term.arg.node in self._members else self._load(term.arg)
+            case TermKind.INDEX:
+                place, size = term.arg[0].substitute(self._bindings), term.arg[1]
+                if size is not None and place.low >= 0 and place.high < size:
+                    return k.const(True, term.dtype)
+                value = self._addressing.index(place)
+                return value.cast(term.dtype) if size is None else k.below(value, size)
+            case Op.EQ if args[1].lanes == 1 and self._counts_lanes(term.sources[0]):
+                # As with a one-hot label: one subtraction, and then each lane meets a constant.
+                steps = k.const(tuple(range(self.lanes)), args[0].dtype)
+                return steps.eq(k.apply(Op.SUB, args[1], args[0][0]))
+            case Op.CAST:
+                return args[0].cast(term.dtype)
+            case Op.BITCAST:
+                return args[0].bitcast(term.dtype)
+            case Op.WHERE:
+                return k.where(*args)
+            case Op.CHECK:
+                index = args[0] if self._active is None else k.where(self._active, args[0], 0)
+                return checked(k, index, term.arg.size, term.arg.wrap, self._buffers[None])
+        assert isinstance(term.op, Op)
+        return (approximate.apply if term.arg == APPROXIMATE else k.apply)(term.op, *args)
+
+    def _counts_lanes(self, term: Term) -> bool:
+        """Whether it is an index that rises by one from lane to lane."""
+        if self.lanes == 1 or term.op is not TermKind.INDEX or term.arg[1] is not None:
+            return False
+        return self._addressing.is_consecutive(term.arg[0].substitute(self._bindings))
+
+    def _load(self, load: Load) -> Value:
+        k = self._k
+        if load.node is self._buffers.scalars and len(k.kernel.constants) < _MAX_PARAMETERS:
+            # Its slot is no part of the code, or each layer's random key would need a compile.
+            return k.load(self._buffers[load.node], k.parameter(load.offset.constant))
+        offset, *unsure = (x.substitute(self._bindings) for x in (load.offset, *load.unsure))
+        return self._addressing.load(self._buffers[load.node], load.node.numel, offset, unsure)

@@ -1,0 +1,44 @@
+"""What each folder of `targets` exports: all that the engine asks of a kind of device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+from engine.graph.node import Node
+from engine.ir.program import Kernel
+from engine.ir.target import Target
+from engine.kernels.attention.paged import Paged
+from engine.kernels.attention.problem import Problem, Saved
+from engine.kernels.gemm.template import MOST_VARIANTS, Product, Template
+from engine.kernels.routine import Launcher
+from engine.runtime.device import Device
+from engine.runtime.group.group import Connect
+
+Keep = Callable[[str, bytes], None]  # takes a source's key and its binary, on any thread
+# Gives the function that takes a key and a source. All are compiled by the end of the block.
+Compiler = Callable[[Target, Keep], AbstractContextManager[Callable[[str, str], None]]]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Backend:
+    name: str  # of its devices, as in cuda:0
+    count: Callable[[], int]  # raises a DeviceError with the remedy if there can be none
+    open_device: Callable[[str, int], Device]  # by name and index
+    baselines: Mapping[str, Target]  # to compile for with no device, and for ENGINE_TARGET
+    print: Callable[[Kernel, Target], str]
+    products: Callable[[Product, Target], Sequence[Template]]  # the best first
+    attention: Callable[[Problem, Launcher, Target], Sequence[Node]]  # the output and the logs
+    attention_backward: Callable[[Problem, Saved, Launcher, Target], Sequence[Node]]
+    paged_attention: Callable[[Paged, Launcher, Target], Node]
+    compiler: Compiler | None = None  # without one, the source goes to the device as it is
+    connect: Connect | None = None  # a group's links, if it has better ones than copies and MPI
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def templates(self, product: Product, target: Target) -> Sequence[Template]:
+        """None leaves the product to the general kernels, as a multiplication and a sum."""
+        floats = product.dtype.is_floating_point
+        return self.products(product, target)[:MOST_VARIANTS] if floats else ()

@@ -1,0 +1,59 @@
+"""From a flat graph to the passes' own nodes, with each varying literal as a run-time scalar."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from engine.base.dtypes import UNSIGNED, DType, bool_, int64
+from engine.base.opcodes import Op
+from engine.graph.arguments import Copy
+from engine.graph.flat import FlatGraph
+from engine.graph.movement import expand, replaced, reshape, take
+from engine.graph.node import Node, apply, const, iota, label, where
+from engine.graph.primitives import gather
+from engine.passes.graph import DEVICE, Graph
+
+
+def read(flat: FlatGraph, varying: Sequence[int]) -> Graph:
+    """`varying` lists the lines whose values come from the last input, in its order."""
+    kinds = [(x.shape, x.dtype) for x in flat.inputs] + [((len(varying),), int64)] * bool(varying)
+    inputs = [Node(Op.INPUT, (), n, *kind, DEVICE, "") for n, kind in enumerate(kinds)]
+    slots, results = {line: slot for slot, line in enumerate(varying)}, set(flat.outputs)
+    nodes: list[Node] = []
+    outputs = {}
+    for number, (op, earlier, arg, shape, dtype) in enumerate(flat.lines):
+        sources = tuple([nodes[source] for source in earlier])
+        if op is Op.INPUT:
+            node = inputs[arg]
+        elif number in slots:
+            with label(number):
+                node = _scalar(inputs[-1], slots[number], int64 if sources else dtype, shape)
+                node = _moving_slice(sources[0], node, *arg) if sources else node
+        elif op is Op.SLICE:
+            with label(number):
+                node = take(sources[0], arg[0], int(flat.literals[number]), shape[arg[0]], arg[1])
+        else:
+            node = Node(op, sources, flat.literals.get(number, arg), shape, dtype, DEVICE, number)
+        nodes.append(node)
+        if number in results:
+            why = Copy("output", number)
+            outputs[number] = Node(Op.DENSE, (node,), why, shape, dtype, DEVICE, number)
+    effects = tuple(node for node in nodes if node.op in (Op.CHECK, Op.COLLECTIVE))
+    return Graph(tuple(inputs), tuple(outputs[n] for n in flat.outputs), effects, bool(varying))
+
+
+def _scalar(scalars: Node, slot: int, dtype: DType, shape: Sequence[int]) -> Node:
+    bits = reshape(take(scalars, 0, slot, 1), ())
+    value = bits.ne(0) if dtype is bool_ else bits.cast(UNSIGNED[dtype.itemsize]).bitcast(dtype)
+    return expand(value, shape)
+
+
+def _moving_slice(source: Node, start: Node, dim: int, step: int) -> Node:
+    """A slice whose start is known only at run time. `start` has the slice's shape."""
+    size = source.shape[dim]
+    if not size:
+        return const(0, start.shape, source.dtype, DEVICE)
+    index = start + iota(start.shape, dim, DEVICE) * step
+    indices: list[Node | int] = list(replaced(range(source.ndim), dim, 0))
+    indices[dim] = apply(Op.MAX, index, 0)
+    return where((index >= 0) & (index < size), gather(source, indices), 0)

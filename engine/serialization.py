@@ -1,0 +1,200 @@
+"""Saving and loading named tensors as safetensors. Nothing here ever unpickles."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import secrets
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import safetensors
+
+from engine.base import dtypes
+from engine.base.errors import EngineError
+from engine.frontend import nesting
+from engine.frontend.attributes import DeviceLike, device_name
+from engine.frontend.realize import from_storage, realize, to_storage
+from engine.frontend.tensor import Tensor
+from engine.frontend.tracing import forbid
+from engine.frontend.views import Detach
+
+_LETTERS = {"unsigned": "U", "signed": "I", "float": "F"}
+_DTYPES = {
+    "BOOL": dtypes.bool_,
+    "BF16": dtypes.bfloat16,
+    **{
+        f"{_LETTERS[dtype.kind]}{dtype.bits}": dtype
+        for dtype in dtypes.ALL
+        if dtype not in (dtypes.bool_, dtypes.bfloat16)
+    },
+}
+# Keys of the metadata. A new form of one gets a new version in its name.
+_OURS = "engine."
+_TIED = "engine.tied.v1"  # JSON from each name left out to the name that holds it
+_NESTED = "engine.nested.v1"  # JSON from `nesting.describe`
+_LENGTH_BYTES = 8  # the file starts with its header's length
+_PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+
+
+def save(
+    state: Any,
+    path: str | os.PathLike[str],
+    metadata: Mapping[str, str] | None = None,
+) -> None:
+    """Write the tensors to `path`, which holds either its old content or all of the new.
+
+    A tensor that has several names is stored once, under the first; `load` restores the others.
+    A state that is more than a dict of tensors, as an optimizer's is, has its structure and its
+    plain values stored in the metadata. Equal states give equal bytes.
+    """
+    forbid("saving tensors", "return them and save them outside")
+    notes = dict(metadata or {})
+    if not _maps_strings_to(notes, str):
+        raise TypeError(f"the metadata must map strings to strings, but it is {metadata!r}")
+    if not _maps_strings_to(state, Tensor):
+        whole, state = state, {}
+        notes[_NESTED] = json.dumps(nesting.describe(whole, state))
+    if "__metadata__" in state or any(name.startswith(_OURS) for name in metadata or {}):
+        raise EngineError(f"the names __metadata__ and {_OURS}* are reserved; choose others")
+    first_names: dict[object, str] = {}
+    holders = {name: first_names.setdefault(_identity(t), name) for name, t in state.items()}
+    tied = {name: holder for name, holder in holders.items() if name != holder}
+    nodes = {name: state[name]._node for name in first_names.values()}
+    realize(nodes.values())
+    arrays = {name: to_storage(node) for name, node in nodes.items()}  # the specs point into these
+    specs = {
+        name: safetensors.TensorSpec(
+            dtype=nodes[name].dtype.name,
+            shape=array.shape,
+            data_ptr=array.ctypes.data,
+            data_len=array.nbytes,
+        )
+        for name, array in arrays.items()
+    }
+    notes |= {_TIED: json.dumps(tied)} if tied else {}
+    _write_atomically(Path(path), specs, notes)
+
+
+def _maps_strings_to(entries: object, kind: type) -> bool:
+    return isinstance(entries, Mapping) and all(
+        isinstance(name, str) and isinstance(value, kind) for name, value in entries.items()
+    )
+
+
+def _identity(tensor: Tensor) -> object:
+    """Equal for tensors that are aliases of the same elements, but not for clones."""
+    root = tensor if tensor._root is None else tensor._root
+    return id(root), tuple(step for step in tensor._path if not isinstance(step, Detach))
+
+
+def _write_atomically(path: Path, specs: dict[str, Any], metadata: dict[str, str]) -> None:
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        partial.touch(exist_ok=False)
+        try:
+            mode = partial.stat().st_mode  # as the umask has it; the library's files are private
+            safetensors.serialize_file(specs, partial, metadata=metadata or None)
+            partial.chmod(mode)
+            with partial.open("r+b") as file:
+                _order_metadata(file)
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise EngineError(
+            f"cannot write {path}: {getattr(error, 'strerror', None) or error}; "
+            "check that its folder exists, is writable and has room"
+        ) from error
+
+
+def _order_metadata(file: BinaryIO) -> None:
+    """The library writes it in a new order each time, so that equal files would differ."""
+    length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+    header = json.loads(file.read(length))
+    if len(metadata := header.get("__metadata__", {})) > 1:
+        header["__metadata__"] = dict(sorted(metadata.items()))
+        # No JSON for it is shorter, so it fits where the library's was.
+        text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
+        file.seek(_LENGTH_BYTES)
+        file.write(text.ljust(length))
+        file.flush()
+
+
+def _header(path: Path) -> tuple[dict[str, Any], int]:
+    """The header of a file that the library finds sound, and where the tensors' bytes start."""
+    try:
+        with path.open("rb") as file:
+            start, opening = file.read(_LENGTH_BYTES), file.peek(1)[:1]
+            with safetensors.safe_open(path, framework="numpy"):
+                length = int.from_bytes(start, "little")
+                return json.loads(file.read(length)), _LENGTH_BYTES + length
+    except OSError as error:
+        raise EngineError(
+            f"cannot read {path}: {error.strerror or error}; give the path of a .safetensors file"
+        ) from error
+    except safetensors.SafetensorError as error:
+        if start.startswith(_PICKLE_STARTS) and opening != b"{":  # a length can start like one
+            raise EngineError(
+                f"{path} is a pickle or a zip archive, as torch.save writes. Loading one can run "
+                "any code, so it is refused; use the weights in safetensors format"
+            ) from None
+        raise EngineError(
+            f"{path} is truncated, damaged or not in safetensors format ({error}); "
+            "download or save it again"
+        ) from None
+
+
+def _ties(path: Path, metadata: Mapping[str, str], stored: Mapping[str, Any]) -> dict[str, str]:
+    try:
+        ties = dict(json.loads(metadata.get(_TIED, "{}")))
+        if all(isinstance(name, str) and holder in stored for name, holder in ties.items()):
+            return ties
+    except (TypeError, ValueError):
+        pass
+    raise EngineError(f"{path} has a damaged list of tied tensors; download or save it again")
+
+
+def load(
+    path: str | os.PathLike[str],
+    device: DeviceLike = None,
+    *,
+    map_location: DeviceLike | Callable[..., Any] = None,
+    weights_only: bool = True,
+) -> Any:
+    """What was saved, with its tensors on `device` or the default one. They are read one by one.
+
+    `map_location` is PyTorch's name for `device`; a function there means the CPU. No code is ever
+    loaded, whatever `weights_only`.
+    """
+    forbid("loading tensors", "load them outside and pass them in")
+    path = Path(path)
+    map_location = "cpu" if callable(map_location) else map_location
+    target = device_name(map_location if device is None else device)
+    entries, start = _header(path)
+    notes = entries.pop("__metadata__", None) or {}
+    if unknown := [
+        name for name in notes if name.startswith(_OURS) and name not in (_TIED, _NESTED)
+    ]:
+        raise EngineError(f"{path} uses {unknown[0]}, from a newer version; upgrade zoo to read it")
+    ties = _ties(path, notes, entries)
+    tensors = {}
+    with path.open("rb") as file:
+        for name, entry in entries.items():
+            if (dtype := _DTYPES.get(entry["dtype"])) is None:
+                raise EngineError(
+                    f"{name} in {path} has the dtype {entry['dtype']}; "
+                    f"convert it to one of {', '.join(_DTYPES)}"
+                )
+            file.seek(start + entry["data_offsets"][0])
+            array = np.fromfile(file, dtype.storage, math.prod(entry["shape"]))
+            tensors[name] = Tensor._of(from_storage(array.reshape(entry["shape"]), dtype, target))
+    tensors = {name: tensors[holder] for name, holder in ties.items()} | tensors
+    try:
+        return nesting.rebuild(json.loads(notes[_NESTED]), tensors) if _NESTED in notes else tensors
+    except (TypeError, ValueError, KeyError, RecursionError):
+        raise EngineError(f"{path} has a damaged structure; download or save it again") from None

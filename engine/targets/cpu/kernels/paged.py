@@ -1,0 +1,161 @@
+"""Attention over a paged cache on a CPU. Its time follows the counts, not the table's width."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from engine.base.dtypes import float32
+from engine.base.expr import ceil_div
+from engine.base.opcodes import Op
+from engine.graph.movement import expand, permute, replaced
+from engine.graph.node import Node, const
+from engine.ir.builder import Builder
+from engine.ir.program import Array, Operand, Value
+from engine.ir.target import Target
+from engine.kernels.attention.paged import MOST_PARTS, Paged, Split, attend_in_parts
+from engine.kernels.attention.problem import HEADS_SECOND, Problem
+from engine.kernels.routine import Formula, Launcher, Routine
+from engine.targets.cpu.kernels.attention import Sizes, Task, forward_results, forward_task
+
+_TASKS = 12  # wanted
+_LEAST_PAGES = 4  # in a part
+_SCORES = 1 << 18  # that a task may hold
+
+
+def attend(problem: Paged, launcher: Launcher, target: Target) -> Node:
+    if problem.has_few_queries:
+        return attend_in_parts(problem, _split(problem, target), launcher)
+    return _prefill(problem, launcher, target)
+
+
+def _split(problem: Paged, target: Target) -> Split:
+    """A task scores its part's pages for one shared head, and then weighs their values."""
+    rows, group, page = problem.counts.numel, problem.group, problem.page
+    features, width = problem.features, problem.table.shape[1]
+    parts = min(ceil_div(_TASKS, rows * problem.shared_heads), MOST_PARTS)
+    parts = min(parts, ceil_div(width, _LEAST_PAGES))
+    parts = max(parts, ceil_div(group * problem.capacity, _SCORES))
+    room = max(ceil_div(width, parts), _LEAST_PAGES) * page  # tokens of a part, at most
+    lanes = min(target.vector_bytes // 4, features & -features)
+    columns = range(0, features, lanes)
+
+    def emit(k: Builder, operands: Sequence[Array], results: Sequence[Array]) -> None:
+        (query, pages, table, counts), (peaks, totals, sums) = operands, results
+        task = k.grid(rows * problem.shared_heads * parts)
+        part, shared = task // (rows * problem.shared_heads), task % (rows * problem.shared_heads)
+        row, head = shared // problem.shared_heads, shared % problem.shared_heads
+        count, scores = k.load(counts, row).cast(k.index), k.shared(float32, group * room)
+        length = k.maximum((count + (page * parts - 1)) // (page * parts), _LEAST_PAGES) * page
+        first = part * length
+        size = k.minimum(count - first, length)  # of the part; it may be negative
+
+        def start(token: Value) -> Value:
+            return problem.start(k, table, row // problem.counts.shape[1], head, first + token)
+
+        def vector(array: Array, at: Value) -> Value:
+            return k.load(array, at, lanes, lanes).cast(float32)
+
+        def fetch(at: Value, member: Value) -> None:
+            """Each member of the group asks for its share of a page."""
+            line = 64 // pages.dtype.itemsize
+            with k.loop(member * line, page * features, group * line, unroll=4) as n:
+                k.prefetch(pages, at + n)
+
+        with k.loop(0, size, page) as token, k.loop(0, group) as member:
+            fetch(start(k.minimum(token + page, size - 1) // page * page), member)
+            keys, at = start(token), (shared * group + member) * features
+            dots = [k.const(0, float32, lanes)] * page
+            for column in columns:
+                x = vector(query, at + column)
+                dots = [
+                    k.fma(x, vector(pages, keys + (n * features + column)), dot)
+                    for n, dot in enumerate(dots)
+                ]
+            seen = k.const(tuple(range(page)), float32) < (size - token).cast(float32)
+            k.store(scores, member * room + token, k.where(seen, k.sum_each(dots), -math.inf), page)
+
+        def result(member: Value) -> Value:
+            return (shared * group + member) * parts + part
+
+        with k.loop(0, group) as member:
+            peak, total = _weigh(k, scores, member * room, size, page)
+            k.store(peaks, result(member), peak)
+            k.store(totals, result(member), total)
+            for column in columns:
+                k.store(sums, result(member) * features + column, k.const(0, float32, lanes), lanes)
+
+        with k.loop(0, size, page) as token, k.loop(0, group) as member:
+            fetch(start(k.minimum(token + page, size - 1) // page * page) + page * features, member)
+            values, at = start(token) + page * features, result(member) * features
+            mixed = {column: k.variable(vector(sums, at + column)) for column in columns}
+            with k.loop(0, k.minimum(size - token, page), unroll=2) as n:
+                weight = k.load(scores, member * room + token + n)
+                for column, part_sum in mixed.items():
+                    value = vector(pages, values + n * features + column)
+                    part_sum.set(k.fma(weight, value, part_sum.get()))
+            for column, part_sum in mixed.items():
+                k.store(sums, at + column, part_sum.get(), lanes)
+
+    return Split(parts, emit)
+
+
+def _weigh(k: Builder, scores: Array, start: Value, size: Value, lanes: int) -> tuple[Value, Value]:
+    """Turn scores into exp(score - peak), in place. Gives the peak and their sum."""
+    highest, total = (k.variable(k.const(x, float32, lanes)) for x in (-math.inf, 0))
+    with k.loop(start, start + size, lanes) as at:
+        highest.set(k.maximum(highest.get(), k.load(scores, at, lanes, lanes)))
+    peak = k.fold(Op.MAX, highest.get())
+    shift = k.where(peak.eq(-math.inf), 0, peak)
+    with k.loop(start, start + size, lanes) as at:
+        weights = k.apply(Op.EXP, k.load(scores, at, lanes, lanes) - shift)
+        k.store(scores, at, weights, lanes)
+        total.set(total.get() + weights)
+    return peak, k.fold(Op.ADD, total.get())
+
+
+class _PagedTask(Task):
+    """Flash attention's task, with the keys and values found through the table."""
+
+    paged: Paged
+    pages: Array
+    table: Array
+    counts: Array
+
+    def key_end(self, batch: Value, first_query: Value) -> Value:
+        k, queries = self.k, self.problem.queries
+        most = k.variable(k.const(0, k.index))
+        with k.loop(first_query, k.minimum(first_query + self.width, queries)) as query:
+            most.set(k.maximum(most.get(), k.load(self.counts, batch * queries + query)))
+        return most.get()
+
+    def copy_keys(self, to: Array, side: int, at: Sequence[Value], end: Operand) -> None:
+        k, (batch, head, first), paged = self.k, at, self.paged
+
+        def start(row: Value) -> Value:
+            token = k.minimum(first + row, end - 1)
+            return (
+                paged.start(k, self.table, batch, head, token) + side * paged.page * paged.features
+            )
+
+        self.copy(to, self.keys, self.pages, start)
+
+
+def _prefill(problem: Paged, launcher: Launcher, target: Target) -> Node:
+    query = problem.query
+    shape = replaced(query.shape, 1, problem.shared_heads)
+    keys = expand(const(0, (), query.dtype, query.device), replaced(shape, 2, problem.capacity))
+    flash = Problem(query, keys, keys, problem.bias(), problem.scale, causal=False)
+    sizes, layout = Sizes(flash, target), launcher.strided(query)
+
+    def emit(
+        k: Builder, operands: Sequence[Array], results: Sequence[Array], bias: Formula | None
+    ) -> None:
+        task = _PagedTask(k, flash, sizes, bias, [(operands[0], layout)])
+        task.paged, (task.pages, task.table, task.counts) = problem, operands[1:]
+        forward_task(task, *results)
+
+    routine = Routine(f"paged_attention {query.shape[2]}", forward_results(flash, sizes), 0, emit)
+    operands = layout.base, problem.pages, problem.table, problem.counts
+    output, _ = launcher.launch(routine, operands, sizes.padded_bias(flash))
+    return permute(output, HEADS_SECOND)

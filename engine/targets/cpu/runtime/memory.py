@@ -1,0 +1,51 @@
+"""Host memory: how much there is, and aligned blocks of it."""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import re
+import sys
+from pathlib import Path
+
+from engine.base import cgroups
+
+_ALIGNMENT, _HUGE_PAGE = 64, 2 << 20
+
+
+def host_memory() -> tuple[int, int]:
+    """The free and the total bytes of the machine or its container. On macOS all counts as free."""
+    if sys.platform == "win32":
+        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, which starts with its own size
+        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
+        return status[2], status[1]
+    free = total = sys.maxsize
+    with contextlib.suppress(OSError, ValueError):
+        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with contextlib.suppress(OSError):
+        if found := re.search(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text()):
+            free = int(found[1]) * 1024
+    for group_free, group_total in cgroups.memory():
+        free, total = min(free, group_free), min(total, group_total)
+    return min(free, total), total
+
+
+class Block:
+    """Raises MemoryError or OSError if the system has no room."""
+
+    __slots__ = ("_owner", "address")
+
+    def __init__(self, nbytes: int) -> None:
+        alignment = _HUGE_PAGE if nbytes >= _HUGE_PAGE else _ALIGNMENT
+        self._owner: mmap.mmap | bytearray
+        if alignment == _ALIGNMENT:
+            self._owner = bytearray(nbytes + alignment)
+        elif sys.platform == "win32":
+            self._owner = mmap.mmap(-1, nbytes + alignment)
+        else:
+            self._owner = mmap.mmap(-1, nbytes + alignment, flags=mmap.MAP_PRIVATE)
+            if sys.platform == "linux":
+                with contextlib.suppress(AttributeError, OSError):  # huge pages spare the TLB
+                    self._owner.madvise(mmap.MADV_HUGEPAGE)
+        start = ctypes.addressof(ctypes.c_char.from_buffer(self._owner))
+        self.address = -(-start // alignment) * alignment

@@ -1,0 +1,1 @@
+"""What the targets that go through LLVM share."""

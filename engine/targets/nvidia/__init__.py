@@ -1,0 +1,24 @@
+"""NVIDIA GPUs: PTX from LLVM, run through the driver's library alone."""
+
+from engine.kernels.attention import split_keys
+from engine.passes.backend import Backend
+from engine.targets.llvm.pool import CompilePool
+from engine.targets.nvidia import kernels, runtime
+from engine.targets.nvidia.kernels import attention
+from engine.targets.nvidia.printer import NvptxPrinter
+from engine.targets.nvidia.runtime import nccl
+from engine.targets.nvidia.target import BASELINES
+
+BACKEND = Backend(
+    name="cuda",
+    count=runtime.count,
+    open_device=runtime.open_device,
+    baselines=BASELINES,
+    print=lambda kernel, target: NvptxPrinter(kernel, target).module(),
+    compiler=CompilePool,
+    products=kernels.ranked,
+    attention=attention.forward,
+    attention_backward=attention.backward,
+    paged_attention=split_keys.attend,
+    connect=nccl.connect,
+)

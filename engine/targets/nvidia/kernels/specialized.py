@@ -1,0 +1,295 @@
+"""Hopper's template: blocks that stay for many tiles, with a role for each warp.
+
+The producer warp has the copy engine fill a ring of stages, and the consumer warpgroups multiply.
+They run the epilogue too, unless there are epilogue warps to do so while they start the next tile.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+from engine.base.dtypes import bool_, int32, uint8
+from engine.base.expr import round_up
+from engine.ir.builder import Builder
+from engine.ir.program import Array, Value
+from engine.kernels.gemm.template import Epilogue, Template
+from engine.targets.nvidia import ptx
+from engine.targets.nvidia.kernels.bulk import Box, BoxLoader, PixelLoader, box_of, slides
+from engine.targets.nvidia.kernels.drain import Drain, Pieces
+from engine.targets.nvidia.kernels.multipliers import SLAB, Fragments, GroupMultiplier
+from engine.targets.nvidia.kernels.problem import COLUMN, LINE, Problem
+from engine.targets.nvidia.kernels.ring import BARRIER_BYTES, Ring
+from engine.targets.nvidia.kernels.tiles import (
+    AMPLE_REGISTERS,
+    GROUP,
+    LEAST_SPARE_REGISTERS,
+    REGISTER_FILE,
+    SWIZZLE_BYTES,
+    VECTOR_BYTES,
+    WARP,
+    Schedule,
+    Slice,
+    Tile,
+    Tiling,
+)
+
+_PRODUCER_REGISTERS, _MOST_REGISTERS = 40, 232  # of a thread
+_BESIDE_SUMS = 32  # registers of a consumer that leaves the epilogue to epilogue_warps
+_GROUP_WARPS = GROUP // WARP
+
+
+class Registers(NamedTuple):
+    """Of a thread. The warpgroups start equal, and trade if the consumers need more."""
+
+    at_launch: int
+    consumer: int
+    other: int
+
+
+class Run(NamedTuple):
+    """A problem as the copy engine goes through it.
+
+    A stage has one left slice, and a right one for each of `shifts`, which meets the left one from
+    that row on.
+    """
+
+    problem: Problem
+    shifts: tuple[int, ...] = (0,)
+
+
+def runs(problem: Problem) -> Iterator[Run]:
+    """The plain one, and if possible one in which the last window's taps share a left slice."""
+    if not problem.windows:
+        yield Run(problem)
+        return
+    channel = str(problem.left.axes[-1])  # a line holds the channels of one tap alone
+    problem = problem.resized({channel: round_up(problem.sizes[channel], LINE)})
+    yield Run(problem)
+    slide = slides(problem)[-1]
+    if problem.left.transposed or slide.stride != 1 or slide.reach >= problem.sizes[slide.pixel]:
+        return
+    # Each image row gains the pixels that only its taps read, whose results are dropped. The
+    # padding after one row and the padding before the next are the same zeros.
+    width = problem.sizes[slide.pixel] + slide.reach
+    before, after = slide.corners(width)
+    width -= max(min(-before, after, slide.reach), 0)
+    shifts = tuple(slide.first_shift + tap * slide.dilation for tap in range(slide.taps))
+    yield Run(problem.resized({slide.pixel: width, slide.tap: 1}), shifts)
+
+
+class Specialized(Template):
+    def __init__(self, run: Run, tiling: Tiling, cores: int, epilogue_warps: int) -> None:
+        """`epilogue_warps` is 0, or as many warps as fill up the producer's group and any more."""
+        problem, self.shifts = run
+        self.tiling, self.cores, self.epilogue_warps = tiling, cores, epilogue_warps
+        self.name = f"wgmma_{tiling.rows}x{tiling.columns}"
+        self.operands, self.splits = (problem.left.node, problem.right.node), tiling.splits
+        self.problem, self.schedule = problem, Schedule(problem, tiling)
+        self.blocks = min(self.schedule.count, cores)
+        self.slices = (
+            Slice(tiling.rows + max(self.shifts), problem.left.transposed),
+            Slice(tiling.columns, problem.right.transposed),
+        )
+        self.stage_bytes = self.slices[0].nbytes + len(self.shifts) * self.slices[1].nbytes
+        self.pieces = Pieces(problem, Fragments(tiling, by_groups=True))
+        self.area_bytes = (
+            tiling.warps * self.pieces.nbytes * (self.pieces.count if epilogue_warps else 1)
+        )
+        self.consumers = tiling.warps // _GROUP_WARPS
+        self.groups = self.consumers + 1 + epilogue_warps // _GROUP_WARPS
+
+    @cached_property
+    def boxes(self) -> tuple[Box, Box]:
+        problem, (left, right) = self.problem, self.slices
+        return box_of(problem, problem.left, left), box_of(problem, problem.right, right)
+
+    @property
+    def filled(self) -> int:
+        """The depth that a step multiplies."""
+        return round_up(min(box.depth for box in self.boxes), SLAB)
+
+    @property
+    def has_one_right_tile(self) -> bool:
+        return self.schedule.count == self.schedule.down
+
+    @property
+    def keeps_right(self) -> bool:
+        """Whether each stage would only ever get the same right slices again."""
+        return self.has_one_right_tile and not self.tiling.stages % self.problem.steps
+
+    def retiled(self, **changes: int) -> Specialized:
+        run = Run(self.problem, self.shifts)
+        return Specialized(run, replace(self.tiling, **changes), self.cores, self.epilogue_warps)
+
+    def stages_in(self, nbytes: int) -> int:
+        barriers = 2 * BARRIER_BYTES  # of each stage, and of the area
+        return (nbytes - self.area_bytes - barriers) // (self.stage_bytes + barriers)
+
+    @property
+    def registers(self) -> Registers:
+        def share(pool: int, groups: int) -> int:
+            return min(pool // groups // 8 * 8, _MOST_REGISTERS)
+
+        at_launch = share(REGISTER_FILE // GROUP, self.groups)
+        if at_launch - self.tiling.sums >= (
+            _BESIDE_SUMS if self.epilogue_warps else AMPLE_REGISTERS
+        ):
+            return Registers(at_launch, at_launch, at_launch)
+        pool = at_launch * self.groups
+        if not self.epilogue_warps:
+            consumer = share(pool - _PRODUCER_REGISTERS, self.consumers)
+            return Registers(at_launch, consumer, _PRODUCER_REGISTERS)
+        consumer = round_up(self.tiling.sums + _BESIDE_SUMS, 8)
+        other = share(pool - self.consumers * consumer, self.groups - self.consumers)
+        return Registers(at_launch, consumer, other)
+
+    @property
+    def spare_registers(self) -> int:
+        """Of a thread that runs the epilogue, beside any sums."""
+        registers = self.registers
+        return registers.other if self.epilogue_warps else registers.consumer - self.tiling.sums
+
+    @property
+    def fits_registers(self) -> bool:
+        """The assembler also wants each single wgmma to fit the count at the launch."""
+        widest = self.tiling.columns // 2 + _BESIDE_SUMS
+        return self.spare_registers >= LEAST_SPARE_REGISTERS and widest <= self.registers.at_launch
+
+    def emit(self, k: Builder, operands: Sequence[Array], epilogue: Epilogue) -> None:
+        block, registers = _Block(k, self, operands, epilogue), self.registers
+        trades = registers.consumer != registers.at_launch
+        with k.when(block.warp < self.tiling.warps):
+            if trades:
+                ptx.set_registers(k, registers.consumer, registers.at_launch)
+            block.consume()
+        with k.otherwise():
+            if trades:
+                ptx.set_registers(k, registers.other, registers.at_launch)
+            with k.when(block.warp.eq(self.tiling.warps)), k.when(ptx.elect(k)):
+                block.produce()
+            if self.epilogue_warps:
+                with k.otherwise():
+                    block.finish()
+
+
+class _Block:
+    """The roles of one block, and the memory and barriers between them."""
+
+    def __init__(
+        self, k: Builder, template: Specialized, operands: Sequence[Array], epilogue: Epilogue
+    ) -> None:
+        self.k, self.template = k, template
+        problem, tiling = self.problem, self.tiling = template.problem, template.tiling
+        self.number = k.grid(template.blocks, template.groups * GROUP)
+        k.kernel.resident_blocks = 1
+        self.memory = k.shared(uint8, tiling.stages * template.stage_bytes, SWIZZLE_BYTES)
+        area = k.shared(uint8, template.area_bytes, SWIZZLE_BYTES)
+        self.drain = Drain(k, problem, template.pieces, area, epilogue)
+        self.stages, self.results = Ring(k, tiling.stages), Ring(k, 1)
+        left, right = template.slices
+        self.left = (
+            PixelLoader(k, problem, operands[0], left)
+            if problem.windows
+            else BoxLoader(k, problem, problem.left, operands[0], left)
+        )
+        self.right = BoxLoader(k, problem, problem.right, operands[1], right)
+        thread = k.thread().cast(int32)
+        self.warp, self.lane = ptx.first_lane(k, thread // WARP) % 32, thread % WARP
+        with k.when(thread.eq(0)):
+            ptx.prefetch_tensor_map(k, self.left.map)
+            ptx.prefetch_tensor_map(k, self.right.map)
+            self.stages.initialize(1, tiling.warps)
+            self.results.initialize(tiling.warps, max(template.epilogue_warps, 1))
+        if any(box.depth < template.filled for box in template.boxes):
+            self._clear_stages(thread)
+        ptx.fence_async_proxy(k)
+        k.barrier()
+
+    def _clear_stages(self, thread: Value) -> None:
+        """What the loads leave out of an instruction's depth stays zero from here on."""
+        k, nbytes = self.k, self.tiling.stages * self.template.stage_bytes
+        with k.loop(thread, nbytes // VECTOR_BYTES, k.kernel.threads) as vector:
+            k.store(self.memory.viewed_as(int32), vector * 4, k.const(0, int32, 4), 4)
+
+    @contextlib.contextmanager
+    def _tiles(self) -> Iterator[Tile]:
+        schedule = self.template.schedule
+        with self.k.loop(self.number, schedule.count, self.template.blocks) as number:
+            yield schedule.tile(self.k, number)
+
+    def _stage(self, slot: Value) -> tuple[Value, Value]:
+        start = self.k.address(self.memory) + slot * self.template.stage_bytes
+        return start, start + self.template.slices[0].nbytes
+
+    def produce(self) -> None:
+        k, problem, template = self.k, self.problem, self.template
+        left_bytes, right_bytes = (k.const(box.nbytes, int32) for box in template.boxes)
+        taps = len(template.shifts)
+        with self._tiles() as tile, k.loop(tile.first_step, tile.stop_step) as step:
+            indices = {**tile.batch, **problem.rows.split(tile.row), COLUMN: tile.column}
+            indices |= problem.depth.split(step * LINE)
+            needs_right = self.stages.is_first_lap() if template.keeps_right else k.const(1, bool_)
+            slot = self.stages.take(filled=False)
+            (left, right), barrier = self._stage(slot), self.stages.full(slot)
+            ptx.arrive_expecting(
+                k, barrier, left_bytes + k.where(needs_right, right_bytes * taps, 0)
+            )
+            self.left.load(left, barrier, indices)
+            with k.when(needs_right):
+                for tap in range(taps):
+                    if tap:
+                        indices[problem.windows[-1].inner] = k.const(tap, k.index)
+                    self.right.load(right + tap * template.slices[1].nbytes, barrier, indices)
+
+    def _release(self, slot: Value) -> None:
+        with self.k.when(self.lane.eq(0)):
+            ptx.arrive(self.k, self.stages.empty(slot))
+
+    def _arrive_as_warp(self, barrier: Value) -> None:
+        ptx.sync_warp(self.k)
+        with self.k.when(self.lane.eq(0)):
+            ptx.arrive(self.k, barrier)
+
+    def consume(self) -> None:
+        k, template, drain = self.k, self.template, self.drain
+        with self._tiles() as tile:
+            multiplier = GroupMultiplier(k, self.problem, self.tiling, template.slices, self.warp)
+            count = template.pieces.count
+            if not template.epilogue_warps:
+                drain.prefetch(tile, self.warp * count, (self.warp + 1) * count)
+            previous = k.variable(k.const(0, int32))
+            with k.loop(tile.first_step, tile.stop_step) as step:
+                slot = self.stages.take(filled=True)
+                multiplier.start(*self._stage(slot), template.shifts, template.filled)
+                ptx.wait_for_group_products(k, 1)  # the step before, while this one runs
+                with k.when(step > tile.first_step):
+                    self._release(previous.get())
+                previous.set(slot)
+            multiplier.finish()
+            self._release(previous.get())
+            if template.epilogue_warps:
+                self.results.take(filled=False)
+                for piece in range(count):
+                    drain.write(self.warp * count + piece, multiplier.sums, piece)
+                self._arrive_as_warp(self.results.full(0))
+            else:
+                drain.run(tile, self.warp, multiplier.sums)
+
+    def finish(self) -> None:
+        drain, epilogue_warps, count = (
+            self.drain,
+            self.template.epilogue_warps,
+            self.template.pieces.count,
+        )
+        first, slots = self.warp - (self.tiling.warps + 1), self.tiling.warps * count
+        with self._tiles() as tile:
+            drain.prefetch(tile, first, slots, epilogue_warps)
+            self.results.take(filled=True)
+            with self.k.loop(first, slots * drain.shares, epilogue_warps) as number:
+                slot, share = number // drain.shares, number % drain.shares
+                drain.finish(slot, tile, slot // count, slot % count, share)
+            self._arrive_as_warp(self.results.empty(0))

@@ -1,0 +1,135 @@
+"""LLVM IR for NVIDIA GPUs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from engine.base.dtypes import bfloat16, float32, float64
+from engine.base.errors import CompileError
+from engine.base.opcodes import Op
+from engine.ir.program import Array, Instruction, Kernel, Kind, Value
+from engine.ir.target import Target
+from engine.runtime.plan import ENTRY
+from engine.targets.llvm.printer import Printer, name, type_of, typed, vector
+
+_GLOBAL, _SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
+_FLOAT_REGISTERS, _REGISTERS = {float32: "f", float64: "d"}, {1: "b", 2: "h", 4: "r", 8: "l"}
+_APPROXIMATIONS = {"exp2": "ex2", "log2": "lg2", "reciprocal": "rcp"}
+_TENSOR_MAP = 'ptr byval([128 x i8]) align 64 "nvvm.grid_constant"'
+
+
+def _register_class(value: Value) -> str:
+    return _FLOAT_REGISTERS.get(value.dtype) or _REGISTERS[value.dtype.itemsize]
+
+
+class NvptxPrinter(Printer):
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        super().__init__(kernel, target)
+        self._widened: dict[str, Value] = {}  # the bfloat16 value behind a float32 one
+
+    def signature(self) -> str:
+        kernel = self.kernel
+        parameters = [
+            *(f"{_GLOBAL} noalias %b{n}" for n in range(len(kernel.buffers))),
+            *(f"i64 %c{n}" for n in range(len(kernel.constants))),
+            *(f"{_TENSOR_MAP} %m{n}" for n in range(len(kernel.tensor_maps))),
+        ]
+        attributes = f'nounwind convergent "nvvm.maxntid"="{kernel.threads}"'
+        if kernel.resident_blocks:
+            attributes += f' "nvvm.minctasm"="{kernel.resident_blocks}"'
+        self.declarations["@shared = external addrspace(3) global [0 x i8], align 1024"] = None
+        return f"define ptx_kernel void @{ENTRY}({', '.join(parameters)}) {attributes}"
+
+    def base(self, array: Array) -> tuple[str, str]:
+        return (_GLOBAL, f"%b{array.position}") if array.space == "global" else (_SHARED, "@shared")
+
+    def special(self, instruction: Instruction) -> str | None:
+        detail = instruction.detail
+        match instruction.op:
+            case Kind.BLOCK:
+                return self.call("llvm.nvvm.read.ptx.sreg.ctaid.x", "i32", [])
+            case Kind.THREAD:
+                return self.call("llvm.nvvm.read.ptx.sreg.tid.x", "i32", [])
+            case Kind.PARAMETER:
+                return f"add i64 %c{detail}, 0"
+            case Kind.BARRIER:
+                return self.call("llvm.nvvm.barrier.cta.sync.aligned.all", "void", ["i32 0"])
+            case Kind.PREFETCH:
+                place = self.pointer(detail, instruction.args[0])
+                return f'call void asm sideeffect "prefetch.global.L2 [$0];", "l"({place}) nounwind'
+            case Kind.EXCHANGE:
+                args = ["i32 -1", typed(instruction.args[0]), f"i32 {detail}", "i32 31"]
+                return self.call("llvm.nvvm.shfl.sync.bfly.i32", "i32", args)
+            case Kind.APPROXIMATE:
+                code = f'"{_APPROXIMATIONS[detail]}.approx.ftz.f32 $0, $1;", "=f,f"'
+                return f"call float asm {code}({typed(instruction.args[0])}) nounwind memory(none)"
+            case Kind.ADDRESS:
+                place = self.pointer(detail) if isinstance(detail, Array) else f"ptr %m{detail}"
+                return f"ptrtoint {place} to {type_of(instruction.results[0])}"
+            case Kind.ASSEMBLY:
+                self.assembly(instruction)
+                return None
+        raise CompileError(f"{self.target.processor} has no instruction for {instruction.op}")
+
+    def assembly(self, instruction: Instruction) -> None:
+        (text, tied, pure), results = instruction.detail, instruction.results
+        constraints = [
+            *(f"={_register_class(result)}" for result in results),
+            *(str(n) if n < tied else _register_class(x) for n, x in enumerate(instruction.args)),
+            *([] if pure else ["~{memory}"]),
+        ]
+        types = ", ".join(map(type_of, results))
+        returns = f"{{{types}}}" if len(results) > 1 else types or "void"
+        code = f'"{text}", "{",".join(constraints)}"({", ".join(map(typed, instruction.args))})'
+        call = f"call {returns} asm {code} nounwind memory(none)"
+        if not pure:
+            call = f"call {returns} asm sideeffect {code} nounwind convergent"
+        if len(results) <= 1:
+            self.lines.append(f"{name(results[0])} = {call}" if results else call)
+            return
+        joined = self.let(call)
+        for position, result in enumerate(results):
+            self.lines.append(f"{name(result)} = extractvalue {returns} {joined}, {position}")
+
+    def float_arithmetic(self, op: Op, args: Sequence[Value]) -> str:
+        if op in (Op.MAX, Op.MIN) and args[0].dtype is float64:  # max.NaN is for float32 alone
+            a, b = args
+            mask = type_of(a).replace("double", "i1")
+            wins = self.let(f"fcmp {'ugt' if op is Op.MAX else 'ult'} {typed(a)}, {name(b)}")
+            best = self.let(f"select {mask} {wins}, {typed(a)}, {typed(b)}")
+            is_nan = self.let(f"fcmp uno {typed(b)}, {name(b)}")
+            return f"select {mask} {is_nan}, {typed(b)}, {type_of(a)} {best}"
+        return super().float_arithmetic(op, args)
+
+    def cast(self, value: Value, result: Value) -> str:
+        """Widening and then narrowing changes nothing, which LLVM cannot see through assembly."""
+        if value.dtype is bfloat16:
+            self._widened[name(result)] = value
+        elif result.dtype is bfloat16 and name(value) in self._widened:
+            return f"bitcast {typed(self._widened[name(value)])} to {type_of(result)}"
+        return super().cast(value, result)
+
+    def convert_bfloat16(self, value: Value, narrowing: bool) -> str:
+        """By pairs. LLVM would often take single lanes, which round at an eighth of the rate."""
+        if value.lanes % 2:
+            return self.convert_half(value, "bfloat", narrowing)
+        pairs = value.lanes // 2
+        if narrowing:
+            lanes = [
+                self.let(f"extractelement {typed(value)}, i32 {n}") for n in range(value.lanes)
+            ]
+            rounding = 'call i32 asm "cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,f,f"'
+            words = [
+                self.let(f"{rounding}(float {low}, float {high}) nounwind memory(none)")
+                for low, high in zip(lanes[::2], lanes[1::2], strict=True)
+            ]
+        else:
+            packed = self.let(f"bitcast {typed(value)} to <{pairs} x i32>")
+            words = []
+            for pair in range(pairs):
+                word = self.let(f"extractelement <{pairs} x i32> {packed}, i32 {pair}")
+                words += [self.let(f"shl i32 {word}, 16"), self.let(f"and i32 {word}, -65536")]
+        kind, joined = f"<{len(words)} x i32>", "poison"
+        for position, word in enumerate(words):
+            joined = self.let(f"insertelement {kind} {joined}, i32 {word}, i32 {position}")
+        return f"bitcast {kind} {joined} to {vector('i16' if narrowing else 'float', value.lanes)}"

@@ -1,0 +1,217 @@
+"""Each PTX instruction that the templates use, as a function.
+
+Shared addresses are int32 and global ones int64, both in bytes. A `barrier` is the shared address
+of an mbarrier.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from engine.base.dtypes import DType, bfloat16, bool_, float16, float32, int16, int32
+from engine.ir.builder import Builder
+from engine.ir.program import Value, Variable
+
+_TYPES = {bfloat16: "bf16", float16: "f16"}
+
+
+def _registers(first: int, count: int) -> str:
+    return "{" + ", ".join(f"${n}" for n in range(first, first + count)) + "}"
+
+
+# Warps
+
+
+def sync_warp(k: Builder) -> None:
+    k.assembly("bar.warp.sync -1;")
+
+
+def first_lane(k: Builder, value: Value) -> Value:
+    """Lane 0's int32. The assembler then knows that the whole warp has one value."""
+    return k.assembly("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", [value], [int32])[0]
+
+
+def elect(k: Builder) -> Value:
+    """True in one lane of the warp."""
+    return k.assembly("elect.sync _|$0, -1;", [], [bool_])[0]
+
+
+def set_registers(k: Builder, count: int, at_launch: int) -> None:
+    """Give each thread of this warpgroup `count` registers, from or to the block's pool."""
+    k.assembly(f"setmaxnreg.{'inc' if count > at_launch else 'dec'}.sync.aligned.u32 {count};")
+
+
+# Copies of 16 bytes by each thread
+
+
+def copy_async(k: Builder, shared: Value, source: Value, inside: Value, reused: bool) -> None:
+    """Zeros unless `inside`. Data that is `reused` goes through the first-level cache."""
+    nbytes = k.where(inside, k.const(16, int32), 0)
+    level = "ca" if reused else "cg"
+    k.assembly(f"cp.async.{level}.shared.global [$0], [$1], 16, $2;", [shared, source, nbytes])
+
+
+def commit_copies(k: Builder) -> None:
+    k.assembly("cp.async.commit_group;")
+
+
+def wait_for_copies(k: Builder, pending: int) -> None:
+    """Until at most `pending` of this thread's committed groups are unfinished."""
+    k.assembly(f"cp.async.wait_group {pending};")
+
+
+def fence_async_proxy(k: Builder) -> None:
+    """Make this thread's writes to shared memory visible to wgmma and the copy engine."""
+    k.assembly("fence.proxy.async.shared::cta;")
+
+
+# Barriers in shared memory
+
+
+def init_barrier(k: Builder, barrier: Value, arrivals: int) -> None:
+    k.assembly("mbarrier.init.shared::cta.b64 [$0], $1;", [barrier, arrivals])
+
+
+def arrive(k: Builder, barrier: Value) -> None:
+    k.assembly("mbarrier.arrive.shared::cta.b64 _, [$0];", [barrier])
+
+
+def arrive_expecting(k: Builder, barrier: Value, nbytes: Value) -> None:
+    """Arrive, and keep the phase open until the copy engine has delivered `nbytes`."""
+    k.assembly("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", [barrier, nbytes])
+
+
+def wait(k: Builder, barrier: Value, parity: Value) -> None:
+    """Until the phase of this parity is over. A new barrier counts as past a phase of parity 1."""
+    k.assembly(
+        "{ .reg .pred over; poll${:uid}: mbarrier.try_wait.parity.shared::cta.b64 over, [$0], $1; "
+        "@!over bra poll${:uid}; }",
+        [barrier, parity],
+    )
+
+
+# The copy engine (TMA). Coordinates go innermost first.
+
+
+def prefetch_tensor_map(k: Builder, tensor_map: Value) -> None:
+    k.assembly("prefetch.tensormap [$0];", [tensor_map])
+
+
+def load_box(
+    k: Builder, shared: Value, tensor_map: Value, barrier: Value, corner: Sequence[Value]
+) -> None:
+    rank = len(corner)
+    k.assembly(
+        f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes "
+        f"[$0], [$1, {_registers(3, rank)}], [$2];",
+        [shared, tensor_map, barrier, *(part.cast(int32) for part in corner)],
+    )
+
+
+def load_pixels(
+    k: Builder,
+    shared: Value,
+    tensor_map: Value,
+    barrier: Value,
+    corner: Sequence[Value],
+    shifts: Sequence[Value],
+) -> None:
+    """A run of pixels from `corner` on, across rows and images, each read `shifts` further on."""
+    rank = len(corner)
+    k.assembly(
+        f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes "
+        f"[$0], [$1, {_registers(3, rank)}], [$2], {_registers(3 + rank, len(shifts))};",
+        [
+            *(shared, tensor_map, barrier),
+            *(part.cast(int32) for part in corner),
+            *(shift.cast(int16) for shift in shifts),
+        ],
+    )
+
+
+# Fragments
+
+
+def load_matrices(k: Builder, line: Value, transposed: bool) -> tuple[Value, ...]:
+    """Four 8×8 matrices. Lane n gives the address of line n % 8 of matrix n // 8."""
+    mode = ".trans" if transposed else ""
+    text = f"ldmatrix.sync.aligned.m8n8.x4{mode}.shared.b16 {_registers(0, 4)}, [$4];"
+    return k.assembly(text, [line], [int32] * 4)
+
+
+def store_matrices(k: Builder, line: Value, matrices: Sequence[Value]) -> None:
+    """The reverse of `load_matrices`, for two matrices or four."""
+    count = len(matrices)
+    text = f"stmatrix.sync.aligned.m8n8.x{count}.shared.b16 [$0], {_registers(1, count)};"
+    k.assembly(text, [line, *matrices])
+
+
+def round_pair(k: Builder, low: Value, high: Value, dtype: DType) -> Value:
+    text = f"cvt.rn.{_TYPES[dtype]}x2.f32 $0, $2, $1;"
+    return k.assembly(text, [low, high], [int32])[0]
+
+
+def store_shared(k: Builder, address: Value, words: Sequence[Value]) -> None:
+    """One 32-bit value or two."""
+    shape = "b32 [$0], $1" if len(words) == 1 else "v2.b32 [$0], {$1, $2}"
+    k.assembly(f"st.shared.{shape};", [address, *words])
+
+
+# Tensor cores
+
+
+def _accumulate(
+    k: Builder, text: str, sums: Sequence[Variable], operands: Sequence[Value], adds: bool = True
+) -> None:
+    before = [variable.get() for variable in sums] if adds else []
+    after = k.assembly(text, [*before, *operands], [float32] * len(sums), tied=len(before))
+    for variable, value in zip(sums, after, strict=True):
+        variable.set(value)
+
+
+def multiply_in_warp(
+    k: Builder,
+    sums: Sequence[Variable],
+    left: Sequence[Value],
+    right: Sequence[Value],
+    dtype: DType,
+) -> None:
+    """Add a 16×16 fragment times a 16×8 one to four sums."""
+    name, results = _TYPES[dtype], _registers(0, 4)
+    text = f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32 "
+    text += f"{results}, {_registers(8, 4)}, {_registers(12, 2)}, {results};"
+    _accumulate(k, text, sums, [*left, *right])
+
+
+def multiply_in_group(
+    k: Builder,
+    sums: Sequence[Variable],
+    operands: Sequence[Value],
+    transposed: Sequence[bool],
+    dtype: DType,
+    adds: bool = True,
+) -> None:
+    """Start adding a 64×16 matrix times a 16×n one to n / 2 sums, or else replacing them.
+
+    The operands are a descriptor or four registers, and then a descriptor. `transposed` has a flag
+    for each descriptor.
+    """
+    name, count = _TYPES[dtype], len(sums)
+    first, words = 2 * count if adds else count, len(operands) - 1
+    left = f"${first}" if words == 1 else _registers(first, words)
+    flags = ", ".join(f"{flag:d}" for flag in (adds, 1, 1, *transposed))
+    text = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{name}.{name} "
+    text += f"{_registers(0, count)}, {left}, ${first + words}, {flags};"
+    _accumulate(k, text, sums, operands, adds)
+
+
+def begin_group_products(k: Builder) -> None:
+    k.assembly("wgmma.fence.sync.aligned;")
+
+
+def commit_group_products(k: Builder) -> None:
+    k.assembly("wgmma.commit_group.sync.aligned;")
+
+
+def wait_for_group_products(k: Builder, pending: int) -> None:
+    k.assembly(f"wgmma.wait_group.sync.aligned {pending};")

@@ -1,0 +1,152 @@
+"""One NVIDIA card: its target, its memory, and copies to and from it."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Sequence
+from ctypes import byref, c_size_t
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.base import settings
+from engine.base.errors import DeviceError, OutOfMemoryError
+from engine.runtime.device import Device, Memory, Span
+from engine.runtime.plan import Plan
+from engine.targets.nvidia.runtime.driver import Context, Driver, version_text
+from engine.targets.nvidia.runtime.executable import CudaExecutable
+from engine.targets.nvidia.runtime.modules import Modules
+from engine.targets.nvidia.runtime.transfers import RecentRuns, UploadRing
+from engine.targets.nvidia.target import target_of
+
+_MULTIPROCESSORS, _MAJOR, _MINOR, _SHARED_BYTES = 16, 75, 76, 97  # CUdevice_attribute
+_HOPPER_VERSION = 12030  # the first driver that reads PTX 8.3
+
+
+def usable_capability(driver: Driver, index: int) -> int:
+    """What to compile for, as in 90. It raises for a card that cannot be used, and opens none."""
+    name, major, minor = _identify(driver, driver.integer("cuDeviceGet", index))
+    if major < 8:
+        raise DeviceError(
+            f"{name} has compute capability {major}.{minor}, but the engine needs 8.0 or later "
+            "(A100, RTX 30 series and newer); use its OpenCL driver, or another device"
+        )
+    capability = 80 if settings.target_limit() == "sm_80" else 10 * major + minor
+    if capability == 90:
+        driver.require(_HOPPER_VERSION, f"{name} (unless ENGINE_TARGET=sm_80)")
+    return capability
+
+
+def _identify(driver: Driver, card: int) -> tuple[str, int, int]:
+    """The card's name, and the two numbers of its compute capability."""
+    driver.call("cuDeviceGetName", text := ctypes.create_string_buffer(256), len(text), card)
+    major, minor = (driver.integer("cuDeviceGetAttribute", each, card) for each in (_MAJOR, _MINOR))
+    return text.value.decode(), major, minor
+
+
+class CudaDevice(Device):
+    """A handle is a device address. Everything is queued on one stream."""
+
+    def __init__(self, name: str, index: int, driver: Driver) -> None:
+        card = self._card = driver.integer("cuDeviceGet", index)
+        self._card_name, major, minor = _identify(driver, card)
+        self._capability = f"{major}.{minor}"
+        capability = usable_capability(driver, index)
+        cores, shared_bytes = (
+            driver.integer("cuDeviceGetAttribute", attribute, card)
+            for attribute in (_MULTIPROCESSORS, _SHARED_BYTES)
+        )
+        super().__init__(name, target_of(capability, cores, shared_bytes))
+        self.context = Context(driver, card)
+        self._peers: set[int] = set()  # the contexts that this one has asked to reach
+        self._modules = Modules(self.context, self._card_name, shared_bytes)
+        with self.context:
+            self._uploads, self._recent = UploadRing(self.context), RecentRuns(self.context)
+
+    def memory(self) -> tuple[int, int]:
+        free, total = c_size_t(), c_size_t()
+        with self.context as driver:
+            driver.call("cuMemGetInfo_v2", byref(free), byref(total))
+        return free.value, total.value
+
+    def describe(self) -> dict[str, str]:
+        with self.context as driver:
+            version = version_text(driver.version)
+        return {
+            "name": self._card_name,
+            "compute capability": self._capability,
+            "instructions": self.target.processor,
+            "multiprocessors": str(self.target.cores),
+            "memory": f"{self.memory()[1] / 2**30:.1f} GiB",
+            "driver": f"CUDA {version}",
+        }
+
+    def acquire(self, nbytes: int) -> int | None:
+        if nbytes >= 1 << 63:  # ctypes would wrap it
+            return None
+        with self.context as driver:
+            try:
+                return driver.create("cuMemAlloc_v2", nbytes)
+            except OutOfMemoryError:
+                return None
+
+    def free(self, handle: int) -> None:
+        self.synchronize()  # queued kernels may still use it
+        with self.context as driver:
+            driver.call("cuMemFree_v2", handle)
+
+    def write(self, memory: Memory, array: NDArray[Any], offset: int = 0) -> None:
+        with self._lock, self.context:
+            self._uploads.send(memory.handle + offset, array.ctypes.data, array.nbytes)
+
+    def read(self, memory: Memory, array: NDArray[Any], offset: int = 0) -> None:
+        with self.context as driver:
+            places = array.ctypes.data, memory.handle + offset
+            driver.call("cuMemcpyDtoHAsync_v2", *places, array.nbytes, self.context.stream)
+        self.synchronize()
+
+    def download(self, memory: Memory, shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
+        """A recent result does not wait for the plans that were queued after its own."""
+        if not (self._faults and math.prod(shape) and self._recent.is_overtaken(memory)):
+            return super().download(memory, shape, dtype)
+        array, record = np.empty(shape, dtype), np.zeros(2, np.int64)
+        with self.context:
+            self._recent.read(memory.turn, [(memory, array), (self._faults, record)])
+        if record[0]:
+            self.raise_faults()
+        return array
+
+    def copy(self, destination: Span, source: Span) -> None:
+        to, start = (span.memory.handle + span.offset for span in (destination, source))
+        own, other = self.context.handle, cast(CudaDevice, source.memory.device).context.handle
+        with self.context as driver:
+            if other == own:
+                driver.call("cuMemcpyDtoDAsync_v2", to, start, source.nbytes, self.context.stream)
+            else:
+                if other not in self._peers:  # where it is refused, copies go through the host
+                    self._peers.add(other)
+                    driver.attempt("cuCtxEnablePeerAccess", other, 0)
+                places = to, own, start, other
+                driver.call("cuMemcpyPeerAsync", *places, source.nbytes, self.context.stream)
+
+    def uuid(self) -> bytes:
+        """Equal for logical devices on one card, in any process."""
+        found = ctypes.create_string_buffer(16)
+        self.context.driver.call("cuDeviceGetUuid_v2", found, self._card)
+        return found.raw
+
+    def load(self, plan: Plan) -> CudaExecutable:
+        return CudaExecutable(self.context, plan, self._modules.functions(plan.binaries))
+
+    def preload(self, binary: bytes) -> None:
+        self._modules.start(binary)
+
+    def note_results(self, results: Sequence[Memory]) -> None:
+        with self.context:
+            self._recent.note(results)
+
+    def synchronize(self) -> None:
+        with self.context as driver:
+            driver.call("cuStreamSynchronize", self.context.stream)

@@ -1,0 +1,109 @@
+"""What a GPU does with rows: holding them in registers, summing across them, and padding them."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+import engine
+import engine.nn.functional as F
+from engine.kernels.loops.evaluate import Evaluator
+from engine.targets import registry
+from tests.engine.oracle import agree, sample, to_engine
+
+
+@pytest.fixture(params=[name for name in engine.devices() if name != "cpu"])
+def gpu(request):
+    return request.param
+
+
+def kernels(function, *inputs):
+    with engine.profile(timed=True) as profile:
+        engine.jit(function)(*inputs)
+    return [record.name for record in profile.records]
+
+
+def enough_rows(gpu, width):
+    """That each thread takes several, and some one more."""
+    return 4 * registry.get(gpu).target.cores * 512 * 16 // width + 3
+
+
+@pytest.mark.parametrize(
+    ("width", "dtype"), [(768, torch.float32), (197, torch.float32), (1000, torch.bfloat16)]
+)
+def test_a_norm_and_all_its_gradients(gpu, rng, width, dtype):
+    x = sample(rng, (enough_rows(gpu, width), width), dtype).requires_grad_()
+    factors = [sample(rng, (width,)).requires_grad_() for _ in range(3)]
+
+    def normalized(lib, x, before, weight, bias):
+        return lib.nn.functional.layer_norm(x + before, (width,), weight, bias).to(x.dtype)
+
+    agree(gpu, normalized, x, *factors)
+
+
+def test_the_gradients_of_a_norm_take_one_pass(gpu, rng):
+    rows = enough_rows(gpu, 256)
+    x, seed = (to_engine(sample(rng, (rows, 256)), gpu) for _ in range(2))
+    leaves = [x, *(to_engine(sample(rng, (256,)), gpu) for _ in range(2))]
+
+    def gradients(seed, *leaves):
+        leaves = [leaf.detach().requires_grad_() for leaf in leaves]
+        return engine.autograd.grad(F.layer_norm(leaves[0], (256,), *leaves[1:]), leaves, seed)
+
+    assert [name for name in kernels(gradients, seed, *leaves) if str(rows) in name] == [
+        f"reduce {rows}x[256]"
+    ]
+
+
+def test_a_maximum_across_rows_ignores_the_threads_past_their_end(gpu, rng):
+    x = sample(rng, (enough_rows(gpu, 100), 100), low=-3, high=-1)
+    agree(gpu, lambda lib, x: (x.sum(1), x.amax(0), (x - x.mean(1, keepdim=True)).amin(0)), x)
+
+
+def test_a_sum_across_rows_meets_a_tensor_with_a_row_for_each_of_its_parts(gpu, rng):
+    x = sample(rng, (enough_rows(gpu, 256), 256))
+    y = sample(rng, (len(x) // 4, 256))
+    agree(gpu, lambda lib, x, y: (x.sum(1), y - x.sum(0)), x, y, order=0)
+
+
+@pytest.mark.parametrize(("length", "dtype"), [(40_000, torch.bfloat16), (70_001, torch.float32)])
+def test_several_passes_over_rows_too_long_for_registers(gpu, rng, length, dtype):
+    x = sample(rng, (140, length), dtype).requires_grad_()
+    agree(gpu, lambda lib, x: x.float().log_softmax(1), x)
+
+
+def test_a_row_that_waits_in_shared_memory(gpu, rng, cold, monkeypatch):
+    """Only a card has room for a row of the real `LONG_ROW`, so here a shorter one counts."""
+    monkeypatch.setattr("engine.kernels.loops.stash.LONG_ROW", 6000)
+    x, mask = sample(rng, (20, 6203), torch.bfloat16), sample(rng, (20, 6203), torch.bool)
+    with mock.patch.object(Evaluator, "recall", autospec=True, side_effect=Evaluator.recall) as spy:
+        agree(gpu, lambda lib, x, m: x.float().masked_fill(m, -9).softmax(1), x, mask, order=0)
+    assert spy.called or gpu.startswith("cuda")  # whose registers hold this row
+
+
+def wide_layer(rng, classes):
+    x, weight = (sample(rng, (n, 16), torch.bfloat16, -1, 1) for n in (512, classes))
+    return (
+        x.requires_grad_(),
+        weight.requires_grad_(),
+        torch.from_numpy(rng.integers(0, classes, 512)),
+    )
+
+
+def test_reductions_over_an_odd_number_of_classes_ignore_the_padding(gpu, rng):
+    def results(lib, x, weight, labels):
+        logits = lib.nn.functional.linear(x, weight).float() - 20
+        loss = lib.nn.functional.cross_entropy(logits, labels, label_smoothing=0.1)
+        return loss, logits.detach().amax(1), logits.detach().abs().amin(1), logits.mean(1)
+
+    agree(gpu, results, *wide_layer(rng, 601), tolerance=2e-2)
+
+
+def test_a_loss_and_its_gradient_share_one_pass_over_padded_logits(gpu, rng):
+    def gradients(x, weight, labels):
+        return engine.autograd.grad(F.cross_entropy(F.linear(x, weight), labels), [x, weight])
+
+    names = kernels(gradients, *to_engine(wide_layer(rng, 601), gpu))
+    passes = [name for name in names if name.startswith(("reduce 512x[", "map 512x6"))]
+    assert passes == ["reduce 512x[640]"] or not gpu.startswith("cuda")
+    assert any(name.endswith(" 512x640x16") for name in names)

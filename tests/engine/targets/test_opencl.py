@@ -1,0 +1,184 @@
+"""The OpenCL runtime, and one of each kind of GPU-shaped kernel on it."""
+
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+import engine
+from engine.runtime import cache
+from engine.targets import registry
+from engine.targets.opencl.runtime import _is_usable, _kind, _slowness, open_device
+
+SOURCE = b"__kernel void kernel_main(__global int *x) { x[0] = 7; }"
+
+# Each takes the library, a [70, 132] matrix, and 70 indices below 132.
+KERNELS = {
+    "map": lambda lib, x, i: lib.nn.functional.gelu(x) * x[0] + lib.sin(x * 1e6),
+    "ragged_map": lambda lib, x, i: lib.cat([x[:, 1:], x[:, :6].flip(0)], 1).t().contiguous(),
+    "half_map": lambda lib, x, i: x.half().float() + x.bfloat16().float(),
+    "row_reduction": lambda lib, x, i: x.sum(1),
+    "column_reduction": lambda lib, x, i: x.amax(0),
+    "split_reduction": lambda lib, x, i: (x[:, :, None] * x[:, None, :]).abs().mean(),
+    "split_columns": lambda lib, x, i: (x[:, :, None] - x[:, None, :8]).abs().mean((0, 1)),
+    "argmax": lambda lib, x, i: x.argmax(1),
+    "softmax": lambda lib, x, i: x.softmax(1),
+    "layer_norm": lambda lib, x, i: lib.nn.functional.layer_norm(x, (132,)),
+    "cross_entropy": lambda lib, x, i: lib.nn.functional.cross_entropy(x, i),
+    "scan": lambda lib, x, i: x.cumsum(1),
+    "sort": lambda lib, x, i: x.sort(1).indices,
+    "gather": lambda lib, x, i: x[:, i],
+    "scatter": lambda lib, x, i: x.index_add(1, i, x[:, :70]),
+    "pool": lambda lib, x, i: lib.nn.functional.max_pool2d(x[None], 3, 2, 1),
+    "matrix_vector": lambda lib, x, i: x @ x[0],
+    "template": lambda lib, x, i: (x @ x.t() + x[:, 0]).relu(),
+}
+
+
+@pytest.mark.parametrize("kind", KERNELS)
+def test_each_kind_of_kernel(opencl, kind):
+    random = np.random.default_rng(0)
+    arrays = random.standard_normal((70, 132), np.float32), random.integers(0, 132, 70)
+    actual = KERNELS[kind](engine, *(engine.tensor(array, device=opencl) for array in arrays))
+    expected = KERNELS[kind](torch, *map(torch.tensor, arrays))
+    np.testing.assert_allclose(actual.cpu().numpy(), expected.numpy(), rtol=1e-4, atol=1e-4)
+
+
+def test_replay_follows_new_inputs_and_a_moved_workspace(opencl):
+    step = engine.jit(lambda x: (x - x.mean(0)).cumsum(1).sum(0))
+    for seed in range(4):
+        x = np.random.default_rng(seed).standard_normal((33, 20), np.float32) + np.eye(33, 20)
+        result = step(engine.tensor(x, device=opencl)).cpu().numpy()
+        np.testing.assert_allclose(result, (x - x.mean(0)).cumsum(1).sum(0), atol=1e-9)
+        engine.empty_cache(opencl)
+
+
+def test_an_index_out_of_range_is_reported(opencl):
+    values = engine.tensor([1.0, 2.0, 3.0], device=opencl)
+    with pytest.raises(engine.OutOfRangeError, match="1000000"):
+        values[engine.tensor([0, 1_000_000], device=opencl)].tolist()
+
+
+def test_a_profile_times_each_kernel(opencl):
+    x = engine.tensor(np.ones((70, 132), np.float32), device=opencl)
+    with engine.profile(timed=True) as profile:
+        assert x.sum(1).tolist() == [132] * 70
+    assert len(profile.records) == profile.kernels > 0
+    assert all(record.seconds > 0 for record in profile.records)
+
+
+def test_the_host_may_change_an_array_after_writing_it(opencl):
+    device, array = registry.get(opencl), np.zeros(4, np.int64)
+    blocks = []
+    for number in range(200):
+        array[:] = number
+        blocks.append(device.upload(array))
+    assert [device.download(block, (4,), array.dtype)[3] for block in blocks] == list(range(200))
+
+
+def test_an_allocation_above_the_largest_names_the_limit(opencl):
+    device = registry.get(opencl)
+    largest = device.device.max_mem_alloc_size
+    with pytest.raises(engine.OutOfMemoryError, match=f"allows {largest:,}"):
+        device.allocate(largest + 1)
+    assert engine.tensor([1, 2], device=opencl).tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("status", "expected"),
+    [
+        ("MEM_OBJECT_ALLOCATION_FAILURE", engine.OutOfMemoryError),
+        ("OUT_OF_RESOURCES", engine.OutOfMemoryError),
+        ("OUT_OF_HOST_MEMORY", engine.OutOfMemoryError),
+        ("INVALID_CONTEXT", engine.DeviceError),
+    ],
+)
+def test_each_way_to_refuse_memory_is_understood(opencl, monkeypatch, status, expected):
+    device = open_device(opencl, int(opencl.partition(":")[2]))
+    cl = device.cl
+
+    def refuse(*arguments):
+        kind = cl.MemoryError if status.startswith("MEM") else cl.RuntimeError
+        raise kind(cl._cl._ErrorRecord("clCreateBuffer", getattr(cl.status_code, status), ""))
+
+    monkeypatch.setattr(cl, "Buffer", refuse)
+    with pytest.raises(expected) as raised:
+        device.allocate(1024)
+    assert raised.type is expected
+
+
+def test_a_rejected_kernel_gives_the_drivers_log(opencl):
+    with pytest.raises(engine.CompileError, match="no_such_name"):
+        registry.get(opencl).programs([SOURCE.replace(b"7", b"no_such_name")])
+
+
+def test_binaries_are_cached_and_a_refused_one_is_rebuilt(opencl, monkeypatch):
+    stored, writes = {}, []
+    monkeypatch.setattr(cache, "read", lambda kind, key: stored.get(key))
+    monkeypatch.setattr(cache, "write", lambda kind, key, binary: writes.append((key, binary)))
+
+    def run_afresh():
+        device = open_device(opencl, int(opencl.partition(":")[2]))
+        device.keeps_binaries = True
+        memory = device.upload(np.zeros(1, np.int32))
+        kernel = device.cl.Kernel(*device.programs([SOURCE])[0])
+        kernel.set_arg(0, memory.handle)
+        device.cl.enqueue_nd_range_kernel(device.queue, kernel, (1,), (1,))
+        return device.download(memory, (), np.int32), len(writes)
+
+    assert run_afresh() == (7, 1)
+    stored.update(writes)
+    assert run_afresh() == (7, 1)
+    stored[writes[0][0]] = b"from another version of the driver"
+    assert run_afresh() == (7, 2)
+
+
+@pytest.mark.parametrize(
+    ("facts", "usable"),
+    [
+        ({}, True),
+        ({"version": "OpenCL 1.1 Mesa 22.3.6"}, False),
+        ({"endian_little": 0}, False),
+        ({"single_fp_config": 4}, False),  # no infinities
+        ({"single_fp_config": 2 | 8}, False),  # rounds towards zero
+        ({"profile": "EMBEDDED_PROFILE"}, False),
+        ({"profile": "EMBEDDED_PROFILE", "extensions": "cl_khr_icd cles_khr_int64"}, True),
+    ],
+)
+def test_a_device_that_cannot_run_the_kernels_is_not_offered(facts, usable):
+    usual = {"version": "OpenCL 1.2 ", "profile": "FULL_PROFILE", "extensions": ""}
+    flags = dict.fromkeys(("available", "compiler_available", "endian_little"), 1)
+    flags["single_fp_config"] = 2 | 4  # the least that the full profile allows
+    assert _is_usable(SimpleNamespace(**usual | flags | facts)) is usable
+
+
+def test_cards_come_first_and_an_fpga_emulator_is_no_gpu():
+    kinds = pytest.importorskip("pyopencl").device_type
+    card, built_in, processor, emulator = ordered = [
+        SimpleNamespace(type=kinds.GPU, host_unified_memory=0),
+        SimpleNamespace(type=kinds.GPU, host_unified_memory=1),
+        SimpleNamespace(type=kinds.CPU),
+        SimpleNamespace(type=kinds.ACCELERATOR),
+    ]
+    assert sorted([emulator, built_in, processor, card], key=_slowness) == ordered
+    assert list(map(_kind, ordered)) == ["GPU", "GPU", "CPU", "accelerator"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="hides drivers from Linux's loader")
+@pytest.mark.parametrize(
+    ("preparation", "remedy"),
+    [("pass", "pocl-opencl-icd"), ("sys.modules['pyopencl'] = None", "pip install pyopencl")],
+)
+def test_without_opencl_the_rest_works_and_the_remedy_is_given(tmp_path, preparation, remedy):
+    script = (
+        f"import sys; {preparation}; import engine; "
+        "print(engine.ones(3).sum().item(), engine.missing_devices()['opencl'])"
+    )
+    environment = {**os.environ, "OCL_ICD_VENDORS": str(tmp_path), "ENGINE_DEVICE": "cpu"}
+    environment.pop("OCL_ICD_FILENAMES", None)
+    output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert output.startswith("3.0") and remedy in output
