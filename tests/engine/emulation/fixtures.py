@@ -1,0 +1,27 @@
+"""The emulated cards, for the length of one test."""
+
+from collections import OrderedDict
+
+import pytest
+
+from engine.passes import plans
+from engine.targets import registry
+from tests.engine.emulation import device
+
+CARDS = {"sm_80": "emulated:0", "sm_90": "emulated:1"}
+
+
+def install(monkeypatch, cache_folder):
+    """Plans name kernels that this process alone has, so they go to caches of their own."""
+    monkeypatch.setitem(registry.BACKENDS, "emulated", "tests.engine.emulation")
+    monkeypatch.setenv("ENGINE_CACHE", str(cache_folder))
+    monkeypatch.setattr(plans, "_known", OrderedDict())
+    monkeypatch.setattr(device, "kernels", {})
+
+
+@pytest.fixture(params=CARDS)
+def card(request, monkeypatch, tmp_path):
+    """The name of each emulated card in turn."""
+    install(monkeypatch, tmp_path / "cache")
+    yield CARDS[request.param]
+    registry.canonical.cache_clear()

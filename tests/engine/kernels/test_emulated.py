@@ -1,0 +1,130 @@
+"""NVIDIA's kernels against PyTorch, on emulated cards."""
+
+import pytest
+import torch
+
+import engine
+from engine.targets.nvidia import kernels
+from tests.engine.emulation.fixtures import card  # noqa: F401
+
+# ruff: noqa: F811 (tests take the imported fixture by its name)
+
+VARIANTS = {
+    "mma": lambda t: t.name.startswith("mma"),
+    "wgmma_gather": lambda t: t.name.startswith("wgmma_gather"),
+    "specialized": lambda t: getattr(t, "epilogue_warps", None) == 0,
+    "epilogue_warps": lambda t: getattr(t, "epilogue_warps", 0) > 0,
+    "shared_taps": lambda t: len(getattr(t, "shifts", ())) > 1,
+    "kept_right": lambda t: getattr(t, "keeps_right", False),
+    "split": lambda t: t.splits > 1,
+}
+
+
+@pytest.fixture
+def prefer(rng, monkeypatch):
+    """Gives a function that makes products take a random tiling of a variant, where one applies.
+
+    It returns a list that gains each tiling so taken.
+    """
+    candidates = kernels.candidates
+
+    def choose(variant):
+        def one_candidate(problem, target):
+            every = list(candidates(problem, target))
+            fitting = list(filter(VARIANTS[variant], every))
+            chosen = rng.choice(fitting or every)
+            taken.extend([chosen] if fitting else [])
+            return [chosen]
+
+        monkeypatch.setattr(kernels, "candidates", one_candidate)
+        monkeypatch.setattr(kernels, "_known", {})
+        return (taken := [])
+
+    return choose
+
+
+def on(*cases):
+    """Parametrize by card and variant. Only mma.sync runs on sm_80."""
+    pairs = [("sm_80" if variant == "mma" else "sm_90", variant) for variant in cases]
+    return pytest.mark.parametrize(("card", "variant"), pairs, indirect=["card"])
+
+
+def results(library, function, arrays, seed, **options):
+    """The function's value, and the gradients if there is a `seed` for them."""
+    operands = [library.tensor(x, requires_grad=seed is not None, **options) for x in arrays]
+    found = [function(library, *operands)]
+    if seed is not None:
+        found += library.autograd.grad(found[0], operands, library.tensor(seed, **options))
+    return [torch.tensor(x.detach().cpu().float().numpy()) for x in found]
+
+
+def assert_exact(card, rng, function, *shapes, dtype="bfloat16", gradients=False):
+    """Sums of small integers are exact, so values and gradients differ by one rounding alone."""
+    arrays = [rng.integers(-2, 3, shape).astype("float32") for shape in shapes]
+    shape = function(torch, *map(torch.tensor, arrays)).shape
+    seed = rng.integers(-2, 3, shape).astype("float32") if gradients else None
+    with engine.profile(timed=True) as profile:
+        ours = results(engine, function, arrays, seed, dtype=getattr(engine, dtype), device=card)
+    assert any("mma" in record.name for record in profile.records)
+    for actual, exact in zip(ours, results(torch, function, arrays, seed), strict=True):
+        torch.testing.assert_close(actual, exact.to(getattr(torch, dtype)).float(), rtol=0, atol=0)
+
+
+def assert_product(card, rng, equation, dtype="bfloat16", **sizes):
+    shapes = [[sizes[label] for label in labels] for labels in equation.split("->")[0].split(",")]
+    assert_exact(card, rng, lambda lib, a, b: lib.einsum(equation, a, b), *shapes, dtype=dtype)
+
+
+@on("mma", "wgmma_gather", "specialized")
+@pytest.mark.parametrize(
+    ("equation", "dtype"),
+    [
+        ("mk,kn->mn", "bfloat16"),
+        ("mk,nk->mn", "float16"),
+        ("km,kn->mn", "float16"),
+        ("bkm,bnk->bmn", "bfloat16"),
+    ],
+)
+def test_products_in_each_operand_order(card, variant, prefer, rng, equation, dtype):
+    taken = prefer(variant)
+    assert_product(card, rng, equation, dtype, b=2, m=139, n=75, k=150)
+    assert taken
+
+
+@on("mma", "wgmma_gather", "specialized", "epilogue_warps", "shared_taps", "kept_right")
+def test_a_convolution_and_its_gradients(card, variant, prefer, rng):
+    def convolve(lib, x, weight):
+        return lib.nn.functional.conv2d(x, weight, padding=1)
+
+    taken = prefer(variant)
+    assert_exact(card, rng, convolve, (3, 24, 9, 11), (40, 24, 2, 3), gradients=True)
+    assert taken
+
+
+def assert_attention(card, rng, features, queries, keys, heads=(1, 1), dtype="bfloat16", **options):
+    def attend(lib, query, key, value):
+        given = dict(options, enable_gqa=heads[0] > heads[1])
+        if "attn_mask" in given:
+            given["attn_mask"] = lib.tensor(given["attn_mask"], device=query.device)
+        return lib.nn.functional.scaled_dot_product_attention(query, key, value, **given)
+
+    own, other = (1, heads[0], queries, features), (1, heads[1], keys, features)
+    *arrays, seed = (
+        (rng.integers(-16, 17, shape) / 8).astype("float32") for shape in (own, other, other, own)
+    )
+    ours = results(engine, attend, arrays, seed, dtype=getattr(engine, dtype), device=card)
+    tolerance = 2 * torch.finfo(getattr(torch, dtype)).eps
+    for actual, expected in zip(ours, results(torch, attend, arrays, seed), strict=True):
+        torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * expected.abs().max())
+
+
+def test_causal_attention(card, rng):
+    assert_attention(card, rng, 64, 270, 270, is_causal=True)
+
+
+def test_masked_attention(card, rng):
+    assert_attention(card, rng, 40, 70, 150, dtype="float16", attn_mask=rng.random((70, 150)) < 0.7)
+
+
+def test_grouped_attention(card, rng):
+    assert_attention(card, rng, 128, 50, 75, heads=(4, 2))
