@@ -1,7 +1,7 @@
 """NVIDIA's back end on NumPy: emulated:0 is an sm_80 card, and emulated:1 an sm_90 one.
 
-Tests take the fixture `card` from `fixtures`. Lanes of one warp run in step, so a missing warp
-barrier goes unseen, as do the assembler's limits on registers.
+Tests take the fixture `card` from `fixtures`. The warps of a block run in one order of many, so
+a race may go unseen. So does all that the assembler decides, such as the use of registers.
 """
 
 from dataclasses import replace

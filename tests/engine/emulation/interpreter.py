@@ -7,7 +7,7 @@ Arithmetic runs in all lanes; only memory and variables heed the mask.
 import numpy as np
 
 from engine.ir.program import Array, Kind
-from tests.engine.emulation import arithmetic, ptx
+from tests.engine.emulation import arithmetic, ptx, visibility
 from tests.engine.emulation.machine import LANES, WARP, Block, Mask
 from tests.engine.emulation.memory import (
     SHARED_START,
@@ -110,10 +110,8 @@ def _address(what):
 # Memory and variables
 
 
-def _places(warp, array, offset):
-    block = warp.block
-    region = block.shared if array.space == "shared" else block.buffers[array.position]
-    return region, warp.each(offset).astype(np.int64) * array.dtype.itemsize + _address(array)
+def _addresses(warp, array, offset):
+    return warp.each(offset).astype(np.int64) * array.dtype.itemsize + _address(array)
 
 
 def _load(program, instruction, result, offset):
@@ -121,8 +119,11 @@ def _load(program, instruction, result, offset):
     storage, lanes = array.dtype.storage, instruction.results[0].lanes
 
     def step(warp, registers):
-        region, addresses = _places(warp, array, offset)
-        data = region.read(addresses, lanes * storage.itemsize, alignment)
+        access = _addresses(warp, array, offset), lanes * storage.itemsize, alignment
+        if array.space == "shared":
+            data = visibility.read(warp, LANES[warp.mask.lanes], *access)
+        else:
+            data = warp.block.buffers[array.position].read(*access)
         values = data != 0 if storage.kind == "b" else data.view(storage)
         if warp.mask.count < WARP:
             loaded, values = values, np.zeros((WARP, lanes), storage)
@@ -136,8 +137,11 @@ def _store(program, instruction, offset, value):
     array, alignment = instruction.detail
 
     def step(warp, registers):
-        region, addresses = _places(warp, array, offset)
-        region.write(addresses, registers[value][warp.mask.lanes], alignment)
+        access = _addresses(warp, array, offset), registers[value][warp.mask.lanes], alignment
+        if array.space == "shared":
+            visibility.write(warp, LANES[warp.mask.lanes], *access)
+        else:
+            warp.block.buffers[array.position].write(*access)
 
     return step
 
@@ -201,8 +205,13 @@ def _when(program, instruction, condition):
 # Threads
 
 
-def _barrier(warp, registers):
+def _warp_barrier(warp, registers):
     warp.require_convergence()
+    visibility.synchronize(warp)
+
+
+def _barrier(warp, registers):
+    _warp_barrier(warp, registers)
     yield warp.block.arrive(0)
 
 
@@ -231,6 +240,6 @@ _RULES = {
     "LOOP": _loop,
     "WHEN": _when,
     "BARRIER": lambda *_: _barrier,
-    "WARP_BARRIER": lambda *_: lambda warp, registers: warp.require_convergence(),
+    "WARP_BARRIER": lambda *_: _warp_barrier,
     "EXCHANGE": _exchange,
 }

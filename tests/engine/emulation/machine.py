@@ -46,6 +46,7 @@ class Warp:
     def __init__(self, block, number, registers):
         self.block, self.number, self.registers = block, number, list(registers)
         self.mask = self.present = Mask.of(number * WARP + LANES < block.launch.threads)
+        self.unsynchronized = None  # see `visibility`
         self.copies = []  # of cp.async, that have not landed
         self.copy_groups = np.zeros(WARP, np.int64)  # that each lane has committed
         self.products = [[]]  # groups of wgmma in flight. The last is not yet committed
@@ -79,6 +80,7 @@ class Block:
         memory = np.full(launch.shared_bytes, POISON, np.uint8)
         self.shared = Region("shared memory", memory, SHARED_START)
         self.warps = -(-launch.threads // WARP)
+        self.unfenced = None  # see `visibility`
         self.mbarriers = {}  # by address
         self._meetings = {}
 

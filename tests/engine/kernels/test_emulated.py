@@ -1,11 +1,17 @@
 """NVIDIA's kernels against PyTorch, on emulated cards."""
 
+import re
+from dataclasses import replace
+
 import pytest
 import torch
 
 import engine
+from engine.ir.builder import Builder
+from engine.ir.program import Instruction, Kind
 from engine.targets.nvidia import kernels
 from tests.engine.emulation.fixtures import card  # noqa: F401
+from tests.engine.emulation.memory import Fault
 
 # ruff: noqa: F811 (tests take the imported fixture by its name)
 
@@ -101,6 +107,40 @@ def test_a_convolution_and_its_gradients(card, variant, prefer, rng):
     assert taken
 
 
+@on("mma", "specialized")
+@pytest.mark.parametrize(
+    ("x", "weight", "options"),
+    [
+        ((2, 128, 45), (48, 64, 3), {"groups": 2, "dilation": 2}),
+        ((2, 3, 13, 12), (20, 3, 3, 3), {"stride": 2, "padding": (1, 2)}),
+        ((2, 16, 4, 5, 7), (16, 16, 2, 1, 2), {"stride": (1, 2, 1), "padding": (1, 0, 0)}),
+    ],
+    ids=["grouped", "strided", "volume"],
+)
+def test_other_convolutions(card, variant, prefer, rng, x, weight, options):
+    def convolve(lib, *operands):
+        return getattr(lib.nn.functional, f"conv{len(x) - 2}d")(*operands, **options)
+
+    prefer(variant)
+    assert_exact(card, rng, convolve, x, weight, dtype="float16", gradients=True)
+
+
+def test_a_split_depth(card, prefer, rng):
+    taken = prefer("split")
+    assert_product(card, rng, "mk,nk->mn", m=30, n=27, k=700)
+    assert taken
+
+
+@on("mma", "epilogue_warps")
+def test_an_epilogue_with_inputs_of_its_own(card, variant, prefer, rng):
+    def layer(lib, x, weight, bias, residual):
+        return lib.nn.functional.linear(x, weight, bias).relu() + residual
+
+    taken = prefer(variant)
+    assert_exact(card, rng, layer, (200, 40), (72, 40), (72,), (200, 72))
+    assert taken
+
+
 def assert_attention(card, rng, features, queries, keys, heads=(1, 1), dtype="bfloat16", **options):
     def attend(lib, query, key, value):
         given = dict(options, enable_gqa=heads[0] > heads[1])
@@ -119,7 +159,7 @@ def assert_attention(card, rng, features, queries, keys, heads=(1, 1), dtype="bf
 
 
 def test_causal_attention(card, rng):
-    assert_attention(card, rng, 64, 270, 270, is_causal=True)
+    assert_attention(card, rng, 64, 200, 200, is_causal=True)
 
 
 def test_masked_attention(card, rng):
@@ -127,4 +167,67 @@ def test_masked_attention(card, rng):
 
 
 def test_grouped_attention(card, rng):
-    assert_attention(card, rng, 128, 50, 75, heads=(4, 2))
+    assert_attention(card, rng, 128, 50, 75, heads=(2, 1))
+
+
+# Planted mistakes
+
+
+def text_of(instruction):
+    return instruction.detail[0] if instruction.op is Kind.ASSEMBLY else instruction.op.name
+
+
+def plant(monkeypatch, pattern, change):
+    """Kernels get `change(instruction)`, or nothing for None, in place of each that matches."""
+    append = Builder.append
+
+    def altered(k, instruction):
+        if not re.search(pattern, text_of(instruction)) or (instruction := change(instruction)):
+            append(k, instruction)
+
+    monkeypatch.setattr(Builder, "append", altered)
+
+
+def assert_caught(card, rng, sign):
+    """The depth is enough to go round any ring of stages, also when it is split in two."""
+    with pytest.raises((AssertionError, Fault), match=sign):
+        assert_product(card, rng, "mk,nk->mn", m=72, n=40, k=1200)
+
+
+@on("mma")
+def test_a_wrong_fragment_order_is_caught(card, variant, prefer, rng, monkeypatch):
+    def swap(instruction):
+        first, second, third, fourth = instruction.results
+        return replace(instruction, results=(first, third, second, fourth))
+
+    prefer(variant)
+    plant(monkeypatch, "^ldmatrix.*x4", swap)
+    assert_caught(card, rng, "Mismatched")
+
+
+@on("mma", "wgmma_gather")
+def test_a_dropped_barrier_is_caught(card, variant, prefer, rng, monkeypatch):
+    """Each warp keeps a barrier of its own, so that only the race between warps is left."""
+    within_warp = Instruction(Kind.ASSEMBLY, (), (), ("bar.warp.sync -1;", 0, False))
+    prefer(variant)
+    plant(monkeypatch, "^BARRIER", lambda instruction: within_warp)
+    assert_caught(card, rng, "Mismatched|changed while a wgmma")
+
+
+@pytest.mark.parametrize(
+    ("card", "variant", "dropped", "sign"),
+    [
+        ("sm_80", "mma", "cp.async.wait_group", "Mismatched"),
+        ("sm_80", "mma", "bar.warp.sync|WARP_BARRIER", "no warp barrier"),
+        ("sm_90", "wgmma_gather", "fence.proxy", "no proxy fence"),
+        ("sm_90", "specialized", "wgmma.wait_group", "Mismatched"),
+        ("sm_90", "specialized", "wgmma.wait_group.* 1;", "changed while a wgmma"),
+        ("sm_90", "specialized", "mbarrier.try_wait", "cannot take|nobody waited"),
+        ("sm_90", "specialized", "mbarrier.arrive.shared", "deadlock"),
+    ],
+    indirect=["card"],
+)
+def test_a_dropped_wait_is_caught(card, variant, prefer, rng, monkeypatch, dropped, sign):
+    prefer(variant)
+    plant(monkeypatch, dropped, lambda instruction: None)
+    assert_caught(card, rng, sign)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tests.engine.emulation import visibility
 from tests.engine.emulation.memory import Fault, swizzled, tensor_map_address
 from tests.engine.emulation.ptx import mbarriers, tensor_maps
 
@@ -11,6 +12,7 @@ _BOX_ALIGNMENT = 128  # bytes, in shared memory
 
 def _start(block, barrier, addresses, chunks):
     block.shared.poison(addresses, _CHUNK, _CHUNK)
+    visibility.overwrite_in_bulk(block, addresses, _CHUNK)
     mbarriers.at(block, barrier).copies.append((addresses, chunks))
 
 

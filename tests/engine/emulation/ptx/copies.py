@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tests.engine.emulation import visibility
 from tests.engine.emulation.machine import LANES
 from tests.engine.emulation.memory import Fault
 
@@ -57,7 +58,7 @@ def _wait(warp, pending):
             warp.copies.append(copy.part(~lands) if count else copy)
         if count:
             landed = copy if count == len(lands) else copy.part(lands)
-            warp.block.shared.write(landed.addresses, landed.data, 1)
+            visibility.write(warp, landed.lanes, landed.addresses, landed.data, 1)
 
 
 def _wait_for_all(warp, registers):

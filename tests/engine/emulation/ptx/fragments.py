@@ -3,7 +3,8 @@
 import numpy as np
 
 from engine.base.dtypes import encode
-from tests.engine.emulation.machine import WARP
+from tests.engine.emulation import visibility
+from tests.engine.emulation.machine import LANES, WARP
 from tests.engine.emulation.memory import Fault
 from tests.engine.emulation.ptx import layouts
 from tests.engine.emulation.ptx.operands import Words
@@ -23,7 +24,7 @@ def _load_matrices(results, address, *, count, transposed):
     def step(warp, registers):
         warp.require_convergence()
         addresses = registers[address[0].slot][:lines, 0]
-        data = warp.block.shared.read(addresses, _LINE_BYTES, _LINE_BYTES)
+        data = visibility.read(warp, visibility.WHOLE_WARP, addresses, _LINE_BYTES, _LINE_BYTES)
         words.write(registers, _oriented(data, transposed))
 
     return step
@@ -35,7 +36,8 @@ def _store_matrices(address, values, *, count, transposed):
     def step(warp, registers):
         warp.require_convergence()
         data = _oriented(words.read(registers, np.uint16), transposed).reshape(lines, 8)
-        warp.block.shared.write(registers[address[0].slot][:lines, 0], data, _LINE_BYTES)
+        addresses = registers[address[0].slot][:lines, 0]
+        visibility.write(warp, visibility.WHOLE_WARP, addresses, data, _LINE_BYTES)
 
     return step
 
@@ -45,7 +47,8 @@ def _store_shared(address, values, *, count):
 
     def step(warp, registers):
         data = words.read(registers, np.int32).reshape(-1, WARP).T[warp.mask.lanes].copy()
-        warp.block.shared.write(warp.each(address[0].slot), data, data[0].nbytes)
+        addresses = warp.each(address[0].slot)
+        visibility.write(warp, LANES[warp.mask.lanes], addresses, data, data[0].nbytes)
 
     return step
 

@@ -1,7 +1,8 @@
-"""Shuffles, elections, numbered barriers, and the instructions that change no value."""
+"""Shuffles, elections, numbered barriers, fences and hints."""
 
 import numpy as np
 
+from tests.engine.emulation import visibility
 from tests.engine.emulation.machine import LANES, WARP
 from tests.engine.emulation.memory import Fault
 from tests.engine.emulation.ptx.operands import Words
@@ -47,6 +48,7 @@ def _elect(sink, result, members):
 def _meet(barrier, threads=None, *, verb):
     def step(warp, registers):
         warp.require_convergence()
+        visibility.synchronize(warp)
         count = warp.uniform(threads.slot) if threads else None
         wait = warp.block.arrive(warp.uniform(barrier.slot), count)
         return [wait] if verb == "sync" else None
@@ -55,13 +57,21 @@ def _meet(barrier, threads=None, *, verb):
 
 
 def _sync_warp(members):
-    return lambda warp, registers: _require_members(warp, members)
+    def step(warp, registers):
+        _require_members(warp, members)
+        visibility.synchronize(warp)
+
+    return step
 
 
 def _set_registers(count):
     if count.literal not in range(_LEAST_REGISTERS, _MOST_REGISTERS + 1, 8):
         raise Fault(f"a thread cannot have {count.literal} registers")
     return lambda warp, registers: warp.require_convergence()
+
+
+def _fence_proxy():
+    return lambda warp, registers: visibility.fence(warp.block)
 
 
 def _nothing(*operands):
@@ -78,7 +88,7 @@ RULES = {
 HOPPER_RULES = {
     r"elect\.sync": _elect,
     r"setmaxnreg\.(inc|dec)\.sync\.aligned\.u32": _set_registers,
-    r"fence\.proxy\.async(\.shared::cta)?": _nothing,
+    r"fence\.proxy\.async(\.shared::cta)?": _fence_proxy,
     r"fence\.mbarrier_init\.release\.cluster": _nothing,
     r"prefetch\.tensormap": _nothing,
 }

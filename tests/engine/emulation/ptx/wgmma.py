@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tests.engine.emulation import visibility
 from tests.engine.emulation.machine import WARP
 from tests.engine.emulation.memory import SHARED_START, Fault, swizzled
 from tests.engine.emulation.ptx import layouts
@@ -71,6 +72,8 @@ def _multiply(d, a, b, adds, a_sign, b_sign, *flags, columns, name):
             first = warp.number % _GROUP_WARPS * _ROWS
             places.append(_positions(warp.uniform(a.slot), first, _ROWS, flags[0]))
         read = [_elements(warp, positions) for positions in places]
+        for positions in places:
+            visibility.require_fenced(warp.block, 2 * positions)
         stored = read[0], left.read(registers, np.uint16)[layouts.left(2)] if left else read[1]
         right, rows = (layouts.numbers(x.view(dtype.storage), dtype) for x in stored)
         sums = (sign * rows).dot(right.T).take(d_order)
