@@ -215,6 +215,15 @@ def _barrier(warp, registers):
     yield warp.block.arrive(0)
 
 
+def _uniform(program, instruction, result, value):
+    def step(warp, registers):
+        warp.require_convergence()
+        warp.uniform(value)
+        registers[result] = registers[value]
+
+    return step
+
+
 def _exchange(program, instruction, result, value):
     partners = LANES ^ instruction.detail
 
@@ -241,5 +250,6 @@ _RULES = {
     "WHEN": _when,
     "BARRIER": lambda *_: _barrier,
     "WARP_BARRIER": lambda *_: _warp_barrier,
+    "UNIFORM": _uniform,
     "EXCHANGE": _exchange,
 }
