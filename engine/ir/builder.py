@@ -316,6 +316,13 @@ class Builder:
         """All threads of the block meet here, and see each other's writes."""
         self.append(Instruction(Kind.BARRIER, (), ()))
 
+    def warp_barrier(self) -> None:
+        self.append(Instruction(Kind.WARP_BARRIER, (), ()))
+
+    def uniform(self, value: Value) -> Value:
+        """An int32 that is the same in all threads of a warp."""
+        return self.emit(Kind.UNIFORM, [value], int32, 1) if self.target.warp else value
+
     def exchange(self, value: Value, mask: int) -> Value:
         """The scalar of the warp's thread whose lane is this one's xor `mask`. All must call it."""
         if value.dtype.itemsize == 8:

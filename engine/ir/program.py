@@ -29,6 +29,8 @@ class Kind(StrEnum):
     LOOP = auto()  # (start, stop, step), with a body; the result is the index; detail: unroll count
     WHEN = auto()  # (condition), with one body or two
     BARRIER = auto()
+    WARP_BARRIER = auto()
+    UNIFORM = auto()  # (int32 scalar) that all of a warp has, which the assembler then knows
     EXCHANGE = auto()  # (32-bit scalar); detail: mask. The value of the thread at lane ^ mask
     APPROXIMATE = auto()  # (float32 scalar); detail: exp2, log2 or reciprocal
     ADDRESS = auto()  # detail: array or tensor map number. NVIDIA only

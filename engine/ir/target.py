@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from engine.ir.tiles.instructions import AsynchronousCopies, MatrixInstruction
+
 
 @dataclass(frozen=True)
 class Target:
@@ -26,6 +28,8 @@ class Target:
     costly_launches: bool = False  # whether saving a launch is worth keeping memory for longer
     overlapping_launches: bool = False  # whether those that share no memory run side by side
     approximates: bool = False  # whether it has the instructions of `functions.approximate`
+    instructions: tuple[MatrixInstruction, ...] = ()  # besides multiply-add, the best first
+    copies: AsynchronousCopies | None = None
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")

@@ -18,9 +18,18 @@ from engine.ir.target import Target
 from engine.kernels.gemm.template import Epilogue, Product, Template
 from engine.kernels.unpacking import Lazy, Unpacker
 
+_FEW_ROWS = 8
 _ACCESS = 16  # bytes that a thread loads at once
 _RESIDENT = 768  # threads on a multiprocessor, for one row; more rows need more registers
 _LANES = 4  # columns of a quantized panel for one thread
+
+
+def for_few_rows(product: Product, target: Target, most: int = _FEW_ROWS) -> list[Template]:
+    """A linear layer on at most `most` rows is bound by reading its weights."""
+    rows = product.size(product.rows)
+    if product.packed and rows <= _FEW_ROWS:
+        return [QuantizedGemv(product, target)]
+    return [Gemv(product, target)] if product.is_linear and rows <= most else []
 
 
 class _Gemv(Template):

@@ -4,7 +4,7 @@ from engine.kernels.attention import split_keys
 from engine.passes.backend import Backend
 from engine.targets.llvm.pool import CompilePool
 from engine.targets.nvidia import kernels, runtime
-from engine.targets.nvidia.kernels import attention
+from engine.targets.nvidia.kernels.attention import FLASH
 from engine.targets.nvidia.printer import NvptxPrinter
 from engine.targets.nvidia.runtime import nccl
 from engine.targets.nvidia.target import BASELINES
@@ -17,8 +17,8 @@ BACKEND = Backend(
     print=lambda kernel, target: NvptxPrinter(kernel, target).module(),
     compiler=CompilePool,
     products=kernels.ranked,
-    attention=attention.forward,
-    attention_backward=attention.backward,
+    attention=FLASH.forward,
+    attention_backward=FLASH.backward,
     paged_attention=split_keys.attend,
     connect=nccl.connect,
 )

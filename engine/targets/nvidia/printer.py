@@ -15,6 +15,7 @@ from engine.targets.llvm.printer import Printer, name, type_of, typed, vector
 _GLOBAL, _SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
 _FLOAT_REGISTERS, _REGISTERS = {float32: "f", float64: "d"}, {1: "b", 2: "h", 4: "r", 8: "l"}
 _APPROXIMATIONS = {"exp2": "ex2", "log2": "lg2", "reciprocal": "rcp"}
+_ORDERED = "nounwind convergent"
 _TENSOR_MAP = 'ptr byval([128 x i8]) align 64 "nvvm.grid_constant"'
 
 
@@ -54,6 +55,11 @@ class NvptxPrinter(Printer):
                 return f"add i64 %c{detail}, 0"
             case Kind.BARRIER:
                 return self.call("llvm.nvvm.barrier.cta.sync.aligned.all", "void", ["i32 0"])
+            case Kind.WARP_BARRIER:
+                return f'call void asm sideeffect "bar.warp.sync -1;", "~{{memory}}"() {_ORDERED}'
+            case Kind.UNIFORM:
+                code = '"shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r,~{memory}"'
+                return f"call i32 asm sideeffect {code}({typed(instruction.args[0])}) {_ORDERED}"
             case Kind.PREFETCH:
                 place = self.pointer(detail, instruction.args[0])
                 return f'call void asm sideeffect "prefetch.global.L2 [$0];", "l"({place}) nounwind'
@@ -83,7 +89,7 @@ class NvptxPrinter(Printer):
         code = f'"{text}", "{",".join(constraints)}"({", ".join(map(typed, instruction.args))})'
         call = f"call {returns} asm {code} nounwind memory(none)"
         if not pure:
-            call = f"call {returns} asm sideeffect {code} nounwind convergent"
+            call = f"call {returns} asm sideeffect {code} {_ORDERED}"
         if len(results) <= 1:
             self.lines.append(f"{name(results[0])} = {call}" if results else call)
             return

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from engine.base.dtypes import DType, bfloat16, bool_, float16, float32, int16, int32
+from engine.base.dtypes import DType, bfloat16, bool_, float16, float32, int8, int16, int32
 from engine.ir.builder import Builder
 from engine.ir.program import Value, Variable
 
-_TYPES = {bfloat16: "bf16", float16: "f16"}
+_TYPES = {bfloat16: "bf16", float16: "f16", int8: "s8", float32: "f32", int32: "s32"}
 
 
 def _registers(first: int, count: int) -> str:
@@ -20,15 +20,6 @@ def _registers(first: int, count: int) -> str:
 
 
 # Warps
-
-
-def sync_warp(k: Builder) -> None:
-    k.assembly("bar.warp.sync -1;")
-
-
-def first_lane(k: Builder, value: Value) -> Value:
-    """Lane 0's int32. The assembler then knows that the whole warp has one value."""
-    return k.assembly("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", [value], [int32])[0]
 
 
 def elect(k: Builder) -> Value:
@@ -39,6 +30,11 @@ def elect(k: Builder) -> Value:
 def set_registers(k: Builder, count: int, at_launch: int) -> None:
     """Give each thread of this warpgroup `count` registers, from or to the block's pool."""
     k.assembly(f"setmaxnreg.{'inc' if count > at_launch else 'dec'}.sync.aligned.u32 {count};")
+
+
+def meet(k: Builder, barrier: Value, threads: int, waits: bool) -> None:
+    """Arrive at one of the block's 16 numbered barriers, which opens at this many threads."""
+    k.assembly(f"bar.{'sync' if waits else 'arrive'} $0, {threads};", [barrier])
 
 
 # Copies of 16 bytes by each thread
@@ -97,6 +93,12 @@ def prefetch_tensor_map(k: Builder, tensor_map: Value) -> None:
     k.assembly("prefetch.tensormap [$0];", [tensor_map])
 
 
+def load_bytes(k: Builder, shared: Value, source: Value, nbytes: int, barrier: Value) -> None:
+    """With the copy engine. Both addresses and the count are multiples of 16."""
+    text = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];"
+    k.assembly(text, [shared, source, nbytes, barrier])
+
+
 def load_box(
     k: Builder, shared: Value, tensor_map: Value, barrier: Value, corner: Sequence[Value]
 ) -> None:
@@ -146,17 +148,6 @@ def store_matrices(k: Builder, line: Value, matrices: Sequence[Value]) -> None:
     k.assembly(text, [line, *matrices])
 
 
-def round_pair(k: Builder, low: Value, high: Value, dtype: DType) -> Value:
-    text = f"cvt.rn.{_TYPES[dtype]}x2.f32 $0, $2, $1;"
-    return k.assembly(text, [low, high], [int32])[0]
-
-
-def store_shared(k: Builder, address: Value, words: Sequence[Value]) -> None:
-    """One 32-bit value or two."""
-    shape = "b32 [$0], $1" if len(words) == 1 else "v2.b32 [$0], {$1, $2}"
-    k.assembly(f"st.shared.{shape};", [address, *words])
-
-
 # Tensor cores
 
 
@@ -164,7 +155,7 @@ def _accumulate(
     k: Builder, text: str, sums: Sequence[Variable], operands: Sequence[Value], adds: bool = True
 ) -> None:
     before = [variable.get() for variable in sums] if adds else []
-    after = k.assembly(text, [*before, *operands], [float32] * len(sums), tied=len(before))
+    after = k.assembly(text, [*before, *operands], [x.dtype for x in sums], tied=len(before))
     for variable, value in zip(sums, after, strict=True):
         variable.set(value)
 
@@ -176,9 +167,9 @@ def multiply_in_warp(
     right: Sequence[Value],
     dtype: DType,
 ) -> None:
-    """Add a 16×16 fragment times a 16×8 one to four sums."""
-    name, results = _TYPES[dtype], _registers(0, 4)
-    text = f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32 "
+    """Add the product of 16 rows and 8 columns, each 32 bytes deep, to four sums."""
+    name, total, results = _TYPES[dtype], _TYPES[sums[0].dtype], _registers(0, 4)
+    text = f"mma.sync.aligned.m16n8k{256 // dtype.bits}.row.col.{total}.{name}.{name}.{total} "
     text += f"{results}, {_registers(8, 4)}, {_registers(12, 2)}, {results};"
     _accumulate(k, text, sums, [*left, *right])
 
@@ -215,3 +206,8 @@ def commit_group_products(k: Builder) -> None:
 
 def wait_for_group_products(k: Builder, pending: int) -> None:
     k.assembly(f"wgmma.wait_group.sync.aligned {pending};")
+
+
+def pin(k: Builder, values: Sequence[Value]) -> Sequence[Value]:
+    """Keep LLVM from moving arithmetic on these across this point. It emits nothing."""
+    return k.assembly("", values, [x.dtype for x in values], tied=len(values))

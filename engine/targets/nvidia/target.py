@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from engine.ir.target import GPU, Target
+from engine.targets.nvidia.instructions import CP_ASYNC, MMA, WARP, WGMMA
 
 
 def target_of(capability: int, cores: int, shared_bytes: int) -> Target:
@@ -14,10 +15,12 @@ def target_of(capability: int, cores: int, shared_bytes: int) -> Target:
         features="+ptx83" if capability == 90 else "+ptx71",
         cores=cores,
         max_threads=1024,
-        warp=32,
+        warp=WARP,
         shared_bytes=shared_bytes,
         overlapping_launches=True,
         approximates=True,
+        instructions=(*(WGMMA.values() if capability == 90 else ()), *MMA.values()),
+        copies=CP_ASYNC,
     )
 
 

@@ -1,8 +1,8 @@
 """OpenCL devices: kernels in OpenCL C, which the device's driver builds."""
 
-from engine.kernels import portable
 from engine.kernels.attention import split_keys
-from engine.kernels.portable import attention
+from engine.kernels.attention.launches import FlashAttention
+from engine.kernels.gemm import multiply_add
 from engine.passes.backend import Backend
 from engine.targets.opencl import runtime
 from engine.targets.opencl.printer import OpenClPrinter
@@ -13,8 +13,8 @@ BACKEND = Backend(
     open_device=runtime.open_device,
     baselines={"opencl": runtime.TYPICAL},
     print=lambda kernel, target: OpenClPrinter(kernel, target).module(),
-    products=portable.ranked,
-    attention=attention.forward,
-    attention_backward=attention.backward,
+    products=multiply_add.ranked,
+    attention=FlashAttention().forward,
+    attention_backward=FlashAttention().backward,
     paged_attention=split_keys.attend,
 )

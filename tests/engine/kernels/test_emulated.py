@@ -17,7 +17,7 @@ from tests.engine.emulation.memory import Fault
 
 VARIANTS = {
     "mma": lambda t: t.name.startswith("mma"),
-    "wgmma_gather": lambda t: t.name.startswith("wgmma_gather"),
+    "wgmma": lambda t: t.name.startswith("wgmma") and "tma" not in t.name,
     "specialized": lambda t: getattr(t, "epilogue_warps", None) == 0,
     "epilogue_warps": lambda t: getattr(t, "epilogue_warps", 0) > 0,
     "shared_taps": lambda t: len(getattr(t, "shifts", ())) > 1,
@@ -81,7 +81,7 @@ def assert_product(card, rng, equation, dtype="bfloat16", **sizes):
     assert_exact(card, rng, lambda lib, a, b: lib.einsum(equation, a, b), *shapes, dtype=dtype)
 
 
-@on("mma", "wgmma_gather", "specialized")
+@on("mma", "wgmma", "specialized")
 @pytest.mark.parametrize(
     ("equation", "dtype"),
     [
@@ -97,7 +97,7 @@ def test_products_in_each_operand_order(card, variant, prefer, rng, equation, dt
     assert taken
 
 
-@on("mma", "wgmma_gather", "specialized", "epilogue_warps", "shared_taps", "kept_right")
+@on("mma", "wgmma", "specialized", "epilogue_warps", "shared_taps", "kept_right")
 def test_a_convolution_and_its_gradients(card, variant, prefer, rng):
     def convolve(lib, x, weight):
         return lib.nn.functional.conv2d(x, weight, padding=1)
@@ -205,7 +205,7 @@ def test_a_wrong_fragment_order_is_caught(card, variant, prefer, rng, monkeypatc
     assert_caught(card, rng, "Mismatched")
 
 
-@on("mma", "wgmma_gather")
+@on("mma", "wgmma")
 def test_a_dropped_barrier_is_caught(card, variant, prefer, rng, monkeypatch):
     """Each warp keeps a barrier of its own, so that only the race between warps is left."""
     within_warp = Instruction(Kind.ASSEMBLY, (), (), ("bar.warp.sync -1;", 0, False))
@@ -219,7 +219,7 @@ def test_a_dropped_barrier_is_caught(card, variant, prefer, rng, monkeypatch):
     [
         ("sm_80", "mma", "cp.async.wait_group", "Mismatched"),
         ("sm_80", "mma", "bar.warp.sync|WARP_BARRIER", "no warp barrier"),
-        ("sm_90", "wgmma_gather", "fence.proxy", "no proxy fence"),
+        ("sm_90", "wgmma", "fence.proxy", "no proxy fence"),
         ("sm_90", "specialized", "wgmma.wait_group", "Mismatched"),
         ("sm_90", "specialized", "wgmma.wait_group.* 1;", "changed while a wgmma"),
         ("sm_90", "specialized", "mbarrier.try_wait", "cannot take|nobody waited"),

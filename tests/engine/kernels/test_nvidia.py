@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(CARD not in engine.devices(), reason="there is n
 
 VARIANTS = {
     "mma": lambda t: t.name.startswith("mma"),
-    "wgmma_gather": lambda t: t.name.startswith("wgmma_gather"),
+    "wgmma": lambda t: t.name.startswith("wgmma") and "tma" not in t.name,
     "specialized": lambda t: isinstance(t, Specialized) and not t.epilogue_warps,
     "epilogue_warps": lambda t: isinstance(t, Specialized) and t.epilogue_warps,
     "shared_taps": lambda t: isinstance(t, Specialized) and len(t.shifts) > 1,

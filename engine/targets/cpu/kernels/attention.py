@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from engine.base.dtypes import DType, float32
+from engine.base.dtypes import DType, float32, int32
 from engine.base.expr import ceil_div
 from engine.base.opcodes import Op
 from engine.graph.movement import pad, permute, take
@@ -162,19 +162,16 @@ class Task:
         self.multiply(out, left, right, shape, transposed, lambda at, _: self.vector(out, at), base)
 
     def key_end(self, batch: Value, first_query: Value) -> Operand:
-        keys = self.problem.keys
-        return self.k.minimum(first_query + self.width, keys) if self.problem.causal else keys
+        return self.problem.last_key(first_query + (self.width - 1)) + 1
 
     def masked(self, score: Value, batch: Value, head: Value, query: Value, key: Value) -> Value:
         """For a vector of queries from `query`."""
         k = self.k
         if self.bias:
             score += self.bias([batch, head, query, key], 2, score.lanes)
-        if self.problem.causal:
-            ahead = k.minimum(key - query, score.lanes).cast(float32)
-            score = k.where(k.const(tuple(range(score.lanes)), float32) < ahead, -math.inf, score)
-        if self.problem.keys % _KEYS:
-            score = k.where(key < self.problem.keys, score, -math.inf)
+        if self.problem.hides_keys(_KEYS):
+            queries = query.cast(int32) + k.const(tuple(range(score.lanes)), int32)
+            score = k.where(key.cast(int32) > self.problem.last_key(queries), -math.inf, score)
         return score
 
 

@@ -5,12 +5,16 @@ from collections.abc import Sequence
 from engine.ir.builder import Builder
 from engine.ir.program import Array
 from engine.ir.target import Target
-from engine.kernels import portable
+from engine.kernels.gemm import multiply_add
+from engine.kernels.gemm.drain import Pieces
 from engine.kernels.gemm.epilogues import EpilogueCost, measure
+from engine.kernels.gemm.gemv import for_few_rows
+from engine.kernels.gemm.problem import Problem, arrange
 from engine.kernels.gemm.template import MOST_VARIANTS, Epilogue, Product, Template
+from engine.targets.nvidia.instructions import WARP
 from engine.targets.nvidia.kernels.candidates import Candidate, candidates
 from engine.targets.nvidia.kernels.cost import cycles
-from engine.targets.nvidia.kernels.problem import Problem, arrange
+from engine.targets.nvidia.kernels.sizes import VECTOR
 
 _LEAST_PRODUCTS = 512  # in one batch entry; fewer leave even the smallest tile nearly empty
 _FEW_ROWS = 4  # up to which ordinary arithmetic keeps up with memory
@@ -28,31 +32,32 @@ class _Choice(Template):
         self.operands = problem.left.node, problem.right.node
 
     def emit(self, k: Builder, operands: Sequence[Array], epilogue: Epilogue) -> None:
-        cost = measure(k, epilogue, self._rivals[0].pieces.lanes)
+        first = self._rivals[0]
+        cost = measure(k, epilogue, Pieces(first.problem, first.tiling, WARP).lanes)
         chosen = sorted(self._rivals, key=lambda rival: cycles(rival, k.target, cost))[self._place]
         k.kernel.name = chosen.name
         chosen.emit(k, operands, epilogue)
 
 
-def ranked(product: Product, target: Target) -> list[Template]:
+def ranked(product: Product, target: Target) -> Sequence[Template]:
     """The cheapest first. None for products so small or thin that tensor cores would not help."""
     if not product.dtype.is_half:
-        return portable.ranked(product, target)
-    if found := portable.for_few_rows(product, target, _FEW_ROWS):
+        return multiply_add.ranked(product, target)
+    if found := for_few_rows(product, target, _FEW_ROWS):
         return found
     groups = product.rows, product.columns, product.depth
     if not all(groups) or product.size(sum(groups, ())) < _LEAST_PRODUCTS:
         return []
-    problem = arrange(product)
-    if (key := (product.signature, product.batch, target)) not in _known:
-        if len(_known) == _MOST_KNOWN:
+    problem = arrange(product, VECTOR)
+    if (every := _known.get(key := (product.signature, product.batch, target))) is None:
+        if len(_known) >= _MOST_KNOWN:
             _known.clear()
-        _known[key] = sorted(
-            candidates(problem, target), key=lambda t: cycles(t, target, EpilogueCost())
-        )
+        plain = EpilogueCost()
+        every = sorted(candidates(problem, target), key=lambda x: cycles(x, target, plain))
+        _known[key] = every
     by_splits: dict[int, list[Candidate]] = {}
     places = []
-    for template in _known[key]:
+    for template in every:
         places.append((rivals := by_splits.setdefault(template.splits, []), len(rivals)))
         rivals.append(template)
     return [_Choice(problem, *place) for place in places[:MOST_VARIANTS]]

@@ -11,9 +11,15 @@ from engine.base.expr import ceil_div, round_up
 from engine.graph.contraction import Window
 from engine.ir.builder import Builder
 from engine.ir.program import Array, TensorMap, Value
+from engine.ir.tiles.memory import (
+    LINE_BYTES,
+)
+from engine.kernels.gemm.problem import COLUMN, DEPTH, ROW, Axis, Operand, Problem
 from engine.targets.nvidia import ptx
-from engine.targets.nvidia.kernels.problem import COLUMN, DEPTH, LINE, ROW, Axis, Operand, Problem
-from engine.targets.nvidia.kernels.tiles import LINE_BYTES, PANEL_BYTES, Slice
+from engine.targets.nvidia.kernels.sizes import (
+    LINE,
+    PANEL_BYTES,
+)
 
 _MOST_DIMENSIONS, _LONGEST_BOX, _LONGEST_STEP = 5, 256, 8
 _CORNER_BITS = {1: 16, 2: 8, 3: 5}  # of an im2col map's corners and shifts, by number of windows
@@ -35,7 +41,7 @@ def _dimensions(problem: Problem, operand: Operand) -> list[tuple[str, Axis]]:
 
 
 class Box(NamedTuple):
-    """The part of a slice that is loaded, in elements. It is no larger than the operand.
+    """The part of a tile that is loaded, in elements. It is no larger than the operand.
 
     The copy engine is slow to write zeros, and leaves the rest of a short line as it was.
     """
@@ -48,18 +54,20 @@ class Box(NamedTuple):
         return 2 * self.outer * self.depth
 
 
-def box_of(problem: Problem, operand: Operand, layout: Slice) -> Box:
+def box_of(problem: Problem, operand: Operand, extent: int) -> Box:
     if problem.windows and operand is problem.left:
         width = min(operand.node.shape[-1], LINE)
-        return Box(layout.panels * width, LINE) if layout.transposed else Box(layout.extent, width)
+        return (
+            Box(ceil_div(extent, LINE) * width, LINE) if operand.transposed else Box(extent, width)
+        )
     sizes = {role: axis.size for role, axis in _dimensions(problem, operand)}
-    outer = min(layout.extent, sizes["outer"])
-    if layout.transposed and sizes["outer"] > LINE:
+    outer = min(extent, sizes["outer"])
+    if operand.transposed and sizes["outer"] > LINE:
         outer = round_up(outer, LINE)
-    elif layout.transposed:
+    elif operand.transposed:
         outer = sizes["outer"]
     elif outer > _LONGEST_BOX:
-        outer = layout.extent  # in two halves
+        outer = extent  # in two halves
     return Box(outer, min(sizes["depth"], LINE))
 
 
@@ -67,14 +75,14 @@ class BoxLoader:
     """An operand without windows."""
 
     def __init__(
-        self, k: Builder, problem: Problem, operand: Operand, array: Array, layout: Slice
+        self, k: Builder, problem: Problem, operand: Operand, array: Array, extent: int
     ) -> None:
         self.k, self.dimensions = k, _dimensions(problem, operand)
-        box = box_of(problem, operand, layout)
+        box = box_of(problem, operand, extent)
         # One instruction takes a panel, or as many lines as a box can have.
-        side = min(box.outer, LINE) if layout.transposed else box.outer
+        side = min(box.outer, LINE) if operand.transposed else box.outer
         side //= ceil_div(side, _LONGEST_BOX)
-        self.parts = {move: layout.start(move, 0) for move in range(0, box.outer, side)}
+        self.parts = {move: move * LINE_BYTES for move in range(0, box.outer, side)}
         sides = {"outer": side, "depth": box.depth, "fixed": 1}
         sizes = [axis.size for _, axis in self.dimensions]
         tensor = array.position, 0, array.dtype.name, tuple(sizes), _strides(sizes)
@@ -82,7 +90,7 @@ class BoxLoader:
         self.map = k.tensor_map(TensorMap(*tensor, shape, (1,) * len(sizes), LINE_BYTES))
 
     def load(self, shared: Value, barrier: Value, indices: Mapping[str, Value]) -> None:
-        """`indices` has each label's at the slice's first element."""
+        """`indices` has each label's at the tile's first element."""
         for move, offset in self.parts.items():
             corner = [
                 axis.join(indices) + move * (role == "outer") for role, axis in self.dimensions
@@ -133,25 +141,25 @@ def slides(problem: Problem) -> list[Slide]:
 class PixelLoader:
     """A left operand with windows, in im2col mode: a line of channels for each pixel of a run."""
 
-    def __init__(self, k: Builder, problem: Problem, array: Array, layout: Slice) -> None:
-        self.k, self.problem, self.layout = k, problem, layout
+    def __init__(self, k: Builder, problem: Problem, array: Array, extent: int) -> None:
+        self.k, self.problem, self.panels = k, problem, ceil_div(extent, LINE)
         self.slides = slides(problem)[::-1]
         left, rank = problem.left, len(self.slides) + 2
         self.image, self.channel = str(left.axes[0]), str(left.axes[-1])
         self.channels = problem.axis(*problem.batch.labels, self.channel)
         sizes = [math.prod(left.node.shape[rank - 1 :]), *left.node.shape[rank - 2 :: -1]]
         tensor = array.position, 0, array.dtype.name, tuple(sizes), _strides(sizes)
-        box = min(left.node.shape[-1], LINE), LINE if layout.transposed else layout.extent
+        box = min(left.node.shape[-1], LINE), LINE if left.transposed else extent
         steps = 1, *(slide.stride for slide in self.slides), 1
         corners = zip(*(s.corners(problem.sizes[s.pixel]) for s in self.slides), strict=True)
         self.map = k.tensor_map(TensorMap(*tensor, box, steps, LINE_BYTES, tuple(corners)))
 
     def load(self, shared: Value, barrier: Value, indices: Mapping[str, Value]) -> None:
-        if not self.layout.transposed:
+        if not self.problem.left.transposed:
             self._load_run(shared, barrier, indices)
             return
         rows = self.problem.rows
-        for panel in range(self.layout.panels):  # those past the end repeat the last, unused
+        for panel in range(self.panels):  # those past the end repeat the last, unused
             row = self.k.minimum(rows.join(indices) + panel * LINE, rows.size - LINE)
             self._load_run(shared + panel * PANEL_BYTES, barrier, {**indices, **rows.split(row)})
 

@@ -9,16 +9,23 @@ from typing import TypeVar
 
 from engine.base.expr import ceil_div, round_up
 from engine.ir.target import Target
+from engine.kernels.gemm.problem import Problem
+from engine.kernels.gemm.tiled import TiledProduct
+from engine.kernels.gemm.tiling import Tiling
+from engine.targets.nvidia.instructions import MMA, WGMMA
 from engine.targets.nvidia.kernels import bulk
-from engine.targets.nvidia.kernels.multipliers import GROUP_ROWS
-from engine.targets.nvidia.kernels.multistage import Multistage
-from engine.targets.nvidia.kernels.problem import VECTOR, Problem
+from engine.targets.nvidia.kernels.sizes import (
+    GROUP_ROWS,
+    LEAST_SPARE_REGISTERS,
+    LINE,
+    REGISTER_FILE,
+    VECTOR,
+)
 from engine.targets.nvidia.kernels.specialized import Specialized, runs
-from engine.targets.nvidia.kernels.tiles import LEAST_SPARE_REGISTERS, Tiling
 from engine.targets.nvidia.target import is_hopper
 
-Candidate = Multistage | Specialized
-_Kind = TypeVar("_Kind", Multistage, Specialized)
+Candidate = TiledProduct | Specialized
+_Kind = TypeVar("_Kind", TiledProduct, Specialized)
 
 _RESERVED_BYTES = 1024  # of shared memory, that the system takes for each block
 _MOST_SUMS = 128
@@ -26,7 +33,7 @@ _LEAST_SPLIT_STEPS = 4
 _LARGE_SIDE, _LARGE_FLOPS, _LARGE_TILE = 512, 10**10, 128
 _EPILOGUE_WARPS = (0, 3, 7, 11, 15)
 
-# (rows, columns, row warps, column warps) for mma.sync.
+# (rows, columns, warps down, warps across) for mma.sync.
 _WARP_TILES = (
     *((256, 128, 4, 2), (128, 256, 2, 4), (128, 128, 2, 2), (256, 64, 4, 1), (128, 64, 2, 2)),
     *((64, 128, 2, 2), (64, 64, 2, 2), (256, 32, 4, 1), (128, 32, 4, 1), (64, 32, 4, 1)),
@@ -39,30 +46,39 @@ def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
     sides = problem.rows.size, problem.columns.size, problem.depth.size
     is_large = min(sides) >= _LARGE_SIDE and problem.product.flops >= _LARGE_FLOPS
     if not is_hopper(target) or not is_large:
-        yield from _multistage(problem, target, [Tiling(*tile, 2) for tile in _WARP_TILES], False)
+        mma = MMA[problem.product.dtype]
+        yield from _tiled(problem, target, [Tiling(mma, *tile, LINE) for tile in _WARP_TILES])
     if is_hopper(target):
         tilings = [t for t in _group_tilings(problem) if not is_large or t.columns >= _LARGE_TILE]
-        yield from _multistage(problem, target, [t for t in tilings if t.warps <= 8], True)
+        yield from _tiled(problem, target, [t for t in tilings if t.down <= 2])
         yield from _specialized(problem, target, tilings)
 
 
 def _group_tilings(problem: Problem) -> Iterator[Tiling]:
     """wgmma takes any multiple of 8 columns, so the width can also fit the problem's."""
-    columns = problem.columns.size
+    columns, wgmma = problem.columns.size, WGMMA[problem.product.dtype]
     widths = {width for width in (32, 64, 128, 192, 208, 224, 256) if width < columns}
     widths.add(round_up(ceil_div(columns, ceil_div(columns, 256)), VECTOR))
     for groups, slabs, width in itertools.product((1, 2, 3), (1, 2), sorted(widths)):
-        tiling = Tiling(groups * slabs * GROUP_ROWS, width, 4 * groups, 1, 2)
+        tiling = Tiling(wgmma, groups * slabs * GROUP_ROWS, width, groups, 1, LINE)
         if tiling.sums <= _MOST_SUMS and tiling.rows < problem.rows.size + slabs * GROUP_ROWS:
             yield tiling
 
 
 def _splits(template: Candidate, target: Target) -> set[int]:
     """One, and the numbers that just fill the card or half of it. No split is empty."""
-    tiling, steps = template.tiling, template.problem.steps
+    tiling, steps = template.tiling, template.schedule.all_steps
     room = target.cores * tiling.resident // template.schedule.count
     wishes = (max(min(count, steps // _LEAST_SPLIT_STEPS), 1) for count in (1, room, room // 2))
     return {ceil_div(steps, ceil_div(steps, wish)) for wish in wishes}
+
+
+def _stages(template: Candidate, nbytes: int) -> int:
+    """How many a block can have. A tiled one's beyond its steps take no memory."""
+    if isinstance(template, Specialized):
+        return template.stages_in(nbytes)
+    stages = nbytes // template.stage_bytes
+    return max(stages, 2) if stages >= template.schedule.steps else stages
 
 
 def _fitted(template: _Kind, target: Target, most_stages: int) -> Iterator[_Kind]:
@@ -70,17 +86,23 @@ def _fitted(template: _Kind, target: Target, most_stages: int) -> Iterator[_Kind
     room = (target.shared_bytes + _RESERVED_BYTES) // template.tiling.resident - _RESERVED_BYTES
     for splits in sorted(_splits(template, target)):
         split = template if splits == 1 else template.retiled(splits=splits)
-        if (stages := min(split.stages_in(room), most_stages)) >= 2:
+        if (stages := min(_stages(split, room), most_stages)) >= 2:
             yield split.retiled(stages=stages)
 
 
-def _multistage(
-    problem: Problem, target: Target, tilings: list[Tiling], by_groups: bool
-) -> Iterator[Multistage]:
+def spare_registers(template: Candidate) -> int:
+    """Of a thread that runs the epilogue, beside any sums."""
+    if isinstance(template, Specialized):
+        return template.spare_registers
+    tiling = template.tiling
+    return min(REGISTER_FILE // (tiling.resident * tiling.threads) // 8 * 8, 255) - tiling.sums
+
+
+def _tiled(problem: Problem, target: Target, tilings: list[Tiling]) -> Iterator[TiledProduct]:
     for tiling, resident in itertools.product(tilings, (1, 2, 3, 4, 6)):
-        template = Multistage(problem, replace(tiling, resident=resident), by_groups)
-        fragments = 0 if by_groups else tiling.sums // 2  # registers that mma.sync reads from
-        if template.spare_registers >= fragments + LEAST_SPARE_REGISTERS:
+        template = TiledProduct(problem, replace(tiling, resident=resident))
+        fragments = 0 if tiling.instruction.asynchrony else tiling.sums // 2  # for mma.sync
+        if spare_registers(template) >= fragments + LEAST_SPARE_REGISTERS:
             yield from _fitted(template, target, 4)
 
 
@@ -92,6 +114,7 @@ def _specialized(problem: Problem, target: Target, tilings: list[Tiling]) -> Ite
             if template.fits_registers and (has_next_tile or not epilogue_warps):
                 for fitted in _fitted(template, target, 8):
                     yield fitted
-                    stages = fitted.tiling.stages // run.problem.steps * run.problem.steps
+                    steps = fitted.schedule.all_steps
+                    stages = fitted.tiling.stages // steps * steps
                     if 2 <= stages < fitted.tiling.stages and fitted.has_one_right_tile:
                         yield fitted.retiled(stages=stages)

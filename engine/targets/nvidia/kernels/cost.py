@@ -7,13 +7,17 @@ from dataclasses import dataclass
 
 from engine.base.expr import ceil_div
 from engine.ir.target import Target
+from engine.kernels.gemm.drain import Pieces
 from engine.kernels.gemm.epilogues import EpilogueCost
-from engine.targets.nvidia.kernels.candidates import Candidate
-from engine.targets.nvidia.kernels.multipliers import GROUP_ROWS
-from engine.targets.nvidia.kernels.multistage import Multistage
-from engine.targets.nvidia.kernels.problem import LINE
+from engine.kernels.gemm.tiled import TiledProduct
+from engine.targets.nvidia.instructions import WARP
+from engine.targets.nvidia.kernels.candidates import Candidate, spare_registers
+from engine.targets.nvidia.kernels.sizes import (
+    AMPLE_REGISTERS,
+    GROUP_ROWS,
+    LINE,
+)
 from engine.targets.nvidia.kernels.specialized import Specialized
-from engine.targets.nvidia.kernels.tiles import AMPLE_REGISTERS, WARP
 
 _SHORT = 12  # steps of a tile, up to which its epilogue weighs fully
 _SCHEDULERS = 4  # of a multiprocessor, each of which starts one warp's instruction a cycle
@@ -51,7 +55,7 @@ class Rates:
     input_delay: float = 480  # of an epilogue's loads
     short_ring: float = 1.06  # the slowing of a specialized block with at most three stages
     exposed_epilogue: float = 1.08  # and of a block whose multiplying warps run its epilogue
-    long_gather: float = 1.05  # and of a multistage block with many steps, which draws more power
+    long_gather: float = 1.05  # and of a tiled block with many steps, which draws more power
     overlap: float = 2.1  # units that work side by side take this norm of their times
 
     def together(self, *times: float) -> float:
@@ -82,42 +86,42 @@ def _step(template: Candidate, rates: Rates) -> tuple[float, float]:
         depth, loads = template.filled * len(template.shifts), _bulk_loads(template, rates)
     else:
         depth, loads = min(problem.depth.size, LINE), template.stage_bytes / rates.gathered_bytes
-        loads += tiling.warps * len(problem.windows) * rates.window_delay
+        loads += tiling.threads // WARP * len(problem.windows) * rates.window_delay
     products = tiling.rows * tiling.columns * depth
-    if template.pieces.fragments.by_groups:
+    if tiling.instruction.asynchrony:
         tensor = products / rates.group_products
         read = tiling.rows // GROUP_ROWS * (GROUP_ROWS + tiling.columns)
     else:
         tensor = products / rates.warp_products
-        read = tiling.rows * tiling.column_warps + tiling.columns * tiling.row_warps
+        read = tiling.rows * tiling.across + tiling.columns * tiling.down
     shared = 2 * read * depth / rates.shared_bytes
     wait = (rates.load_delay + rates.load_share * loads) / (tiling.stages - 1)
     return rates.together(tensor, shared, loads), wait
 
 
 def _epilogue(
-    template: Candidate, weight: EpilogueCost, warps: int, rates: Rates
+    template: Candidate, cost: EpilogueCost, warps: int, rates: Rates
 ) -> tuple[float, float]:
     """For how long a tile's epilogue occupies a multiprocessor, and how long `warps` take."""
-    tiling, pieces = template.tiling, template.pieces
-    at_once = pieces.rounds_at_once(weight)
-    shares = tiling.warps * pieces.count * pieces.rounds // at_once
-    instructions = at_once * (pieces.lanes * weight.instructions + rates.round_instructions)
-    if weight.is_heavy and template.spare_registers < AMPLE_REGISTERS:
+    pieces = Pieces(template.problem, template.tiling, WARP)
+    at_once = pieces.rounds_at_once(cost)
+    shares = pieces.warps * pieces.count * pieces.rounds // at_once
+    instructions = at_once * (pieces.lanes * cost.instructions + rates.round_instructions)
+    if cost.is_heavy and spare_registers(template) < AMPLE_REGISTERS:
         instructions *= 2  # it spills
-    nbytes = shares * at_once * WARP * pieces.lanes * (weight.loaded_bytes + weight.stored_bytes)
+    nbytes = shares * at_once * WARP * pieces.lanes * (cost.loaded_bytes + cost.stored_bytes)
     busy = rates.together(shares * instructions / _SCHEDULERS, nbytes / rates.stored_bytes)
-    delay = rates.share_delay + rates.input_delay * bool(weight.loaded_bytes)
+    delay = rates.share_delay + rates.input_delay * bool(cost.loaded_bytes)
     one_warp = math.ceil(shares / warps) * (instructions * rates.instruction_delay + delay)
     return busy, rates.together(busy, one_warp)
 
 
-def _multistage(template: Multistage, tiles: int, weight: EpilogueCost, rates: Rates) -> float:
+def _tiled(template: TiledProduct, tiles: int, cost: EpilogueCost, rates: Rates) -> float:
     tiling, steps = template.tiling, template.schedule.steps
     step, wait = _step(template, rates)
-    busy, epilogue = _epilogue(template, weight, tiling.warps, rates)
+    busy, epilogue = _epilogue(template, cost, tiling.threads // WARP, rates)
     alone = steps * (rates.together(step, wait) + rates.step_delay) + epilogue + rates.tile_delay
-    alone += tiling.rows * tiling.columns * weight.loaded_bytes / rates.burst_bytes
+    alone += tiling.rows * tiling.columns * cost.loaded_bytes / rates.burst_bytes
 
     def wave(blocks: int) -> float:
         return rates.together(alone, *((blocks - 1) * t + t / 2 for t in (steps * step, busy)))
@@ -126,40 +130,36 @@ def _multistage(template: Multistage, tiles: int, weight: EpilogueCost, rates: R
     return waves * wave(tiling.resident) + (wave(rest) if rest else 0)
 
 
-def _specialized(template: Specialized, tiles: int, weight: EpilogueCost, rates: Rates) -> float:
+def _specialized(template: Specialized, tiles: int, cost: EpilogueCost, rates: Rates) -> float:
     step = rates.together(*_step(template, rates)) + rates.turn_delay / template.consumers
     products = template.schedule.steps * step
-    busy, epilogue = _epilogue(
-        template, weight, template.epilogue_warps or template.tiling.warps, rates
-    )
+    busy, epilogue = _epilogue(template, cost, template.epilogue_warps or template.warps, rates)
     if template.tiling.stages <= 3 < template.schedule.steps and busy < 0.4 * products:
         products *= rates.short_ring  # A heavier epilogue leaves the loads time to catch up.
     alone = products + epilogue
-    loaded = template.tiling.rows * template.tiling.columns * weight.loaded_bytes
+    loaded = template.tiling.rows * template.tiling.columns * cost.loaded_bytes
     each = alone + loaded / rates.burst_bytes
     if template.epilogue_warps:
         each = rates.together(products + rates.contention * busy, epilogue) + rates.handover_delay
     return rates.start_delay + (tiles - 1) * each + alone
 
 
-def cycles(
-    template: Candidate, target: Target, weight: EpilogueCost, rates: Rates = RATES
-) -> float:
+def cycles(template: Candidate, target: Target, cost: EpilogueCost, rates: Rates = RATES) -> float:
     """Operands that must be copied are left out, as every candidate has the same."""
     tiling, product = template.tiling, template.problem.product
     if tiling.splits > 1:
-        weight = EpilogueCost(stored_bytes=4)
+        cost = EpilogueCost(stored_bytes=4)
     tiles = math.ceil(template.schedule.count / target.cores)  # of one core
     if isinstance(template, Specialized):
-        busy = _specialized(template, tiles, weight, rates)
+        busy = _specialized(template, tiles, cost, rates)
     else:
-        busy = _multistage(template, tiles, weight, rates)
+        busy = _tiled(template, tiles, cost, rates)
     if tiles > 1 and not (isinstance(template, Specialized) and template.epilogue_warps):
         busy *= rates.exposed_epilogue ** min(_SHORT / template.schedule.steps, 1)
-    if isinstance(template, Multistage) and template.schedule.steps >= _SHORT:
+    if isinstance(template, TiledProduct) and template.schedule.steps >= _SHORT:
         busy *= rates.long_gather
     results = tiling.splits * product.size((*product.batch, *product.rows, *product.columns))
-    traffic = results * (weight.loaded_bytes + weight.stored_bytes)
+    traffic = results * (cost.loaded_bytes + cost.stored_bytes)
     bandwidth = rates.memory_bytes * target.cores
     adding = rates.launch_delay + traffic / bandwidth if tiling.splits > 1 else 0
     traffic += sum(operand.nbytes for operand in template.operands)

@@ -1,4 +1,4 @@
-"""Hopper's template: blocks that stay for many tiles, with a role for each warp.
+"""Hopper's own GEMM: persistent blocks with warp specialization.
 
 The producer warp has the copy engine fill a ring of stages, and the consumer warpgroups multiply.
 They run the epilogue too, unless there are epilogue warps to do so while they start the next tile.
@@ -10,36 +10,40 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from engine.base.dtypes import bool_, int32, uint8
+from engine.base.dtypes import bool_, float32, int32, uint8
 from engine.base.expr import round_up
 from engine.ir.builder import Builder
 from engine.ir.program import Array, Value
-from engine.kernels.gemm.template import Epilogue, Template
-from engine.targets.nvidia import ptx
-from engine.targets.nvidia.kernels.bulk import Box, BoxLoader, PixelLoader, box_of, slides
-from engine.targets.nvidia.kernels.drain import Drain, Pieces
-from engine.targets.nvidia.kernels.multipliers import SLAB, Fragments, GroupMultiplier
-from engine.targets.nvidia.kernels.problem import COLUMN, LINE, Problem
-from engine.targets.nvidia.kernels.ring import BARRIER_BYTES, Ring
-from engine.targets.nvidia.kernels.tiles import (
-    AMPLE_REGISTERS,
-    GROUP,
-    LEAST_SPARE_REGISTERS,
-    REGISTER_FILE,
+from engine.ir.tiles.dot import dot, products, wait
+from engine.ir.tiles.memory import (
     SWIZZLE_BYTES,
     VECTOR_BYTES,
-    WARP,
-    Schedule,
-    Slice,
-    Tile,
-    Tiling,
+    SharedTile,
+    allocate,
+)
+from engine.ir.tiles.registers import ThreadBlock, TileVariable, full
+from engine.kernels.gemm.drain import Drain, Pieces
+from engine.kernels.gemm.operands import arrangement
+from engine.kernels.gemm.problem import COLUMN, Problem
+from engine.kernels.gemm.template import Epilogue, Template
+from engine.kernels.gemm.tiling import Schedule, Tiling, WorkTile
+from engine.targets.nvidia import ptx
+from engine.targets.nvidia.instructions import WARP, WARPGROUP, shared_address
+from engine.targets.nvidia.kernels.bulk import Box, BoxLoader, PixelLoader, box_of, slides
+from engine.targets.nvidia.kernels.ring import BARRIER_BYTES, Ring
+from engine.targets.nvidia.kernels.sizes import (
+    AMPLE_REGISTERS,
+    LEAST_SPARE_REGISTERS,
+    LINE,
+    REGISTER_FILE,
+    SLAB,
 )
 
 _PRODUCER_REGISTERS, _MOST_REGISTERS = 40, 232  # of a thread
 _BESIDE_SUMS = 32  # registers of a consumer that leaves the epilogue to epilogue_warps
-_GROUP_WARPS = GROUP // WARP
+_GROUP_WARPS = WARPGROUP // WARP
 
 
 class Registers(NamedTuple):
@@ -53,7 +57,7 @@ class Registers(NamedTuple):
 class Run(NamedTuple):
     """A problem as the copy engine goes through it.
 
-    A stage has one left slice, and a right one for each of `shifts`, which meets the left one from
+    A stage has one left tile, and a right one for each of `shifts`, which meets the left one from
     that row on.
     """
 
@@ -62,7 +66,7 @@ class Run(NamedTuple):
 
 
 def runs(problem: Problem) -> Iterator[Run]:
-    """The plain one, and if possible one in which the last window's taps share a left slice."""
+    """The plain one, and if possible one in which the last window's taps share a left tile."""
     if not problem.windows:
         yield Run(problem)
         return
@@ -86,25 +90,26 @@ class Specialized(Template):
         """`epilogue_warps` is 0, or as many warps as fill up the producer's group and any more."""
         problem, self.shifts = run
         self.tiling, self.cores, self.epilogue_warps = tiling, cores, epilogue_warps
-        self.name = f"wgmma_{tiling.rows}x{tiling.columns}"
+        self.name = f"wgmma_tma_{tiling.rows}x{tiling.columns}"
         self.operands, self.splits = (problem.left.node, problem.right.node), tiling.splits
         self.problem, self.schedule = problem, Schedule(problem, tiling)
         self.blocks = min(self.schedule.count, cores)
-        self.slices = (
-            Slice(tiling.rows + max(self.shifts), problem.left.transposed),
-            Slice(tiling.columns, problem.right.transposed),
+        self.extents = tiling.rows + max(self.shifts), tiling.columns
+        left, right = self.arrangements = (
+            arrangement(problem.left, self.extents[0], tiling),
+            arrangement(problem.right, self.extents[1], tiling),
         )
-        self.stage_bytes = self.slices[0].nbytes + len(self.shifts) * self.slices[1].nbytes
-        self.pieces = Pieces(problem, Fragments(tiling, by_groups=True))
+        self.stage_bytes = left.nbytes + len(self.shifts) * right.nbytes
+        self.pieces, self.warps = Pieces(problem, tiling, WARP), tiling.threads // WARP
         self.area_bytes = (
-            tiling.warps * self.pieces.nbytes * (self.pieces.count if epilogue_warps else 1)
+            self.warps * self.pieces.nbytes * (self.pieces.count if epilogue_warps else 1)
         )
-        self.consumers = tiling.warps // _GROUP_WARPS
+        self.consumers = tiling.down
         self.groups = self.consumers + 1 + epilogue_warps // _GROUP_WARPS
 
     @cached_property
     def boxes(self) -> tuple[Box, Box]:
-        problem, (left, right) = self.problem, self.slices
+        problem, (left, right) = self.problem, self.extents
         return box_of(problem, problem.left, left), box_of(problem, problem.right, right)
 
     @property
@@ -118,10 +123,10 @@ class Specialized(Template):
 
     @property
     def keeps_right(self) -> bool:
-        """Whether each stage would only ever get the same right slices again."""
-        return self.has_one_right_tile and not self.tiling.stages % self.problem.steps
+        """Whether each stage would only ever get the same right tiles again."""
+        return self.has_one_right_tile and not self.tiling.stages % self.schedule.all_steps
 
-    def retiled(self, **changes: int) -> Specialized:
+    def retiled(self, **changes: Any) -> Specialized:
         run = Run(self.problem, self.shifts)
         return Specialized(run, replace(self.tiling, **changes), self.cores, self.epilogue_warps)
 
@@ -134,7 +139,7 @@ class Specialized(Template):
         def share(pool: int, groups: int) -> int:
             return min(pool // groups // 8 * 8, _MOST_REGISTERS)
 
-        at_launch = share(REGISTER_FILE // GROUP, self.groups)
+        at_launch = share(REGISTER_FILE // WARPGROUP, self.groups)
         if at_launch - self.tiling.sums >= (
             _BESIDE_SUMS if self.epilogue_warps else AMPLE_REGISTERS
         ):
@@ -160,23 +165,23 @@ class Specialized(Template):
         return self.spare_registers >= LEAST_SPARE_REGISTERS and widest <= self.registers.at_launch
 
     def emit(self, k: Builder, operands: Sequence[Array], epilogue: Epilogue) -> None:
-        block, registers = _Block(k, self, operands, epilogue), self.registers
+        block, registers = _Roles(k, self, operands, epilogue), self.registers
         trades = registers.consumer != registers.at_launch
-        with k.when(block.warp < self.tiling.warps):
+        with k.when(block.threads.warp < self.warps):
             if trades:
                 ptx.set_registers(k, registers.consumer, registers.at_launch)
             block.consume()
         with k.otherwise():
             if trades:
                 ptx.set_registers(k, registers.other, registers.at_launch)
-            with k.when(block.warp.eq(self.tiling.warps)), k.when(ptx.elect(k)):
+            with k.when(block.threads.warp.eq(self.warps)), k.when(ptx.elect(k)):
                 block.produce()
             if self.epilogue_warps:
                 with k.otherwise():
                     block.finish()
 
 
-class _Block:
+class _Roles:
     """The roles of one block, and the memory and barriers between them."""
 
     def __init__(
@@ -184,46 +189,48 @@ class _Block:
     ) -> None:
         self.k, self.template = k, template
         problem, tiling = self.problem, self.tiling = template.problem, template.tiling
-        self.number = k.grid(template.blocks, template.groups * GROUP)
-        k.kernel.resident_blocks = 1
-        self.memory = k.shared(uint8, tiling.stages * template.stage_bytes, SWIZZLE_BYTES)
-        area = k.shared(uint8, template.area_bytes, SWIZZLE_BYTES)
-        self.drain = Drain(k, problem, template.pieces, area, epilogue)
-        self.stages, self.results = Ring(k, tiling.stages), Ring(k, 1)
-        left, right = template.slices
-        self.left = (
-            PixelLoader(k, problem, operands[0], left)
-            if problem.windows
-            else BoxLoader(k, problem, problem.left, operands[0], left)
+        self.number = k.grid(template.blocks, template.groups * WARPGROUP)
+        k.kernel.resident_blocks, self.warps = 1, template.warps
+        self.threads = ThreadBlock(k, tiling.instruction, tiling.threads)
+        (left, right), taps = template.arrangements, len(template.shifts)
+        self.lefts = replace(allocate(k, left, tiling.stages), transposed=problem.left.transposed)
+        self.rights = replace(
+            allocate(k, right, taps * tiling.stages), transposed=problem.right.transposed
         )
-        self.right = BoxLoader(k, problem, problem.right, operands[1], right)
-        thread = k.thread().cast(int32)
-        self.warp, self.lane = ptx.first_lane(k, thread // WARP) % 32, thread % WARP
-        with k.when(thread.eq(0)):
+        area = k.shared(uint8, template.area_bytes, SWIZZLE_BYTES)
+        self.drain = Drain(self.threads, problem, template.pieces, area, epilogue)
+        self.stages, self.results = Ring(k, tiling.stages), Ring(k, 1)
+        self.left = (
+            PixelLoader(k, problem, operands[0], template.extents[0])
+            if problem.windows
+            else BoxLoader(k, problem, problem.left, operands[0], template.extents[0])
+        )
+        self.right = BoxLoader(k, problem, problem.right, operands[1], template.extents[1])
+        self.warp, self.lane = self.threads.warp, self.threads.lane
+        with k.when(self.threads.thread.eq(0)):
             ptx.prefetch_tensor_map(k, self.left.map)
             ptx.prefetch_tensor_map(k, self.right.map)
-            self.stages.initialize(1, tiling.warps)
-            self.results.initialize(tiling.warps, max(template.epilogue_warps, 1))
+            self.stages.initialize(1, self.warps)
+            self.results.initialize(self.warps, max(template.epilogue_warps, 1))
         if any(box.depth < template.filled for box in template.boxes):
-            self._clear_stages(thread)
-        ptx.fence_async_proxy(k)
-        k.barrier()
+            self._clear_stages()
+        self.threads.barrier()
 
-    def _clear_stages(self, thread: Value) -> None:
+    def _clear_stages(self) -> None:
         """What the loads leave out of an instruction's depth stays zero from here on."""
         k, nbytes = self.k, self.tiling.stages * self.template.stage_bytes
-        with k.loop(thread, nbytes // VECTOR_BYTES, k.kernel.threads) as vector:
-            k.store(self.memory.viewed_as(int32), vector * 4, k.const(0, int32, 4), 4)
+        with k.loop(self.threads.thread, nbytes // VECTOR_BYTES, k.kernel.threads) as vector:
+            k.store(self.lefts.array.viewed_as(int32), vector * 4, k.const(0, int32, 4), 4)
 
     @contextlib.contextmanager
-    def _tiles(self) -> Iterator[Tile]:
+    def _tiles(self) -> Iterator[WorkTile]:
         schedule = self.template.schedule
         with self.k.loop(self.number, schedule.count, self.template.blocks) as number:
             yield schedule.tile(self.k, number)
 
-    def _stage(self, slot: Value) -> tuple[Value, Value]:
-        start = self.k.address(self.memory) + slot * self.template.stage_bytes
-        return start, start + self.template.slices[0].nbytes
+    def _stage(self, slot: Value) -> tuple[SharedTile, list[SharedTile]]:
+        taps = len(self.template.shifts)
+        return self.lefts.slot(slot), [self.rights.slot(slot * taps + n) for n in range(taps)]
 
     def produce(self) -> None:
         k, problem, template = self.k, self.problem, self.template
@@ -234,50 +241,54 @@ class _Block:
             indices |= problem.depth.split(step * LINE)
             needs_right = self.stages.is_first_lap() if template.keeps_right else k.const(1, bool_)
             slot = self.stages.take(filled=False)
-            (left, right), barrier = self._stage(slot), self.stages.full(slot)
+            (left, rights), barrier = self._stage(slot), self.stages.full(slot)
             ptx.arrive_expecting(
                 k, barrier, left_bytes + k.where(needs_right, right_bytes * taps, 0)
             )
-            self.left.load(left, barrier, indices)
+            self.left.load(shared_address(k, left, left.start), barrier, indices)
             with k.when(needs_right):
-                for tap in range(taps):
+                for tap, right in enumerate(rights):
                     if tap:
                         indices[problem.windows[-1].inner] = k.const(tap, k.index)
-                    self.right.load(right + tap * template.slices[1].nbytes, barrier, indices)
+                    self.right.load(shared_address(k, right, right.start), barrier, indices)
 
     def _release(self, slot: Value) -> None:
         with self.k.when(self.lane.eq(0)):
             ptx.arrive(self.k, self.stages.empty(slot))
 
     def _arrive_as_warp(self, barrier: Value) -> None:
-        ptx.sync_warp(self.k)
+        self.k.warp_barrier()
         with self.k.when(self.lane.eq(0)):
             ptx.arrive(self.k, barrier)
 
     def consume(self) -> None:
         k, template, drain = self.k, self.template, self.drain
+        depth = min(round_up(self.problem.depth.size, SLAB), template.filled)
         with self._tiles() as tile:
-            multiplier = GroupMultiplier(k, self.problem, self.tiling, template.slices, self.warp)
+            sums = TileVariable.of(full(self.tiling.layout, k.const(0, float32)))
             count = template.pieces.count
             if not template.epilogue_warps:
                 drain.prefetch(tile, self.warp * count, (self.warp + 1) * count)
             previous = k.variable(k.const(0, int32))
             with k.loop(tile.first_step, tile.stop_step) as step:
                 slot = self.stages.take(filled=True)
-                multiplier.start(*self._stage(slot), template.shifts, template.filled)
-                ptx.wait_for_group_products(k, 1)  # the step before, while this one runs
+                left, rights = self._stage(slot)
+                with products(self.threads):
+                    for shift, right in zip(template.shifts, rights, strict=True):
+                        dot(self.threads, sums, left.at(shift, 0), right.T, depth)
+                wait(self.threads, 1)  # the step before, while this one runs
                 with k.when(step > tile.first_step):
                     self._release(previous.get())
                 previous.set(slot)
-            multiplier.finish()
+            wait(self.threads, 0)
             self._release(previous.get())
             if template.epilogue_warps:
                 self.results.take(filled=False)
                 for piece in range(count):
-                    drain.write(self.warp * count + piece, multiplier.sums, piece)
+                    drain.write(self.warp * count + piece, sums, piece)
                 self._arrive_as_warp(self.results.full(0))
             else:
-                drain.run(tile, self.warp, multiplier.sums)
+                drain.run(tile, sums)
 
     def finish(self) -> None:
         drain, epilogue_warps, count = (
@@ -285,7 +296,7 @@ class _Block:
             self.template.epilogue_warps,
             self.template.pieces.count,
         )
-        first, slots = self.warp - (self.tiling.warps + 1), self.tiling.warps * count
+        first, slots = self.warp - (self.warps + 1), self.warps * count
         with self._tiles() as tile:
             drain.prefetch(tile, first, slots, epilogue_warps)
             self.results.take(filled=True)

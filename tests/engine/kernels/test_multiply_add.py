@@ -1,4 +1,4 @@
-"""The portable template against PyTorch, in each of its variants."""
+"""Products by multiply-adds against PyTorch, in each of their tilings."""
 
 import subprocess
 from dataclasses import replace
@@ -13,11 +13,10 @@ from engine.base.dtypes import float32, float64, int32
 from engine.base.opcodes import Op
 from engine.graph.node import Node
 from engine.ir.builder import Builder
-from engine.kernels import portable
+from engine.kernels.gemm import multiply_add
+from engine.kernels.gemm.multiply_add import TILES
+from engine.kernels.gemm.problem import arrange
 from engine.kernels.gemm.template import Product
-from engine.kernels.portable.gemm import TiledProduct
-from engine.kernels.portable.operands import arrange
-from engine.kernels.portable.tiles import TILES, Schedule
 from engine.targets import registry
 from tests.engine.baselines import TARGETS, binary_of
 from tests.engine.ir.launching import launch
@@ -47,14 +46,14 @@ def kernel_of(template, product, target):
 
 @pytest.mark.parametrize("number", range(len(TILES)))
 def test_each_tile_with_ragged_edges(opencl, number):
-    tile, splits = TILES[number], 1 + number % 2
+    rows, columns, splits = *TILES[number][:2], 1 + number % 2
     left, right = [("mk", "kn"), ("km", "nk"), ("mk", "nk"), ("km", "kn")][number % 4]
     excess = (4, 2, 1)[number % 3]  # which decides the width of the loads
-    product = matrix_product(tile.rows + excess, tile.columns + excess, 64 + excess, left, right)
+    product = matrix_product(rows + excess, columns + excess, 64 + excess, left, right)
     target = registry.get(opencl).target
-    deep = excess == 4 and target.shared_bytes > 40_000
-    schedule = Schedule(tile, 16 if deep else 8, splits, resident=1)
-    template = TiledProduct(product, arrange(product), schedule)
+    every = multiply_add.candidates(arrange(product, 1), target)
+    deepest = next(x for x in every if (x.tiling.rows, x.tiling.columns) == (rows, columns))
+    template = deepest.retiled(splits=splits)
     random = np.random.default_rng(number)
     arrays = [random.integers(-9, 9, node.shape).astype("float32") for node in template.operands]
     expected = np.einsum(f"{left},{right}->mn", *arrays)
@@ -78,7 +77,7 @@ def assert_agrees(opencl, function, shapes, dtype="float32", gradients=False):
 
     with engine.profile(timed=True) as profile:
         ours = results(engine, dtype=getattr(engine, dtype), device=opencl)
-    assert any(name in record.name for record in profile.records for name in ("gemm", "convol"))
+    assert any(record.name.startswith("fma") for record in profile.records)
     for actual, expected in zip(ours, results(torch, dtype=torch.float64), strict=True):
         assert abs(actual - expected).max() <= TOLERANCES[dtype] * abs(expected).max()
 
@@ -132,26 +131,25 @@ def test_padding_of_the_depth_spreads_no_nan(opencl):
 def test_the_choice_keeps_to_the_targets_limits(dtype, threads, shared):
     target = replace(TARGETS["opencl"], cores=16, max_threads=threads, shared_bytes=shared)
     product = matrix_product(2048, 2048, 2048, dtype=dtype)
-    kernel = kernel_of(portable.ranked(product, target)[0], product, target).kernel
+    kernel = kernel_of(multiply_add.ranked(product, target)[0], product, target).kernel
     assert kernel.threads <= threads and kernel.shared_bytes <= shared
-    assert portable.ranked(product, replace(target, max_threads=16)) == []
+    assert multiply_add.ranked(product, replace(target, max_threads=16)) == []
 
 
 def test_only_deep_products_with_few_tiles_are_split():
-    assert portable.ranked(matrix_product(4096, 4096, 4096), TARGETS["sm_90"])[0].splits == 1
-    assert portable.ranked(matrix_product(64, 64, 1 << 20), TARGETS["sm_90"])[0].splits >= 100
+    assert multiply_add.ranked(matrix_product(4096, 4096, 4096), TARGETS["sm_90"])[0].splits == 1
+    assert multiply_add.ranked(matrix_product(64, 64, 1 << 20), TARGETS["sm_90"])[0].splits >= 100
 
 
 @pytest.mark.parametrize(
     "product",
     [
-        matrix_product(512, 512, 512, dtype=int32),
         matrix_product(4096, 2, 4096),
         matrix_product(8, 8, 8),
     ],
 )
-def test_integer_thin_and_tiny_products_are_declined(product):
-    assert portable.ranked(product, TARGETS["sm_90"]) == []
+def test_thin_and_tiny_products_are_declined(product):
+    assert multiply_add.ranked(product, TARGETS["sm_90"]) == []
 
 
 @pytest.mark.parametrize(
@@ -166,7 +164,7 @@ def test_no_register_spills_on_nvidia(product, tmp_path):
     ptxas = Path(pytest.importorskip("nvidia.cuda_nvcc").__path__[0], "bin", "ptxas")
     target, ptx = TARGETS["sm_90"], tmp_path / "kernel.ptx"
     ptx.write_bytes(
-        binary_of("cuda", kernel_of(portable.ranked(product, target)[0], product, target))
+        binary_of("cuda", kernel_of(multiply_add.ranked(product, target)[0], product, target))
     )
     command = [ptxas, "-v", f"-arch={target.processor}", "-o", tmp_path / "kernel.cubin", ptx]
     assert " 0 bytes spill stores" in subprocess.run(command, capture_output=True, text=True).stderr

@@ -10,18 +10,19 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from engine.base.dtypes import float32
 from engine.base.expr import ceil_div, round_up
 from engine.ir.builder import Builder
 from engine.ir.program import Array, Value
+from engine.ir.tiles.instructions import MatrixInstruction
+from engine.ir.tiles.memory import Padded, Swizzled
+from engine.ir.tiles.transfers import arrangement_for
 from engine.kernels.attention.problem import Problem
 from engine.kernels.routine import Strided
-from engine.targets.nvidia.kernels.multipliers import SLAB
-from engine.targets.nvidia.kernels.problem import LINE
-from engine.targets.nvidia.kernels.tiles import LINE_BYTES
 
-STORED_FEATURES = 32  # that the four lanes of a row store at once
+_FEATURES = 32  # that results are padded to, so that a row's threads store whole vectors
 _MOST_SUMS = 256  # features of a row's results together, which take half a register each
-_BARRIER_BYTES = 256  # an upper bound, with the alignment
+_SPARE_BYTES = 256  # for barriers and alignment
 
 
 class Role(NamedTuple):
@@ -45,17 +46,24 @@ TO_KEY = Role("attention_to_key", 2, (0, 1), (0, 1), 4)
 
 @dataclass(frozen=True)
 class Tiling:
-    warps: int  # that multiply
+    """With no stages, the matrices are read where they lie."""
+
+    instruction: MatrixInstruction
+    groups: int  # of the instruction's threads
     columns: int  # of a step
     stages: int  # steps that shared memory holds at once
     own_stages: int = 1  # tiles whose own matrices it holds at once
-    slabs: int = 1  # of 16 rows, for each warp
-    held: bool = False  # whether the own matrices are multiplied from registers, by mma.sync
-    lagged: bool = False  # whether a step's sums run while the next step's scores are weighed
+    slabs: int = 1  # instructions down the rows, for each group
+    held: bool = False  # whether the own matrices stay in registers
+    lagged: bool = False  # whether a step's sums run during the next step's softmax
+
+    @property
+    def threads(self) -> int:
+        return self.groups * self.instruction.threads
 
     @property
     def rows(self) -> int:
-        return self.warps * self.slabs * SLAB
+        return self.groups * self.slabs * self.instruction.sums.rows.size
 
 
 class Matrix(NamedTuple):
@@ -79,7 +87,7 @@ class Place(NamedTuple):
     position: Value
 
 
-class Tile(NamedTuple):
+class WorkTile(NamedTuple):
     place: Place  # of its first row
     part: Value  # of the results' features
     first_column: Value
@@ -97,7 +105,7 @@ class Work:
     def features(self) -> int:
         """With the padding."""
         features = self.problem.features
-        return round_up(features, STORED_FEATURES if features <= 2 * LINE else 2 * LINE)
+        return round_up(features, _FEATURES if features <= _MOST_SUMS // 2 else _MOST_SUMS // 2)
 
     @property
     def parts(self) -> int:
@@ -108,23 +116,25 @@ class Work:
     def width(self) -> int:
         return self.features // self.parts
 
-    @property
-    def depths(self) -> range:
-        """The first feature of each instruction for the scores."""
-        return range(0, self.problem.features, SLAB)
-
-    def matrix_bytes(self, lines: int) -> int:
-        """In shared memory, a matrix is one panel of swizzled lines for each 64 features."""
-        return ceil_div(self.features, LINE) * lines * LINE_BYTES
+    def arrangement(self, lines: int) -> Swizzled | Padded:
+        """Of a matrix in shared memory."""
+        dtype = self.problem.query.dtype
+        return arrangement_for(self.tiling.instruction, dtype, lines, self.features)
 
     @property
     def shared_bytes(self) -> int:
-        tiling = self.tiling
-        own = self.role.own * self.matrix_bytes(tiling.rows) + 4 * tiling.rows
+        tiling, role = self.tiling, self.role
+        own = role.own * self.arrangement(tiling.rows).nbytes + 4 * tiling.rows
         streamed = 2 * (
-            self.matrix_bytes(tiling.columns) + 4 * tiling.columns * self.role.owns_keys
+            self.arrangement(tiling.columns).nbytes + 4 * tiling.columns * role.owns_keys
         )
-        return tiling.own_stages * own + tiling.stages * streamed + _BARRIER_BYTES
+        total = tiling.own_stages * own + tiling.stages * streamed + _SPARE_BYTES
+        if tiling.instruction.depth == 1:  # weights and rows' totals pass through shared memory too
+            total += arrangement_for(
+                tiling.instruction, float32, tiling.rows, tiling.columns
+            ).nbytes
+            total += tiling.rows * tiling.instruction.sums.columns.size
+        return total
 
     @property
     def length(self) -> int:
@@ -151,7 +161,7 @@ class Work:
             return round_up(self.problem.queries, columns), rows
         return rows, round_up(self.problem.keys, columns)
 
-    def tile(self, k: Builder, number: Value, paired: bool = False) -> Tile:
+    def tile(self, k: Builder, number: Value, paired: bool = False) -> WorkTile:
         """A head's longest tiles come first. If `paired`, one of the shortest follows each."""
         problem, rows, columns = self.problem, self.tiling.rows, self.tiling.columns
         matrix, rank, last = (
@@ -164,16 +174,15 @@ class Work:
         head, first = matrix // self.parts, k.const(0, number.dtype)
         if self.role.owns_keys:
             row, stop = rank * rows, ceil_div(problem.queries, columns)
-            first = k.minimum(row // columns, stop - 1) if problem.causal else first
+            first = k.minimum(problem.first_query(row) // columns, stop - 1)
             steps = (stop - first) * problem.group
         else:
             row = (last - rank) * rows
-            end = k.minimum(row + rows, problem.keys) if problem.causal else first + problem.keys
-            steps = (end + (columns - 1)) // columns
+            steps = problem.last_key(row + (rows - 1)) // columns + 1
         place = Place(head // self.heads, head % self.heads, row)
-        return Tile(place, matrix % self.parts, first * columns, steps)
+        return WorkTile(place, matrix % self.parts, first * columns, steps)
 
-    def step(self, tile: Tile, number: Value) -> Place:
+    def step(self, tile: WorkTile, number: Value) -> Place:
         """Where a step's columns start."""
         (batch, head, _), group, columns = tile.place, self.problem.group, self.tiling.columns
         if not self.role.owns_keys:

@@ -1,7 +1,7 @@
-"""A product in the one form that the tensor-core templates read.
+"""A product in the one form that the tiled templates read.
 
 The plain labels of each group merge into one, and each operand gets a contiguous dimension that
-16-byte copies can follow. The left operand's decides between two shapes of problem:
+copies can follow in vectors. The left operand's decides between two shapes of problem:
 
     along the depth   rows (ROW, outer labels)   depth (inner labels, DEPTH)   a convolution
     along the rows    rows (outer labels, ROW)   depth (DEPTH, inner labels)   its weight gradient
@@ -16,7 +16,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from engine.base.expr import ceil_div, round_up
+from engine.base.expr import round_up
 from engine.graph.contraction import Window
 from engine.graph.movement import pad, permute, reshape
 from engine.graph.node import Node
@@ -24,9 +24,10 @@ from engine.ir.program import Value
 from engine.kernels.gemm.template import Product
 
 ROW, COLUMN, DEPTH = "(row)", "(column)", "(depth)"
-VECTOR = 8  # elements in 16 bytes
-LINE = 64  # elements in a line of shared memory, and the depth of one step
-_LONG = 8 * LINE
+_LINE, _LONG = (
+    8,
+    64,
+)  # vectors: in a line of the cache, and in a dimension that is worth whole lines
 
 Label = str | Window
 
@@ -107,10 +108,6 @@ class Problem:
         inner = [window.inner for window in self.windows]
         return self.axis(DEPTH, *inner) if self.left.transposed else self.axis(*inner, DEPTH)
 
-    @property
-    def steps(self) -> int:
-        return ceil_div(self.depth.size, LINE)
-
     def resized(self, sizes: Mapping[str, int]) -> Problem:
         return replace(self, sizes={**self.sizes, **sizes})
 
@@ -158,12 +155,12 @@ class _Source:
         last = max(contiguous, key=self.place)
         return [*sorted((label for label in labels if label != last), key=self.place), last]
 
-    def arranged(self, order: Sequence[Label]) -> Operand:
+    def arranged(self, order: Sequence[Label], vector: int) -> Operand:
         parts = [self.dims(label) for label in order]
         shape = [math.prod(self.node.shape[dim] for dim in dims) for dims in parts]
         node = reshape(permute(self.node, [dim for dims in parts for dim in dims]), shape)
         # A long dimension that needs padding at all gets whole lines, which load faster.
-        unit = LINE if shape[-1] % VECTOR and shape[-1] > _LONG else VECTOR
+        unit = vector * (_LINE if shape[-1] % vector and shape[-1] > _LONG * vector else 1)
         return Operand(pad(node, len(shape) - 1, 0, -shape[-1] % unit), tuple(order))
 
 
@@ -177,7 +174,8 @@ def _slides_along_rows(product: Product) -> bool:
     return pixels >= taps
 
 
-def arrange(product: Product) -> Problem:
+def arrange(product: Product, vector: int) -> Problem:
+    """The contiguous dimensions are padded to multiples of `vector`."""
     left = _Source(product, product.left, product.left_axes)
     right = _Source(product, product.right, product.right_labels)
     batch, windows = product.batch, product.windows
@@ -191,7 +189,7 @@ def arrange(product: Product) -> Problem:
     else:
         left_order = [DEPTH, *windows, *batch, ROW]
         right_order = [DEPTH, *inner, *batch, COLUMN]
-    operands = left.arranged(left_order), right.arranged(right_order)
+    operands = left.arranged(left_order, vector), right.arranged(right_order, vector)
     for label in {str(operand.axes[-1]) for operand in operands}:
-        sizes[label] = round_up(sizes[label], VECTOR)
+        sizes[label] = round_up(sizes[label], vector)
     return Problem(product, *operands, {**product.sizes, **sizes})

@@ -1,0 +1,104 @@
+"""The records in which a target describes its matrix instructions and its asynchronous copies."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from engine.base.dtypes import DType
+from engine.ir.program import Value, Variable
+from engine.ir.tiles.layout import Digit, Dimension, Layout, layout_of
+
+if TYPE_CHECKING:
+    from engine.ir.builder import Builder
+    from engine.ir.tiles.memory import Access, GlobalTile, SharedTile
+
+Grid = Sequence[Sequence[Value]]  # a thread's elements of a tile, row by row
+Sums = Sequence[Sequence[Variable]]
+
+
+class Asynchrony(NamedTuple):
+    """Of an instruction that reads shared memory by itself, while the threads go on."""
+
+    publish: Callable[[Builder], None]  # lets it see this thread's writes
+    begin: Callable[[Builder], None]  # and `commit`: around a group of products
+    commit: Callable[[Builder], None]
+    wait: Callable[[Builder, int], None]  # until at most so many groups are unfinished
+    pin: Callable[[Builder, Sequence[Value]], Sequence[Value]]  # keeps their uses after this point
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MatrixInstruction:
+    """sums += left × rightᵀ, by some threads together.
+
+    In `multiply(k, sums, left, right, adds)` an operand is a grid in which narrow elements are
+    packed into 32-bit words. An asynchronous one takes its right operand, and perhaps its left, as
+    a `SharedTile`, and a whole row of sums at once. Only it may be told that it does not add.
+    """
+
+    name: str
+    operand: DType
+    total: DType
+    threads: int
+    sums: Layout  # [rows, columns]
+    left: Layout  # [rows, depth]
+    right: Layout  # [columns, depth]
+    multiply: Callable[[Builder, Sums, Any, Any, bool], None]
+    asynchrony: Asynchrony | None = None
+    # Faster ways than plain accesses, for a warp and a swizzled tile, where they apply. `load`
+    # takes the lane, the tile, the `offsets` of its rows, and whether it is the left operand.
+    load: (
+        Callable[[Value, SharedTile, Sequence[int], bool], Iterator[Sequence[Value]] | None] | None
+    ) = None
+    store: Callable[[Value, SharedTile, Grid], None] | None = None  # one instruction's rows, packed
+
+    def __repr__(self) -> str:
+        return f"{self.name}.{self.operand.name}"
+
+    @property
+    def depth(self) -> int:
+        return self.left.columns.size
+
+    @property
+    def packing(self) -> int:
+        """Elements in a register."""
+        return max(32 // self.operand.bits, 1)
+
+    def tiled(self, rows: int, columns: int, down: int, across: int = 1) -> Layout:
+        """For a larger tile of sums, cut among `down` × `across` groups of its threads."""
+
+        def cut(own: Dimension, size: int, groups: int, stride: int) -> Dimension:
+            return own.inside(Digit(groups, stride), Digit(size // (groups * own.size)))
+
+        return Layout(
+            cut(self.sums.rows, rows, down, self.threads),
+            cut(self.sums.columns, columns, across, self.threads * down),
+        )
+
+
+def _outer_product(k: Builder, sums: Sums, left: Grid, right: Grid, adds: bool) -> None:
+    for totals, (a,) in zip(sums, left, strict=True):
+        for total, (b,) in zip(totals, right, strict=True):
+            total.set(k.fma(a, b, total.get()))
+
+
+@functools.cache
+def multiply_add(dtype: DType, down: int = 4, across: int = 8, run: int = 4) -> MatrixInstruction:
+    """The instruction that every target has. Each of some threads takes `run` × `run` sums."""
+    sums = layout_of([Digit(down, across), Digit(run)], [Digit(across, 1), Digit(run)])
+    left, right = Layout(sums.rows), Layout(sums.columns)
+    return MatrixInstruction("fma", dtype, dtype, down * across, sums, left, right, _outer_product)
+
+
+@dataclass(frozen=True, repr=False)
+class AsynchronousCopies:
+    """Of one 16-byte vector by each thread, from global to shared memory, in groups."""
+
+    start: Callable[[SharedTile, Value, GlobalTile, Access], None]  # to an offset in the first
+    commit: Callable[[Builder], None]
+    wait: Callable[[Builder, int], None]  # until at most so many groups are unfinished
+
+    def __repr__(self) -> str:
+        return "asynchronous"

@@ -1,0 +1,86 @@
+"""A step's part of an operand as a tile: where it lies in global memory, and in shared memory.
+
+An element's address is a part from its row or column plus a part from its depth, and so is its
+place in each sliding window. That makes a convolution an implicit GEMM.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from engine.base.dtypes import widened
+from engine.graph.contraction import Window
+from engine.ir.program import Array, Value
+from engine.ir.tiles import memory
+from engine.ir.tiles.memory import LINE_BYTES, VECTOR_BYTES, GlobalTile, Padded, Part, Swizzled
+from engine.kernels.gemm.problem import Axis, Operand, Problem
+from engine.kernels.gemm.tiling import Tiling
+
+_SMALL_BYTES = 32 << 10  # of an operand that stays in the first-level cache from tile to tile
+
+
+def lanes_of(operand: Operand, tiling: Tiling) -> int:
+    return math.gcd(operand.node.shape[-1], VECTOR_BYTES // tiling.instruction.operand.itemsize)
+
+
+def arrangement(operand: Operand, extent: int, tiling: Tiling) -> Swizzled | Padded:
+    """Matrix units take an operand as it lies. Multiply-adds want lines of rows or columns."""
+    dtype, depth = operand.node.dtype, tiling.depth
+    if tiling.instruction.depth > 1:
+        return Swizzled(dtype, *((depth, extent) if operand.transposed else (extent, depth)))
+    dtype, lanes = widened(dtype), lanes_of(operand, tiling)
+    # Threads that transpose a vector write to lines `lanes` apart; those start in other banks.
+    gap = max(LINE_BYTES // 4 * lanes // depth, VECTOR_BYTES // dtype.itemsize)
+    return Padded(dtype, depth, extent, lanes, 0 if operand.transposed else gap)
+
+
+def source(
+    problem: Problem,
+    operand: Operand,
+    array: Array,
+    tiling: Tiling,
+    batch: Mapping[str, Value],
+    corner: tuple[Value, Value],
+) -> GlobalTile:
+    """The tile [rows or columns, depth] from `corner` on."""
+    k, windows = corner[0].builder, [x for x in operand.axes if isinstance(x, Window)]
+    zero = k.const(0, k.index)
+
+    def summed(indices: Mapping[str, Value], with_offsets: bool) -> tuple[Value, list[Value]]:
+        offset, coordinates = zero, []
+        for axis in operand.axes:
+            if isinstance(axis, Window):
+                index = indices.get(axis.outer, zero) * axis.outer_step + axis.offset * with_offsets
+                coordinates.append(index := index + indices.get(axis.inner, zero) * axis.inner_step)
+            else:
+                index = indices.get(axis, zero)
+            offset += index * operand.stride(axis)
+        return offset, coordinates
+
+    def along(axis: Axis, first: Value, extent: int, is_outer: bool) -> memory.Axis:
+        def part(index: Value, move: int) -> Part:
+            indices = axis.split(position := first + index + move)
+            tests = [position < axis.size] if axis.size % extent else []
+            for label, size in zip(axis.labels, axis.sizes, strict=True):
+                if label in operand.axes and operand.size(label) < size:
+                    tests.append(indices[label] < operand.size(label))
+            offset, coordinates = summed({**indices, **batch} if is_outer else indices, is_outer)
+            return Part(offset, 0, tests, coordinates)
+
+        return part
+
+    is_left = operand is problem.left
+    axis, extent = (problem.rows, tiling.rows) if is_left else (problem.columns, tiling.columns)
+    outer, depth = (
+        along(axis, corner[0], extent, True),
+        along(problem.depth, corner[1], tiling.depth, False),
+    )
+    return GlobalTile(
+        array=array,
+        transposed=operand.transposed,
+        axes=(depth, outer) if operand.transposed else (outer, depth),
+        lanes=lanes_of(operand, tiling),
+        limits=[operand.size(window) for window in windows],
+        reused=bool(windows) or operand.node.nbytes <= _SMALL_BYTES,
+    )

@@ -1,0 +1,84 @@
+"""GEMM and convolution on any GPU, by any matrix instruction.
+
+A block takes one tile of the result. Its threads copy the operands some steps ahead, and multiply.
+Several blocks share a multiprocessor, so one block's epilogue overlaps another's products.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from engine.base.dtypes import uint8
+from engine.base.expr import round_up
+from engine.ir.builder import Builder
+from engine.ir.program import Array, Value
+from engine.ir.tiles.dot import dot, products, wait
+from engine.ir.tiles.memory import GlobalTile, SharedTile, allocate
+from engine.ir.tiles.pipeline import Copies, Pipeline, is_plain
+from engine.ir.tiles.registers import ThreadBlock, TileVariable, full
+from engine.kernels.gemm import drain
+from engine.kernels.gemm.operands import arrangement, source
+from engine.kernels.gemm.problem import Problem
+from engine.kernels.gemm.template import Epilogue, Template
+from engine.kernels.gemm.tiling import Schedule, Tiling
+
+
+class TiledProduct(Template):
+    def __init__(self, problem: Problem, tiling: Tiling) -> None:
+        self.problem, self.tiling, self.schedule = problem, tiling, Schedule(problem, tiling)
+        self.name = f"{tiling.instruction.name}_{tiling.rows}x{tiling.columns}x{tiling.depth}"
+        self.operands, self.splits = (problem.left.node, problem.right.node), tiling.splits
+        self.arrangements = (
+            arrangement(problem.left, tiling.rows, tiling),
+            arrangement(problem.right, tiling.columns, tiling),
+        )
+        self.stage_bytes = sum(each.nbytes for each in self.arrangements)
+
+    def retiled(self, **changes: Any) -> TiledProduct:
+        return TiledProduct(self.problem, replace(self.tiling, **changes))
+
+    def emit(self, k: Builder, operands: Sequence[Array], epilogue: Epilogue) -> None:
+        problem, tiling, instruction = self.problem, self.tiling, self.tiling.instruction
+        tile = self.schedule.tile(k, k.grid(self.schedule.count, tiling.threads))
+        k.kernel.resident_blocks = tiling.resident
+        block, steps = ThreadBlock(k, instruction, tiling.threads), tile.stop_step - tile.first_step
+
+        def sources(step: Value) -> list[GlobalTile]:
+            depth = (tile.first_step + step) * tiling.depth
+            sides = zip(
+                (problem.left, problem.right), operands, (tile.row, tile.column), strict=True
+            )
+            return [
+                source(problem, x, array, tiling, tile.batch, (at, depth)) for x, array, at in sides
+            ]
+
+        slots = self._slots(k)
+        copies = Copies(block, all(map(is_plain, slots, sources(steps))))
+        pipeline = Pipeline(copies, slots, sources, steps, tiling.stages)
+        pipeline.start()
+        finish = drain.prepare(
+            block, problem, tiling, tile, epilogue, slots[0].array.viewed_as(uint8)
+        )
+        sums = TileVariable.of(full(tiling.layout, k.const(0, instruction.total)))
+        depth = min(round_up(problem.depth.size, instruction.depth), tiling.depth)
+        with k.loop(0, steps) as step:
+            left, right = pipeline.take(step)
+            with products(block):
+                dot(block, sums, left, right.T, depth, meanwhile=lambda: pipeline.refill(step))
+            if instruction.asynchrony:
+                pipeline.refill(step)
+            pipeline.commit()
+            wait(block, 0)
+        finish(sums)
+
+    def _slots(self, k: Builder) -> list[SharedTile]:
+        """Stages beyond the steps take no memory, where nothing is fetched past the end."""
+        is_direct = self.tiling.instruction.depth == 1
+        used = self.tiling.stages if is_direct else min(self.tiling.stages, self.schedule.steps)
+        sides = zip(self.arrangements, (self.problem.left, self.problem.right), strict=True)
+        return [
+            replace(allocate(k, x, used), transposed=is_direct or side.transposed)
+            for x, side in sides
+        ]

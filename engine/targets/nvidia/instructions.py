@@ -1,0 +1,146 @@
+"""The tensor cores' instructions and `cp.async`, as the records that the tile algorithms take."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+from engine.base.dtypes import DType, bfloat16, bool_, float16, float32, int8, int32, int64
+from engine.ir.builder import Builder
+from engine.ir.program import Value
+from engine.ir.tiles.instructions import (
+    AsynchronousCopies,
+    Asynchrony,
+    Grid,
+    MatrixInstruction,
+    Sums,
+)
+from engine.ir.tiles.layout import Digit, Layout, layout_of
+from engine.ir.tiles.memory import (
+    LINE_BYTES,
+    SWIZZLE_BYTES,
+    Access,
+    GlobalTile,
+    SharedTile,
+    Swizzled,
+)
+from engine.targets.nvidia import ptx
+
+T = TypeVar("T")
+WARP, WARPGROUP = 32, 128  # threads
+_SWIZZLE_OF_128_BYTES = 1 << 30
+_QUADS, _QUAD = Digit(8, 4), Digit(4, 1)  # four neighbouring lanes share a row
+_ROWS = [Digit(2), _QUADS]
+
+
+def shared_address(k: Builder, tile: SharedTile, offset: Value | int) -> Value:
+    return k.address(tile.array) + offset * tile.array.dtype.itemsize
+
+
+def _in_order(grid: Sequence[Sequence[T]], run: int = 1) -> list[T]:
+    """PTX numbers a fragment's registers run by run, down the rows first."""
+    return [x for n in range(0, len(grid[0]), run) for row in grid for x in row[n : n + run]]
+
+
+def _layouts(rows: list[Digit], dtype: DType) -> tuple[Layout, Layout, Layout]:
+    """Of the sums, the left operand and the right one. The depth is 32 bytes."""
+    depth = [Digit(2), _QUAD, Digit(32 // dtype.bits)]
+    return layout_of(rows, [_QUAD, Digit(2)]), layout_of(rows, depth), layout_of([_QUADS], depth)
+
+
+def _load(
+    lane: Value, tile: SharedTile, rows: Sequence[int], is_left: bool
+) -> Iterator[Sequence[Value]] | None:
+    """`ldmatrix`, in the order that leaves an operand's registers side by side."""
+    k, size = lane.builder, tile.array.dtype.itemsize
+    if (
+        not isinstance(tile.arrangement, Swizzled)
+        or len(rows) % 2
+        or (tile.transposed and size != 2)
+    ):
+        return None
+    row, half = (lane // 8 % 2, lane // 16) if is_left else (lane // 16, lane // 8 % 2)
+    line, along = tile.by_lines(row * 8, half * (16 // size))
+    offset = tile.offsets(line + lane % 8, along)
+
+    def pair(first: int) -> Grid:
+        address = shared_address(k, tile, offset(*tile.by_lines(first, 0)))
+        a, b, c, d = ptx.load_matrices(k, address, tile.transposed)
+        return [(a, c), (b, d)] if is_left else [(a, b), (c, d)]
+
+    return (words for first in rows[::2] for words in pair(first))
+
+
+def _store(lane: Value, tile: SharedTile, words: Grid) -> None:
+    """`stmatrix`, which only Hopper has."""
+    k, ordered = lane.builder, _in_order(words)
+    offset = tile.offsets(lane % 16, lane // 16 * 8)
+    for n in range(0, len(ordered), 4):
+        ptx.store_matrices(k, shared_address(k, tile, offset(0, 4 * n)), ordered[n : n + 4])
+
+
+def _mma(dtype: DType, k: Builder, sums: Sums, left: Grid, right: Grid, adds: bool) -> None:
+    ptx.multiply_in_warp(k, _in_order(sums, 2), _in_order(left), _in_order(right), dtype)
+
+
+def _descriptor(k: Builder, tile: SharedTile) -> Value:
+    """Fields of 14 bits count in 16 bytes: the start, the next panel, the next 8 lines."""
+    arrangement = tile.arrangement
+    assert isinstance(arrangement, Swizzled)
+    address = shared_address(k, tile, tile.start + arrangement.unswizzled(*tile.corner))
+    further = arrangement.unswizzled(*tile.shift) * tile.array.dtype.itemsize // 16
+    low = ((address & 0x3FFFF) >> 4) + (further + (arrangement.lines * LINE_BYTES // 16 << 16))
+    return k.pack([low, k.const(SWIZZLE_BYTES // 16 | _SWIZZLE_OF_128_BYTES, int32)]).bitcast(int64)
+
+
+def _wgmma(k: Builder, sums: Sums, left: Grid | SharedTile, right: SharedTile, adds: bool) -> None:
+    tiles = [x for x in (left, right) if isinstance(x, SharedTile)]
+    words = [] if isinstance(left, SharedTile) else _in_order(left)
+    operands = [*words, *(_descriptor(k, tile) for tile in tiles)]
+    transposed = [tile.transposed for tile in tiles]
+    ptx.multiply_in_group(k, _in_order(sums, 2), operands, transposed, right.array.dtype, adds)
+
+
+_WARPGROUPS = Asynchrony(
+    ptx.fence_async_proxy,
+    ptx.begin_group_products,
+    ptx.commit_group_products,
+    ptx.wait_for_group_products,
+    ptx.pin,
+)
+MMA = {
+    dtype: MatrixInstruction(
+        "mma",
+        dtype,
+        total,
+        WARP,
+        *_layouts(_ROWS, dtype),
+        functools.partial(_mma, dtype),
+        load=_load,
+    )
+    for dtype, total in ((float16, float32), (bfloat16, float32), (int8, int32))
+}
+WGMMA = {
+    dtype: MatrixInstruction(
+        "wgmma",
+        dtype,
+        float32,
+        WARPGROUP,
+        *_layouts([Digit(4, WARP), *_ROWS], dtype),
+        _wgmma,
+        _WARPGROUPS,
+        store=_store,
+    )
+    for dtype in (float16, bfloat16)
+}
+
+
+def _copy(to: SharedTile, offset: Value, source: GlobalTile, access: Access) -> None:
+    k, size = offset.builder, source.array.dtype.itemsize
+    address = k.address(source.array) + access.offset.cast(int64) * size + access.shift * size
+    inside = k.const(True, bool_) if access.inside is None else access.inside
+    ptx.copy_async(k, shared_address(k, to, offset), address, inside, source.reused)
+
+
+CP_ASYNC = AsynchronousCopies(_copy, ptx.commit_copies, ptx.wait_for_copies)
