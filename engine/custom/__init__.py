@@ -3,5 +3,6 @@
 from engine.custom.decorator import CustomKernel, kernel
 from engine.custom.elements import Element
 from engine.custom.language import Language, Ref
+from engine.custom.tiles import Tile
 
-__all__ = ["CustomKernel", "Element", "Language", "Ref", "kernel"]
+__all__ = ["CustomKernel", "Element", "Language", "Ref", "Tile", "kernel"]

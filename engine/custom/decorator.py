@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from engine.base.dtypes import DType, int32
 from engine.base.errors import CompileError, EngineError, GradientError
 from engine.base.opcodes import Op
+from engine.custom.block_machine import Setup, setups
 from engine.custom.language import Language, NothingToDo, Ref
 from engine.custom.loops import Loops
 from engine.frontend.guards import Guards, static_key, watch_key
@@ -127,14 +128,23 @@ class CustomKernel:
     def _build(
         self, arguments: list[Any], names: list[str], backend: Backend, target: Target
     ) -> _Built:
-        """The function runs twice: first to learn its loops and outputs, which set the launch."""
+        """The function first runs to show its loops, tiles and outputs, which set the launch."""
         tensors = [x for x in arguments if isinstance(x, _Signature)]
         try:
             loops, first, _ = self._trace(arguments, names, target, tensors, widest=1)
             outputs = [_Signature(ref.shape, ref.dtype) for ref in first._outputs]
-            loops, k, returned = self._trace(
-                arguments, names, target, tensors + outputs, loops.widest
-            )
+            widest, on_threads = loops.widest, target.simt and loops.machine.shapes
+            for setup in setups(loops.machine, target) if on_threads else [None]:
+                loops, k, returned = self._trace(
+                    arguments, names, target, tensors + outputs, widest, setup
+                )
+                if not setup or loops.k.kernel.shared_bytes <= target.shared_bytes:
+                    break
+            else:
+                raise CompileError(
+                    f"the tiles need {loops.k.kernel.shared_bytes:,} bytes of shared memory, but "
+                    f"the device has {target.shared_bytes:,}; use smaller ones"
+                )
             kernel = loops.k.kernel if loops.started else None
             if source := backend.print(kernel, target) if kernel else "":
                 with building(backend, target) as (add, _):
@@ -153,10 +163,11 @@ class CustomKernel:
         target: Target,
         tensors: Sequence[_Signature],
         widest: int,
+        setup: Setup | None = None,
     ) -> tuple[Loops, Language, int | tuple[int, ...]]:
         index = index_type(target, max(math.prod(shape) for shape, _ in tensors))
         narrowest = min(dtype.itemsize for _, dtype in tensors)
-        k = Language(loops := Loops(Builder(target, index), narrowest, widest))
+        k = Language(loops := Loops(Builder(target, index), narrowest, widest, setup))
         given = [Ref(k, *x, is_output=False) if isinstance(x, _Signature) else x for x in arguments]
         try:
             result = _call_with(functools.partial(self._function, k), given, names)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from engine.base.dtypes import DType, Scalar, bool_, float32, int64, promote_types
@@ -28,6 +29,17 @@ def _operator(op: Op, reflected: bool = False) -> Callable[[Element, Operand], E
     return lambda self, other: apply(op, self, other)
 
 
+def _lifted(function: Callable[..., Element]) -> Callable[..., Element]:
+    """The function of elements, which also takes tiles and then applies to each of theirs."""
+
+    @functools.wraps(function)
+    def on_any(*operands: Any) -> Element:
+        tiles = [x for x in operands if isinstance(x, Element) and x.shape]
+        return tiles[0]._each(function, operands) if tiles else function(*operands)
+
+    return on_any
+
+
 def _method(op: Op) -> Callable[[Element], Element]:
     return lambda self: apply(op, self)
 
@@ -38,6 +50,8 @@ class Element:
     Arithmetic on loop indices stays symbolic, which is how accesses become vectors and how their
     ranges are proved.
     """
+
+    shape: tuple[int, ...] = ()
 
     def __init__(self, loops: Loops, content: Value | Expr) -> None:
         self._loops, self._content, self._block = loops, content, loops.block
@@ -60,8 +74,11 @@ class Element:
             return self._loops.addressing().index(content).cast(int64)
         return content
 
+    def _each(self, function: Callable[..., Element], operands: Sequence[Any]) -> Element:
+        return function(*operands)
+
     def to(self, dtype: DType) -> Element:
-        return Element(self._loops, self._value().cast(dtype))
+        return self._each(lambda x: Element(self._loops, x._value().cast(dtype)), [self])
 
     def float(self) -> Element:
         return self.to(float32)
@@ -89,6 +106,7 @@ class Element:
     def __invert__(self) -> Element:
         return apply(Op.XOR, self, True if self.dtype is bool_ else -1)
 
+    @_lifted
     def __floordiv__(self, other: Operand) -> Element:
         content = self._visible()
         if isinstance(content, Expr) and type(other) is int and other > 0:
@@ -99,6 +117,7 @@ class Element:
         quotient = k.apply(Op.ROUND, k.apply(Op.DIV, k.apply(Op.SUB, a, rest), b))
         return Element(self._loops, k.apply(Op.SUB, quotient, _rounded_up(rest, b).cast(a.dtype)))
 
+    @_lifted
     def __mod__(self, other: Operand) -> Element:
         content = self._visible()
         if isinstance(content, Expr) and type(other) is int and other > 0:
@@ -176,6 +195,7 @@ def _symbolic(op: Op, a: Any, b: Any) -> Expr | None:
     return None
 
 
+@_lifted
 def apply(op: Op, *operands: Operand) -> Element:
     loops = next(x._loops for x in operands if isinstance(x, Element))
     index = _symbolic(op, *operands) if op in _ON_INDICES else None
@@ -187,6 +207,7 @@ def apply(op: Op, *operands: Operand) -> Element:
     return Element(loops, loops.k.apply(op, *values))
 
 
+@_lifted
 def where(loops: Loops, condition: Operand, then: Operand, otherwise: Operand) -> Element:
     dtype = _common_dtype([then, otherwise])
     branches = (as_value(loops, branch, dtype) for branch in (then, otherwise))

@@ -13,11 +13,15 @@ from engine.base.dtypes import DType, Scalar, bool_, int64, widened
 from engine.base.errors import CompileError
 from engine.base.expr import Expr
 from engine.base.opcodes import Op, neutral
-from engine.custom import elements
+from engine.custom import elements, tiles
 from engine.custom.elements import Element, Operand, as_value
 from engine.custom.loops import Loops
-from engine.ir.program import Array
+from engine.custom.tiles import Tile, TileVariable
+from engine.ir.program import Array, Value
+from engine.ir.tiles.memory import Axis, GlobalTile, strided
 from engine.kernels.loops.addressing import checked, known
+
+_MOST_STAGES, _MOST_STEPS = 8, 1 << 20  # the second of a loop whose length is read from a tensor
 
 
 def _sizes(sizes: Sequence[object], what: str, least: int = 0) -> tuple[int, ...]:
@@ -28,7 +32,7 @@ def _sizes(sizes: Sequence[object], what: str, least: int = 0) -> tuple[int, ...
 
 
 class Ref:
-    """A tensor inside a kernel. An argument can be read and an output written, by element."""
+    """A tensor inside a kernel. An argument can be read and an output written."""
 
     def __init__(self, k: Language, shape: tuple[int, ...], dtype: DType, is_output: bool) -> None:
         self.shape, self.dtype, self.ndim = shape, dtype, len(shape)
@@ -69,6 +73,47 @@ class Ref:
         converted, self._written = as_value(loops, value, self.dtype), True
         with loops.storing():
             loops.addressing().store(self._array, offset, converted)
+
+    def tile(self, corner: Sequence[Element | int], shape: Sequence[int]) -> Tile:
+        """From `corner` on, along the last two dimensions. Past an edge are zeros."""
+        if self._is_output:
+            raise CompileError("an output cannot be read; keep the tile in a Python variable")
+        sides = tiles.checked_shape(shape)
+        return Tile(self._loops, self._view(corner, sides), sides, self.dtype)
+
+    def store(self, corner: Sequence[Element | int], tile: Tile) -> None:
+        """Write a tile from `corner` on. What lies past an edge is left out."""
+        if not self._is_output:
+            raise CompileError("an argument cannot be written; make an output with k.output")
+        tile, self._written = tiles.require_tile(tile, "store"), True
+        self._loops.tiles.store(self._view(corner, tile.shape), tile._get(), tile.shape)
+
+    def _view(self, corner: Sequence[Element | int], sides: tuple[int, int]) -> GlobalTile:
+        """A tensor of one dimension is one row."""
+        loops, k, parts = self._loops, self._loops.k, self._parts(corner)
+        if not self.shape or 0 in self.shape:
+            raise CompileError(f"a tensor of shape {list(self.shape)} has no tiles")
+        zero, (height, width) = expr.constant(0), (1, *self.shape)[-2:]
+        start = self._checked_offset([*parts[:-2], *[zero] * len(parts[-2:])])
+        row, column = (zero, *parts)[-2:]
+
+        def axis(first: Any, side: int, size: int, stride: int, start: Value | int) -> Axis:
+            if not isinstance(first, Expr):
+                return strided(k.minimum(k.maximum(first, -side), size), stride, size, start)
+            is_inside = first.low >= 0 and first.high + side <= size
+            return strided(
+                loops.addressing().index(first), stride, None if is_inside else size, start
+            )
+
+        axes = (
+            axis(row, sides[0], height, width, loops.addressing().index(start)),
+            axis(column, sides[1], width, 1, 0),
+        )
+        aligned = column.alignment if isinstance(column, Expr) else 1
+        most = max(k.target.vector_bytes // self.dtype.itemsize, 1)
+        return GlobalTile(
+            array=self._array, axes=axes, lanes=math.gcd(aligned, width, sides[1], most, 16)
+        )
 
     def _parts(self, index: Sequence[Any]) -> list[Any]:
         """Each an expression, or an int64 value."""
@@ -227,12 +272,58 @@ class Language:
             total.set(k.apply(combine, total.get(), value))
         return Element(loops, loops.combined(combine, total.get()))
 
-    def variable(self, start: Operand) -> Variable:
-        """Read and assign its `.value`. It keeps the dtype of `start`."""
-        return Variable(self._loops, start)
+    def variable(self, start: Operand) -> Any:
+        """Read and assign its `.value`. It keeps the dtype of `start`, and a tile's shape."""
+        return TileVariable(start) if isinstance(start, Tile) else Variable(self._loops, start)
 
     def where(self, condition: Operand, then: Operand, otherwise: Operand) -> Element:
         return elements.where(self._loops, condition, then, otherwise)
+
+    def full(self, shape: Sequence[int], value: Operand, dtype: DType | None = None) -> Tile:
+        return tiles.full(self._loops, shape, value, dtype)
+
+    def row_numbers(self, count: int) -> Tile:
+        """A tile of one column, which holds 0, 1, 2 and so on."""
+        return self._numbers(tiles.checked_shape((count, 1)))
+
+    def column_numbers(self, count: int) -> Tile:
+        return self._numbers(tiles.checked_shape((1, count)))
+
+    def _numbers(self, shape: tuple[int, int]) -> Tile:
+        return Tile(self._loops, self._loops.tiles.numbers(shape), shape, int64)
+
+    def copy(self, tile: Tile) -> Tile:
+        """The tile in shared memory, for the products of many steps."""
+        tile = tiles.require_tile(tile, "k.copy")
+        content = self._loops.tiles.copy(tile._get(), tile.shape, tile.dtype)
+        return Tile(self._loops, content, tile.shape, tile.dtype)
+
+    def dot(self, left: Tile, right: Tile, into: TileVariable | None = None) -> Any:
+        """Their matrix product, on the target's matrix unit if it has one for their dtype.
+
+        With `into`, it is added to that variable. 16-bit floats give float32, and int8 int32.
+        """
+        return tiles.dot(self._loops, left, right, into)
+
+    def pipeline(
+        self, steps: Element | int, fetch: Callable[[Element], Sequence[Tile]], stages: int = 4
+    ) -> Iterator[tuple[Element, tuple[Tile, ...]]]:
+        """A loop that gives each step, and the tiles `fetch(step)`, which are copied ahead of it.
+
+        It holds up to `stages` steps' tiles at once, or as many as fit the shared memory.
+        """
+        loops, k, current = self._loops, self._loops.k, list[Tile]()
+        if not 1 <= _sizes([stages], "stages")[0] <= _MOST_STAGES:
+            raise CompileError(f"stages must lie from 1 to {_MOST_STAGES}, not {stages}")
+        if not isinstance(steps, Element):
+            most, count = max(*_sizes([steps], "k.pipeline"), 1), k.const(steps, k.index)
+        elif isinstance(content := steps._visible(), Expr):
+            most, count = max(content.high, 1), steps._value()
+        else:
+            most, count = _MOST_STEPS, k.maximum(steps._value().cast(int64), 0)
+            count = checked(k, count, most + 1, False, self._faults())
+        indices = tiles.pipeline(loops, count.cast(k.index), most, fetch, stages, current)
+        return ((step, tuple(current)) for step in self._steps(indices, sys._getframe(1)))
 
 
 class NothingToDo(Exception):

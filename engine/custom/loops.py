@@ -11,8 +11,10 @@ from engine.base import expr
 from engine.base.errors import CompileError
 from engine.base.expr import Expr, ceil_div
 from engine.base.opcodes import Op
+from engine.custom.block_machine import BlockMachine, Setup
+from engine.custom.machine import TileMachine
 from engine.ir.builder import Builder
-from engine.ir.launch import block_size, each
+from engine.ir.launch import TASK_ELEMENTS, block_size, each
 from engine.ir.program import Value
 from engine.kernels.loops.addressing import Addressing, known, lane
 from engine.kernels.loops.butterfly import Butterfly
@@ -20,29 +22,40 @@ from engine.kernels.loops.schedule import threads_along
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class Scope:
     lanes: int
     spread: Expr | None  # the index that differs between the lanes and threads inside it
 
 
 class Loops:
-    def __init__(self, k: Builder, narrowest: int, widest: int) -> None:
-        """`narrowest` is the least element size. `widest` is the longest `across`, or 0."""
+    def __init__(self, k: Builder, narrowest: int, widest: int, setup: Setup | None = None) -> None:
+        """`narrowest` is the least element size. `widest` is the longest `across`, or 0.
+
+        With a `setup`, each program is a whole block of threads, which holds its tiles.
+        """
         self.k, self.widest, self._planned = k, 0, widest
         self._lanes = 16 // max(narrowest, 2) if k.target.simt else k.target.vector_bytes // 2
-        self._blocks = [Block(1, None)]
+        self._blocks = [Scope(1, None)]
         self._program = contextlib.ExitStack()
         self.started = self._stored = False
         # On a GPU, `_along` threads share a program, and this one is the `_turn`th.
         self._along, self._turn = 1, k.const(0, k.index)
         self._active: Value | bool = True
         self._share = Butterfly(k, 1, 1)
+        self._setup, self.machine = setup, TileMachine(k)
 
     @property
-    def block(self) -> Block:
+    def tiles(self) -> TileMachine:
+        if not self.started:
+            raise CompileError("call k.program before making a tile")
+        self.widest = max(self.widest, TASK_ELEMENTS)  # each program is work enough for a task
+        return self.machine
+
+    @property
+    def block(self) -> Scope:
         return self._blocks[-1]
 
-    def is_open(self, block: Block) -> bool:
+    def is_open(self, block: Scope) -> bool:
         return block in self._blocks
 
     def addressing(self) -> Addressing:
@@ -60,7 +73,11 @@ class Loops:
         k, count, lanes = self.k, math.prod(sizes), 1
         if not self._planned:  # no loop to make vectors of, so neighbouring programs make them
             lanes = min(self._lanes, sizes[-1] & -sizes[-1])
-        if k.target.simt and self._planned:
+        if self._setup:
+            self._along = self._setup.threads
+            item, self._turn = k.grid(count, self._along), k.thread()
+            self._share, self.machine = Butterfly(k, 1, self._along), BlockMachine(k, self._setup)
+        elif k.target.simt and self._planned:
             threads = block_size(k.target)
             self._along = threads_along(self._planned // self.lanes_for(self._planned), threads)
             across, thread = threads // self._along, k.thread()
@@ -72,7 +89,7 @@ class Loops:
             item = self._program.enter_context(
                 each(k, count // lanes, lanes * self._planned or lanes)
             )
-        self._blocks.append(Block(lanes, None))
+        self._blocks.append(Scope(lanes, None))
         return expr.unravel(known(item, count // lanes) * lanes + lane(lanes), sizes)
 
     def finish(self) -> None:
@@ -82,7 +99,7 @@ class Loops:
             raise CompileError("a loop of the kernel was left early; `break` and `return` cannot")
         self._program.close()
 
-    def _inside(self, block: Block, index: Expr) -> Iterator[Expr]:
+    def _inside(self, block: Scope, index: Expr) -> Iterator[Expr]:
         self._blocks.append(block)
         yield index
         if self._blocks.pop() is not block:
@@ -91,8 +108,11 @@ class Loops:
     def in_order(self, start: int, stop: int, step: int) -> Iterator[Expr]:
         if count := len(range(start, stop, step)):
             with self.k.loop(0, count) as turn:
-                block = Block(self.block.lanes, self.block.spread)
-                yield from self._inside(block, known(turn, count) * step + start)
+                yield from self.nested(known(turn, count) * step + start)
+
+    def nested(self, index: Expr) -> Iterator[Expr]:
+        """The body of a loop whose steps run in order."""
+        return self._inside(Scope(self.block.lanes, self.block.spread), index)
 
     def across(self, size: int) -> Iterator[Expr]:
         if not self.started:
@@ -106,10 +126,10 @@ class Loops:
         unroll = 4 if self.k.target.simt and size // lanes >= 4 * self._along else 1
         with self.k.loop(self._turn, size // lanes, self._along, unroll) as vector:
             index = known(vector, size // lanes) * lanes + lane(lanes)
-            yield from self._inside(Block(lanes, index), index)
+            yield from self._inside(Scope(lanes, index), index)
         if rest := size % lanes:
             index = lane(rest) + (size - rest)
-            yield from self._inside(Block(rest, index), index)
+            yield from self._inside(Scope(rest, index), index)
         if self._stored:
             self._order_stores()
 

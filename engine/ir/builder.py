@@ -37,7 +37,7 @@ class Builder:
         """`index` is the type of loop indices and of block and thread numbers."""
         self.target, self.index = target, index
         self.kernel = Kernel()
-        self._body = self.kernel.body
+        self.body = self.kernel.body  # to which instructions are going
         self._numbers = itertools.count()
 
     # The launch
@@ -70,13 +70,13 @@ class Builder:
     # Values
 
     def append(self, instruction: Instruction) -> None:
-        self._body.append(instruction)
+        self.body.append(instruction)
 
     def emit(
         self, op: Op | Kind, args: Sequence[Value], dtype: DType, lanes: int, detail: Any = None
     ) -> Value:
         result = Value(self, dtype, lanes, next(self._numbers))
-        self._body.append(Instruction(op, (result,), tuple(args), detail))
+        self.body.append(Instruction(op, (result,), tuple(args), detail))
         return result
 
     def const(self, value: Any, dtype: DType, lanes: int = 1) -> Value:
@@ -274,12 +274,12 @@ class Builder:
 
     @contextlib.contextmanager
     def _nested(self, instruction: Instruction) -> Iterator[None]:
-        outer, self._body = self._body, []
-        instruction.bodies.append(self._body)
+        outer, self.body = self.body, []
+        instruction.bodies.append(self.body)
         try:
             yield
         finally:
-            self._body = outer
+            self.body = outer
 
     @contextlib.contextmanager
     def draft(self) -> Iterator[list[Instruction]]:
@@ -305,7 +305,7 @@ class Builder:
         return self._nested(instruction)
 
     def otherwise(self) -> contextlib.AbstractContextManager[None]:
-        last = self._body[-1] if self._body else None
+        last = self.body[-1] if self.body else None
         if last is None or last.op is not Kind.WHEN or len(last.bodies) != 1:
             raise CompileError("`otherwise` must come straight after a `when` block")
         return self._nested(last)

@@ -1,11 +1,10 @@
-"""Products of small float32 matrices that a task keeps in its scratch space."""
+"""Products of small matrices that a task keeps in its scratch space."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from engine.base.dtypes import float32
 from engine.ir.builder import Builder
 from engine.ir.program import Array, Operand, Value
 from engine.ir.target import Target
@@ -63,13 +62,13 @@ def multiply(
 
     The rows of `out` and of `right` are whole, aligned vectors.
     """
-    (rows, columns, depth), lanes = shape, k.target.vector_bytes // 4
+    (rows, columns, depth), lanes = shape, k.target.vector_bytes // out.array.dtype.itemsize
     vectors = tile_vectors(k.target, columns // lanes)
     places, tallest = range(0, vectors * lanes, lanes), tallest_tile(k.target, vectors)
 
     def strip(top: Operand, height: int) -> None:
         with k.loop(0, columns, vectors * lanes) as first:
-            zero = k.const(0, float32, lanes)
+            zero = k.const(0, out.array.dtype, lanes)
             sums = [[k.variable(zero) for _ in places] for _ in range(height)]
             with k.loop(0, depth, unroll=2) as n:
                 line = [k.load(right.array, right.at(n, first + x), lanes, lanes) for x in places]
