@@ -4,14 +4,20 @@ import os
 import shlex
 import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 import engine
 from tests.zoo.disturbances import KILL, after_step, disturbed, posix
 from tests.zoo.samples import contents, metrics, weights
+from zoo import ZooError
 from zoo.runs.folder import RunFolder
+from zoo.train.run import prepare
 from zoo.train.trainer import Trainer
+
+STOPPING = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 def checkpoints(run):
@@ -19,7 +25,8 @@ def checkpoints(run):
 
 
 def assert_same_run(run, finished):
-    assert weights(run) == weights(finished[0])
+    for name in ("model.safetensors", f"checkpoints/{checkpoints(finished[0])[-1]}"):
+        assert (run / name).read_bytes() == (finished[0] / name).read_bytes()
     assert metrics(run) == metrics(finished[0])
 
 
@@ -34,6 +41,7 @@ def test_a_run_learns_and_leaves_a_whole_folder(finished):
         "metrics.jsonl",
         "model.safetensors",
         "report.html",
+        "timing.json",
         "checkpoints",
     }
     assert checkpoints(run) == ["step-00000020.safetensors", "step-00000024.safetensors"]
@@ -79,11 +87,14 @@ def test_a_full_disk_keeps_the_previous_checkpoint(zoo, recipe, finished, tmp_pa
     assert_same_run(tmp_path / "run", finished)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", STOPPING)
 def test_a_signal_saves_and_prints_the_command_that_resumes(
-    zoo, recipe, finished, tmp_path, monkeypatch, number
+    zoo, recipe, finished, tmp_path, monkeypatch, request, number
 ):
-    after_step(monkeypatch, 13, lambda trainer: signal.raise_signal(number))
+    before = signal.signal(number, signal.SIG_DFL)  # The tests may run under nohup.
+    request.addfinalizer(lambda: signal.signal(number, before))
+    twice = [number] * 2  # As from a terminal and then from its shell, or through a wrapper.
+    after_step(monkeypatch, 13, lambda trainer: list(map(signal.raise_signal, twice)))
     run = tmp_path / "my run; $HOME"
     outcome = zoo("train", recipe, "--out", run)
     assert outcome.code == 128 + number
@@ -104,20 +115,92 @@ def test_fp16_with_accumulation_resumes_bit_for_bit(zoo, recipe, tmp_path, monke
     assert_same_run(tmp_path / "broken", [tmp_path / "whole"])
 
 
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(zoo, finished, tmp_path):
+def cut_short(path):
+    os.truncate(path, 5000)
+
+
+def zero_a_stretch(path):
+    content = path.read_bytes()
+    path.write_bytes(content[:-900] + bytes(512) + content[-388:])
+
+
+def flip_a_bit(path):
+    content = path.read_bytes()
+    path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+
+
+def change_the_step(path):
+    path.write_bytes(path.read_bytes().replace(b'step\\": 24', b'step\\": 22'))
+
+
+@pytest.mark.parametrize("damage", [cut_short, zero_a_stretch, flip_a_bit, change_the_step])
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(zoo, finished, tmp_path, damage):
     run = shutil.copytree(finished[0], tmp_path / "copy")
-    os.truncate(run / "checkpoints/step-00000024.safetensors", 5000)
+    damage(run / "checkpoints/step-00000024.safetensors")
     (run / "model.safetensors").unlink()
     outcome = zoo("train", "--out", run, "--resume")
-    assert "step-00000024.safetensors is truncated" in outcome.err
+    assert "step-00000024.safetensors is" in outcome.err
     assert "Resuming at step 20" in outcome.err
     assert_same_run(run, finished)
+
+
+def test_a_damaged_checkpoint_never_displaces_a_sound_one(zoo, finished, tmp_path):
+    run = shutil.copytree(finished[0], tmp_path / "copy")
+    flip_a_bit(run / "checkpoints/step-00000024.safetensors")
+    assert zoo("train", "--out", run, "--resume", "--steps", 22).code == 0
+    assert checkpoints(run) == ["step-00000020.safetensors", "step-00000022.safetensors"]
+    for path in (run / "checkpoints").iterdir():
+        flip_a_bit(path)
+    assert zoo("train", "--out", run, "--resume").refused("No other checkpoint")
+
+
+def test_damaged_weights_are_never_used_and_resuming_mends_them(zoo, finished, tmp_path):
+    run = shutil.copytree(finished[0], tmp_path / "copy")
+    flip_a_bit(run / "model.safetensors")
+    assert zoo("eval", run).refused("model.safetensors", "checksum")
+    assert zoo("train", "--out", run, "--resume").code == 0
+    assert_same_run(run, finished)
+
+
+def test_runs_that_start_at_once_get_a_folder_each(zoo, recipe, tmp_path, monkeypatch):
+    def prepare_while_another_runs(*arguments):
+        monkeypatch.setattr("zoo.train.run.prepare", prepare)
+        assert zoo("train", recipe, "--steps", 1).code == 0
+        return prepare(*arguments)
+
+    monkeypatch.setattr("zoo.train.run.prepare", prepare_while_another_runs)
+    assert zoo("train", recipe, "--steps", 1, "--json").json["out"] == str(Path("runs/tiny-2"))
+    with ThreadPoolExecutor(8) as pool:
+        assert len({each.path for each in pool.map(RunFolder.create, ["many"] * 32)}) == 32
+
+
+@pytest.mark.parametrize(
+    ("flag", "count"),
+    [("--accumulate", 2 * 10**9), ("--accumulate", 5000), ("--batch-size", 10**9)],
+)
+def test_an_absurd_step_is_refused_by_its_flag(zoo, recipe, tmp_path, flag, count):
+    assert zoo("train", recipe, flag, count).refused(f"Lower {flag}.")
+    assert not (tmp_path / "runs").exists()
+
+
+def test_a_run_keeps_the_dtype_that_auto_came_to(zoo, recipe, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("zoo.cli.training.choose_dtype", lambda name, device: "bf16")
+        assert zoo("train", recipe, "--out", "run", "--steps", 1).code == 0
+    for flags in ([], ["--dtype", "auto"]):
+        assert zoo("train", "--resume", "--out", "run", "--json", *flags).json["dtype"] == "bf16"
+
+
+def test_the_first_lines_say_what_was_taken(zoo, recipe, digits):
+    lines = [line.split() for line in zoo("train", recipe, "--steps", 1).err.splitlines()[:12]]
+    assert ["data", str(digits)] in lines and ["train", "examples", "160"] in lines
 
 
 def test_a_finished_run_resumes_to_its_results_and_can_be_lengthened(zoo, finished, tmp_path):
     run = shutil.copytree(finished[0], tmp_path / "copy")
     again = zoo("train", "--out", run, "--resume", "--json").json
-    assert all(again[name] == finished[1][name] for name in ("steps", "train_loss", "accuracy"))
+    for name in ("steps", "train_loss", "accuracy", "seconds"):
+        assert again[name] == finished[1][name]
     assert zoo("train", "--out", run, "--resume", "--steps", 30, "--json").json["steps"] == 30
     assert [record["step"] for record in metrics(run)] == list(range(1, 31))
 
@@ -178,10 +261,11 @@ def test_nan_stops_the_run_at_its_step_and_keeps_the_last_good_checkpoint(
     assert_same_run(run, finished)
 
 
-def test_an_evaluation_that_does_not_fit_loses_no_step(zoo, recipe, tmp_path, monkeypatch):
+@pytest.mark.parametrize("fault", [engine.OutOfMemoryError, ZooError])
+def test_an_evaluation_that_fails_loses_no_step(zoo, recipe, tmp_path, monkeypatch, fault):
     def refuse(trainer, final):
         steps.append(trainer.step)
-        raise engine.OutOfMemoryError("no room")
+        raise fault("no room")
 
     steps = []
     monkeypatch.setattr(Trainer, "evaluate", refuse)

@@ -1,6 +1,5 @@
 """The `zoo` command. Each command imports its work when it runs, so `--help` is instant."""
 
-import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ import typer
 from typer import Argument, Option
 
 from zoo.cli.console import explain_errors, show_logs
+from zoo.cli.ending import orderly_end
 from zoo.cli.options import (
     BatchSize,
     Context,
@@ -26,6 +26,7 @@ from zoo.cli.options import (
     TopP,
 )
 from zoo.cli.serving import serve
+from zoo.cli.streams import end_with_the_reader, lasting_streams
 
 app = typer.Typer(
     help="Train, evaluate and use models, on zoo's own tensor compiler.",
@@ -35,6 +36,12 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
+
+
+@app.callback()
+def _before_a_command(context: typer.Context) -> None:
+    if context.invoked_subcommand in ("generate", "chat"):
+        end_with_the_reader()
 
 
 @app.command("list")
@@ -245,9 +252,8 @@ def export(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may not fit the terminal's encoding.
-        # Windows would write files and pipes in a code page, which has few of a model's characters.
-        encoding = "utf-8" if sys.platform == "win32" else None
-        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
-    with show_logs(), explain_errors():
-        app(arguments, prog_name="zoo")
+    with lasting_streams(), orderly_end(), show_logs(), explain_errors():
+        try:
+            app(arguments, prog_name="zoo")
+        finally:
+            sys.stdout.flush()  # Here, where a failure is explained, and not as Python exits.

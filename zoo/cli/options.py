@@ -6,7 +6,10 @@ from typer import Argument, Option
 
 Model = Annotated[
     str,
-    Argument(metavar="MODEL", help="An alias, a hub id, a run or model folder, or a GGUF file."),
+    Argument(
+        metavar="MODEL",
+        help="An alias or a hub id, with any @REVISION; a run or model folder; or a GGUF file.",
+    ),
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object on standard output.")]
 Dtype = Annotated[
@@ -29,8 +32,8 @@ Devices = Annotated[
     Option(min=1, metavar="N", help="Use N devices, from --device on. That may also list them."),
 ]
 Data = Annotated[
-    str | None,
-    Option(metavar="PATH", help="A data set's files, your text or chats, or a folder with them."),
+    list[str] | None,
+    Option(metavar="PATH", help="A data set, your own data, or a folder with it. Repeatable."),
 ]
 BatchSize = Annotated[int | None, Option(help="Examples in a batch, over all devices.")]
 Temperature = Annotated[float, Option(help="Lower is more predictable; 0 takes the likeliest.")]

@@ -21,6 +21,7 @@ from zoo.report.summary import describe
 from zoo.runs.folder import SHARE_THE_FOLDER, RunFolder
 from zoo.tasks.blueprint import settle
 from zoo.train.run import outline, run
+from zoo.train.timetable import check_step
 
 _COUNTS_OF_DATA = ("train_examples", "test_examples", "steps", "steps_per_epoch")
 
@@ -36,6 +37,7 @@ def train_command(
     profile: bool,
     as_json: bool,
 ) -> None:
+    folder: RunFolder | str  # Or the name of one to make, once the run's inputs are checked.
     if resume:
         if out is None:
             raise ZooError("--resume continues the run in --out. Pass --out with its folder.")
@@ -46,13 +48,15 @@ def train_command(
     else:
         path = find_recipe(recipe)
         config = resolve(path, overrides)
-        folder = RunFolder(out.expanduser()) if out else RunFolder.unused(path.stem)
-        folder = RunFolder(ranks.from_first(folder.path))
-        folder.check_free()
+        folder = path.stem
+        if out:
+            folder = RunFolder(ranks.from_first(out.expanduser()))
+            folder.check_free()
         if config.data.is_missing and not dry_run:  # Said before any model is downloaded.
             raise ZooError(f"pass --data with {config.data.kind.wanted} to train on.")
     config = _for_the_job(config, overrides)
     _check_strategy(config)
+    check_step(config.train)
     wanted = config.train.device
     try:
         config = _with_train(config, device=(wanted := choose_devices(wanted)))
@@ -66,6 +70,7 @@ def train_command(
         with ranks.first_ahead():
             config = settle(config)
     if dry_run:
+        folder = RunFolder.unused(folder) if isinstance(folder, str) else folder
         facts = outline(config, folder.path if resume else None) | {"device": wanted}
         _print_outline(_with_train(config, device=wanted), facts, folder, as_json)
     else:

@@ -32,8 +32,8 @@ def render_report(
         "Settings": f"<details><summary>config.toml</summary>"
         f"<pre>{escape(format_toml(config.to_table()))}</pre></details>",
     }
-    is_own = config.data.name not in DATA_SETS and config.data.path
-    data = Path(config.data.path).name if is_own else config.data.name
+    own = () if config.data.name in DATA_SETS else config.data.paths
+    data = ", ".join(Path(path).name for path in own) or config.data.name
     page = Template(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
     return page.substitute(
         title=escape(f"{config.model.name} on {data}"),

@@ -1,8 +1,9 @@
 """Words a run's results for people: the same labels in the terminal and in the report."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+_MOST_LISTED = 20
 _FORMS = {
     "accuracy": ("accuracy", "{:.2%}"),
     "single_view_accuracy": ("single-view accuracy", "{:.2%}"),
@@ -40,11 +41,18 @@ def describe(results: Mapping[str, Any]) -> dict[str, str]:
         elif name.startswith("memory_"):
             scope = " per device, " if "devices" in results else ", "
             described[label.replace(" ", scope)] = _mebibytes(results[name])
+        elif isinstance(results[name], list | tuple):
+            described[label] = _listed(results[name])
         elif name == "sent_bytes_per_step":
             described["exchanged per step"] = f"{_mebibytes(results[name])} sent by each device"
         else:
             described[label] = form.format(results[name])
     return described
+
+
+def _listed(items: Sequence[Any]) -> str:
+    more = f", and {len(items) - _MOST_LISTED:,} more" if len(items) > _MOST_LISTED else ""
+    return ", ".join(map(str, items[:_MOST_LISTED])) + more or "none"
 
 
 def _mebibytes(size: int) -> str:

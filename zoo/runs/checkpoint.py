@@ -21,6 +21,7 @@ from zoo.files.tensor_file import (
     read_header,
     summarize,
 )
+from zoo.runs import checksum
 
 FORMAT = 1
 _NOTE_KEY = "zoo"
@@ -47,27 +48,34 @@ def _gathered(tensors: Mapping[str, Tensor]) -> Tensors:
 
 @ranks.on_first
 def _write(path: Path, tensors: Mapping[str, Tensor], note: Mapping[str, Any]) -> None:
-    metadata = {_NOTE_KEY: json.dumps({"format": FORMAT, **note})}
+    metadata = {_NOTE_KEY: json.dumps({"format": FORMAT, **note}), checksum.KEY: checksum.BLANK}
     engine.realize(*tensors.values())  # So that what fails below is the writing.
     with replacing(path) as scratch:
         try:
             engine.save(dict(tensors), scratch, metadata=metadata)
         except (SafetensorError, engine.EngineError) as error:
             raise write_error(path, error) from error
+        checksum.fill_in(scratch)
 
 
 def load(path: Path) -> tuple[dict[str, Stored], dict[str, Any]]:
     """The tensors, to read one at a time, and the note, which other tools' weights lack.
 
-    A tied tensor has only its first name.
+    A tied tensor has only its first name. The whole file is checked against its checksum first.
     """
     stored, metadata = read_header(path)
+    note = read_note(path, metadata)
+    checksum.verify(path, stored, metadata)
+    return stored, note
+
+
+def read_note(path: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
     try:
         note = dict(json.loads(metadata.get(_NOTE_KEY, "{}")))
     except (ValueError, TypeError, RecursionError) as error:
         raise DamagedFileError(f"{path} is damaged: its note is not a JSON object.") from error
     check_format(note.get("format", FORMAT), FORMAT, path)
-    return stored, note
+    return note
 
 
 def restore(

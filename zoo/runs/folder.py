@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import re
+import shutil
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -18,8 +19,8 @@ from zoo.config.toml import format_toml
 from zoo.devices import ranks
 from zoo.errors import ZooError
 from zoo.files.atomic import remove_leftovers, write_atomically, write_error
-from zoo.files.tensor_file import DamagedFileError, Stored
-from zoo.runs import checkpoint
+from zoo.files.tensor_file import DamagedFileError, Stored, read_header
+from zoo.runs import checkpoint, timing
 
 KEPT_CHECKPOINTS = 2
 SHARE_THE_FOLDER = (
@@ -29,7 +30,9 @@ SHARE_THE_FOLDER = (
 # What describes a language model, as in a folder of the hub.
 _DESCRIPTION = (
     *("config.json", "generation_config.json", "chat_template.jinja"),
-    *("tokenizer.json", "tokenizer_config.json"),
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json"),
+    *("added_tokens.json", "vocab.json", "merges.txt", "vocab.txt", "chat_template.json"),
+    *("additional_chat_templates", "side_files"),
 )
 
 Record = dict[str, Any]
@@ -47,10 +50,11 @@ class RunFolder:
         self.model = path / "model.safetensors"
         self.base = path / "base.safetensors"
         self.report = path / "report.html"
+        self.timing = path / "timing.json"
         self.trace = path / "trace.json"
         self.checkpoints = path / "checkpoints"
         self.files = (
-            *(self.config, self.metrics, self.model, self.base, self.report),
+            *(self.config, self.metrics, self.model, self.base, self.report, self.timing),
             *(path / name for name in _DESCRIPTION),
         )
 
@@ -59,6 +63,21 @@ class RunFolder:
         """runs/NAME, or the first of runs/NAME-2, runs/NAME-3 and so on that does not exist."""
         paths = (Path("runs", name if number == 1 else f"{name}-{number}") for number in count(1))
         return cls(next(path for path in paths if not os.path.lexists(path)))
+
+    @classmethod
+    def create(cls, name: str) -> "RunFolder":
+        """Makes an `unused` folder. Processes that do so at once each get their own."""
+        path = cls.unused(name).path
+        while ranks.is_first():
+            try:
+                path.parent.mkdir(exist_ok=True)
+                with suppress(FileExistsError):
+                    path.mkdir()
+                    break
+            except OSError as error:
+                raise write_error(path, error) from error
+            path = cls.unused(name).path
+        return cls(ranks.from_first(path))
 
     @ranks.on_first
     def check_free(self) -> None:
@@ -75,7 +94,7 @@ class RunFolder:
     def check_replaceable(self) -> None:
         """Damaged weights may be written over, but not those of a newer format."""
         with suppress(DamagedFileError):
-            checkpoint.load(self.model)
+            checkpoint.read_note(self.model, read_header(self.model)[1])
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -135,22 +154,28 @@ class RunFolder:
         kept = [record for record in self.read_metrics() if record["step"] <= step]
         write_atomically(self.metrics, _json_lines(kept))
 
-    def save_checkpoint(self, step: int, tensors: Mapping[str, Tensor], **note: Any) -> None:
+    def save_checkpoint(
+        self, step: int, tensors: Mapping[str, Tensor], seconds: float, **note: Any
+    ) -> None:
         """Older checkpoints are removed only once the new one is on the disk."""
         path = self._checkpoint(f"{step:08d}")
+        timing.record(self.timing, step, seconds, KEPT_CHECKPOINTS)
         checkpoint.save(path, tensors, step=step, **note)
-        self._remove_older(path)
+        self._remove_others(path)
 
     @ranks.on_first
     def remove_files(self) -> None:
         for file in self.files:
+            if file.is_dir():
+                shutil.rmtree(file)
             file.unlink(missing_ok=True)
 
     @ranks.on_first
-    def _remove_older(self, path: Path) -> None:
+    def _remove_others(self, path: Path) -> None:
+        """Any of a later step is damaged, or the run would have resumed from it."""
         saved = self.list_checkpoints()
-        for old in saved[saved.index(path) + KEPT_CHECKPOINTS :]:
-            old.unlink()
+        for other in set(saved) - set(saved[saved.index(path) :][:KEPT_CHECKPOINTS]):
+            other.unlink()
 
     def list_checkpoints(self) -> list[Path]:
         """The newest first."""
@@ -170,9 +195,23 @@ class RunFolder:
                 return path, *checkpoint.load(path)
             except DamagedFileError as error:
                 if path == paths[-1]:
-                    raise ZooError(f"{error} No other checkpoint can be read.") from error
+                    raise ZooError(
+                        f"{error} No other checkpoint can be read. Restore one from a copy, or "
+                        f"remove {self.checkpoints}, and --resume begins the run again."
+                    ) from error
                 log.warning("%s Trying the checkpoint before it.", error)
         return None
+
+    def load_weights(self, path: Path) -> dict[str, Stored]:
+        """Those of `model` or of `base`."""
+        try:
+            return checkpoint.load(path)[0]
+        except DamagedFileError as error:
+            source = "the model that the run began with" if path == self.base else "a checkpoint"
+            raise ZooError(
+                f"{error} Restore it from a copy; or remove it, and `zoo train --resume --out "
+                f"{self.path}` writes it again from {source}."
+            ) from error
 
     def _checkpoint(self, number: str) -> Path:
         return self.checkpoints / f"step-{number}.safetensors"

@@ -92,11 +92,12 @@ def _largest_part(values: int, units: int, devices: int) -> int:
 
 def _bytes_of_an_example(model: nn.Module, config: Config) -> int:
     if isinstance(model, LanguageModel):
-        return context_of(model, config) * _bytes_of_a_token(model.config, config)
+        context = context_of(model, config)
+        return context * _bytes_of_a_token(model.config, config, context)
     return working_bytes(config.train) * _layer_outputs(model, config)
 
 
-def _bytes_of_a_token(shape: Any, config: Config) -> int:
+def _bytes_of_a_token(shape: Any, config: Config, context: int) -> int:
     """What the backward pass reads: each block's residual sums in float32, its products' operands
     and results in the working precision, and the logits with their gradient."""
     size, width = working_bytes(config.train), shape.width
@@ -107,6 +108,8 @@ def _bytes_of_a_token(shape: Any, config: Config) -> int:
     # With an adapter, each of those is kept as the product and its change.
     copies = 1 + activated * (2 if config.finetune.lora_rank else 1)
     block = 2 * 4 * width + size * (2 * width + attention + copies * -(-hidden // devices))
+    if getattr(shape, "attention_dropout", 0):  # Then the scores, weights and mask are stored.
+        block += 3 * size * context * -(-shape.heads // devices)
     kept = 4 * width if config.train.checkpoint_activations else block
     return int(shape.layers * kept + block + 2 * size * -(-shape.vocabulary // devices))
 

@@ -6,18 +6,20 @@ import shlex
 import signal
 import subprocess
 import time
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from engine import distributed
-from zoo.config.schema import Config
+from zoo.config.schema import Config, Precision
 from zoo.devices import ranks
-from zoo.devices.hardware import choose_placement, job_placement
+from zoo.devices.hardware import choose_dtype, choose_placement, job_placement
 from zoo.devices.placement import Placement
 from zoo.errors import NotFiniteError, SharedError
 from zoo.files.atomic import write_atomically
 from zoo.quantize.models import count_weights
 from zoo.report.page import render_report
+from zoo.report.summary import describe
 from zoo.runs import checkpoint
 from zoo.runs.folder import RunFolder
 from zoo.tasks import make_task
@@ -25,9 +27,14 @@ from zoo.tasks.task import Survey
 from zoo.train.memory import check_room, memory_needed
 from zoo.train.pretrained import changing_weights, frozen_weights
 from zoo.train.signals import StopRequest
-from zoo.train.timetable import Timetable
+from zoo.train.timetable import Timetable, check_step
 from zoo.train.traffic import bytes_sent
 from zoo.train.trainer import Trainer
+
+_NOT_OF_DATA = (
+    *("parameters", "steps", "steps_per_epoch", "examples_per_step", "example"),
+    *("device", "devices", "strategy", "dtype"),
+)
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +54,8 @@ def prepare(config: Config, home: Path | None = None) -> tuple[Trainer, dict[str
         placement = job_placement(train.device, train.strategy)
     else:
         placement = choose_placement(train.device, train.devices, train.strategy)
-    return _prepare(config, home, placement, download=True)
+    train = replace(train, dtype=cast(Precision, choose_dtype(train.dtype, placement.device)))
+    return _prepare(replace(config, train=train), home, placement, download=True)
 
 
 def outline(config: Config, home: Path | None = None) -> dict[str, Any]:
@@ -74,8 +82,9 @@ def _prepare(
             survey = task.survey(download)
     counts = survey.train_examples, survey.test_examples, survey.digest
     ranks.check_alike(counts, "data", "Give every host the same files, at the same path.")
+    check_step(config.train, survey.train_examples or survey.epoch_size)
     timetable = Timetable.of(config.train, survey.epoch_size or survey.train_examples)
-    trainer = Trainer(config, task, timetable, placement, survey.digest)
+    trainer = Trainer(config, task, timetable, placement, survey)
     return trainer, {
         "source": survey.source,
         "train_examples": survey.train_examples,
@@ -92,13 +101,15 @@ def _prepare(
 
 
 def run(
-    config: Config, folder: RunFolder, resume: bool = False, profile: bool = False
+    config: Config, out: RunFolder | str, resume: bool = False, profile: bool = False
 ) -> dict[str, Any]:
-    """Trains into the folder, and returns the results. Bad input leaves the folder untouched."""
+    """Trains into a folder, or into a new one of that name in runs/, and returns the results.
+
+    Bad input leaves no trace there.
+    """
     began = time.perf_counter()
-    if not resume:
-        folder.check_free()
-    trainer, facts = prepare(config, home=folder.path if resume else None)
+    trainer, facts = prepare(config, out.path if resume and isinstance(out, RunFolder) else None)
+    config, folder = trainer.config, RunFolder.create(out) if isinstance(out, str) else out
     with folder.locked(), StopRequest() as stop:
         if not resume:
             folder.check_free()  # Another run may have come and gone while the data loaded.
@@ -110,6 +121,7 @@ def run(
             f"{trainer.placement.title} in {config.train.dtype} for {facts['steps']:,} steps, "
             f"into {folder.path}"
         )
+        _say_what_was_taken(facts)
         try:
             _fit(trainer, folder, stop, profile)
         except MemoryError:
@@ -122,6 +134,13 @@ def run(
     results = {**trainer.results(), "total_seconds": total, "out": str(folder.path)}
     sample = trainer.evaluation.sample if trainer.evaluation else ""
     return {**results, "sample": sample} if sample else results
+
+
+def _say_what_was_taken(facts: dict[str, Any]) -> None:
+    """So that a wrong column, class or split shows before the time is spent."""
+    rows = describe({name: fact for name, fact in facts.items() if name not in _NOT_OF_DATA})
+    width = max(map(len, rows))
+    log.info("\n".join(f"  {label:<{width}}  {text}" for label, text in rows.items()))
 
 
 def _write_beginning(trainer: Trainer, folder: RunFolder) -> None:
@@ -149,11 +168,12 @@ def _fit(trainer: Trainer, folder: RunFolder, stop: StopRequest, profile: bool) 
         ) from error
     if stop.agreed is not None and trainer.evaluation is None:
         status = f"stopped by {signal.Signals(stop.agreed).name} at step {trainer.step}"
-        _write_report(trainer, folder, f"This run was {status} of {trainer.timetable.steps}.")
         join = subprocess.list2cmdline if os.name == "nt" else shlex.join
         count = distributed.get_world_size()
         launcher = ["mpirun", "-n", str(count)] if count > 1 else []
         command = join([*launcher, "zoo", "train", "--resume", "--out", str(folder.path)])
+        steps = trainer.timetable.steps
+        _write_report(trainer, folder, f"This run was {status} of {steps}. Continue: {command}")
         message = f"{status}, and saved a checkpoint. Continue with:\n  {command}"
         raise StoppedError(message, stop.agreed)
 

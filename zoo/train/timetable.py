@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from zoo.config.schema import TrainConfig
 from zoo.errors import ZooError
 
+MAX_STEP_EXAMPLES = 2**20
+MAX_SPARE_BATCHES = 1024  # Small data is filled up to a step of a recipe that is meant for more.
+
 
 @dataclass(frozen=True)
 class Timetable:
@@ -34,6 +37,16 @@ class Timetable:
         """The epoch and the index within it of each batch of the step after `done` steps."""
         epoch, position = divmod(done, self.steps_per_epoch)
         return [(epoch, position * self.accumulate + part) for part in range(self.accumulate)]
+
+
+def check_step(train: TrainConfig, examples: int = MAX_STEP_EXAMPLES) -> None:
+    """Refuses a step that no run can mean: before the data is read, and again with its count."""
+    culprit = "--accumulate" if train.accumulate > train.batch_size else "--batch-size"
+    step = f"a step of {train.accumulate:,} batches of {train.batch_size:,} examples"
+    if train.examples_per_step > MAX_STEP_EXAMPLES:
+        raise ZooError(f"{step} is over the limit of {MAX_STEP_EXAMPLES:,}. Lower {culprit}.")
+    if train.accumulate > examples // train.batch_size + MAX_SPARE_BATCHES:
+        raise ZooError(f"{step} is far more than the {examples:,} to train on. Lower --accumulate.")
 
 
 def _steps_in(epochs: float, steps_per_epoch: int) -> int:

@@ -14,9 +14,9 @@ from zoo.config.schema import Config
 from zoo.devices import ranks
 from zoo.devices.placement import Placement
 from zoo.errors import NotFiniteError, ZooError
-from zoo.runs import checkpoint
+from zoo.runs import checkpoint, timing
 from zoo.runs.folder import SHARE_THE_FOLDER, Record, RunFolder
-from zoo.tasks.task import Evaluation, Task
+from zoo.tasks.task import Evaluation, Survey, Task
 from zoo.train.groups import OptimizerGroups
 from zoo.train.pretrained import changing_weights, frozen_weights, load_pretrained
 from zoo.train.progress import ProgressBar, Stopwatch
@@ -50,11 +50,10 @@ class Trainer:
         task: Task,
         timetable: Timetable,
         placement: Placement,
-        digest: str = "",
+        survey: Survey,
     ) -> None:
-        """`digest` is the survey's, of the data."""
         self.config, self.task, self.timetable = config, task, timetable
-        self.placement, self._digest = placement, digest
+        self.placement, self._survey = placement, survey
         self._initial: dict[str, float] = {}  # The loss of the model that fine-tuning began with.
         self._is_pretrained = False  # With no new head, whose loss would say nothing.
         engine.manual_seed(config.train.seed)
@@ -90,10 +89,10 @@ class Trainer:
         has_base = bool(frozen and folder and folder.base.exists())
         ranks.check_alike((newest and newest[2], has_base), "checkpoint", SHARE_THE_FOLDER)
         if folder and has_base:
-            checkpoint.restore(frozen, checkpoint.load(folder.base)[0], folder.base)
+            checkpoint.restore(frozen, folder.load_weights(folder.base), folder.base)
         elif frozen or (self.config.finetune.model and not newest):
             self._is_pretrained = load_pretrained(self.model, self.config, self.placement)
-        if not newest:
+        if not (folder and newest):
             self.task.initialize(self.model)
         else:
             path, saved, note = newest
@@ -104,7 +103,7 @@ class Trainer:
                     f"the run is at step {note['step']} already, and cannot end at step "
                     f"{self.timetable.steps}. Raise --steps or --epochs."
                 )
-            if note.get("data", "") != self._digest:
+            if note.get("data", "") not in (self._survey.digest, self._survey.former_digest):
                 raise ZooError(
                     "the data is not what this run began with. Pass --data with the same data, or "
                     f"train on the new one in a new run, with --from {path.parents[1]}."
@@ -113,7 +112,9 @@ class Trainer:
             engine.set_rng_state(saved.pop("random").read("cpu"))
             checkpoint.restore(self.tensors(), saved, path)
             self.step = self.saved_step = note["step"]
-            self._loss, self._saved_seconds = note["train_loss"], note["seconds"]
+            self._loss = note["train_loss"]
+            noted: float = note.get("seconds", 0.0)  # Where zoo 0.1.0 kept them.
+            self._saved_seconds = timing.read(folder.timing).get(self.step, noted)
             log.info("Resuming at step %d of %d.", self.step, self.timetable.steps)
         engine.realize(*self.tensors().values(), *frozen.values())
 
@@ -149,7 +150,9 @@ class Trainer:
                     with self._clock.paused():
                         try:
                             self._record(folder, records, evaluating)
-                        except engine.OutOfMemoryError:  # Of the evaluation: the steps are sound.
+                        except NotFiniteError:
+                            raise
+                        except Exception:  # Of the evaluation: the steps are sound.
                             if distributed.get_world_size() == 1:  # Others would not join in.
                                 self._save(folder)
                             raise
@@ -282,8 +285,8 @@ class Trainer:
             raise NotFiniteError(f"{name} holds NaN or infinity.")
         tensors["random"] = engine.get_rng_state()
         seconds = self._latest[1]
-        note = {"train_loss": self._loss, "data": self._digest, "initial": self._initial}
-        folder.save_checkpoint(self.step, tensors, seconds=seconds, **note)
+        note = {"train_loss": self._loss, "data": self._survey.digest, "initial": self._initial}
+        folder.save_checkpoint(self.step, tensors, seconds, **note)
         self.saved_step, self._saved_seconds = self.step, seconds
 
 
@@ -291,7 +294,7 @@ def _is_our_note(note: Record) -> bool:
     step, initial = note.get("step"), note.get("initial", {})
     if not (type(step) is int and step > 0 and isinstance(initial, dict)):
         return False
-    numbers = note.get("seconds"), note.get("train_loss"), *initial.values()
+    numbers = note.get("seconds", 0.0), note.get("train_loss"), *initial.values()
     return all(isinstance(each, float) and math.isfinite(each) for each in numbers)
 
 
