@@ -205,6 +205,14 @@ def test_a_finished_run_resumes_to_its_results_and_can_be_lengthened(zoo, finish
     assert [record["step"] for record in metrics(run)] == list(range(1, 31))
 
 
+def test_a_run_that_is_lengthened_and_stopped_is_unfinished(zoo, finished, tmp_path, monkeypatch):
+    run = shutil.copytree(finished[0], tmp_path / "copy")
+    assert RunFolder(run).is_finished()
+    after_step(monkeypatch, 26, lambda trainer: signal.raise_signal(signal.SIGTERM))
+    assert zoo("train", "--out", run, "--resume", "--steps", 30).code == 128 + signal.SIGTERM
+    assert not RunFolder(run).is_finished()
+
+
 def test_nothing_overwrites_a_run_unasked(zoo, recipe, finished, tmp_path):
     run = shutil.copytree(finished[0], tmp_path / "copy")
     before, resume = contents(run), ["train", "--out", run, "--resume"]

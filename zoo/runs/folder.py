@@ -202,6 +202,16 @@ class RunFolder:
                 log.warning("%s Trying the checkpoint before it.", error)
         return None
 
+    def is_finished(self) -> bool:
+        """Whether `model` has the newest weights. A run may have been lengthened, and stopped."""
+        if not (self.model.exists() and (saved := self.list_checkpoints())):
+            return self.model.exists()
+        try:
+            step = checkpoint.read_note(self.model, read_header(self.model)[1]).get("step")
+        except DamagedFileError:  # Reading the weights will say so.
+            return True
+        return not isinstance(step, int) or step >= int(saved[0].stem.removeprefix("step-"))
+
     def load_weights(self, path: Path) -> dict[str, Stored]:
         """Those of `model` or of `base`."""
         try:
