@@ -88,6 +88,26 @@ def merge(model: Model) -> Model:
     return model.requires_grad_() if adapted else model
 
 
+def plain_weights(model: nn.Module, dtype: engine.dtype) -> dict[str, Tensor]:
+    """The weights that the model would have with its adapters merged and nothing packed, in
+    `dtype`. A tied weight has its first name alone."""
+    weights, seen = {}, set()
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if not is_adapter(name) and id(tensor) not in seen:
+            seen.add(id(tensor))
+            path, _, part = name.removesuffix(".words").rpartition(".")
+            weights[f"{path}.{part}"] = _plain_weight(model.get_submodule(path), part, dtype)
+    return weights
+
+
+def _plain_weight(layer: nn.Module, part: str, dtype: engine.dtype) -> Tensor:
+    weight = getattr(layer, part)
+    if part == "weight" and isinstance(layer, LoraLinear):
+        weight = add_adapter(weight, layer.lora_a, layer.lora_b, layer.scale)
+    whole = dense(weight).detach()
+    return whole.to(dtype) if whole.dtype.is_floating_point else whole
+
+
 def is_adapter(name: str) -> bool:
     """Whether a state dict's entry of this name belongs to an adapter."""
     return name.endswith((".lora_a", ".lora_b"))

@@ -41,13 +41,17 @@ def _hub_name(model: HubModel, name: str) -> str:
         return name
     layer, _, kind = name.rpartition(".")
     if (pattern := model.HUB_NAMES.get(re.sub(r"\d+", "{}", layer))) is None:
-        raise ZooError(f"transformers has no place for {name}. Merge any adapters first.")
+        raise ZooError(f"transformers has no place for {name}, which the model was not built with.")
     return ".".join((pattern.format(*re.findall(r"\d+", layer)), kind))
 
 
 def stored_shapes(folder: Path) -> Shapes:
     """By the names in the files."""
-    return {entry.key: entry.shape for path in weight_files(folder) for entry in _stored_in(path)}
+    return {entry.key: entry.shape for entry in stored_tensors(folder)}
+
+
+def stored_tensors(folder: Path) -> list[Stored]:
+    return [entry for path in weight_files(folder) for entry in _stored_in(path)]
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -85,7 +89,12 @@ def pickle_error(source: object, file: str) -> ZooError:
 
 
 def read_weights(
-    model: HubModel, folder: Path, placement: Placement, dtype: engine.dtype, quantize: str | None
+    model: HubModel,
+    folder: Path,
+    placement: Placement,
+    dtype: engine.dtype,
+    quantize: str | None,
+    keep_narrow: bool = False,
 ) -> None:
     """Gives a new model the folder's weights, once all their names and shapes are found right."""
     parameters = {n: p for n, p in hub_parameters(model).items() if not n.endswith(_COUNTER)}
@@ -109,7 +118,7 @@ def read_weights(
         return _as_stored(model, name, weight)
 
     if isinstance(model, LanguageModel):
-        fill(model, read, dtype, quantize, placement=placement)
+        fill(model, read, dtype, quantize, keep_narrow, placement)
         return
     discard(model)
     for name, tensor in _own_tensors(model.to(placement.staging, dtype)).items():
@@ -123,15 +132,16 @@ def _is_copy(entry: Stored, weight: Tensor) -> bool:
     return entry.dtype in _FLOATS and engine.equal(entry.read(device).to(weight.dtype), weight)
 
 
-def write_weights(model: HubModel, folder: Path) -> None:
+def write_weights(model: HubModel, weights: Mapping[str, Tensor], folder: Path) -> None:
+    """`weights` go by the model's own names."""
     shards: list[dict[str, Tensor]] = []
     total, room = 0, 0
-    for name, parameter in hub_parameters(model).items():
+    for name, parameter in weights.items():
         size = parameter.numel() * parameter.element_size()
         if size > room:
             shards.append({})
             room = SHARD_BYTES
-        shards[-1][name] = parameter
+        shards[-1][_hub_name(model, name)] = parameter
         total, room = total + size, room - size
     files: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):

@@ -53,7 +53,7 @@ def sandbox() -> Iterator[Path]:
     with (
         tempfile.TemporaryDirectory(prefix="stress-") as scratch,
         mock.patch("zoo.data.cache.root", lambda: Path(scratch, "cache")),
-        mock.patch("zoo.hub._download", side_effect=offline),
+        mock.patch("zoo.hub.download.fetch", side_effect=offline),
         mock.patch("zoo.data.download._chunks", side_effect=offline),
     ):
         logging.disable()

@@ -81,7 +81,7 @@ def read_config(file: GGUFFile) -> Config:
     try:
         if kind == "llama":
             return _read_llama(file, settings)
-        epsilon = _decimal(file.get("gpt2.attention.layer_norm_epsilon", float))
+        epsilon = decimal(file.get("gpt2.attention.layer_norm_epsilon", float))
         return GPT2Config(**settings, norm_epsilon=epsilon)
     except ValueError as error:
         raise ZooError(f"{file.path}: {error}. Choose another model.") from error
@@ -94,8 +94,8 @@ def _read_llama(file: GGUFFile, settings: dict[str, Any]) -> LlamaConfig:
         **settings,
         key_value_heads=file.get("llama.attention.head_count_kv", int, None),
         head_size=file.get("llama.attention.key_length", int, None),
-        norm_epsilon=_decimal(file.get("llama.attention.layer_norm_rms_epsilon", float)),
-        rope_theta=_decimal(file.get("llama.rope.freq_base", float, 10000.0)),
+        norm_epsilon=decimal(file.get("llama.attention.layer_norm_rms_epsilon", float)),
+        rope_theta=decimal(file.get("llama.rope.freq_base", float, 10000.0)),
         attention_bias="blk.0.attn_q.bias" in file.tensors,
         feed_forward_bias="blk.0.ffn_up.bias" in file.tensors,
     )
@@ -109,7 +109,7 @@ def _read_llama(file: GGUFFile, settings: dict[str, Any]) -> LlamaConfig:
         raise ValueError(f"its rotary scaling, {reprlib.repr(kind)}, is not supported")
     if ROPE_FACTORS in file.tensors:
         return replace(config, rope_scaling=_find_scaling(file, config))
-    return config if factor == 1 else replace(config, rope_scaling=RopeScaling(_decimal(factor)))
+    return config if factor == 1 else replace(config, rope_scaling=RopeScaling(decimal(factor)))
 
 
 def _find_scaling(file: GGUFFile, config: LlamaConfig) -> RopeScaling | None:
@@ -118,7 +118,7 @@ def _find_scaling(file: GGUFFile, config: LlamaConfig) -> RopeScaling | None:
     if stored.dtype != np.float32 or stored.shape != plain.shape or not (stored > 0.999).all():
         raise ValueError(f"{ROPE_FACTORS} must hold {len(plain)} float32 factors of at least 1")
     factors = stored.astype(np.float64)
-    if (most := _decimal(factors.max())) < 1.001:
+    if (most := decimal(factors.max())) < 1.001:
         return None
     candidates = [RopeScaling(most, _LLAMA_3_CONTEXT), RopeScaling(most)]
     kept, turns = (most / factors - 1) / (most - 1), _LLAMA_3_CONTEXT * plain / (2 * np.pi)
@@ -137,7 +137,7 @@ def _rope_factors(config: LlamaConfig) -> NDArray[np.float32]:
     return np.divide(plain, rotary_frequencies(config)).astype(np.float32)
 
 
-def _decimal(value: float) -> float:
+def decimal(value: float) -> float:
     """The shortest number with this float32 value: 1e-05, not 9.999999747378752e-06."""
     return float(str(np.float32(value)))
 

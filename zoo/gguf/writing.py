@@ -1,15 +1,19 @@
 """Writes a model as a GGUF file of 16-bit or 32-bit weights, which llama.cpp runs and quantizes."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import gguf
 from gguf import GGMLQuantizationType, LlamaFileType
 
 import engine
+from engine import Tensor
 from zoo.files.atomic import replacing
 from zoo.gguf.architectures import ARCHITECTURES, reorder_rows, tensor_name, write_config
+from zoo.gguf.sampling import write_sampling
 from zoo.gguf.vocabulary import write_tokenizer
 from zoo.models import LanguageModel
+from zoo.models.origin import origin_of
 from zoo.tokenizer import Tokenizer
 
 _KINDS = {
@@ -19,15 +23,18 @@ _KINDS = {
 }
 
 
-def write_model(model: LanguageModel, tokenizer: Tokenizer, path: Path) -> None:
+def write_model(
+    model: LanguageModel, weights: Mapping[str, Tensor], tokenizer: Tokenizer, path: Path
+) -> None:
     """The file appears whole or not at all."""
     config, (matrix_kind, file_kind) = model.config, _KINDS[model.norm.weight.dtype]
     (architecture,) = (name for name, kind in ARCHITECTURES.items() if type(config) is kind)
     writer = gguf.GGUFWriter(None, architecture)
     writer.add_file_type(file_kind)
     write_config(writer, config)
+    write_sampling(writer, origin_of(model).generation)
     write_tokenizer(writer, tokenizer, config.vocabulary)
-    for name, parameter in model.named_parameters():
+    for name, parameter in weights.items():
         weight, kind = parameter.detach().cpu(), matrix_kind
         if weight.ndim == 1 or name == "position_embedding.weight":  # llama.cpp needs these wide.
             weight, kind = weight.float(), GGMLQuantizationType.F32

@@ -1,7 +1,7 @@
 """Loads a model by any of its names (alias, hub id, folder or GGUF file), and saves one."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -11,10 +11,10 @@ from zoo import hub, lora
 from zoo.aliases import ALIASES
 from zoo.config.recipes import built_in_recipes
 from zoo.config.values import choose
-from zoo.devices.hardware import DTYPES, choose_placement
+from zoo.devices.hardware import DTYPES, choose_dtype, choose_placement
 from zoo.devices.placement import STRATEGIES, Placement
 from zoo.errors import ZooError
-from zoo.loading.runs import load_model, load_quantized
+from zoo.loading.runs import load_language_run, load_model
 from zoo.models import Architecture, BertConfig, HubModel, LanguageModel
 from zoo.quantize.rounding import FORMATS
 from zoo.runs.folder import RunFolder
@@ -32,9 +32,10 @@ def load(
     """The model of an alias, a hub id, a hub-format folder, a run folder or a GGUF file, in eval
     mode.
 
-    `dtype` is one of the engine's, or "fp32" (the default), "bf16" or "fp16". With no `device`,
-    the model goes where new tensors go. `quantize` is "int8", "int4" or "nf4", for the matrices of
-    a language model. With a list of devices, the model goes straight into its shards by `strategy`.
+    `dtype` is one of the engine's, or "fp32" (the default), "bf16", "fp16" or "auto", which is
+    what the commands use. With no `device`, the model goes where new tensors go. `quantize` is
+    "int8", "int4" or "nf4", for the matrices of a language model. With a list of devices, the model
+    goes straight into its shards by `strategy`.
     """
     request = _Request.of(device, dtype, quantize, strategy)
     return request.load(RunFolder(find_folder(name, request.vet)))
@@ -48,21 +49,33 @@ def load_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
 
 
 def save(model: HubModel, path: str | os.PathLike[str], tokenizer: Tokenizer | None = None) -> None:
-    """Writes a new folder that `load` and transformers or timm take, or a file named NAME.gguf."""
+    """Writes a new folder that `load` and transformers or timm take, or a file named NAME.gguf.
+
+    It has the settings and the side files that the model was loaded with, and any adapters merged.
+    """
     hub.write_model(model, tokenizer, path)
 
 
-def load_merged(name: str | os.PathLike[str], device: Any = None, dtype: Any = None) -> nn.Module:
-    """As `load`, with any adapters merged where that is exact."""
-    request = _Request.of(device, dtype, None)
-    return request.load(RunFolder(find_folder(name, request.vet)), merge=True)
+def load_for_export(name: str, dtype: str | None) -> tuple[nn.Module, Path]:
+    """The model on the CPU, and where it lies. By default it keeps its stored precision."""
+    request = _Request.of("cpu", dtype or "auto", None)
+    run = RunFolder(find_folder(name, request.vet))
+    if request.keep_narrow:
+        if not run.config.exists():
+            hub.read_config(run.path)  # Its errors say more than those of the weights.
+        stored = engine.float32 if run.config.exists() else hub.stored_dtype(run.path)
+        request = replace(request, dtype=stored, keep_narrow=False)
+    return request.load(run, merge=True), run.path
 
 
 def load_language(
     name: str | os.PathLike[str], device: Any = None, dtype: Any = None, quantize: str | None = None
 ) -> tuple[LanguageModel, Tokenizer]:
-    """As `load`, with the model's tokenizer, and with any adapters merged where that is exact."""
-    request = _Request.of(device, dtype, quantize)
+    """As `load`, with the model's tokenizer, and with any adapters merged where that is exact.
+
+    The default `dtype` is "auto".
+    """
+    request = _Request.of(device, dtype or "auto", quantize)
     run = RunFolder(find_folder(name, request.vet))
     # This comes first, since its errors say more than a missing tokenizer's.
     if run.config.exists():
@@ -90,11 +103,12 @@ class _Request:
     placement: Placement
     dtype: engine.dtype | None
     quantize: str | None
+    keep_narrow: bool = False  # whether 16-bit matrices stay so, under float32 arithmetic
 
     @classmethod
     def of(cls, device: Any, dtype: Any, quantize: str | None, strategy: str = "data") -> Self:
         if dtype and not (isinstance(dtype, engine.dtype) and dtype.is_floating_point):
-            dtype = DTYPES[choose(dtype, DTYPES, "dtype")]
+            dtype = choose(dtype, ("auto", *DTYPES), "dtype")
         kind = None if quantize is None else choose(quantize, FORMATS, "quantize")
         if device and not isinstance(device, Placement):
             names = ",".join(map(str, device)) if isinstance(device, list | tuple) else str(device)
@@ -105,19 +119,32 @@ class _Request:
                 if "@" in names
                 else choose_placement(names, None, strategy)
             )
-        return cls(Placement.of(device), dtype or None, kind)
+        placement = Placement.of(device)
+        if not isinstance(dtype, str) or not dtype:
+            return cls(placement, dtype or None, kind)
+        chosen = choose_dtype(dtype, placement.device)
+        return cls(placement, DTYPES[chosen], kind, dtype == "auto" and chosen == "fp32")
 
     def vet(self, config: Architecture) -> None:
-        hub.check_room(config, self.placement, self.dtype or engine.float32, self.quantize)
+        """Before the download, which will show whether the weights have 16 bits."""
+        dtype = engine.bfloat16 if self.keep_narrow else self.dtype or engine.float32
+        hub.check_room(config, self.placement, dtype, self.quantize)
 
     def load(self, run: RunFolder, merge: bool = False) -> nn.Module:
         if not run.config.exists():
-            return hub.read_model(run.path, self.placement, self.dtype, self.quantize)
+            return hub.read_model(
+                run.path, self.placement, self.dtype, self.quantize, self.keep_narrow
+            )
         config, dtype = run.read_config(), self.dtype or engine.float32
-        if self.quantize and self.quantize != config.finetune.packing:
-            return load_quantized(run, config, self.placement, dtype, self.quantize)
-        model = load_model(run, config, self.placement)
-        return (lora.merge(model) if merge else model).to(dtype)
+        is_requantized = self.quantize and self.quantize != config.finetune.packing
+        if is_requantized or (merge and config.data.is_text and not config.finetune.packing):
+            model: Any = load_language_run(run, config, self.placement, dtype, self.quantize)
+        else:
+            model = load_model(run, config, self.placement)
+            model = (lora.merge(model) if merge else model).to(dtype)
+        if isinstance(model, HubModel):
+            model.origin = hub.read_origin(run.path, model.config)
+        return cast(nn.Module, model)
 
 
 def find_folder(

@@ -47,10 +47,11 @@ def _unfinished_weights(folder: RunFolder) -> tuple[Path, dict[str, Stored]]:
     return path, {n.removeprefix(prefix): t for n, t in saved.items() if n.startswith(prefix)}
 
 
-def load_quantized(
-    folder: RunFolder, config: Config, placement: Placement, dtype: engine.dtype, kind: str
+def load_language_run(
+    folder: RunFolder, config: Config, placement: Placement, dtype: engine.dtype, kind: str | None
 ) -> LanguageModel:
-    """Reads a matrix, adds its adapter and quantizes the sum, and only then reads the next."""
+    """Reads a matrix, adds its adapter and casts or quantizes the sum, and only then reads the
+    next. So it takes no more memory than the model that it gives."""
     if not config.data.is_text:
         raise ZooError(f"{folder.path} holds no language model, so leave out --quantize.")
     device = placement.staging

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
 from zoo.errors import ContextError
+from zoo.models.settings import COMMON_VARIANTS, refuse_variants
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,17 @@ class LayerCache:
 
 
 Cache = Sequence[LayerCache]
+
+
+def refuse_other_attention(table: Mapping[str, Any], context: int) -> None:
+    """In a config.json, all that would keep a token from seeing just the tokens up to itself."""
+    refuse_variants(table, COMMON_VARIANTS | {"is_causal": (True,)})
+    for key in ("sliding_window", "attention_chunk_size"):
+        if not (type(window := table.get(key)) is int and window >= context):
+            refuse_variants({key: window}, {key: ()})
+    kinds = table.get("layer_types")
+    for kind in kinds if isinstance(kinds, list) else [kinds]:
+        refuse_variants({"layer_types": kind}, {"layer_types": ("full_attention",)})
 
 
 def read_positions(
@@ -48,6 +61,7 @@ def attend(
     positions: Tensor,
     mask: Tensor | None,
     cache: LayerCache | None,
+    dropout: float = 0.0,
 ) -> Tensor:
     """Maps [batch, time, heads, head size] to [batch, time, heads × head size].
 
@@ -56,7 +70,7 @@ def attend(
     queries, keys, values = (x.transpose(1, 2) for x in (queries, keys, values))
     if cache is None:
         mixed = F.scaled_dot_product_attention(
-            queries, keys, values, mask, is_causal=True, enable_gqa=True
+            queries, keys, values, mask, dropout, is_causal=True, enable_gqa=True
         )
     else:
         mixed = cache.pages.attend(queries, keys, values, cache.table, positions)

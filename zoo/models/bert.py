@@ -10,6 +10,7 @@ import engine.nn.functional as F
 from engine import Tensor, nn
 from zoo.errors import ContextError
 from zoo.models.settings import (
+    COMMON_VARIANTS,
     Shapes,
     check_settings,
     preset_settings,
@@ -31,8 +32,13 @@ _HUB_SETTINGS = {
     "segments": "type_vocab_size",
     "norm_epsilon": "layer_norm_eps",
     "dropout": "hidden_dropout_prob",
+    "attention_dropout": "attention_probs_dropout_prob",
+    "classifier_dropout": "classifier_dropout",
 }
+_HUB_DEFAULTS: dict[str, Any] = {"attention_dropout": 0.1}
 _HUB_VARIANTS: dict[str, tuple[Any, ...]] = {
+    **COMMON_VARIANTS,
+    "is_causal": (False,),
     "hidden_act": ("gelu",),
     "position_embedding_type": ("absolute",),
     "is_decoder": (False,),
@@ -60,7 +66,9 @@ class BertConfig:
     hidden: int = 3072
     segments: int = 2  # how many texts a sequence may join
     norm_epsilon: float = 1e-12
-    dropout: float = 0.1  # of the embeddings, each branch's output and the pooled features
+    dropout: float = 0.1  # of the embeddings and of each branch's output
+    attention_dropout: float = 0.0  # of the attention weights, which must then be stored
+    classifier_dropout: float | None = None  # of the pooled features; None is as `dropout`
     head: str = "tokens"  # or "classes", "spans" or "none"
     labels: tuple[str, ...] = ()  # the classes' names
     pooler: bool = False  # whether it is kept, for a later classifier, by a head that needs none
@@ -92,8 +100,13 @@ class BertConfig:
             wanted = ", ".join(_HUB_HEADS)
             raise ValueError(f"architectures is {reprlib.repr(given)}, and not one of {wanted}")
         head, labels = _HUB_HEADS[given[0]], read_labels(table.get("id2label"), "id2label")
-        labels = (labels or ("LABEL_0", "LABEL_1")) if head == "classes" else ()
-        return cls(**read_settings(table, _HUB_SETTINGS), head=head, labels=labels)
+        if head == "classes" and not labels:
+            count = table.get("num_labels", 2)
+            if type(count) is not int or not 0 <= count <= 2**20:
+                raise ValueError(f"num_labels must be a whole number, not {reprlib.repr(count)}")
+            labels = tuple(f"LABEL_{number}" for number in range(count))
+        settings = _HUB_DEFAULTS | read_settings(table, _HUB_SETTINGS)
+        return cls(**settings, head=head, labels=labels if head == "classes" else ())
 
     def with_shapes(self, shapes: Shapes) -> Self:
         """Only the weights tell whether a model has kept its pooler."""
@@ -109,7 +122,6 @@ class BertConfig:
             "architectures": [next(name for name, head in _HUB_HEADS.items() if head == self.head)],
             **write_settings(self, _HUB_SETTINGS),
             "hidden_act": "gelu",
-            "attention_probs_dropout_prob": 0.0,
             **(labels if self.labels else {}),
         }
 
@@ -126,7 +138,7 @@ class BertConfig:
 class Attention(nn.Module):
     def __init__(self, config: BertConfig) -> None:
         super().__init__()
-        self.heads = config.heads
+        self.heads, self.dropout = config.heads, config.attention_dropout
         self.query, self.key, self.value, self.output = (
             nn.Linear(config.width, config.width) for _ in range(4)
         )
@@ -136,7 +148,8 @@ class Attention(nn.Module):
             layer(x).unflatten(2, (self.heads, -1)).transpose(1, 2)
             for layer in (self.query, self.key, self.value)
         )
-        mixed = F.scaled_dot_product_attention(queries, keys, values, mask)
+        dropout = self.dropout if self.training else 0.0
+        mixed = F.scaled_dot_product_attention(queries, keys, values, mask, dropout)
         return self.output(mixed.transpose(1, 2).flatten(2))
 
 
@@ -223,6 +236,8 @@ class Bert(nn.Module):
         if config.head == "tokens":
             self.tokens = TokenHead(config)
         elif config.head == "classes":
+            rate = config.classifier_dropout
+            self.classifier_dropout = nn.Dropout(config.dropout if rate is None else rate)
             self.classes = nn.Linear(config.width, len(config.labels))
         elif config.head == "spans":
             self.spans = nn.Linear(config.width, 2)
@@ -249,7 +264,7 @@ class Bert(nn.Module):
         if self.config.head == "tokens":
             return self.tokens(x, self.embedding.weight)
         if self.config.head == "classes":
-            return self.classes(self.dropout(self.pooler(x[:, 0]).tanh()))
+            return self.classes(self.classifier_dropout(self.pooler(x[:, 0]).tanh()))
         return self.spans(x) if self.config.head == "spans" else x
 
     def encode(

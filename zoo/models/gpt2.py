@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 import engine.nn.functional as F
 from engine import Tensor, nn
-from zoo.models.attention import Cache, LayerCache, attend, read_positions
+from zoo.models.attention import Cache, LayerCache, attend, read_positions, refuse_other_attention
 from zoo.models.cuts import Cuts, by_inputs, by_outputs
 from zoo.models.initialization import initialize
 from zoo.models.settings import check_settings, read_settings, refuse_variants, write_settings
@@ -20,7 +20,18 @@ _HUB_SETTINGS = {
     "hidden": "n_inner",
     "norm_epsilon": "layer_norm_epsilon",
     "tied": "tie_word_embeddings",
+    "dropout": "resid_pdrop",
+    "embedding_dropout": "embd_pdrop",
+    "attention_dropout": "attn_pdrop",
 }
+# The names that most other models have. Where a file has both, transformers takes these.
+_HUB_SYNONYMS = {
+    "context": "max_position_embeddings",
+    "layers": "num_hidden_layers",
+    "heads": "num_attention_heads",
+    "width": "hidden_size",
+}
+_HUB_DROPOUT = 0.1  # each rate that a file does not give
 _HUB_VARIANTS: dict[str, tuple[Any, ...]] = {
     "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
     "scale_attn_weights": (True,),
@@ -39,7 +50,9 @@ class GPT2Config:
     hidden: int | None = None  # the feed-forward layer's width; None is 4 × width
     norm_epsilon: float = 1e-5
     tied: bool = True  # whether the head is the embedding
-    dropout: float = 0.0  # of the embeddings and of each branch's output
+    dropout: float = 0.0  # of each branch's output
+    embedding_dropout: float | None = None  # None is as `dropout`
+    attention_dropout: float = 0.0  # of the attention weights, which must then be stored
 
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
         "tiny": {"layers": 4, "heads": 4, "width": 128, "context": 256},
@@ -60,6 +73,10 @@ class GPT2Config:
         """The heads and the head size of one token's keys."""
         return self.heads, self.width // self.heads
 
+    @property
+    def embedding_rate(self) -> float:
+        return self.dropout if self.embedding_dropout is None else self.embedding_dropout
+
     @classmethod
     def preset(cls, size: str, **changes: Any) -> Self:
         if size not in cls.PRESETS:
@@ -68,9 +85,15 @@ class GPT2Config:
 
     @classmethod
     def from_hub(cls, table: Mapping[str, Any]) -> Self:
-        """From transformers' config.json. Dropout is a choice of training, and is not read."""
+        """From transformers' config.json."""
         refuse_variants(table, _HUB_VARIANTS)
-        return cls(**read_settings(table, _HUB_SETTINGS))
+        settings: dict[str, Any] = {name: _HUB_DROPOUT for name in _HUB_SETTINGS if "drop" in name}
+        settings |= read_settings(table, _HUB_SETTINGS) | read_settings(table, _HUB_SYNONYMS)
+        if settings["embedding_dropout"] == settings["dropout"]:
+            del settings["embedding_dropout"]
+        config = cls(**settings)
+        refuse_other_attention(table, config.context)
+        return config
 
     def to_hub(self) -> dict[str, Any]:
         return {
@@ -78,16 +101,14 @@ class GPT2Config:
             "architectures": ["GPT2LMHeadModel"],
             **write_settings(self, _HUB_SETTINGS),
             "activation_function": "gelu_new",
-            "embd_pdrop": self.dropout,
-            "resid_pdrop": self.dropout,
-            "attn_pdrop": 0.0,
+            "embd_pdrop": self.embedding_rate,
         }
 
 
 class Attention(nn.Module):
     def __init__(self, config: GPT2Config) -> None:
         super().__init__()
-        self.head_size = config.width // config.heads
+        self.head_size, self.dropout = config.width // config.heads, config.attention_dropout
         self.query_key_value = nn.Linear(config.width, 3 * config.width)
         self.output = nn.Linear(config.width, config.width)
 
@@ -100,7 +121,8 @@ class Attention(nn.Module):
     ) -> Tensor:
         projected = self.query_key_value(x).unflatten(2, (3, -1, self.head_size))
         queries, keys, values = projected.unbind(2)
-        return self.output(attend(queries, keys, values, positions, mask, cache))
+        dropout = self.dropout if self.training else 0.0
+        return self.output(attend(queries, keys, values, positions, mask, cache, dropout))
 
 
 class FeedForward(nn.Module):
@@ -158,7 +180,7 @@ class GPT2(nn.Module):
         self.config = config
         self.embedding = nn.Embedding(config.vocabulary, config.width)
         self.position_embedding = nn.Embedding(config.context, config.width)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = nn.Dropout(config.embedding_rate)
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.norm = nn.LayerNorm(config.width, config.norm_epsilon)
         self.head = nn.Linear(config.width, config.vocabulary, bias=False)

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
-from zoo.models.attention import Cache, LayerCache, attend, read_positions
+from zoo.models.attention import Cache, LayerCache, attend, read_positions, refuse_other_attention
 from zoo.models.cuts import Cuts, by_inputs, by_outputs
 from zoo.models.initialization import initialize
 from zoo.models.settings import check_settings, read_settings, refuse_variants, write_settings
@@ -29,6 +29,7 @@ _HUB_SETTINGS = {
     "tied": "tie_word_embeddings",
     "attention_bias": "attention_bias",
     "feed_forward_bias": "mlp_bias",
+    "attention_dropout": "attention_dropout",
 }
 _HUB_SCALING = {
     "factor": "factor",
@@ -41,6 +42,13 @@ _HUB_VARIANTS: dict[str, tuple[Any, ...]] = {
     "partial_rotary_factor": (1,),
     "rope_interleaved": (False,),
 }
+_HUB_ROPE_KEYS = (
+    "rope_type",
+    "type",
+    "rope_theta",
+    "partial_rotary_factor",
+    *_HUB_SCALING.values(),
+)
 
 
 @dataclass(frozen=True)
@@ -105,6 +113,7 @@ class LlamaConfig:
     tied: bool = False  # whether the head is the embedding
     attention_bias: bool = False
     feed_forward_bias: bool = False
+    attention_dropout: float = 0.0  # of the attention weights, which must then be stored
 
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
         "tiny": _size(4, 4, 2, 128, 384) | {"context": 256, "tied": True},
@@ -148,9 +157,16 @@ class LlamaConfig:
         if not isinstance(rope, Mapping):
             raise ValueError(f"the rotary settings must be an object, not {reprlib.repr(rope)}")
         refuse_variants({**table, **rope}, _HUB_VARIANTS)
+        if unknown := [key for key in rope if key not in _HUB_ROPE_KEYS and rope[key] is not None]:
+            RopeScaling.from_hub(rope)  # Another kind of scaling is the better message.
+            raise ValueError(f"the rotary setting {reprlib.repr(unknown[0])} is not supported")
         settings = read_settings(table, _HUB_SETTINGS)
         settings |= read_settings(rope, {"rope_theta": "rope_theta"})
-        return cls(**settings, rope_scaling=RopeScaling.from_hub(rope))
+        original = _HUB_SCALING["original_context"]  # The file's own comes before the rotary one.
+        scaling = RopeScaling.from_hub({**rope, **read_settings(table, {original: original})})
+        config = cls(**settings, rope_scaling=scaling)
+        refuse_other_attention(table, config.context)
+        return config
 
     def to_hub(self) -> dict[str, Any]:
         """The rotary settings take the older form, which every version of transformers reads."""
@@ -209,6 +225,7 @@ class Attention(nn.Module):
         self.value = nn.Linear(config.width, shared * self.head_size, bias)
         self.output = nn.Linear(config.heads * self.head_size, config.width, bias)
         self.group = config.heads // shared  # the query heads that share a key-value head
+        self.dropout = config.attention_dropout
 
     def tensor_cuts(self) -> Cuts:
         size, unit = self.head_size, self.group * self.head_size
@@ -227,7 +244,8 @@ class Attention(nn.Module):
         queries = rotate(self.query(x).unflatten(2, heads), rotation)
         keys = rotate(self.key(x).unflatten(2, heads), rotation)
         values = self.value(x).unflatten(2, heads)
-        return self.output(attend(queries, keys, values, positions, mask, cache))
+        dropout = self.dropout if self.training else 0.0
+        return self.output(attend(queries, keys, values, positions, mask, cache, dropout))
 
 
 class FeedForward(nn.Module):

@@ -11,7 +11,9 @@ from typing import Any, ClassVar, Self
 
 import engine.nn.functional as F
 from engine import Tensor, nn
+from zoo.models.preprocessor import INTERPOLATIONS, read_preprocessor
 from zoo.models.settings import (
+    COMMON_VARIANTS,
     Shapes,
     as_table,
     check_settings,
@@ -24,12 +26,10 @@ from zoo.models.settings import (
 
 STEM_WIDTH = 64
 EXPANSION = 4  # of a bottleneck's last convolution
-INTERPOLATIONS = ("nearest", "lanczos", "bilinear", "bicubic")  # by Pillow's numbers
 # Where the centre falls between pixels, timm's "center" takes the even one, and transformers the
 # earlier one. "squash" scales both sides to one length.
 CROP_MODES = ("center", "center_down", "squash")
 
-_SQUASHED_FROM = 384  # At this size and above, transformers does not crop.
 _TIMM_PICTURE = {
     "crop": "crop_pct",
     "interpolation": "interpolation",
@@ -37,8 +37,9 @@ _TIMM_PICTURE = {
     "deviation": "std",
 }
 _TIMM_ARGUMENTS = {"depths": "layers", "widths": "channels", "classes": "num_classes"}
-_TRANSFORMERS_PICTURE = {"crop": "crop_pct", "mean": "image_mean", "deviation": "image_std"}
 _TRANSFORMERS_VARIANTS: dict[str, tuple[Any, ...]] = {
+    **COMMON_VARIANTS,
+    "problem_type": ("single_label_classification",),
     "layer_type": ("basic", "bottleneck"),
     "hidden_act": ("relu",),
     "num_channels": (3,),
@@ -70,6 +71,13 @@ class ResNetConfig:
         "101": {"depths": (3, 4, 23, 3)},
         "152": {"depths": (3, 8, 36, 3)},
     }
+
+    # What timm's config.json says in other words.
+    TRANSFORMERS_KEYS: ClassVar[tuple[str, ...]] = (
+        *("model_type", "architectures", "depths", "hidden_sizes", "stage_names"),
+        *("out_features", "out_indices", "id2label", "label2id", "num_labels"),
+        *_TRANSFORMERS_VARIANTS,
+    )
 
     def __post_init__(self) -> None:
         check_settings(self, _TIMM_PICTURE | _TIMM_ARGUMENTS)
@@ -134,6 +142,11 @@ class ResNetConfig:
         """The nearest one that timm has."""
         return self.crop_mode.removesuffix("_down")
 
+    def sees_as(self, other: Self) -> bool:
+        """Whether pictures are prepared alike for both."""
+        names = ("image_size", "timm_crop_mode", *_TIMM_PICTURE)
+        return all(getattr(self, name) == getattr(other, name) for name in names)
+
     def layers_unlike(self, source: Self) -> tuple[str, ...]:
         """The layers that a model of the `source` settings cannot hand on to this one."""
         return () if (self.classes, self.labels) == (source.classes, source.labels) else ("fc",)
@@ -146,14 +159,16 @@ def _from_timm(table: Mapping[str, Any]) -> dict[str, Any]:
     if unknown := arguments.keys() - _TIMM_ARGUMENTS.values():
         raise ValueError(f"model_args has {reprlib.repr(min(unknown))}, which is not supported")
     picture = as_table(table, "pretrained_cfg") or table  # Older files have no such part.
+    refuse_variants(picture, {"label_offset": (0,)})
+    names = table.get("label_names") or picture.get("label_names") or picture.get("labels")
     shape = picture.get("input_size", [3, 224, 224])
     if not (isinstance(shape, list) and len(shape) == 3 and shape == [3, shape[1], shape[1]]):
         raise ValueError(f"input_size must be [3, N, N], not {reprlib.repr(shape)}")
     return {
         **ResNetConfig.PRESETS[table["architecture"].removeprefix("resnet")],
-        **read_settings({**table, **arguments}, _TIMM_ARGUMENTS),
+        **read_settings({**picture, **table, **arguments}, _TIMM_ARGUMENTS),
         **read_settings(picture, _TIMM_PICTURE | {"crop_mode": "crop_mode"}),
-        "labels": read_labels(table.get("label_names"), "label_names"),
+        "labels": read_labels(names, "label_names"),
         "image_size": shape[1],
     }
 
@@ -161,23 +176,17 @@ def _from_timm(table: Mapping[str, Any]) -> dict[str, Any]:
 def _from_transformers(table: Mapping[str, Any]) -> dict[str, Any]:
     refuse_variants(table, _TRANSFORMERS_VARIANTS)
     bottleneck, picture = table.get("layer_type") != "basic", as_table(table, "preprocessor")
-    refuse_variants(picture, {"resample": tuple(range(len(INTERPOLATIONS)))})
-    widths, size = table.get("hidden_sizes", [256, 512, 1024, 2048]), picture.get("size", 224)
+    widths = table.get("hidden_sizes", [256, 512, 1024, 2048])
     if bottleneck and isinstance(widths, list):
         widths = [each // EXPANSION if isinstance(each, int) else each for each in widths]
     labels = read_labels(table.get("id2label"), "id2label")
-    size = next(iter(size.values()), None) if isinstance(size, dict) else size
-    is_squashed = isinstance(size, int) and size >= _SQUASHED_FROM
     return {
         **read_settings(table, {"depths": "depths"}),
-        **read_settings(picture, _TRANSFORMERS_PICTURE),
+        **(read_preprocessor(picture) if picture else {"crop_mode": "center_down"}),
         "widths": widths,
         "bottleneck": bottleneck,
         "classes": len(labels) or table.get("num_labels", 2),
         "labels": labels,
-        "image_size": size,
-        **({"crop_mode": "squash", "crop": 1.0} if is_squashed else {"crop_mode": "center_down"}),
-        "interpolation": INTERPOLATIONS[int(picture.get("resample", 2))],
     }
 
 

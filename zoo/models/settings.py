@@ -13,7 +13,25 @@ MAX_SIZE = 2**24  # of any other whole number
 # Settings that come from the data or from a published model, never from a recipe's [model].
 NOT_IN_RECIPES = ("rope_scaling", "head", "labels", "pooler", "image_size", "crop_mode")
 # Those that a run may change in the model that it starts from.
-TUNABLE = ("dropout", "classes", "patch")
+DROPOUTS = ("dropout", "attention_dropout", "embedding_dropout", "classifier_dropout")
+TUNABLE = (*DROPOUTS, "classes", "patch")
+
+WEIGHTS_KEY = "transformers_weights"  # names the file that transformers loads
+RUN_MARK = "this-is-a-run-folder--use-zoo-export.safetensors"
+# What transformers acts on in any model's config.json, with the values at which nothing changes.
+# The keys that neither these nor a model's own tables have change no result, and are only kept.
+COMMON_VARIANTS: dict[str, tuple[Any, ...]] = {
+    "is_encoder_decoder": (False,),
+    "pruned_heads": ({},),
+    "per_layer_config": ({}, []),
+    "auto_map": ({},),  # The model's own code, which may compute anything.
+    WEIGHTS_KEY: ("model.safetensors", "model.safetensors.index.json", RUN_MARK),
+}
+# These describe a classifier's head, and end with it.
+_OF_THE_HEAD = (
+    *("id2label", "label2id", "num_labels", "_num_labels", "problem_type", "finetuning_task"),
+    *("label_names", "label_descriptions", "labels"),
+)
 
 Shapes = Mapping[str, tuple[int, ...]]  # of a file's tensors, by their names there
 
@@ -48,7 +66,7 @@ def _unmet(name: str, value: Any, kinds: tuple[Any, ...], signed: bool) -> str:
     elif int in kinds:
         fits = type(value) is int and 1 <= value <= most
         wanted = f"a whole number from 1 to {most:,}"
-    elif name == "dropout":
+    elif name in DROPOUTS:
         fits, wanted = is_number and 0 <= value < 1, "at least 0 and below 1"
     elif float in kinds:
         fits, wanted = is_number and (signed or value > 0), "a number" if signed else "above 0"
@@ -97,9 +115,40 @@ def write_settings(config: Any, hub_names: Mapping[str, str]) -> dict[str, Any]:
     return {key: getattr(config, ours) for ours, key in hub_names.items()}
 
 
+def updated_settings(table: Mapping[str, Any], before: Any, config: Any) -> dict[str, Any]:
+    """The config.json for `config`, from the `table` that was read as `before`. What has not
+    changed since stays as the table spells it, and so do the keys that mean nothing here."""
+    new = config.to_hub()
+    if type(before) is not type(config):
+        return dict(new)
+    heads = [(getattr(each, "head", ""), getattr(each, "labels", ())) for each in (before, config)]
+    stale = {WEIGHTS_KEY, *(_OF_THE_HEAD if heads[0] != heads[1] else ())}
+    if "model_type" in table and "architecture" not in table and "architecture" in new:
+        stale |= set(config.TRANSFORMERS_KEYS)  # It is written in timm's format.
+    kept = _merged(table, before.to_hub(), new, stale)
+    return kept | {key: new[key] for key in ("architectures",) if key in new}
+
+
+def _merged(
+    table: Mapping[str, Any], old: Mapping[str, Any], new: Mapping[str, Any], stale: Collection[str]
+) -> dict[str, Any]:
+    kept = {k: v for k, v in table.items() if k not in stale and (k in new or k not in old)}
+    for key, value in new.items():
+        if key not in kept:
+            kept[key] = value
+        elif key == "pretrained_cfg" and isinstance(kept[key], dict):
+            resized = value["input_size"] != old[key]["input_size"]
+            tested = ("test_input_size", "test_crop_pct", "pool_size") if resized else ()
+            kept[key] = _merged(kept[key], old[key], value, (*stale, *tested))
+        elif value != old.get(key):
+            kept[key] = value
+    return kept
+
+
 def refuse_variants(table: Mapping[str, Any], supported: Mapping[str, tuple[Any, ...]]) -> None:
     """Settings that would change the model's results in a way that it does not implement."""
     for key, values in supported.items():
         if table.get(key) is not None and table[key] not in values:
-            wanted = " or ".join(map(repr, values))
-            raise ValueError(f"{key} is {reprlib.repr(table[key])}, and only {wanted} is supported")
+            wanted = " or ".join(repr(each) for each in values if each not in ({}, [], RUN_MARK))
+            verdict = f"and only {wanted} is supported" if wanted else "which is not supported"
+            raise ValueError(f"{key} is {reprlib.repr(table[key])}, {verdict}")

@@ -14,7 +14,8 @@ from zoo.devices.hardware import choose_placement
 from zoo.errors import ContextError, ZooError
 from zoo.files.tensor_file import read_header
 from zoo.models import HUB_MODELS, LanguageModel
-from zoo.models.settings import TUNABLE
+from zoo.models.origin import Origin
+from zoo.models.settings import DROPOUTS, TUNABLE
 from zoo.quantize.models import outline_packed
 from zoo.tokenizer import Tokenizer
 from zoo.tokenizer.pairs import PairTokenizer
@@ -60,7 +61,9 @@ class Blueprint:
 
     def describe(self, folder: Path) -> None:
         tokenizer = self.tokenizer if self._takes_text else None
-        hub.write_description(self.architecture, tokenizer, folder)
+        source = self._folder
+        origin = hub.read_origin(source, hub.read_config(source)) if source else Origin()
+        hub.describe_run(self.architecture, tokenizer, origin, folder)
 
     @property
     def _takes_text(self) -> bool:
@@ -75,7 +78,11 @@ class Blueprint:
     def _stored(self) -> Any:
         assert self._folder
         self._check_kind(architecture := hub.read_config(self._folder))
-        return replace(architecture, **_tuned(self._config.model, architecture))
+        tuned = _tuned(self._config.model, architecture)
+        if "dropout" in tuned:  # It stands for each rate that the model has.
+            rates = (name for name in DROPOUTS if getattr(architecture, name, None))
+            tuned = dict.fromkeys(rates, tuned["dropout"]) | tuned
+        return replace(architecture, **tuned)
 
     def _check_kind(self, architecture: Any) -> None:
         if (name := hub.model_name(architecture)) not in (models := self._config.data.kind.models):
@@ -138,6 +145,12 @@ def settle(config: Config) -> Config:
         )
     architecture, model, data = Blueprint(config, None).architecture, config.model, config.data
     if config.finetune.model:
+        for key in DROPOUTS:
+            if model.arguments.get(key) and not hasattr(architecture, key):
+                own = " or ".join(
+                    f"model.{each}" for each in DROPOUTS if hasattr(architecture, each)
+                )
+                raise ZooError(f"{config.finetune.model} has no model.{key}. Set {own}.")
         model = ModelConfig(hub.model_name(architecture), _tuned(model, architecture))
     if data.kind.context:
         context = sequence_length(data.context, architecture.context, data.kind.context)

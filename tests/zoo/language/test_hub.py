@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import pytest
 from huggingface_hub import constants
@@ -14,31 +15,57 @@ from tests.zoo.conftest import invoke
 from tests.zoo.language import references
 from zoo import hub
 
-COMMIT = "c" * 40
+
+def digest(content):
+    return hashlib.sha1(content).hexdigest()
+
+
+def commit_of(files):
+    return digest(repr(sorted(files.items())).encode())
 
 
 class Hub(BaseHTTPRequestHandler):
+    """`server.models` has each repository's files by its id, and other revisions' by id@name."""
+
     def do_GET(self):
         parts = urlsplit(self.path).path.removeprefix("/api/models").strip("/").split("/")
-        self.server.requests.append(parts[-1])
-        files = self.server.models.get("/".join(parts[:2]))
-        if parts[1:2] == ["gated"]:
+        owner, name, action, revision, *path = [*map(unquote, parts), "", ""]
+        repository, path = f"{owner}/{name}", "/".join(filter(None, path))
+        self.server.requests.append(path or action)
+        revisions = {
+            label: files
+            for key, files in self.server.models.items()
+            for label in (key.partition("@")[2] or "main", commit_of(files))
+            if key.partition("@")[0] == repository
+        }
+        files = revisions.get(revision or "main")
+        self.commit = commit_of(files or {})
+        if self.server.is_down:
+            self.close_connection = True
+        elif name == "gated":
             self.answer(401, headers={"X-Error-Code": "GatedRepo"})
-        elif files is None:
+        elif not revisions:
             self.answer(401, headers={"X-Error-Code": "RepoNotFound"})
-        elif parts[2] == "tree":
-            listing = [{"type": "file", "path": name, "size": 1, "oid": COMMIT} for name in files]
+        elif files is None:
+            self.answer(404, headers={"X-Error-Code": "RevisionNotFound"})
+        elif action == "tree":
+            listing = [
+                {"type": "file", "path": file, "size": len(content), "oid": digest(content)}
+                for file, content in files.items()
+            ]
             self.answer(200, json.dumps(listing).encode())
-        elif (content := files.get(parts[-1])) is None:
+        elif action != "resolve":
+            self.answer(200, json.dumps({"id": repository, "sha": self.commit}).encode())
+        elif (content := files.get(path)) is None:
             self.answer(404, headers={"X-Error-Code": "EntryNotFound"})
         else:
-            self.answer(200, content, {"ETag": hashlib.sha1(content).hexdigest()})
+            self.answer(200, content, {"ETag": digest(content)})
 
     do_HEAD = do_GET
 
     def answer(self, status, content=b"", headers=None):
         self.send_response(status)
-        own = {"Content-Length": str(len(content)), "X-Repo-Commit": COMMIT}
+        own = {"Content-Length": str(len(content)), "X-Repo-Commit": self.commit}
         for name, value in (own | (headers or {})).items():
             self.send_header(name, value)
         self.end_headers()
@@ -56,7 +83,7 @@ def files_of(folder):
 @pytest.fixture(autouse=True)
 def server(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.models, server.requests = {}, []
+        server.models, server.requests, server.is_down = {}, [], False
         address = f"http://127.0.0.1:{server.server_port}"
         settings = {
             "ENDPOINT": address,
@@ -80,18 +107,71 @@ def test_an_alias_downloads_what_it_needs_once(server, tmp_path, tokens):
     assert references.logit_error(zoo.load("gpt2"), reference, tokens) < 1e-4
     server.requests.clear()
     assert files_of(hub.resolve("openai-community/gpt2")) == files
-    assert server.requests == []
+    assert not files.keys() & set(server.requests)
     next(hub.resolve("gpt2").glob("model-00002*")).unlink()
     assert files_of(hub.resolve("gpt2")) == files
 
 
-def test_a_copy_that_other_programs_left_in_part_is_completed(server, folder, monkeypatch):
+def with_context(files, context):
+    settings = json.loads(files["config.json"]) | {"max_position_embeddings": context}
+    return files | {"config.json": json.dumps(settings).encode()}
+
+
+def test_a_model_follows_the_hub_unless_a_revision_is_named(server, folder):
+    name, files = "HuggingFaceTB/SmolLM2-135M-Instruct", files_of(folder)
+    server.models[name] = first = with_context(files, 100)
+    assert zoo.load("smollm2").config.context == 100
+    server.models[name] = with_context(files, 200)
+    server.models[f"{name}@refs/pr/3"] = with_context(files, 300)
+    server.models[f"{name}@v1.0"] = first
+    for suffix, context in {
+        "": 200,
+        "@refs/pr/3": 300,
+        "@v1.0": 100,
+        f"@{commit_of(first)}": 100,
+    }.items():
+        assert zoo.load(f"smollm2{suffix}").config.context == context
+    assert invoke("generate", f"{name}@v2", "Hello").refused("no revision v2")
+    assert invoke("generate", f"{name}@../x", "Hello").refused("a branch, a tag or a commit")
+    assert invoke("generate", f"{folder}@main", "Hello").refused("Leave out @main")
+
+
+@pytest.fixture(params=["offline", "unreachable"])
+def cut_off(request, server, monkeypatch):
+    def switch(is_off):
+        server.is_down = is_off
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_off and request.param == "offline")
+
+    return switch
+
+
+def test_a_cached_model_needs_no_network(server, folder, cut_off, tmp_path):
+    server.models["some/model"] = files = files_of(folder) | {"LICENSE": b"Be kind."}
+    cached = hub.resolve("some/model")
+    assert files_of(cached) == files
+    cut_off(True)
+    assert hub.resolve("some/model") == hub.resolve(f"some/model@{cached.name}") == cached
+    (cached / "LICENSE").unlink()
+    outcome = invoke("export", "some/model", "--out", "out")
+    assert (outcome.code, "lacks LICENSE" in outcome.err) == (0, True)
+    shutil.rmtree(cached.parents[1] / "trees")  # As in a cache that came file by file.
+    assert hub.resolve("some/model") == cached
+
+
+def test_a_copy_in_part_is_completed_and_never_taken_for_whole(server, folder, cut_off):
     server.models["some/model"] = files = files_of(folder)
-    (hub.resolve("some/model") / "tokenizer_config.json").unlink()
-    with monkeypatch.context() as offline:
-        offline.setattr(constants, "HF_HUB_OFFLINE", True)
-        assert files.keys() - files_of(hub.resolve("some/model")) == {"tokenizer_config.json"}
-    assert files_of(hub.resolve("some/model")) == files
+    for name in ("chat_template.jinja", "model.safetensors"):
+        (hub.resolve("some/model") / name).unlink()
+        cut_off(True)
+        assert invoke("generate", "some/model", "Hello").refused("incomplete", name)
+        cut_off(False)
+        assert files_of(hub.resolve("some/model")) == files
+
+
+def test_a_tokenizer_costs_no_weights(server, folder):
+    server.models["some/model"] = files_of(folder)
+    assert zoo.load_tokenizer("some/model").encode("a") == [97]
+    assert "model.safetensors" not in server.requests
 
 
 def test_a_folder_comes_before_an_alias(server, folder):
@@ -103,7 +183,7 @@ def test_models_that_cannot_be_had(server, folder):
     files = files_of(folder)
     server.models["some/pickle"] = {"config.json": files["config.json"], "pytorch_model.bin": b""}
     server.models["some/other"] = files | {"config.json": b'{"model_type": "mamba"}'}
-    server.models["some/empty"] = {}
+    server.models["some/empty"] = {"README.md": b""}
     server.models["some/vast"] = files | {
         "config.json": b'{"model_type": "llama", "hidden_size": 4194304}'
     }

@@ -94,8 +94,10 @@ def test_a_quantized_llama_computes_with_its_rounded_weights(narrow_llama, token
     assert all(parameter.ndim == 1 for parameter in model.parameters())
     held = sum(t.numel() * t.element_size() for t in (*model.parameters(), *model.buffers()))
     assert held == pytest.approx(hub.count_bytes(model.config, engine.float32, "int4"), abs=4)
-    with pytest.raises(ZooError, match="zoo export"):
-        hub.write_model(model, hub.read_tokenizer(folder), "out")
+    hub.write_model(model, hub.read_tokenizer(folder), "out")
+    assert (
+        references.logit_error(model, references.load("out"), tokens) < references.QUANTIZED_ERROR
+    )
     reference = with_weights_of(unpack(load(folder, quantize="int4"), engine.float32), original)
     assert references.logit_error(model, reference, tokens) < references.QUANTIZED_ERROR
     assert_near(reference, original, 0.1)

@@ -1,0 +1,112 @@
+"""Reads which model a folder or a file holds, and builds one of that architecture."""
+
+import os
+import reprlib
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import engine
+from zoo.errors import ZooError
+from zoo.files.json_file import read_object
+from zoo.gguf import architectures
+from zoo.gguf.file import GGUFFile, is_gguf
+from zoo.models import (
+    GPT2,
+    Architecture,
+    Bert,
+    BertConfig,
+    GPT2Config,
+    HubModel,
+    Llama,
+    LlamaConfig,
+    ResNet,
+    ResNetConfig,
+    UNet3D,
+    UNet3DConfig,
+)
+from zoo.weights import INDEX_FILE, SINGLE_FILE, stored_shapes
+
+LanguageConfig = GPT2Config | LlamaConfig
+
+# By config.json's model_type.
+ARCHITECTURES: dict[str, tuple[Any, Any]] = {
+    "gpt2": (GPT2Config, GPT2),
+    "llama": (LlamaConfig, Llama),
+    "bert": (BertConfig, Bert),
+    "resnet": (ResNetConfig, ResNet),
+    "unet3d": (UNet3DConfig, UNet3D),
+}
+ADAPTER_FILE = "adapter_config.json"
+PREPROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+LOCAL_REMEDY = "give the path of a folder with config.json, the weights and tokenizer.json"
+
+
+def read_config(folder: Path) -> Architecture:
+    if is_gguf(folder):
+        return architectures.read_config(GGUFFile(folder))
+    if os.path.exists(folder / ADAPTER_FILE):
+        raise ZooError(
+            f"{folder} holds a PEFT adapter ({ADAPTER_FILE}), which zoo does not apply. Merge it "
+            "with peft's merge_and_unload, and give the folder that save_pretrained then writes."
+        )
+    path = folder / "config.json"
+    if not os.path.exists(path):
+        return _config_from_weights(folder)
+    table = read_object(path)
+    kind = "resnet" if "architecture" in table else table.get("model_type")  # The first is timm's.
+    if not isinstance(kind, str) or kind not in ARCHITECTURES:
+        raise ZooError(
+            f"{path} has the model_type {reprlib.repr(kind)}. "
+            f"Choose a model of one of these types: {', '.join(ARCHITECTURES)}."
+        )
+    if table.get("quantization_config"):
+        raise ZooError(f"{path} describes quantized weights. Choose the model's 16-bit original.")
+    table["preprocessor"] = _read_preprocessor(folder)
+    try:
+        config: Architecture = ARCHITECTURES[kind][0].from_hub(table)
+    except ValueError as error:
+        raise ZooError(f"{path}: {error}. Mend the file, or choose another model.") from error
+    has_weights = any((folder / name).exists() for name in (SINGLE_FILE, INDEX_FILE))
+    if isinstance(config, BertConfig) and has_weights and not (folder / "config.toml").exists():
+        return config.with_shapes(stored_shapes(folder))
+    return config
+
+
+def _read_preprocessor(folder: Path) -> Any:
+    """The newer file has it as a part."""
+    newer, older = (read_object(folder / name, optional=True) for name in PREPROCESSOR_FILES)
+    return newer.get("image_processor", older)
+
+
+def _config_from_weights(folder: Path) -> ResNetConfig:
+    """torchvision's ResNets come as a file alone."""
+    if folder.is_file() or (folder / SINGLE_FILE).exists():
+        with suppress(ValueError):
+            shapes = stored_shapes(folder).items()
+            return ResNetConfig.from_shapes({n.removeprefix("module."): each for n, each in shapes})
+    if folder.is_file():
+        raise ZooError(f"{folder} is a file, and not a ResNet's weights. Instead, {LOCAL_REMEDY}.")
+    if files := sorted(folder.glob("*.gguf")):
+        raise ZooError(f"{folder} holds GGUF files. Name one of them, such as {files[0]}.")
+    raise ZooError(
+        f"{folder} is not a run folder or a model's folder: it has no config.toml and no "
+        "config.json. Give the folder that `zoo train` or save_pretrained wrote."
+    )
+
+
+def model_name(config: Architecture) -> str:
+    return str(dict(ARCHITECTURES.values())[type(config)].__name__)
+
+
+def build_model(config: Architecture) -> HubModel:
+    """With random weights, which cost nothing until a value is read."""
+    model: HubModel = dict(ARCHITECTURES.values())[type(config)](config)
+    return model
+
+
+def outline(config: Architecture) -> Any:
+    """A model whose random weights will not be used, and so take none of the caller's numbers."""
+    random_state, model = engine.get_rng_state(), build_model(config)
+    engine.set_rng_state(random_state)
+    return model

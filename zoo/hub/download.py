@@ -1,0 +1,104 @@
+"""Downloads a model. The hub's client knows what is new and what is whole, and works offline."""
+
+import glob
+import logging
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from zoo.errors import ZooError
+from zoo.hub.architectures import ADAPTER_FILE, LOCAL_REMEDY, PREPROCESSOR_FILES, read_config
+from zoo.hub.origins import DESCRIPTION, choose_side_files
+from zoo.models import Architecture
+from zoo.weights import INDEX_FILE, PICKLE_SUFFIXES, SINGLE_FILE, pickle_error, shard_names
+
+Vet = Callable[[Architecture], None]
+
+_QUIET_SECONDS = 1.0  # before a progress bar shows, so that a model in the cache has none
+
+log = logging.getLogger(__name__)
+
+
+def fetch(repository: str, revision: str | None, vet: Vet, with_weights: bool) -> Path:
+    """The folder in the client's cache."""
+    from huggingface_hub import errors
+
+    try:
+        return _fetch(repository, revision, vet, with_weights)
+    except errors.GatedRepoError as error:
+        raise ZooError(
+            f"{repository} is gated. Accept its licence at https://huggingface.co/{repository}, "
+            "then run `hf auth login` or set HF_TOKEN. The aliases in `zoo list` need no account."
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise ZooError(
+            f"{repository} is neither a folder here nor a model on the hub. Check the spelling; "
+            "for a private model, run `hf auth login` or set HF_TOKEN."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise ZooError(
+            f"{repository} has no revision {revision or 'main'}. After an @, give one of its "
+            "branches, tags or commits."
+        ) from error
+    except ZooError:
+        raise
+    except Exception as error:  # The client passes on the errors of whichever library it uses.
+        is_partial = isinstance(error, errors.IncompleteSnapshotError)
+        cause = str(error if is_partial else error.__cause__ or error).strip().partition("\n")[0]
+        raise ZooError(
+            f"cannot download {repository} ({cause.rstrip('.')}). Check the name, the network and "
+            f"the free space, and try again; or {LOCAL_REMEDY}."
+        ) from error
+
+
+def _fetch(repository: str, revision: str | None, vet: Vet, with_weights: bool) -> Path:
+    """The weights come last, so that a model which cannot be used costs no large download."""
+    from huggingface_hub import errors, get_cached_repo_tree
+
+    folder = _snapshot(repository, revision, (*DESCRIPTION, *PREPROCESSOR_FILES, ADAPTER_FILE))
+    if not any((folder / name).exists() for name in ("config.json", ADAPTER_FILE)):
+        raise ZooError(f"{repository} lacks config.json. Choose a model in transformers' format.")
+    vet(read_config(folder))
+    if not with_weights:
+        return folder
+    commit = folder.name
+    try:
+        sizes = {each.path: each.size for each in get_cached_repo_tree(repository, revision=commit)}
+    except errors.CachedRepoTreeNotFoundError:  # Offline, with a copy that came file by file.
+        return folder
+    if SINGLE_FILE in sizes:
+        _snapshot(repository, commit, [SINGLE_FILE])
+    elif INDEX_FILE in sizes:
+        _snapshot(repository, commit, [INDEX_FILE])
+        _snapshot(repository, commit, shard_names(folder / INDEX_FILE))
+    elif pickles := sorted(file for file in sizes if file.endswith(PICKLE_SUFFIXES)):
+        raise pickle_error(repository, pickles[0])
+    else:
+        raise ZooError(f"{repository} has no {SINGLE_FILE}. Choose a model that has safetensors.")
+    side_files = [name for name in choose_side_files(sizes)[0] if not name.endswith(".py")]
+    try:
+        if side_files:
+            _snapshot(repository, commit, map(glob.escape, side_files))
+    except errors.IncompleteSnapshotError:  # The model works without them.
+        absent = ", ".join(name for name in side_files if not (folder / name).exists())
+        log.warning(f"Offline, and the cached {repository} lacks {absent}. So will an export.")
+    return folder
+
+
+def _snapshot(repository: str, revision: str | None, patterns: Iterable[str]) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class LateBar(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"delay": _QUIET_SECONDS, "leave": False})
+
+        def refresh(self, *arguments: Any, **options: Any) -> None:
+            if self.format_dict["elapsed"] >= _QUIET_SECONDS:
+                super().refresh(*arguments, **options)
+
+    return Path(
+        snapshot_download(
+            repository, revision=revision, allow_patterns=list(patterns), tqdm_class=LateBar
+        )
+    )

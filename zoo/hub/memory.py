@@ -1,0 +1,61 @@
+"""Counts a model's weights from its settings, and refuses one that a device has no room for."""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import engine
+from zoo.devices.placement import Placement
+from zoo.errors import ZooError
+from zoo.hub.architectures import LanguageConfig, model_name, outline
+from zoo.models import Architecture
+from zoo.quantize.models import discard, planned_bytes
+
+
+def count_weights(config: Architecture) -> int:
+    return count_bytes(config, engine.float32) // 4
+
+
+@functools.lru_cache(maxsize=16)
+def count_bytes(config: Architecture, dtype: engine.dtype, quantize: str | None = None) -> int:
+    """A language model is counted from one block, so that the largest is counted at once."""
+    if not isinstance(config, LanguageConfig):
+        other = outline(config)
+        count: int = sum(each.numel() for each in other.parameters())
+        discard(other)
+        return count * engine.finfo(dtype).bits // 8
+    model = outline(replace(config, layers=1))
+    sizes = planned_bytes(model, dtype, quantize)
+    discard(model)
+    return sum(size * (config.layers if "blocks." in name else 1) for name, size in sizes.items())
+
+
+def check_room(
+    config: Architecture,
+    device: Any,
+    dtype: engine.dtype,
+    quantize: str | None = None,
+    size: int | None = None,
+) -> None:
+    """Asked first, because a host agrees to more memory than it has and later kills the process.
+
+    `size` is the weights' bytes, if they do not follow from `dtype` and `quantize`.
+    """
+    if quantize and not isinstance(config, LanguageConfig):
+        raise ZooError(f"a {model_name(config)} is no language model, so leave out --quantize.")
+    placement, count = Placement.of(device), count_weights(config)
+    size, (free, total) = size or count_bytes(config, dtype, quantize), placement.memory()
+    free, total = free * placement.weight_parts, total * placement.weight_parts
+    if size <= free:
+        return
+    remedies = ["--dtype bf16 to halve that"] if size > 3 * count else []
+    if size > count and isinstance(config, LanguageConfig):
+        remedies.append(
+            f"--quantize int4 for {count_bytes(config, dtype, 'int4') / 2**30:,.1f} GiB"
+        )
+    remedy = f"Pass {' or '.join(remedies)}, or choose" if remedies else "Choose"
+    raise ZooError(
+        f"the model's {count:,} weights take {size / 2**30:,.1f} GiB, and {placement.title} has "
+        f"{free / 2**30:,.1f} of {total / 2**30:,.1f} GiB free. {remedy} a smaller model or "
+        "a --device with more free memory."
+    )

@@ -1,0 +1,78 @@
+"""Reads what a checkpoint holds beside its weights and its tokenizer, for a model to carry."""
+
+import re
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from zoo.errors import ZooError
+from zoo.files.json_file import read_object
+from zoo.gguf.file import GGUFFile, is_gguf
+from zoo.gguf.sampling import read_sampling
+from zoo.models import Architecture
+from zoo.models.generation import generation_in
+from zoo.models.origin import Origin
+from zoo.weights import PICKLE_SUFFIXES
+
+MAX_SIDE_BYTES = 2**26  # of a model's side files together, which it holds in memory
+RUN_SIDE_FILES = "side_files"  # In a run folder they lie apart, where they overwrite nothing.
+# The files that are written from the model's settings and by its tokenizer.
+DESCRIPTION = (
+    *("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"),
+    *("special_tokens_map.json", "added_tokens.json", "tokenizer.model"),
+    *("vocab.json", "merges.txt", "vocab.txt"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+)
+# Of weights in any format. Beside newer weights, other programs would load these.
+WEIGHT_SUFFIXES = (
+    *PICKLE_SUFFIXES,
+    *(".safetensors", ".gguf", ".ggml", ".onnx", ".onnx_data", ".h5", ".keras", ".pb", ".tflite"),
+    *(".msgpack", ".ot", ".npz", ".mlmodel", ".mlpackage", ".pte", ".engine", ".llamafile"),
+)
+_MODULE = re.compile(r"\d+_\w+/[^/]+")  # of sentence-transformers, such as 1_Pooling/config.json
+
+
+def read_origin(folder: Path, architecture: Architecture) -> Origin:
+    """Of a model's folder, a run folder or a file of weights."""
+    if is_gguf(folder):
+        return Origin(str(folder), generation=read_sampling(GGUFFile(folder)))
+    if not (folder / "config.json").exists():
+        return Origin(str(folder))
+    settings = read_object(folder / "config.json")
+    path = folder / "generation_config.json"
+    generation = read_object(path) if path.exists() else generation_in(settings)
+    home = folder / RUN_SIDE_FILES if (folder / "config.toml").exists() else folder
+    try:
+        found = (each for each in (*home.glob("*"), *home.glob("[0-9]*/*")) if each.is_file())
+        sizes = {each.relative_to(home).as_posix(): each.stat().st_size for each in found}
+        names, too_large = choose_side_files(sizes)
+        files = {name: (home / name).read_bytes() for name in names}
+    except OSError as error:
+        raise ZooError(
+            f"cannot read {error.filename}: {error.strerror}. Make it readable, or move it out of "
+            "the model's folder."
+        ) from error
+    return Origin(str(folder), architecture, settings, generation, files, tuple(too_large))
+
+
+def choose_side_files(sizes: Mapping[str, int]) -> tuple[list[str], list[str]]:
+    """Of a folder's files, the side files that fit the limit, smallest first, and the others."""
+    names = sorted(filter(_is_side_file, sizes), key=lambda name: (sizes[name], name))
+    room = MAX_SIDE_BYTES
+    for count, name in enumerate(names):
+        if (room := room - sizes[name]) < 0:
+            return names[:count], names[count:]
+    return names, []
+
+
+def _is_side_file(name: str) -> bool:
+    """Other subfolders hold checkpoints and conversions, and hidden files are their tools' own."""
+    if "/" in name:
+        return bool(_MODULE.fullmatch(name))
+    is_weights = name.lower().removesuffix(".index.json").endswith(WEIGHT_SUFFIXES)
+    return not (
+        is_weights
+        or name.startswith(".")
+        or name == "config.toml"  # It would make a run folder of an export.
+        or any(fnmatchcase(name, pattern) for pattern in DESCRIPTION)
+    )

@@ -1,0 +1,119 @@
+"""Writes a model as a folder in the hub's format or as a GGUF file, with all that it came with."""
+
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from zoo import lora
+from zoo.errors import ZooError
+from zoo.files.atomic import check_unused, new_folder, write_atomically
+from zoo.files.json_file import write_object
+from zoo.gguf import writing
+from zoo.gguf.file import is_gguf
+from zoo.hub.architectures import PREPROCESSOR_FILES, LanguageConfig
+from zoo.hub.origins import MAX_SIDE_BYTES, RUN_SIDE_FILES, WEIGHT_SUFFIXES
+from zoo.models import Architecture, HubModel, LanguageModel, ResNetConfig
+from zoo.models.origin import Origin, origin_of
+from zoo.models.settings import RUN_MARK, WEIGHTS_KEY, updated_settings
+from zoo.tokenizer import Tokenizer
+from zoo.weights import write_weights
+
+_ARCHIVE_SUFFIXES = (".zip", ".tar", ".gz", ".tgz")
+_END = "eos_token_id"
+
+log = logging.getLogger(__name__)
+
+
+def check_destination(path: Path) -> None:
+    if is_gguf(path):
+        if os.path.lexists(path):
+            raise ZooError(f"{path} already exists. Choose another --out.")
+    elif path.suffix.lower() in (*WEIGHT_SUFFIXES, *_ARCHIVE_SUFFIXES) and not path.is_dir():
+        raise ZooError(
+            f"{path} names a {path.suffix} file, and zoo writes only a folder of safetensors or a "
+            f"GGUF file. Pass --out {path.with_suffix('')} or --out {path.with_suffix('.gguf')}."
+        )
+    check_unused(path)
+
+
+def write_model(model: HubModel, tokenizer: Tokenizer | None, path: str | os.PathLike[str]) -> None:
+    """Makes a folder that transformers or timm loads, or a GGUF file if the name ends in .gguf. It
+    appears whole or not at all, and only where there is nothing to lose.
+
+    Adapters are written merged and quantized matrices unpacked. The model itself stays as it is.
+    """
+    path, origin = Path(path), origin_of(model)
+    check_destination(path)
+    is_language = isinstance(model, LanguageModel)
+    dtype = (model.norm.weight if is_language else next(model.parameters())).dtype
+    weights = lora.plain_weights(model, dtype)
+    if is_gguf(path):
+        if not isinstance(model, LanguageModel):
+            raise ZooError("only GPT-2 and Llama are written as GGUF. Pass --out with a folder.")
+        if not tokenizer:
+            raise ZooError("a GGUF file holds the tokenizer too. Pass it to zoo.save.")
+        writing.write_model(model, weights, tokenizer, path)
+        return
+    precision = dict.fromkeys(("dtype", "torch_dtype"), str(dtype).rpartition(".")[2])
+    with new_folder(path) as scratch:
+        _write_side_files(model.config, origin, scratch)
+        _describe(model.config, tokenizer, origin, scratch, precision)
+        write_weights(model, weights, scratch)
+
+
+def describe_run(
+    config: Architecture, tokenizer: Tokenizer | None, origin: Origin, folder: Path
+) -> None:
+    """All of a hub folder but the weights. A run's have zoo's names, in whose place transformers
+    would draw random ones, so it is sent to a file that does not exist. ResNet's are timm's."""
+    own = dict.fromkeys(("dtype", "torch_dtype"), "float32")
+    if not isinstance(config, ResNetConfig):
+        own[WEIGHTS_KEY] = RUN_MARK
+    _write_side_files(config, origin, folder / RUN_SIDE_FILES)
+    _describe(config, tokenizer, origin, folder, own)
+
+
+def _describe(
+    config: Architecture,
+    tokenizer: Tokenizer | None,
+    origin: Origin,
+    folder: Path,
+    own: Mapping[str, Any],
+) -> None:
+    """config.json comes last: a run that has it counts as described."""
+    settings = updated_settings(origin.settings, origin.architecture, config)
+    generation = dict(origin.generation)
+    if tokenizer:
+        tokenizer.save(folder)
+        ids = tokenizer.hub_token_ids()
+        ends = set(_end_tokens(generation) or _end_tokens(settings))
+        if not ends <= set(tokenizer.end_tokens):  # It is not the model's old tokenizer.
+            settings, generation = settings | ids, generation | ids
+        elif ends != set(tokenizer.end_tokens):  # Such as a template's end of turn.
+            generation[_END] = ids[_END]
+        known = {key: settings[key] for key in ids if settings.get(key) is not None}
+        settings, generation = ids | settings, ids | known | generation
+    if generation and isinstance(config, LanguageConfig):
+        write_object(folder / "generation_config.json", generation)
+    write_object(folder / "config.json", {**settings, **own})
+
+
+def _end_tokens(table: Mapping[str, Any]) -> list[int]:
+    given = table.get(_END)
+    return [each for each in (given if isinstance(given, list) else [given]) if type(each) is int]
+
+
+def _write_side_files(config: Architecture, origin: Origin, folder: Path) -> None:
+    if origin.too_large:
+        log.warning(
+            f"Side files are kept up to {MAX_SIDE_BYTES // 2**20} MiB in all. Copy these from "
+            f"{origin.path} yourself: {', '.join(origin.too_large)}."
+        )
+    before, outdated = origin.architecture, set[str]()
+    if isinstance(config, ResNetConfig) and before and not config.sees_as(before):
+        outdated.update(PREPROCESSOR_FILES)  # config.json says how pictures are now prepared.
+    for name, content in origin.files.items():
+        if name not in outdated:
+            write_atomically(folder / name, content)
