@@ -55,37 +55,48 @@ def _fetch(repository: str, revision: str | None, vet: Vet, with_weights: bool) 
     """The weights come last, so that a model which cannot be used costs no large download."""
     from huggingface_hub import errors, get_cached_repo_tree
 
-    folder = _snapshot(repository, revision, (*DESCRIPTION, *PREPROCESSOR_FILES, ADAPTER_FILE))
+    wanted = [*DESCRIPTION, *PREPROCESSOR_FILES, ADAPTER_FILE]
+    folder = _snapshot(repository, revision, wanted)
     if not any((folder / name).exists() for name in ("config.json", ADAPTER_FILE)):
         raise ZooError(f"{repository} lacks config.json. Choose a model in transformers' format.")
     vet(read_config(folder))
     if not with_weights:
         return folder
-    commit = folder.name
     try:
-        sizes = {each.path: each.size for each in get_cached_repo_tree(repository, revision=commit)}
+        sizes = {
+            each.path: each.size for each in get_cached_repo_tree(repository, revision=folder.name)
+        }
     except errors.CachedRepoTreeNotFoundError:  # Offline, with a copy that came file by file.
         return folder
+
+    def add(names: Iterable[str]) -> Path:
+        """The hub is asked again only for a file that the cache lacks."""
+        wanted.extend(map(glob.escape, names))
+        try:
+            return _snapshot(repository, folder.name, wanted, cached_only=True)
+        except errors.IncompleteSnapshotError:
+            return _snapshot(repository, revision, wanted)
+
     if SINGLE_FILE in sizes:
-        _snapshot(repository, commit, [SINGLE_FILE])
+        folder = add([SINGLE_FILE])
     elif INDEX_FILE in sizes:
-        _snapshot(repository, commit, [INDEX_FILE])
-        _snapshot(repository, commit, shard_names(folder / INDEX_FILE))
+        folder = add(shard_names(add([INDEX_FILE]) / INDEX_FILE))
     elif pickles := sorted(file for file in sizes if file.endswith(PICKLE_SUFFIXES)):
         raise pickle_error(repository, pickles[0])
     else:
         raise ZooError(f"{repository} has no {SINGLE_FILE}. Choose a model that has safetensors.")
     side_files = [name for name in choose_side_files(sizes)[0] if not name.endswith(".py")]
     try:
-        if side_files:
-            _snapshot(repository, commit, map(glob.escape, side_files))
-    except errors.IncompleteSnapshotError:  # The model works without them.
+        return add(side_files)
+    except errors.LocalEntryNotFoundError:  # The model works without them.
         absent = ", ".join(name for name in side_files if not (folder / name).exists())
         log.warning(f"Offline, and the cached {repository} lacks {absent}. So will an export.")
-    return folder
+        return folder
 
 
-def _snapshot(repository: str, revision: str | None, patterns: Iterable[str]) -> Path:
+def _snapshot(
+    repository: str, revision: str | None, patterns: list[str], cached_only: bool = False
+) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import tqdm
 
@@ -99,6 +110,10 @@ def _snapshot(repository: str, revision: str | None, patterns: Iterable[str]) ->
 
     return Path(
         snapshot_download(
-            repository, revision=revision, allow_patterns=list(patterns), tqdm_class=LateBar
+            repository,
+            revision=revision,
+            allow_patterns=patterns,
+            local_files_only=cached_only,
+            tqdm_class=LateBar,
         )
     )

@@ -107,7 +107,7 @@ def test_an_alias_downloads_what_it_needs_once(server, tmp_path, tokens):
     assert references.logit_error(zoo.load("gpt2"), reference, tokens) < 1e-4
     server.requests.clear()
     assert files_of(hub.resolve("openai-community/gpt2")) == files
-    assert not files.keys() & set(server.requests)
+    assert len(server.requests) == 1
     next(hub.resolve("gpt2").glob("model-00002*")).unlink()
     assert files_of(hub.resolve("gpt2")) == files
 
