@@ -97,7 +97,7 @@ def test_bad_flags_name_the_cause(zoo, arguments, phrase):
         (b"[train\n", "line 1"),
         (b'[data]\npath = "C:\\Users\\me"', "single quotes"),
         ("base = “mnist”".encode(), "curly quotes"),
-        ("\n# caf\xe9".encode("latin-1"), "line 2: not Unicode text"),
+        ("# é\n# caf".encode() + b"\xe9", "line 2: not Unicode text"),
         (b"a = " + b"[\n" * 5000 + b"]\n" * 5000, "nested more than 8 deep"),
         (b"a." * 1000 + b"a = 1", "nested more than 8 deep"),
         (b"a." * 3000 + b"a = 1", "longer than 4,096 characters"),

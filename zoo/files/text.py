@@ -1,4 +1,4 @@
-"""Reads text as people save it: in any Unicode encoding or Windows-1252, with any line ending."""
+"""Reads text as people save it: in any usual encoding, with any line ending, gzipped or not."""
 
 import codecs
 import gzip
@@ -14,22 +14,36 @@ from typing import Any
 from zoo.errors import ZooError
 
 BLOCK_CHARACTERS = 1 << 16
-HEAD_BYTES = 1 << 20  # What decides a file's encoding.
+HEAD_BYTES = 1 << 20
+STRETCH_BYTES = 1 << 16  # From the first that is not plain ASCII. They decide the encoding.
+_LEAD_BYTES = 64  # Before that one, so that a lone accent is seen among its words.
 
 _GZIP_MARK = b"\x1f\x8b"
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_OTHER_FORMATS = {
-    "%PDF-": "a PDF",
-    "{\\rtf": "rich text (RTF)",
-    "PAR1\x15": "Parquet",
-    "PK\x03\x04": "a zip archive, or a file of Excel or Word",
-    "version https://git-lfs": "a Git LFS pointer, which `git lfs pull` replaces",
+# A mark declares the encoding. UTF-32's little-endian one starts with UTF-16's, so it comes first.
+_MARKS = {
+    "\ufeff".encode(f"{name}{order}"): name
+    for name in ("utf-32", "utf-16")
+    for order in ("-le", "-be")
+}
+# UTF-16 and UTF-32 with no mark begin with a NUL, or with a letter and a NUL.
+_NOT_PLAIN = re.compile(rb"[\x80-\xff]|\A.?\0", re.DOTALL)
+
+# Formats that hold text or rows, but that are not read, by their first bytes.
+DATA_FORMATS = {
+    b"PAR1\x15": "Parquet",
+    b"ARROW1\0": "Arrow",
+    b"\xff\xff\xff\xff": "Arrow",
+    b"SQLite format 3\0": "an SQLite database",
+    b"\x28\xb5\x2f\xfd": "compressed with Zstandard",
+    b"\xfd7zXZ\0": "compressed with xz",
+    **{b"BZh%d1AY" % level: "compressed with bzip2" for level in range(1, 10)},
+    b"version https://git-lfs": "a Git LFS pointer, which `git lfs pull` replaces",
+}
+DOCUMENT_FORMATS = {
+    b"%PDF-": "a PDF",
+    b"{\\rtf": "rich text (RTF)",
+    b"PK\x03\x04": "a zip archive, or a file of Excel or Word",
+    b"\xd0\xcf\x11\xe0": "an old file of Excel or Word",
 }
 
 log = logging.getLogger(__name__)
@@ -59,7 +73,8 @@ def read_blocks(path: Path, size: int = BLOCK_CHARACTERS) -> Iterator[str]:
 
 def read_head(path: Path) -> str:
     """The start of the text, from its first character that is not blank. It may be damaged."""
-    return _peek(path, HEAD_BYTES).lstrip("\ufeff").lstrip()
+    head = _peek(path, HEAD_BYTES)
+    return head.decode(_encoding(head), "replace").lstrip("\ufeff").lstrip()
 
 
 def first_line(path: Path) -> str:
@@ -68,10 +83,15 @@ def first_line(path: Path) -> str:
 
 def other_format(path: Path) -> str:
     """What the file is, if it is not text."""
-    text = _peek(path, 4096)
-    odd = len(re.findall("[\0-\x08\ufffd]", text))
-    unknown = "binary" if "\0" in text and odd > len(text) / 20 else ""
-    return next((name for start, name in _OTHER_FORMATS.items() if text.startswith(start)), unknown)
+    head = _peek(path, 4096)
+    for start, name in (DATA_FORMATS | DOCUMENT_FORMATS).items():
+        if head.removeprefix(codecs.BOM_UTF8).startswith(start):
+            return name
+    if b"\0" not in head:
+        return ""
+    text = head.decode(_encoding(head), "replace")
+    is_odd = len(re.findall("[\0-\x08\ufffd]", text)) > len(text) / 20
+    return "binary" if "\0" in text and is_odd else ""
 
 
 def printable(text: str) -> str:
@@ -90,48 +110,66 @@ def _opened(path: Path) -> Iterator[Any]:
         raise ZooError(f"cannot read {path}: {cause}.") from error
 
 
-def _peek(path: Path, size: int) -> str:
+def _peek(path: Path, size: int) -> bytes:
     with _opened(path) as file:
-        head: bytes = file.read(size)
-    return head.decode(_unicode_encoding(head), errors="replace")
+        return bytes(file.read(size))
 
 
 def _decode(file: Any, source: object, size: int) -> Iterator[str]:
-    """With LF line ends, and with no byte-order mark or NUL."""
-    encoding, line = _encoding(file.read(HEAD_BYTES)), 1
-    file.seek(0)
-    if encoding == "cp1252":
-        log.warning("%s is not UTF-8. Reading it as Windows-1252.", source)
-    try:
-        with io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
-            block = text.read(size).lstrip("\ufeff")
-            while block:
-                block.encode()  # Bytes that could not be decoded are now lone surrogates.
-                if kept := block.replace("\0", ""):  # Fixed-width exports pad with NUL.
-                    yield kept
-                line, block = line + block.count("\n"), text.read(size)
-    except UnicodeError as error:
-        if isinstance(error, UnicodeEncodeError):
-            line += block.count("\n", 0, error.start)
-        raise ZooError(
-            f"{source}, line {line}: not Unicode text. Save the file as UTF-8."
-        ) from error
+    """In blocks of `size`, less any byte-order mark and NULs."""
+    waiting, mark = "", "\ufeff"
+    for text, is_last in _decoded_chunks(file, source):
+        waiting += text
+        while len(waiting) >= size or (is_last and waiting):
+            block, waiting, mark = waiting[:size].lstrip(mark), waiting[size:], ""
+            if kept := block.replace("\0", ""):  # Fixed-width exports pad with NUL.
+                yield kept
 
 
-def _encoding(head: bytes) -> str:
-    """Western text from Windows has few bytes beyond ASCII, and none of them make UTF-8."""
-    if (encoding := _unicode_encoding(head)) != "utf-8":
-        return encoding
-    text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(head)
-    if text.isascii() or re.search("[^\0-\x7f\udc80-\udcff]", text):
+def _decoded_chunks(file: Any, source: object) -> Iterator[tuple[str, bool]]:
+    """With LF line ends. While the text is plain ASCII, its encoding need not be known."""
+    line_ends, line = io.IncrementalNewlineDecoder(None, translate=True), 1
+    decoder, is_first, is_last = None, True, False
+    while not is_last:
+        chunk = file.read(STRETCH_BYTES)
+        if decoder is None and (not chunk.isascii() or (is_first and b"\0" in chunk[:2])):
+            chunk += file.read(STRETCH_BYTES)
+            encoding = _encoding(chunk)
+            if not encoding.lower().startswith("utf"):
+                log.warning("%s is not UTF-8. Reading it as %s.", source, encoding)
+            decoder = codecs.getincrementaldecoder(encoding)()
+        is_first, is_last = False, not chunk
+        try:
+            text = decoder.decode(chunk, is_last) if decoder else chunk.decode("ascii")
+        except UnicodeDecodeError as error:
+            before = error.object[: error.start].decode(error.encoding, "ignore")
+            line += line_ends.decode(before, final=True).count("\n")
+            raise ZooError(
+                f"{source}, line {line}: not Unicode text, or not in the encoding of the lines "
+                "before it. Save the file as UTF-8."
+            ) from error
+        text = line_ends.decode(text, is_last)
+        line += text.count("\n")
+        yield text, is_last
+
+
+def _encoding(content: bytes) -> str:
+    """By the first stretch that is not plain ASCII. What is not text fails later, as UTF-8."""
+    if declared := [name for mark, name in _MARKS.items() if content.startswith(mark)]:
+        return declared[0]
+    if not (found := _NOT_PLAIN.search(content)):
         return "utf-8"
-    return "cp1252" if len(re.findall("[\udc80-\udcff]", text)) < len(head) / 8 else "utf-8"
+    stretch = content[max(found.start() - _LEAD_BYTES, 0) :][:STRETCH_BYTES]
+    if b"\0" not in content[:2] and _is_mostly_utf8(stretch):
+        return "utf-8"
+    import chardet  # Slow to import, and seldom needed.
+
+    era = chardet.EncodingEra.MODERN_WEB
+    return chardet.detect(stretch, encoding_era=era, prefer_superset=True)["encoding"] or "utf-8"
 
 
-def _unicode_encoding(head: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    if b"\0" in head[:2]:  # UTF-16 with no mark: half of an ASCII character is zero.
-        return "utf-16-be" if head[0] == 0 else "utf-16-le"
-    return "utf-8"
+def _is_mostly_utf8(stretch: bytes) -> bool:
+    """Damaged UTF-8 must stop at its line. In another encoding it would decode, as nonsense."""
+    text = stretch.decode("utf-8", "surrogateescape")
+    damaged = len(stretch) - len(text.encode("utf-8", "ignore"))
+    return 2 * damaged <= len(text) - len(text.encode("ascii", "ignore"))

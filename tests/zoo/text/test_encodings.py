@@ -1,0 +1,57 @@
+"""Text in the encodings that people save it in, and text that is damaged."""
+
+import gzip
+from pathlib import Path
+
+import pytest
+
+from zoo import ZooError
+from zoo.files.text import STRETCH_BYTES, read_blocks
+
+PLAIN = "The food was good, and the service was quick.\n"
+
+
+def read(content):
+    Path("a.txt").write_bytes(content)
+    return "".join(read_blocks(Path("a.txt")))
+
+
+@pytest.mark.parametrize("lines", [2, 30_000])
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("utf-8", "A naïve café ☕"),
+        ("cp1252", "A naïve café, “as it’s called”, for 5 €"),
+        ("cp1252", "The price is £5"),
+        ("cp1250", "Zażółć gęślą jaźń, to był dobry film.\n" * 5),
+        ("cp1251", "Привет, как дела? Это очень хороший фильм.\n" * 5),
+        ("shift_jis", "これは日本語のテキストです。映画はとても良かった。\n" * 5),
+        ("gbk", "这是一个非常好的电影，我很喜欢。\n" * 5),
+    ],
+    ids=lambda value: value[:9].encode("ascii", "ignore").decode(),
+)
+def test_the_encoding_is_found_however_late_it_shows(encoding, text, lines):
+    text = PLAIN * lines + text
+    assert read(text.replace("\n", "\r\n").encode(encoding)) == text
+
+
+@pytest.mark.parametrize(
+    ("content", "line"),
+    [
+        ("café\n".encode() + PLAIN.encode() * 30_000 + b"caf\xe9\n", 30_002),
+        (b"fine\ncaf\xe9\n" + "très naïve\n".encode() * 3, 2),
+        ("café\nwith a cut é".encode()[:-1], 2),
+        ("one\ntwo\n".encode("utf-16") + b"\x00\xd8a\x00", 3),
+        (("A naïve café.\n" + PLAIN * 5000).encode("cp1252") + b"\x81", 5002),
+    ],
+    ids=["late", "first", "cut", "utf-16", "cp1252"],
+)
+def test_bytes_that_do_not_decode_stop_at_their_line(content, line):
+    with pytest.raises(ZooError, match=f"a.txt, line {line}: not Unicode"):
+        read(gzip.compress(content, 1))
+
+
+@pytest.mark.parametrize("cut", ["\r\n", "é"])
+def test_what_lies_across_two_reads_is_whole(cut):
+    text = "a" * (STRETCH_BYTES - 1) + cut + "b"
+    assert read(text.encode()) == text.replace("\r", "")
