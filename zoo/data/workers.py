@@ -90,9 +90,12 @@ class Workers:
 
 def shared_workers(count: int, sharers: int = 1) -> Workers:
     """Kept until this process ends. A count of 0 is one for each core, over all `sharers`."""
+    import engine  # Not at the top, since every worker imports this module.
+
     affinity = getattr(os, "sched_getaffinity", None)
-    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    return _shared(count or min(max(cores // sharers, 1), MAX_DEFAULT_WORKERS))
+    cores = (len(affinity(0)) if affinity else os.cpu_count() or 1) // sharers
+    cores = min(cores, int(engine.device_info("cpu")["threads"]))  # It knows a cgroup's quota.
+    return _shared(count or min(max(cores, 1), MAX_DEFAULT_WORKERS))
 
 
 @cache
@@ -124,7 +127,9 @@ def _stop(process: Any) -> int:
 
 def serve() -> None:
     """A worker's whole life."""
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Schedulers send it to all of a job's processes.
+    for name in ("SIGTERM", "SIGHUP"):  # Schedulers send them to all of a job's processes.
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
     with suppress(EOFError, BrokenPipeError), open(os.dup(1), "wb") as replies:
         os.dup2(2, 1)  # What a library prints must not reach the pipe.
         while True:
