@@ -16,7 +16,8 @@ from benchmarks.reference_steps import StepReference
 from benchmarks.tables import duration, print_table
 from zoo.config.overrides import Overrides, resolve
 from zoo.config.recipes import find_recipe
-from zoo.data.images.folders import image_folders, list_images
+from zoo.data.images.class_folders import image_folders
+from zoo.data.images.folders import list_images
 from zoo.data.images.loader import Framing, scoring_images
 from zoo.data.workers import shared_workers
 from zoo.errors import ZooError
@@ -62,7 +63,7 @@ def fine_tune(options: Options) -> bool:
     return abs(ours - theirs) <= TOLERANCE
 
 
-def _in_pytorch(reference: StepReference, trainer: Trainer, held_out: Path, device: str) -> float:
+def _in_pytorch(reference: StepReference, trainer: Trainer, held_out: list, device: str) -> float:
     shape, entry, steps = (
         trainer.model.config,
         trainer.config.optimizer["all"],

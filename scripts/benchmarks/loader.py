@@ -17,7 +17,8 @@ from PIL import Image
 
 from benchmarks.race import Options
 from benchmarks.tables import print_table
-from zoo.data.images.folders import ImageFiles, image_folders, list_images
+from zoo.data.images.class_folders import image_folders
+from zoo.data.images.folders import ImageFiles, list_images
 from zoo.data.images.loader import Framing, TrainingImages, random_box
 from zoo.data.workers import shared_workers
 
@@ -27,7 +28,7 @@ BATCHES = 16  # in a turn, for each two workers
 _ONE_EPOCH = """
 import re, sys
 from pathlib import Path
-from zoo.data.image_folders import list_images
+from zoo.data.images.folders import list_images
 from zoo.data.image_loader import Framing, TrainingImages
 from zoo.data.workers import shared_workers
 workers = shared_workers(0)

@@ -15,13 +15,15 @@ import zoo
 from stressing import samples
 from zoo.config.overrides import Overrides, override, resolve
 from zoo.config.toml import format_toml
-from zoo.data.images.folders import image_folders, list_images
+from zoo.data.images.class_folders import image_folders
+from zoo.data.images.folders import list_images
 from zoo.data.images.loader import Framing, centre_crops, random_crops
 from zoo.data.images.standard import DATA_SETS
+from zoo.data.text.columns import Columns
 from zoo.data.text.corpus import load_corpus
 from zoo.data.text.detection import detect_kind
 from zoo.data.text.files import data_files
-from zoo.data.text.labelled import Columns, read_labelled
+from zoo.data.text.labelled import read_labelled
 from zoo.data.text.questions import read_questions
 from zoo.data.text.spans import make_windows
 from zoo.data.text.splits import hold_out

@@ -14,6 +14,7 @@ from zoo.cli.options import (
     BatchSize,
     Context,
     Data,
+    DataSettings,
     Device,
     Devices,
     Dtype,
@@ -149,20 +150,27 @@ def evaluate(
     device: Device = None,
     batch_size: BatchSize = None,
     context: Context = None,
+    assignments: DataSettings = None,
     as_json: Json = False,
 ) -> None:
     """Score a model: its accuracy, perplexity, F1 or Dice."""
     from zoo.cli.inference import eval_command
+    from zoo.config.overrides import with_assignments
 
     flags = {"data.path": data, "train.dtype": dtype, "eval.batch_size": batch_size}
-    eval_command(model, device, quantize, flags | {"data.context": context}, as_json)
+    flags = with_assignments(flags | {"data.context": context}, assignments or ())
+    eval_command(model, device, quantize, flags, as_json)
 
 
 @app.command()
 def predict(
     model: Model,
     inputs: Annotated[
-        list[str], Argument(metavar="INPUT...", help="Pictures, texts, questions or scans.")
+        list[str],
+        Argument(
+            metavar="INPUT...",
+            help="Pictures, texts, questions or scans; a table of texts; or - for standard input.",
+        ),
     ],
     passage: Annotated[
         str | None, Option(metavar="TEXT|FILE", help="What the questions are about.")
@@ -173,12 +181,15 @@ def predict(
     top: Annotated[int, Option(min=1, help="How many classes to show.")] = 3,
     dtype: Dtype = None,
     device: Device = None,
+    assignments: DataSettings = None,
     as_json: Json = False,
 ) -> None:
     """Print the most likely classes, words or answers, or write the labels of scans."""
     from zoo.cli.inference import predict_command
+    from zoo.config.overrides import with_assignments
 
-    predict_command(model, inputs, passage, out, top, device, {"train.dtype": dtype}, as_json)
+    flags = with_assignments({"train.dtype": dtype}, assignments or ())
+    predict_command(model, inputs, passage, out, top, device, flags, as_json)
 
 
 @app.command()

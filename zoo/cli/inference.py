@@ -1,6 +1,7 @@
 """`zoo eval` and `zoo predict`: run a trained model."""
 
 import os
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 from engine import nn
 from zoo import hub
 from zoo.cli.console import print_json, print_results
+from zoo.cli.inputs import Input, read_inputs
 from zoo.cli.scoring import on_device, score_command
 from zoo.config.overrides import Overrides, override, resolve
 from zoo.config.recipes import find_recipe
@@ -22,7 +24,7 @@ from zoo.loading.runs import load_model
 from zoo.models import BertConfig
 from zoo.runs.folder import RunFolder
 from zoo.tasks import make_task
-from zoo.tasks.task import Query
+from zoo.tasks.task import Prediction, Query
 
 MAX_PASSAGE_BYTES = 2**22
 # A published model is scored by the settings of the recipe that would fine-tune it.
@@ -67,7 +69,7 @@ def eval_command(
 
 def predict_command(
     name: str,
-    inputs: Sequence[str],
+    arguments: Sequence[str],
     passage: str | None,
     out: Path | None,
     top: int,
@@ -83,23 +85,46 @@ def predict_command(
             raise ZooError(f"{flag} is for models of {kind}, and {name} is not one. Leave it out.")
     if passage and os.path.isfile(passage):
         passage = read_text(Path(passage), MAX_PASSAGE_BYTES)
-    config, model = _open(folder, saved, device, flags)
-    rankings = [
-        sorted(classes.items(), key=lambda item: -item[1])[:top]
-        for classes in make_task(config, folder.path).predict(model, Query(inputs, passage, out))
-    ]
+    with tempfile.TemporaryDirectory() as scratch:
+        data = on_device(saved, device, flags).data
+        inputs = read_inputs(arguments, data, passage, Path(scratch))
+        config, model = _open(folder, saved, device, flags)
+        sound = [each for each in inputs if not each.fault]
+        seconds = [each.second for each in sound if each.second is not None]
+        query = Query([each.value for each in sound], seconds, out)
+        answers = iter(make_task(config, folder.path).predict(model, query) if sound else ())
+    predictions = [each.fault or next(answers) for each in inputs]
+    faults = [each for each in predictions if isinstance(each, ZooError)]
+    if len(faults) == len(inputs):
+        raise faults[0]
+    entries = [_entry(*each, top, passage) for each in zip(inputs, predictions, strict=True)]
     if as_json:
-        predictions = [
-            {"input": given, "top": [{"class": label, "probability": p} for label, p in ranking]}
-            for given, ranking in zip(inputs, rankings, strict=True)
-        ]
-        print_json({"predictions": predictions})
-        return
-    for given, ranking in zip(inputs, rankings, strict=True):
-        shown = given if given.isprintable() else ascii(given)
-        print(
-            f"{shown}: {', '.join(f'{printable(label)} {share:.1%}' for label, share in ranking)}"
-        )
+        print_json({"predictions": entries})
+    else:
+        print("\n".join(map(_line, entries)))
+    if faults:
+        raise ZooError(f"{len(faults):,} of {len(inputs):,} inputs have no result: {faults[0]}")
+
+
+def _entry(given: Input, prediction: Prediction, top: int, passage: str | None) -> dict[str, Any]:
+    entry: dict[str, Any] = {"input": given.shown}
+    if given.second is not None and passage is None:
+        entry["pair"] = given.second
+    if given.line:
+        entry |= {"file": given.file, "line": given.line}
+    if isinstance(prediction, ZooError):
+        return entry | {"error": str(prediction)}
+    ranking = sorted(prediction.items(), key=lambda item: -item[1])[:top]
+    return entry | {"top": [{"class": label, "probability": p} for label, p in ranking]}
+
+
+def _line(entry: Mapping[str, Any]) -> str:
+    shown = " | ".join(entry[key] for key in ("input", "pair") if key in entry)
+    if "error" in entry:
+        result = f"error: {entry['error']}"
+    else:
+        result = ", ".join(f"{each['class']} {each['probability']:.1%}" for each in entry["top"])
+    return f"{shown if shown.isprintable() else ascii(shown)}: {printable(result)}"
 
 
 def _settings(folder: RunFolder) -> Config:

@@ -35,6 +35,10 @@ Data = Annotated[
     list[str] | None,
     Option(metavar="PATH", help="A data set, your own data, or a folder with it. Repeatable."),
 ]
+DataSettings = Annotated[
+    list[str] | None,
+    Option("--set", metavar="data.KEY=VALUE", help="Say how to read the data. Repeatable."),
+]
 BatchSize = Annotated[int | None, Option(help="Examples in a batch, over all devices.")]
 Temperature = Annotated[float, Option(help="Lower is more predictable; 0 takes the likeliest.")]
 TopK = Annotated[int | None, Option(metavar="K", help="Sample from the K likeliest tokens.")]

@@ -23,7 +23,9 @@ _OWN_DATA = (
 )
 _TOKENS = (*_OWN_DATA, "data.files", "data.tokenizer", "data.context")
 
-_SMALL_IMAGES = Kind("images", tuple(MODELS), ("data.flip", "data.shift", "eval.views"))
+_SMALL_IMAGES = Kind(
+    "images", tuple(MODELS), ("data.flip", "data.shift", "data.white_level", "eval.views")
+)
 _LANGUAGE = Kind(
     "language models",
     tuple(LANGUAGE_MODELS),
@@ -38,7 +40,14 @@ _LANGUAGE = Kind(
 _BERT = Kind(
     "BERT",
     ("Bert",),
-    (*_TOKENS, "data.text_column", "data.label_column"),
+    (
+        *_TOKENS,
+        "data.text_column",
+        "data.pair_column",
+        "data.label_column",
+        "data.label_case",
+        "data.unanswerable",
+    ),
     "text, a table of texts and labels, or questions in SQuAD's format",
     context=512,
 )
@@ -57,6 +66,8 @@ KINDS = {
             "data.least_area",
             "data.mixup",
             "data.workers",
+            "data.top_folders",
+            "data.white_level",
         ),
     ),
     "detect": _BERT,  # It becomes one of the next three, by what --data holds.

@@ -20,6 +20,14 @@ _RESUMABLE = {
     *("train.checkpoint_every", "train.checkpoint_seconds", "eval.batch_size", "eval.every_epochs"),
     *("data.validation_path", "eval.times", "eval.samples", "eval.sample_tokens", "eval.prompts"),
     *("data.workers", "eval.overlap", "train.devices", "train.strategy"),
+    # These say how to read the data, whose digest must come out the same.
+    *(
+        "data.files",
+        "data.text_column",
+        "data.label_column",
+        "data.top_folders",
+        "data.white_level",
+    ),
 }
 
 
@@ -48,7 +56,8 @@ def resolve(path: Path, overrides: Overrides) -> Config:
             if key == "data.tokenizer" or (key.startswith("model.") and key[6:] not in TUNABLE):
                 remedy = "Use --context" if key == "model.context" else "Leave it out"
                 raise ZooError(f"{key} comes from the model that --from names. {remedy}.")
-    return override(read_config(path, conditions), overrides)
+    config = override(read_config(path, conditions), overrides)
+    return replace(config, data=_with_findings(config.data))
 
 
 def _data_name(data: DataConfig) -> str:
@@ -57,6 +66,22 @@ def _data_name(data: DataConfig) -> str:
     from zoo.data.text.detection import detect_kind  # The tokenizers library is slow to import.
 
     return detect_kind(next(iter(data.paths), ""), data.files, data.text_column, data.label_column)
+
+
+def _with_findings(data: DataConfig) -> DataConfig:
+    """What using the trained model depends on: that it takes pairs, or may find no answer."""
+    if data.name not in ("labelled_text", "questions") or not data.paths:
+        return replace(data, unanswerable=False)
+    from zoo.data.text.columns import Columns
+    from zoo.data.text.files import data_files
+    from zoo.data.text.questions import read_questions
+
+    files = data_files(data.paths, data.files, quiet=True)[0]
+    if data.name == "questions":
+        has_some = data.unanswerable and not all(each.answers for each in read_questions(files))
+        return replace(data, unanswerable=has_some)
+    found = Columns(data.text_column, data.label_column, data.pair_column).chosen(files[0])
+    return replace(data, text_column=found.text, pair_column=found.pair) if found.pair else data
 
 
 def read_config(path: Path, conditions: Sequence[str] = ()) -> Config:
@@ -96,6 +121,16 @@ def check_resumable(saved: Config, wanted: Config) -> None:
                 f"the run was started with {key} = {before.get(key)}, and cannot be resumed with "
                 f"{after.get(key)}. Leave that setting out, or start a new run in another --out."
             )
+
+
+def with_assignments(flags: Mapping[str, Any], assignments: Sequence[str]) -> Table:
+    """For a trained model, of which --set may change only how data is read and scored."""
+    changes = dict(map(_split, assignments))
+    if other := [
+        key for key in changes if key == "data.name" or not key.startswith(("data.", "eval."))
+    ]:
+        raise ZooError(f"{other[0]} belongs to the model. Here --set takes keys of data and eval.")
+    return {**flags, **{key: value for key, value in changes.items() if flags.get(key) is None}}
 
 
 def _split(assignment: str) -> tuple[str, Typed]:

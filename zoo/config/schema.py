@@ -42,9 +42,14 @@ class DataConfig:
     tokenizer: str = "bytes"
     context: Count = 0
     separate_documents: bool = True
-    special_tokens: bool = False
+    special_tokens: bool = True
     text_column: str = ""
+    pair_column: str = ""
     label_column: str = ""
+    label_case: Literal["auto", "distinct", "merged"] = "auto"
+    unanswerable: bool = False
+    top_folders: Literal["auto", "classes"] = "auto"
+    white_level: Annotated[float, Range(0, 2**32 - 1)] = 0.0
     image_size: Annotated[int, Range(0, 4096)] = 0
     least_area: Fraction = 0.08
     mixup: Amount = 0.0

@@ -11,6 +11,7 @@ import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
 from zoo.data.order import filled, sample, stratified
+from zoo.data.text.fields import Ledger
 from zoo.data.text.padding import Row, pad_rows
 from zoo.data.text.questions import Question, digest, read_questions
 from zoo.data.text.spans import Window, best_spans, make_windows, score_answer
@@ -22,6 +23,7 @@ from zoo.tasks.task import Batch, Evaluation, Query, Survey
 
 CANDIDATES = 20  # of a question's answers are weighed against one another.
 ANSWERS_SHOWN = 8
+NO_ANSWER = "(no answer)"
 _NEVER = -1e4  # The logit of padding.
 
 log = logging.getLogger(__name__)
@@ -31,10 +33,16 @@ class QuestionAnswering(EncoderTask):
     def survey(self, download: bool) -> Survey:
         self._refuse_smoothing()
         questions, windows = self._training, len(self._training_windows)
-        details = {"context": self._context, "train_sequences": windows}
+        details = {
+            "text": "each question, and its context",
+            "labels": "the answers",
+            "splits": self._splits_in_words,
+            "context": self._context,
+            "train_sequences": windows,
+        }
         size = filled(windows, self._config.train.examples_per_step)
         counts = len(questions), len(self._validation), size
-        return Survey(self._data_path(), *counts, digest(questions), details)
+        return Survey(self._config.data.source, *counts, digest(questions), details)
 
     def batch(self, epoch: int, index: int) -> Batch:
         chosen = [self._training_windows[n] for n in self._choose(self._rows, epoch, index)]
@@ -50,35 +58,45 @@ class QuestionAnswering(EncoderTask):
     def evaluate(self, model: nn.Module, final: bool) -> Evaluation:
         if not (questions := self._validation):
             return Evaluation({}, 0)
-        rankings, loss = self._answer(model, questions)
+        may_lack = self._config.data.unanswerable or not all(each.answers for each in questions)
+        rankings, loss = self._answer(model, questions, may_lack)
         guesses = [next(iter(ranking)) for ranking in rankings]
         pairs = list(zip(guesses, questions, strict=True))
-        exact, f1 = np.mean([score_answer(guess, each.answers) for guess, each in pairs], axis=0)
+        scores = [score_answer(guess, each.answers or [""]) for guess, each in pairs]
+        exact, f1 = np.mean(scores, axis=0)
         shown = [
-            (f"{each.text}\n", f"{guess}\n(given: {each.answers[0]})")
+            (f"{each.text}\n", f"{guess or NO_ANSWER}\n(given: {(*each.answers, 'none')[0]})")
             for guess, each in pairs[:: -(-len(pairs) // ANSWERS_SHOWN)]
         ]
         metrics = {"val_loss": loss, "exact_match": float(exact), "f1": float(f1)}
         return Evaluation(metrics, len(questions), {"Answers": sample_section(shown)})
 
     def predict(self, model: nn.Module, query: Query) -> list[dict[str, float]]:
-        if query.passage is None:
+        if not query.seconds:
             raise ZooError("this model answers questions about a text. Give that with --passage.")
-        return self._answer(model, [Question(text, query.passage) for text in query.inputs])[0]
+        questions = list(map(Question, query.inputs, query.seconds))
+        rankings = self._answer(model, questions, self._config.data.unanswerable)[0]
+        return [{text or NO_ANSWER: odds for text, odds in each.items()} for each in rankings]
 
     def _answer(
-        self, model: nn.Module, questions: Sequence[Question]
+        self, model: nn.Module, questions: Sequence[Question], may_lack: bool
     ) -> tuple[list[dict[str, float]], float]:
-        """Each question's answers with their probabilities, the best first, and the mean loss."""
+        """Each question's answers with their probabilities, the best first, and the mean loss.
+
+        If a passage `may_lack` the answer, the empty one scores as [CLS] does in the window where
+        that is least likely (Devlin et al., 2019).
+        """
         windows, loss = make_windows(questions, self._tokenizer, self._context), 0.0
         found: list[list[tuple[float, int, int]]] = [[] for _ in questions]
+        lacking = np.full(len(questions), np.inf)
         for number, outputs in self._infer_rows(model, [window.row for window in windows]):
             window = windows[number]
             found[window.question] += best_spans(window, outputs[:, :2], CANDIDATES)
+            lacking[window.question] = min(lacking[window.question], outputs[0, :2].sum())
             loss -= float(outputs[window.answer, (2, 3)].mean())
         rankings = []
-        for question, spans in zip(questions, found, strict=True):
-            best = sorted(spans, reverse=True)[:CANDIDATES]
+        for question, spans, none in zip(questions, found, lacking.tolist(), strict=True):
+            best = sorted([*spans, (none, 0, 0)] if may_lack else spans, reverse=True)[:CANDIDATES]
             odds: dict[str, float] = {}
             for score, start, end in best:  # Windows overlap, so an answer may be found twice.
                 odds.setdefault(question.passage[start:end], np.exp(score - best[0][0]))
@@ -98,7 +116,13 @@ class QuestionAnswering(EncoderTask):
     @cached_property
     def _split(self) -> tuple[list[Question], list[Question]]:
         """Whole passages are held out, so that none has been seen in training."""
-        questions = read_questions(self._files[0])
+        questions = read_questions(self._files[0], ledger := Ledger({}))
+        if ledger.unknown:
+            log.info(f"Fields that are not used: {ledger.unknown}.")
+        answered = [question for question in questions if question.answers]
+        if not self._config.data.unanswerable and len(answered) < len(questions):
+            log.warning(f"Questions left out, with no answer: {len(questions) - len(answered):,}.")
+            questions = answered
         passages = list(dict.fromkeys(question.passage for question in questions))
         held = {passages[n] for n in stratified(np.zeros(len(passages)), self._held_share)[1]}
         if held:

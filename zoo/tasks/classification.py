@@ -1,6 +1,7 @@
 """Image classification on a data set that is small enough to live on the device."""
 
-from functools import cached_property
+import hashlib
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,7 @@ from zoo.devices.placement import Placement
 from zoo.errors import NotFiniteError, ZooError
 from zoo.models import MODELS
 from zoo.report.guesses import Guesses
-from zoo.tasks.task import Evaluation, Query, Survey, Task
+from zoo.tasks.task import Evaluation, Prediction, Query, Survey, Task, around_faults
 
 CALIBRATION_IMAGES = 5000
 
@@ -39,7 +40,15 @@ class ImageClassification(Task):
         data, data_set = self._config.data, self._data_set
         if download or data.path or data_set.is_cached():
             train, test = self._load("train", "test")
-            return Survey(data.path or str(data_set.cache), len(train), len(test))
+            digest = hashlib.sha256(np.ascontiguousarray(train.images).data)
+            digest.update(train.labels.tobytes())
+            details = {
+                "classes": len(data_set.classes),
+                "class_names": list(data_set.classes),
+                "splits": f"{data_set.title}'s own, to train and to test on",
+            }
+            source, counts = data.source or str(data_set.cache), (len(train), len(test))
+            return Survey(source, *counts, 0, digest.hexdigest(), details, former_digest="")
         train_count, test_count = [
             min(data_set.splits[name].examples, limit or data_set.splits[name].examples)
             for name, limit in (("train", data.train_limit), ("test", data.test_limit))
@@ -97,10 +106,17 @@ class ImageClassification(Task):
         sections = classifier_sections(guesses, self._data_set.classes, show)
         return Evaluation(metrics, len(test), sections)
 
-    def predict(self, model: nn.Module, query: Query) -> list[dict[str, float]]:
-        from zoo.data.images.pictures import read_picture  # Pillow is slow to import.
+    def predict(self, model: nn.Module, query: Query) -> list[Prediction]:
+        from zoo.data.images.pictures import fault_of  # Pillow is slow to import.
 
-        images = np.stack([read_picture(Path(name), self._data_set) for name in query.inputs])
+        check = partial(fault_of, white=self._config.data.white_level)
+        return around_faults(query.inputs, check, partial(self._predict, model))
+
+    def _predict(self, model: nn.Module, paths: list[str]) -> list[dict[str, float]]:
+        from zoo.data.images.pictures import read_picture
+
+        white = self._config.data.white_level
+        images = np.stack([read_picture(Path(path), self._data_set, white) for path in paths])
         examples = LabelledImages(images, np.zeros(len(images), np.int64))
         scorer = Scorer(model, examples, self._data_set, self._config, self._placement)
         _, combined = scorer.score(self._config.eval.views)
@@ -115,8 +131,9 @@ class ImageClassification(Task):
         data = self._config.data
         limits = {"train": data.train_limit, "test": data.test_limit}
         if missing := [split for split in splits if split not in self._examples]:
-            for split, loaded in zip(missing, self._data_set.load(data.path, missing), strict=True):
-                self._examples[split] = loaded.first(limits[split])
+            parts = [self._data_set.load(path, missing) for path in data.paths or [""]]
+            for split, *loaded in zip(missing, *parts, strict=True):
+                self._examples[split] = LabelledImages.joined(loaded).first(limits[split])
         return [self._examples[split] for split in splits]
 
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from engine import Tensor, nn
 from zoo.config.schema import Config
+from zoo.data.layout import describe_splits
 from zoo.data.order import Indices
 from zoo.data.text.files import data_files, scored_files
 from zoo.data.text.padding import Row, pad_rows, scoring_batches, training_batches
@@ -43,17 +44,24 @@ class EncoderTask(HubTask):
     @cached_property
     def _files(self) -> tuple[list[Path], list[Path]]:
         """Those of --data to train on, and any there that are named as held out."""
-        return data_files(self._data_path(), self._config.data.files)
+        self._data_path()  # It refuses a run with none.
+        return data_files(self._config.data.paths, self._config.data.files)
 
     @cached_property
     def _validation_files(self) -> list[Path]:
         """If there are none, a share of the training files is held out."""
         data = self._config.data
-        return scored_files(path, data.files) if (path := data.validation_path) else self._files[1]
+        return (
+            scored_files(paths, data.files) if (paths := data.validation_paths) else self._files[1]
+        )
 
     @property
     def _held_share(self) -> float:
         return 0 if self._validation_files else self._config.data.validation_share
+
+    @property
+    def _splits_in_words(self) -> str:
+        return describe_splits(self._files[0], self._validation_files, self._held_share)
 
     def _choose(self, rows: Sequence[Row], epoch: int, index: int) -> Indices:
         """The rows of a training batch."""

@@ -13,14 +13,14 @@ from engine import Tensor, nn
 from zoo.data.order import Indices, epoch_order, filled
 from zoo.data.text.corpus import load_corpus
 from zoo.data.text.masking import MARKS_AND_OVERLAP, masked_batch
-from zoo.data.text.padding import Row, pad_rows
+from zoo.data.text.padding import marked_row, pad_rows
 from zoo.data.text.sequences import IGNORED
 from zoo.data.text.splits import Split, hold_out, whole
 from zoo.data.text.token_cache import Corpus
 from zoo.errors import ZooError
 from zoo.models import BertConfig
 from zoo.tasks.encoder import EncoderTask, run_encoder
-from zoo.tasks.task import Batch, Evaluation, Query, Survey, scoring
+from zoo.tasks.task import Batch, Evaluation, Prediction, Query, Survey, scoring
 
 CANDIDATES = 100  # tokens, of which a prediction is made
 
@@ -28,10 +28,15 @@ CANDIDATES = 100  # tokens, of which a prediction is made
 class MaskedLanguageModelling(EncoderTask):
     def survey(self, download: bool) -> Survey:
         train, validation = self._split[0], self._validation
-        details = {"context": self._context, "train_tokens": train.counts["tokens"]}
+        details = {
+            "labels": "none: tokens of the text are hidden, and guessed",
+            "splits": self._splits_in_words,
+            "context": self._context,
+            "train_tokens": train.counts["tokens"],
+        }
         size = filled(train.examples, self._config.train.examples_per_step)
         counts = train.examples, validation.examples, size
-        return Survey(self._data_path(), *counts, train.corpus.digest, details)
+        return Survey(self._config.data.source, *counts, train.corpus.digest, details)
 
     def batch(self, epoch: int, index: int) -> Batch:
         train, windows = self._config.train, self._split[0].sequences
@@ -56,22 +61,23 @@ class MaskedLanguageModelling(EncoderTask):
         loss, accuracy = (sums[:2] / max(sums[2], 1)).tolist()
         return Evaluation({"val_loss": loss, "accuracy": accuracy}, count)
 
-    def predict(self, model: nn.Module, query: Query) -> list[dict[str, float]]:
-        tokenizer, predictions = self._tokenizer, []
-        for text in query.inputs:
-            tokens = [tokenizer.opening, *tokenizer.encode(text, start=False), tokenizer.separator]
-            if tokens.count(tokenizer.mask) != 1 or len(tokens) > self._context:
-                raise ZooError(
-                    f"this model fills in one [MASK], within {self._context:,} tokens, as in "
-                    "'Paris is the [MASK] of France.' To classify texts, fine-tune it: "
-                    "`zoo train bert --from MODEL --data labelled.csv`."
-                )
-            arrays = pad_rows([Row(np.array(tokens, np.int32))], 1, self._context)
-            arrays["chosen"] = np.array([[tokens.index(tokenizer.mask)]], np.int32)
-            scores = self._infer(model, arrays)[0, 0, : tokenizer.vocabulary]
-            best = np.argsort(-scores, kind="stable")[:CANDIDATES].tolist()
-            predictions.append({tokenizer.spelling(n): math.exp(scores[n]) for n in best})
-        return predictions
+    def predict(self, model: nn.Module, query: Query) -> list[Prediction]:
+        return [self._fill_in(model, text) for text in query.inputs]
+
+    def _fill_in(self, model: nn.Module, text: str) -> Prediction:
+        tokenizer = self._tokenizer
+        marks = tokenizer.opening, tokenizer.separator
+        row, is_cut = marked_row([tokenizer.encode(text, start=False)], *marks, self._context)
+        if is_cut or len(hidden := np.flatnonzero(row.tokens == tokenizer.mask)) != 1:
+            return ZooError(
+                f"this model fills in one [MASK], within {self._context:,} tokens, as in "
+                "'Paris is the [MASK] of France.' To classify texts, fine-tune it: "
+                "`zoo train bert --from MODEL --data labelled.csv`."
+            )
+        arrays = pad_rows([row], 1, self._context) | {"chosen": hidden[None].astype(np.int32)}
+        scores = self._infer(model, arrays)[0, 0, : tokenizer.vocabulary]
+        best = np.argsort(-scores, kind="stable")[:CANDIDATES].tolist()
+        return {tokenizer.spelling(n): math.exp(scores[n]) for n in best}
 
     def _outputs(self, model: nn.Module, batch: Batch) -> Tensor:
         """With targets: their summed loss, how many are guessed, and how many there are."""

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +15,20 @@ import engine.nn.functional as F
 from engine import Tensor, nn
 from zoo.config.schema import Config
 from zoo.data.images import imagenet
-from zoo.data.images.folders import ImageFiles, image_folders, list_images
+from zoo.data.images.class_folders import ClassFolder, image_folders
+from zoo.data.images.folders import ImageFiles, list_images
 from zoo.data.images.loader import Framing, Pixels, TrainingImages, centre_crops, scoring_images
+from zoo.data.images.pictures import fault_of
+from zoo.data.layout import describe_splits
 from zoo.data.order import filled, sample, stratified
 from zoo.devices.placement import Placement
 from zoo.errors import ZooError
 from zoo.models import ResNetConfig
+from zoo.models.labels import same_classes
 from zoo.report.classifier import classifier_sections, picture
 from zoo.report.guesses import Guesses
 from zoo.tasks.hub_task import HubTask
-from zoo.tasks.task import Batch, Evaluation, Query, Survey, scoring
+from zoo.tasks.task import Batch, Evaluation, Prediction, Query, Survey, around_faults, scoring
 
 THUMBNAIL = Framing(124)
 
@@ -34,7 +38,7 @@ log = logging.getLogger(__name__)
 class PhotoClassification(HubTask):
     def __init__(self, config: Config, home: Path | None, placement: Placement) -> None:
         super().__init__(config, home, placement)
-        self._listings: dict[Path, ImageFiles] = {}
+        self._listings: dict[tuple[ClassFolder, ...], ImageFiles] = {}
 
     def survey(self, download: bool) -> Survey:
         data, per_step = self._config.data, self._config.train.examples_per_step
@@ -48,11 +52,16 @@ class PhotoClassification(HubTask):
         train, validation = self._training, self._validation
         details = {
             "classes": len(train.classes),
+            "class_names": list(train.classes),
+            "splits": describe_splits(
+                _parts(self._folders[0]), _parts(self._validation_folders), data.validation_share
+            ),
             "image_size": self._framing.size,
             "skipped_images": self._skipped,
         }
-        source, size = data.path or str(train.root.parent), filled(len(train), per_step)
-        return Survey(source, len(train), len(validation), size, train.digest, details)
+        source, size = data.source or str(train.root.parent), filled(len(train), per_step)
+        counts = len(train), len(validation), size
+        return Survey(source, *counts, train.content, details, former_digest=train.digest)
 
     def batch(self, epoch: int, index: int) -> Batch:
         pixels, labels = self._loader.batch(epoch, index)
@@ -99,8 +108,12 @@ class PhotoClassification(HubTask):
         counts = {"skipped_images": self._skipped} if self._skipped else {}
         return Evaluation(metrics, len(files), sections, counts=counts)
 
-    def predict(self, model: nn.Module, query: Query) -> list[dict[str, float]]:
-        paths, names = query.inputs, imagenet.class_names(self._classes)
+    def predict(self, model: nn.Module, query: Query) -> list[Prediction]:
+        check = partial(fault_of, white=self._config.data.white_level)
+        return around_faults(query.inputs, check, partial(self._predict, model))
+
+    def _predict(self, model: nn.Module, paths: list[str]) -> list[dict[str, float]]:
+        names = imagenet.class_names(self._classes)
         size = min(self._config.eval.batch_size, len(paths))
         batches = (
             centre_crops(self._framing, paths[n : n + size]) for n in range(0, len(paths), size)
@@ -144,8 +157,9 @@ class PhotoClassification(HubTask):
         size = self._config.data.image_size or architecture.image_size
         # A run is stored and exported in timm's format, so it is scored as timm will score it.
         architecture = replace(architecture, image_size=size, crop_mode=architecture.timm_crop_mode)
-        if classes == imagenet.class_ids(architecture.labels, architecture.classes):
-            return architecture  # It keeps its head.
+        known = imagenet.class_ids(architecture.labels, architecture.classes)
+        if (self._config.finetune.model and same_classes(classes, known)) or classes == known:
+            return architecture  # It keeps its head, and its order of the classes.
         return replace(architecture, classes=len(classes), labels=classes)
 
     @property
@@ -156,10 +170,10 @@ class PhotoClassification(HubTask):
     def _skipped(self) -> int:
         return sum(files.skipped for files in self._listings.values())
 
-    def _list(self, folder: Path) -> ImageFiles:
-        if folder not in self._listings:
-            self._listings[folder] = list_images(folder, self._workers)
-        return self._listings[folder]
+    def _list(self, folders: list[ClassFolder]) -> ImageFiles:
+        if (key := tuple(folders)) not in self._listings:
+            self._listings[key] = list_images(key, self._workers, self._config.data.white_level)
+        return self._listings[key]
 
     @cached_property
     def _classes(self) -> tuple[str, ...]:
@@ -169,10 +183,8 @@ class PhotoClassification(HubTask):
     @cached_property
     def _framing(self) -> Framing:
         shape, data = self._blueprint.architecture, self._config.data
-        training = data.least_area, data.flip
-        return Framing(
-            shape.image_size, shape.interpolation, shape.crop, *training, shape.crop_mode
-        )
+        scaling = shape.image_size, shape.interpolation, shape.crop
+        return Framing(*scaling, data.least_area, data.flip, shape.crop_mode, data.white_level)
 
     @cached_property
     def _loader(self) -> TrainingImages:
@@ -181,16 +193,23 @@ class PhotoClassification(HubTask):
         return TrainingImages(self._training, self._framing, self._workers, train.seed, *sizes)
 
     @cached_property
-    def _folders(self) -> tuple[Path, Path | None]:
-        path = self._config.data.path
-        return image_folders(Path(path) if path else imagenet.fetch_imagenette())
+    def _folders(self) -> tuple[list[ClassFolder], list[ClassFolder]]:
+        data = self._config.data
+        return image_folders(data.paths or imagenet.fetch_imagenette(), data.top_folders)
+
+    @cached_property
+    def _validation_folders(self) -> list[ClassFolder]:
+        """If there are none, a share of the training pictures is held out."""
+        data = self._config.data
+        found = (image_folders(path, data.top_folders) for path in data.validation_paths)
+        given = [folder for whole, held_out in found for folder in held_out or whole]
+        return given or self._folders[1]
 
     @cached_property
     def _split(self) -> tuple[ImageFiles, ImageFiles]:
-        """The training folder's pictures: those to train on, and any that are set aside."""
-        data, (folder, held_out) = self._config.data, self._folders
-        files = self._list(folder)
-        share = 0 if held_out or data.validation_path else data.validation_share
+        """The training folders' pictures: those to train on, and any that are set aside."""
+        files = self._list(self._folders[0])
+        share = 0 if self._validation_folders else self._config.data.validation_share
         kept, held = stratified(files.labels, share)
         if share:
             log.info(
@@ -206,12 +225,11 @@ class PhotoClassification(HubTask):
 
     @cached_property
     def _validation(self) -> ImageFiles:
-        data = self._config.data
-        if data.validation_path:
-            whole, held_out = image_folders(Path(data.validation_path))
-            files = self._list(held_out or whole)
-        elif held_out := self._folders[1]:
-            files = self._list(held_out)
-        else:
-            files = self._split[1]
-        return files.numbered_as(self._classes).take(sample(len(files), data.test_limit))
+        folders = self._validation_folders
+        files = (self._list(folders) if folders else self._split[1]).numbered_as(self._classes)
+        return files.take(sample(len(files), self._config.data.test_limit))
+
+
+def _parts(folders: list[ClassFolder]) -> list[Path]:
+    """The folders around the classes; or those inside them, if that is where the splits are."""
+    return list(dict.fromkeys(path.parent if path.name == name else path for name, path in folders))

@@ -15,15 +15,15 @@ from numpy.typing import NDArray
 import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
-from zoo.data.layout import split_folders
+from zoo.data.layout import describe_splits
 from zoo.data.order import epoch_order, filled, sample, stratified
-from zoo.data.volumes.cases import Case, find_cases, prepare_cases, scan_file
+from zoo.data.volumes.cases import Case, prepare_cases, scan_file, split_cases
 from zoo.data.volumes.patches import cut, random_patch, region, window_corners
 from zoo.data.volumes.scans import Preparation, read_scan, write_labels
 from zoo.errors import ZooError
 from zoo.report.slices import CASES_SHOWN, slice_figure, slice_section
 from zoo.tasks.hub_task import HubTask
-from zoo.tasks.task import Batch, Evaluation, Query, Survey, scoring
+from zoo.tasks.task import Batch, Evaluation, Prediction, Query, Survey, scoring
 
 SMOOTHING = 1e-6  # So that a class which is rightly found nowhere has a Dice score of 1.
 WINDOW_DEVIATION = 1 / 8  # of a patch's length. A window counts for less towards its edges.
@@ -50,13 +50,18 @@ class Segmentation(HubTask):
             len(validation),
             filled(len(train), self._config.train.examples_per_step),
         )
+        details = {
+            "labels": "each case's segmentation",
+            "classes": self._preparation.classes,
+            "splits": describe_splits(train, validation, 0),
+        }
         if not download:
-            return Survey(self._data_path(), *counts)
+            return Survey(self._config.data.source, *counts, details=details)
         cases = self._training + self._validation  # So that a fault in either is met now.
         digest = hashlib.sha256(
             "".join(case.digest for case in cases[: len(train)]).encode()
         ).hexdigest()
-        return Survey(self._data_path(), *counts, digest)
+        return Survey(self._config.data.source, *counts, digest, details)
 
     def batch(self, epoch: int, index: int) -> Batch:
         """An epoch takes one patch from each case."""
@@ -93,24 +98,25 @@ class Segmentation(HubTask):
         metrics = {"val_loss": float(np.mean(losses)), "dice": float(np.mean(scores)), **each}
         return Evaluation(metrics, len(cases), {"Cases": slice_section(figures)} if final else {})
 
-    def predict(self, model: nn.Module, query: Query) -> list[dict[str, float]]:
+    def predict(self, model: nn.Module, query: Query) -> list[Prediction]:
         """Writes each scan's labels, and returns the share of its voxels in each class."""
         scans = [scan_file(Path(name)) or Path(name) for name in query.inputs]
         targets = [Path(query.out or "", f"{_case_name(scan)}.labels.nii.gz") for scan in scans]
         for target in targets:
             if os.path.lexists(target) or targets.count(target) > 1:
                 raise ZooError(f"{target} would be overwritten. Choose another --out.")
-        shares = []
-        for scan, target in zip(scans, targets, strict=True):
+        return [self._label(model, *each) for each in zip(scans, targets, strict=True)]
+
+    def _label(self, model: nn.Module, scan: Path, target: Path) -> Prediction:
+        try:
             image, source = read_scan(scan, self._preparation)
-            labels = self._slide(model, image).argmax(0).astype(np.uint8)
-            write_labels(labels, source, target)
-            log.info("Wrote %s.", target)
-            counts = np.bincount(labels.ravel(), minlength=self._preparation.classes)
-            shares.append(
-                {f"class {n}": count / labels.size for n, count in enumerate(counts.tolist())}
-            )
-        return shares
+        except ZooError as error:
+            return error
+        labels = self._slide(model, image).argmax(0).astype(np.uint8)
+        write_labels(labels, source, target)
+        log.info("Wrote %s.", target)
+        counts = np.bincount(labels.ravel(), minlength=self._preparation.classes)
+        return {f"class {n}": count / labels.size for n, count in enumerate(counts.tolist())}
 
     def _slide(self, model: nn.Module, image: NDArray[np.float32]) -> NDArray[np.float32]:
         """The probabilities [class, ...]: of all windows over a voxel, a weighted mean."""
@@ -143,11 +149,11 @@ class Segmentation(HubTask):
 
     @cached_property
     def _split(self) -> tuple[list[Path], list[Path]]:
-        data, root = self._config.data, Path(self._data_path())
-        folder, held_out = split_folders(root) if root.is_dir() else (root, None)
-        cases = find_cases(folder)
+        data = self._config.data
+        self._data_path()  # It refuses a run with none.
+        cases, held_out = split_cases(data.paths)
         if held_out or data.validation_path:
-            return cases, find_cases(held_out) if held_out else []
+            return cases, held_out
         kept, held = stratified(np.zeros(len(cases)), data.validation_share)
         log.info(f"Holding out {len(held):,} of {len(cases):,} cases, picked alike in every run.")
         return [cases[n] for n in kept], [cases[n] for n in held]
@@ -159,13 +165,10 @@ class Segmentation(HubTask):
 
     @cached_property
     def _validation_folders(self) -> list[Path]:
-        if path := self._config.data.validation_path:
-            whole, held_out = (
-                split_folders(Path(path)) if os.path.isdir(path) else (Path(path), None)
-            )
-            folders = find_cases(held_out or whole)
-        else:
-            folders = self._split[1]
+        found = (split_cases([path]) for path in self._config.data.validation_paths)
+        folders = [case for whole, held_out in found for case in held_out or whole] or self._split[
+            1
+        ]
         return [folders[n] for n in sample(len(folders), self._config.data.test_limit)]
 
     @cached_property

@@ -2,7 +2,7 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,8 +12,10 @@ from tqdm import tqdm
 from engine import Tensor, nn
 from zoo.config.schema import Config
 from zoo.devices.placement import Placement
+from zoo.errors import ZooError
 
 Batch = dict[str, Tensor]  # Each has a row for each example.
+Prediction = dict[str, float] | ZooError  # The probability of each class, or why there are none.
 Item = TypeVar("Item")
 
 
@@ -31,7 +33,7 @@ class Query:
     """What `zoo predict` was given."""
 
     inputs: Sequence[str]
-    passage: str | None = None  # That the inputs ask about.
+    seconds: Sequence[str] = ()  # For each input: its passage, or the second text of its pair.
     out: Path | None = None  # The folder for predictions that are files.
 
 
@@ -81,8 +83,20 @@ class Task(ABC):
         """Scores a model in eval mode. Only the final evaluation need be thorough."""
 
     @abstractmethod
-    def predict(self, model: nn.Module, query: Query) -> list[dict[str, float]]:
-        """For each input, the probability of each class."""
+    def predict(self, model: nn.Module, query: Query) -> Sequence[Prediction]:
+        """One for each input. An input that cannot be read does not stop the others."""
+
+
+def around_faults(
+    inputs: Sequence[str],
+    fault_of: Callable[[str], ZooError | None],
+    predict: Callable[[list[str]], Iterable[Prediction]],
+) -> list[Prediction]:
+    """Predicts for the sound inputs together, and gives each of the others its fault."""
+    faults = list(map(fault_of, inputs))
+    sound = [given for given, fault in zip(inputs, faults, strict=True) if not fault]
+    predictions = iter(predict(sound) if sound else ())
+    return [fault or next(predictions) for fault in faults]
 
 
 def scoring(items: Iterable[Item], count: int | None = None) -> Iterator[Item]:

@@ -12,10 +12,12 @@ from numpy.typing import NDArray
 import engine.nn.functional as F
 from engine import Tensor, nn
 from zoo.data.order import filled, sample, stratified
-from zoo.data.text.labelled import Columns, LabelledTexts, read_labelled
-from zoo.data.text.padding import Row, pad_rows
+from zoo.data.text.columns import Columns
+from zoo.data.text.labelled import LabelledTexts, read_labelled
+from zoo.data.text.padding import Row, marked_row, pad_rows
 from zoo.errors import ZooError
 from zoo.models import BertConfig
+from zoo.models.labels import same_classes
 from zoo.report.classifier import classifier_sections, quotation
 from zoo.report.guesses import Guesses
 from zoo.tasks.encoder import EncoderTask, run_encoder
@@ -32,12 +34,15 @@ class TextClassification(EncoderTask):
         if not self._config.finetune.model:
             log.info("This starts from random weights. --from bert does far better on few rows.")
         details = {
+            **train.taken,
             "classes": len(train.classes),
+            "class_names": list(train.classes),
+            "splits": self._splits_in_words,
             "context": self._context,
             "train_tokens": sum(len(row.tokens) for row in self._training_rows),
         }
         counts = len(train), len(self._validation), filled(len(train), per_step)
-        return Survey(self._data_path(), *counts, train.digest, details)
+        return Survey(self._config.data.source, *counts, train.digest, details)
 
     def batch(self, epoch: int, index: int) -> Batch:
         chosen = self._choose(self._training_rows, epoch, index)
@@ -55,12 +60,12 @@ class TextClassification(EncoderTask):
             return Evaluation({}, 0)
         guesses = Guesses.of(examples.labels, [self._scores(model, self._validation_rows)])
         sections = classifier_sections(
-            guesses, examples.classes, lambda index: quotation(examples.texts[index])
+            guesses, examples.classes, lambda index: quotation(examples.shown(index))
         )
         return Evaluation(guesses.metrics(), len(examples), sections)
 
     def predict(self, model: nn.Module, query: Query) -> list[dict[str, float]]:
-        rows = np.exp(self._scores(model, self._encode(query.inputs))).tolist()
+        rows = np.exp(self._scores(model, self._encode(query.inputs, query.seconds))).tolist()
         return [dict(zip(self._blueprint.architecture.labels, row, strict=True)) for row in rows]
 
     def _scores(self, model: nn.Module, rows: Sequence[Row]) -> NDArray[Any]:
@@ -71,29 +76,39 @@ class TextClassification(EncoderTask):
         return F.log_softmax(run_encoder(model, batch), dim=1)
 
     def _fit(self, architecture: BertConfig) -> BertConfig:
+        """A classifier of the data's classes keeps their names and their order."""
         labels = ("0", "1") if self._config.data.is_missing else self._split[0].classes
+        if architecture.head == "classes" and same_classes(labels, architecture.labels):
+            labels = architecture.labels
         return replace(architecture, head="classes", labels=labels, pooler=False)
 
-    def _encode(self, texts: Sequence[str]) -> list[Row]:
-        tokenizer, room, rows, cut = self._tokenizer, self._context - 2, [], 0
+    def _encode(self, texts: Sequence[str], seconds: Sequence[str]) -> list[Row]:
+        if seconds and self._blueprint.source.segments < 2:
+            raise ZooError("this model takes single texts, and the data has pairs.")
+        tokenizer, rows, cut = self._tokenizer, [], 0
+        marks = tokenizer.opening, tokenizer.separator
         for start in range(0, len(texts), _TOKENIZED_AT_ONCE):
-            part = texts[start : start + _TOKENIZED_AT_ONCE]
-            for tokens in tokenizer.encode_batch(part, start=False, special=False):
-                marked = [tokenizer.opening, *tokens[:room], tokenizer.separator]
-                rows.append(Row(np.array(marked, np.int32)))
-                cut += len(tokens) > room
+            parts = (side[start : start + _TOKENIZED_AT_ONCE] for side in (texts, seconds) if side)
+            sides = [tokenizer.encode_batch(part, start=False, special=True) for part in parts]
+            for tokens in zip(*sides, strict=True):
+                row, is_cut = marked_row(tokens, *marks, self._context)
+                rows.append(row)
+                cut += is_cut
         if cut:
             log.warning(f"Texts cut short by the --context of {self._context:,} tokens: {cut:,}.")
         return rows
 
     @property
     def _columns(self) -> Columns:
-        return Columns(self._config.data.text_column, self._config.data.label_column)
+        data = self._config.data
+        return Columns(data.text_column, data.label_column, data.pair_column)
 
     @cached_property
     def _split(self) -> tuple[LabelledTexts, LabelledTexts]:
         """The training files' rows: those to train on, and any that are set aside."""
-        examples = read_labelled(self._files[0], self._columns)
+        is_begun = self._home and (self._home / "config.json").exists()
+        known = self._blueprint.source.labels if is_begun else ()
+        examples = read_labelled(self._files[0], self._columns, known, self._config.data.label_case)
         if len(examples.classes) < 2:
             raise ZooError(
                 f"every row of {self._data_path()} has the label {examples.classes[0]!r}. Give at "
@@ -106,21 +121,24 @@ class TextClassification(EncoderTask):
 
     @cached_property
     def _training(self) -> LabelledTexts:
-        examples = self._split[0]
+        examples = self._split[0].numbered_as(self._blueprint.architecture.labels)
         return examples.take(sample(len(examples), self._config.data.train_limit))
 
     @cached_property
     def _validation(self) -> LabelledTexts:
+        classes = self._blueprint.architecture.labels
         if files := self._validation_files:
-            examples = read_labelled(files, self._columns, self._blueprint.architecture.labels)
+            examples = read_labelled(files, self._columns, classes)
+            taken = (f"{key.replace('_', ' ')}: {names}" for key, names in examples.taken.items())
+            log.info(f"In {files[0].name}, {'; '.join(taken)}.")
         else:
-            examples = self._split[1]
+            examples = self._split[1].numbered_as(classes)
         return examples.take(sample(len(examples), self._config.data.test_limit))
 
     @cached_property
     def _training_rows(self) -> list[Row]:
-        return self._encode(self._training.texts)
+        return self._encode(self._training.texts, self._training.seconds)
 
     @cached_property
     def _validation_rows(self) -> list[Row]:
-        return self._encode(self._validation.texts)
+        return self._encode(self._validation.texts, self._validation.seconds)

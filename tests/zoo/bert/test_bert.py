@@ -66,7 +66,7 @@ def check_answers(zoo, run, paragraphs, context):
     task, model = make_task(RunFolder(run).read_config(), run), library.load(run)
     for each in paragraphs:
         for entry in each["qas"]:
-            (odds,) = task.predict(model, Query([entry["question"]], each["context"]))
+            (odds,) = task.predict(model, Query([entry["question"]], [each["context"]]))
             found.append(max(odds, key=odds.get))
     assert found == [guess for guess, _ in expected]
     Path("rest.json").write_text(json.dumps({"data": [{"paragraphs": paragraphs}]}))

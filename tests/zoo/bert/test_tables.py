@@ -10,8 +10,9 @@ import pytest
 
 from tests.zoo.bert.conftest import squad
 from zoo import ZooError
+from zoo.data.text.columns import Columns
 from zoo.data.text.detection import detect_kind
-from zoo.data.text.labelled import Columns, read_labelled
+from zoo.data.text.labelled import read_labelled
 from zoo.data.text.masking import masked_batch
 from zoo.data.text.padding import padded_length, training_batches
 from zoo.data.text.questions import Question, read_questions

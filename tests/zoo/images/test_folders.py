@@ -24,7 +24,8 @@ from tests.zoo.images.conftest import COLOURS, write_photos
 from zoo import ZooError
 from zoo.data.download import Source
 from zoo.data.images import imagenet
-from zoo.data.images.folders import image_folders, list_images
+from zoo.data.images.class_folders import image_folders
+from zoo.data.images.folders import list_images
 from zoo.data.images.loader import (
     Framing,
     TrainingImages,

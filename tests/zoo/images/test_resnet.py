@@ -1,5 +1,6 @@
 """ResNet against timm, torchvision and transformers, and its commands."""
 
+import io
 import json
 import shutil
 from pathlib import Path
@@ -172,11 +173,25 @@ def test_a_moved_run_resumes_mid_epoch_bit_for_bit(zoo, photo_run, photos, tmp_p
     resume = "train", "--resume", "--out", run, "--data", photos
     (photos / "train/red/0.jpg").rename(photos / "train/blue/moved.jpg")
     assert zoo(*resume).refused("not what this run began with")
-    (photos / "train/blue/moved.jpg").rename(photos / "train/red/0.jpg")
+    shutil.copy(photos / "train/red/1.jpg", photos / "train/red/0.jpg")
+    (photos / "train/blue/moved.jpg").rename("moved.jpg")
+    assert zoo(*resume).refused("not what this run began with")  # The names are as they were.
+    shutil.move("moved.jpg", photos / "train/red/0.jpg")
     assert "Resuming at step 20" in zoo(*resume, "--set", "data.workers=1").err
     assert (run / "model.safetensors").read_bytes() == (
         photo_run[0] / "model.safetensors"
     ).read_bytes()
+
+
+def test_a_damaged_picture_leaves_the_others_their_results(zoo, photo_run, photos, monkeypatch):
+    (photos / "val/red/1.jpg").write_text("<html>")
+    outcome = zoo("predict", photo_run[0], photos / "val/red", "--json")
+    first, damaged, last = json.loads(outcome.out)["predictions"]
+    assert (first["top"][0]["class"], last["top"][0]["class"]) == ("red", "red")
+    assert (outcome.code, "1.jpg is not a picture" in damaged["error"]) == (1, True)
+    for piped in ((picture := photos / "val/blue/0.jpg").read_bytes(), bytes(picture)):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(piped)))
+        assert ": blue " in zoo("predict", photo_run[0], "-").out
 
 
 @pytest.mark.parametrize("same_classes", [True, False])

@@ -25,6 +25,13 @@ class LabelledImages:
     def __len__(self) -> int:
         return len(self.labels)
 
+    @staticmethod
+    def joined(parts: Sequence["LabelledImages"]) -> "LabelledImages":
+        if len(parts) == 1:
+            return parts[0]
+        images, labels = [part.images for part in parts], [part.labels for part in parts]
+        return LabelledImages(np.concatenate(images), np.concatenate(labels))
+
     def first(self, count: int) -> "LabelledImages":
         """The first `count` examples; 0 means all."""
         return LabelledImages(self.images[: count or None], self.labels[: count or None])

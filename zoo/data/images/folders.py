@@ -1,10 +1,11 @@
-"""Lists the pictures in a folder of class folders, and sets aside those that cannot be decoded."""
+"""Lists the pictures in class folders, and sets aside those that cannot be decoded."""
 
 import hashlib
 import logging
 import os
 import unicodedata
 from array import array
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,24 +16,20 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from zoo.data import cache
-from zoo.data.archives import is_archive, unpack
+from zoo.data.images.class_folders import LAYOUT, MAX_DEPTH, ClassFolder, class_folders
+from zoo.data.images.depth import Extent, check_range
 from zoo.data.images.imagenet import class_names
-from zoo.data.images.pictures import FORMATS, find_faults
-from zoo.data.layout import list_folder, split_folders
+from zoo.data.images.pictures import FORMATS, UNREAD_SUFFIXES, examine, is_picture
+from zoo.data.layout import list_folder, some
 from zoo.data.order import Indices
 from zoo.data.workers import Workers
 from zoo.errors import ZooError, suggest
 from zoo.files.json_file import read_object, write_object
 
-FORMAT = 1  # of what is cached: an unpacked archive, and a list of faults
-MAX_DEPTH = 8  # of the folders within a class's
+FORMAT = 2  # of the cached findings
 FAULTS_NAMED = 20
-SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp"),
-    *(".gif", ".tif", ".tiff", ".ppm", ".pgm"),
-)
+MOST_UNREAD = 0.1  # The share of a class's pictures that may be in formats that are not read.
 _CHECKED_AT_ONCE = 64
-_LAYOUT = "Pass --data with a folder that has a folder of pictures for each class."
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +44,7 @@ class ImageFiles:
     spans: NDArray[np.int64]  # [count, 2]: where each name begins and ends
     labels: NDArray[np.int64]
     skipped: int = 0
+    content: str = ""  # A digest of all that was listed: each picture's bytes, and its class.
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -63,13 +61,17 @@ class ImageFiles:
 
     @property
     def digest(self) -> str:
-        """Equal for copies of the folder in other places."""
+        """Of the names alone. It is equal for copies of the folder in other places."""
         return hashlib.sha256(self.names + self.spans.tobytes()).hexdigest()
 
     def numbered_as(self, classes: Sequence[str]) -> "ImageFiles":
         """With the labels of a model's classes, which a folder may name by id or in words."""
         numbers = {_key(name): number for number, name in enumerate(class_names(classes))}
         numbers |= {_key(name): number for number, name in enumerate(classes)}
+        if not numbers.keys() & set(
+            map(_key, self.classes)
+        ):  # Folders may be the classes' numbers.
+            numbers |= {str(number): number for number in range(len(classes))}
         exact = {name: number for number, name in enumerate(classes)}
         for name in self.classes:
             if _key(name) not in numbers:
@@ -82,52 +84,77 @@ class ImageFiles:
         return replace(self, classes=tuple(classes), labels=table[self.labels])
 
 
-def image_folders(path: Path) -> tuple[Path, Path | None]:
-    """The folder of classes to train on, and any to validate on. An archive is unpacked once."""
-    if path.is_file() and is_archive(path):
-        archive, path = path, cache.entry("images", (FORMAT, cache.stamp(path)))
-        if not path.is_dir():
-            log.info("Unpacking %s into %s.", archive, path)
-            unpack(archive, path)
-    if not path.is_dir():
-        fault = "is not a folder" if path.exists() else "does not exist"
-        raise ZooError(f"{path} {fault}. {_LAYOUT}")
-    for _ in range(MAX_DEPTH):  # Unpacking often leaves one folder around the rest.
-        folders = list_folder(path)[0]
-        if len(folders) != 1 or any(map(_is_picture, list_folder(path / folders[0])[1])):
-            break
-        path /= folders[0]
-    return split_folders(path.absolute())
+def list_images(
+    folders: Path | Sequence[ClassFolder], workers: Workers, white: float = 0
+) -> ImageFiles:
+    """The classes are the folders that hold a sound picture, in the order of their names.
 
-
-def list_images(root: Path, workers: Workers) -> ImageFiles:
-    """The classes are the folders that hold a sound picture, in the order of their names."""
-    folders, loose = list_folder(root)
+    `white` is the setting data.white_level.
+    """
+    folders = class_folders(folders) if isinstance(folders, Path) else folders
+    parents = list(dict.fromkeys(folder.path.parent.absolute() for folder in folders))
+    root, classes = Path(os.path.commonpath(parents)), _class_of_each(folders)
+    numbers = {name: number for number, name in enumerate(sorted(set(classes)))}
     names, ends, labels, stamps = bytearray(), array("q", [0]), array("q"), hashlib.sha256()
-    others = [name for name in loose if _is_picture(name)]
-    for label, folder in enumerate(folders):
-        for name in _walk(root, folder, MAX_DEPTH):
-            if not _is_picture(name):
-                others.append(name)
-                continue
-            names += os.fsencode(name)
+    others = [each / name for each in parents for name in list_folder(each)[1] if is_picture(name)]
+    for folder, name in zip(folders, classes, strict=True):
+        found = list(_walk(root, folder.path.absolute().relative_to(root).as_posix(), MAX_DEPTH))
+        others += _check_formats(root, found)
+        for each in filter(is_picture, found):
+            names += os.fsencode(each)
             ends.append(len(names))
-            labels.append(label)
+            labels.append(numbers[name])
             with suppress(OSError):  # A broken link is named when it is decoded.
-                stamps.update(ascii(cache.stamp(os.path.join(root, name))).encode())
+                stamps.update(ascii(cache.stamp(os.path.join(root, each))).encode())
     if not labels:
-        found = f"pictures or files such as {others[0]}, but" if others else "no pictures:"
+        seen = f"pictures or files such as {others[0].name}, but" if others else "no pictures:"
         raise ZooError(
-            f"{root} has {found} no class folder with a picture that can be read. {_LAYOUT} "
+            f"{root} has {seen} no class folder with a picture that can be read. {LAYOUT} "
             f"The formats are {', '.join(FORMATS)}."
         )
     if others:
         message = "Passing over %d files that are not pictures in a class's folder, such as %s."
-        log.warning(message, len(others), root / others[0])
+        log.warning(message, len(others), others[0])
     spans = np.column_stack([ends[:-1], ends[1:]])
     stamps.update(os.fsencode(root) + names)
-    files = ImageFiles(root, tuple(folders), bytes(names), spans, np.array(labels))
-    return _without_faults(files, _faults(files, stamps.hexdigest(), workers))
+    files = ImageFiles(root, tuple(numbers), bytes(names), spans, np.array(labels))
+    faults, extent, content = _findings(files, stamps.hexdigest(), workers)
+    check_range(extent, white, f"the pictures in {root}")
+    digest = hashlib.sha256(f"{content} {white}".encode() + files.labels.tobytes()).hexdigest()
+    return _without_faults(replace(files, content=digest), faults)
+
+
+def pictures_in(folder: Path) -> list[str]:
+    """At any depth. Those in a format that is not read are among them, so that they are named."""
+    names = _walk(folder, ".", MAX_DEPTH)
+    return [str(folder / n) for n in names if is_picture(n) or n.lower().endswith(UNREAD_SUFFIXES)]
+
+
+def _class_of_each(folders: Sequence[ClassFolder]) -> list[str]:
+    """Cat in one part of the data is cat in another. Side by side, they are two classes."""
+    together = Counter((folder.path.parent, _key(folder.name)) for folder in folders)
+    distinct, first = {key for (_, key), count in together.items() if count > 1}, dict[str, str]()
+    return [
+        name if _key(name) in distinct else first.setdefault(_key(name), name)
+        for name, _ in folders
+    ]
+
+
+def _check_formats(root: Path, names: list[str]) -> list[Path]:
+    """Gives a class's files that are not read, unless too many of its pictures are among them."""
+    converted = {os.path.splitext(name)[0] for name in names if is_picture(name)}
+    others = [name for name in names if not is_picture(name)]
+    unread = [
+        name
+        for name in others
+        if name.lower().endswith(UNREAD_SUFFIXES) and os.path.splitext(name)[0] not in converted
+    ]
+    if len(unread) > max(MOST_UNREAD * (len(unread) + len(converted)), bool(converted)):
+        raise ZooError(
+            f"{len(unread):,} pictures of a class, such as {root / unread[0]}, are in a format "
+            f"that is not read. Convert them to one of: {', '.join(FORMATS)}."
+        )
+    return [root / name for name in others]
 
 
 def _walk(root: Path, folder: str, depth: int) -> Iterator[str]:
@@ -139,41 +166,49 @@ def _walk(root: Path, folder: str, depth: int) -> Iterator[str]:
         yield from _walk(root, f"{folder}/{name}", depth - 1)
 
 
-def _is_picture(name: str) -> bool:
-    return name.lower().endswith(SUFFIXES)
-
-
 def _key(name: str) -> str:
     """macOS spells accents apart from their letters."""
     return unicodedata.normalize("NFC", name).casefold().replace("_", " ").strip()
 
 
-def _faults(files: ImageFiles, key: str, workers: Workers) -> dict[int, str]:
-    """By the picture's number. They are looked for again only when a file has changed."""
+def _findings(files: ImageFiles, key: str, workers: Workers) -> tuple[dict[int, str], Extent, str]:
+    """The faults by the picture's number, the range of any deep pictures, and a digest of all
+    their bytes. The pictures are read again only when a file has changed."""
     path = cache.entry("images", (FORMAT, key)).with_suffix(".json")
     with suppress(ZooError, KeyError, TypeError, ValueError):
         if (note := read_object(path))["format"] == FORMAT:
-            return {int(index): str(fault) for index, fault in note["faults"]}
+            faults = {int(index): str(fault) for index, fault in note["faults"]}
+            return faults, Extent(*map(float, note["extent"])), str(note["content"])
     indices = range(len(files))
     groups = (files.paths(indices[n : n + _CHECKED_AT_ONCE]) for n in indices[::_CHECKED_AT_ONCE])
-    found = (fault for group in workers.map(find_faults, groups) for fault in group)
+    found = (finding for group in workers.map(examine, groups) for finding in group)
     bar = tqdm(found, "checking pictures", len(files), leave=False, delay=2, disable=None)
-    faults = {index: fault for index, fault in enumerate(bar) if fault}
+    faults, extent, content = {}, Extent(), hashlib.sha256()
+    for index, finding in enumerate(bar):
+        faults |= {index: finding.fault} if finding.fault else {}
+        extent = extent.joined(finding.extent)
+        content.update(finding.digest)
+    note = {"faults": [*faults.items()], "extent": extent, "content": content.hexdigest()}
     with suppress(ZooError):  # A cache that cannot be written costs only time.
-        write_object(path, {"format": FORMAT, "faults": [*faults.items()]})
-    return faults
+        write_object(path, {"format": FORMAT, **note})
+    return faults, extent, content.hexdigest()
 
 
 def _without_faults(files: ImageFiles, faults: dict[int, str]) -> ImageFiles:
     if len(faults) == len(files):
         raise ZooError(f"no picture in {files.root} can be read. For one, {faults[0]}")
+    sound = files.take(np.delete(np.arange(len(files)), list(faults)))
+    used, labels = np.unique(sound.labels, return_inverse=True)
+    if lost := [index for index in faults if files.labels[index] not in used]:
+        name = files.classes[files.labels[lost[0]]]
+        raise ZooError(f"no picture of the class {name!r} can be read. For one, {faults[lost[0]]}")
     for fault in list(faults.values())[:FAULTS_NAMED]:
         log.warning("Skipping a picture: %s", fault)
     if faults:
         log.warning(f"Pictures skipped in {files.root}: {len(faults):,} of {len(files):,}.")
-        files = files.take(np.delete(np.arange(len(files)), list(faults)))
-    used, labels = np.unique(files.labels, return_inverse=True)
     classes = tuple(files.classes[label] for label in used)
     if empty := sorted(set(files.classes) - set(classes)):
-        log.warning("%s has no pictures, so it is not a class.", files.root / empty[0])
-    return replace(files, classes=classes, labels=labels.astype(np.int64), skipped=len(faults))
+        log.warning(
+            "A folder of %s that has no pictures is not a class: %s.", files.root, some(empty)
+        )
+    return replace(sound, classes=classes, labels=labels.astype(np.int64), skipped=len(faults))

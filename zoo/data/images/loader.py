@@ -40,6 +40,7 @@ class Framing:
     least_area: float = 1.0  # To train: of a random crop, as a share of the picture's.
     flip: bool = False
     crop_mode: str = "center"  # As in `ResNetConfig`.
+    white: float = 0  # The setting data.white_level.
 
     @property
     def filter(self) -> Image.Resampling:
@@ -121,7 +122,7 @@ def _share(batch_size: int, workers: Workers) -> int:
 def centre_crops(framing: Framing, paths: Sequence[str]) -> Pixels:
     """To the pixel as timm or transformers scales and crops, but for very long pictures."""
     size, crops = framing.size, []
-    side = math.floor(size / framing.crop)
+    side = math.floor(size / framing.crop + 1e-9)  # The crop may be a rounded ratio of two sizes.
     rounded = math.floor if framing.crop_mode == "center_down" else round
 
     def centre(picture: Image.Image, width: int, height: int) -> Image.Image:
@@ -130,7 +131,7 @@ def centre_crops(framing: Framing, paths: Sequence[str]) -> Pixels:
 
     for path in paths:
         with opened(path) as stored:
-            picture, width, height = as_shown(stored), side, side
+            picture, width, height = as_shown(stored, framing.white), side, side
             if framing.crop_mode != "squash":
                 most = _LONGEST_SCALED * min(picture.size)
                 if max(picture.size) > most:
@@ -153,7 +154,7 @@ def random_crops(framing: Framing, jobs: Sequence[tuple[str, str]]) -> Pixels:
             # A JPEG decodes much sooner at a half, a quarter or an eighth of its size.
             spare = max(min(right - left, bottom - top) / size, 1)
             stored.draft(None, (math.ceil(stored.width / spare), math.ceil(stored.height / spare)))
-            picture = as_shown(stored)
+            picture = as_shown(stored, framing.white)
             across, down = picture.size
             box = (
                 *(left * across / width, top * down / height),

@@ -8,10 +8,12 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from zoo.data.layout import TRAIN, split_named
 from zoo.data.text.rows import RowError
 
 NAMED = 12  # Of the unused fields. Rows may hold any number of them.
 
+_SPLIT_FIELDS = ("split", "set", "subset", "partition")
 # What says where a row came from, and nothing of what is to be learnt from it.
 _HARMLESS = re.compile(
     r"(.*[_ .-])?(g?u?u?id|idx|index|no|nr|hash|source|url|link|date|time|timestamp|datetime|year)"
@@ -40,6 +42,7 @@ class Ledger:
         self._refused = refused
         self._used: dict[str, None] = {}  # These two are ordered sets.
         self._unknown: dict[str, None] = {}
+        self._splits: set[str] = set()
 
     def enter(self, fields: Mapping[str, Any], used: Collection[str]) -> None:
         """Accounts for a row, or for an object within one, of which the reader took `used`."""
@@ -50,6 +53,8 @@ class Ledger:
                 self._used[name] = None
             elif name in self._refused:
                 raise RowError(f"its field {name!r} {self._refused[name]}")
+            elif name in _SPLIT_FIELDS and (split := split_named(str(value))[0]):
+                self._check_split(name, split)
             elif len(self._unknown) <= NAMED and not is_harmless(name):
                 self._unknown[name] = None
 
@@ -58,9 +63,21 @@ class Ledger:
         return listed(self._used)
 
     @property
+    def unknown(self) -> str:
+        return listed(self._unknown)
+
+    @property
     def unused(self) -> str:
         """A sentence to append, with a space before it, or nothing."""
         return f" Not used: {listed(self._unknown)}." if self._unknown else ""
+
+    def _check_split(self, name: str, split: str) -> None:
+        self._splits.add(split)
+        if TRAIN in self._splits and len(self._splits) > 1:
+            raise RowError(
+                f"its field {name!r} sets rows to train on apart from others. Save each split in "
+                "a file of its name, such as train.jsonl and test.jsonl, and pass their folder"
+            )
 
 
 def listed(names: Collection[str]) -> str:

@@ -8,90 +8,180 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 
-from zoo.data.layout import HELD_OUT, each_path, visible
+from zoo.data.layout import (
+    HELD_OUT,
+    TRAIN,
+    each_path,
+    first_held_out,
+    some,
+    split_named,
+    splits_among,
+    visible,
+)
 from zoo.data.text import chats, rows
 from zoo.errors import ZooError
-from zoo.files.text import other_format
+from zoo.files.text import DATA_FORMATS, DOCUMENT_FORMATS, other_format
 
-_ABOUT_DATA = re.compile(r"readme|licen[cs]e|dataset_infos?", re.IGNORECASE)
+_ABOUT_DATA = re.compile(
+    r"(read_?me([._-].*)?|licen[cs]e(-.*)?|copying|notice|citation|changelog|data(set)?[_-]?card)"
+    r"(\.(md|txt|rst|cff|bib))?|(dataset_(infos?|dict)|dataset-metadata|croissant)\.json"
+    r"|sample_?submission\.csv|(md5|sha\d+|check)sums?(\.txt)?",
+    re.IGNORECASE,
+)
+_READABLE = "Give plain text, JSONL, JSON or CSV"
 # Of the standard library: tests and tables of numbers, which teach little, and what is not its own.
 _NOT_LIBRARY = {"test", "tests", "idle_test", "encodings", "site-packages", "dist-packages"}
 
 log = logging.getLogger(__name__)
 
 
-def find_files(path: Path, patterns: Sequence[str] = ("*",)) -> list[Path]:
-    """The file itself, or the folder's text files that match a pattern, in a fixed order."""
+def data_files(
+    paths: str | Sequence[str], patterns: Sequence[str], quiet: bool = False
+) -> tuple[list[Path], list[Path]]:
+    """The files to train on, and those named as the split to validate on. It names the others."""
+    given, splits, notes = list(map(Path, each_path(paths))), dict[Path, str](), list[str]()
+    named = _splits_of([path for path in given if not os.path.isdir(path)], None)
+    for path in given:
+        files = _find_files(path, patterns, notes)
+        splits |= _splits_of(files, path) if os.path.isdir(path) else {path: named[path]}
+    _check_one_kind(list(splits), ", ".join(map(str, given)))
+    chosen = first_held_out(set(splits.values()))
+    if unused := [file.name for file, split in splits.items() if split not in (TRAIN, chosen)]:
+        notes.append(f"Not training on files that are named as held out: {some(unused)}.")
+    for note in () if quiet else notes:
+        log.warning(note)
+    train = [file for file, split in splits.items() if split == TRAIN]
+    return train, [file for file, split in splits.items() if split == chosen]
+
+
+def scored_files(paths: str | Sequence[str], patterns: Sequence[str]) -> list[Path]:
+    """Of each path, the files that it sets aside, or else all."""
+    found = (data_files(path, patterns) for path in each_path(paths))
+    files = list(dict.fromkeys(file for train, held_out in found for file in held_out or train))
+    _check_one_kind(files, ", ".join(each_path(paths)))
+    return files
+
+
+def find_files(path: Path, patterns: Sequence[str]) -> list[Path]:
+    """Those to train on, with nothing said of the others."""
+    return data_files(str(path), patterns, quiet=True)[0]
+
+
+def _find_files(path: Path, patterns: Sequence[str], notes: list[str]) -> list[Path]:
+    """The file itself, or the folder's data that matches a pattern, in a fixed order."""
     if os.path.isfile(path):
         if kind := other_format(path):
-            raise ZooError(f"{path} is not text but {kind}. Give plain text, JSONL, JSON or CSV.")
+            raise ZooError(f"{path} is not text but {kind}. {_READABLE}.")
         return [path]
     if not os.path.isdir(path):
         fault = "is neither a file nor a folder" if os.path.exists(path) else "does not exist"
         raise ZooError(f"{path} {fault}. Pass --data with a file or a folder of text or chats.")
-    files: list[Path] = []
-    binary: list[Path] = []
-    for file in _walk(path):
-        if any(fnmatch(file.relative_to(path).as_posix(), pattern) for pattern in patterns):
-            (binary if other_format(file) else files).append(file)
-    if binary:
-        log.warning("Skipping %d files that are not text, such as %s.", len(binary), binary[0])
+    kinds = {file: other_format(file) for file in _walk(path) if _matches(file, path, patterns)}
+    texts = [file for file, kind in kinds.items() if not kind]
+    about = _about_data(texts, path, [each for each in patterns if not each.startswith("*")])
+    files = [file for file in texts if file not in about]
+    others = {file: kind for file, kind in kinds.items() if kind}
+    _refuse_unread(others, files)
     if not files:
-        raise ZooError(f"{path} holds no text file that matches {', '.join(patterns)}.")
+        only = f" It has only {some(file.name for file in kinds)}." if kinds else ""
+        raise ZooError(f"{path} holds no text file that matches {', '.join(patterns)}.{only}")
+    if others:
+        notes.append(f"Skipping {len(others):,} files that are not text: {some(others, 1)}.")
+    if about:
+        notes.append(
+            f"Not training on files about the data: {some(f.name for f in sorted(about))}."
+        )
     return files
 
 
 def _walk(folder: Path) -> Iterator[Path]:
+    """Links are followed, but no folder is entered twice, and the real ones come first."""
+
     def refuse(error: OSError) -> None:
         raise ZooError(f"cannot read {error.filename}: {error.strerror}.")
 
-    for parent, folders, names in os.walk(folder, onerror=refuse):
-        folders[:] = visible(folders)
-        yield from (path for name in visible(names) if (path := Path(parent, name)).is_file())
+    roots, seen = [folder], set[str]()
+    for root in roots:
+        if folder.resolve() != root.resolve() and folder.resolve().is_relative_to(root.resolve()):
+            continue  # It leads back, to a folder around the data.
+        for parent, folders, names in os.walk(root, onerror=refuse):
+            is_new = (real := os.path.realpath(parent)) not in seen
+            seen.add(real)
+            folders[:] = visible(folders) if is_new else []
+            roots += [path for name in folders if (path := Path(parent, name)).is_symlink()]
+            if is_new:
+                yield from (
+                    path for name in visible(names) if (path := Path(parent, name)).is_file()
+                )
 
 
-def data_files(
-    paths: str | Sequence[str], patterns: Sequence[str]
-) -> tuple[list[Path], list[Path]]:
-    found = [_data_files(path, patterns) for path in each_path(paths)]
-    return [f for each in found for f in each[0]], [f for each in found for f in each[1]]
+def _matches(file: Path, root: Path, patterns: Sequence[str]) -> bool:
+    return any(fnmatch(file.relative_to(root).as_posix(), pattern) for pattern in patterns)
 
 
-def _data_files(path: str, patterns: Sequence[str]) -> tuple[list[Path], list[Path]]:
-    """The files to train on, and those that a folder with a `train` file sets aside."""
-    files = find_files(Path(path), patterns)
-    if tables := [file for file in files if holds_rows(file)]:
-        files = [file for file in files if not _ABOUT_DATA.fullmatch(_stem(file))] or files
-        if plain := sorted(set(files) - set(tables)):
-            raise ZooError(
-                f"{path} holds both rows ({tables[0].name}) and plain text ({plain[0].name}). "
-                f"Pass --data with one file, or add --set 'data.files=*{tables[0].suffix}'."
-            )
-    splits = {file: _split_of(file, Path(path)) for file in files}
-    held_out = [name for name in HELD_OUT if name in splits.values()]
-    if "train" not in splits.values() or not held_out:
-        return files, []
-    aside = [file.name for file in files if splits[file] in held_out]
-    log.info(f"Not training on {len(aside):,} files named as held out: {', '.join(aside[:4])}.")
-    train = [file for file in files if splits[file] not in held_out]
-    return train, [file for file in files if splits[file] == held_out[0]]
+def _about_data(files: list[Path], root: Path, asked_for: Sequence[str]) -> set[Path]:
+    """A README and its like. Deep in a tree of documents or code, one is a text like any other."""
+    about = {file for file in files if _ABOUT_DATA.fullmatch(file.name)}
+    data = [file for file in files if file not in about]
+    if about and data and not holds_rows(data[0]):
+        top = max(len(root.parts) + 1, min(len(file.parts) for file in data))
+        about = {file for file in about if len(file.parts) <= top}
+    by_name = [pattern for pattern in asked_for if not pattern.endswith("/*")]
+    return {file for file in about if not _matches(file, root, by_name)}
 
 
-def scored_files(path: str | Sequence[str], patterns: Sequence[str]) -> list[Path]:
-    """Those that a folder sets aside, or else all."""
-    train, held_out = data_files(path, patterns)
-    return held_out or train
+def _refuse_unread(others: dict[Path, str], files: list[Path]) -> None:
+    """Rows in another format are data, and so are documents if they are most of the folder.
+
+    One with a readable file of its name beside it has been converted already.
+    """
+    converted = {(file.parent, _stem(file)) for file in files}
+    unread = [file for file in others if (file.parent, _stem(file)) not in converted]
+    tables = [file for file in unread if others[file] in DATA_FORMATS.values()]
+    documents = [file for file in unread if others[file] in DOCUMENT_FORMATS.values()]
+    if lost := tables or (documents if len(documents) > len(files) else []):
+        choice = (
+            f", or choose the others with --set 'data.files=*{files[0].suffix}'" if files else ""
+        )
+        raise ZooError(f"{lost[0]} is not text but {others[lost[0]]}. {_READABLE}{choice}.")
 
 
-def _split_of(file: Path, root: Path) -> str | None:
-    """By a folder directly under the root, or by a word in the name, as in wiki.valid.raw."""
-    names = ("train", *HELD_OUT)
-    parts = Path(os.path.relpath(file.resolve(), root.expanduser().resolve())).parts
-    if len(parts) > 1 and parts[0].lower() in names:
-        return parts[0].lower()
-    if file.suffix == ".py":  # There, train and test say what the code does.
-        return None
-    return next((word for word in re.split(r"[._-]", file.name.lower()) if word in names), None)
+def _check_one_kind(files: list[Path], source: str) -> None:
+    tables = [file for file in files if holds_rows(file)]
+    if tables and (plain := sorted(set(files) - set(tables))):
+        raise ZooError(
+            f"{source} holds both rows ({tables[0].name}) and plain text ({plain[0].name}). "
+            f"Pass --data with one kind, or add --set 'data.files=*{tables[0].suffix}'."
+        )
+
+
+def _splits_of(files: list[Path], root: Path | None) -> dict[Path, str]:
+    """By a folder's name, or by a word in the file's, as in wiki.valid.raw.
+
+    Nothing is held out unless something is named for training, or the rest is a folder's rows.
+    """
+    has_rows = bool(root and holds_rows(files[0]))
+    top = len(Path(os.path.commonpath(files)).parts) if root else 0
+    folders = {
+        file: file.parts[top:-1][: None if has_rows else 1] if root else () for file in files
+    }
+    by_folder = splits_among({name for names in folders.values() for name in names})
+    splits = {}
+    for file in files:
+        split = next((by_folder[name] for name in folders[file] if name in by_folder), "")
+        if not split and file.suffix != ".py":  # There, train and test say what the code does.
+            split = split_named(file.name)[0]
+        splits[file] = split if split in (TRAIN, *HELD_OUT) else ""
+    if TRAIN not in splits.values():  # Then blood_test.csv is data, and only test.csv is not.
+        is_bare = {
+            f: bool(by_folder.keys() & folders[f]) or not split_named(_stem(f))[1] for f in files
+        }
+        splits = {
+            file: split if has_rows and is_bare[file] else "" for file, split in splits.items()
+        }
+    if all(split in HELD_OUT for split in splits.values()):
+        return dict.fromkeys(files, TRAIN)
+    return {file: split or TRAIN for file, split in splits.items()}
 
 
 def standard_library() -> tuple[Path, list[Path]]:

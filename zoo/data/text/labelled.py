@@ -1,139 +1,148 @@
-"""Reads texts and their labels from CSV, TSV, JSONL and JSON files."""
+"""Reads texts, or pairs of texts, and their labels from CSV, TSV, JSONL and JSON files."""
 
 import hashlib
 import json
 import logging
 import re
-import reprlib
 import sys
 import unicodedata
-from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from zoo.data.order import Indices
 from zoo.data.text import rows
+from zoo.data.text.classes import MAX_CLASSES, Label, find_classes, number_labels
+from zoo.data.text.columns import OTHER_TEXTS, Columns
+from zoo.data.text.fields import Ledger
 from zoo.errors import ZooError
+from zoo.models.labels import same_classes
 
-MAX_CLASSES = 10_000
-TEXT_COLUMNS = ("text", "sentence", "review", "comment", "message", "tweet", "content", "body")
-LABEL_COLUMNS = ("label", "labels", "class", "category", "sentiment", "intent", "topic", "target")
 # As spreadsheets and pandas write a value that is missing, or that could not be computed.
 _NO_VALUE = re.compile(r"|#?n/a|nan|null|-?inf|#(div/0|value|ref|num|null)!|#name\?", re.IGNORECASE)
+_LIST = re.compile(r"""\[(\s*(['"\d].*)?)\]""")  # As pandas writes one into a cell.
+_WEIGHTS = dict.fromkeys(
+    ("weight", "weights", "sample_weight", "sample_weights", "loss_weight"),
+    "weighs the row, and all rows count alike here. Remove that column",
+)
+_SECOND_TEXTS = dict.fromkeys(
+    OTHER_TEXTS,
+    "is a second text, which the first rows lack. Name the text with --set data.text_column=NAME, "
+    "and any that goes with it with --set data.pair_column=NAME",
+)
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Columns:
-    """Those that the user has named. For one left empty, the usual names are tried."""
-
-    text: str = ""
-    label: str = ""
-
-    def among(self, names: Collection[str]) -> tuple[str, str] | None:
-        text, label = (
-            next((name for name in candidates if name in names), None)
-            for candidates in (
-                [rows.field_name(self.text)] if self.text else TEXT_COLUMNS,
-                [rows.field_name(self.label)] if self.label else LABEL_COLUMNS,
-            )
-        )
-        return (text, label) if text and label else None
-
-    def read(self, file: Path) -> rows.Rows:
-        return rows.read_rows(file, lambda names: bool(self.among(names)), str(self))
-
-    def __str__(self) -> str:
-        return (
-            f"the columns {self.text or 'text'} and {self.label or 'label'} (name others with "
-            "--set data.text_column=NAME and --set data.label_column=NAME)"
-        )
-
-
-@dataclass(frozen=True)
 class LabelledTexts:
     texts: list[str]
+    seconds: list[str]  # Of pairs: each row's second text. Otherwise empty.
     labels: NDArray[np.int64]
     classes: tuple[str, ...]
+    taken: dict[str, str]  # Which columns were read as what, for people.
 
     def __len__(self) -> int:
         return len(self.texts)
 
     def take(self, indices: Indices) -> "LabelledTexts":
-        return LabelledTexts([self.texts[n] for n in indices], self.labels[indices], self.classes)
+        texts = [self.texts[n] for n in indices]
+        seconds = [self.seconds[n] for n in indices] if self.seconds else []
+        return replace(self, texts=texts, seconds=seconds, labels=self.labels[indices])
+
+    def shown(self, index: int) -> str:
+        return " | ".join(side[index] for side in (self.texts, self.seconds) if side)
+
+    def numbered_as(self, classes: Sequence[str]) -> "LabelledTexts":
+        """With the names and the order of a model that has the same classes."""
+        numbers = np.array(same_classes(self.classes, classes), np.int64)
+        return replace(self, labels=numbers[self.labels], classes=tuple(classes))
 
     @property
     def digest(self) -> str:
         total = hashlib.sha256(json.dumps(self.classes).encode() + self.labels.tobytes())
-        for text in self.texts:
+        for text in (*self.texts, *self.seconds):
             total.update(text.encode() + b"\0")
         return total.hexdigest()
 
 
 def read_labelled(
-    files: Sequence[Path], columns: Columns, classes: Sequence[str] = ()
+    files: Sequence[Path], columns: Columns, classes: Sequence[str] = (), case: str = "auto"
 ) -> LabelledTexts:
     """Labels are numbered as the `classes` are, or with none given, in their sorted order.
 
-    Labels that differ only in case or spacing are one class, and so are 1 and 1.0.
+    `case` is the setting data.label_case.
     """
-    texts, keys, first = [], [], dict[str, tuple[Path, int, str]]()  # Where each label first is.
-    for file, line, text, label in _examples(files, columns):
-        texts.append(text)
-        keys.append(sys.intern(_key(label)))
-        first.setdefault(keys[-1], (file, line, label))
-        if len(first) > MAX_CLASSES:
-            raise ZooError(f"{file} has over {MAX_CLASSES:,} labels. Check data.label_column.")
+    chosen = {file: columns.chosen(file) for file in files}
+    used = [each for each in chosen.values() if each.text and each.label]
+    if len({bool(each.pair) for each in used}) > 1:
+        paired = next(file for file in files if chosen[file].pair)
+        raise ZooError(f"{paired} has pairs of texts, and other files single texts. Give one kind.")
+    ledger = Ledger(_WEIGHTS if columns.text else _WEIGHTS | _SECOND_TEXTS)
+    texts, seconds, names, labels = [], [], [], dict[str, Label]()
+    for file in files:
+        for line, text, second, name in _examples(file, chosen[file], ledger):
+            texts.append(text)
+            seconds += [second] if chosen[file].pair else []
+            names.append(sys.intern(name))
+            labels.setdefault(name, Label(file, line)).count += 1
+            if len(labels) > MAX_CLASSES:
+                raise ZooError(f"{file} has over {MAX_CLASSES:,} labels. Check data.label_column.")
     if not texts:
         raise ZooError(f"{files[0]} has no rows with a text. It needs {columns}.")
-    if not classes:
-        classes = [first[key][2] for key in sorted(first, key=_place)]
-        if lone := [first[key] for key, count in Counter(keys).items() if count == 1]:
-            log.warning("%s, line %d: no other row has the label %r. Is it a class?", *lone[0])
-    numbers = {_key(name): number for number, name in enumerate(classes)}
-    if not any(map(str.isdecimal, classes)):  # A model may have words where a table has numbers.
-        numbers |= {str(number): number for number in range(len(classes))}
-    for file, line, label in (first[key] for key in first if key not in numbers):
-        known = reprlib.repr(list(classes))
-        raise rows.row_error(
-            file, line, f"its label {label!r} is not among those trained on, {known}"
-        )
-    return LabelledTexts(texts, np.array([numbers[key] for key in keys], np.int64), tuple(classes))
+    classes = tuple(classes or find_classes(labels, case))
+    numbers = number_labels(labels, classes)
+    taken = {
+        f"{role}_column": ", ".join(dict.fromkeys(getattr(each, role) for each in used))
+        for role in ("text", "pair", "label")
+    }
+    taken = {
+        key: text for key, text in (taken | {"unused_columns": ledger.unknown}).items() if text
+    }
+    numbered = np.array([numbers[name] for name in names], np.int64)
+    return LabelledTexts(texts, seconds, numbered, classes, taken)
 
 
-def _examples(files: Sequence[Path], columns: Columns) -> Iterator[tuple[Path, int, str, str]]:
-    for file in files:
-        blank = []
-        for line, row in columns.read(file):
-            try:
-                fields = rows.named_fields(row, "a row")
-                if not (names := columns.among(fields)):
-                    raise rows.RowError(f"it needs {columns}")
-                text, label = (rows.cell_text(fields[n], f"its {n}").strip() for n in names)
-            except rows.RowError as error:
-                raise rows.row_error(file, line, error) from None
-            if not text:
-                blank.append(line)
-            elif _NO_VALUE.fullmatch(label):
-                raise rows.row_error(file, line, f"it has no {names[1]}")
+def _examples(file: Path, columns: Columns, ledger: Ledger) -> Iterator[tuple[int, str, str, str]]:
+    """Each row's line, text, second text and label."""
+    blank = []
+    for line, row in columns.read(file):
+        try:
+            fields = rows.named_fields(row, "a row")
+            ledger.enter(fields, columns.names)
+            text, second = row_texts(fields, columns)
+            if text or second:
+                yield line, text, second, _label(fields[columns.label], columns.label)
             else:
-                yield file, line, text, re.sub(r"^(-?\d+)[.,]0+$", r"\1", " ".join(label.split()))
-        if blank:
-            log.warning(
-                "%s: rows left out, with no text: %d, from line %d.", file, len(blank), blank[0]
-            )
+                blank.append(line)
+        except rows.RowError as error:
+            raise rows.row_error(file, line, error) from None
+    if blank:
+        log.warning(
+            "%s: rows left out, with no text: %d, from line %d.", file, len(blank), blank[0]
+        )
 
 
-def _key(label: str) -> str:
-    return unicodedata.normalize("NFKC", label).casefold()
+def row_texts(fields: dict[str, Any], columns: Columns) -> tuple[str, str]:
+    """The text and any second one, by columns that have been chosen."""
+    if not all(name in fields for name in columns.names):
+        raise rows.RowError(f"it needs {columns}")
+    text, second = (
+        rows.cell_text(fields[name], f"its {name}") if name and fields[name] is not None else ""
+        for name in (columns.text, columns.pair)
+    )
+    return text.strip(), second.strip()
 
 
-def _place(key: str) -> tuple[bool, int, str]:
-    """Numbers come first, by their value."""
-    is_number = bool(re.fullmatch(r"-?\d{1,18}", key))
-    return not is_number, int(key) if is_number else 0, key
+def _label(value: Any, column: str) -> str:
+    """Spacing does not count, and 1.0 is 1."""
+    if isinstance(value, list) or (isinstance(value, str) and _LIST.fullmatch(value.strip())):
+        raise rows.RowError(f"its {column} must be text, not a list: a row has one class")
+    label = " ".join(rows.cell_text("" if value is None else value, f"its {column}").split())
+    if _NO_VALUE.fullmatch(label):
+        raise rows.RowError(f"it has no {column}")
+    return re.sub(r"^(-?\d+)(\.0+|,00?)$", r"\1", unicodedata.normalize("NFC", label))

@@ -21,6 +21,24 @@ class Row:
     second: int = 0  # Where the second text of a pair begins. 0 is a single text.
 
 
+def marked_row(
+    sides: Sequence[list[int]], opening: int, separator: int, context: int
+) -> tuple[Row, bool]:
+    """[CLS] first [SEP], with any second [SEP], and whether the context has cut it.
+
+    A text that has those marks already gets no more. The longer text is cut first.
+    """
+    sides = [side[side[:1] == [opening] : len(side) - (side[-1:] == [separator])] for side in sides]
+    room, lengths = context - 1 - len(sides), [len(side) for side in sides]
+    shorter = min(*lengths, room // 2) if len(sides) > 1 else 0
+    limits = [shorter, room - shorter] if lengths[0] <= lengths[-1] else [room - shorter, shorter]
+    kept = [
+        [*side[:most], separator] for side, most in zip(sides, limits[-len(sides) :], strict=True)
+    ]
+    tokens = np.array([opening, *(token for side in kept for token in side)], np.int32)
+    return Row(tokens, 1 + len(kept[0]) if len(sides) > 1 else 0), sum(lengths) > room
+
+
 def padded_length(length: int, context: int) -> int:
     """8, 16, 24, 32, 48, 64, 96 and so on. Each length compiles a plan, so there are few."""
     step = max(2 ** (length - 1).bit_length() // 4, _SHORTEST)

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass
@@ -10,19 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from zoo.data.text import rows
+from zoo.data.text.fields import Ledger
 from zoo.errors import ZooError
 from zoo.files.text import read_blocks, read_text
 
 MAX_NESTED_BYTES = 1 << 29  # Such a file is read whole. One of rows may be of any size.
-
-log = logging.getLogger(__name__)
+_FIELDS = ("question", "context", "answers", "is_impossible", "plausible_answers", "title")
 
 
 @dataclass(frozen=True)
 class Question:
     text: str
     passage: str
-    answers: tuple[str, ...] = ()  # Each is right. The first is trained on.
+    answers: tuple[str, ...] = ()  # Each is right. The first is trained on. There may be none.
     start: int = 0  # of the first, in the passage's characters
 
 
@@ -33,21 +32,19 @@ def holds_questions(path: Path) -> bool:
     return bool(keys & {"paragraphs", "qas"}) or keys == {"context", "answers"}
 
 
-def read_questions(files: Sequence[Path]) -> list[Question]:
+def read_questions(files: Sequence[Path], ledger: Ledger | None = None) -> list[Question]:
     """From SQuAD's nested JSON, or from rows as the datasets library writes them."""
-    questions = []
+    questions, ledger = [], ledger or Ledger({})
     for file in files:
         for place, passage, entry in _entries(file):
             try:
                 questions.append(_question(passage, entry))
+                ledger.enter(entry, _FIELDS)
             except rows.RowError as error:
                 raise ZooError(f"{file}, {place}: {error}. Mend or remove it.") from None
-    answered = [question for question in questions if question.answers]
-    if not answered:
+    if not any(question.answers for question in questions):
         raise ZooError(f"{files[0]} has no question with an answer.")
-    if len(answered) < len(questions):
-        log.warning(f"Questions left out, with no answer: {len(questions) - len(answered):,}.")
-    return answered
+    return questions
 
 
 def digest(questions: Sequence[Question]) -> str:
@@ -94,7 +91,7 @@ def _question(passage: Any, entry: Any) -> Question:
         raise rows.RowError("it needs a question, and answers with a text") from None
     text, passage = rows.cell_text(text, "its question"), rows.cell_text(passage, "its context")
     texts = [answer for each in texts if (answer := rows.cell_text(each, "its answer").strip())]
-    if not texts:
+    if not texts or entry.get("is_impossible") is True:
         return Question(text, passage)
     # Editing a passage shifts its answers, so the nearest place is taken.
     given = str(starts[0] if isinstance(starts, list) and starts else starts)

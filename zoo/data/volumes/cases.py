@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from zoo.data import cache
-from zoo.data.layout import list_folder
+from zoo.data.layout import TRAIN, first_held_out, list_folder, some, splits_among
 from zoo.data.volumes.scans import Preparation, nearest, read_labels, read_scan
 from zoo.data.workers import Workers
 from zoo.errors import ZooError
@@ -46,6 +46,33 @@ class Case:
     def array(self, name: str) -> NDArray[Any]:
         """The "image", the "labels", or the "anchors" [count, 4]: a class and one of its voxels."""
         return np.asarray(np.load(self.folder / f"{name}.npy", mmap_mode="r"))
+
+
+def split_cases(paths: Sequence[str]) -> tuple[list[Path], list[Path]]:
+    """The cases to train on, and those in a folder that is named as the split to validate on."""
+    parts: dict[Path, str] = {}
+    given = splits_among(Path(path).name for path in paths)
+    for root in map(Path, paths):
+        folders = list_folder(root)[0] if root.is_dir() else []
+        if TRAIN not in (named := splits_among(folders)).values():
+            parts[root] = given.get(root.name, TRAIN) if TRAIN in given.values() else TRAIN
+            continue
+        parts |= {root / name: split for name, split in named.items()}
+        if stray := [name for name in folders if name not in named and _has_cases(root / name)]:
+            raise ZooError(f"{root / stray[0]} is in none of {some(named)}. Move it into one.")
+    chosen = first_held_out([split for part, split in parts.items() if _has_cases(part)])
+    if unused := [part for part, split in parts.items() if split not in (TRAIN, chosen)]:
+        log.info(f"Not using what is named as another split: {some(unused)}.")
+    train, held_out = (
+        list(dict.fromkeys(c for part in parts if parts[part] == split for c in find_cases(part)))
+        for split in (TRAIN, chosen)
+    )
+    return train, held_out
+
+
+def _has_cases(root: Path) -> bool:
+    patterns = (f"{folder}segmentation.nii*" for folder in ("", "*/", "data/*/"))
+    return any(next(root.glob(pattern), None) for pattern in patterns)
 
 
 def find_cases(root: Path) -> list[Path]:

@@ -1,0 +1,105 @@
+"""Which columns are the texts and the labels, which labels are one class, and pairs of texts."""
+
+import itertools
+from pathlib import Path
+
+import pytest
+import tokenizers
+
+from zoo import ZooError
+from zoo.data.text.columns import Columns
+from zoo.data.text.labelled import read_labelled
+from zoo.data.text.padding import marked_row, pad_rows
+from zoo.tokenizer.pairs import PairTokenizer
+
+PROSE = "it rained all day long"
+
+
+def read(*lines, columns=None, case="auto"):
+    Path("a.csv").write_text("\n".join(lines), "utf-8")
+    return read_labelled([Path("a.csv")], columns or Columns(), case=case)
+
+
+def classes(labels, case="auto"):
+    return read("text,label", *(f'a,"{label}"' for label in labels.split()), case=case).classes
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "taken"),
+    [
+        ("id,date,review,sentiment,url", "1,2020,a,x,b", ("review", "sentiment")),
+        ("text,label,category", "a,x,y", ("text", "label", "'category'")),
+        ("text,comment,topic,intent", "a,,,x", ("text", "intent")),
+        ("index,question,sentence,label", "0,a,b,x", ("question", "sentence", "label")),
+        ("hypothesis,premise,label", "b,a,x", ("premise", "hypothesis", "label")),
+    ],
+)
+def test_the_columns_are_found_and_said(header, row, taken):
+    found = read(header, row)
+    assert tuple(found.taken.values()) == taken
+    assert (found.texts, found.classes) == (["a"], ("x",))
+    assert found.seconds == (["b"] if "pair_column" in found.taken else [])
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "phrase"),
+    [
+        ("text,category,sentiment", "a,x,y", "'category', 'sentiment'.*data.label_column"),
+        ("text,topic,stars", "a,x,5", "'topic', 'stars'"),
+        ("title,content,label", "a,b,x", "'content', 'title'.*data.text_column"),
+        ("text,remark,label", f"a,{PROSE},x", "'text', 'remark'"),
+        ("text,label,weight", "a,x,0.5", "line 2: its field 'weight'"),
+        ("text,label,split", "a,x,train\nb,y,test", "line 3: its field 'split'"),
+        ("text,label", "a,1\nb,3.8", "line 3: the label 3.8 is a decimal.*regression"),
+        ("text;label", "a;1\nb;3,8", "the label 3,8 is a decimal"),
+        ("text,label", "a,\"['x', 'y']\"", "not a list"),
+    ],
+)
+def test_what_is_unclear_or_not_honoured_is_refused_by_name(header, row, phrase):
+    with pytest.raises(ZooError, match=phrase):
+        read(header, row)
+
+
+def test_named_columns_settle_it():
+    lines = "title,content,category,sentiment", "a,b,x,y"
+    found = read(*lines, columns=Columns("Title", "sentiment", "content"))
+    assert (found.texts, found.seconds, found.classes) == (["a"], ["b"], ("y",))
+    assert found.taken["unused_columns"] == "'category'"
+
+
+@pytest.mark.parametrize(
+    ("labels", "expected"),
+    [
+        ("good Good good bad bad", ("bad", "good")),
+        ("Yes Yes yes yes No No no no", ("No", "Yes")),
+        ("Y y N n", ("N", "Y")),
+        ("1 1.0 1,000", ("1", "1,000")),
+    ],
+)
+def test_slips_of_spelling_are_one_class(labels, expected):
+    assert classes(labels) == expected
+
+
+@pytest.mark.parametrize("labels", ["M m k", "Mb MB kB", "Polish polish Polish polish dust"])
+def test_case_that_may_matter_is_asked_about(labels):
+    with pytest.raises(ZooError, match="differ only in case"):
+        classes(labels)
+    assert set(classes(labels, "distinct")) == set(labels.split())
+    assert len(classes(labels, "merged")) == 2
+
+
+def test_a_pair_is_marked_and_cut_as_the_tokenizers_library_does():
+    ours = PairTokenizer.byte_level()
+    theirs = tokenizers.Tokenizer.from_str(ours.definition)
+    for context, first, second in itertools.product((11, 12), range(1, 12), range(1, 12)):
+        theirs.enable_truncation(context)
+        expected = theirs.encode("a" * first, "b" * second)
+        sides = [list(b"a" * first), list(b"b" * second)]
+        row, is_cut = marked_row(sides, ours.opening, ours.separator, context)
+        segments = pad_rows([row], 1, context)["segments"][0, : len(row.tokens)]
+        assert (row.tokens.tolist(), segments.tolist()) == (expected.ids, expected.type_ids)
+        assert is_cut == (first + second + 3 > context)
+
+
+def test_marks_that_a_text_has_are_not_doubled():
+    assert marked_row([[1, 7, 2, 8, 2]], 1, 2, 16)[0].tokens.tolist() == [1, 7, 2, 8, 2]
