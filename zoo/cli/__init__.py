@@ -252,7 +252,8 @@ def export(
     model: Model,
     out: Annotated[Path, Option(metavar="PATH", help="A new or empty folder, or NAME.gguf.")],
     dtype: Annotated[
-        str | None, Option(metavar="fp32|bf16|fp16", help="Of the weights. The default is fp32.")
+        str | None,
+        Option(metavar="auto|fp32|bf16|fp16", help="Of the weights. auto keeps the stored one."),
     ] = None,
     as_json: Json = False,
 ) -> None:

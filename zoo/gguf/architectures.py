@@ -79,6 +79,8 @@ def read_config(file: GGUFFile) -> Config:
         raise file.error(f"it has {tokens:,} tokens, which is more than {embedding} has rows")
     settings["tied"] = tensor_name("head.weight") not in file.tensors
     try:
+        if not file.get(f"{kind}.attention.causal", bool, True):
+            raise ValueError(f"{kind}.attention.causal is false, which is not supported")
         if kind == "llama":
             return _read_llama(file, settings)
         epsilon = decimal(file.get("gpt2.attention.layer_norm_epsilon", float))
@@ -102,6 +104,8 @@ def _read_llama(file: GGUFFile, settings: dict[str, Any]) -> LlamaConfig:
     size = config.key_shape[1]
     if file.get("llama.rope.dimension_count", int, size) != size:
         raise ValueError("rotating only a part of each head is not supported")
+    if file.get("llama.rope.scaling.attn_factor", float, 1.0) != 1:
+        raise ValueError("llama.rope.scaling.attn_factor is not supported")
     kind = file.get("llama.rope.scaling.type", str, "linear")
     older = file.get("llama.rope.scale_linear", float, 1.0)
     factor = 1.0 if kind == "none" else file.get("llama.rope.scaling.factor", float, older) or 1.0

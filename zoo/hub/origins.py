@@ -44,7 +44,11 @@ def read_origin(folder: Path, architecture: Architecture) -> Origin:
     home = folder / RUN_SIDE_FILES if (folder / "config.toml").exists() else folder
     try:
         found = (each for each in (*home.glob("*"), *home.glob("[0-9]*/*")) if each.is_file())
-        sizes = {each.relative_to(home).as_posix(): each.stat().st_size for each in found}
+        paths = {each.relative_to(home).as_posix(): each for each in found}
+        foreign = [
+            name for name in paths if _is_side_file(name) and _is_foreign(paths[name], folder)
+        ]
+        sizes = {name: each.stat().st_size for name, each in paths.items() if name not in foreign}
         names, too_large = choose_side_files(sizes)
         files = {name: (home / name).read_bytes() for name in names}
     except OSError as error:
@@ -52,7 +56,7 @@ def read_origin(folder: Path, architecture: Architecture) -> Origin:
             f"cannot read {error.filename}: {error.strerror}. Make it readable, or move it out of "
             "the model's folder."
         ) from error
-    return Origin(str(folder), architecture, settings, generation, files, tuple(too_large))
+    return Origin(str(folder), architecture, settings, generation, files, (*too_large, *foreign))
 
 
 def choose_side_files(sizes: Mapping[str, int]) -> tuple[list[str], list[str]]:
@@ -63,6 +67,13 @@ def choose_side_files(sizes: Mapping[str, int]) -> tuple[list[str], list[str]]:
         if (room := room - sizes[name]) < 0:
             return names[:count], names[count:]
     return names, []
+
+
+def _is_foreign(file: Path, folder: Path) -> bool:
+    """A cloned repository may link to any file of this machine, and an export gets published. The
+    hub's cache has only links that its client made."""
+    home = folder.resolve()
+    return home.parent.name != "snapshots" and not file.resolve().is_relative_to(home)
 
 
 def _is_side_file(name: str) -> bool:

@@ -95,7 +95,9 @@ def _describe(
             generation[_END] = ids[_END]
         known = {key: settings[key] for key in ids if settings.get(key) is not None}
         settings, generation = ids | settings, ids | known | generation
-    if generation and isinstance(config, LanguageConfig):
+    elif not origin.settings and isinstance(config, LanguageConfig):
+        settings |= dict.fromkeys(("bos_token_id", _END))  # Or transformers takes the original's.
+    if origin.generation or (generation and isinstance(config, LanguageConfig)):
         write_object(folder / "generation_config.json", generation)
     write_object(folder / "config.json", {**settings, **own})
 
@@ -106,10 +108,11 @@ def _end_tokens(table: Mapping[str, Any]) -> list[int]:
 
 
 def _write_side_files(config: Architecture, origin: Origin, folder: Path) -> None:
-    if origin.too_large:
+    if origin.left_out:
         log.warning(
-            f"Side files are kept up to {MAX_SIDE_BYTES // 2**20} MiB in all. Copy these from "
-            f"{origin.path} yourself: {', '.join(origin.too_large)}."
+            f"Side files are kept up to {MAX_SIDE_BYTES // 2**20} MiB in all, and links to other "
+            f"folders are not followed. Copy these from {origin.path} yourself: "
+            f"{', '.join(origin.left_out)}."
         )
     before, outdated = origin.architecture, set[str]()
     if isinstance(config, ResNetConfig) and before and not config.sees_as(before):

@@ -29,12 +29,12 @@ def load_model(folder: RunFolder, config: Config, placement: Placement) -> nn.Mo
 
 
 def _run_weights(folder: RunFolder, config: Config) -> tuple[Path, dict[str, Stored]]:
-    if folder.model.exists():
-        path, (weights, _) = folder.model, checkpoint.load(folder.model)
+    if folder.is_finished():
+        path, weights = folder.model, folder.load_weights(folder.model)
     else:
         path, weights = _unfinished_weights(folder)
     if config.finetune.lora_rank:
-        weights |= checkpoint.load(folder.base)[0]
+        weights |= folder.load_weights(folder.base)
     return path, weights
 
 

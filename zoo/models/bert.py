@@ -72,6 +72,7 @@ class BertConfig:
     head: str = "tokens"  # or "classes", "spans" or "none"
     labels: tuple[str, ...] = ()  # the classes' names
     pooler: bool = False  # whether it is kept, for a later classifier, by a head that needs none
+    next_sentence: bool = False  # whether pretraining's other head is kept too, for an export
 
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
         "tiny": {"layers": 2, "heads": 2, "width": 128, "hidden": 512},
@@ -109,17 +110,22 @@ class BertConfig:
         return cls(**settings, head=head, labels=labels if head == "classes" else ())
 
     def with_shapes(self, shapes: Shapes) -> Self:
-        """Only the weights tell whether a model has kept its pooler."""
-        return replace(self, pooler=any(name.endswith("pooler.dense.weight") for name in shapes))
+        """Only the weights tell whether a model has kept its pooler and its next-sentence head."""
+        pooler, next_sentence = (
+            any(name.endswith(f"{layer}.weight") for name in shapes)
+            for layer in ("pooler.dense", "seq_relationship")
+        )
+        return replace(self, pooler=pooler, next_sentence=next_sentence)
 
     def to_hub(self) -> dict[str, Any]:
         labels = {
             "id2label": dict(enumerate(self.labels)),
             "label2id": {label: number for number, label in enumerate(self.labels)},
         }
+        kind = next(name for name, head in _HUB_HEADS.items() if head == self.head)
         return {
             "model_type": "bert",
-            "architectures": [next(name for name, head in _HUB_HEADS.items() if head == self.head)],
+            "architectures": ["BertForPreTraining" if self.has_next_sentence else kind],
             **write_settings(self, _HUB_SETTINGS),
             "hidden_act": "gelu",
             **(labels if self.labels else {}),
@@ -128,6 +134,10 @@ class BertConfig:
     @property
     def has_pooler(self) -> bool:
         return self.pooler or self.head == "classes"
+
+    @property
+    def has_next_sentence(self) -> bool:
+        return self.next_sentence and self.pooler and self.head == "tokens"
 
     def layers_unlike(self, source: Self) -> tuple[str, ...]:
         """The layers that a model of the `source` settings cannot hand on to this one."""
@@ -208,6 +218,7 @@ class Bert(nn.Module):
         "tokens": "cls.predictions",
         "tokens.dense": "cls.predictions.transform.dense",
         "tokens.norm": "cls.predictions.transform.LayerNorm",
+        "next_sentence": "cls.seq_relationship",
         "classes": "classifier",
         "spans": "qa_outputs",
     }
@@ -219,7 +230,6 @@ class Bert(nn.Module):
     HUB_IGNORED: tuple[str, ...] = (
         ".position_ids",
         *(".decoder.weight", ".decoder.bias"),  # tied to the embedding, and to the head's bias
-        *(".seq_relationship.weight", ".seq_relationship.bias"),  # the next-sentence head
     )
 
     def __init__(self, config: BertConfig) -> None:
@@ -233,6 +243,10 @@ class Bert(nn.Module):
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
         if config.has_pooler:
             self.pooler = nn.Linear(config.width, config.width)
+        if config.has_next_sentence:
+            self.next_sentence = nn.Linear(config.width, 2)
+        else:
+            self.HUB_IGNORED += (".seq_relationship.weight", ".seq_relationship.bias")
         if config.head == "tokens":
             self.tokens = TokenHead(config)
         elif config.head == "classes":

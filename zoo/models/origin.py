@@ -17,7 +17,7 @@ class Origin:
     settings: Mapping[str, Any] = field(default_factory=dict)  # config.json, with every key
     generation: Mapping[str, Any] = field(default_factory=dict)  # as in generation_config.json
     files: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # such as the licence
-    too_large: tuple[str, ...] = ()  # the side files that are not in `files`
+    left_out: tuple[str, ...] = ()  # the side files that are too large, or links to elsewhere
 
 
 def origin_of(model: object) -> Origin:

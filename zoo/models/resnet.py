@@ -30,6 +30,7 @@ EXPANSION = 4  # of a bottleneck's last convolution
 # earlier one. "squash" scales both sides to one length.
 CROP_MODES = ("center", "center_down", "squash")
 
+_ROUNDS_DOWN = "crop_rounds_down"  # Ours, in a config.json of timm, which has no such mode.
 _TIMM_PICTURE = {
     "crop": "crop_pct",
     "interpolation": "interpolation",
@@ -37,6 +38,12 @@ _TIMM_PICTURE = {
     "deviation": "std",
 }
 _TIMM_ARGUMENTS = {"depths": "layers", "widths": "channels", "classes": "num_classes"}
+_TIMM_VARIANTS: dict[str, tuple[Any, ...]] = {
+    "global_pool": ("avg",),
+    "in_chans": (3,),
+    "output_stride": (32,),
+    **dict.fromkeys(("drop_rate", "drop_path_rate", "drop_block_rate"), (0,)),
+}
 _TRANSFORMERS_VARIANTS: dict[str, tuple[Any, ...]] = {
     **COMMON_VARIANTS,
     "problem_type": ("single_label_classification",),
@@ -127,6 +134,7 @@ class ResNetConfig:
             "num_classes": self.classes,
             **({"model_args": changes} if changes else {}),
             **({"label_names": self.labels} if self.labels else {}),
+            **({_ROUNDS_DOWN: True} if self.crop_mode == "center_down" else {}),
             "pretrained_cfg": {
                 "input_size": [3, self.image_size, self.image_size],
                 **write_settings(self, _TIMM_PICTURE),
@@ -154,9 +162,10 @@ class ResNetConfig:
 
 def _from_timm(table: Mapping[str, Any]) -> dict[str, Any]:
     refuse_variants(table, {"architecture": tuple(f"resnet{n}" for n in ResNetConfig.PRESETS)})
-    refuse_variants(table, {"global_pool": ("avg",)})
+    refuse_variants(table, _TIMM_VARIANTS)
     arguments = as_table(table, "model_args")
-    if unknown := arguments.keys() - _TIMM_ARGUMENTS.values():
+    refuse_variants(arguments, _TIMM_VARIANTS)
+    if unknown := arguments.keys() - {*_TIMM_ARGUMENTS.values(), *_TIMM_VARIANTS}:
         raise ValueError(f"model_args has {reprlib.repr(min(unknown))}, which is not supported")
     picture = as_table(table, "pretrained_cfg") or table  # Older files have no such part.
     refuse_variants(picture, {"label_offset": (0,)})
@@ -168,6 +177,7 @@ def _from_timm(table: Mapping[str, Any]) -> dict[str, Any]:
         **ResNetConfig.PRESETS[table["architecture"].removeprefix("resnet")],
         **read_settings({**picture, **table, **arguments}, _TIMM_ARGUMENTS),
         **read_settings(picture, _TIMM_PICTURE | {"crop_mode": "crop_mode"}),
+        **({"crop_mode": "center_down"} if table.get(_ROUNDS_DOWN) else {}),
         "labels": read_labels(names, "label_names"),
         "image_size": shape[1],
     }

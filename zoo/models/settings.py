@@ -11,7 +11,15 @@ from typing import Any, get_args, get_origin
 MAX_LAYERS = 1024
 MAX_SIZE = 2**24  # of any other whole number
 # Settings that come from the data or from a published model, never from a recipe's [model].
-NOT_IN_RECIPES = ("rope_scaling", "head", "labels", "pooler", "image_size", "crop_mode")
+NOT_IN_RECIPES = (
+    "rope_scaling",
+    "head",
+    "labels",
+    "pooler",
+    "next_sentence",
+    "image_size",
+    "crop_mode",
+)
 # Those that a run may change in the model that it starts from.
 DROPOUTS = ("dropout", "attention_dropout", "embedding_dropout", "classifier_dropout")
 TUNABLE = (*DROPOUTS, "classes", "patch")
@@ -30,7 +38,7 @@ COMMON_VARIANTS: dict[str, tuple[Any, ...]] = {
 # These describe a classifier's head, and end with it.
 _OF_THE_HEAD = (
     *("id2label", "label2id", "num_labels", "_num_labels", "problem_type", "finetuning_task"),
-    *("label_names", "label_descriptions", "labels"),
+    *("label_names", "label_descriptions", "labels", "model_args"),
 )
 
 Shapes = Mapping[str, tuple[int, ...]]  # of a file's tensors, by their names there
@@ -121,12 +129,14 @@ def updated_settings(table: Mapping[str, Any], before: Any, config: Any) -> dict
     new = config.to_hub()
     if type(before) is not type(config):
         return dict(new)
-    heads = [(getattr(each, "head", ""), getattr(each, "labels", ())) for each in (before, config)]
+    heads = [
+        [getattr(each, name, None) for name in ("head", "labels", "classes")]
+        for each in (before, config)
+    ]
     stale = {WEIGHTS_KEY, *(_OF_THE_HEAD if heads[0] != heads[1] else ())}
     if "model_type" in table and "architecture" not in table and "architecture" in new:
         stale |= set(config.TRANSFORMERS_KEYS)  # It is written in timm's format.
-    kept = _merged(table, before.to_hub(), new, stale)
-    return kept | {key: new[key] for key in ("architectures",) if key in new}
+    return _merged(table, before.to_hub(), new, stale)
 
 
 def _merged(

@@ -82,6 +82,13 @@ def test_side_files_beyond_the_limit_are_named(published, monkeypatch):
     assert "yourself: LICENSE" in invoke("export", published, "--out", "out").err
 
 
+def test_a_link_to_a_file_elsewhere_is_not_published(folder, tmp_path):
+    (tmp_path / "diary.txt").write_text("Private.")
+    (folder / "NOTICE").symlink_to(tmp_path / "diary.txt")
+    assert "yourself: NOTICE" in invoke("export", folder, "--out", "out").err
+    assert not Path("out/NOTICE").exists()
+
+
 def test_another_tokenizer_brings_its_own_end_token(folder):
     for name in TABLES[:2]:
         edit_json(folder / name, eos_token_id=7)
