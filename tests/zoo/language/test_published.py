@@ -23,7 +23,7 @@ def published(request):
 
 
 def test_logits_and_greedy_tokens(published, device):
-    model, tokenizer = load_language(published, device)
+    model, tokenizer = load_language(published, device, "fp32")
     reference, theirs = (
         references.load(published),
         transformers.AutoTokenizer.from_pretrained(published),
@@ -42,7 +42,7 @@ def test_logits_and_greedy_tokens(published, device):
 
 
 def test_adamw_steps(published):
-    model, tokenizer = load_language(published)
+    model, tokenizer = load_language(published, dtype="fp32")
     with open(np.ma.core.__file__, encoding="utf-8") as source:
         batches = np.reshape(tokenizer.encode(source.read(20_000))[: 20 * 33], (20, 1, 33))
     ours, wanted = references.training_losses(model, references.load(published), batches, 2e-5)
