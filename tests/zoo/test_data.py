@@ -117,3 +117,14 @@ def test_the_official_mnist_has_our_checksums_and_its_known_contents(real_data):
         [7, 2, 1, 0, 4],
     )
     assert train.images.mean() / 255 == pytest.approx(MNIST.mean[0], abs=1e-4)
+
+
+def test_two_sets_are_joined_and_other_images_do_not_resume(zoo, recipe, digits, finished):
+    other = shutil.copytree(digits, "other")
+    counts = [
+        zoo("train", recipe, "--data", digits, *more, "--dry-run", "--json").json["train_examples"]
+        for more in ((), ("--data", other))
+    ]
+    assert counts[1] == 2 * counts[0]
+    resume = "train", "--resume", "--out", shutil.copytree(finished[0], "run"), "--data", digits
+    assert zoo(*resume, "--data", other).refused("not what this run began with")

@@ -1,6 +1,5 @@
 """`zoo eval` and `zoo predict`: run a trained model."""
 
-import os
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
@@ -10,7 +9,7 @@ from typing import Any
 from engine import nn
 from zoo import hub
 from zoo.cli.console import print_json, print_results
-from zoo.cli.inputs import Input, read_inputs
+from zoo.cli.inputs import Input, read_inputs, read_passage
 from zoo.cli.scoring import on_device, score_command
 from zoo.config.overrides import Overrides, override, resolve
 from zoo.config.recipes import find_recipe
@@ -18,7 +17,7 @@ from zoo.config.schema import Config
 from zoo.data.images.standard import DATA_SETS
 from zoo.devices.placement import Placement
 from zoo.errors import ZooError
-from zoo.files.text import printable, read_text
+from zoo.files.text import printable
 from zoo.loading import find_folder
 from zoo.loading.runs import load_model
 from zoo.models import BertConfig
@@ -26,7 +25,6 @@ from zoo.runs.folder import RunFolder
 from zoo.tasks import make_task
 from zoo.tasks.task import Prediction, Query
 
-MAX_PASSAGE_BYTES = 2**22
 # A published model is scored by the settings of the recipe that would fine-tune it.
 _RECIPES = {
     "ResNet": "resnet18",
@@ -83,8 +81,7 @@ def predict_command(
     for flag, given, kind in (("--passage", passage, "questions"), ("--out", out, "volumes")):
         if given is not None and saved.data.name != kind:
             raise ZooError(f"{flag} is for models of {kind}, and {name} is not one. Leave it out.")
-    if passage and os.path.isfile(passage):
-        passage = read_text(Path(passage), MAX_PASSAGE_BYTES)
+    passage = read_passage(passage)
     with tempfile.TemporaryDirectory() as scratch:
         data = on_device(saved, device, flags).data
         inputs = read_inputs(arguments, data, passage, Path(scratch))

@@ -18,6 +18,7 @@ from zoo.errors import ZooError
 from zoo.files.text import first_line, other_format, read_text
 
 STANDARD_INPUT = "-"
+MAX_PASSAGE_BYTES = 1 << 22
 MAX_LINES_BYTES = 1 << 28  # Of a file with an input on each line.
 _NAME_OF_DATA = re.compile(r"\S+\.(csv|tsv|txt|jsonl?|ndjson|parquet|xlsx?)(\.gz)?", re.IGNORECASE)
 
@@ -54,6 +55,14 @@ def read_inputs(
     if len({each.second is None for each in inputs if not each.fault}) > 1:
         raise ZooError("some inputs are single texts, and others have a second. Give one kind.")
     return inputs
+
+
+def read_passage(given: str | None) -> str | None:
+    if given and os.path.isfile(given):
+        return read_text(Path(given), MAX_PASSAGE_BYTES)
+    if given and _NAME_OF_DATA.fullmatch(given):
+        raise ZooError(f"{given} does not exist. Give --passage a file, or the passage itself.")
+    return given
 
 
 def _title(argument: str) -> str:

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,8 @@ def score_command(
     placement = Placement(config.train.device)
     context = sequence_length(config.data.context, Blueprint(config, folder.path).source.context)
     if flags["data.path"] is not None:
-        split = _all_of(config, folder.path, context)
+        patterns = config.data.files if "data.files" in flags else ["*"]  # Not the run's own.
+        split = _all_of(config, patterns, folder.path, context)
     elif folder.config.exists():
         if context != folder.read_config().data.context:  # It decided what the run held out.
             raise ZooError("a run's validation data has its own context. Pass --data as well.")
@@ -87,9 +88,9 @@ def _settings(folder: RunFolder) -> Config:
     return read_config(find_recipe("gpt2"), ["from"])
 
 
-def _all_of(config: Config, folder: Path, context: int) -> Split:
+def _all_of(config: Config, patterns: Sequence[str], folder: Path, context: int) -> Split:
     """Or, in a folder that sets some files aside for validation, all of those."""
     data = config.data
-    files = scored_files(data.paths, ["*"])
+    files = scored_files(data.paths, patterns)
     corpus = load_corpus(files, hub.read_tokenizer(folder), data.special_tokens)
     return whole(corpus, context, data.separate_documents)

@@ -68,13 +68,28 @@ def test_a_class_named_train_may_have_folders():
 
 @pytest.mark.parametrize(
     "folders",
-    [within("first second"), within("train val extra"), "car train/a train/b", "a b test"],
+    [
+        within("first second"),
+        within("train val extra"),
+        "car train/a train/b",
+        "a b test",
+        "images masks",
+    ],
 )
 def test_folders_that_may_be_either_are_asked_about(folders):
     write(folders)
     with pytest.raises(ZooError, match=r"data\.top_folders=classes"):
         found()
     assert set(found(top="classes")[0].split()) == {each.split("/")[0] for each in folders.split()}
+
+
+def test_a_table_of_labels_must_agree_with_the_folders():
+    write("a b")
+    (table := Path("set/metadata.csv")).write_text("file_name,label\na/0.png,cat\nb/0.png,dog\n")
+    assert found() == ["a b", ""]
+    table.write_text(table.read_text() + "b/1.png,cat\n")
+    with pytest.raises(ZooError, match="has a column label"):
+        found()
 
 
 def test_several_paths_are_joined_by_the_classes_names():

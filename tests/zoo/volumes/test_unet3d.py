@@ -16,7 +16,7 @@ from benchmarks import reference_models
 from benchmarks.phantoms import write_cases
 from tests.zoo.conftest import invoke
 from zoo import ZooError, hub
-from zoo.data.volumes.cases import Case, find_cases, prepare_cases
+from zoo.data.volumes.cases import Case, find_cases, prepare_cases, split_cases
 from zoo.data.volumes.patches import random_patch, window_corners
 from zoo.data.volumes.scans import Preparation, read_scan, write_labels
 from zoo.data.workers import shared_workers
@@ -175,6 +175,24 @@ def test_a_run_resumes_bit_for_bit(zoo, trained, tmp_path):
         path.unlink()
     assert "Resuming at step 117" in zoo("train", "--resume", "--out", run.path).err
     assert run.model.read_bytes() == RunFolder(trained[0]).model.read_bytes()
+
+
+def test_a_run_does_not_resume_on_scans_that_were_overwritten(zoo, home, trained):
+    run, cases = (shutil.copytree(each, each.name) for each in (trained[0], home / "cases"))
+    for path in Path(cases).glob("*/imaging.nii.gz"):
+        scan = nibabel.load(path)
+        nibabel.save(nibabel.Nifti1Image(scan.get_fdata() + 9, scan.affine), path)
+    resume = "train", "--resume", "--out", run, "--data", cases, "--steps", 121
+    assert zoo(*resume).refused("not what this run began with")
+
+
+def test_splits_are_found_by_their_names_and_no_case_is_dropped(case):
+    places = "set/training_set/a", "set/Testing/b", "more/c"
+    a, b, c = (shutil.copytree(case, Path(place)) for place in places)
+    assert split_cases(["set", "more"]) == ([a, c], [b])
+    shutil.move("more", "set")
+    with pytest.raises(ZooError, match="more is in none of"):
+        split_cases(["set"])
 
 
 def test_fine_tuning_may_change_the_classes_and_the_patch(zoo, home, trained):

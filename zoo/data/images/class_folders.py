@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,12 +19,16 @@ from zoo.data.layout import (
     split_named,
     splits_among,
 )
+from zoo.data.text import rows
 from zoo.errors import ZooError
 
 FORMAT = 1  # of an unpacked archive in the cache
 MAX_DEPTH = 8  # of the folders within a class's
 LAYOUT = "Pass --data with a folder that has a folder of pictures for each class."
 _AS_CLASSES = "If they are the classes, add --set data.top_folders=classes."
+_INPUTS = {"image", "img", "jpegimage"}
+_TARGETS = {"mask", "label", "annotation", "segmentation", "gt", "ground_truth"}
+_TABLES = ("metadata.csv", "metadata.jsonl")
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +58,8 @@ def image_folders(
     train, held_out = splits.pop(TRAIN), splits.pop(first_held_out(splits) or "", [])
     if unused := dict.fromkeys(each.path.parent for folders in splits.values() for each in folders):
         log.info(f"Not using what is named as another split: {some(unused)}.")
+    if top == "auto":
+        _check_are_classes(train)
     return train, held_out
 
 
@@ -134,6 +140,30 @@ def _check_classes(root: Path, inner: dict[str, set[str]], tests: list[str]) -> 
             f"{root / tests[0]} may be a class, or pictures to test on. If it is a class, add "
             "--set data.top_folders=classes; otherwise move it away."
         )
+
+
+def _check_are_classes(folders: list[ClassFolder]) -> None:
+    """Other layouts have their labels in pictures, or in a table as the datasets library does."""
+    names = {folder.name.lower().removesuffix("s"): folder.path for folder in folders}
+    if names.keys() & _INPUTS and (targets := sorted(names.keys() & _TARGETS)):
+        raise ZooError(
+            f"{names[targets[0]]} seems to hold the other folder's labels as pictures, and this "
+            f"model gives a whole picture one class. {LAYOUT} {_AS_CLASSES}"
+        )
+    for parent in dict.fromkeys(folder.path.parent for folder in folders):
+        for table in (parent / name for name in _TABLES if (parent / name).is_file()):
+            pairs = set(_folders_and_labels(table))
+            if any(len(set(side)) < len(pairs) for side in zip(*pairs, strict=True)):
+                raise ZooError(
+                    f"{table} has a column label that the folders do not follow, and only folders "
+                    f"give classes here. Sort the pictures by it. {_AS_CLASSES}"
+                )
+
+
+def _folders_and_labels(table: Path) -> Iterator[tuple[str, str]]:
+    for _, row in rows.read_rows(table, lambda names: len(names) > 1, "several columns"):
+        if isinstance(row, dict) and "label" in row and "/" in str(row.get("file_name")):
+            yield Path(str(row["file_name"])).parts[0], str(row["label"])
 
 
 def _unclear(root: Path, names: Iterable[str]) -> ZooError:

@@ -13,6 +13,7 @@ from zoo.data.text.fields import listed
 from zoo.errors import ZooError
 
 MAX_CLASSES = 10_000
+FEW_CLASSES = 20  # Up to so many numbers are classes, however seldom they repeat.
 RARE = 1 / 3  # A spelling with less than this share of the usual one's rows is a slip.
 
 _DECIMAL = re.compile(r"[-+]?(\d*\.\d+|\d+,(\d\d?|\d{4,})|\d+(?=e-))(e[-+]?\d+)?", re.IGNORECASE)
@@ -32,12 +33,7 @@ class Label:
 
 def find_classes(labels: Mapping[str, Label], case: str) -> list[str]:
     """Sorted, and each by its first spelling. `case` is the setting data.label_case."""
-    for name, label in labels.items():
-        if _DECIMAL.fullmatch(name):
-            raise ZooError(
-                f"{label.file}, line {label.line}: the label {name} is a decimal. Such labels ask "
-                "for regression, and only classes are trained. Round them, or give them names."
-            )
+    _check_are_classes(labels)
     groups: dict[str, list[str]] = {}
     for name in labels:
         groups.setdefault(name if case == "distinct" else _key(name), []).append(name)
@@ -51,9 +47,10 @@ def find_classes(labels: Mapping[str, Label], case: str) -> list[str]:
                     "are one, --set data.label_case=merged."
                 )
             log.info("The labels %s are one class.", listed(spellings))
-        elif first.count == 1:
-            message = "%s, line %d: no other row has the label %r. Is it a class?"
-            log.warning(message, first.file, first.line, spellings[0])
+    lone = [name for name, *others in groups.values() if not others and labels[name].count == 1]
+    for name in lone[:1]:
+        message = "%s, line %d: no other row has the label %r. Is it a class?"
+        log.warning(message, labels[name].file, labels[name].line, name)
     return sorted((spellings[0] for spellings in groups.values()), key=_place)
 
 
@@ -71,6 +68,30 @@ def number_labels(labels: Mapping[str, Label], classes: Sequence[str]) -> dict[s
             raise rows.row_error(label.file, label.line, fault)
         numbers[name] = found[0]
     return numbers
+
+
+def _check_are_classes(labels: Mapping[str, Label]) -> None:
+    """Labels may also be amounts, several classes in one cell, or a mark that there is none."""
+    total = sum(label.count for label in labels.values())
+    are_numbers = all(re.fullmatch(r"-?\d+", name) for name in labels)
+    are_amounts = are_numbers and len(labels) > max(total / 2, FEW_CLASSES)
+    counts_up = labels.keys() - {"-1", "-100"} == set(map(str, range(len(labels) - 1)))
+    for name, label in labels.items():
+        parts = [part.strip() for part in re.split("[|;,]", name)]
+        is_stray = name == "-100" or (name == "-1" and len(labels) > 3 and label.count < total / 20)
+        if _DECIMAL.fullmatch(name) or are_amounts:
+            fault = (
+                f"is {'one of many numbers that seldom repeat' if are_amounts else 'a decimal'}. "
+                "Such labels ask for regression, and only classes are trained. Round them to a "
+                "few whole numbers, or give them names"
+            )
+        elif len(parts) > 1 and all(part in labels for part in parts):
+            fault = "lists several classes, and a row has one. Keep one, or name the mixture"
+        elif is_stray and counts_up:
+            fault = "marks a row with no label. Remove those rows, or give their class a name"
+        else:
+            continue
+        raise ZooError(f"{label.file}, line {label.line}: the label {name[:80]} {fault}.")
 
 
 def _are_slips(spellings: list[str], labels: Mapping[str, Label], every: list[list[str]]) -> bool:
