@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from zoo.config.schema import Config, OptimizerConfig
+from zoo.devices.hardware import choose_dtype
 
 TORCH_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -134,7 +135,7 @@ class Reference:
         )
 
     def logits(self, images: Tensor) -> Tensor:
-        dtype = TORCH_DTYPES[self.config.train.dtype]
+        dtype = TORCH_DTYPES[choose_dtype(self.config.train.dtype, self.device.type)]
         with torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32):
             return self._forward(images.contiguous(memory_format=torch.channels_last)).float()
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 import engine
 from benchmarks.reference import TORCH_DTYPES
 from zoo.config.schema import Config
+from zoo.devices.hardware import choose_dtype
 
 
 class Layerwise(torch.optim.Optimizer):
@@ -91,7 +92,7 @@ class StepReference:
         self._scaler = torch.amp.GradScaler(self._kind, enabled=config.train.dtype == "fp16")
 
     def precision(self) -> torch.autocast:
-        dtype = TORCH_DTYPES[self._train.dtype]
+        dtype = TORCH_DTYPES[choose_dtype(self._train.dtype, self._kind)]
         return torch.autocast(self._kind, dtype, enabled=dtype != torch.float32)
 
     def step(self, *batch: Tensor) -> Tensor:
