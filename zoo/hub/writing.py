@@ -45,6 +45,11 @@ def write_model(model: HubModel, tokenizer: Tokenizer | None, path: str | os.Pat
     Adapters are written merged and quantized matrices unpacked. The model itself stays as it is.
     """
     path, origin = Path(path), origin_of(model)
+    if not isinstance(model, HubModel):
+        raise ZooError(
+            f"a {type(model).__name__} has no format that other libraries read. Save its "
+            "state_dict() with engine.save."
+        )
     check_destination(path)
     is_language = isinstance(model, LanguageModel)
     dtype = (model.norm.weight if is_language else next(model.parameters())).dtype

@@ -161,7 +161,10 @@ class ResNetConfig:
 
 
 def _from_timm(table: Mapping[str, Any]) -> dict[str, Any]:
-    refuse_variants(table, {"architecture": tuple(f"resnet{n}" for n in ResNetConfig.PRESETS)})
+    name = str(table["architecture"])
+    refuse_variants(
+        {"architecture": name}, {"architecture": tuple(f"resnet{n}" for n in ResNetConfig.PRESETS)}
+    )
     refuse_variants(table, _TIMM_VARIANTS)
     arguments = as_table(table, "model_args")
     refuse_variants(arguments, _TIMM_VARIANTS)
@@ -174,7 +177,7 @@ def _from_timm(table: Mapping[str, Any]) -> dict[str, Any]:
     if not (isinstance(shape, list) and len(shape) == 3 and shape == [3, shape[1], shape[1]]):
         raise ValueError(f"input_size must be [3, N, N], not {reprlib.repr(shape)}")
     return {
-        **ResNetConfig.PRESETS[table["architecture"].removeprefix("resnet")],
+        **ResNetConfig.PRESETS[name.removeprefix("resnet")],
         **read_settings({**picture, **table, **arguments}, _TIMM_ARGUMENTS),
         **read_settings(picture, _TIMM_PICTURE | {"crop_mode": "crop_mode"}),
         **({"crop_mode": "center_down"} if table.get(_ROUNDS_DOWN) else {}),
