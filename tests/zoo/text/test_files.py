@@ -34,6 +34,7 @@ def found(paths="set", patterns=("*",)):
         ("chats.jsonl", "test.jsonl", ""),
         ("blood_test.jsonl chats.jsonl", "", ""),
         ("test.jsonl", "", ""),
+        ("license-texts.jsonl readme_corpus.jsonl", "", "README.zh-CN.md LICENSE-MIT"),
         ("train.jsonl", "", "train.parquet"),
         ("a.txt b.txt", "", "paper.pdf"),
     ],

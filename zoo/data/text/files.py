@@ -23,7 +23,7 @@ from zoo.errors import ZooError
 from zoo.files.text import DATA_FORMATS, DOCUMENT_FORMATS, other_format
 
 _ABOUT_DATA = re.compile(
-    r"(read_?me([._-].*)?|licen[cs]e(-.*)?|copying|notice|citation|changelog|data(set)?[_-]?card)"
+    r"(read_?me([._-][\w-]{2,5})?|licen[cs]e(-\w+)?|copying|notice|citation|changelog|data(set)?[_-]?card)"
     r"(\.(md|txt|rst|cff|bib))?|(dataset_(infos?|dict)|dataset-metadata|croissant)\.json"
     r"|sample_?submission\.csv|(md5|sha\d+|check)sums?(\.txt)?",
     re.IGNORECASE,
