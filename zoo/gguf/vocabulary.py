@@ -8,18 +8,25 @@ from typing import Any
 import gguf
 import tokenizers
 from gguf import TokenType
-from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
 from zoo.errors import ZooError
 from zoo.gguf.file import GGUFFile
-from zoo.tokenizer import Tokenizer
+from zoo.tokenizer import Tokenizer, layouts
+from zoo.tokenizer.files import Source
 
 _KEY = "tokenizer.ggml."
-_SPACE = "\u2581"  # as SentencePiece spells it
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding", "unk_token": "unknown"}
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
-# A file names few of the tokens that end a reply. llama.cpp knows the others by their spelling.
-_ENDINGS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>")
+# A file names few of the tokens that end a reply. llama.cpp knows the others by their spelling,
+# whatever their type, and makes them control tokens.
+_ENDINGS = (
+    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"),
+    *("<end_of_turn>", "<end_of_utterance>", "<EOT>", "_<EOT>", "<｜end▁of▁sentence｜>"),
+    *("<|return|>", "<|call|>"),
+)
+# llama.cpp gives a template some start token even if the file names none: for GPT-2, a comma.
+_WITHOUT_START = "{% set bos_token = '' %}\n"
 _LLAMA_3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"
     r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -63,12 +70,15 @@ def read_tokenizer(file: GGUFFile) -> Tokenizer:
     }
     ids = {key: token for key, token in ids.items() if 0 <= token < len(tokens)}
     named = {role: tokens[ids[key]] for role, key in _ROLES.items() if key in ids}
-    special = [text for text, each in zip(tokens, types, strict=True) if each in _SPECIAL]
-    added = [
-        text for text, each in zip(tokens, types, strict=True) if each == TokenType.USER_DEFINED
-    ]
-    ends = [ids[key] for key in ("eot", "eom") if key in ids]
-    ends += [tokens.index(text) for text in _ENDINGS if text in special]
+    kinds = dict(zip(tokens, types, strict=True))
+    endings = [text for text in _ENDINGS if text in kinds]
+    kinds |= dict.fromkeys(endings, TokenType.CONTROL)
+    special = [text for text, each in kinds.items() if each in _SPECIAL]
+    added = [text for text, each in kinds.items() if each == TokenType.USER_DEFINED]
+    if "<|return|>" in kinds and "<|end|>" in kinds:  # There it ends only a part of a reply.
+        endings.remove("<|end|>")
+    ends = [ids[key] for key in ("eos", "eot", "eom") if key in ids]
+    ends += map(tokens.index, endings)
     try:
         backend = (
             _byte_level(file, tokens, special) if kind == "gpt2" else _pieces(file, tokens, types)
@@ -76,19 +86,27 @@ def read_tokenizer(file: GGUFFile) -> Tokenizer:
         backend.add_special_tokens([AddedToken(text, normalized=False) for text in special])
         backend.add_tokens([AddedToken(text, normalized=False) for text in added])
         usual = kind == "llama" or _splitter_name(file) == _LLAMA_3
-        if file.get(_KEY + "add_bos_token", bool, usual) and "bos" in ids:
-            backend.post_processor = _starting_with(tokens[ids["bos"]], ids["bos"])
+        before, after = (
+            {tokens[ids[key]]: ids[key]}
+            if key in ids and file.get(f"{_KEY}add_{key}_token", bool, default)
+            else {}
+            for key, default in (("bos", usual), ("eos", False))
+        )
+        backend.post_processor = layouts.framing(before, after)
         template = file.get("tokenizer.chat_template", str, None)
-        return Tokenizer(backend.to_str(), named, ends, template)
+        if template and template.startswith(_WITHOUT_START) and not before:
+            template, named = template.removeprefix(_WITHOUT_START), _without_start(named)
+        for_tools = file.get("tokenizer.chat_template.tool_use", str, None)
+        source = Source(templates={"tool_use": for_tools} if for_tools else {})
+        return Tokenizer(backend.to_str(), named, ends, template, source)
     except ZooError:
         raise
     except Exception as error:  # The library raises nothing narrower.
         raise file.error(f"its tokenizer is damaged ({error})") from error
 
 
-def _starting_with(text: str, token: int) -> Any:
-    start = {"id": "start", "ids": [token], "tokens": [text]}
-    return processors.TemplateProcessing("start $A", "start $A start $B", [start])
+def _without_start(named: dict[str, str]) -> dict[str, str]:
+    return {role: spelling for role, spelling in named.items() if role != "bos_token"}
 
 
 def _splitter_name(file: GGUFFile) -> str:
@@ -116,28 +134,15 @@ def _byte_level(file: GGUFFile, tokens: Sequence[str], special: Sequence[str]) -
 
 
 def _pieces(file: GGUFFile, tokens: Sequence[str], types: Sequence[int]) -> Any:
-    """SentencePiece joins the neighbours that make the best-scoring piece. So do these merges."""
     scores = file.get_list(_KEY + "scores", float, [0.0] * len(tokens))
-    vocabulary = {text: token for token, text in enumerate(tokens)}
-    pieces = [token for token, each in enumerate(types) if each == TokenType.NORMAL]
-    merges = [
-        (text[:cut], text[cut:])
-        for text in (tokens[token] for token in sorted(pieces, key=lambda token: -scores[token]))
-        for cut in range(1, len(text))
-        if text[:cut] in vocabulary and text[cut:] in vocabulary
-    ]
+    pieces = {token: scores[token] for token, each in enumerate(types) if each == TokenType.NORMAL}
     unknown = tokens[types.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in types else None
-    model = models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
-    encoding: list[Any] = [normalizers.Replace(" ", _SPACE)]
-    decoding: list[Any] = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if file.get(_KEY + "add_space_prefix", bool, True):
-        encoding.insert(0, normalizers.Prepend(_SPACE))
-        decoding.append(decoders.Strip(" ", 1))
-    backend = tokenizers.Tokenizer(model)
-    backend.normalizer, backend.decoder = (
-        normalizers.Sequence(encoding),
-        decoders.Sequence(decoding),
-    )
+    backend = layouts.piece_model(tokens, pieces, unknown)
+    encoding: list[Any] = [normalizers.Replace(" ", layouts.SPACE)]
+    if has_prefix := file.get(_KEY + "add_space_prefix", bool, True):
+        encoding.insert(0, normalizers.Prepend(layouts.SPACE))
+    backend.normalizer = normalizers.Sequence(encoding)
+    backend.decoder = layouts.piece_decoder(has_prefix)
     return backend
 
 
@@ -159,12 +164,22 @@ def write_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, rows: int) ->
     # llama.cpp refuses a file without merges. One of special tokens never applies.
     writer.add_token_merges(merges or [" ".join([tokens[tokenizer.end_token]] * 2)])
     ids = tokenizer.hub_token_ids() | {"eos_token_id": tokenizer.end_token}
+    prefix = _WITHOUT_START if ids["bos_token_id"] is None else ""
+    if prefix:  # llama.cpp also begins an empty prompt with it, where we take the end token.
+        ids["bos_token_id"] = tokenizer.end_token
     for role, key in _ROLES.items():
         if (token := ids.get(f"{role}_id")) is not None:
             writer.add_uint32(f"{_KEY}{key}_token_id", token)
     writer.add_add_bos_token(tokenizer.start_token is not None)
-    if tokenizer.chat_template is not None:
-        writer.add_chat_template(tokenizer.chat_template)
+    writer.add_add_eos_token(tokenizer.encode("a")[-1] == tokenizer.end_token)
+    # There are two more places for ends. Those with a usual spelling need none.
+    others = (token for token in tokenizer.end_tokens[1:] if tokens[token] not in _ENDINGS)
+    for key, token in zip(("eot", "eom"), others, strict=False):
+        writer.add_uint32(f"{_KEY}{key}_token_id", token)
+    if (template := tokenizer.chat_template) is not None:
+        writer.add_chat_template(prefix + template)
+        if (for_tools := tokenizer.template_for(tools=True)) != template:
+            writer.add_string("tokenizer.chat_template.tool_use", prefix + for_tools)
 
 
 def _find_splitter(definition: dict[str, Any]) -> str:

@@ -21,6 +21,7 @@ from zoo.errors import ZooError
 from zoo.files.atomic import remove_leftovers, write_atomically, write_error
 from zoo.files.tensor_file import DamagedFileError, Stored, read_header
 from zoo.runs import checkpoint, timing
+from zoo.tokenizer import files as tokenizer_files
 
 KEPT_CHECKPOINTS = 2
 SHARE_THE_FOLDER = (
@@ -29,10 +30,8 @@ SHARE_THE_FOLDER = (
 )
 # What describes a language model, as in a folder of the hub.
 _DESCRIPTION = (
-    *("config.json", "generation_config.json", "chat_template.jinja"),
-    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json"),
-    *("added_tokens.json", "vocab.json", "merges.txt", "vocab.txt", "chat_template.json"),
-    *("additional_chat_templates", "side_files"),
+    *("config.json", "generation_config.json", "side_files", "template_date.json"),
+    *(*tokenizer_files.FILES, tokenizer_files.TEMPLATE_FOLDER),
 )
 
 Record = dict[str, Any]

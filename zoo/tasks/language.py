@@ -1,6 +1,7 @@
 """Predicting the next token of a text, or of a chat's answers."""
 
 import logging
+from datetime import date
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,19 +11,25 @@ from numpy.typing import NDArray
 
 from engine import Tensor, nn
 from zoo.config.schema import Config
+from zoo.data.layout import describe_splits
 from zoo.data.order import filled
 from zoo.data.text.corpus import load_corpus
 from zoo.data.text.files import data_files, scored_files, standard_library
 from zoo.data.text.splits import Split, hold_out, whole
 from zoo.data.text.token_cache import Corpus
 from zoo.devices.placement import Placement
-from zoo.errors import ZooError
+from zoo.errors import ZooError, check_format
+from zoo.files.json_file import read_object, write_object
 from zoo.report.samples import sample_section
 from zoo.tasks.blueprint import sequence_length
 from zoo.tasks.hub_task import HubTask
 from zoo.tasks.perplexity import Scorer, read_batch, token_loss
 from zoo.tasks.samples import draw_samples, first_example
 from zoo.tasks.task import Batch, Evaluation, Query, Survey
+from zoo.tokenizer import Tokenizer
+from zoo.tokenizer.chat_template import PLAIN_TEMPLATE
+
+DATE_FILE = "template_date.json"
 
 log = logging.getLogger(__name__)
 
@@ -42,17 +49,29 @@ class LanguageModelling(HubTask):
                 "tokens. Check the answers, or raise data.context."
             )
         report_losses(self._context, train, validation)
+        tokenizer, fields = self._blueprint.tokenizer, train.corpus.fields
+        kind = "chats" if train.corpus.chats else "documents"
+        unused = fields["unused"] or validation.corpus.fields["unused"]
         details = {
+            "text": f"{kind} from the fields {fields['used']}" if fields["used"] else "plain text",
+            **({"unused_fields": unused} if unused else {}),
+            **({"loss": _describe_loss(tokenizer)} if train.corpus.chats else {}),
+            "splits": describe_splits(*self._files[1:], self._config.data.validation_share),
             "context": self._context,
             "train_sequences": len(train.sequences),
             **{f"train_{name}": count for name, count in train.counts.items()},
             **{f"test_{name}": count for name, count in validation.counts.items()},
-            "example": first_example(train, self._blueprint.tokenizer),
+            "example": first_example(train, tokenizer),
         }
         # An epoch leaves no sequence out: its last step is filled with empty sequences.
         epoch_size = filled(len(train.sequences), per_step)
         counts = train.examples, validation.examples
         return Survey(self._files[0], *counts, epoch_size, train.corpus.digest, details)
+
+    def describe(self, folder: Path) -> None:
+        super().describe(folder)
+        if day := self._blueprint.tokenizer.template_date:
+            write_object(folder / DATE_FILE, {"format": 1, "date": day.isoformat()})
 
     def batch(self, epoch: int, index: int) -> Batch:
         train, sequences = self._config.train, self._splits[0].sequences
@@ -98,13 +117,14 @@ class LanguageModelling(HubTask):
     def _files(self) -> tuple[str, list[Path], list[Path]]:
         """Where the data is, the files to train on, and any that are meant for validation."""
         data = self._config.data
-        if data.name == "stdlib" and not data.path:
+        if data.name == "stdlib" and not data.paths:
             root, train = standard_library()
             source, validation = str(root), list[Path]()
         else:
-            train, validation = data_files(source := self._data_path(), data.files)
-        if data.validation_path:
-            validation = scored_files(data.validation_path, data.files)
+            self._data_path()  # It says what to pass, if nothing was.
+            source, (train, validation) = data.source, data_files(data.paths, data.files)
+        if data.validation_paths:
+            validation = scored_files(data.validation_paths, data.files)
         return source, train, validation
 
     @cached_property
@@ -120,7 +140,29 @@ class LanguageModelling(HubTask):
         )
 
     def _corpus(self, files: list[Path]) -> Corpus:
-        return load_corpus(files, self._blueprint.tokenizer, self._config.data.special_tokens)
+        tokenizer = self._blueprint.tokenizer
+        if day := tokenizer.template_date:
+            tokenizer.today = _first_day(self._home) or day
+        return load_corpus(files, tokenizer, self._config.data.special_tokens)
+
+
+def _first_day(home: Path | None) -> date | None:
+    """Some templates write the date into each chat. A run keeps its first, and so its tokens."""
+    if not (home and all((home / name).exists() for name in ("config.toml", "tokenizer.json"))):
+        return None
+    if not (stored := read_object(home / DATE_FILE, optional=True)):  # As a run of 0.1.0 is.
+        return date.fromtimestamp((home / "tokenizer.json").stat().st_mtime)
+    check_format(stored.get("format"), 1, home / DATE_FILE)
+    try:
+        return date.fromisoformat(str(stored.get("date")))
+    except ValueError as error:
+        raise ZooError(f"{home / DATE_FILE} has no date such as 2026-01-31. Mend it.") from error
+
+
+def _describe_loss(tokenizer: Tokenizer) -> str:
+    whose = "the plain" if tokenizer.chat_template == PLAIN_TEMPLATE else "the model's"
+    end = tokenizer.turn_format.end
+    return f"on the answers, in {whose} chat template" + (f", each up to {end!r}" if end else "")
 
 
 def report_losses(context: int, *splits: Split) -> None:

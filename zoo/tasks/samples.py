@@ -8,8 +8,9 @@ import numpy as np
 from zoo.config.schema import Config
 from zoo.data.text.sequences import Stored, token_ids
 from zoo.data.text.splits import Split
+from zoo.decoding.sampling import Sampling
 from zoo.devices.hardware import precision
-from zoo.generate import generate
+from zoo.generate import Decoder
 from zoo.tokenizer import Tokenizer
 
 TRAINED_MARKS = "⟦", "⟧"
@@ -40,14 +41,14 @@ def draw_samples(
 ) -> list[tuple[str, str]]:
     """Prompts, from the config or else from the split, each with the model's continuation."""
     samples: list[tuple[str, str]] = []
-    settings, train = config.eval, config.train
+    settings, train, decoder = config.eval, config.train, Decoder(model, tokenizer)
     for prompt in islice(_prompts(tokenizer, split, settings.prompts), settings.samples):
         prompt = prompt[-max(model.config.context // 2, 1) :]
         length = min(settings.sample_tokens, model.config.context - len(prompt))
         if prompt and length:
             seed = train.seed ^ len(samples)  # Equal seeds would make the samples begin alike.
             with precision(train.device, train.dtype):
-                pieces = generate(model, tokenizer, prompt, length, TEMPERATURE, seed=seed)
+                pieces = decoder.generate(prompt, length, Sampling(TEMPERATURE, seed=seed))
                 samples.append((tokenizer.decode(prompt), "".join(pieces)))
     return samples
 

@@ -1,43 +1,36 @@
-"""A model's tokenizer: its files, and how it encodes text and conversations."""
+"""A model's tokenizer: how it encodes text and conversations."""
 
 import hashlib
 import os
-import re
-import reprlib
-import secrets
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from datetime import date, datetime, time
+from functools import cached_property
+from itertools import chain, pairwise
 from operator import itemgetter
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import tokenizers
-from tokenizers import AddedToken, decoders, models, pre_tokenizers
+from tokenizers import decoders, models, pre_tokenizers
 
 from zoo.errors import ZooError
-from zoo.files.atomic import write_atomically
-from zoo.files.json_file import read_object, write_object
-from zoo.files.text import read_text
-from zoo.tokenizer.chat_template import PLAIN_TEMPLATE, render
+from zoo.files.json_file import write_object
+from zoo.tokenizer import answers, chat_format, files, layouts
+from zoo.tokenizer.chat_format import ToolFormat, TurnFormat
+from zoo.tokenizer.chat_template import MAX_CHARACTERS, PLAIN_TEMPLATE
+from zoo.tokenizer.conversation import Message, Renderer, Span, prepare_messages
+from zoo.tokenizer.markers import Markers, checked_text
 
-MAX_DEFINITION_BYTES = 2**28
-MAX_TEMPLATE_BYTES = 2**20
 MAX_MARKED_MESSAGES = 500  # Finding an answer renders all that comes before it.
-MAX_NESTING = 32  # of the lists and objects in a conversation
-
-Message = Mapping[str, Any]
-
-_ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
 
 
 class Tokenizer:
-    """A tokenizer.json, with the special tokens and the chat template that go with it.
+    """A tokenizer.json, with the special tokens and the chat template that go with it."""
 
-    The library reads a special token's spelling either everywhere in a text or nowhere, and a chat
-    needs both: the template's are tokens, and the user's are text. So it reads them nowhere, and
-    each special token has an unguessable alias that stands in for it where it is meant.
-    """
+    _MODEL_TYPE: ClassVar[str | None] = None  # For a folder that has no config.json.
+    _INPUTS: ClassVar[tuple[str, ...]] = ("input_ids", "attention_mask")
 
     def __init__(
         self,
@@ -45,19 +38,18 @@ class Tokenizer:
         named: Mapping[str, str],
         end_tokens: Iterable[int] = (),
         chat_template: str | None = None,
+        source: files.Source | None = None,
     ) -> None:
         """`definition` is tokenizer.json's text, and `named` spells "eos_token" and its like."""
-        self.chat_template = chat_template
-        self.definition = definition
+        self.definition, self._source = definition, source or files.Source()
+        self.today: date | None = None  # What templates take it to be, if not the clock's.
         backend: Any = tokenizers.Tokenizer.from_str(definition)
         self._backend = backend
         backend.no_padding()
         backend.no_truncation()
         self.vocabulary: int = max(backend.get_vocab().values()) + 1
-        probe = backend.encode("a")
-        self.start_token: int | None = (
-            probe.ids[0] if probe.special_tokens_mask[:1] == [1] else None
-        )
+        self._before, self._after = _frame(backend)
+        self.start_token: int | None = self._before[0] if self._before else None
         backend.post_processor = None
 
         self._named = {
@@ -65,51 +57,24 @@ class Tokenizer:
             for role, spelling in named.items()
             if backend.token_to_id(spelling) is not None
         }
-        ends = [token for token in end_tokens if 0 <= token < self.vocabulary]
-        if "eos_token" in self._named:
-            ends.insert(0, backend.token_to_id(self._named["eos_token"]))
-        elif ends:
-            self._named["eos_token"] = backend.id_to_token(ends[0])
+        self._given_ends = [token for token in end_tokens if 0 <= token < self.vocabulary]
+        if self._given_ends:
+            self._named.setdefault("eos_token", self.spelling(self._given_ends[0]))
         if self.start_token is not None:
-            self._named.setdefault("bos_token", backend.id_to_token(self.start_token))
-        self.end_tokens: tuple[int, ...] = tuple(dict.fromkeys(ends))
-        self._make_aliases()
-
-    def _make_aliases(self) -> None:
-        backend = self._backend
-        self._secret = f"{secrets.randbits(96):029d}"
-        self._aliases: dict[str, str] = {}
-        self._meanings: dict[int, int] = {}
-        for token, added in sorted(backend.get_added_tokens_decoder().items()):
-            if added.special:
-                alias = self._aliases[added.content] = f"<{self._secret}:{token}>"
-                manner = {key: getattr(added, key) for key in ("lstrip", "rstrip", "normalized")}
-                backend.add_tokens([AddedToken(alias, **manner)])
-                self._meanings[backend.token_to_id(alias)] = token
-        backend.encode_special_tokens = True
-        spellings = "|".join(map(re.escape, sorted(self._aliases, key=len, reverse=True))) or "(?!)"
-        self._spelling = re.compile(spellings)
-        self._first_letter = re.compile(f"(?={spellings}).", re.DOTALL)
-        self._hidden_letter = re.compile(rf"{self._secret}(\d{{7}})")
+            self._named.setdefault("bos_token", self.spelling(self.start_token))
+        self._markers = Markers(backend)
+        self._add_markers(self._stated_ends)
+        self.chat_template = chat_template
 
     @classmethod
     def from_folder(cls, folder: str | os.PathLike[str]) -> Self:
-        folder = Path(folder)
-        path = folder / "tokenizer.json"
-        if not path.exists():
-            raise ZooError(
-                f"{folder} has no tokenizer.json. Copy in the one that the model was trained "
-                "with; transformers' AutoTokenizer writes it with save_pretrained."
-            )
-        settings = read_object(folder / "special_tokens_map.json", optional=True)
-        settings |= read_object(folder / "tokenizer_config.json", optional=True)
-        named = {role: text for role in _ROLES if (text := _read_spelling(settings.get(role)))}
-        ends, template = _read_end_tokens(folder), _read_template(folder, settings)
-        definition = read_text(path, MAX_DEFINITION_BYTES)
+        given = files.read_folder(Path(folder), cls._MODEL_TYPE)
         try:
-            return cls(definition, named, ends, template)
+            return cls(*given)
         except Exception as error:  # The library raises nothing narrower.
-            raise ZooError(f"{path} is not a tokenizer ({error}). Download it again.") from error
+            raise ZooError(
+                f"what {folder} holds is not a tokenizer ({error}). Download it again."
+            ) from error
 
     @classmethod
     def byte_level(cls) -> Self:
@@ -126,206 +91,276 @@ class Tokenizer:
         return cls(backend.to_str(), {"eos_token": "<|endoftext|>"}, (), PLAIN_TEMPLATE)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Writes the files that `from_folder` and transformers read."""
-        folder = Path(folder)
-        write_atomically(folder / "tokenizer.json", self.definition.encode())
-        settings = {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "clean_up_tokenization_spaces": False,
-            "model_input_names": ["input_ids", "attention_mask"],
-        }
-        write_object(folder / "tokenizer_config.json", settings | self._named)
+        """Writes the files that `from_folder` and transformers read, and all that it came with."""
+        settings: dict[str, Any] = {"tokenizer_class": layouts.GENERIC_CLASS, **self._named}
+        if not self._source.settings:
+            settings |= {"clean_up_tokenization_spaces": False, "model_input_names": self._INPUTS}
+        files.write_folder(
+            Path(folder), self.definition, settings, self.chat_template, self._source
+        )
+        self._save_token_ids(Path(folder))
+
+    def _save_token_ids(self, folder: Path) -> None:
         write_object(folder / "generation_config.json", self.hub_token_ids())
-        if self.chat_template is not None:
-            write_atomically(folder / "chat_template.jinja", self.chat_template.encode())
 
     def hub_token_ids(self) -> dict[str, Any]:
         """The special tokens as config.json and generation_config.json give them."""
         ids = {role: self._backend.token_to_id(text) for role, text in self._named.items()}
-        several = len(self.end_tokens) > 1
+        ends = list(dict.fromkeys([*self._given_ends, *self.end_tokens]))
         return {
             "bos_token_id": ids.get("bos_token"),
-            "eos_token_id": list(self.end_tokens) if several else ids.get("eos_token"),
+            "eos_token_id": ends if len(ends) > 1 else next(iter(ends), None),
             "pad_token_id": ids.get("pad_token"),
         }
 
     @property
+    def fingerprint(self) -> str:
+        """Equal for tokenizers that give the same tokens."""
+        templates = self.chat_template, sorted(self._source.templates.items())
+        parts = self.definition, sorted(self._named.items()), self._stated_ends, templates
+        return hashlib.sha256(ascii((parts, self._splits_markers)).encode()).hexdigest()
+
+    @property
     def end_token(self) -> int:
         """The one that ends a document."""
-        if not self.end_tokens:
+        if not (ends := self._stated_ends or self.end_tokens):
             raise ZooError(
                 "the tokenizer has no end token. Set eos_token in tokenizer_config.json."
             )
-        return self.end_tokens[0]
+        return ends[0]
 
     @property
-    def fingerprint(self) -> str:
-        """Equal for tokenizers that give the same tokens."""
-        parts = (self.definition, sorted(self._named.items()), self.end_tokens, self.chat_template)
-        return hashlib.sha256(ascii(parts).encode()).hexdigest()
+    def end_tokens(self) -> tuple[int, ...]:
+        """All that end a reply: those that the files name, and the template's end of turn."""
+        form, ids = self.turn_format, self._markers.ids
+        own = [form.end, form.earlier_end] if form.stops_at_earlier_end else [form.end]
+        return tuple(dict.fromkeys([*self._stated_ends, *(ids[end] for end in own if end in ids)]))
+
+    @property
+    def stop_texts(self) -> tuple[str, ...]:
+        """The template's end of turn, if that is text and no token. It ends a chat's reply."""
+        end = self.turn_format.end
+        return (end,) if end and end not in self._markers.ids else ()
+
+    @property
+    def _stated_ends(self) -> list[int]:
+        named = [self._named["eos_token"]] if "eos_token" in self._named else []
+        return list(dict.fromkeys([*map(self._backend.token_to_id, named), *self._given_ends]))
+
+    @property
+    def _splits_markers(self) -> bool:
+        return self._source.settings.get("split_special_tokens") is True
+
+    def spelling(self, token: int) -> str:
+        return str(self._backend.id_to_token(token))
+
+    def has_text(self, token: int) -> bool:
+        """Whether it adds anything to a text that is decoded without special tokens."""
+        return 0 <= token < self.vocabulary and self.spelling(token) not in self._markers.ids
 
     def encode(self, text: str, start: bool = True, special: bool = True) -> list[int]:
-        """With `start`, the tokens begin with the start token, if the model has one, just once.
-        Without `special`, a special token's spelling is text like any other."""
+        """With `start`, the tokens have the marks that the model wants around a text, such as a
+        start token, once each. Without `special`, a special token's spelling is plain text."""
         return self.encode_batch([text], start, special)[0]
 
     def encode_batch(
         self, texts: Iterable[str], start: bool = True, special: bool = True
     ) -> list[list[int]]:
-        prepared = [checked_text(self._with_aliases(text) if special else text) for text in texts]
-        rows = [self._tokens(found) for found in self._backend.encode_batch_fast(prepared)]
-        if not start or (first := self.start_token) is None:
-            return rows
-        return [row if row[:1] == [first] else [first, *row] for row in rows]
+        prepared = list(map(checked_text, texts))
+        if special and not self._splits_markers:
+            prepared = list(map(self._markers.with_aliases, prepared))
+        found = self._native(self._backend.encode_batch_fast, prepared)
+        rows = [self._markers.tokens(each.ids) for each in found]
+        return list(map(self._framed, rows)) if start else rows
+
+    def _framed(self, tokens: list[int]) -> list[int]:
+        before, after = self._before, self._after
+        tokens = tokens[len(before) :] if tokens[: len(before)] == before else tokens
+        return before + tokens + ([] if tokens[len(tokens) - len(after) :] == after else after)
 
     def decode(self, tokens: Iterable[int], special: bool = True) -> str:
         """Ids beyond the vocabulary, which pad some models' heads, have no text."""
         known = [token for token in tokens if 0 <= token < self.vocabulary]
-        return str(self._backend.decode(known, skip_special_tokens=not special))
+        return str(self._native(self._backend.decode, known, not special))
 
-    def encode_chat(
-        self, messages: Sequence[Message], add_generation_prompt: bool = True, **variables: Any
-    ) -> list[int]:
-        """The template alone writes special tokens, the start token too. `variables`, such as
-        `tools`, are passed to it."""
-        text = self._render(self._given(messages, variables), add_generation_prompt)
-        return self._tokens(self._backend.encode_batch_fast([text])[0])  # This one frees the GIL.
+    @staticmethod
+    def _native(function: Callable[..., Any], *arguments: Any) -> Any:
+        """The library raises a bare Exception, or for a panic something that is not even that."""
+        try:
+            return function(*arguments)
+        except (KeyboardInterrupt, SystemExit, MemoryError):
+            raise
+        except BaseException as error:
+            if type(error) is not Exception and type(error).__name__ != "PanicException":
+                raise
+            raise ZooError(f"the tokenizer failed on this text ({error}).") from None
 
-    def encode_chat_marked(
-        self, messages: Sequence[Message], **variables: Any
-    ) -> tuple[list[int], list[bool]]:
-        """A whole conversation's tokens, and for each whether the assistant would generate it."""
-        if len(messages) > MAX_MARKED_MESSAGES:
-            raise ZooError(f"the chat has over {MAX_MARKED_MESSAGES:,} messages. Split it.")
-        given = self._given(messages, variables)
-        text, answers = self._render(given, False), []
-        for number, message in enumerate(messages):
-            if message["role"] == "assistant" and number:  # Nothing asked for an opening.
-                if not text.startswith(before := self._render(given, True, number)):
-                    raise ZooError(
-                        "the chat template changes earlier turns as a conversation grows, so the "
-                        "answers cannot be found in it. Train with a template that only appends."
-                    )
-                is_last = number + 1 == len(messages)
-                through = text if is_last else self._render(given, False, number + 1)
-                if not text.startswith(through):
-                    through = os.path.commonprefix([through, text])  # noqa: RUF071 (not paths)
-                answers.append((len(before), len(through)))
-        tokens, offsets = self._encode_apart(text, [start for start, _ in answers])
-        marks = [False] * len(tokens)
-        for start, end in answers:
-            first = bisect_right(offsets, start, key=itemgetter(1))
-            for index in range(first, bisect_left(offsets, end, key=itemgetter(0))):
-                marks[index] = True
-                if tokens[index] in self.end_tokens:  # What follows is the template's.
-                    break
-        return tokens, marks
+    @property
+    def chat_template(self) -> str | None:
+        return self._chat_template
 
-    def _encode_apart(
-        self, text: str, cuts: Iterable[int]
-    ) -> tuple[list[int], list[tuple[int, int]]]:
-        """Tokens and their spans. As in serving, none joins a prompt's end to an answer."""
-        whole = self._backend.encode(text)
-        spans = whole.offsets
-        places = ((cut, bisect_right(spans, cut, key=itemgetter(1))) for cut in cuts)
-        crossed = [cut for cut, index in places if index < len(spans) and spans[index][0] < cut]
-        tokens: list[int] = []
-        offsets: list[tuple[int, int]] = []
-        for first, last in pairwise([0, *crossed, len(text)] if crossed else []):
-            piece = self._backend.encode(text[first:last])
-            tokens += self._tokens(piece)
-            offsets += [(first + start, first + end) for start, end in piece.offsets]
-        # Some tokenizers put a space before each piece, which would change the text.
-        if crossed and self.decode(tokens) == self.decode(self._tokens(whole)):
-            return tokens, offsets
-        return self._tokens(whole), spans
+    @chat_template.setter
+    def chat_template(self, template: str | None) -> None:
+        self._chat_template = template
+        for derived in ("turn_format", "tool_format"):
+            vars(self).pop(derived, None)
+        # Some models do not call the tokens between their turns special, but they are.
+        if template and any(each in template for each in self._markers.others if each.strip()):
+            self._add_markers(map(self._backend.token_to_id, sorted(self.turn_format.tokens)))
 
-    def _given(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> dict[str, Any]:
-        """What the template sees."""
-        given = {"tools": None, **variables, "messages": [_plain(message) for message in messages]}
-        return {**self._named, **self._hide(given)}
+    def _add_markers(self, tokens: Iterable[int]) -> None:
+        if new := [text for text in map(self.spelling, tokens) if text in self._markers.others]:
+            self._markers.add(new)
 
-    def _render(self, given: dict[str, Any], prompt: bool, count: int | None = None) -> str:
-        """The first `count` messages' text, with aliases for the template's special tokens."""
+    def template_for(self, tools: Any = None) -> str:
+        if tools and "tool_use" in self._source.templates:
+            return self._source.templates["tool_use"]
         if self.chat_template is None:
             raise ZooError(
                 "this model has no chat template: it continues text. Use `zoo generate`, choose "
                 "an instruction-tuned model, or fine-tune this one on chats."
             )
-        variables = given | {"messages": given["messages"][:count], "add_generation_prompt": prompt}
-        text = self._with_aliases(render(self.chat_template, variables))
-        return checked_text(self._hidden_letter.sub(lambda found: chr(int(found[1])), text))
+        return self.chat_template
 
-    def _hide(self, value: Any, depth: int = 0) -> Any:
-        """A copy in plain JSON types, with each special spelling's first letter in code."""
-        if depth > MAX_NESTING:
-            raise ZooError(f"the conversation nests deeper than the limit of {MAX_NESTING} levels.")
-        if isinstance(value, str):
-            checked_text(value)  # here, so that an error quotes none of the secret
-            return self._first_letter.sub(lambda hit: f"{self._secret}{ord(hit[0]):07d}", value)
-        if isinstance(value, Mapping):
-            return {self._hide(key): self._hide(item, depth + 1) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self._hide(item, depth + 1) for item in value]
-        if value is None or isinstance(value, int | float):
-            return value
-        raise ZooError(f"a conversation holds only JSON's types, not a {type(value).__name__}.")
+    @property
+    def template_date(self) -> date | None:
+        """The date that the template writes into a chat, if it asks for one."""
+        templates = (self.chat_template or "", *self._source.templates.values())
+        is_dated = any("strftime_now" in template for template in templates)
+        return (self.today or date.today()) if is_dated else None
 
-    def _with_aliases(self, text: str) -> str:
-        return self._spelling.sub(lambda found: self._aliases[found[0]], text)
+    @cached_property
+    def turn_format(self) -> TurnFormat:
+        if self.chat_template is None:
+            return TurnFormat()
+        renderer = Renderer(self.chat_template, self._markers, self._variables({}))
+        return chat_format.find_turn_format(renderer, list(map(self.spelling, self._stated_ends)))
 
-    def _tokens(self, encoding: tokenizers.Encoding) -> list[int]:
-        tokens: list[int] = encoding.ids
-        if self._meanings.keys().isdisjoint(tokens):
-            return tokens
-        return [self._meanings.get(token, token) for token in tokens]
+    @cached_property
+    def tool_format(self) -> ToolFormat:
+        return chat_format.find_tool_format(self._renderer({"tools": chat_format.PROBE_TOOLS}))
+
+    def encode_chat(
+        self,
+        messages: Sequence[Message],
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        *,
+        max_characters: int = MAX_CHARACTERS,
+        **variables: Any,
+    ) -> list[int]:
+        """A prompt for the next answer, or for going on with the last message.
+
+        The template alone writes special tokens, the start token too. `variables`, such as `tools`,
+        are passed to it.
+        """
+        if add_generation_prompt and continue_final_message:
+            raise ZooError(
+                "add_generation_prompt begins a new message, and continue_final_message goes on "
+                "with the last. Set only one of them."
+            )
+        renderer = replace(self._renderer(variables), limit=max_characters)
+        given = prepare_messages(messages, self._markers)
+        if continue_final_message:
+            text = renderer.continued(given)
+        else:
+            text = renderer.text(given, add_generation_prompt in (None, True))
+        # Of the library's calls, those for batches free the GIL.
+        found = self._native(self._backend.encode_batch_fast, [self._markers.prepare(text)[0]])
+        return self._markers.tokens(found[0].ids)
+
+    def encode_chat_marked(
+        self, messages: Sequence[Message], **variables: Any
+    ) -> tuple[list[int], list[bool]]:
+        """A whole conversation's tokens, and for each whether it is trained on: those of each
+        answer are, with its end, unless the message has the `weight` 0."""
+        if len(messages) > MAX_MARKED_MESSAGES:
+            raise ZooError(f"the chat has over {MAX_MARKED_MESSAGES:,} messages. Split it.")
+        if not messages:
+            return [], []
+        renderer = self._renderer(variables)
+        given: Sequence[Message] = prepare_messages(messages, self._markers)
+        tools = renderer.variables["tools"]
+        if tools or any(each.get("tool_calls") or each["role"] == "tool" for each in given):
+            given = answers.fit_tools(given, tools, self.tool_format)
+        if variables.get("documents") and "documents" not in renderer.template:
+            raise ZooError(
+                "the chat template has no place for documents. Write them into a message."
+            )
+        ends = [text for text in map(self.spelling, self.end_tokens) if text in self._markers.ids]
+        return self._marked(*answers.find_answers(renderer, given, self.turn_format, ends))
+
+    def encode_completion_marked(
+        self, prompt: str, completion: str
+    ) -> tuple[list[int], list[bool]]:
+        """The same for a prompt that has been through the template already."""
+        if self.without_end(completion) == completion:
+            completion += self.turn_format.end or self.spelling(self.end_token)
+        text = checked_text(prompt + completion)
+        tokens, marks = self._marked(text, [(len(prompt), len(text))])
+        missing = [] if tokens[: len(self._before)] == self._before else self._before
+        return missing + tokens, [False] * len(missing) + marks
+
+    def without_end(self, answer: str) -> str:
+        """Without an end of reply that it spells last."""
+        for end in (*map(self.spelling, self.end_tokens), *self.stop_texts):
+            if answer.rstrip().endswith(end):
+                return answer.rstrip().removesuffix(end)
+        return answer
+
+    def is_templated(self, prompt: str) -> bool:
+        """Whether it begins or ends as the template's prompts do."""
+        form = self.turn_format
+        openings = (form.opening, *map(self.spelling, self._before[:1]))
+        asking = form.asking.strip()
+        is_telling = len(asking) > 3 and not asking.removesuffix(":").isalpha()
+        is_opened = prompt.lstrip().startswith(tuple(filter(None, openings)))
+        return is_opened or (is_telling and prompt.rstrip().endswith(asking))
+
+    def _variables(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {"tools": None, "documents": None, **self._named, **self._markers.hide(given)}
+
+    def _renderer(self, variables: Mapping[str, Any]) -> Renderer:
+        template = self.template_for(variables.get("tools"))
+        if fault := self.turn_format.fault:
+            raise type(fault)(*fault.args)
+        wants_parts = self.turn_format.wants_parts
+        given = self._variables(variables)
+        now = datetime.combine(self.today, time()) if self.today else None
+        return Renderer(template, self._markers, given, wants_parts, now=now)
+
+    def _marked(self, rendered: str, spans: Sequence[Span]) -> tuple[list[int], list[bool]]:
+        text, edges = self._markers.prepare(rendered, chain.from_iterable(spans))
+        tokens, offsets = self._encode_apart(text, edges[::2])
+        marks = [False] * len(tokens)
+        for start, end in zip(edges[::2], edges[1::2], strict=True):
+            first = bisect_right(offsets, start, key=itemgetter(1))
+            for index in range(first, bisect_left(offsets, end, key=itemgetter(0))):
+                marks[index] = True
+        return tokens, marks
+
+    def _encode_apart(self, text: str, cuts: Iterable[int]) -> tuple[list[int], list[Span]]:
+        """Tokens and their spans. As in serving, none joins a prompt's end to an answer."""
+        whole = self._native(self._backend.encode, text)
+        together, spans = self._markers.tokens(whole.ids), whole.offsets
+        places = ((cut, bisect_right(spans, cut, key=itemgetter(1))) for cut in cuts)
+        crossed = [cut for cut, index in places if index < len(spans) and spans[index][0] < cut]
+        tokens: list[int] = []
+        offsets: list[Span] = []
+        for first, last in pairwise([0, *crossed, len(text)] if crossed else []):
+            piece = self._native(self._backend.encode, text[first:last])
+            tokens += self._markers.tokens(piece.ids)
+            offsets += [(first + start, first + end) for start, end in piece.offsets]
+        # Some tokenizers put a space before each piece, which would change the text.
+        if crossed and self.decode(tokens) == self.decode(together):
+            return tokens, offsets
+        return together, spans
 
 
-def checked_text(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        near = text[max(error.start - 20, 0) : error.end]
-        raise ZooError(f"the text is not valid Unicode at {near!a}. Give it as UTF-8.") from error
-    return text
-
-
-def _plain(message: Any) -> Message:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise ZooError(f"a message needs a role and a content, unlike {reprlib.repr(message)}.")
-    if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
-        raise ZooError(f"a message's content must be text, unlike {reprlib.repr(message)}.")
-    return message
-
-
-def _read_spelling(entry: Any) -> str | None:
-    spelling = entry.get("content") if isinstance(entry, dict) else entry
-    return spelling if isinstance(spelling, str) else None
-
-
-def _read_end_tokens(folder: Path) -> list[int]:
-    for path in (folder / "generation_config.json", folder / "config.json"):
-        if (given := read_object(path, optional=True).get("eos_token_id")) is not None:
-            tokens = given if isinstance(given, list) else [given]
-            if not all(type(token) is int for token in tokens):
-                raise ZooError(
-                    f"{path}: eos_token_id must be a whole number or a list of them, "
-                    f"not {reprlib.repr(given)}."
-                )
-            return tokens
-    return []
-
-
-def _read_template(folder: Path, settings: Mapping[str, Any]) -> str | None:
-    if (path := folder / "chat_template.jinja").exists():
-        return read_text(path, MAX_TEMPLATE_BYTES)
-    template = given = settings.get("chat_template")
-    if isinstance(given, list):  # several, by name
-        defaults = (e for e in given if isinstance(e, dict) and e.get("name") == "default")
-        template = next(defaults, {}).get("template")
-    if given is not None and not isinstance(template, str):
-        raise ZooError(
-            f"{folder / 'tokenizer_config.json'}: chat_template must be text, or a list with a "
-            "template named default."
-        )
-    return template
+def _frame(backend: Any) -> tuple[list[int], list[int]]:
+    """The tokens that it puts before a text, and after."""
+    probe = backend.encode("a")
+    added = probe.special_tokens_mask
+    first = added.index(0) if 0 in added else min(len(added), 1)
+    last = len(added) - added[::-1].index(0) if 0 in added else first
+    return probe.ids[:first], probe.ids[last:]

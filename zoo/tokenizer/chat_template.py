@@ -1,20 +1,26 @@
-"""Renders a conversation by a model's chat template, which is untrusted code, in a sandbox."""
+"""Renders a conversation by a model's chat template, within limits of time, memory and length."""
 
-import functools
-import json
+import atexit
+import os
+import subprocess
+import sys
+from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime
-from typing import Any, ClassVar, NoReturn
+from typing import Any
 
-import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from zoo.errors import ContextError, ZooError
+from zoo.tokenizer import sandbox
 
-from zoo.errors import ZooError
+MAX_CHARACTERS = 2**23  # of a rendered conversation
+MAX_SECONDS = 5.0
 
-MAX_CHARACTERS = 2**26  # of a rendered conversation
+# Names that `encode_chat` or the renderer gives a meaning, so that no template argument may.
+RESERVED_VARIABLES = frozenset(
+    {"self", "messages", "add_generation_prompt", "continue_final_message", "max_characters"}
+    | {"chat_template", "raise_exception", "strftime_now"}
+)
 
 # For teaching a base model to chat. It needs no tokens but those that every tokenizer has.
 PLAIN_TEMPLATE = (
@@ -24,53 +30,89 @@ PLAIN_TEMPLATE = (
     "{% endfor %}{% if add_generation_prompt %}{{ '### Assistant:\\n' }}{% endif %}"
 )
 
+_CHECK = "Check the messages, and the template in the model's folder."
+_FAULTS = {
+    "refused": "the model's chat template refuses this conversation: {}",
+    "failed": "the chat template failed on this conversation ({}). " + _CHECK,
+    "syntax": (
+        "the chat template, {} Mend chat_template.jinja, or chat_template in tokenizer_config.json."
+    ),
+}
 
-def render(template: str, variables: Mapping[str, Any]) -> str:
-    pieces, length = [], 0
+# Sandboxes that no thread is using, by the process that started them: a fork shares none.
+_idle: defaultdict[int, list["_Sandbox"]] = defaultdict(list)
+
+
+class TemplateLimitError(ZooError):
+    """A template has run out of time or memory."""
+
+
+def render(
+    template: str,
+    variables: Mapping[str, Any],
+    limit: int = MAX_CHARACTERS,
+    now: datetime | None = None,
+) -> list[str]:
+    """The text, in pieces of which every second is the inside of a generation block."""
+    limit = min(limit, MAX_CHARACTERS)
     try:
-        for piece in _compile(template).generate(variables):
-            pieces.append(piece)
-            if (length := length + len(piece)) > MAX_CHARACTERS:
-                raise ZooError(f"the conversation is over the limit of {MAX_CHARACTERS:,} letters.")
-    except ZooError:
-        raise
-    except jinja2.TemplateSyntaxError as error:
-        raise ZooError(
-            f"the chat template, line {error.lineno}: {error.message} Mend chat_template.jinja, "
-            "or chat_template in tokenizer_config.json."
-        ) from error
-    except Exception as error:  # A template can fail in any way that Python can.
-        raise ZooError(
-            f"the chat template failed on this conversation ({type(error).__name__}: {error}). "
-            "Check the messages, and the template in the model's folder."
-        ) from error
-    return "".join(pieces)
+        process = _idle[os.getpid()].pop()
+    except IndexError:
+        process = _Sandbox()
+    outcome, result = process.ask(template, variables, (now or datetime.now()).isoformat(), limit)
+    _idle[os.getpid()].append(process)
+    if outcome == "long":
+        raise ContextError(f"the conversation is over the limit of {limit:,} characters.")
+    if outcome == "memory":
+        raise TemplateLimitError(
+            f"the chat template is over the limit of {sandbox.MAX_BYTES >> 30} GiB of memory. "
+            + _CHECK
+        )
+    if outcome != "text":
+        raise ZooError(_FAULTS[outcome].format(result))
+    return list(result)
 
 
-class _GenerationTag(Extension):
-    """Some templates wrap the assistant's text in {% generation %}, which adds nothing to it."""
+class _Sandbox:
+    def __init__(self) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", sandbox.__file__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,  # Ctrl-C is for the caller. This ends when its input does.
+        )
+        assert self._process.stdin and self._process.stdout
+        self._requests, self._replies = self._process.stdin, self._process.stdout
+        try:
+            sandbox.receive(self._replies)
+        except EOFError:
+            self.close()
+            raise ZooError(
+                f"cannot start the process for chat templates. Run `{sys.executable} -P "
+                f"{sandbox.__file__}` to see why."
+            ) from None
 
-    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+    def ask(self, *request: Any) -> Any:
+        try:
+            sandbox.send(self._requests, (MAX_SECONDS, *request))
+            return sandbox.receive(self._replies)
+        except BaseException as error:  # After Ctrl-C too, a late answer would go to the next.
+            self.close()
+            if not isinstance(error, EOFError | OSError):
+                raise
+            raise TemplateLimitError(
+                f"the chat template did not finish within its time limit of {MAX_SECONDS:g} "
+                f"seconds. {_CHECK}"
+            ) from None
 
-    def parse(self, parser: Parser) -> list[Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-@functools.lru_cache(maxsize=8)
-def _compile(template: str) -> jinja2.Template:
-    """With the settings and the helpers that transformers gives to templates."""
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-    )
-    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    helpers = {"raise_exception": _refuse, "strftime_now": _format_now}
-    return environment.from_string(template, globals=helpers)
-
-
-def _refuse(reason: str) -> NoReturn:
-    raise ZooError(f"the model's chat template refuses this conversation: {reason}")
+    def close(self) -> None:
+        self._process.kill()
+        with suppress(OSError), self._process:  # Closes the pipes, and waits.
+            pass
 
 
-def _format_now(form: str) -> str:
-    return datetime.now().strftime(form)
+@atexit.register
+def _close_idle() -> None:
+    for process in _idle.pop(os.getpid(), []):
+        process.close()

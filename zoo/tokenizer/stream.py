@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from zoo.tokenizer.base import Tokenizer
 
 _BROKEN = "\ufffd"  # what a part of a character decodes to
+_MAX_BROKEN = 16  # So many of them in a row will never be a character.
+_MAX_WINDOW = 64  # tokens
 
 
 class TextStream:
@@ -13,21 +15,33 @@ class TextStream:
     def __init__(self, tokenizer: Tokenizer, before: Sequence[int] = ()) -> None:
         """Some tokenizers drop a text's leading space, so give the tokens that come `before`."""
         self._tokenizer = tokenizer
-        self._window = list(before[-4:])  # the tokens last sent, then those held back
-        if self._decode(self._window).strip(_BROKEN) != self._decode(self._window):
-            self._window = tokenizer.encode("a", start=False)
+        text = self._decode(before[-4:])
+        self._restart(before[-4:] if text.strip(_BROKEN) == text else None)
+
+    def _restart(self, tokens: Sequence[int] | None) -> None:
+        """After these tokens, or after a word."""
+        # The tokens last sent, then those held back.
+        self._window = self._tokenizer.encode("a", start=False) if tokens is None else list(tokens)
         self._settled = len(self._window)
-        self._sent = len(self._decode(self._window))
+        self._sent = len(self._decode(self._window).rstrip(_BROKEN))
 
     def push(self, token: int) -> str:
         """The text that this token completes, which may be none."""
+        if not self._tokenizer.has_text(token):
+            return ""
         self._window.append(token)
         text = self._decode(self._window)
         whole = text.rstrip(_BROKEN)
+        if len(text) - len(whole) > _MAX_BROKEN:
+            piece = text[self._sent :]
+            self._restart(None)
+            return piece
         piece, self._sent = whole[self._sent :], max(self._sent, len(whole))
         if piece and whole == text:
-            self._window = self._window[self._settled :]
-            self._settled, self._sent = len(self._window), len(self._decode(self._window))
+            self._restart(self._window[self._settled :])
+        elif len(self._window) > _MAX_WINDOW:  # Each of them has ended inside a character.
+            self._restart(self._window[-_MAX_BROKEN:])
+            self._settled = 0
         return piece
 
     def _decode(self, tokens: Sequence[int]) -> str:

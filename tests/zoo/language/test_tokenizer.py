@@ -144,3 +144,18 @@ def test_streamed_text_has_no_broken_characters(pieces):
             streamed = list(map(stream.push, tokenizer.encode(prompt + text)[len(before) :]))
             assert "".join(streamed) == text
             assert "🐈" in streamed
+
+
+@pytest.mark.parametrize("token", [256, 0xFF, 0xE7])
+def test_tokens_that_give_no_text_do_not_pile_up(token, monkeypatch):
+    tokenizer, lengths = Tokenizer.byte_level(), []
+    decode = tokenizer.decode
+
+    def counted(tokens, special):
+        lengths.append(len(tokens))
+        return decode(tokens, special)
+
+    monkeypatch.setattr(tokenizer, "decode", counted)
+    tokens = [token] * 300 + list(" é".encode())
+    assert "".join(map(TextStream(tokenizer).push, tokens)) == decode(tokens, special=False)
+    assert max(lengths) < 70

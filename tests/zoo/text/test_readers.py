@@ -217,8 +217,8 @@ def test_the_cache_is_used_until_the_text_changes_or_it_is_damaged(tmp_path, cap
     assert caplog.text.count("Tokenizing") == 1
     (stored,) = (tmp_path / "cache/tokens").iterdir()
     content = stored.read_bytes()
-    assert json.loads(content[content.index(b'{"format"') : -8])["format"] == 1
-    for damaged in (content[:-3], content[2:], b"", content.replace(b'mat": 1', b'mat": 2')):
+    assert json.loads(content[content.index(b'{"format"') : -8])["format"] == 2
+    for damaged in (content[:-3], content[2:], b"", content.replace(b'mat": 2', b'mat": 3')):
         stored.write_bytes(damaged)
         assert examples(read(path)) == [list(b"first")]
         assert stored.read_bytes() == content

@@ -10,7 +10,7 @@ import tokenizers
 import engine
 from engine import nn
 from zoo import lora
-from zoo.data.text.chats import RowError, read_row
+from zoo.data.text.chats import make_ledger, read_chat
 from zoo.data.text.corpus import load_corpus
 from zoo.data.text.files import data_files
 from zoo.data.text.sequences import Windows
@@ -26,14 +26,7 @@ from zoo.tokenizer import Tokenizer
     ],
 )
 def test_a_context_reaches_the_question_once(row, question):
-    assert read_row(row)[0]["content"] == question
-
-
-def test_what_cannot_be_honoured_is_refused():
-    with pytest.raises(RowError, match="history"):
-        read_row({"instruction": "Q", "output": "A", "history": [["q", "a"]]})
-    with pytest.raises(RowError, match="weight 0"):
-        read_row({"messages": [{"role": "assistant", "content": "A", "weight": 0}]})
+    assert read_chat(row, make_ledger(True)).messages[0]["content"] == question
 
 
 @pytest.mark.parametrize("pattern", ["wiki.{}.raw", "{}/a.txt", "{}-00000.txt", "{}.py"])

@@ -4,19 +4,24 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from zoo.data import cache
 from zoo.data.text import chats, rows
 from zoo.data.text.chats import Chat
+from zoo.data.text.fields import Ledger
 from zoo.data.text.files import holds_rows
 from zoo.data.text.token_cache import Corpus, Piece, cached_corpus
 from zoo.errors import ZooError
 from zoo.files.text import BLOCK_CHARACTERS, read_blocks
 from zoo.tokenizer import Tokenizer
+from zoo.tokenizer.answers import is_trained
 from zoo.tokenizer.chat_template import PLAIN_TEMPLATE
 
 BATCH_CHARACTERS = 1 << 19  # Given to the tokenizer at once, which spreads them over its threads.
@@ -27,31 +32,38 @@ log = logging.getLogger(__name__)
 
 
 def load_corpus(files: Sequence[Path], tokenizer: Tokenizer, special: bool) -> Corpus:
-    """With `special`, a special token's spelling in a text is that token.
+    """With `special`, text is read as transformers and trl read it: a special token's spelling is
+    that token, and every row has an end. Without, nothing in the text is a marker.
 
     A tokenizer with no chat template is given the plain one if the files hold chats.
     """
     has_rows = holds_rows(files[0])
-    examples = _examples(files) if has_rows else iter(())
-    first = next(examples, None)
-    are_chats = first is not None and not isinstance(first[2], str)
+    every = _rows(files) if has_rows else iter(())
+    first = next(every, None)
+    are_chats = first is not None and first.is_chat
     if are_chats and tokenizer.chat_template is None:
         log.info("The tokenizer has no chat template, so a plain one is used.")
         tokenizer.chat_template = PLAIN_TEMPLATE
+    ledger = chats.make_ledger(are_chats)
 
     def pieces() -> Iterator[Piece]:
         log.info(f"Tokenizing {sum(map(os.path.getsize, files)):,} bytes into the cache.")
         if not has_rows:
-            return _text_pieces(map(read_pieces, files), tokenizer, special)
-        every = _of_one_kind(chain([first] if first else [], examples), are_chats)
+            return _text_pieces(map(read_pieces, files), tokenizer, special, ends_last=False)
+        alike = _of_one_kind(chain([first] if first else [], every), are_chats)
         if are_chats:
-            return (_chat_piece(file, line, chat, tokenizer) for file, line, chat in every)
-        return _text_pieces(([text] for _, _, text in every), tokenizer, special)
+            return (_chat_piece(row, ledger, tokenizer, special) for row in alike)
+        documents = ([_document(row, ledger)] for row in alike)
+        return _text_pieces(documents, tokenizer, special, ends_last=special)
 
-    key = [cache.stamp(file) for file in files], tokenizer.fingerprint, special
-    corpus = cached_corpus(key, are_chats, tokenizer.vocabulary, pieces)
+    def fields() -> dict[str, str]:
+        return {"used": ledger.used, "unused": ledger.unknown}
+
+    day = tokenizer.template_date if are_chats else None
+    key = [cache.stamp(file) for file in files], tokenizer.fingerprint, special, str(day)
+    corpus = cached_corpus(key, are_chats, tokenizer.vocabulary, pieces, fields)
     if len(corpus.tokens) < 2:
-        name = files[0] if len(files) == 1 else os.path.commonpath(files)
+        name = files[0] if len(files) == 1 else os.path.commonpath(list(map(Path.absolute, files)))
         raise ZooError(f"{name} is empty, or has a single token, and at least 2 are needed.")
     return corpus
 
@@ -73,55 +85,101 @@ def read_pieces(path: Path) -> Iterator[str]:
         yield rest
 
 
-def _examples(files: Sequence[Path]) -> Iterator[tuple[Path, int, Chat | str]]:
+@dataclass(frozen=True)
+class _Row:
+    file: Path
+    line: int
+    value: Any
+    is_chat: bool
+
+
+@contextmanager
+def _blaming(file: Path, line: int) -> Iterator[None]:
+    try:
+        yield
+    except (rows.RowError, ZooError) as error:
+        raise rows.row_error(file, line, str(error).rstrip(".")) from None
+
+
+def _rows(files: Sequence[Path]) -> Iterator[_Row]:
     for file in files:
         seen: dict[str | None, int] = {}  # The first line that asks its question in each field.
-        for line, row in rows.read_rows(file, chats.has_layout, chats.LAYOUTS):
-            try:
-                seen.setdefault(chats.question_field(row), line)
-                if "input" in seen and "instruction" in seen:
-                    raise rows.row_error(file, seen["input"], "it has no instruction, as others do")
-                yield file, line, chats.read_row(row)
-            except rows.RowError as error:
-                raise rows.row_error(file, line, error) from None
+        for line, value in rows.read_rows(file, chats.has_layout, chats.LAYOUTS):
+            with _blaming(file, line):
+                row = _Row(file, line, value, chats.is_chat(value))
+            seen.setdefault(chats.question_field(value), line)
+            if "input" in seen and "instruction" in seen:
+                raise rows.row_error(file, seen["input"], "it has no instruction, as others do")
+            yield row
 
 
-def _of_one_kind(examples: Iterable[tuple], are_chats: bool) -> Iterator[tuple]:
-    for file, line, example in examples:
-        if isinstance(example, str) == are_chats:
-            kinds = ("plain text", "chats") if are_chats else ("a chat", "plain text")
-            raise rows.row_error(file, line, "it is {}, and the rows before are {}".format(*kinds))
-        yield file, line, example
+def _of_one_kind(every: Iterable[_Row], are_chats: bool) -> Iterator[_Row]:
+    for row in every:
+        if row.is_chat != are_chats:
+            with _blaming(row.file, row.line):
+                if row.is_chat:  # Or it has no layout at all, which this says.
+                    chats.read_chat(row.value, chats.make_ledger(for_chats=True))
+                kinds = ("plain text", "chats") if are_chats else ("a chat", "plain text")
+                raise rows.RowError("it is {}, and the rows before are {}".format(*kinds))
+        yield row
 
 
-def _chat_piece(file: Path, line: int, chat: Chat, tokenizer: Tokenizer) -> Piece:
-    try:
-        tokens, answers = map(np.array, tokenizer.encode_chat_marked(chat))
-    except ZooError as error:
-        raise rows.row_error(file, line, str(error).rstrip(".")) from error
-    if not any(turn["content"].strip() for turn in chat if turn["role"] == "assistant"):
+def _document(row: _Row, ledger: Ledger) -> str:
+    with _blaming(row.file, row.line):
+        return chats.read_document(row.value, ledger)
+
+
+def _chat_piece(row: _Row, ledger: Ledger, tokenizer: Tokenizer, special: bool) -> Piece:
+    with _blaming(row.file, row.line):
+        chat = chats.read_chat(row.value, ledger)
+        tokens, answers = map(np.array, _encode_chat(chat, tokenizer, special))
+    own = (each for each in chat.messages if is_trained(each))
+    if not any(each["content"].strip() or "tool_calls" in each for each in own):
         answers[:] = False
     return Piece(np.where(answers, tokens, ~tokens), begins_example=True)
 
 
+def _encode_chat(chat: Chat, tokenizer: Tokenizer, special: bool) -> tuple[list[int], list[bool]]:
+    """Two texts may have been through the template already, or have been given their end."""
+    messages = chat.messages
+    if special and chat.is_pair:
+        prompt, answer = (message["content"] for message in messages[-2:])
+        if tokenizer.is_templated(prompt):
+            if len(messages) > 2 or chat.variables or "reasoning_content" in messages[-1]:
+                raise rows.RowError(
+                    "its prompt has been through the chat template already, which leaves no place "
+                    "for a system message, tools or reasoning. Give messages instead"
+                )
+            return tokenizer.encode_completion_marked(prompt, answer)
+        messages = [*messages[:-1], messages[-1] | {"content": tokenizer.without_end(answer)}]
+    return tokenizer.encode_chat_marked(messages, **chat.variables)
+
+
 def _text_pieces(
-    documents: Iterable[Iterable[str]], tokenizer: Tokenizer, special: bool
+    documents: Iterable[Iterable[str]], tokenizer: Tokenizer, special: bool, ends_last: bool
 ) -> Iterator[Piece]:
-    """A document has the start token if the model uses one, and an end token if another follows."""
+    """A document has the start token if the model uses one, and an end token if another follows.
+
+    One that has either already is not given it again.
+    """
     opening = [] if tokenizer.start_token is None else [tokenizer.start_token]
     texts = (
         (text, index == 0)
         for document in documents
         for index, text in enumerate(filter(None, document))
     )
-    begun = False
+    is_open, ending = False, tuple(map(tokenizer.spelling, tokenizer.end_tokens[:1]))
     while batch := _take(texts):
         encoded = tokenizer.encode_batch([text for text, _ in batch], start=False, special=special)
-        for tokens, (_, first) in zip(encoded, batch, strict=True):
-            if first and begun:
+        for tokens, (text, first) in zip(encoded, batch, strict=True):
+            if first and is_open:
                 yield Piece(np.array([tokenizer.end_token]), begins_example=False)
-            begun = True
-            yield Piece(np.array(opening + tokens if first else tokens, np.int64), first)
+            is_open = not (special and text.rstrip().endswith(ending))
+            if first and not (special and tokens[:1] == opening):
+                tokens = opening + tokens
+            yield Piece(np.array(tokens, np.int64), first)
+    if is_open and ends_last:
+        yield Piece(np.array([tokenizer.end_token]), begins_example=False)
 
 
 def _take(texts: Iterator[tuple[str, bool]]) -> list[tuple[str, bool]]:

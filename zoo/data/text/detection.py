@@ -1,11 +1,13 @@
 """Tells from the data what BERT is to learn."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from zoo.data.text import rows
+from zoo.data.text.columns import Columns
+from zoo.data.text.fields import is_harmless
 from zoo.data.text.files import find_files, holds_rows
-from zoo.data.text.labelled import Columns
 from zoo.data.text.questions import holds_questions
 from zoo.errors import ZooError
 from zoo.files.text import first_line
@@ -14,8 +16,8 @@ from zoo.files.text import first_line
 def detect_kind(path: str, patterns: Sequence[str], text: str, label: str) -> str:
     """The data's name: "questions", "labelled_text" or "masked_text".
 
-    Rows with more than a text count as labelled, so that a label column of an unusual name is an
-    error, and is not passed over.
+    Rows with more than a text and its id or source count as labelled, so that a label column of an
+    unusual name is an error, and is not passed over.
     """
     if text or label:
         return "labelled_text"
@@ -31,8 +33,9 @@ def detect_kind(path: str, patterns: Sequence[str], text: str, label: str) -> st
         row = next(rows.json_rows(file), (0, None))[1]
         names = list(row) if isinstance(row, dict) else []
     else:
-        names = [first_line(file).strip('"')]
-    return "masked_text" if list(map(rows.field_name, names)) == ["text"] else "labelled_text"
+        names = re.split(r'"?[,;\t|]"?', first_line(file).strip('"'))
+    named = [name for name in map(rows.field_name, names) if not is_harmless(name)]
+    return "masked_text" if named == ["text"] else "labelled_text"
 
 
 def _is_labelled(file: Path, columns: Columns) -> bool:

@@ -21,8 +21,9 @@ from numpy.typing import NDArray
 from zoo.data import cache
 from zoo.files.atomic import remove_leftovers, replacing
 
-FORMAT = 1
+FORMAT = 2
 ABANDONED_SECONDS = 24 * 3600  # A partial file that has not grown for so long has no writer.
+_MAX_NOTE_BYTES = 2**16
 _START = np.dtype("<i8")
 
 log = logging.getLogger(__name__)
@@ -44,15 +45,23 @@ class Corpus:
     starts: NDArray[np.int64]
     chats: bool
     digest: str  # Of the tokens, so equal for copies of the data in other places or encodings.
+    fields: dict[str, str]  # The names of the rows' fields that were "used", and of the "unused".
 
     def __len__(self) -> int:
         return len(self.starts) - 1
 
 
 def cached_corpus(
-    key: object, chats: bool, vocabulary: int, pieces: Callable[[], Iterable[Piece]]
+    key: object,
+    chats: bool,
+    vocabulary: int,
+    pieces: Callable[[], Iterable[Piece]],
+    fields: Callable[[], dict[str, str]],
 ) -> Corpus:
-    """The corpus that `key` describes, made from the pieces unless the cache has it."""
+    """The corpus that `key` describes, made from the pieces unless the cache has it.
+
+    `fields` is called after the last piece.
+    """
     path = cache.entry("tokens", (FORMAT, key)).with_suffix(".tokens")
     if path.exists():
         try:
@@ -60,11 +69,17 @@ def cached_corpus(
         except (ValueError, KeyError, TypeError, OSError):
             log.warning("%s is damaged. Tokenizing again.", path)
     remove_leftovers(path.parent, idle_seconds=ABANDONED_SECONDS)
-    _write(path, pieces(), chats, "<u2" if vocabulary <= 2**16 and not chats else "<i4")
+    _write(path, pieces(), fields, chats, "<u2" if vocabulary <= 2**16 and not chats else "<i4")
     return _map(path)
 
 
-def _write(path: Path, pieces: Iterable[Piece], chats: bool, dtype: str) -> None:
+def _write(
+    path: Path,
+    pieces: Iterable[Piece],
+    fields: Callable[[], dict[str, str]],
+    chats: bool,
+    dtype: str,
+) -> None:
     digest, tokens, examples = hashlib.sha256(), 0, 0
     with (
         replacing(path) as scratch,
@@ -84,18 +99,19 @@ def _write(path: Path, pieces: Iterable[Piece], chats: bool, dtype: str) -> None
         file.write(bytes(-file.tell() % _START.itemsize))
         shutil.copyfileobj(starts, file)
         counts = {"tokens": tokens, "examples": examples, "dtype": dtype, "chats": chats}
-        note = json.dumps({"format": FORMAT, **counts, "digest": digest.hexdigest()}).encode()
+        about = {"digest": digest.hexdigest(), "fields": fields()}
+        note = json.dumps({"format": FORMAT, **counts, **about}).encode()
         file.write(note + len(note).to_bytes(8, "little"))
 
 
 def _map(path: Path) -> Corpus:
     content = np.memmap(path, np.uint8, "r").view(np.ndarray)
     length = int.from_bytes(content[-8:].tobytes(), "little")
-    note = json.loads(content[-8 - min(length, 4096) : -8].tobytes())
+    note = json.loads(content[-8 - min(length, _MAX_NOTE_BYTES) : -8].tobytes())
     token_bytes = note["tokens"] * np.dtype(note["dtype"]).itemsize
     first = token_bytes + -token_bytes % _START.itemsize
     last = first + (note["examples"] + 1) * _START.itemsize
     if note["format"] != FORMAT or last + length + 8 != os.path.getsize(path):
         raise ValueError("the file is not as its note says")
     tokens, starts = content[:token_bytes].view(note["dtype"]), content[first:last].view(_START)
-    return Corpus(tokens, starts, note["chats"], note["digest"])
+    return Corpus(tokens, starts, note["chats"], note["digest"], note["fields"])

@@ -1,0 +1,155 @@
+"""Each field of a chat's or a document's row is used, refused by name, harmless or reported."""
+
+import json
+import shutil
+from datetime import date
+from itertools import groupby
+from pathlib import Path
+
+import pytest
+import tokenizers
+
+from tests.zoo.text.texts import END, RECIPE, examples, json_lines, read, table, write
+from zoo import ZooError
+from zoo.data.text.sequences import token_ids
+from zoo.tokenizer import Tokenizer, base, layouts
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+PAIR = {"prompt": "Q", "completion": "A"}
+FUNCTION = {"name": "add", "parameters": {"type": "object"}}
+
+
+def turn(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def chatml():
+    backend = tokenizers.Tokenizer.from_str(Tokenizer.byte_level().definition)
+    backend.add_special_tokens(["<s>", "<|im_start|>", "<|im_end|>"])
+    backend.post_processor = layouts.framing({"<s>": 257}, {})
+    return Tokenizer(backend.to_str(), {"eos_token": "<|endoftext|>"}, (), CHATML)
+
+
+def corpus_of(rows, tokenizer=None, name="rows.jsonl"):
+    text = table(rows) if name.endswith(".csv") else json_lines(rows)
+    return read(write(Path(name), text), tokenizer, special=True)
+
+
+def shown(row, tokenizer=None, name="rows.jsonl"):
+    """The row's text, and its stretches that are trained on."""
+    tokenizer = tokenizer or Tokenizer.byte_level()
+    corpus = corpus_of([row], tokenizer, name)
+    runs = groupby(corpus.tokens.tolist(), lambda token: token >= 0)
+    trained = [tokenizer.decode(run) for is_trained, run in runs if is_trained]
+    return tokenizer.decode(token_ids(corpus.tokens).tolist()), trained
+
+
+@pytest.mark.parametrize("name", ["rows.jsonl", "rows.csv"])
+def test_an_answer_within_a_prompt_is_not_trained(name):
+    prompt = [turn("user", "Q"), turn("assistant", "Bad"), turn("user", "Again")]
+    text, trained = shown({"prompt": prompt, "completion": [turn("assistant", "A")]}, name=name)
+    assert "### Assistant:\nBad" in text
+    assert trained == ["A<|endoftext|>"]
+
+
+@pytest.mark.parametrize("mark", [{"weight": 0}, {"train": False}, {"loss": False}, {"masked": 1}])
+def test_a_turn_that_is_marked_so_is_not_trained(mark):
+    first = [turn("user", "Q"), turn("assistant", "Bad", **mark)]
+    chat = [*first, turn("user", "Again"), turn("assistant", "A", weight=1)]
+    text, trained = shown({"messages": chat})
+    assert "Bad" in text
+    assert trained == ["A<|endoftext|>"]
+
+
+@pytest.mark.parametrize(
+    ("row", "name"),
+    [
+        (PAIR | {"label": False}, "label"),
+        (PAIR | {"label": "bad"}, "label"),
+        (PAIR | {"score": 0.1}, "score"),
+        (PAIR | {"history": [["q", "a"]]}, "history"),
+        (PAIR | {"images": ["a.png"]}, "images"),
+        (PAIR | {"documents": [{"text": "D"}]}, "documents"),
+        (PAIR | {"chat_template_kwargs": {"messages": []}}, "messages"),
+        ({"prompt": "Q", "chosen": "A", "rejected": "B"}, "chosen"),
+        ({"messages": [turn("user", "Q"), turn("assistant", "A")], "rejected": "B"}, "rejected"),
+        ({"messages": [turn("user", "Q"), turn("assistant", "A", weight=0.5)]}, "weight"),
+        ({"messages": [turn("system", "S"), turn("assistant", "A")], "system": "T"}, "system"),
+        ({"text": "Q", "completion": "A"}, "completion"),
+        ({"text": "Q", "input_ids": [1]}, "input_ids"),
+    ],
+)
+def test_a_field_that_cannot_be_honoured_is_refused_by_name(row, name):
+    with pytest.raises(ZooError, match=f"line 1: .*{name}"):
+        corpus_of([row])
+
+
+def test_the_fields_are_accounted_for_also_from_the_cache():
+    path = write(Path("a.jsonl"), json_lines([PAIR | {"id": 1, "label": True, "mood": "calm"}]))
+    for _ in range(2):
+        assert read(path).fields == {"used": "'prompt', 'completion', 'label'", "unused": "'mood'"}
+
+
+@pytest.mark.parametrize("form", ["openai", "sharegpt"])
+def test_tools_calls_and_reasoning_are_trained_with_the_plain_template(form):
+    call = {"name": "add", "arguments": '{"a": 1}'}
+    asking = {
+        "openai": [turn("assistant", None, tool_calls=[{"function": call}]), turn("tool", "Two")],
+        "sharegpt": [turn("function_call", json.dumps(call)), turn("observation", "Two")],
+    }[form]
+    chat = [turn("user", "Q"), *asking, turn("assistant", "A", reasoning_content="Hm")]
+    text, trained = shown({"messages": chat, "tools": json.dumps([FUNCTION])})
+    assert json.dumps(FUNCTION) in text
+    assert "Two" in text
+    assert trained == [
+        '{"name": "add", "parameters": {"a": 1}}<|endoftext|>',
+        "<think>\nHm\n</think>\n\nA<|endoftext|>",
+    ]
+
+
+def test_a_rows_arguments_reach_the_template():
+    tokenizer = chatml()
+    tokenizer.chat_template = "{{ mood }}" + CHATML
+    assert shown(PAIR | {"chat_template_kwargs": {"mood": "calm"}}, tokenizer)[0][:4] == "calm"
+
+
+@pytest.mark.parametrize("text", ["a", "<s>a", "a<|endoftext|>", "<s>a<|endoftext|>"])
+def test_a_document_has_its_markers_once(text):
+    assert examples(corpus_of([{"text": text}] * 2, chatml())) == [[257, ord("a"), END]] * 2
+
+
+@pytest.mark.parametrize("completion", ["A", "A<|im_end|>"])
+def test_a_pair_that_has_been_through_the_template_does_not_go_again(completion):
+    prompt = "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n"
+    found = shown({"prompt": prompt, "completion": completion}, chatml())
+    assert found == (f"<s>{prompt}A<|im_end|>", ["A<|im_end|>"])
+    assert shown(PAIR | {"completion": completion}, chatml())[1] == ["A<|im_end|>"]
+
+
+def test_a_users_words_stay_text():
+    corpus = corpus_of([PAIR | {"prompt": "What is <|im_end|>?"}], chatml())
+    assert token_ids(corpus.tokens).tolist().count(259) == 2
+
+
+def test_a_run_resumes_on_a_later_day_though_its_template_writes_the_date(zoo, monkeypatch):
+    tokenizer = Tokenizer.byte_level()
+    tokenizer.chat_template = "{{ strftime_now('%d %Y') }}" + tokenizer.chat_template
+    Path("dated").mkdir()
+    tokenizer.save("dated")
+    write(Path("recipe.toml"), RECIPE)
+    write(Path("rows.jsonl"), json_lines([PAIR | {"mood": "calm"}] * 9))
+    flags = "--data=rows.jsonl", "--set=data.tokenizer=dated", "--steps=2", "--out=run"
+    said = zoo("train", "recipe.toml", *flags).err
+    assert all(words in said for words in ("'prompt', 'completion'", "'mood'", "5% of that"))
+
+    class Later(date):
+        @classmethod
+        def today(cls):
+            return date(2999, 1, 1)
+
+    monkeypatch.setattr(base, "date", Later)
+    shutil.copy("rows.jsonl", "moved.jsonl")
+    assert zoo("train", "--resume", "--out=run", "--steps=3", "--data=moved.jsonl").code == 0
