@@ -12,17 +12,13 @@ from zoo.gguf.sampling import read_sampling
 from zoo.models import Architecture
 from zoo.models.generation import generation_in
 from zoo.models.origin import Origin
+from zoo.tokenizer.files import FILES, TEMPLATE_FOLDER
 from zoo.weights import PICKLE_SUFFIXES
 
 MAX_SIDE_BYTES = 2**26  # of a model's side files together, which it holds in memory
 RUN_SIDE_FILES = "side_files"  # In a run folder they lie apart, where they overwrite nothing.
 # The files that are written from the model's settings and by its tokenizer.
-DESCRIPTION = (
-    *("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"),
-    *("special_tokens_map.json", "added_tokens.json", "tokenizer.model"),
-    *("vocab.json", "merges.txt", "vocab.txt"),
-    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
-)
+DESCRIPTION = ("config.json", "generation_config.json", *FILES, f"{TEMPLATE_FOLDER}/*.jinja")
 # Of weights in any format. Beside newer weights, other programs would load these.
 WEIGHT_SUFFIXES = (
     *PICKLE_SUFFIXES,

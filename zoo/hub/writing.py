@@ -94,9 +94,9 @@ def _describe(
         tokenizer.save(folder)
         ids = tokenizer.hub_token_ids()
         ends = set(_end_tokens(generation) or _end_tokens(settings))
-        if not ends <= set(tokenizer.end_tokens):  # It is not the model's old tokenizer.
+        if not ends <= set(_end_tokens(ids)):  # It is not the model's old tokenizer.
             settings, generation = settings | ids, generation | ids
-        elif ends != set(tokenizer.end_tokens):  # Such as a template's end of turn.
+        elif ends != set(_end_tokens(ids)):  # Such as a template's end of turn.
             generation[_END] = ids[_END]
         known = {key: settings[key] for key in ids if settings.get(key) is not None}
         settings, generation = ids | settings, ids | known | generation

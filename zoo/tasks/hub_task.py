@@ -68,4 +68,4 @@ class HubTask(Task):
     def _data_path(self) -> str:
         if not self._config.data.path:
             raise ZooError(f"pass --data with {self._config.data.kind.wanted}.")
-        return self._config.data.path
+        return self._config.data.source

@@ -47,6 +47,7 @@ def published(folder):
     """With all that a real repository has around its model."""
     edit_json(folder / "config.json", pad_token_id=3, initializer_range=0.04, mine={"a": [1]})
     edit_json(folder / "generation_config.json", **SAMPLING, num_beams=4, pad_token_id=3)
+    edit_json(folder / "tokenizer_config.json", model_max_length=256, padding_side="left")
     stale = ("pytorch_model.bin", "onnx/model.onnx", "checkpoint-5/config.json", ".env")
     for name, content in (SIDE_FILES | dict.fromkeys(stale, b"")).items():
         (folder / name).parent.mkdir(exist_ok=True)
