@@ -94,9 +94,9 @@ def _turn_by_turn(
     renderer: Renderer, messages: list[Message], form: TurnFormat, ends: Collection[str]
 ) -> tuple[str, Answers]:
     trained = [n for n, each in enumerate(messages) if is_trained(each)]
-    asked = next((n for n, each in enumerate(messages) if each["role"] == "user"), len(messages))
+    asked = next((n for n, each in enumerate(messages) if each["role"] == "user"), 0)
     # Nothing prompts a greeting, and some templates refuse a chat that ends with one.
-    greetings = [number for number in trained if number < asked]
+    greetings = [number for number in trained if number < max(asked, 1)]
     ending, reach = any_of(ends), len(form.closing) + max(map(len, ends), default=0)
     text, answers, previous = "", Answers(), None
     for number in sorted({*trained[len(greetings) :], len(messages) - 1}):
@@ -187,7 +187,9 @@ def _agreed(first: str, second: str) -> int:
 
 def _greeting(renderer: Renderer, messages: Sequence[Message], number: int, turn: _Turn) -> Span:
     start, end = renderer.start_of(messages, number), renderer.end_of(messages, number)
-    if start is None or end is None or messages[number].get("tool_calls"):
+    if messages[number].get("tool_calls") or any(_reasoning(messages[number])):
+        raise ZooError("an answer with reasoning or tool calls needs a user's turn before it.")
+    if start is None or end is None:
         raise ZooError(
             "the chat template has no place for an assistant's turn before the user's first. "
             + _OTHER_TEMPLATE

@@ -55,10 +55,7 @@ def render(
 ) -> list[str]:
     """The text, in pieces of which every second is the inside of a generation block."""
     limit = min(limit, MAX_CHARACTERS)
-    try:
-        process = _idle[os.getpid()].pop()
-    except IndexError:
-        process = _Sandbox()
+    process = _take_sandbox()
     outcome, result = process.ask(template, variables, (now or datetime.now()).isoformat(), limit)
     _idle[os.getpid()].append(process)
     if outcome == "long":
@@ -71,6 +68,15 @@ def render(
     if outcome != "text":
         raise ZooError(_FAULTS[outcome].format(result))
     return list(result)
+
+
+def _take_sandbox() -> "_Sandbox":
+    """The system may have killed one while it was idle."""
+    with suppress(IndexError):
+        while not (process := _idle[os.getpid()].pop()).is_alive:
+            process.close()
+        return process
+    return _Sandbox()
 
 
 class _Sandbox:
@@ -92,6 +98,10 @@ class _Sandbox:
                 f"cannot start the process for chat templates. Run `{sys.executable} -P "
                 f"{sandbox.__file__}` to see why."
             ) from None
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
 
     def ask(self, *request: Any) -> Any:
         try:

@@ -41,7 +41,7 @@ def parse_cell(value: Any) -> Any:
     """A table's cell holds a list or an object as JSON, or as pandas writes it."""
     for parse in (json.loads, ast.literal_eval) if isinstance(value, str) else ():
         try:
-            return parse(value)
+            return json.loads(json.dumps(parse(value)))  # Python has literals that JSON lacks.
         except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             continue
     return value
