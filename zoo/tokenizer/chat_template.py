@@ -14,7 +14,7 @@ from zoo.errors import ContextError, ZooError
 from zoo.tokenizer import sandbox
 
 MAX_CHARACTERS = 2**23  # of a rendered conversation
-MAX_SECONDS = 5.0
+MAX_SECONDS = 3.0  # of the processor
 
 # Names that `encode_chat` or the renderer gives a meaning, so that no template argument may.
 RESERVED_VARIABLES = frozenset(

@@ -10,6 +10,7 @@ import functools
 import json
 import marshal
 import secrets
+import signal
 import sys
 from collections.abc import Callable
 from datetime import datetime
@@ -101,6 +102,18 @@ def _render(template: str, variables: dict[str, Any], now: str, limit: int) -> t
         return "failed", f"{type(error).__name__}: {error}"[:_MAX_REASON]
 
 
+def _end_after(seconds: float) -> None:
+    """0 is never. Neither way runs any Python, so both end a computation that holds the GIL."""
+    if sys.platform != "win32":  # The processor's time, which a busy machine does not use up.
+        signal.signal(signal.SIGPROF, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+    elif seconds:
+        faulthandler.dump_traceback_later(seconds, exit=True)
+    else:
+        faulthandler.cancel_dump_traceback_later()
+
+
 def main() -> None:
     if sys.platform == "linux":  # The others have no such limit, or do not keep it.
         import resource
@@ -111,10 +124,9 @@ def main() -> None:
     send(sys.stdout.buffer, "ready")
     while True:
         seconds, *request = receive(sys.stdin.buffer)
-        # This watchdog is a thread in C, so it also ends a computation that holds the GIL.
-        faulthandler.dump_traceback_later(seconds, exit=True)
+        _end_after(seconds)
         outcome = _render(*request)
-        faulthandler.cancel_dump_traceback_later()
+        _end_after(0)
         send(sys.stdout.buffer, outcome)
 
 

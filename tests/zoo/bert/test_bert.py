@@ -82,7 +82,7 @@ def test_tokens_and_logits_with_padding_are_transformers(tiny_bert, tmp_path, na
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_bert)
     batch = tokenizer(TEXTS, ["who", "the"], padding=True, return_tensors="pt")
     ours = PairTokenizer.from_folder(tiny_bert)
-    assert [[*ours.encode(text), ours.separator] for text in TEXTS] == tokenizer(TEXTS).input_ids
+    assert ours.encode_batch(TEXTS) == tokenizer(TEXTS).input_ids
     folder = shutil.copytree(tiny_bert, tmp_path / "copy")
     if names == "old":
         weights = safetensors.numpy.load_file(folder / "model.safetensors")

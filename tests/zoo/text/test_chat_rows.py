@@ -79,6 +79,7 @@ def test_a_turn_that_is_marked_so_is_not_trained(mark):
         ({"messages": [turn("user", "Q"), turn("assistant", "A", weight=0.5)]}, "weight"),
         ({"messages": [turn("system", "S"), turn("assistant", "A")], "system": "T"}, "system"),
         ({"text": "Q", "completion": "A"}, "completion"),
+        ({"text": "Q", "weight": 0}, "weight"),
         ({"text": "Q", "input_ids": [1]}, "input_ids"),
     ],
 )

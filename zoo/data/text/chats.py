@@ -20,9 +20,11 @@ _TURN_FIELDS = ("messages", "conversations", "conversation")
 _QUESTION_FIELDS = ("instruction", "prompt", "question", "input")
 _ANSWER_FIELDS = ("output", "response", "completion", "answer")
 _CONTEXT_FIELDS = ("input", "context")
-_VERDICT_FIELDS = ("label", "kto_tag", "weight", "correct", "is_correct")  # Harmless if true.
+# These are harmless where they are true.
+_VERDICT_FIELDS = ("label", "kto_tag", "weight", "train", "correct", "is_correct")
 
 _REFUSED = {
+    **dict.fromkeys(("weight", "sample_weight"), "weighs the row, but all rows count alike"),
     **dict.fromkeys(
         ("chosen", "rejected", "chosen_response", "rejected_response", "rejected_messages"),
         "is for preference training, which is not supported. To learn the better answers, give "
@@ -93,7 +95,7 @@ def read_document(row: Any, ledger: Ledger) -> str:
     for name in ("output", "response", "completion"):
         if isinstance(answer := fields.get(name), str) and answer.strip() not in text:
             raise RowError(f"it has text and {name}. If the text asks for that, name it prompt")
-    ledger.enter(fields, ["text"])
+    ledger.enter(fields, ["text", "weight"] if truth(fields.get("weight")) else ["text"])
     return text
 
 

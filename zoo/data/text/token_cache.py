@@ -11,7 +11,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +45,8 @@ class Corpus:
     starts: NDArray[np.int64]
     chats: bool
     digest: str  # Of the tokens, so equal for copies of the data in other places or encodings.
-    fields: dict[str, str]  # The names of the rows' fields that were "used", and of the "unused".
+    # The names of the rows' fields that were "used", and of the "unused".
+    fields: dict[str, str] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.starts) - 1
