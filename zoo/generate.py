@@ -4,9 +4,12 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from zoo.decoding.continuation import Continuation
+from zoo.decoding.defaults import Defaults
 from zoo.decoding.runner import Capacity, Runner, pages_for
 from zoo.decoding.sampling import Chooser, Sampling
-from zoo.decoding.scheduler import Continuation, Scheduler
+from zoo.decoding.scheduler import Scheduler
+from zoo.decoding.stops import StopFilter
 from zoo.errors import ContextError, ZooError
 from zoo.models import LanguageModel
 from zoo.tokenizer import Tokenizer
@@ -21,12 +24,18 @@ RESERVED_TOKENS = 1024  # A reply's room in the cache at first. A longer reply d
 class Generation:
     """An iterator of a continuation's text, in pieces of whole characters."""
 
-    def __init__(self, tokens: Iterator[int], tokenizer: Tokenizer, before: Sequence[int]) -> None:
+    def __init__(
+        self,
+        tokens: Iterator[int],
+        tokenizer: Tokenizer,
+        before: Sequence[int],
+        stops: Sequence[str] = (),
+    ) -> None:
         self.tokens: list[int] = []  # so far, with the end token if one came
         self.seconds: list[float] = []  # that each token took; the first includes the prompt
-        self.finish_reason: str | None = None  # "stop" at an end token, or else "length"
+        self.finish_reason: str | None = None  # "stop" at an end token or stop string, or "length"
         self._source, self._end_tokens = tokens, tokenizer.end_tokens
-        self._text = TextStream(tokenizer, before)
+        self._text, self._stops = TextStream(tokenizer, before), StopFilter(stops)
 
     def __iter__(self) -> "Generation":
         return self
@@ -41,8 +50,14 @@ class Generation:
             self.seconds.append(time.perf_counter() - began)
             if token in self._end_tokens:
                 self.finish_reason = "stop"
-            elif piece := self._text.push(token):
+                break
+            piece = self._stops.push(self._text.push(token))
+            if self._stops.has_stopped:
+                self.finish_reason = "stop"
+            if piece:
                 return piece
+        if rest := self._stops.flush():
+            return rest
         raise StopIteration
 
 
@@ -59,12 +74,27 @@ class Decoder:
         self._current: Continuation | None = None
 
     def generate(
-        self, prompt: Sequence[int], max_tokens: int | None, sampling: Sampling
+        self,
+        prompt: Sequence[int],
+        max_tokens: int | None = None,
+        sampling: Sampling | None = None,
+        stops: Sequence[str] = (),
     ) -> Generation:
-        """With no `max_tokens`, goes on to an end token or to the end of the context."""
+        """With no `max_tokens`, goes on to an end token or to the end of the context.
+
+        A `sampling` is taken as it is. With none, the checkpoint's defaults apply.
+        """
+        if sampling is None:
+            defaults = Defaults.of(self.model)
+            sampling, stops = defaults.sampling, stops or defaults.stops
+            max_tokens = self.fit(prompt, defaults.max_tokens) if max_tokens is None else max_tokens
         prompt = [int(token) for token in prompt]
         count = self._check(prompt, max_tokens)
-        return Generation(self._continue(prompt, count, sampling), self.tokenizer, prompt)
+        return Generation(self._continue(prompt, count, sampling), self.tokenizer, prompt, stops)
+
+    def fit(self, prompt: Sequence[int], limit: int | None) -> int | None:
+        """A `max_tokens` of `limit`, or of all that fit after the prompt if those are fewer."""
+        return limit if limit and len(prompt) + limit <= self.model.config.context else None
 
     def _check(self, prompt: Sequence[int], max_tokens: int | None) -> int:
         config = self.model.config
@@ -94,7 +124,8 @@ class Decoder:
     def _continue(self, prompt: list[int], count: int, sampling: Sampling) -> Iterator[int]:
         if self._scheduler and self._current:
             self._scheduler.remove(self._current)
-        self._current = sequence = Continuation(list(prompt), count, Chooser(sampling))
+        ends = self.tokenizer.end_tokens
+        self._current = sequence = Continuation(list(prompt), count, Chooser(sampling), ends)
         scheduler = self._schedule(sequence, len(prompt) + min(count, RESERVED_TOKENS))
         for _ in range(count):
             if self._current is not sequence:
@@ -136,11 +167,25 @@ def generate(
     tokenizer: Tokenizer,
     prompt: Sequence[int],
     max_tokens: int | None = None,
-    temperature: float = 1.0,
+    temperature: float | None = None,
     top_k: int | None = None,
-    top_p: float = 1.0,
+    top_p: float | None = None,
     seed: int | None = None,
+    min_p: float | None = None,
+    repetition_penalty: float | None = None,
 ) -> Generation:
-    """Streams the text that follows the `prompt`'s tokens; `"".join` gives all of it."""
-    sampling = Sampling(temperature, top_k, top_p, seed)
-    return Decoder(model, tokenizer).generate(prompt, max_tokens, sampling)
+    """Streams the text that follows the `prompt`'s tokens; `"".join` gives all of it.
+
+    A setting that is None is the checkpoint's, or else neutral. A `top_k` of 0 keeps all tokens.
+    """
+    decoder, defaults = Decoder(model, tokenizer), Defaults.of(model)
+    sampling = defaults.sampling_with(
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+    )
+    count = decoder.fit(prompt, defaults.max_tokens) if max_tokens is None else max_tokens
+    return decoder.generate(prompt, count, sampling, defaults.stops)

@@ -13,9 +13,10 @@ from benchmarks.decode_models import language_model
 from benchmarks.kernels import COPY_BYTES, print_slowest_kernels
 from benchmarks.race import Contender, Options, race
 from benchmarks.tables import duration, print_table, verdict
+from zoo.decoding.continuation import Continuation
 from zoo.decoding.runner import Capacity, Runner, pages_for
 from zoo.decoding.sampling import Chooser, Sampling
-from zoo.decoding.scheduler import Continuation, Scheduler
+from zoo.decoding.scheduler import Scheduler
 from zoo.errors import ZooError
 from zoo.models import LanguageModel
 

@@ -63,7 +63,6 @@ _FAULTS = [
     {"logit_bias": {"x": 1}},
     {
         "response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "banana"}}},
-        "tool_choice": "none",  # A required call would leave the format unused.
     },
 ]
 
@@ -118,7 +117,8 @@ async def _send(session: aiohttp.ClientSession, number: int) -> str:
     dice = random.Random(number)
     route, body = _make_request(dice)
     if number % 10 == 0:
-        return await _cancel(session, route, body | {"max_tokens": 48, "ignore_eos": True}, dice)
+        is_free = not body.keys() & {"response_format", "tools"}
+        return await _cancel(session, route, body | {"max_tokens": 48, "ignore_eos": is_free}, dice)
     if number % 10 == 1:
         text = json.dumps(body)
         broken = [text[: dice.randrange(len(text))], "[" * 5000, b"\xff\xfe\xfd"]

@@ -19,8 +19,11 @@ from zoo.cli.options import (
     Devices,
     Dtype,
     Json,
+    MinP,
     Model,
+    ModelDefaults,
     Quantize,
+    RepetitionPenalty,
     SampleSeed,
     Temperature,
     TopK,
@@ -202,22 +205,26 @@ def generate(
         bool, Option("--chat", help="Answer the prompt as a message, by the chat template.")
     ] = False,
     max_tokens: Annotated[
-        int | None, Option(min=1, help="The most new tokens. The default is 256, or all that fit.")
+        int | None, Option(min=1, help="The most new tokens. The default is the model's, or 256.")
     ] = None,
-    temperature: Temperature = 0.8,
+    temperature: Temperature = None,
     top_k: TopK = None,
-    top_p: TopP = 1.0,
+    top_p: TopP = None,
+    min_p: MinP = None,
+    repetition_penalty: RepetitionPenalty = None,
     seed: SampleSeed = None,
+    model_defaults: ModelDefaults = True,
     dtype: Dtype = None,
     quantize: Quantize = None,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
     """Continue a text with a language model."""
-    from zoo.cli.language import generate_command
-    from zoo.decoding.sampling import Sampling
+    from zoo.cli.language import SamplingFlags, generate_command
 
-    sampling = Sampling(temperature, top_k, top_p, seed)
+    sampling = SamplingFlags(
+        temperature, top_k, top_p, min_p, repetition_penalty, seed, model_defaults
+    )
     generate_command(model, prompt, as_chat, max_tokens, sampling, device, dtype, quantize, as_json)
 
 
@@ -226,21 +233,26 @@ def chat(
     model: Model,
     system: Annotated[str | None, Option(metavar="TEXT", help="The system message.")] = None,
     max_tokens: Annotated[
-        int | None, Option(min=1, help="The most tokens in a reply. The default is all that fit.")
+        int | None,
+        Option(min=1, help="The most tokens in a reply. The default is the model's, or all."),
     ] = None,
-    temperature: Temperature = 0.8,
+    temperature: Temperature = None,
     top_k: TopK = None,
-    top_p: TopP = 1.0,
+    top_p: TopP = None,
+    min_p: MinP = None,
+    repetition_penalty: RepetitionPenalty = None,
     seed: SampleSeed = None,
+    model_defaults: ModelDefaults = True,
     dtype: Dtype = None,
     quantize: Quantize = None,
     device: Device = None,
 ) -> None:
     """Talk with a language model, a line a message."""
-    from zoo.cli.language import chat_command
-    from zoo.decoding.sampling import Sampling
+    from zoo.cli.language import SamplingFlags, chat_command
 
-    sampling = Sampling(temperature, top_k, top_p, seed)
+    sampling = SamplingFlags(
+        temperature, top_k, top_p, min_p, repetition_penalty, seed, model_defaults
+    )
     chat_command(model, system, max_tokens, sampling, device, dtype, quantize)
 
 

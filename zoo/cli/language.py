@@ -1,19 +1,22 @@
-"""`zoo generate`, `zoo chat` and `zoo export`."""
+"""`zoo generate` and `zoo chat`."""
 
 import contextlib
 import logging
 import re
 import sys
 from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
 
 from zoo.cli.console import print_json
+from zoo.decoding.defaults import Defaults
 from zoo.decoding.sampling import Sampling
 from zoo.errors import ContextError, ZooError
 from zoo.files.text import decode_text
 from zoo.generate import Decoder, Generation
 from zoo.loading import load_language
+from zoo.models import LanguageModel
 
-DEFAULT_TOKENS = 256
+DEFAULT_TOKENS, DEFAULT_TEMPERATURE = 256, 0.8  # where the checkpoint names none
 MAX_PROMPT_BYTES = 2**24
 
 # A model's text could otherwise steer the terminal: all control codes but tab and new line.
@@ -22,12 +25,37 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class SamplingFlags:
+    """None is a flag that was not given."""
+
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    seed: int | None
+    model_defaults: bool
+
+    def __post_init__(self) -> None:
+        self._over(Defaults())  # A bad value fails before the model is loaded.
+
+    def resolve(self, model: LanguageModel) -> Defaults:
+        if self.model_defaults:
+            return self._over(Defaults.of(model, DEFAULT_TEMPERATURE))
+        return self._over(Defaults(Sampling(DEFAULT_TEMPERATURE)))
+
+    def _over(self, defaults: Defaults) -> Defaults:
+        given = asdict(self) | {"model_defaults": None}
+        return replace(defaults, sampling=defaults.sampling_with(**given))
+
+
 def generate_command(
     name: str,
     prompt: str,
     as_chat: bool,
     max_tokens: int | None,
-    sampling: Sampling,
+    flags: SamplingFlags,
     device: str | None,
     dtype: str | None,
     quantize: str | None,
@@ -36,13 +64,14 @@ def generate_command(
     if prompt == "-":
         prompt = _read_prompt()
     model, tokenizer = load_language(name, device or "auto", dtype, quantize)
+    decoder, settings = Decoder(model, tokenizer), flags.resolve(model)
     if as_chat:
         tokens = tokenizer.encode_chat([{"role": "user", "content": prompt}])
     else:  # With no start token, a text begins where another has ended.
         tokens = tokenizer.encode(prompt) or [tokenizer.end_token]
-    if max_tokens is None and len(tokens) + DEFAULT_TOKENS <= model.config.context:
-        max_tokens = DEFAULT_TOKENS
-    generation = Decoder(model, tokenizer).generate(tokens, max_tokens, sampling)
+    max_tokens = max_tokens or decoder.fit(tokens, settings.max_tokens or DEFAULT_TOKENS)
+    stops = settings.stops + (tokenizer.stop_texts if as_chat else ())
+    generation = decoder.generate(tokens, max_tokens, settings.sampling, stops)
     if not as_json:
         _stream(generation)
         if generation.finish_reason == "length":
@@ -66,12 +95,14 @@ def chat_command(
     name: str,
     system: str | None,
     max_tokens: int | None,
-    sampling: Sampling,
+    flags: SamplingFlags,
     device: str | None,
     dtype: str | None,
     quantize: str | None,
 ) -> None:
     model, tokenizer = load_language(name, device or "auto", dtype, quantize)
+    settings = flags.resolve(model)
+    stops = settings.stops + tokenizer.stop_texts
     opening = [] if system is None else [{"role": "system", "content": system}]
     tokenizer.encode_chat([*opening, {"role": "user", "content": "Hello"}])  # Fail before typing.
     decoder, messages = Decoder(model, tokenizer), list(opening)
@@ -82,9 +113,8 @@ def chat_command(
         question, pieces = {"role": "user", "content": line}, list[str]()
         try:
             tokens = tokenizer.encode_chat([*messages, question])
-            room = model.config.context - len(tokens)
-            count = None if max_tokens is None else min(max_tokens, room)
-            generation = decoder.generate(tokens, count, sampling)
+            count = decoder.fit(tokens, max_tokens or settings.max_tokens)
+            generation = decoder.generate(tokens, count, settings.sampling, stops)
             _stream(generation, pieces)
             if generation.finish_reason == "length":
                 log.info("Stopped at the limit of %d tokens.", len(generation.tokens))

@@ -40,10 +40,25 @@ DataSettings = Annotated[
     Option("--set", metavar="data.KEY=VALUE", help="Say how to read the data. Repeatable."),
 ]
 BatchSize = Annotated[int | None, Option(help="Examples in a batch, over all devices.")]
-Temperature = Annotated[float, Option(help="Lower is more predictable; 0 takes the likeliest.")]
-TopK = Annotated[int | None, Option(metavar="K", help="Sample from the K likeliest tokens.")]
+Temperature = Annotated[
+    float | None, Option(help="Lower is more predictable; 0 takes the likeliest.")
+]
+TopK = Annotated[
+    int | None, Option(metavar="K", help="Sample from the K likeliest tokens; 0 is all.")
+]
 TopP = Annotated[
-    float, Option(metavar="P", help="Sample from the likeliest tokens that make up this share.")
+    float | None,
+    Option(metavar="P", help="Sample from the likeliest tokens that make up this share."),
+]
+MinP = Annotated[
+    float | None,
+    Option(metavar="P", help="Drop tokens with less than this share of the likeliest's chance."),
+]
+RepetitionPenalty = Annotated[
+    float | None, Option(help="Above 1, makes tokens that the text already has less likely.")
+]
+ModelDefaults = Annotated[
+    bool, Option(help="Sample as the checkpoint's settings say, where nothing else is asked for.")
 ]
 SampleSeed = Annotated[int | None, Option(help="Makes the sampling repeatable.")]
 Context = Annotated[

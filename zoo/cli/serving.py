@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from zoo.cli.options import Device, Devices, Dtype, Model, Quantize
+from zoo.cli.options import Device, Devices, Dtype, Model, ModelDefaults, Quantize
 
 
 def serve(
@@ -13,8 +13,8 @@ def serve(
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     api_key: Annotated[
-        str | None,
-        Option(metavar="KEY", envvar="ZOO_API_KEY", help="Require this key of every client."),
+        list[str] | None,
+        Option(metavar="KEY", envvar="ZOO_API_KEY", help="Require one of these keys. Repeatable."),
     ] = None,
     allow_origin: Annotated[
         list[str] | None,
@@ -33,6 +33,7 @@ def serve(
     cache_tokens: Annotated[
         int | None, Option(min=2, metavar="TOKENS", help="The size of the cache that slots share.")
     ] = None,
+    model_defaults: ModelDefaults = True,
     quantize: Quantize = None,
     dtype: Dtype = None,
     device: Device = None,
@@ -44,8 +45,8 @@ def serve(
     from zoo.serve.guards import Access
     from zoo.serve.server import Server, Settings, bind
 
-    access = Access(api_key, [origin.lower().rstrip("/") for origin in allow_origin or ()])
-    settings = Settings(access, slots, context, cache_tokens, queue)
+    access = Access(api_key or (), [origin.lower().rstrip("/") for origin in allow_origin or ()])
+    settings = Settings(access, slots, context, cache_tokens, queue, model_defaults=model_defaults)
     if os.path.exists(path := os.path.expanduser(model)):  # Clients need not learn where it lies.
         name = name or os.path.basename(os.path.abspath(path))
     with bind(host, port) as listener:

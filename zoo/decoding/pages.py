@@ -11,7 +11,8 @@ from zoo.decoding.runner import PAGE, pages_for
 class Lease:
     """One sequence's pages, in order."""
 
-    def __init__(self) -> None:
+    def __init__(self, salt: bytes = b"") -> None:
+        self.root = hashlib.sha256(salt).digest()  # what the first page's digest follows
         self.pages = array("i")
         self.digests: list[bytes] = []  # of all tokens up to the end of each full page
 
@@ -19,7 +20,8 @@ class Lease:
 class Pages:
     """A full page is known by the digest of all tokens up to its end, and is never written again.
 
-    So sequences share it. When the last of them ends it stays, until its room is needed.
+    So sequences with one salt share it. When the last of them ends it stays, until its room is
+    needed.
     """
 
     def __init__(self, count: int) -> None:
@@ -34,12 +36,14 @@ class Pages:
     def available(self) -> int:
         return len(self._empty) + len(self._idle)
 
-    def lease(self, tokens: Sequence[int], reusable: int, spare: int = 0) -> Lease | None:
+    def lease(
+        self, tokens: Sequence[int], reusable: int, spare: int = 0, salt: bytes = b""
+    ) -> Lease | None:
         """Pages for all the tokens, or None if that would not leave `spare`.
 
         Known pages serve for as many of the first `reusable` tokens as they can.
         """
-        lease = Lease()
+        lease = Lease(salt)
         for _ in range(reusable // PAGE):
             digest = _next_digest(lease, tokens)
             if (page := self._by_digest.get(digest)) is None:
@@ -103,5 +107,5 @@ class Pages:
 def _next_digest(lease: Lease, tokens: Sequence[int]) -> bytes:
     """Cryptographic, because a collision would show one client another's cache."""
     start = len(lease.digests) * PAGE
-    before = lease.digests[-1] if start else b""
+    before = lease.digests[-1] if start else lease.root
     return hashlib.sha256(before + array("i", tokens[start : start + PAGE]).tobytes()).digest()

@@ -152,7 +152,9 @@ class Runner:
                 count = min(size, self.capacity.context)
                 features = self.prefill([0] * count, start, array("i", [0]) * width)
             self.score(features, [0], 0)
-        demanding = Chooser(Sampling(top_k=1, top_p=0.5, logit_bias={0: 0.0}))
+        demanding = Chooser(
+            Sampling(top_k=1, top_p=0.5, logit_bias={0: 0.0}, min_p=0.5, repetition_penalty=2.0)
+        )
         demanding.mask = b"\xff" * (self.vocabulary // 8 + 4)
         for size in self._batches:
             step = self.decode([None] * size)

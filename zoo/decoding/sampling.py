@@ -7,8 +7,9 @@ the stages that one of its rows needs, and a stage leaves the other rows as they
 import math
 import random
 import struct
+from array import array
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -21,7 +22,8 @@ from zoo.errors import ZooError
 
 NOT_FINITE = -1  # chosen from a row with a NaN or an infinite peak
 MAX_ALTERNATIVES = 20
-SETTINGS = 5  # int32 columns that begin a row of `packed`: temperature, top-k, top-p and a key
+BARRED = -1e30  # as a bias. It is finite, so that a constraint can still insist on the token.
+SETTINGS = 6  # int32 columns of a row of `packed`: temperature, top-k, top-p, min-p and a key
 
 _BLOCK = 128  # tokens; a draw and a search both pick among blocks first
 _OFFSETS = 256  # that one call adds to each row
@@ -32,7 +34,7 @@ _TINY = 1e-30  # float32 can still divide by it
 
 @dataclass(frozen=True)
 class Sampling:
-    """Biases and penalties, then temperature, top-k and top-p. Tokens tied at a cut all stay."""
+    """Penalties and biases, then temperature, top-k, top-p and min-p. Ties at a cut all stay."""
 
     temperature: float = 1.0  # 0 takes the likeliest token
     top_k: int | None = None
@@ -41,21 +43,29 @@ class Sampling:
     presence_penalty: float = 0.0  # taken from the logit of a token that the reply has
     frequency_penalty: float = 0.0  # taken once for each time that the reply has it
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    min_p: float = 0.0  # the least chance that stays, relative to the likeliest token's
+    repetition_penalty: float = 1.0  # shrinks the logit of a token that the prompt or reply has
+    repetition_window: int | None = None  # the last tokens that count for it; None is all
+    min_tokens: int = 0  # before an end token may come
 
     def __post_init__(self) -> None:
         if not (math.isfinite(self.temperature) and 0 <= self.temperature <= 1e6):
             raise ZooError(f"the temperature must be from 0 to 1,000,000, not {self.temperature}.")
         if self.top_k is not None and self.top_k < 1:
-            raise ZooError(f"top-k must be at least 1, not {self.top_k}. Leave it out to keep all.")
+            raise ZooError(f"top-k must be at least 1, not {self.top_k}.")
         if not 0 < self.top_p <= 1:
             raise ZooError(f"top-p must be above 0 and at most 1, not {self.top_p}.")
+        if not 0 <= self.min_p <= 1:
+            raise ZooError(f"min-p must be from 0 to 1, not {self.min_p}.")
+        if not 1e-3 <= (penalty := self.repetition_penalty) <= 1e3:
+            raise ZooError(f"the repetition-penalty must be from 0.001 to 1,000, not {penalty}.")
 
 
 class Constraint(Protocol):
     """Limits which tokens may come next. Its methods may raise a ZooError."""
 
-    def allowed(self) -> bytes:
-        """A bit for each token, from the lowest of the first byte."""
+    def allowed(self, seconds: float) -> bytes | None:
+        """A bit for each token, from the lowest of the first byte; None if not known in time."""
 
     def accept(self, token: int) -> None: ...
 
@@ -64,7 +74,13 @@ class Score(NamedTuple):
     """Log-probabilities by the model's own logits: a token's, and those of the likeliest tokens."""
 
     logprob: float
-    alternatives: list[tuple[int, float]]
+    packed: bytes  # int32 tokens, then as many float32. As objects they would take 14 times more.
+
+    @property
+    def alternatives(self) -> list[tuple[int, float]]:
+        half = len(self.packed) // 2
+        tokens, values = array("i", self.packed[:half]), array("f", self.packed[half:])
+        return list(zip(tokens, values, strict=True))
 
 
 class Chooser:
@@ -77,21 +93,45 @@ class Chooser:
         self.offsets = dict(sampling.logit_bias)
         self.mask: bytes | None = None
         self._counts: Counter[int] = Counter()
+        self._history = array("i")  # kept only for a repetition penalty
+        self._barred: Collection[int] = ()
+        self._generated = 0
         self._random = random.Random(None if sampling.seed is None else f"{sampling.seed} {number}")
         temperature = sampling.temperature and max(sampling.temperature, _TINY)
-        floats = temperature, min(sampling.top_k or 0, 2**31), max(sampling.top_p, _TINY)
-        self._settings = struct.unpack("3i", struct.pack("3f", *floats))
+        cuts = min(sampling.top_k or 0, 2**31), max(sampling.top_p, _TINY), sampling.min_p
+        self._settings = struct.unpack("4i", struct.pack("4f", temperature, *cuts))
+
+    def begin(self, prompt: Sequence[int], end_tokens: Collection[int]) -> None:
+        if self.sampling.repetition_penalty != 1:
+            self._history = array("i", prompt)
+        if self.sampling.min_tokens:
+            self._barred = end_tokens
+            self.offsets |= dict.fromkeys(end_tokens, BARRED)
+
+    @property
+    def repeated(self) -> Sequence[int]:
+        """The tokens that the repetition penalty applies to."""
+        window = self.sampling.repetition_window
+        return self._history[0 if window is None else max(len(self._history) - window, 0) :]
 
     def next_settings(self) -> tuple[int, ...]:
         """The SETTINGS columns for one token."""
         return *self._settings, self._random.getrandbits(31), self._random.getrandbits(31)
 
-    def update_mask(self) -> None:
-        if self.constraint:
-            self.mask = self.constraint.allowed()
+    def update_mask(self, seconds: float) -> bool:
+        """Whether the next token can be chosen, after a wait of at most `seconds`."""
+        if not self.constraint:
+            return True
+        self.mask = self.constraint.allowed(seconds)
+        return self.mask is not None
 
     def accept(self, token: int) -> None:
         sampling = self.sampling
+        self._generated += 1
+        if self._generated == sampling.min_tokens:
+            self.offsets |= {end: sampling.logit_bias.get(end, 0.0) for end in self._barred}
+        if sampling.repetition_penalty != 1:
+            self._history.append(token)
         if sampling.presence_penalty or sampling.frequency_penalty:
             self._counts[token] += 1
             penalty = sampling.presence_penalty + sampling.frequency_penalty * self._counts[token]
@@ -106,10 +146,14 @@ class Sampler:
     def __init__(self) -> None:
         self._add, self._mask = engine.jit(_add_offsets), engine.jit(_apply_mask)
         self._cut, self._draw, self._score = engine.jit(cut), engine.jit(draw), engine.jit(score)
+        self._penalize, self._cut_rare = engine.jit(_penalize), engine.jit(cut_rare)
 
     def choose(self, logits: Tensor, likeliest: Tensor, choosers: Sequence[Chooser]) -> Tensor:
         """`likeliest` is `greedy(logits)`, which is the answer if no row asks for more."""
         given = logits
+        if any(chooser.sampling.repetition_penalty != 1 for chooser in choosers):
+            repeats = _pack_repeats(choosers, *logits.shape)
+            logits = self._penalize(logits, engine.tensor(repeats, device=logits.device))
         if any(chooser.offsets for chooser in choosers):
             for entries in _pack_offsets(choosers, len(logits)):
                 logits = self._add(logits, engine.tensor(entries, device=logits.device))
@@ -126,6 +170,8 @@ class Sampler:
             logits = self._cut(logits, packed, True)
         if any(sampling.top_p < 1 for sampling in drawn):
             logits = self._cut(logits, packed, False)
+        if any(sampling.min_p for sampling in drawn):
+            logits = self._cut_rare(logits, packed)
         return self._draw(logits, packed)
 
     def score(self, logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -145,7 +191,7 @@ def draw(logits: Tensor, packed: Tensor) -> Tensor:
     """
     blocks = _in_blocks(_weigh(logits, packed), 0.0)
     count = blocks.shape[1]
-    waits = _exponentials(packed[:, 3:4], packed[:, 4:5], count + _BLOCK)
+    waits = _exponentials(packed[:, 4:5], packed[:, 5:6], count + _BLOCK)
     block = (blocks.sum(-1) / waits[:, :count]).argmax(-1)
     weights = blocks.gather(1, block[:, None, None].expand(-1, 1, _BLOCK))[:, 0]
     drawn = block * _BLOCK + (weights / waits[:, count:]).argmax(-1)
@@ -167,6 +213,12 @@ def cut(logits: Tensor, packed: Tensor, by_count: bool) -> Tensor:
     return engine.where(dropped, -math.inf, logits)
 
 
+def cut_rare(logits: Tensor, packed: Tensor) -> Tensor:
+    """Lowers to -inf the logits whose chance is below each row's min-p."""
+    weights = _weigh(logits, packed)
+    return engine.where((weights < _setting(packed, 3)) & (weights < 1), -math.inf, logits)
+
+
 def score(logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The tokens' log-probabilities, each row's likeliest tokens, and theirs.
 
@@ -186,7 +238,7 @@ def read_scores(scores: tuple[Tensor, Tensor, Tensor], counts: Sequence[int]) ->
     """The first rows of `score`'s result, each with its count of alternatives."""
     rows = zip(counts, *(part.tolist() for part in scores), strict=False)
     return [
-        Score(chosen, list(zip(tokens[:count], values, strict=False)))
+        Score(chosen, array("i", tokens[:count]).tobytes() + array("f", values[:count]).tobytes())
         for count, chosen, tokens, values in rows
     ]
 
@@ -255,6 +307,28 @@ def _pack_masks(choosers: Sequence[Chooser], rows: int, vocabulary: int) -> Any:
 
 
 def _apply_mask(logits: Tensor, masks: Tensor) -> Tensor:
-    places = engine.arange(32, dtype=engine.int32, device=logits.device)
-    allowed = (masks[:, :, None] >> places & 1).flatten(1)[:, : logits.shape[1]]
-    return engine.where(allowed != 0, logits, -math.inf)
+    return engine.where(_unpack_bits(masks, logits.shape[1]), logits, -math.inf)
+
+
+def _pack_repeats(choosers: Sequence[Chooser], rows: int, vocabulary: int) -> Any:
+    """Each row has its penalty's bits, and then a bit for each token."""
+    words = math.ceil(vocabulary / 32)
+    packed = np.zeros((rows, 1 + words), np.int32)
+    for row, chooser in enumerate(choosers):
+        if chooser.repeated:
+            tokens, flags = np.asarray(chooser.repeated), np.zeros(32 * words, bool)
+            flags[tokens[tokens < vocabulary]] = True  # A prompt may use a padded head's rows.
+            packed[row, :1].view(np.float32)[:] = chooser.sampling.repetition_penalty
+            packed[row, 1:] = np.packbits(flags, bitorder="little").view("<i4")
+    return packed
+
+
+def _penalize(logits: Tensor, packed: Tensor) -> Tensor:
+    penalty = _setting(packed, 0)
+    shrunk = engine.where(logits < 0, logits * penalty, logits / penalty)
+    return engine.where(_unpack_bits(packed[:, 1:], logits.shape[1]), shrunk, logits)
+
+
+def _unpack_bits(words: Tensor, count: int) -> Tensor:
+    places = engine.arange(32, dtype=engine.int32, device=words.device)
+    return (words[:, :, None] >> places & 1).flatten(1)[:, :count] != 0

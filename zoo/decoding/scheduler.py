@@ -1,45 +1,22 @@
 """Continuous batching: decides which sequences each step reads and decodes, and in which pages."""
 
+import time
 from collections import deque
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from engine import Tensor
+from zoo.decoding.continuation import Continuation
+from zoo.decoding.fairness import Queue, most_dispensable, rival
 from zoo.decoding.pages import Lease, Pages
 from zoo.decoding.runner import PAGE, Decoded, Row, Runner
-from zoo.decoding.sampling import NOT_FINITE, Chooser, Score, read_scores
+from zoo.decoding.sampling import NOT_FINITE, Score, read_scores
 from zoo.errors import NotFiniteError, ZooError
 
+TURN = 256  # the least tokens that a sequence decodes before it gives way to a client with no slot
 
-@dataclass(eq=False)
-class Continuation:
-    """A prompt and what has been generated after it."""
-
-    tokens: list[int]
-    max_tokens: int
-    chooser: Chooser
-    end_tokens: Collection[int] = ()
-    alternatives: int | None = None  # that each score lists; None asks for no scores
-    scores_prompt: bool = False
-    scores: list[Score] = field(default_factory=list)  # with the prompt, from its second token
-    finish_reason: str | None = None  # "stop" at an end token, "length", or "error"
-    error: ZooError | None = None
-    reused: int | None = None  # tokens of the prompt that were found in the cache
-    cached: int = 0  # tokens whose keys and values the pages hold
-    lease: Lease = field(default_factory=Lease)
-
-    def __post_init__(self) -> None:
-        self.prompt_length = len(self.tokens)
-
-    @property
-    def generated(self) -> int:
-        return len(self.tokens) - self.prompt_length
-
-    @property
-    def unread(self) -> int:
-        """The last token is left to a decoding step, so that prefill needs no logits."""
-        return len(self.tokens) - 1 - self.cached
+# A step waits for masks as long as the last step took, within these seconds.
+_LEAST_PATIENCE, _MOST_PATIENCE = 0.002, 0.05
 
 
 class _Step(NamedTuple):
@@ -48,29 +25,36 @@ class _Step(NamedTuple):
 
 
 class Scheduler:
-    """Sequences start in the order in which they came. One thread may use it.
+    """Gives out slots as `fairness` says. One thread may use it.
 
-    When pages run out, the youngest sequence gives up its own and waits to be read again. The cache
-    holds a whole context, so the oldest always goes on.
+    A sequence that gives way, or that finds no page, gives up its own and waits to be read again.
+    The cache holds a whole context, so one sequence always goes on.
     """
 
     def __init__(self, runner: Runner) -> None:
         self.runner, self.pages = runner, Pages(runner.capacity.pages)
-        self.waiting: deque[Continuation] = deque()
+        self.waiting = Queue()
         self.running: list[Continuation] = []  # the oldest first
         self.preemptions = 0
+        self._reading: deque[Continuation] = deque()  # those that run, and take turns to be read
         self._ahead: _Step | None = None  # that is under way. A newcomer waits for the next.
+        self._patience = _LEAST_PATIENCE
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.running or self.waiting)
 
     def add(self, sequence: Continuation) -> None:
-        self.waiting.append(sequence)
+        self.waiting.add(sequence)
 
     def remove(self, sequence: Continuation) -> None:
-        """Frees its slot and its pages, if it has any."""
+        """Frees its slot and its pages, if it has any. It may be added again."""
         if sequence in self.running:
             self.running.remove(sequence)
             self.pages.release(sequence.lease)
-            if self._ahead and sequence in (rows := self._ahead.rows):
-                rows[rows.index(sequence)] = None
+            self._leave_step(sequence)
+            if sequence in self._reading:
+                self._reading.remove(sequence)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
@@ -80,55 +64,98 @@ class Scheduler:
         Returns the sequences that have a new token or have finished.
         """
         budget, changed = self.runner.capacity.chunks[-1], []
-        while budget > 0 and (sequence := self._next_to_read()):
-            if sequence.unread:
+        while budget > 0:
+            self._admit()
+            if not self._reading:
+                break
+            if (sequence := self._reading.popleft()).unread:
                 budget -= self._read(sequence)
-            if not sequence.unread and not sequence.max_tokens:
+            if sequence.unread:
+                self._reading.append(sequence)
+            elif not sequence.max_tokens:
                 changed.append(self._finish(sequence, "length"))
-        return changed + self._decode()
+        self._make_room()
+        ready, failed = self._with_masks()
+        began = time.perf_counter()
+        changed += failed + self._decode(ready)
+        self._patience = min(max(time.perf_counter() - began, _LEAST_PATIENCE), _MOST_PATIENCE)
+        return changed
 
-    def _next_to_read(self) -> Continuation | None:
-        """Prompts are read one by one, so that each can reuse those before it."""
-        if self.running and self.running[-1].unread:
-            return self.running[-1]
-        if not self.waiting or len(self.running) == self.runner.capacity.slots:
-            return None
-        sequence = self.waiting[0]
-        reusable = len(sequence.scores) if sequence.scores_prompt else len(sequence.tokens) - 1
-        # A page to spare for each of the others, or the newcomer would soon have to leave again.
-        lease = self.pages.lease(sequence.tokens, reusable, spare=len(self.running))
-        if lease is None:
-            return None
+    def _admit(self) -> None:
+        """A client's prompts are read one by one, so that each can reuse those before it."""
+        if not self.waiting:
+            return
+        sequence = self.waiting.first(self.running, {each.client for each in self._reading})
+        if sequence is None:
+            return
+        while (lease := self._lease(sequence)) is None:
+            if (loser := rival(sequence, self.running)) is None:
+                return
+            self._preempt(loser)
         sequence.lease, sequence.cached = lease, len(lease.digests) * PAGE
         if sequence.reused is None:
             sequence.reused = sequence.cached
-        self.running.append(self.waiting.popleft())
-        return sequence
+        # A turn grows with what was read for it, so that reading again never takes all the time.
+        sequence.turn_end = len(sequence.tokens) + max(TURN, sequence.unread // 4)
+        sequence.late = 0
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
+        self._reading.append(sequence)
+
+    def _lease(self, sequence: Continuation) -> Lease | None:
+        if len(self.running) == self.runner.capacity.slots:
+            return None
+        # A page to spare for each of the others, or the newcomer would soon have to leave again.
+        spare = len(self.running)
+        return self.pages.lease(sequence.tokens, sequence.reusable, spare, sequence.salt)
+
+    def _preempt(self, sequence: Continuation) -> None:
+        self.remove(sequence)
+        self.waiting.add(sequence, interrupted=True)
+        self.preemptions += 1
+
+    def _leave_step(self, sequence: Continuation) -> None:
+        if self._ahead and sequence in (rows := self._ahead.rows):
+            rows[rows.index(sequence)] = None
 
     def _read(self, sequence: Continuation) -> int:
         """Returns the chunk's size."""
         size, tokens = self.runner.chunk_size(sequence.unread), sequence.tokens
         start, end = sequence.cached, sequence.cached + min(size, sequence.unread)
         features = self.runner.prefill(tokens[start:end], start, sequence.lease.pages)
-        if sequence.scores_prompt and (known := len(sequence.scores)) < end:
-            following = tokens[start + 1 : end + 1]
+        known, last = sequence.prompt_scores, min(end, sequence.prompt_length - 1)
+        if known is not None and len(known) < last:
+            following = tokens[start + 1 : last + 1]
             scores = self.runner.score(features, following, sequence.alternatives or 0)
-            sequence.scores += scores[known - start :]
+            known += scores[len(known) - start :]
         sequence.cached = end
         self.pages.publish(sequence.lease, tokens, end)
         return size
 
-    def _decode(self) -> list[Continuation]:
-        self._make_room()
-        ready = [sequence for sequence in self.running if not sequence.unread]
-        for sequence in ready:
+    def _with_masks(self) -> tuple[list[Continuation], list[Continuation]]:
+        """The sequences that can choose a token now, and those whose constraint has failed.
+
+        A slow constraint is waited for once a token, and then holds up only its own sequence.
+        """
+        read = [sequence for sequence in self.running if not sequence.unread]
+        if not (constrained := [sequence for sequence in read if sequence.chooser.constraint]):
+            return read, []
+        deadline, failed = time.perf_counter() + self._patience, []
+        is_idle = not self._reading and all(sequence.is_late for sequence in read)
+        for sequence in constrained:
+            waits = is_idle or not sequence.is_late
+            seconds = max(deadline - time.perf_counter(), 0) if waits else 0
             try:
-                sequence.chooser.update_mask()
+                sequence.is_late = not sequence.chooser.update_mask(seconds)
             except ZooError as error:
-                self._finish(sequence, "error", error)
-        changed = [sequence for sequence in ready if sequence.finish_reason]
-        ready = [sequence for sequence in ready if not sequence.finish_reason]
-        step, self._ahead = self._ahead, None
+                failed.append(self._finish(sequence, "error", error))
+            if sequence.is_late:
+                sequence.late += 1
+                self._leave_step(sequence)
+        return [each for each in read if not (each.is_late or each.finish_reason)], failed
+
+    def _decode(self, ready: list[Continuation]) -> list[Continuation]:
+        step, self._ahead, changed = self._ahead, None, list[Continuation]()
         if not (step and any(step.rows)):
             if not ready:
                 return changed
@@ -165,15 +192,11 @@ class Scheduler:
         return _Step(rows, runner.decode([_row(row, 1) if row else None for row in rows], chosen))
 
     def _make_room(self) -> None:
-        number = 0
-        while number < len(self.running):
-            sequence = self.running[number]
-            if self.pages.extend(sequence.lease, len(sequence.tokens)):
-                number += 1
-            else:
-                self.remove(youngest := self.running[-1])
-                self.waiting.appendleft(youngest)
-                self.preemptions += 1
+        for sequence in list(self.running):
+            while sequence not in self.waiting:
+                if self.pages.extend(sequence.lease, len(sequence.tokens)):
+                    break
+                self._preempt(most_dispensable(self.running))
 
     def _append(self, sequence: Continuation, token: int, scores: list[Score]) -> None:
         if token == NOT_FINITE:

@@ -1,60 +1,46 @@
 """POST /v1/chat/completions."""
 
-import json
 import secrets
 from dataclasses import replace
 from typing import Any
 
 from zoo.decoding.sampling import MAX_ALTERNATIVES
-from zoo.errors import ZooError
+from zoo.serve.calls import OPEN_TAG, PYTHON_TAG, CallPiece, CallReader
 from zoo.serve.errors import ApiError
 from zoo.serve.fields import Fields
-from zoo.serve.grammar import Matcher
+from zoo.serve.formats import compile_format, read_format
 from zoo.serve.job import Job, Json, Served, finite
 from zoo.serve.messages import read_messages
-from zoo.serve.options import check_characters, fit_context, read_options
+from zoo.serve.options import fit_context, read_limit
+from zoo.serve.prompts import read_prompt
 from zoo.serve.reply import Delta
-from zoo.serve.tools import (
-    CALL_TAG,
-    CallPiece,
-    CallReader,
-    Message,
-    Tools,
-    knows_tools,
-    read_tools,
-    spell_out,
-)
-
-# Each with its remedy, and the values that ask for nothing.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "functions": ("Use tools.", []),
-    "function_call": ("Use tool_choice.", "none"),
-    "audio": ("The model writes only text.",),
-    "modalities": ("The model writes only text.", ["text"], []),
-    "web_search_options": ("Offer the model a search function in tools.",),
-    "moderation": ("Leave it out.",),
-    "reasoning_effort": ("The model has no such setting.", "none"),
-    "verbosity": ("The model has no such setting.", "medium"),
-}
+from zoo.serve.tool_prompts import CallStyle, choose_style
+from zoo.serve.tools import read_tools
+from zoo.serve.unsupported import IN_CHATS
+from zoo.tokenizer import Tokenizer
 
 
 class ChatJob(Job):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, body: Fields, served: Served) -> None:
-        super().__init__(served, read_options(body, served.vocabulary))
-        for name, details in _UNSUPPORTED.items():
-            body.refuse(name, *details)
-        messages, tools = read_messages(body), read_tools(body)
-        if tools.required:  # a stop string could only cut the call
-            self.options = replace(self.options, stops=())
-        limits = body.integer("max_completion_tokens", 1), body.integer("max_tokens", 1)
-        if (alternatives := _read_alternatives(body)) is not None:
-            served.spelling.load("logprobs")
-        prompt = _encode(messages, tools, served)
-        max_tokens = fit_context(len(prompt), limits[0] or limits[1], served.context, "messages")
-        self.add_replies(prompt, max_tokens, alternatives, matcher=_matcher(body, tools, served))
-        self._readers = [CallReader(tools) for _ in self.replies]
+    def __init__(self, body: Fields, served: Served, client: bytes) -> None:
+        super().__init__(body, served, client)
+        body.refuse_all(IN_CHATS)
+        tools, form, alternatives = read_tools(body), read_format(body), _read_alternatives(body)
+        asked, usual = read_limit(body, 1), served.defaults.max_tokens
+        messages, tokenizer = read_messages(body, served.context), served.tokenizer
+        style = choose_style(messages, tools, tokenizer, is_held=bool(form) or tools.strict)
+        prompt = read_prompt(body, messages, tools, style, tokenizer, served.context)
+        max_tokens = fit_context(len(prompt), asked, usual, served.context, "messages")
+        stops = () if tools.required else self.options.stops  # They could only cut the call.
+        is_tagged = style is CallStyle.TAGGED and bool(tools.functions)
+        shown = _special(tokenizer, OPEN_TAG) if is_tagged else {}
+        self.options = replace(self.options, stops=stops + tokenizer.stop_texts, shown=shown)
+        tag = PYTHON_TAG if tools.functions and _special(tokenizer, PYTHON_TAG) else ""
+        key = "arguments" if is_tagged else "parameters"
+        grammar = compile_format(form, self.compile, tools, tag, key)
+        self.add_replies(prompt, max_tokens, alternatives, grammar)
+        self._readers = [CallReader(tools, is_tagged) for _ in self.replies]
         self._opened: set[int] = set()
 
     def choice(self, delta: Delta) -> Json:
@@ -88,9 +74,9 @@ class ChatJob(Job):
         for piece in pieces:
             call = _open_call(piece) if piece.name else {"function": {"arguments": piece.arguments}}
             choices.append(choice({"tool_calls": [{"index": piece.index, **call}]}))
-        logprobs = self._logprobs(delta)
-        if content or (logprobs and logprobs["content"]):
-            choices.append(choice({"content": content}, logprobs=logprobs))
+        ends = self.replies[delta.index].sequence.end_tokens
+        if content or any(each.token not in ends for each in delta.scored):
+            choices.append(choice({"content": content}, logprobs=self._logprobs(delta)))
         if delta.finish_reason:
             choices.append(choice({}, finish_reason=self._finish_reason(delta)))
         return choices
@@ -107,11 +93,11 @@ class ChatJob(Job):
         sequence = self.replies[delta.index].sequence
         if sequence.alternatives is None:
             return None
-        content = [
+        content = (
             entry(token, score.logprob) | {"top_logprobs": [entry(*x) for x in score.alternatives]}
             for token, _, score in delta.scored
             if token not in sequence.end_tokens
-        ]
+        )
         return {"content": content, "refusal": None}
 
 
@@ -129,41 +115,8 @@ def _read_alternatives(body: Fields) -> int | None:
     return None
 
 
-def _encode(messages: list[Message], tools: Tools, served: Served) -> list[int]:
-    tokenizer = served.tokenizer
-    if tokenizer.chat_template is None:
-        raise ApiError(
-            f"{served.name} has no chat template: it continues text. Use /v1/completions, or "
-            "serve an instruction-tuned model.",
-            "messages",
-            "no_chat_template",
-        )
-    text = json.dumps([messages, tools.functions], ensure_ascii=False)
-    check_characters(len(text), served.context, "messages")
-    try:
-        if knows_tools(tokenizer.chat_template):
-            prompt = tokenizer.encode_chat(messages, tools=tools.described() or None)
-        else:
-            prompt = tokenizer.encode_chat(spell_out(messages, tools))
-    except ZooError as error:
-        raise ApiError(f"messages: {error}", "messages") from error
-    if not prompt:
-        raise ApiError("the model's template makes no tokens of these messages.", "messages")
-    return prompt
-
-
-def _matcher(body: Fields, tools: Tools, served: Served) -> Matcher | None:
-    form, answers = body.child("response_format"), []
-    kind = form.choice("type", ("text", "json_object", "json_schema"), "text")
-    if kind == "json_object":
-        answers.append({"type": "object"})
-    elif kind == "json_schema":
-        form.require("json_schema")
-        answers.append(form.child("json_schema").get("schema", dict, {"type": "object"}))
-    if not (tools.required or answers or tools.strict):
-        return None
-    matcher = served.spelling.matcher
-    calls = tools.schemas(matcher)
-    if answers and not tools.required:
-        return matcher(answers + calls, "response_format", tag=CALL_TAG if calls else "")
-    return matcher(calls, "tools", prose=not tools.required, tag=CALL_TAG)
+def _special(tokenizer: Tokenizer, text: str) -> dict[int, str]:
+    """The text by its token, if it is one that decoding leaves out."""
+    last = tokenizer.encode(text, start=False)[-1:]
+    is_special = tokenizer.decode(last) == text and not tokenizer.decode(last, special=False)
+    return {last[0]: text} if is_special else {}

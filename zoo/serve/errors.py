@@ -20,5 +20,9 @@ class ApiError(ZooError):
         return {"error": {"message": str(self), **details}}
 
 
+def server_failed() -> ApiError:
+    return ApiError("the server failed. Its log has the cause.", status=500)
+
+
 def shutting_down() -> ApiError:
     return ApiError("the server is shutting down. Try again later.", None, "shutting_down", 503)

@@ -2,12 +2,13 @@
 
 import json
 import reprlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NoReturn
 
 from zoo.serve.errors import ApiError
 
 MAX_NESTING = 32  # of lists and objects
+MAX_BRACKETS = 2**18  # Each may open a list or an object, which takes 30 times its text's memory.
 
 _NAMES = {str: "a string", bool: "true or false", list: "an array", dict: "an object"}
 
@@ -15,6 +16,9 @@ _NAMES = {str: "a string", bool: "true or false", list: "an array", dict: "an ob
 def parse_json(content: bytes | str, param: str | None = None) -> Any:
     subject = param or "the body"
     too_deep = ApiError(f"{subject} nests deeper than the limit of {MAX_NESTING} levels.", param)
+    octets = content if isinstance(content, bytes) else content.encode(errors="replace")
+    if octets.count(b"[") + octets.count(b"{") > MAX_BRACKETS:
+        raise ApiError(f"{subject} has over {MAX_BRACKETS} opening brackets. Shorten it.", param)
     try:
         value = json.loads(content, parse_constant=_refuse_constant)
     except RecursionError:
@@ -68,15 +72,33 @@ class Fields:
             raise mismatch(self.path(name), _NAMES[kind], value)
         return value
 
+    def get_json(self, name: str, kind: type) -> Any:
+        """As `get`, but the value may also come as JSON in a string."""
+        if isinstance(text := self.table.get(name), str):
+            value = parse_json(text, self.path(name))
+            if not isinstance(value, kind):
+                raise mismatch(self.path(name), _NAMES[kind], value)
+            return value
+        return self.get(name, kind)
+
+    def spelling(self, *names: str) -> str:
+        """Which of one setting's names is given; the first, if none is. They must not disagree."""
+        given = [name for name in names if self.table.get(name) is not None] or names
+        for other in given[1:]:
+            if self.table.get(other) != self.table.get(given[0]):
+                first, path = self.path(given[0]), self.path(other)
+                raise ApiError(f"{first} and {path} are one setting. Send only one.", path)
+        return given[0]
+
     def require(self, name: str, kind: type = object) -> Any:
         if (value := self.get(name, kind)) is None:
             path = self.path(name)
             raise ApiError(f"{path} is required.", path, "missing_required_parameter")
         return value
 
-    def number(self, name: str, default: float, least: float, most: float) -> float:
+    def number(self, name: str, least: float, most: float) -> float | None:
         value = self.table.get(name)
-        return default if value is None else read_number(value, self.path(name), least, most)
+        return None if value is None else read_number(value, self.path(name), least, most)
 
     def integer(self, name: str, least: int, most: int = 2**31 - 1) -> int | None:
         if (value := self.table.get(name)) is None:
@@ -103,3 +125,7 @@ class Fields:
         if self.table.get(name) not in (None, *harmless):
             path = self.path(name)
             raise ApiError(f"{path} is not supported here. {remedy}", path, "unsupported_parameter")
+
+    def refuse_all(self, table: Mapping[str, tuple[Any, ...]]) -> None:
+        for name, details in table.items():
+            self.refuse(name, *details)

@@ -1,97 +1,145 @@
-"""Holds replies to JSON schemas, and spells tokens as bytes, with llguidance."""
+"""Holds replies to grammars, which llguidance compiles and follows in sandboxes."""
 
-import json
+import copy
+import itertools
+import logging
 import threading
-from collections.abc import Sequence
+import time
+import weakref
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
-from zoo.serve.errors import ApiError
+from zoo.serve.errors import ApiError, server_failed
+from zoo.serve.matching import Matchers
+from zoo.serve.sandbox import Lost, Sandbox
 from zoo.tokenizer import Tokenizer
 
-# With free white space, a weak model fills its reply with nothing else.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# Forced text would be tokenized, and a special token's spelling in it would become that token.
-_OPTIONS = '%llguidance {"no_forcing": true}'
-_PROSE = r"/\s*[^{\s](?s:.*)/"  # any text that could not be taken for a call
-_MAX_REASON = 400  # characters
+PROCESSES = 4  # at most. Each starts when a request first needs it.
+SECONDS = 5.0  # to compile a grammar, or to find one mask
+
+log = logging.getLogger(__name__)
+
+
+class _Host:
+    """A sandbox, and the thread that talks to it."""
+
+    def __init__(self, make: Callable[[], Matchers]) -> None:
+        self.sandbox, self.thread = Sandbox(make), ThreadPoolExecutor(1, "grammar")
+        self.tenants: weakref.WeakValueDictionary[int, Grammar] = weakref.WeakValueDictionary()
+        self.lock = threading.Lock()  # for the tenants
+        weakref.finalize(self, self.sandbox.close)
+
+    def residents(self) -> list["Grammar"]:
+        with self.lock:
+            return list(self.tenants.values())
+
+
+class Grammars:
+    """A request has a process to itself while there are enough, and else shares its client's."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        make = partial(Matchers, tokenizer.definition, tokenizer.vocabulary, tokenizer.end_tokens)
+        self._hosts = [_Host(make) for _ in range(PROCESSES)]
+        self._keys, self._choosing = itertools.count(), threading.Lock()
+
+    def compile(self, text: str, param: str, client: Hashable) -> "Grammar":
+        """Blocks, so call it off the event loop. `param` is the field that the grammar is from."""
+
+        def crowding(host: _Host) -> tuple[bool, bool, int]:
+            residents = host.residents()
+            has_strangers = any(each.client != client for each in residents)
+            return has_strangers, any(each.is_slow for each in residents), len(residents)
+
+        with self._choosing:
+            host = min(self._hosts, key=crowding)
+            grammar = Grammar(host, next(self._keys), text, param, client)
+        host.thread.submit(grammar.attempt, grammar.load).result()
+        return grammar
+
+
+class Grammar:
+    """It lives in its host until nothing refers to it. Only the host's thread calls the sandbox."""
+
+    def __init__(self, host: _Host, key: int, text: str, param: str, client: Hashable) -> None:
+        self.host, self.client = host, client
+        self._key, self._text, self._param = key, text, param
+        self._failure: ApiError | None = None
+        self._began: float | None = None  # of the work that is under way
+        with host.lock:
+            host.tenants[key] = self
+
+    @property
+    def is_slow(self) -> bool:
+        began = self._began
+        return began is not None and time.monotonic() - began > SECONDS / 50
+
+    def load(self) -> None:
+        living = {each._key for each in self.host.residents()}
+        self.host.sandbox.call(SECONDS, "compile", self._key, self._text, living)
+
+    def advance(self, number: int, tokens: list[int]) -> bytes:
+        """The mask after a reply's `tokens`, of which only the last is new."""
+        call = partial(self.host.sandbox.call, SECONDS, "advance", self._key, number)
+        mask: bytes | None = call(tokens[-1:], not tokens)
+        if mask is None:  # Another grammar has ended the process.
+            self.load()
+            mask = call(tokens, True)
+        assert mask is not None
+        return mask
+
+    def attempt(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        """After one failure, all of the grammar's replies fail at once."""
+        # Memory may have run out through another's fault, so a second try comes in a new process.
+        tries = 2 if len(self.host.tenants) > 1 else 1
+        self._began = time.monotonic()
+        try:
+            while not self._failure:
+                tries -= 1
+                try:
+                    return work(*arguments)
+                except ValueError as error:
+                    self._failure = self._refusal(str(error), "invalid_json_schema")
+                except (Lost, MemoryError) as error:
+                    if isinstance(error, Lost) and error.timed_out:
+                        self._failure = self._refusal(f"it takes over {SECONDS:g} seconds")
+                    elif not tries:
+                        self._failure = self._refusal("it is too deep, or needs too much memory")
+                except Exception:  # In a step, it would fail every other request too.
+                    log.exception("A grammar's process failed.")
+                    self._failure = server_failed()
+        finally:
+            self._began = None
+        with self.host.lock:
+            self.host.tenants.pop(self._key, None)
+        raise copy.copy(self._failure)  # A traceback on the original would keep the grammar alive.
+
+    def _refusal(self, reason: str, code: str = "too_complex") -> ApiError:
+        message = f"{self._param} cannot be enforced ({reason}). Mend or simplify it."
+        return ApiError(message, self._param, code)
 
 
 class Matcher:
-    """One reply's place in a grammar, as a `Constraint`."""
+    """One reply's place in a grammar, as a `Constraint`. Each mask is found in the background."""
 
-    def __init__(self, matcher: Any, param: str) -> None:
-        self._matcher, self._param = matcher, param
+    def __init__(self, grammar: Grammar, number: int) -> None:
+        self._grammar, self._number = grammar, number
+        self._tokens: list[int] = []
+        self._mask: Future[bytes] | None = None
 
-    def copy(self) -> "Matcher":
-        return Matcher(self._matcher.deep_copy(), self._param)
-
-    def allowed(self) -> bytes:
-        mask: bytes = self._matcher.compute_bitmask()
-        self._check()
-        return mask
+    def allowed(self, seconds: float) -> bytes | None:
+        try:
+            return (self._mask or self._ask()).result(seconds)
+        except TimeoutError:
+            return None
 
     def accept(self, token: int) -> None:
-        if not self._matcher.is_stopped():
-            self._matcher.consume_token(token)
-        self._check()
+        self._tokens.append(token)
+        self._ask()
 
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            reason = self._matcher.get_error().strip().partition("\n")[0][:_MAX_REASON]
-            raise ApiError(
-                f"the schema in {self._param} cannot be enforced ({reason}). Mend or simplify it.",
-                self._param,
-                "invalid_json_schema",
-            )
-
-
-class Vocabulary:
-    """The library's view of a tokenizer, which is built when a request first needs it."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._loaded: Any = None
-        self._loading = threading.Lock()
-
-    def load(self, param: str) -> Any:
-        """Takes up to a second at first, so call it off the event loop."""
-        import llguidance
-
-        with self._loading:
-            if self._loaded is None:
-                ends = list(self._tokenizer.end_tokens) or None
-                try:
-                    self._loaded = llguidance.LLTokenizer(
-                        self._tokenizer.definition, self._tokenizer.vocabulary, ends
-                    )
-                except ValueError as error:
-                    raise ApiError(
-                        f"{param} is not supported with this model's tokenizer ({error}).",
-                        param,
-                        "unsupported_parameter",
-                    ) from error
-        return self._loaded
-
-    def spell(self, token: int) -> tuple[str, bytes]:
-        """A token's name and bytes. A part of a character is named as OpenAI names it."""
-        content: bytes = self._loaded.decode_bytes([token])
-        try:
-            return content.decode(), content
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in content), content
-
-    def matcher(
-        self, schemas: Sequence[dict[str, Any]], param: str, prose: bool = False, tag: str = ""
-    ) -> Matcher:
-        """For a value of any of the schemas, or else `prose`. The special token `tag` may lead."""
-        import llguidance
-
-        # With an id of its own, each schema's references stay within it.
-        parts = [{"$id": f"urn:zoo:{number}"} | schema for number, schema in enumerate(schemas)]
-        whole = (schemas[0] if len(schemas) == 1 else {"anyOf": parts}) | {"x-guidance": _LAYOUT}
-        has_tag = tag and self._tokenizer.decode(self._tokenizer.encode(tag), special=False) == ""
-        start = (f"{tag}? value" if has_tag else "value") + (f" | {_PROSE}" if prose else "")
-        grammar = f"{_OPTIONS}\nstart: {start}\nvalue: %json {json.dumps(whole)}"
-        matcher = Matcher(llguidance.LLMatcher(self.load(param), grammar, log_level=0), param)
-        matcher.allowed()  # A schema's faults show now, before the reply has begun.
-        return matcher
+    def _ask(self) -> Future[bytes]:
+        grammar = self._grammar
+        work = partial(grammar.advance, self._number, self._tokens)
+        self._mask = grammar.host.thread.submit(grammar.attempt, work)
+        return self._mask

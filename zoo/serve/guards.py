@@ -17,11 +17,13 @@ _AUTHORITY = r"(\[[0-9a-f:.]+\]|[\w.-]+)(?::[0-9]{1,5})?"  # It captures the hos
 
 @dataclass(frozen=True)
 class Access:
-    api_key: str | None = None
+    api_keys: Collection[str] = ()
     origins: Collection[str] = ()  # whose pages may call the server; "*" is any
 
     def __post_init__(self) -> None:
-        if self.api_key is not None and not re.fullmatch(r"[!-~]+", self.api_key):
+        if isinstance(self.api_keys, str):
+            raise TypeError("api_keys takes a list: each letter of a string would be a key.")
+        if not all(re.fullmatch(r"[!-~]+", key) for key in self.api_keys):
             raise ZooError("--api-key must be one or more visible ASCII characters, with no space.")
         for origin in self.origins:
             if origin != "*" and not re.fullmatch(rf"[a-z][a-z0-9+.-]*://{_AUTHORITY}", origin):
@@ -31,10 +33,14 @@ class Access:
                 )
 
     def check_host(self, request: web.Request) -> None:
-        """A site can point its own name at this machine, and would then count as this origin."""
+        """A site can point its own name at this machine, and would then count as this origin.
+
+        No site can do that with an address, nor with a name that public DNS does not give out, such
+        as host.docker.internal. Nor would it have a key.
+        """
         host = request.headers.get("Host", "localhost").lower()
         found = re.fullmatch(_AUTHORITY, host)
-        if found and is_loopback(found[1]):
+        if (found and _is_private_name(found[1])) or self._has_key(request):
             return
         if not any(origin.partition("://")[2] == host for origin in self.origins):
             raise ApiError(
@@ -57,16 +63,21 @@ class Access:
             )
 
     def check_key(self, request: web.Request) -> None:
-        if self.api_key is None:
-            return
-        scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-        matches = hmac.compare_digest(_digest(key.strip()), _digest(self.api_key))
-        if scheme.lower() != "bearer" or not matches:
+        if self.api_keys and not self._has_key(request):
             raise ApiError(
                 "the API key is missing or wrong. Send it as `Authorization: Bearer KEY`.",
                 code="invalid_api_key",
                 status=401,
             )
+
+    def identify(self, request: web.Request) -> bytes:
+        """A client is its bearer token. Where any token will do, its address counts too."""
+        address = "" if self.api_keys else request.remote
+        return _digest(f"{address} {_bearer_token(request)}")
+
+    def _has_key(self, request: web.Request) -> bool:
+        given = _digest(_bearer_token(request))
+        return sum(hmac.compare_digest(given, _digest(key)) for key in self.api_keys) > 0
 
     def allows(self, origin: str) -> bool:
         return "*" in self.origins or origin in self.origins
@@ -92,6 +103,19 @@ def is_loopback(host: str) -> bool:
         return host == "localhost" or host.endswith(".localhost")
 
 
+def _is_private_name(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host.strip("[]"))
+    except ValueError:
+        return is_loopback(host) or host.endswith(".internal")
+    return True
+
+
+def _bearer_token(request: web.Request) -> str:
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else ""
+
+
 def _digest(key: str) -> bytes:
     """Of one length, so that the time of a comparison tells nothing."""
-    return hashlib.sha256(key.encode(errors="replace")).digest()
+    return hashlib.sha256(key.encode(errors="surrogatepass")).digest()

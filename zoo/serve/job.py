@@ -7,15 +7,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from zoo.decoding.sampling import Chooser
-from zoo.decoding.scheduler import Continuation
-from zoo.serve.grammar import Matcher, Vocabulary
-from zoo.serve.options import Options
+from zoo.decoding.continuation import Continuation
+from zoo.decoding.defaults import Defaults
+from zoo.decoding.sampling import Chooser, Score
+from zoo.serve.errors import ApiError
+from zoo.serve.fields import Fields
+from zoo.serve.grammar import Grammar, Grammars, Matcher
+from zoo.serve.options import read_options
 from zoo.serve.reply import Delta, Reply
+from zoo.serve.spelling import Spelling
 from zoo.tokenizer import Tokenizer
 
-Json = dict[str, Any]
+Json = dict[str, Any]  # in which a long array may be an iterator
 
+MAX_SCORED = 2**19  # tokens of one request that have log-probabilities; each takes up to 400 bytes
 LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for -inf, which JSON lacks
 
 
@@ -25,7 +30,9 @@ class Served:
 
     name: str
     tokenizer: Tokenizer
-    spelling: Vocabulary
+    spelling: Spelling
+    grammars: Grammars
+    defaults: Defaults
     vocabulary: int
     context: int
 
@@ -35,9 +42,12 @@ class Job(ABC):
     OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
 
-    def __init__(self, served: Served, options: Options) -> None:
-        self.served, self.options = served, options
+    def __init__(self, body: Fields, served: Served, client: bytes) -> None:
+        """`client` tells the sender from all others. It has one length."""
+        self.served, self.client = served, client
+        self.options = read_options(body, served.vocabulary, served.defaults)
         self.replies: list[Reply] = []  # `n` for each prompt
+        self.scored = 0  # the most tokens that can have log-probabilities
         self._id, self._created = f"{self.ID_PREFIX}-{secrets.token_hex(12)}", int(time.time())
 
     @abstractmethod
@@ -48,30 +58,50 @@ class Job(ABC):
     def chunk_choices(self, delta: Delta) -> list[Json]:
         """One for each chunk that the delta becomes."""
 
+    def compile(self, text: str, param: str) -> Grammar:
+        if self.options.ignore_eos:
+            message = f"ignore_eos cannot go with {param}, after which only the end may come."
+            raise ApiError(message, "ignore_eos")
+        return self.served.grammars.compile(text, param, self.client)
+
     def add_replies(
         self,
         prompt: Sequence[int],
         max_tokens: int,
         alternatives: int | None,
+        grammar: Grammar | None,
         scores_prompt: bool = False,
-        matcher: Matcher | None = None,
     ) -> None:
         options, tokenizer = self.options, self.served.tokenizer
-        ends = () if options.ignore_eos and not matcher else tokenizer.end_tokens
+        if options.sampling.min_tokens > max(max_tokens, self.served.defaults.sampling.min_tokens):
+            message = f"min_tokens is over the {max_tokens} tokens that the reply may have."
+            raise ApiError(message, "min_tokens")
+        if alternatives is not None:
+            self._count_scored(options.n * max_tokens + scores_prompt * len(prompt))
+        ends = options.stop_tokens.union(() if options.ignore_eos else tokenizer.end_tokens)
+        prompt_scores = list[Score]() if scores_prompt else None
         for number in range(options.n):
-            chooser = Chooser(options.sampling, number, matcher.copy() if matcher else None)
+            matcher = Matcher(grammar, len(self.replies)) if grammar else None
             sequence = Continuation(
-                list(prompt), max_tokens, chooser, ends, alternatives, scores_prompt
+                list(prompt),
+                max_tokens,
+                Chooser(options.sampling, number, matcher),
+                ends,
+                alternatives,
+                prompt_scores,
+                client=self.client,
+                request=self._id,
+                salt=self.client + options.salt,
             )
-            reply = Reply(len(self.replies), sequence, tokenizer, options.stops, options.stream)
-            self.replies.append(reply)
+            self.replies.append(Reply(len(self.replies), sequence, tokenizer, options))
 
     def response(self, deltas: Sequence[Delta]) -> Json:
         choices = [self.choice(delta) for delta in sorted(deltas, key=lambda delta: delta.index)]
         return self._envelope(self.OBJECT, choices) | {"usage": self.usage()}
 
     def chunks(self, delta: Delta) -> list[Json]:
-        usage = {"usage": None} if self.options.include_usage else {}
+        so_far = self.usage() if self.options.continuous_usage else None
+        usage = {"usage": so_far} if self.options.include_usage else {}
         choices = self.chunk_choices(delta)
         return [self._envelope(self.CHUNK_OBJECT, [choice]) | usage for choice in choices]
 
@@ -89,6 +119,16 @@ class Job(ABC):
             "total_tokens": prompt + generated,
             "prompt_tokens_details": {"cached_tokens": sum(each.reused or 0 for each in firsts)},
         }
+
+    def _count_scored(self, tokens: int) -> None:
+        self.served.spelling.load()
+        self.scored += tokens
+        if self.scored > MAX_SCORED:
+            raise ApiError(
+                f"logprobs could be needed for over {MAX_SCORED} tokens, which is the limit. Ask "
+                "for fewer choices or prompts, or for a lower max_tokens.",
+                "logprobs",
+            )
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         identity = {"id": self._id, "object": kind, "created": self._created}

@@ -9,27 +9,36 @@ from zoo.serve.tools import Message
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
 
 
-def read_messages(body: Fields) -> list[Message]:
-    if not body.require("messages", list):
+def read_messages(body: Fields, context: int) -> list[Message]:
+    if not (count := len(body.require("messages", list))):
         raise ApiError("messages is empty. Give at least one message.", "messages", "empty_array")
-    return [each for message in body.children("messages") for each in _read_message(message)]
+    if count > context:
+        raise ApiError(
+            f"This model's maximum context length is {context} tokens. There are {count} messages. "
+            "Send fewer.",
+            "messages",
+            "context_length_exceeded",
+        )
+    return list(map(_read_message, body.children("messages")))
 
 
-def _read_message(message: Fields) -> list[Message]:
-    """Llama 3's template takes one call to a turn and drops its text, so each gets a message."""
+def _read_message(message: Fields) -> Message:
     role = _ROLES[message.choice("role", _ROLES)]
     if role != "assistant":
         message.require("content")
-    plain = {"role": role, "content": _read_content(message)}
-    plain |= {key: text for key in ("name", "tool_call_id") if (text := message.get(key, str))}
-    if role != "assistant":
-        return [plain]
+        message.refuse("tool_calls", "Only the assistant makes calls.", [])
     message.refuse("function_call", "Use tool_calls.")
-    calls = [
-        {"role": role, "content": "", "tool_calls": [_read_call(call)]}
-        for call in message.children("tool_calls")
-    ]
-    return [plain, *calls] if plain["content"] or not calls else calls
+    message.refuse("audio", "The model reads only text.")
+    message.refuse("tools", "Give them as the request's tools.", [])
+    for name in ("prefix", "partial"):  # as DeepSeek's, Mistral's and Kimi's clients ask
+        message.refuse(name, "Use continue_final_message.", False)
+    plain = {"role": role, "content": _read_content(message) or message.get("refusal", str, "")}
+    plain |= {key: text for key in ("name", "tool_call_id") if (text := message.get(key, str))}
+    if reasoning := message.get(message.spelling("reasoning_content", "reasoning"), str):
+        plain["reasoning_content"] = reasoning
+    if calls := list(map(_read_call, message.children("tool_calls"))):
+        plain["tool_calls"] = calls
+    return plain
 
 
 def _read_content(message: Fields) -> str:
@@ -38,7 +47,7 @@ def _read_content(message: Fields) -> str:
         return content or ""
     if not isinstance(content, list):
         raise mismatch(message.path("content"), "a string or an array of text parts", content)
-    return "".join(
+    return "\n".join(
         part.require(part.choice("type", ("text", "refusal")), str)
         for part in message.children("content")
     )

@@ -35,6 +35,7 @@ class Metrics:
         self._first = histogram("first_token_seconds", "From a request to its first token.")
         self._whole = histogram("request_seconds", "From a request to its end.")
         gauge("active_requests", "Requests under way or queued.", count_requests)
+        gauge("paused_requests", "Streams that nobody reads.", lambda: len(worker.paused))
         gauge("running_sequences", "Choices in a slot.", lambda: len(worker.scheduler.running))
         gauge("waiting_sequences", "Choices in the queue.", lambda: len(worker.scheduler.waiting))
         gauge("cache_pages", "Pages of the cache.", lambda: worker.scheduler.pages.count)

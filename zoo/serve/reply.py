@@ -1,12 +1,13 @@
 """Turns one choice's tokens into text that is safe to send: whole characters, no stop string."""
 
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from zoo.decoding.continuation import Continuation
 from zoo.decoding.sampling import Score
-from zoo.decoding.scheduler import Continuation
+from zoo.decoding.stops import StopFilter
+from zoo.serve.options import Options
 from zoo.tokenizer import Tokenizer
 from zoo.tokenizer.stream import TextStream
 
@@ -31,50 +32,45 @@ class Reply:
     """Unless it is streamed, all of it comes in one delta."""
 
     def __init__(
-        self,
-        index: int,
-        sequence: Continuation,
-        tokenizer: Tokenizer,
-        stops: Sequence[str],
-        streamed: bool,
+        self, index: int, sequence: Continuation, tokenizer: Tokenizer, options: Options
     ) -> None:
         self.index, self.sequence = index, sequence
         self.first_token_time: float | None = None  # by time.monotonic
-        self._stream = TextStream(tokenizer, sequence.tokens)
-        self._stops, self._streamed = stops, streamed
-        self._sent = 0  # characters
-        self._held = ""
+        self._stream, self._options = TextStream(tokenizer, sequence.tokens), options
+        self._stops = StopFilter(options.stops, options.keeps_stop)
+        self._decoded = self._certain = 0  # characters; the certain are no part of a stop string
+        self._unsent: list[str] = []
         self._scored: list[Scored] = []
 
     def advance(self) -> Delta | None:
         """Call it after each step that changed the sequence."""
         self.first_token_time = self.first_token_time or time.monotonic()
-        sequence, before = self.sequence, len(self._held)
-        if sequence.generated:
-            token = sequence.tokens[-1]
-            if sequence.alternatives is not None:
-                self._scored.append(Scored(token, self._sent + before, sequence.scores[-1]))
-            if sequence.finish_reason != "stop":
-                self._held += self._stream.push(token)
-        hits = (self._held.find(stop, max(before - len(stop) + 1, 0)) for stop in self._stops)
-        if (hit := min((place for place in hits if place >= 0), default=None)) is not None:
-            return self._release(hit, "stop")
+        sequence = self.sequence
+        if piece := self._read_token() if sequence.generated else "":
+            self._unsent.append(piece)
+            self._certain += len(piece)
+        if self._stops.has_stopped:
+            return self._release("stop")
         if sequence.finish_reason:
-            return Delta(self.index, self._held, self._scored, sequence.finish_reason)
-        if self._streamed and (count := self._safe_length()):
-            return self._release(count, None)
-        return None
+            text = "".join(self._unsent) + self._stops.flush()
+            return Delta(self.index, text, self._scored, sequence.finish_reason)
+        return self._release(None) if self._options.stream and self._unsent else None
 
-    def _safe_length(self) -> int:
-        """Up to where a stop string may have begun."""
-        for start in range(len(self._held) if self._stops else 0):
-            if any(stop.startswith(self._held[start:]) for stop in self._stops):
-                return start
-        return len(self._held)
+    def _read_token(self) -> str:
+        """The text that the last token makes certain."""
+        sequence, options = self.sequence, self._options
+        token = sequence.tokens[-1]
+        if sequence.alternatives is not None:
+            self._scored.append(Scored(token, self._decoded, sequence.scores[-1]))
+        if sequence.finish_reason == "stop" and not options.keeps_stop:
+            return ""
+        piece = self._stream.push(token) + options.shown.get(token, "")
+        self._decoded += len(piece)
+        is_early = sequence.generated <= options.sampling.min_tokens
+        return piece if is_early else self._stops.push(piece)
 
-    def _release(self, count: int, finish_reason: str | None) -> Delta:
-        text, self._held = self._held[:count], self._held[count:]
-        self._sent += count
-        scored = [each for each in self._scored if each.offset < self._sent]
+    def _release(self, finish_reason: str | None) -> Delta:
+        text, self._unsent = "".join(self._unsent), []
+        scored = [each for each in self._scored if each.offset < self._certain]
         del self._scored[: len(scored)]
         return Delta(self.index, text, scored, finish_reason)

@@ -14,21 +14,25 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 import engine
+from zoo.decoding.defaults import Defaults
 from zoo.decoding.runner import CHUNKS, PAGE, Capacity, Runner, page_bytes, pages_for
 from zoo.decoding.scheduler import Scheduler
 from zoo.devices.placement import Placement
 from zoo.errors import ZooError
 from zoo.models import LanguageModel
-from zoo.serve.grammar import Vocabulary
+from zoo.serve.exchanges import Exchanges
+from zoo.serve.grammar import Grammars
 from zoo.serve.guards import Access, is_loopback
 from zoo.serve.job import Served
 from zoo.serve.routes import Routes
+from zoo.serve.spelling import Spelling
 from zoo.serve.worker import Worker
 from zoo.tokenizer import Tokenizer
 
 DEFAULT_CONTEXT = 8192  # tokens, unless the model has fewer
 TOKENS_FOR_A_SLOT = 2048  # in the default cache, which the slots share
 CPU_SLOTS, GPU_SLOTS = 8, 32
+IDLE_SECONDS = 75  # of a connection with no request; a proxy keeps one for 60
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +55,7 @@ class Settings:
     queue: int = 256  # requests beyond the slots
     grace_seconds: float = 3.0  # for requests to finish in, after a signal
     chunks: tuple[int, ...] = CHUNKS
+    model_defaults: bool = True  # whether the checkpoint's sampling settings apply
 
 
 def choose_capacity(model: LanguageModel, settings: Settings) -> Capacity:
@@ -71,7 +76,7 @@ def choose_capacity(model: LanguageModel, settings: Settings) -> Capacity:
     if pages > room:
         raise ZooError(
             f"{device} has room to cache {room * PAGE:,} tokens, not {pages * PAGE:,}. Lower "
-            "--context or --cache-tokens, or pass --dtype bf16."
+            "--context or --cache-tokens, or pass --quantize int8."
         )
     if settings.context and pages < pages_for(context):
         raise ZooError(f"--cache-tokens must be at least the --context of {context:,}.")
@@ -99,12 +104,24 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
+def _allow_many_files() -> None:
+    """The usual limit of 1,024 is within one client's reach."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError):  # macOS may refuse even what it gives as the hard limit.
+            most = 2**16 if hard == resource.RLIM_INFINITY else min(hard, 2**16)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
+
+
 class Server:
     """Making one compiles every plan that a request could need."""
 
     def __init__(
         self, name: str, model: LanguageModel, tokenizer: Tokenizer, settings: Settings
     ) -> None:
+        defaults = Defaults.of(model) if settings.model_defaults else Defaults()
         self.settings, capacity = settings, choose_capacity(model, settings)
         log.info(
             f"Compiling for {model.norm.weight.device}: {capacity.slots} slots, a context of "
@@ -113,19 +130,20 @@ class Server:
         )
         self.runner = runner = Runner(model, tokenizer.vocabulary, capacity)
         runner.compile()
-        spelling = Vocabulary(tokenizer)
-        self.served = Served(name, tokenizer, spelling, runner.vocabulary, capacity.context)
+        helpers = Spelling(tokenizer), Grammars(tokenizer), defaults
+        self.served = Served(name, tokenizer, *helpers, runner.vocabulary, capacity.context)
 
     @asynccontextmanager
     async def listening(self, listener: socket.socket) -> AsyncIterator[str]:
         """Serves inside the block, and gives the address."""
         host, port = listener.getsockname()[:2]
         settings, loopback = self.settings, is_loopback(host)
-        if not loopback and settings.access.api_key is None:
+        if not loopback and not settings.access.api_keys:
             log.warning("Anyone who can reach this machine can use the model. Pass --api-key.")
         worker = Worker(Scheduler(self.runner), asyncio.get_running_loop().call_soon_threadsafe)
         most_requests = self.runner.capacity.slots + settings.queue
-        routes = Routes(self.served, worker, settings.access, most_requests, loopback)
+        exchanges = Exchanges(self.served, worker, most_requests)
+        routes = Routes(self.served, exchanges, settings.access, loopback)
         # A handler is cancelled when its client leaves, which frees the slot.
         http = web.AppRunner(
             routes.application(),
@@ -133,18 +151,20 @@ class Server:
             logger=log,
             access_log=None,
             shutdown_timeout=1,
+            keepalive_timeout=IDLE_SECONDS,
         )
         try:
             await http.setup()
             await web.SockSite(http, listener, backlog=1024).start()
             yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         finally:
-            await routes.drain(settings.grace_seconds)
+            await exchanges.drain(settings.grace_seconds)
             await http.cleanup()
             worker.close()
 
     def run(self, listener: socket.socket) -> None:
         """Until SIGTERM or Ctrl-C."""
+        _allow_many_files()
         gc.collect()
         gc.freeze()  # Or each full collection would pause all replies to walk the plans.
         asyncio.run(self._run(listener))

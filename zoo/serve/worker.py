@@ -6,9 +6,9 @@ import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from zoo.decoding.scheduler import Continuation, Scheduler
-from zoo.errors import ZooError
-from zoo.serve.errors import ApiError
+from zoo.decoding.continuation import Continuation
+from zoo.decoding.scheduler import Scheduler
+from zoo.serve.errors import ApiError, server_failed
 from zoo.serve.reply import Delta, Reply
 
 Event = Delta | ApiError
@@ -27,6 +27,7 @@ class Worker:
         self.scheduler, self._post = scheduler, post
         self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._replies: dict[Continuation, tuple[Reply, Listener]] = {}
+        self.paused: set[Reply] = set()  # the first of each request that is paused
         self._thread = threading.Thread(target=self._run, name="model", daemon=True)
         self._thread.start()
 
@@ -38,7 +39,14 @@ class Worker:
         self._orders.put(partial(self._add, replies, listener))
 
     def cancel(self, replies: Sequence[Reply]) -> None:
-        self._orders.put(partial(self._remove, replies))
+        self._orders.put(partial(self._cancel, replies))
+
+    def pause(self, replies: Sequence[Reply]) -> None:
+        """They give up their slots until `resume`."""
+        self._orders.put(partial(self._pause, replies))
+
+    def resume(self, replies: Sequence[Reply]) -> None:
+        self._orders.put(partial(self._resume, replies))
 
     def close(self) -> None:
         self._orders.put(None)
@@ -46,7 +54,7 @@ class Worker:
 
     def _run(self) -> None:
         while True:
-            while not self._replies or not self._orders.empty():
+            while self.scheduler.is_idle or not self._orders.empty():
                 if (order := self._orders.get()) is None:
                     return
                 order()
@@ -68,12 +76,27 @@ class Worker:
             if self._replies.pop(reply.sequence, None):
                 self.scheduler.remove(reply.sequence)
 
+    def _cancel(self, replies: Sequence[Reply]) -> None:
+        self.paused.discard(replies[0])
+        self._remove(replies)
+
+    def _pause(self, replies: Sequence[Reply]) -> None:
+        self.paused.add(replies[0])
+        for reply in replies:
+            self.scheduler.remove(reply.sequence)
+
+    def _resume(self, replies: Sequence[Reply]) -> None:
+        self.paused.discard(replies[0])
+        for reply in replies:
+            if reply.sequence in self._replies:
+                self.scheduler.add(reply.sequence)
+
     def _step(self) -> list[tuple[Listener, Event]]:
         events: list[tuple[Listener, Event]] = []
         ended = []
         for sequence in self.scheduler.step():
             reply, listener = self._replies[sequence]
-            if event := _as_api_error(sequence.error) if sequence.error else reply.advance():
+            if event := _next_event(reply):
                 events.append((listener, event))
                 if isinstance(event, ApiError) or event.finish_reason:
                     ended.append(reply)
@@ -87,8 +110,15 @@ class Worker:
         return [(listener, error) for _, listener in replies.values()]
 
 
-def _as_api_error(error: ZooError) -> ApiError:
-    return error if isinstance(error, ApiError) else ApiError(str(error), status=500)
+def _next_event(reply: Reply) -> Event | None:
+    """A failure here is one reply's, and leaves the cache and the others as they were."""
+    if error := reply.sequence.error:
+        return error if isinstance(error, ApiError) else ApiError(str(error), status=500)
+    try:
+        return reply.advance()
+    except Exception:
+        log.exception("A reply's text could not be made.")
+        return server_failed()
 
 
 def _deliver(events: Sequence[tuple[Listener, Event]]) -> None:

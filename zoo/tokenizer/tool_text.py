@@ -3,7 +3,6 @@ them. Training and serving must write them alike."""
 
 import json
 from collections.abc import Sequence
-from itertools import groupby
 from typing import Any
 
 from zoo.tokenizer.conversation import Message
@@ -15,16 +14,26 @@ _FORM = (
 )
 
 
-def spell_out(messages: Sequence[Message], tools: Sequence[Any] | None) -> list[Message]:
-    """A turn's calls stay one turn, and so do their results, as roles may have to alternate."""
-    plain: list[Message] = []
-    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
-        if are_results:
-            lines = (f"The function returned: {message['content']}" for message in run)
-            plain.append({"role": "user", "content": "\n".join(lines)})
+def spell_out(
+    messages: Sequence[Message], tools: Sequence[Any] | None, takes_system: bool = True
+) -> list[Message]:
+    """Roles may have to alternate. So a turn's calls stay one turn, and their results become one,
+    with the user's next words. Unless the template `takes_system`, the user offers the tools."""
+    turns: list[list[Message]] = []
+    for message in messages:
+        last = turns[-1][-1] if turns else None
+        if last and _role(last) == _role(message) and any(map(_is_about_tools, (last, message))):
+            turns[-1].append(message)
         else:
-            plain += map(_with_calls_as_text, run)
-    return with_tools_listed(plain, tools, f"{_OFFER} {_FORM}")
+            turns.append([message])
+    plain = list(map(_joined, turns))
+    listed = with_tools_listed(plain, tools, f"{_OFFER} {_FORM}")
+    if takes_system or len(listed) == len(plain):
+        return listed
+    offer = {"role": "user", "content": listed[0]["content"]}
+    if plain and plain[0]["role"] == "user":
+        return [_joined([offer, plain[0]]), *plain[1:]]
+    return [offer, *plain]
 
 
 def with_tools_listed(
@@ -39,7 +48,7 @@ def with_tools_listed(
     return [listing, *messages[len(system) :]]
 
 
-def _with_calls_as_text(message: Message) -> Message:
+def with_calls_as_text(message: Message) -> Message:
     rest = dict(message)
     if not (calls := rest.pop("tool_calls", None)):
         return rest
@@ -48,3 +57,21 @@ def _with_calls_as_text(message: Message) -> Message:
         written = {"name": function["name"], "parameters": function["arguments"]}
         lines.append(json.dumps(written, ensure_ascii=False))
     return rest | {"content": "\n".join(lines)}
+
+
+def _is_about_tools(message: Message) -> bool:
+    return message["role"] == "tool" or bool(message.get("tool_calls"))
+
+
+def _role(message: Message) -> str:
+    return "user" if message["role"] == "tool" else str(message["role"])
+
+
+def _joined(turn: Sequence[Message]) -> Message:
+    parts = [
+        {"role": "user", "content": f"The function returned: {message['content']}"}
+        if message["role"] == "tool"
+        else with_calls_as_text(message)
+        for message in turn
+    ]
+    return {**parts[0], "content": "\n".join(part["content"] for part in parts)}

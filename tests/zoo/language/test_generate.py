@@ -1,6 +1,7 @@
 """Sampling, the decoder, and the commands that use them."""
 
 import io
+import json
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from tests.zoo.conftest import invoke
 from tests.zoo.language import references
 from zoo import ZooError
 from zoo.decoding.runner import page_bytes
-from zoo.decoding.sampling import Chooser, Sampler, cut, greedy, read_scores, score
+from zoo.decoding.sampling import Chooser, Sampler, cut, cut_rare, greedy, read_scores, score
 from zoo.errors import NotFiniteError
 from zoo.generate import Decoder, Sampling, generate
 from zoo.loading import load_language
@@ -47,6 +48,16 @@ def test_each_row_is_cut_as_transformers_cuts_it(rng, device):
         scores = transformers.TopKLogitsWarper(top_k or 257)(None, scores)
         kept = transformers.TopPLogitsWarper(top_p)(None, scores)[0].isfinite()
         np.testing.assert_array_equal(found, np.where(kept, row, -np.inf))
+
+
+def test_min_p_cuts_as_transformers_cuts(rng, device):
+    shares = [0.0, 0.01, 0.3, 1.0]
+    logits = 3 * rng.standard_normal((len(shares), 257), np.float32)
+    settings = np.int32([Chooser(Sampling(0.7, min_p=each)).next_settings() for each in shares])
+    ours = cut_rare(*(engine.tensor(each, device=device) for each in (logits, settings))).numpy()
+    for row, found, share in zip(logits, ours, shares, strict=True):
+        kept = transformers.MinPLogitsWarper(share)(None, torch.tensor(row[None]) / 0.7)
+        np.testing.assert_array_equal(found, np.where(kept[0].isfinite(), row, -np.inf))
 
 
 def test_tokens_are_drawn_by_their_chances():
@@ -181,7 +192,14 @@ def test_a_bad_prompt(llama, prompt, phrase):
 
 @pytest.mark.parametrize(
     ("option", "value"),
-    [("temperature", -1), ("temperature", "nan"), ("top-k", 0), ("top-p", 0), ("top-p", 90)],
+    [
+        ("temperature", -1),
+        ("temperature", "nan"),
+        ("top-k", -1),
+        ("top-p", 0),
+        ("top-p", 90),
+        ("min-p", 2),
+    ],
 )
 def test_a_bad_option(folder, option, value):
     assert invoke("generate", folder, "Hello", f"--{option}", value).refused(option)
@@ -196,6 +214,32 @@ def test_the_command_prints_the_continuation_alone(folder, llama, monkeypatch):
     result = invoke("generate", folder, "-", *options, "--json").json
     assert (result["text"], result["prompt_tokens"]) == (wanted, len(PROMPT))
     assert invoke("generate", folder, "", *options, "--json").json["prompt_tokens"] == 1
+
+
+def test_a_checkpoints_defaults_hold_where_the_user_is_silent(folder, monkeypatch):
+    def command(*options):
+        prompt = bytes(PROMPT).decode()
+        return invoke("generate", folder, prompt, "--device", "cpu", "--json", *options).json
+
+    def save(**settings):
+        (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": 256} | settings))
+
+    plain = command("--seed", 1, "--max-tokens", 12)["tokens"]
+    letters = {"suppress_tokens": [*range(97), *range(123, 257)]}
+    save(do_sample=True, top_k=1, repetition_penalty=1.5, max_new_tokens=12, **letters)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    wanted = theirs.generate(torch.tensor([PROMPT]))[0, len(PROMPT) :].tolist()
+    loaded = load_language(folder)
+    assert command()["tokens"] == tokens_of(generate(*loaded, PROMPT)) == wanted
+    assert tokens_of(Decoder(*loaded).generate(PROMPT)) == wanted
+    assert command("--top-k", 0, "--temperature", 9, "--seed", 1)["tokens"] != wanted
+    assert command("--no-model-defaults", "--seed", 1, "--max-tokens", 12)["tokens"] == plain
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hi\n"))
+    answer = "".join(generate(*loaded, loaded[1].encode_chat([{"role": "user", "content": "Hi"}])))
+    assert invoke("chat", folder, "--device", "cpu").out == answer + "\n"
+    text = bytes(wanted).decode()
+    save(do_sample=False, repetition_penalty=1.5, stop_strings=[text[5:8]], **letters)
+    assert command()["text"] == text.partition(text[5:8])[0]
 
 
 def test_chat_remembers_until_it_is_reset(folder, llama, monkeypatch):

@@ -150,12 +150,31 @@ def error_of(response, status=400):
     return error
 
 
+def with_template(server, template):
+    """Its tokenizer, which notes in `prompts` each chat that it encodes."""
+    tokenizer = copy.copy(server.served.tokenizer)
+    tokenizer.chat_template, tokenizer.prompts = template, []
+
+    def record(*arguments, **variables):
+        tokens = Tokenizer.encode_chat(tokenizer, *arguments, **variables)
+        tokenizer.prompts.append(tokenizer.decode(tokens))
+        return tokens
+
+    tokenizer.encode_chat = record
+    return tokenizer
+
+
+def schema_format(schema):
+    return {"type": "json_schema", "json_schema": {"schema": schema}}
+
+
 @contextmanager
-def running(server, runner=None, tokenizer=None, **settings):
+def running(server, runner=None, tokenizer=None, defaults=None, **settings):
     """A copy of the server, with changes, which compiles nothing more."""
     server = copy.copy(server)
     server.runner, server.settings = runner or server.runner, replace(server.settings, **settings)
-    server.served = replace(server.served, tokenizer=tokenizer or server.served.tokenizer)
+    tokenizer, defaults = tokenizer or server.served.tokenizer, defaults or server.served.defaults
+    server.served = replace(server.served, tokenizer=tokenizer, defaults=defaults)
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()

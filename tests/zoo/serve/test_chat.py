@@ -51,9 +51,9 @@ def test_a_greedy_reply_and_its_logprobs_are_those_of_transformers(site, tiny, g
     assert [entry.bytes for entry in streamed] == [[token] for token in wanted]
 
 
-def test_text_parts_are_joined(site):
+def test_text_parts_are_joined_by_line_breaks(site):
     parts = [{"type": "text", "text": text} for text in ("Hel", "lo")]
-    assert site.say(user(parts)) == site.say() != site.say(user("Hel"))
+    assert site.say(user(parts)) == site.say(user("Hel\nlo")) != site.say()
 
 
 def test_nulls_and_unknown_fields_are_accepted(site):

@@ -42,7 +42,7 @@ def test_a_conversation(page, server, actor):
     page.on("pageerror", lambda error: faults.append(error))
     actor.says(MARKUP)
     actor.choose = pause_before_the_end
-    with servers.running(server, actor, access=Access("secret")) as site:
+    with servers.running(server, actor, access=Access(["secret"])) as site:
         page.goto(site.url)
         expect(page.get_by_role("alert")).to_contain_text("API key")
         page.get_by_label("API key").fill("secret")

@@ -11,19 +11,15 @@ import pytest
 import zoo
 from tests.zoo.conftest import invoke
 from tests.zoo.serve import servers
-from tests.zoo.serve.servers import CHAT, COMPLETIONS, HELLO, error_of, finish
+from tests.zoo.serve.servers import CHAT, COMPLETIONS, HELLO, error_of, finish, schema_format
 from zoo.decoding.runner import page_bytes
+from zoo.serve.exchanges import MAX_BODY_BYTES
 from zoo.serve.guards import Access
-from zoo.serve.routes import MAX_BODY_BYTES
 from zoo.serve.server import Settings, choose_capacity
 
 SHORT = {"messages": HELLO, "prompt": "Hello", "max_tokens": 3}
 ENDLESS = SHORT | {"max_tokens": 900}
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
-
-
-def schema_format(schema):
-    return {"type": "json_schema", "json_schema": {"schema": schema}}
 
 
 def test_a_bad_field_is_named(stage):
@@ -167,13 +163,16 @@ def test_a_shutdown_answers_the_requests_under_way(server, actor, grace_seconds,
 
 
 def test_an_api_key(server, actor):
-    with servers.running(server, actor, access=Access("secret")) as site:
+    with servers.running(server, actor, access=Access(["secret", "other"])) as site:
         for path in ("/v1/models", "/metrics", "/absent"):
             for header in ("", "Bearer secre", "Basic secret", "Bearer sécret"):
                 assert error_of(site.fetch(path, Authorization=header), 401)["code"]
         with pytest.raises(openai.AuthenticationError):
             site.chat()
-        assert site.fetch(CHAT, SHORT, Authorization="Bearer secret").status == 200
+        for key in ("secret", "other"):
+            assert site.fetch(CHAT, SHORT, Authorization=f"Bearer {key}").status == 200
+        assert site.fetch(CHAT, SHORT, Authorization="Bearer other", Host="a.example").status == 200
+        error_of(site.fetch("/health", Host="a.example"), 403)
         assert site.fetch("/health").status == site.fetch("/").status == 200
 
 
@@ -182,15 +181,26 @@ def test_other_sites_are_refused(stage):
         for method in ("POST", "OPTIONS"):
             error_of(response := stage.fetch(CHAT, SHORT, method, Origin=origin), 403)
             assert "Access-Control-Allow-Origin" not in response.headers
-    for host in ("site.example", "127.0.0.1.site.example", "localhost@site.example"):
+    for host in (
+        "site.example",
+        "127.0.0.1.site.example",
+        "localhost@site.example",
+        "internal.example",
+    ):
         error_of(stage.fetch(CHAT, SHORT, Host=host, Origin=f"http://{host}"), 403)
-    for host in (stage.authority, "localhost:8000", "[::1]:8000"):
+    for host in (
+        stage.authority,
+        "localhost:8000",
+        "[::1]:8000",
+        "host.docker.internal:8000",
+        "0.0.0.0",
+    ):
         assert stage.fetch(CHAT, SHORT, Host=host, Origin=f"http://{host}").status == 200
 
 
 def test_an_origin_can_be_allowed(server, actor):
     origin = "https://app.example"
-    with servers.running(server, actor, access=Access("key", [origin])) as site:
+    with servers.running(server, actor, access=Access(["key"], [origin])) as site:
         asked = {"Origin": origin, "Access_Control_Request_Headers": "authorization, x-client"}
         preflight = site.fetch(CHAT, None, "OPTIONS", **asked)
         assert preflight.headers["Access-Control-Allow-Headers"] == "authorization, x-client"

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 import torch
 
+from zoo.decoding.continuation import Continuation
 from zoo.decoding.pages import Pages
 from zoo.decoding.runner import PAGE
 from zoo.decoding.sampling import Chooser, Sampling
-from zoo.decoding.scheduler import Continuation, Scheduler
+from zoo.decoding.scheduler import TURN, Scheduler
 from zoo.errors import ZooError
 
 
@@ -81,14 +82,14 @@ def test_sequences_of_any_length_decode_together_as_in_transformers(server, gree
 def test_when_pages_run_out_all_still_finish_with_the_same_results(server, tiny, greedy, rng):
     scheduler, prompts = cramped(server, pages=6), rng.integers(0, 256, (4, 20)).tolist()
     sequences = [
-        sequence(each, 6 * PAGE - 20, alternatives=0, scores_prompt=True) for each in prompts
+        sequence(each, 6 * PAGE - 20, alternatives=0, prompt_scores=[]) for each in prompts
     ]
     assert run(scheduler, sequences) == [greedy(prompt, 6 * PAGE - 20) for prompt in prompts]
     assert scheduler.preemptions
     for each in sequences:
         tokens = torch.tensor(each.tokens)
         wanted = tiny[1](tokens[None]).logits[0, :-1].log_softmax(-1).gather(1, tokens[1:, None])
-        found = [score.logprob for score in each.scores]
+        found = [score.logprob for score in each.prompt_scores + each.scores]
         np.testing.assert_allclose(found, wanted[:, 0].detach(), atol=1e-4)
 
 
@@ -131,8 +132,78 @@ def test_a_failing_constraint_ends_only_its_own_sequence(server, greedy, method)
     def fail(*_):
         raise ZooError("too complex")
 
-    methods = {"allowed": lambda _: b"\xff" * 36, "accept": lambda *_: None, method: fail}
+    methods = {"allowed": lambda *_: b"\xff" * 36, "accept": lambda *_: None, method: fail}
     failing, other = sequence([1, 2], 4), sequence([3, 4], 4)
     failing.chooser.constraint = type("Constraint", (), methods)()
     assert run(Scheduler(server.runner), [failing, other]) == [[], greedy([3, 4], 4)]
     assert str(failing.error) == "too complex"
+
+
+def test_a_late_mask_holds_up_only_its_own_sequence(server, greedy):
+    answers = iter([b"\xff" * 36] * 2 + [None] * 8 + [b"\xff" * 36] * 2)
+    methods = {"allowed": lambda *_: next(answers), "accept": lambda *_: None}
+    slow, other, scheduler = sequence([1, 2], 4), sequence([3, 4], 8), Scheduler(server.runner)
+    slow.chooser.constraint = type("Constraint", (), methods)()
+    scheduler.add(slow), scheduler.add(other)
+    for _ in range(8):
+        scheduler.step()
+    assert (slow.generated, other.tokens[2:]) == (2, greedy([3, 4], 8))
+    for _ in range(4):
+        scheduler.step()
+    assert slow.tokens[2:] == greedy([1, 2], 4)
+
+
+@pytest.mark.parametrize("owner", ["client", "request"])
+def test_a_newcomer_gets_a_slot_from_one_that_has_them_all(server, greedy, owner):
+    scheduler, many = Scheduler(server.runner), [sequence([1, 2], 12) for _ in range(9)]
+    for each in many:
+        scheduler.add(each)
+    scheduler.step()
+    scheduler.add(newcomer := sequence([3, 4], 3, **{owner: "another"}))
+    for _ in range(4):
+        scheduler.step()
+    assert newcomer.tokens[2:] == greedy([3, 4], 3)
+    while not scheduler.is_idle:
+        scheduler.step()
+    assert [each.tokens[2:] for each in many] == [greedy([1, 2], 12)] * 9
+    assert scheduler.preemptions == 1
+
+
+def test_more_clients_than_slots_take_turns(server):
+    scheduler = Scheduler(server.runner)
+    sequences = [sequence([1], 2 * TURN, client=number) for number in range(4)]
+    for each in sequences:
+        scheduler.add(each)
+    for _ in range(TURN + 8):
+        scheduler.step()
+    assert all(each.generated for each in sequences)
+
+
+def test_slots_that_wait_for_masks_go_to_another_client(server):
+    scheduler, last = Scheduler(server.runner), sequence([1], 1, client="last")
+    for number in range(3):
+        scheduler.add(stuck := sequence([1], 1, client=number))
+        stuck.chooser.constraint = type("Constraint", (), {"allowed": lambda *_: None})()
+    scheduler.add(last)
+    for _ in range(TURN):
+        scheduler.step()
+    assert last.finish_reason
+
+
+def test_a_long_prompt_does_not_hold_up_another_clients(server):
+    scheduler, long, short = Scheduler(server.runner), sequence([2] * 900, 1), sequence([1] * 9, 1)
+    short.client = "another"
+    scheduler.add(long), scheduler.add(short)
+    for _ in range(3):
+        scheduler.step()
+    assert short.finish_reason and long.unread
+
+
+def test_clients_in_a_cramped_cache_all_finish_rightly(server, greedy, rng):
+    scheduler, prompts = cramped(server, pages=5), rng.integers(0, 256, (3, 30)).tolist()
+    wanted = [greedy(prompt, 30) for prompt in prompts]
+    sequences = [
+        sequence(prompts[number % 3], 30, client=rng.integers(3), request=rng.integers(2))
+        for number in range(12)
+    ]
+    assert run(scheduler, sequences) == wanted * 4

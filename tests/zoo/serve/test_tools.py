@@ -1,14 +1,18 @@
 """Tool calls in Llama 3's format."""
 
-import copy
+import importlib.util
 import json
+from pathlib import Path
 
 import jsonschema
 import openai
 import pytest
+import tokenizers
+import transformers
 
 from tests.zoo.serve import servers
-from tests.zoo.serve.servers import HELLO
+from tests.zoo.serve.servers import CHAT, HELLO
+from zoo.tokenizer import Tokenizer
 from zoo.tokenizer.chat_template import PLAIN_TEMPLATE
 
 PLACE = {
@@ -70,14 +74,7 @@ def test_a_call_that_is_cut_short(stage, actor):
 
 @pytest.mark.parametrize("template", [servers.TEMPLATE, PLAIN_TEMPLATE], ids=["llama", "plain"])
 def test_tools_and_results_reach_the_prompt(server, actor, template):
-    tokenizer, prompts = copy.copy(server.served.tokenizer), []
-    tokenizer.chat_template, encode = template, tokenizer.encode_chat
-
-    def record(*arguments, **variables):
-        prompts.append(tokenizer.decode(tokens := encode(*arguments, **variables)))
-        return tokens
-
-    tokenizer.encode_chat = record
+    tokenizer = servers.with_template(server, template)
     with servers.running(server, actor, tokenizer) as site:
         actor.says(f"{CALL}{CALL}")
         message = site.chat(tools=TOOLS, max_tokens=200).choices[0].message
@@ -87,8 +84,67 @@ def test_tools_and_results_reach_the_prompt(server, actor, template):
         ]
         actor.says("Cold.")
         assert ask(site, [*HELLO, message, *results]) == ("Cold.", [], "stop")
-    assert json.dumps(PLACE) in prompts[-1]
-    assert prompts[-1].count(CALL) == prompts[-1].count("-3 degrees") == 2
+    prompt = tokenizer.prompts[-1]
+    assert json.dumps(PLACE) in prompt
+    assert prompt.count(CALL) == prompt.count("-3 degrees") == 2
+
+
+def real_template(name):
+    folder = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+    return (folder / f"{name}.jinja").read_text("utf-8")
+
+
+def test_a_template_with_tagged_calls_keeps_its_own_format(server, actor, tiny):
+    tokenizer = servers.with_template(server, template := real_template("qwen2_5"))
+    tagged = f'<tool_call>\n{{"name": "weather", "arguments": {ARGUMENTS}}}\n</tool_call>'
+    calls, stray = [["weather", ARGUMENTS]], '<tool_call>\n{"name": "absent"}</tool_call> <tool'
+    with servers.running(server, actor, tokenizer) as site:
+        for text, wanted in [
+            (stray, (stray, [], "stop")),
+            (f"{tagged} Done.", (" Done.", calls, "tool_calls")),
+            (f"A <b>. {tagged}\n{tagged}", ("A <b>. ", calls * 2, "tool_calls")),
+        ]:
+            actor.says(text)
+            assert (
+                ask(site, tools=TOOLS[1:] + offering({}, name="weather"), max_tokens=None) == wanted
+            )
+        function = {"name": "time", "arguments": {"zone": "UTC"}}
+        turn = {"role": "assistant", "content": "So.", "tool_calls": [{"function": function}] * 2}
+        messages = [*HELLO, turn, *[{"role": "tool", "content": "noon"}] * 2]
+        site.chat(messages, tools=TOOLS[1:], max_tokens=1)
+    assert tokenizer.prompts[-1] == transformers.AutoTokenizer.from_pretrained(
+        tiny[0]
+    ).apply_chat_template(
+        messages, TOOLS[1:], chat_template=template, add_generation_prompt=True, tokenize=False
+    )
+
+
+def test_a_tag_that_is_a_special_token_still_opens_a_call(server, actor):
+    backend = tokenizers.Tokenizer.from_str(server.served.tokenizer.definition)
+    backend.add_special_tokens(["<tool_call>", "</tool_call>"])
+    named = {"eos_token": "<|eot_id|>"}
+    tokenizer = Tokenizer(backend.to_str(), named, (), real_template("qwen2_5"))
+    actor.lines = tokenizer.encode('So.<tool_call>{"name": "time"}</tool_call><|eot_id|>', False)
+    with servers.running(server, actor, tokenizer) as site:
+        assert ask(site, tools=TOOLS[1:]) == ("So.", [["time", "{}"]], "tool_calls")
+
+
+@pytest.mark.parametrize("name", ["gemma", "mistral", "llama3_1", "smollm2", "phi3"])
+def test_parallel_calls_are_one_turn_in_real_templates(server, actor, name):
+    tokenizer = servers.with_template(server, real_template(name))
+    calls = [
+        {"id": city, "function": {"name": "weather", "arguments": json.dumps({"city": city})}}
+        for city in ("Rome", "Pisa")
+    ]
+    turn = {"role": "assistant", "content": "Looking.", "tool_calls": calls}
+    results = [{"role": "tool", "content": f"{number} degrees"} for number in (21, 23)]
+    messages = [*HELLO, turn, *results, {"role": "user", "content": "And so?"}]
+    with servers.running(server, actor, tokenizer) as site:
+        site.fetch(CHAT, {"messages": messages, "tools": TOOLS[1:], "max_tokens": 1})
+    prompt = tokenizer.prompts[-1]
+    written = [f'{{"name": "weather", "parameters": {{"city": "{x["id"]}"}}}}' for x in calls]
+    assert "\n".join(["Looking.", *written]) in prompt
+    assert all(words in prompt for words in ('"time"', "21 degrees", "23 degrees", "And so?"))
 
 
 @pytest.mark.parametrize(
@@ -137,14 +193,16 @@ def test_a_stop_string_never_leaves_half_a_call_as_a_whole_one(site, stage, acto
     assert ask(stage, stop="city") == (None, [["weather", '{"']], "stop")
 
 
-def test_only_a_strict_tools_schema_can_be_refused(site):
-    unique = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
-    closing = {"logit_bias": {str(ord("}")): 100}}
-    found = ask(site, tools=offering(unique), tool_choice="required", **closing)
-    assert found == (None, [["f", "{}"]], "tool_calls")
-    with pytest.raises(openai.BadRequestError) as raised:
-        ask(site, tools=offering(unique, strict=True), response_format={"type": "json_object"})
-    assert raised.value.param == "tools"
+def test_a_tool_that_is_not_strict_is_held_to_all_that_can_be_enforced(site):
+    letters = {"type": "string", "pattern": "^(?!b)", "maxLength": 2}
+    unique = {"type": "array", "items": letters, "uniqueItems": True, "maxItems": 2}
+    schema = {"type": "object", "properties": {"a": unique}, "required": ["a"]}
+    _, ((_, arguments),), _ = ask(site, tools=offering(schema), tool_choice="required")
+    assert len(json.loads(arguments)["a"]) <= 2
+    for tools in (offering(schema, strict=True), offering({"properties": {"a": {"type": "x"}}})):
+        with pytest.raises(openai.BadRequestError) as raised:
+            ask(site, tools=tools, response_format={"type": "json_object"})
+        assert raised.value.param == "tools"
 
 
 def test_arguments_are_only_those_listed_and_may_spell_a_special_token(site):

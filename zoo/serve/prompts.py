@@ -1,0 +1,78 @@
+"""Turns a chat request's messages, tools and template settings into the prompt's tokens."""
+
+import json
+from typing import Any
+
+from zoo.errors import ContextError, ZooError
+from zoo.serve.errors import ApiError
+from zoo.serve.fields import Fields
+from zoo.serve.options import check_characters, most_characters
+from zoo.serve.tool_prompts import CallStyle, fit_to_template
+from zoo.serve.tools import Message, Tools
+from zoo.tokenizer import Tokenizer
+from zoo.tokenizer.chat_template import RESERVED_VARIABLES
+
+
+def read_prompt(
+    body: Fields,
+    messages: list[Message],
+    tools: Tools,
+    style: CallStyle,
+    tokenizer: Tokenizer,
+    context: int,
+) -> list[int]:
+    if tokenizer.chat_template is None:
+        raise ApiError(
+            "this model has no chat template: it continues text. Use /v1/completions, or serve "
+            "an instruction-tuned model.",
+            "messages",
+            "no_chat_template",
+        )
+    template = tokenizer.template_for(tools.functions)
+    variables, ending = _read_variables(body, template), _read_ending(body, messages[-1])
+    text = json.dumps([messages, tools.functions, variables], ensure_ascii=False)
+    check_characters(len(text), context, "messages")
+    messages, variables["tools"] = fit_to_template(messages, tools, style, tokenizer)
+    try:
+        most = most_characters(context)
+        prompt = tokenizer.encode_chat(messages, *ending, max_characters=most, **variables)
+    except ZooError as error:
+        code = "context_length_exceeded" if isinstance(error, ContextError) else None
+        raise ApiError(f"messages: {error}", "messages", code) from error
+    if not prompt:
+        raise ApiError("the model's template makes no tokens of these messages.", "messages")
+    return prompt
+
+
+def _read_ending(body: Fields, last: Message) -> tuple[bool, bool]:
+    """Whether a new turn is opened, and whether the last one stays open."""
+    continues = body.get("continue_final_message", bool, False)
+    opens = body.get("add_generation_prompt", bool, not continues)
+    if continues and opens:
+        message = "continue_final_message and add_generation_prompt cannot both be true."
+        raise ApiError(message, "continue_final_message")
+    if continues and "tool_calls" in last:
+        message = "continue_final_message needs a last message of text, with no tool_calls."
+        raise ApiError(message, "continue_final_message")
+    return opens, continues
+
+
+def _read_variables(body: Fields, template: str) -> dict[str, Any]:
+    given = body.child("chat_template_kwargs")
+    for name in (*RESERVED_VARIABLES, "tools"):
+        if name in given.table:
+            path = given.path(name)
+            raise ApiError(f"{path} is the server's to set. Leave it out.", path)
+    variables: dict[str, Any] = {}
+    if "documents" not in template:
+        body.refuse("documents", "The model's template has no place for them.", [])
+    elif documents := body.get("documents", list):
+        variables["documents"] = documents
+    effort = body.get("reasoning_effort", str)
+    if effort and "reasoning_effort" in template:
+        variables["reasoning_effort"] = effort
+    else:
+        body.refuse("reasoning_effort", "The model's template has no such setting.", "none")
+    if effort:
+        variables["enable_thinking"] = effort != "none"
+    return variables | given.table
