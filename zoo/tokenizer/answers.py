@@ -231,6 +231,8 @@ def _with_end(
 def _check_nothing_is_lost(renderer: Renderer, messages: Sequence[Message], text: str) -> None:
     """Words that are not in the text may only have been escaped, so a tag tells for certain."""
     for number, message in enumerate(messages):
+        if message.get("tool_calls") and is_trained(message):
+            _check_calls(renderer, messages[: number + 1])
         words = (message.get("content") or "").replace(renderer.veiled_end_think, END_THINK)
         if words.rpartition(END_THINK)[2].strip() in text:
             continue
@@ -242,3 +244,18 @@ def _check_nothing_is_lost(renderer: Renderer, messages: Sequence[Message], text
                 f"the chat template leaves out the content of the {message['role']}'s "
                 f"message{beside}. {_OTHER_TEMPLATE}"
             )
+
+
+def _check_calls(renderer: Renderer, messages: Sequence[Message]) -> None:
+    """Some templates write only a turn's first call, or none if it has content too."""
+    names = [f"{renderer.tag}{number}_" for number in range(len(messages[-1]["tool_calls"]))]
+    calls = [
+        {**call, "function": {**call.get("function", call), "name": name}}
+        for call, name in zip(messages[-1]["tool_calls"], names, strict=True)
+    ]
+    text = renderer.text([*messages[:-1], {**messages[-1], "tool_calls": calls}])
+    if not all(name in text for name in names):
+        raise ZooError(
+            "the chat template leaves out some of an answer's tool_calls. Give each call a turn "
+            "of its own, with no content or reasoning, or train with another template."
+        )

@@ -167,6 +167,9 @@ def test_words_that_a_template_would_drop_are_refused():
     chat = [PLAIN[0], turn("assistant", "Let me look.", tool_calls=[CALL])]
     with pytest.raises(ZooError, match="beside tool_calls"):
         pair(source("llama3_2"))[0].encode_chat_marked(chat, tools=TOOLS)
+    chat = [PLAIN[0], turn("assistant", "", tool_calls=[CALL, CALL])]
+    with pytest.raises(ZooError, match="some of an answer's tool_calls"):
+        pair(source("gptoss"))[0].encode_chat_marked(chat, tools=TOOLS)
     with pytest.raises(ZooError, match="system's message"):
         pair(source("phi3").replace("'system'", "'other'"))[0].encode_chat_marked(CHATS["system"])
 
