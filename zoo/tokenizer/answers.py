@@ -47,7 +47,7 @@ class _Turn:
 def fit_tools(messages: Sequence[Message], tools: Any, form: ToolFormat) -> list[Message]:
     """The messages, with tools and calls in a shape that the template does not pass over."""
     if not form.writes_calls:
-        return spell_out(messages, None if form.lists_tools else tools)
+        return spell_out(messages, None if form.lists_tools else tools, form.takes_system)
     fitted = []
     for message in with_tools_listed(messages, None if form.lists_tools else tools):
         if calls := message.get("tool_calls"):

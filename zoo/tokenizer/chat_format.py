@@ -50,6 +50,7 @@ class ToolFormat:
     lists_tools: bool = False
     no_content: str | None = ""  # What it wants as the content of a message that only calls.
     wants_json: bool = False  # Whether it wants a call's arguments as text.
+    takes_system: bool = True
 
 
 def find_turn_format(renderer: Renderer, ends: Collection[str]) -> TurnFormat:
@@ -116,7 +117,8 @@ def find_tool_format(renderer: Renderer) -> ToolFormat:
         text = _try(renderer, [_CHAT[0], asked, result], True)
         if all(word in text for word in (_CALLED, _VALUE, _RESULT)):
             return ToolFormat(True, lists_tools, no_content, wants_json)
-    return ToolFormat(lists_tools=lists_tools)
+    system = _try(renderer, [{"role": "system", "content": _VALUE}, _CHAT[0]], True)
+    return ToolFormat(lists_tools=lists_tools, takes_system=_VALUE in system)
 
 
 def _try(renderer: Renderer, messages: Sequence[Message], prompt: bool = False) -> str:

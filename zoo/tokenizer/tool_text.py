@@ -22,7 +22,7 @@ def spell_out(
     turns: list[list[Message]] = []
     for message in messages:
         last = turns[-1][-1] if turns else None
-        if last and _role(last) == _role(message) and any(map(_is_about_tools, (last, message))):
+        if last and _belong_together(last, message):
             turns[-1].append(message)
         else:
             turns.append([message])
@@ -57,6 +57,13 @@ def with_calls_as_text(message: Message) -> Message:
         written = {"name": function["name"], "parameters": function["arguments"]}
         lines.append(json.dumps(written, ensure_ascii=False))
     return rest | {"content": "\n".join(lines)}
+
+
+def _belong_together(first: Message, second: Message) -> bool:
+    """A joined turn has the first's weight and reasoning, so the second may have no other."""
+    is_alike = _role(first) == _role(second) and first.get("weight") == second.get("weight")
+    is_about_tools = _is_about_tools(first) or _is_about_tools(second)
+    return is_alike and is_about_tools and not second.get("reasoning_content")
 
 
 def _is_about_tools(message: Message) -> bool:

@@ -111,6 +111,12 @@ def test_tools_calls_and_reasoning_are_trained_with_the_plain_template(form):
     ]
 
 
+def test_a_call_after_an_answer_keeps_its_own_weight():
+    call = turn("assistant", None, tool_calls=[{"name": "add"}], weight=0)
+    _, trained = shown({"messages": [turn("user", "Q"), turn("assistant", "A"), call]})
+    assert trained == ["A<|endoftext|>"]
+
+
 def test_a_rows_arguments_reach_the_template():
     tokenizer = chatml()
     tokenizer.chat_template = "{{ mood }}" + CHATML
