@@ -1,6 +1,5 @@
 """The `zoo` command. Each command imports its work when it runs, so `--help` is instant."""
 
-import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,22 +9,28 @@ import typer
 from typer import Argument, Option
 
 from zoo.cli.console import explain_errors, show_logs
+from zoo.cli.ending import orderly_end
 from zoo.cli.options import (
     BatchSize,
     Context,
     Data,
+    DataSettings,
     Device,
     Devices,
     Dtype,
     Json,
+    MinP,
     Model,
+    ModelDefaults,
     Quantize,
+    RepetitionPenalty,
     SampleSeed,
     Temperature,
     TopK,
     TopP,
 )
 from zoo.cli.serving import serve
+from zoo.cli.streams import end_with_the_reader, lasting_streams
 
 app = typer.Typer(
     help="Train, evaluate and use models, on zoo's own tensor compiler.",
@@ -35,6 +40,12 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
+
+
+@app.callback()
+def _before_a_command(context: typer.Context) -> None:
+    if context.invoked_subcommand in ("generate", "chat"):
+        end_with_the_reader()
 
 
 @app.command("list")
@@ -142,20 +153,27 @@ def evaluate(
     device: Device = None,
     batch_size: BatchSize = None,
     context: Context = None,
+    assignments: DataSettings = None,
     as_json: Json = False,
 ) -> None:
     """Score a model: its accuracy, perplexity, F1 or Dice."""
     from zoo.cli.inference import eval_command
+    from zoo.config.overrides import with_assignments
 
     flags = {"data.path": data, "train.dtype": dtype, "eval.batch_size": batch_size}
-    eval_command(model, device, quantize, flags | {"data.context": context}, as_json)
+    flags = with_assignments(flags | {"data.context": context}, assignments or ())
+    eval_command(model, device, quantize, flags, as_json)
 
 
 @app.command()
 def predict(
     model: Model,
     inputs: Annotated[
-        list[str], Argument(metavar="INPUT...", help="Pictures, texts, questions or scans.")
+        list[str],
+        Argument(
+            metavar="INPUT...",
+            help="Pictures, texts, questions or scans; a table of texts; or - for standard input.",
+        ),
     ],
     passage: Annotated[
         str | None, Option(metavar="TEXT|FILE", help="What the questions are about.")
@@ -166,12 +184,15 @@ def predict(
     top: Annotated[int, Option(min=1, help="How many classes to show.")] = 3,
     dtype: Dtype = None,
     device: Device = None,
+    assignments: DataSettings = None,
     as_json: Json = False,
 ) -> None:
     """Print the most likely classes, words or answers, or write the labels of scans."""
     from zoo.cli.inference import predict_command
+    from zoo.config.overrides import with_assignments
 
-    predict_command(model, inputs, passage, out, top, device, {"train.dtype": dtype}, as_json)
+    flags = with_assignments({"train.dtype": dtype}, assignments or ())
+    predict_command(model, inputs, passage, out, top, device, flags, as_json)
 
 
 @app.command()
@@ -184,22 +205,26 @@ def generate(
         bool, Option("--chat", help="Answer the prompt as a message, by the chat template.")
     ] = False,
     max_tokens: Annotated[
-        int | None, Option(min=1, help="The most new tokens. The default is 256, or all that fit.")
+        int | None, Option(min=1, help="The most new tokens. The default is the model's, or 256.")
     ] = None,
-    temperature: Temperature = 0.8,
+    temperature: Temperature = None,
     top_k: TopK = None,
-    top_p: TopP = 1.0,
+    top_p: TopP = None,
+    min_p: MinP = None,
+    repetition_penalty: RepetitionPenalty = None,
     seed: SampleSeed = None,
+    model_defaults: ModelDefaults = True,
     dtype: Dtype = None,
     quantize: Quantize = None,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
     """Continue a text with a language model."""
-    from zoo.cli.language import generate_command
-    from zoo.decoding.sampling import Sampling
+    from zoo.cli.language import SamplingFlags, generate_command
 
-    sampling = Sampling(temperature, top_k, top_p, seed)
+    sampling = SamplingFlags(
+        temperature, top_k, top_p, min_p, repetition_penalty, seed, model_defaults
+    )
     generate_command(model, prompt, as_chat, max_tokens, sampling, device, dtype, quantize, as_json)
 
 
@@ -208,21 +233,26 @@ def chat(
     model: Model,
     system: Annotated[str | None, Option(metavar="TEXT", help="The system message.")] = None,
     max_tokens: Annotated[
-        int | None, Option(min=1, help="The most tokens in a reply. The default is all that fit.")
+        int | None,
+        Option(min=1, help="The most tokens in a reply. The default is the model's, or all."),
     ] = None,
-    temperature: Temperature = 0.8,
+    temperature: Temperature = None,
     top_k: TopK = None,
-    top_p: TopP = 1.0,
+    top_p: TopP = None,
+    min_p: MinP = None,
+    repetition_penalty: RepetitionPenalty = None,
     seed: SampleSeed = None,
+    model_defaults: ModelDefaults = True,
     dtype: Dtype = None,
     quantize: Quantize = None,
     device: Device = None,
 ) -> None:
     """Talk with a language model, a line a message."""
-    from zoo.cli.language import chat_command
-    from zoo.decoding.sampling import Sampling
+    from zoo.cli.language import SamplingFlags, chat_command
 
-    sampling = Sampling(temperature, top_k, top_p, seed)
+    sampling = SamplingFlags(
+        temperature, top_k, top_p, min_p, repetition_penalty, seed, model_defaults
+    )
     chat_command(model, system, max_tokens, sampling, device, dtype, quantize)
 
 
@@ -234,7 +264,8 @@ def export(
     model: Model,
     out: Annotated[Path, Option(metavar="PATH", help="A new or empty folder, or NAME.gguf.")],
     dtype: Annotated[
-        str | None, Option(metavar="fp32|bf16|fp16", help="Of the weights. The default is fp32.")
+        str | None,
+        Option(metavar="auto|fp32|bf16|fp16", help="Of the weights. auto keeps the stored one."),
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -245,9 +276,8 @@ def export(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may not fit the terminal's encoding.
-        # Windows would write files and pipes in a code page, which has few of a model's characters.
-        encoding = "utf-8" if sys.platform == "win32" else None
-        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
-    with show_logs(), explain_errors():
-        app(arguments, prog_name="zoo")
+    with lasting_streams(), orderly_end(), show_logs(), explain_errors():
+        try:
+            app(arguments, prog_name="zoo")
+        finally:
+            sys.stdout.flush()  # Here, where a failure is explained, and not as Python exits.

@@ -6,7 +6,10 @@ from typer import Argument, Option
 
 Model = Annotated[
     str,
-    Argument(metavar="MODEL", help="An alias, a hub id, a run or model folder, or a GGUF file."),
+    Argument(
+        metavar="MODEL",
+        help="An alias or a hub id, with any @REVISION; a run or model folder; or a GGUF file.",
+    ),
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object on standard output.")]
 Dtype = Annotated[
@@ -29,14 +32,33 @@ Devices = Annotated[
     Option(min=1, metavar="N", help="Use N devices, from --device on. That may also list them."),
 ]
 Data = Annotated[
-    str | None,
-    Option(metavar="PATH", help="A data set's files, your text or chats, or a folder with them."),
+    list[str] | None,
+    Option(metavar="PATH", help="A data set, your own data, or a folder with it. Repeatable."),
+]
+DataSettings = Annotated[
+    list[str] | None,
+    Option("--set", metavar="data.KEY=VALUE", help="Say how to read the data. Repeatable."),
 ]
 BatchSize = Annotated[int | None, Option(help="Examples in a batch, over all devices.")]
-Temperature = Annotated[float, Option(help="Lower is more predictable; 0 takes the likeliest.")]
-TopK = Annotated[int | None, Option(metavar="K", help="Sample from the K likeliest tokens.")]
+Temperature = Annotated[
+    float | None, Option(help="Lower is more predictable; 0 takes the likeliest.")
+]
+TopK = Annotated[
+    int | None, Option(metavar="K", help="Sample from the K likeliest tokens; 0 is all.")
+]
 TopP = Annotated[
-    float, Option(metavar="P", help="Sample from the likeliest tokens that make up this share.")
+    float | None,
+    Option(metavar="P", help="Sample from the likeliest tokens that make up this share."),
+]
+MinP = Annotated[
+    float | None,
+    Option(metavar="P", help="Drop tokens with less than this share of the likeliest's chance."),
+]
+RepetitionPenalty = Annotated[
+    float | None, Option(help="Above 1, makes tokens that the text already has less likely.")
+]
+ModelDefaults = Annotated[
+    bool, Option(help="Sample as the checkpoint's settings say, where nothing else is asked for.")
 ]
 SampleSeed = Annotated[int | None, Option(help="Makes the sampling repeatable.")]
 Context = Annotated[

@@ -29,12 +29,12 @@ def load_model(folder: RunFolder, config: Config, placement: Placement) -> nn.Mo
 
 
 def _run_weights(folder: RunFolder, config: Config) -> tuple[Path, dict[str, Stored]]:
-    if folder.model.exists():
-        path, (weights, _) = folder.model, checkpoint.load(folder.model)
+    if folder.is_finished():
+        path, weights = folder.model, folder.load_weights(folder.model)
     else:
         path, weights = _unfinished_weights(folder)
     if config.finetune.lora_rank:
-        weights |= checkpoint.load(folder.base)[0]
+        weights |= folder.load_weights(folder.base)
     return path, weights
 
 
@@ -47,10 +47,11 @@ def _unfinished_weights(folder: RunFolder) -> tuple[Path, dict[str, Stored]]:
     return path, {n.removeprefix(prefix): t for n, t in saved.items() if n.startswith(prefix)}
 
 
-def load_quantized(
-    folder: RunFolder, config: Config, placement: Placement, dtype: engine.dtype, kind: str
+def load_language_run(
+    folder: RunFolder, config: Config, placement: Placement, dtype: engine.dtype, kind: str | None
 ) -> LanguageModel:
-    """Reads a matrix, adds its adapter and quantizes the sum, and only then reads the next."""
+    """Reads a matrix, adds its adapter and casts or quantizes the sum, and only then reads the
+    next. So it takes no more memory than the model that it gives."""
     if not config.data.is_text:
         raise ZooError(f"{folder.path} holds no language model, so leave out --quantize.")
     device = placement.staging
