@@ -28,6 +28,7 @@ QUICK = {
     "custom": ("custom:custom_kernel",),
 }
 WORKLOADS = QUICK | {
+    "tiles": ("custom_tiles:custom_tiles",),
     "gpt2": ("gpt:gpt_step", "124m"),
     "llama": ("llama:llama_step",),
     "layers": ("layers:layer_products",),

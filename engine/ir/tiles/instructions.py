@@ -96,7 +96,7 @@ def multiply_add(dtype: DType, down: int = 4, across: int = 8, run: int = 4) -> 
 class AsynchronousCopies:
     """Of one 16-byte vector by each thread, from global to shared memory, in groups."""
 
-    start: Callable[[SharedTile, Value, GlobalTile, Access], None]  # to an offset in the first
+    start: Callable[[Value, GlobalTile, Access], None]  # to a shared address
     commit: Callable[[Builder], None]
     wait: Callable[[Builder, int], None]  # until at most so many groups are unfinished
 

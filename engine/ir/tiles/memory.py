@@ -51,10 +51,12 @@ class Swizzled:
     def offset(self, line: Value, along: Value) -> Value:
         return (line % 8 * (self.width // 8)) ^ self.unswizzled(line, along)
 
-    def moved(self, offset: Value, lines: int, along: int) -> Value:
+    def move(self, lines: int, along: int) -> tuple[int, int]:
+        """The bits that it flips in an offset, and what it then adds."""
         within = along % self.width
-        flipped = offset ^ (within ^ (lines % 8 * (self.width // 8)))
-        return flipped + self.unswizzled(lines, along - within)
+        return within ^ (lines % 8 * (self.width // 8)), (
+            along - within
+        ) * self.lines + lines * self.width
 
 
 @dataclass(frozen=True)
@@ -80,8 +82,8 @@ class Padded:
     def offset(self, line: Value, along: Value) -> Value:
         return line * self.length + line // self.period * self.gap + along
 
-    def moved(self, offset: Value, lines: int, along: int) -> Value:
-        return offset + (lines * self.length + lines // self.period * self.gap + along)
+    def move(self, lines: int, along: int) -> tuple[int, int]:
+        return 0, lines * self.length + lines // self.period * self.gap + along
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,11 +130,23 @@ class SharedTile(_View):
         size = self.arrangement.nbytes // self.array.dtype.itemsize
         return replace(self, start=self.start + number * size)
 
-    def offsets(self, line: Value, along: Value) -> Callable[[int, int], Value]:
-        """From a move to the offset in the array."""
-        offset = self.arrangement.offset(line + self.corner[0], along + self.corner[1])
-        lines, further = self.shift
-        return lambda a, b: self.start + self.arrangement.moved(offset, lines + a, further + b)
+    def offsets(
+        self, line: Value, along: Value, as_addresses: bool = False
+    ) -> Callable[[int, int], Value]:
+        """From a move to the offset in the array, or to the address in bytes."""
+        unit, (lines, further) = self.array.dtype.itemsize if as_addresses else 1, self.shift
+        offset = self.arrangement.offset(line + self.corner[0], along + self.corner[1]) * unit
+        start = self.address(line.builder) if as_addresses else self.start
+
+        def moved(down: int, across: int) -> Value:
+            flipped, added = self.arrangement.move(lines + down, further + across)
+            return start + (offset ^ (flipped * unit) if flipped else offset) + added * unit
+
+        return moved
+
+    def address(self, k: Builder) -> Value:
+        """Of its slot."""
+        return k.address(self.array) + self.start * self.array.dtype.itemsize
 
 
 def allocate(k: Builder, arrangement: Swizzled | Padded, slots: int = 1) -> SharedTile:

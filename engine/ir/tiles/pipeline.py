@@ -37,7 +37,9 @@ class Copies:
         across = min(power_of_two(ceil_div(width, lanes)), block.threads)
         line, along = block.thread // across, block.thread % across * lanes
         downs, moves = range(0, lines, block.threads // across), range(0, length, across * lanes)
-        offset = to.offsets(along, line) if turns else to.offsets(line, along)
+        offset = (
+            to.offsets(along, line) if turns else to.offsets(line, along, bool(self.asynchronous))
+        )
 
         def put(vector: Value, access: Access, down: int, move: int, wanted: Value | bool) -> None:
             vector = masked(k, vector.cast(to.array.dtype), access)
@@ -53,7 +55,7 @@ class Copies:
             wanted = True if (within := all_of(tests)) is None else within
             if self.asynchronous:
                 with k.when(wanted):
-                    self.asynchronous.start(to, offset(down, move), source, access)
+                    self.asynchronous.start(offset(down, move), source, access)
                 continue
             inside = all_of([*tests, *([] if access.inside is None else [access.inside])])
             vector = fetch(k, source.array, access._replace(inside=inside), lanes)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from engine.base.dtypes import DType, int32, uint8
 from engine.base.opcodes import Op
 from engine.ir.builder import Builder
+from engine.ir.launch import power_of_two
 from engine.ir.program import Array, Operand, Value
 from engine.ir.tiles.instructions import Grid, MatrixInstruction, Sums
 from engine.ir.tiles.layout import Dimension, Layout
@@ -22,8 +23,9 @@ class ThreadBlock:
         self.warp_size = k.target.warp or instruction.threads
         self.thread = k.thread().cast(int32)
         self.lane = self.thread % self.warp_size
+        warps = power_of_two(k.kernel.threads // self.warp_size)
         # The remainder changes nothing, but tells the optimizer the range.
-        self.warp = k.uniform(self.thread // self.warp_size) % (k.kernel.threads // self.warp_size)
+        self.warp = k.uniform(self.thread // self.warp_size) % warps
         self._scratch: dict[int, Array] = {}
 
     def first(self, dimension: Dimension) -> Value:

@@ -65,8 +65,11 @@ def source(
             for label, size in zip(axis.labels, axis.sizes, strict=True):
                 if label in operand.axes and operand.size(label) < size:
                     tests.append(indices[label] < operand.size(label))
+            shift = 0
+            if len(axis.labels) == 1:  # the move can stay a constant
+                indices, shift = axis.split(first + index), move * operand.stride(axis.labels[0])
             offset, coordinates = summed({**indices, **batch} if is_outer else indices, is_outer)
-            return Part(offset, 0, tests, coordinates)
+            return Part(offset, shift, tests, coordinates)
 
         return part
 

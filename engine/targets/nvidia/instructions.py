@@ -34,10 +34,6 @@ _QUADS, _QUAD = Digit(8, 4), Digit(4, 1)  # four neighbouring lanes share a row
 _ROWS = [Digit(2), _QUADS]
 
 
-def shared_address(k: Builder, tile: SharedTile, offset: Value | int) -> Value:
-    return k.address(tile.array) + offset * tile.array.dtype.itemsize
-
-
 def _in_order(grid: Sequence[Sequence[T]], run: int = 1) -> list[T]:
     """PTX numbers a fragment's registers run by run, down the rows first."""
     return [x for n in range(0, len(grid[0]), run) for row in grid for x in row[n : n + run]]
@@ -62,11 +58,10 @@ def _load(
         return None
     row, half = (lane // 8 % 2, lane // 16) if is_left else (lane // 16, lane // 8 % 2)
     line, along = tile.by_lines(row * 8, half * (16 // size))
-    offset = tile.offsets(line + lane % 8, along)
+    address = tile.offsets(line + lane % 8, along, as_addresses=True)
 
     def pair(first: int) -> Grid:
-        address = shared_address(k, tile, offset(*tile.by_lines(first, 0)))
-        a, b, c, d = ptx.load_matrices(k, address, tile.transposed)
+        a, b, c, d = ptx.load_matrices(k, address(*tile.by_lines(first, 0)), tile.transposed)
         return [(a, c), (b, d)] if is_left else [(a, b), (c, d)]
 
     return (words for first in rows[::2] for words in pair(first))
@@ -75,9 +70,9 @@ def _load(
 def _store(lane: Value, tile: SharedTile, words: Grid) -> None:
     """`stmatrix`, which only Hopper has."""
     k, ordered = lane.builder, _in_order(words)
-    offset = tile.offsets(lane % 16, lane // 16 * 8)
+    address = tile.offsets(lane % 16, lane // 16 * 8, as_addresses=True)
     for n in range(0, len(ordered), 4):
-        ptx.store_matrices(k, shared_address(k, tile, offset(0, 4 * n)), ordered[n : n + 4])
+        ptx.store_matrices(k, address(0, 4 * n), ordered[n : n + 4])
 
 
 def _mma(dtype: DType, k: Builder, sums: Sums, left: Grid, right: Grid, adds: bool) -> None:
@@ -88,7 +83,7 @@ def _descriptor(k: Builder, tile: SharedTile) -> Value:
     """Fields of 14 bits count in 16 bytes: the start, the next panel, the next 8 lines."""
     arrangement = tile.arrangement
     assert isinstance(arrangement, Swizzled)
-    address = shared_address(k, tile, tile.start + arrangement.unswizzled(*tile.corner))
+    address = tile.address(k) + arrangement.unswizzled(*tile.corner) * tile.array.dtype.itemsize
     further = arrangement.unswizzled(*tile.shift) * tile.array.dtype.itemsize // 16
     low = ((address & 0x3FFFF) >> 4) + (further + (arrangement.lines * LINE_BYTES // 16 << 16))
     return k.pack([low, k.const(SWIZZLE_BYTES // 16 | _SWIZZLE_OF_128_BYTES, int32)]).bitcast(int64)
@@ -136,11 +131,11 @@ WGMMA = {
 }
 
 
-def _copy(to: SharedTile, offset: Value, source: GlobalTile, access: Access) -> None:
-    k, size = offset.builder, source.array.dtype.itemsize
+def _copy(to: Value, source: GlobalTile, access: Access) -> None:
+    k, size = to.builder, source.array.dtype.itemsize
     address = k.address(source.array) + access.offset.cast(int64) * size + access.shift * size
     inside = k.const(True, bool_) if access.inside is None else access.inside
-    ptx.copy_async(k, shared_address(k, to, offset), address, inside, source.reused)
+    ptx.copy_async(k, to, address, inside, source.reused)
 
 
 CP_ASYNC = AsynchronousCopies(_copy, ptx.commit_copies, ptx.wait_for_copies)

@@ -17,7 +17,7 @@ from engine.ir.tiles.memory import LINE_BYTES, VECTOR_BYTES, SharedTile
 from engine.kernels.attention.feed import OWN, Feed
 from engine.kernels.attention.work import Bundle, Matrix, Place, Work, WorkTile
 from engine.targets.nvidia import ptx
-from engine.targets.nvidia.instructions import WARP, WARPGROUP, shared_address
+from engine.targets.nvidia.instructions import WARP, WARPGROUP
 from engine.targets.nvidia.kernels.ring import BARRIER_BYTES, Ring
 from engine.targets.nvidia.kernels.sizes import LINE
 
@@ -107,7 +107,7 @@ class BulkFeed(Feed):
         number_bytes, panel_bytes = 4 * lines if numbers else 0, lines * LINE_BYTES
         nbytes = len(matrices) * len(features) * panel_bytes + number_bytes
         ptx.arrive_expecting(k, barrier, k.const(nbytes, int32))
-        starts = [shared_address(k, tile, tile.start) for tile in self.tiles(stream, slot)]
+        starts = [tile.address(k) for tile in self.tiles(stream, slot)]
         for start, matrix, tensor_map in zip(starts, matrices, self.maps[stream], strict=False):
             batch, head = (place[dim] * int(matrix.layout.strides[dim] > 0) for dim in (0, 1))
             for panel, feature in enumerate(features):

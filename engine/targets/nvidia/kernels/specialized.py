@@ -30,7 +30,7 @@ from engine.kernels.gemm.problem import COLUMN, Problem
 from engine.kernels.gemm.template import Epilogue, Template
 from engine.kernels.gemm.tiling import Schedule, Tiling, WorkTile
 from engine.targets.nvidia import ptx
-from engine.targets.nvidia.instructions import WARP, WARPGROUP, shared_address
+from engine.targets.nvidia.instructions import WARP, WARPGROUP
 from engine.targets.nvidia.kernels.bulk import Box, BoxLoader, PixelLoader, box_of, slides
 from engine.targets.nvidia.kernels.ring import BARRIER_BYTES, Ring
 from engine.targets.nvidia.kernels.sizes import (
@@ -245,12 +245,12 @@ class _Roles:
             ptx.arrive_expecting(
                 k, barrier, left_bytes + k.where(needs_right, right_bytes * taps, 0)
             )
-            self.left.load(shared_address(k, left, left.start), barrier, indices)
+            self.left.load(left.address(k), barrier, indices)
             with k.when(needs_right):
                 for tap, right in enumerate(rights):
                     if tap:
                         indices[problem.windows[-1].inner] = k.const(tap, k.index)
-                    self.right.load(shared_address(k, right, right.start), barrier, indices)
+                    self.right.load(right.address(k), barrier, indices)
 
     def _release(self, slot: Value) -> None:
         with self.k.when(self.lane.eq(0)):
