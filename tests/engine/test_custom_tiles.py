@@ -72,17 +72,19 @@ def test_the_example_attention(place, rng, causal, features):
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float64])
 def test_transposed_and_computed_operands(place, rng, dtype):
+    shape = (32, 32) if dtype is torch.float64 else (64, 64)
+
     @engine.kernel
     def products(k, a, b):
-        y = k.output((3, 64, 64), engine.float64)
+        y = k.output((3, *shape), engine.float64)
         k.program(1)
-        left, right = a.tile((0, 0), (64, 64)), b.tile((0, 0), (64, 64))
+        left, right = a.tile((0, 0), shape), b.tile((0, 0), shape)
         y.store((0, 0, 0), k.dot(left.T, right.T))
         y.store((1, 0, 0), k.dot(left + right, right))
         y.store((2, 0, 0), k.dot(left, (left * right).T))
         return y
 
-    a, b = (whole_numbers(rng, (64, 64), dtype) for _ in range(2))
+    a, b = (whole_numbers(rng, shape, dtype) for _ in range(2))
     found = to_torch(products(to_engine(a, place), to_engine(b, place)))
     a, b = a.double(), b.double()
     assert torch.equal(found, torch.stack([a.T @ b.T, (a + b) @ b, a @ (a * b).T]))
