@@ -78,14 +78,22 @@ class Writer:
             if not (block := next_block(pieces)):
                 return
             spent = time.perf_counter() - began
-            try:
-                async with asyncio.timeout(UNREAD_SECONDS):
-                    await response.write(block)
-            except TimeoutError:
-                if request.transport:
-                    request.transport.abort()
-                raise ConnectionResetError from None
+            await _send(request.transport, response, block)
             if len(block) < BLOCK:
                 return
             async with self._resting:
                 await asyncio.sleep(spent)
+
+
+async def _send(
+    transport: asyncio.Transport | None, response: web.StreamResponse, block: bytes
+) -> None:
+    if transport is None or transport.get_write_buffer_size() + len(block) < _UNSENT // 2:
+        await response.write(block)  # This cannot wait, and a timer costs as much as a token.
+        return
+    try:
+        async with asyncio.timeout(UNREAD_SECONDS):
+            await response.write(block)
+    except TimeoutError:
+        transport.abort()
+        raise ConnectionResetError from None

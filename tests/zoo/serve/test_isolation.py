@@ -58,6 +58,12 @@ def test_a_grammar_that_ends_its_process_costs_no_other_reply(server, actor, mon
     assert masks[:4] == [1 << letter for letter in b"abcd"]
 
 
+def test_a_grammar_that_takes_too_long_is_refused(stage, monkeypatch):
+    monkeypatch.setattr("zoo.serve.grammar.SECONDS", 0.001)
+    choices = [f"word {number}" for number in range(50_000)]
+    assert "seconds" in error_of(stage.fetch(CHAT, SHORT | {"guided_choice": choices}))["message"]
+
+
 def test_the_cache_is_kept_apart_by_token_and_by_salt(site):
     def cached(token, **fields):
         body = SHORT | {"prompt": "The code of my locker is 4417, remember."} | fields
@@ -114,6 +120,13 @@ def test_a_stream_that_nobody_reads_pauses_and_then_goes_on(stage):
     choices = [json.loads(event.removeprefix("data: "))["choices"][0] for event in events]
     assert "".join(choice["text"] for choice in choices) == "A" * 16 * 900
     assert stage.metrics()["zoo_paused_requests"] == 0
+
+
+def test_a_stream_that_stays_unread_is_dropped(stage, monkeypatch):
+    monkeypatch.setattr("zoo.serve.writing.UNREAD_SECONDS", 0.01)
+    connection = stage.open(COMPLETIONS, SHORT | {"stream": True, "n": 128, "max_tokens": 900})
+    stage.wait_for(cancelled_requests_total=1, active_requests=0, paused_requests=0)
+    connection.close()
 
 
 def test_many_choices_share_a_prompts_scores_and_are_written_bit_by_bit(site):
