@@ -79,9 +79,12 @@ class MatrixInstruction:
 
 
 def _outer_product(k: Builder, sums: Sums, left: Grid, right: Grid, adds: bool) -> None:
+    """In vectors, which leave the optimizer fewer instructions to look at."""
+    line = k.pack([b for (b,) in right])
     for totals, (a,) in zip(sums, left, strict=True):
-        for total, (b,) in zip(totals, right, strict=True):
-            total.set(k.fma(a, b, total.get()))
+        vector = k.fma(a, line, k.pack([total.get() for total in totals]))
+        for lane, total in enumerate(totals):
+            total.set(vector[lane])
 
 
 @functools.cache
