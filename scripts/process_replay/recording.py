@@ -55,7 +55,7 @@ class _Recorder(Device):
         self.plans.append(plan)
 
     def describe(self) -> dict[str, str]:
-        return {"name": "recorder"}
+        return {"name": "recorder", "threads": "1"}
 
     def memory(self) -> tuple[int, int]:
         return 1 << 40, 1 << 40
