@@ -21,7 +21,7 @@ from zoo.data.images.folders import list_images
 from zoo.data.images.loader import Framing, scoring_images
 from zoo.data.workers import shared_workers
 from zoo.errors import ZooError
-from zoo.tasks.blueprint import settle
+from zoo.tasks.model_builder import settle
 from zoo.train.run import prepare
 from zoo.train.trainer import Trainer
 
@@ -47,7 +47,7 @@ def fine_tune(options: Options) -> bool:
     model = ResNet(trainer.model.config, config.loss.label_smoothing)
     reference = StepReference(model, weights, config, options.peer, torch.channels_last)
     began = time.perf_counter()
-    for _ in range(trainer.timetable.steps):
+    for _ in range(trainer.schedule.steps):
         trainer.advance()
     ours, middle = trainer.evaluate(final=False).metrics["accuracy"], time.perf_counter()
     theirs = _in_pytorch(reference, trainer, held_out, options.peer)
@@ -67,7 +67,7 @@ def _in_pytorch(reference: StepReference, trainer: Trainer, held_out: list, devi
     shape, entry, steps = (
         trainer.model.config,
         trainer.config.optimizer["all"],
-        trainer.timetable.steps,
+        trainer.schedule.steps,
     )
     mean, deviation = (torch.tensor(each, device=device) for each in (shape.mean, shape.deviation))
     rising = round(entry.group.warmup * steps)
@@ -81,7 +81,7 @@ def _in_pytorch(reference: StepReference, trainer: Trainer, held_out: list, devi
 
     schedule = torch.optim.lr_scheduler.LambdaLR(reference.optimizer, factor)
     for step in range(steps):
-        batch = trainer.task.batch(*trainer.timetable.batches(step)[0])
+        batch = trainer.task.batch(*trainer.schedule.batches(step)[0])
         labels = torch.tensor(batch["labels"].numpy(), device=device)
         reference.step(normalized(batch["pixels"].numpy()), labels)
         schedule.step()

@@ -19,7 +19,7 @@ from zoo.models import GPT2, GPT2Config
 from zoo.tasks.perplexity import token_loss
 from zoo.train.groups import OptimizerGroups
 from zoo.train.step import TrainStep
-from zoo.train.timetable import Timetable
+from zoo.train.step_schedule import StepSchedule
 
 TOLERANCES = {"fp32": 1e-3, "bf16": 1e-2, "fp16": 1e-2}  # Of the losses.
 # By size: the recipe's vocabulary, and the batch on the CPU and on a GPU.
@@ -37,7 +37,7 @@ def gpt_step(size: str, options: Options) -> bool:
 
     engine.manual_seed(0)
     model = GPT2(shape).to(options.device)
-    groups = OptimizerGroups(model, config, Timetable(1, 1, 1))
+    groups = OptimizerGroups(model, config, StepSchedule(1, 1, 1))
     step = TrainStep(model, token_loss, list(groups.optimizers.values()), config.train)
     ours = Placement(options.device).batch({n: each.astype(np.int32) for n, each in arrays.items()})
     lasting = [*model.parameters(), *groups.tensors().values()]

@@ -29,7 +29,7 @@ from zoo.models.initialization import DEVIATION
 from zoo.tasks.perplexity import token_loss
 from zoo.train.groups import OptimizerGroups
 from zoo.train.step import TrainStep
-from zoo.train.timetable import Timetable
+from zoo.train.step_schedule import StepSchedule
 
 TOLERANCES = {"fp32": 1e-3, "bf16": 1e-2, "fp16": 1e-2}  # Of the losses.
 RANK = 16
@@ -65,7 +65,7 @@ class Work:
         model, device = self.outline(), self.options.device
         for name, parameter in model.named_parameters():
             parameter.data = self.weight(engine, device, name, tuple(parameter.shape))
-        groups = OptimizerGroups(model, self.config, Timetable(1, 1, 1))
+        groups = OptimizerGroups(model, self.config, StepSchedule(1, 1, 1))
         step = TrainStep(model, token_loss, list(groups.optimizers.values()), self.config.train)
         batch = Placement(device).batch({n: v.astype(np.int32) for n, v in self.arrays.items()})
         engine.realize(*batch.values(), *model.parameters(), *groups.tensors().values())

@@ -27,7 +27,7 @@ from zoo.tasks.masked_language import masked_loss
 from zoo.tasks.segmentation import dice_and_cross_entropy
 from zoo.train.groups import OptimizerGroups
 from zoo.train.step import TrainStep
-from zoo.train.timetable import Timetable
+from zoo.train.step_schedule import StepSchedule
 
 TOLERANCES = {"fp32": 1e-3, "bf16": 2e-2, "fp16": 2e-2}  # Of the losses.
 DROPOUT_TOLERANCE = 2e-2  # Each library draws its own.
@@ -109,7 +109,7 @@ def model_step(recipe: str, options: Options) -> bool:
     engine.manual_seed(0)
     work = _WORK[recipe](config, options, np.random.default_rng(0))
     model, batch = work.model.to(options.device), Placement(options.device).batch(work.arrays)
-    groups = OptimizerGroups(model, config, Timetable(1, 1, 1))
+    groups = OptimizerGroups(model, config, StepSchedule(1, 1, 1))
     step = TrainStep(model, work.loss, list(groups.optimizers.values()), config.train)
     engine.realize(*batch.values(), *model.state_dict().values(), *groups.tensors().values())
 

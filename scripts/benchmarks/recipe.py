@@ -49,7 +49,7 @@ def our_run(trainer: Trainer) -> Callable[[], float]:
                 tensor.copy_(initial[name])
         trainer.step = 0
         trainer.start()
-        while trainer.step < trainer.timetable.steps:
+        while trainer.step < trainer.schedule.steps:
             trainer.advance()
         return trainer.evaluate(final=True).metrics["accuracy"]
 

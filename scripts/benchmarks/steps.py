@@ -20,7 +20,7 @@ from zoo.data.images.standard import DATA_SETS
 from zoo.tasks import make_task
 from zoo.train.groups import OptimizerGroups
 from zoo.train.step import TrainStep
-from zoo.train.timetable import Timetable
+from zoo.train.step_schedule import StepSchedule
 
 CHECKED_STEPS = 3
 # Of the losses. Muon works in bf16 whatever the dtype is.
@@ -63,7 +63,7 @@ def training_step(name: str, options: Options) -> bool:
 
     engine.manual_seed(0)
     model = make_task(config).build_model().to(options.device)
-    groups = OptimizerGroups(model, config, Timetable(1, 1, 1))
+    groups = OptimizerGroups(model, config, StepSchedule(1, 1, 1))
     optimizers = list(groups.optimizers.values())
     step = TrainStep(model, loss, optimizers, config.train, config.loss.reduction)
     ours = [engine.tensor(array, device=options.device) for array in arrays]

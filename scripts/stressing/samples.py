@@ -20,7 +20,7 @@ from zoo.config.overrides import Overrides, resolve
 from zoo.config.recipes import find_recipe
 from zoo.models import Llama, LlamaConfig
 from zoo.runs.folder import RunFolder
-from zoo.tasks.blueprint import settle
+from zoo.tasks.model_builder import settle
 from zoo.train.run import run
 
 _WORDS = ["the", "film", "is", "café", "a", "fine,", '"dull"', "1984", "in", "Oslo."]

@@ -17,7 +17,7 @@ from zoo.devices.placement import Placement
 from zoo.models import CifarNet
 from zoo.train.groups import rate_factor
 from zoo.train.run import prepare
-from zoo.train.timetable import Timetable
+from zoo.train.step_schedule import StepSchedule
 
 BATCH = 8
 
@@ -66,9 +66,9 @@ def test_a_batch_is_the_padded_cropped_and_mirrored_images(photos):
 
 
 def test_rates_fall_to_zero_over_the_run_and_the_stem_biass_over_three_epochs():
-    groups, timetable = read_config(find_recipe("cifar")).optimizer, Timetable(200, 25, 1)
+    groups, schedule = read_config(find_recipe("cifar")).optimizer, StepSchedule(200, 25, 1)
     for label, length in {"filters": 200, "norm_biases": 200, "head": 200, "stem_bias": 75}.items():
-        factors = [rate_factor(groups[label].group, timetable, step) for step in range(200)]
+        factors = [rate_factor(groups[label].group, schedule, step) for step in range(200)]
         assert factors == pytest.approx([max(1 - step / length, 0) for step in range(200)])
 
 

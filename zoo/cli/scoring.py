@@ -19,8 +19,8 @@ from zoo.devices.placement import Placement
 from zoo.errors import ZooError
 from zoo.loading import load
 from zoo.runs.folder import RunFolder
-from zoo.tasks.blueprint import Blueprint, sequence_length
 from zoo.tasks.language import LanguageModelling, report_losses
+from zoo.tasks.model_builder import ModelBuilder, sequence_length
 from zoo.tasks.perplexity import Scorer
 
 
@@ -33,7 +33,7 @@ def score_command(
 ) -> None:
     config = on_device(_settings(folder), device, flags)
     placement = Placement(config.train.device)
-    context = sequence_length(config.data.context, Blueprint(config, folder.path).source.context)
+    context = sequence_length(config.data.context, ModelBuilder(config, folder.path).source.context)
     if flags["data.path"] is not None:
         patterns = config.data.files if "data.files" in flags else ["*"]  # Not the run's own.
         split = _all_of(config, patterns, folder.path, context)

@@ -19,9 +19,9 @@ from zoo.files.text import printable
 from zoo.models import HUB_MODELS
 from zoo.report.summary import describe
 from zoo.runs.folder import SHARE_THE_FOLDER, RunFolder
-from zoo.tasks.blueprint import settle
+from zoo.tasks.model_builder import settle
 from zoo.train.run import outline, run
-from zoo.train.timetable import check_step
+from zoo.train.step_schedule import check_step
 
 _COUNTS_OF_DATA = ("train_examples", "test_examples", "steps", "steps_per_epoch")
 

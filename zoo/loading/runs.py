@@ -16,7 +16,7 @@ from zoo.quantize.models import discard, fill
 from zoo.runs import checkpoint
 from zoo.runs.folder import RunFolder
 from zoo.tasks import make_task
-from zoo.tasks.blueprint import Blueprint
+from zoo.tasks.model_builder import ModelBuilder
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ def load_language_run(
     if not config.data.is_text:
         raise ZooError(f"{folder.path} holds no language model, so leave out --quantize.")
     device = placement.staging
-    trained = Blueprint(config, folder.path).build()
+    trained = ModelBuilder(config, folder.path).build()
     tensors = (*trained.named_parameters(), *trained.named_buffers())
     kept = set(trained.state_dict())
     shapes = {name: tuple(each.shape) for name, each in tensors if name in kept}

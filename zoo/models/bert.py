@@ -163,7 +163,7 @@ class Attention(nn.Module):
         return self.output(mixed.transpose(1, 2).flatten(2))
 
 
-class Block(nn.Module):
+class BertLayer(nn.Module):
     def __init__(self, config: BertConfig) -> None:
         super().__init__()
         self.attention = Attention(config)
@@ -240,7 +240,7 @@ class Bert(nn.Module):
         self.segment_embedding = nn.Embedding(config.segments, config.width)
         self.norm = nn.LayerNorm(config.width, config.norm_epsilon)
         self.dropout = nn.Dropout(config.dropout)
-        self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
+        self.blocks = nn.ModuleList(BertLayer(config) for _ in range(config.layers))
         if config.has_pooler:
             self.pooler = nn.Linear(config.width, config.width)
         if config.has_next_sentence:

@@ -8,7 +8,7 @@ PATCH_VALUES = 3 * 2 * 2
 WHITENING_EPSILON = 5e-4
 
 
-class Block(nn.Module):
+class ConvBlock(nn.Module):
     """Two convolutions, with the image halved after the first."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
@@ -35,7 +35,7 @@ class CifarNet(nn.Module):
             raise ValueError(f"widths must be at least 1, not {list(widths)}")
         self.stem = nn.Conv2d(3, 2 * PATCH_VALUES, 2)
         self.stem.weight.requires_grad_(False)
-        self.blocks = nn.Sequential(*map(Block, (2 * PATCH_VALUES, *widths), widths))
+        self.blocks = nn.Sequential(*map(ConvBlock, (2 * PATCH_VALUES, *widths), widths))
         self.head = nn.Linear(widths[-1], classes, bias=False)
         with engine.no_grad():
             self.head.weight.div_(self.head.weight.std())

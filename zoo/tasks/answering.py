@@ -19,7 +19,7 @@ from zoo.errors import ZooError
 from zoo.models import BertConfig
 from zoo.report.samples import sample_section
 from zoo.tasks.encoder import EncoderTask, run_encoder
-from zoo.tasks.task import Batch, Evaluation, Query, Survey
+from zoo.tasks.task import Batch, DatasetInfo, Evaluation, Query
 
 CANDIDATES = 20  # of a question's answers are weighed against one another.
 ANSWERS_SHOWN = 8
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 class QuestionAnswering(EncoderTask):
-    def survey(self, download: bool) -> Survey:
+    def dataset_info(self, download: bool) -> DatasetInfo:
         self._refuse_smoothing()
         questions, windows = self._training, len(self._training_windows)
         details = {
@@ -42,7 +42,7 @@ class QuestionAnswering(EncoderTask):
         }
         size = filled(windows, self._config.train.examples_per_step)
         counts = len(questions), len(self._validation), size
-        return Survey(self._config.data.source, *counts, digest(questions), details)
+        return DatasetInfo(self._config.data.source, *counts, digest(questions), details)
 
     def batch(self, epoch: int, index: int) -> Batch:
         chosen = [self._training_windows[n] for n in self._choose(self._rows, epoch, index)]

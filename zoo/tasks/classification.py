@@ -20,7 +20,7 @@ from zoo.devices.placement import Placement
 from zoo.errors import NotFiniteError, ZooError
 from zoo.models import MODELS
 from zoo.report.guesses import Guesses
-from zoo.tasks.task import Evaluation, Prediction, Query, Survey, Task, around_faults
+from zoo.tasks.task import DatasetInfo, Evaluation, Prediction, Query, Task, around_faults
 
 CALIBRATION_IMAGES = 5000
 
@@ -36,7 +36,7 @@ class ImageClassification(Task):
         self._views: tuple[int, Tensor] | None = None  # An epoch and its table.
         self._scorer: Scorer | None = None
 
-    def survey(self, download: bool) -> Survey:
+    def dataset_info(self, download: bool) -> DatasetInfo:
         data, data_set = self._config.data, self._data_set
         if download or data.path or data_set.is_cached():
             train, test = self._load("train", "test")
@@ -48,12 +48,12 @@ class ImageClassification(Task):
                 "splits": f"{data_set.title}'s own, to train and to test on",
             }
             source, counts = data.source or str(data_set.cache), (len(train), len(test))
-            return Survey(source, *counts, 0, digest.hexdigest(), details, former_digest="")
+            return DatasetInfo(source, *counts, 0, digest.hexdigest(), details, former_digest="")
         train_count, test_count = [
             min(data_set.splits[name].examples, limit or data_set.splits[name].examples)
             for name, limit in (("train", data.train_limit), ("test", data.test_limit))
         ]
-        return Survey(f"to be downloaded into {data_set.cache}", train_count, test_count)
+        return DatasetInfo(f"to be downloaded into {data_set.cache}", train_count, test_count)
 
     def build_model(self) -> nn.Module:
         model, data_set = self._config.model, self._data_set

@@ -16,8 +16,8 @@ from zoo.data.text.files import data_files, scored_files
 from zoo.data.text.padding import Row, pad_rows, scoring_batches, training_batches
 from zoo.devices.placement import Placement
 from zoo.errors import ZooError
-from zoo.tasks.blueprint import sequence_length
 from zoo.tasks.hub_task import HubTask
+from zoo.tasks.model_builder import sequence_length
 from zoo.tasks.task import Batch, scoring
 from zoo.tokenizer.pairs import PairTokenizer
 
@@ -31,12 +31,12 @@ class EncoderTask(HubTask):
 
     @cached_property
     def _tokenizer(self) -> PairTokenizer:
-        return cast(PairTokenizer, self._blueprint.tokenizer)
+        return cast(PairTokenizer, self._builder.tokenizer)
 
     @cached_property
     def _context(self) -> int:
         data = self._config.data
-        context = sequence_length(data.context, self._blueprint.source.context, data.kind.context)
+        context = sequence_length(data.context, self._builder.source.context, data.kind.context)
         if context < SHORTEST_CONTEXT:
             raise ZooError(f"BERT needs a --context of at least {SHORTEST_CONTEXT}, not {context}.")
         return context

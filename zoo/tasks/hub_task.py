@@ -14,16 +14,16 @@ from engine import Tensor, nn
 from zoo.data.workers import Workers, shared_workers
 from zoo.devices.hardware import precision
 from zoo.errors import NotFiniteError, ZooError
-from zoo.tasks.blueprint import Blueprint
+from zoo.tasks.model_builder import ModelBuilder
 from zoo.tasks.task import Batch, Task
 
 
 class HubTask(Task):
     def build_model(self) -> nn.Module:
-        return self._blueprint.build()
+        return self._builder.build()
 
     def describe(self, folder: Path) -> None:
-        self._blueprint.describe(folder)
+        self._builder.describe(folder)
 
     def _fit(self, architecture: Any) -> Any:
         """A new run's settings, from those of the recipe or of the model that it starts from."""
@@ -34,8 +34,8 @@ class HubTask(Task):
         raise NotImplementedError
 
     @cached_property
-    def _blueprint(self) -> Blueprint:
-        return Blueprint(self._config, self._home, self._fit)
+    def _builder(self) -> ModelBuilder:
+        return ModelBuilder(self._config, self._home, self._fit)
 
     @cached_property
     def _jitted(self) -> Callable[[nn.Module, Batch], Tensor]:

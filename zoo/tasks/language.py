@@ -21,11 +21,11 @@ from zoo.devices.placement import Placement
 from zoo.errors import ZooError, check_format
 from zoo.files.json_file import read_object, write_object
 from zoo.report.samples import sample_section
-from zoo.tasks.blueprint import sequence_length
 from zoo.tasks.hub_task import HubTask
+from zoo.tasks.model_builder import sequence_length
 from zoo.tasks.perplexity import Scorer, read_batch, token_loss
 from zoo.tasks.samples import draw_samples, first_example
-from zoo.tasks.task import Batch, Evaluation, Query, Survey
+from zoo.tasks.task import Batch, DatasetInfo, Evaluation, Query
 from zoo.tokenizer import Tokenizer
 from zoo.tokenizer.chat_template import PLAIN_TEMPLATE
 
@@ -40,7 +40,7 @@ class LanguageModelling(HubTask):
         self._order: tuple[int, NDArray[Any], int] | None = None  # An epoch, its order and shift.
         self._scorer: Scorer | None = None
 
-    def survey(self, download: bool) -> Survey:
+    def dataset_info(self, download: bool) -> DatasetInfo:
         per_step = self._config.train.examples_per_step
         train, validation = self._splits
         if not train.examples:
@@ -49,7 +49,7 @@ class LanguageModelling(HubTask):
                 "tokens. Check the answers, or raise data.context."
             )
         report_losses(self._context, train, validation)
-        tokenizer, fields = self._blueprint.tokenizer, train.corpus.fields
+        tokenizer, fields = self._builder.tokenizer, train.corpus.fields
         kind = "chats" if train.corpus.chats else "documents"
         unused = fields["unused"] or validation.corpus.fields["unused"]
         details = {
@@ -66,11 +66,11 @@ class LanguageModelling(HubTask):
         # An epoch leaves no sequence out: its last step is filled with empty sequences.
         epoch_size = filled(len(train.sequences), per_step)
         counts = train.examples, validation.examples
-        return Survey(self._files[0], *counts, epoch_size, train.corpus.digest, details)
+        return DatasetInfo(self._files[0], *counts, epoch_size, train.corpus.digest, details)
 
     def describe(self, folder: Path) -> None:
         super().describe(folder)
-        if day := self._blueprint.tokenizer.template_date:
+        if day := self._builder.tokenizer.template_date:
             write_object(folder / DATE_FILE, {"format": 1, "date": day.isoformat()})
 
     def batch(self, epoch: int, index: int) -> Batch:
@@ -97,7 +97,7 @@ class LanguageModelling(HubTask):
         if not (final and config.eval.samples):
             return Evaluation(metrics, validation.examples)
         split = validation if validation.examples else train
-        samples = draw_samples(model, self._blueprint.tokenizer, split, config)
+        samples = draw_samples(model, self._builder.tokenizer, split, config)
         sections = {"Samples": sample_section(samples)} if samples else {}
         sample = "".join(samples[0]) if samples else ""
         return Evaluation(metrics, validation.examples, sections, sample)
@@ -111,7 +111,7 @@ class LanguageModelling(HubTask):
 
     @cached_property
     def _context(self) -> int:
-        return sequence_length(self._config.data.context, self._blueprint.architecture.context)
+        return sequence_length(self._config.data.context, self._builder.architecture.context)
 
     @cached_property
     def _files(self) -> tuple[str, list[Path], list[Path]]:
@@ -140,7 +140,7 @@ class LanguageModelling(HubTask):
         )
 
     def _corpus(self, files: list[Path]) -> Corpus:
-        tokenizer = self._blueprint.tokenizer
+        tokenizer = self._builder.tokenizer
         if day := tokenizer.template_date:
             tokenizer.today = _first_day(self._home) or day
         return load_corpus(files, tokenizer, self._config.data.special_tokens)

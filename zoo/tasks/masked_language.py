@@ -20,13 +20,13 @@ from zoo.data.text.token_cache import Corpus
 from zoo.errors import ZooError
 from zoo.models import BertConfig
 from zoo.tasks.encoder import EncoderTask, run_encoder
-from zoo.tasks.task import Batch, Evaluation, Prediction, Query, Survey, scoring
+from zoo.tasks.task import Batch, DatasetInfo, Evaluation, Prediction, Query, scoring
 
 CANDIDATES = 100  # tokens, of which a prediction is made
 
 
 class MaskedLanguageModelling(EncoderTask):
-    def survey(self, download: bool) -> Survey:
+    def dataset_info(self, download: bool) -> DatasetInfo:
         train, validation = self._split[0], self._validation
         details = {
             "labels": "none: tokens of the text are hidden, and guessed",
@@ -36,7 +36,7 @@ class MaskedLanguageModelling(EncoderTask):
         }
         size = filled(train.examples, self._config.train.examples_per_step)
         counts = train.examples, validation.examples, size
-        return Survey(self._config.data.source, *counts, train.corpus.digest, details)
+        return DatasetInfo(self._config.data.source, *counts, train.corpus.digest, details)
 
     def batch(self, epoch: int, index: int) -> Batch:
         train, windows = self._config.train, self._split[0].sequences

@@ -28,7 +28,7 @@ from zoo.models.labels import same_classes
 from zoo.report.classifier import classifier_sections, picture
 from zoo.report.guesses import Guesses
 from zoo.tasks.hub_task import HubTask
-from zoo.tasks.task import Batch, Evaluation, Prediction, Query, Survey, around_faults, scoring
+from zoo.tasks.task import Batch, DatasetInfo, Evaluation, Prediction, Query, around_faults, scoring
 
 THUMBNAIL = Framing(124)
 
@@ -40,7 +40,7 @@ class PhotoClassification(HubTask):
         super().__init__(config, home, placement)
         self._listings: dict[tuple[ClassFolder, ...], ImageFiles] = {}
 
-    def survey(self, download: bool) -> Survey:
+    def dataset_info(self, download: bool) -> DatasetInfo:
         data, per_step = self._config.data, self._config.train.examples_per_step
         if not download and self._is_unfetched:
             limits = zip(
@@ -48,7 +48,7 @@ class PhotoClassification(HubTask):
             )
             count, held = (min(count, limit or count) for count, limit in limits)
             source = f"Imagenette, to be downloaded into {imagenet.imagenette_folder().parent}"
-            return Survey(source, count, held, filled(count, per_step))
+            return DatasetInfo(source, count, held, filled(count, per_step))
         train, validation = self._training, self._validation
         details = {
             "classes": len(train.classes),
@@ -61,7 +61,7 @@ class PhotoClassification(HubTask):
         }
         source, size = data.source or str(train.root.parent), filled(len(train), per_step)
         counts = len(train), len(validation), size
-        return Survey(source, *counts, train.content, details, former_digest=train.digest)
+        return DatasetInfo(source, *counts, train.content, details, former_digest=train.digest)
 
     def batch(self, epoch: int, index: int) -> Batch:
         pixels, labels = self._loader.batch(epoch, index)
@@ -140,7 +140,7 @@ class PhotoClassification(HubTask):
         return F.log_softmax(model(self._normalize(batch["pixels"])).float(), dim=1)
 
     def _normalize(self, pixels: Tensor) -> Tensor:
-        shape = self._blueprint.architecture
+        shape = self._builder.architecture
         mean, deviation = (
             engine.tensor(values, dtype=engine.float32, device=pixels.device)
             for values in (shape.mean, shape.deviation)
@@ -177,12 +177,12 @@ class PhotoClassification(HubTask):
 
     @cached_property
     def _classes(self) -> tuple[str, ...]:
-        shape = self._blueprint.architecture
+        shape = self._builder.architecture
         return imagenet.class_ids(shape.labels, shape.classes)
 
     @cached_property
     def _framing(self) -> Framing:
-        shape, data = self._blueprint.architecture, self._config.data
+        shape, data = self._builder.architecture, self._config.data
         scaling = shape.image_size, shape.interpolation, shape.crop
         return Framing(*scaling, data.least_area, data.flip, shape.crop_mode, data.white_level)
 

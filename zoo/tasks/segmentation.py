@@ -23,7 +23,7 @@ from zoo.data.volumes.scans import Preparation, read_scan, write_labels
 from zoo.errors import ZooError
 from zoo.report.slices import CASES_SHOWN, slice_figure, slice_section
 from zoo.tasks.hub_task import HubTask
-from zoo.tasks.task import Batch, Evaluation, Prediction, Query, Survey, scoring
+from zoo.tasks.task import Batch, DatasetInfo, Evaluation, Prediction, Query, scoring
 
 SMOOTHING = 1e-6  # So that a class which is rightly found nowhere has a Dice score of 1.
 WINDOW_DEVIATION = 1 / 8  # of a patch's length. A window counts for less towards its edges.
@@ -41,7 +41,7 @@ def dice_and_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 class Segmentation(HubTask):
-    def survey(self, download: bool) -> Survey:
+    def dataset_info(self, download: bool) -> DatasetInfo:
         """A dry run only counts the cases, since preparing them takes long."""
         self._refuse_smoothing()
         train, validation = self._training_folders, self._validation_folders
@@ -56,16 +56,16 @@ class Segmentation(HubTask):
             "splits": describe_splits(train, validation, 0),
         }
         if not download:
-            return Survey(self._config.data.source, *counts, details=details)
+            return DatasetInfo(self._config.data.source, *counts, details=details)
         cases = self._training + self._validation  # So that a fault in either is met now.
         digest = hashlib.sha256(
             "".join(case.digest for case in cases[: len(train)]).encode()
         ).hexdigest()
-        return Survey(self._config.data.source, *counts, digest, details)
+        return DatasetInfo(self._config.data.source, *counts, digest, details)
 
     def batch(self, epoch: int, index: int) -> Batch:
         """An epoch takes one patch from each case."""
-        train, cases, patch = self._config.train, self._training, self._blueprint.architecture.patch
+        train, cases, patch = self._config.train, self._training, self._builder.architecture.patch
         order = epoch_order(len(cases), train.examples_per_step, train.seed, epoch)
         chosen, air = order.reshape(-1, train.batch_size)[index], self._preparation.air
         own, flip = self._placement.own_rows(train.batch_size), self._config.data.flip
@@ -120,7 +120,7 @@ class Segmentation(HubTask):
 
     def _slide(self, model: nn.Module, image: NDArray[np.float32]) -> NDArray[np.float32]:
         """The probabilities [class, ...]: of all windows over a voxel, a weighted mean."""
-        patch, how = self._blueprint.architecture.patch, self._preparation
+        patch, how = self._builder.architecture.patch, self._preparation
         corners = window_corners(image.shape, patch, self._config.eval.overlap)
         sums = np.zeros((how.classes, *np.maximum(image.shape, patch)), np.float32)
         size = self._config.eval.batch_size
@@ -144,7 +144,7 @@ class Segmentation(HubTask):
 
     @cached_property
     def _preparation(self) -> Preparation:
-        shape = self._blueprint.architecture
+        shape = self._builder.architecture
         return Preparation(*(getattr(shape, field.name) for field in fields(Preparation)))
 
     @cached_property

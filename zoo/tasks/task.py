@@ -38,7 +38,7 @@ class Query:
 
 
 @dataclass(frozen=True)
-class Survey:
+class DatasetInfo:
     """The data that a run would use."""
 
     source: str
@@ -58,7 +58,7 @@ class Task(ABC):
         self._config, self._home, self._placement = config, home, placement
 
     @abstractmethod
-    def survey(self, download: bool) -> Survey:
+    def dataset_info(self, download: bool) -> DatasetInfo:
         """Checks and counts the data. Without `download`, takes missing data at its word."""
 
     @abstractmethod

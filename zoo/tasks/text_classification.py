@@ -21,7 +21,7 @@ from zoo.models.labels import same_classes
 from zoo.report.classifier import classifier_sections, quotation
 from zoo.report.guesses import Guesses
 from zoo.tasks.encoder import EncoderTask, run_encoder
-from zoo.tasks.task import Batch, Evaluation, Query, Survey
+from zoo.tasks.task import Batch, DatasetInfo, Evaluation, Query
 
 _TOKENIZED_AT_ONCE = 4096
 
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 class TextClassification(EncoderTask):
-    def survey(self, download: bool) -> Survey:
+    def dataset_info(self, download: bool) -> DatasetInfo:
         train, per_step = self._training, self._config.train.examples_per_step
         if not self._config.finetune.model:
             log.info("This starts from random weights. --from bert does far better on few rows.")
@@ -42,7 +42,7 @@ class TextClassification(EncoderTask):
             "train_tokens": sum(len(row.tokens) for row in self._training_rows),
         }
         counts = len(train), len(self._validation), filled(len(train), per_step)
-        return Survey(self._config.data.source, *counts, train.digest, details)
+        return DatasetInfo(self._config.data.source, *counts, train.digest, details)
 
     def batch(self, epoch: int, index: int) -> Batch:
         chosen = self._choose(self._training_rows, epoch, index)
@@ -66,7 +66,7 @@ class TextClassification(EncoderTask):
 
     def predict(self, model: nn.Module, query: Query) -> list[dict[str, float]]:
         rows = np.exp(self._scores(model, self._encode(query.inputs, query.seconds))).tolist()
-        return [dict(zip(self._blueprint.architecture.labels, row, strict=True)) for row in rows]
+        return [dict(zip(self._builder.architecture.labels, row, strict=True)) for row in rows]
 
     def _scores(self, model: nn.Module, rows: Sequence[Row]) -> NDArray[Any]:
         scores = dict(self._infer_rows(model, rows))
@@ -83,7 +83,7 @@ class TextClassification(EncoderTask):
         return replace(architecture, head="classes", labels=labels, pooler=False)
 
     def _encode(self, texts: Sequence[str], seconds: Sequence[str]) -> list[Row]:
-        if seconds and self._blueprint.source.segments < 2:
+        if seconds and self._builder.source.segments < 2:
             raise ZooError("this model takes single texts, and the data has pairs.")
         tokenizer, rows, cut = self._tokenizer, [], 0
         marks = tokenizer.opening, tokenizer.separator
@@ -107,7 +107,7 @@ class TextClassification(EncoderTask):
     def _split(self) -> tuple[LabelledTexts, LabelledTexts]:
         """The training files' rows: those to train on, and any that are set aside."""
         is_begun = self._home and (self._home / "config.json").exists()
-        known = self._blueprint.source.labels if is_begun else ()
+        known = self._builder.source.labels if is_begun else ()
         examples = read_labelled(self._files[0], self._columns, known, self._config.data.label_case)
         if len(examples.classes) < 2:
             raise ZooError(
@@ -121,12 +121,12 @@ class TextClassification(EncoderTask):
 
     @cached_property
     def _training(self) -> LabelledTexts:
-        examples = self._split[0].numbered_as(self._blueprint.architecture.labels)
+        examples = self._split[0].numbered_as(self._builder.architecture.labels)
         return examples.take(sample(len(examples), self._config.data.train_limit))
 
     @cached_property
     def _validation(self) -> LabelledTexts:
-        classes = self._blueprint.architecture.labels
+        classes = self._builder.architecture.labels
         if files := self._validation_files:
             examples = read_labelled(files, self._columns, classes)
             taken = (f"{key.replace('_', ' ')}: {names}" for key, names in examples.taken.items())

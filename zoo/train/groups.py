@@ -9,7 +9,7 @@ from engine import Tensor, nn
 from zoo.config.schema import Config, GroupConfig
 from zoo.errors import ZooError
 from zoo.optim import OPTIMIZERS, Muon, Optimizer
-from zoo.train.timetable import Timetable
+from zoo.train.step_schedule import StepSchedule
 
 # How much of the rate is left, by the share of the decay that has passed.
 _DECAYS: dict[str, Callable[[float], float]] = {
@@ -21,8 +21,8 @@ _DECAYS: dict[str, Callable[[float], float]] = {
 
 
 class OptimizerGroups:
-    def __init__(self, model: nn.Module, config: Config, timetable: Timetable) -> None:
-        self._config, self._timetable = config, timetable
+    def __init__(self, model: nn.Module, config: Config, step_schedule: StepSchedule) -> None:
+        self._config, self._step_schedule = config, step_schedule
         self._members = _assign(model, config)
         self.optimizers = {label: self._build(label) for label in config.optimizer}
 
@@ -30,7 +30,9 @@ class OptimizerGroups:
         """Sets the rates for the step after `done` steps, and returns the first group's."""
         rates = []
         for label, entry in self._config.optimizer.items():
-            rates.append(entry.arguments["lr"] * rate_factor(entry.group, self._timetable, done))
+            rates.append(
+                entry.arguments["lr"] * rate_factor(entry.group, self._step_schedule, done)
+            )
             for group in self.optimizers[label].param_groups:
                 group["lr"] = rates[-1]
         return rates[0]
@@ -66,9 +68,11 @@ class OptimizerGroups:
             raise ZooError(f"optimizer.{label}: {error}.") from error
 
 
-def rate_factor(group: GroupConfig, timetable: Timetable, done: int) -> float:
+def rate_factor(group: GroupConfig, step_schedule: StepSchedule, done: int) -> float:
     """A linear rise over the warm-up, then the decay to `final_factor`."""
-    length = min(timetable.steps_in(group.schedule_epochs) or timetable.steps, timetable.steps)
+    length = min(
+        step_schedule.steps_in(group.schedule_epochs) or step_schedule.steps, step_schedule.steps
+    )
     warmup = round(group.warmup * length)
     if done < warmup:
         return (done + 1) / warmup

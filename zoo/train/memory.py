@@ -12,7 +12,7 @@ from zoo.data.text.masking import SHARE
 from zoo.devices.placement import Placement
 from zoo.errors import ZooError
 from zoo.models import Bert, LanguageModel, LlamaConfig, ResNet, UNet3D
-from zoo.tasks.blueprint import sequence_length
+from zoo.tasks.model_builder import sequence_length
 
 _STATE_SLOTS = {"adam": 2, "adamw": 2, "lamb": 2}  # Values for each weight. Others keep one.
 

@@ -23,11 +23,11 @@ from zoo.report.summary import describe
 from zoo.runs import checkpoint
 from zoo.runs.folder import RunFolder
 from zoo.tasks import make_task
-from zoo.tasks.task import Survey
+from zoo.tasks.task import DatasetInfo
 from zoo.train.memory import check_room, memory_needed
 from zoo.train.pretrained import changing_weights, frozen_weights
 from zoo.train.signals import StopRequest
-from zoo.train.timetable import Timetable, check_step
+from zoo.train.step_schedule import StepSchedule, check_step
 from zoo.train.traffic import bytes_sent
 from zoo.train.trainer import Trainer
 
@@ -76,27 +76,27 @@ def _prepare(
     if config.data.is_text:  # Before the data is read. A dry run is only warned.
         check_room(memory_needed(task.build_model(), config), config, placement, refuse=download)
     if config.data.is_missing and not download:
-        survey = Survey("none yet: pass --data", 0, 0, config.train.examples_per_step)
+        dataset_info = DatasetInfo("none yet: pass --data", 0, 0, config.train.examples_per_step)
     else:
         with ranks.first_ahead():
-            survey = task.survey(download)
-    counts = survey.train_examples, survey.test_examples, survey.digest
+            dataset_info = task.dataset_info(download)
+    counts = dataset_info.train_examples, dataset_info.test_examples, dataset_info.digest
     ranks.check_alike(counts, "data", "Give every host the same files, at the same path.")
-    check_step(config.train, survey.train_examples or survey.epoch_size)
-    timetable = Timetable.of(config.train, survey.epoch_size or survey.train_examples)
-    trainer = Trainer(config, task, timetable, placement, survey)
+    check_step(config.train, dataset_info.train_examples or dataset_info.epoch_size)
+    schedule = StepSchedule.of(config.train, dataset_info.epoch_size or dataset_info.train_examples)
+    trainer = Trainer(config, task, schedule, placement, dataset_info)
     return trainer, {
-        "source": survey.source,
-        "train_examples": survey.train_examples,
-        "test_examples": survey.test_examples,
+        "source": dataset_info.source,
+        "train_examples": dataset_info.train_examples,
+        "test_examples": dataset_info.test_examples,
         "parameters": count_weights(trainer.model),
-        "steps": timetable.steps,
-        "steps_per_epoch": timetable.steps_per_epoch,
+        "steps": schedule.steps,
+        "steps_per_epoch": schedule.steps_per_epoch,
         "examples_per_step": config.train.examples_per_step,
         "device": config.train.device,
         **config.train.spread,
         "dtype": config.train.dtype,
-        **survey.details,
+        **dataset_info.details,
     }
 
 
@@ -172,7 +172,7 @@ def _fit(trainer: Trainer, folder: RunFolder, stop: StopRequest, profile: bool) 
         count = distributed.get_world_size()
         launcher = ["mpirun", "-n", str(count)] if count > 1 else []
         command = join([*launcher, "zoo", "train", "--resume", "--out", str(folder.path)])
-        steps = trainer.timetable.steps
+        steps = trainer.schedule.steps
         _write_report(trainer, folder, f"This run was {status} of {steps}. Continue: {command}")
         message = f"{status}, and saved a checkpoint. Continue with:\n  {command}"
         raise StoppedError(message, stop.agreed)

@@ -16,13 +16,13 @@ from zoo.devices.placement import Placement
 from zoo.errors import NotFiniteError, ZooError
 from zoo.runs import checkpoint, timing
 from zoo.runs.folder import SHARE_THE_FOLDER, Record, RunFolder
-from zoo.tasks.task import Evaluation, Survey, Task
+from zoo.tasks.task import DatasetInfo, Evaluation, Task
 from zoo.train.groups import OptimizerGroups
 from zoo.train.pretrained import changing_weights, frozen_weights, load_pretrained
 from zoo.train.progress import ProgressBar, Stopwatch
 from zoo.train.signals import StopRequest
 from zoo.train.step import TrainStep
-from zoo.train.timetable import Timetable
+from zoo.train.step_schedule import StepSchedule
 from zoo.train.tracing import StepTrace
 
 # Reading a loss waits for the device, so losses are read in bunches about this far apart.
@@ -48,17 +48,17 @@ class Trainer:
         self,
         config: Config,
         task: Task,
-        timetable: Timetable,
+        schedule: StepSchedule,
         placement: Placement,
-        survey: Survey,
+        dataset_info: DatasetInfo,
     ) -> None:
-        self.config, self.task, self.timetable = config, task, timetable
-        self.placement, self._survey = placement, survey
+        self.config, self.task, self.schedule = config, task, schedule
+        self.placement, self._dataset_info = placement, dataset_info
         self._initial: dict[str, float] = {}  # The loss of the model that fine-tuning began with.
         self._is_pretrained = False  # With no new head, whose loss would say nothing.
         engine.manual_seed(config.train.seed)
         self.model = placement.place(task.build_model())
-        self.groups = OptimizerGroups(self.model, config, timetable)
+        self.groups = OptimizerGroups(self.model, config, schedule)
         optimizers = list(self.groups.optimizers.values())
         self._train_step = TrainStep(
             self.model, task.loss, optimizers, config.train, config.loss.reduction
@@ -98,12 +98,15 @@ class Trainer:
             path, saved, note = newest
             if not (_is_our_note(note) and "random" in saved):
                 raise ZooError(f"{path} is not a checkpoint that `zoo train` wrote. Remove it.")
-            if note["step"] > self.timetable.steps:
+            if note["step"] > self.schedule.steps:
                 raise ZooError(
                     f"the run is at step {note['step']} already, and cannot end at step "
-                    f"{self.timetable.steps}. Raise --steps or --epochs."
+                    f"{self.schedule.steps}. Raise --steps or --epochs."
                 )
-            if note.get("data", "") not in (self._survey.digest, self._survey.former_digest):
+            if note.get("data", "") not in (
+                self._dataset_info.digest,
+                self._dataset_info.former_digest,
+            ):
                 raise ZooError(
                     "the data is not what this run began with. Pass --data with the same data, or "
                     f"train on the new one in a new run, with --from {path.parents[1]}."
@@ -115,13 +118,13 @@ class Trainer:
             self._loss = note["train_loss"]
             noted: float = note.get("seconds", 0.0)  # Where zoo 0.1.0 kept them.
             self._saved_seconds = timing.read(folder.timing).get(self.step, noted)
-            log.info("Resuming at step %d of %d.", self.step, self.timetable.steps)
+            log.info("Resuming at step %d of %d.", self.step, self.schedule.steps)
         engine.realize(*self.tensors().values(), *frozen.values())
 
     def advance(self) -> Tensor:
         """Launches the next step, and returns its loss without waiting for it."""
         rate = self.groups.set_rates(self.step)
-        positions = self.timetable.batches(self.step)
+        positions = self.schedule.batches(self.step)
         with engine.tune(self.config.train.tune):
             loss = self._train_step(self.task.batch(*position) for position in positions)
         self.step += 1
@@ -134,7 +137,7 @@ class Trainer:
             self._score_pretrained()
         self._clock = Stopwatch(self._saved_seconds)
         self._start = self._warm = self._latest = (self.step, self._saved_seconds)
-        last = self.timetable.steps
+        last = self.schedule.steps
         bar = ProgressBar(self.step, last, self.config.train.examples_per_step)
         traced = folder.trace if profile and ranks.is_first() else None
         with closing(bar), closing(StepTrace(traced)) as trace:
@@ -221,9 +224,9 @@ class Trainer:
         return len(self._unread) >= min(steps, MAX_UNREAD_STEPS)
 
     def _is_evaluation_due(self) -> bool:
-        settings, timetable = self.config.eval, self.timetable
-        spread = settings.times and math.ceil(timetable.steps / settings.times)
-        return self._falls_on(spread) or self._falls_on(timetable.steps_in(settings.every_epochs))
+        settings, schedule = self.config.eval, self.schedule
+        spread = settings.times and math.ceil(schedule.steps / settings.times)
+        return self._falls_on(spread) or self._falls_on(schedule.steps_in(settings.every_epochs))
 
     def _is_save_due(self) -> bool:
         train = self.config.train
@@ -231,14 +234,14 @@ class Trainer:
         return overdue or self._falls_on(train.checkpoint_every)
 
     def _falls_on(self, interval: int) -> bool:
-        return self.step == self.timetable.steps or (interval > 0 and self.step % interval == 0)
+        return self.step == self.schedule.steps or (interval > 0 and self.step % interval == 0)
 
     def _read(self) -> list[Record]:
         """Waits for the launched steps, and returns a record of each."""
         records: list[Record] = [
             {
                 "step": launched.step,
-                "epoch": round(launched.step / self.timetable.steps_per_epoch, 6),
+                "epoch": round(launched.step / self.schedule.steps_per_epoch, 6),
                 "train_loss": launched.loss.item(),
                 "lr": launched.rate,
             }
@@ -269,7 +272,7 @@ class Trainer:
             folder.append_metrics(logged)
 
     def _validate(self) -> dict[str, float]:
-        final = self.step == self.timetable.steps
+        final = self.step == self.schedule.steps
         evaluation = self.evaluate(final)
         if final:
             self.evaluation = evaluation
@@ -285,7 +288,11 @@ class Trainer:
             raise NotFiniteError(f"{name} holds NaN or infinity.")
         tensors["random"] = engine.get_rng_state()
         seconds = self._latest[1]
-        note = {"train_loss": self._loss, "data": self._survey.digest, "initial": self._initial}
+        note = {
+            "train_loss": self._loss,
+            "data": self._dataset_info.digest,
+            "initial": self._initial,
+        }
         folder.save_checkpoint(self.step, tensors, seconds, **note)
         self.saved_step, self._saved_seconds = self.step, seconds
 

@@ -186,7 +186,7 @@ def test_a_moved_run_resumes_mid_epoch_bit_for_bit(zoo, photo_run, photos, tmp_p
 def test_the_first_release_knew_pictures_by_their_names(photo_run):
     """Its checkpoints hold this digest, and must still resume."""
     config = RunFolder(photo_run[0]).read_config()
-    digest = make_task(config, photo_run[0]).survey(True).former_digest
+    digest = make_task(config, photo_run[0]).dataset_info(True).former_digest
     assert digest == "dc8c91be6d77df3b0163efcf714c40f1005fdc5676de376a4eef820c689a5028"
 
 

@@ -95,7 +95,7 @@ def test_twenty_steps_follow_pytorch(files):
         cosine = (1 + math.cos(math.pi * max(step - 1, 0) / 19)) / 2  # After a step of warm-up.
         for group in reference.optimizer.param_groups:
             group["lr"] = 0.02 * (0.1 + 0.9 * cosine)
-        batch = trainer.task.batch(*trainer.timetable.batches(step)[0])
+        batch = trainer.task.batch(*trainer.schedule.batches(step)[0])
         wanted = reference.step(*(torch.tensor(each.numpy()).long() for each in batch.values()))
         assert trainer.advance().item() == pytest.approx(wanted.item(), abs=1e-3)
 

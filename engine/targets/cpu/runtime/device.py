@@ -15,7 +15,7 @@ from engine.base.errors import CompileError
 from engine.runtime.device import Device, Executable, Memory, Span
 from engine.runtime.plan import ENTRY, Plan
 from engine.targets.cpu.runtime import code, host
-from engine.targets.cpu.runtime.memory import Block, host_memory
+from engine.targets.cpu.runtime.memory import Allocation, host_memory
 from engine.targets.cpu.runtime.pool import SCRATCH_BYTES, current_pool, use_own_pool
 
 _NOTABLE = ("avx2", "fma", "f16c", "avx512f", "avx512bf16", "neon", "bf16")
@@ -81,13 +81,13 @@ class CpuDevice(Device):
     def memory(self) -> tuple[int, int]:
         return host_memory()
 
-    def acquire(self, nbytes: int) -> Block | None:
+    def acquire(self, nbytes: int) -> Allocation | None:
         try:
-            return Block(nbytes)
+            return Allocation(nbytes)
         except (MemoryError, OSError, OverflowError):
             return None
 
-    def free(self, handle: Block) -> None:
+    def free(self, handle: Allocation) -> None:
         """A block is freed with its last reference."""
 
     def write(self, memory: Memory, array: NDArray[Any], offset: int = 0) -> None:

@@ -30,7 +30,7 @@ def host_memory() -> tuple[int, int]:
     return min(free, total), total
 
 
-class Block:
+class Allocation:
     """Raises MemoryError or OSError if the system has no room."""
 
     __slots__ = ("_owner", "address")

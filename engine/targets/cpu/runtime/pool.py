@@ -12,7 +12,7 @@ from pathlib import Path
 from engine.base import settings
 from engine.runtime import cache
 from engine.targets.cpu.runtime import code, host
-from engine.targets.cpu.runtime.memory import Block
+from engine.targets.cpu.runtime.memory import Allocation
 
 SCRATCH_BYTES = 4 << 20  # for each thread; only the pages in use take up memory
 _PATIENCE = 20_000  # idle turns, about half a millisecond, before a worker sleeps
@@ -47,7 +47,7 @@ class Pool:
         serve, run = code.addresses(_native_code(), "serve", "run")
         self._serve = ctypes.CFUNCTYPE(None, _POINTER, _POINTER, _COUNT)(serve)
         self._run = ctypes.CFUNCTYPE(None, _POINTER, _POINTER, _POINTER, _COUNT)(run)
-        self._state, self._scratch = Block(512), Block(SCRATCH_BYTES)
+        self._state, self._scratch = Allocation(512), Allocation(SCRATCH_BYTES)
         ctypes.memset(self._state.address, 0, 512)
         self._turn, self._closing = threading.Lock(), False
         self._alarms = [threading.Event() for _ in range(threads - 1)]
@@ -60,7 +60,7 @@ class Pool:
         atexit.register(self._close)
 
     def _work(self, alarm: threading.Event) -> None:
-        scratch = Block(SCRATCH_BYTES)
+        scratch = Allocation(SCRATCH_BYTES)
         while alarm.wait() and not self._closing:
             alarm.clear()
             self._serve(self._state.address, scratch.address, _PATIENCE)

@@ -1,4 +1,4 @@
-"""What a run trains: its architecture, and any tokenizer and adapters."""
+"""Builds what a run trains: its architecture, and any tokenizer and adapters."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -21,7 +21,7 @@ from zoo.tokenizer import Tokenizer
 from zoo.tokenizer.pairs import PairTokenizer
 
 
-class Blueprint:
+class ModelBuilder:
     """From the run's own folder, `home`, once that describes it, and until then from the config."""
 
     def __init__(
@@ -143,7 +143,7 @@ def settle(config: Config) -> Config:
             "quantized weights cannot be trained, but adapters over them can. Pass --quantize "
             "with --from and --lora, as in --from smollm2 --lora 8."
         )
-    architecture, model, data = Blueprint(config, None).architecture, config.model, config.data
+    architecture, model, data = ModelBuilder(config, None).architecture, config.model, config.data
     if config.finetune.model:
         for key in DROPOUTS:
             if model.arguments.get(key) and not hasattr(architecture, key):

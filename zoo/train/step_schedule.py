@@ -11,13 +11,13 @@ MAX_SPARE_BATCHES = 1024  # Small data is filled up to a step of a recipe that i
 
 
 @dataclass(frozen=True)
-class Timetable:
+class StepSchedule:
     steps: int
     steps_per_epoch: int
     accumulate: int
 
     @classmethod
-    def of(cls, train: TrainConfig, examples: int) -> "Timetable":
+    def of(cls, train: TrainConfig, examples: int) -> "StepSchedule":
         """Examples that do not fill a step wait for another epoch's shuffle."""
         steps_per_epoch = examples // train.examples_per_step
         if not steps_per_epoch:
