@@ -30,9 +30,8 @@ class OptimizerGroups:
         """Sets the rates for the step after `done` steps, and returns the first group's."""
         rates = []
         for label, entry in self._config.optimizer.items():
-            rates.append(
-                entry.arguments["lr"] * rate_factor(entry.group, self._step_schedule, done)
-            )
+            factor = rate_factor(entry.group, self._step_schedule, done)
+            rates.append(entry.arguments["lr"] * factor)
             for group in self.optimizers[label].param_groups:
                 group["lr"] = rates[-1]
         return rates[0]
@@ -70,9 +69,8 @@ class OptimizerGroups:
 
 def rate_factor(group: GroupConfig, step_schedule: StepSchedule, done: int) -> float:
     """A linear rise over the warm-up, then the decay to `final_factor`."""
-    length = min(
-        step_schedule.steps_in(group.schedule_epochs) or step_schedule.steps, step_schedule.steps
-    )
+    steps = step_schedule.steps
+    length = min(step_schedule.steps_in(group.schedule_epochs) or steps, steps)
     warmup = round(group.warmup * length)
     if done < warmup:
         return (done + 1) / warmup

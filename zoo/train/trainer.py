@@ -53,7 +53,7 @@ class Trainer:
         dataset_info: DatasetInfo,
     ) -> None:
         self.config, self.task, self.schedule = config, task, schedule
-        self.placement, self._dataset_info = placement, dataset_info
+        self.placement, self._dataset = placement, dataset_info
         self._initial: dict[str, float] = {}  # The loss of the model that fine-tuning began with.
         self._is_pretrained = False  # With no new head, whose loss would say nothing.
         engine.manual_seed(config.train.seed)
@@ -104,8 +104,8 @@ class Trainer:
                     f"{self.schedule.steps}. Raise --steps or --epochs."
                 )
             if note.get("data", "") not in (
-                self._dataset_info.digest,
-                self._dataset_info.former_digest,
+                self._dataset.digest,
+                self._dataset.former_digest,
             ):
                 raise ZooError(
                     "the data is not what this run began with. Pass --data with the same data, or "
@@ -290,7 +290,7 @@ class Trainer:
         seconds = self._latest[1]
         note = {
             "train_loss": self._loss,
-            "data": self._dataset_info.digest,
+            "data": self._dataset.digest,
             "initial": self._initial,
         }
         folder.save_checkpoint(self.step, tensors, seconds, **note)
