@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -110,17 +111,13 @@ def encode(values: Any, dtype: DType) -> NDArray[Any]:
     with np.errstate(over="ignore", invalid="ignore"):
         if dtype is not bfloat16:
             return np.asarray(values).astype(dtype.storage, order="C")
-        wide = np.asarray(values).astype(np.float32, order="C")
-        bits = wide.view(np.uint32)
-        rounded = (bits + np.uint32(0x7FFF) + (bits >> 16 & 1)) >> 16
-        return np.where(np.isnan(wide), 0x7FC0, rounded).astype(np.uint16)
+        wide = np.asarray(values).astype(np.float32, copy=False)  # as PyTorch rounds a double
+        return wide.astype(ml_dtypes.bfloat16, order="C").view(dtype.storage)
 
 
 def decode(stored: NDArray[Any], dtype: DType) -> NDArray[Any]:
     """The values of an array of `dtype.storage`; bfloat16 comes back as float32."""
-    if dtype is not bfloat16:
-        return stored
-    return np.asarray(stored.astype(np.uint32) << 16).view(np.float32)
+    return stored.view(ml_dtypes.bfloat16).astype(np.float32) if dtype is bfloat16 else stored
 
 
 def represent(value: Scalar, dtype: DType) -> Scalar:

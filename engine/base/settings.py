@@ -2,8 +2,9 @@
 
 import math
 import os
-import sys
 from pathlib import Path
+
+import platformdirs
 
 from engine.base import cgroups
 from engine.base.errors import EngineError
@@ -52,19 +53,10 @@ def target_limit() -> str:
 
 def cache_folder() -> Path:
     """ENGINE_CACHE: where plans and machine code are kept. OSError if there is no such place."""
-    if chosen := os.environ.get("ENGINE_CACHE"):
-        return _with_home(chosen)
-    if sys.platform == "win32":
-        base = os.environ.get("LOCALAPPDATA") or "~/AppData/Local"
-    elif sys.platform == "darwin":
-        base = "~/Library/Caches"
-    else:
-        base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return _with_home(base) / "zoo" / "engine"
-
-
-def _with_home(path: str) -> Path:
     try:
-        return Path(path).expanduser()
+        if chosen := os.environ.get("ENGINE_CACHE"):
+            return Path(chosen).expanduser()
+        base = os.environ.get("XDG_CACHE_HOME")  # platformdirs would ignore a relative one
+        return Path(base or platformdirs.user_cache_dir(), "zoo", "engine").expanduser()
     except RuntimeError as error:  # a container's user may have no home
-        raise FileNotFoundError(f"{path}: {error}") from None
+        raise FileNotFoundError(error) from None

@@ -98,14 +98,13 @@ def test_a_user_with_no_home_has_no_cache(monkeypatch, tmp_path):
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="the folders are Linux's")
 @pytest.mark.parametrize(
-    ("system", "base"),
-    [("linux", ".cache"), ("darwin", "Library/Caches"), ("win32", "AppData/Local")],
+    ("chosen", "base"),
+    [("", "/home/me/.cache"), ("/big", "/big"), ("~/big", "/home/me/big"), ("here", "here")],
 )
-def test_each_system_has_its_usual_place(monkeypatch, tmp_path, system, base):
-    for name in ("ENGINE_CACHE", "XDG_CACHE_HOME", "LOCALAPPDATA"):
-        monkeypatch.delenv(name, raising=False)
-    for name in ("HOME", "USERPROFILE"):
-        monkeypatch.setenv(name, str(tmp_path))
-    monkeypatch.setattr(sys, "platform", system)
-    assert settings.cache_folder() == tmp_path / base / "zoo" / "engine"
+def test_the_cache_is_in_the_usual_place(monkeypatch, chosen, base):
+    monkeypatch.delenv("ENGINE_CACHE", raising=False)
+    monkeypatch.setenv("HOME", "/home/me")
+    monkeypatch.setenv("XDG_CACHE_HOME", chosen)
+    assert str(settings.cache_folder()) == f"{base}/zoo/engine"

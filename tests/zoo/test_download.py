@@ -2,6 +2,7 @@
 
 import hashlib
 import socket
+import sys
 import threading
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -104,6 +105,14 @@ def test_a_damaged_file_in_the_cache_is_fetched_again(server):
     samples.write_files(data_set.cache, {**FILES, name: FILES[name][:99]})
     assert len(data_set.load("", ["train"])[0]) == 160
     assert server.requests == [f"/good/{name}"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the folders are Linux's")
+@pytest.mark.parametrize(("chosen", "base"), [("", "/home/me/.cache"), ("/a", "/a"), ("a", "a")])
+def test_the_cache_is_in_the_usual_place(monkeypatch, chosen, base):
+    monkeypatch.setenv("HOME", "/home/me")
+    monkeypatch.setenv("XDG_CACHE_HOME", chosen)
+    assert str(root()) == f"{base}/zoo/data"
 
 
 def test_a_user_with_no_home_is_told_what_to_set(monkeypatch):

@@ -1,10 +1,11 @@
 """Reads and writes the TOML of recipes and run folders."""
 
-import json
 import re
 import tomllib
 from pathlib import Path
 from typing import Any
+
+import tomli_w
 
 from zoo.errors import ZooError
 from zoo.files.text import read_text
@@ -48,24 +49,17 @@ def parse_toml(text: str) -> Table:
     return table
 
 
-def format_toml(table: Table, name: str = "") -> str:
-    """TOML has no null, so values that are None are left out."""
-    values = {key: value for key, value in table.items() if not isinstance(value, dict | None)}
-    header = f"\n[{name}]\n" if name and values else ""
-    text = header + "".join(f"{_key(key)} = {_value(value)}\n" for key, value in values.items())
-    for key, value in table.items():
-        if isinstance(value, dict):
-            text += format_toml(value, f"{name}.{_key(key)}" if name else _key(key))
-    return text
+def format_toml(table: Table) -> str:
+    return tomli_w.dumps(_without_nulls(table))
 
 
-def _key(key: str) -> str:
-    return key if re.fullmatch(r"[A-Za-z0-9_-]+", key) else _value(key)
-
-
-def _value(value: Any) -> str:
-    """JSON spells strings, finite numbers, booleans and arrays as TOML does, but for DEL."""
-    return json.dumps(value, ensure_ascii=False, allow_nan=False).replace("\x7f", "\\u007f")
+def _without_nulls(table: Table) -> Table:
+    """TOML has no null."""
+    return {
+        key: _without_nulls(value) if isinstance(value, dict) else value
+        for key, value in table.items()
+        if value is not None
+    }
 
 
 def _hint(message: str, lines: list[str]) -> str:

@@ -4,12 +4,15 @@ import hashlib
 import os
 from pathlib import Path
 
+import platformdirs
+
 from zoo.errors import ZooError
 
 
 def root() -> Path:
+    base = os.environ.get("XDG_CACHE_HOME")  # platformdirs would ignore a relative one.
     try:
-        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "zoo" / "data"
+        return Path(base or platformdirs.user_cache_dir(), "zoo", "data")
     except RuntimeError as error:
         raise ZooError(
             "this user has no home folder to keep prepared data in. Set XDG_CACHE_HOME to a folder."
