@@ -33,8 +33,8 @@ def make(lr=1.0, reduction="mean", kind=optim.SGD, **train):
 @pytest.mark.parametrize("dtype", ["fp32", "fp16"])
 def test_accumulation_weighs_items_not_batches(dtype):
     weight, step = make(lr=0.25, accumulate=2, dtype=dtype)
-    if step.loss_scale:
-        step.loss_scale.scale.fill_(64)
+    if step.scaler:
+        step.scaler.tensors()["scale"].fill_(64)
     assert step([batch(1, 1, 1), batch(4)]).item() == pytest.approx(1.75)
     assert weight.item() == pytest.approx(1 - 0.25 * 1.75, rel=1e-3)
     before = weight.item()  # The next step starts from empty sums.
@@ -70,17 +70,17 @@ def test_fp16_skips_overflows_until_the_scale_fits():
     weight, step = make(lr=0.125, dtype="fp16")
     for scale in (2**15, 2**14, 2**13):  # The gradient is 4 times the scale; fp16 ends below 2**16.
         assert step([batch(4)]).item() == 4
-        assert (weight.item(), step.loss_scale.scale.item()) == (1, scale)
+        assert (weight.item(), step.scaler.tensors()["scale"].item()) == (1, scale)
     step([batch(4)])
-    assert (weight.item(), step.loss_scale.scale.item()) == (0.5, 2**13)
+    assert (weight.item(), step.scaler.tensors()["scale"].item()) == (0.5, 2**13)
 
 
-def test_fp16_keeps_gradients_that_would_round_to_zero_and_grows_the_scale(monkeypatch):
-    monkeypatch.setattr("zoo.train.loss_scale.GROWTH_INTERVAL", 2)
+def test_fp16_keeps_gradients_that_would_round_to_zero_and_grows_the_scale():
     weight, step = make(lr=2.0**24, reduction="sum", dtype="fp16")
-    step.loss_scale.scale.fill_(2**10)
+    step.scaler.tensors()["scale"].fill_(2**10)
+    step.scaler.tensors()["clean_steps"].fill_(1998)
     inputs, mask = batch(2**-14)
     for _ in range(2):
         step([(inputs, (mask * 2**-14).realize())])  # A gradient of 2**-28.
     assert weight.item() == 1 - 2 / 16
-    assert step.loss_scale.scale.item() == 2**11
+    assert step.scaler.tensors()["scale"].item() == 2**11

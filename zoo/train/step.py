@@ -9,8 +9,9 @@ from engine import Tensor, nn
 from zoo.config.schema import TrainConfig
 from zoo.devices.hardware import precision
 from zoo.optim import Optimizer
-from zoo.train.loss_scale import LossScale
 from zoo.train.recompute import recomputing_blocks
+
+MAX_LOSS_SCALE = 2.0**24
 
 Loss = Callable[[nn.Module, Any], tuple[Tensor, Tensor | int]]
 
@@ -34,7 +35,8 @@ class TrainStep:
         self._train, self._reduction = train, reduction
         self._parameters = [each for each in model.parameters() if each.requires_grad]
         device = str(self._parameters[0].device)
-        self.loss_scale = LossScale(device) if train.dtype == "fp16" else None
+        is_scaled = train.dtype == "fp16"  # Its small gradients would round to zero.
+        self.scaler = engine.amp.GradScaler(device, max_scale=MAX_LOSS_SCALE) if is_scaled else None
         self._whole = engine.jit(lambda batch: self._apply(self._differentiate(batch)))
         self._add, self._finish = engine.jit(self._add_to_sums), engine.jit(self._apply_sums)
         # The loss, the number of items and the gradients, over the batches of a step so far.
@@ -58,17 +60,17 @@ class TrainStep:
         blocks = recomputing_blocks(self._model) if recompute else nullcontext()
         with blocks, precision(self._train.device, self._train.dtype):
             total, items = self._loss(self._model, batch)
-        if self.loss_scale is None:
+        if self.scaler is None:
             return [total.detach(), items, *engine.autograd.grad(total, self._parameters)]
         # It is the mean that gets scaled, so that the scale does not depend on the batch's size.
-        scale = self.loss_scale.scale / _at_least_one(items)
+        scale = self.scaler.tensors()["scale"] / _at_least_one(items)
         gradients = engine.autograd.grad(total * scale, self._parameters)
         return [total.detach(), items, *(gradient / scale for gradient in gradients)]
 
     def _apply(self, sums: Sequence[Any]) -> Tensor:
         total, items, *gradients = sums
         items = _at_least_one(items)
-        overflow = self.loss_scale.update(gradients) if self.loss_scale else None
+        overflow = self.scaler.update_from(gradients) if self.scaler else None
         for parameter, gradient in zip(self._parameters, gradients, strict=True):
             parameter.grad = gradient / items if self._reduction == "mean" else gradient
         with engine.label("optimizer"):

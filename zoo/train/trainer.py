@@ -75,11 +75,11 @@ class Trainer:
         self._saved_seconds = 0.0
 
     def tensors(self) -> checkpoint.Tensors:
-        scale = self._train_step.loss_scale
+        scaler = self._train_step.scaler
         return {
             **checkpoint.with_prefix("model", changing_weights(self.model, self.config)),
             **checkpoint.with_prefix("optimizer", self.groups.tensors()),
-            **checkpoint.with_prefix("loss_scale", scale.tensors() if scale else {}),
+            **checkpoint.with_prefix("loss_scale", scaler.tensors() if scaler else {}),
         }
 
     def start(self, folder: RunFolder | None = None) -> None:
