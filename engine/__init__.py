@@ -326,7 +326,7 @@ from engine.frontend.tracing import guard, is_tracing
 from engine.frontend.tuning import tune
 from engine.graph.node import label
 from engine.runtime.profiling import profile
-from engine.serialization import load, save
+from engine.serialization import load, read_safetensors_header, save
 from engine.targets.registry import devices, missing_devices
 
 short, int, long = int16, int32, int64
@@ -349,7 +349,7 @@ __all__ = [  # noqa: RUF022 (by subject)
     # Modules, modes and files
     "autograd", "cuda", "linalg", "nn", "utils", "no_grad", "enable_grad", "set_grad_enabled",
     "inference_mode", "is_grad_enabled", "autocast", "is_autocast_enabled", "get_autocast_dtype",
-    "save", "load", "accelerator", "amp", "distributions", "optim",
+    "save", "load", "read_safetensors_header", "accelerator", "amp", "distributions", "optim",
     # Switches that change nothing
     "backends", "compile", "set_float32_matmul_precision", "use_deterministic_algorithms",
     # Tensors and their attributes

@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 import math
 import os
+import pickle
 import secrets
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import safetensors
@@ -125,28 +126,35 @@ def _order_metadata(file: BinaryIO) -> None:
         file.flush()
 
 
-def _header(path: Path) -> tuple[dict[str, Any], int]:
-    """The header of a file that the library finds sound, and where the tensors' bytes start."""
-    try:
-        with path.open("rb") as file:
-            start, opening = file.read(_LENGTH_BYTES), file.peek(1)[:1]
-            with safetensors.safe_open(path, framework="numpy"):
-                length = int.from_bytes(start, "little")
-                return json.loads(file.read(length)), _LENGTH_BYTES + length
-    except OSError as error:
-        raise EngineError(
-            f"cannot read {path}: {error.strerror or error}; give the path of a .safetensors file"
-        ) from error
-    except safetensors.SafetensorError as error:
-        if start.startswith(_PICKLE_STARTS) and opening != b"{":  # a length can start like one
-            raise EngineError(
-                f"{path} is a pickle or a zip archive, as torch.save writes. Loading one can run "
-                "any code, so it is refused; use the weights in safetensors format"
+class _Entry(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str  # as the format spells it
+    span: range  # of its bytes in the file
+
+
+def read_safetensors_header(
+    path: str | os.PathLike[str],
+) -> tuple[dict[str, _Entry], dict[str, str]]:
+    """The tensors and the metadata of a file that the safetensors library finds sound.
+
+    Raises OSError, UnpicklingError for what torch.save writes, and ValueError for other files.
+    """
+    with open(path, "rb") as file:
+        start, opening = file.read(_LENGTH_BYTES), file.peek(1)[:1]
+        try:
+            with safetensors.safe_open(path, framework="numpy") as checked:
+                names, metadata = checked.offset_keys(), checked.metadata() or {}
+            header, entries = json.loads(file.read(int.from_bytes(start, "little"))), {}
+            for name in names:
+                span = range(*(file.tell() + at for at in header[name]["data_offsets"]))
+                entries[name] = _Entry(tuple(header[name]["shape"]), header[name]["dtype"], span)
+            return entries, metadata
+        except (safetensors.SafetensorError, ValueError, TypeError) as error:
+            if start.startswith(_PICKLE_STARTS) and opening != b"{":  # a length can start like one
+                raise pickle.UnpicklingError(f"{path} is a pickle or a zip archive") from None
+            raise ValueError(
+                f"{path} is truncated, damaged or not a safetensors file ({error})"
             ) from None
-        raise EngineError(
-            f"{path} is truncated, damaged or not in safetensors format ({error}); "
-            "download or save it again"
-        ) from None
 
 
 def _ties(path: Path, metadata: Mapping[str, str], stored: Mapping[str, Any]) -> dict[str, str]:
@@ -175,24 +183,33 @@ def load(
     path = Path(path)
     map_location = "cpu" if callable(map_location) else map_location
     target = device_name(map_location if device is None else device)
-    entries, start = _header(path)
-    notes = entries.pop("__metadata__", None) or {}
+    try:
+        entries, notes = read_safetensors_header(path)
+    except OSError as error:
+        raise EngineError(
+            f"cannot read {path}: {error.strerror or error}; give the path of a .safetensors file"
+        ) from error
+    except pickle.UnpicklingError as error:
+        raise EngineError(
+            f"{error}, as torch.save writes. Loading one can run any code, so it is refused; "
+            "use the weights in safetensors format"
+        ) from None
+    except ValueError as error:
+        raise EngineError(f"{error}; download or save it again") from None
     if unknown := [
         name for name in notes if name.startswith(_OURS) and name not in (_TIED, _NESTED)
     ]:
         raise EngineError(f"{path} uses {unknown[0]}, from a newer version; upgrade zoo to read it")
     ties = _ties(path, notes, entries)
     tensors = {}
-    with path.open("rb") as file:
-        for name, entry in entries.items():
-            if (dtype := _DTYPES.get(entry["dtype"])) is None:
-                raise EngineError(
-                    f"{name} in {path} has the dtype {entry['dtype']}; "
-                    f"convert it to one of {', '.join(_DTYPES)}"
-                )
-            file.seek(start + entry["data_offsets"][0])
-            array = np.fromfile(file, dtype.storage, math.prod(entry["shape"]))
-            tensors[name] = Tensor._of(from_storage(array.reshape(entry["shape"]), dtype, target))
+    for name, (shape, spelling, span) in entries.items():
+        if (dtype := _DTYPES.get(spelling)) is None:
+            raise EngineError(
+                f"{name} in {path} has the dtype {spelling}; "
+                f"convert it to one of {', '.join(_DTYPES)}"
+            )
+        array = np.fromfile(path, dtype.storage, math.prod(shape), offset=span.start)
+        tensors[name] = Tensor._of(from_storage(array.reshape(shape), dtype, target))
     tensors = {name: tensors[holder] for name, holder in ties.items()} | tensors
     try:
         return nesting.rebuild(json.loads(notes[_NESTED]), tensors) if _NESTED in notes else tensors

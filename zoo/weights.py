@@ -10,7 +10,14 @@ from engine import Tensor
 from zoo.devices.placement import Placement
 from zoo.errors import ZooError
 from zoo.files.json_file import read_object, write_object
-from zoo.files.tensor_file import DamagedFileError, Shapes, Stored, read_header, summarize
+from zoo.files.tensor_file import (
+    DamagedFileError,
+    PickleFileError,
+    Shapes,
+    Stored,
+    read_header,
+    summarize,
+)
 from zoo.models import HubModel, LanguageModel
 from zoo.quantize.models import discard, fill
 
@@ -19,7 +26,6 @@ INDEX_FILE = "model.safetensors.index.json"
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 SHARD_BYTES = 2**31  # Writing a file takes this much memory beside the model.
 
-_PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 _HEAD = "lm_head.weight"
 _COUNTER = ".num_batches_tracked"  # It changes no result, and older files lack it.
 _FLOATS = ("F16", "BF16", "F32", "F64")
@@ -180,11 +186,9 @@ def _stored_in(path: Path) -> list[Stored]:
         raise ZooError(f"{path} is missing. Copy it in, or download the model again.")
     try:
         return list(read_header(path)[0].values())
+    except PickleFileError as error:
+        raise pickle_error(path.parent, path.name) from error
     except DamagedFileError as error:
-        with path.open("rb") as file:
-            # A header's length can start as a pickle does, but then a brace follows it.
-            if file.read(8).startswith(_PICKLE_STARTS) and file.read(1) != b"{":
-                raise pickle_error(path.parent, path.name) from error
         raise ZooError(f"{error} Download it again.") from error
 
 

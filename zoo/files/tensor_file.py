@@ -1,13 +1,12 @@
 """Reads a safetensors file one tensor at a time, so that the whole is never in memory."""
 
-import json
+import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
 import engine
 from engine import Tensor
@@ -18,13 +17,16 @@ _STORAGE = {
     **{"F16": "<f2", "BF16": "<i2", "F32": "<f4", "F64": "<f8"},
     **{"U8": "u1", "I32": "<i4", "I64": "<i8"},
 }
-_LENGTH_BYTES = 8  # The file starts with its header's length.
 
 Shapes = Mapping[str, tuple[int, ...]]
 
 
 class DamagedFileError(ZooError):
     """The file cannot be read at all. Whoever catches it knows the remedy."""
+
+
+class PickleFileError(DamagedFileError):
+    """It is what torch.save writes."""
 
 
 @dataclass(frozen=True)
@@ -53,21 +55,14 @@ def read_header(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
         with path.open("rb") as file:
             if file.peek(16).startswith(b"version https://"):
                 raise ZooError(f"{path} is a Git LFS pointer. Run `git lfs pull` there.")
-            with safe_open(path, framework="numpy") as checked:
-                keys, metadata = checked.offset_keys(), checked.metadata() or {}
-            header = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
-            start = file.tell()
-        stored = {}
-        for key, entry in ((key, header[key]) for key in keys):
-            span = range(*(start + at for at in entry["data_offsets"]))
-            stored[key] = Stored(path, key, tuple(entry["shape"]), entry["dtype"], span)
+        entries, metadata = engine.read_safetensors_header(path)
     except OSError as error:
         raise DamagedFileError(f"cannot read {path}: {error.strerror or error}.") from error
-    except (SafetensorError, ValueError, TypeError) as error:
-        raise DamagedFileError(
-            f"{path} is truncated, damaged or not a safetensors file ({error})."
-        ) from error
-    return stored, metadata
+    except pickle.UnpicklingError as error:
+        raise PickleFileError(f"{error}, not a safetensors file.") from error
+    except ValueError as error:
+        raise DamagedFileError(f"{error}.") from error
+    return {key: Stored(path, key, *entry) for key, entry in entries.items()}, metadata
 
 
 def from_bytes(content: NDArray[np.uint8], dtype: str, shape: Sequence[int], device: str) -> Tensor:
