@@ -3,6 +3,9 @@
 Each worker is a fresh interpreter that reads pickled calls from its parent's pipe. Unlike
 multiprocessing's, it neither forks a process that has threads nor imports the user's script again,
 and it ends when that pipe closes, however the parent ends.
+
+The engine's DataLoader cannot use these: its scripts count on a fork to share their data set and
+lambdas. Nor can these live in the engine, which every worker would then have to import.
 """
 
 import atexit
