@@ -1,5 +1,7 @@
 """Finds a model by its name, and reads and writes the hub's folders and GGUF files."""
 
+# No __all__, which would make these names public.
+# ruff: noqa: F401
 from zoo.hub.architectures import LanguageConfig, build_model, model_name, outline, read_config
 from zoo.hub.download import Vet
 from zoo.hub.memory import check_room, count_bytes, count_weights
@@ -7,23 +9,3 @@ from zoo.hub.names import resolve
 from zoo.hub.origins import read_origin
 from zoo.hub.reading import read_model, read_tokenizer, stored_dtype
 from zoo.hub.writing import check_destination, describe_run, write_model
-
-__all__ = [
-    "LanguageConfig",
-    "Vet",
-    "build_model",
-    "check_destination",
-    "check_room",
-    "count_bytes",
-    "count_weights",
-    "describe_run",
-    "model_name",
-    "outline",
-    "read_config",
-    "read_model",
-    "read_origin",
-    "read_tokenizer",
-    "resolve",
-    "stored_dtype",
-    "write_model",
-]
