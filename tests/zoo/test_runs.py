@@ -113,6 +113,8 @@ def test_fp16_with_accumulation_resumes_bit_for_bit(zoo, recipe, tmp_path, monke
     assert zoo(*arguments, "--out", "broken").code == 128 + signal.SIGTERM
     assert zoo(*arguments, "--out", "broken", "--resume").code == 0
     assert_same_run(tmp_path / "broken", [tmp_path / "whole"])
+    saved = engine.load(max(tmp_path.glob("broken/checkpoints/*.safetensors")))
+    assert {"loss_scale.scale", "loss_scale.clean_steps"} <= saved.keys()  # As in zoo 0.1.0.
 
 
 def cut_short(path):

@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import engine
 from engine import nn
 from zoo import optim
 from zoo.config.schema import TrainConfig
+from zoo.runs import checkpoint
 from zoo.train.step import TrainStep
 
 
@@ -84,3 +86,31 @@ def test_fp16_keeps_gradients_that_would_round_to_zero_and_grows_the_scale():
         step([(inputs, (mask * 2**-14).realize())])  # A gradient of 2**-28.
     assert weight.item() == 1 - 2 / 16
     assert step.scaler.tensors()["scale"].item() == 2**11
+
+
+def resumed_fp16(path, scale, clean_steps):
+    """From the scaler's tensors as zoo 0.1.0 stored them."""
+    stored = {"scale": np.array(scale, np.float32), "clean_steps": np.array(clean_steps, np.int32)}
+    save_file(checkpoint.with_prefix("loss_scale", stored), path)
+    weight, step = make(lr=0.125, dtype="fp16")
+    targets = checkpoint.with_prefix("loss_scale", step.scaler.tensors())
+    checkpoint.restore(targets, checkpoint.load(path)[0], path)
+    return step, lambda: (weight.item(), *(each.item() for each in targets.values()))
+
+
+def test_fp16_resumes_the_first_releases_scale_bit_for_bit(tmp_path):
+    step, state = resumed_fp16(tmp_path / "step.safetensors", 2**13, 1998)
+    for value, weight, scale, clean_steps in [  # What zoo 0.1.0 went on to compute.
+        (0.3, "0x1.ecccp-1", 2**13, 1999),
+        (0.7, "0x1.bffcp-1", 2**14, 0),
+        (5.1, "0x1.bffcp-1", 2**13, 0),
+        (0.9, "0x1.8664p-1", 2**13, 1),
+    ]:
+        step([batch(value, value)])
+        assert state() == (float.fromhex(weight), scale, clean_steps)
+
+
+def test_fp16s_scale_stops_growing_at_its_limit(tmp_path):
+    step, state = resumed_fp16(tmp_path / "step.safetensors", 2**24, 1999)
+    step([batch()])
+    assert state() == (1, 2**24, 0)
