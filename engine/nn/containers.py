@@ -15,8 +15,8 @@ from engine.nn.parameter import Parameter
 Named = Mapping[str, Any] | Iterable[tuple[str, Any]]
 
 
-class _List(Module):
-    """The members of one registry, in order. Adding or removing one numbers them all anew."""
+class _Container(Module):
+    """Its members are the entries of one of a module's registries."""
 
     _registry = "_modules"
 
@@ -24,6 +24,13 @@ class _List(Module):
         self._watch.guard("version")
         items: dict[str, Any] = getattr(self, self._registry)
         return items
+
+    def __len__(self) -> int:
+        return len(self._items())
+
+
+class _List(_Container):
+    """Members in order. Adding or removing one numbers them all anew."""
 
     def _name(self, index: int) -> str:
         names = list(self._items())
@@ -38,9 +45,6 @@ class _List(Module):
         self._items().clear()
         self._watch.version += 1
         self.extend(members)
-
-    def __len__(self) -> int:
-        return len(self._items())
 
     def __iter__(self) -> Iterator[Any]:
         return iter(list(self._items().values()))
@@ -143,18 +147,8 @@ class ParameterList(_List):
         return [f"({n}): Parameter({p.dtype} {list(p.shape)})" for n, p in enumerate(self)]
 
 
-class _Dict(Module):
-    """The members of one registry, by name."""
-
-    _registry = "_modules"
-
-    def _items(self) -> dict[str, Any]:
-        self._watch.guard("version")
-        items: dict[str, Any] = getattr(self, self._registry)
-        return items
-
-    def __len__(self) -> int:
-        return len(self._items())
+class _Dict(_Container):
+    """Members by name."""
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._items())

@@ -16,6 +16,7 @@ from engine.nn.functional.dense import add_bias
 from engine.nn.functional.operands import (
     Sizes,
     check_spatial,
+    named,
     one_of,
     per_dimension,
     with_gradient,
@@ -133,8 +134,7 @@ def _convolution(rank: int) -> Callable[..., Tensor]:
         y = reshape(y, (*x.shape[:channel], outputs, *sizes))
         return wrap(add_bias(y, bias, channel))
 
-    convolution.__name__ = convolution.__qualname__ = name
-    return convolution
+    return named(name, convolution)
 
 
 def _transpose(geometry: _Geometry, x: Node, filters: Node, sizes: Shape) -> Node:
@@ -189,8 +189,7 @@ def _transposed_convolution(rank: int) -> Callable[..., Tensor]:
         y = reshape(y, (*x.shape[:channel], outputs, *sizes))
         return wrap(add_bias(y, bias, channel))
 
-    transposed_convolution.__name__ = transposed_convolution.__qualname__ = name
-    return transposed_convolution
+    return named(name, transposed_convolution)
 
 
 def transposed_sizes(shape: Shape, span: Shape, stride: Shape, padding: Shape) -> Shape:

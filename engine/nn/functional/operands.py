@@ -29,6 +29,11 @@ def result(input: Tensor, node: Node, inplace: bool) -> Tensor:
     return input
 
 
+def named(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    function.__name__ = function.__qualname__ = name
+    return function
+
+
 def one_of(value: Any, choices: Iterable[Any], name: str) -> None:
     if value not in choices:
         raise ShapeError(f"{name} is {value!r}; use one of {', '.join(map(repr, choices))}")

@@ -22,6 +22,7 @@ from engine.nn.functional.operands import (
     Sizes,
     check_spatial,
     floating,
+    named,
     per_dimension,
     select,
     spread,
@@ -233,11 +234,6 @@ def _average(
     return windows.pooled((sums / (divisor or counts)).cast(x.dtype))
 
 
-def _named(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    function.__name__ = function.__qualname__ = name
-    return function
-
-
 def _max_pool(rank: int) -> Callable[..., Any]:
     name = f"max_pool{rank}d"
 
@@ -256,7 +252,7 @@ def _max_pool(rank: int) -> Callable[..., Any]:
         axes = _sliding_axes(name, sizes, kernel_size, stride, padding, dilation, ceil_mode)
         return _maximum(x, axes, return_indices)
 
-    return _named(name, max_pool)
+    return named(name, max_pool)
 
 
 def _avg_pool(rank: int) -> Callable[..., Tensor]:
@@ -278,7 +274,7 @@ def _avg_pool(rank: int) -> Callable[..., Tensor]:
         axes = _sliding_axes(name, x.shape[-rank:], kernel_size, stride, padding, 1, ceil_mode)
         return _average(x, axes, count_include_pad, divisor_override)
 
-    return _named(name, avg_pool)
+    return named(name, avg_pool)
 
 
 def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
@@ -291,7 +287,7 @@ def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
         check_spatial(x := unwrap(input), rank, name)
         return _maximum(x, _adaptive_axes(name, x.shape[-rank:], output_size), return_indices)
 
-    return _named(name, adaptive_max_pool)
+    return named(name, adaptive_max_pool)
 
 
 def _adaptive_avg_pool(rank: int) -> Callable[..., Tensor]:
@@ -302,7 +298,7 @@ def _adaptive_avg_pool(rank: int) -> Callable[..., Tensor]:
         check_spatial(x := floating(input, name), rank, name)
         return _average(x, _adaptive_axes(name, x.shape[-rank:], output_size))
 
-    return _named(name, adaptive_avg_pool)
+    return named(name, adaptive_avg_pool)
 
 
 _RANKS = (1, 2, 3)

@@ -244,16 +244,17 @@ class GRU(RNNBase):
 
 
 class _Cell(_Recurrent):
+    mode: str
+
     def __init__(
         self,
-        mode: str,
         input_size: int,
         hidden_size: int,
-        bias: bool,
-        device: DeviceLike,
-        dtype: DType | None,
+        bias: bool = True,
+        device: DeviceLike = None,
+        dtype: DType | None = None,
     ) -> None:
-        super().__init__(mode, input_size, hidden_size, bias)
+        super().__init__(self.mode, input_size, hidden_size, bias)
         self._add_weights("", input_size, device, dtype)
         if not bias:
             self.register_parameter("bias_ih", None)
@@ -284,29 +285,14 @@ class RNNCell(_Cell):
         device: DeviceLike = None,
         dtype: DType | None = None,
     ) -> None:
-        super().__init__(_plain_mode(nonlinearity), input_size, hidden_size, bias, device, dtype)
+        self.mode = _plain_mode(nonlinearity)
+        super().__init__(input_size, hidden_size, bias, device, dtype)
         self.nonlinearity = nonlinearity
 
 
 class LSTMCell(_Cell):
-    def __init__(
-        self,
-        input_size: int,
-        hidden_size: int,
-        bias: bool = True,
-        device: DeviceLike = None,
-        dtype: DType | None = None,
-    ) -> None:
-        super().__init__("LSTM", input_size, hidden_size, bias, device, dtype)
+    mode = "LSTM"
 
 
 class GRUCell(_Cell):
-    def __init__(
-        self,
-        input_size: int,
-        hidden_size: int,
-        bias: bool = True,
-        device: DeviceLike = None,
-        dtype: DType | None = None,
-    ) -> None:
-        super().__init__("GRU", input_size, hidden_size, bias, device, dtype)
+    mode = "GRU"
