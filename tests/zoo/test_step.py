@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import engine
 from engine import nn
 from zoo import optim
 from zoo.config.schema import TrainConfig
+from zoo.runs import checkpoint
 from zoo.train.step import TrainStep
 
 
@@ -33,8 +35,8 @@ def make(lr=1.0, reduction="mean", kind=optim.SGD, **train):
 @pytest.mark.parametrize("dtype", ["fp32", "fp16"])
 def test_accumulation_weighs_items_not_batches(dtype):
     weight, step = make(lr=0.25, accumulate=2, dtype=dtype)
-    if step.loss_scale:
-        step.loss_scale.scale.fill_(64)
+    if step.scaler:
+        step.scaler.tensors()["scale"].fill_(64)
     assert step([batch(1, 1, 1), batch(4)]).item() == pytest.approx(1.75)
     assert weight.item() == pytest.approx(1 - 0.25 * 1.75, rel=1e-3)
     before = weight.item()  # The next step starts from empty sums.
@@ -70,17 +72,45 @@ def test_fp16_skips_overflows_until_the_scale_fits():
     weight, step = make(lr=0.125, dtype="fp16")
     for scale in (2**15, 2**14, 2**13):  # The gradient is 4 times the scale; fp16 ends below 2**16.
         assert step([batch(4)]).item() == 4
-        assert (weight.item(), step.loss_scale.scale.item()) == (1, scale)
+        assert (weight.item(), step.scaler.tensors()["scale"].item()) == (1, scale)
     step([batch(4)])
-    assert (weight.item(), step.loss_scale.scale.item()) == (0.5, 2**13)
+    assert (weight.item(), step.scaler.tensors()["scale"].item()) == (0.5, 2**13)
 
 
-def test_fp16_keeps_gradients_that_would_round_to_zero_and_grows_the_scale(monkeypatch):
-    monkeypatch.setattr("zoo.train.loss_scale.GROWTH_INTERVAL", 2)
+def test_fp16_keeps_gradients_that_would_round_to_zero_and_grows_the_scale():
     weight, step = make(lr=2.0**24, reduction="sum", dtype="fp16")
-    step.loss_scale.scale.fill_(2**10)
+    step.scaler.tensors()["scale"].fill_(2**10)
+    step.scaler.tensors()["clean_steps"].fill_(1998)
     inputs, mask = batch(2**-14)
     for _ in range(2):
         step([(inputs, (mask * 2**-14).realize())])  # A gradient of 2**-28.
     assert weight.item() == 1 - 2 / 16
-    assert step.loss_scale.scale.item() == 2**11
+    assert step.scaler.tensors()["scale"].item() == 2**11
+
+
+def resumed_fp16(path, scale, clean_steps):
+    """From the scaler's tensors as zoo 0.1.0 stored them."""
+    stored = {"scale": np.array(scale, np.float32), "clean_steps": np.array(clean_steps, np.int32)}
+    save_file(checkpoint.with_prefix("loss_scale", stored), path)
+    weight, step = make(lr=0.125, dtype="fp16")
+    targets = checkpoint.with_prefix("loss_scale", step.scaler.tensors())
+    checkpoint.restore(targets, checkpoint.load(path)[0], path)
+    return step, lambda: (weight.item(), *(each.item() for each in targets.values()))
+
+
+def test_fp16_resumes_the_first_releases_scale_bit_for_bit(tmp_path):
+    step, state = resumed_fp16(tmp_path / "step.safetensors", 2**13, 1998)
+    for value, weight, scale, clean_steps in [  # What zoo 0.1.0 went on to compute.
+        (0.3, "0x1.ecccp-1", 2**13, 1999),
+        (0.7, "0x1.bffcp-1", 2**14, 0),
+        (5.1, "0x1.bffcp-1", 2**13, 0),
+        (0.9, "0x1.8664p-1", 2**13, 1),
+    ]:
+        step([batch(value, value)])
+        assert state() == (float.fromhex(weight), scale, clean_steps)
+
+
+def test_fp16s_scale_stops_growing_at_its_limit(tmp_path):
+    step, state = resumed_fp16(tmp_path / "step.safetensors", 2**24, 1999)
+    step([batch()])
+    assert state() == (1, 2**24, 0)
