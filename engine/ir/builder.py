@@ -81,6 +81,8 @@ class Builder:
 
     def const(self, value: Any, dtype: DType, lanes: int = 1) -> Value:
         """A number in every lane, or a tuple with one for each."""
+        if type(value) is int and 0 <= value < 1 << 31 and dtype in (int32, int64):  # most are
+            return Value(self, dtype, lanes, -1, value)
         if isinstance(value, tuple) and len(value) > 1:
             return Value(self, dtype, len(value), -1, tuple(represent(v, dtype) for v in value))
         number = value[0] if isinstance(value, tuple) else value
@@ -103,9 +105,11 @@ class Builder:
         return self.emit(Kind.SPLAT, [value], dtype, lanes)
 
     def _alike(self, operands: Sequence[Operand], lanes: int = 1) -> list[Value]:
-        values = [operand for operand in operands if isinstance(operand, Value)]
-        dtype = max((value.dtype for value in values), key=lambda t: t.itemsize)
-        lanes = max(lanes, *(value.lanes for value in values))
+        dtype: Any = None  # the first of the widest
+        for x in operands:
+            if isinstance(x, Value):
+                dtype = x.dtype if dtype is None or x.dtype.itemsize > dtype.itemsize else dtype
+                lanes = x.lanes if x.lanes > lanes else lanes
         return [self.fit(operand, dtype, lanes) for operand in operands]
 
     def variable(self, start: Value) -> Variable:

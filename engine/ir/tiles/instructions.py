@@ -42,6 +42,7 @@ class MatrixInstruction:
     operand: DType
     total: DType
     threads: int
+    warp: int  # those of them that run in lockstep
     sums: Layout  # [rows, columns]
     left: Layout  # [rows, depth]
     right: Layout  # [columns, depth]
@@ -91,8 +92,10 @@ def _outer_product(k: Builder, sums: Sums, left: Grid, right: Grid, adds: bool) 
 def multiply_add(dtype: DType, down: int = 4, across: int = 8, run: int = 4) -> MatrixInstruction:
     """The instruction that every target has. Each of some threads takes `run` × `run` sums."""
     sums = layout_of([Digit(down, across), Digit(run)], [Digit(across, 1), Digit(run)])
-    left, right = Layout(sums.rows), Layout(sums.columns)
-    return MatrixInstruction("fma", dtype, dtype, down * across, sums, left, right, _outer_product)
+    left, right, threads = Layout(sums.rows), Layout(sums.columns), down * across
+    return MatrixInstruction(
+        "fma", dtype, dtype, threads, threads, sums, left, right, _outer_product
+    )
 
 
 @dataclass(frozen=True, repr=False)

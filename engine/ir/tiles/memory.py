@@ -41,7 +41,7 @@ class Swizzled:
         """Of a panel."""
         return LINE_BYTES // self.dtype.itemsize
 
-    @property
+    @functools.cached_property
     def nbytes(self) -> int:
         return round_up(ceil_div(self.length, self.width) * self.lines * LINE_BYTES, SWIZZLE_BYTES)
 
@@ -74,7 +74,7 @@ class Padded:
     def width(self) -> int:
         return self.length
 
-    @property
+    @functools.cached_property
     def nbytes(self) -> int:
         size = self.lines * self.length + self.lines // self.period * self.gap
         return round_up(size * self.dtype.itemsize, VECTOR_BYTES)

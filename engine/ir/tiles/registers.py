@@ -20,7 +20,7 @@ class ThreadBlock:
 
     def __init__(self, k: Builder, instruction: MatrixInstruction, threads: int) -> None:
         self.k, self.instruction, self.threads = k, instruction, threads
-        self.warp_size = k.target.warp or instruction.threads
+        self.warp_size = max(k.target.warp, instruction.warp)
         self.thread = k.thread().cast(int32)
         self.lane = self.thread % self.warp_size
         warps = power_of_two(k.kernel.threads // self.warp_size)

@@ -41,7 +41,7 @@ def prepare(
     k, instruction = block.k, tiling.instruction
     if instruction.sums.columns.run * instruction.total.itemsize >= VECTOR_BYTES:
         return partial(_from_registers, block, problem, tiling, tile, epilogue)
-    pieces = Pieces(problem, tiling, block.warp_size)
+    pieces = Pieces(problem, tiling)
     k.kernel.shared_bytes = max(k.kernel.shared_bytes, area.position + pieces.warps * pieces.nbytes)
     drain = Drain(block, problem, pieces, area, epilogue)
     drain.prefetch(tile, block.warp * pieces.count, (block.warp + 1) * pieces.count)
@@ -100,9 +100,9 @@ class Pieces:
     A slab is the rows that a warp has of one instruction.
     """
 
-    def __init__(self, problem: Problem, tiling: Tiling, warp: int) -> None:
-        self.tiling, self.warps, product = tiling, tiling.threads // warp, problem.product
-        instruction = tiling.instruction
+    def __init__(self, problem: Problem, tiling: Tiling) -> None:
+        product, instruction, warp = problem.product, tiling.instruction, tiling.instruction.warp
+        self.tiling, self.warps = tiling, tiling.threads // warp
         self.dtype = instruction.total if tiling.splits > 1 else product.dtype
         size, self.width = self.dtype.itemsize, tiling.columns // tiling.across  # of a warp
         self.lanes = math.gcd(product.size(product.columns), VECTOR_BYTES // size)  # of a vector

@@ -111,6 +111,5 @@ def cycles(template: TiledProduct, target: Target) -> float:
     round_of_steps = max(blocks * step, ceil_div(blocks, tiling.resident) * alone)
     total = round_of_steps * (template.schedule.steps + 32 / depth)  # with the start and the end
     if tiling.splits > 1:
-        results = tiling.splits * problem.batch.size * problem.rows.size * problem.columns.size
-        total += _LAUNCH + 8 * results / (_BYTES_PER_CYCLE * target.cores)
+        total += _LAUNCH + 8 * tiling.splits * problem.results / (_BYTES_PER_CYCLE * target.cores)
     return total

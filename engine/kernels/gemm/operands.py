@@ -6,6 +6,7 @@ place in each sliding window. That makes a convolution an implicit GEMM.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
 
@@ -18,6 +19,7 @@ from engine.kernels.gemm.problem import Axis, Operand, Problem
 from engine.kernels.gemm.tiling import Tiling
 
 _SMALL_BYTES = 32 << 10  # of an operand that stays in the first-level cache from tile to tile
+_swizzled = functools.cache(Swizzled)  # thousands of candidates share a few
 
 
 def lanes_of(operand: Operand, tiling: Tiling) -> int:
@@ -28,7 +30,7 @@ def arrangement(operand: Operand, extent: int, tiling: Tiling) -> Swizzled | Pad
     """Matrix units take an operand as it lies. Multiply-adds want lines of rows or columns."""
     dtype, depth = operand.node.dtype, tiling.depth
     if tiling.instruction.depth > 1:
-        return Swizzled(dtype, *((depth, extent) if operand.transposed else (extent, depth)))
+        return _swizzled(dtype, *((depth, extent) if operand.transposed else (extent, depth)))
     dtype, lanes = widened(dtype), lanes_of(operand, tiling)
     # Threads that transpose a vector write to lines `lanes` apart; those start in other banks.
     gap = max(LINE_BYTES // 4 * lanes // depth, VECTOR_BYTES // dtype.itemsize)

@@ -108,6 +108,14 @@ class Problem:
         inner = [window.inner for window in self.windows]
         return self.axis(DEPTH, *inner) if self.left.transposed else self.axis(*inner, DEPTH)
 
+    @cached_property
+    def results(self) -> int:
+        return self.product.size((*self.product.batch, *self.product.rows, *self.product.columns))
+
+    @cached_property
+    def operand_bytes(self) -> int:
+        return self.left.node.nbytes + self.right.node.nbytes
+
     def resized(self, sizes: Mapping[str, int]) -> Problem:
         return replace(self, sizes={**self.sizes, **sizes})
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from engine.base.dtypes import uint8
@@ -36,8 +37,12 @@ class TiledProduct(Template):
         )
         self.stage_bytes = sum(each.nbytes for each in self.arrangements)
 
+    @cached_property
+    def pieces(self) -> drain.Pieces:
+        return drain.Pieces(self.problem, self.tiling)
+
     def retiled(self, **changes: Any) -> TiledProduct:
-        return TiledProduct(self.problem, replace(self.tiling, **changes))
+        return TiledProduct(self.problem, self.tiling._replace(**changes))
 
     def emit(self, k: Builder, operands: Sequence[Array], epilogue: Epilogue) -> None:
         problem, tiling, instruction = self.problem, self.tiling, self.tiling.instruction

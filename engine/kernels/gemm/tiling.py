@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from engine.base.expr import ceil_div
@@ -15,8 +14,7 @@ from engine.kernels.gemm.problem import Problem
 _BAND = 8  # column tiles that are swept down the rows together, so that they stay in the L2 cache
 
 
-@dataclass(frozen=True)
-class Tiling:
+class Tiling(NamedTuple):
     instruction: MatrixInstruction
     rows: int  # of a tile
     columns: int

@@ -52,21 +52,22 @@ def type_name(dtype: DType, lanes: int = 1) -> str:
 
 
 def _number(value: Scalar, dtype: DType) -> str:
+    if dtype.kind != "float":
+        return str(int(value))
     if dtype.is_half:
         return str(int(encode(value, dtype).view(uint16.storage)))
-    if dtype.is_floating_point:
-        return "0x" + struct.pack(">d", value).hex().upper()
-    return str(int(value))
+    return "0x" + struct.pack(">d", value).hex().upper()
 
 
 def name(value: Value) -> str:
     if value.literal is None:
         return f"%v{value.number}"
+    if value.lanes == 1:
+        return _number(value.literal, value.dtype)
     element = type_name(value.dtype)
     if isinstance(value.literal, tuple):
         return "<" + ", ".join(f"{element} {_number(x, value.dtype)}" for x in value.literal) + ">"
-    number = _number(value.literal, value.dtype)
-    return number if value.lanes == 1 else f"splat ({element} {number})"
+    return f"splat ({element} {_number(value.literal, value.dtype)})"
 
 
 def type_of(value: Value) -> str:
@@ -175,6 +176,10 @@ class Printer(ABC):
     def expression(self, instruction: Instruction) -> str | None:
         """The text of an instruction's last line, after any that it needs have been added."""
         op, args, detail = instruction.op, instruction.args, instruction.detail
+        if (
+            isinstance(op, Op) and op in _INTEGER_OPS and args[0].dtype.kind != "float"
+        ):  # the commonest by far
+            return self.integer_arithmetic(op, args, bool(detail))
         match op:
             case Kind.LOAD | Kind.STORE:
                 return self.access(instruction)

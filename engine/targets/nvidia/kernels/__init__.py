@@ -6,12 +6,10 @@ from engine.ir.builder import Builder
 from engine.ir.program import Array
 from engine.ir.target import Target
 from engine.kernels.gemm import multiply_add
-from engine.kernels.gemm.drain import Pieces
 from engine.kernels.gemm.epilogues import EpilogueCost, measure
 from engine.kernels.gemm.gemv import for_few_rows
 from engine.kernels.gemm.problem import Problem, arrange
 from engine.kernels.gemm.template import MOST_VARIANTS, Epilogue, Product, Template
-from engine.targets.nvidia.instructions import WARP
 from engine.targets.nvidia.kernels.candidates import Candidate, candidates
 from engine.targets.nvidia.kernels.cost import cycles
 from engine.targets.nvidia.kernels.sizes import VECTOR
@@ -32,8 +30,7 @@ class _Choice(Template):
         self.operands = problem.left.node, problem.right.node
 
     def emit(self, k: Builder, operands: Sequence[Array], epilogue: Epilogue) -> None:
-        first = self._rivals[0]
-        cost = measure(k, epilogue, Pieces(first.problem, first.tiling, WARP).lanes)
+        cost = measure(k, epilogue, self._rivals[0].pieces.lanes)
         chosen = sorted(self._rivals, key=lambda rival: cycles(rival, k.target, cost))[self._place]
         k.kernel.name = chosen.name
         chosen.emit(k, operands, epilogue)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import TypeVar
 
 from engine.base.expr import ceil_div, round_up
@@ -87,23 +86,25 @@ def _fitted(template: _Kind, target: Target, most_stages: int) -> Iterator[_Kind
     for splits in sorted(_splits(template, target)):
         split = template if splits == 1 else template.retiled(splits=splits)
         if (stages := min(_stages(split, room), most_stages)) >= 2:
-            yield split.retiled(stages=stages)
+            yield split if stages == split.tiling.stages else split.retiled(stages=stages)
 
 
 def spare_registers(template: Candidate) -> int:
     """Of a thread that runs the epilogue, beside any sums."""
-    if isinstance(template, Specialized):
-        return template.spare_registers
-    tiling = template.tiling
+    return (
+        template.spare_registers if isinstance(template, Specialized) else _spare(template.tiling)
+    )
+
+
+def _spare(tiling: Tiling) -> int:
     return min(REGISTER_FILE // (tiling.resident * tiling.threads) // 8 * 8, 255) - tiling.sums
 
 
 def _tiled(problem: Problem, target: Target, tilings: list[Tiling]) -> Iterator[TiledProduct]:
-    for tiling, resident in itertools.product(tilings, (1, 2, 3, 4, 6)):
-        template = TiledProduct(problem, replace(tiling, resident=resident))
+    for tiling in (x._replace(resident=n) for x in tilings for n in (1, 2, 3, 4, 6)):
         fragments = 0 if tiling.instruction.asynchrony else tiling.sums // 2  # for mma.sync
-        if spare_registers(template) >= fragments + LEAST_SPARE_REGISTERS:
-            yield from _fitted(template, target, 4)
+        if _spare(tiling) >= fragments + LEAST_SPARE_REGISTERS:
+            yield from _fitted(TiledProduct(problem, tiling), target, 4)
 
 
 def _specialized(problem: Problem, target: Target, tilings: list[Tiling]) -> Iterator[Specialized]:
@@ -111,7 +112,7 @@ def _specialized(problem: Problem, target: Target, tilings: list[Tiling]) -> Ite
         for tiling, epilogue_warps in itertools.product(tilings, _EPILOGUE_WARPS):
             template = Specialized(run, tiling, target.cores, epilogue_warps)
             has_next_tile = template.schedule.count > target.cores  # for an epilogue to overlap
-            if template.fits_registers and (has_next_tile or not epilogue_warps):
+            if (has_next_tile or not epilogue_warps) and template.fits_registers:
                 for fitted in _fitted(template, target, 8):
                     yield fitted
                     steps = fitted.schedule.all_steps

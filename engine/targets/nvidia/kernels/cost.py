@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from engine.base.expr import ceil_div
 from engine.ir.target import Target
-from engine.kernels.gemm.drain import Pieces
 from engine.kernels.gemm.epilogues import EpilogueCost
 from engine.kernels.gemm.tiled import TiledProduct
 from engine.targets.nvidia.instructions import WARP
@@ -59,7 +58,7 @@ class Rates:
     overlap: float = 2.1  # units that work side by side take this norm of their times
 
     def together(self, *times: float) -> float:
-        return float(sum(time**self.overlap for time in times) ** (1 / self.overlap))
+        return float(sum([time**self.overlap for time in times]) ** (1 / self.overlap))
 
 
 RATES = Rates()
@@ -103,7 +102,7 @@ def _epilogue(
     template: Candidate, cost: EpilogueCost, warps: int, rates: Rates
 ) -> tuple[float, float]:
     """For how long a tile's epilogue occupies a multiprocessor, and how long `warps` take."""
-    pieces = Pieces(template.problem, template.tiling, WARP)
+    pieces = template.pieces
     at_once = pieces.rounds_at_once(cost)
     shares = pieces.warps * pieces.count * pieces.rounds // at_once
     instructions = at_once * (pieces.lanes * cost.instructions + rates.round_instructions)
@@ -146,7 +145,7 @@ def _specialized(template: Specialized, tiles: int, cost: EpilogueCost, rates: R
 
 def cycles(template: Candidate, target: Target, cost: EpilogueCost, rates: Rates = RATES) -> float:
     """Operands that must be copied are left out, as every candidate has the same."""
-    tiling, product = template.tiling, template.problem.product
+    tiling = template.tiling
     if tiling.splits > 1:
         cost = EpilogueCost(stored_bytes=4)
     tiles = math.ceil(template.schedule.count / target.cores)  # of one core
@@ -158,9 +157,9 @@ def cycles(template: Candidate, target: Target, cost: EpilogueCost, rates: Rates
         busy *= rates.exposed_epilogue ** min(_SHORT / template.schedule.steps, 1)
     if isinstance(template, TiledProduct) and template.schedule.steps >= _SHORT:
         busy *= rates.long_gather
-    results = tiling.splits * product.size((*product.batch, *product.rows, *product.columns))
+    results = tiling.splits * template.problem.results
     traffic = results * (cost.loaded_bytes + cost.stored_bytes)
     bandwidth = rates.memory_bytes * target.cores
     adding = rates.launch_delay + traffic / bandwidth if tiling.splits > 1 else 0
-    traffic += sum(operand.nbytes for operand in template.operands)
+    traffic += template.problem.operand_bytes
     return rates.together(busy, traffic / bandwidth) + rates.launch_delay + adding

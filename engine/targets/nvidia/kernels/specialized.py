@@ -100,19 +100,24 @@ class Specialized(Template):
             arrangement(problem.right, self.extents[1], tiling),
         )
         self.stage_bytes = left.nbytes + len(self.shifts) * right.nbytes
-        self.pieces, self.warps = Pieces(problem, tiling, WARP), tiling.threads // WARP
-        self.area_bytes = (
-            self.warps * self.pieces.nbytes * (self.pieces.count if epilogue_warps else 1)
-        )
+        self.warps = tiling.threads // WARP
         self.consumers = tiling.down
         self.groups = self.consumers + 1 + epilogue_warps // _GROUP_WARPS
+
+    @cached_property
+    def pieces(self) -> Pieces:
+        return Pieces(self.problem, self.tiling)
+
+    @property
+    def area_bytes(self) -> int:
+        return self.warps * self.pieces.nbytes * (self.pieces.count if self.epilogue_warps else 1)
 
     @cached_property
     def boxes(self) -> tuple[Box, Box]:
         problem, (left, right) = self.problem, self.extents
         return box_of(problem, problem.left, left), box_of(problem, problem.right, right)
 
-    @property
+    @cached_property
     def filled(self) -> int:
         """The depth that a step multiplies."""
         return round_up(min(box.depth for box in self.boxes), SLAB)
@@ -128,13 +133,13 @@ class Specialized(Template):
 
     def retiled(self, **changes: Any) -> Specialized:
         run = Run(self.problem, self.shifts)
-        return Specialized(run, replace(self.tiling, **changes), self.cores, self.epilogue_warps)
+        return Specialized(run, self.tiling._replace(**changes), self.cores, self.epilogue_warps)
 
     def stages_in(self, nbytes: int) -> int:
         barriers = 2 * BARRIER_BYTES  # of each stage, and of the area
         return (nbytes - self.area_bytes - barriers) // (self.stage_bytes + barriers)
 
-    @property
+    @cached_property
     def registers(self) -> Registers:
         def share(pool: int, groups: int) -> int:
             return min(pool // groups // 8 * 8, _MOST_REGISTERS)
