@@ -14,10 +14,10 @@ from engine.base.opcodes import Op
 from engine.custom.block_machine import BlockMachine, Setup
 from engine.custom.machine import TileMachine
 from engine.ir.builder import Builder
+from engine.ir.butterfly import Butterfly
 from engine.ir.launch import TASK_ELEMENTS, block_size, each
 from engine.ir.program import Value
 from engine.kernels.loops.addressing import Addressing, known, lane
-from engine.kernels.loops.butterfly import Butterfly
 from engine.kernels.loops.schedule import threads_along
 
 

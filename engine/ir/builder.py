@@ -39,6 +39,7 @@ class Builder:
         self.kernel = Kernel()
         self.body = self.kernel.body  # to which instructions are going
         self._numbers = itertools.count()
+        self._indices: dict[object, Value] = {}  # integer arithmetic that is in scope (CSE)
 
     # The launch
 
@@ -160,7 +161,10 @@ class Builder:
             return self.apply(op, a, b)
         if b.literal == (0 if op in (Op.ADD, Op.SUB) else 1):
             return self.const(0, a.dtype, a.lanes) if op is Op.REM else a
-        return self.emit(op, [a, b], a.dtype, a.lanes, True)
+        key = op, a.dtype, a.lanes, a.number, a.literal, b.number, b.literal
+        if key not in self._indices:
+            self._indices[key] = self.emit(op, [a, b], a.dtype, a.lanes, True)
+        return self._indices[key]
 
     def fma(self, a: Operand, b: Operand, c: Operand) -> Value:
         return self.apply(Op.FMA, a, b, c)
@@ -278,18 +282,22 @@ class Builder:
 
     @contextlib.contextmanager
     def _nested(self, instruction: Instruction) -> Iterator[None]:
-        outer, self.body = self.body, []
+        outer, self.body, known = self.body, [], len(self._indices)
         instruction.bodies.append(self.body)
         try:
             yield
         finally:
             self.body = outer
+            while len(self._indices) > known:
+                self._indices.popitem()
 
     @contextlib.contextmanager
     def draft(self) -> Iterator[list[Instruction]]:
         """Collect instructions to look at or to `append` later, without adding them."""
+        indices, self._indices = self._indices, {}
         with self._nested(holder := Instruction(Kind.WHEN, (), ())):
             yield holder.bodies[0]
+        self._indices = indices
 
     @contextlib.contextmanager
     def loop(

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 
-from engine.ir.program import Array, Instruction, Kernel, Value, Variable
+from engine.ir.program import Array, Instruction, Kernel, Kind, Value, Variable
 
 
 def describe(kernel: Kernel) -> str:
@@ -19,7 +20,11 @@ def _lines(body: Sequence[Instruction], indent: str) -> Iterator[str]:
         results = ", ".join(
             f"v{x.number}: {x.dtype.name}" + f"×{x.lanes}" * (x.lanes > 1) for x in each.results
         )
-        words = [each.op, _text(each.detail), ", ".join(map(_text, each.args))]
+        words = [
+            each.op,
+            "" if each.op is Kind.LOOP else _text(each.detail),
+            ", ".join(map(_text, each.args)),
+        ]
         yield indent + f"{results} = " * bool(results) + " ".join(filter(None, words))
         for number, inner in enumerate(each.bodies):
             yield from [f"{indent}otherwise"] * number
@@ -32,7 +37,9 @@ def _text(thing: object) -> str:
     if isinstance(thing, Value | Variable):
         return f"v{thing.number}"
     if isinstance(thing, tuple) and isinstance(thing[0], Array | str):
-        return _text(thing[0])
+        return re.split(r" [\[{]?\$", _text(thing[0]))[
+            0
+        ]  # an array, or assembly up to its operands
     if isinstance(thing, Array):
         return f"{thing.space}{thing.position}"
     return "" if thing is None or thing is True else str(thing)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from graphlib import TopologicalSorter
 
 from engine.base.errors import CompileError
+from engine.base.expr import Atom, Expr
 from engine.base.opcodes import ELEMENTWISE, IDENTITIES, Op
 from engine.graph import arguments
 from engine.graph.attention import Attention
@@ -68,13 +69,13 @@ def _detail(node: Node) -> str:
 
 
 def _loops(nest: Nest, names: Mapping[Node, str]) -> Iterator[str]:
-    axes = (f"{'reduce ' * x.reduced}{x.variable} < {x.size}" for x in nest.axes)
+    axes = (f"{'reduce ' * x.reduced}{_index(x.variable)} < {x.size}" for x in nest.axes)
     head = f", from {names[nest.head]} = {nest.head.op} {_detail(nest.head)}" if nest.head else ""
     yield f"for {', '.join(axes) or 'once'}{head}".rstrip()
     texts = {}
     for term in TopologicalSorter({x: x.sources for x in nest.terms()}).static_order():
         if term.op is TermKind.LOAD:
-            texts[term] = f"{names[term.arg.node]}[{term.arg.offset}]"
+            texts[term] = f"{names[term.arg.node]}[{_index(term.arg.offset)}]"
         elif term.op is Op.CONST or term.op is TermKind.INDEX:
             texts[term] = str(term.arg)
         else:
@@ -84,7 +85,17 @@ def _loops(nest: Nest, names: Mapping[Node, str]) -> Iterator[str]:
     for member in nest.members:
         sign = f"{member.combine}=" if member.role in ("reduced", "crossing") else "="
         note = "" if member.stored else "  # not stored"
-        yield f"  {names[member.node]}[{member.offset}] {sign} {texts[member.term]}{note}"
+        yield f"  {names[member.node]}[{_index(member.offset)}] {sign} {texts[member.term]}{note}"
+
+
+def _index(index: Expr) -> str:
+    def atom(x: Atom) -> str:
+        return (
+            str(x.operand) if x.kind == "variable" else f"({_index(x.operand)}) {x.kind} {x.bound}"
+        )
+
+    parts = [atom(x) + f" * {factor}" * (factor != 1) for x, factor in index.terms.items()]
+    return " + ".join(parts + [str(index.constant)] * (index.constant != 0 or not parts))
 
 
 def verify(graph: Graph) -> None:

@@ -18,7 +18,10 @@ from PIL import Image
 import engine
 import zoo
 from engine import nn
-from tests.engine.oracle import agree, sample
+from engine.graph.flat import FlatGraph
+from engine.passes.pipeline import compile_plan
+from tests.engine.baselines import OPTIONS
+from tests.engine.oracle import sample
 from tests.zoo import samples
 from tests.zoo.conftest import invoke
 from tests.zoo.serve import servers
@@ -34,6 +37,7 @@ PAGES = {
     page.relative_to(ROOT).as_posix(): page.read_text(encoding="utf-8")
     for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 }
+EXAMPLES = "zoo/models/perceptron.py", "engine/frontend/ops/softsign.py"
 _FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
@@ -66,7 +70,7 @@ def test_links_and_paths_lead_somewhere(page):
             assert part in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in titles]
     paths = re.findall(r"`((?:engine|zoo|tests|scripts)/[\w/.-]+)", PAGES[page])
     missing = {path for path in paths if not (ROOT / path).exists()}
-    assert missing <= {"zoo/engine", "zoo/models/perceptron.py"}  # a cache folder; an example
+    assert missing <= {"zoo/engine", *EXAMPLES}  # the first is a cache folder
 
 
 def test_the_index_lists_every_page():
@@ -157,7 +161,13 @@ GIVEN = {
     "docs/profiling.md": _step,
     "docs/run-folder.md": _loading(CifarNet, images=lambda: engine.zeros(1, 3, 32, 32)),
 }
-CHECKED_BELOW = ("README.md", "docs/extending.md", "docs/kernels.md", "docs/serving.md")
+CHECKED_BELOW = (
+    "README.md",
+    "docs/architecture.md",
+    "docs/extending.md",
+    "docs/kernels.md",
+    "docs/serving.md",
+)
 
 
 @pytest.mark.parametrize("page", [x for x in pages_with("python") if x not in CHECKED_BELOW])
@@ -174,14 +184,48 @@ def test_the_readmes_example_learns(run_examples, capsys):
 def test_the_custom_kernel_is_right(run_examples, rng):
     x, weight = sample(rng, (3, 8)), sample(rng, (8,))
     given = {"x": engine.tensor(x.numpy()), "weight": engine.tensor(weight.numpy())}
-    found = run_examples("docs/kernels.md", **given).y.numpy()
+    page = run_examples("docs/kernels.md", **given)
+    found = page.y.numpy()
+    np.testing.assert_allclose(page.matmul(given["x"], given["x"].T).numpy(), x @ x.T, rtol=1e-5)
     np.testing.assert_allclose(found, torch.rms_norm(x, (8,), weight, 1e-6), rtol=1e-5)
 
 
-def test_the_added_operation_and_model_work(run_examples, rng, digits):
-    example = run_examples("docs/extending.md")
-    functions = {engine: example.softsign, torch: torch.nn.functional.softsign}
-    agree("cpu", lambda lib, x: functions[lib](x), sample(rng, (5,)).requires_grad_())
+def test_the_architectures_dumps_are_true(run_examples, monkeypatch, capsys):
+    y = run_examples("docs/architecture.md").y
+    monkeypatch.setenv("ENGINE_DEBUG", "3")
+    (ptx,) = compile_plan(FlatGraph.of([y._node]), [], OPTIONS["sm_80"]).binaries
+
+    def lines(text):
+        return [" ".join(re.sub(r"(\bv|%rd?)\d+", r"\1", x).split()) for x in text.splitlines()]
+
+    printed, position = "\n".join(lines(capsys.readouterr().err + ptx.decode())), 0
+    stretches = "...\n".join(blocks("docs/architecture.md", "text")).split("...\n")
+    assert len(stretches) > 10
+    for stretch in filter(None, stretches):
+        position = printed.index("\n".join(lines(stretch)) + "\n", position)
+
+
+def test_an_operation_is_added_as_the_page_says(tmp_path):
+    root = shutil.copytree(ROOT / "engine", tmp_path / "copy" / "engine").parent
+    (root / EXAMPLES[1]).write_text(blocks("docs/extending.md", "python")[1], encoding="utf-8")
+    imported = "from engine.frontend.ops.softsign import softsign\n"
+    for name, mark, addition in [
+        ("__init__.py", "__all__ = [", imported + '__all__ = ["softsign",'),
+        ("frontend/tensor.py", "class Tensor(", imported + "class Tensor("),
+        ("frontend/tensor.py", "    # In place", "    softsign = softsign"),
+    ]:
+        file = root / "engine" / name
+        file.write_text(file.read_text("utf-8").replace(mark, addition, 1), "utf-8")
+    program = (
+        "from engine import *; x = tensor([-3.0, 0.0, 1.0], requires_grad=True); "
+        "softsign(x).sum().backward(); print([x.softsign().tolist(), x.grad.tolist()])"
+    )
+    found = json.loads(subprocess.check_output([sys.executable, "-c", program], cwd=root))
+    assert found == [[-0.75, 0, 0.5], [1 / 16, 1, 1 / 4]]
+
+
+def test_the_added_model_works(run_examples, digits):
+    run_examples("docs/extending.md")
     Path("mine.toml").write_text(*blocks("docs/extending.md", "toml"))
     listed = "import example_0, zoo.models as m; m.MODELS['Perceptron'] = example_0.Perceptron"
     command = [sys.executable, "-c", f"{listed}; import zoo.__main__", "train", "mine.toml"]

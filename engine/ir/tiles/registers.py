@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from engine.base.dtypes import DType, int32, uint8
 from engine.base.opcodes import Op
 from engine.ir.builder import Builder
+from engine.ir.butterfly import Butterfly
 from engine.ir.launch import power_of_two
 from engine.ir.program import Array, Operand, Value
 from engine.ir.tiles.instructions import Grid, MatrixInstruction, Sums
@@ -27,6 +28,7 @@ class ThreadBlock:
         # The remainder changes nothing, but tells the optimizer the range.
         self.warp = k.uniform(self.thread // self.warp_size) % warps
         self._scratch: dict[int, Array] = {}
+        self._butterfly = functools.cache(functools.partial(Butterfly, k))
 
     def first(self, dimension: Dimension) -> Value:
         """The index of this thread's first element."""
@@ -60,27 +62,10 @@ class ThreadBlock:
 
     def across(self, combine: Op, parts: Tile, columns: Dimension) -> Tile:
         """Each row's total, from the parts of the threads that share its `columns`."""
-        k, vector = self.k, self.k.pack([part for (part,) in parts.grid])
+        vector = self.k.pack([part for (part,) in parts.grid])
         for size, stride in (digit for digit in columns.digits if digit.stride):
-            if size * stride > k.target.warp:
-                vector = self._through_memory(combine, vector, size, stride)
-                continue
-            for mask in (stride << n for n in range(size.bit_length() - 1)):
-                others = [k.exchange(vector[n], mask) for n in range(vector.lanes)]
-                vector = k.apply(combine, vector, k.pack(others))
+            vector = self._butterfly(stride, size)(combine, vector)
         return Tile(parts.layout, [[vector[n]] for n in range(vector.lanes)])
-
-    def _through_memory(self, combine: Op, vector: Value, size: int, stride: int) -> Value:
-        k, lanes = self.k, vector.lanes
-        board = self.scratch(self.threads * lanes * vector.dtype.itemsize, 64).viewed_as(
-            vector.dtype
-        )
-        k.barrier()
-        k.store(board, self.thread * lanes, vector, lanes)
-        k.barrier()
-        first = self.thread - self.thread // stride % size * stride
-        parts = (k.load(board, (first + n * stride) * lanes, lanes, lanes) for n in range(size))
-        return functools.reduce(functools.partial(k.apply, combine), parts)
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from engine.base.expr import ceil_div
 from engine.base.opcodes import neutral
 from engine.graph.node import Node
 from engine.ir.builder import Builder
+from engine.ir.butterfly import Butterfly
 from engine.ir.program import Value, Variable
 from engine.kernels.loops.addressing import known, lane
-from engine.kernels.loops.butterfly import Butterfly
 from engine.kernels.loops.evaluate import Buffers, Evaluator
 from engine.kernels.loops.nest import Member, Nest, bind, part_variable
 from engine.kernels.loops.schedule import HELD_THREADS, Tiling

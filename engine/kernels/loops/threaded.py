@@ -7,10 +7,10 @@ from functools import partial
 
 from engine.base.expr import ceil_div
 from engine.ir.builder import Builder
+from engine.ir.butterfly import Butterfly
 from engine.ir.launch import each
 from engine.ir.program import Value
 from engine.kernels.loops.addressing import known, lane
-from engine.kernels.loops.butterfly import Butterfly
 from engine.kernels.loops.evaluate import Buffers, Evaluator
 from engine.kernels.loops.nest import Nest, bind, part_variable
 from engine.kernels.loops.rows import emit_rows

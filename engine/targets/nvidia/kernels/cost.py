@@ -26,7 +26,7 @@ _SCHEDULERS = 4  # of a multiprocessor, each of which starts one warp's instruct
 class Rates:
     """Amounts are for one multiprocessor in one cycle, and delays are in cycles.
 
-    The values are fitted to times on Hopper, so they absorb what the model leaves out.
+    `scripts/fit_cost_model.py` fits them to times on Hopper, so they absorb what is left out.
     """
 
     group_products: float = 2830
