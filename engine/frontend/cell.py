@@ -11,8 +11,8 @@ from typing import Any, ClassVar, Self
 from engine.base.dtypes import DType, bool_
 from engine.base.errors import GradientError, ShapeError
 from engine.base.opcodes import Op
-from engine.frontend import pending
-from engine.frontend.realize import buffer_node, realize
+from engine.frontend import backlog, pending
+from engine.frontend.realize import buffer_node, realize, work_off
 from engine.frontend.tracing import forbid, state
 from engine.frontend.views import Detach, Step, dense_strides
 from engine.graph.node import Node, Shape, const, grad_mode, where
@@ -64,6 +64,8 @@ class Cell:
         node.holder = weakref.ref(self)
         if tracer:
             tracer.born.append(node.holder)
+        elif backlog.note_tensor(node.holder):
+            work_off()
 
     @classmethod
     def _of(cls, node: Node) -> Self:
@@ -218,7 +220,14 @@ class Cell:
         spent = Node(Op.DETACH, sources, None, value.shape, value.dtype, value.device)
         spent.requires_grad, spent.buffer = True, value.buffer
         root._bind(spent)
-        pending.note_write(root)
+        pending.note_loss(spent)
+
+    def _drop_history(self) -> None:
+        """Of a root that only detached views reach. They keep no earlier reading of it."""
+        self._bind(detached(self._value))
+        for view in list((self._views or {}).values()):
+            if view._root is self:
+                view._value = view._node
 
     def _leaf(self, node: Node) -> Node:
         """A node at which gradients stop and go to this tensor."""

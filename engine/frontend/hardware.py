@@ -1,6 +1,6 @@
 """Asking things of a device as a whole."""
 
-from engine.frontend import pending, tracing
+from engine.frontend import backlog, pending, tracing
 from engine.frontend.attributes import DeviceLike, device_name
 from engine.frontend.realize import realize
 from engine.targets import registry
@@ -22,10 +22,11 @@ def memory_allocated(device: DeviceLike = None) -> int:
 
 
 def synchronize(device: DeviceLike = None) -> None:
-    """Compute all writes so far, wait for the device, and raise what its kernels reported."""
+    """Compute all tensors so far, wait for the device, and raise what its kernels reported."""
     if tracing.state.tracer:
         return
-    realize(pending.drain({name := device_name(device)}))
+    name = device_name(device)
+    realize([*backlog.everything(name), *pending.drain({name})])
     for each in registry.own(name):
         each.synchronize()
     registry.holder(name).raise_faults()

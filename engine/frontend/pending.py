@@ -24,6 +24,7 @@ class _Pending(threading.local):
     def __init__(self) -> None:
         self.written: weakref.WeakValueDictionary[int, Cell] = weakref.WeakValueDictionary()
         self.counts: dict[int, int] = {}
+        self.losses: list[Node] = []
         self.backward_passes = 0
 
 
@@ -37,11 +38,21 @@ def note_write(cell: Cell) -> int:
     return count
 
 
+def note_loss(node: Node) -> None:
+    """It is computed with its step even if its tensor is gone, as a total may still need it."""
+    _own.losses.append(node)
+
+
 def drain(devices: Collection[str]) -> list[Node]:
     """Those on a group of processes stay, unless it is among `devices`: the others must join in."""
-    nodes, written = [], _own.written
+
+    def is_due(node: Node) -> bool:
+        return node.device in devices or not spans_processes(node.device)
+
+    nodes, written = list(filter(is_due, _own.losses)), _own.written
+    _own.losses = [node for node in _own.losses if not is_due(node)]
     for key, cell in list(written.items()):
-        if cell._value.device in devices or not spans_processes(cell._value.device):
+        if is_due(cell._value):
             nodes.append(cell._value)
             del written[key]
     _own.counts, _own.backward_passes = {key: _own.counts[key] for key in written}, 0
@@ -51,4 +62,4 @@ def drain(devices: Collection[str]) -> list[Node]:
 def overdue() -> bool:
     """Called by each backward pass: whether a whole training step went by with nothing read."""
     _own.backward_passes += 1
-    return _own.backward_passes > 1 and bool(_own.written)
+    return _own.backward_passes > 1 and bool(_own.written or _own.losses)

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from engine.base.dtypes import DType, decode, encode
 from engine.base.opcodes import MOVEMENT, Op
 from engine.base.placement import is_group
-from engine.frontend import pending
+from engine.frontend import backlog, pending
 from engine.frontend.jobs import job_for
-from engine.frontend.tracing import forbid
+from engine.frontend.tracing import forbid, state
 from engine.graph.flat import storage_of, uncomputed
 from engine.graph.node import Node, Shape, grad_mode
 from engine.graph.placing import within_reach
@@ -28,6 +28,7 @@ def buffer_node(buffer: Buffer, shape: Shape, dtype: DType, device: str) -> Node
 
 def from_storage(array: NDArray[Any], dtype: DType, device: str) -> Node:
     """A copy of an array of `dtype.storage`."""
+    allocating(array.nbytes)
     buffer = Buffer(registry.holder(device).upload(array))
     return buffer_node(buffer, array.shape, dtype, device)
 
@@ -69,6 +70,22 @@ def realize(nodes: Iterable[Node]) -> None:
         _compute([*wanted, *pending.drain({node.device for node in wanted})])
     finally:
         grad_mode.enabled = recording
+    allocating(0)
+
+
+def allocating(nbytes: int) -> None:
+    """Called where memory is taken, at which point the backlog may be worked off."""
+    if backlog.note_bytes(nbytes) and not state.tracer:
+        work_off()
+
+
+def work_off() -> None:
+    """It leaves out the pending writes, which may be those of half a step."""
+    recording, grad_mode.enabled = grad_mode.enabled, False
+    try:
+        backlog.work_off(_compute)
+    finally:
+        grad_mode.enabled = recording
 
 
 def _shares_buffer(node: Node) -> bool:
@@ -103,6 +120,7 @@ def _compute_on_device(wanted: Sequence[Node]) -> None:
         job = job_for(list(outputs), {})
         results = [job.allocate(number) for number in range(len(outputs))]
         job.run([node.buffer.memory for node in job.inputs], results, job.prepare())
+        backlog.note_bytes(sum(node.nbytes for node in outputs))
         for node, memory in zip(outputs, results, strict=True):
             node.settle(Buffer(memory))
     # A detached value lets go of its history, or a state carried from step to step would keep all.

@@ -17,7 +17,7 @@ from engine.frontend.cell import Cell
 from engine.frontend.inputs import Inputs
 from engine.frontend.jobs import Job, job_for
 from engine.frontend.modes import modes
-from engine.frontend.realize import buffer_node
+from engine.frontend.realize import allocating, buffer_node
 from engine.frontend.tracer import Recording
 from engine.frontend.tuning import tune_job
 from engine.graph.flat import storage_of
@@ -52,12 +52,14 @@ class Replay:
         self._is_untuned = modes.tuning  # until the first call brings data
         self._inputs = Inputs(recording, [*(job.inputs if job else ()), *self._passed_on])
         self.fits = self._inputs.fit
+        self._result_bytes = sum(x.nbytes for x in recording.results if isinstance(x, Node))
 
     def refresh_scalars(self) -> None:
         for read, slot in self._recording.scalars:
             slot.value = read()
 
     def __call__(self, arguments: Sequence[Cell]) -> Any:
+        allocating(self._result_bytes)
         recording, job = self._recording, self._job
         written = [place.find(arguments) for place, _ in recording.writes]
         inputs = self._inputs.buffers(arguments, written)
