@@ -11,13 +11,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
+from zoo.sandbox import Lost, Sandbox
 from zoo.serve.errors import ApiError, server_failed
 from zoo.serve.matching import Matchers
-from zoo.serve.sandbox import Lost, Sandbox
 from zoo.tokenizer import Tokenizer
 
 PROCESSES = 4  # at most. Each starts when a request first needs it.
-SECONDS = 5.0  # to compile a grammar, or to find one mask
+SECONDS = 5.0  # of the processor, to compile a grammar or to find one mask
 
 log = logging.getLogger(__name__)
 

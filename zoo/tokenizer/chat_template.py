@@ -2,16 +2,14 @@
 
 import atexit
 import os
-import subprocess
-import sys
 from collections import defaultdict
 from collections.abc import Mapping
-from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
 from zoo.errors import ContextError, ZooError
-from zoo.tokenizer import sandbox
+from zoo.sandbox import MEMORY, Lost, Sandbox
+from zoo.tokenizer.rendering import Templates
 
 MAX_CHARACTERS = 2**23  # of a rendered conversation
 MAX_SECONDS = 3.0  # of the processor
@@ -40,7 +38,7 @@ _FAULTS = {
 }
 
 # Sandboxes that no thread is using, by the process that started them: a fork shares none.
-_idle: defaultdict[int, list["_Sandbox"]] = defaultdict(list)
+_idle: defaultdict[int, list[Sandbox]] = defaultdict(list)
 
 
 class TemplateLimitError(ZooError):
@@ -55,74 +53,34 @@ def render(
 ) -> list[str]:
     """The text, in pieces of which every second is the inside of a generation block."""
     limit = min(limit, MAX_CHARACTERS)
-    process = _take_sandbox()
-    outcome, result = process.ask(template, variables, (now or datetime.now()).isoformat(), limit)
-    _idle[os.getpid()].append(process)
+    try:
+        sandbox = _idle[os.getpid()].pop()
+    except IndexError:
+        sandbox = Sandbox(Templates)
+    try:
+        request = template, variables, now or datetime.now(), limit
+        outcome, result = sandbox.call(MAX_SECONDS, "render", *request)
+    except Lost as error:
+        outcome = "time" if error.timed_out else "memory"
+    finally:
+        _idle[os.getpid()].append(sandbox)
+    if outcome == "time":
+        raise TemplateLimitError(
+            f"the chat template did not finish within its time limit of {MAX_SECONDS:g} seconds. "
+            + _CHECK
+        )
     if outcome == "long":
         raise ContextError(f"the conversation is over the limit of {limit:,} characters.")
     if outcome == "memory":
         raise TemplateLimitError(
-            f"the chat template is over the limit of {sandbox.MAX_BYTES >> 30} GiB of memory. "
-            + _CHECK
+            f"the chat template is over the limit of {MEMORY >> 30} GiB of memory. " + _CHECK
         )
     if outcome != "text":
         raise ZooError(_FAULTS[outcome].format(result))
     return list(result)
 
 
-def _take_sandbox() -> "_Sandbox":
-    """The system may have killed one while it was idle."""
-    with suppress(IndexError):
-        while not (process := _idle[os.getpid()].pop()).is_alive:
-            process.close()
-        return process
-    return _Sandbox()
-
-
-class _Sandbox:
-    def __init__(self) -> None:
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", sandbox.__file__],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,  # Ctrl-C is for the caller. This ends when its input does.
-        )
-        assert self._process.stdin and self._process.stdout
-        self._requests, self._replies = self._process.stdin, self._process.stdout
-        try:
-            sandbox.receive(self._replies)
-        except EOFError:
-            self.close()
-            raise ZooError(
-                f"cannot start the process for chat templates. Run `{sys.executable} -P "
-                f"{sandbox.__file__}` to see why."
-            ) from None
-
-    @property
-    def is_alive(self) -> bool:
-        return self._process.poll() is None
-
-    def ask(self, *request: Any) -> Any:
-        try:
-            sandbox.send(self._requests, (MAX_SECONDS, *request))
-            return sandbox.receive(self._replies)
-        except BaseException as error:  # After Ctrl-C too, a late answer would go to the next.
-            self.close()
-            if not isinstance(error, EOFError | OSError):
-                raise
-            raise TemplateLimitError(
-                f"the chat template did not finish within its time limit of {MAX_SECONDS:g} "
-                f"seconds. {_CHECK}"
-            ) from None
-
-    def close(self) -> None:
-        self._process.kill()
-        with suppress(OSError), self._process:  # Closes the pipes, and waits.
-            pass
-
-
 @atexit.register
 def _close_idle() -> None:
-    for process in _idle.pop(os.getpid(), []):
-        process.close()
+    for sandbox in _idle.pop(os.getpid(), []):
+        sandbox.close()

@@ -1,7 +1,7 @@
-"""Keeps an object in a child process, where native code may crash, hang or swell at no other cost.
+"""Keeps an object in a child process, where its work may crash, hang or swell at no other cost.
 
-A request's schema goes to a compiler whose recursion, time and memory no check of the schema's
-shape could bound. So the process is bounded instead.
+No check of a schema's or a chat template's shape could bound the recursion, time and memory that it
+takes. So the process is bounded instead.
 """
 
 import faulthandler
@@ -10,14 +10,14 @@ import pickle
 import signal
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 MEMORY = 2**30  # bytes that calls may add to the object's own; only Linux enforces it
 
-_START = "import sys; sys.path[:] = sys.argv[1:]; import zoo.serve.sandbox as it; it.serve()"
+_START = "import sys; sys.path[:] = sys.argv[1:]; import zoo.sandbox as it; it.serve()"
+_TIMED_OUT = 1 if sys.platform == "win32" else -signal.SIGPROF  # as an exit status
 
 
 class Lost(Exception):
@@ -28,17 +28,17 @@ class Lost(Exception):
 
 
 class Sandbox:
-    """One thread may use it. The process starts at the first call, and again after a loss."""
+    """For one thread at a time. The process starts at the first call, and again after a loss."""
 
     def __init__(self, make: Callable[[], object]) -> None:
         self._make = make
         self._process: subprocess.Popen[bytes] | None = None
 
     def call(self, seconds: float, method: str, *arguments: Any) -> Any:
-        """Raises what the method raised, or `Lost`."""
+        """Raises what the method raised, or `Lost`. The `seconds` are the processor's."""
         if self._process is None or self._process.poll() is not None:
             self._start()
-        return self._exchange((seconds, method, arguments), seconds)
+        return self._exchange((seconds, method, arguments))
 
     def close(self) -> None:
         if process := self._process:
@@ -50,16 +50,17 @@ class Sandbox:
     def _start(self) -> None:
         self.close()
         command = [sys.executable, "-c", _START, *map(str, sys.path)]
+        # In a session of its own, since Ctrl-C is for the caller.
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
         )
         try:
-            self._exchange(self._make, float("inf"))
+            self._exchange(self._make)
         except Lost as error:
             raise RuntimeError("a helper process did not start.") from error
 
-    def _exchange(self, message: object, seconds: float) -> Any:
-        process, began = self._process, time.monotonic()
+    def _exchange(self, message: object) -> Any:
+        process = self._process
         assert process and process.stdin and process.stdout
         try:
             pickle.dump(message, process.stdin)
@@ -67,7 +68,10 @@ class Sandbox:
             result = pickle.load(process.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
             self.close()
-            raise Lost(time.monotonic() - began >= seconds) from None
+            raise Lost(process.returncode == _TIMED_OUT) from None
+        except BaseException:  # After Ctrl-C, a late answer would go to the next call.
+            self.close()
+            raise
         if isinstance(result, Exception):
             raise result
         return result
@@ -93,10 +97,21 @@ def serve() -> None:
         answer(_limit_resources)
         while True:
             seconds, method, arguments = pickle.load(calls)
-            # This watchdog needs neither the interpreter's lock nor a living parent.
-            faulthandler.dump_traceback_later(seconds, file=nowhere, exit=True)
+            _end_after(seconds)
             answer(getattr(target, method), *arguments)
-            faulthandler.cancel_dump_traceback_later()
+            _end_after(0)
+
+
+def _end_after(seconds: float) -> None:
+    """0 is never. Neither way runs any Python, so both end a computation that holds the GIL."""
+    if sys.platform != "win32":  # The processor's time, which a busy machine does not use up.
+        signal.signal(signal.SIGPROF, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+    elif seconds:
+        faulthandler.dump_traceback_later(seconds, exit=True)
+    else:
+        faulthandler.cancel_dump_traceback_later()
 
 
 def _limit_resources() -> None:
