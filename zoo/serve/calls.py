@@ -1,13 +1,12 @@
-"""Reads tool calls out of a reply: bare JSON as Llama 3 writes it, or in Qwen's tags."""
+"""Reads tool calls out of a reply, while it arrives."""
 
+import json
 import re
 from dataclasses import dataclass
 
 from zoo.decoding.stops import earliest_start
+from zoo.serve.call_forms import CLOSE_TAG, OPEN_TAG, CallForm
 from zoo.serve.tools import Tools
-
-PYTHON_TAG = "<|python_tag|>"  # which Llama 3 may write before a call
-OPEN_TAG, CLOSE_TAG = "<tool_call>", "</tool_call>"
 
 _BETWEEN = re.compile(r"(?:[\s;,]|</?tool_call>)*")  # calls
 _MAX_OPENING = 200  # characters of a call before its arguments
@@ -25,8 +24,55 @@ class CallPiece:
     arguments: str
 
 
+def make_reader(tools: Tools, form: CallForm) -> "CallReader | MarkedCallReader":
+    if form.is_bare or form.is_tagged:
+        return CallReader(tools, form.is_tagged)
+    return MarkedCallReader(tools, form)
+
+
+class MarkedCallReader:
+    """For any form. Content is passed on as it comes, and calls when the reply has ended."""
+
+    def __init__(self, tools: Tools, form: CallForm) -> None:
+        self._tools, self._form = tools, form
+        self._held: list[str] = []
+        self._is_calling = self.is_whole = False
+
+    def push(self, text: str, last: bool) -> tuple[str, list[CallPiece]]:
+        self._held.append(text)
+        content, pieces, trigger = "", list[CallPiece](), self._form.trigger
+        if not self._is_calling:
+            held = "".join(self._held)
+            self._is_calling = trigger in held
+            end = held.index(trigger) if self._is_calling else earliest_start(held, trigger)
+            content, self._held = held[:end], [held[end:]]
+        if last:
+            pieces = self._calls(held := "".join(self._held))
+            content += "" if pieces else held
+        for marker in self._form.tokens:
+            content = content.replace(marker, "")
+        return content, pieces if self._tools.parallel else pieces[:1]
+
+    def _calls(self, text: str) -> list[CallPiece]:
+        """One whose arguments are no JSON, or are cut short, takes the rest of the text."""
+        lead = re.escape(self._form.opening.rstrip()[-1])
+        middle = r"\s*".join(map(re.escape, self._form.middle.split()))
+        opening = re.compile(rf"{lead}\s*([\w.-]{{1,64}})\s*{middle}\s*(?=\{{)")
+        pieces, end = list[CallPiece](), 0
+        while found := opening.search(text, end):
+            if found[1] not in self._tools.functions:
+                self.is_whole = False
+                return []
+            try:
+                end, self.is_whole = json.JSONDecoder().raw_decode(text, found.end())[1], True
+            except (ValueError, RecursionError):
+                end, self.is_whole = len(text), False
+            pieces.append(CallPiece(len(pieces), found[1], text[found.end() : end]))
+        return pieces
+
+
 class CallReader:
-    """Tells calls from content while a reply arrives, and passes arguments on as they come.
+    """For bare JSON as Llama 3 writes it, or in Qwen's tags. Arguments are passed on as they come.
 
     A call begins the reply or follows another. Where calls are `tagged`, one may follow content.
     """

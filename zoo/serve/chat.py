@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from zoo.decoding.sampling import MAX_ALTERNATIVES
-from zoo.serve.calls import OPEN_TAG, PYTHON_TAG, CallPiece, CallReader
+from zoo.serve.call_forms import call_form
+from zoo.serve.calls import CallPiece, make_reader
 from zoo.serve.errors import ApiError
 from zoo.serve.fields import Fields
 from zoo.serve.formats import compile_format, read_format
@@ -14,10 +15,8 @@ from zoo.serve.messages import read_messages
 from zoo.serve.options import fit_context, read_limit
 from zoo.serve.prompts import read_prompt
 from zoo.serve.reply import Delta
-from zoo.serve.tool_prompts import CallStyle, choose_style
 from zoo.serve.tools import read_tools
 from zoo.serve.unsupported import IN_CHATS
-from zoo.tokenizer import Tokenizer
 
 
 class ChatJob(Job):
@@ -29,18 +28,16 @@ class ChatJob(Job):
         tools, form, alternatives = read_tools(body), read_format(body), _read_alternatives(body)
         asked, usual = read_limit(body, 1), served.defaults.max_tokens
         messages, tokenizer = read_messages(body, served.context), served.tokenizer
-        style = choose_style(messages, tools, tokenizer, is_held=bool(form) or tools.strict)
-        prompt = read_prompt(body, messages, tools, style, tokenizer, served.context)
+        calls = call_form(tools, tokenizer)
+        prompt = read_prompt(body, messages, tools, tokenizer, served.context)
         max_tokens = fit_context(len(prompt), asked, usual, served.context, "messages")
         stops = () if tools.required else self.options.stops  # They could only cut the call.
-        is_tagged = style is CallStyle.TAGGED and bool(tools.functions)
-        shown = _special(tokenizer, OPEN_TAG) if is_tagged else {}
+        marks = {} if calls.is_bare else calls.tokens
+        shown = {token: text for text, token in marks.items() if not tokenizer.has_text(token)}
         self.options = replace(self.options, stops=stops + tokenizer.stop_texts, shown=shown)
-        tag = PYTHON_TAG if tools.functions and _special(tokenizer, PYTHON_TAG) else ""
-        key = "arguments" if is_tagged else "parameters"
-        grammar = compile_format(form, self.compile, tools, tag, key)
+        grammar = compile_format(form, self.compile, tools, calls)
         self.add_replies(prompt, max_tokens, alternatives, grammar)
-        self._readers = [CallReader(tools, is_tagged) for _ in self.replies]
+        self._readers = [make_reader(tools, calls) for _ in self.replies]
         self._opened: set[int] = set()
 
     def choice(self, delta: Delta) -> Json:
@@ -113,10 +110,3 @@ def _read_alternatives(body: Fields) -> int | None:
     if count:
         raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
     return None
-
-
-def _special(tokenizer: Tokenizer, text: str) -> dict[int, str]:
-    """The text by its token, if it is one that decoding leaves out."""
-    last = tokenizer.encode(text, start=False)[-1:]
-    is_special = tokenizer.decode(last) == text and not tokenizer.decode(last, special=False)
-    return {last[0]: text} if is_special else {}

@@ -1,17 +1,20 @@
 """Reads the form that a request demands of its replies, and writes it as llguidance's grammar."""
 
 import json
+import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from llguidance import regex_to_lark
 
+from zoo.serve.call_forms import PYTHON_TAG, CallForm
 from zoo.serve.errors import ApiError
 from zoo.serve.fields import Fields, mismatch
 from zoo.serve.grammar import SECONDS, Grammar
-from zoo.serve.tools import Schema, Tools, call_schema
+from zoo.serve.tools import Schema, Tools, arguments_schema
+from zoo.tokenizer.markers import any_of
 
 Compile = Callable[[str, str], Grammar]  # of a grammar's text, and the field that it is from
 
@@ -62,23 +65,63 @@ def compile_format(
     form: Format | None,
     compile_text: Compile,
     tools: Tools | None = None,
-    tag: str = "",
-    key: str = "parameters",
+    calls: CallForm | None = None,
 ) -> Grammar | None:
-    """For a reply in the form, or a call with its arguments at `key`, which `tag` may lead."""
-    if not (tools and tools.functions and (tools.required or tools.strict or form)):
+    """For a reply in the form, or a call."""
+    if not (tools and calls and tools.functions and (tools.required or tools.strict or form)):
         return compile_text(_grammar(form), form.param) if form else None
     if form:  # By itself, so that its faults are told as its own, and none is passed over.
         compile_text(_grammar(form), form.param)
-    calls = _call_schemas(tools, key, compile_text)
-    start = f"{tag}? value" if tag else "value"
-    if not tools.required:
-        if form and form.schema is not None:
-            calls.append(form.schema)
-        else:
-            start += f" | {form.rule if form else _PROSE}"
-    # Whatever must be enforced whole has compiled with no leniency by now.
-    return compile_text(_json_grammar(calls, start, lenient=True), "tools")
+    # Whatever must be enforced whole compiles with no leniency first.
+    arguments = _argument_schemas(tools, compile_text)
+    write = _bare_calls if calls.is_bare else _marked_calls
+    return compile_text(write(arguments, calls, tools.required, form), "tools")
+
+
+def _bare_calls(
+    arguments: Mapping[str, Schema], calls: CallForm, required: bool, form: Format | None
+) -> str:
+    """A call and a reply in JSON begin alike, so they must be parts of one schema."""
+    schemas: list[Schema] = [
+        {
+            "type": "object",
+            "properties": {"name": {"const": name}, "parameters": schema},
+            "required": ["name", "parameters"],
+            "additionalProperties": False,
+        }
+        for name, schema in arguments.items()
+    ]
+    start = f"<[{calls.tokens[PYTHON_TAG]}]>? value" if PYTHON_TAG in calls.tokens else "value"
+    if not required and form and form.schema is not None:
+        schemas.append({"$id": "urn:zoo:reply"} | form.schema)  # Its references stay within it.
+    elif not required:
+        start += f" | {form.rule if form else _PROSE}"
+    return f"{_OPTIONS}\nstart: {start}\nvalue: {_json({'anyOf': schemas}, lenient=True)}"
+
+
+def _marked_calls(
+    arguments: Mapping[str, Schema], calls: CallForm, required: bool, form: Format | None
+) -> str:
+    def literal(text: str) -> str:
+        parts = filter(None, re.split(f"({any_of(calls.tokens).pattern})", text))
+        return " ".join(
+            f"<[{calls.tokens[part]}]>"
+            if part in calls.tokens
+            else json.dumps(part, ensure_ascii=False)
+            for part in parts
+        )
+
+    rules, starts = [], []
+    for number, (name, schema) in enumerate(arguments.items()):
+        opening = literal(calls.opening + name + calls.middle)
+        starts.append(f"{opening} arguments_{number} {literal(calls.closing)}")
+        rules.append(f"arguments_{number}: {_json(schema, lenient=True)}")
+    if not required:
+        trigger = json.dumps(calls.trigger, ensure_ascii=False)
+        rules.append(f"PROSE: /(?s:.+)/ & ~(/(?s:.*)/ {trigger} /(?s:.*)/)")
+        rules.append(f"reply: {_rule(form) if form else 'PROSE'}")
+        starts.append("reply")
+    return "\n".join([_OPTIONS, f"start: {' | '.join(starts)}", *rules])
 
 
 def _read_response_format(form: Fields) -> Format | None:
@@ -120,24 +163,23 @@ def _read_choice(fields: Fields, name: str) -> Format | None:
     return Format(fields.path(name), rule=rule.replace("\x7f", r"\u007f"))
 
 
-def _call_schemas(tools: Tools, key: str, compile_text: Compile) -> list[Schema]:
+def _argument_schemas(tools: Tools, compile_text: Compile) -> dict[str, Schema]:
     """A tool that is not strict only advises, so it may have keywords that cannot be enforced."""
-    schemas, deadline = [], time.monotonic() + 4 * SECONDS
+    schemas, deadline = {}, time.monotonic() + 4 * SECONDS
     for name, function in tools.functions.items():
-        schema = call_schema(name, function.get("parameters"), key)
+        schema = arguments_schema(name, function.get("parameters"))
         is_strict = function.get("strict", False)
         try:
-            compile_text(_json_grammar([schema], lenient=not is_strict), "tools")
+            compile_text(_grammar(Format("tools", schema), lenient=not is_strict), "tools")
         except ApiError as error:
             if is_strict or error.code == "too_complex":
                 raise
-            compile_text(
-                _json_grammar([schema := _without_patterns(schema)], lenient=True), "tools"
-            )
+            schema = _without_patterns(schema)
+            compile_text(_grammar(Format("tools", schema), lenient=True), "tools")
         if time.monotonic() > deadline:
             message = f"tools take over {4 * SECONDS:g} seconds to compile. Send fewer."
             raise ApiError(message, "tools", "too_complex")
-        schemas.append(schema)
+        schemas[name] = schema
     return schemas
 
 
@@ -154,16 +196,13 @@ def _without_patterns(value: Any) -> Any:
     }
 
 
-def _grammar(form: Format) -> str:
-    if form.schema is None:
-        return f"{_OPTIONS}\nstart: {form.rule}"
-    return _json_grammar([form.schema])
+def _grammar(form: Format, lenient: bool = False) -> str:
+    return f"{_OPTIONS}\nstart: {_rule(form, lenient)}"
 
 
-def _json_grammar(schemas: Sequence[Schema], start: str = "value", lenient: bool = False) -> str:
-    """Its rule `value` is a value of any of the schemas."""
-    # With an id of its own, each schema's references stay within it.
-    parts = [{"$id": f"urn:zoo:{number}"} | schema for number, schema in enumerate(schemas)]
-    whole = schemas[0] if len(schemas) == 1 else {"anyOf": parts}
-    whole = whole | {"x-guidance": _LAYOUT | {"lenient": lenient}}
-    return f"{_OPTIONS}\nstart: {start}\nvalue: %json {json.dumps(whole)}"
+def _rule(form: Format, lenient: bool = False) -> str:
+    return form.rule if form.schema is None else _json(form.schema, lenient)
+
+
+def _json(schema: Schema, lenient: bool) -> str:
+    return "%json " + json.dumps(schema | {"x-guidance": _LAYOUT | {"lenient": lenient}})

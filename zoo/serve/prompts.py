@@ -4,22 +4,17 @@ import json
 from typing import Any
 
 from zoo.errors import ContextError, ZooError
+from zoo.serve.call_forms import with_whole_turns
 from zoo.serve.errors import ApiError
 from zoo.serve.fields import Fields
 from zoo.serve.options import check_characters, most_characters
-from zoo.serve.tool_prompts import CallStyle, fit_to_template
 from zoo.serve.tools import Message, Tools
 from zoo.tokenizer import Tokenizer
 from zoo.tokenizer.chat_template import RESERVED_VARIABLES
 
 
 def read_prompt(
-    body: Fields,
-    messages: list[Message],
-    tools: Tools,
-    style: CallStyle,
-    tokenizer: Tokenizer,
-    context: int,
+    body: Fields, messages: list[Message], tools: Tools, tokenizer: Tokenizer, context: int
 ) -> list[int]:
     if tokenizer.chat_template is None:
         raise ApiError(
@@ -32,10 +27,10 @@ def read_prompt(
     variables, ending = _read_variables(body, template), _read_ending(body, messages[-1])
     text = json.dumps([messages, tools.functions, variables], ensure_ascii=False)
     check_characters(len(text), context, "messages")
-    messages, variables["tools"] = fit_to_template(messages, tools, style, tokenizer)
+    variables |= {"tools": tools.described() or None, "max_characters": most_characters(context)}
     try:
-        most = most_characters(context)
-        prompt = tokenizer.encode_chat(messages, *ending, max_characters=most, **variables)
+        messages = with_whole_turns(messages, tokenizer)
+        prompt = tokenizer.encode_chat(messages, *ending, fit_tools=True, **variables)
     except ZooError as error:
         code = "context_length_exceeded" if isinstance(error, ContextError) else None
         raise ApiError(f"messages: {error}", "messages", code) from error

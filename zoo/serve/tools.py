@@ -1,4 +1,4 @@
-"""Reads the tools that a request offers, and gives the schema of a call."""
+"""Reads the tools that a request offers, and gives the schema of their arguments."""
 
 import re
 from collections.abc import Collection
@@ -71,14 +71,8 @@ def _read_choice(body: Fields, known: Collection[str]) -> tuple[str, list[str]]:
     return allowed.choice("mode", _MODES[1:]), list(map(_read_name, allowed.children("tools")))
 
 
-def call_schema(name: str, parameters: Schema | None, key: str) -> Schema:
-    """`key` names the call's arguments."""
+def arguments_schema(name: str, parameters: Schema | None) -> Schema:
     arguments = {"$id": f"urn:zoo:function:{name}", **(parameters or {}), "type": "object"}
     if arguments.keys() <= _PLAIN_KEYS and (not parameters or "properties" in parameters):
         arguments["additionalProperties"] = False  # A function would not know what to do with them.
-    return {
-        "type": "object",
-        "properties": {"name": {"const": name}, key: arguments},
-        "required": ["name", key],
-        "additionalProperties": False,
-    }
+    return arguments

@@ -5,15 +5,13 @@ it. Many templates then rewrite it, mostly to drop its reasoning. The text keeps
 was and goes on from its end, as trl's training variants of those templates do.
 """
 
-import json
 import os
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from zoo.errors import ZooError
-from zoo.tokenizer.chat_format import ToolFormat, TurnFormat
+from zoo.tokenizer.chat_format import TurnFormat
 from zoo.tokenizer.conversation import (
     END_THINK,
     REASONING_FIELDS,
@@ -23,7 +21,6 @@ from zoo.tokenizer.conversation import (
     Span,
 )
 from zoo.tokenizer.markers import any_of
-from zoo.tokenizer.tool_text import spell_out, with_tools_listed
 
 Answers = list[list[Span]]
 
@@ -42,25 +39,6 @@ class _Turn:
     @property
     def answer(self) -> str:
         return self.text[self.start :]
-
-
-def fit_tools(messages: Sequence[Message], tools: Any, form: ToolFormat) -> list[Message]:
-    """The messages, with tools and calls in a shape that the template does not pass over."""
-    if not form.writes_calls:
-        return spell_out(messages, None if form.lists_tools else tools, form.takes_system)
-    fitted = []
-    for message in with_tools_listed(messages, None if form.lists_tools else tools):
-        if calls := message.get("tool_calls"):
-            calls = list(map(_with_json_arguments, calls)) if form.wants_json else calls
-            content = message.get("content") or form.no_content
-            message = {**message, "content": content, "tool_calls": calls}
-        fitted.append(message)
-    return fitted
-
-
-def _with_json_arguments(call: Any) -> Any:
-    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-    return {**call, "function": {**call["function"], "arguments": arguments}}
 
 
 def find_answers(

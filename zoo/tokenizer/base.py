@@ -17,7 +17,7 @@ from tokenizers import decoders, models, pre_tokenizers
 
 from zoo.errors import ZooError
 from zoo.files.json_file import write_object
-from zoo.tokenizer import answers, chat_format, files, layouts
+from zoo.tokenizer import answers, chat_format, files, layouts, tool_text
 from zoo.tokenizer.chat_format import ToolFormat, TurnFormat
 from zoo.tokenizer.chat_template import MAX_CHARACTERS, PLAIN_TEMPLATE
 from zoo.tokenizer.conversation import Message, Renderer, Span, prepare_messages
@@ -154,6 +154,11 @@ class Tokenizer:
     def spelling(self, token: int) -> str:
         return str(self._backend.id_to_token(token))
 
+    @property
+    def added_tokens(self) -> dict[str, int]:
+        """By their spellings, whether special or not."""
+        return self._markers.ids | self._markers.others
+
     def has_text(self, token: int) -> bool:
         """Whether it adds anything to a text that is decoded without special tokens."""
         return 0 <= token < self.vocabulary and self.spelling(token) not in self._markers.ids
@@ -246,13 +251,14 @@ class Tokenizer:
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         *,
+        fit_tools: bool = False,
         max_characters: int = MAX_CHARACTERS,
         **variables: Any,
     ) -> list[int]:
         """A prompt for the next answer, or for going on with the last message.
 
         The template alone writes special tokens, the start token too. `variables`, such as `tools`,
-        are passed to it.
+        are passed to it. With `fit_tools`, tools and calls are written as training writes them.
         """
         if add_generation_prompt and continue_final_message:
             raise ZooError(
@@ -260,7 +266,7 @@ class Tokenizer:
                 "with the last. Set only one of them."
             )
         renderer = replace(self._renderer(variables), limit=max_characters)
-        given = prepare_messages(messages, self._markers)
+        given = self._messages(messages, renderer, fit_tools)
         if continue_final_message:
             text = renderer.continued(given)
         else:
@@ -279,10 +285,7 @@ class Tokenizer:
         if not messages:
             return [], []
         renderer = self._renderer(variables)
-        given: Sequence[Message] = prepare_messages(messages, self._markers)
-        tools = renderer.variables["tools"]
-        if tools or any(each.get("tool_calls") or each["role"] == "tool" for each in given):
-            given = answers.fit_tools(given, tools, self.tool_format)
+        given = self._messages(messages, renderer, fit_tools=True)
         if variables.get("documents") and "documents" not in renderer.template:
             raise ZooError(
                 "the chat template has no place for documents. Write them into a message."
@@ -316,6 +319,14 @@ class Tokenizer:
         is_telling = len(asking) > 3 and not asking.removesuffix(":").isalpha()
         is_opened = prompt.lstrip().startswith(tuple(filter(None, openings)))
         return is_opened or (is_telling and prompt.rstrip().endswith(asking))
+
+    def _messages(
+        self, messages: Sequence[Message], renderer: Renderer, fit_tools: bool
+    ) -> Sequence[Message]:
+        given, tools = prepare_messages(messages, self._markers), renderer.variables["tools"]
+        if fit_tools and (tools or any(map(tool_text.is_about_tools, given))):
+            return tool_text.fit_tools(given, tools, self.tool_format)
+        return given
 
     def _variables(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return {"tools": None, "documents": None, **self._named, **self._markers.hide(given)}

@@ -20,6 +20,7 @@ _CHAT = [
     {"role": "assistant", "content": _ANSWER},
     {"role": "user", "content": _LATER},
 ]
+_IDENTITIES = "call_probe1234", "probe1234"
 _SCHEMA = {"type": "object", "properties": {"x": {"type": "string", "description": "A word."}}}
 PROBE_TOOLS = [
     {
@@ -50,6 +51,8 @@ class ToolFormat:
     lists_tools: bool = False
     no_content: str | None = ""  # What it wants as the content of a message that only calls.
     wants_json: bool = False  # Whether it wants a call's arguments as text.
+    wants_short_ids: bool = False  # of nine letters and digits, as Mistral's
+    wraps_results: bool = False  # in <tool_response> tags
     takes_system: bool = True
 
 
@@ -107,16 +110,16 @@ def _turn_format(renderer: Renderer, asked: str, ends: Collection[str]) -> TurnF
 def find_tool_format(renderer: Renderer) -> ToolFormat:
     """The renderer offers `PROBE_TOOLS`."""
     lists_tools = _OFFERED in _try(renderer, _CHAT[:1], True)
-    identity = "probe1234"  # Mistral's templates want nine letters and digits.
-    result = {"role": "tool", "name": _CALLED, "tool_call_id": identity, "content": _RESULT}
-    for wants_json, no_content in product((False, True), ("", None)):
+    for wants_json, no_content, identity in product((False, True), ("", None), _IDENTITIES):
         encode: Callable[[Any], Any] = json.dumps if wants_json else dict
         function = {"name": _CALLED, "arguments": encode({"x": _VALUE})}
         calls = [{"id": identity, "type": "function", "function": function}]
         asked = {"role": "assistant", "content": no_content, "tool_calls": calls}
+        result = {"role": "tool", "name": _CALLED, "tool_call_id": identity, "content": _RESULT}
         text = _try(renderer, [_CHAT[0], asked, result], True)
         if all(word in text for word in (_CALLED, _VALUE, _RESULT)):
-            return ToolFormat(True, lists_tools, no_content, wants_json)
+            wraps = "<tool_response>" in text.partition(_VALUE)[2]
+            return ToolFormat(True, lists_tools, no_content, wants_json, len(identity) == 9, wraps)
     system = _try(renderer, [{"role": "system", "content": _VALUE}, _CHAT[0]], True)
     return ToolFormat(lists_tools=lists_tools, takes_system=_VALUE in system)
 

@@ -17,7 +17,7 @@ MAX_SECONDS = 3.0  # of the processor
 # Names that `encode_chat` or the renderer gives a meaning, so that no template argument may.
 RESERVED_VARIABLES = frozenset(
     {"self", "messages", "add_generation_prompt", "continue_final_message", "max_characters"}
-    | {"chat_template", "raise_exception", "strftime_now"}
+    | {"fit_tools", "chat_template", "raise_exception", "strftime_now"}
 )
 
 # For teaching a base model to chat. It needs no tokens but those that every tokenizer has.

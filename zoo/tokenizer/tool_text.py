@@ -1,10 +1,13 @@
-"""Writes tools, calls and their results as ordinary messages, for a template that has no form for
-them. Training and serving must write them alike."""
+"""Puts tools, calls and their results into a shape that a template writes. For one that has no form
+for them, they become ordinary messages. Training and serving must write them alike."""
 
+import hashlib
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
+from zoo.tokenizer.chat_format import ToolFormat
 from zoo.tokenizer.conversation import Message
 
 _OFFER = "You can call the functions below."
@@ -12,10 +15,48 @@ _FORM = (
     "To call one, reply with nothing but JSON in the form "
     '{"name": the function\'s name, "parameters": an object with its arguments}.'
 )
+_WRAPPED = re.compile(r"<tool_response>(.*)</tool_response>", re.DOTALL)
 
 
-def spell_out(
-    messages: Sequence[Message], tools: Sequence[Any] | None, takes_system: bool = True
+def fit_tools(messages: Sequence[Message], tools: Any, form: ToolFormat) -> list[Message]:
+    unlisted = None if form.lists_tools else tools
+    if not form.writes_calls:
+        return _spell_out(messages, unlisted, form.takes_system)
+    return [_fitted(message, form) for message in _with_tools_listed(messages, unlisted)]
+
+
+def is_about_tools(message: Message) -> bool:
+    return message["role"] == "tool" or bool(message.get("tool_calls"))
+
+
+def _fitted(message: Message, form: ToolFormat) -> Message:
+    fitted = dict(message)
+    if calls := message.get("tool_calls"):
+        fitted["content"] = message.get("content") or form.no_content
+        fitted["tool_calls"] = [_fitted_call(call, form) for call in calls]
+    elif message["role"] == "tool":
+        if form.wants_short_ids:
+            fitted["tool_call_id"] = _short_id(message.get("tool_call_id"))
+        if form.wraps_results and (wrapped := _WRAPPED.fullmatch(message["content"].strip())):
+            fitted["content"] = wrapped[1].strip()
+    return fitted
+
+
+def _fitted_call(call: Any, form: ToolFormat) -> Any:
+    fitted = {**call, "id": _short_id(call.get("id"))} if form.wants_short_ids else call
+    if form.wants_json and not isinstance(arguments := call["function"]["arguments"], str):
+        text = json.dumps(arguments, ensure_ascii=False)
+        return {**fitted, "function": {**call["function"], "arguments": text}}
+    return fitted
+
+
+def _short_id(given: str | None) -> str:
+    is_short = given and len(given) == 9
+    return str(given) if is_short else hashlib.sha256(ascii(given).encode()).hexdigest()[:9]
+
+
+def _spell_out(
+    messages: Sequence[Message], tools: Sequence[Any] | None, takes_system: bool
 ) -> list[Message]:
     """Roles may have to alternate. So a turn's calls stay one turn, and their results become one,
     with the user's next words. Unless the template `takes_system`, the user offers the tools."""
@@ -27,7 +68,7 @@ def spell_out(
         else:
             turns.append([message])
     plain = list(map(_joined, turns))
-    listed = with_tools_listed(plain, tools, f"{_OFFER} {_FORM}")
+    listed = _with_tools_listed(plain, tools, f"{_OFFER} {_FORM}")
     if takes_system or len(listed) == len(plain):
         return listed
     offer = {"role": "user", "content": listed[0]["content"]}
@@ -36,7 +77,7 @@ def spell_out(
     return [offer, *plain]
 
 
-def with_tools_listed(
+def _with_tools_listed(
     messages: Sequence[Message], tools: Sequence[Any] | None, heading: str = _OFFER
 ) -> list[Message]:
     """In the system message."""
@@ -62,12 +103,8 @@ def with_calls_as_text(message: Message) -> Message:
 def _belong_together(first: Message, second: Message) -> bool:
     """A joined turn has the first's weight and reasoning, so the second may have no other."""
     is_alike = _role(first) == _role(second) and first.get("weight") == second.get("weight")
-    is_about_tools = _is_about_tools(first) or _is_about_tools(second)
-    return is_alike and is_about_tools and not second.get("reasoning_content")
-
-
-def _is_about_tools(message: Message) -> bool:
-    return message["role"] == "tool" or bool(message.get("tool_calls"))
+    has_tools = is_about_tools(first) or is_about_tools(second)
+    return is_alike and has_tools and not second.get("reasoning_content")
 
 
 def _role(message: Message) -> str:

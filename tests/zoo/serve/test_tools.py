@@ -1,8 +1,8 @@
-"""Tool calls in Llama 3's format."""
+"""Tool calls in the form that the model's template writes."""
 
-import importlib.util
+import copy
 import json
-from pathlib import Path
+from dataclasses import replace
 
 import jsonschema
 import openai
@@ -10,8 +10,12 @@ import pytest
 import tokenizers
 import transformers
 
+from tests.zoo.language.test_chat_templates import pair
+from tests.zoo.language.test_chat_templates import source as real_template
 from tests.zoo.serve import servers
 from tests.zoo.serve.servers import CHAT, HELLO
+from zoo.serve.call_forms import PYTHON_TAG
+from zoo.serve.grammar import Grammars
 from zoo.tokenizer import Tokenizer
 from zoo.tokenizer.chat_template import PLAIN_TEMPLATE
 
@@ -89,11 +93,6 @@ def test_tools_and_results_reach_the_prompt(server, actor, template):
     assert prompt.count(CALL) == prompt.count("-3 degrees") == 2
 
 
-def real_template(name):
-    folder = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
-    return (folder / f"{name}.jinja").read_text("utf-8")
-
-
 def test_a_template_with_tagged_calls_keeps_its_own_format(server, actor, tiny):
     tokenizer = servers.with_template(server, template := real_template("qwen2_5"))
     tagged = f'<tool_call>\n{{"name": "weather", "arguments": {ARGUMENTS}}}\n</tool_call>'
@@ -127,6 +126,71 @@ def test_a_tag_that_is_a_special_token_still_opens_a_call(server, actor):
     actor.lines = tokenizer.encode('So.<tool_call>{"name": "time"}</tool_call><|eot_id|>', False)
     with servers.running(server, actor, tokenizer) as site:
         assert ask(site, tools=TOOLS[1:]) == ("So.", [["time", "{}"]], "tool_calls")
+
+
+# As Mistral 7B v0.3's: calls are an array, ids have nine characters, and no text goes with them.
+ARRAYS = (
+    "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}{% if m.tool_calls %}"
+    "[TOOL_CALLS] [{% for call in m.tool_calls %}"
+    "{% if call.id | length != 9 %}{{ raise_exception('Nine!') }}{% endif %}"
+    '{{ (call.function | tojson)[:-1] }}, "id": "{{ call.id }}"}'
+    "{{ ']' if loop.last else ', ' }}"
+    "{% endfor %}{{ eos_token }}{% elif m.role == 'assistant' %}{{ m.content + eos_token }}"
+    "{% else %}[INST]{{ m.content }}[/INST]{% endif %}{% endfor %}"
+)
+OWN_FORMS = ["arrays", "deepseek_r1_distill", "deepseekv3_v5", "mistral_medium_3_5", "qwen2_5"]
+
+
+@pytest.mark.parametrize("name", OWN_FORMS)
+def test_the_calls_that_training_teaches_are_asked_for_and_read(server, actor, name):
+    tokenizer = pair(ARRAYS if name == "arrays" else real_template(name))[0]
+    functions = [
+        {"name": "weather", "arguments": {"city": "Oslo"}},
+        {"name": "time", "arguments": {}},
+    ]
+    calls = [{"id": f"call_{x['name']}", "type": "function", "function": x} for x in functions]
+    turn = {"role": "assistant", "content": "", "tool_calls": calls}
+    results = [{"role": "tool", "tool_call_id": x["id"], "content": "Cold"} for x in calls]
+    tools = [{**x, "function": {**x["function"], "description": "Tells."}} for x in TOOLS]
+    tokens, marks = tokenizer.encode_chat_marked([*HELLO, turn], tools=tools)
+    actor.lines = [*tokens[marks.index(True) :], tokenizer.end_token]
+    wanted = [[x["name"], json.dumps(x["arguments"])] for x in functions]
+    actor.capacity = replace(actor.capacity, context=4096, pages=512)
+    wide = copy.copy(server)
+    wide.served = replace(server.served, context=4096)
+    with servers.running(wide, actor, tokenizer) as site:
+        assert ask(site, tools=tools, max_tokens=400) == (None, wanted, "tool_calls")
+        asked = site.chat(tools=tools, max_tokens=1).usage.prompt_tokens
+        assert 0 <= asked - marks.index(True) <= len("<think>\n")  # R1's prompt opens a thought.
+        actor.lines = [*b"Cold [1].", tokenizer.end_token]
+        assert ask(site, [*HELLO, turn, *results], tools=tools) == ("Cold [1].", [], "stop")
+
+
+@pytest.mark.parametrize("name", ["arrays", "qwen2_5"])
+def test_a_grammar_holds_a_call_to_the_templates_own_form(server, name):
+    template = ARRAYS if name == "arrays" else real_template(name)
+    definition = json.loads(server.served.tokenizer.definition.replace(PYTHON_TAG, "[TOOL_CALLS]"))
+    tokenizer = Tokenizer(json.dumps(definition), {"eos_token": "<|eot_id|>"}, (), template)
+    own = copy.copy(server)
+    own.served = replace(server.served, grammars=Grammars(tokenizer))
+    first = servers.PYTHON_TAG if name == "arrays" else ord("<")
+    tools = offering(PLACE, strict=True)
+    with servers.running(own, tokenizer=tokenizer) as site:
+        for options in [
+            {"tool_choice": "required"},
+            {"response_format": {"type": "json_object"}, "logit_bias": {first: 100}},
+        ]:
+            content, ((_, arguments),), reason = ask(site, tools=tools, max_tokens=200, **options)
+            jsonschema.validate(json.loads(arguments), PLACE)
+            assert (content, reason) == (None, "tool_calls")
+        assert ask(site, tools=tools, logit_bias={"65": 100}, max_tokens=3) == ("AAA", [], "length")
+
+
+def test_a_form_that_cannot_be_read_is_refused_by_name(server, actor):
+    with servers.running(server, actor, pair(real_template("qwen3_coder"))[0]) as site:
+        error = servers.error_of(site.fetch(CHAT, {"messages": HELLO, "tools": TOOLS}))
+        assert (error["param"], error["code"]) == ("tools", "unsupported_parameter")
+        assert site.say(max_tokens=1) == "A"
 
 
 @pytest.mark.parametrize("name", ["gemma", "mistral", "llama3_1", "smollm2", "phi3"])
