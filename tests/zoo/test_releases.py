@@ -5,6 +5,7 @@ have been made relative.
 """
 
 import json
+import os
 import shutil
 import tomllib
 from pathlib import Path
@@ -61,6 +62,24 @@ def test_it_resumes_to_the_weights_that_it_ended_with(zoo, run):
     for name, weight in load_file(folder.model).items():
         moved = np.abs(ended[name] - halfway[f"model.{name}"]).mean()
         assert np.abs(weight - ended[name]).mean() < 0.05 * moved
+
+
+def test_a_run_whose_masks_were_wrong_goes_on_with_the_right_ones(zoo, tmp_path):
+    """It was trained on the answers within its prompts too."""
+    stored = shutil.copytree(RELEASES / "0.1.0", tmp_path / "stored")
+    data, resume = stored / "chats.jsonl", ("train", "--resume", "--out", stored / "chats")
+    saved = RunFolder(stored / "chats").list_checkpoints()[0].stat().st_mtime
+    os.utime(data, (saved + 9, saved + 9))
+    assert zoo(*resume, "--steps=5").refused("not what this run began with")
+    os.utime(data, (saved - 9, saved - 9))
+    other = shutil.copy2(data, stored / "other.jsonl")
+    assert zoo(*resume, "--steps=5", "--data", other).refused("not what this run began with")
+    said = zoo(*resume, "--steps=5").err
+    assert all(words in said for words in ("other tokens or masks", "Resuming at step 4 of 5"))
+    assert metrics(stored / "chats")[-1]["step"] == 5
+    data.write_text(data.read_text("utf-8").replace("No.", "Oh."), "utf-8")
+    os.utime(data, (saved - 9, saved - 9))
+    assert zoo(*resume, "--steps=6").refused("not what this run began with")
 
 
 def test_it_exports(zoo, run):

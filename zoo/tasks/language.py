@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine import Tensor, nn
+from zoo.config.overrides import read_config
 from zoo.config.schema import Config
 from zoo.data.layout import describe_splits
 from zoo.data.order import filled
@@ -50,12 +51,12 @@ class LanguageModelling(HubTask):
             )
         report_losses(self._context, train, validation)
         tokenizer, fields = self._builder.tokenizer, train.corpus.fields
-        kind = "chats" if train.corpus.chats else "documents"
+        kind = "pairs" if train.corpus.joined else "chats" if train.corpus.chats else "documents"
         unused = fields["unused"] or validation.corpus.fields["unused"]
         details = {
             "text": f"{kind} from the fields {fields['used']}" if fields["used"] else "plain text",
             **({"unused_fields": unused} if unused else {}),
-            **({"loss": _describe_loss(tokenizer)} if train.corpus.chats else {}),
+            **({"loss": _describe_loss(tokenizer, train.corpus)} if train.corpus.chats else {}),
             "splits": describe_splits(*self._files[1:], self._config.data.validation_share),
             "context": self._context,
             "train_sequences": len(train.sequences),
@@ -66,7 +67,10 @@ class LanguageModelling(HubTask):
         # An epoch leaves no sequence out: its last step is filled with empty sequences.
         epoch_size = filled(len(train.sequences), per_step)
         counts = train.examples, validation.examples
-        return DatasetInfo(self._files[0], *counts, epoch_size, train.corpus.digest, details)
+        digest, changed = train.corpus.digest, self._last_changed()
+        return DatasetInfo(
+            self._files[0], *counts, epoch_size, digest, details, last_changed=changed
+        )
 
     def describe(self, folder: Path) -> None:
         super().describe(folder)
@@ -139,6 +143,17 @@ class LanguageModelling(HubTask):
             whole(self._corpus(validation), *manner, data.test_limit),
         )
 
+    def _last_changed(self) -> float | None:
+        """Of the files to train on and their folders, if they are where the run first had them."""
+        paths = self._config.data.paths
+        if not (self._home and (stored := self._home / "config.toml").exists()):
+            return None
+        if read_config(stored).data.paths != paths:
+            return None
+        files = self._files[1]
+        inner = (file.parent for file in files if str(file) not in paths)
+        return max(path.stat().st_mtime for path in {*files, *inner, *map(Path, paths)})
+
     def _corpus(self, files: list[Path]) -> Corpus:
         tokenizer = self._builder.tokenizer
         if day := tokenizer.template_date:
@@ -159,7 +174,9 @@ def _first_day(home: Path | None) -> date | None:
         raise ZooError(f"{home / DATE_FILE} has no date such as 2026-01-31. Mend it.") from error
 
 
-def _describe_loss(tokenizer: Tokenizer) -> str:
+def _describe_loss(tokenizer: Tokenizer, corpus: Corpus) -> str:
+    if corpus.joined:
+        return "on the completions, which go straight on from their prompts, with no template added"
     whose = "the plain" if tokenizer.chat_template == PLAIN_TEMPLATE else "the model's"
     end = tokenizer.turn_format.end
     return f"on the answers, in {whose} chat template" + (f", each up to {end!r}" if end else "")

@@ -55,7 +55,12 @@ def draw_samples(
 
 def _prompts(tokenizer: Tokenizer, split: Split, given: tuple[str, ...]) -> list[list[int]]:
     if split.corpus.chats:
-        asked = [tokenizer.encode_chat([{"role": "user", "content": text}]) for text in given]
+        asked = [
+            tokenizer.encode(text)
+            if split.corpus.joined
+            else tokenizer.encode_chat([{"role": "user", "content": text}])
+            for text in given
+        ]
         held = (chat[: np.argmax(chat >= 0)] for chat in _short_chats(split))
         return asked or [token_ids(prompt).tolist() for prompt in held]
     windows = range(min(len(split.sequences), SEARCHED_PACKS))

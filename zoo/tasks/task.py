@@ -48,6 +48,8 @@ class DatasetInfo:
     digest: str = ""  # If given, a run can be resumed only on data that has the same one.
     details: dict[str, Any] = field(default_factory=dict)  # For the run's first lines.
     former_digest: str | None = None  # What checkpoints of format 1 hold, if that is another.
+    # When the data last changed, for a task whose digest in zoo 0.1.0 can no longer be made.
+    last_changed: float | None = None
 
 
 class Task(ABC):

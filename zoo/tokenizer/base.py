@@ -296,11 +296,13 @@ class Tokenizer:
     def encode_completion_marked(
         self, prompt: str, completion: str
     ) -> tuple[list[int], list[bool]]:
-        """The same for a prompt that has been through the template already."""
+        """The same for two texts that are joined as they are, as trl joins them. The completion
+        gets an end: of the turn if the prompt has been through the template, or else of a text."""
+        is_turn = self.is_templated(prompt)
         if self.without_end(completion) == completion:
-            completion += self.turn_format.end or self.spelling(self.end_token)
+            completion += (is_turn and self.turn_format.end) or self.spelling(self.end_token)
         text = checked_text(prompt + completion)
-        tokens, marks = self._marked(text, [(len(prompt), len(text))])
+        tokens, marks = self._marked(text, [(len(prompt), len(text))], apart=is_turn)
         missing = [] if tokens[: len(self._before)] == self._before else self._before
         return missing + tokens, [False] * len(missing) + marks
 
@@ -340,9 +342,11 @@ class Tokenizer:
         now = datetime.combine(self.today, time()) if self.today else None
         return Renderer(template, self._markers, given, wants_parts, now=now)
 
-    def _marked(self, rendered: str, spans: Sequence[Span]) -> tuple[list[int], list[bool]]:
+    def _marked(
+        self, rendered: str, spans: Sequence[Span], apart: bool = True
+    ) -> tuple[list[int], list[bool]]:
         text, edges = self._markers.prepare(rendered, chain.from_iterable(spans))
-        tokens, offsets = self._encode_apart(text, edges[::2])
+        tokens, offsets = self._encode_apart(text, edges[::2] if apart else ())
         marks = [False] * len(tokens)
         for start, end in zip(edges[::2], edges[1::2], strict=True):
             first = bisect_right(offsets, start, key=itemgetter(1))

@@ -4,6 +4,7 @@ import logging
 import math
 from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -103,14 +104,7 @@ class Trainer:
                     f"the run is at step {note['step']} already, and cannot end at step "
                     f"{self.schedule.steps}. Raise --steps or --epochs."
                 )
-            if note.get("data", "") not in (
-                self._dataset.digest,
-                self._dataset.former_digest,
-            ):
-                raise ZooError(
-                    "the data is not what this run began with. Pass --data with the same data, or "
-                    f"train on the new one in a new run, with --from {path.parents[1]}."
-                )
+            self._check_data(note, path)
             self._initial = note.get("initial", {})
             engine.set_rng_state(saved.pop("random").read("cpu"))
             checkpoint.restore(self.tensors(), saved, path)
@@ -120,6 +114,21 @@ class Trainer:
             self._saved_seconds = timing.read(folder.timing).get(self.step, noted)
             log.info("Resuming at step %d of %d.", self.step, self.schedule.steps)
         engine.realize(*self.tensors().values(), *frozen.values())
+
+    def _check_data(self, note: Record, path: Path) -> None:
+        dataset = self._dataset
+        if note.get("data", "") in (dataset.digest, dataset.former_digest):
+            return
+        is_old = "seconds" in note  # Only zoo 0.1.0 kept them there.
+        if not (is_old and dataset.last_changed and dataset.last_changed <= path.stat().st_mtime):
+            raise ZooError(
+                "the data is not what this run began with. Pass --data with the same data, or "
+                f"train on the new one in a new run, with --from {path.parents[1]}."
+            )
+        log.warning(
+            "zoo 0.1.0 made other tokens or masks of these files. The run goes on with the right "
+            "ones, so its later losses do not compare with its earlier."
+        )
 
     def advance(self) -> Tensor:
         """Launches the next step, and returns its loss without waiting for it."""

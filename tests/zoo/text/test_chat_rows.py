@@ -6,9 +6,13 @@ from datetime import date
 from itertools import groupby
 from pathlib import Path
 
+import datasets
 import pytest
 import tokenizers
+import transformers
+import trl
 
+from tests.zoo.language.test_chat_templates import pair, source
 from tests.zoo.text.texts import END, RECIPE, examples, json_lines, read, table, write
 from zoo import ZooError
 from zoo.data.text.sequences import token_ids
@@ -70,7 +74,10 @@ def test_a_turn_that_is_marked_so_is_not_trained(mark):
         (PAIR | {"label": False}, "label"),
         (PAIR | {"label": "bad"}, "label"),
         (PAIR | {"score": 0.1}, "score"),
-        (PAIR | {"history": [["q", "a"]]}, "history"),
+        (PAIR | {"history": ["q"]}, "history"),
+        (PAIR | {"is_safe": False}, "is_safe"),
+        (PAIR | {"text": "A passage."}, "text"),
+        ({"input": {}, "preferred_output": [1], "non_preferred_output": [2]}, "preference"),
         (PAIR | {"images": ["a.png"]}, "images"),
         (PAIR | {"documents": [{"text": "D"}]}, "documents"),
         (PAIR | {"chat_template_kwargs": {"messages": []}}, "messages"),
@@ -134,6 +141,71 @@ def test_a_pair_that_has_been_through_the_template_does_not_go_again(completion)
     found = shown({"prompt": prompt, "completion": completion}, chatml())
     assert found == (f"<s>{prompt}A<|im_end|>", ["A<|im_end|>"])
     assert shown(PAIR | {"completion": completion}, chatml())[1] == ["A<|im_end|>"]
+
+
+ASKED, ANSWERED = turn("user", "Q"), turn("assistant", "A")
+
+
+@pytest.mark.parametrize(
+    ("row", "messages"),
+    [
+        ({"query": "Q", "response": "A"}, [ASKED, ANSWERED]),
+        (PAIR | {"history": [["Q", "A"]]}, [ASKED, ANSWERED] * 2),
+        (PAIR | {"instruction": "Do"}, [turn("user", "Do\n\nQ"), ANSWERED]),
+        (PAIR | {"instruction": "Q", "prompt": "Do Q!", "text": "Do Q! A"}, [ASKED, ANSWERED]),
+        ({"question": "Q", "passage": "P", "answer": "A"}, [turn("user", "Q\n\nP"), ANSWERED]),
+        ({"instruction": "", "input": "Q", "output": "A"}, [ASKED, ANSWERED]),
+        (PAIR | {"reasoning": "off"}, [ASKED, ANSWERED]),
+        (PAIR | {"thinking": True}, [ASKED, ANSWERED]),
+        (PAIR | {"completion": "Hm. A", "reasoning": "Hm."}, [ASKED, turn("assistant", "Hm. A")]),
+        ({"messages": [ASKED, turn("bard", "A<|im_end|>")] * 2}, [ASKED, ANSWERED] * 2),
+        (
+            {"messages": [turn("user", [{"type": "text", "text": "Q"}] * 2), ANSWERED]},
+            [turn("user", "Q\nQ"), ANSWERED],
+        ),
+    ],
+)
+def test_a_row_is_the_chat_that_it_means(row, messages):
+    assert shown(row, chatml()) == shown({"messages": messages}, chatml())
+
+
+def test_parallel_calls_in_a_message_each_are_one_turn():
+    tokenizer, call = pair(source("qwen2_5"))[0], turn("tool_call", '{"name": "add"}')
+    _, (trained,) = shown({"messages": [ASKED, call, call], "tools": [FUNCTION]}, tokenizer)
+    assert trained.count("<tool_call>") == 2
+
+
+def test_tools_and_results_that_have_their_tags_get_no_more():
+    result = turn("tool", "<tool_response>\n2\n</tool_response>")
+    chat = [turn("system", "<tools>add</tools>"), ASKED, ANSWERED, result, ANSWERED]
+    text, _ = shown({"messages": chat, "tools": [FUNCTION]}, pair(source("qwen2_5"))[0])
+    assert text.count("<tools>") == text.count("<tool_response>") == 1
+
+
+def test_a_prompt_that_runs_on_into_its_completion_is_joined_as_by_trl(tmp_path):
+    pairs = [("The sky is", " blue."), ("Answer: ", "blue"), ("2+2", "=4"), ("Sky\n", "blue</s>")]
+    rows = [{"prompt": prompt, "completion": completion} for prompt, completion in pairs]
+    backend = tokenizers.ByteLevelBPETokenizer()
+    backend.train_from_iterator(["is blue"] * 3, special_tokens=["</s>"], show_progress=False)
+    tokenizer = Tokenizer(backend.to_str(), {"eos_token": "</s>"})
+    theirs = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer.from_str(backend.to_str()), eos_token="</s>"
+    )
+    config = transformers.GPT2Config(n_layer=0, n_embd=4, n_head=1, vocab_size=len(theirs))
+    trainer = trl.SFTTrainer(
+        transformers.GPT2LMHeadModel(config),
+        trl.SFTConfig(tmp_path, use_cpu=True, bf16=False, report_to=[]),
+        train_dataset=datasets.Dataset.from_list(rows),
+        processing_class=theirs,
+    )
+    wanted = [
+        [token if label >= 0 else ~token for token, label in zip(*row, strict=True)]
+        for row in zip(*(trainer.train_dataset[x] for x in ("input_ids", "labels")), strict=True)
+    ]
+    assert examples(corpus_of(rows, tokenizer)) == wanted
+    assert tokenizer.chat_template is None
+    with pytest.raises(ZooError, match=r"line 5: .*system"):
+        corpus_of([*rows, PAIR | {"system": "S"}], tokenizer)
 
 
 def test_a_users_words_stay_text():

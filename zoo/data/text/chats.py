@@ -6,7 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from zoo.data.text.fields import Ledger, is_blank
-from zoo.data.text.messages import Message, first_of, parse_cell, read_messages, read_tools, truth
+from zoo.data.text.messages import (
+    Message,
+    first_of,
+    parse_cell,
+    read_history,
+    read_messages,
+    read_tools,
+    truth,
+)
 from zoo.data.text.rows import RowError, cell_text, named_fields
 from zoo.tokenizer.chat_template import RESERVED_VARIABLES
 from zoo.tokenizer.conversation import REASONING_FIELDS
@@ -17,16 +25,35 @@ LAYOUTS = (
 )
 _TURN_FIELDS = ("messages", "conversations", "conversation")
 # The first of each that a row has is taken: Alpaca rows may carry a templated prompt as well.
-_QUESTION_FIELDS = ("instruction", "prompt", "question", "input")
+_QUESTION_FIELDS = ("instruction", "prompt", "question", "input", "query")
 _ANSWER_FIELDS = ("output", "response", "completion", "answer")
-_CONTEXT_FIELDS = ("input", "context")
+_CONTEXT_FIELDS = ("input", "context", "passage")
+_SYSTEM_FIELDS = ("system", "system_prompt")
+_SETTING_FIELDS = ("enable_thinking", "reasoning_effort")  # of a template
+_TEMPLATE_FIELDS = ("tools", "functions", "documents", "chat_template_kwargs", *_SETTING_FIELDS)
+# What only a chat has a place for.
+_CHAT_FIELDS = frozenset(
+    (*_TURN_FIELDS, *_SYSTEM_FIELDS, *_TEMPLATE_FIELDS, *REASONING_FIELDS, "history")
+)
+# A row's `reasoning` may be a setting, as in Nemotron's and gpt-oss's data.
+_REASONING_SETTINGS: dict[str, dict[str, Any]] = {
+    **{word: {"enable_thinking": True} for word in ("on", "true")},
+    **{word: {"enable_thinking": False} for word in ("off", "false")},
+    **{word: {"reasoning_effort": word} for word in ("low", "medium", "high")},
+}
 # These are harmless where they are true.
-_VERDICT_FIELDS = ("label", "kto_tag", "weight", "train", "correct", "is_correct")
+_VERDICT_FIELDS = (
+    *("label", "kto_tag", "weight", "train", "correct", "is_correct"),
+    *("is_safe", "is_good", "desirable", "accepted", "thumbs_up"),
+)
 
 _REFUSED = {
     **dict.fromkeys(("weight", "sample_weight"), "weighs the row, but all rows count alike"),
     **dict.fromkeys(
-        ("chosen", "rejected", "chosen_response", "rejected_response", "rejected_messages"),
+        (
+            *("chosen", "rejected", "chosen_response", "rejected_response", "rejected_messages"),
+            *("preferred_output", "non_preferred_output"),
+        ),
         "is for preference training, which is not supported. To learn the better answers, give "
         "them as completion, without chosen and rejected",
     ),
@@ -45,11 +72,10 @@ _REFUSED = {
 }
 _REFUSED_IN_CHATS = _REFUSED | {
     **dict.fromkeys(
-        (*_VERDICT_FIELDS, "labels", "score", "reward", "rating"),
+        (*_VERDICT_FIELDS, "labels", "score", "reward", "rating", "helpfulness", "correctness"),
         "says how good an answer is, but every answer would be learnt as good. Keep only the good "
         "rows, without that field",
     ),
-    "history": "holds earlier turns. Give the whole chat as messages",
     **dict.fromkeys(
         ("choices", "options"), "belongs to the question. Write them into the question's text"
     ),
@@ -85,6 +111,40 @@ def is_chat(row: Any) -> bool:
     return bool(is_pair or _turn_field(fields) or "text" not in fields)
 
 
+def has_seam(row: Any) -> bool:
+    """Whether it is a prompt and a completion that were cut from one text: there is a space or a
+    line break where they meet, or no prompt at all."""
+    fields = named_fields(row, "a row")
+    if not _is_plain_pair(fields):
+        return False
+    return not (fields["prompt"][-1:].strip() and fields["completion"][:1].strip())
+
+
+def read_pair(row: Any, ledger: Ledger) -> tuple[str, str]:
+    """A prompt, and the completion that goes straight on from it."""
+    fields = named_fields(row, "a row")
+    if not _is_plain_pair(fields):
+        raise RowError(
+            "other rows are a prompt and its completion as one text, but this has the fields "
+            f"{reprlib.repr(list(fields))}. To train all as chats, give them as messages"
+        )
+    ledger.enter(fields, {"prompt", "completion", *_true_verdicts(fields)})
+    return cell_text(fields["prompt"], "prompt"), cell_text(fields["completion"], "completion")
+
+
+def _is_plain_pair(fields: dict[str, Any]) -> bool:
+    sides = [fields.get(name) for name in ("prompt", "completion")]
+    if not all(isinstance(side, str) and not _is_list(side) for side in sides):
+        return False
+    given = {name for name, value in fields.items() if not is_blank(value)}
+    others = {*_QUESTION_FIELDS, *_CONTEXT_FIELDS} & given - {"prompt"}
+    return given.isdisjoint(_CHAT_FIELDS) and all(str(fields[x]) in str(sides[0]) for x in others)
+
+
+def _true_verdicts(fields: dict[str, Any]) -> set[str]:
+    return {name for name in _VERDICT_FIELDS if truth(fields.get(name))}
+
+
 def make_ledger(for_chats: bool) -> Ledger:
     return Ledger(_REFUSED_IN_CHATS if for_chats else _REFUSED)
 
@@ -104,7 +164,7 @@ def read_chat(row: Any, ledger: Ledger) -> Chat:
     given = {name for name, value in fields.items() if not is_blank(value)}
     question, answer = first_of(_QUESTION_FIELDS, fields), first_of(_ANSWER_FIELDS, fields)
     turns = _turn_field(fields)
-    used = {name for name in _VERDICT_FIELDS if truth(fields.get(name))}
+    used = _true_verdicts(fields)
     if turns:
         messages = read_messages(fields[turns], turns, ledger)
         if answer and answer in given and messages[-1]["role"] != "assistant":
@@ -114,7 +174,7 @@ def read_chat(row: Any, ledger: Ledger) -> Chat:
     elif question and answer:
         prompt = _question(fields, question, ledger)
         messages = _as_prompt(prompt) + _side(fields, answer, "assistant", ledger)
-        used |= {question, answer, *_CONTEXT_FIELDS}
+        used |= {question, answer, *_parts(fields, question)}
     else:
         ledger.enter(fields, ())
         raise RowError(f"its fields are {reprlib.repr(list(fields))}, but it needs {LAYOUTS}")
@@ -122,14 +182,23 @@ def read_chat(row: Any, ledger: Ledger) -> Chat:
     if "assistant" not in roles:
         raise RowError("the assistant has no turn, so there is nothing to learn")
     messages = messages[: len(roles) - roles[::-1].index("assistant")]
-    if (name := first_of(REASONING_FIELDS, given)) and "reasoning_content" not in messages[-1]:
-        messages[-1]["reasoning_content"] = cell_text(fields[name], name)
+    if "history" in given:
+        start = roles[0] == "system"
+        messages[start:start] = read_history(fields["history"])
+    variables = _variables(fields, given)
+    if name := first_of(REASONING_FIELDS, given):
+        reasoning = cell_text(fields[name], name)
+        if setting := _REASONING_SETTINGS.get(reasoning.strip().lower()):
+            variables = setting | variables
+        elif reasoning.strip() not in messages[-1]["content"]:
+            messages[-1].setdefault("reasoning_content", reasoning)
         used.add(name)
-    if name := first_of(("system", "system_prompt"), given):
+    if name := first_of(_SYSTEM_FIELDS, given):
         _add_system(messages, cell_text(fields[name], name), name)
         used.add(name)
-    variables = _variables(fields, given)
-    ledger.enter(fields, used | {"tools", "functions", "documents", "chat_template_kwargs"})
+    if _lists_tools(messages[0], variables.get("tools", ())):
+        del variables["tools"]
+    ledger.enter(fields, used | {"history", *_TEMPLATE_FIELDS})
     is_pair = not turns and not any(_is_list(fields[str(name)]) for name in (question, answer))
     return Chat(messages, variables, is_pair)
 
@@ -146,19 +215,47 @@ def _as_prompt(messages: list[Message]) -> list[Message]:
     return [each | {"weight": 0} if each["role"] == "assistant" else each for each in messages]
 
 
+def _parts(fields: dict[str, Any], question: str) -> list[str]:
+    """The fields that follow it after a blank line, such as Alpaca's input and Dolly's context."""
+    others = () if _is_alpaca(fields) else ("prompt",)
+    return [name for name in (*others, "question", *_CONTEXT_FIELDS) if name != question]
+
+
+def _is_alpaca(fields: dict[str, Any]) -> bool:
+    """Then a prompt or a text is only these in some template."""
+    return {"instruction", "input", "output"} <= fields.keys()
+
+
 def _question(fields: dict[str, Any], name: str, ledger: Ledger) -> list[Message]:
-    """Alpaca's input and Dolly's context follow the instruction, after a blank line."""
     chat = _side(fields, name, "user", ledger)
-    for extra in _CONTEXT_FIELDS:
-        if extra == name or fields.get(extra) is None:
-            continue
-        context = cell_text(fields[extra], extra)
-        is_quoted = name == "prompt" and context in chat[-1]["content"]  # By a template.
-        if context.strip() and not is_quoted:
-            chat[-1]["content"] += f"\n\n{context}"
+    asked = chat[-1]["content"]
+    for extra in _parts(fields, name):
+        part = "" if fields.get(extra) is None else cell_text(fields[extra], extra)
+        # A prompt may have been made of the other fields, by a template.
+        is_quoted = (name == "prompt" or extra not in _CONTEXT_FIELDS) and part in asked
+        is_made = extra == "prompt" and asked.strip() and _holds(part, asked)
+        if part.strip() and not (is_quoted or is_made):
+            chat[-1]["content"] = "\n\n".join(filter(None, [chat[-1]["content"], part]))
+    text = "" if _is_alpaca(fields) else cell_text(fields.get("text") or "", "text")
+    if not (_holds(text, asked) or _holds(chat[-1]["content"], text)):
+        raise RowError(
+            f"it has text beside {name}, and neither holds the other. If the text belongs to the "
+            "question, name it context. If not, remove it"
+        )
     if not chat[-1]["content"].strip() and chat[-1]["role"] == "user":
         raise RowError(f"it asks nothing: {name} is empty")
     return chat
+
+
+def _holds(text: str, part: str) -> bool:
+    return " ".join(part.split()) in " ".join(text.split())
+
+
+def _lists_tools(message: Message, tools: Any) -> bool:
+    """Hermes' rows have their tools in a field, and in the system message as well."""
+    if not (tools and message["role"] == "system" and "</tools>" in message["content"]):
+        return False
+    return all(str(tool["function"].get("name")) in message["content"] for tool in tools)
 
 
 def _side(fields: dict[str, Any], name: str, role: str, ledger: Ledger) -> list[Message]:
@@ -186,7 +283,7 @@ def _add_system(messages: list[Message], system: str, name: str) -> None:
 
 
 def _variables(fields: dict[str, Any], given: Collection[str]) -> dict[str, Any]:
-    variables = {}
+    variables = {name: parse_cell(fields[name]) for name in _SETTING_FIELDS if name in given}
     if name := first_of(("tools", "functions"), given):
         variables["tools"] = read_tools(fields[name], name)
     if "documents" in given:

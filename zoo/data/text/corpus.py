@@ -5,8 +5,8 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import dataclass, replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,9 @@ from zoo.tokenizer.answers import is_trained
 from zoo.tokenizer.chat_template import PLAIN_TEMPLATE
 
 BATCH_CHARACTERS = 1 << 19  # Given to the tokenizer at once, which spreads them over its threads.
+TELLING_ROWS = 100  # The first so many tell whether prompts and completions are joined.
 _TEXT_OVERHEAD = 64  # Even an empty text takes as much of its memory as so many characters.
+_BESIDE_CONTENT = {"tool_calls", "reasoning_content"}
 _LAST_WORD_END = re.compile(r".*[^\W_](?= [^\W_])", re.DOTALL)
 
 log = logging.getLogger(__name__)
@@ -33,15 +35,17 @@ log = logging.getLogger(__name__)
 
 def load_corpus(files: Sequence[Path], tokenizer: Tokenizer, special: bool) -> Corpus:
     """With `special`, text is read as transformers and trl read it: a special token's spelling is
-    that token, and every row has an end. Without, nothing in the text is a marker.
+    that token, every row has an end, and a prompt that runs on into its completion is in no
+    template. Without, nothing in the text is a marker.
 
     A tokenizer with no chat template is given the plain one if the files hold chats.
     """
     has_rows = holds_rows(files[0])
     every = _rows(files) if has_rows else iter(())
-    first = next(every, None)
-    are_chats = first is not None and first.is_chat
-    if are_chats and tokenizer.chat_template is None:
+    head = list(islice(every, TELLING_ROWS))
+    are_chats = bool(head) and head[0].is_chat
+    joined = special and 2 * sum(chats.has_seam(row.value) for row in head) > len(head)
+    if are_chats and not joined and tokenizer.chat_template is None:
         log.info("The tokenizer has no chat template, so a plain one is used.")
         tokenizer.chat_template = PLAIN_TEMPLATE
     ledger = chats.make_ledger(are_chats)
@@ -50,7 +54,9 @@ def load_corpus(files: Sequence[Path], tokenizer: Tokenizer, special: bool) -> C
         log.info(f"Tokenizing {sum(map(os.path.getsize, files)):,} bytes into the cache.")
         if not has_rows:
             return _text_pieces(map(read_pieces, files), tokenizer, special, ends_last=False)
-        alike = _of_one_kind(chain([first] if first else [], every), are_chats)
+        alike = _of_one_kind(chain(head, every), are_chats)
+        if joined:
+            return (_pair_piece(row, ledger, tokenizer) for row in alike)
         if are_chats:
             return (_chat_piece(row, ledger, tokenizer, special) for row in alike)
         documents = ([_document(row, ledger)] for row in alike)
@@ -60,12 +66,12 @@ def load_corpus(files: Sequence[Path], tokenizer: Tokenizer, special: bool) -> C
         return {"used": ledger.used, "unused": ledger.unknown}
 
     day = tokenizer.template_date if are_chats else None
-    key = [cache.stamp(file) for file in files], tokenizer.fingerprint, special, str(day)
+    key = [cache.stamp(file) for file in files], tokenizer.fingerprint, special, joined, str(day)
     corpus = cached_corpus(key, are_chats, tokenizer.vocabulary, pieces, fields)
     if len(corpus.tokens) < 2:
         name = files[0] if len(files) == 1 else os.path.commonpath(list(map(Path.absolute, files)))
         raise ZooError(f"{name} is empty, or has a single token, and at least 2 are needed.")
-    return corpus
+    return replace(corpus, joined=joined)
 
 
 def read_pieces(path: Path) -> Iterator[str]:
@@ -129,18 +135,26 @@ def _document(row: _Row, ledger: Ledger) -> str:
         return chats.read_document(row.value, ledger)
 
 
+def _pair_piece(row: _Row, ledger: Ledger, tokenizer: Tokenizer) -> Piece:
+    with _blaming(row.file, row.line):
+        prompt, completion = chats.read_pair(row.value, ledger)
+        tokens, answers = map(np.array, tokenizer.encode_completion_marked(prompt, completion))
+    answers &= bool(completion.strip())
+    return Piece(np.where(answers, tokens, ~tokens), begins_example=True)
+
+
 def _chat_piece(row: _Row, ledger: Ledger, tokenizer: Tokenizer, special: bool) -> Piece:
     with _blaming(row.file, row.line):
         chat = chats.read_chat(row.value, ledger)
         tokens, answers = map(np.array, _encode_chat(chat, tokenizer, special))
     own = (each for each in chat.messages if is_trained(each))
-    if not any(each["content"].strip() or "tool_calls" in each for each in own):
+    if not any(each["content"].strip() or each.keys() & _BESIDE_CONTENT for each in own):
         answers[:] = False
     return Piece(np.where(answers, tokens, ~tokens), begins_example=True)
 
 
 def _encode_chat(chat: Chat, tokenizer: Tokenizer, special: bool) -> tuple[list[int], list[bool]]:
-    """Two texts may have been through the template already, or have been given their end."""
+    """Two texts may have been through the template already, and an answer may have its end."""
     messages = chat.messages
     if special and chat.is_pair:
         prompt, answer = (message["content"] for message in messages[-2:])
@@ -151,7 +165,13 @@ def _encode_chat(chat: Chat, tokenizer: Tokenizer, special: bool) -> tuple[list[
                     "for a system message, tools or reasoning. Give messages instead"
                 )
             return tokenizer.encode_completion_marked(prompt, answer)
-        messages = [*messages[:-1], messages[-1] | {"content": tokenizer.without_end(answer)}]
+    if special:
+        messages = [
+            each | {"content": tokenizer.without_end(each["content"])}
+            if each["role"] == "assistant"
+            else each
+            for each in messages
+        ]
     return tokenizer.encode_chat_marked(messages, **chat.variables)
 
 

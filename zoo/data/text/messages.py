@@ -21,7 +21,8 @@ _SWITCHES = {
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model"), "assistant"),
+    **dict.fromkeys(("assistant", "bot", "chatbot", "model", "ai"), "assistant"),
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard"), "assistant"),  # as in ShareGPT
     **dict.fromkeys(("function_call", "tool_call"), "call"),
     **dict.fromkeys(("tool", "function", "ipython", "observation", "tool_response"), "tool"),
 }
@@ -51,7 +52,26 @@ def read_messages(value: Any, name: str, ledger: Ledger) -> list[Message]:
     turns = parse_cell(value)
     if not isinstance(turns, list) or not turns:
         raise RowError(f"{name} must be a list of messages, not {reprlib.repr(value)}")
-    return [_message(turn, f"message {number}", ledger) for number, turn in enumerate(turns, 1)]
+    messages: list[Message] = []
+    for number, turn in enumerate(turns, 1):
+        message = _message(turn, f"message {number}", ledger)
+        if messages and _is_further_call(messages[-1], message):
+            messages[-1]["tool_calls"] += message["tool_calls"]
+        else:
+            messages.append(message)
+    return messages
+
+
+def read_history(value: Any) -> list[Message]:
+    """Earlier questions and answers, in pairs as LLaMA-Factory and ms-swift have them."""
+    pairs = parse_cell(value)
+    if not (isinstance(pairs, list) and all(isinstance(p, list) and len(p) == 2 for p in pairs)):
+        raise RowError(f"history must be pairs of question and answer, not {reprlib.repr(value)}")
+    return [
+        {"role": role, "content": cell_text(text, "history")}
+        for pair in pairs
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
 
 
 def read_tools(value: Any, name: str) -> list[Any]:
@@ -61,8 +81,16 @@ def read_tools(value: Any, name: str) -> list[Any]:
     if not all(isinstance(tool, dict) and tool.keys() & {"name", "function"} for tool in tools):
         raise RowError(f"{name} must be a list of functions' schemas, not {reprlib.repr(value)}")
     return [
-        tool if "function" in tool else {"type": "function", "function": tool} for tool in tools
+        tool if isinstance(tool.get("function"), dict) else {"type": "function", "function": tool}
+        for tool in tools
     ]
+
+
+def _is_further_call(last: Message, message: Message) -> bool:
+    """ms-swift gives each of several parallel calls a message. A model makes them in one turn."""
+    is_only_a_call = message.keys() <= {"role", "content", "tool_calls", "weight"}
+    is_alike = "tool_calls" in last and last.get("weight") == message.get("weight")
+    return is_alike and is_only_a_call and "tool_calls" in message and not message["content"]
 
 
 def _message(turn: Any, name: str, ledger: Ledger) -> Message:
@@ -80,10 +108,12 @@ def _message(turn: Any, name: str, ledger: Ledger) -> Message:
     if role == "call":
         role, calls, words = "assistant", words, None
     content = fields[words] if words else None
-    message = {"role": role, **_content("" if calls and content is None else content, role, name)}
+    thoughts = [key for key in REASONING_FIELDS if key in given]
+    if content is None and (calls or thoughts):
+        content = ""
+    message = {"role": role, **_content(content, role, name)}
     labels = sorted(given & {"name", "tool_call_id"})
     message |= {key: cell_text(fields[key], f"the {key} of {name}") for key in labels}
-    thoughts = [key for key in REASONING_FIELDS if key in given]
     if (calls or thoughts) and role != "assistant":
         raise RowError(f"{name} has {calls or thoughts[0]}, which only the assistant's may have")
     if calls:
@@ -104,7 +134,7 @@ def _content(content: Any, role: str, name: str) -> Message:
     parts = content if isinstance(content, list) else [content]
     if role == "tool" and not all(isinstance(p, str) or _is_part(p, "text") for p in parts):
         return {"content": json.dumps(content, ensure_ascii=False)}
-    texts: dict[str, str] = {"content": ""}
+    texts: dict[str, list[str]] = {"content": []}
     for part in parts:
         kind = next((kind for kind in ("text", "thinking") if _is_part(part, kind)), None)
         if kind and (other := first_of(_SWITCHES, part)) and not _says_train(part, other, name):
@@ -112,8 +142,8 @@ def _content(content: Any, role: str, name: str) -> Message:
                 f"a part of {name} has {other}, but a turn is trained whole or not at all"
             )
         key = "reasoning_content" if kind == "thinking" else "content"
-        texts[key] = texts.get(key, "") + cell_text(part[kind] if kind else part, name)
-    return texts
+        texts.setdefault(key, []).append(cell_text(part[kind] if kind else part, name))
+    return {key: "\n".join(each) for key, each in texts.items()}  # as the server joins them
 
 
 def _is_part(part: Any, kind: str) -> bool:

@@ -47,6 +47,7 @@ class Corpus:
     digest: str  # Of the tokens, so equal for copies of the data in other places or encodings.
     # The names of the rows' fields that were "used", and of the "unused".
     fields: dict[str, str] = field(default_factory=dict)
+    joined: bool = False  # Whether its chats are prompts and completions, in no template.
 
     def __len__(self) -> int:
         return len(self.starts) - 1
