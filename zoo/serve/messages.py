@@ -5,6 +5,7 @@ from typing import Any
 from zoo.serve.errors import ApiError
 from zoo.serve.fields import Fields, mismatch, parse_json
 from zoo.serve.tools import Message
+from zoo.tokenizer.conversation import REASONING_FIELDS
 
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
 
@@ -29,12 +30,13 @@ def _read_message(message: Fields) -> Message:
         message.refuse("tool_calls", "Only the assistant makes calls.", [])
     message.refuse("function_call", "Use tool_calls.")
     message.refuse("audio", "The model reads only text.")
+    message.refuse("images", "The model reads only text.", [])
     message.refuse("tools", "Give them as the request's tools.", [])
     for name in ("prefix", "partial"):  # as DeepSeek's, Mistral's and Kimi's clients ask
         message.refuse(name, "Use continue_final_message.", False)
     plain = {"role": role, "content": _read_content(message) or message.get("refusal", str, "")}
     plain |= {key: text for key in ("name", "tool_call_id") if (text := message.get(key, str))}
-    if reasoning := message.get(message.spelling("reasoning_content", "reasoning"), str):
+    if reasoning := message.get(message.spelling(*REASONING_FIELDS), str):
         plain["reasoning_content"] = reasoning
     if calls := list(map(_read_call, message.children("tool_calls"))):
         plain["tool_calls"] = calls

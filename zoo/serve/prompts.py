@@ -70,4 +70,6 @@ def _read_variables(body: Fields, template: str) -> dict[str, Any]:
         body.refuse("reasoning_effort", "The model's template has no such setting.", "none")
     if effort:
         variables["enable_thinking"] = effort != "none"
+    if (thinks := body.get("enable_thinking", bool)) is not None:  # as Qwen's own API takes it
+        variables["enable_thinking"] = thinks
     return variables | given.table

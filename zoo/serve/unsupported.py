@@ -1,4 +1,4 @@
-"""The fields of OpenAI's, vLLM's and llama.cpp's APIs that ask for what this server cannot do.
+"""The fields of other servers' APIs that ask for what this server cannot do.
 
 Each has its remedy, and then the values that ask for nothing. A field that only tunes one of these,
 such as `mirostat_tau`, or that bears on no reply, such as `user`, needs no row.
@@ -13,6 +13,7 @@ _REPEATS = "Use repetition_penalty, presence_penalty or frequency_penalty."
 _GRAMMAR = "Use response_format, or structured_outputs with json, regex or choice."
 _TOKENS = "Ask for logprobs, which names each token."
 _TEXT = "The model reads and writes only text."
+_LIMIT = "Use max_tokens."
 _OMIT = "Leave it out."
 _CHAT = "Use /v1/chat/completions."
 _COMPLETIONS = "Use /v1/completions."
@@ -37,7 +38,7 @@ EVERYWHERE: Table = {
     "return_tokens_as_token_ids": (_TOKENS, False),
     "skip_special_tokens": (_TOKENS, True),
     "structural_tag": (_GRAMMAR, ""),
-    "thinking_token_budget": ("Use max_tokens.", -1),
+    "thinking_token_budget": (_LIMIT, -1),
     "truncate_prompt_tokens": ("Shorten the prompt.",),
     "use_beam_search": ("Ask for n choices with logprobs, and pick one.", False),
     "vllm_xargs": (_OMIT, {}),
@@ -57,27 +58,44 @@ EVERYWHERE: Table = {
     "n_probs": ("Use logprobs.", 0),
     "post_sampling_probs": ("logprobs are the model's own, before any setting.", False),
     "preserved_tokens": (_TOKENS, []),
-    "reasoning_budget": ("Use max_tokens.", -1),
-    "reasoning_budget_tokens": ("Use max_tokens.", -1),
+    "reasoning_budget": (_LIMIT, -1),
+    "reasoning_budget_tokens": (_LIMIT, -1),
     "response_fields": (_OMIT, []),
     "return_progress": (_OMIT, False),
     "return_tokens": (_TOKENS, False),
     "samplers": ("Their order is fixed: penalties, temperature, top_k, top_p and min_p.", []),
-    "t_max_predict_ms": ("Use max_tokens.", 0, -1),
+    "t_max_predict_ms": (_LIMIT, 0, -1),
     "tfs_z": (_SAMPLER, 1),
-    "thinking_budget_tokens": ("Use max_tokens.", -1),
+    "thinking_budget_tokens": (_LIMIT, -1),
     "timings_per_token": ("See /metrics.", False),
     "top_n_sigma": (_SAMPLER, 0, -1),
     "typical_p": (_SAMPLER, 1),
     "xtc_probability": (_SAMPLER, 0),
     # transformers', which clients of other servers send
+    "do_sample": ("Use a temperature of 0.", True),
+    "max_new_tokens": (_LIMIT,),
+    "min_new_tokens": ("Use min_tokens.", 0),
     "no_repeat_ngram_size": (_REPEATS, 0),
     "num_beams": ("Ask for n choices with logprobs, and pick one.", 1),
+    "stop_strings": ("Use stop.", []),
     "top_a": (_SAMPLER, 0),
+    # SGLang's
+    "custom_logit_processor": (_OMIT, ""),
+    "ebnf": (_GRAMMAR, ""),
+    "lora_path": ("Serve the run that has the adapters.", ""),
+    "no_stop_trim": ("Use include_stop_str_in_output.", False),
+    "regex": (_GRAMMAR, ""),
+    "stop_regex": ("Use stop.", "", []),
+    # Ollama's and Anthropic's
+    "format": (_GRAMMAR, ""),
+    "options": ("Give each setting as a field of the request.", {}),
+    "stop_sequences": ("Use stop.", []),
+    "system": ("Give it as the first message, with the role system.", ""),
     # OpenAI's
     "audio": (_TEXT,),
     "function_call": ("Use tool_choice.", "none"),
     "functions": ("Use tools.", []),
+    "max_output_tokens": (_LIMIT,),
     "modalities": (_TEXT, ["text"], []),
     "moderation": (_OMIT,),
     "suffix": ("The model only continues a text.", ""),
@@ -92,6 +110,7 @@ IN_CHATS: Table = {
     "generation_prompt": ("Use continue_final_message.", ""),
     "include_reasoning": ("Reasoning is part of the content.", True),
     "parse_tool_calls": ('Use a tool_choice of "none".', True),
+    "reasoning": ("Use reasoning_effort.", {}),
     "reasoning_format": ("Reasoning is part of the content.", "none", "auto"),
 }
 

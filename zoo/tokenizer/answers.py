@@ -42,7 +42,7 @@ class _Turn:
 
 
 def find_answers(
-    renderer: Renderer, messages: Sequence[Message], form: TurnFormat, ends: Collection[str]
+    renderer: Renderer, messages: Sequence[Message], form: TurnFormat, ends: Sequence[str]
 ) -> tuple[str, list[Span]]:
     """The text, and the spans to train on: each answer whose weight is not 0, with its end."""
     messages = list(messages)
@@ -50,8 +50,9 @@ def find_answers(
     text, answers = _as_marked(renderer, messages) or _turn_by_turn(renderer, messages, form, ends)
     _check_nothing_is_lost(renderer, messages, text)
     is_open = is_trained(messages[-1]) and not messages[-1].get("tool_calls")
-    if is_open and form.end in ends and not closing.search(text, answers[-1][0][0]):
-        text += form.end  # The template ends a turn only by opening the next.
+    if is_open and ends and not closing.search(text, answers[-1][0][0]):
+        # The template ends a turn only by opening the next.
+        text += form.end if form.end in ends else ends[0]
     following = any_of({*ends, form.end, form.earlier_end, *renderer.markers.ids})
     return text, [span for spans in answers for span in _with_end(closing, following, text, spans)]
 

@@ -237,3 +237,11 @@ def test_an_error_quotes_a_message_as_it_was_written():
     tokenizer.chat_template = "{{ raise_exception(messages[0].content) }}"
     with pytest.raises(ZooError, match=r": <\|endoftext\|>$"):
         tokenizer.encode_chat([turn("user", "<|endoftext|>")])
+
+
+def test_an_answer_that_only_the_next_turn_would_end_is_given_an_end():
+    ours, _ = pair(
+        "{% for m in messages %}{{ '\\n\\n' + m.role + ': ' + m.content }}{% endfor %}"
+        "{% if add_generation_prompt %}{{ '\\n\\nassistant:' }}{% endif %}"
+    )
+    assert trained(ours, *ours.encode_chat_marked(PLAIN)) == [" Yes1\n\nuser:", " Yes2</s>"]

@@ -31,6 +31,9 @@ def test_what_cannot_be_done_is_refused_unless_it_asks_for_nothing(stage):
     for name, asking, idle in [
         ("grammar", 'root ::= "a"', ""),
         ("guided_grammar", 'start: "a"', ""),
+        ("regex", "a+", ""),
+        ("format", "json", ""),
+        ("max_new_tokens", 1, None),
         ("mirostat", 2, 0),
         ("typical_p", 0.5, 1.0),
         ("dry_multiplier", 0.8, 0.0),
