@@ -16,9 +16,11 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import zoo as library
+from tests.zoo import former_data
 from tests.zoo.language import references
 from tests.zoo.samples import contents, metrics
 from zoo.runs.folder import RunFolder
+from zoo.tasks import make_task
 
 RELEASES = Path(__file__).with_name("releases")
 CLOSE = 0.01  # Of a loss. Processors round the quantized products in different ways.
@@ -116,3 +118,30 @@ def test_a_file_of_a_newer_format_is_refused_and_left_alone(zoo, run, name):
 def test_a_checkpoint_with_a_strange_note_is_refused(zoo, run, change):
     change_note(RunFolder(run).list_checkpoints()[0], **change)
     assert zoo("train", "--resume", "--out", run).refused("not a checkpoint that")
+
+
+@pytest.mark.parametrize(
+    ("write", "digest", "examples"),  # As zoo 0.1.0 noted and scored them.
+    [
+        (former_data.ambiguous_table, "50a98c39c460", 4),
+        (former_data.pairs, "2a32fa6b8a9a", 2),
+        (former_data.long_question, "805c64f7f779", 2),
+        (former_data.readme, "d8a41499ec4e", 4),
+        (former_data.split_folders, "5a692b006eda", 2),
+    ],
+)
+def test_a_run_of_the_first_release_keeps_the_data_that_it_took(zoo, write, digest, examples):
+    command = "train", *write().split(), "--data=set", "--batch-size=2", "--dry-run"
+    today = zoo(*command)
+    written = zoo(*command, "--set", "data.rules=1").out.replace(
+        "unanswerable = true", "unanswerable = false"
+    )
+    Path("run").mkdir()
+    Path("run/config.toml").write_text(written.replace("rules = 1\n", ""), "utf-8")
+    found = make_task(RunFolder(Path("run")).read_config(), Path("run")).dataset_info(True)
+    assert digest in (found.digest[:12], (found.former_digest or "")[:12])
+    assert found.test_examples == examples
+    assert zoo(*command, "--resume", "--out=run").out.partition("# ")[0] in written
+    anew = zoo("train", "run/config.toml", "--dry-run")
+    assert anew.code == today.code
+    assert "rules = 1" not in anew.out

@@ -123,7 +123,7 @@ def _texts(argument: str, path: Path, data: DataConfig, passage: str | None) -> 
 
 def _columns(data: DataConfig, passage: str | None) -> Columns:
     if data.name != "questions":
-        return Columns(data.text_column, pair=data.pair_column, labelled=False)
+        return Columns(data.text_column, pair=data.pair_column, labelled=False, rules=data.rules)
     context = (data.pair_column or "context") if passage is None else ""
     return Columns(data.text_column or "question", pair=context, labelled=False)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from engine import distributed
 from zoo.cli.console import print_json, print_results, print_table
-from zoo.config.overrides import Overrides, check_resumable, override, resolve
+from zoo.config.overrides import Overrides, check_resumable, first_reading, override, resolve
 from zoo.config.recipes import built_in_recipes, find_recipe
 from zoo.config.schema import Config
 from zoo.config.toml import format_toml
@@ -129,8 +129,8 @@ def _resumed_config(folder: RunFolder, recipe: str | None, overrides: Overrides)
     ranks.check_alike(os.path.isfile(folder.config), f"run in {folder.path}", SHARE_THE_FOLDER)
     saved = folder.read_config()
     if recipe is not None:
-        named = resolve(find_recipe(recipe), overrides)
-        undetected = named.data.is_missing and named.data.kind.models == ("Bert",)
+        named = first_reading(find_recipe(recipe), overrides)
+        undetected = named.data.name == "detect" and saved.model.name == "Bert"
         same_model = named.model.name == saved.model.name or saved.finetune.model
         if not same_model or not (named.data.name == saved.data.name or undetected):
             raise ZooError(

@@ -18,7 +18,9 @@ class Kind:
 _OWN_DATA = (
     "data.validation_path",
     "data.validation_share",
+    "data.rules",
     "finetune.model",
+    "finetune.commit",
     "train.checkpoint_activations",
 )
 _TOKENS = (*_OWN_DATA, "data.files", "data.tokenizer", "data.context")

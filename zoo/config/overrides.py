@@ -10,6 +10,7 @@ from zoo.config.recipes import anchor_paths, merge, read_recipe
 from zoo.config.schema import Amount, Config, DataConfig
 from zoo.config.toml import MAX_DEPTH, MAX_LINE_LENGTH, Table, read_toml
 from zoo.config.values import Typed, check_keys, convert
+from zoo.data.former import CURRENT
 from zoo.errors import ZooError
 from zoo.models import HUB_MODELS
 from zoo.models.settings import TUNABLE
@@ -21,13 +22,7 @@ _RESUMABLE = {
     *("data.validation_path", "eval.times", "eval.samples", "eval.sample_tokens", "eval.prompts"),
     *("data.workers", "eval.overlap", "train.devices", "train.strategy"),
     # These say how to read the data, whose digest must come out the same.
-    *(
-        "data.files",
-        "data.text_column",
-        "data.label_column",
-        "data.top_folders",
-        "data.white_level",
-    ),
+    *("data.files", "data.white_level"),
 }
 
 
@@ -42,10 +37,8 @@ class Overrides:
 
 
 def resolve(path: Path, overrides: Overrides) -> Config:
-    """A new run's settings. The first reading only finds which [when] tables apply."""
-    # Those tables may choose another optimizer, whose arguments the first one would refuse.
-    others = [each for each in overrides.assignments if not each.strip().startswith("optimizer.")]
-    config = override(read_config(path), replace(overrides, assignments=others))
+    """A new run's settings. It takes today's rules for data, even from an old run's config."""
+    config = first_reading(path, overrides)
     conditions = [_data_name(config.data)]
     overrides = replace(overrides, flags={**overrides.flags, "data.name": conditions[0]})
     if not config.finetune.model:
@@ -56,8 +49,16 @@ def resolve(path: Path, overrides: Overrides) -> Config:
             if key == "data.tokenizer" or (key.startswith("model.") and key[6:] not in TUNABLE):
                 remedy = "Use --context" if key == "model.context" else "Leave it out"
                 raise ZooError(f"{key} comes from the model that --from names. {remedy}.")
-    config = override(read_config(path, conditions), overrides)
+    recipe = read_config(path, conditions)
+    config = override(replace(recipe, data=replace(recipe.data, rules=CURRENT)), overrides)
     return replace(config, data=_with_findings(config.data))
+
+
+def first_reading(path: Path, overrides: Overrides) -> Config:
+    """Enough to tell the model, the kind of data and which [when] tables apply."""
+    # Those tables may choose another optimizer, whose arguments the first one would refuse.
+    others = [each for each in overrides.assignments if not each.strip().startswith("optimizer.")]
+    return override(read_config(path), replace(overrides, assignments=others))
 
 
 def _data_name(data: DataConfig) -> str:
@@ -76,11 +77,12 @@ def _with_findings(data: DataConfig) -> DataConfig:
     from zoo.data.text.files import data_files
     from zoo.data.text.questions import read_questions
 
-    files = data_files(data.paths, data.files, quiet=True)[0]
+    files = data_files(data.paths, data.files, data.rules, quiet=True)[0]
     if data.name == "questions":
         has_some = data.unanswerable and not all(each.answers for each in read_questions(files))
         return replace(data, unanswerable=has_some)
-    found = Columns(data.text_column, data.label_column, data.pair_column).chosen(files[0])
+    named = Columns(data.text_column, data.label_column, data.pair_column, rules=data.rules)
+    found = named.chosen(files[0])
     return replace(data, text_column=found.text, pair_column=found.pair) if found.pair else data
 
 
@@ -100,6 +102,11 @@ def override(config: Config, overrides: Overrides) -> Config:
     changes |= {key: value for key, value in overrides.flags.items() if value is not None}
     if "train.epochs" in changes:  # A number of steps would otherwise win over it.
         changes.setdefault("train.steps", 0)
+    if config.finetune.commit and changes.get("finetune.model") not in (
+        None,
+        config.finetune.model,
+    ):
+        changes.setdefault("finetune.commit", "")
     if "," in (listed := str(changes.get("train.device"))):
         changes.setdefault("train.devices", listed.count(",") + 1)
     table = config.to_table()
@@ -115,7 +122,7 @@ def override(config: Config, overrides: Overrides) -> Config:
 def check_resumable(saved: Config, wanted: Config) -> None:
     """Refuses changes that would make the rest of a run a different experiment."""
     before, after = _flatten(saved.to_table()), _flatten(wanted.to_table())
-    for key in sorted((before.keys() | after.keys()) - _RESUMABLE):
+    for key in (key for key in before | after if key not in _RESUMABLE):
         if before.get(key) != after.get(key):
             raise ZooError(
                 f"the run was started with {key} = {before.get(key)}, and cannot be resumed with "

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, get_type_hints
 from zoo.config.kinds import KINDS, Kind, other_settings
 from zoo.config.toml import Table
 from zoo.config.values import Range, as_table, check_keys, choose, convert, read_arguments
+from zoo.data.former import CURRENT, FORMER
 from zoo.data.layout import each_path
 from zoo.errors import ZooError, check_format
 from zoo.models import HUB_MODELS, LANGUAGE_MODELS, MODELS
@@ -54,6 +55,7 @@ class DataConfig:
     least_area: Fraction = 0.08
     mixup: Amount = 0.0
     workers: Annotated[int, Range(0, 256)] = 0
+    rules: Annotated[int, Range(FORMER, CURRENT)] = CURRENT
 
     @property
     def kind(self) -> Kind:
@@ -86,10 +88,16 @@ class DataConfig:
 @dataclass(frozen=True)
 class FinetuneConfig:
     model: str = ""
+    commit: str = ""  # Of a model on the hub, as the run found it.
     lora_rank: Count = 0
     lora_alpha: Amount = 0.0
     lora_layers: tuple[str, ...] = ("blocks.*",)
     quantize: Literal["none", "int8", "int4", "nf4"] = "none"
+
+    @property
+    def source(self) -> str:
+        """The model's name, at the commit if there is one."""
+        return f"{self.model.partition('@')[0]}@{self.commit}" if self.commit else self.model
 
     @property
     def packing(self) -> str | None:

@@ -19,12 +19,6 @@ STRETCH_BYTES = 1 << 16  # From the first that is not plain ASCII. They decide t
 _LEAD_BYTES = 64  # Before that one, so that a lone accent is seen among its words.
 
 _GZIP_MARK = b"\x1f\x8b"
-# A mark declares the encoding. UTF-32's little-endian one starts with UTF-16's, so it comes first.
-_MARKS = {
-    "\ufeff".encode(f"{name}{order}"): name
-    for name in ("utf-32", "utf-16")
-    for order in ("-le", "-be")
-}
 # UTF-16 and UTF-32 with no mark begin with a NUL, or with a letter and a NUL.
 _NOT_PLAIN = re.compile(rb"[\x80-\xff]|\A.?\0", re.DOTALL)
 
@@ -155,12 +149,10 @@ def _decoded_chunks(file: Any, source: object) -> Iterator[tuple[str, bool]]:
 
 def _encoding(content: bytes) -> str:
     """By the first stretch that is not plain ASCII. What is not text fails later, as UTF-8."""
-    if declared := [name for mark, name in _MARKS.items() if content.startswith(mark)]:
-        return declared[0]
     if not (found := _NOT_PLAIN.search(content)):
         return "utf-8"
     stretch = content[max(found.start() - _LEAD_BYTES, 0) :][:STRETCH_BYTES]
-    if b"\0" not in content[:2] and _is_mostly_utf8(stretch):
+    if _is_meant_as_utf8(stretch):
         return "utf-8"
     import chardet  # Slow to import, and seldom needed.
 
@@ -168,8 +160,12 @@ def _encoding(content: bytes) -> str:
     return chardet.detect(stretch, encoding_era=era, prefer_superset=True)["encoding"] or "utf-8"
 
 
-def _is_mostly_utf8(stretch: bytes) -> bool:
-    """Damaged UTF-8 must stop at its line. In another encoding it would decode, as nonsense."""
+def _is_meant_as_utf8(stretch: bytes) -> bool:
+    """Damaged UTF-8 must stop at its line. For one bad byte, chardet and charset-normalizer pass
+    over even a byte-order mark, and name an encoding in which all of it decodes as nonsense."""
+    if b"\0" in stretch[:2]:
+        return False
     text = stretch.decode("utf-8", "surrogateescape")
     damaged = len(stretch) - len(text.encode("utf-8", "ignore"))
-    return 2 * damaged <= len(text) - len(text.encode("ascii", "ignore"))
+    sound = len(text) - len(text.encode("ascii", "ignore")) - damaged
+    return damaged <= sound or stretch.startswith(codecs.BOM_UTF8)

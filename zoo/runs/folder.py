@@ -8,6 +8,7 @@ import shutil
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import IO, Any
@@ -15,7 +16,8 @@ from typing import IO, Any
 from engine import Tensor
 from zoo.config.overrides import read_config
 from zoo.config.schema import Config
-from zoo.config.toml import format_toml
+from zoo.config.toml import format_toml, read_toml
+from zoo.data.former import FORMER
 from zoo.devices import ranks
 from zoo.errors import ZooError
 from zoo.files.atomic import remove_leftovers, write_atomically, write_error
@@ -117,7 +119,10 @@ class RunFolder:
                 f"{self.path} is not a run folder: it has no config.toml. "
                 "Give the folder that `zoo train` wrote."
             )
-        return read_config(self.config)
+        config = read_config(self.config)
+        if "rules" in read_toml(self.config).get("data", {}):
+            return config
+        return replace(config, data=replace(config.data, rules=FORMER))  # zoo 0.1.0 wrote it.
 
     @ranks.on_first
     def write_config(self, config: Config) -> None:

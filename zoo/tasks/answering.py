@@ -10,6 +10,7 @@ import numpy as np
 import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
+from zoo.data.former import FORMER
 from zoo.data.order import filled, sample, stratified
 from zoo.data.text.fields import Ledger
 from zoo.data.text.padding import Row, pad_rows
@@ -86,7 +87,7 @@ class QuestionAnswering(EncoderTask):
         If a passage `may_lack` the answer, the empty one scores as [CLS] does in the window where
         that is least likely (Devlin et al., 2019).
         """
-        windows, loss = make_windows(questions, self._tokenizer, self._context), 0.0
+        windows, loss = self._windows(questions), 0.0
         found: list[list[tuple[float, int, int]]] = [[] for _ in questions]
         lacking = np.full(len(questions), np.inf)
         for number, outputs in self._infer_rows(model, [window.row for window in windows]):
@@ -103,6 +104,9 @@ class QuestionAnswering(EncoderTask):
             rankings.append({text: float(each / sum(odds.values())) for text, each in odds.items()})
         return rankings, loss / len(windows)
 
+    def _windows(self, questions: Sequence[Question]) -> list[Window]:
+        return make_windows(questions, self._tokenizer, self._context, self._config.data.rules)
+
     def _outputs(self, model: nn.Module, batch: Batch) -> Tensor:
         """[row, time, 4]. Logits compare across windows, and log probabilities give the loss."""
         logits = _logits(model, batch)
@@ -113,16 +117,20 @@ class QuestionAnswering(EncoderTask):
             raise ZooError("this model takes single texts, and no question with a passage.")
         return replace(architecture, head="spans", labels=(), pooler=False)
 
+    def _answered(self, questions: list[Question]) -> list[Question]:
+        """Those that a model can get right. Only some learn to say that there is no answer."""
+        kept = [each for each in questions if each.answers or self._config.data.unanswerable]
+        if len(kept) < len(questions):
+            log.warning(f"Questions left out, with no answer: {len(questions) - len(kept):,}.")
+        return kept
+
     @cached_property
     def _split(self) -> tuple[list[Question], list[Question]]:
         """Whole passages are held out, so that none has been seen in training."""
         questions = read_questions(self._files[0], ledger := Ledger({}))
         if ledger.unknown:
             log.info(f"Fields that are not used: {ledger.unknown}.")
-        answered = [question for question in questions if question.answers]
-        if not self._config.data.unanswerable and len(answered) < len(questions):
-            log.warning(f"Questions left out, with no answer: {len(questions) - len(answered):,}.")
-            questions = answered
+        questions = self._answered(questions)
         passages = list(dict.fromkeys(question.passage for question in questions))
         held = {passages[n] for n in stratified(np.zeros(len(passages)), self._held_share)[1]}
         if held:
@@ -140,11 +148,13 @@ class QuestionAnswering(EncoderTask):
     @cached_property
     def _validation(self) -> list[Question]:
         questions = read_questions(files) if (files := self._validation_files) else self._split[1]
+        if self._config.data.rules == FORMER:
+            questions = self._answered(questions)
         return [questions[n] for n in sample(len(questions), self._config.data.test_limit)]
 
     @cached_property
     def _training_windows(self) -> list[Window]:
-        return make_windows(self._training, self._tokenizer, self._context)
+        return self._windows(self._training)
 
     @cached_property
     def _rows(self) -> list[Row]:

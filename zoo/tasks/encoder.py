@@ -45,15 +45,16 @@ class EncoderTask(HubTask):
     def _files(self) -> tuple[list[Path], list[Path]]:
         """Those of --data to train on, and any there that are named as held out."""
         self._data_path()  # It refuses a run with none.
-        return data_files(self._config.data.paths, self._config.data.files)
+        data = self._config.data
+        return data_files(data.paths, data.files, data.rules)
 
     @cached_property
     def _validation_files(self) -> list[Path]:
         """If there are none, a share of the training files is held out."""
         data = self._config.data
-        return (
-            scored_files(paths, data.files) if (paths := data.validation_paths) else self._files[1]
-        )
+        if data.validation_paths:
+            return scored_files(data.validation_paths, data.files, data.rules)
+        return self._files[1]
 
     @property
     def _held_share(self) -> float:

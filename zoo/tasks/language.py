@@ -126,9 +126,12 @@ class LanguageModelling(HubTask):
             source, validation = str(root), list[Path]()
         else:
             self._data_path()  # It says what to pass, if nothing was.
-            source, (train, validation) = data.source, data_files(data.paths, data.files)
+            source, (train, validation) = (
+                data.source,
+                data_files(data.paths, data.files, data.rules),
+            )
         if data.validation_paths:
-            validation = scored_files(data.validation_paths, data.files)
+            validation = scored_files(data.validation_paths, data.files, data.rules)
         return source, train, validation
 
     @cached_property

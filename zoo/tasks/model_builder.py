@@ -1,5 +1,6 @@
 """Builds what a run trains: its architecture, and any tokenizer and adapters."""
 
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
@@ -59,6 +60,12 @@ class ModelBuilder:
             )
         return architecture
 
+    @property
+    def commit(self) -> str:
+        """Of the model that a new run starts from, if that is on the hub."""
+        is_local = os.path.exists(os.path.expanduser(self._config.finetune.model))
+        return self._folder.name if self._folder and not is_local else ""
+
     def describe(self, folder: Path) -> None:
         tokenizer = self.tokenizer if self._takes_text else None
         source = self._folder
@@ -109,7 +116,7 @@ class ModelBuilder:
 
     @cached_property
     def _folder(self) -> Path | None:
-        name = self._config.finetune.model
+        name = self._config.finetune.source
         return self._home or (hub.resolve(name, self._vet) if name else None)
 
     def _vet(self, architecture: Any) -> None:
@@ -143,7 +150,8 @@ def settle(config: Config) -> Config:
             "quantized weights cannot be trained, but adapters over them can. Pass --quantize "
             "with --from and --lora, as in --from smollm2 --lora 8."
         )
-    architecture, model, data = ModelBuilder(config, None).architecture, config.model, config.data
+    builder = ModelBuilder(config, None)
+    architecture, model, data = builder.architecture, config.model, config.data
     if config.finetune.model:
         for key in DROPOUTS:
             if model.arguments.get(key) and not hasattr(architecture, key):
@@ -155,7 +163,8 @@ def settle(config: Config) -> Config:
     if data.kind.context:
         context = sequence_length(data.context, architecture.context, data.kind.context)
         data = replace(data, context=context, tokenizer=config.finetune.model or data.tokenizer)
-    return replace(config, model=model, data=data)
+    finetune = replace(config.finetune, commit=builder.commit)
+    return replace(config, model=model, data=data, finetune=finetune)
 
 
 def _tuned(model: ModelConfig, architecture: Any) -> dict[str, Any]:

@@ -61,7 +61,14 @@ class PhotoClassification(HubTask):
         }
         source, size = data.source or str(train.root.parent), filled(len(train), per_step)
         counts = len(train), len(validation), size
-        return DatasetInfo(source, *counts, train.content, details, former_digest=train.digest)
+        return DatasetInfo(
+            source,
+            *counts,
+            train.content,
+            details,
+            former_digest=train.digest,
+            validation_digest=validation.content,
+        )
 
     def batch(self, epoch: int, index: int) -> Batch:
         pixels, labels = self._loader.batch(epoch, index)
@@ -172,7 +179,8 @@ class PhotoClassification(HubTask):
 
     def _list(self, folders: list[ClassFolder]) -> ImageFiles:
         if (key := tuple(folders)) not in self._listings:
-            self._listings[key] = list_images(key, self._workers, self._config.data.white_level)
+            data = self._config.data
+            self._listings[key] = list_images(key, self._workers, data.white_level, data.rules)
         return self._listings[key]
 
     @cached_property
@@ -195,13 +203,17 @@ class PhotoClassification(HubTask):
     @cached_property
     def _folders(self) -> tuple[list[ClassFolder], list[ClassFolder]]:
         data = self._config.data
-        return image_folders(data.paths or imagenet.fetch_imagenette(), data.top_folders)
+        return image_folders(
+            data.paths or imagenet.fetch_imagenette(), data.top_folders, data.rules
+        )
 
     @cached_property
     def _validation_folders(self) -> list[ClassFolder]:
         """If there are none, a share of the training pictures is held out."""
         data = self._config.data
-        found = (image_folders(path, data.top_folders) for path in data.validation_paths)
+        found = (
+            image_folders(path, data.top_folders, data.rules) for path in data.validation_paths
+        )
         given = [folder for whole, held_out in found for folder in held_out or whole]
         return given or self._folders[1]
 

@@ -57,11 +57,13 @@ class Segmentation(HubTask):
         }
         if not download:
             return DatasetInfo(self._config.data.source, *counts, details=details)
-        cases = self._training + self._validation  # So that a fault in either is met now.
-        digest = hashlib.sha256(
-            "".join(case.digest for case in cases[: len(train)]).encode()
-        ).hexdigest()
-        return DatasetInfo(self._config.data.source, *counts, digest, details)
+        digest, held = (
+            hashlib.sha256("".join(case.digest for case in cases).encode()).hexdigest()
+            for cases in (self._training, self._validation)
+        )
+        return DatasetInfo(
+            self._config.data.source, *counts, digest, details, validation_digest=held
+        )
 
     def batch(self, epoch: int, index: int) -> Batch:
         """An epoch takes one patch from each case."""
@@ -151,7 +153,7 @@ class Segmentation(HubTask):
     def _split(self) -> tuple[list[Path], list[Path]]:
         data = self._config.data
         self._data_path()  # It refuses a run with none.
-        cases, held_out = split_cases(data.paths)
+        cases, held_out = split_cases(data.paths, data.rules)
         if held_out or data.validation_path:
             return cases, held_out
         kept, held = stratified(np.zeros(len(cases)), data.validation_share)
@@ -165,11 +167,11 @@ class Segmentation(HubTask):
 
     @cached_property
     def _validation_folders(self) -> list[Path]:
-        found = (split_cases([path]) for path in self._config.data.validation_paths)
-        folders = [case for whole, held_out in found for case in held_out or whole] or self._split[
-            1
-        ]
-        return [folders[n] for n in sample(len(folders), self._config.data.test_limit)]
+        data = self._config.data
+        found = (split_cases([path], data.rules) for path in data.validation_paths)
+        given = [case for whole, held_out in found for case in held_out or whole]
+        folders = given or self._split[1]
+        return [folders[n] for n in sample(len(folders), data.test_limit)]
 
     @cached_property
     def _training(self) -> list[Case]:

@@ -50,6 +50,7 @@ class DatasetInfo:
     former_digest: str | None = None  # What checkpoints of format 1 hold, if that is another.
     # When the data last changed, for a task whose digest in zoo 0.1.0 can no longer be made.
     last_changed: float | None = None
+    validation_digest: str = ""  # Like `digest`, unless data.validation_path names other data.
 
 
 class Task(ABC):

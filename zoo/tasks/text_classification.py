@@ -101,7 +101,7 @@ class TextClassification(EncoderTask):
     @property
     def _columns(self) -> Columns:
         data = self._config.data
-        return Columns(data.text_column, data.label_column, data.pair_column)
+        return Columns(data.text_column, data.label_column, data.pair_column, rules=data.rules)
 
     @cached_property
     def _split(self) -> tuple[LabelledTexts, LabelledTexts]:

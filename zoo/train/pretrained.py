@@ -35,7 +35,7 @@ def load_pretrained(model: nn.Module, config: Config, placement: Placement) -> b
     The other random weights are never computed, and never take room beside the loaded ones.
     """
     name = config.finetune.model
-    folder = hub.resolve(name)
+    folder = hub.resolve(config.finetune.source)
     is_language = isinstance(model, LanguageModel)
     new = () if is_language else model.config.layers_unlike(hub.read_config(folder))
 

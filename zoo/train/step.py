@@ -8,10 +8,12 @@ import engine
 from engine import Tensor, nn
 from zoo.config.schema import TrainConfig
 from zoo.devices.hardware import precision
+from zoo.errors import ZooError
 from zoo.optim import Optimizer
 from zoo.train.recompute import recomputing_blocks
 
 MAX_LOSS_SCALE = 2.0**24
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 Loss = Callable[[nn.Module, Any], tuple[Tensor, Tensor | int]]
 
@@ -20,7 +22,8 @@ class TrainStep:
     """Calling it with a step's batches updates the model, and returns the mean loss of an item.
 
     Losses and gradients are summed over all items of all batches and divided once, so an item
-    counts the same in whichever batch it falls.
+    counts the same in whichever batch it falls. If a batch cannot be read, the model is left as
+    it was before the step.
     """
 
     def __init__(
@@ -39,6 +42,11 @@ class TrainStep:
         self.scaler = engine.amp.GradScaler(device, max_scale=MAX_LOSS_SCALE) if is_scaled else None
         self._whole = engine.jit(lambda batch: self._apply(self._differentiate(batch)))
         self._add, self._finish = engine.jit(self._add_to_sums), engine.jit(self._apply_sums)
+        # With the random state, these are all that a step changes before its last batch is read.
+        self._statistics = [
+            buffer for name, buffer in model.named_buffers() if name.endswith(_STATISTICS)
+        ]
+        self._copy_statistics = engine.jit(lambda: [each.clone() for each in self._statistics])
         # The loss, the number of items and the gradients, over the batches of a step so far.
         self._sums: list[Tensor] = []
         if train.accumulate > 1:
@@ -50,8 +58,15 @@ class TrainStep:
             (batch,) = batches
             return self._whole(batch)
         engine.realize(*self._sums)  # Not before the first step: a dry run takes no memory.
-        for batch in batches:
-            self._add(batch)
+        random, statistics = engine.get_rng_state(), self._statistics and self._copy_statistics()
+        try:
+            for batch in batches:
+                self._add(batch)
+        except (ZooError, OSError):
+            engine.set_rng_state(random)
+            for buffer, before in zip(self._statistics, statistics, strict=True):
+                buffer.copy_(before)
+            raise
         return self._finish()
 
     def _differentiate(self, batch: Any) -> list[Any]:

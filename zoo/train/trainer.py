@@ -105,6 +105,7 @@ class Trainer:
                     f"{self.schedule.steps}. Raise --steps or --epochs."
                 )
             self._check_data(note, path)
+            self._check_validation(note)
             self._initial = note.get("initial", {})
             engine.set_rng_state(saved.pop("random").read("cpu"))
             checkpoint.restore(self.tensors(), saved, path)
@@ -152,7 +153,11 @@ class Trainer:
         with closing(bar), closing(StepTrace(traced)) as trace:
             while self.step < last:
                 trace.before_step()
-                self.advance()
+                try:
+                    self.advance()
+                except (ZooError, OSError):  # Of reading a batch: the steps before it are sound.
+                    self._keep_steps(folder)
+                    raise
                 trace.after_step()
                 stopping, saving, reading = self._agree(stop)
                 if (evaluating := self._is_evaluation_due()) or saving or reading:
@@ -165,8 +170,7 @@ class Trainer:
                         except NotFiniteError:
                             raise
                         except Exception:  # Of the evaluation: the steps are sound.
-                            if distributed.get_world_size() == 1:  # Others would not join in.
-                                self._save(folder)
+                            self._keep_steps(folder)
                             raise
                         if saving:
                             self._save(folder)
@@ -202,6 +206,27 @@ class Trainer:
             "dtype": self.config.train.dtype,
         }
         return {name: value for name, value in results.items() if value is not None}
+
+    def _check_validation(self, note: Record) -> None:
+        paths, digest = self._validation_note
+        noted = note.get("validation")
+        if isinstance(noted, list) and noted[:1] == [paths] and noted[1:] != [digest]:
+            raise ZooError(
+                "the data to validate on is not what this run began with, so its scores would not "
+                "compare. Put it back, or name another folder with --set data.validation_path=PATH."
+            )
+
+    @property
+    def _validation_note(self) -> list[str]:
+        return ["\n".join(self.config.data.validation_paths), self._dataset.validation_digest]
+
+    def _keep_steps(self, folder: RunFolder) -> None:
+        """Before an error ends the run. Under MPI, the other ranks would not join in."""
+        if distributed.get_world_size() == 1 and self.step > self.saved_step:
+            if self._unread:
+                self._record(folder, self._read(), evaluating=False)
+            self._save(folder)
+            log.info(f"Saved a checkpoint of step {self.step:,}, which --resume continues from.")
 
     def _score_pretrained(self) -> None:
         if metrics := self.evaluate(final=False).metrics:
@@ -300,6 +325,7 @@ class Trainer:
         note = {
             "train_loss": self._loss,
             "data": self._dataset.digest,
+            "validation": self._validation_note,
             "initial": self._initial,
         }
         folder.save_checkpoint(self.step, tensors, seconds, **note)

@@ -129,6 +129,14 @@ def test_windows_cover_a_long_passage_and_point_at_the_answer(tiny_bert):
     assert windows[0].answer == (0, 0)
 
 
+@pytest.mark.parametrize(("context", "rules", "kept"), [(384, 2, 100), (384, 1, 64), (103, 2, 50)])
+def test_a_question_is_whole_or_its_cut_is_counted(monkeypatch, context, rules, kept):
+    monkeypatch.setattr("zoo.data.text.spans.log.warning", (said := []).append)
+    (window,) = make_windows([Question("?" * 100, "a")], PairTokenizer.byte_level(), context, rules)
+    assert window.row.second == kept + 2
+    assert [f"cut to {kept} tokens" in each for each in said] == [True] * (kept < 100)
+
+
 @pytest.mark.parametrize(
     ("guess", "exact", "precision", "recall"),
     [("The cat's hat!", True, 1, 1), ("a hat hat, old", False, 2 / 3, 1), ("dog", False, 0, 0)],

@@ -1,6 +1,7 @@
 """ResNet against timm, torchvision and transformers, and its commands."""
 
 import io
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -25,6 +26,7 @@ from zoo.data.images.loader import Framing, centre_crops
 from zoo.models import ResNet, ResNetConfig
 from zoo.runs.folder import RunFolder
 from zoo.tasks import make_task
+from zoo.tasks.photos import PhotoClassification
 
 IMAGES = np.random.default_rng(0).standard_normal((2, 3, 32, 32), np.float32)
 
@@ -177,10 +179,40 @@ def test_a_moved_run_resumes_mid_epoch_bit_for_bit(zoo, photo_run, photos, tmp_p
     (photos / "train/blue/moved.jpg").rename("moved.jpg")
     assert zoo(*resume).refused("not what this run began with")  # The names are as they were.
     shutil.move("moved.jpg", photos / "train/red/0.jpg")
+    (photos / "val/red/0.jpg").rename("moved.jpg")
+    shutil.copy(photos / "val/blue/0.jpg", photos / "val/red/0.jpg")
+    assert zoo(*resume).refused("to validate on is not what")
+    shutil.copytree(run, "other")
+    assert zoo("train", "--resume", "--out=other", "--set=data.validation_path=photos").code == 0
+    shutil.move("moved.jpg", photos / "val/red/0.jpg")
     assert "Resuming at step 20" in zoo(*resume, "--set", "data.workers=1").err
     assert (run / "model.safetensors").read_bytes() == (
         photo_run[0] / "model.safetensors"
     ).read_bytes()
+
+
+def test_a_picture_that_vanishes_costs_no_step(zoo, photo_recipe, monkeypatch):
+    """It fails halfway through a step, whose first batch has moved batch norm's statistics."""
+    command = (
+        "train",
+        photo_recipe,
+        "--steps=4",
+        "--accumulate=2",
+        "--set=train.checkpoint_seconds=0",
+    )
+    assert zoo(*command, "--out=whole").code == 0
+    batch, calls = PhotoClassification.batch, itertools.count()
+
+    def failing(task, *position):
+        if next(calls) == 5:
+            raise library.ZooError("cannot read the picture")
+        return batch(task, *position)
+
+    monkeypatch.setattr(PhotoClassification, "batch", failing)
+    assert zoo(*command, "--out=run").refused("cannot read the picture", "checkpoint of step 2")
+    assert "Resuming at step 2" in zoo(*command, "--out=run", "--resume").err
+    for name in ("model.safetensors", "metrics.jsonl"):
+        assert Path("run", name).read_bytes() == Path("whole", name).read_bytes()
 
 
 def test_the_first_release_knew_pictures_by_their_names(photo_run):

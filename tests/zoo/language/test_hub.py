@@ -5,6 +5,7 @@ import json
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
@@ -134,6 +135,21 @@ def test_a_model_follows_the_hub_unless_a_revision_is_named(server, folder):
     assert invoke("generate", f"{name}@v2", "Hello").refused("no revision v2")
     assert invoke("generate", f"{name}@../x", "Hello").refused("a branch, a tag or a commit")
     assert invoke("generate", f"{folder}@main", "Hello").refused("Leave out @main")
+
+
+def test_a_run_keeps_the_commit_that_it_began_with(server, folder):
+    name, files = "HuggingFaceTB/SmolLM2-135M-Instruct", files_of(folder)
+    server.models[name] = first = with_context(files, 100)
+    Path("text.txt").write_text("All work and no play. " * 20)
+    command = "train", "llama", "--from=smollm2", "--data=text.txt", "--context=16", "--dry-run"
+    Path("run").mkdir()  # As one that was killed before it had saved anything else.
+    Path("run/config.toml").write_text(invoke(*command).out, "utf-8")
+    server.models[f"{name}@old"] = first
+    server.models[name] = with_context(files, 8)
+    assert invoke(*command).refused("context of 8")
+    for arguments in (*command, "--resume", "--out=run"), ("train", "run/config.toml", "--dry-run"):
+        assert f'commit = "{commit_of(first)}"' in invoke(*arguments).out
+    assert 'commit = ""' in invoke("train", "run/config.toml", "--from", folder, "--dry-run").out
 
 
 @pytest.fixture(params=["offline", "unreachable"])

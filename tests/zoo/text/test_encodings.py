@@ -3,6 +3,7 @@
 import gzip
 from pathlib import Path
 
+import chardet
 import pytest
 
 from zoo import ZooError
@@ -41,14 +42,22 @@ def test_the_encoding_is_found_however_late_it_shows(encoding, text, lines):
         ("café\n".encode() + PLAIN.encode() * 30_000 + b"caf\xe9\n", 30_002),
         (b"fine\ncaf\xe9\n" + "très naïve\n".encode() * 3, 2),
         ("café\nwith a cut é".encode()[:-1], 2),
-        ("one\ntwo\n".encode("utf-16") + b"\x00\xd8a\x00", 3),
+        ("one\ntwo\nthree".encode("utf-16")[:-1], 3),
+        ("one\ntwo\n".encode("utf-8-sig") + b"caf\xe9 cr\xe8me", 3),
         (("A naïve café.\n" + PLAIN * 5000).encode("cp1252") + b"\x81", 5002),
     ],
-    ids=["late", "first", "cut", "utf-16", "cp1252"],
+    ids=["late", "first", "cut", "utf-16", "marked", "cp1252"],
 )
 def test_bytes_that_do_not_decode_stop_at_their_line(content, line):
     with pytest.raises(ZooError, match=f"a.txt, line {line}: not Unicode"):
         read(gzip.compress(content, 1))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_the_library_alone_would_misread_damaged_utf8(encoding):
+    """Once this fails, zoo's own check for it can go."""
+    content = ("Le café était très bon.\n" * 50).encode(encoding) + b"caf\xe9\n"
+    assert "café était" not in content.decode(chardet.detect(content)["encoding"])
 
 
 @pytest.mark.parametrize("cut", ["\r\n", "é"])

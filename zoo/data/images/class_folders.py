@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from zoo.data import cache
 from zoo.data.archives import is_archive, unpack
+from zoo.data.former import CURRENT, FORMER, split_folders
 from zoo.data.images.pictures import is_picture
 from zoo.data.layout import (
     HELD_OUT,
@@ -42,11 +43,13 @@ Splits = dict[str, list[ClassFolder]]
 
 
 def image_folders(
-    paths: Path | str | Sequence[str], top: str = "auto"
+    paths: Path | str | Sequence[str], top: str = "auto", rules: int = CURRENT
 ) -> tuple[list[ClassFolder], list[ClassFolder]]:
     """The folders to train on, and any to validate on. `top` is the setting data.top_folders."""
     splits: Splits = {}
     given = each_path(paths)
+    if rules == FORMER and len(given) == 1:
+        return _former_folders(_unpacked(Path(given[0])))
     named = splits_among(Path(path).name for path in given)
     for path in given:
         own = named.get(Path(path).name, TRAIN) if TRAIN in named.values() else TRAIN
@@ -69,6 +72,16 @@ def class_folders(root: Path) -> list[ClassFolder]:
         found = f"pictures or files such as {files[0]}, but" if files else "no pictures:"
         raise ZooError(f"{root} has {found} no class folder. {LAYOUT}")
     return [ClassFolder(name, root / name) for name in folders]
+
+
+def _former_folders(path: Path) -> tuple[list[ClassFolder], list[ClassFolder]]:
+    for _ in range(MAX_DEPTH):
+        folders = list_folder(path)[0]
+        if len(folders) != 1 or any(map(is_picture, list_folder(path / folders[0])[1])):
+            break
+        path /= folders[0]
+    train, held_out = split_folders(path)
+    return class_folders(train), class_folders(held_out) if held_out else []
 
 
 def _plain(root: Path) -> Splits:

@@ -9,6 +9,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +18,9 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from zoo.data import cache
+from zoo.data.former import CURRENT, FORMER, UNREAD_PICTURES
 from zoo.data.images.class_folders import LAYOUT, MAX_DEPTH, ClassFolder, class_folders
-from zoo.data.images.depth import Extent, check_range
+from zoo.data.images.depth import WHITE_OF_FLOATS, Extent, check_range
 from zoo.data.images.imagenet import class_names
 from zoo.data.images.pictures import FORMATS, UNREAD_SUFFIXES, examine, is_picture
 from zoo.data.layout import list_folder, some
@@ -85,11 +88,11 @@ class ImageFiles:
 
 
 def list_images(
-    folders: Path | Sequence[ClassFolder], workers: Workers, white: float = 0
+    folders: Path | Sequence[ClassFolder], workers: Workers, white: float = 0, rules: int = CURRENT
 ) -> ImageFiles:
     """The classes are the folders that hold a sound picture, in the order of their names.
 
-    `white` is the setting data.white_level.
+    `white` and `rules` are the settings data.white_level and data.rules.
     """
     folders = class_folders(folders) if isinstance(folders, Path) else folders
     parents = list(dict.fromkeys(folder.path.parent.absolute() for folder in folders))
@@ -99,7 +102,10 @@ def list_images(
     others = [each / name for each in parents for name in list_folder(each)[1] if is_picture(name)]
     for folder, name in zip(folders, classes, strict=True):
         found = list(_walk(root, folder.path.absolute().relative_to(root).as_posix(), MAX_DEPTH))
-        others += _check_formats(root, found)
+        if rules == FORMER:
+            found = [each for each in found if not each.lower().endswith(UNREAD_PICTURES)]
+        else:
+            others += _check_formats(root, found)
         for each in filter(is_picture, found):
             names += os.fsencode(each)
             ends.append(len(names))
@@ -118,8 +124,9 @@ def list_images(
     spans = np.column_stack([ends[:-1], ends[1:]])
     stamps.update(os.fsencode(root) + names)
     files = ImageFiles(root, tuple(numbers), bytes(names), spans, np.array(labels))
-    faults, extent, content = _findings(files, stamps.hexdigest(), workers)
-    check_range(extent, white, f"the pictures in {root}")
+    faults, extent, content = _findings(files, stamps.hexdigest(), workers, rules)
+    if rules == CURRENT or extent.white == WHITE_OF_FLOATS:  # Whole numbers are read as they were.
+        check_range(extent, white, f"the pictures in {root}")
     digest = hashlib.sha256(f"{content} {white}".encode() + files.labels.tobytes()).hexdigest()
     return _without_faults(replace(files, content=digest), faults)
 
@@ -171,17 +178,19 @@ def _key(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold().replace("_", " ").strip()
 
 
-def _findings(files: ImageFiles, key: str, workers: Workers) -> tuple[dict[int, str], Extent, str]:
+def _findings(
+    files: ImageFiles, key: str, workers: Workers, rules: int
+) -> tuple[dict[int, str], Extent, str]:
     """The faults by the picture's number, the range of any deep pictures, and a digest of all
     their bytes. The pictures are read again only when a file has changed."""
-    path = cache.entry("images", (FORMAT, key)).with_suffix(".json")
+    path = cache.entry("images", (FORMAT, key, rules)).with_suffix(".json")
     with suppress(ZooError, KeyError, TypeError, ValueError):
         if (note := read_object(path))["format"] == FORMAT:
             faults = {int(index): str(fault) for index, fault in note["faults"]}
             return faults, Extent(*map(float, note["extent"])), str(note["content"])
     indices = range(len(files))
     groups = (files.paths(indices[n : n + _CHECKED_AT_ONCE]) for n in indices[::_CHECKED_AT_ONCE])
-    found = (finding for group in workers.map(examine, groups) for finding in group)
+    found = chain.from_iterable(workers.map(partial(examine, rules=rules), groups))
     bar = tqdm(found, "checking pictures", len(files), leave=False, delay=2, disable=None)
     faults, extent, content = {}, Extent(), hashlib.sha256()
     for index, finding in enumerate(bar):

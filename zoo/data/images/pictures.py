@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
+from zoo.data.former import CURRENT, FORMER
 from zoo.data.images.data_set import ImageDataSet
 from zoo.data.images.depth import Extent, check_range, extent_of, in_eight_bits, is_deep
 from zoo.errors import ZooError
@@ -117,11 +118,15 @@ def as_shown(picture: Image.Image, white: float = 0) -> Image.Image:
     return picture if picture.mode == "RGB" else picture.convert("RGB")
 
 
-def examine(paths: Sequence[str]) -> list[Finding]:
+def examine(paths: Sequence[str], rules: int = CURRENT) -> list[Finding]:
     findings = []
     for path in paths:
         try:
             with opened(path) as picture, open(path, "rb") as file:
+                if rules == FORMER and (
+                    picture.format == "AVIF" or not getattr(picture, "filename", "")
+                ):
+                    raise ZooError(f"{path} could not be read when this run began.")
                 picture.draft(None, (1, 1))  # A JPEG is read to its end, at an eighth of its size.
                 extent = extent_of(picture)
                 as_shown(picture)

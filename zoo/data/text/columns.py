@@ -1,11 +1,12 @@
 """Tells which of a table's columns hold its text, or its pair of texts, and which its labels."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from zoo.data.former import CURRENT, FORMER
 from zoo.data.text import rows
 from zoo.data.text.fields import is_blank, is_harmless, listed
 from zoo.errors import ZooError
@@ -46,6 +47,7 @@ class Columns:
     label: str = ""
     pair: str = ""  # The second text.
     labelled: bool = True  # Whether there must be labels. To predict, there need be none.
+    rules: int = CURRENT  # By the former ones, the first usual name wins, and there are no pairs.
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -77,12 +79,14 @@ class Columns:
             return self
         label = self._label(file, cells) if self.labelled else ""
         text, pair = self._texts(file, cells | {label: []})
-        return Columns(text, label, pair, self.labelled)
+        return replace(self, text=text, label=label, pair=pair)
 
     def _label(self, file: Path, cells: Mapping[str, list[Any]]) -> str:
         """A column named label is the label, whatever else there is."""
         if self.label:
             return rows.field_name(self.label)
+        if self.rules == FORMER:
+            return _found(LABEL_COLUMNS, cells)[0]
         filled = [name for name in cells if cells[name] and name != rows.field_name(self.text)]
         usual = _found(LABEL_COLUMNS, filled) or _found(LABEL_COLUMNS, cells)
         rivals = _found(("label", "labels"), usual) or [*usual, *_found(_OTHER_LABELS, filled)]
@@ -97,6 +101,8 @@ class Columns:
         pair = rows.field_name(self.pair)
         if self.text:
             return rows.field_name(self.text), pair
+        if self.rules == FORMER and (usual := _found(TEXT_COLUMNS, cells)):
+            return usual[0], pair
         filled = [name for name in cells if cells[name] and name != pair]
         usual = _found(TEXT_COLUMNS, filled)
         pairs = [] if pair else _pairs(filled)

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 
+from zoo.data import former
+from zoo.data.former import CURRENT, FORMER
 from zoo.data.layout import (
     HELD_OUT,
     TRAIN,
@@ -36,10 +38,14 @@ log = logging.getLogger(__name__)
 
 
 def data_files(
-    paths: str | Sequence[str], patterns: Sequence[str], quiet: bool = False
+    paths: str | Sequence[str], patterns: Sequence[str], rules: int = CURRENT, quiet: bool = False
 ) -> tuple[list[Path], list[Path]]:
     """The files to train on, and those named as the split to validate on. It names the others."""
     given, splits, notes = list(map(Path, each_path(paths))), dict[Path, str](), list[str]()
+    if rules == FORMER and len(given) == 1 and os.path.isdir(given[0]):
+        texts = [f for f in former.matching_files(given[0], patterns) if not other_format(f)]
+        if texts:
+            return former.split_files(texts, given[0], holds_rows)
     named = _splits_of([path for path in given if not os.path.isdir(path)], None)
     for path in given:
         files = _find_files(path, patterns, notes)
@@ -54,9 +60,11 @@ def data_files(
     return train, [file for file, split in splits.items() if split == chosen]
 
 
-def scored_files(paths: str | Sequence[str], patterns: Sequence[str]) -> list[Path]:
+def scored_files(
+    paths: str | Sequence[str], patterns: Sequence[str], rules: int = CURRENT
+) -> list[Path]:
     """Of each path, the files that it sets aside, or else all."""
-    found = (data_files(path, patterns) for path in each_path(paths))
+    found = (data_files(path, patterns, rules) for path in each_path(paths))
     files = list(dict.fromkeys(file for train, held_out in found for file in held_out or train))
     _check_one_kind(files, ", ".join(each_path(paths)))
     return files

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from zoo.data.former import CURRENT
 from zoo.data.order import Indices
 from zoo.data.text import rows
 from zoo.data.text.classes import MAX_CLASSES, Label, find_classes, number_labels
@@ -113,10 +114,11 @@ def _examples(file: Path, columns: Columns, ledger: Ledger) -> Iterator[tuple[in
     for line, row in columns.read(file):
         try:
             fields = rows.named_fields(row, "a row")
-            ledger.enter(fields, columns.names)
+            if columns.rules == CURRENT:
+                ledger.enter(fields, columns.names)
             text, second = row_texts(fields, columns)
             if text or second:
-                yield line, text, second, _label(fields[columns.label], columns.label)
+                yield line, text, second, _label(fields[columns.label], columns)
             else:
                 blank.append(line)
         except rows.RowError as error:
@@ -138,9 +140,10 @@ def row_texts(fields: dict[str, Any], columns: Columns) -> tuple[str, str]:
     return text.strip(), second.strip()
 
 
-def _label(value: Any, column: str) -> str:
+def _label(value: Any, columns: Columns) -> str:
     """Spacing does not count, and 1.0 is 1."""
-    if isinstance(value, list) or (isinstance(value, str) and _LIST.fullmatch(value.strip())):
+    column, is_spelt_list = columns.label, isinstance(value, str) and _LIST.fullmatch(value.strip())
+    if isinstance(value, list) or (is_spelt_list and columns.rules == CURRENT):
         raise rows.RowError(f"its {column} must be text, not a list: a row has one class")
     label = " ".join(rows.cell_text("" if value is None else value, f"its {column}").split())
     if _NO_VALUE.fullmatch(label):

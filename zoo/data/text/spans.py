@@ -1,5 +1,6 @@
 """Lays a question and its passage out for BERT, finds the answer in the logits, and scores it."""
 
+import logging
 import re
 import string
 from collections import Counter
@@ -10,14 +11,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from zoo.data.former import CURRENT, FORMER, QUESTION_TOKENS
 from zoo.data.text.padding import Row
 from zoo.data.text.questions import Question
 from zoo.errors import ZooError
 from zoo.tokenizer.pairs import PairTokenizer
 
-MAX_QUESTION_TOKENS = 64
 MAX_ANSWER_TOKENS = 30
 OVERLAP = 128  # Tokens that a passage's windows share, or half a window if that is less.
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,21 +34,23 @@ class Window:
 
 
 def make_windows(
-    questions: Sequence[Question], tokenizer: PairTokenizer, context: int
+    questions: Sequence[Question], tokenizer: PairTokenizer, context: int, rules: int = CURRENT
 ) -> list[Window]:
+    """A question may take up to half of a window."""
+    longest = min((context - 3) // 2, QUESTION_TOKENS if rules == FORMER else context)
     passages = list(dict.fromkeys(question.passage for question in questions))
     encoded = {
         passage: (np.array(tokens, np.int32), np.array(spans, np.int32).reshape(-1, 2))
         for passage in passages
         for tokens, spans in tokenizer.encode_with_spans([passage])
     }
-    windows = []
+    windows, cut = [], 0
     for number, question in enumerate(questions):
         tokens, spans = encoded[question.passage]
         if not len(tokens):
             raise ZooError(f"the passage for {question.text[:80]!r} has no words.")
         own = tokenizer.encode(question.text, start=False, special=False)
-        own = own[: min(MAX_QUESTION_TOKENS, (context - 3) // 2)]
+        own, cut = own[:longest], cut + (len(own) > longest)
         head, room = [tokenizer.opening, *own, tokenizer.separator], context - len(own) - 3
         end = question.start + len("".join(question.answers[:1]))
         first = int(np.searchsorted(spans[:, 1], question.start, side="right"))
@@ -60,6 +65,8 @@ def make_windows(
             inside = start <= first <= last < start + room
             answer = (first + shift, last + shift) if inside else (0, 0)
             windows.append(Window(number, row, spans[part], answer))
+    if cut:
+        log.warning(f"Questions cut to {longest:,} tokens, in a --context of {context:,}: {cut:,}.")
     return windows
 
 

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from zoo.data import cache
+from zoo.data.former import CURRENT, FORMER, split_folders
 from zoo.data.layout import TRAIN, first_held_out, list_folder, some, splits_among
 from zoo.data.volumes.scans import Preparation, nearest, read_labels, read_scan
 from zoo.data.workers import Workers
@@ -48,8 +49,11 @@ class Case:
         return np.asarray(np.load(self.folder / f"{name}.npy", mmap_mode="r"))
 
 
-def split_cases(paths: Sequence[str]) -> tuple[list[Path], list[Path]]:
+def split_cases(paths: Sequence[str], rules: int = CURRENT) -> tuple[list[Path], list[Path]]:
     """The cases to train on, and those in a folder that is named as the split to validate on."""
+    if rules == FORMER and len(paths) == 1 and Path(paths[0]).is_dir():
+        folder, beside = split_folders(Path(paths[0]))
+        return find_cases(folder), find_cases(beside) if beside else []
     parts: dict[Path, str] = {}
     given = splits_among(Path(path).name for path in paths)
     for root in map(Path, paths):
