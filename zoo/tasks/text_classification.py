@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,11 @@ from numpy.typing import NDArray
 
 import engine.nn.functional as F
 from engine import Tensor, nn
+from zoo.data.former import FORMER
+from zoo.data.layout import some
 from zoo.data.order import filled, sample, stratified
 from zoo.data.text.columns import Columns
-from zoo.data.text.labelled import LabelledTexts, read_labelled
+from zoo.data.text.labelled import LabelledTexts, lacks_labels, read_labelled
 from zoo.data.text.padding import Row, marked_row, pad_rows
 from zoo.errors import ZooError
 from zoo.models import BertConfig
@@ -102,6 +105,15 @@ class TextClassification(EncoderTask):
     def _columns(self) -> Columns:
         data = self._config.data
         return Columns(data.text_column, data.label_column, data.pair_column, rules=data.rules)
+
+    @cached_property
+    def _validation_files(self) -> list[Path]:
+        files, data = super()._validation_files, self._config.data
+        if data.validation_paths or data.rules == FORMER:
+            return files
+        if unlabelled := [file for file in files if lacks_labels(file, self._columns)]:
+            log.info(f"Not using {some(file.name for file in unlabelled)}, with no labels.")
+        return [file for file in files if file not in unlabelled]
 
     @cached_property
     def _split(self) -> tuple[LabelledTexts, LabelledTexts]:

@@ -4,7 +4,6 @@ import logging
 import math
 from contextlib import closing
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from zoo.errors import NotFiniteError, ZooError
 from zoo.runs import checkpoint, timing
 from zoo.runs.folder import SHARE_THE_FOLDER, Record, RunFolder
 from zoo.tasks.task import DatasetInfo, Evaluation, Task
+from zoo.train import notes
 from zoo.train.groups import OptimizerGroups
 from zoo.train.pretrained import changing_weights, frozen_weights, load_pretrained
 from zoo.train.progress import ProgressBar, Stopwatch
@@ -97,15 +97,14 @@ class Trainer:
             self.task.initialize(self.model)
         else:
             path, saved, note = newest
-            if not (_is_our_note(note) and "random" in saved):
+            if not (notes.is_ours(note) and "random" in saved):
                 raise ZooError(f"{path} is not a checkpoint that `zoo train` wrote. Remove it.")
             if note["step"] > self.schedule.steps:
                 raise ZooError(
                     f"the run is at step {note['step']} already, and cannot end at step "
                     f"{self.schedule.steps}. Raise --steps or --epochs."
                 )
-            self._check_data(note, path)
-            self._check_validation(note)
+            notes.check_data(note, path, self._dataset, self.config.data)
             self._initial = note.get("initial", {})
             engine.set_rng_state(saved.pop("random").read("cpu"))
             checkpoint.restore(self.tensors(), saved, path)
@@ -115,21 +114,6 @@ class Trainer:
             self._saved_seconds = timing.read(folder.timing).get(self.step, noted)
             log.info("Resuming at step %d of %d.", self.step, self.schedule.steps)
         engine.realize(*self.tensors().values(), *frozen.values())
-
-    def _check_data(self, note: Record, path: Path) -> None:
-        dataset = self._dataset
-        if note.get("data", "") in (dataset.digest, dataset.former_digest):
-            return
-        is_old = "seconds" in note  # Only zoo 0.1.0 kept them there.
-        if not (is_old and dataset.last_changed and dataset.last_changed <= path.stat().st_mtime):
-            raise ZooError(
-                "the data is not what this run began with. Pass --data with the same data, or "
-                f"train on the new one in a new run, with --from {path.parents[1]}."
-            )
-        log.warning(
-            "zoo 0.1.0 made other tokens or masks of these files. The run goes on with the right "
-            "ones, so its later losses do not compare with its earlier."
-        )
 
     def advance(self) -> Tensor:
         """Launches the next step, and returns its loss without waiting for it."""
@@ -206,19 +190,6 @@ class Trainer:
             "dtype": self.config.train.dtype,
         }
         return {name: value for name, value in results.items() if value is not None}
-
-    def _check_validation(self, note: Record) -> None:
-        paths, digest = self._validation_note
-        noted = note.get("validation")
-        if isinstance(noted, list) and noted[:1] == [paths] and noted[1:] != [digest]:
-            raise ZooError(
-                "the data to validate on is not what this run began with, so its scores would not "
-                "compare. Put it back, or name another folder with --set data.validation_path=PATH."
-            )
-
-    @property
-    def _validation_note(self) -> list[str]:
-        return ["\n".join(self.config.data.validation_paths), self._dataset.validation_digest]
 
     def _keep_steps(self, folder: RunFolder) -> None:
         """Before an error ends the run. Under MPI, the other ranks would not join in."""
@@ -324,20 +295,11 @@ class Trainer:
         seconds = self._latest[1]
         note = {
             "train_loss": self._loss,
-            "data": self._dataset.digest,
-            "validation": self._validation_note,
+            **notes.data_note(self._dataset, self.config.data),
             "initial": self._initial,
         }
         folder.save_checkpoint(self.step, tensors, seconds, **note)
         self.saved_step, self._saved_seconds = self.step, seconds
-
-
-def _is_our_note(note: Record) -> bool:
-    step, initial = note.get("step"), note.get("initial", {})
-    if not (type(step) is int and step > 0 and isinstance(initial, dict)):
-        return False
-    numbers = note.get("seconds", 0.0), note.get("train_loss"), *initial.values()
-    return all(isinstance(each, float) and math.isfinite(each) for each in numbers)
 
 
 def _is_finite(tensor: Tensor) -> bool:

@@ -29,6 +29,7 @@ def classes(labels, case="auto"):
     [
         ("id,date,review,sentiment,url", "1,2020,a,x,b", ("review", "sentiment")),
         ("text,label,category", "a,x,y", ("text", "label", "'category'")),
+        ("text,user_location,target", f"a,{PROSE},x", ("text", "target", "'user_location'")),
         ("text,comment,topic,intent", "a,,,x", ("text", "intent")),
         ("index,question,sentence,label", "0,a,b,x", ("question", "sentence", "label")),
         ("hypothesis,premise,label", "b,a,x", ("premise", "hypothesis", "label")),
@@ -54,6 +55,7 @@ def test_the_columns_are_found_and_said(header, row, taken):
         ("text,label", "\n".join(f"a,{n * 7}" for n in range(30)), "seldom repeat.*regression"),
         ("text,label", "a,x\nb,y\nc,x|y", "line 4: .* several classes"),
         ("text,label", "a,0\nb,1\nc,2\n" * 9 + "d,-1", "line 29: .* no label"),
+        ("text,label", "a,0\nb,0 2", "line 3: .* several classes"),
         ("text;label", "a;1\nb;3,8", "the label 3,8 is a decimal"),
         ("text,label", "a,\"['x', 'y']\"", "not a list"),
     ],
@@ -106,3 +108,23 @@ def test_a_pair_is_marked_and_cut_as_the_tokenizers_library_does():
 
 def test_marks_that_a_text_has_are_not_doubled():
     assert marked_row([[1, 7, 2, 8, 2]], 1, 2, 16)[0].tokens.tolist() == [1, 7, 2, 8, 2]
+
+
+@pytest.mark.parametrize("hidden", ["id,text\n1,a", "text,label\na,-1\nb,-1", "text,label\na,"])
+def test_a_contests_test_rows_have_no_labels_to_validate_on(zoo, hidden):
+    Path("set").mkdir()
+    Path("set/train.csv").write_text("text,label\n" + "a,0\nb,1\n" * 10)
+    Path("set/test.csv").write_text(hidden)
+    outcome = zoo("train", "bert", "--data=set", "--dry-run", "--json")
+    assert (outcome.json["train_examples"], outcome.json["test_examples"]) == (18, 2)
+    assert "Not using test.csv" in outcome.err
+
+
+@pytest.mark.parametrize("folders", [("pos", "neg"), ("train/sport", "train/tech")])
+def test_texts_sorted_into_classes_are_not_pretrained_on_unasked(zoo, folders):
+    for folder in folders:
+        Path("set", folder).mkdir(parents=True)
+        Path("set", folder, "1.txt").write_text(PROSE * 50)
+    command = "train", "bert", "--data=set", "--dry-run"
+    assert zoo(*command).refused("may be the classes", "data.name=masked_text")
+    assert zoo(*command, "--set=data.name=masked_text").code == 0

@@ -52,6 +52,8 @@ def listed(paths="set", white=0):
         ("bus car train", "", ""),
         ("bullet_train test_tube", "", ""),
         ("invalid valid", "", ""),
+        (within("train"), "", "val/images test/unknown"),
+        ("bus plane train", "test/bus test/train", ""),
     ],
 )
 def test_classes_are_told_from_splits(train, validation, unused, caplog):
@@ -73,6 +75,9 @@ def test_a_class_named_train_may_have_folders():
         within("train val extra"),
         "car train/a train/b",
         "a b test",
+        "a b validation",
+        "a b unlabeled",
+        "a b copy/a copy/b",
         "images masks",
     ],
 )
@@ -81,6 +86,19 @@ def test_folders_that_may_be_either_are_asked_about(folders):
     with pytest.raises(ZooError, match=r"data\.top_folders=classes"):
         found()
     assert set(found(top="classes")[0].split()) == {each.split("/")[0] for each in folders.split()}
+
+
+def test_a_folder_of_notes_beside_the_images_is_no_class():
+    write(within("images"))
+    Path("set/meta").mkdir()
+    Path("set/meta/classes.txt").touch()
+    assert found() == [within("images"), ""]
+
+
+def test_masks_are_never_pictures_of_a_class():
+    write(within("ill well", "images masks"))
+    with pytest.raises(ZooError, match="masks seems to hold masks"):
+        found(top="classes")
 
 
 def test_a_table_of_labels_must_agree_with_the_folders():

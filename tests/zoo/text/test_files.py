@@ -37,6 +37,11 @@ def found(paths="set", patterns=("*",)):
         ("license-texts.jsonl readme_corpus.jsonl", "", "README.zh-CN.md LICENSE-MIT"),
         ("train.jsonl", "", "train.parquet"),
         ("a.txt b.txt", "", "paper.pdf"),
+        ("book.txt", "", "README.dataset.txt readme.html LICENSE.APACHE CONTRIBUTING.md"),
+        ("train.jsonl", "", "prepare.py labels.txt"),
+        ("test.py train.py", "", ""),
+        ("Bullet_train.txt Paris.txt Turing_test.txt", "", ""),
+        ("more.txt wiki.train.raw", "wiki.valid.raw", ""),
     ],
 )
 def test_each_file_has_its_place_or_is_named(train, validation, unused, caplog):

@@ -29,6 +29,7 @@ LAYOUT = "Pass --data with a folder that has a folder of pictures for each class
 _AS_CLASSES = "If they are the classes, add --set data.top_folders=classes."
 _INPUTS = {"image", "img", "jpegimage"}
 _TARGETS = {"mask", "label", "annotation", "segmentation", "gt", "ground_truth"}
+_UNSORTED = {*_INPUTS, "unknown", "unlabeled", "unlabelled", "all", "data", "test_image"}
 _TABLES = ("metadata.csv", "metadata.jsonl")
 
 log = logging.getLogger(__name__)
@@ -63,6 +64,8 @@ def image_folders(
         log.info(f"Not using what is named as another split: {some(unused)}.")
     if top == "auto":
         _check_are_classes(train)
+    for folder in train:
+        _refuse_masks(folder.path)
     return train, held_out
 
 
@@ -108,25 +111,37 @@ def _splits(root: Path) -> Splits:
             return _split_first(root, named)
         if len(others) == 1:
             raise _unclear(root, [*train, *others])
-    if sorted_out := [name for name in held_out if len(inner[name] & set(others)) > 1]:
+    copies = [name for name in folders if len(inner[name] & set(folders) - {name}) > 1]
+    if sorted_out := [name for name in held_out if name in copies]:
         splits = _split_first(root, {name: named[name] for name in sorted_out})
         return splits | {TRAIN: [f for f in class_folders(root) if f.name not in sorted_out]}
+    if copies:
+        raise ZooError(
+            f"{root / copies[0]} holds folders of the same names as those beside it, so it may be "
+            f"a copy of them. Pass --data with that folder, or move it away. {_AS_CLASSES}"
+        )
     if all(TRAIN in splits_among(names).values() for names in inner.values()) and folders:
         return _class_first(root, folders)
-    _check_classes(root, inner, [name for name in named if named[name] == "test"])
+    _check_classes(root, inner, [name for name in named if named[name] not in (TRAIN, "valid")])
     return _plain(root)
 
 
 def _split_first(root: Path, named: dict[str, str]) -> Splits:
     """As train/cat and val/cat. A split with no class folders has no labels."""
     splits: Splits = {}
+    classes = set().union(*(_inner_names(root / n) for n in named if named[n] == TRAIN))
     for name, split in named.items():
         folder = _unwrapped(root / name, only_splits=True)
-        if split == TRAIN or list_folder(folder)[0]:
+        if split == TRAIN or not _is_unsorted(list_folder(folder)[0], classes):
             splits.setdefault(split, []).extend(class_folders(folder))
         else:
             log.info(f"Not using {folder}, whose pictures are in no class's folder.")
     return splits or _plain(root / next(iter(named)))
+
+
+def _is_unsorted(folders: list[str], classes: set[str]) -> bool:
+    """Loaders that need class folders have led to test/images and test/unknown."""
+    return all(name not in classes and _singular(name) in _UNSORTED for name in folders)
 
 
 def _class_first(root: Path, classes: list[str]) -> Splits:
@@ -143,7 +158,8 @@ def _class_first(root: Path, classes: list[str]) -> Splits:
 
 
 def _check_classes(root: Path, inner: dict[str, set[str]], tests: list[str]) -> None:
-    """Folders that hold the same folders may be splits of any name, with the classes inside."""
+    """Folders that hold the same folders may be splits of any name, with the classes inside. Of
+    the splits' own names, only train and valid are likely names of classes."""
     shared = Counter(name for names in inner.values() for name in names)
     twins = [name for name in inner if sum(shared[each] > 1 for each in inner[name]) > 1]
     if 2 * len(twins) > len(inner):
@@ -157,7 +173,7 @@ def _check_classes(root: Path, inner: dict[str, set[str]], tests: list[str]) -> 
 
 def _check_are_classes(folders: list[ClassFolder]) -> None:
     """Other layouts have their labels in pictures, or in a table as the datasets library does."""
-    names = {folder.name.lower().removesuffix("s"): folder.path for folder in folders}
+    names = {_singular(folder.name): folder.path for folder in folders}
     if names.keys() & _INPUTS and (targets := sorted(names.keys() & _TARGETS)):
         raise ZooError(
             f"{names[targets[0]]} seems to hold the other folder's labels as pictures, and this "
@@ -171,6 +187,16 @@ def _check_are_classes(folders: list[ClassFolder]) -> None:
                     f"{table} has a column label that the folders do not follow, and only folders "
                     f"give classes here. Sort the pictures by it. {_AS_CLASSES}"
                 )
+
+
+def _refuse_masks(folder: Path) -> None:
+    inner = {_singular(name): folder / name for name in list_folder(folder)[0]}
+    for name in sorted(inner.keys() & _TARGETS) if inner.keys() & _INPUTS else ():
+        if _has_pictures(inner[name]):
+            raise ZooError(
+                f"{inner[name]} seems to hold masks, which would be trained on as pictures of "
+                "the class. Move it out of the class's folder."
+            )
 
 
 def _folders_and_labels(table: Path) -> Iterator[tuple[str, str]]:
@@ -211,10 +237,23 @@ def _unpacked(path: Path) -> Path:
     return path.absolute()
 
 
+def _without_notes(root: Path, folders: list[str]) -> list[str]:
+    """Beside images, a folder such as meta or annotations has no pictures, and is no class."""
+    inputs = [name for name in folders if _singular(name) in _INPUTS]
+    others = (name for name in folders if name not in inputs)
+    return inputs if inputs and not any(_has_pictures(root / n) for n in others) else folders
+
+
+def _singular(name: str) -> str:
+    return name.lower().removesuffix("s")
+
+
 def _unwrapped(path: Path, only_splits: bool = False) -> Path:
     """Unpacking often leaves one folder around the rest, as in test_set/test_set."""
     for _ in range(MAX_DEPTH):
         folders, files = list_folder(path)
+        if len(folders) > 1 and not only_splits:
+            folders = _without_notes(path, folders)
         if len(folders) != 1 or any(map(is_picture, files)):
             break
         repeats = split_named(folders[0])[0] and split_named(folders[0]) == split_named(path.name)

@@ -78,6 +78,7 @@ def _check_are_classes(labels: Mapping[str, Label]) -> None:
     counts_up = labels.keys() - {"-1", "-100"} == set(map(str, range(len(labels) - 1)))
     for name, label in labels.items():
         parts = [part.strip() for part in re.split("[|;,]", name)]
+        is_list = re.fullmatch(r"\d+( \d{1,2}| \d{4,})+", name)  # But 1 000 is one number.
         is_stray = name == "-100" or (name == "-1" and len(labels) > 3 and label.count < total / 20)
         if _DECIMAL.fullmatch(name) or are_amounts:
             fault = (
@@ -85,7 +86,7 @@ def _check_are_classes(labels: Mapping[str, Label]) -> None:
                 "Such labels ask for regression, and only classes are trained. Round them to a "
                 "few whole numbers, or give them names"
             )
-        elif len(parts) > 1 and all(part in labels for part in parts):
+        elif is_list or (len(parts) > 1 and all(part in labels for part in parts)):
             fault = "lists several classes, and a row has one. Keep one, or name the mixture"
         elif is_stray and counts_up:
             fault = "marks a row with no label. Remove those rows, or give their class a name"

@@ -1,5 +1,6 @@
 """Tells which of a table's columns hold its text, or its pair of texts, and which its labels."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -37,6 +38,8 @@ OTHER_TEXTS = (
     *(name for pair in PAIRS for name in pair),
 )
 _OTHER_LABELS = ("emotion", "polarity", "stance", "rating", "stars", "gold_label", "y")
+# The labels' names, NLI's parses of a text, and where, when and by whom it was written.
+_NOT_PROSE = re.compile(r"label.*|.*(parse|location|place|address|zone|created|name)")
 
 
 @dataclass(frozen=True)
@@ -137,10 +140,10 @@ def _pairs(names: Collection[str]) -> list[tuple[str, str]]:
 
 
 def _is_text(name: str, values: Sequence[Any]) -> bool:
-    """By its name or its prose. The labels' names, and NLI's parses of a text, are none."""
+    """By its name or its prose."""
     if name in TEXT_COLUMNS or name in OTHER_TEXTS:
         return True
     texts = [value for value in values if isinstance(value, str)]
-    if is_harmless(name) or name.startswith("label") or name.endswith("parse") or not texts:
+    if is_harmless(name) or _NOT_PROSE.fullmatch(name) or not texts:
         return False
     return sum(len(text.split()) for text in texts) >= PROSE_WORDS * len(texts)

@@ -7,7 +7,7 @@ from pathlib import Path
 from zoo.data.text import rows
 from zoo.data.text.columns import Columns
 from zoo.data.text.fields import is_harmless
-from zoo.data.text.files import find_files, holds_rows
+from zoo.data.text.files import find_files, holds_rows, refuse_class_folders
 from zoo.data.text.questions import holds_questions
 from zoo.errors import ZooError
 from zoo.files.text import first_line
@@ -28,7 +28,10 @@ def detect_kind(path: str, patterns: Sequence[str], text: str, label: str) -> st
     if holds_questions(file):
         return "questions"
     if not holds_rows(file):
-        return "labelled_text" if _is_labelled(file, Columns()) else "masked_text"
+        if _is_labelled(file, Columns()):
+            return "labelled_text"
+        refuse_class_folders(files)
+        return "masked_text"
     if rows.is_json(file):
         row = next(rows.json_rows(file), (0, None))[1]
         names = list(row) if isinstance(row, dict) else []

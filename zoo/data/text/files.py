@@ -25,12 +25,17 @@ from zoo.errors import ZooError
 from zoo.files.text import DATA_FORMATS, DOCUMENT_FORMATS, other_format
 
 _ABOUT_DATA = re.compile(
-    r"(read_?me([._-][\w-]{2,5})?|licen[cs]e(-\w+)?|copying|notice|citation|changelog|data(set)?[_-]?card)"
-    r"(\.(md|txt|rst|cff|bib))?|(dataset_(infos?|dict)|dataset-metadata|croissant)\.json"
+    r"(read[ _-]?me([._-][\w-]{2,5}|\.\w+(?=\.txt))?|licen[cs]e([-.](?!json|[ct]sv)\w+)?"
+    r"|copying|notice|citation|changelog|contributing|code_of_conduct|data(set)?[_-]?(card|sheet))"
+    r"(\.(md|txt|rst|cff|bib|html?))?|(dataset_(infos?|dict)|dataset-metadata|croissant)\.json"
     r"|sample_?submission\.csv|(md5|sha\d+|check)sums?(\.txt)?",
     re.IGNORECASE,
 )
+# Beside a file that is named for training, so few of these made the data or load it.
+_SCRIPT = re.compile(r".*\.(py|sh|ipynb)|(labels|classes|requirements)\.txt", re.IGNORECASE)
+_FEW_SCRIPTS = 3
 _READABLE = "Give plain text, JSONL, JSON or CSV"
+_CLASS_NAMES = {"pos", "neg", "positive", "negative", "spam", "ham"}
 # Of the standard library: tests and tables of numbers, which teach little, and what is not its own.
 _NOT_LIBRARY = {"test", "tests", "idle_test", "encodings", "site-packages", "dist-packages"}
 
@@ -134,6 +139,11 @@ def _about_data(files: list[Path], root: Path, asked_for: Sequence[str]) -> set[
     if about and data and not holds_rows(data[0]):
         top = max(len(root.parts) + 1, min(len(file.parts) for file in data))
         about = {file for file in about if len(file.parts) <= top}
+    scripts = {file for file in data if _SCRIPT.fullmatch(file.name)}
+    if len(scripts) <= _FEW_SCRIPTS and any(
+        split_named(_stem(file)) == (TRAIN, "") for file in data if file not in scripts
+    ):
+        about |= scripts
     by_name = [pattern for pattern in asked_for if not pattern.endswith("/*")]
     return {file for file in about if not _matches(file, root, by_name)}
 
@@ -180,16 +190,28 @@ def _splits_of(files: list[Path], root: Path | None) -> dict[Path, str]:
         if not split and file.suffix != ".py":  # There, train and test say what the code does.
             split = split_named(file.name)[0]
         splits[file] = split if split in (TRAIN, *HELD_OUT) else ""
+    is_bare = {f: by_folder.keys() & folders[f] or not split_named(_stem(f))[1] for f in files}
     if TRAIN not in splits.values():  # Then blood_test.csv is data, and only test.csv is not.
-        is_bare = {
-            f: bool(by_folder.keys() & folders[f]) or not split_named(_stem(f))[1] for f in files
-        }
-        splits = {
-            file: split if has_rows and is_bare[file] else "" for file, split in splits.items()
-        }
+        splits = {file: splits[file] if has_rows and is_bare[file] else "" for file in files}
+    elif root and not has_rows and not all(splits.values()):  # Such as "Turing test.txt".
+        partnered = splits_among(file.name for file in files)
+        splits = {f: splits[f] if is_bare[f] or f.name in partnered else "" for f in files}
     if all(split in HELD_OUT for split in splits.values()):
         return dict.fromkeys(files, TRAIN)
     return {file: split or TRAIN for file, split in splits.items()}
+
+
+def refuse_class_folders(files: Sequence[Path]) -> None:
+    """For BERT, texts that are sorted into folders may be labelled by them."""
+    folders = {file.parent for file in files}
+    names = {folder.name.lower() for folder in folders}
+    is_split = len(splits_among(folder.parent.name for folder in folders)) > 0
+    if len(names) > 1 and (is_split or names & _CLASS_NAMES):
+        raise ZooError(
+            f"the folders {some(sorted(names))} may be the classes of their texts, and labels are "
+            "read only from tables. Put the texts in one with the columns text and label; or to "
+            "pretrain on them, add --set data.name=masked_text."
+        )
 
 
 def standard_library() -> tuple[Path, list[Path]]:

@@ -18,7 +18,7 @@ from zoo.data.former import CURRENT
 from zoo.data.order import Indices
 from zoo.data.text import rows
 from zoo.data.text.classes import MAX_CLASSES, Label, find_classes, number_labels
-from zoo.data.text.columns import OTHER_TEXTS, Columns
+from zoo.data.text.columns import LABEL_COLUMNS, OTHER_TEXTS, Columns
 from zoo.data.text.fields import Ledger
 from zoo.errors import ZooError
 from zoo.models.labels import same_classes
@@ -26,6 +26,7 @@ from zoo.models.labels import same_classes
 # As spreadsheets and pandas write a value that is missing, or that could not be computed.
 _NO_VALUE = re.compile(r"|#?n/a|nan|null|-?inf|#(div/0|value|ref|num|null)!|#name\?", re.IGNORECASE)
 _LIST = re.compile(r"""\[(\s*(['"\d].*)?)\]""")  # As pandas writes one into a cell.
+_HIDDEN = (None, "", -1, "-1")
 _WEIGHTS = dict.fromkeys(
     ("weight", "weights", "sample_weight", "sample_weights", "loss_weight"),
     "weighs the row, and all rows count alike here. Remove that column",
@@ -106,6 +107,16 @@ def read_labelled(
     }
     numbered = np.array([numbers[name] for name in names], np.int64)
     return LabelledTexts(texts, seconds, numbered, classes, taken)
+
+
+def lacks_labels(file: Path, columns: Columns) -> bool:
+    """A contest's test rows come with no label column, or with -1 or nothing in each row's."""
+    wanted = [rows.field_name(columns.label)] if columns.label else LABEL_COLUMNS
+    return all(
+        isinstance(row, dict)
+        and all(row[key] in _HIDDEN for key in row if rows.field_name(key) in wanted)
+        for _, row in replace(columns, labelled=False).read(file)
+    )
 
 
 def _examples(file: Path, columns: Columns, ledger: Ledger) -> Iterator[tuple[int, str, str, str]]:

@@ -1,0 +1,47 @@
+"""What a checkpoint notes beside its tensors, and whether a run may continue from it."""
+
+import logging
+import math
+from pathlib import Path
+
+from zoo.config.schema import DataConfig
+from zoo.errors import ZooError
+from zoo.runs.folder import Record
+from zoo.tasks.task import DatasetInfo
+
+log = logging.getLogger(__name__)
+
+
+def data_note(dataset: DatasetInfo, settings: DataConfig) -> Record:
+    """The validation data goes with its paths, since a run may be given others on purpose."""
+    paths = "\n".join(settings.validation_paths)
+    return {"data": dataset.digest, "validation": [paths, dataset.validation_digest]}
+
+
+def is_ours(note: Record) -> bool:
+    step, initial = note.get("step"), note.get("initial", {})
+    if not (type(step) is int and step > 0 and isinstance(initial, dict)):
+        return False
+    numbers = note.get("seconds", 0.0), note.get("train_loss"), *initial.values()
+    return all(isinstance(each, float) and math.isfinite(each) for each in numbers)
+
+
+def check_data(note: Record, path: Path, dataset: DatasetInfo, settings: DataConfig) -> None:
+    """`path` is the checkpoint's."""
+    if note.get("data", "") not in (dataset.digest, dataset.former_digest):
+        is_old = "seconds" in note  # Only zoo 0.1.0 kept them there.
+        if not (is_old and dataset.last_changed and dataset.last_changed <= path.stat().st_mtime):
+            raise ZooError(
+                "the data is not what this run began with. Pass --data with the same data, or "
+                f"train on the new one in a new run, with --from {path.parents[1]}."
+            )
+        log.warning(
+            "zoo 0.1.0 made other tokens or masks of these files. The run goes on with the right "
+            "ones, so its later losses do not compare with its earlier."
+        )
+    before, now = note.get("validation"), data_note(dataset, settings)["validation"]
+    if isinstance(before, list) and before[:1] == now[:1] and before != now:
+        raise ZooError(
+            "the data to validate on is not what this run began with, so its scores would not "
+            "compare. Put it back, or name another folder with --set data.validation_path=PATH."
+        )
