@@ -5,6 +5,7 @@ have been made relative.
 """
 
 import json
+import os
 import shutil
 import tomllib
 from pathlib import Path
@@ -15,9 +16,11 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import zoo as library
+from tests.zoo import former_data
 from tests.zoo.language import references
 from tests.zoo.samples import contents, metrics
 from zoo.runs.folder import RunFolder
+from zoo.tasks import make_task
 
 RELEASES = Path(__file__).with_name("releases")
 CLOSE = 0.01  # Of a loss. Processors round the quantized products in different ways.
@@ -63,6 +66,24 @@ def test_it_resumes_to_the_weights_that_it_ended_with(zoo, run):
         assert np.abs(weight - ended[name]).mean() < 0.05 * moved
 
 
+def test_a_run_whose_masks_were_wrong_goes_on_with_the_right_ones(zoo, tmp_path):
+    """It was trained on the answers within its prompts too."""
+    stored = shutil.copytree(RELEASES / "0.1.0", tmp_path / "stored")
+    data, resume = stored / "chats.jsonl", ("train", "--resume", "--out", stored / "chats")
+    saved = RunFolder(stored / "chats").list_checkpoints()[0].stat().st_mtime
+    os.utime(data, (saved + 9, saved + 9))
+    assert zoo(*resume, "--steps=5").refused("not what this run began with")
+    os.utime(data, (saved - 9, saved - 9))
+    other = shutil.copy2(data, stored / "other.jsonl")
+    assert zoo(*resume, "--steps=5", "--data", other).refused("not what this run began with")
+    said = zoo(*resume, "--steps=5").err
+    assert all(words in said for words in ("other tokens or masks", "Resuming at step 4 of 5"))
+    assert metrics(stored / "chats")[-1]["step"] == 5
+    data.write_text(data.read_text("utf-8").replace("No.", "Oh."), "utf-8")
+    os.utime(data, (saved - 9, saved - 9))
+    assert zoo(*resume, "--steps=6").refused("not what this run began with")
+
+
 def test_it_exports(zoo, run):
     assert zoo("export", run, "--out", "export").code == 0
     tokens = np.frombuffer((run.parent / "text.txt").read_bytes()[:48], np.uint8).astype(np.int64)
@@ -97,3 +118,30 @@ def test_a_file_of_a_newer_format_is_refused_and_left_alone(zoo, run, name):
 def test_a_checkpoint_with_a_strange_note_is_refused(zoo, run, change):
     change_note(RunFolder(run).list_checkpoints()[0], **change)
     assert zoo("train", "--resume", "--out", run).refused("not a checkpoint that")
+
+
+@pytest.mark.parametrize(
+    ("write", "digest", "examples"),  # As zoo 0.1.0 noted and scored them.
+    [
+        (former_data.ambiguous_table, "50a98c39c460", 4),
+        (former_data.pairs, "2a32fa6b8a9a", 2),
+        (former_data.long_question, "805c64f7f779", 2),
+        (former_data.readme, "d8a41499ec4e", 4),
+        (former_data.split_folders, "5a692b006eda", 2),
+    ],
+)
+def test_a_run_of_the_first_release_keeps_the_data_that_it_took(zoo, write, digest, examples):
+    command = "train", *write().split(), "--data=set", "--batch-size=2", "--dry-run"
+    today = zoo(*command)
+    written = zoo(*command, "--set", "data.rules=1").out.replace(
+        "unanswerable = true", "unanswerable = false"
+    )
+    Path("run").mkdir()
+    Path("run/config.toml").write_text(written.replace("rules = 1\n", ""), "utf-8")
+    found = make_task(RunFolder(Path("run")).read_config(), Path("run")).dataset_info(True)
+    assert digest in (found.digest[:12], (found.former_digest or "")[:12])
+    assert found.test_examples == examples
+    assert zoo(*command, "--resume", "--out=run").out.partition("# ")[0] in written
+    anew = zoo("train", "run/config.toml", "--dry-run")
+    assert anew.code == today.code
+    assert "rules = 1" not in anew.out

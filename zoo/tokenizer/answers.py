@@ -5,15 +5,13 @@ it. Many templates then rewrite it, mostly to drop its reasoning. The text keeps
 was and goes on from its end, as trl's training variants of those templates do.
 """
 
-import json
 import os
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from zoo.errors import ZooError
-from zoo.tokenizer.chat_format import ToolFormat, TurnFormat
+from zoo.tokenizer.chat_format import TurnFormat
 from zoo.tokenizer.conversation import (
     END_THINK,
     REASONING_FIELDS,
@@ -23,7 +21,6 @@ from zoo.tokenizer.conversation import (
     Span,
 )
 from zoo.tokenizer.markers import any_of
-from zoo.tokenizer.tool_text import spell_out, with_tools_listed
 
 Answers = list[list[Span]]
 
@@ -44,27 +41,8 @@ class _Turn:
         return self.text[self.start :]
 
 
-def fit_tools(messages: Sequence[Message], tools: Any, form: ToolFormat) -> list[Message]:
-    """The messages, with tools and calls in a shape that the template does not pass over."""
-    if not form.writes_calls:
-        return spell_out(messages, None if form.lists_tools else tools, form.takes_system)
-    fitted = []
-    for message in with_tools_listed(messages, None if form.lists_tools else tools):
-        if calls := message.get("tool_calls"):
-            calls = list(map(_with_json_arguments, calls)) if form.wants_json else calls
-            content = message.get("content") or form.no_content
-            message = {**message, "content": content, "tool_calls": calls}
-        fitted.append(message)
-    return fitted
-
-
-def _with_json_arguments(call: Any) -> Any:
-    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-    return {**call, "function": {**call["function"], "arguments": arguments}}
-
-
 def find_answers(
-    renderer: Renderer, messages: Sequence[Message], form: TurnFormat, ends: Collection[str]
+    renderer: Renderer, messages: Sequence[Message], form: TurnFormat, ends: Sequence[str]
 ) -> tuple[str, list[Span]]:
     """The text, and the spans to train on: each answer whose weight is not 0, with its end."""
     messages = list(messages)
@@ -72,8 +50,9 @@ def find_answers(
     text, answers = _as_marked(renderer, messages) or _turn_by_turn(renderer, messages, form, ends)
     _check_nothing_is_lost(renderer, messages, text)
     is_open = is_trained(messages[-1]) and not messages[-1].get("tool_calls")
-    if is_open and form.end in ends and not closing.search(text, answers[-1][0][0]):
-        text += form.end  # The template ends a turn only by opening the next.
+    if is_open and ends and not closing.search(text, answers[-1][0][0]):
+        # The template ends a turn only by opening the next.
+        text += form.end if form.end in ends else ends[0]
     following = any_of({*ends, form.end, form.earlier_end, *renderer.markers.ids})
     return text, [span for spans in answers for span in _with_end(closing, following, text, spans)]
 

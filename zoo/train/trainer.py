@@ -17,6 +17,7 @@ from zoo.errors import NotFiniteError, ZooError
 from zoo.runs import checkpoint, timing
 from zoo.runs.folder import SHARE_THE_FOLDER, Record, RunFolder
 from zoo.tasks.task import DatasetInfo, Evaluation, Task
+from zoo.train import notes
 from zoo.train.groups import OptimizerGroups
 from zoo.train.pretrained import changing_weights, frozen_weights, load_pretrained
 from zoo.train.progress import ProgressBar, Stopwatch
@@ -96,21 +97,14 @@ class Trainer:
             self.task.initialize(self.model)
         else:
             path, saved, note = newest
-            if not (_is_our_note(note) and "random" in saved):
+            if not (notes.is_ours(note) and "random" in saved):
                 raise ZooError(f"{path} is not a checkpoint that `zoo train` wrote. Remove it.")
             if note["step"] > self.schedule.steps:
                 raise ZooError(
                     f"the run is at step {note['step']} already, and cannot end at step "
                     f"{self.schedule.steps}. Raise --steps or --epochs."
                 )
-            if note.get("data", "") not in (
-                self._dataset.digest,
-                self._dataset.former_digest,
-            ):
-                raise ZooError(
-                    "the data is not what this run began with. Pass --data with the same data, or "
-                    f"train on the new one in a new run, with --from {path.parents[1]}."
-                )
+            notes.check_data(note, path, self._dataset, self.config.data)
             self._initial = note.get("initial", {})
             engine.set_rng_state(saved.pop("random").read("cpu"))
             checkpoint.restore(self.tensors(), saved, path)
@@ -143,7 +137,11 @@ class Trainer:
         with closing(bar), closing(StepTrace(traced)) as trace:
             while self.step < last:
                 trace.before_step()
-                self.advance()
+                try:
+                    self.advance()
+                except (ZooError, OSError):  # Of reading a batch: the steps before it are sound.
+                    self._keep_steps(folder)
+                    raise
                 trace.after_step()
                 stopping, saving, reading = self._agree(stop)
                 if (evaluating := self._is_evaluation_due()) or saving or reading:
@@ -156,8 +154,7 @@ class Trainer:
                         except NotFiniteError:
                             raise
                         except Exception:  # Of the evaluation: the steps are sound.
-                            if distributed.get_world_size() == 1:  # Others would not join in.
-                                self._save(folder)
+                            self._keep_steps(folder)
                             raise
                         if saving:
                             self._save(folder)
@@ -193,6 +190,14 @@ class Trainer:
             "dtype": self.config.train.dtype,
         }
         return {name: value for name, value in results.items() if value is not None}
+
+    def _keep_steps(self, folder: RunFolder) -> None:
+        """Before an error ends the run. Under MPI, the other ranks would not join in."""
+        if distributed.get_world_size() == 1 and self.step > self.saved_step:
+            if self._unread:
+                self._record(folder, self._read(), evaluating=False)
+            self._save(folder)
+            log.info(f"Saved a checkpoint of step {self.step:,}, which --resume continues from.")
 
     def _score_pretrained(self) -> None:
         if metrics := self.evaluate(final=False).metrics:
@@ -290,19 +295,11 @@ class Trainer:
         seconds = self._latest[1]
         note = {
             "train_loss": self._loss,
-            "data": self._dataset.digest,
+            **notes.data_note(self._dataset, self.config.data),
             "initial": self._initial,
         }
         folder.save_checkpoint(self.step, tensors, seconds, **note)
         self.saved_step, self._saved_seconds = self.step, seconds
-
-
-def _is_our_note(note: Record) -> bool:
-    step, initial = note.get("step"), note.get("initial", {})
-    if not (type(step) is int and step > 0 and isinstance(initial, dict)):
-        return False
-    numbers = note.get("seconds", 0.0), note.get("train_loss"), *initial.values()
-    return all(isinstance(each, float) and math.isfinite(each) for each in numbers)
 
 
 def _is_finite(tensor: Tensor) -> bool:

@@ -1,11 +1,13 @@
 """Tells which of a table's columns hold its text, or its pair of texts, and which its labels."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from zoo.data.former import CURRENT, FORMER
 from zoo.data.text import rows
 from zoo.data.text.fields import is_blank, is_harmless, listed
 from zoo.errors import ZooError
@@ -36,6 +38,8 @@ OTHER_TEXTS = (
     *(name for pair in PAIRS for name in pair),
 )
 _OTHER_LABELS = ("emotion", "polarity", "stance", "rating", "stars", "gold_label", "y")
+# The labels' names, NLI's parses of a text, and where, when and by whom it was written.
+_NOT_PROSE = re.compile(r"label.*|.*(parse|location|place|address|zone|created|name)")
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ class Columns:
     label: str = ""
     pair: str = ""  # The second text.
     labelled: bool = True  # Whether there must be labels. To predict, there need be none.
+    rules: int = CURRENT  # By the former ones, the first usual name wins, and there are no pairs.
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -77,12 +82,14 @@ class Columns:
             return self
         label = self._label(file, cells) if self.labelled else ""
         text, pair = self._texts(file, cells | {label: []})
-        return Columns(text, label, pair, self.labelled)
+        return replace(self, text=text, label=label, pair=pair)
 
     def _label(self, file: Path, cells: Mapping[str, list[Any]]) -> str:
         """A column named label is the label, whatever else there is."""
         if self.label:
             return rows.field_name(self.label)
+        if self.rules == FORMER:
+            return _found(LABEL_COLUMNS, cells)[0]
         filled = [name for name in cells if cells[name] and name != rows.field_name(self.text)]
         usual = _found(LABEL_COLUMNS, filled) or _found(LABEL_COLUMNS, cells)
         rivals = _found(("label", "labels"), usual) or [*usual, *_found(_OTHER_LABELS, filled)]
@@ -97,6 +104,8 @@ class Columns:
         pair = rows.field_name(self.pair)
         if self.text:
             return rows.field_name(self.text), pair
+        if self.rules == FORMER and (usual := _found(TEXT_COLUMNS, cells)):
+            return usual[0], pair
         filled = [name for name in cells if cells[name] and name != pair]
         usual = _found(TEXT_COLUMNS, filled)
         pairs = [] if pair else _pairs(filled)
@@ -131,10 +140,10 @@ def _pairs(names: Collection[str]) -> list[tuple[str, str]]:
 
 
 def _is_text(name: str, values: Sequence[Any]) -> bool:
-    """By its name or its prose. The labels' names, and NLI's parses of a text, are none."""
+    """By its name or its prose."""
     if name in TEXT_COLUMNS or name in OTHER_TEXTS:
         return True
     texts = [value for value in values if isinstance(value, str)]
-    if is_harmless(name) or name.startswith("label") or name.endswith("parse") or not texts:
+    if is_harmless(name) or _NOT_PROSE.fullmatch(name) or not texts:
         return False
     return sum(len(text.split()) for text in texts) >= PROSE_WORDS * len(texts)

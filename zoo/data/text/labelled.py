@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from zoo.data.former import CURRENT
 from zoo.data.order import Indices
 from zoo.data.text import rows
 from zoo.data.text.classes import MAX_CLASSES, Label, find_classes, number_labels
-from zoo.data.text.columns import OTHER_TEXTS, Columns
+from zoo.data.text.columns import LABEL_COLUMNS, OTHER_TEXTS, Columns
 from zoo.data.text.fields import Ledger
 from zoo.errors import ZooError
 from zoo.models.labels import same_classes
@@ -25,6 +26,7 @@ from zoo.models.labels import same_classes
 # As spreadsheets and pandas write a value that is missing, or that could not be computed.
 _NO_VALUE = re.compile(r"|#?n/a|nan|null|-?inf|#(div/0|value|ref|num|null)!|#name\?", re.IGNORECASE)
 _LIST = re.compile(r"""\[(\s*(['"\d].*)?)\]""")  # As pandas writes one into a cell.
+_HIDDEN = (None, "", -1, "-1")
 _WEIGHTS = dict.fromkeys(
     ("weight", "weights", "sample_weight", "sample_weights", "loss_weight"),
     "weighs the row, and all rows count alike here. Remove that column",
@@ -107,16 +109,27 @@ def read_labelled(
     return LabelledTexts(texts, seconds, numbered, classes, taken)
 
 
+def lacks_labels(file: Path, columns: Columns) -> bool:
+    """A contest's test rows come with no label column, or with -1 or nothing in each row's."""
+    wanted = [rows.field_name(columns.label)] if columns.label else LABEL_COLUMNS
+    return all(
+        isinstance(row, dict)
+        and all(row[key] in _HIDDEN for key in row if rows.field_name(key) in wanted)
+        for _, row in replace(columns, labelled=False).read(file)
+    )
+
+
 def _examples(file: Path, columns: Columns, ledger: Ledger) -> Iterator[tuple[int, str, str, str]]:
     """Each row's line, text, second text and label."""
     blank = []
     for line, row in columns.read(file):
         try:
             fields = rows.named_fields(row, "a row")
-            ledger.enter(fields, columns.names)
+            if columns.rules == CURRENT:
+                ledger.enter(fields, columns.names)
             text, second = row_texts(fields, columns)
             if text or second:
-                yield line, text, second, _label(fields[columns.label], columns.label)
+                yield line, text, second, _label(fields[columns.label], columns)
             else:
                 blank.append(line)
         except rows.RowError as error:
@@ -138,9 +151,10 @@ def row_texts(fields: dict[str, Any], columns: Columns) -> tuple[str, str]:
     return text.strip(), second.strip()
 
 
-def _label(value: Any, column: str) -> str:
+def _label(value: Any, columns: Columns) -> str:
     """Spacing does not count, and 1.0 is 1."""
-    if isinstance(value, list) or (isinstance(value, str) and _LIST.fullmatch(value.strip())):
+    column, is_spelt_list = columns.label, isinstance(value, str) and _LIST.fullmatch(value.strip())
+    if isinstance(value, list) or (is_spelt_list and columns.rules == CURRENT):
         raise rows.RowError(f"its {column} must be text, not a list: a row has one class")
     label = " ".join(rows.cell_text("" if value is None else value, f"its {column}").split())
     if _NO_VALUE.fullmatch(label):
