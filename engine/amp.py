@@ -143,7 +143,8 @@ class GradScaler:
     def update(self, new_scale: float | Tensor | None = None) -> None:
         if not self._enabled:
             return
-        overflows, self._overflows = list(self._overflows.values()), {}
+        overflows = list(self._overflows.values())
+        self._overflows.clear()
         if new_scale is not None:
             self._scale.fill_(new_scale)
             return

@@ -94,7 +94,7 @@ def _next_pairing(x: Tensor, dim: int) -> Tensor:
     return cat([x.narrow(dim, 0, 1), x.narrow(dim, 1, size - 1).roll(1, dim)], dim)
 
 
-@jit
+@jit(pure=True)
 def _jacobi_round(matrix: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
     """Rotate each index i with n - 1 - i, all at once, so that the element they share is zero."""
     size = matrix.size(-1)

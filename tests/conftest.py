@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import engine
+from engine.frontend.tracer import Tracer
 
 
 def pytest_addoption(parser):
@@ -106,3 +107,11 @@ def round_number():
 def rng(request, round_number):
     """A NumPy generator, seeded by the test's name and the round."""
     return np.random.default_rng([zlib.crc32(request.node.name.encode()), round_number])
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """Gains an entry whenever `jit` runs a function's Python."""
+    made, record = [], Tracer.record
+    monkeypatch.setattr(Tracer, "record", lambda *given: made.append(None) or record(*given))
+    return made

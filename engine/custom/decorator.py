@@ -16,8 +16,10 @@ from engine.base.opcodes import Op
 from engine.custom.block_machine import Setup, setups
 from engine.custom.language import Language, NothingToDo, Ref
 from engine.custom.loops import Loops
-from engine.frontend.guards import Guards, static_key, watch_key
+from engine.frontend.observer import Observer
+from engine.frontend.snapshot import Snapshot, argument_key
 from engine.frontend.tensor import Tensor
+from engine.frontend.tracing import guard
 from engine.graph.node import Node, Shape, const, same_device
 from engine.graph.primitives import call
 from engine.ir.builder import Builder
@@ -52,8 +54,11 @@ class CustomKernel:
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._backward: Callable[..., Any] | None = None
-        self._guards = Guards(function)
-        self._built: dict[object, tuple[_Built, object]] = {}
+        self._built: dict[object, tuple[_Built, Snapshot]] = {}
+
+    def _calls(self) -> list[object]:
+        """For `jit`. The kernel's own function has a guard."""
+        return [self._backward]
 
     def gradient(self, backward: Callable[..., Any]) -> Callable[..., Any]:
         """Decorate `backward(gradient, *arguments)`, which returns one for each tensor argument.
@@ -72,12 +77,14 @@ class CustomKernel:
         device = nodes[0].device
         target = registry.own(device)[0].target
         described = [_Signature(x._shape, x._dtype) if isinstance(x, Tensor) else x for x in values]
-        outside = self._guards.values(described)
-        key = target, tuple(kwargs), static_key(tuple(described)), tuple(map(watch_key, outside))
-        if key not in self._built:
-            backend = registry.backend(device)
-            self._built[key] = self._build(described, list(kwargs), backend, target), outside
-        built, _ = self._built[key]
+        key = target, tuple(kwargs), argument_key(tuple(described))
+        if key not in self._built or not self._built[key][1].holds():
+            backend, observer = registry.backend(device), Observer()
+            with observer.observing():
+                built = self._build(described, list(kwargs), backend, target)
+            self._built[key] = built, Snapshot(observer.usage(), [self._function, *described])
+        built, outside = self._built[key]
+        guard(outside.holds)
 
         launch = Node(Op.CUSTOM, tuple(node.detach() for node in nodes), built, (), int32, device)
         results = [

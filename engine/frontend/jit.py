@@ -1,32 +1,43 @@
-"""`jit`: trace a function once for each kind of call, and replay it as one plan."""
+"""`jit`: trace a function, and replay it as one plan for as long as it would do the same."""
 
 from __future__ import annotations
 
 import functools
+import sys
 import types
 import warnings
-from collections.abc import Callable
-from typing import Any, Generic, ParamSpec, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
 
 from engine.frontend import modes, tracing, tree
 from engine.frontend.cell import Cell
-from engine.frontend.guards import Guards, static_key, watch_key
+from engine.frontend.observer import Observer, Usage
 from engine.frontend.replay import Replay
-from engine.frontend.tracer import Tracer
+from engine.frontend.snapshot import Snapshot, argument_key
+from engine.frontend.tracer import Recording, Tracer
+from engine.graph.node import Node
 
 P = ParamSpec("P")
 R = TypeVar("R")
 MAX_TRACES = 64  # kept for one function; the one unused for longest goes first
-_ESCAPES_BEFORE_WARNING = 3
+_PATIENCE = 6  # traces in a row that cannot be kept, after which it warns and observes less often
+_OBSERVED_EVERY = 32
+_CHANGES = "changes Python state, or reads some that its last call did not"
+
+
+class _Trace(NamedTuple):
+    key: object
+    replay: Replay
+    state: Snapshot | None
+    arguments: list[object]  # kept so that the ids in the key stay theirs
 
 
 class Jitted(Generic[P, R]):
-    def __init__(self, function: Callable[P, R]) -> None:
+    def __init__(self, function: Callable[P, R], pure: bool) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function = function
-        self._guards = Guards(function)
-        self._traces: list[tuple[object, Replay, object]] = []  # latest use first
-        self._escapes = 0
+        self._function, self._is_pure = function, pure
+        self._traces: list[_Trace] = []  # latest use first
+        self._usage, self._misses = Usage(), 0
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         """As a method it keeps its traces in the instance, so that they end with it."""
@@ -34,8 +45,11 @@ class Jitted(Generic[P, R]):
             return self
         table, name = getattr(instance, "__dict__", {}), f"_traces_of_{id(self)}"
         if table.get(name) is None and hasattr(instance, "__dict__"):
-            table[name] = _Unshared(self._function)
+            table[name] = _Unshared(self._function, self._is_pure)
         return types.MethodType(table.get(name) or self, instance)
+
+    def _calls(self) -> list[object]:
+        return [self._function]
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if tracing.state.tracer:
@@ -44,40 +58,67 @@ class Jitted(Generic[P, R]):
         structure = tree.flatten((args, kwargs), leaves)
         tensors = list({id(leaf): leaf for leaf in leaves if isinstance(leaf, Cell)}.values())
         position = {id(tensor): n for n, tensor in enumerate(tensors)}
-        pattern = [position[id(x)] if isinstance(x, Cell) else static_key(x) for x in leaves]
-        variables = self._guards.values(x for x in leaves if not isinstance(x, Cell))
+        pattern = [position[id(x)] if isinstance(x, Cell) else argument_key(x) for x in leaves]
         strides = [tensor._strides for tensor in tensors]  # they decide what a reshape aliases
-        key = structure, pattern, strides, modes.snapshot(), list(map(watch_key, variables))
+        key = structure, pattern, strides, modes.snapshot()
         result: R
-        for index, (known, replay, _) in enumerate(self._traces):
-            if known == key and replay.fits(tensors):
+        for index, (known, replay, state, _) in enumerate(self._traces):
+            if known == key and (state is None or state.holds()) and replay.fits(tensors):
                 self._traces.insert(0, self._traces.pop(index))
+                self._misses = 0
                 replay.refresh_scalars()
                 result = replay(tensors)
                 return result
+        others = [x for x in leaves if not isinstance(x, Cell)]
+        changed: list[str] = []
 
         def call(stand_ins: list[Cell]) -> R:
             swapped = (stand_ins[position[id(x)]] if isinstance(x, Cell) else x for x in leaves)
-            positional, named = tree.unflatten(structure, swapped)
-            return self._function(*positional, **named)
+            positional, named = copy = tree.unflatten(structure, swapped)
+            with tree.writing_back(copy, (args, kwargs), changed):
+                return self._function(*positional, **named)
 
-        recording = Tracer().record(call, tensors)
+        recording, state, doubt = self._record(call, tensors, others)
         replay = Replay(recording)
         if recording.escaped:
-            self._note_escape()
-        else:
-            self._escapes = 0
-            self._traces = [(key, replay, variables), *self._traces[: MAX_TRACES - 1]]
+            doubt = "stores new tensors outside itself"
+        elif changed:
+            doubt = f"changes a {changed[0]} that it is given"
+        elif not doubt and any(read() != value for read, value in recording.guards):
+            doubt = _CHANGES
+        if doubt or any(x.key == key and x.state and not x.state.holds() for x in self._traces[:1]):
+            self._note_miss(doubt or "reads Python state that keeps changing")
+        if not doubt:
+            self._traces = [_Trace(key, replay, state, others), *self._traces[: MAX_TRACES - 1]]
         result = replay(tensors)
         return result
 
-    def _note_escape(self) -> None:
-        self._escapes += 1
-        if self._escapes == _ESCAPES_BEFORE_WARNING:
+    def _record(
+        self, call: Callable[[list[Cell]], R], tensors: Sequence[Cell], others: Sequence[object]
+    ) -> tuple[Recording, Snapshot | None, str | None]:
+        """Also the state that the trace holds for, and why it may not be replayed, if so."""
+        if self._is_pure:
+            return Tracer().record(call, tensors), None, None
+        if sys.gettrace() or (self._misses > _PATIENCE and self._misses % _OBSERVED_EVERY > 1):
+            return Tracer().record(call, tensors), None, "runs under a debugger or the like"
+        roots, observer = [self._function, *others], Observer()
+        before = Snapshot(self._usage, roots)
+        recording = Tracer(observer).record(observer.observing()(call), tensors)
+        usage = observer.usage()
+        is_unchanged = self._usage.absorb(usage) and before.is_whole and before.holds()
+        if not before.is_whole:
+            self._usage = usage
+        state = Snapshot(usage, roots)
+        if not all(isinstance(x, Node) or state.has(x) for x in recording.results):
+            return recording, state, "returns a new object that is no tensor"
+        return recording, state, state.doubt or (None if is_unchanged else _CHANGES)
+
+    def _note_miss(self, doubt: str) -> None:
+        self._misses += 1
+        if self._misses == _PATIENCE:
             warnings.warn(
-                f"{getattr(self, '__name__', 'a jitted function')} stores new tensors outside "
-                "itself, so it is traced again on every call; return them, or write into an "
-                "existing tensor with copy_",
+                f"{getattr(self, '__name__', 'a jitted function')} {doubt}, so it is traced again "
+                "on every call; for full speed, do that outside it, or use runtime_scalar",
                 stacklevel=3,
             )
 
@@ -88,10 +129,14 @@ class _Unshared(Jitted[P, R]):
         return type(None), ()
 
 
-def jit(function: Callable[P, R]) -> Jitted[P, R]:
-    """Give the same results as `function`, by replaying one compiled plan for each call.
+@overload
+def jit(function: Callable[P, R], *, pure: bool = False) -> Jitted[P, R]: ...
+@overload
+def jit(*, pure: bool = False) -> Callable[[Callable[P, R]], Jitted[P, R]]: ...
+def jit(function: Any = None, *, pure: bool = False) -> Any:
+    """Give the same results as `function`, which may run a whole training step, by replaying plans.
 
-    The function may run a whole training step. It is traced again when shapes, dtypes, Python
-    arguments, modes or guarded values change. Its Python side effects happen only while tracing.
+    Its Python is skipped only while the state that it reads is unchanged and it changes none.
+    `pure` promises that this is so, but for tensors, arguments, modules and optimizers.
     """
-    return Jitted(function)
+    return functools.partial(Jitted, pure=pure) if function is None else Jitted(function, pure)

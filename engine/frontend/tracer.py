@@ -14,6 +14,7 @@ from engine.base.opcodes import Op
 from engine.base.placement import Placement, is_group
 from engine.frontend import tracing, tree
 from engine.frontend.cell import Cell
+from engine.frontend.observer import Observer
 from engine.graph.node import Node
 from engine.graph.placing import placement_of
 
@@ -76,7 +77,8 @@ class _Touched:
 class Tracer:
     """Cells report to the active tracer whenever one that it did not see made is used."""
 
-    def __init__(self) -> None:
+    def __init__(self, observer: Observer | None = None) -> None:
+        self.unobserved = (observer or Observer()).unobserved
         self.guards: list[tuple[Callable[[], Any], Any]] = []
         self.scalars: list[tuple[Callable[[], Scalar], tracing.Slot]] = []
         self.born: list[weakref.ref[Cell]] = []

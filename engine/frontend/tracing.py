@@ -31,17 +31,18 @@ def is_tracing() -> bool:
 
 def guard(read: Callable[[], T]) -> T:
     """Return `read()`. A jitted function is traced again when that value changes."""
-    value = read()
-    if state.tracer:
-        state.tracer.guards.append((read, value))
+    if not (tracer := state.tracer):
+        return read()
+    tracer.guards.append((read, value := tracer.unobserved(read)))
     return value
 
 
 def scalar_node(read: Callable[[], Scalar], dtype: DType, device: str) -> Node:
     """A node that holds `read()` and is no part of any kernel. Each replay calls `read` once."""
-    value = Slot(read())
-    if state.tracer:
-        state.tracer.scalars.append((read, value))
+    tracer = state.tracer
+    value = Slot(tracer.unobserved(read) if tracer else read())
+    if tracer:
+        tracer.scalars.append((read, value))
     return Node(Op.SCALAR, (), value, (), dtype, device)
 
 

@@ -2,32 +2,40 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Iterator
 from typing import Any
 
+from engine.base.dtypes import DType
 from engine.base.errors import JitError
 
 MAX_DEPTH = 64
 Structure = tuple[Any, ...] | None  # (type, keys, children); None stands for a leaf
 
 
+def _parts(tree: Any) -> tuple[tuple[Any, ...] | None, list[Any]] | None:
+    """A container's keys, unless it has only positions, and its children."""
+    if isinstance(tree, list | tuple):
+        return None, list(tree)
+    if isinstance(tree, dict):
+        return tuple(tree), list(tree.values())
+    if not dataclasses.is_dataclass(tree) or isinstance(tree, type | DType):
+        return None
+    keys = tuple(getattr(tree, "__dict__", None) or (x.name for x in dataclasses.fields(tree)))
+    return keys, [getattr(tree, key) for key in keys]
+
+
 def flatten(tree: Any, leaves: list[Any], depth: int = 0) -> Structure:
     """Append the tree's leaves to `leaves` and return its hashable structure."""
     if depth > MAX_DEPTH:
         raise JitError(f"containers nest more than {MAX_DEPTH} deep; does one hold itself?")
-    keys: tuple[Any, ...] | None
-    if isinstance(tree, list | tuple):
-        keys, children = None, list(tree)
-    elif isinstance(tree, dict):
-        keys, children = tuple(tree), list(tree.values())
-    elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        keys = tuple(field.name for field in dataclasses.fields(tree))
-        children = [getattr(tree, key) for key in keys]
-    else:
+    if (parts := _parts(tree)) is None:
         leaves.append(tree)
         return None
-    return type(tree), keys, tuple(flatten(child, leaves, depth + 1) for child in children)
+    return type(tree), parts[0], tuple(flatten(child, leaves, depth + 1) for child in parts[1])
 
 
 def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
@@ -37,8 +45,38 @@ def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
     children = [unflatten(part, leaves) for part in parts]
     if keys is None:
         return kind(*children) if hasattr(kind, "_fields") else kind(children)
-    assign: Callable[..., None] = kind.__setitem__ if issubclass(kind, dict) else object.__setattr__
-    tree = kind.__new__(kind)
+    _fill(tree := kind.__new__(kind), keys, children)
+    return tree
+
+
+def _fill(tree: Any, keys: tuple[Any, ...] | None, children: list[Any]) -> None:
+    if keys is None:
+        tree[:] = children
+        return
+    assign: Any = operator.setitem if isinstance(tree, dict) else object.__setattr__
+    (tree if isinstance(tree, dict) else getattr(tree, "__dict__", {})).clear()
     for key, child in zip(keys, children, strict=True):
         assign(tree, key, child)
-    return tree
+
+
+def _walk(tree: Any) -> Iterator[Any]:
+    yield tree
+    for child in parts[1] if (parts := _parts(tree)) else ():
+        yield from _walk(child)
+
+
+@contextlib.contextmanager
+def writing_back(copy: Any, original: Any, changed: list[str]) -> Iterator[None]:
+    """Repeat in `original` what is done to the containers of `copy`, and list their types."""
+    pairs = list(zip(_walk(copy), _walk(original), strict=True))
+    real = {id(ours): theirs for ours, theirs in pairs}
+    containers = [(ours, parts) for ours, _ in pairs if (parts := _parts(ours))]
+    for ours, theirs in pairs:
+        if isinstance(ours, collections.defaultdict):
+            ours.default_factory = theirs.default_factory
+    yield
+    for ours, (old_keys, old) in containers:
+        keys, children = _parts(ours) or (old_keys, old)
+        if keys != old_keys or list(map(id, children)) != list(map(id, old)):
+            changed.append(type(ours).__name__)
+            _fill(real[id(ours)], keys, [real.get(id(child), child) for child in children])

@@ -79,10 +79,15 @@ class Module:
             output = output if changed is None else changed
         return output
 
+    def _calls(self) -> list[object]:
+        """For `jit`: what of the program's a call may run."""
+        hooks = (hook for hook, _ in (*self._pre_hooks.values(), *self._hooks.values()))
+        return [*self._modules.values(), *hooks, *filter(callable, vars(self).values())]
+
     def register_forward_pre_hook(
         self, hook: Hook, *, prepend: bool = False, with_kwargs: bool = False
     ) -> RemovableHandle:
-        """`hook(module, args)` may return new arguments. Under `jit` it runs while tracing."""
+        """`hook(module, args)` may return new arguments."""
         return self._add_hook(self._pre_hooks, hook, prepend, with_kwargs)
 
     def register_forward_hook(
@@ -260,6 +265,7 @@ class Module:
 
     @training.setter
     def training(self, mode: bool) -> None:
+        self._watch.guard("training")  # so that `jit` sees the change
         self._watch.training = mode
 
     def train(self, mode: bool = True) -> Self:

@@ -67,6 +67,10 @@ class Optimizer:
         for group in given if isinstance(given[0], dict) else [{"params": given}]:
             self.add_param_group(group)
 
+    def _calls(self) -> list[object]:
+        """For `jit`, which `Settings` tells of all that a step reads."""
+        return []
+
     def _slots(self, group: Group) -> tuple[str, ...]:
         """The names of a parameter's state: "step" is a scalar, the rest have its shape."""
         return ()

@@ -65,7 +65,7 @@ def contenders_for(shape: Shape, options: Options) -> list[Contender]:
         backends = {"torch (efficient)": SDPBackend.EFFICIENT_ATTENTION}
     elif options.on_gpu:
         backends["torch (cuDNN)"] = SDPBackend.CUDNN_ATTENTION
-    step = engine.jit(lambda *tensors: both_ways(engine, shape.causal, *tensors))
+    step = engine.jit(lambda *tensors: both_ways(engine, shape.causal, *tensors), pure=True)
     return [
         Contender("zoo", lambda: step(*ours)[0]),
         *(

@@ -17,8 +17,8 @@ def custom_kernel(options: Options) -> bool:
     x = engine.randn(rows, width, device=options.device).to(DTYPES[options.dtype])
     weight = engine.rand(width, device=options.device).to(x.dtype)
     engine.realize(x, weight)
-    custom = engine.jit(runpy.run_path(str(EXAMPLE))["rms_norm"])
-    built_in = engine.jit(lambda x, weight: F.rms_norm(x, (width,), weight, 1e-6))
+    custom = engine.jit(runpy.run_path(str(EXAMPLE))["rms_norm"], pure=True)
+    built_in = engine.jit(lambda x, weight: F.rms_norm(x, (width,), weight, 1e-6), pure=True)
     contenders = [
         Contender("zoo built-in", lambda: built_in(x, weight)),
         Contender("zoo custom", lambda: custom(x, weight)),

@@ -30,7 +30,7 @@ def custom_tiles(options: Options) -> bool:
         ours = [engine.tensor(x, device=options.device).to(DTYPES[options.dtype]) for x in arrays]
         engine.realize(*ours)
         theirs = [torch.tensor(x).to(options.peer, TORCH_DTYPES[options.dtype]) for x in arrays]
-        custom = engine.jit(runpy.run_path(str(EXAMPLES / f"{name}.py"))[name])
+        custom = engine.jit(runpy.run_path(str(EXAMPLES / f"{name}.py"))[name], pure=True)
         contenders = [
             Contender("zoo custom", partial(custom, *ours)),
             Contender("torch", partial(peer, *theirs)),

@@ -25,7 +25,7 @@ def contenders_for(size: Sequence[int], options: Options) -> list[Contender]:
     ours = [engine.tensor(each, device=options.device).to(DTYPES[options.dtype]) for each in arrays]
     engine.realize(*ours)
     theirs = [torch.tensor(each).to(options.peer, TORCH_DTYPES[options.dtype]) for each in arrays]
-    product = engine.jit(lambda left, right: left @ right)
+    product = engine.jit(lambda left, right: left @ right, pure=True)
     contenders = [
         Contender("zoo", lambda: product(*ours)),
         Contender("torch (cuBLAS)" if options.on_gpu else "torch", lambda: torch.mm(*theirs)),

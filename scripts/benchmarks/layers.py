@@ -78,7 +78,7 @@ def _time_passes(size: tuple[int, int, int], options: Options) -> list[tuple[flo
     theirs = operands(torch, options.peer, TORCH_DTYPES[options.dtype])
     found = []
     for pair in PASSES.values():
-        products = engine.jit(partial(_corners, pair, ours))
+        products = engine.jit(partial(_corners, pair, ours), pure=True)
         graph = _captured([pair(*copy) for copy in theirs])
         sides = [Contender("zoo", _unread(products)), Contender("torch", _unread(graph.replay))]
         race(sides, options)

@@ -25,7 +25,7 @@ def replay(options: Options) -> bool:
     arrays = (start, np.linalg.qr(start)[0])
     ours = [engine.tensor(array, device=options.device) for array in arrays]
     theirs = [torch.tensor(array, device=options.peer) for array in arrays]
-    jitted = engine.jit(chain)
+    jitted = engine.jit(chain, pure=True)
     contenders = [
         Contender("zoo", lambda: jitted(*ours)),
         Contender("torch eager", lambda: chain(*theirs)),

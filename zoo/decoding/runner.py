@@ -86,8 +86,9 @@ class Runner:
         self._widths = [self._width] if self._on_cpu else _ladder(_LEAST_WIDTH, 4, self._width)
         self.runs_ahead = self._device.type == "cuda"  # Whether the host is free during a step.
         self._sampler = Sampler()
-        self._read, self._step = engine.jit(self._read_chunk), engine.jit(self._step_rows)
-        self._score = engine.jit(self._score_chunk)
+        self._read = engine.jit(self._read_chunk, pure=True)
+        self._step = engine.jit(self._step_rows, pure=True)
+        self._score = engine.jit(self._score_chunk, pure=True)
 
     def chunk_size(self, remaining: int) -> int:
         """For the next piece of a prompt."""

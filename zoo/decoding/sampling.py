@@ -144,9 +144,13 @@ class Sampler:
     """Keeps the stages' plans. Logits are float32 [rows, vocabulary]; spare rows are padding."""
 
     def __init__(self) -> None:
-        self._add, self._mask = engine.jit(_add_offsets), engine.jit(_apply_mask)
-        self._cut, self._draw, self._score = engine.jit(cut), engine.jit(draw), engine.jit(score)
-        self._penalize, self._cut_rare = engine.jit(_penalize), engine.jit(cut_rare)
+        self._add = engine.jit(_add_offsets, pure=True)
+        self._mask = engine.jit(_apply_mask, pure=True)
+        self._cut = engine.jit(cut, pure=True)
+        self._draw = engine.jit(draw, pure=True)
+        self._score = engine.jit(score, pure=True)
+        self._penalize = engine.jit(_penalize, pure=True)
+        self._cut_rare = engine.jit(cut_rare, pure=True)
 
     def choose(self, logits: Tensor, likeliest: Tensor, choosers: Sequence[Chooser]) -> Tensor:
         """`likeliest` is `greedy(logits)`, which is the answer if no row asks for more."""

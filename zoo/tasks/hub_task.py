@@ -39,7 +39,7 @@ class HubTask(Task):
 
     @cached_property
     def _jitted(self) -> Callable[[nn.Module, Batch], Tensor]:
-        return engine.jit(self._without_gradients)
+        return engine.jit(self._without_gradients, pure=True)
 
     def _infer(
         self, model: nn.Module, arrays: Mapping[str, NDArray[Any]], size: int = 0

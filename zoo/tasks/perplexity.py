@@ -45,7 +45,7 @@ class Scorer:
 
     def __init__(self, model: nn.Module, placement: Placement, dtype: str) -> None:
         self.model, self._placement, self._dtype = model, placement, dtype
-        self._loss = engine.jit(self._run_model)
+        self._loss = engine.jit(self._run_model, pure=True)
         self.tokens = 0  # How many the last score was over.
 
     def score(self, split: Split, batch_size: int, context: int) -> dict[str, float]:

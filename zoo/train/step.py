@@ -40,13 +40,16 @@ class TrainStep:
         device = str(self._parameters[0].device)
         is_scaled = train.dtype == "fp16"  # Its small gradients would round to zero.
         self.scaler = engine.amp.GradScaler(device, max_scale=MAX_LOSS_SCALE) if is_scaled else None
-        self._whole = engine.jit(lambda batch: self._apply(self._differentiate(batch)))
-        self._add, self._finish = engine.jit(self._add_to_sums), engine.jit(self._apply_sums)
+        self._whole = engine.jit(lambda batch: self._apply(self._differentiate(batch)), pure=True)
+        self._add = engine.jit(self._add_to_sums, pure=True)
+        self._finish = engine.jit(self._apply_sums, pure=True)
         # With the random state, these are all that a step changes before its last batch is read.
         self._statistics = [
             buffer for name, buffer in model.named_buffers() if name.endswith(_STATISTICS)
         ]
-        self._copy_statistics = engine.jit(lambda: [each.clone() for each in self._statistics])
+        self._copy_statistics = engine.jit(
+            lambda: [each.clone() for each in self._statistics], pure=True
+        )
         # The loss, the number of items and the gradients, over the batches of a step so far.
         self._sums: list[Tensor] = []
         if train.accumulate > 1:

@@ -41,6 +41,10 @@ class Generator:
         self.device = attributes.device("cpu" if device is None else device)
         self._seed, self._draws = _DEFAULT_SEED, 0
 
+    def _calls(self) -> list[object]:
+        """For `jit`, which asks for new keys on each replay."""
+        return []
+
     def manual_seed(self, seed: int) -> Generator:
         forbid("seeding", "seed before the call")
         self._seed, self._draws = operator.index(seed) & _MASK, 0

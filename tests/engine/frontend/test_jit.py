@@ -75,22 +75,21 @@ def test_a_changed_enclosing_variable_is_used(device):
 
 
 @pytest.mark.usefixtures("cold")
-def test_a_changed_rate_needs_no_trace_or_compile(device):
-    w, traces = numbers(device, 0).requires_grad_(), []
+def test_a_changed_rate_needs_no_trace_or_compile(device, traces):
+    w = numbers(device, 0).requires_grad_()
     optimizer = optim.SGD([w], lr=1.0)
 
     @engine.jit
     def step():
-        traces.append(None)
         optimizer.zero_grad()
         w.sum().backward()
         optimizer.step()
 
-    step()
+    step(), step()
     optimizer.param_groups[0]["lr"] = 0.25
     with engine.profile() as profile:
         step()
-    assert (w.item(), profile.compiled, len(traces)) == (-1.25, 0, 1)
+    assert (w.item(), profile.compiled, len(traces)) == (-2.25, 0, 2)
 
 
 @dataclass
@@ -106,9 +105,8 @@ def test_tensors_in_containers_are_inputs(device):
         assert (result["sum"][0].item(), result["name"]) == (11 * n, "total")
 
 
-def test_a_smaller_last_batch_keeps_the_first_plan(device):
-    traces = []
-    total = engine.jit(lambda x: traces.append(None) or x.sum())
+def test_a_smaller_last_batch_keeps_the_first_plan(device, traces):
+    total = engine.jit(engine.sum)
     assert [total(engine.ones(n, device=device)).item() for n in (4, 4, 3, 4)] == [4, 4, 3, 4]
     assert len(traces) == 2
 
@@ -170,12 +168,11 @@ def test_arguments_get_their_writes_and_gradients(device):
         assert x.grad.item() == 2 * value
 
 
-def test_state_made_in_the_first_call_is_kept(device):
-    state, traces = {}, []
+def test_state_made_in_the_first_call_is_kept(device, traces):
+    state = {}
 
     @engine.jit
     def step(x):
-        traces.append(None)
         return state.setdefault("total", engine.zeros_like(x)).add_(x) * 1
 
     assert [step(numbers(device, 2)).item() for _ in range(4)] == [2, 4, 6, 8]
@@ -186,9 +183,9 @@ def test_storing_tensors_outside_works_and_warns(device):
     kept = []
     step = engine.jit(lambda x: kept.append(x * 2))
     with pytest.warns(UserWarning, match="traced again on every call"):
-        for n in range(3):
+        for n in range(6):
             step(numbers(device, n))
-    assert [x.item() for x in kept] == [0, 2, 4]
+    assert [x.item() for x in kept] == [0, 2, 4, 6, 8, 10]
 
 
 def test_an_input_may_move_to_the_device_inside(device):
@@ -234,7 +231,7 @@ def test_a_replay_is_one_native_call(device):
         return x
 
     x = numbers(device, 1, 0)
-    chain(x), chain(x)  # a GPU records its graph on the second run
+    chain(x), chain(x), chain(x)  # a GPU records its graph on the second run
     calls = []
     with engine.profile() as profile:
         sys.setprofile(lambda frame, event, arg: calls.append(event))

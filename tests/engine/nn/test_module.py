@@ -235,35 +235,22 @@ def test_hooks(device, jit):
     assert run(x).item() == 2
 
 
-class Counted:
-    """A jitted function that counts its traces."""
-
-    def __init__(self, function):
-        self.traces = 0
-
-        def counting(*arguments):
-            self.traces += 1
-            return function(*arguments)
-
-        self.run = engine.jit(counting)
-
-
-def test_jit_keeps_a_plan_for_each_mode(device):
+def test_jit_keeps_a_plan_for_each_mode(device, traces):
     model = nn.Sequential(nn.Sequential(nn.Dropout(1.0)))
-    step, x = Counted(model), engine.ones((), device=device)
+    step, x = engine.jit(model), engine.ones((), device=device)
     results = []
     for training in (True, False, True, False):
         model.train(training)
-        results.append(step.run(x).item())
-    assert (results, step.traces) == ([0, 1, 0, 1], 2)
+        results.append(step(x).item())
+    assert (results, len(traces)) == ([0, 1, 0, 1], 2)
 
 
-def test_jit_sees_changed_settings_members_and_weights(device):
+def test_jit_sees_changed_settings_members_and_weights(device, traces):
     model = nn.Sequential(nn.Linear(1, 1, bias=False, device=device), nn.LeakyReLU(0.5))
-    step, x = Counted(model), engine.full((1,), -1.0, device=device)
+    step, x = engine.jit(model), engine.full((1,), -1.0, device=device)
 
     def outcome():
-        return step.run(x).item(), step.traces
+        return step(x).item(), len(traces)
 
     for value in (2.0, 4.0):
         model.load_state_dict({"0.weight": engine.tensor([[value]])})

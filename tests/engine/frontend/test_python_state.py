@@ -1,0 +1,338 @@
+"""Whatever Python state a function reads or changes, it gives the same with `jit` as without."""
+
+import argparse
+import collections
+import contextlib
+import dataclasses
+import functools
+import io
+import itertools
+import math
+import os
+import random
+import sys
+import types
+
+import numpy as np
+import pytest
+
+import engine
+import engine.nn.functional as F
+from engine import nn, optim
+
+CALLS = 10
+FACTOR = 0
+PROGRAMS = []  # each returns a function, and what is done before each call of it
+pytestmark = pytest.mark.filterwarnings("ignore:.*traced again on every call")
+
+
+def program(make):
+    PROGRAMS.append(make)
+    return make
+
+
+def setter(owner, name):
+    return functools.partial(setattr, owner, name)
+
+
+def scaled(x):
+    return x * FACTOR
+
+
+@program
+def nested_entry():
+    settings = {"loss": [{"beta": 0}]}
+    return lambda x: x * settings["loss"][0]["beta"], lambda n: settings["loss"][0].update(beta=n)
+
+
+@program
+def entry_that_comes_later():
+    settings = {}
+    return lambda x: x * settings.get(1, 5), lambda n: settings.update({n: n})
+
+
+@program
+def global_of_a_callee():
+    return lambda x: scaled(x), setter(sys.modules[__name__], "FACTOR")
+
+
+@program
+def configuration_of_a_submodule():
+    class Inner(nn.Module):
+        def forward(self, x):
+            return x * self.config.temperature
+
+    model = nn.Sequential(nn.Identity(), Inner())
+    model[1].config = argparse.Namespace()
+    return model, setter(model[1].config, "temperature")
+
+
+@program
+def class_attribute_behind_a_property():
+    class Base:
+        factor = 0
+
+    class Settings(Base):
+        twice = property(lambda self: 2 * self.factor)
+
+    settings = Settings()
+    return lambda x: x * settings.twice, setter(Base, "factor")
+
+
+@program
+def slot():
+    settings = dataclasses.make_dataclass("Settings", ["factor"], slots=True)(0)
+    type(settings).__module__ = __name__
+    return lambda x: x * settings.factor, setter(settings, "factor")
+
+
+@program
+def attribute_by_a_computed_name():
+    settings = types.SimpleNamespace()
+    return lambda x: x * getattr(settings, "fac" + "TOR".lower()), setter(settings, "factor")
+
+
+@program
+def default_and_partial():
+    def scale(x, first, second=[0]):  # noqa: B006
+        return x * first[0] + second[0]
+
+    first = [0]
+    change = lambda n: (first if n % 2 else scale.__defaults__[0]).insert(0, n)  # noqa: E731
+    return functools.partial(scale, first=first), change
+
+
+@program
+def hook_under_a_decorator():
+    model, factors = nn.Identity(), [0]
+    model.register_forward_hook(lambda module, given, output: output * factors[-1])
+    return engine.no_grad()(lambda x: model(x)), factors.append
+
+
+@program
+def gradient_of_a_function():
+    settings = {}
+
+    class Reverse(engine.autograd.Function):
+        forward = staticmethod(lambda context, x: x.clone())
+        backward = staticmethod(lambda context, gradient: -settings["rate"] * gradient)
+
+    def step(x):
+        x = x.detach().requires_grad_()
+        return engine.autograd.grad(Reverse.apply(x).sum(), x)[0]
+
+    return step, lambda n: settings.update(rate=n)
+
+
+@program
+def array():
+    weights = np.zeros(2, np.float32)
+    return lambda x: x * engine.tensor(weights), weights.fill
+
+
+@program
+def generators():
+    np.random.seed(0), random.seed(0)
+    return lambda x: x * np.random.beta(1, 1) + random.random(), None
+
+
+@program
+def generator_object():
+    generator = np.random.default_rng(0)
+    return lambda x: x * generator.random(), None
+
+
+@program
+def import_inside():
+    def step(x):
+        from random import random
+
+        return x * random()
+
+    random.seed(0)
+    return step, None
+
+
+@program
+def iterator():
+    steps = itertools.count()
+    return lambda x: x * next(steps), None
+
+
+@program
+def environment():
+    return lambda x: x * int(os.environ["FACTOR"]), lambda n: os.environ.update(FACTOR=str(n))
+
+
+@program
+def warm_up_by_a_count():
+    count = 0
+
+    def step(x):
+        nonlocal count
+        count += 1
+        return x * min(count, 4)
+
+    return step, None
+
+
+@program
+def flag_that_the_caller_resets():
+    seen = {"any": 0}
+
+    def step(x):
+        before, seen["any"] = seen["any"], 1
+        return x * before
+
+    return step, lambda n: n == 2 and seen.update(any=0)
+
+
+@program
+def branch_that_is_taken_later():
+    settings, later = {"on": False}, {"factor": 1}
+
+    def step(x):
+        if settings["on"]:
+            return x * later["factor"]
+        return x
+
+    return step, lambda n: (settings.update(on=n > 0), later.update(factor=n))
+
+
+@program
+def mode_that_it_sets():
+    model, seen = nn.Identity(), []
+    return lambda x: model.eval() and x * sum(seen), lambda n: (
+        seen.__setitem__(slice(None), [model.training]),
+        model.train(n > 0),
+    )
+
+
+@program
+def rate_of_a_scheduler():
+    optimizer = optim.SGD([engine.ones(1, requires_grad=True)], lr=1.0)
+    scheduler = optim.lr_scheduler.StepLR(optimizer, 4)
+    return lambda x: x * scheduler.get_last_lr()[0], lambda n: (optimizer.step(), scheduler.step())
+
+
+@program
+def global_of_a_kernels_callee():
+    @engine.kernel
+    def scale(k, x):
+        out = k.output(x.shape, x.dtype)
+        i = k.program(2)
+        out[i] = scaled(x[i])
+        return out
+
+    return lambda x: scale(x), setter(sys.modules[__name__], "FACTOR")
+
+
+def results(make, wrap):
+    function, before = make()
+    function, x, found = wrap(function), engine.tensor([1.0, 2.0]), []
+    for call in range(CALLS):
+        if before:
+            before(call // 4)  # still for long enough that a trace is kept
+        found.append(function(x).tolist())
+    return found
+
+
+@pytest.mark.parametrize("make", PROGRAMS)
+def test_results_are_the_plain_functions(make, monkeypatch):
+    monkeypatch.setenv("FACTOR", "0")
+    plain = results(make, lambda function: function)
+    assert len(set(map(tuple, plain))) > 1
+    np.testing.assert_allclose(results(make, engine.jit), plain, rtol=1e-6)
+
+
+def test_side_effects_happen_on_every_call_and_it_says_why():
+    step, output = engine.jit(lambda x: print("step") or x + 1), io.StringIO()
+    with pytest.warns(UserWarning, match="uses print"), contextlib.redirect_stdout(output):
+        for _ in range(CALLS):
+            step(engine.ones(1))
+    assert output.getvalue() == "step\n" * CALLS
+
+
+def test_changes_to_arguments_reach_the_caller():
+    @engine.jit
+    def step(batch, history):
+        history["sums"].append(batch.pop("y") + batch["x"])
+
+    history = collections.defaultdict(list)
+    for n in range(3):
+        batch = {"x": (x := engine.tensor(n)), "y": engine.tensor(10)}
+        step(batch, history)
+        assert list(batch) == ["x"]
+        assert batch["x"] is x
+    assert [x.item() for x in history["sums"]] == [10, 11, 12]
+
+
+def test_a_returned_object_is_new_each_time():
+    step = engine.jit(lambda: {1})
+    for _ in range(4):
+        assert step().pop() == 1
+
+
+def test_a_dtype_passes_through():
+    cast = engine.jit(lambda x, dtype: (x.to(dtype), dtype))
+    x, dtype = cast(engine.ones(1), engine.float16)
+    assert x.dtype is dtype is engine.float16
+
+
+def test_an_ordinary_step_is_replayed(device, traces):
+    @dataclasses.dataclass
+    class Config:
+        width: int = 4
+        verbose: bool = False
+        step: int = 0
+
+    class Block(nn.Module):
+        def __init__(self, config):
+            super().__init__()
+            self.config, self.random = config, random.Random()
+            self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(2))
+
+        def forward(self, x):
+            outputs = []
+            for layer in self.layers:
+                outputs.append(F.dropout(layer(x), 0.1) / math.sqrt(self.config.width))
+            if self.config.verbose:
+                print(x.shape)
+            return sum(outputs) * np.sqrt(2).item() + engine.tensor([1.0] * 4, device=x.device)
+
+    config, settings = Config(), {}
+    model, scaler = Block(config).to(device), engine.amp.GradScaler(device)
+    optimizer = optim.AdamW(model.parameters())
+
+    @engine.jit
+    def step(x):
+        model.train()
+        optimizer.zero_grad()
+        weight = engine.runtime_scalar(lambda: settings["weight"], device=device)
+        scaler.scale(weight * model(x).square().mean()).backward()
+        scaler.step(optimizer), scaler.update()
+
+    for config.step in range(CALLS):
+        settings["weight"] = optimizer.param_groups[0]["lr"] = 1 / (config.step + 1)
+        step(engine.ones(4, device=device))
+    assert len(traces) == 2
+
+
+def test_a_function_that_is_promised_pure_is_traced_once(traces):
+    calls = []
+    step = engine.jit(pure=True)(lambda x: calls.append(None) or x + 1)
+    assert [step(engine.tensor(n)).item() for n in range(4)] == [1, 2, 3, 4]
+    assert len(calls) == len(traces) == 1
+
+
+def test_a_function_that_settles_is_replayed_again(traces):
+    state = {"left": 10}
+
+    @engine.jit
+    def step(x):
+        state["left"] = max(state["left"] - 1, 0)
+        return x * state["left"]
+
+    for _ in range(60):
+        step(engine.ones(1))
+    assert len(traces) < 40
