@@ -1,6 +1,5 @@
 """Reads what a checkpoint holds beside its weights and its tokenizer, for a model to carry."""
 
-import re
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -9,6 +8,7 @@ from zoo.errors import ZooError
 from zoo.files.json_file import read_object
 from zoo.gguf.file import GGUFFile, is_gguf
 from zoo.gguf.sampling import read_sampling
+from zoo.hub.architectures import LanguageConfig
 from zoo.models import Architecture
 from zoo.models.generation import generation_in
 from zoo.models.origin import Origin
@@ -24,8 +24,10 @@ WEIGHT_SUFFIXES = (
     *PICKLE_SUFFIXES,
     *(".safetensors", ".gguf", ".ggml", ".onnx", ".onnx_data", ".h5", ".keras", ".pb", ".tflite"),
     *(".msgpack", ".ot", ".npz", ".mlmodel", ".mlpackage", ".pte", ".engine", ".llamafile"),
+    *(".hdf5", ".npy", ".ort", ".trt", ".plan", ".ptl", ".pt2", ".torchscript", ".nemo"),
 )
-_MODULE = re.compile(r"\d+_\w+/[^/]+")  # of sentence-transformers, such as 1_Pooling/config.json
+# The top, sentence-transformers' modules, such as 1_Pooling/config.json, and a model card's pictures.
+_PLACES = ("*", "[0-9]*_*/*", "assets/*", "figures/*", "images/*")
 
 
 def read_origin(folder: Path, architecture: Architecture) -> Origin:
@@ -36,10 +38,11 @@ def read_origin(folder: Path, architecture: Architecture) -> Origin:
         return Origin(str(folder))
     settings = read_object(folder / "config.json")
     path = folder / "generation_config.json"
-    generation = read_object(path) if path.exists() else generation_in(settings)
+    older = generation_in(settings) if isinstance(architecture, LanguageConfig) else {}
+    generation = read_object(path) if path.exists() else older
     home = folder / RUN_SIDE_FILES if (folder / "config.toml").exists() else folder
     try:
-        found = (each for each in (*home.glob("*"), *home.glob("[0-9]*/*")) if each.is_file())
+        found = (each for pattern in _PLACES for each in home.glob(pattern) if each.is_file())
         paths = {each.relative_to(home).as_posix(): each for each in found}
         foreign = [
             name for name in paths if _is_side_file(name) and _is_foreign(paths[name], folder)
@@ -75,7 +78,8 @@ def _is_foreign(file: Path, folder: Path) -> bool:
 def _is_side_file(name: str) -> bool:
     """Other subfolders hold checkpoints and conversions, and hidden files are their tools' own."""
     if "/" in name:
-        return bool(_MODULE.fullmatch(name))
+        is_placed = name.count("/") == 1 and any(fnmatchcase(name, each) for each in _PLACES[1:])
+        return is_placed and "/." not in name
     is_weights = name.lower().removesuffix(".index.json").endswith(WEIGHT_SUFFIXES)
     return not (
         is_weights

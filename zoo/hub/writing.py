@@ -20,7 +20,7 @@ from zoo.models.settings import RUN_MARK, WEIGHTS_KEY, updated_settings
 from zoo.tokenizer import Tokenizer
 from zoo.weights import write_weights
 
-_ARCHIVE_SUFFIXES = (".zip", ".tar", ".gz", ".tgz")
+_OTHER_SUFFIXES = (".zip", ".tar", ".gz", ".tgz", ".7z", ".xz", ".zst", ".bz2", ".json")
 _END = "eos_token_id"
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ def check_destination(path: Path) -> None:
     if is_gguf(path):
         if os.path.lexists(path):
             raise ZooError(f"{path} already exists. Choose another --out.")
-    elif path.suffix.lower() in (*WEIGHT_SUFFIXES, *_ARCHIVE_SUFFIXES) and not path.is_dir():
+    elif path.suffix.lower() in (*WEIGHT_SUFFIXES, *_OTHER_SUFFIXES) and not path.is_dir():
         raise ZooError(
             f"{path} names a {path.suffix} file, and zoo writes only a folder of safetensors or a "
             f"GGUF file. Pass --out {path.with_suffix('')} or --out {path.with_suffix('.gguf')}."

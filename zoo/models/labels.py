@@ -1,5 +1,6 @@
 """Finds which of a classifier's classes the labels of other data stand for."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 
@@ -16,6 +17,12 @@ def class_numbers(found: Sequence[str], known: Sequence[str]) -> list[int | None
     if set(numbers) == {None} and set(found) == set(map(str, range(len(known)))):
         return [int(label) for label in found]
     return numbers
+
+
+def told_apart(names: Sequence[str]) -> list[str]:
+    """Classes of one name get their numbers too."""
+    counts = Counter(names)
+    return [f"{name} ({n})" if counts[name] > 1 else name for n, name in enumerate(names)]
 
 
 def same_classes(found: Sequence[str], known: Sequence[str]) -> tuple[int, ...] | None:

@@ -20,7 +20,7 @@ from zoo.data.text.labelled import LabelledTexts, lacks_labels, read_labelled
 from zoo.data.text.padding import Row, marked_row, pad_rows
 from zoo.errors import ZooError
 from zoo.models import BertConfig
-from zoo.models.labels import same_classes
+from zoo.models.labels import same_classes, told_apart
 from zoo.report.classifier import classifier_sections, quotation
 from zoo.report.guesses import Guesses
 from zoo.tasks.encoder import EncoderTask, run_encoder
@@ -69,7 +69,8 @@ class TextClassification(EncoderTask):
 
     def predict(self, model: nn.Module, query: Query) -> list[dict[str, float]]:
         rows = np.exp(self._scores(model, self._encode(query.inputs, query.seconds))).tolist()
-        return [dict(zip(self._builder.architecture.labels, row, strict=True)) for row in rows]
+        names = told_apart(self._builder.architecture.labels)
+        return [dict(zip(names, row, strict=True)) for row in rows]
 
     def _scores(self, model: nn.Module, rows: Sequence[Row]) -> NDArray[Any]:
         scores = dict(self._infer_rows(model, rows))

@@ -99,3 +99,11 @@ def test_questions_with_no_answer_are_learnt(zoo, tiny_bert):
     passage = "--passage", "Ann is in Rome . . ."
     found = zoo("predict", "run", "Who?", "Where?", *passage, "--json").json["predictions"]
     assert [each["top"][0]["class"] for each in found] == ["(no answer)", "Rome"]
+
+
+def test_two_classes_of_one_name_both_have_a_probability(zoo, classifier):
+    assert zoo("export", classifier[0], "--out", "twins").code == 0
+    settings = json.loads((path := Path("twins/config.json")).read_text())
+    path.write_text(json.dumps(settings | {"id2label": {"0": "a", "1": "a"}}))
+    (found,) = zoo("predict", "twins", TEXTS[0], "--json").json["predictions"]
+    assert [each["class"] for each in found["top"]] == ["a (0)", "a (1)"]

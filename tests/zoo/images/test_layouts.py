@@ -125,6 +125,19 @@ def test_a_class_is_not_lost_to_pictures_that_cannot_be_read(ending, phrase):
         listed()
 
 
+def test_a_hot_pixel_does_not_hide_that_pictures_are_nearly_black():
+    Path("set/a").mkdir(parents=True)
+    values = (RAMP * 4095).astype(np.uint16)
+    values[0, 0] = 65535
+    Image.fromarray(values).save("set/a/0.png")
+    with pytest.raises(ZooError, match="nearly black"):
+        listed()
+    assert len(listed(white=4095)) == 1
+    for name in "12":  # One dark picture among sound ones is only dark.
+        Image.fromarray((RAMP * 65535).astype(np.uint16)).save(f"set/a/{name}.png")
+    assert len(listed()) == 3
+
+
 def shown(path, white=0):
     return centre_crops(Framing(32, white=white), [path])[0, :, :, 0]
 

@@ -23,7 +23,12 @@ from zoo.models.generation import BANNED, generation_defaults
 from zoo.tokenizer import Tokenizer
 
 SAMPLING = {"do_sample": True, "temperature": 0.6, "top_p": 0.9, "top_k": 20}
-SIDE_FILES = {"LICENSE": b"Be kind.", "README.md": b"# Mine", "1_Pooling/config.json": b"{}"}
+SIDE_FILES = {
+    "LICENSE": b"Be kind.",
+    "README.md": b"# Mine",
+    "1_Pooling/config.json": b"{}",
+    "assets/a.png": b".",
+}
 TABLES = ("config.json", "generation_config.json", "tokenizer_config.json")
 
 
@@ -236,7 +241,9 @@ def test_saving_keeps_what_adapters_have_learnt(folder, tokens, name):
     assert logit_error(model, references.load("out"), tokens) < 1e-4
 
 
-@pytest.mark.parametrize("name", ["model.onnx", "model.safetensors", "model.PT", "model.tar.gz"])
+@pytest.mark.parametrize(
+    "name", ["model.onnx", "model.safetensors", "model.PT", "model.tar.gz", "a.hdf5"]
+)
 def test_a_file_of_another_format_is_refused(folder, name):
     assert invoke("export", folder, "--out", name).refused(name, "GGUF")
     assert not Path(name).exists()

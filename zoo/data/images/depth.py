@@ -14,6 +14,8 @@ from zoo.errors import ZooError
 
 WHITE_OF_INTEGERS, WHITE_OF_FLOATS = 65535, 1
 DARKEST = 1 / 4  # The least share of the range that the brightest value must reach.
+BLACK = 1 / 16  # A picture is nearly black if all but its hot pixels are within this share.
+_SOUND_PIXELS = 0.99
 
 
 class Extent(NamedTuple):
@@ -23,9 +25,12 @@ class Extent(NamedTuple):
     most: float = 0
     white: float = 0  # By their format.
     is_colour: float = 0  # Pillow keeps only the upper 8 bits of those.
+    black: float = 0  # How many more of them are nearly black than are not.
 
     def joined(self, other: "Extent") -> "Extent":
-        return Extent(min(self.least, other.least), *map(max, self[1:], other[1:]))
+        most, white, is_colour = map(max, self[1:4], other[1:4])
+        least, black = min(self.least, other.least), self.black + other.black
+        return Extent(least, most, white, is_colour, black)
 
 
 def is_deep(picture: Image.Image) -> bool:
@@ -38,7 +43,9 @@ def extent_of(picture: Image.Image) -> Extent:
         values = np.asarray(picture)
         if not np.isfinite(values).all():
             raise ValueError("it holds NaN or infinity")
-        return Extent(float(values.min()), float(values.max()), _white(picture))
+        white = _white(picture)
+        is_black = 0 < np.quantile(values, _SOUND_PIXELS, method="lower") <= BLACK * white
+        return Extent(float(values.min()), float(values.max()), white, black=1 if is_black else -1)
     if re.search(";16[BLN]", str(getattr(picture, "tile", ""))):  # How the file is to be decoded.
         brightest = int(np.asarray(picture.convert("RGB")).max())
         return Extent(0, 257 * brightest, WHITE_OF_INTEGERS, True)
@@ -64,6 +71,11 @@ def check_range(extent: Extent, white: float, name: str) -> None:
         raise ZooError(
             f"the values of {name} have over 8 bits and reach {extent.most:,g}, and nothing says "
             f"which value is white. Say so, as with --set data.white_level={likely}."
+        )
+    if not white and extent.black > 0:
+        raise ZooError(
+            f"{name} would be nearly black: a few values reach {extent.most:g}, and most are far "
+            "lower. Say which value is white, as with --set data.white_level=4095 for 12 bits."
         )
 
 

@@ -4,13 +4,13 @@ imagenet_classes.tsv gives each class's WordNet id and first word (WordNet 3.0, 
 """
 
 import functools
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
 from zoo.data import cache
 from zoo.data.archives import unpack
 from zoo.data.download import Source, download
+from zoo.models.labels import told_apart
 
 IMAGENETTE_FILE = "imagenette2-320.tgz"
 IMAGENETTE_SOURCES: tuple[Source, ...] = (
@@ -58,7 +58,5 @@ def class_ids(labels: Sequence[str], count: int) -> tuple[str, ...]:
 
 
 def class_names(ids: Sequence[str]) -> list[str]:
-    """For people: a word in place of a WordNet id. Classes of one name are told apart by number."""
-    names = [_words().get(each, each) for each in ids]
-    counts = Counter(names)
-    return [f"{name} ({n})" if counts[name] > 1 else name for n, name in enumerate(names)]
+    """For people: a word in place of a WordNet id."""
+    return told_apart([_words().get(each, each) for each in ids])
