@@ -18,7 +18,7 @@ _SPLITS = {
     **dict.fromkeys(("evaluation", "holdout", "heldout"), "eval"),
     "testing": "test",
     **dict.fromkeys(("pred", "predict", "prediction", "predictions", "inference"), UNLABELLED),
-    **dict.fromkeys(("unlabeled", "unlabelled", "unsup"), UNLABELLED),
+    **dict.fromkeys(("unlabeled", "unlabelled", "unsup", "unsupervised"), UNLABELLED),
 }
 _FILLER = re.compile(r"(data|dataset|set|split|images?|imgs?|photos|pics|files|folder|dir)$")
 _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "$recycle.bin"}

@@ -26,7 +26,7 @@ WEIGHT_SUFFIXES = (
     *(".msgpack", ".ot", ".npz", ".mlmodel", ".mlpackage", ".pte", ".engine", ".llamafile"),
     *(".hdf5", ".npy", ".ort", ".trt", ".plan", ".ptl", ".pt2", ".torchscript", ".nemo"),
 )
-# The top, sentence-transformers' modules, such as 1_Pooling/config.json, and a model card's pictures.
+# The top, sentence-transformers' modules, such as 1_Pooling, and a model card's pictures.
 _PLACES = ("*", "[0-9]*_*/*", "assets/*", "figures/*", "images/*")
 
 

@@ -12,7 +12,7 @@ from engine import Tensor, nn
 from zoo.config.schema import Config
 from zoo.data.layout import describe_splits
 from zoo.data.order import Indices
-from zoo.data.text.files import data_files, scored_files
+from zoo.data.text.files import data_files, outside, scored_files
 from zoo.data.text.padding import Row, pad_rows, scoring_batches, training_batches
 from zoo.devices.placement import Placement
 from zoo.errors import ZooError
@@ -46,7 +46,8 @@ class EncoderTask(HubTask):
         """Those of --data to train on, and any there that are named as held out."""
         self._data_path()  # It refuses a run with none.
         data = self._config.data
-        return data_files(data.paths, data.files, data.rules)
+        train, held_out = data_files(data.paths, data.files, data.rules)
+        return outside(train, data.validation_paths, data.rules), held_out
 
     @cached_property
     def _validation_files(self) -> list[Path]:

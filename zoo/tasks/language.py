@@ -15,7 +15,7 @@ from zoo.config.schema import Config
 from zoo.data.layout import describe_splits
 from zoo.data.order import filled
 from zoo.data.text.corpus import load_corpus
-from zoo.data.text.files import data_files, scored_files, standard_library
+from zoo.data.text.files import data_files, outside, scored_files, standard_library
 from zoo.data.text.splits import Split, hold_out, whole
 from zoo.data.text.token_cache import Corpus
 from zoo.devices.placement import Placement
@@ -126,13 +126,11 @@ class LanguageModelling(HubTask):
             source, validation = str(root), list[Path]()
         else:
             self._data_path()  # It says what to pass, if nothing was.
-            source, (train, validation) = (
-                data.source,
-                data_files(data.paths, data.files, data.rules),
-            )
+            source = data.source
+            train, validation = data_files(data.paths, data.files, data.rules)
         if data.validation_paths:
             validation = scored_files(data.validation_paths, data.files, data.rules)
-        return source, train, validation
+        return source, outside(train, data.validation_paths, data.rules), validation
 
     @cached_property
     def _splits(self) -> tuple[Split, Split]:

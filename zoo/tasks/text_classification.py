@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 import engine.nn.functional as F
 from engine import Tensor, nn
 from zoo.data.former import FORMER
-from zoo.data.layout import some
+from zoo.data.layout import UNLABELLED, some, split_named
 from zoo.data.order import filled, sample, stratified
 from zoo.data.text.columns import Columns
 from zoo.data.text.labelled import LabelledTexts, lacks_labels, read_labelled
@@ -108,13 +108,16 @@ class TextClassification(EncoderTask):
         return Columns(data.text_column, data.label_column, data.pair_column, rules=data.rules)
 
     @cached_property
-    def _validation_files(self) -> list[Path]:
-        files, data = super()._validation_files, self._config.data
-        if data.validation_paths or data.rules == FORMER:
-            return files
-        if unlabelled := [file for file in files if lacks_labels(file, self._columns)]:
+    def _files(self) -> tuple[list[Path], list[Path]]:
+        """Less those that are named for testing or as unlabelled, and have no labels."""
+        train, held_out = super()._files
+        if self._config.data.rules == FORMER:
+            return train, held_out
+        named = [file for file in train if split_named(file.name)[0] == UNLABELLED]
+        if unlabelled := [file for file in named + held_out if lacks_labels(file, self._columns)]:
             log.info(f"Not using {some(file.name for file in unlabelled)}, with no labels.")
-        return [file for file in files if file not in unlabelled]
+        kept = [file for file in train if file not in unlabelled]
+        return kept or train, [f for f in held_out if f not in unlabelled]
 
     @cached_property
     def _split(self) -> tuple[LabelledTexts, LabelledTexts]:

@@ -54,14 +54,13 @@ def prepare(config: Config, home: Path | None = None) -> tuple[Trainer, dict[str
         placement = job_placement(train.device, train.strategy)
     else:
         placement = choose_placement(train.device, train.devices, train.strategy)
-    train = replace(train, dtype=cast(Precision, choose_dtype(train.dtype, placement.device)))
-    return _prepare(replace(config, train=train), home, placement, download=True)
+    return _prepare(config, home, placement, download=True)
 
 
 def outline(config: Config, home: Path | None = None) -> dict[str, Any]:
     """The facts of a run and what it needs. It takes one device, and downloads no data."""
     trainer, facts = _prepare(config, home, choose_placement(config.train.device, 1), False)
-    model = trainer.model
+    model, config = trainer.model, trainer.config
     facts["trained_parameters"] = sum(p.numel() for p in model.parameters() if p.requires_grad)
     facts |= {f"memory_{use}": size for use, size in memory_needed(model, config).items()}
     if config.train.devices > 1:
@@ -72,6 +71,8 @@ def outline(config: Config, home: Path | None = None) -> dict[str, Any]:
 def _prepare(
     config: Config, home: Path | None, placement: Placement, download: bool
 ) -> tuple[Trainer, dict[str, Any]]:
+    dtype = cast(Precision, choose_dtype(config.train.dtype, placement.device))
+    config = replace(config, train=replace(config.train, dtype=dtype))
     task = make_task(config, home, placement)
     if config.data.is_text:  # Before the data is read. A dry run is only warned.
         check_room(memory_needed(task.build_model(), config), config, placement, refuse=download)

@@ -56,6 +56,8 @@ def test_the_columns_are_found_and_said(header, row, taken):
         ("text,label", "a,x\nb,y\nc,x|y", "line 4: .* several classes"),
         ("text,label", "a,0\nb,1\nc,2\n" * 9 + "d,-1", "line 29: .* no label"),
         ("text,label", "a,0\nb,0 2", "line 3: .* several classes"),
+        ("text,label", "\n".join(f"a,${n}.50" for n in range(30)), "seldom repeat.*regression"),
+        ("text,label", "a,good\nb,bad\nc,-1", "line 4: .* no label"),
         ("text;label", "a;1\nb;3,8", "the label 3,8 is a decimal"),
         ("text,label", "a,\"['x', 'y']\"", "not a list"),
     ],
@@ -115,9 +117,10 @@ def test_a_contests_test_rows_have_no_labels_to_validate_on(zoo, hidden):
     Path("set").mkdir()
     Path("set/train.csv").write_text("text,label\n" + "a,0\nb,1\n" * 10)
     Path("set/test.csv").write_text(hidden)
+    Path("set/unsupervised.csv").write_text(hidden)
     outcome = zoo("train", "bert", "--data=set", "--dry-run", "--json")
     assert (outcome.json["train_examples"], outcome.json["test_examples"]) == (18, 2)
-    assert "Not using test.csv" in outcome.err
+    assert "Not using unsupervised.csv, test.csv" in outcome.err
 
 
 @pytest.mark.parametrize("folders", [("pos", "neg"), ("train/sport", "train/tech")])
@@ -128,3 +131,19 @@ def test_texts_sorted_into_classes_are_not_pretrained_on_unasked(zoo, folders):
     command = "train", "bert", "--data=set", "--dry-run"
     assert zoo(*command).refused("may be the classes", "data.name=masked_text")
     assert zoo(*command, "--set=data.name=masked_text").code == 0
+
+
+@pytest.mark.parametrize("line", ["{text};{label}", "{label}\t{text}", "__label__{label} {text}"])
+def test_labelled_lines_with_no_header_are_not_pretrained_on_unasked(zoo, line):
+    lines = [line.format(text=PROSE, label=label) for label in ("joy", "fear") * 9]
+    Path("a.txt").write_text("\n".join(lines))
+    assert zoo("train", "bert", "--data=a.txt", "--dry-run").refused("such as fear, joy")
+
+
+@pytest.mark.parametrize("recipe", ["bert", "gpt2"])
+def test_validation_data_within_the_training_folder_is_not_trained_on(zoo, recipe):
+    Path("set").mkdir()
+    for name in ("a", "b"):
+        Path(f"set/{name}.txt").write_text(PROSE * 50)
+    flags = "--data=set", "--set=data.validation_path=set/b.txt", "--dry-run", "--json"
+    assert zoo("train", recipe, *flags).json["splits"] == "a.txt to train on, b.txt to validate on"

@@ -17,6 +17,8 @@ FEW_CLASSES = 20  # Up to so many numbers are classes, however seldom they repea
 RARE = 1 / 3  # A spelling with less than this share of the usual one's rows is a slip.
 
 _DECIMAL = re.compile(r"[-+]?(\d*\.\d+|\d+,(\d\d?|\d{4,})|\d+(?=e-))(e[-+]?\d+)?", re.IGNORECASE)
+_NONE = {"-1", "-100"}  # As the datasets library and PyTorch mark a row with no label.
+_AMOUNT = re.compile(r"[-+]?[$€£]?\d[\d,.]* ?[%$€£]?")
 _SHORT_WORDS = ("no", "ok", "ja", "si", "sí", "up")
 
 log = logging.getLogger(__name__)
@@ -73,9 +75,9 @@ def number_labels(labels: Mapping[str, Label], classes: Sequence[str]) -> dict[s
 def _check_are_classes(labels: Mapping[str, Label]) -> None:
     """Labels may also be amounts, several classes in one cell, or a mark that there is none."""
     total = sum(label.count for label in labels.values())
-    are_numbers = all(re.fullmatch(r"-?\d+", name) for name in labels)
-    are_amounts = are_numbers and len(labels) > max(total / 2, FEW_CLASSES)
-    counts_up = labels.keys() - {"-1", "-100"} == set(map(str, range(len(labels) - 1)))
+    numbers = sum(bool(_AMOUNT.fullmatch(name)) for name in labels)
+    are_amounts = numbers == len(labels) > max(total / 2, FEW_CLASSES)
+    counts_up = labels.keys() - _NONE == set(map(str, range(len(labels) - 1)))
     for name, label in labels.items():
         parts = [part.strip() for part in re.split("[|;,]", name)]
         is_list = re.fullmatch(r"\d+( \d{1,2}| \d{4,})+", name)  # But 1 000 is one number.
@@ -88,7 +90,7 @@ def _check_are_classes(labels: Mapping[str, Label]) -> None:
             )
         elif is_list or (len(parts) > 1 and all(part in labels for part in parts)):
             fault = "lists several classes, and a row has one. Keep one, or name the mixture"
-        elif is_stray and counts_up:
+        elif (is_stray and counts_up) or (name in _NONE and numbers == 1 < len(labels)):
             fault = "marks a row with no label. Remove those rows, or give their class a name"
         else:
             continue

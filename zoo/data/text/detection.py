@@ -4,13 +4,19 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from zoo.data.layout import some, splits_among
 from zoo.data.text import rows
 from zoo.data.text.columns import Columns
 from zoo.data.text.fields import is_harmless
-from zoo.data.text.files import find_files, holds_rows, refuse_class_folders
+from zoo.data.text.files import find_files, holds_rows
 from zoo.data.text.questions import holds_questions
 from zoo.errors import ZooError
-from zoo.files.text import first_line
+from zoo.files.text import first_line, read_head
+
+_CLASS_NAMES = {"pos", "neg", "positive", "negative", "spam", "ham"}
+_LINES_SEEN = 200
+# A label at the end of a line, at its start, and as fastText marks it.
+_LINE_LABELS = (r".*[\t;]([\w-]{1,20})\s*", r"([\w-]{1,20})\t.*", r"__label__(\S+) .*")
 
 
 def detect_kind(path: str, patterns: Sequence[str], text: str, label: str) -> str:
@@ -30,7 +36,7 @@ def detect_kind(path: str, patterns: Sequence[str], text: str, label: str) -> st
     if not holds_rows(file):
         if _is_labelled(file, Columns()):
             return "labelled_text"
-        refuse_class_folders(files)
+        _refuse_other_labels(files)
         return "masked_text"
     if rows.is_json(file):
         row = next(rows.json_rows(file), (0, None))[1]
@@ -39,6 +45,32 @@ def detect_kind(path: str, patterns: Sequence[str], text: str, label: str) -> st
         names = re.split(r'"?[,;\t|]"?', first_line(file).strip('"'))
     named = [name for name in map(rows.field_name, names) if not is_harmless(name)]
     return "masked_text" if named == ["text"] else "labelled_text"
+
+
+def _refuse_other_labels(files: Sequence[Path]) -> None:
+    """Plain texts may be labelled by their folders, or by a word on each line."""
+    folders = {file.parent for file in files}
+    names = {folder.name.lower() for folder in folders}
+    are_in_splits = splits_among(folder.parent.name for folder in folders)
+    if len(names) > 1 and (are_in_splits or names & _CLASS_NAMES):
+        found = f"the folders {some(sorted(names))} may be the classes of their texts"
+    elif labels := _line_labels(files[0]):
+        found = f"each line of {files[0]} may have a label, such as {some(labels)}"
+    else:
+        return
+    raise ZooError(
+        f"{found}. Labels are read only from a table with a header, such as text,label. Give "
+        "that; or to pretrain on the text as it is, add --set data.name=masked_text."
+    )
+
+
+def _line_labels(file: Path) -> list[str]:
+    lines = [line for line in read_head(file).splitlines()[:-1][:_LINES_SEEN] if line.strip()]
+    for pattern in _LINE_LABELS:
+        found = [match[1] for line in lines if (match := re.fullmatch(pattern, line))]
+        if len(found) == len(lines) and 1 < len(set(found)) <= len(lines) / 3:
+            return sorted(set(found))
+    return []
 
 
 def _is_labelled(file: Path, columns: Columns) -> bool:

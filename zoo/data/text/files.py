@@ -35,7 +35,6 @@ _ABOUT_DATA = re.compile(
 _SCRIPT = re.compile(r".*\.(py|sh|ipynb)|(labels|classes|requirements)\.txt", re.IGNORECASE)
 _FEW_SCRIPTS = 3
 _READABLE = "Give plain text, JSONL, JSON or CSV"
-_CLASS_NAMES = {"pos", "neg", "positive", "negative", "spam", "ham"}
 # Of the standard library: tests and tables of numbers, which teach little, and what is not its own.
 _NOT_LIBRARY = {"test", "tests", "idle_test", "encodings", "site-packages", "dist-packages"}
 
@@ -63,6 +62,14 @@ def data_files(
         log.warning(note)
     train = [file for file, split in splits.items() if split == TRAIN]
     return train, [file for file, split in splits.items() if split == chosen]
+
+
+def outside(files: list[Path], paths: Sequence[str], rules: int) -> list[Path]:
+    """Of the files to train on, those that are not also given to validate on, unless all are."""
+    roots = [Path(path).resolve() for path in paths if rules == CURRENT]
+    return [
+        f for f in files if not any(f.resolve().is_relative_to(root) for root in roots)
+    ] or files
 
 
 def scored_files(
@@ -199,19 +206,6 @@ def _splits_of(files: list[Path], root: Path | None) -> dict[Path, str]:
     if all(split in HELD_OUT for split in splits.values()):
         return dict.fromkeys(files, TRAIN)
     return {file: split or TRAIN for file, split in splits.items()}
-
-
-def refuse_class_folders(files: Sequence[Path]) -> None:
-    """For BERT, texts that are sorted into folders may be labelled by them."""
-    folders = {file.parent for file in files}
-    names = {folder.name.lower() for folder in folders}
-    is_split = len(splits_among(folder.parent.name for folder in folders)) > 0
-    if len(names) > 1 and (is_split or names & _CLASS_NAMES):
-        raise ZooError(
-            f"the folders {some(sorted(names))} may be the classes of their texts, and labels are "
-            "read only from tables. Put the texts in one with the columns text and label; or to "
-            "pretrain on them, add --set data.name=masked_text."
-        )
 
 
 def standard_library() -> tuple[Path, list[Path]]:
