@@ -62,7 +62,7 @@ class TrainStep:
         try:
             for batch in batches:
                 self._add(batch)
-        except (ZooError, OSError):
+        except ZooError:
             engine.set_rng_state(random)
             for buffer, before in zip(self._statistics, statistics, strict=True):
                 buffer.copy_(before)

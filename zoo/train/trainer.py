@@ -120,7 +120,7 @@ class Trainer:
         rate = self.groups.set_rates(self.step)
         positions = self.schedule.batches(self.step)
         with engine.tune(self.config.train.tune):
-            loss = self._train_step(self.task.batch(*position) for position in positions)
+            loss = self._train_step(self._batch(*position) for position in positions)
         self.step += 1
         self._unread.append(_Launched(self.step, rate, loss))
         return loss
@@ -139,7 +139,7 @@ class Trainer:
                 trace.before_step()
                 try:
                     self.advance()
-                except (ZooError, OSError):  # Of reading a batch: the steps before it are sound.
+                except ZooError:  # Of reading a batch: the steps before it are sound.
                     self._keep_steps(folder)
                     raise
                 trace.after_step()
@@ -190,6 +190,12 @@ class Trainer:
             "dtype": self.config.train.dtype,
         }
         return {name: value for name, value in results.items() if value is not None}
+
+    def _batch(self, epoch: int, index: int) -> Any:
+        try:
+            return self.task.batch(epoch, index)
+        except OSError as error:  # Such as a cache that was cleared, or a disk that has gone.
+            raise ZooError(f"cannot read the training data: {error}.") from error
 
     def _keep_steps(self, folder: RunFolder) -> None:
         """Before an error ends the run. Under MPI, the other ranks would not join in."""

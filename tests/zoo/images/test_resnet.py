@@ -205,11 +205,11 @@ def test_a_picture_that_vanishes_costs_no_step(zoo, photo_recipe, monkeypatch):
 
     def failing(task, *position):
         if next(calls) == 5:
-            raise library.ZooError("cannot read the picture")
+            raise OSError("the disk has gone")
         return batch(task, *position)
 
     monkeypatch.setattr(PhotoClassification, "batch", failing)
-    assert zoo(*command, "--out=run").refused("cannot read the picture", "checkpoint of step 2")
+    assert zoo(*command, "--out=run").refused("the disk has gone", "checkpoint of step 2")
     assert "Resuming at step 2" in zoo(*command, "--out=run", "--resume").err
     for name in ("model.safetensors", "metrics.jsonl"):
         assert Path("run", name).read_bytes() == Path("whole", name).read_bytes()
