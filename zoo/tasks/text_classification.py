@@ -13,14 +13,14 @@ from numpy.typing import NDArray
 import engine.nn.functional as F
 from engine import Tensor, nn
 from zoo.data.former import FORMER
-from zoo.data.layout import some
+from zoo.data.layout import UNLABELLED, some, split_named
 from zoo.data.order import filled, sample, stratified
 from zoo.data.text.columns import Columns
 from zoo.data.text.labelled import LabelledTexts, lacks_labels, read_labelled
 from zoo.data.text.padding import Row, marked_row, pad_rows
 from zoo.errors import ZooError
 from zoo.models import BertConfig
-from zoo.models.labels import same_classes
+from zoo.models.labels import same_classes, told_apart
 from zoo.report.classifier import classifier_sections, quotation
 from zoo.report.guesses import Guesses
 from zoo.tasks.encoder import EncoderTask, run_encoder
@@ -69,7 +69,8 @@ class TextClassification(EncoderTask):
 
     def predict(self, model: nn.Module, query: Query) -> list[dict[str, float]]:
         rows = np.exp(self._scores(model, self._encode(query.inputs, query.seconds))).tolist()
-        return [dict(zip(self._builder.architecture.labels, row, strict=True)) for row in rows]
+        names = told_apart(self._builder.architecture.labels)
+        return [dict(zip(names, row, strict=True)) for row in rows]
 
     def _scores(self, model: nn.Module, rows: Sequence[Row]) -> NDArray[Any]:
         scores = dict(self._infer_rows(model, rows))
@@ -107,13 +108,16 @@ class TextClassification(EncoderTask):
         return Columns(data.text_column, data.label_column, data.pair_column, rules=data.rules)
 
     @cached_property
-    def _validation_files(self) -> list[Path]:
-        files, data = super()._validation_files, self._config.data
-        if data.validation_paths or data.rules == FORMER:
-            return files
-        if unlabelled := [file for file in files if lacks_labels(file, self._columns)]:
+    def _files(self) -> tuple[list[Path], list[Path]]:
+        """Less those that are named for testing or as unlabelled, and have no labels."""
+        train, held_out = super()._files
+        if self._config.data.rules == FORMER:
+            return train, held_out
+        named = [file for file in train if split_named(file.name)[0] == UNLABELLED]
+        if unlabelled := [file for file in named + held_out if lacks_labels(file, self._columns)]:
             log.info(f"Not using {some(file.name for file in unlabelled)}, with no labels.")
-        return [file for file in files if file not in unlabelled]
+        kept = [file for file in train if file not in unlabelled]
+        return kept or train, [f for f in held_out if f not in unlabelled]
 
     @cached_property
     def _split(self) -> tuple[LabelledTexts, LabelledTexts]:
