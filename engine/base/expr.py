@@ -156,6 +156,12 @@ def _lone_atom(x: Expr, kind: str) -> Atom | None:
     return atom if factor == 1 and atom.kind == kind else None
 
 
+def forget_divisions() -> None:
+    """Their atoms hold the IR of the kernels that they were part of."""
+    _quotient.cache_clear()
+    _remainder.cache_clear()
+
+
 @functools.lru_cache(maxsize=1 << 14)
 def _quotient(x: Expr, divisor: int) -> Expr:
     whole, rest = _split(x, divisor)

@@ -51,6 +51,11 @@ def target_limit() -> str:
     return os.environ.get("ENGINE_TARGET", "")
 
 
+def cache_bytes() -> int:
+    """ENGINE_CACHE_MB: about how large the cache on disk may grow."""
+    return _whole_number("ENGINE_CACHE_MB", 2048, least=1) << 20
+
+
 def cache_folder() -> Path:
     """ENGINE_CACHE: where plans and machine code are kept. OSError if there is no such place."""
     try:

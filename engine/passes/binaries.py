@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 
 from engine.ir.target import Target
 from engine.passes.backend import Backend
 from engine.runtime import cache, profiling
 
-_built: dict[str, bytes] = {}
+_MAX_RECENT = 4096
+_recent: OrderedDict[str, bytes] = OrderedDict()
 
 
 @contextlib.contextmanager
@@ -22,18 +24,19 @@ def building(
     at the end of the block.
     """
     places: dict[str, int] = {}
+    built: dict[str, bytes] = {}
     binaries: list[bytes] = []
 
     def keep(key: str, binary: bytes) -> None:
-        _built[key] = binary
+        built[key] = binary
         ready(binary)
         cache.write("kernels", key, binary)
 
     def add(source: str) -> int:
         key = cache.digest(cache.compiler_version(), backend, target, source)
-        if key not in places and key not in _built:
-            if (stored := cache.read("kernels", key)) is not None:
-                _built[key] = stored
+        if key not in places:
+            if (stored := _recent.get(key) or cache.read("kernels", key)) is not None:
+                built[key] = stored
             else:
                 compile_source(key, source)
                 for profile in profiling.active:
@@ -43,4 +46,7 @@ def building(
     as_it_is = contextlib.nullcontext(lambda key, source: keep(key, source.encode()))
     with backend.compiler(target, keep) if backend.compiler else as_it_is as compile_source:
         yield add, binaries
-    binaries += (_built[key] for key in places)
+    binaries += (built[key] for key in places)
+    _recent.update(built)
+    while len(_recent) > _MAX_RECENT:
+        _recent.popitem(last=False)

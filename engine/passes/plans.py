@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from engine.base import settings
 from engine.base.dtypes import DType, Scalar, encode, int64, represent
+from engine.base.expr import forget_divisions
 from engine.base.opcodes import Op
 from engine.graph.flat import FlatGraph
 from engine.passes.options import Options
@@ -109,6 +110,7 @@ def _load_or_compile(
     try:
         plan = compile_plan(flat, varying, options, ready)
     finally:
+        forget_divisions()
         if collecting:
             gc.enable()
     cache.write("plans", name, serialize(plan))

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import os
+import re
 import tempfile
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from engine.base import settings
 
 _FORMAT = "v3"
 _DIGEST_BYTES = 32
+_BLOCK, _TRIMS_PER_FILL = 4096, 32
+_ENTRY = re.compile(r"[0-9a-f]{64}")
 
 
 def digest(*parts: object) -> str:
@@ -40,9 +43,11 @@ def _checksum(key: str, content: bytes) -> bytes:
 def read(kind: str, key: str) -> bytes | None:
     """The entry, or None if it is missing or damaged."""
     try:
-        stored = _path(kind, key).read_bytes()
+        stored = (path := _path(kind, key)).read_bytes()
     except OSError:
         return None
+    with contextlib.suppress(OSError):
+        os.utime(path)  # so that it is among the last to go
     checksum, content = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
     return content if _checksum(key, content) == checksum else None
 
@@ -59,3 +64,20 @@ def write(kind: str, key: str, content: bytes) -> None:
             os.replace(partial, path)
         finally:
             Path(partial).unlink(missing_ok=True)
+        # The checksum is as good as a random number, and needs no count shared between processes.
+        limit, luck = settings.cache_bytes(), int.from_bytes(_checksum(key, b"")[:8])
+        if luck % (limit // _TRIMS_PER_FILL) < max(len(content), _BLOCK):
+            _trim(limit)
+
+
+def _trim(limit: int) -> None:
+    """Delete the entries that were not used for longest. Other files are not ours."""
+    entries = []
+    for path in settings.cache_folder().glob("v[0-9]*/*/*"):
+        if _ENTRY.fullmatch(path.name):
+            with contextlib.suppress(OSError):  # another process may be doing the same
+                status = path.stat()
+                entries.append((status.st_mtime_ns, max(status.st_size, _BLOCK), path))
+    for _, size, path in sorted(entries, reverse=True):
+        if (limit := limit - size) < 0:
+            path.unlink(missing_ok=True)

@@ -1,5 +1,6 @@
 """Whatever happens to the disk cache, results stay the same and only time is lost."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -7,12 +8,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import engine
 from engine.base import settings
+from engine.ir.program import Instruction
+from engine.passes.plans import forget_plans
 from engine.runtime import cache
+from engine.targets.cpu.runtime import code, pool
 
 # Prints its count of compiles, and the bits of a few kernels' results.
 PROGRAM = """
 import engine
+from engine.ir.program import Instruction
 {preparation}
 x = engine.tensor([[0.5, -1.0], [2.0, 3.0]])
 with engine.profile() as profile:
@@ -108,3 +114,34 @@ def test_the_cache_is_in_the_usual_place(monkeypatch, chosen, base):
     monkeypatch.setenv("HOME", "/home/me")
     monkeypatch.setenv("XDG_CACHE_HOME", chosen)
     assert str(settings.cache_folder()) == f"{base}/zoo/engine"
+
+
+def test_the_cache_stays_near_its_limit_and_keeps_what_is_used(monkeypatch, tmp_path):
+    monkeypatch.setenv("ENGINE_CACHE", str(tmp_path))
+    monkeypatch.setenv("ENGINE_CACHE_MB", "1")
+    cache.write("plans", used := cache.digest("used"), b"plan")
+    (other := min(entries(tmp_path)).with_name("notes.txt")).write_text("a user's")
+    for number in range(300):
+        cache.write("kernels", cache.digest(number), bytes(20_000))
+        assert cache.read("plans", used) == b"plan"
+    assert 900_000 < sum(path.stat().st_size for path in entries(tmp_path)) < 1_300_000
+    assert other.exists()
+
+
+def test_a_kernel_is_unloaded_with_its_last_plan(cold):
+    gc.collect()
+    before = set(code._libraries)
+    (engine.tensor([1.0, 2.0], device="cpu") * 1.2345).sin().tolist()
+    (loaded,) = (x for x in set(code._libraries) - before if x != pool._native_code())
+    forget_plans()
+    assert loaded not in code._libraries
+
+
+def test_compiling_keeps_no_ir(cold):
+    def instructions():
+        gc.collect()
+        return sum(type(each) is Instruction for each in gc.get_objects())
+
+    before = instructions()
+    engine.tensor([[1.0] * 37] * 41, device="cpu").t().reshape(-1).cumsum(0).tolist()
+    assert instructions() <= before

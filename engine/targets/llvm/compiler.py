@@ -33,8 +33,11 @@ def compile_module(source: str, triple: str, processor: str, features: str) -> b
         options = llvm.create_pipeline_tuning_options(speed_level=2)
         options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
         builder = llvm.create_pass_builder(machine, options)
-        with builder, builder.getModulePassManager() as passes:
+        with builder:
+            passes = builder.getModulePassManager()
             passes.run(module, builder)
+            llvm.NewPassManager._dispose(passes)  # llvmlite's `close` frees nothing here
+            passes.detach()
         if triple.startswith("nvptx"):
             return str(machine.emit_assembly(module)).encode()
         return bytes(machine.emit_object(module))

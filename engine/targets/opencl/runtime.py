@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
+import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
 
@@ -100,6 +101,14 @@ def _target_of(device: Any) -> Target:
     )
 
 
+@dataclass
+class _Built:
+    """A kernel, for as long as a loaded plan has it."""
+
+    program: Any
+    name: str
+
+
 class OpenClDevice(Device):
     def __init__(self, name: str, device: Any) -> None:
         super().__init__(name, _target_of(device))
@@ -112,7 +121,7 @@ class OpenClDevice(Device):
         self._options = ["-w", *(["-cl-fp32-correctly-rounded-divide-sqrt"] if exact else [])]
         # PoCL has a cache of its own, and asking it for a binary doubles the time of a build.
         self.keeps_binaries = device.platform.name != "Portable Computing Language"
-        self._programs: dict[bytes, tuple[Any, str]] = {}  # with the kernel's name in it
+        self._programs: weakref.WeakValueDictionary[bytes, _Built] = weakref.WeakValueDictionary()
         self._pending: deque[Any] = deque()  # events that keep their host arrays alive
         self._acquired_bytes = 0
 
@@ -208,9 +217,10 @@ class OpenClDevice(Device):
         with self.reporting():
             return _Launches(self, plan)
 
-    def programs(self, sources: Sequence[bytes]) -> list[tuple[Any, str]]:
+    def programs(self, sources: Sequence[bytes]) -> list[_Built]:
         """Those that are new are built side by side."""
-        missing = [source for source in sources if source not in self._programs]
+        found = {x: known for x in sources if (known := self._programs.get(x))}
+        missing = [source for source in sources if source not in found]
         size = 1 if self.keeps_binaries else _POCL_KERNELS
         batches = [missing[start : start + size] for start in range(0, len(missing), size)]
         # The standard allows it, but the simulator crashes.
@@ -219,8 +229,9 @@ class OpenClDevice(Device):
             warnings.simplefilter("ignore", self.cl.CompilerWarning)  # some log on every build
             built = pool.map(self._build, map(_joined, batches))
             for batch, program in zip(batches, built, strict=True):
-                self._programs.update((x, (program, f"{ENTRY}{n}")) for n, x in enumerate(batch))
-        return [self._programs[source] for source in sources]
+                found.update((x, _Built(program, f"{ENTRY}{n}")) for n, x in enumerate(batch))
+        self._programs.update(found)
+        return [found[source] for source in sources]
 
     def _build(self, source: bytes) -> Any:
         cl, device = self.cl, self.device
@@ -272,7 +283,8 @@ class _Launches(Executable):
                 f"{launch.name} takes {size:,} bytes of arguments, but {device.name} allows "
                 f"{device.device.max_parameter_size:,}; compute some of its inputs first"
             )
-        kernel = device.cl.Kernel(*self._programs[launch.binary])
+        built = self._programs[launch.binary]
+        kernel = device.cl.Kernel(built.program, built.name)
         for position, number in enumerate(numbers, start=len(launch.slots)):
             kernel.set_arg(position, number)
         return kernel

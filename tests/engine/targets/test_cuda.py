@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import engine
+from engine.passes.plans import forget_plans
 from engine.runtime.device import Span
 from engine.runtime.plan import Exchange, Launch, Output, Plan
 from engine.targets import registry
@@ -213,3 +214,14 @@ def test_a_fault_is_raised_by_a_result_that_was_overtaken():
     engine.jit(lambda x: x + 1)(x)
     with pytest.raises(engine.OutOfRangeError):
         picked.item()
+
+
+@needs_card
+def test_kernels_that_no_plan_has_are_unloaded_after_they_ran(monkeypatch):
+    monkeypatch.setattr("engine.targets.nvidia.runtime.modules._MAX_UNUSED", 0)
+    x, results = engine.ones(2048, 2048, dtype=engine.bfloat16, device=CARD).realize(), []
+    for rows in (256, 512, 1024, 256):
+        results.append((x[:rows] @ x).float().mean().realize())
+        forget_plans()
+    assert [each.item() for each in results] == [2048] * 4
+    assert len(registry.get(CARD)._modules._unused) < 8

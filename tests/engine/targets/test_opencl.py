@@ -125,7 +125,8 @@ def test_binaries_are_cached_and_a_refused_one_is_rebuilt(opencl, monkeypatch):
         device = open_device(opencl, int(opencl.partition(":")[2]))
         device.keeps_binaries = True
         memory = device.upload(np.zeros(1, np.int32))
-        kernel = device.cl.Kernel(*device.programs([SOURCE])[0])
+        (built,) = device.programs([SOURCE])
+        kernel = device.cl.Kernel(built.program, built.name)
         kernel.set_arg(0, memory.handle)
         device.cl.enqueue_nd_range_kernel(device.queue, kernel, (1,), (1,))
         return device.download(memory, (), np.int32), len(writes)

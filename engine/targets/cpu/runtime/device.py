@@ -25,7 +25,8 @@ class CpuExecutable(Executable):
     """A table of (kernel, arguments, tasks) for the pool, and one array with all arguments."""
 
     def __init__(self, plan: Plan) -> None:
-        kernels = [code.addresses(binary, ENTRY)[0] for binary in plan.binaries]
+        self._libraries = [code.load(binary, ENTRY) for binary in plan.binaries]
+        kernels = [library[ENTRY] for library in self._libraries]
         # Each argument is picked from: the slots' addresses, then all launches' constants.
         first_constant = plan.fault_slot + 1 + len(plan.offsets)
         constants: list[int] = []

@@ -42,9 +42,15 @@ def _native_code() -> bytes:
     return binary
 
 
+@functools.cache
+def _library() -> code.Library:
+    """Never unloaded, as the workers wait in it."""
+    return code.load(_native_code(), "serve", "run")
+
+
 class Pool:
     def __init__(self, threads: int) -> None:
-        serve, run = code.addresses(_native_code(), "serve", "run")
+        serve, run = _library()["serve"], _library()["run"]
         self._serve = ctypes.CFUNCTYPE(None, _POINTER, _POINTER, _COUNT)(serve)
         self._run = ctypes.CFUNCTYPE(None, _POINTER, _POINTER, _POINTER, _COUNT)(run)
         self._state, self._scratch = Allocation(512), Allocation(SCRATCH_BYTES)

@@ -52,6 +52,8 @@ _SIGNATURES = {
     "cuLinkDestroy": "p",
     "cuModuleLoadData": "pp",
     "cuModuleGetFunction": "ppp",
+    "cuModuleUnload": "p",
+    "cuLibraryUnload": "p",
     "cuLibraryLoadData": "ppppuppu",
     "cuLibraryGetKernel": "ppp",
     "cuKernelGetFunction": "pp",

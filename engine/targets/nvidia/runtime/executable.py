@@ -13,6 +13,7 @@ from engine.runtime.device import Executable, Memory
 from engine.runtime.plan import Plan
 from engine.targets.nvidia.runtime.driver import Context
 from engine.targets.nvidia.runtime.hazards import chain, predecessors
+from engine.targets.nvidia.runtime.modules import Function
 from engine.targets.nvidia.runtime.parameters import Parameters
 
 
@@ -50,10 +51,10 @@ def _destroy(context: Context, graph: int, instance: int) -> None:
 
 
 class CudaExecutable(Executable):
-    def __init__(self, context: Context, plan: Plan, functions: Sequence[int]) -> None:
-        self._context = context
+    def __init__(self, context: Context, plan: Plan, functions: Sequence[Function]) -> None:
+        self._context, self._functions = context, functions
         self._plan = replace(plan, binaries=())  # a copy, as the original must be free to die
-        self._launches = [Parameters(launch, functions[launch.binary]) for launch in plan.launches]
+        self._launches = [Parameters(x, functions[x.binary].handle) for x in plan.launches]
         self._first_temporary = plan.fault_slot + 1
         self._addresses = [0] * (self._first_temporary + len(plan.offsets))
         self._workspace = 0

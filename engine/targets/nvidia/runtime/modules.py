@@ -6,6 +6,7 @@ import ctypes
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from ctypes import byref, c_int, c_size_t, c_void_p
+from weakref import WeakValueDictionary, finalize
 
 from engine.base import settings
 from engine.base.errors import CompileError
@@ -16,6 +17,14 @@ from engine.targets.nvidia.runtime.driver import Context
 _ERROR_LOG, _ERROR_LOG_BYTES = 5, 6  # CUjit_option
 _PTX = 1  # CUjitInputType
 _MAX_DYNAMIC_SHARED_BYTES = 8  # CUfunction_attribute
+_MAX_UNUSED = 256
+
+
+class Function:
+    """A loaded kernel, for as long as a loaded plan has it."""
+
+    def __init__(self, handle: int) -> None:
+        self.handle = handle
 
 
 class Modules:
@@ -23,24 +32,36 @@ class Modules:
 
     def __init__(self, context: Context, card_name: str, shared_bytes: int) -> None:
         self._context, self._card_name, self._shared_bytes = context, card_name, shared_bytes
-        self._functions: dict[bytes, int] = {}
-        self._started: dict[bytes, Future[bytes | int]] = {}
+        self._functions: WeakValueDictionary[bytes, Function] = WeakValueDictionary()
+        self._unused: list[tuple[str, int]] = []  # the calls that unload them
+        self._started: dict[bytes, Future[bytes | Function]] = {}
         self._pool = ThreadPoolExecutor(settings.threads())
 
     def start(self, ptx: bytes) -> None:
         if ptx not in self._functions and ptx not in self._started:
             self._started[ptx] = self._pool.submit(self._build, ptx)
 
-    def functions(self, binaries: Sequence[bytes]) -> list[int]:
+    def functions(self, binaries: Sequence[bytes]) -> list[Function]:
+        found = {ptx: known for ptx in binaries if (known := self._functions.get(ptx))}
         for ptx in sorted(binaries, key=len, reverse=True):
             self.start(ptx)
         for ptx in binaries:
-            if ptx not in self._functions:
+            if ptx not in found:
                 built = self._started.pop(ptx).result()
-                self._functions[ptx] = built if isinstance(built, int) else self._load(built)
-        return [self._functions[ptx] for ptx in binaries]
+                found[ptx] = self._load(built) if isinstance(built, bytes) else built
+        self._functions.update(found)
+        if len(self._unused) > _MAX_UNUSED:
+            self._unload_unused()
+        return [found[ptx] for ptx in binaries]
 
-    def _build(self, ptx: bytes) -> bytes | int:
+    def _unload_unused(self) -> None:
+        unused = [self._unused.pop() for _ in range(len(self._unused))]
+        with self._context as driver:
+            driver.call("cuStreamSynchronize", self._context.stream)  # some may still be running
+            for call in unused:
+                driver.call(*call)
+
+    def _build(self, ptx: bytes) -> bytes | Function:
         """Machine code, or else the loaded function.
 
         Only the linker hands out its machine code, but it ignores setmaxnreg, and then spills. So
@@ -50,22 +71,24 @@ class Modules:
             return self._load_ptx(ptx)
         return cache.read("cubins", self._key(ptx)) or self._assemble(ptx)
 
-    def _load_ptx(self, ptx: bytes) -> int:
+    def _load_ptx(self, ptx: bytes) -> Function:
         """As a library, since the driver assembles only one module of a context at a time."""
         with self._context as driver:
             library = driver.create("cuLibraryLoadData", ptx, None, None, 0, None, None, 0)
             kernel = driver.create("cuLibraryGetKernel", library, ENTRY.encode())
-            return self._with_all_shared_memory(driver.create("cuKernelGetFunction", kernel))
+            function = driver.create("cuKernelGetFunction", kernel)
+            return self._ready(function, ("cuLibraryUnload", library))
 
-    def _load(self, cubin: bytes) -> int:
+    def _load(self, cubin: bytes) -> Function:
         with self._context as driver:
             module = driver.create("cuModuleLoadData", cubin)
             function = driver.create("cuModuleGetFunction", module, ENTRY.encode())
-            return self._with_all_shared_memory(function)
+            return self._ready(function, ("cuModuleUnload", module))
 
-    def _with_all_shared_memory(self, function: int) -> int:
+    def _ready(self, handle: int, unload: tuple[str, int]) -> Function:
         limit = _MAX_DYNAMIC_SHARED_BYTES, self._shared_bytes
-        self._context.driver.call("cuFuncSetAttribute", function, *limit)
+        self._context.driver.call("cuFuncSetAttribute", handle, *limit)
+        finalize(function := Function(handle), self._unused.append, unload)
         return function
 
     def _key(self, ptx: bytes) -> str:
