@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from engine.custom.loops import Loops
 
 _NEEDS_FLOATS = TRANSCENDENTAL | {Op.DIV, Op.SQRT}
+_ARITHMETIC = {Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.POW}
 _ON_INDICES: dict[Op, Callable[[Any, Any], Expr]] = {
     Op.ADD: Expr.__add__,
     Op.SUB: Expr.__sub__,
@@ -78,6 +79,7 @@ class Element:
         return function(*operands)
 
     def to(self, dtype: DType) -> Element:
+        dtype = require_dtype(dtype)
         return self._each(lambda x: Element(self._loops, x._value().cast(dtype)), [self])
 
     def float(self) -> Element:
@@ -127,6 +129,15 @@ class Element:
         rest = k.apply(Op.REM, a, b)
         return Element(self._loops, k.where(_rounded_up(rest, b), k.apply(Op.ADD, rest, b), rest))
 
+    def __rfloordiv__(self, other: Scalar) -> Element:
+        return self._constant(other) // self
+
+    def __rmod__(self, other: Scalar) -> Element:
+        return self._constant(other) % self
+
+    def _constant(self, number: Scalar) -> Element:
+        return Element(self._loops, as_value(self._loops, number, _common_dtype([self, number])))
+
     def __pow__(self, other: Operand) -> Element:
         return self * self if isinstance(other, int) and other == 2 else apply(Op.POW, self, other)
 
@@ -136,7 +147,9 @@ class Element:
     __mul__, __rmul__ = _operator(Op.MUL), _operator(Op.MUL, reflected=True)
     __truediv__, __rtruediv__ = _operator(Op.DIV), _operator(Op.DIV, reflected=True)
     __and__, __or__, __xor__ = _operator(Op.AND), _operator(Op.OR), _operator(Op.XOR)
-    __lshift__, __rshift__ = _operator(Op.SHL), _operator(Op.SHR)
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+    __lshift__, __rlshift__ = _operator(Op.SHL), _operator(Op.SHL, reflected=True)
+    __rshift__, __rrshift__ = _operator(Op.SHR), _operator(Op.SHR, reflected=True)
     __lt__, __gt__ = _operator(Op.LT), _operator(Op.LT, reflected=True)
     __le__, __ge__ = _operator(Op.LE), _operator(Op.LE, reflected=True)
     __eq__, __ne__ = _operator(Op.EQ), _operator(Op.NE)  # type: ignore[assignment]
@@ -165,18 +178,25 @@ def _common_dtype(operands: list[Operand]) -> DType:
         elif not isinstance(operand, Scalar):
             raise CompileError(
                 f"expected an element or a number, but got a {type(operand).__name__}; "
-                "pass tensors as arguments of the kernel and index them, as in x[i]"
+                "pass tensors as arguments and index them, as in x[i], and take a variable's .value"
             )
     if not dtype.is_floating_point and any(isinstance(x, float) for x in operands):
         return float32
     return int64 if dtype is bool_ and any(type(x) is int for x in operands) else dtype
 
 
+def require_dtype(dtype: object) -> DType:
+    if not isinstance(dtype, DType):
+        raise CompileError(f"expected a dtype such as engine.float32, but got {dtype!r}")
+    return dtype
+
+
 def as_value(loops: Loops, operand: Operand, dtype: DType | None = None) -> Value:
     natural = _common_dtype([operand])
+    dtype = require_dtype(dtype or natural)
     if isinstance(operand, Element):
-        return operand._value().cast(dtype or natural)
-    return loops.k.const(operand, dtype or natural)
+        return operand._value().cast(dtype)
+    return loops.k.const(operand, dtype)
 
 
 def _promoted(operands: list[Operand], floats: bool = False) -> list[Value]:
@@ -201,6 +221,10 @@ def apply(op: Op, *operands: Operand) -> Element:
     index = _symbolic(op, *operands) if op in _ON_INDICES else None
     if index is not None and max(-index.low, index.high) <= int(loops.k.index.highest) // 2:
         return Element(loops, index)
+    dtype = _common_dtype(list(operands))
+    if dtype.is_half and op in _ARITHMETIC:  # as with tensors, a Python number is not rounded
+        wide = (x.to(dtype).float() if isinstance(x, Element) else x for x in operands)
+        return apply(op, *wide).to(dtype)
     values = _promoted(list(operands), floats=op in _NEEDS_FLOATS)
     if op in BITWISE and values[0].dtype.is_floating_point:
         raise CompileError(f"`{op}` takes integers or booleans, not {values[0].dtype}")

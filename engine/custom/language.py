@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dis
 import math
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
@@ -14,7 +16,7 @@ from engine.base.errors import CompileError
 from engine.base.expr import Expr
 from engine.base.opcodes import Op, neutral
 from engine.custom import elements, tiles
-from engine.custom.elements import Element, Operand, as_value
+from engine.custom.elements import Element, Operand, as_value, require_dtype
 from engine.custom.loops import Loops
 from engine.custom.tiles import Tile, TileVariable
 from engine.ir.program import Array, Value
@@ -29,6 +31,21 @@ def _sizes(sizes: Sequence[object], what: str, least: int = 0) -> tuple[int, ...
         if not isinstance(size, int) or size < least:
             raise CompileError(f"{what} takes Python integers of {least} or more, not {size!r}")
     return tuple(size for size in sizes if isinstance(size, int))
+
+
+def _require_integer(given: object, what: str, remedy: str = "") -> None:
+    if not (type(given) is int or (type(given) is Element and given.dtype.is_integer)):
+        kind = given.dtype if type(given) is Element else type(given).__name__
+        raise CompileError(f"{what} is one integer, not a {kind}{remedy}")
+
+
+def _reads_first(frame: FrameType, name: str) -> bool:
+    """Whether the body of the loop at which the frame stands reads a name before assigning it."""
+    for x in dis.get_instructions(frame.f_code):
+        names = x.argval if isinstance(x.argval, tuple) else (x.argval,)  # some act on two
+        if x.offset > frame.f_lasti and x.opcode in dis.haslocal + dis.hasfree and name in names:
+            return re.findall("LOAD|STORE|DELETE", x.opname)[names.index(name)] == "LOAD"
+    return False
 
 
 class Ref:
@@ -100,6 +117,8 @@ class Ref:
         def axis(first: Any, side: int, size: int, stride: int, start: Value | int) -> Axis:
             if not isinstance(first, Expr):
                 return strided(k.minimum(k.maximum(first, -side), size), stride, size, start)
+            if first.high <= -side or first.low >= size:  # it may be too large for an index
+                first = expr.constant(size)
             is_inside = first.low >= 0 and first.high + side <= size
             return strided(
                 loops.addressing().index(first), stride, None if is_inside else size, start
@@ -125,9 +144,9 @@ class Ref:
             )
         parts = []
         for part in index:
-            if not (type(part) is int or (isinstance(part, Element) and part.dtype.is_integer)):
-                kind = part.dtype if isinstance(part, Element) else type(part).__name__
-                raise CompileError(f"an index is one integer, not a {kind}; loop with k.across")
+            _require_integer(
+                part, "an index", "; loop with k.across, or take x.tile(corner, shape)"
+            )
             content = expr.constant(part) if isinstance(part, int) else part._visible()
             parts.append(content if isinstance(content, Expr) else content.cast(int64))
         return parts
@@ -142,7 +161,7 @@ class Ref:
             if not size:
                 raise CompileError("no index fits a dimension of size 0; use .load(..., fill=0)")
             if isinstance(part, Expr):
-                if all(atom.kind == "variable" for atom in part.terms):
+                if self._k._exact_ranges and all(atom.kind == "variable" for atom in part.terms):
                     raise CompileError(
                         f"an index reaches {part.low if part.low < 0 else part.high} in a "
                         f"dimension of size {size}; to read past an edge, use .load(..., fill=0)"
@@ -166,12 +185,18 @@ class Variable:
     @property
     def value(self) -> Element:
         self._check_visible()
+        self._loops.read.append(self)
         return Element(self._loops, self._register.get())
 
     @value.setter
     def value(self, new: Operand) -> None:
         self._check_visible()
         block = self._loops.block
+        if self in self._loops.read_ahead:
+            raise CompileError(
+                "k.pipeline's function reads this variable some steps ahead, so the loop cannot "
+                "change it; compute the corner from the step"
+            )
         if block.spread is not self._block.spread or block.lanes != self._block.lanes:
             raise CompileError(
                 "the steps of k.program and k.across run at once, so they cannot change a variable "
@@ -195,6 +220,7 @@ class Language:
         self._loops = loops
         self._outputs: list[Ref] = []
         self._fault_record: Array | None = None
+        self._exact_ranges = True  # of loop indices; a length known only at run time is bounded
 
     def _faults(self) -> Array:
         self._fault_record = self._fault_record or self._loops.k.buffer(int64)
@@ -204,9 +230,8 @@ class Language:
         """A new tensor, for the function to fill and return. What is not written is undefined."""
         if self._loops.started:
             raise CompileError("make the outputs before calling k.program")
-        if not isinstance(dtype, DType):
-            raise CompileError(f"expected a dtype such as engine.float32, but got {dtype!r}")
-        self._outputs.append(Ref(self, _sizes(shape, "an output's shape"), dtype, is_output=True))
+        shape, dtype = _sizes(shape, "an output's shape"), require_dtype(dtype)
+        self._outputs.append(Ref(self, shape, dtype, is_output=True))
         return self._outputs[-1]
 
     def program(self, *sizes: int) -> Any:
@@ -223,6 +248,11 @@ class Language:
 
     def range(self, *bounds: int) -> Iterator[Element]:
         """A loop in order, with the arguments of Python's `range`."""
+        if any(isinstance(bound, Element) for bound in bounds):
+            raise CompileError(
+                "k.range takes Python integers; run to the greatest bound and mask with k.where, "
+                "or loop over tiles with k.pipeline, whose length may be an element"
+            )
         steps = range(*bounds)
         indices = self._loops.in_order(steps.start, steps.stop, steps.step)
         return self._steps(indices, sys._getframe(1))
@@ -234,19 +264,18 @@ class Language:
             yield element
             for name, new in caller.f_locals.items():
                 old = before.get(name)
-                was_usable = isinstance(old, Scalar) or (
-                    isinstance(old, Element) and self._loops.is_open(old._block)
-                )
-                if (
-                    was_usable
-                    and isinstance(new, Element)
-                    and new is not old
-                    and new is not element
+                if new is old or new is element or not self._is_usable(old):
+                    continue
+                if isinstance(new, Element) or (
+                    isinstance(new, Scalar) and _reads_first(caller, name)
                 ):
                     raise CompileError(
                         f"the loop assigns to `{name}`, which would not reach its next step; use "
                         "k.variable or k.sum, or another name for a new value"
                     )
+
+    def _is_usable(self, x: object) -> bool:
+        return isinstance(x, Scalar) or (isinstance(x, Element) and self._loops.is_open(x._block))
 
     def sum(self, size: int, term: Callable[[Element], Operand]) -> Element:
         """The sum of `term(i)` for i below `size`. 16-bit floats add up to a float32."""
@@ -315,6 +344,8 @@ class Language:
         loops, k, current = self._loops, self._loops.k, list[Tile]()
         if not 1 <= _sizes([stages], "stages")[0] <= _MOST_STAGES:
             raise CompileError(f"stages must lie from 1 to {_MOST_STAGES}, not {stages}")
+        _require_integer(steps, "k.pipeline's count of steps", "; divide with //")
+        self._exact_ranges &= not isinstance(steps, Element)
         if not isinstance(steps, Element):
             most, count = max(*_sizes([steps], "k.pipeline"), 1), k.const(steps, k.index)
         elif isinstance(content := steps._visible(), Expr):

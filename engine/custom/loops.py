@@ -43,6 +43,9 @@ class Loops:
         self._active: Value | bool = True
         self._share = Butterfly(k, 1, 1)
         self._setup, self.machine = setup, TileMachine(k)
+        # The variables that were read, in order, and those from which open pipelines fetch.
+        self.read: list[object] = []
+        self.read_ahead: list[object] = []
 
     @property
     def tiles(self) -> TileMachine:

@@ -17,16 +17,15 @@ from engine.ir.tiles.memory import GlobalTile, SharedTile
 from engine.kernels.loops.addressing import known
 
 _SIDE, _LONGEST = 16, 256
+_SIDES = (1, *range(_SIDE, _LONGEST + 1, _SIDE))
 
 
-def checked_shape(shape: Sequence[object]) -> Shape:
-    sides = [
-        n for n in shape if type(n) is int and (n == 1 or (0 < n <= _LONGEST and not n % _SIDE))
-    ]
-    if len(sides) != 2 or len(shape) != 2:
+def checked_shape(shape: Sequence[int]) -> Shape:
+    sides = shape if isinstance(shape, Sequence) else ()
+    if len(sides) != 2 or not all(type(n) is int and n in _SIDES for n in sides):
         raise CompileError(
             f"a tile has rows and columns, each 1 or a multiple of {_SIDE} up to {_LONGEST}, not "
-            f"{tuple(shape)}; it may reach past the edge of its tensor"
+            f"{shape}; it may reach past the edge of its tensor"
         )
     return sides[0], sides[1]
 
@@ -100,7 +99,8 @@ class Tile(Element):
 def require_tile(given: object, what: str) -> Tile:
     if not isinstance(given, Tile):
         raise CompileError(
-            f"{what} takes a tile, as x.tile(corner, shape) gives, not a {type(given).__name__}"
+            f"{what} takes a tile, such as x.tile(corner, shape) or a variable's .value, not a "
+            f"{type(given).__name__}"
         )
     return given
 
@@ -150,11 +150,9 @@ def dot(loops: Loops, left: Tile, right: Tile, into: TileVariable | None) -> Til
             f"{right.dtype}; convert one with .to(dtype)"
         )
     total = int32 if dtype is int8 else widened(dtype)
-    sums = into or TileVariable(full(loops, (rows, columns), 0, total))
-    if not isinstance(sums, TileVariable) or (sums._start.shape, sums._start.dtype) != (
-        (rows, columns),
-        total,
-    ):
+    sums = TileVariable(full(loops, (rows, columns), 0, total)) if into is None else into
+    start = sums._start if isinstance(sums, TileVariable) else None
+    if start is None or start.shape != (rows, columns) or start.dtype is not total:
         raise CompileError(f"`into` must be k.variable(k.full({(rows, columns)}, 0, {total}))")
     loops.tiles.dot(sums._get(), left._get(), right._get(), (rows, columns, depth), dtype)
     return None if into else sums.value
@@ -182,8 +180,10 @@ def pipeline(
     def sources(step: Value) -> list[Any]:
         return [tile._held for tile in tiles_of(step)]
 
+    outer, first = loops.read_ahead, len(loops.read)
     with loops.k.draft():
         likes = tiles_of(count)
+    loops.read_ahead = outer + loops.read[first:]
     with loops.tiles.pipeline(count, sources, [x.shape for x in likes], stages) as (step, contents):
         for index in loops.nested(known(step, most)):
             current[:] = (
@@ -191,3 +191,4 @@ def pipeline(
                 for x, like in zip(contents, likes, strict=True)
             )
             yield index
+    loops.read_ahead = outer

@@ -139,8 +139,75 @@ def test_a_loop_of_any_length_that_also_reads_its_sums(place, rng, reads):
     assert torch.equal(to_torch(running(to_engine(x, place), to_engine(counts, place))), expected)
 
 
+def test_steps_of_a_run_time_count_are_checked_when_they_run(place, rng):
+    @engine.kernel
+    def paged(k, pages, table, counts):
+        y = k.output((2, 16, 16), engine.float32)
+        n, total = k.program(2), k.variable(k.full((16, 16), 0.0))
+
+        def page_of(step):
+            return [pages.tile((table[n, step], 0, 0), (16, 16))]
+
+        for _, (page,) in k.pipeline(counts[n], page_of):
+            total.value += page
+        for _, (page,) in k.pipeline(2 - n, lambda step: [pages.tile((n + step, 0, 0), (16, 16))]):
+            total.value -= page
+        y.store((n, 0, 0), total.value)
+        return y
+
+    x, table = whole_numbers(rng, (2, 16, 16), torch.float32), torch.tensor([[1, 0, 1], [0, 9, 9]])
+    operands = to_engine(x, place), to_engine(table, place)
+    found = paged(*operands, engine.tensor([3, 1], device=place))
+    assert torch.equal(to_torch(found), torch.stack([x[1], x[0] - x[1]]))
+    with pytest.raises(IndexError):
+        to_torch(paged(*operands, engine.tensor([4, 1], device=place)))
+
+
+def test_python_numbers_on_either_side_keep_their_precision(place, rng):
+    def formulas(x, n):
+        return x * 1e-6, 0.3 / x, 100 // n + -100 % n + (1 << n) + (5 & n)
+
+    @engine.kernel
+    def mixed(k, x, n):
+        y = k.output((4, 16, 16), engine.float32)
+        k.program(1)
+        for number, tile in enumerate(formulas(square(x), square(n))):
+            y.store((number, 0, 0), tile)
+        y.store((3, 0, 0), x.tile((1 << 32, 0), (16, 16)))
+        return y
+
+    x, n = sample(rng, (16, 16), torch.float16, 1, 99), torch.tensor(rng.integers(1, 9, (16, 16)))
+    expected = torch.stack([*(each.half() for each in formulas(x.float(), n)), x * 0]).float()
+    assert torch.equal(to_torch(mixed(to_engine(x, place), to_engine(n, place))), expected)
+
+
+def test_a_long_formula_on_the_largest_tile_fits_a_cpu(rng):
+    @engine.kernel
+    def counting(k, x):
+        y = k.output(x.shape, x.dtype)
+        k.program(1)
+        y.store((0, 0), sum([square(x, 256)] * 20))
+        return y
+
+    x = whole_numbers(rng, (256, 256), torch.float32)
+    assert torch.equal(to_torch(counting(to_engine(x, "cpu"))), 20 * x)
+
+
 def square(x, side=16):
     return x.tile((0, 0), (side, side))
+
+
+def moving_corner(k, x, y):
+    top = k.variable(0)
+    for _ in k.pipeline(2, lambda step: [x.tile((top.value, 0), (16, 16))]):
+        top.value += 16
+
+
+def python_corner(k, x, y):
+    top = 0
+    for _ in k.range(2):
+        y.store((top, 0), square(x))
+        top += 16
 
 
 @pytest.mark.parametrize(
@@ -151,7 +218,15 @@ def square(x, side=16):
         (lambda k, x, y: k.dot(square(x), square(x, 32)), r"\[m, k\] and \[k, n\]"),
         (lambda k, x, y: k.dot(square(x), square(x).to(engine.float16)), "convert one"),
         (lambda k, x, y: k.dot(square(x), square(x), k.variable(square(x, 32))), "`into` must"),
+        (lambda k, x, y: k.dot(square(x), square(x), square(x)), "`into` must"),
         (lambda k, x, y: k.dot(x, x), "takes a tile"),
+        (lambda k, x, y: y.store((0, 0), k.variable(square(x))), r"\.value"),
+        (lambda k, x, y: x[k.row_numbers(16), 0], "not a Tile"),
+        (lambda k, x, y: square(x).to(torch.float16), "expected a dtype"),
+        (lambda k, x, y: k.pipeline(x[0, 0], lambda step: [square(x)]), "one integer"),
+        (lambda k, x, y: k.range(x[0, 0].to(engine.int64)), "k.pipeline"),
+        (moving_corner, "steps ahead"),
+        (python_corner, "assigns to `top`"),
         (lambda k, x, y: y.__setitem__((0, 0), square(x)), "y.store"),
         (lambda k, x, y: square(y), "cannot be read"),
         (lambda k, x, y: list(k.pipeline(2, lambda step: [square(x) * 2])), "must return"),

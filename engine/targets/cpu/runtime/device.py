@@ -33,7 +33,10 @@ class CpuExecutable(Executable):
         rows = []
         for launch in plan.launches:
             if launch.shared_bytes > SCRATCH_BYTES:
-                raise CompileError(f"{launch.name} needs over {SCRATCH_BYTES:,} bytes of scratch")
+                raise CompileError(
+                    f"{launch.name} needs {launch.shared_bytes:,} bytes of scratch space, but a "
+                    f"thread has {SCRATCH_BYTES:,}; use smaller tiles"
+                )
             rows.append((kernels[launch.binary], 8 * len(picks), launch.blocks))
             picks += launch.slots
             for constant in launch.constants:

@@ -14,7 +14,7 @@ from engine.runtime import cache
 from engine.targets.cpu.runtime import code, host
 from engine.targets.cpu.runtime.memory import Allocation
 
-SCRATCH_BYTES = 4 << 20  # for each thread; only the pages in use take up memory
+SCRATCH_BYTES = 32 << 20  # for each thread; only the pages in use take up memory
 _PATIENCE = 20_000  # idle turns, about half a millisecond, before a worker sleeps
 _SPIN_HINTS = {
     "x86_64": ("call void @llvm.x86.sse2.pause()", "declare void @llvm.x86.sse2.pause()"),
