@@ -13,7 +13,8 @@ from engine.base.dtypes import DType, float32, int64
 from engine.base.opcodes import Op
 from engine.custom.machine import Content, Shape, Sources, TileMachine
 from engine.ir.builder import Builder
-from engine.ir.program import Array, Value
+from engine.ir.launch import block_size
+from engine.ir.program import Array, Kind, Value
 from engine.ir.target import Target
 from engine.ir.tiles.dot import as_operand, dot, products, wait
 from engine.ir.tiles.instructions import MatrixInstruction, multiply_add
@@ -21,9 +22,7 @@ from engine.ir.tiles.layout import Digit, Dimension, Layout
 from engine.ir.tiles.memory import VECTOR_BYTES, GlobalTile, SharedTile, all_of, allocate
 from engine.ir.tiles.pipeline import Copies, Pipeline, is_plain
 from engine.ir.tiles.registers import ThreadBlock, Tile, TileVariable, elementwise, full
-from engine.ir.tiles.transfers import arrangement_for, load, store, store_shared
-
-_MOST_THREADS = 256
+from engine.ir.tiles.transfers import Memory, arrangement_for, load, store, store_shared
 
 
 class Setup(NamedTuple):
@@ -49,14 +48,27 @@ def setups(used: TileMachine, target: Target) -> Iterator[Setup]:
         fits = not height % instruction.sums.rows.size and not math.gcd(*depths) % instruction.depth
         return bool(depths) and fits
 
-    plain = multiply_add(
-        float32, *((4, 8) if target.max_threads >= 32 else (1, 1)), 2 if width % 32 else 4
-    )
+    threads = (4, 8) if target.max_threads >= 32 else (1, 1)
+    plain = multiply_add(float32, *threads, 2 if width % 32 else 4)
     best = next(filter(suits, target.instructions), plain)
     for stages in range(used.stages, -1, -1):
         instruction = best if stages else plain
-        most = min(1 << target.max_threads.bit_length() - 1, _MOST_THREADS) // instruction.threads
+        most = block_size(target) // instruction.threads
         yield Setup(instruction, min(height // instruction.sums.rows.size, most), stages)
+
+
+def _outlives_a_step(tile: Tile) -> bool:
+    """Whether it may be the same in every step of the open loop, and so keep its registers.
+
+    The assembler may then give those to another operand of an asynchronous product.
+    """
+    k, fresh = tile.grid[0][0].builder, set[int]()  # from this step's products or shared memory
+    for x in k.body:
+        reads = [*x.args, *[x.detail] * (x.op is Kind.GET)]
+        is_new = x.op is Kind.ASSEMBLY or (x.op is Kind.LOAD and x.detail[0].space == "shared")
+        if is_new or any(each.number in fresh for each in reads):
+            fresh.update(each.number for each in [*x.results, *[x.detail] * (x.op is Kind.SET)])
+    return k.body is not k.kernel.body and tile.grid[0][0].number not in fresh
 
 
 @dataclass
@@ -77,14 +89,12 @@ class BlockMachine(TileMachine):
 
     def _layout(self, shape: Shape) -> Layout:
         instruction, groups, _ = self._setup
-        rows, columns = instruction.sums
+        (rows, columns), (height, width) = instruction.sums, shape
         rows = rows.inside(
-            Digit(shape[0] // (groups * rows.size)), Digit(groups, instruction.threads)
+            Digit(height // (groups * rows.size)), Digit(groups, instruction.threads)
         )
-        columns = columns.inside(Digit(shape[1] // columns.size))
-        return Layout(
-            rows if shape[0] > 1 else Dimension(), columns if shape[1] > 1 else Dimension()
-        )
+        columns = columns.inside(Digit(width // columns.size))
+        return Layout(rows if height > 1 else Dimension(), columns if width > 1 else Dimension())
 
     def _registers(self, tile: Content, shape: Shape) -> Tile:
         if isinstance(tile, Tile):
@@ -109,9 +119,7 @@ class BlockMachine(TileMachine):
         return replace(allocate(self.k, arrangement, slots), transposed=transposed)
 
     def copy(self, tile: Content, shape: Shape, dtype: DType) -> Any:
-        if isinstance(tile, SharedTile) or (
-            isinstance(tile, GlobalTile) and not self._setup.stages
-        ):
+        if isinstance(tile, SharedTile if self._setup.stages else Memory):
             return tile
         to = self._allocate(tile, shape, dtype)
         self.k.barrier()  # an earlier step may still be reading it
@@ -169,11 +177,10 @@ class BlockMachine(TileMachine):
         if not runs_on:
             self._touch(sums)
         right = self.copy(right, (depth, columns), dtype)
-        left = (
-            as_operand(block, left, dtype)
-            if isinstance(left, Tile)
-            else self.copy(left, (rows, depth), dtype)
-        )
+        if isinstance(left, Tile) and not (block.instruction.asynchrony and _outlives_a_step(left)):
+            left = as_operand(block, left, dtype)
+        else:
+            left = self.copy(left, (rows, depth), dtype)
         with products(block):
             dot(block, sums, left, right, depth)
         if step and runs_on:
@@ -184,14 +191,10 @@ class BlockMachine(TileMachine):
     def store(self, to: GlobalTile, tile: Content, shape: Shape) -> None:
         """One of the threads that hold an element of a vector writes it."""
         block, whole = self._block, self._layout((256, 256))
-        tests = [
-            block.first(dimension).eq(0)
-            for dimension, n in zip(whole, shape, strict=True)
-            if n == 1
-        ]
+        tests = [block.first(whole[dim]).eq(0) for dim in (0, 1) if shape[dim] == 1]
         tile = self._registers(tile, shape)
-        with self.k.when(True if (is_first := all_of(tests)) is None else is_first):
-            store(block, to if is_first is None else replace(to, lanes=1), tile)
+        with self.k.when(all_of(tests)):
+            store(block, replace(to, lanes=1) if tests else to, tile)
         self.k.barrier()  # a later store to the same element may be another thread's
 
     @contextlib.contextmanager

@@ -12,12 +12,13 @@ from engine.base.opcodes import Op, neutral
 from engine.ir.builder import Builder
 from engine.ir.program import Value
 from engine.ir.tiles.memory import GlobalTile, Padded, SharedTile
-from engine.ir.tiles.transfers import fetch, masked
+from engine.ir.tiles.transfers import read
 from engine.kernels import scratch
 
 Shape = tuple[int, int]
 Content = Any  # a tile in memory, or whatever else a machine makes of one
 Sources = Callable[[Value], Sequence[GlobalTile]]
+_Formula = Callable[[Value, Value, int], Value]  # from a row, a column and the lanes
 _LANES = 16
 
 
@@ -43,38 +44,22 @@ class TileMachine:
         width = 1 if tile.transposed else lanes
         if isinstance(tile, GlobalTile):
             width = min(width, tile.lanes)
-            moves = tile.by_lines([0], range(0, lanes, width))
-            found = [
-                masked(k, fetch(k, tile.array, x, width), x)
-                for *_, x in tile.accesses(line, along, *moves)
-            ]
+            accesses = tile.accesses(line, along, *tile.by_lines([0], range(0, lanes, width)))
+            found = [read(k, tile.array, access, width) for *_, access in accesses]
         else:
-            offset = tile.offsets(line, along)
-            found = [
-                k.load(tile.array, offset(*tile.by_lines(0, n)), width)
-                for n in range(0, lanes, width)
-            ]
+            offset, moves = tile.offsets(line, along), range(0, lanes, width)
+            found = [k.load(tile.array, offset(*tile.by_lines(0, n)), width) for n in moves]
         return found[0] if width == lanes else k.pack([x[n] for x in found for n in range(width)])
 
-    def _fill(
-        self,
-        shape: Shape,
-        element: Callable[[Value, Value, int], Value],
-        to: SharedTile | None = None,
-    ) -> SharedTile:
+    def _fill(self, shape: Shape, element: _Formula, to: SharedTile | None = None) -> SharedTile:
         k, lanes = self.k, math.gcd(shape[1], _LANES)
         with self._each(shape, lanes) as (row, column):
             value = element(row, column, lanes)
-            to = to or SharedTile(
-                array=k.shared(value.dtype, math.prod(shape)),
-                arrangement=Padded(value.dtype, *shape),
-            )
-            k.store(
-                to.array,
-                row * shape[1] + column,
-                k.fit(value.cast(to.array.dtype), to.array.dtype, lanes),
-                lanes,
-            )
+            if to is None:
+                array = k.shared(value.dtype, math.prod(shape))
+                to = SharedTile(array=array, arrangement=Padded(value.dtype, *shape))
+            value = k.fit(value.cast(to.array.dtype), to.array.dtype, lanes)
+            k.store(to.array, row * shape[1] + column, value, lanes)
         return to
 
     def map(
@@ -127,10 +112,7 @@ class TileMachine:
         k, (rows, columns, depth), total = self.k, sizes, sums.array.dtype
         self.dots.add((dtype, depth))
         a, b = self.copy(left, (rows, depth), total), self.copy(right, (depth, columns), total)
-        matrices = (
-            scratch.Matrix(x.array, n) for x, n in ((sums, columns), (a, depth), (b, columns))
-        )
-        out, first, second = matrices
+        out, first, second = (scratch.Matrix(x.array, x.arrangement.length) for x in (sums, a, b))
         scratch.multiply(
             k, out, first, second, sizes, lambda x, at, _: x + k.load(sums.array, at, x.lanes)
         )
@@ -140,12 +122,9 @@ class TileMachine:
         self.shapes.add(shape)
         with self._each(shape, to.lanes) as (row, column):
             ((*_, access),) = to.accesses(row, column, [0], [0])
-            with k.when(True if access.inside is None else access.inside):
-                k.store(
-                    to.array,
-                    access.offset,
-                    self._vector(tile, row, column, to.lanes).cast(to.array.dtype),
-                )
+            with k.when(access.inside):
+                vector = self._vector(tile, row, column, to.lanes)
+                k.store(to.array, access.offset, vector.cast(to.array.dtype))
 
     @contextlib.contextmanager
     def pipeline(

@@ -175,8 +175,10 @@ class Builder:
     def maximum(self, a: Operand, b: Operand) -> Value:
         return self.apply(Op.MAX, a, b)
 
-    def where(self, condition: Value, then: Operand, otherwise: Operand) -> Value:
+    def where(self, condition: Value | bool, then: Operand, otherwise: Operand) -> Value:
         """At least one branch is a value. A scalar condition chooses whole vectors."""
+        if isinstance(condition, bool):
+            return self._alike((then, otherwise))[not condition]
         a, b = self._alike((then, otherwise), condition.lanes)
         return self.emit(Op.WHERE, [condition, a, b], a.dtype, a.lanes)
 
@@ -341,9 +343,8 @@ class Builder:
             halves = value.bitcast(int32)
             return self.pack([self.exchange(halves[n], mask) for n in (0, 1)]).bitcast(value.dtype)
         if value.dtype.itemsize == 4:
-            return self.emit(Kind.EXCHANGE, [value.bitcast(int32)], int32, 1, mask).bitcast(
-                value.dtype
-            )
+            word = self.emit(Kind.EXCHANGE, [value.bitcast(int32)], int32, 1, mask)
+            return word.bitcast(value.dtype)
         wide = float32 if value.dtype.is_half else int32
         return self.exchange(value.cast(wide), mask).cast(value.dtype)
 
@@ -364,14 +365,13 @@ class Builder:
         operands: Sequence[Value | int] = (),
         results: Sequence[DType] = (),
         tied: int = 0,
-        pure: bool = False,
     ) -> tuple[Value, ...]:
         """Inline PTX on scalars. $0, $1, ... name the results and then the operands.
 
         The first `tied` operands share the registers of the first results. A Python integer is an
-        int32. Unless `pure`, it stays in order with memory accesses and with its like.
+        int32. It stays in order with memory accesses and with its like.
         """
         args = tuple(x if isinstance(x, Value) else self.const(x, int32) for x in operands)
         made = tuple(Value(self, dtype, 1, next(self._numbers)) for dtype in results)
-        self.append(Instruction(Kind.ASSEMBLY, made, args, (text, tied, pure)))
+        self.append(Instruction(Kind.ASSEMBLY, made, args, (text, tied)))
         return made

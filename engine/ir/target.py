@@ -20,9 +20,7 @@ class Target:
     warp: int = 0  # threads that can exchange registers; 0 where none can
     shared_bytes: int = 0  # that a block can have
     narrow_indices: bool = False  # whether 32-bit indices are faster than 64-bit ones
-    gather_gap: int = (
-        4  # elements up to this far apart are loaded as one vector, and picked from it
-    )
+    gather_gap: int = 4  # elements up to this far apart are picked from one loaded vector
     aligned_rows: bool = False  # whether rows that start off a vector's boundary are much slower
     free_row_order: bool = True  # whether a convolution's template can order its rows at will
     costly_launches: bool = False  # whether saving a launch is worth keeping memory for longer

@@ -8,12 +8,11 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from engine.base.opcodes import Op
 from engine.graph.node import Node
-from engine.ir.target import Target
 from engine.kernels.loops.nest import (
     Axis,
     Member,
@@ -40,15 +39,12 @@ _LARGE = 1 << 20  # bytes
 
 
 def fuse(graph: Graph, options: Options) -> Graph:
-    nodes, stored, outputs = graph.nodes, graph.stored, graph.outputs
-    formulas = Formulas(graph.layouts, stored)
-    rematerializer = Rematerializer(nodes, stored, formulas)
-    fuser = _Fuser(formulas, rematerializer, options.target, graph.donations(options))
-    for node in nodes:
-        if node in stored and node.op is not Op.INPUT and node.numel:
+    fuser = _Fuser(graph, options)
+    for node in graph.nodes:
+        if node in graph.stored and node.op is not Op.INPUT and node.numel:
             fuser.place(node)
     nests = sorted(fuser.turn, key=fuser.turn.__getitem__)
-    needed = {*outputs, *(node for node, readers in fuser.readers.items() if readers)}
+    needed = {*graph.outputs, *(node for node, readers in fuser.readers.items() if readers)}
     for nest in nests:
         nest.members = [replace(member, stored=member.node in needed) for member in nest.members]
         if nest.head and nest.head.op is Op.TEMPLATE and nest.head in needed:
@@ -74,19 +70,11 @@ def _stands_alone(node: Node) -> bool:
 
 
 class _Fuser:
-    def __init__(
-        self,
-        formulas: Formulas,
-        rematerializer: Rematerializer,
-        target: Target,
-        overwrites: Mapping[Node, Node],
-    ) -> None:
-        self.formulas, self.layouts, self.rematerializer = (
-            formulas,
-            formulas.layouts,
-            rematerializer,
-        )
-        self.target, self.overwrites = target, overwrites
+    def __init__(self, graph: Graph, options: Options) -> None:
+        self.formulas = Formulas(graph.layouts, graph.stored)
+        self.rematerializer = Rematerializer(graph.nodes, graph.stored, self.formulas)
+        self.layouts, self.target = graph.layouts, options.target
+        self.overwrites = graph.donations(options)
         self.turn: dict[Nest, int] = {}
         self.readers: defaultdict[Node, list[Nest]] = defaultdict(list)  # other than its own nest
         self._home: dict[Node, Nest] = {}
@@ -111,9 +99,8 @@ class _Fuser:
         if node in self.overwrites:
             before += self.readers[self.overwrites[node]]
         nest = alone
-        for candidate in (
-            () if alone.head or _stands_alone(node) else self._candidates(alone, reads)
-        ):
+        may_join = not (alone.head or _stands_alone(node))
+        for candidate in self._candidates(alone, reads) if may_join else ():
             others = [self.turn[other] for other in before if other is not candidate]
             early = max(others, default=-1) > self.turn[candidate]
             if not (early and self._cannot_wait(candidate)) and self._join(candidate, node, alone):
@@ -155,12 +142,8 @@ class _Fuser:
             axes = axes_of(self.layouts.shape(node))
             return Nest(axes, [self._elementwise(node, "full", axes)])
         (source,) = node.sources
-        axes = [
-            axis._replace(reduced=dim in node.arg.axes)
-            for axis, dim in zip(
-                axes_of(self.layouts.shape(source)), self.layouts.dims(source), strict=True
-            )
-        ]
+        dims = zip(axes_of(self.layouts.shape(source)), self.layouts.dims(source), strict=True)
+        axes = [axis._replace(reduced=dim in node.arg.axes) for axis, dim in dims]
         index = self.layouts.index(source, [axis.variable for axis in axes])
         offset = position([axis for axis in axes if not axis.reduced])
         return Nest(axes, [Member(node, "reduced", self.formulas.value(source, index), offset)])

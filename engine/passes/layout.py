@@ -24,9 +24,8 @@ def source_index(node: Node, index: Sequence[Expr]) -> list[Expr]:
     result = [expr.constant(0)] * source.ndim
     for old, new in reshape_groups(source.shape, node.shape):
         position = expr.ravel([index[d] for d in new], [node.shape[d] for d in new])
-        for dim, part in zip(
-            old, expr.unravel(position, [source.shape[d] for d in old]), strict=True
-        ):
+        parts = expr.unravel(position, [source.shape[d] for d in old])
+        for dim, part in zip(old, parts, strict=True):
             result[dim] = part
     return result
 

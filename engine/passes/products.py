@@ -98,27 +98,22 @@ def _without_trivial_axes(operand: Node, axes: Axes, sizes: dict[str, int]) -> t
 def _multiply_and_sum(product: Product, labels: Sequence[str]) -> Node:
     space = (*labels, *product.depth)
 
+    def row(axis: str | Window) -> Affine:
+        if isinstance(axis, str):
+            return Affine(0, ((space.index(axis), 1),))
+        outer, inner = map(space.index, (axis.outer, axis.inner))
+        return Affine(axis.offset, ((outer, axis.outer_step), (inner, axis.inner_step)))
+
     def spread(operand: Node, axes: Axes) -> Node:
-        rows = [
-            Affine(0, ((space.index(axis), 1),))
-            if isinstance(axis, str)
-            else Affine(
-                axis.offset,
-                (
-                    (space.index(axis.outer), axis.outer_step),
-                    (space.index(axis.inner), axis.inner_step),
-                ),
-            )
-            for axis in axes
-        ]
-        return view(operand, rows, product.shape(space)).cast(widened(product.dtype))
+        return view(operand, list(map(row, axes)), product.shape(space)).cast(
+            widened(product.dtype)
+        )
 
     right, right_labels = product.right, list(product.right_labels)
     if product.windows and product.left_axes[-1] in right_labels[:-1]:
         # A depthwise filter is read along its channels, as the image is.
         dim = right_labels.index(str(product.left_axes[-1]))
         right_labels.append(right_labels.pop(dim))
-        right = move_dim(right, dim, right.ndim - 1)
-        right = right.copy()
+        right = move_dim(right, dim, right.ndim - 1).copy()
     terms = spread(product.left, product.left_axes) * spread(right, right_labels)
     return reduce(terms, Op.ADD, range(len(labels), len(space)))

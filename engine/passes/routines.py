@@ -18,11 +18,8 @@ class Launcher:
 
     def __init__(self, layouts: Layouts, add: Callable[[Node], Node], node: Node) -> None:
         self._layouts, self._add = layouts, add
-        self._facts: list[object] = [
-            node.arg,
-            node.shape,
-            *((x.shape, x.dtype) for x in node.sources),
-        ]
+        operands = [(x.shape, x.dtype) for x in node.sources]
+        self._facts: list[object] = [node.arg, node.shape, *operands]
 
     def strided(self, node: Node, aligned: int = 1) -> Strided:
         found = self._in_place(self._add(node))

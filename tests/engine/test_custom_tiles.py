@@ -1,5 +1,6 @@
 """Custom kernels over tiles give PyTorch's values on every kind of target, from one source."""
 
+import re
 import runpy
 from pathlib import Path
 
@@ -137,6 +138,26 @@ def test_a_loop_of_any_length_that_also_reads_its_sums(place, rng, reads):
     }
     expected = torch.stack([totals[n] + sum(seen[reads](n)) for n in counts])
     assert torch.equal(to_torch(running(to_engine(x, place), to_engine(counts, place))), expected)
+
+
+def test_wgmma_keeps_no_operand_in_registers_across_a_loop(rng, monkeypatch, tmp_path):
+    """The assembler may overwrite those, which an emulation cannot show."""
+    install(monkeypatch, tmp_path / "cache")
+
+    @engine.kernel
+    def chained(k, x):
+        y = k.output((64, 64), engine.float32)
+        k.program(1)
+        own, total = -square(x, 64), k.variable(k.full((64, 64), 0.0))
+        for _, (part,) in k.pipeline(2, lambda step: [x.tile((step * 64, 0), (64, 64))]):
+            k.dot(k.dot(own, part.T).to(x.dtype), part, into=total)
+        y.store((0, 0), total.value)
+        return y
+
+    x = whole_numbers(rng, (128, 64), torch.float16).float()
+    assert torch.equal(to_torch(chained(to_engine(x.half(), CARDS["sm_90"]))), -x[:64] @ x.T @ x)
+    lefts = re.findall(r"wgmma.mma_async\S+ \{.*?\}, (.)", assembly())
+    assert lefts[:8] == ["$"] * 4 + ["{"] * 4  # descriptors of shared memory, then registers
 
 
 def test_steps_of_a_run_time_count_are_checked_when_they_run(place, rng):

@@ -10,7 +10,7 @@ import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from engine.base.dtypes import DType, int32
 from engine.base.expr import ceil_div, round_up
@@ -45,7 +45,7 @@ class Swizzled:
     def nbytes(self) -> int:
         return round_up(ceil_div(self.length, self.width) * self.lines * LINE_BYTES, SWIZZLE_BYTES)
 
-    def unswizzled(self, line: Index, along: Index) -> Index:
+    def unswizzled(self, line: Any, along: Any) -> Any:
         return (along // self.width * self.lines + line) * self.width + along % self.width
 
     def offset(self, line: Value, along: Value) -> Value:
@@ -54,9 +54,8 @@ class Swizzled:
     def move(self, lines: int, along: int) -> tuple[int, int]:
         """The bits that it flips in an offset, and what it then adds."""
         within = along % self.width
-        return within ^ (lines % 8 * (self.width // 8)), (
-            along - within
-        ) * self.lines + lines * self.width
+        flipped = within ^ (lines % 8 * (self.width // 8))
+        return flipped, self.unswizzled(lines, along - within)
 
 
 @dataclass(frozen=True)
@@ -167,14 +166,16 @@ class Part(NamedTuple):
 class Access(NamedTuple):
     offset: Value
     shift: int
-    inside: Value | None  # where it is false, reads give zeros and writes are dropped
+    inside: Value | bool  # where it is false, reads give zeros and writes are dropped
 
 
 Axis = Callable[[Value, int], Part]  # from an index and a move
 
 
-def all_of(tests: Sequence[Value]) -> Value | None:
-    return functools.reduce(operator.and_, tests) if tests else None
+def all_of(tests: Sequence[Value | bool]) -> Value | bool:
+    """A test that is known to hold is `True`, which costs no instruction."""
+    unknown = [test for test in tests if test is not True]
+    return functools.reduce(operator.and_, unknown) if unknown else True
 
 
 @dataclass(frozen=True, kw_only=True)

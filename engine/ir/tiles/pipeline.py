@@ -10,7 +10,7 @@ from engine.ir.launch import power_of_two
 from engine.ir.program import Value
 from engine.ir.tiles.memory import VECTOR_BYTES, Access, GlobalTile, SharedTile, all_of
 from engine.ir.tiles.registers import ThreadBlock
-from engine.ir.tiles.transfers import Memory, fetch, masked
+from engine.ir.tiles.transfers import Memory, fetch
 
 
 def is_plain(to: SharedTile, source: GlobalTile) -> bool:
@@ -37,27 +37,27 @@ class Copies:
         across = min(power_of_two(ceil_div(width, lanes)), block.threads)
         line, along = block.thread // across, block.thread % across * lanes
         downs, moves = range(0, lines, block.threads // across), range(0, length, across * lanes)
-        offset = (
-            to.offsets(along, line) if turns else to.offsets(line, along, bool(self.asynchronous))
-        )
+        first = (along, line) if turns else (line, along)
+        offset = to.offsets(*first, as_addresses=bool(self.asynchronous))
 
         def put(vector: Value, access: Access, down: int, move: int, wanted: Value | bool) -> None:
-            vector = masked(k, vector.cast(to.array.dtype), access)
+            vector = k.where(access.inside, vector.cast(to.array.dtype), 0)
             with k.when(wanted):
-                for lane in range(lanes if turns else 0):
-                    k.store(to.array, offset(move + lane, down), vector[lane])
-                if not turns:
+                if turns:
+                    for lane in range(lanes):
+                        k.store(to.array, offset(move + lane, down), vector[lane])
+                else:
                     k.store(to.array, offset(down, move), vector, lanes)
 
         for down, move, access in source.accesses(line, along, downs, moves):
             tests = [line < lines - down] if down + downs.step > lines else []
             tests += [along < length - move] if move + moves.step > length else []
-            wanted = True if (within := all_of(tests)) is None else within
+            wanted = all_of(tests)
             if self.asynchronous:
                 with k.when(wanted):
                     self.asynchronous.start(offset(down, move), source, access)
                 continue
-            inside = all_of([*tests, *([] if access.inside is None else [access.inside])])
+            inside = all_of([*tests, access.inside])
             vector = fetch(k, source.array, access._replace(inside=inside), lanes)
             self._fetched.append(functools.partial(put, vector, access, down, move, wanted))
 

@@ -27,15 +27,12 @@ def arrangement_for(
 
 
 def fetch(k: Builder, array: Array, access: Access, lanes: int) -> Value:
-    """Out of range it gives any value. Nothing waits for it until `masked` does."""
-    offset = access.offset + access.shift
-    return k.load(
-        array, offset if access.inside is None else k.where(access.inside, offset, 0), lanes, lanes
-    )
+    """Out of range it gives any value. So nothing waits for it yet, as `read` does."""
+    return k.load(array, k.where(access.inside, access.offset + access.shift, 0), lanes, lanes)
 
 
-def masked(k: Builder, vector: Value, access: Access) -> Value:
-    return vector if access.inside is None else k.where(access.inside, vector, 0)
+def read(k: Builder, array: Array, access: Access, lanes: int) -> Value:
+    return k.where(access.inside, fetch(k, array, access, lanes), 0)
 
 
 def load(block: ThreadBlock, memory: Memory, layout: Layout, dtype: DType) -> Tile:
@@ -48,8 +45,8 @@ def load(block: ThreadBlock, memory: Memory, layout: Layout, dtype: DType) -> Ti
             k.load(memory.array, offset(a, b), lanes, lanes) for a in lines.offsets for b in moves
         ]
     else:
-        accesses = (access for _, _, access in memory.accesses(*first, lines.offsets, moves))
-        vectors = [masked(k, fetch(k, memory.array, x, lanes), x) for x in accesses]
+        accesses = memory.accesses(*first, lines.offsets, moves)
+        vectors = [read(k, memory.array, access, lanes) for *_, access in accesses]
     values = [vector[n] for vector in (x.cast(dtype) for x in vectors) for n in range(lanes)]
     grid = [values[n : n + len(along.offsets)] for n in range(0, len(values), len(along.offsets))]
     return Tile(layout, list(zip(*grid, strict=True)) if memory.transposed else grid)
@@ -57,14 +54,11 @@ def load(block: ThreadBlock, memory: Memory, layout: Layout, dtype: DType) -> Ti
 
 def store_shared(block: ThreadBlock, memory: SharedTile, tile: Tile) -> None:
     k, (rows, columns), dtype = block.k, tile.layout, memory.array.dtype
-    offset, lanes = (
-        memory.offsets(block.first(rows), block.first(columns)),
-        math.gcd(columns.run, memory.lanes),
-    )
+    offset = memory.offsets(block.first(rows), block.first(columns))
+    lanes = math.gcd(columns.run, memory.lanes)
     for row, values in zip(rows.offsets, tile.grid, strict=True):
-        for column, vector in zip(
-            columns.offsets[::lanes], _vectors(values, lanes, dtype), strict=True
-        ):
+        vectors = _vectors(values, lanes, dtype)
+        for column, vector in zip(columns.offsets[::lanes], vectors, strict=True):
             k.store(memory.array, offset(row, column), vector, lanes)
 
 
@@ -76,13 +70,8 @@ def store(block: ThreadBlock, memory: GlobalTile, tile: Tile) -> None:
     grid = [list(_vectors(values, lanes, dtype)) for values in tile.grid]
     size, stride = columns.digits[-2] if len(columns.digits) > 1 else (1, 0)
     is_word = lanes == columns.run and lanes * dtype.itemsize == 4
-    if (
-        is_word
-        and k.target.warp
-        and stride == 1
-        and size * lanes <= memory.lanes
-        and not len(moves) % size
-    ):
+    makes_vectors = stride == 1 and size * lanes <= memory.lanes and not len(moves) % size
+    if is_word and makes_vectors and k.target.warp:
         grid = [
             [_traded(block, row[n : n + size]) for n in range(0, len(row), size)] for row in grid
         ]
@@ -90,7 +79,7 @@ def store(block: ThreadBlock, memory: GlobalTile, tile: Tile) -> None:
         moves, lanes = moves[::size], lanes * size
     accesses = memory.accesses(block.first(rows), first, rows.offsets, moves)
     for (_, _, access), vector in zip(accesses, (x for row in grid for x in row), strict=True):
-        with k.when(True if access.inside is None else access.inside):
+        with k.when(access.inside):
             k.store(memory.array, access.offset + access.shift, vector, lanes)
 
 

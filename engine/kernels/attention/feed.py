@@ -62,13 +62,13 @@ class Feed:
         """With zeros past the length and past the features."""
         k, work, (matrices, numbers) = self.k, self.work, self.bundles[stream]
         zero, tiles = k.const(0, k.index), []
-        for array, (_, offset, strides), (*_, length, features) in matrices:
+        for array, (_, offset, strides), (*_, length, _) in matrices:
             start = sum(
                 (x.cast(k.index) * n for x, n in zip(place[:2], strides, strict=False)), offset
             )
             is_ragged = length % self.lines[stream] or stream == OWN
             rows = strided(place.position, strides[2], length if is_ragged else None, start)
-            along = strided(zero, 1, features if features < work.features else None)
+            along = strided(zero, 1, work.feature_bound)
             lanes = VECTOR_BYTES // array.dtype.itemsize
             tiles.append(GlobalTile(array=array, axes=(rows, along), lanes=lanes))
         if numbers:

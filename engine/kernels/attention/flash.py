@@ -33,14 +33,9 @@ class Pass(ABC):
     def __init__(
         self, feed: Feed, tile: WorkTile, bias: Formula | None, results: Sequence[Array]
     ) -> None:
-        self.feed, self.block, self.tile, self.bias, self.results = (
-            feed,
-            feed.block,
-            tile,
-            bias,
-            results,
-        )
-        k, work = self.k, self.work = feed.k, feed.work
+        self.feed, self.tile, self.bias, self.results = feed, tile, bias, results
+        self.k, self.work, self.block = feed.k, feed.work, feed.block
+        k, work = feed.k, feed.work
         self.problem, self.role, self.tiling = work.problem, work.role, work.tiling
         # Plain scores stay unscaled, and their factor goes into the exponential's multiplication.
         self.is_plain = bias is None and self.problem.scale > 0 and self.problem.query.dtype.is_half
@@ -128,8 +123,8 @@ class Pass(ABC):
         return weights
 
     def _start_sums(self, step: Value, weights: Sequence[Tile | TileVariable]) -> None:
-        block, work = self.block, self.work
-        if block.instruction.asynchrony:  # nothing may touch registers between running products
+        block, work, instruction = self.block, self.work, self.block.instruction
+        if instruction.asynchrony:  # nothing may touch registers between running products
             weights = [
                 TileVariable.of(self._packed(x)) if isinstance(x, Tile) else x for x in weights
             ]
@@ -137,22 +132,14 @@ class Pass(ABC):
             if stream not in self.role.scored:
                 self.kept[stream].set(self.feed.take(stream, step))
             matrix = self.feed.tiles(stream, self.kept[stream].get())[0]
-            left = (
-                as_operand(block, x, block.instruction.operand) if isinstance(x, Tile) else x.get()
-            )
-            if not block.instruction.asynchrony:  # it can leave out the padding
-                used = self.layout_for(
-                    min(work.width, round_up(self.depth, 2 * block.instruction.sums.columns.size))
-                )
+            left = as_operand(block, x, instruction.operand) if isinstance(x, Tile) else x.get()
+            if not instruction.asynchrony:  # it can leave out the padding
+                width = round_up(self.depth, 2 * instruction.sums.columns.size)
+                used = self.layout_for(min(work.width, width))
                 sums = TileVariable(used, [row[: len(used.columns.offsets)] for row in sums.grid])
             with products(block):
-                dot(
-                    block,
-                    sums,
-                    left,
-                    matrix.at(0, self.tile.part * work.width),
-                    self.tiling.columns,
-                )
+                right = matrix.at(0, self.tile.part * work.width)
+                dot(block, sums, left, right, self.tiling.columns)
 
     def _end_sums(self) -> None:
         wait(self.block, 0, *self.sums)
@@ -174,9 +161,8 @@ class Pass(ABC):
     def exponentials(self, scores: Tile, shifts: Tile) -> Tile:
         """A bias may be so large that only an exact difference will do."""
         if self.is_plain:
-            return elementwise(
-                exp2, elementwise(self.k.fma, scores, self.problem.scale * _LOG2_E, shifts)
-            )
+            factor = self.problem.scale * _LOG2_E
+            return elementwise(exp2, elementwise(self.k.fma, scores, factor, shifts))
         return elementwise(exp2, (scores - shifts) * _LOG2_E)
 
     def _score(self, scores: TileVariable, place: Place) -> None:
@@ -184,9 +170,8 @@ class Pass(ABC):
         k, problem, block, (rows, columns) = self.k, self.problem, self.block, self.layout
         first = place.position + block.first(columns)
         if not self.is_plain:
-            scores.set(
-                elementwise(k.fma, scores.get(), problem.scale, self._biases(place.head, first))
-            )
+            found, biases = scores.get(), self._biases(place.head, first)
+            scores.set(elementwise(k.fma, found, problem.scale, biases))
         top = self.tile.place.position + block.warps_first(rows)
         if self.role.owns_keys and problem.causal:  # queries past the end have an infinite log
             height = rows.size * block.warp_size // block.threads
@@ -209,12 +194,10 @@ class Pass(ABC):
         for (row,) in self.rows.grid:
             vectors = []
             for column in (first + n for n in columns.offsets[:: columns.run]):
-                index = (
-                    (batch, head, column, row)
-                    if self.role.owns_keys
-                    else (batch, own_head, row, column)
-                )
-                along = 2 if self.role.owns_keys else 3
+                if self.role.owns_keys:
+                    index, along = (batch, head, column, row), 2
+                else:
+                    index, along = (batch, own_head, row, column), 3
                 vectors.append(self.bias([x.cast(self.k.index) for x in index], along, columns.run))
             grid.append([vector[n] for vector in vectors for n in range(columns.run)])
         return Tile(self.layout, grid)
@@ -223,17 +206,11 @@ class Pass(ABC):
 
     def write(self, result: Array, tile: Tile) -> None:
         """As [batch, position, head, feature]."""
-        k, work, features, (batch, head, position) = (
-            self.k,
-            self.work,
-            self.problem.features,
-            self.tile.place,
-        )
+        k, work, features = self.k, self.work, self.problem.features
+        batch, head, position = self.tile.place
         start = (batch.cast(k.index) * work.length * work.heads + head) * features
         rows = strided(position, work.heads * features, work.length, start)
-        along = strided(
-            self.tile.part * work.width, 1, features if features < work.features else None
-        )
+        along = strided(self.tile.part * work.width, 1, work.feature_bound)
         lanes = VECTOR_BYTES // result.dtype.itemsize
         store(self.block, GlobalTile(array=result, axes=(rows, along), lanes=lanes), tile)
 
@@ -241,11 +218,8 @@ class Pass(ABC):
         k, work, is_first = self.k, self.work, self.block.first(self.layout.columns).eq(0)
         for (position,), (number,) in zip(self.rows.grid, numbers.grid, strict=True):
             with k.when(is_first & (position < work.padded_queries)):
-                k.store(
-                    result,
-                    work.number_offset(k, self.tile.place._replace(position=position)),
-                    number,
-                )
+                place = self.tile.place._replace(position=position)
+                k.store(result, work.number_offset(k, place), number)
 
 
 class Forward(Pass):

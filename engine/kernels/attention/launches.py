@@ -95,9 +95,8 @@ class FlashAttention:
         """The first bundle is the own one. The results are matrices, then arrays of `numbers`."""
         problem, role = work.problem, work.role
         layouts = {x: _strided(x, launcher) for matrices, _ in bundles for x in matrices}
-        operands = {x: layout.base for x, layout in layouts.items()} | {
-            x: x for _, x in bundles if x
-        }
+        operands = {x: layout.base for x, layout in layouts.items()}
+        operands |= {rows: rows for _, rows in bundles if rows}
 
         def emit(
             k: Builder, arrays: Sequence[Array], results: Sequence[Array], bias: Formula | None

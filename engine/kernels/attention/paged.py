@@ -10,7 +10,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Protocol
 
 from engine.base.dtypes import float32, int32
 from engine.base.opcodes import Op
@@ -82,8 +82,8 @@ class Paged:
         return reduce(self.counts, Op.MAX, [1])
 
 
-class Split(NamedTuple):
-    """`emit(k, operands, results)` writes a softmax's pieces for each part of each query's keys.
+class Split(Protocol):
+    """A kernel that writes a softmax's pieces for each part of each query's keys.
 
     The operands are float32 queries [batch, queries, heads, features] times the scale, the pages,
     the table and the counts. The results are float32 [batch, queries, heads, parts]: the highest
@@ -91,19 +91,16 @@ class Split(NamedTuple):
     """
 
     parts: int
-    emit: Callable[[Builder, Sequence[Array], Sequence[Array]], None]
+
+    def emit(self, k: Builder, operands: Sequence[Array], results: Sequence[Array]) -> None: ...
 
 
 def attend_in_parts(problem: Paged, split: Split, launcher: Launcher) -> Node:
-    def emit(
-        k: Builder, operands: Sequence[Array], results: Sequence[Array], _: Formula | None
-    ) -> None:
-        split.emit(k, operands, results)
-
     query = permute(problem.query, HEADS_SECOND).cast(float32) * problem.scale
     rows = (*query.shape[:3], split.parts)
     shapes = (rows, float32), (rows, float32), ((*rows, problem.features), float32)
-    routine = Routine(f"paged_attention {math.prod(query.shape[:2])}", shapes, 0, emit)
+    name = f"paged_attention {math.prod(query.shape[:2])}"
+    routine = Routine(name, shapes, 0, lambda k, operands, out, _: split.emit(k, operands, out))
     pieces = launcher.launch(routine, (query, problem.pages, problem.table, problem.counts))
     join = functools.partial(_join, query.shape, split.parts)
     results = ((query.shape, problem.query.dtype),)

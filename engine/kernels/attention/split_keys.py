@@ -14,10 +14,10 @@ from engine.graph.node import Node, iota, where
 from engine.graph.primitives import gather
 from engine.ir.builder import Builder
 from engine.ir.functions import approximate
-from engine.ir.launch import power_of_two
+from engine.ir.launch import block_size
 from engine.ir.program import Array, Value, Variable
 from engine.ir.target import Target
-from engine.kernels.attention.paged import MOST_PARTS, Paged, Split, attend_in_parts, joined
+from engine.kernels.attention.paged import MOST_PARTS, Paged, attend_in_parts, joined
 from engine.kernels.routine import Launcher
 
 _THREADS = 128
@@ -37,11 +37,10 @@ class _Decoding:
         self.problem, features = problem, problem.features
         self.lanes = min(8, features & -features)
         self.team = features // self.lanes
-        self.threads = max(min(_THREADS, power_of_two(target.max_threads + 1) // 2), self.team)
+        self.threads = max(min(_THREADS, block_size(target)), self.team)
         self.teams = self.threads // self.team
-        most = (
-            _MOST_HEADS if problem.query.numel // features >= target.cores else 1
-        )  # or idle cores
+        fills_the_cores = problem.query.numel // features >= target.cores
+        most = _MOST_HEADS if fills_the_cores else 1
         self.heads = max(n for n in range(1, most + 1) if problem.group % n == 0)
         self.count = problem.query.numel // (self.heads * features)
         wanted = ceil_div(_BLOCKS * target.cores, self.count)
@@ -56,13 +55,8 @@ class _Decoding:
         count = k.load(counts, row).cast(k.index)
         scores = k.shared(float32, self.heads * self.threads)
         starts = k.shared(k.index, self.threads)
-        states = [
-            [
-                k.variable(k.const(x, float32, n))
-                for x, n in ((-math.inf, 1), (0, 1), (0, self.lanes))
-            ]
-            for _ in range(self.heads)
-        ]
+        empty = k.const(-math.inf, float32), k.const(0, float32), k.const(0, float32, self.lanes)
+        states = [list(map(k.variable, empty)) for _ in range(self.heads)]  # peak, total and sums
         with k.loop(part * self.threads, count, self.parts * self.threads) as first:
             token, batch = k.minimum(first + thread, count - 1), row // problem.counts.shape[1]
             start = problem.start(k, table, batch, head // problem.group, token)
@@ -112,9 +106,8 @@ class _Decoding:
         with k.loop(team, self.threads, self.teams, unroll=8) as key:
             value = k.load(pages, k.load(starts, key) + column, self.lanes, self.lanes)
             for member, ((_, total, sums), shift) in enumerate(zip(states, shifts, strict=True)):
-                weight = approximate.apply(
-                    Op.EXP, k.load(scores, member * self.threads + key) - shift
-                )
+                score = k.load(scores, member * self.threads + key)
+                weight = approximate.apply(Op.EXP, score - shift)
                 total.set(total.get() + weight)
                 sums.set(k.fma(weight, value.cast(float32), sums.get()))
 
@@ -147,8 +140,7 @@ class _Decoding:
 def attend(problem: Paged, launcher: Launcher, target: Target) -> Node:
     if not problem.has_few_queries:
         return _prefill(problem)
-    kernel = _Decoding(problem, target)
-    return attend_in_parts(problem, Split(kernel.parts, kernel.emit), launcher)
+    return attend_in_parts(problem, _Decoding(problem, target), launcher)
 
 
 def _prefill(problem: Paged) -> Node:

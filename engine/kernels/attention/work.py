@@ -108,6 +108,11 @@ class Work:
         return round_up(features, _FEATURES if features <= _MOST_SUMS // 2 else _MOST_SUMS // 2)
 
     @property
+    def feature_bound(self) -> int | None:
+        """Where the padding starts, if there is any."""
+        return self.problem.features if self.problem.features < self.features else None
+
+    @property
     def parts(self) -> int:
         """Results too wide for the registers are computed in parts, each with its own scores."""
         return ceil_div(self.features * len(self.role.summed), _MOST_SUMS)
@@ -125,15 +130,11 @@ class Work:
     def shared_bytes(self) -> int:
         tiling, role = self.tiling, self.role
         own = role.own * self.arrangement(tiling.rows).nbytes + 4 * tiling.rows
-        streamed = 2 * (
-            self.arrangement(tiling.columns).nbytes + 4 * tiling.columns * role.owns_keys
-        )
-        total = tiling.own_stages * own + tiling.stages * streamed + _SPARE_BYTES
+        stream = self.arrangement(tiling.columns).nbytes + 4 * tiling.columns * role.owns_keys
+        total = tiling.own_stages * own + tiling.stages * 2 * stream + _SPARE_BYTES
         if tiling.instruction.depth == 1:  # weights and rows' totals pass through shared memory too
-            total += arrangement_for(
-                tiling.instruction, float32, tiling.rows, tiling.columns
-            ).nbytes
-            total += tiling.rows * tiling.instruction.sums.columns.size
+            weights = arrangement_for(tiling.instruction, float32, tiling.rows, tiling.columns)
+            total += weights.nbytes + tiling.rows * tiling.instruction.sums.columns.size
         return total
 
     @property
@@ -164,11 +165,8 @@ class Work:
     def tile(self, k: Builder, number: Value, paired: bool = False) -> WorkTile:
         """A head's longest tiles come first. If `paired`, one of the shortest follows each."""
         problem, rows, columns = self.problem, self.tiling.rows, self.tiling.columns
-        matrix, rank, last = (
-            number // self.tiles_down,
-            number % self.tiles_down,
-            self.tiles_down - 1,
-        )
+        matrix, rank = number // self.tiles_down, number % self.tiles_down
+        last = self.tiles_down - 1
         if paired:
             rank = k.where((rank % 2).eq(0), rank // 2, last - rank // 2)
         head, first = matrix // self.parts, k.const(0, number.dtype)

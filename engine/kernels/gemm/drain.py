@@ -62,7 +62,7 @@ def _result(
     (row, real), column = problem.result_row(tile.row + row), tile.column + column
     tests += real if problem.rows.size != rows or rows % tiling.rows else []
     tests += [column < columns] if columns % tiling.columns else []
-    with row.builder.when(True if (inside := all_of(tests)) is None else inside):
+    with row.builder.when(all_of(tests)):
         yield tile.part * rows + row, column
 
 

@@ -71,7 +71,7 @@ class _Gemv(Template):
 
 def _most_threads(target: Target) -> int:
     """Without warps, every thread's sums go through shared memory."""
-    return min(block_size(target), 256 if target.warp else 64)
+    return block_size(target) if target.warp else min(block_size(target), 64)
 
 
 class Gemv(_Gemv):
@@ -85,10 +85,8 @@ class Gemv(_Gemv):
 
     def emit(self, k: Builder, operands: Sequence[Array], epilogue: Epilogue) -> None:
         (left, right), lanes, width = operands, self._lanes, self._width
-        first, dtype = (
-            k.grid(ceil_div(self.columns, width), self._threads) * width,
-            widened(left.dtype),
-        )
+        first = k.grid(ceil_div(self.columns, width), self._threads) * width
+        dtype = widened(left.dtype)
         starts = [k.minimum(first + n, self.columns - 1) * self.depth for n in range(width)]
         totals = [k.variable(k.const(0, dtype, width)) for _ in range(self.rows)]
         stride, unroll = self._threads * lanes, 4 if self.rows * width <= 4 else 2
@@ -101,9 +99,7 @@ class Gemv(_Gemv):
                 x, new = k.load(left, row * self.depth + at, lanes, lanes).cast(dtype), total.get()
                 for lane in range(lanes):
                     new = k.fma(x[lane], k.pack([weight[lane] for weight in weights]), new)
-                total.set(
-                    k.where(wanted < self.depth, new, total.get()) if at is not wanted else new
-                )
+                total.set(k.where(at is wanted or wanted < self.depth, new, total.get()))
         self.finish(k, first, [total.get() for total in totals], 1, epilogue)
 
 

@@ -77,10 +77,8 @@ def source(
 
     is_left = operand is problem.left
     axis, extent = (problem.rows, tiling.rows) if is_left else (problem.columns, tiling.columns)
-    outer, depth = (
-        along(axis, corner[0], extent, True),
-        along(problem.depth, corner[1], tiling.depth, False),
-    )
+    outer = along(axis, corner[0], extent, True)
+    depth = along(problem.depth, corner[1], tiling.depth, False)
     return GlobalTile(
         array=array,
         transposed=operand.transposed,

@@ -24,10 +24,8 @@ from engine.ir.program import Value
 from engine.kernels.gemm.template import Product
 
 ROW, COLUMN, DEPTH = "(row)", "(column)", "(depth)"
-_LINE, _LONG = (
-    8,
-    64,
-)  # vectors: in a line of the cache, and in a dimension that is worth whole lines
+_LINE = 8  # vectors in a line of the cache
+_LONG = 64  # vectors in a dimension that is worth whole lines
 
 Label = str | Window
 

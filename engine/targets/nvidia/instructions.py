@@ -136,8 +136,7 @@ WGMMA = {
 def _copy(to: Value, source: GlobalTile, access: Access) -> None:
     k, size = to.builder, source.array.dtype.itemsize
     address = k.address(source.array) + access.offset.cast(int64) * size + access.shift * size
-    inside = k.const(True, bool_) if access.inside is None else access.inside
-    ptx.copy_async(k, to, address, inside, source.reused)
+    ptx.copy_async(k, to, address, k.fit(access.inside, bool_, 1), source.reused)
 
 
 CP_ASYNC = AsynchronousCopies(_copy, ptx.commit_copies, ptx.wait_for_copies)

@@ -78,18 +78,16 @@ class NvptxPrinter(Printer):
         raise CompileError(f"{self.target.processor} has no instruction for {instruction.op}")
 
     def assembly(self, instruction: Instruction) -> None:
-        (text, tied, pure), results = instruction.detail, instruction.results
+        (text, tied), results = instruction.detail, instruction.results
         constraints = [
             *(f"={_register_class(result)}" for result in results),
             *(str(n) if n < tied else _register_class(x) for n, x in enumerate(instruction.args)),
-            *([] if pure else ["~{memory}"]),
+            "~{memory}",
         ]
         types = ", ".join(map(type_of, results))
         returns = f"{{{types}}}" if len(results) > 1 else types or "void"
         code = f'"{text}", "{",".join(constraints)}"({", ".join(map(typed, instruction.args))})'
-        call = f"call {returns} asm {code} nounwind memory(none)"
-        if not pure:
-            call = f"call {returns} asm sideeffect {code} {_ORDERED}"
+        call = f"call {returns} asm sideeffect {code} {_ORDERED}"
         if len(results) <= 1:
             self.lines.append(f"{name(results[0])} = {call}" if results else call)
             return

@@ -68,7 +68,7 @@ def test_values_and_gradients(device, rng, case):
     check(device, rng, *case)
 
 
-def test_values_and_gradients_with_portable_kernels(opencl, rng):
+def test_values_and_gradients_on_opencl(opencl, rng):
     check(opencl, rng, 2, 4, 2, 150, 90, 20, True, "bool", torch.float16)
 
 

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from engine.base.dtypes import DType, float32, int32
-from engine.base.expr import ceil_div
+from engine.base.expr import ceil_div, round_up
 from engine.base.opcodes import Op
 from engine.graph.movement import pad, permute, take
 from engine.graph.node import Node, Shape
@@ -32,10 +32,10 @@ class Sizes:
         self.width = self.lanes * min(_VECTORS, ceil_div(problem.queries, self.lanes))
         # Two registers at a time hide the latency of the softmax.
         self.span = self.lanes * (1 if self.width // self.lanes % 2 else 2)
-        self.features = ceil_div(problem.features, self.lanes) * self.lanes
+        self.features = round_up(problem.features, self.lanes)
         self.query_blocks = ceil_div(problem.queries, self.width)
         self.queries = self.query_blocks * self.width
-        self.keys = ceil_div(problem.keys, _KEYS) * _KEYS
+        self.keys = round_up(problem.keys, _KEYS)
 
     def padded_bias(self, problem: Problem) -> Node | None:
         return problem.padded_bias(self.queries, self.keys)
@@ -139,27 +139,25 @@ class Task:
         right: Array,
         shape: tuple[int, int, int],
         transposed: bool = False,
-        kept: Callable[[Operand, Operand], Value] | None = None,
+        adds: bool = False,
+        factors: Array | None = None,
         base: Operand = 0,
     ) -> None:
-        """out = kept(offset, column) + left × right. `shape` is (rows, columns, depth)."""
+        """out = left × right, for a `shape` of (rows, columns, depth).
+
+        If it `adds`, that is to the old value, times any `factors` of the columns.
+        """
+
+        def finish(sums: Value, at: Operand, column: Operand) -> Value:
+            if not adds:
+                return sums
+            old = self.vector(out, at)
+            return sums + (old * self.vector(factors, column) if factors else old)
+
         rows, columns, depth = shape
         first = Matrix(left, rows).transposed() if transposed else Matrix(left, depth)
-        scratch.multiply(
-            *(self.k, Matrix(out, columns, start=base), first, Matrix(right, columns), shape),
-            lambda sums, at, column: sums + kept(at, column) if kept else sums,
-        )
-
-    def add_product(
-        self,
-        out: Array,
-        left: Array,
-        right: Array,
-        shape: tuple[int, int, int],
-        transposed: bool,
-        base: Operand,
-    ) -> None:
-        self.multiply(out, left, right, shape, transposed, lambda at, _: self.vector(out, at), base)
+        result, second = Matrix(out, columns, start=base), Matrix(right, columns)
+        scratch.multiply(self.k, result, first, second, shape, finish)
 
     def key_end(self, batch: Value, first_query: Value) -> Operand:
         return self.problem.last_key(first_query + (self.width - 1)) + 1
@@ -236,18 +234,14 @@ def forward_task(task: Task, output: Array, logs: Array) -> None:
             for matrix, new in ((peaks, peak.get()), (totals, total.get()), (factors, factor)):
                 k.store(matrix, column, new, lanes)
         task.copy_keys(block, 1, at, end)
-        task.multiply(
-            *(sums, block, scores, (features, width, _KEYS)),
-            transposed=True,
-            kept=lambda at, column: task.vector(sums, at) * task.vector(factors, column),
-        )
+        shape = features, width, _KEYS
+        task.multiply(sums, block, scores, shape, transposed=True, adds=True, factors=factors)
 
     with k.loop(0, width, lanes) as column:
         whole = task.vector(totals, column)
         log = task.vector(peaks, column) + k.apply(Op.LOG, whole)
-        k.store(
-            logs, row * task.sizes.queries + first + column, k.where(whole.eq(0), math.inf, log)
-        )
+        place = row * task.sizes.queries + first + column
+        k.store(logs, place, k.where(whole.eq(0), math.inf, log))
         k.store(factors, column, k.where(whole.eq(0), 0, 1 / whole), lanes)
     task.transpose_out(output, sums, (batch, head, first), lambda n: task.vector(factors, n))
 
@@ -267,11 +261,7 @@ def backward(problem: Problem, saved: Saved, launcher: Launcher, target: Target)
 
     dtype = problem.query.dtype
     shared = (problem.batch, problem.shared_heads, sizes.keys, sizes.features), float32
-    shapes = (
-        ((problem.batch, problem.queries, problem.heads, problem.features), dtype),
-        shared,
-        shared,
-    )
+    shapes = forward_results(problem, sizes)[0], shared, shared
     name = f"attention_backward {problem.queries}x{problem.keys}"
     routine, operands = Routine(name, shapes, problem.flops(5), emit), [x.base for x in layouts]
     to_query, *others = launcher.launch(routine, [*operands, *rows], sizes.padded_bias(problem))
@@ -314,10 +304,8 @@ def _backward(task: Task, rows: Sequence[Array], results: Sequence[Array]) -> No
                 slope = weight * (task.span(slopes, at) - task.span(dots, row))
                 k.store(weights, at, weight, lanes)
                 k.store(slopes, at, slope * problem.scale, lanes)
-            base = (number * sizes.keys + first_key) * features
-            task.add_product(
-                to_value, weights, gradient_rows, (_KEYS, features, width), False, base
-            )
-            task.add_product(to_key, slopes, query_rows, (_KEYS, features, width), False, base)
-            task.add_product(sums, block, slopes, (features, width, _KEYS), True, 0)
+            base, shape = (number * sizes.keys + first_key) * features, (_KEYS, features, width)
+            task.multiply(to_value, weights, gradient_rows, shape, adds=True, base=base)
+            task.multiply(to_key, slopes, query_rows, shape, adds=True, base=base)
+            task.multiply(sums, block, slopes, (features, width, _KEYS), transposed=True, adds=True)
         task.transpose_out(to_query, sums, (batch, head, first), lambda n: 1.0)

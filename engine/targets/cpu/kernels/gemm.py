@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -18,6 +17,7 @@ from engine.base.expr import ceil_div
 from engine.graph.contraction import Window
 from engine.ir.builder import Builder
 from engine.ir.program import Array, Operand, Value, Variable
+from engine.ir.tiles.memory import all_of
 from engine.kernels.gemm.epilogues import prefetch
 from engine.kernels.gemm.template import Epilogue, Product, Template
 from engine.targets.cpu.kernels.blocking import Blocks, Tile, is_staged
@@ -226,7 +226,7 @@ class Gemm(Template):
             else:
                 at = index[axis]
             offset += at * stride
-        inside = functools.reduce(operator.and_, checks) if checks else True
+        inside = all_of(checks)
         return _Source(left, offset, self._stride(tile.row), self._stride(tile.inner), inside)
 
     def _step(
@@ -239,10 +239,8 @@ class Gemm(Template):
         sums: Sequence[Variable],
     ) -> None:
         tile, length = self.tile, self.blocks.length
-        (start, count), taps = (
-            self._chunk(k, step),
-            self.product.sizes[tile.taps] if tile.taps else 1,
-        )
+        start, count = self._chunk(k, step)
+        taps = self.product.sizes[tile.taps] if tile.taps else 1
         line = first_line + step // ceil_div(length, self.blocks.chunk) * taps * length + start
         unroll = length if tile.taps else 1 if k.target.registers > 16 else 2
         with k.when(source.inside):

@@ -34,12 +34,8 @@ def stepped(product: Product, tile: Tile) -> list[str]:
 def pack_right(product: Product, tile: Tile) -> Node:
     """[batch, panel, the other depth labels, inner, a tile's columns]: each panel is one stream."""
     inner = [tile.inner] if tile.inner else []
-    groups = (
-        product.batch,
-        [*stepped(product, tile), *filter(None, [tile.taps])],
-        inner,
-        product.columns,
-    )
+    outer = stepped(product, tile) + ([tile.taps] if tile.taps else [])
+    groups = product.batch, outer, inner, product.columns
     order = [product.right_labels.index(label) for group in groups for label in group]
     x = reshape(permute(product.right, order), [product.size(group) for group in groups])
     x = _paired(x, 2) if tile.paired else x.cast(tile.dtype)

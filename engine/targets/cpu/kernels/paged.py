@@ -13,7 +13,7 @@ from engine.graph.node import Node, const
 from engine.ir.builder import Builder
 from engine.ir.program import Array, Operand, Value
 from engine.ir.target import Target
-from engine.kernels.attention.paged import MOST_PARTS, Paged, Split, attend_in_parts
+from engine.kernels.attention.paged import MOST_PARTS, Paged, attend_in_parts
 from engine.kernels.attention.problem import HEADS_SECOND, Problem
 from engine.kernels.routine import Formula, Launcher, Routine
 from engine.targets.cpu.kernels.attention import Sizes, Task, forward_results, forward_task
@@ -25,25 +25,28 @@ _SCORES = 1 << 18  # that a task may hold
 
 def attend(problem: Paged, launcher: Launcher, target: Target) -> Node:
     if problem.has_few_queries:
-        return attend_in_parts(problem, _split(problem, target), launcher)
+        return attend_in_parts(problem, _Decoding(problem, target), launcher)
     return _prefill(problem, launcher, target)
 
 
-def _split(problem: Paged, target: Target) -> Split:
+class _Decoding:
     """A task scores its part's pages for one shared head, and then weighs their values."""
-    rows, group, page = problem.counts.numel, problem.group, problem.page
-    features, width = problem.features, problem.table.shape[1]
-    parts = min(ceil_div(_TASKS, rows * problem.shared_heads), MOST_PARTS)
-    parts = min(parts, ceil_div(width, _LEAST_PAGES))
-    parts = max(parts, ceil_div(group * problem.capacity, _SCORES))
-    room = max(ceil_div(width, parts), _LEAST_PAGES) * page  # tokens of a part, at most
-    lanes = min(target.vector_bytes // 4, features & -features)
-    columns = range(0, features, lanes)
 
-    def emit(k: Builder, operands: Sequence[Array], results: Sequence[Array]) -> None:
+    def __init__(self, problem: Paged, target: Target) -> None:
+        self.problem, features, width = problem, problem.features, problem.table.shape[1]
+        self.count = problem.counts.numel * problem.shared_heads
+        parts = min(ceil_div(_TASKS, self.count), MOST_PARTS, ceil_div(width, _LEAST_PAGES))
+        self.parts = max(parts, ceil_div(problem.group * problem.capacity, _SCORES))
+        self.room = max(ceil_div(width, self.parts), _LEAST_PAGES) * problem.page  # for its tokens
+        self.lanes = min(target.vector_bytes // 4, features & -features)
+        self.columns = range(0, features, self.lanes)
+
+    def emit(self, k: Builder, operands: Sequence[Array], results: Sequence[Array]) -> None:
+        problem, parts, room, lanes = self.problem, self.parts, self.room, self.lanes
+        group, page, features = problem.group, problem.page, problem.features
         (query, pages, table, counts), (peaks, totals, sums) = operands, results
-        task = k.grid(rows * problem.shared_heads * parts)
-        part, shared = task // (rows * problem.shared_heads), task % (rows * problem.shared_heads)
+        task = k.grid(self.count * parts)
+        part, shared = task // self.count, task % self.count
         row, head = shared // problem.shared_heads, shared % problem.shared_heads
         count, scores = k.load(counts, row).cast(k.index), k.shared(float32, group * room)
         length = k.maximum((count + (page * parts - 1)) // (page * parts), _LEAST_PAGES) * page
@@ -53,51 +56,52 @@ def _split(problem: Paged, target: Target) -> Split:
         def start(token: Value) -> Value:
             return problem.start(k, table, row // problem.counts.shape[1], head, first + token)
 
-        def vector(array: Array, at: Value) -> Value:
-            return k.load(array, at, lanes, lanes).cast(float32)
-
         def fetch(at: Value, member: Value) -> None:
             """Each member of the group asks for its share of a page."""
             line = 64 // pages.dtype.itemsize
             with k.loop(member * line, page * features, group * line, unroll=4) as n:
                 k.prefetch(pages, at + n)
 
-        with k.loop(0, size, page) as token, k.loop(0, group) as member:
-            fetch(start(k.minimum(token + page, size - 1) // page * page), member)
-            keys, at = start(token), (shared * group + member) * features
-            dots = [k.const(0, float32, lanes)] * page
-            for column in columns:
-                x = vector(query, at + column)
-                dots = [
-                    k.fma(x, vector(pages, keys + (n * features + column)), dot)
-                    for n, dot in enumerate(dots)
-                ]
-            seen = k.const(tuple(range(page)), float32) < (size - token).cast(float32)
-            k.store(scores, member * room + token, k.where(seen, k.sum_each(dots), -math.inf), page)
-
         def result(member: Value) -> Value:
             return (shared * group + member) * parts + part
+
+        with k.loop(0, size, page) as token, k.loop(0, group) as member:
+            fetch(start(k.minimum(token + page, size - 1) // page * page), member)
+            dots = self._dots(pages, start(token), query, (shared * group + member) * features)
+            seen = k.const(tuple(range(page)), float32) < (size - token).cast(float32)
+            k.store(scores, member * room + token, k.where(seen, k.sum_each(dots), -math.inf), page)
 
         with k.loop(0, group) as member:
             peak, total = _weigh(k, scores, member * room, size, page)
             k.store(peaks, result(member), peak)
             k.store(totals, result(member), total)
-            for column in columns:
+            for column in self.columns:
                 k.store(sums, result(member) * features + column, k.const(0, float32, lanes), lanes)
 
         with k.loop(0, size, page) as token, k.loop(0, group) as member:
             fetch(start(k.minimum(token + page, size - 1) // page * page) + page * features, member)
             values, at = start(token) + page * features, result(member) * features
-            mixed = {column: k.variable(vector(sums, at + column)) for column in columns}
+            mixed = {column: k.variable(self._vector(sums, at + column)) for column in self.columns}
             with k.loop(0, k.minimum(size - token, page), unroll=2) as n:
                 weight = k.load(scores, member * room + token + n)
                 for column, part_sum in mixed.items():
-                    value = vector(pages, values + n * features + column)
+                    value = self._vector(pages, values + n * features + column)
                     part_sum.set(k.fma(weight, value, part_sum.get()))
             for column, part_sum in mixed.items():
                 k.store(sums, at + column, part_sum.get(), lanes)
 
-    return Split(parts, emit)
+    def _vector(self, array: Array, at: Value) -> Value:
+        return at.builder.load(array, at, self.lanes, self.lanes).cast(float32)
+
+    def _dots(self, pages: Array, keys: Value, query: Array, at: Value) -> list[Value]:
+        """For each key of a page, a vector whose lanes add up to its score."""
+        k, features = at.builder, self.problem.features
+        dots = [k.const(0, float32, self.lanes)] * self.problem.page
+        for column in self.columns:
+            x = self._vector(query, at + column)
+            for n, dot in enumerate(dots):
+                dots[n] = k.fma(x, self._vector(pages, keys + (n * features + column)), dot)
+        return dots
 
 
 def _weigh(k: Builder, scores: Array, start: Value, size: Value, lanes: int) -> tuple[Value, Value]:

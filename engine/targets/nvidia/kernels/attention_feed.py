@@ -96,12 +96,8 @@ class BulkFeed(Feed):
                     self._load(stream, self.work.step(tile, step))
 
     def _load(self, stream: int, place: Place) -> None:
-        k, ring, lines, (matrices, numbers) = (
-            self.k,
-            self.rings[stream],
-            self.lines[stream],
-            self.bundles[stream],
-        )
+        k, ring, lines = self.k, self.rings[stream], self.lines[stream]
+        matrices, numbers = self.bundles[stream]
         slot = ring.take(filled=False)
         barrier, features = ring.full(slot), range(0, self.work.problem.features, LINE)
         number_bytes, panel_bytes = 4 * lines if numbers else 0, lines * LINE_BYTES

@@ -11,15 +11,10 @@ from engine.base.expr import ceil_div, round_up
 from engine.graph.contraction import Window
 from engine.ir.builder import Builder
 from engine.ir.program import Array, TensorMap, Value
-from engine.ir.tiles.memory import (
-    LINE_BYTES,
-)
+from engine.ir.tiles.memory import LINE_BYTES
 from engine.kernels.gemm.problem import COLUMN, DEPTH, ROW, Axis, Operand, Problem
 from engine.targets.nvidia import ptx
-from engine.targets.nvidia.kernels.sizes import (
-    LINE,
-    PANEL_BYTES,
-)
+from engine.targets.nvidia.kernels.sizes import LINE, PANEL_BYTES
 
 _MOST_DIMENSIONS, _LONGEST_BOX, _LONGEST_STEP = 5, 256, 8
 _CORNER_BITS = {1: 16, 2: 8, 3: 5}  # of an im2col map's corners and shifts, by number of windows

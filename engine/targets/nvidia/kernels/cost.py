@@ -11,11 +11,7 @@ from engine.kernels.gemm.epilogues import EpilogueCost
 from engine.kernels.gemm.tiled import TiledProduct
 from engine.targets.nvidia.instructions import WARP
 from engine.targets.nvidia.kernels.candidates import Candidate, spare_registers
-from engine.targets.nvidia.kernels.sizes import (
-    AMPLE_REGISTERS,
-    GROUP_ROWS,
-    LINE,
-)
+from engine.targets.nvidia.kernels.sizes import AMPLE_REGISTERS, GROUP_ROWS, LINE
 from engine.targets.nvidia.kernels.specialized import Specialized
 
 _SHORT = 12  # steps of a tile, up to which its epilogue weighs fully
@@ -43,7 +39,7 @@ class Rates:
     load_share: float = 1.3  # of a stage's own transfer time, that adds to that delay
     step_delay: float = 23  # of a block that meets at a barrier
     tile_delay: float = 1000
-    handover_delay: float = 220  # of a tile's sums to the epilogue_warps
+    handover_delay: float = 220  # of a tile's sums to the epilogue warps
     start_delay: float = 1600  # of a specialized block
     contention: float = 0.67  # the share of an overlapped epilogue that delays the products
     launch_delay: float = 4100

@@ -17,12 +17,7 @@ from engine.base.expr import round_up
 from engine.ir.builder import Builder
 from engine.ir.program import Array, Value
 from engine.ir.tiles.dot import dot, products, wait
-from engine.ir.tiles.memory import (
-    SWIZZLE_BYTES,
-    VECTOR_BYTES,
-    SharedTile,
-    allocate,
-)
+from engine.ir.tiles.memory import SWIZZLE_BYTES, VECTOR_BYTES, SharedTile, allocate
 from engine.ir.tiles.registers import ThreadBlock, TileVariable, full
 from engine.kernels.gemm.drain import Drain, Pieces
 from engine.kernels.gemm.operands import arrangement
@@ -42,7 +37,7 @@ from engine.targets.nvidia.kernels.sizes import (
 )
 
 _PRODUCER_REGISTERS, _MOST_REGISTERS = 40, 232  # of a thread
-_BESIDE_SUMS = 32  # registers of a consumer that leaves the epilogue to epilogue_warps
+_BESIDE_SUMS = 32  # registers of a consumer that leaves the epilogue to other warps
 _GROUP_WARPS = WARPGROUP // WARP
 
 
@@ -145,9 +140,8 @@ class Specialized(Template):
             return min(pool // groups // 8 * 8, _MOST_REGISTERS)
 
         at_launch = share(REGISTER_FILE // WARPGROUP, self.groups)
-        if at_launch - self.tiling.sums >= (
-            _BESIDE_SUMS if self.epilogue_warps else AMPLE_REGISTERS
-        ):
+        wanted = _BESIDE_SUMS if self.epilogue_warps else AMPLE_REGISTERS
+        if at_launch - self.tiling.sums >= wanted:
             return Registers(at_launch, at_launch, at_launch)
         pool = at_launch * self.groups
         if not self.epilogue_warps:
@@ -296,11 +290,8 @@ class _Roles:
                 drain.run(tile, sums)
 
     def finish(self) -> None:
-        drain, epilogue_warps, count = (
-            self.drain,
-            self.template.epilogue_warps,
-            self.template.pieces.count,
-        )
+        drain, epilogue_warps = self.drain, self.template.epilogue_warps
+        count = self.template.pieces.count
         first, slots = self.warp - (self.warps + 1), self.warps * count
         with self._tiles() as tile:
             drain.prefetch(tile, first, slots, epilogue_warps)

@@ -24,7 +24,7 @@ _POLL = re.compile(
 
 
 def step_of(instruction, registers, target):
-    text, tied, _ = instruction.detail
+    text, tied = instruction.detail
     values = *instruction.results, *instruction.args
     named = [Register(registers.slot(x), x.dtype, x.literal) for x in values]
     ties = [(named[n].slot, named[len(instruction.results) + n].slot) for n in range(tied)]
