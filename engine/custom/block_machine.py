@@ -86,13 +86,13 @@ class BlockMachine(TileMachine):
         super().__init__(k)
         self._setup, self._block = setup, ThreadBlock(k, setup.instruction, setup.threads)
         self._steps: list[_Step] = []
+        self._places: dict[object, SharedTile] = {}
 
     def _layout(self, shape: Shape) -> Layout:
         instruction, groups, _ = self._setup
         (rows, columns), (height, width) = instruction.sums, shape
-        rows = rows.inside(
-            Digit(height // (groups * rows.size)), Digit(groups, instruction.threads)
-        )
+        slabs = Digit(height // (groups * rows.size))
+        rows = rows.inside(slabs, Digit(groups, instruction.threads))
         columns = columns.inside(Digit(width // columns.size))
         return Layout(rows if height > 1 else Dimension(), columns if width > 1 else Dimension())
 
@@ -112,17 +112,22 @@ class BlockMachine(TileMachine):
         positions = self._block.positions(self._layout(shape), int(shape[1] > 1))
         return elementwise(lambda x: x.cast(int64), positions)
 
-    def _allocate(self, tile: Content, shape: Shape, dtype: DType, slots: int = 1) -> SharedTile:
+    def _allocate(
+        self, tile: Content, shape: Shape, dtype: DType, slots: int = 1, role: str = ""
+    ) -> SharedTile:
+        """Tiles with one `role` are never needed at once, so equal ones share their memory."""
         transposed = isinstance(tile, GlobalTile) and tile.transposed
         lines, length = shape[::-1] if transposed else shape
         arrangement = arrangement_for(self._setup.instruction, dtype, lines, length)
-        return replace(allocate(self.k, arrangement, slots), transposed=transposed)
+        if not role or (role, arrangement) not in self._places:
+            self._places[role, arrangement] = allocate(self.k, arrangement, slots)
+        return replace(self._places[role, arrangement], transposed=transposed)
 
-    def copy(self, tile: Content, shape: Shape, dtype: DType) -> Any:
+    def copy(self, tile: Content, shape: Shape, dtype: DType, role: str = "") -> Any:
         if isinstance(tile, SharedTile if self._setup.stages else Memory):
             return tile
-        to = self._allocate(tile, shape, dtype)
-        self.k.barrier()  # an earlier step may still be reading it
+        to = self._allocate(tile, shape, dtype, role=role)
+        self.k.barrier()  # an earlier step or product may still be reading it
         if isinstance(tile, Tile):
             store_shared(self._block, to, tile)
             self._block.barrier()
@@ -176,11 +181,11 @@ class BlockMachine(TileMachine):
         )
         if not runs_on:
             self._touch(sums)
-        right = self.copy(right, (depth, columns), dtype)
+        right = self.copy(right, (depth, columns), dtype, "right")
         if isinstance(left, Tile) and not (block.instruction.asynchrony and _outlives_a_step(left)):
             left = as_operand(block, left, dtype)
         else:
-            left = self.copy(left, (rows, depth), dtype)
+            left = self.copy(left, (rows, depth), dtype, "left")
         with products(block):
             dot(block, sums, left, right, depth)
         if step and runs_on:

@@ -105,9 +105,8 @@ def _multiply_and_sum(product: Product, labels: Sequence[str]) -> Node:
         return Affine(axis.offset, ((outer, axis.outer_step), (inner, axis.inner_step)))
 
     def spread(operand: Node, axes: Axes) -> Node:
-        return view(operand, list(map(row, axes)), product.shape(space)).cast(
-            widened(product.dtype)
-        )
+        rows = list(map(row, axes))
+        return view(operand, rows, product.shape(space)).cast(widened(product.dtype))
 
     right, right_labels = product.right, list(product.right_labels)
     if product.windows and product.left_axes[-1] in right_labels[:-1]:

@@ -10,7 +10,7 @@ import torch
 import engine
 from engine.ir.program import Kind
 from tests.engine.emulation import device as emulated
-from tests.engine.emulation.fixtures import CARDS, install
+from tests.engine.emulation.fixtures import CARDS, card, install  # noqa: F401
 from tests.engine.oracle import sample, to_engine, to_torch
 
 EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
@@ -138,6 +138,20 @@ def test_a_loop_of_any_length_that_also_reads_its_sums(place, rng, reads):
     }
     expected = torch.stack([totals[n] + sum(seen[reads](n)) for n in counts])
     assert torch.equal(to_torch(running(to_engine(x, place), to_engine(counts, place))), expected)
+
+
+def test_products_in_a_row_share_their_operands_memory(card, rng):  # noqa: F811
+    @engine.kernel
+    def unrolled(k, x):
+        y = k.output((64, 64), engine.float32)
+        k.program(1)
+        parts = (x.tile((0, first), (64, 256)) for first in range(0, x.shape[1], 256))
+        y.store((0, 0), sum(k.dot(part, part.T) for part in parts))
+        return y
+
+    x = whole_numbers(rng, (64, 1024), torch.float16)
+    assert torch.equal(to_torch(unrolled(to_engine(x, card))), x.float() @ x.float().T)
+    assert "mma" in assembly()
 
 
 def test_wgmma_keeps_no_operand_in_registers_across_a_loop(rng, monkeypatch, tmp_path):
