@@ -12,6 +12,7 @@ from engine.base.expr import round_up
 from engine.graph.movement import pad, permute, take
 from engine.graph.node import Node
 from engine.ir.builder import Builder
+from engine.ir.launch import block_size
 from engine.ir.program import Array
 from engine.ir.target import Target
 from engine.ir.tiles.instructions import multiply_add
@@ -37,7 +38,7 @@ _Bundle = tuple[Sequence[Node], Node | None]  # matrices, and a number for each 
 def multiply_add_tilings(problem: Problem, role: Role, target: Target) -> Iterator[Tiling]:
     """Staging matters most for the streams, which all of a block's warps read."""
     instruction = multiply_add(float32, *((4, 8) if target.max_threads >= 32 else (1, 1)))
-    groups = min(target.max_threads // instruction.threads, 4)
+    groups = min(block_size(target) // instruction.threads, 4)
     yield Tiling(instruction, groups, 32, 1)
     yield Tiling(instruction, groups, 32, 1, own_stages=0)
     yield Tiling(instruction, groups, 32, 0, own_stages=0)

@@ -1,12 +1,14 @@
 """Flash attention agrees with PyTorch in float64, and keeps no matrix of scores."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 
 import engine
 import engine.nn.functional as F
+from engine.targets import registry
 from tests.engine.oracle import sample, to_engine, to_torch
 
 TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 1.5e-2, torch.float16: 2e-3}
@@ -70,6 +72,14 @@ def test_values_and_gradients(device, rng, case):
 
 def test_values_and_gradients_on_opencl(opencl, rng):
     check(opencl, rng, 2, 4, 2, 150, 90, 20, True, "bool", torch.float16)
+
+
+def test_a_device_whose_blocks_are_no_power_of_two(opencl, rng, monkeypatch):
+    device = registry.get(opencl)
+    monkeypatch.setattr(device, "target", replace(device.target, max_threads=96))
+    x = sample(rng, (1, 1, 40, 64), torch.float32, -1, 1)
+    found = F.scaled_dot_product_attention(*[to_engine(x, opencl)] * 3)
+    torch.testing.assert_close(to_torch(found), (x @ x.mT / 8).softmax(-1) @ x)
 
 
 @pytest.mark.parametrize("scale", [0.2, 0.0, -0.2])
