@@ -127,6 +127,7 @@ from engine.frontend.ops.conversion import clone
 from engine.frontend.ops.creation import (
     arange,
     as_tensor,
+    asarray,
     empty,
     empty_like,
     eye,
@@ -407,7 +408,8 @@ __all__ = [  # noqa: RUF022 (by subject)
     "Generator", "default_generator", "manual_seed", "seed", "initial_seed", "get_rng_state",
     "set_rng_state",
     # Creation
-    "tensor", "as_tensor", "from_numpy", "full", "zeros", "ones", "empty", "full_like",
+    "tensor", "as_tensor", "asarray", "from_numpy",
+    "full", "zeros", "ones", "empty", "full_like",
     "zeros_like", "ones_like", "empty_like", "arange", "linspace", "logspace", "eye",
     "BoolTensor", "ByteTensor", "IntTensor", "LongTensor", "FloatTensor", "DoubleTensor",
     # Other spellings

@@ -21,7 +21,6 @@ from engine.frontend.attributes import DeviceLike, device_name
 from engine.frontend.realize import from_storage, realize, to_storage
 from engine.frontend.tensor import Tensor
 from engine.frontend.tracing import forbid
-from engine.frontend.views import Detach
 
 _LETTERS = {"unsigned": "U", "signed": "I", "float": "F"}
 _DTYPES = {
@@ -62,7 +61,7 @@ def save(
     if "__metadata__" in state or any(name.startswith(_OURS) for name in metadata or {}):
         raise EngineError(f"the names __metadata__ and {_OURS}* are reserved; choose others")
     first_names: dict[object, str] = {}
-    holders = {name: first_names.setdefault(_identity(t), name) for name, t in state.items()}
+    holders = {name: first_names.setdefault(t._elements(), name) for name, t in state.items()}
     tied = {name: holder for name, holder in holders.items() if name != holder}
     nodes = {name: state[name]._node for name in first_names.values()}
     realize(nodes.values())
@@ -84,12 +83,6 @@ def _maps_strings_to(entries: object, kind: type) -> bool:
     return isinstance(entries, Mapping) and all(
         isinstance(name, str) and isinstance(value, kind) for name, value in entries.items()
     )
-
-
-def _identity(tensor: Tensor) -> object:
-    """Equal for tensors that are aliases of the same elements, but not for clones."""
-    root = tensor if tensor._root is None else tensor._root
-    return id(root), tuple(step for step in tensor._path if not isinstance(step, Detach))
 
 
 def _write_atomically(path: Path, specs: dict[str, Any], metadata: dict[str, str]) -> None:

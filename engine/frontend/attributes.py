@@ -102,7 +102,7 @@ def set_default_dtype(d: DType) -> None:
 
 
 class memory_format(enum.Enum):
-    """Accepted where PyTorch takes one. The compiler chooses layouts, so it changes nothing."""
+    """Sets the strides that a tensor reports. The compiler chooses the real layouts."""
 
     contiguous_format = enum.auto()
     preserve_format = enum.auto()

@@ -1,11 +1,15 @@
 """The state behind a tensor: a mutable cell that points at a node, or a view into another cell.
 
-A write rebinds the cell to a new node, so nothing that was read earlier can see it.
+A write rebinds the cell to a new node, so nothing that was read earlier can see it. Aliases
+that have gradients of their own, and NumPy's, are reached through a link.
 """
 
 from __future__ import annotations
 
+import functools
+import sys
 import weakref
+from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Self
 
 from engine.base.dtypes import DType, bool_
@@ -36,10 +40,60 @@ def distinct(node: Node) -> Node:
     return node.derive(Op.RESHAPE, None, node.shape) if node.requires_grad else node
 
 
+class Link(ABC):
+    """Ties a root to memory that others can write. It ends itself once nobody else can."""
+
+    @abstractmethod
+    def pull(self, cell: Cell) -> None:
+        """Before a read: give the root what others wrote."""
+
+    @abstractmethod
+    def push(self, node: Node) -> None:
+        """Before the root takes a written value: show it to the others."""
+
+    def can_wait(self, cell: Cell) -> bool:
+        """Whether the root, or a view of it, is better left unread until its values are needed."""
+        return False
+
+    def read_part(self, view: Cell) -> Node | None:
+        """The view's value, if that can be had without the whole root's."""
+        return None
+
+    def write_part(self, view: Cell, node: Node) -> bool:
+        """Returns whether it wrote the view without reading the root."""
+        return False
+
+
+class TensorLink(Link):
+    """To another tensor's values, but not to its gradient: `Parameter(y)`, or `x.data = y`."""
+
+    def __init__(self, other: Cell) -> None:
+        self.source = source = object.__new__(Cell)
+        other._view_into(source, Detach())
+        root, source._path = source._storage()  # so that links form no chains
+        if root is not source._root:
+            source._read_from = None
+            root._adopt(source)
+        self.seen = source._node
+
+    def pull(self, cell: Cell) -> None:
+        if (node := self.source._node) is not self.seen:
+            self.seen = node
+            cell._take(node)
+        root, unshared = self.source._root, object()
+        assert root is not None
+        if root._link is None and sys.getrefcount(root) == sys.getrefcount(unshared) + 1:
+            cell._link = None
+
+    def push(self, node: Node) -> None:
+        self.source._write(detached(node))
+        self.seen = self.source._node
+
+
 class Cell:
     __slots__ = (
         *("_value", "_root", "_path", "_strides", "_read_from", "_views"),
-        *("_gradient", "_born_in", "__weakref__"),
+        *("_link", "_gradient", "_born_in", "__weakref__"),
     )
     _value: Node  # of a view: as last read, when the root pointed at `_read_from`
     _root: Cell | None
@@ -47,6 +101,7 @@ class Cell:
     _strides: Shape | None  # as PyTorch would have them; None is row-major
     _read_from: Node | None
     _views: weakref.WeakValueDictionary[int, Cell] | None  # those whose root this is, by id
+    _link: Link | None  # only a root has one
     _gradient: Self | None
     _born_in: object  # the trace that made this cell
     _tensor_type: ClassVar[type[Any]]  # `Tensor`: it lists the operations, so they cannot import it
@@ -57,7 +112,7 @@ class Cell:
 
     def _start(self, node: Node) -> None:
         self._root = self._strides = self._read_from = self._views = self._gradient = None
-        self._path = ()
+        self._path, self._link = (), None
         tracer = state.tracer
         self._born_in = tracer.token if tracer else None
         self._value = node
@@ -81,8 +136,12 @@ class Cell:
         """The current value."""
         if self._root is None:
             if (tracer := state.tracer) and self._born_in is not tracer.token:
-                tracer.touch(self)
+                tracer.touch(self)  # each call follows its link
+            elif self._link:
+                self._link.pull(self)
             return self._value
+        if self._root._link and (part := self._root._link.read_part(self)):
+            return part
         base = self._root._node
         if base is not self._read_from:
             recording, grad_mode.enabled = grad_mode.enabled, True
@@ -92,6 +151,30 @@ class Cell:
             grad_mode.enabled = recording
             self._value, self._read_from = node, base
         return self._value
+
+    @property
+    def _outline(self) -> Node:
+        """The current value but for its elements, which may be stale."""
+        link = self._link if self._root is None else self._root._link
+        return self._value if link and link.can_wait(self) else self._node
+
+    @property
+    def _is_outside(self) -> bool:
+        """Whether a trace is under way that did not make this tensor."""
+        return state.tracer is not None and self._born_in is not state.tracer.token
+
+    def _storage(self) -> tuple[Cell, tuple[Step, ...]]:
+        """The root that all its aliases lead to, and the path from there."""
+        root = self if self._root is None else self._root
+        if not isinstance(root._link, TensorLink) or root._is_outside:
+            return root, self._path
+        root, path = root._link.source._storage()
+        return root, path + self._path
+
+    def _elements(self) -> object:
+        """Equal for tensors that are aliases of the same elements, but not for clones."""
+        root, path = self._storage()
+        return id(root), tuple(step for step in path if not isinstance(step, Detach))
 
     @property
     def _shape(self) -> Shape:
@@ -114,19 +197,23 @@ class Cell:
 
         Where PyTorch's reshape would have to copy, it is a new tensor instead.
         """
-        node = self._node
+        root = self if self._root is None else self._root
+        is_unread = root._link is not None and root._link.can_wait(self)
+        node = self._value if is_unread else self._node
         if node.requires_grad and not grad_mode.enabled:
             steps = (Detach(), *steps)
         strides: Shape | None = self._torch_strides
         for step in steps:
             shape, node = node.shape, step.read(node)
             strides = None if strides is None else step.strides(shape, strides)
+        if is_unread and strides is None:
+            node = functools.reduce(lambda base, step: step.read(base), steps, self._node)
         holder = node.holder
         view._start(node)
         if strides is not None:
             node.holder = holder  # a view is cheap to read again, so it keeps nothing in memory
-            root = self if self._root is None else self._root
-            view._path, view._strides, view._read_from = self._path + steps, strides, root._value
+            view._path, view._strides = self._path + steps, strides
+            view._read_from = None if is_unread else root._value
             root._adopt(view)
 
     def _adopt(self, view: Cell) -> None:
@@ -139,25 +226,26 @@ class Cell:
         token = state.tracer.token if state.tracer else None
         views = [view for view in (self._views or {}).values() if view._root is self]
         if views := [view for view in views if token is None or view._born_in is token]:
-            heir, node = object.__new__(Cell), self._node
+            heir, node = object.__new__(Cell), self._outline
             heir._start(detached(node) if node.op is Op.LEAF else node)
+            heir._strides, heir._link = self._strides, None if self._is_outside else self._link
             for view in views:
                 heir._adopt(view)
 
     def _become(self, view: Cell) -> None:
         """Turn into a view of itself, as `unsqueeze_` does. Aliases keep their shapes."""
-        if state.tracer and self._born_in is not state.tracer.token:
+        if self._is_outside:
             forbid("changing the shape of a tensor from outside", "use the form without _")
-        if self._root is None and self._node.op is Op.LEAF:
+        if self._root is None and self._outline.op is Op.LEAF:
             if grad_mode.enabled:
                 raise GradientError("a leaf tensor that requires grad cannot change shape in place")
-            self._replace(view._node)
+            self._alias(view)
             return
         self._leave_views()
         assert view._root is not None
         view._root._adopt(self)
         self._value, self._read_from = view._value, view._read_from
-        self._path, self._strides = view._path, view._strides
+        self._path, self._strides, self._link = view._path, view._strides, None
 
     def _write(self, node: Node) -> None:
         """Write in place: this tensor and all its aliases take the value of `node`."""
@@ -167,8 +255,12 @@ class Cell:
                 f"{self._dtype} {list(self._shape)} on {self._device}"
             )
         root = self if self._root is None else self._root
-        old = root._node
+        if root._link and root._link.write_part(self, node):
+            return
         tracked = grad_mode.enabled and not any(isinstance(step, Detach) for step in self._path)
+        if not tracked and grad_mode.enabled and node.requires_grad and not self._is_outside:
+            root, tracked = self._start_history(), True
+        old = root._node
         if old.op is Op.LEAF and tracked:
             raise GradientError(
                 "a leaf tensor that requires grad cannot be written in place; "
@@ -180,6 +272,8 @@ class Cell:
         for step, base in reversed(list(zip(self._path, bases, strict=False))):
             node = step.write(base, node)
         node = placed(node, placement_of(old))
+        if root._link and not root._is_outside:
+            root._link.push(node)
         if old.op is Op.LEAF:
             node = root._leaf(node)
         elif not tracked:
@@ -192,21 +286,55 @@ class Cell:
             if overdue and not node.requires_grad:
                 realize([node])
 
+    def _start_history(self) -> Cell:
+        """Give the detached tensor that this is, or views, a root of its own for gradients."""
+        old, path = self._root, self._path
+        assert old is not None
+        cut = max(n for n, step in enumerate(path, 1) if isinstance(step, Detach))
+        whole, root = object.__new__(Cell), object.__new__(Cell)
+        old._view_into(whole, *path[:cut])
+        link = TensorLink(whole)
+        root._start(link.seen)
+        root._strides, root._link = whole._strides, link
+        for view in list((old._views or {}).values()):
+            is_kin = view._root is old and any(step is path[cut - 1] for step in view._path[:cut])
+            if is_kin and view is not link.source and not view._is_outside:
+                view._path, view._read_from = view._path[cut:], None
+                root._adopt(view)
+        return root
+
+    def _take(self, node: Node) -> None:
+        """Of a root: the value that was written through its link."""
+        old = self._value
+        self._bind(self._leaf(node) if old.op is Op.LEAF else _with_history_of(old, node))
+
     def _replace(self, node: Node) -> None:
-        """Point at a value of any shape, dtype or device, and leave all aliases: `.data = x`."""
-        is_leaf = self._node.op is Op.LEAF and node.dtype.is_floating_point
+        """Point at a value of any shape, dtype or device, and leave all aliases."""
+        is_leaf = self._outline.op is Op.LEAF and node.dtype.is_floating_point
         self._leave_views()
         self._root, self._path, self._strides, self._read_from = None, (), None, None
+        self._link = None
         self._bind(self._leaf(node) if is_leaf else detached(node))
 
-    def _set_requires_grad(self, wanted: bool) -> None:
-        node = self._node
-        if wanted == node.requires_grad:
+    def _alias(self, other: Cell) -> None:
+        """Leave all aliases, and share the values of `other` instead: `.data = other`."""
+        if self._is_outside:  # a replay repeats only the change of value
+            self._replace(other._node)
             return
+        link = TensorLink(other)
+        self._replace(link.seen)
+        self._strides, self._link = link.source._strides, link
+
+    def _set_requires_grad(self, wanted: bool) -> None:
+        if wanted == self._outline.requires_grad:
+            return
+        node = self._node
         if wanted and not node.dtype.is_floating_point:
             raise GradientError(f"only floating-point tensors can require grad, not {node.dtype}")
         if not wanted and node.op is not Op.LEAF:
             raise GradientError("only a leaf can stop requiring grad; use .detach() instead")
+        if self._root is not None and not self._is_outside:
+            self._link = TensorLink(self)
         self._root, self._path, self._read_from = None, (), None
         self._bind(self._leaf(node) if wanted else detached(node))
 

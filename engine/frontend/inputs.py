@@ -14,6 +14,7 @@ from typing import Any
 
 from engine.base.errors import JitError
 from engine.base.opcodes import Op
+from engine.frontend import arrays
 from engine.frontend.cell import Cell
 from engine.frontend.realize import moved, realize
 from engine.frontend.tracer import Recording, foreseen_placement, signature
@@ -22,7 +23,8 @@ from engine.graph.node import Node, is_at_hand
 from engine.graph.placing import placed
 from engine.runtime.device import Buffer
 
-_VALUE, _ROOT, _SERIAL, _BUFFER = map(attrgetter, ("_value", "_root", "serial", "buffer"))
+_VALUE, _ROOT, _LINK = map(attrgetter, ("_value", "_root", "_link"))
+_SERIAL, _BUFFER = map(attrgetter, ("serial", "buffer"))
 
 
 def _where(flags: Iterable[bool]) -> list[int]:
@@ -97,8 +99,10 @@ class Inputs:
 
 
 def _nodes(cells: Sequence[Cell]) -> tuple[list[Node], bool]:
-    """Their present values, and whether any is a view."""
+    """Their present values, and whether any is a view or has a link."""
     nodes, views = list(map(_VALUE, cells)), _where(map(is_not, map(_ROOT, cells), repeat(None)))
+    if any(map(_LINK, cells)):
+        views += _where(map(_LINK, cells))
     for position in views:
         nodes[position] = cells[position]._node
     return nodes, bool(views)
@@ -106,9 +110,9 @@ def _nodes(cells: Sequence[Cell]) -> tuple[list[Node], bool]:
 
 def _refuse_aliases(cells: Sequence[Cell], written: Sequence[Cell]) -> None:
     """The trace took its tensors for separate ones, which is wrong if one of a pair is written."""
-    roots = Counter(id(cell if cell._root is None else cell._root) for cell in cells)
+    roots = Counter(id(cell._storage()[0]) for cell in cells)
     for cell in written:
-        if roots[id(cell if cell._root is None else cell._root)] > 1:
+        if roots[id(cell._storage()[0])] > 1 or arrays.overlaps_another(cell, cells):
             raise JitError(
                 "a jitted function writes to a tensor that it also reaches in a second way (as a "
                 "view, or as both an argument and captured state); pass it once, or pass a clone"

@@ -77,8 +77,12 @@ class Replay:
         changes = recording.writes or recording.new_gradients or recording.escaped
         with _uninterrupted() if changes else contextlib.nullcontext():
             # Rebind first: an old value that outlives this is someone else's, and must be kept.
+            linked = []  # their aliases need the values themselves, so they come last
             for cell, (_, node) in zip(written, recording.writes, strict=True):
-                _assign(cell, computed(node))
+                if (cell if cell._root is None else cell._root)._link:
+                    linked.append((cell, node))
+                else:
+                    _assign(cell, computed(node))
             owners = [place.find(arguments) for place, _ in recording.new_gradients]
             for owner, (_, new) in zip(owners, recording.new_gradients, strict=True):
                 owner._gradient = None if new is None else Cell._tensor_type._of(computed(new))
@@ -88,6 +92,8 @@ class Replay:
                 outputs = [values[node] for node in self._outputs]
                 _release(inputs, reused, outputs)
                 job.run(list(map(_MEMORY, inputs)), list(map(_MEMORY, outputs)), prepared)
+            for cell, node in linked:
+                _write(cell, computed(node))
 
         def result(node: Node) -> Any:
             value = computed(node)
@@ -150,7 +156,11 @@ def _identity(place: Any) -> tuple[object, int]:
 def _assign(cell: Cell, node: Node) -> None:
     if cell._root is None:
         cell._bind(cell._leaf(node) if cell._value.op is Op.LEAF else node)
-        return
+    else:
+        _write(cell, node)
+
+
+def _write(cell: Cell, node: Node) -> None:
     recording, grad_mode.enabled = grad_mode.enabled, False
     try:
         cell._write(node)

@@ -72,7 +72,12 @@ class Tensor(Cell):
 
     def __init__(self, *data: Any) -> None:
         """PyTorch's old constructor: data, or sizes, in the default dtype."""
-        self._start(typed.of_data_or_sizes(data, None, None)._node)
+        given = typed.of_data_or_sizes(data, None, None)
+        if data and given is data[0]:
+            given._view_into(self)
+        else:
+            self._start(given._value)
+            self._strides, self._link = given._strides, given._link
 
     @property
     def shape(self) -> Size:
@@ -143,13 +148,14 @@ class Tensor(Cell):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        node = unwrap(value)
-        if value._root is not self or value._path != (Detach(),):  # as after `x.data -= 1`
-            self._replace(node)
+        if not isinstance(value, Cell):
+            unwrap(value)
+        if value._elements() != self._elements():  # they are the same after `x.data -= 1`
+            self._alias(value)
 
     @property
     def requires_grad(self) -> builtins.bool:
-        return self._node.requires_grad
+        return self._outline.requires_grad
 
     @requires_grad.setter
     def requires_grad(self, wanted: builtins.bool) -> None:
@@ -161,7 +167,7 @@ class Tensor(Cell):
 
     @property
     def is_leaf(self) -> builtins.bool:
-        node = self._node
+        node = self._outline
         return not node.requires_grad or (node.op is Op.LEAF and self._root is None)
 
     @property
@@ -209,8 +215,8 @@ class Tensor(Cell):
         chosen: Tensor = arithmetic.where(condition, self, other)
         return chosen
 
-    def pin_memory(self) -> Self:
-        return self
+    def pin_memory(self) -> Tensor:
+        return self.clone()
 
     def __len__(self) -> builtins.int:
         if not self._shape:
@@ -245,9 +251,11 @@ class Tensor(Cell):
         return format(self.item(), spec) if as_number else object.__format__(self, spec)
 
     def __array__(self, dtype: Any = None, copy: builtins.bool | None = None) -> NDArray[Any]:
-        if copy is False:
-            raise ValueError("an array cannot share a tensor's memory; allow a copy")
-        return np.asarray(self.numpy(), dtype)
+        if copy is False and not conversion.is_shareable(self):
+            raise ValueError(f"an array cannot share {self.dtype} on {self.device}; allow a copy")
+        if copy:
+            return np.asarray(self.clone().numpy(), dtype)
+        return np.array(self.numpy(), dtype, copy=copy)
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
@@ -259,6 +267,7 @@ class Tensor(Cell):
         if not self.is_leaf:
             raise GradientError("only a leaf can be deep-copied; use .detach() or .clone()")
         twin = memo[id(self)] = self._of(detached(self._node)).requires_grad_(self.requires_grad)
+        twin._strides = self._strides
         twin._grad = copy.deepcopy(self._grad, memo)
         twin.__dict__.update(copy.deepcopy(self.__dict__, memo))
         return twin

@@ -6,6 +6,11 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+from numpy.typing import NDArray
 
 from engine.base.dtypes import bool_
 from engine.base.errors import ShapeError
@@ -27,6 +32,10 @@ class Step:
     def strides(self, shape: Shape, strides: Shape) -> Shape | None:
         """The strides that PyTorch would give the view, or None where it would copy."""
         return strides
+
+    def of_array(self, array: NDArray[Any]) -> NDArray[Any] | None:
+        """The same view of a NumPy array, or None where that would be a copy."""
+        return array
 
 
 @dataclass(frozen=True)
@@ -55,6 +64,10 @@ class Reshape(Step):
                 result[dim] = strides[old[-1]] * inner
         return tuple(result)
 
+    def of_array(self, array: NDArray[Any]) -> NDArray[Any] | None:
+        is_view = array.flags.c_contiguous or Reshape.strides(self, array.shape, array.strides)
+        return array.reshape(self.shape) if is_view else None
+
 
 @dataclass(frozen=True)
 class Permute(Step):
@@ -68,6 +81,9 @@ class Permute(Step):
 
     def strides(self, shape: Shape, strides: Shape) -> Shape:
         return tuple(strides[dim] for dim in self.order)
+
+    def of_array(self, array: NDArray[Any]) -> NDArray[Any]:
+        return array.transpose(self.order)
 
 
 @dataclass(frozen=True)
@@ -88,6 +104,10 @@ class Slice(Step):
     def strides(self, shape: Shape, strides: Shape) -> Shape:
         return movement.replaced(strides, self.dim, strides[self.dim] * self.step)
 
+    def of_array(self, array: NDArray[Any]) -> NDArray[Any]:
+        span = slice(self.start, self.start + self.length * self.step, self.step)
+        return array[(*[slice(None)] * self.dim, span)]
+
 
 @dataclass(frozen=True)
 class Expand(Step):
@@ -104,6 +124,11 @@ class Expand(Step):
     def strides(self, shape: Shape, strides: Shape) -> Shape:
         kept = (0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
         return (0,) * (len(self.shape) - len(shape)) + tuple(kept)
+
+    def of_array(self, array: NDArray[Any]) -> NDArray[Any]:
+        if math.prod(self.shape) == array.size:
+            return array.reshape(self.shape)
+        return np.broadcast_to(array, self.shape)
 
 
 @dataclass(frozen=True)
@@ -133,6 +158,12 @@ class Unfold(Step):
     def strides(self, shape: Shape, strides: Shape) -> Shape:
         stride = strides[self.dim]
         return movement.replaced(strides, self.dim, stride * self.step, stride)
+
+    def of_array(self, array: NDArray[Any]) -> NDArray[Any]:
+        count = (array.shape[self.dim] - self.size) // self.step + 1
+        shape = movement.replaced(array.shape, self.dim, count, self.size)
+        strides = self.strides(array.shape, array.strides)
+        return as_strided(array, shape, strides, writeable=self.size <= self.step)
 
 
 def dense_strides(shape: Sequence[int]) -> Shape:

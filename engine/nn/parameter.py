@@ -10,7 +10,7 @@ from engine.frontend.tensor import Tensor
 class Parameter(Tensor):
     """A leaf that a module registers when it becomes an attribute.
 
-    It starts with the value of `data`, but is no alias of it.
+    It shares the values of `data`, but has a gradient of its own.
     """
 
     def __init__(self, data: Tensor | None = None, requires_grad: bool = True) -> None:
@@ -20,7 +20,8 @@ class Parameter(Tensor):
                 f"Parameter expects a Tensor, but got {type(data).__name__}; "
                 "make one with engine.tensor"
             )
-        self._start(detached(data._node))
+        self._start(detached(data._outline))
+        self._alias(data)
         self._set_requires_grad(requires_grad)
 
     def __repr__(self) -> str:

@@ -61,11 +61,12 @@ def load(
             f"the state does not fit this {owner}:{''.join(lines)}\n"
             "Check that it was saved from the same model; strict=False skips keys that differ"
         )
-    nodes = [detached(values[key]._node) for key in found]  # before any write, as they may alias
+    sources = [values[key].detach() if assign else values[key] for key in found]
+    nodes = [detached(source._node) for source in sources]  # before any write, as they may alias
     with no_grad():
-        for target, node in zip(found.values(), nodes, strict=True):
+        for target, source, node in zip(found.values(), sources, nodes, strict=True):
             if assign:
-                target._replace(node)
+                target._alias(source)
             else:
                 target._write(transfer(node.cast(target.dtype), target._device))
     return keys

@@ -100,7 +100,7 @@ def outside_step(name: str, options: Options) -> bool:
     batch = [engine.tensor(x, device=options.device) for x in (work.inputs, work.labels)]
     state = [x for each in optimizer.state.values() for x in each.values()]
     engine.realize(*batch, *model.state_dict().values(), *state)
-    weights = {key: value.numpy() for key, value in model.state_dict().items()}
+    weights = {key: value.clone().numpy() for key, value in model.state_dict().items()}
     loss_of = partial(_loss, engine, model, DTYPES[options.dtype])
     step = engine.jit(lambda *batch: _step(loss_of, optimizer, *batch))
 

@@ -40,7 +40,7 @@ def recipe_config(name: str, options: Options) -> Config:
 
 
 def references(config: Config, model: nn.Module, options: Options) -> dict[str, Reference]:
-    weights = {name: each.detach().cpu().numpy() for name, each in model.state_dict().items()}
+    weights = {name: each.cpu().clone().numpy() for name, each in model.state_dict().items()}
     kinds = {"torch eager": False, **({"torch compiled": True} if options.compiled else {})}
     config = replace(config, train=replace(config.train, device=options.peer))
     # Without bf16 instructions, PyTorch would spend seconds in Muon's few products.

@@ -47,7 +47,7 @@ def to_engine(value, device="cpu"):
 
 
 def to_torch(tensor):
-    return torch.from_numpy(tensor.numpy(force=True)).to(dtype_in(torch, tensor.dtype))
+    return torch.from_numpy(np.array(tensor.detach(), order="C")).to(dtype_in(torch, tensor.dtype))
 
 
 def random_shape(rng, ndim=None, least=1):

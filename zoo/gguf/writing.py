@@ -39,7 +39,8 @@ def write_model(
         if weight.ndim == 1 or name == "position_embedding.weight":  # llama.cpp needs these wide.
             weight, kind = weight.float(), GGMLQuantizationType.F32
         stored = tensor_name(name)
-        rows = (weight.view(engine.int16) if weight.dtype == engine.bfloat16 else weight).numpy()
+        bits = weight.view(engine.int16) if weight.dtype == engine.bfloat16 else weight
+        rows = bits.contiguous().clone().numpy()
         writer.add_tensor(stored, reorder_rows(rows, stored, config, to_file=True), raw_dtype=kind)
     with replacing(path) as scratch:
         try:

@@ -310,4 +310,4 @@ class Trainer:
 
 def _is_finite(tensor: Tensor) -> bool:
     """Of what this process holds."""
-    return all(np.isfinite(part.numpy()).all() for part in tensor.detach().shards())
+    return all(np.isfinite(np.array(part)).all() for part in tensor.detach().shards())

@@ -25,6 +25,7 @@ from engine.frontend.ops.operands import (
     unwrap,
     wide_range,
     wrap,
+    wrap_like,
 )
 from engine.graph import node as nodes
 from engine.graph.node import Node, apply
@@ -107,13 +108,15 @@ def floor_divide(input: Operand, other: Operand) -> Tensor:
 
 
 def fmod(input: Operand, other: Operand) -> Tensor:
-    return wrap(apply(Op.REM, *aligned((input, other), _numeric("fmod", input, other))))
+    return wrap_like(
+        apply(Op.REM, *aligned((input, other), _numeric("fmod", input, other))), input, other
+    )
 
 
 def remainder(input: Operand, other: Operand) -> Tensor:
     a, b = aligned((input, other), _numeric("remainder", input, other))
     rest = apply(Op.REM, a, b)
-    return wrap(nodes.where(_signs_differ(rest, b), rest + b, rest))
+    return wrap_like(nodes.where(_signs_differ(rest, b), rest + b, rest), input, other)
 
 
 def _multiplied(x: Node, count: int) -> Node:
@@ -187,7 +190,7 @@ def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None)
             x = nodes.where(beyond | limit.ne(limit), limit, x)
         else:
             x = apply(op, x, limit)
-    return wrap(x)
+    return wrap_like(x, input)
 
 
 def clamp_min(input: Tensor, min: Operand) -> Tensor:
@@ -208,14 +211,15 @@ def where(condition: Tensor, input: Operand | None = None, other: Operand | None
     shape, device = common_frame((condition, input, other))
     dtype = result_type(input, other)
     then, otherwise = (fitted(branch, shape, dtype, device) for branch in (input, other))
-    return wrap(nodes.where(fitted(condition, shape, bool_, device), then, otherwise))
+    chosen = nodes.where(fitted(condition, shape, bool_, device), then, otherwise)
+    return wrap_like(chosen, condition, input, other)
 
 
 def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
     result: Tensor = where(
         mask, wrap(creation.filled(value, (), input._dtype, input._device)), input
     )
-    return result
+    return result.contiguous()
 
 
 def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
@@ -300,7 +304,7 @@ def xlogy(input: Operand, other: Operand) -> Tensor:
 
 def copysign(input: Tensor, other: Operand) -> Tensor:
     magnitude, sign = aligned((input, other), floating(result_type(input, other)))
-    return wrap(pointwise.with_sign_of(sign, apply(Op.ABS, magnitude)))
+    return wrap_like(pointwise.with_sign_of(sign, apply(Op.ABS, magnitude)), input, other)
 
 
 def _whole(name: str, *operands: Operand) -> list[Node]:
@@ -310,19 +314,19 @@ def _whole(name: str, *operands: Operand) -> list[Node]:
 
 
 def bitwise_and(input: Operand, other: Operand) -> Tensor:
-    return wrap(apply(Op.AND, *_whole("&", input, other)))
+    return wrap_like(apply(Op.AND, *_whole("&", input, other)), input, other)
 
 
 def bitwise_or(input: Operand, other: Operand) -> Tensor:
-    return wrap(apply(Op.OR, *_whole("|", input, other)))
+    return wrap_like(apply(Op.OR, *_whole("|", input, other)), input, other)
 
 
 def bitwise_xor(input: Operand, other: Operand) -> Tensor:
-    return wrap(apply(Op.XOR, *_whole("^", input, other)))
+    return wrap_like(apply(Op.XOR, *_whole("^", input, other)), input, other)
 
 
 def bitwise_not(input: Tensor) -> Tensor:
-    return wrap(~_whole("~", input)[0])
+    return wrap_like(~_whole("~", input)[0], input)
 
 
 def _shift(op: Op, input: Operand, other: Operand) -> Tensor:
@@ -331,10 +335,12 @@ def _shift(op: Op, input: Operand, other: Operand) -> Tensor:
     x, count = _whole("shifting", input, other)
     bits = x.dtype.bits
     if count.op is Op.CONST and 0 <= count.arg < bits:
-        return wrap(apply(op, x, count))
+        return wrap_like(apply(op, x, count), input, other)
     emptied = x >> bits - 1 if op is Op.SHR and x.dtype.is_signed else 0
     wide = count.cast(int64)
-    return wrap(nodes.where((wide < 0) | (wide >= bits), emptied, apply(op, x, count)))
+    return wrap_like(
+        nodes.where((wide < 0) | (wide >= bits), emptied, apply(op, x, count)), input, other
+    )
 
 
 def bitwise_left_shift(input: Operand, other: Operand) -> Tensor:

@@ -10,7 +10,7 @@ from engine.base.errors import ShapeError
 from engine.base.opcodes import Op
 from engine.frontend.cell import Cell
 from engine.frontend.ops import pointwise
-from engine.frontend.ops.operands import Operand, aligned, result_type, unwrap, wrap
+from engine.frontend.ops.operands import Operand, aligned, result_type, unwrap, wrap_like
 from engine.graph.node import apply, same_device
 
 if TYPE_CHECKING:
@@ -22,7 +22,9 @@ def _compare(op: Op, left: Operand, right: Operand) -> Tensor:
     numbers = (x for x in (left, right) if isinstance(x, int))
     if dtype.is_integer and not all(dtype.lowest <= x <= dtype.highest for x in numbers):
         dtype = int64  # a number that does not fit must not wrap
-    return wrap(apply(op, *aligned((left, right), uint8 if dtype is bool_ else dtype)))
+    return wrap_like(
+        apply(op, *aligned((left, right), uint8 if dtype is bool_ else dtype)), left, right
+    )
 
 
 def eq(input: Tensor, other: Operand) -> Tensor:
@@ -50,19 +52,19 @@ def ge(input: Tensor, other: Operand) -> Tensor:
 
 
 def logical_and(input: Tensor, other: Tensor) -> Tensor:
-    return wrap(apply(Op.AND, *aligned((input, other), bool_)))
+    return wrap_like(apply(Op.AND, *aligned((input, other), bool_)), input, other)
 
 
 def logical_or(input: Tensor, other: Tensor) -> Tensor:
-    return wrap(apply(Op.OR, *aligned((input, other), bool_)))
+    return wrap_like(apply(Op.OR, *aligned((input, other), bool_)), input, other)
 
 
 def logical_xor(input: Tensor, other: Tensor) -> Tensor:
-    return wrap(apply(Op.XOR, *aligned((input, other), bool_)))
+    return wrap_like(apply(Op.XOR, *aligned((input, other), bool_)), input, other)
 
 
 def logical_not(input: Tensor) -> Tensor:
-    return wrap(~unwrap(input).cast(bool_))
+    return wrap_like(~unwrap(input).cast(bool_), input)
 
 
 def isnan(input: Tensor) -> Tensor:
@@ -87,7 +89,7 @@ def isfinite(input: Tensor) -> Tensor:
 
 def signbit(input: Tensor) -> Tensor:
     x = unwrap(input)
-    return wrap(pointwise.sign_bit(x)) if x.dtype.is_signed else lt(input, 0)
+    return wrap_like(pointwise.sign_bit(x), input) if x.dtype.is_signed else lt(input, 0)
 
 
 def isclose(
@@ -99,7 +101,7 @@ def isclose(
     a, b = aligned((input, other), widened(dtype) if dtype.is_floating_point else float64)
     gap = apply(Op.ABS, a - b)
     close = a.eq(b) | ((gap < math.inf) & (gap <= apply(Op.ABS, b) * rtol + atol))
-    return wrap(close | (a.ne(a) & b.ne(b)) if equal_nan else close)
+    return wrap_like(close | (a.ne(a) & b.ne(b)) if equal_nan else close, input, other)
 
 
 def allclose(

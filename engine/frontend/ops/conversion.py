@@ -11,14 +11,13 @@ from numpy.typing import NDArray
 from engine.base import dtypes
 from engine.base.dtypes import DType
 from engine.base.errors import GradientError, ShapeError
-from engine.frontend import attributes
+from engine.frontend import arrays, attributes, strides
 from engine.frontend.attributes import DeviceLike, device_name
 from engine.frontend.cell import Cell, distinct
-from engine.frontend.ops.creation import chosen
-from engine.frontend.ops.operands import unwrap, wrap
+from engine.frontend.ops.creation import PRESERVING, chosen, formatted
+from engine.frontend.ops.operands import unwrap, wrap_like
 from engine.frontend.realize import to_values
 from engine.frontend.tracing import state
-from engine.frontend.views import dense_strides
 from engine.graph.node import grad_mode
 from engine.graph.primitives import transfer
 
@@ -27,20 +26,18 @@ if TYPE_CHECKING:
 
 
 def clone(input: Tensor, *, memory_format: attributes.memory_format | None = None) -> Tensor:
-    return wrap(distinct(unwrap(input)))
+    return formatted(distinct(unwrap(input)), input, memory_format)
 
 
 def is_contiguous(input: Tensor, memory_format: attributes.memory_format | None = None) -> bool:
-    """Whether PyTorch would call this view of a row-major tensor contiguous."""
-    if memory_format not in (None, attributes.memory_format.contiguous_format):
-        return False
-    shape = input._shape
-    triples = zip(shape, input._torch_strides, dense_strides(shape), strict=True)
-    return 0 in shape or all(size == 1 or actual == dense for size, actual, dense in triples)
+    """Whether PyTorch would call it contiguous."""
+    return strides.fits(input._shape, input._strides, memory_format)
 
 
 def contiguous(input: Tensor, memory_format: attributes.memory_format | None = None) -> Tensor:
-    return input if is_contiguous(input) else clone(input)
+    if is_contiguous(input, memory_format):
+        return input
+    return clone(input, memory_format=memory_format or attributes.memory_format.contiguous_format)
 
 
 def to(
@@ -66,13 +63,18 @@ def to(
     name = input._device if device is None else device_name(device)
     dtype = chosen(dtype, input._dtype)
     if name == input._device and dtype is input._dtype:
-        return clone(input) if copy or any(flags[1:]) else input
-    return wrap(transfer(input._node, name).cast(dtype))
+        stays = memory_format in PRESERVING or is_contiguous(input, memory_format)
+        if stays and not (copy or any(flags[1:])):
+            return input
+        return clone(input, memory_format=memory_format)
+    return formatted(transfer(input._node, name).cast(dtype), input, memory_format)
 
 
 def caster(dtype: DType) -> Callable[[Tensor], Tensor]:
     """The method, such as `float`, that converts to `dtype`."""
-    return lambda input: input if input._dtype is dtype else wrap(input._node.cast(dtype))
+    return lambda input: (
+        input if input._dtype is dtype else wrap_like(input._node.cast(dtype), input)
+    )
 
 
 def type_as(input: Tensor, other: Tensor) -> Tensor:
@@ -89,11 +91,15 @@ def cuda(input: Tensor, device: DeviceLike = None, non_blocking: bool = False) -
     return to(input, device)
 
 
+def is_shareable(input: Tensor) -> bool:
+    return input._device == "cpu" and input._dtype is not dtypes.bfloat16
+
+
 def numpy(input: Tensor, *, force: bool = False) -> NDArray[Any]:
-    """A copy of the values, from any device. NumPy has no bfloat16, so that comes as float32."""
+    """An alias of a CPU tensor. From another device it is a copy, as is bfloat16, in float32."""
     if input.requires_grad and grad_mode.enabled and not force:
         raise GradientError("an array cannot carry a gradient; use tensor.detach().numpy()")
-    return to_values(input._node)
+    return arrays.array_of(input) if is_shareable(input) else to_values(input._node)
 
 
 def tolist(input: Tensor) -> Any:

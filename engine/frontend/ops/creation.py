@@ -13,7 +13,7 @@ from engine.base import dtypes
 from engine.base.dtypes import DType, Scalar, float32, float64, int64
 from engine.base.errors import ShapeError
 from engine.base.placement import is_group
-from engine.frontend import attributes, tracing
+from engine.frontend import arrays, attributes, strides, tracing
 from engine.frontend.attributes import DeviceLike, device_name
 from engine.frontend.cell import Cell, detached
 from engine.frontend.modes import modes
@@ -25,10 +25,11 @@ from engine.frontend.ops.operands import (
     number_dtype,
     unwrap,
     wrap,
+    wrap_like,
 )
 from engine.frontend.realize import from_values
 from engine.graph import movement
-from engine.graph.node import Node, Shape, iota, where
+from engine.graph.node import Node, Shape, const, iota, where
 from engine.graph.placing import placed, placement_of
 from engine.graph.primitives import transfer
 
@@ -36,12 +37,22 @@ if TYPE_CHECKING:
     from engine.frontend.tensor import Tensor
 
 _PYTHON_TYPES = {bool: dtypes.bool_, int: int64, float: float64}
+PRESERVING = None, attributes.memory_format.preserve_format
 
 
 def created(node: Node, requires_grad: bool = False) -> Tensor:
     result = wrap(node)
     if requires_grad:
         result._set_requires_grad(True)
+    return result
+
+
+def formatted(node: Node, model: Tensor, format: attributes.memory_format | None) -> Tensor:
+    """A new tensor with the strides of a memory format, or else in the order of the model's."""
+    if format in PRESERVING:
+        return wrap_like(node, model)
+    result = wrap(node)
+    result._strides = strides.of_format(node.shape, format)
     return result
 
 
@@ -120,7 +131,12 @@ def tensor(
     pin_memory: bool = False,
 ) -> Tensor:
     """A copy of a number, nested lists, an array or a tensor."""
-    return created(_from_data(data, dtype and chosen(dtype), device), requires_grad)
+    result = created(_from_data(data, dtype and chosen(dtype), device), requires_grad)
+    if isinstance(data, np.ndarray) and not data.flags.c_contiguous:
+        result._strides = strides.elementwise(data.shape, (data.shape, data.strides))
+    elif isinstance(data, Cell) and data._strides:
+        result._strides = strides.elementwise(data._shape, (data._shape, data._strides))
+    return result
 
 
 def as_tensor(data: Any, dtype: DType | None = None, device: DeviceLike = None) -> Tensor:
@@ -128,14 +144,43 @@ def as_tensor(data: Any, dtype: DType | None = None, device: DeviceLike = None) 
         given: Any = data
         result: Tensor = given.to(device=device, dtype=dtype)
         return result
-    return tensor(data, dtype=dtype, device=device)
+    if not _can_share(data, dtype, device):
+        return tensor(data, dtype=dtype, device=device)
+    result = wrap(const(0, data.shape, dtypes.named(data.dtype.name), "cpu"))
+    arrays.share(result, data)
+    return result
+
+
+def _can_share(data: Any, dtype: DType | None, device: DeviceLike) -> bool:
+    if not isinstance(data, np.ndarray) or data.dtype.kind not in "biuf" or not data.dtype.isnative:
+        return False
+    own = dtypes.named(data.dtype.name)
+    return chosen(dtype, own) is own and device_name(device) == "cpu"
+
+
+def asarray(
+    obj: Any,
+    *,
+    dtype: DType | None = None,
+    device: DeviceLike = None,
+    copy: bool | None = None,
+    requires_grad: bool | None = None,
+) -> Tensor:
+    """As `as_tensor`, but `copy` may demand a copy or forbid one."""
+    result = as_tensor(obj, dtype, device)
+    if copy is False and result is not obj and result._link is None:
+        raise ValueError("a tensor of this dtype and device cannot share the data; allow a copy")
+    result = result.clone() if copy else result
+    if requires_grad is None or requires_grad == result.requires_grad:
+        return result
+    return result.requires_grad_() if requires_grad else result.detach()
 
 
 def from_numpy(array: NDArray[Any]) -> Tensor:
-    """A CPU tensor with a copy of the array. Unlike PyTorch's, it shares no memory."""
+    """A CPU tensor that shares the array's memory."""
     if not isinstance(array, np.ndarray):
         raise TypeError(f"expected a NumPy array, but got {type(array).__name__}")
-    return tensor(array, device="cpu")
+    return as_tensor(array, device="cpu")
 
 
 def runtime_scalar(
@@ -180,7 +225,9 @@ def empty(
     *sizes: Any, memory_format: attributes.memory_format | None = None, **options: Any
 ) -> Tensor:
     """Zeros, which cost nothing until they are read."""
-    return zeros(*sizes, **options)
+    result = zeros(*sizes, **options)
+    result._strides = strides.of_format(result._shape, memory_format)
+    return result
 
 
 def like(
@@ -202,7 +249,8 @@ def full_like(input: Tensor, fill_value: Operand, **options: Any) -> Tensor:
     requires_grad = options.pop("requires_grad", False)
     node = new_full(input, input.shape, fill_value, **options)._node
     is_sharded = is_group(node.device) and node.device == input._device
-    return created(placed(node, placement_of(input._node) if is_sharded else None), requires_grad)
+    node = placed(node, placement_of(input._node) if is_sharded else None)
+    return formatted(node, input, options.get("memory_format")).requires_grad_(requires_grad)
 
 
 def zeros_like(input: Tensor, **options: Any) -> Tensor:

@@ -65,7 +65,8 @@ class Generator:
 
     def get_state(self) -> Tensor:
         forbid("saving a generator's state", "save it outside")
-        return creation.from_numpy(np.array([self._seed, self._draws], "<u8").view(np.uint8))
+        words = np.array([self._seed, self._draws], "<u8")
+        return creation.tensor(words.view(np.uint8), device="cpu")
 
     def set_state(self, new_state: Tensor) -> Generator:
         forbid("restoring a generator's state", "restore it before the call")
@@ -74,7 +75,7 @@ class Generator:
                 f"a generator's state is {_STATE_BYTES} bytes of uint8, but got {new_state._dtype} "
                 f"{list(new_state._shape)}; pass what get_state returned"
             )
-        self._seed, self._draws = new_state.numpy().view("<u8").tolist()
+        self._seed, self._draws = new_state.clone().numpy().view("<u8").tolist()
         return self
 
 

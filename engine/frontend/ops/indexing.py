@@ -15,6 +15,7 @@ import numpy as np
 from engine.base.dtypes import bool_, int64, uint8
 from engine.base.errors import OutOfRangeError, ShapeError
 from engine.base.opcodes import Op
+from engine.frontend import arrays
 from engine.frontend.cell import Cell
 from engine.frontend.ops import creation, selection, writes
 from engine.frontend.ops.operands import Operand, broadcast_shapes, fitted, unwrap, wrap
@@ -171,7 +172,9 @@ def getitem(input: Tensor, key: Any) -> Tensor:
     view, tensors = _parse(input, key)
     if not tensors:
         return view
-    return wrap(primitives.gather(view._node, _selection(view._node, tensors)[0]))
+    dim = min(tensors)
+    x, tensors[dim] = arrays.rows_of(view, dim, tensors[dim], wrap=True)
+    return wrap(primitives.gather(x, _selection(x, tensors)[0]))
 
 
 def _source(value: Any, into: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ import numpy as np
 from engine.base.dtypes import DType, Scalar, bool_, int64, promote_types, widened
 from engine.base.errors import OutOfRangeError, ShapeError
 from engine.base.opcodes import Op
+from engine.frontend import strides
 from engine.frontend.attributes import Size
 from engine.frontend.cell import Cell
 from engine.frontend.modes import modes
@@ -42,6 +43,17 @@ def tensor_type() -> type[Tensor]:
 
 def wrap(node: Node) -> Tensor:
     tensor: Tensor = Cell._tensor_type._of(node)
+    return tensor
+
+
+def wrap_like(node: Node, *operands: Operand) -> Tensor:
+    """An elementwise result, whose strides follow its operands' as PyTorch's do."""
+    tensor: Tensor = Cell._tensor_type._of(node)
+    for operand in operands:
+        if isinstance(operand, Cell) and operand._strides is not None:
+            layouts = [(x._shape, x._torch_strides) for x in operands if isinstance(x, Cell)]
+            tensor._strides = strides.elementwise(node.shape, *layouts)
+            break
     return tensor
 
 
@@ -152,14 +164,14 @@ def aligned(operands: Sequence[Operand], dtype: DType) -> list[Node]:
 
 def composite(formula: Callable[..., Node], dtype: DType, *operands: Operand) -> Tensor:
     """An elementwise formula with a result of `dtype`. 16-bit floats round once, at the end."""
-    return wrap(formula(*aligned(operands, widened(dtype))).cast(dtype))
+    return wrap_like(formula(*aligned(operands, widened(dtype))).cast(dtype), *operands)
 
 
 def primitive(op: Op, dtype: DType, *operands: Operand) -> Tensor:
     """One elementwise operation. It stays in 16 bits where it can, so that its gradient does."""
     if dtype.is_half and not all(isinstance(x, Cell) and x._dtype is dtype for x in operands):
-        return wrap(apply(op, *aligned(operands, widened(dtype))).cast(dtype))
-    return wrap(apply(op, *aligned(operands, dtype)))
+        return wrap_like(apply(op, *aligned(operands, widened(dtype))).cast(dtype), *operands)
+    return wrap_like(apply(op, *aligned(operands, dtype)), *operands)
 
 
 def with_gradient(

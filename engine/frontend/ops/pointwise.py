@@ -10,7 +10,13 @@ from engine.base.dtypes import SIGNED, bool_, float64, widened
 from engine.base.errors import ShapeError
 from engine.base.opcodes import Op
 from engine.frontend.attributes import finfo
-from engine.frontend.ops.operands import floating, unwrap, wide_range, with_gradient, wrap
+from engine.frontend.ops.operands import (
+    floating,
+    unwrap,
+    wide_range,
+    with_gradient,
+    wrap_like,
+)
 from engine.graph.node import Node, apply, where
 
 if TYPE_CHECKING:
@@ -25,7 +31,7 @@ def _real(input: Tensor) -> Node:
 
 
 def _function(op: Op, input: Tensor) -> Tensor:
-    return wrap(apply(op, _real(input)))
+    return wrap_like(apply(op, _real(input)), input)
 
 
 def _formula(name: str, input: Tensor, value: Formula, slope: Formula) -> Tensor:
@@ -36,7 +42,7 @@ def _formula(name: str, input: Tensor, value: Formula, slope: Formula) -> Tensor
     def rule(g: Node, x: Node, y: Node) -> Node:
         return (g.cast(wide) * slope(x.cast(wide))).cast(x.dtype)
 
-    return wrap(with_gradient(name, x, value(x.cast(wide)).cast(x.dtype), rule))
+    return wrap_like(with_gradient(name, x, value(x.cast(wide)).cast(x.dtype), rule), input)
 
 
 def _not_bool(name: str, input: Tensor) -> Node:
@@ -55,7 +61,7 @@ def with_sign_of(sign: Node, magnitude: Node) -> Node:
 
 
 def neg(input: Tensor) -> Tensor:
-    return wrap(-_not_bool("negation", input))
+    return wrap_like(-_not_bool("negation", input), input)
 
 
 def positive(input: Tensor) -> Tensor:
@@ -64,19 +70,19 @@ def positive(input: Tensor) -> Tensor:
 
 def abs(input: Tensor) -> Tensor:
     x = unwrap(input)
-    return wrap(apply(Op.ABS, x) if x.dtype.is_signed else x)
+    return wrap_like(apply(Op.ABS, x) if x.dtype.is_signed else x, input)
 
 
 def sign(input: Tensor) -> Tensor:
     if (x := unwrap(input)).dtype is bool_:
-        return wrap(x)
+        return wrap_like(x, input)
     value = (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype)
-    return wrap(with_gradient("sign", x, value, lambda g, x, y: g.full_like(0)))
+    return wrap_like(with_gradient("sign", x, value, lambda g, x, y: g.full_like(0)), input)
 
 
 def _rounded(op: Op, input: Tensor) -> Tensor:
     x = _not_bool(op, input)
-    return wrap(apply(op, x) if x.dtype.is_floating_point else x)
+    return wrap_like(apply(op, x) if x.dtype.is_floating_point else x, input)
 
 
 def floor(input: Tensor) -> Tensor:
@@ -98,8 +104,8 @@ def round(input: Tensor, *, decimals: int = 0) -> Tensor:
         raise ShapeError(f"rounding to decimals needs a floating-point tensor, not {x.dtype}")
     wide = x.cast(widened(x.dtype))
     if decimals > 0:
-        return wrap((apply(Op.ROUND, wide * 10**decimals) / 10**decimals).cast(x.dtype))
-    return wrap((apply(Op.ROUND, wide / 10**-decimals) * 10**-decimals).cast(x.dtype))
+        return wrap_like((apply(Op.ROUND, wide * 10**decimals) / 10**decimals).cast(x.dtype), input)
+    return wrap_like((apply(Op.ROUND, wide / 10**-decimals) * 10**-decimals).cast(x.dtype), input)
 
 
 def frac(input: Tensor) -> Tensor:
@@ -125,7 +131,7 @@ def rsqrt(input: Tensor) -> Tensor:
 
 
 def reciprocal(input: Tensor) -> Tensor:
-    return wrap(1 / _real(wide_range(input)))
+    return wrap_like(1 / _real(wide_range(input)), input)
 
 
 def exp(input: Tensor) -> Tensor:
@@ -291,7 +297,7 @@ def erfinv(input: Tensor) -> Tensor:
     def rule(g: Node, x: Node, y: Node) -> Node:
         return (g.cast(wide) / _erf_slope(y.cast(wide))).cast(x.dtype)
 
-    return wrap(with_gradient("erfinv", x, _erfinv(x.cast(wide)).cast(x.dtype), rule))
+    return wrap_like(with_gradient("erfinv", x, _erfinv(x.cast(wide)).cast(x.dtype), rule), input)
 
 
 def sigmoid(input: Tensor) -> Tensor:
@@ -302,12 +308,12 @@ def sigmoid(input: Tensor) -> Tensor:
         return (g.cast(wide) * (1 - y.cast(wide)) * y.cast(wide)).cast(x.dtype)
 
     value = 1 / (1 + apply(Op.EXP, -x.cast(wide)))
-    return wrap(with_gradient("sigmoid", x, value.cast(x.dtype), rule))
+    return wrap_like(with_gradient("sigmoid", x, value.cast(x.dtype), rule), input)
 
 
 def logit(input: Tensor, eps: float | None = None) -> Tensor:
     if eps is not None:
-        input = wrap(_real(input)).clamp(eps, 1 - eps)
+        input = wrap_like(_real(input), input).clamp(eps, 1 - eps)
 
     def slope(x: Node) -> Node:
         return where((x < 0) | (x > 1), math.nan, 1 / (x * (1 - x)))
@@ -318,7 +324,9 @@ def logit(input: Tensor, eps: float | None = None) -> Tensor:
 def relu(input: Tensor) -> Tensor:
     """Its gradient reads the result, so a fused producer need not keep the input."""
     x = _not_bool("relu", input)
-    return wrap(with_gradient("relu", x, apply(Op.MAX, x, 0), lambda g, x, y: where(y <= 0, 0, g)))
+    return wrap_like(
+        with_gradient("relu", x, apply(Op.MAX, x, 0), lambda g, x, y: where(y <= 0, 0, g)), input
+    )
 
 
 def deg2rad(input: Tensor) -> Tensor:
@@ -333,8 +341,8 @@ def nan_to_num(
     input: Tensor, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Tensor:
     if not (x := unwrap(input)).dtype.is_floating_point:
-        return wrap(x)
+        return wrap_like(x, input)
     largest = finfo(x.dtype).max
     result = where(x.ne(x), nan or 0.0, x)
     result = where(x.eq(math.inf), largest if posinf is None else posinf, result)
-    return wrap(where(x.eq(-math.inf), -largest if neginf is None else neginf, result))
+    return wrap_like(where(x.eq(-math.inf), -largest if neginf is None else neginf, result), input)

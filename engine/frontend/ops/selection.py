@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from engine.base.dtypes import bool_, float32, float64, int32, int64, uint8
 from engine.base.errors import ShapeError
 from engine.base.opcodes import Op, neutral
+from engine.frontend import arrays
 from engine.frontend.cell import Cell
 from engine.frontend.ops import creation, shape
 from engine.frontend.ops.operands import (
@@ -109,6 +110,8 @@ def _rows(x: Node, dim: int, index: Tensor, wrap: bool = False) -> Node:
 
 
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    if isinstance(input, Cell) and input.ndim and (input._link or input._root is not None):
+        input, index = map(wrap, arrays.rows_of(input, axis(dim, input.ndim), unwrap(index)))
     x, dim = along(input, dim)
     result = gather_along(x, dim, _rows(x, dim, index))
     return wrap(result if input.ndim else reshape(result, ()))

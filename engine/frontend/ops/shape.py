@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from numpy.typing import NDArray
+
 from engine.base.dtypes import DType
 from engine.base.errors import OutOfRangeError, ShapeError
 from engine.base.expr import ceil_div
@@ -58,6 +60,9 @@ class Reinterpret(Step):
     def write(self, base: Node, new: Node) -> Node:
         return new.bitcast(base.dtype)
 
+    def of_array(self, array: NDArray[Any]) -> NDArray[Any]:
+        return array.view(self.dtype.storage)
+
 
 @dataclass(frozen=True)
 class Diagonal(Step):
@@ -81,6 +86,11 @@ class Diagonal(Step):
 
     def strides(self, shape: Shape, strides: Shape) -> Shape:
         return (*strides[:-2], strides[-2] + strides[-1])
+
+    def of_array(self, array: NDArray[Any]) -> NDArray[Any]:
+        diagonal = array.diagonal(self.offset, -2, -1)
+        diagonal.flags.writeable = array.flags.writeable
+        return diagonal
 
 
 def viewed(input: Tensor, *steps: Step) -> Tensor:

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 def of_data_or_sizes(data: tuple[Any, ...], dtype: DType | None, device: DeviceLike) -> Tensor:
     if all(isinstance(size, int) for size in data) or isinstance(data[0], Size):
         return creation.empty(*data or (0,), dtype=dtype, device=device)
-    return creation.tensor(*data, dtype=creation.chosen(dtype), device=device)
+    (values,) = data
+    return creation.as_tensor(values, creation.chosen(dtype), device)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 from engine.base.dtypes import widened
 from engine.base.errors import ShapeError
 from engine.base.opcodes import Op
-from engine.frontend.ops.operands import require_floating, unwrap, wrap
+from engine.frontend.ops.operands import require_floating, unwrap, wrap_like
 from engine.frontend.tensor import Tensor
 from engine.graph.movement import expand, replaced, reshape
 from engine.graph.node import Node, Shape
@@ -24,7 +24,7 @@ def floating(tensor: Tensor, name: str) -> Node:
 
 def result(input: Tensor, node: Node, inplace: bool) -> Tensor:
     if not inplace:
-        return wrap(node)
+        return wrap_like(node, input)
     input._write(node)
     return input
 

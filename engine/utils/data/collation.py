@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from engine.base.errors import ShapeError
-from engine.frontend.ops.creation import from_numpy
+from engine.frontend.ops.creation import tensor
 from engine.frontend.ops.joining import stack
 from engine.frontend.ops.operands import wrap
 from engine.frontend.ops.runs import gathered_runs
@@ -33,7 +33,7 @@ def default_collate(batch: Sequence[Any]) -> Any:
     if isinstance(first, int | float) or hasattr(first, "__array__"):
         arrays = [np.asarray(sample) for sample in batch]
         _require_one({array.shape for array in arrays}, "shape")
-        return from_numpy(np.stack(arrays))
+        return tensor(np.stack(arrays), device="cpu").contiguous()
     raise TypeError(
         f"cannot make a batch of {type(first).__name__}; give tensors, arrays, numbers or text, "
         "in tuples, lists or dicts, or pass a collate_fn"

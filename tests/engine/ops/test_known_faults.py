@@ -52,12 +52,12 @@ def test_a_write_to_a_view_reaches_its_base(run, tensor):
     assert a.tolist() == [1, 9, 3]
 
 
-def test_arrays_share_no_memory_with_tensors(tensor):
+def test_copies_share_no_memory_with_arrays(tensor):
     array = np.ones(3, np.float32)
-    copies = tensor(array), engine.from_numpy(array)
+    copy = tensor(array)
     array[0] = 5
-    copies[0].numpy()[1] = 7
-    assert [copy.tolist() for copy in copies] == [[1, 1, 1]] * 2
+    np.array(copy)[1] = 7
+    assert copy.tolist() == [1, 1, 1]
 
 
 def test_random_tensors_are_the_same_in_any_order_of_reading(device):
