@@ -31,7 +31,7 @@ class ArrayLink(Link):
         self._copy = copy
 
     def pull(self, cell: Cell) -> None:
-        is_last = _is_private(self)
+        is_last = not self.is_needed()
         if self._copy is None or not _matches(self._copy, self.array):
             self._copy = from_storage(self.array, cell._dtype, "cpu")
             cell._take(self._copy)
@@ -41,6 +41,17 @@ class ArrayLink(Link):
     def push(self, node: Node) -> None:
         _store(node, self.array)
         self._copy = _computed(node)
+
+    def is_needed(self) -> bool:
+        owner: Any = self.array
+        unshared = object()
+        while sys.getrefcount(owner) == sys.getrefcount(unshared) + 1:
+            if not isinstance(owner, np.ndarray):
+                return not isinstance(owner, bytes)  # a file or another's memory may change
+            if owner.base is None:
+                return not owner.flags.owndata
+            owner = owner.base
+        return True
 
     def can_wait(self, cell: Cell) -> bool:
         return self.array.nbytes > _PIECE_BYTES and _is_plain(cell)
@@ -57,7 +68,7 @@ class ArrayLink(Link):
     def write_part(self, view: Cell, node: Node) -> bool:
         if node.requires_grad or view._value.numel == self.array.size or not _is_plain(view):
             return False
-        if self.array.nbytes <= _PIECE_BYTES and _is_private(self):
+        if self.array.nbytes <= _PIECE_BYTES and not self.is_needed():
             return False
         part = _part(self.array, view._path)
         if part is None or not part.flags.writeable:
@@ -121,19 +132,6 @@ def _is_plain(cell: Cell) -> bool:
     """Whether its values are all there is to it: no gradient, and no trace."""
     root = cell if cell._root is None else cell._root
     return not state.tracer and (not root._value.requires_grad or Detach() in cell._path)
-
-
-def _is_private(link: ArrayLink) -> bool:
-    """Whether the link is the only way to the array's memory."""
-    owner: Any = link.array
-    unshared = object()
-    while sys.getrefcount(owner) == sys.getrefcount(unshared) + 1:
-        if not isinstance(owner, np.ndarray):
-            return isinstance(owner, bytes)  # a file or another library's memory may change
-        if owner.base is None:
-            return bool(owner.flags.owndata)
-        owner = owner.base
-    return False
 
 
 def _part(array: NDArray[Any], path: Sequence[Step]) -> NDArray[Any] | None:

@@ -10,6 +10,7 @@ import functools
 import sys
 import weakref
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 from engine.base.dtypes import DType, bool_
@@ -17,7 +18,7 @@ from engine.base.errors import GradientError, ShapeError
 from engine.base.opcodes import Op
 from engine.frontend import backlog, pending
 from engine.frontend.realize import buffer_node, realize, work_off
-from engine.frontend.tracing import forbid, state
+from engine.frontend.tracing import forbid, guard, state
 from engine.frontend.views import Detach, Step, dense_strides
 from engine.graph.node import Node, Shape, const, grad_mode, where
 from engine.graph.placing import placed, placement_of
@@ -51,6 +52,10 @@ class Link(ABC):
     def push(self, node: Node) -> None:
         """Before the root takes a written value: show it to the others."""
 
+    @abstractmethod
+    def is_needed(self) -> bool:
+        """Whether anybody else can still reach the memory."""
+
     def can_wait(self, cell: Cell) -> bool:
         """Whether the root, or a view of it, is better left unread until its values are needed."""
         return False
@@ -80,10 +85,14 @@ class TensorLink(Link):
         if (node := self.source._node) is not self.seen:
             self.seen = node
             cell._take(node)
+        if not self.is_needed():
+            cell._link = None
+
+    def is_needed(self) -> bool:
         root, unshared = self.source._root, object()
         assert root is not None
-        if root._link is None and sys.getrefcount(root) == sys.getrefcount(unshared) + 1:
-            cell._link = None
+        is_held = sys.getrefcount(root) > sys.getrefcount(unshared) + 1
+        return is_held or (root._link is not None and root._link.is_needed())
 
     def push(self, node: Node) -> None:
         self.source._write(detached(node))
@@ -313,17 +322,33 @@ class Cell:
         is_leaf = self._outline.op is Op.LEAF and node.dtype.is_floating_point
         self._leave_views()
         self._root, self._path, self._strides, self._read_from = None, (), None, None
-        self._link = None
+        self._link = self._link if self._is_outside else None
         self._bind(self._leaf(node) if is_leaf else detached(node))
 
     def _alias(self, other: Cell) -> None:
         """Leave all aliases, and share the values of `other` instead: `.data = other`."""
         if self._is_outside:  # a replay repeats only the change of value
+            if guard(self._alias_watcher()):
+                forbid("changing what shares memory with a tensor from outside", "use copy_")
             self._replace(other._node)
             return
         link = TensorLink(other)
         self._replace(link.seen)
         self._strides, self._link = link.source._strides, link
+
+    def _alias_watcher(self) -> Callable[[], bool]:
+        """A function that says whether anything from outside this trace shares its memory."""
+        reference, token = weakref.ref(self), state.tracer and state.tracer.token
+
+        def has_aliases() -> bool:
+            if (cell := reference()) is None:
+                return False
+            views: list[Cell] = list((cell._views or {}).values())
+            if any(view._root is cell and view._born_in is not token for view in views):
+                return True
+            return cell._root is not None or (cell._link is not None and cell._link.is_needed())
+
+        return has_aliases
 
     def _set_requires_grad(self, wanted: bool) -> None:
         if wanted == self._outline.requires_grad:

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from engine.base.errors import ShapeError
 from engine.frontend.attributes import memory_format
 from engine.frontend.views import dense_strides
-from engine.graph.node import Shape
+from engine.graph.node import Node, Shape
 
 _RANKS = {memory_format.channels_last: 4, memory_format.channels_last_3d: 5}
 
@@ -46,6 +46,14 @@ def channels_last(shape: Shape) -> Shape | None:
     return _dense(shape, [1, *range(len(shape) - 1, 1, -1), 0])
 
 
+def is_channels_last(shape: Shape, strides: Shape | None) -> bool:
+    """Whether a batch of images or volumes has its dimensions in that order, gaps or not."""
+    if strides is None or len(shape) not in _RANKS.values():
+        return False
+    order = elementwise(shape, (shape, strides))
+    return order is not None and are_alike(shape, order, channels_last(shape))
+
+
 @functools.lru_cache(maxsize=4096)
 def elementwise(shape: Shape, *operands: tuple[Shape, Shape]) -> Shape | None:
     """Of a result whose operands have these shapes and strides. The first to tell decides."""
@@ -72,3 +80,9 @@ def elementwise(shape: Shape, *operands: tuple[Shape, Shape]) -> Shape | None:
             if verdict:
                 order[place], order[moving], moving = order[moving], order[place], place
     return _dense(shape, order)
+
+
+def gathered(shape: Shape, indices: Sequence[Node | int], source: Shape) -> Shape | None:
+    """Of `gather`'s result: the dimensions that no index replaces keep their order."""
+    kept = {at: stride for at, stride in zip(indices, source, strict=True) if isinstance(at, int)}
+    return elementwise(shape, (shape, tuple(kept.get(dim, 0) for dim in range(len(shape)))))

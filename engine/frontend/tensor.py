@@ -201,9 +201,10 @@ class Tensor(Cell):
         differentiation.backward(self, gradient, retain_graph, create_graph, inputs=inputs)
 
     def detach_(self) -> Self:
-        if self._root is not None:
+        if self._root is None:
+            self._bind(detached(self._node))
+        elif self.requires_grad:
             raise GradientError("a view cannot be detached in place; use .detach()")
-        self._bind(detached(self._node))
         return self
 
     def realize(self) -> Self:
@@ -263,14 +264,24 @@ class Tensor(Cell):
         twin.__dict__.update(self.__dict__)
         return twin.requires_grad_(self.requires_grad)
 
-    def __deepcopy__(self, memo: dict[builtins.int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Self:
         if not self.is_leaf:
             raise GradientError("only a leaf can be deep-copied; use .detach() or .clone()")
-        twin = memo[id(self)] = self._of(detached(self._node)).requires_grad_(self.requires_grad)
-        twin._strides = self._strides
+        shared = self._copied_data(memo)
+        twin = memo[id(self)] = self._of(shared._node)
+        twin._alias(shared)
+        twin.requires_grad_(self.requires_grad)
         twin._grad = copy.deepcopy(self._grad, memo)
         twin.__dict__.update(copy.deepcopy(self.__dict__, memo))
         return twin
+
+    def _copied_data(self, memo: dict[Any, Any]) -> Tensor:
+        """Aliases that are deep-copied together stay aliases."""
+        root, path = self._storage()
+        if (key := ("storage", id(root))) not in memo:
+            memo[key] = Tensor._of(detached(root._node))
+            memo[key]._strides = root._strides
+        return views.viewed(memo[key], *path)
 
     def __reduce__(self) -> tuple[Any, ...]:
         stored = realization.to_storage(self._node)

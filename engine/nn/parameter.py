@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from engine.frontend.cell import detached
 from engine.frontend.ops.creation import empty
 from engine.frontend.tensor import Tensor
@@ -23,6 +25,10 @@ class Parameter(Tensor):
         self._start(detached(data._outline))
         self._alias(data)
         self._set_requires_grad(requires_grad)
+
+    def _copied_data(self, memo: dict[Any, Any]) -> Tensor:
+        """As in PyTorch, a parameter's deep copy has no aliases."""
+        return self.detach().clone()
 
     def __repr__(self) -> str:
         return f"Parameter containing:\n{super().__repr__()}"

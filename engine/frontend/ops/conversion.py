@@ -15,7 +15,7 @@ from engine.frontend import arrays, attributes, strides
 from engine.frontend.attributes import DeviceLike, device_name
 from engine.frontend.cell import Cell, distinct
 from engine.frontend.ops.creation import PRESERVING, chosen, formatted
-from engine.frontend.ops.operands import unwrap, wrap_like
+from engine.frontend.ops.operands import unwrap, wrap, wrap_like
 from engine.frontend.realize import to_values
 from engine.frontend.tracing import state
 from engine.graph.node import grad_mode
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 def clone(input: Tensor, *, memory_format: attributes.memory_format | None = None) -> Tensor:
-    return formatted(distinct(unwrap(input)), input, memory_format)
+    return formatted(wrap(distinct(unwrap(input))), input, memory_format)
 
 
 def is_contiguous(input: Tensor, memory_format: attributes.memory_format | None = None) -> bool:
@@ -67,7 +67,7 @@ def to(
         if stays and not (copy or any(flags[1:])):
             return input
         return clone(input, memory_format=memory_format)
-    return formatted(transfer(input._node, name).cast(dtype), input, memory_format)
+    return formatted(wrap(transfer(input._node, name).cast(dtype)), input, memory_format)
 
 
 def caster(dtype: DType) -> Callable[[Tensor], Tensor]:

@@ -25,7 +25,6 @@ from engine.frontend.ops.operands import (
     number_dtype,
     unwrap,
     wrap,
-    wrap_like,
 )
 from engine.frontend.realize import from_values
 from engine.graph import movement
@@ -47,13 +46,13 @@ def created(node: Node, requires_grad: bool = False) -> Tensor:
     return result
 
 
-def formatted(node: Node, model: Tensor, format: attributes.memory_format | None) -> Tensor:
-    """A new tensor with the strides of a memory format, or else in the order of the model's."""
-    if format in PRESERVING:
-        return wrap_like(node, model)
-    result = wrap(node)
-    result._strides = strides.of_format(node.shape, format)
-    return result
+def formatted(new: Tensor, model: Cell, format: attributes.memory_format | None) -> Tensor:
+    """Give a new tensor the strides of a memory format, or else the order of the model's."""
+    if format not in PRESERVING:
+        new._strides = strides.of_format(new._shape, format)
+    elif model._strides is not None:
+        new._strides = strides.elementwise(new._shape, (model._shape, model._strides))
+    return new
 
 
 def chosen(dtype: DType | None, otherwise: DType | None = None) -> DType:
@@ -134,9 +133,7 @@ def tensor(
     result = created(_from_data(data, dtype and chosen(dtype), device), requires_grad)
     if isinstance(data, np.ndarray) and not data.flags.c_contiguous:
         result._strides = strides.elementwise(data.shape, (data.shape, data.strides))
-    elif isinstance(data, Cell) and data._strides:
-        result._strides = strides.elementwise(data._shape, (data._shape, data._strides))
-    return result
+    return formatted(result, data, None) if isinstance(data, Cell) else result
 
 
 def as_tensor(data: Any, dtype: DType | None = None, device: DeviceLike = None) -> Tensor:
@@ -226,8 +223,7 @@ def empty(
 ) -> Tensor:
     """Zeros, which cost nothing until they are read."""
     result = zeros(*sizes, **options)
-    result._strides = strides.of_format(result._shape, memory_format)
-    return result
+    return formatted(result, result, memory_format)
 
 
 def like(
@@ -250,7 +246,7 @@ def full_like(input: Tensor, fill_value: Operand, **options: Any) -> Tensor:
     node = new_full(input, input.shape, fill_value, **options)._node
     is_sharded = is_group(node.device) and node.device == input._device
     node = placed(node, placement_of(input._node) if is_sharded else None)
-    return formatted(node, input, options.get("memory_format")).requires_grad_(requires_grad)
+    return formatted(created(node, requires_grad), input, options.get("memory_format"))
 
 
 def zeros_like(input: Tensor, **options: Any) -> Tensor:

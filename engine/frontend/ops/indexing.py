@@ -1,30 +1,32 @@
 """Square brackets, for reading and writing.
 
-Integers, slices, None and ... make a view. Tensors, lists and masks then gather from that view, or
-scatter into it.
+Integers, slices, None and ... make a view. So do 0-d tensors, which count as integers. Other
+tensors, lists and masks then gather from that view, or scatter into it.
 """
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from engine.base.dtypes import bool_, int64, uint8
 from engine.base.errors import OutOfRangeError, ShapeError
 from engine.base.opcodes import Op
-from engine.frontend import arrays
+from engine.frontend import arrays, strides
 from engine.frontend.cell import Cell
 from engine.frontend.ops import creation, selection, writes
 from engine.frontend.ops.operands import Operand, broadcast_shapes, fitted, unwrap, wrap
 from engine.frontend.ops.shape import broadcast_tensors, position_in, viewed
-from engine.frontend.realize import to_values
+from engine.frontend.realize import to_storage, to_values
 from engine.frontend.tracing import forbid
 from engine.frontend.views import Reshape, Slice, Step
 from engine.graph import primitives
-from engine.graph.movement import concatenate, expand, reshape, take
+from engine.graph.movement import concatenate, expand, replaced, reshape, take
 from engine.graph.node import Node, Shape, apply, const, iota, where
 from engine.graph.primitives import checked, scan, transfer
 
@@ -32,6 +34,33 @@ if TYPE_CHECKING:
     from engine.frontend.tensor import Tensor
 
 _MAX_KEY_LIST = 32
+
+
+@dataclass(frozen=True)
+class Pick(Step):
+    """The view at one position along `dim`, which a checked 0-d index holds."""
+
+    dim: int
+    index: Node
+
+    def _indices(self, base: Node) -> list[Node | int]:
+        kept = list(range(base.ndim - 1))
+        index = expand(self.index, replaced(base.shape, self.dim))
+        return [*kept[: self.dim], index, *kept[self.dim :]]
+
+    def read(self, base: Node) -> Node:
+        return primitives.gather(base, self._indices(base))
+
+    def write(self, base: Node, new: Node) -> Node:
+        return primitives.scatter(base, self._indices(base), new)
+
+    def strides(self, shape: Shape, strides: Shape) -> Shape:
+        return replaced(strides, self.dim)
+
+    def of_array(self, array: NDArray[Any]) -> NDArray[Any]:
+        key: Any = (*[slice(None)] * self.dim, to_storage(self.index).item(), ...)
+        part: NDArray[Any] = array[key]
+        return part
 
 
 def _true_positions(mask: Node) -> list[Node]:
@@ -172,9 +201,16 @@ def getitem(input: Tensor, key: Any) -> Tensor:
     view, tensors = _parse(input, key)
     if not tensors:
         return view
+    if not any(index.ndim for index in tensors.values()):
+        picks = (Pick(d, checked(i, view._shape[d], wrap=True)) for d, i in tensors.items())
+        return viewed(view, *reversed(list(picks)))
     dim = min(tensors)
     x, tensors[dim] = arrays.rows_of(view, dim, tensors[dim], wrap=True)
-    return wrap(primitives.gather(x, _selection(x, tensors)[0]))
+    indices, shape = _selection(x, tensors)
+    result = wrap(primitives.gather(x, indices))
+    if input._strides is not None:
+        result._strides = strides.gathered(shape, indices, view._torch_strides)
+    return result
 
 
 def _source(value: Any, into: Tensor) -> Tensor:

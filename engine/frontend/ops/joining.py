@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from engine.base.dtypes import int64, promote_types
 from engine.base.errors import ShapeError
+from engine.frontend import strides
 from engine.frontend.cell import Cell
 from engine.frontend.ops import selection, shape, sorting
 from engine.frontend.ops.operands import (
@@ -19,6 +20,7 @@ from engine.frontend.ops.operands import (
     positions,
     unwrap,
     wrap,
+    wrap_like,
 )
 from engine.frontend.ops.runs import gathered_runs
 from engine.graph import movement
@@ -50,7 +52,10 @@ def _joined(name: str, parts: Sequence[Node], dim: int) -> Tensor:
 
 @numpy_spellings
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    return _joined("cat", [unwrap(tensor) for tensor in tensors], dim)
+    result = _joined("cat", [unwrap(tensor) for tensor in tensors], dim)
+    if all(strides.is_channels_last(tensor._shape, tensor._strides) for tensor in tensors):
+        result._strides = strides.channels_last(result._shape)
+    return result
 
 
 @numpy_spellings
@@ -77,7 +82,8 @@ def vstack(tensors: Sequence[Tensor]) -> Tensor:
 
 def flip(input: Tensor, *dimensions: Any, dims: Sequence[int] | None = None) -> Tensor:
     x, given = unwrap(input), integers(dimensions if dims is None else [dims])
-    return wrap(functools.reduce(movement.flip, axes(given, x.ndim) if given else (), x))
+    flipped = functools.reduce(movement.flip, axes(given, x.ndim) if given else (), x)
+    return wrap_like(flipped, input)
 
 
 def fliplr(input: Tensor) -> Tensor:

@@ -57,6 +57,23 @@ def wrap_like(node: Node, *operands: Operand) -> Tensor:
     return tensor
 
 
+def keeps_channels_last(operation: Callable[P, R]) -> Callable[P, R]:
+    """The result has those strides if an operand of its rank has them, as in PyTorch."""
+
+    @functools.wraps(operation)
+    def keeping(*args: P.args, **kwargs: P.kwargs) -> R:
+        result = operation(*args, **kwargs)
+        for given in (*args, *kwargs.values()):
+            if isinstance(given, Cell) and strides.is_channels_last(given._shape, given._strides):
+                for part in result if isinstance(result, tuple) else [result]:
+                    assert isinstance(part, Cell)
+                    if part._root is None and len(part._shape) == len(given._shape):
+                        part._strides = strides.channels_last(part._shape)
+        return result
+
+    return keeping
+
+
 def unwrap(tensor: Tensor) -> Node:
     if not isinstance(tensor, Cell):
         raise TypeError(f"expected a tensor, but got {type(tensor).__name__}; use engine.tensor")

@@ -170,8 +170,8 @@ def _spelled_out(subscripts: list[str], batch: int) -> list[str]:
     return [label for s in subscripts for label in (_batch(batch) if s == "..." else [s])]
 
 
-def _term(x: Node, subscripts: list[str]) -> Labelled:
-    """An operand with a label for each dimension. A repeated label takes the diagonal."""
+def _term(x: Tensor, subscripts: list[str]) -> tuple[Tensor, list[str]]:
+    """A view with a label for each dimension. A repeated label takes the diagonal."""
     labels = _spelled_out(subscripts, x.ndim - len(subscripts) + 1)
     if len(labels) != x.ndim:
         raise ShapeError(f"the subscripts {''.join(subscripts)!r} do not fit shape {list(x.shape)}")
@@ -180,7 +180,7 @@ def _term(x: Node, subscripts: list[str]) -> Labelled:
         second = labels.index(repeated[0], first + 1)
         if x.shape[first] != x.shape[second]:
             raise ShapeError(f"{repeated[0]!r} repeats over different sizes in {list(x.shape)}")
-        x = shape.diagonal(wrap(x), 0, first, second)._node
+        x = shape.diagonal(x, 0, first, second)
         labels = [k for dim, k in enumerate(labels) if dim not in (first, second)] + repeated[:1]
     return x, labels
 
@@ -192,14 +192,17 @@ def einsum(equation: str, *operands: Any) -> Tensor:
     subscripts = [_subscripts(text, equation) for text in inputs.split(",")]
     if len(subscripts) != len(tensors):
         raise ShapeError(f"{equation!r} names {len(subscripts)} operands, but got {len(tensors)}")
-    nodes = _operands(*tensors) if len(tensors) > 1 else [unwrap(tensors[0])]
-    terms = [_term(x, own) for x, own in zip(nodes, subscripts, strict=True)]
+    given = map(wrap, _operands(*tensors)) if len(tensors) > 1 else [shape.viewed(tensors[0])]
+    views = [_term(x, own) for x, own in zip(given, subscripts, strict=True)]
+    terms = [(view._node, labels) for view, labels in views]
     known = {label for _, labels in terms for label in labels}
     if not arrow:
         output = "..." + "".join(sorted(k for k in known if inputs.count(k) == 1))
     result = _spelled_out(_subscripts(output, equation), sum(len(k) > 1 for k in known))
     if len(set(result)) < len(result) or not known.issuperset(result):
         raise ShapeError(f"each result label of {equation!r} must occur once, and in an operand")
+    if len(views) == 1 and len(result) == len(known):  # nothing is summed, so it is an alias
+        return shape.permute(views[0][0], [views[0][1].index(label) for label in result])
     current, *rest = terms
     while rest:
         term, *rest = rest

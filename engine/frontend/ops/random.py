@@ -12,7 +12,7 @@ from engine.base.opcodes import Op
 from engine.frontend.attributes import FLOAT_FORMATS, DeviceLike, device_name
 from engine.frontend.cell import Cell
 from engine.frontend.ops import sorting
-from engine.frontend.ops.creation import chosen, created, like, new_shape
+from engine.frontend.ops.creation import chosen, created, formatted, like, new_shape
 from engine.frontend.ops.generator import Generator, default_generator
 from engine.frontend.ops.operands import (
     Operand,
@@ -130,11 +130,13 @@ def randperm(
 
 
 def rand_like(input: Tensor, **options: Any) -> Tensor:
-    return rand(input.shape, **like(input, **options))
+    result = rand(input.shape, **like(input, **options))
+    return formatted(result, input, options.get("memory_format"))
 
 
 def randn_like(input: Tensor, **options: Any) -> Tensor:
-    return randn(input.shape, **like(input, **options))
+    result = randn(input.shape, **like(input, **options))
+    return formatted(result, input, options.get("memory_format"))
 
 
 def randint_like(input: Tensor, low: int = 0, high: int | None = None, **options: Any) -> Tensor:

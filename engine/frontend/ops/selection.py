@@ -18,6 +18,7 @@ from engine.frontend.ops.operands import (
     unwrap,
     with_gradient,
     wrap,
+    wrap_like,
 )
 from engine.graph import movement, primitives
 from engine.graph.movement import expand, replaced, reshape
@@ -212,7 +213,7 @@ def index_fill(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor
     chosen = primitives.scatter(none, [hits], const(True, hits.shape, bool_, hits.device))
     mask = expand(reshape(chosen, replaced((1,) * x.ndim, dim, x.shape[dim])), x.shape)
     filling = creation.filled(value, x.shape, x.dtype, x.device)
-    return wrap(reshape(where(mask, filling, x), input._shape))
+    return wrap_like(reshape(where(mask, filling, x), input._shape), input)
 
 
 def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:

@@ -147,7 +147,7 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
 
 
 def ravel(input: Tensor) -> Tensor:
-    return flatten(input)
+    return flatten(input.contiguous())
 
 
 def _dim_and_size(name: str, input: Tensor, dim: int) -> tuple[int, int]:

@@ -17,6 +17,7 @@ from engine.frontend.ops.operands import (
     result_type,
     unwrap,
     wrap,
+    wrap_like,
 )
 from engine.frontend.ops.selection import gather_along
 from engine.graph import primitives
@@ -32,10 +33,10 @@ def _order(x: Node, dim: int, descending: bool) -> Node:
     return primitives.argsort(keys, dim, descending)
 
 
-def _arranged(input: Tensor, x: Node, dim: int, order: Node) -> ValuesAndIndices:
+def _arranged(input: Tensor, x: Node, dim: int, order: Node, *model: Tensor) -> ValuesAndIndices:
     shape = order.shape if input.ndim else ()
     parts = gather_along(x, dim, order), order
-    return ValuesAndIndices(*(wrap(reshape(part, shape)) for part in parts))
+    return ValuesAndIndices(*(wrap_like(reshape(part, shape), *model) for part in parts))
 
 
 @numpy_spellings
@@ -43,7 +44,7 @@ def sort(
     input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False
 ) -> ValuesAndIndices:
     x, dim = along(input, dim)
-    return _arranged(input, x, dim, _order(x, dim, descending))
+    return _arranged(input, x, dim, _order(x, dim, descending), input)
 
 
 @numpy_spellings

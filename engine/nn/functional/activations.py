@@ -8,7 +8,7 @@ from collections.abc import Callable
 from engine.base.dtypes import DType
 from engine.base.errors import ShapeError
 from engine.base.opcodes import Op
-from engine.frontend.ops.operands import unwrap, wrap
+from engine.frontend.ops.operands import unwrap, wrap, wrap_like
 from engine.frontend.ops.precision import lower_precision
 from engine.frontend.tensor import Tensor
 from engine.graph.movement import reshape
@@ -116,7 +116,7 @@ def prelu(input: Tensor, weight: Tensor) -> Tensor:
     slopes = (
         spread(reshape(slopes, ()), 0, x.shape) if channels == 1 else spread(slopes, 1, x.shape)
     )
-    return wrap(where(x > 0, x, x * slopes).cast(narrow.dtype))
+    return wrap_like(where(x > 0, x, x * slopes).cast(narrow.dtype), input)
 
 
 def _exponential_unit(x: Node, alpha: float, rate: float = 1.0) -> Node:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from engine.base.errors import ShapeError
-from engine.frontend.ops.operands import unwrap, wrap
+from engine.frontend.ops.operands import keeps_channels_last, unwrap, wrap
 from engine.frontend.ops.precision import lower_precision
 from engine.frontend.tensor import Tensor
 from engine.graph.contraction import Window, contract, left_gradient, right_gradient
@@ -105,6 +105,7 @@ def padding_pairs(padding: Sizes | str, span: Shape, stride: Shape) -> list[tupl
 def _convolution(rank: int) -> Callable[..., Tensor]:
     name = f"conv{rank}d"
 
+    @keeps_channels_last
     def convolution(
         input: Tensor,
         weight: Tensor,
@@ -157,6 +158,7 @@ def _transpose(geometry: _Geometry, x: Node, filters: Node, sizes: Shape) -> Nod
 def _transposed_convolution(rank: int) -> Callable[..., Tensor]:
     name = f"conv_transpose{rank}d"
 
+    @keeps_channels_last
     def transposed_convolution(
         input: Tensor,
         weight: Tensor,

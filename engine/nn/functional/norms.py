@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from engine.base.dtypes import float64, widened
 from engine.base.errors import ShapeError
 from engine.base.opcodes import Op
-from engine.frontend.ops.operands import integers, wrap
+from engine.frontend.ops.operands import integers, keeps_channels_last, wrap
 from engine.frontend.tensor import Tensor
 from engine.graph.movement import expand, replaced, reshape
 from engine.graph.node import Node, Shape, apply, same_device
@@ -144,6 +144,7 @@ def _channel_norm(
     return wrap(y.cast(input.dtype))
 
 
+@keeps_channels_last
 def batch_norm(
     input: Tensor,
     running_mean: Tensor | None,
@@ -174,6 +175,7 @@ def instance_norm(
     return _channel_norm("instance_norm", *tensors, dims, momentum, eps)
 
 
+@keeps_channels_last
 def group_norm(
     input: Tensor,
     num_groups: int,

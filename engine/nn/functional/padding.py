@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from engine.base.errors import ShapeError
 from engine.frontend.cell import distinct
-from engine.frontend.ops.operands import unwrap, wrap
+from engine.frontend.ops.operands import keeps_channels_last, unwrap, wrap
 from engine.frontend.tensor import Tensor
 from engine.graph import movement
 from engine.graph.movement import concatenate, expand, replaced, take
@@ -50,6 +50,7 @@ def _bordered(x: Node, dim: int, before: int, after: int, mode: str) -> Node:
     return concatenate([part for part in (front, inner, back) if part.shape[dim]] or [inner], dim)
 
 
+@keeps_channels_last
 def pad(
     input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
 ) -> Tensor:

@@ -159,6 +159,27 @@ def detached_tensors_get_gradients_of_their_own(lib):
 
 
 @program
+def views_by_tensor_indices_and_einsum(lib):
+    counts, array = lib.zeros(2, 2), counting(LARGE, 16)
+    for label, guess in lib.tensor([[0, 1], [1, 1], [0, -1]]):
+        counts[label][guess] += 1
+    corner = counts[lib.tensor(1), lib.tensor(0)]
+    lib.einsum("ii->i", counts).add_(5)
+    lib.einsum("ij->ji", counts)[0].mul_(2).add_(1)
+    counts[:, 0].ravel().zero_()
+    lib.from_numpy(array)[:, lib.tensor(2)][:2].neg_()
+    return counts, corner, array[:3]
+
+
+@program
+def deep_copies_keep_their_aliases(lib):
+    whole = lib.ones(2)
+    twin, part, parameter = copy.deepcopy([whole, whole[1:], lib.nn.Parameter(whole)])
+    twin += 1
+    return whole, twin, part, parameter, parameter.requires_grad
+
+
+@program
 def state_is_assigned(lib):
     layer, weight = lib.nn.Linear(1, 1, bias=False), lib.ones(1, 1)
     layer.load_state_dict({"weight": weight}, assign=True)
@@ -187,6 +208,9 @@ def strides_of_results(lib):
     results += [functional.gelu(y), functional.leaky_relu(y), y.softmax(1), y.cumsum(0)]
     results += [y.contiguous(), y.contiguous(memory_format=last), y.to(memory_format=last)]
     results += [y.masked_fill(y > 0, 1), lib.tensor(counting(2, 3).T), y[0, 0].expand(2, 4, 5) * 2]
+    results += [functional.conv2d(x, lib.ones(3, 3, 2, 2)), functional.max_pool2d(x, 2), y.flip(0)]
+    results += [functional.batch_norm(z, lib.zeros(3), lib.ones(3)) for z in (x, y)]
+    results += [lib.cat([x, x]), x[[0, 1]], y[:, [0, 1]], y.sort(0)[0], lib.rand_like(y)]
     return [result.stride() for result in results], x.is_contiguous(memory_format=last)
 
 
@@ -257,3 +281,18 @@ def test_jit_reads_and_writes_shared_tensors():
         return plain([results, source])
 
     assert run(engine.jit) == run(lambda function: function)
+
+
+def test_jit_refuses_to_part_a_tensor_from_its_aliases():
+    weight = engine.nn.Parameter(engine.from_numpy(np.ones(2, np.float32)))
+
+    @engine.jit
+    def double():
+        weight.data = weight.data * 2
+
+    for _ in range(3):
+        double()
+    array = weight.detach().numpy()
+    with pytest.raises(RuntimeError, match="copy_"):
+        double()
+    assert weight.tolist() == array.tolist() == [8, 8]
