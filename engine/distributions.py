@@ -1,4 +1,4 @@
-"""The distributions that autoencoders and policy gradients use. Their arguments are not checked."""
+"""The distributions that autoencoders and policy gradients use."""
 
 from __future__ import annotations
 
@@ -6,11 +6,15 @@ import math
 from collections.abc import Sequence
 
 from engine.base.errors import ShapeError
+from engine.base.requirements import Requirement
 from engine.frontend.attributes import Size, finfo
+from engine.frontend.checks import after, demand
 from engine.frontend.ops import random
 from engine.frontend.ops.creation import tensor
+from engine.frontend.ops.operands import unwrap, wrap
 from engine.frontend.ops.shape import broadcast_tensors
 from engine.frontend.tensor import Tensor
+from engine.graph.node import Node
 from engine.nn import functional as F
 
 __all__ = ["Bernoulli", "Categorical", "Distribution", "Normal", "kl_divergence"]
@@ -37,10 +41,29 @@ def _inside(probs: Tensor) -> Tensor:
     return probs.clamp(margin, 1 - margin)
 
 
+def _after(x: Tensor, checks: Sequence[Node]) -> Tensor:
+    return wrap(after(unwrap(x), checks)) if checks else x
+
+
 class Distribution:
     """Each has `sample(sample_shape)`, `log_prob(value)` and `entropy()`."""
 
     batch_shape: Size
+    _validates = True
+
+    def __init__(self, validate_args: bool | None = None) -> None:
+        if validate_args is not None:
+            self._validates = validate_args
+
+    @staticmethod
+    def set_default_validate_args(value: bool) -> None:
+        Distribution._validates = value
+
+    def _demand(self, condition: Tensor, requirement: Requirement) -> list[Node]:
+        return demand(condition._node, requirement) if self._validates else []
+
+    def _valid(self, x: Tensor, condition: Tensor, requirement: Requirement) -> Tensor:
+        return _after(x, self._demand(condition, requirement))
 
     def _divergence(self, other: Distribution) -> Tensor:
         raise NotImplementedError(f"kl_divergence does not know {type(self).__name__}")
@@ -50,22 +73,39 @@ class Normal(Distribution):
     def __init__(
         self, loc: Tensor | float, scale: Tensor | float, validate_args: bool | None = None
     ) -> None:
-        self.loc, self.scale = self.mean, self.stddev = _tensors(loc, scale)
-        self.batch_shape, self.variance = self.loc.shape, self.scale.square()
+        super().__init__(validate_args)
+        self.loc, self.scale = _tensors(loc, scale)
+        self.batch_shape = self.loc.shape
+        self._checks = self._demand(~self.loc.isnan(), Requirement.NUMBER)
+        self._checks += self._demand(self.scale > 0, Requirement.SCALE)
+
+    @property
+    def mean(self) -> Tensor:
+        return _after(self.loc, self._checks)
+
+    @property
+    def stddev(self) -> Tensor:
+        return _after(self.scale, self._checks)
+
+    @property
+    def variance(self) -> Tensor:
+        return self.stddev.square()
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         """A sample through which gradients reach `loc` and `scale`."""
         noise = random.randn_like(self.loc.expand((*sample_shape, *self.batch_shape)))
-        return self.loc + noise * self.scale
+        return self.loc + noise * self.stddev
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         return self.rsample(sample_shape).detach()
 
-    def log_prob(self, value: Tensor) -> Tensor:
+    def log_prob(self, value: Tensor | float) -> Tensor:
+        value = value if isinstance(value, Tensor) else self.loc.new_tensor(value)
+        value = self._valid(value, ~value.isnan(), Requirement.NUMBER)
         return -(value - self.loc).square() / (2 * self.variance) - self.scale.log() - _LOG_ROOT_TAU
 
     def entropy(self) -> Tensor:
-        return 0.5 + _LOG_ROOT_TAU + self.scale.log()
+        return 0.5 + _LOG_ROOT_TAU + self.stddev.log()
 
     def _divergence(self, other: Distribution) -> Tensor:
         assert isinstance(other, Normal)
@@ -80,7 +120,16 @@ class Categorical(Distribution):
         logits: Tensor | None = None,
         validate_args: bool | None = None,
     ) -> None:
+        super().__init__(validate_args)
         given = _one_of_two(probs, logits)
+        if not given.ndim:
+            raise ShapeError("the probs or logits of a Categorical need at least one dimension")
+        if probs is None:
+            given = self._valid(given, given.detach().amax(-1).isfinite(), Requirement.LOGITS)
+        else:
+            given = given if given.is_floating_point() else given / 1
+            condition = wrap(random.are_weights(given._node))
+            given = self._valid(given, condition, Requirement.CATEGORY_WEIGHTS)
         self.probs = given.softmax(-1) if probs is None else given / given.sum(-1, keepdim=True)
         self.logits = given.log_softmax(-1) if probs is None else _inside(self.probs).log()
         self.batch_shape = given.shape[:-1]
@@ -91,6 +140,8 @@ class Categorical(Distribution):
         return draws.T.reshape((*sample_shape, *self.batch_shape))
 
     def log_prob(self, value: Tensor) -> Tensor:
+        is_category = (value >= 0) & (value.long() < self.probs.shape[-1]) & (value == value.long())
+        value = self._valid(value, is_category, Requirement.CATEGORY)
         index, logits = broadcast_tensors(value.long().unsqueeze(-1), self.logits)
         return logits.gather(-1, index[..., :1]).squeeze(-1)
 
@@ -110,7 +161,12 @@ class Bernoulli(Distribution):
         logits: Tensor | float | None = None,
         validate_args: bool | None = None,
     ) -> None:
+        super().__init__(validate_args)
         given = _one_of_two(probs, logits)
+        if probs is None:
+            given = self._valid(given, ~given.isnan(), Requirement.NUMBER)
+        else:
+            given = self._valid(given, (given >= 0) & (given <= 1), Requirement.PROBABILITY)
         self.probs = self.mean = given.sigmoid() if probs is None else given
         self.logits = given if probs is None else _inside(given).logit()
         self.batch_shape = given.shape
@@ -119,15 +175,20 @@ class Bernoulli(Distribution):
         return random.bernoulli(self.probs.expand((*sample_shape, *self.batch_shape)))
 
     def log_prob(self, value: Tensor) -> Tensor:
+        return self._expected_log(
+            self._valid(value, (value == 0) | (value == 1), Requirement.BINARY)
+        )
+
+    def _expected_log(self, value: Tensor) -> Tensor:
         logits, value = broadcast_tensors(self.logits, value)
         return -F.binary_cross_entropy_with_logits(logits, value, reduction="none")
 
     def entropy(self) -> Tensor:
-        return -self.log_prob(self.probs)
+        return -self._expected_log(self.probs)
 
     def _divergence(self, other: Distribution) -> Tensor:
         assert isinstance(other, Bernoulli)
-        return self.log_prob(self.probs) - other.log_prob(self.probs)
+        return self._expected_log(self.probs) - other._expected_log(self.probs)
 
 
 def kl_divergence(p: Distribution, q: Distribution) -> Tensor:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from engine.autograd import no_grad
 from engine.base.dtypes import DType, float32, float64
-from engine.base.errors import ShapeError
+from engine.base.errors import GradientError, ShapeError
 from engine.frontend.jit import jit
 from engine.frontend.ops.creation import arange, eye
 from engine.frontend.ops.joining import cat
@@ -44,7 +44,17 @@ def _spectral_norm(matrices: Tensor) -> Tensor:
     """The length of the image of the leading singular vector, in a matrix of one element."""
     wide = matrices if matrices.size(-2) <= matrices.size(-1) else matrices.mT
     leading = eigh(wide.detach() @ wide.detach().mT).eigenvectors[..., -1:]
-    return vector_norm(leading.mT @ wide, 2, -1, keepdim=True)
+    matrix = wide._node
+
+    def refuse(gradients: list[Node | None]) -> list[Node | None]:
+        raise GradientError("the matrix norm of order 2 has first-order gradients only")
+
+    def backward(gradients: list[Node | None]) -> Sequence[Node | None]:
+        """The vector's own turning counts only from the second order on."""
+        return call("singular vector", [matrix], [matrix.full_like(0)], refuse)
+
+    (vector,) = call("singular vector", [matrix], [leading._node], backward)
+    return vector_norm(Tensor._of(vector).mT @ wide, 2, -1, keepdim=True)
 
 
 def matrix_norm(

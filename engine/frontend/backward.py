@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from engine.base.errors import GradientError, JitError
 from engine.base.opcodes import Op
-from engine.frontend import pending
+from engine.frontend import faults, pending, saved
 from engine.frontend.cell import Cell
 from engine.frontend.realize import realize
 from engine.frontend.tracing import state
@@ -23,13 +23,17 @@ _DEEP = 1024
 
 
 def gradients(
-    roots: Sequence[Node], seeds: Sequence[Node], targets: Sequence[Node], create_graph: bool
+    roots: Sequence[Node],
+    seeds: Sequence[Node],
+    targets: Sequence[Node],
+    create_graph: bool,
+    retain_graph: bool,
 ) -> dict[Node, Node]:
     """The gradients of those targets that the roots depend on."""
     # A leaf that was written since the forward pass has a new node. Its older ones count for it.
     latest = {id(node.arg()): node for node in targets if node.op is Op.LEAF}
     meant = {node: node for node in targets}
-    for node in history(roots):
+    for node in (nodes := history(roots)):
         if node.op is Op.LEAF and node not in meant and id(node.arg()) in latest:
             meant[node] = latest[id(node.arg())]
         if node.op is Op.DETACH and node not in meant:
@@ -42,6 +46,7 @@ def gradients(
                 "gradients cannot flow into or out of a jitted function; do the forward and the "
                 "backward pass inside the same one, or detach the tensor that crosses"
             )
+    saved.use(nodes, meant, retain_graph)
     recording, grad_mode.enabled = grad_mode.enabled, create_graph
     try:
         found: dict[Node, Node] = {}
@@ -51,6 +56,9 @@ def gradients(
             found[node] = placed(found[node], placement_of(node) if node.op is Op.LEAF else None)
     finally:
         grad_mode.enabled = recording
+    if not state.tracer and faults.open_checks(roots):  # so that a bad batch reaches no `.grad`
+        realize([*roots, *found.values()])
+        pending.note_halfway()
     return found if create_graph else {node: value.detach() for node, value in found.items()}
 
 
@@ -58,6 +66,7 @@ def accumulate(
     roots: Sequence[Node],
     seeds: Sequence[Node],
     create_graph: bool,
+    retain_graph: bool,
     wrap: Callable[[Node], Cell],
     only: Sequence[Cell] | None = None,
 ) -> None:
@@ -69,7 +78,8 @@ def accumulate(
         reference = node.arg if node.op is Op.LEAF else retained.get(node)
         if reference and (owner := reference()) is not None:
             owners[node] = owner
-    for node, gradient in gradients(roots, seeds, list(owners), create_graph).items():
+    found = gradients(roots, seeds, list(owners), create_graph, retain_graph)
+    for node, gradient in found.items():
         owner = owners[node]
         if (held := owner._grad) is None:
             owner._grad = wrap(gradient)

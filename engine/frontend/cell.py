@@ -16,7 +16,7 @@ from typing import Any, ClassVar, Self
 from engine.base.dtypes import DType, bool_
 from engine.base.errors import GradientError, ShapeError
 from engine.base.opcodes import Op
-from engine.frontend import backlog, pending
+from engine.frontend import backlog, faults, pending, saved
 from engine.frontend.realize import buffer_node, realize, work_off
 from engine.frontend.tracing import forbid, guard, state
 from engine.frontend.views import Detach, Step, dense_strides
@@ -38,7 +38,10 @@ def detached(node: Node) -> Node:
 
 def distinct(node: Node) -> Node:
     """The same value at a node of its own, so that two tensors are not one for their gradients."""
-    return node.derive(Op.RESHAPE, None, node.shape) if node.requires_grad else node
+    if node.requires_grad:
+        return node.derive(Op.RESHAPE, None, node.shape)
+    saved.note_shared(node)
+    return node
 
 
 class Link(ABC):
@@ -134,7 +137,7 @@ class Cell:
     @classmethod
     def _of(cls, node: Node) -> Self:
         """A new tensor with the value of `node`."""
-        if node.requires_grad and (node.holder or node.op is Op.LEAF or not grad_mode.enabled):
+        if node.holder or (node.requires_grad and (node.op is Op.LEAF or not grad_mode.enabled)):
             node = distinct(node)  # from an operation that had nothing to change
         cell = object.__new__(cls)
         cell._start(node)
@@ -281,6 +284,8 @@ class Cell:
         for step, base in reversed(list(zip(self._path, bases, strict=False))):
             node = step.write(base, node)
         node = placed(node, placement_of(old))
+        if root._is_outside:
+            node = faults.guarded(old if tracked else old.detach(), node)
         if root._link and not root._is_outside:
             root._link.push(node)
         if old.op is Op.LEAF:
@@ -290,7 +295,10 @@ class Cell:
         elif old.requires_grad and not node.requires_grad:  # its gradient is zero, but it has one
             node = where(const(True, node.shape, bool_, node.device), node, old)
         root._bind(node)
+        if Detach() not in self._path:
+            saved.note_write(old, node)
         if not state.tracer:
+            faults.note_write(old, node)
             overdue = pending.note_write(root) >= _MAX_WRITES or node.depth > _MAX_DEPTH
             if overdue and not node.requires_grad:
                 realize([node])
@@ -320,6 +328,8 @@ class Cell:
     def _replace(self, node: Node) -> None:
         """Point at a value of any shape, dtype or device, and leave all aliases."""
         is_leaf = self._outline.op is Op.LEAF and node.dtype.is_floating_point
+        if self._is_outside:
+            node = faults.guarded(self._node, node)
         self._leave_views()
         self._root, self._path, self._strides, self._read_from = None, (), None, None
         self._link = self._link if self._is_outside else None

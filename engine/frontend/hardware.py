@@ -1,6 +1,6 @@
 """Asking things of a device as a whole."""
 
-from engine.frontend import backlog, pending, tracing
+from engine.frontend import backlog, faults, pending, tracing
 from engine.frontend.attributes import DeviceLike, device_name
 from engine.frontend.realize import realize
 from engine.targets import registry
@@ -26,7 +26,8 @@ def synchronize(device: DeviceLike = None) -> None:
     if tracing.state.tracer:
         return
     name = device_name(device)
-    realize([*backlog.everything(name), *pending.drain({name})])
+    sound = [node for node in backlog.everything(name) if not faults.is_spoiled(node)]
+    realize([*sound, *pending.drain({name})])
     for each in registry.own(name):
         each.synchronize()
     registry.holder(name).raise_faults()

@@ -26,6 +26,7 @@ class _Pending(threading.local):
         self.counts: dict[int, int] = {}
         self.losses: list[Node] = []
         self.backward_passes = 0
+        self.is_halfway = False
 
 
 _own = _Pending()
@@ -43,6 +44,15 @@ def note_loss(node: Node) -> None:
     _own.losses.append(node)
 
 
+def note_halfway() -> None:
+    """A step's loss was computed early. To read it still ends the step, as it would have."""
+    _own.is_halfway = True
+
+
+def is_halfway() -> bool:
+    return _own.is_halfway and bool(_own.written)
+
+
 def drain(devices: Collection[str]) -> list[Node]:
     """Those on a group of processes stay, unless it is among `devices`: the others must join in."""
 
@@ -56,6 +66,7 @@ def drain(devices: Collection[str]) -> list[Node]:
             nodes.append(cell._value)
             del written[key]
     _own.counts, _own.backward_passes = {key: _own.counts[key] for key in written}, 0
+    _own.is_halfway = False
     return nodes
 
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from engine.base.dtypes import DType, decode, encode
 from engine.base.opcodes import MOVEMENT, Op
 from engine.base.placement import is_group
-from engine.frontend import backlog, pending
+from engine.frontend import backlog, faults, pending
 from engine.frontend.jobs import job_for
 from engine.frontend.tracing import forbid, state
 from engine.graph.flat import storage_of, uncomputed
@@ -63,12 +63,17 @@ def moved(buffer: Buffer, like: Node) -> Buffer:
 def realize(nodes: Iterable[Node]) -> None:
     """Compute the nodes, with one plan for each device. All writes so far are computed too."""
     wanted = list(nodes)
-    if all(_shares_buffer(node) for node in wanted):
+    if all(_shares_buffer(node) for node in wanted) and not pending.is_halfway():
         return
     recording, grad_mode.enabled = grad_mode.enabled, False
+    wanted += pending.drain({node.device for node in wanted})
     try:
-        _compute([*wanted, *pending.drain({node.device for node in wanted})])
+        _compute(wanted)
+    except faults.ERRORS:
+        faults.recover(wanted, _compute)
+        raise
     finally:
+        faults.forget_writes()
         grad_mode.enabled = recording
     allocating(0)
 
@@ -83,9 +88,18 @@ def work_off() -> None:
     """It leaves out the pending writes, which may be those of half a step."""
     recording, grad_mode.enabled = grad_mode.enabled, False
     try:
-        backlog.work_off(_compute)
+        backlog.work_off(_compute_unasked)
     finally:
         grad_mode.enabled = recording
+
+
+def _compute_unasked(wanted: Sequence[Node]) -> None:
+    """On the host, what fails a check stays uncomputed, and raises when it is asked for."""
+    try:
+        _compute(wanted)
+    except faults.ERRORS:
+        if not all(registry.holder(node.device).is_host for node in uncomputed(wanted, True)):
+            raise
 
 
 def _shares_buffer(node: Node) -> bool:
@@ -120,6 +134,7 @@ def _compute_on_device(wanted: Sequence[Node]) -> None:
         job = job_for(list(outputs), {})
         results = [job.allocate(number) for number in range(len(outputs))]
         job.run([node.buffer.memory for node in job.inputs], results, job.prepare())
+        faults.raise_at_once(wanted[0].device, needed)
         backlog.note_bytes(sum(node.nbytes for node in outputs))
         for node, memory in zip(outputs, results, strict=True):
             node.settle(Buffer(memory))

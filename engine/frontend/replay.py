@@ -12,7 +12,7 @@ from typing import Any
 
 from engine.base.errors import JitError
 from engine.base.opcodes import Op
-from engine.frontend import tree
+from engine.frontend import faults, tree
 from engine.frontend.cell import Cell
 from engine.frontend.inputs import Inputs
 from engine.frontend.jobs import Job, job_for
@@ -84,6 +84,7 @@ class Replay:
                 else:
                     _assign(cell, computed(node))
             owners = [place.find(arguments) for place, _ in recording.new_gradients]
+            earlier = [owner._gradient for owner in owners]
             for owner, (_, new) in zip(owners, recording.new_gradients, strict=True):
                 owner._gradient = None if new is None else Cell._tensor_type._of(computed(new))
             for cell in recording.escaped:
@@ -92,6 +93,12 @@ class Replay:
                 outputs = [values[node] for node in self._outputs]
                 _release(inputs, reused, outputs)
                 job.run(list(map(_MEMORY, inputs)), list(map(_MEMORY, outputs)), prepared)
+                try:
+                    faults.raise_at_once(self._outputs[0].device)
+                except faults.ERRORS:  # the plan itself has left the other state as it was
+                    for owner, gradient in zip(owners, earlier, strict=True):
+                        owner._gradient = gradient
+                    raise
             for cell, node in linked:
                 _write(cell, computed(node))
 

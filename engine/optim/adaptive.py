@@ -10,6 +10,8 @@ def _blend(old: Tensor, value: Tensor, settings: Settings, name: str) -> Tensor:
 
 
 class RMSprop(Optimizer):
+    _not_negative = ("alpha",)
+
     def __init__(
         self,
         params: Parameters,
@@ -48,6 +50,8 @@ class RMSprop(Optimizer):
 
 
 class Adagrad(Optimizer):
+    _not_negative = ("lr_decay", "initial_accumulator_value")
+
     def __init__(
         self,
         params: Parameters,
@@ -93,6 +97,11 @@ class Adadelta(Optimizer):
     ) -> None:
         defaults = {"lr": lr, "rho": rho, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, defaults | {"maximize": maximize})
+
+    def _check(self, group: Group) -> None:
+        super()._check(group)
+        if not 0 <= group["rho"] <= 1:
+            raise ValueError(f"rho must be from 0 to 1, not {group['rho']}")
 
     def _slots(self, group: Group) -> tuple[str, ...]:
         return "square_avg", "acc_delta"

@@ -67,6 +67,8 @@ class LRScheduler(_Schedule):
     """The base class. A subclass defines `get_lr` from `last_epoch` and `base_lrs`."""
 
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
+        if not hasattr(optimizer, "param_groups"):
+            raise TypeError(f"a schedule needs an optimizer, not a {type(optimizer).__name__}")
         self.optimizer = optimizer
         for group in optimizer.param_groups:
             if last_epoch == -1:
@@ -227,8 +229,8 @@ class CosineAnnealingWarmRestarts(LRScheduler):
         eta_min: float = 0.0,
         last_epoch: int = -1,
     ) -> None:
-        if T_0 < 1 or T_mult < 1:
-            raise ValueError(f"T_0 and T_mult must be at least 1, not {T_0} and {T_mult}")
+        if T_0 < 1 or T_mult < 1 or T_0 % 1 or T_mult % 1:
+            raise ValueError(f"T_0 and T_mult must be whole and at least 1, not {T_0} and {T_mult}")
         self.T_0, self.T_mult, self.eta_min = T_0, T_mult, eta_min
         super().__init__(optimizer, last_epoch)
 
@@ -261,8 +263,12 @@ class OneCycleLR(LRScheduler):
         last_epoch: int = -1,
     ) -> None:
         self.total_steps = total_steps or (epochs or 0) * (steps_per_epoch or 0)
-        if self.total_steps < 1:
+        if self.total_steps < 1 or (not total_steps and (epochs or 0) < 1):
             raise ValueError("give a positive total_steps, or both epochs and steps_per_epoch")
+        if not 0 <= pct_start <= 1:
+            raise ValueError(f"pct_start must be from 0 to 1, not {pct_start}")
+        if cycle_momentum and not {"momentum", "betas"} & set(optimizer.defaults):
+            raise ValueError("this optimizer has no momentum to cycle; pass cycle_momentum=False")
         if anneal_strategy not in ("cos", "linear"):
             raise ValueError(f"anneal_strategy must be 'cos' or 'linear', not {anneal_strategy!r}")
         self.anneal_strategy, self.cycle_momentum = anneal_strategy, cycle_momentum

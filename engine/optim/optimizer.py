@@ -55,6 +55,8 @@ class Optimizer:
     `foreach` and `fused` change nothing where a subclass takes them: the compiler fuses updates.
     """
 
+    _not_negative: tuple[str, ...] = ()  # a subclass's own settings that must be at least 0
+
     def __init__(self, params: Parameters, defaults: Group) -> None:
         if isinstance(params, Tensor):
             raise TypeError("an optimizer takes an iterable of tensors or of dicts, not one tensor")
@@ -83,7 +85,7 @@ class Optimizer:
 
     def _check(self, group: Group) -> None:
         """Raises ValueError for settings that make no sense."""
-        for name in ("lr", "momentum", "weight_decay", "eps"):
+        for name in ("lr", "momentum", "weight_decay", "eps", *self._not_negative):
             if name in group and not group[name] >= 0:
                 raise ValueError(f"{name} must be at least 0, not {group[name]}")
         betas = group.get("betas", (0, 0))

@@ -15,7 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.base import settings
-from engine.base.errors import OutOfMemoryError, OutOfRangeError
+from engine.base.errors import OutOfMemoryError
+from engine.base.requirements import fault_error
 from engine.ir.target import Target
 from engine.runtime import profiling
 from engine.runtime.plan import ALIGNMENT, Plan
@@ -83,6 +84,8 @@ def _block_size(nbytes: int) -> int:
 class Device(ABC):
     """Work on a device happens in the order in which it is asked for."""
 
+    is_host = False  # whether its memory is the process's own, and a plan is done when `run` is
+
     def __init__(self, name: str, target: Target) -> None:
         self.name, self.target = name, target
         self.used_bytes = self._pooled_bytes = 0
@@ -128,6 +131,10 @@ class Device(ABC):
 
     @abstractmethod
     def synchronize(self) -> None: ...
+
+    def view(self, memory: Memory, shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
+        """The memory itself as an array, on a device that `is_host`."""
+        raise NotImplementedError
 
     def join_group(self, count: int) -> None:  # noqa: B027 (most have nothing to share)
         """Called in the thread that will run this device's plans beside `count` - 1 others'."""
@@ -212,9 +219,7 @@ class Device(ABC):
         self.read(self._faults, record)
         if record[0]:
             self.write(self._faults, np.zeros(2, np.int64))
-            raise OutOfRangeError(
-                f"index or label {record[1]} is out of range for a dimension of size {record[0]}"
-            )
+            raise fault_error(int(record[1]), int(record[0]))
 
     def reserve(self, plan: Plan, link: Link | None = None) -> tuple[Executable, Memory]:
         """Load the plan and make the workspace: all that can fail before a run writes memory.

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 from engine.base.dtypes import DType, bool_, int64
 from engine.base.errors import ShapeError
 from engine.base.opcodes import Op
+from engine.base.requirements import Requirement
 from engine.frontend.cell import Cell
+from engine.frontend.checks import required
 from engine.frontend.ops import creation, indexing, pointwise
 from engine.frontend.ops.operands import (
     Operand,
@@ -21,6 +23,7 @@ from engine.frontend.ops.operands import (
     number,
     primitive,
     require_floating,
+    require_in_range,
     result_type,
     unwrap,
     wide_range,
@@ -72,9 +75,16 @@ def _signs_differ(remainder: Node, divisor: Node) -> Node:
     return remainder.ne(0) & ((remainder < 0) ^ (divisor < 0))
 
 
+def _divisor(b: Node) -> Node:
+    if b.dtype.is_floating_point or (b.op is Op.CONST and b.arg):
+        return b
+    given = b.sources[0] if b.op is Op.EXPAND else b
+    return required(b, given.ne(0), Requirement.DIVISOR)
+
+
 def _floor_quotient(a: Node, b: Node) -> Node:
     """As Python's //, which is exact where floor(a / b) would round up first."""
-    rest = apply(Op.REM, a, b)
+    rest = apply(Op.REM, a, b := _divisor(b))
     borrow = _signs_differ(rest, b).cast(a.dtype)
     if not a.dtype.is_floating_point:
         return a / b - borrow
@@ -96,6 +106,8 @@ def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> 
         return composite(_floor_quotient, dtype, input, other)
     if rounding_mode != "trunc":
         raise ShapeError(f'rounding_mode is {rounding_mode!r}; use None, "trunc" or "floor"')
+    if dtype.is_integer:
+        return composite(lambda a, b: a / _divisor(b), dtype, input, other)
     return pointwise.trunc(primitive(Op.DIV, dtype, input, other))
 
 
@@ -108,14 +120,13 @@ def floor_divide(input: Operand, other: Operand) -> Tensor:
 
 
 def fmod(input: Operand, other: Operand) -> Tensor:
-    return wrap_like(
-        apply(Op.REM, *aligned((input, other), _numeric("fmod", input, other))), input, other
-    )
+    a, b = aligned((input, other), _numeric("fmod", input, other))
+    return wrap_like(apply(Op.REM, a, _divisor(b)), input, other)
 
 
 def remainder(input: Operand, other: Operand) -> Tensor:
     a, b = aligned((input, other), _numeric("remainder", input, other))
-    rest = apply(Op.REM, a, b)
+    rest = apply(Op.REM, a, b := _divisor(b))
     return wrap_like(nodes.where(_signs_differ(rest, b), rest + b, rest), input, other)
 
 
@@ -181,6 +192,7 @@ def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None)
     operands = [input, *(bound for _, bound in bounds)]
     x, *limits = aligned(operands, _numeric("clamp", *operands))
     for (op, bound), limit in zip(bounds, limits, strict=True):
+        require_in_range(bound, x.dtype)
         if not isinstance(bound, Cell) and x.dtype.is_integer:
             loose = bound < x.dtype.lowest if op is Op.MAX else bound > x.dtype.highest
             if loose:
@@ -216,6 +228,7 @@ def where(condition: Tensor, input: Operand | None = None, other: Operand | None
 
 
 def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    require_in_range(value, input._dtype)
     result: Tensor = where(
         mask, wrap(creation.filled(value, (), input._dtype, input._device)), input
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from engine.base.dtypes import bool_, float64, int64, uint8, widened
+from engine.base.dtypes import bool_, float64, uint8, widened
 from engine.base.errors import ShapeError
 from engine.base.opcodes import Op
 from engine.frontend.cell import Cell
@@ -19,9 +19,6 @@ if TYPE_CHECKING:
 
 def _compare(op: Op, left: Operand, right: Operand) -> Tensor:
     dtype = result_type(left, right)
-    numbers = (x for x in (left, right) if isinstance(x, int))
-    if dtype.is_integer and not all(dtype.lowest <= x <= dtype.highest for x in numbers):
-        dtype = int64  # a number that does not fit must not wrap
     return wrap_like(
         apply(op, *aligned((left, right), uint8 if dtype is bool_ else dtype)), left, right
     )
@@ -98,6 +95,8 @@ def isclose(
     dtype = unwrap(input).dtype
     if dtype is not unwrap(other).dtype:
         raise ShapeError(f"expected tensors of one dtype, but got {dtype} and {other._dtype}")
+    if rtol < 0 or atol < 0:
+        raise ShapeError(f"rtol and atol cannot be negative, but got {rtol} and {atol}")
     a, b = aligned((input, other), widened(dtype) if dtype.is_floating_point else float64)
     gap = apply(Op.ABS, a - b)
     close = a.eq(b) | ((gap < math.inf) & (gap <= apply(Op.ABS, b) * rtol + atol))

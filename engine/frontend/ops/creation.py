@@ -23,6 +23,7 @@ from engine.frontend.ops.operands import (
     integers,
     number,
     number_dtype,
+    require_in_range,
     unwrap,
     wrap,
 )
@@ -83,6 +84,8 @@ def filled(value: Operand, shape: Shape, dtype: DType, device: str) -> Node:
         lowest = dtype.lowest if dtype.is_signed else -dtype.highest  # -1 is all ones, as in C
         if not lowest <= number(value) <= dtype.highest:
             raise ShapeError(f"{value} does not fit in {dtype}; use a wider dtype")
+    elif math.prod(shape) > 1:  # PyTorch lets a single element overflow
+        require_in_range(value, dtype)
     return fitted(value, shape, dtype, device)
 
 
@@ -290,15 +293,19 @@ def arange(
         raise ShapeError(f"a step of {stride} does not lead from {first} to {last}")
     whole = not any(isinstance(value, float) for value in (first, last, stride))
     count = -int((first - last) // stride) if whole else math.ceil((last - first) / stride)
+    if dtype is not None and chosen(dtype).is_integer:  # as in PyTorch, the count stays
+        first, stride, whole = int(first), int(stride), True
     values = iota((count,), 0, device_name(device)).cast(int64 if whole else float64)
     values = values if stride == 1 else values * stride
     values = values if first == 0 else values + first
     return created(values.cast(chosen(dtype, int64 if whole else None)), requires_grad)
 
 
-def _spaced(start: Operand, end: Operand, steps: int, device: DeviceLike) -> Node:
+def _spaced(start: Operand, end: Operand, steps: int, dtype: DType, device: DeviceLike) -> Node:
     """Counted from the nearer end, so that both ends are exact."""
     first, last = number(start), number(end)
+    if dtype.is_integer:
+        first, last = int(first), int(last)
     index = iota(new_shape([steps]), 0, device_name(device)).cast(float64)
     step = (last - first) / max(steps - 1, 1)
     return where(
@@ -315,7 +322,7 @@ def linspace(
     device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    values = _spaced(start, end, steps, device)
+    values = _spaced(start, end, steps, chosen(dtype), device)
     return created(values.cast(chosen(dtype)), requires_grad)
 
 
@@ -329,7 +336,7 @@ def logspace(
     device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    values = base ** wrap(_spaced(start, end, steps, device))
+    values = base ** wrap(_spaced(start, end, steps, chosen(dtype), device))
     return created(values._node.cast(chosen(dtype)), requires_grad)
 
 

@@ -67,8 +67,9 @@ def backward(
     only = None if inputs is None else _listed(inputs)
     if only is not None:
         _tracked(only, "input")
-    accumulate(*_roots_and_seeds(tensors, grad_tensors), create_graph, wrap, only)
-    if not (create_graph if retain_graph is None else retain_graph):
+    retain = create_graph if retain_graph is None else retain_graph
+    accumulate(*_roots_and_seeds(tensors, grad_tensors), create_graph, retain, wrap, only)
+    if not retain:
         for root in tensors if isinstance(tensors, Sequence) else [tensors]:
             root._release_history()
 
@@ -85,7 +86,8 @@ def grad(
 ) -> tuple[Any, ...]:
     """The gradient of the outputs with respect to each input. No `.grad` changes."""
     targets = _tracked(_listed(inputs), "input")
-    found = gradients(*_roots_and_seeds(outputs, grad_outputs), targets, create_graph)
+    retain = create_graph if retain_graph is None else retain_graph
+    found = gradients(*_roots_and_seeds(outputs, grad_outputs), targets, create_graph, retain)
     for position, target in enumerate(targets):
         if materialize_grads:
             found.setdefault(target, target.full_like(0))

@@ -19,6 +19,7 @@ from engine.base.errors import OutOfRangeError, ShapeError
 from engine.base.opcodes import Op
 from engine.frontend import arrays, strides
 from engine.frontend.cell import Cell
+from engine.frontend.checks import checked
 from engine.frontend.ops import creation, selection, writes
 from engine.frontend.ops.operands import Operand, broadcast_shapes, fitted, unwrap, wrap
 from engine.frontend.ops.shape import broadcast_tensors, position_in, viewed
@@ -28,7 +29,7 @@ from engine.frontend.views import Reshape, Slice, Step
 from engine.graph import primitives
 from engine.graph.movement import concatenate, expand, replaced, reshape, take
 from engine.graph.node import Node, Shape, apply, const, iota, where
-from engine.graph.primitives import checked, scan, transfer
+from engine.graph.primitives import scan, transfer
 
 if TYPE_CHECKING:
     from engine.frontend.tensor import Tensor

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from engine.base.dtypes import int64, promote_types
 from engine.base.errors import ShapeError
+from engine.base.requirements import Requirement
 from engine.frontend import strides
 from engine.frontend.cell import Cell
+from engine.frontend.checks import required
 from engine.frontend.ops import selection, shape, sorting
 from engine.frontend.ops.operands import (
     axes,
@@ -146,6 +148,9 @@ def repeat_interleave(
             if (counts < 0).any():
                 raise ShapeError("repeat_interleave cannot repeat a negative number of times")
             output_size = int(counts.sum())
+        else:
+            is_sound = (counts >= 0) & (counts.sum() == output_size)
+            counts = wrap(required(counts._node, is_sound._node, Requirement.REPEATS))
         slots = wrap(iota((output_size,), 0, x.device))
         sources = sorting.searchsorted(counts.cumsum(0), slots, right=True)
         return selection.index_select(input, dim, sources)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 import weakref
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ from engine.base.dtypes import DType, Scalar, bool_, int64, promote_types, widen
 from engine.base.errors import OutOfRangeError, ShapeError
 from engine.base.opcodes import Op
 from engine.frontend import strides
-from engine.frontend.attributes import Size
+from engine.frontend.attributes import Size, finfo
 from engine.frontend.cell import Cell
 from engine.frontend.modes import modes
 from engine.frontend.ops import precision
@@ -136,6 +137,19 @@ def wide_range(input: Tensor) -> Tensor:
 def require_floating(name: str, dtype: DType) -> None:
     if not dtype.is_floating_point:
         raise ShapeError(f"{name} needs a floating-point tensor, but got {dtype}; use .float()")
+
+
+def require_in_range(value: Operand, dtype: DType) -> None:
+    """A finite number must not become infinite in a floating-point dtype."""
+    if isinstance(value, Cell) or not dtype.is_floating_point:
+        return
+    if finfo(dtype).max < abs(number(value)) < math.inf:
+        raise ShapeError(f"{value} overflows {dtype}; use finfo(dtype).min or .max, or infinity")
+
+
+def full_under_autocast(input: Tensor) -> Tensor:
+    """The input of the few operations that autocast makes float32 on the CPU too."""
+    return wrap(precision.full_precision(unwrap(input))[0]) if modes.autocast else input
 
 
 def broadcast_shapes(*shapes: Sequence[int]) -> Size:

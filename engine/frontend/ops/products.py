@@ -6,11 +6,18 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from engine.base.dtypes import bool_
+from engine.base.dtypes import bool_, int64
 from engine.base.errors import ShapeError
 from engine.base.opcodes import Op
 from engine.frontend.ops import precision, shape
-from engine.frontend.ops.operands import axis, composite, integers, unwrap, wrap
+from engine.frontend.ops.operands import (
+    axis,
+    composite,
+    full_under_autocast,
+    integers,
+    unwrap,
+    wrap,
+)
 from engine.graph.contraction import contract
 from engine.graph.movement import expand, permute, reshape
 from engine.graph.node import Node
@@ -149,7 +156,7 @@ def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Sequence[int]] = 2) -> 
 def trace(input: Tensor) -> Tensor:
     if input.ndim != 2:
         raise ShapeError(f"trace takes a matrix, but the shape is {list(input._shape)}")
-    return shape.diagonal(input).sum()
+    return shape.diagonal(full_under_autocast(input)).sum()
 
 
 def kron(input: Tensor, other: Tensor) -> Tensor:
@@ -185,6 +192,17 @@ def _term(x: Tensor, subscripts: list[str]) -> tuple[Tensor, list[str]]:
     return x, labels
 
 
+def _widened(terms: list[Labelled], result: Sequence[str]) -> list[Labelled]:
+    """Integers and bool as int64 if a dimension is summed in one operand alone, as `sum` does."""
+    sizes = [dict(zip(labels, x.shape, strict=True)) for x, labels in terms]
+    summed = {label for own in sizes for label in own} - set(result)
+    if len(terms) > 1:
+        summed = {label for label in summed if sum(own.get(label, 1) != 1 for own in sizes) == 1}
+    if not summed or any(x.dtype.is_floating_point for x, _ in terms):
+        return terms
+    return [(x.cast(int64), labels) for x, labels in terms]
+
+
 def einsum(equation: str, *operands: Any) -> Tensor:
     """Operands are contracted from left to right."""
     tensors = operands[0] if operands and isinstance(operands[0], list | tuple) else operands
@@ -203,7 +221,7 @@ def einsum(equation: str, *operands: Any) -> Tensor:
         raise ShapeError(f"each result label of {equation!r} must occur once, and in an operand")
     if len(views) == 1 and len(result) == len(known):  # nothing is summed, so it is an alias
         return shape.permute(views[0][0], [views[0][1].index(label) for label in result])
-    current, *rest = terms
+    current, *rest = _widened(terms, result)
     while rest:
         term, *rest = rest
         needed = {*result, *(label for _, labels in rest for label in labels)}

@@ -6,11 +6,13 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from engine.base.dtypes import DType, bool_, float32, float64, int32, int64, uint64, widened
+from engine.base.dtypes import DType, float32, float64, int32, int64, uint64, widened
 from engine.base.errors import ShapeError
 from engine.base.opcodes import Op
+from engine.base.requirements import Requirement
 from engine.frontend.attributes import FLOAT_FORMATS, DeviceLike, device_name
 from engine.frontend.cell import Cell
+from engine.frontend.checks import required, within
 from engine.frontend.ops import sorting
 from engine.frontend.ops.creation import chosen, created, formatted, like, new_shape
 from engine.frontend.ops.generator import Generator, default_generator
@@ -125,6 +127,8 @@ def randperm(
     device: DeviceLike = None,
 ) -> Tensor:
     """The order of 64-bit keys. The cipher is a bijection, so no two of them tie."""
+    if n - 1 > chosen(dtype, int64).highest:
+        raise ShapeError(f"the numbers below {n} do not fit in {dtype}; use a wider dtype")
     keys = _joined(_draw(new_shape([n]), device_name(device), generator))
     return wrap(primitives.argsort(keys.bitcast(int64), 0).cast(chosen(dtype, int64)))
 
@@ -162,6 +166,8 @@ def normal(
     dtype = chosen(dtype, floating(result_type(mean, std)))
     noise = _normal_node(shape, dtype, name, generator)
     centre, spread = (fitted(x, shape, noise.dtype, name).detach() for x in (mean, std))
+    if isinstance(std, Cell):
+        noise = required(noise, std._node >= 0, Requirement.DEVIATION)
     return created((noise * spread + centre).cast(dtype), requires_grad)
 
 
@@ -174,6 +180,8 @@ def bernoulli(
         raise ShapeError(f"a probability lies from 0 to 1, but got {chance}")
     dtype = float64 if result_type(chance) is float64 else float32
     draws = uniform_node(input._shape, dtype, input._device, generator)
+    if isinstance(chance, Cell):
+        chance = wrap(within(chance._node.detach().cast(dtype), 0, 1, Requirement.PROBABILITY))
     return wrap((draws < fitted(chance, draws.shape, dtype, draws.device)).cast(input._dtype))
 
 
@@ -184,6 +192,12 @@ def _exponential_node(model: Node, generator: Generator | None) -> Node:
     return -apply(Op.LOG1P, -apply(Op.MAX, uniform, half_step))
 
 
+def are_weights(x: Node) -> Node:
+    """For each row, whether one can draw from it."""
+    least, most = (primitives.reduce(x.detach(), op, [x.ndim - 1]) for op in (Op.MIN, Op.MAX))
+    return (least >= 0) & (most > 0) & (most < math.inf)
+
+
 def multinomial(
     input: Tensor,
     num_samples: int,
@@ -191,7 +205,6 @@ def multinomial(
     *,
     generator: Generator | None = None,
 ) -> Tensor:
-    """A row that is negative, not finite or all zero fails, as index -1, when a result is read."""
     require_floating("multinomial", unwrap(input).dtype)
     if input.ndim not in (1, 2) or not input._shape[-1] or num_samples < 1:
         raise ShapeError(
@@ -208,9 +221,7 @@ def multinomial(
     else:  # a race: each waits an exponential time, at the rate of its weight
         speeds = weights / wrap(_exponential_node(weights._node, generator))
         picks = sorting.topk(speeds, num_samples).indices
-    least, most = weights.aminmax(dim=-1, keepdim=True)
-    valid = fitted((least >= 0) & (most > 0) & most.isfinite(), picks._shape, bool_, input._device)
-    return wrap(primitives.checked(where(valid, picks._node, -1), size))
+    return wrap(required(picks._node, are_weights(weights._node), Requirement.WEIGHTS))
 
 
 def uniform_(

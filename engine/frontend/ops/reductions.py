@@ -16,6 +16,7 @@ from engine.frontend.ops.operands import (
     ValuesAndIndices,
     axes,
     floating,
+    full_under_autocast,
     numpy_spellings,
     positions,
     require_floating,
@@ -68,7 +69,7 @@ def sum(
 def prod(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
-    x = accumulated(input, dtype)
+    x = accumulated(full_under_autocast(input), dtype)
     dims = axes(dim, x.ndim)
     return reduced(_combined(x, Op.MUL, dims), dims, keepdim)
 

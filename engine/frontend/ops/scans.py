@@ -80,6 +80,8 @@ def diff(
 ) -> Tensor:
     if n < 0:
         raise ShapeError(f"the order n must not be negative, but got {n}")
+    if n == 0:
+        return input.clone()
     result = joining.cat([part for part in (prepend, input, append) if part is not None], dim)
     for _ in range(min(n, result.shape[dim])):
         length = result.shape[dim] - 1

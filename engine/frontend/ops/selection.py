@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from engine.base.dtypes import bool_, float32, float64, int32, int64, uint8
 from engine.base.errors import ShapeError
 from engine.base.opcodes import Op, neutral
-from engine.frontend import arrays
+from engine.frontend import arrays, checks
 from engine.frontend.cell import Cell
 from engine.frontend.ops import creation, shape
 from engine.frontend.ops.operands import (
@@ -15,6 +15,7 @@ from engine.frontend.ops.operands import (
     along,
     axis,
     broadcast_shapes,
+    require_in_range,
     unwrap,
     with_gradient,
     wrap,
@@ -56,7 +57,7 @@ def checked(index: Tensor, size: int, wrap: bool = False) -> Node:
     node = along(index, 0)[0]
     if node.dtype not in (int32, int64) and node.numel:
         raise ShapeError(f"indices must be int64 or int32, not {node.dtype}; use .long()")
-    return primitives.checked(node, size, wrap)
+    return checks.checked(node, size, wrap)
 
 
 def _require_fit(index: Node, x: Node, name: str, free: int | None = None) -> None:
@@ -126,6 +127,7 @@ def _scattered(
     where_to = checked(index, x.shape[dim])
     _require_fit(where_to, x, "the input", dim)
     if not isinstance(src, Cell):
+        require_in_range(src, x.dtype)
         return x, dim, where_to, creation.filled(src, where_to.shape, x.dtype, x.device)
     values = along(src, 0)[0]
     _require_fit(where_to, values, "the source")
@@ -183,7 +185,7 @@ def scatter_reduce(
     own = const(include_self, x.shape, int64, x.device)
     counts = scatter_along(own, dim, where_to, where_to.full_like(1), Op.ADD)
     divisor = wrap(reshape(counts, input._shape)).clamp(min=1)
-    return result / divisor if result.is_floating_point() else result // divisor
+    return result / divisor if result.is_floating_point() else (result // divisor).to(input._dtype)
 
 
 def _write_rows(

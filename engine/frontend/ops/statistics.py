@@ -8,13 +8,16 @@ from typing import TYPE_CHECKING, Any
 from engine.base.dtypes import DType, widened
 from engine.base.errors import OutOfRangeError, ShapeError
 from engine.base.opcodes import Op
+from engine.base.requirements import Requirement
 from engine.frontend.cell import Cell
+from engine.frontend.checks import within
 from engine.frontend.ops import creation, reductions, shape, sorting
 from engine.frontend.ops.operands import (
     Dims,
     ValuesAndIndices,
     axes,
     axis,
+    full_under_autocast,
     numpy_spellings,
     require_floating,
     unwrap,
@@ -161,6 +164,9 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0) -> Tensor:
     if min(x1.ndim, x2.ndim) < 2 or x1._shape[-1] != x2._shape[-1]:
         shapes = f"{list(x1._shape)} and {list(x2._shape)}"
         raise ShapeError(f"cdist takes matrices with rows of one length, but got {shapes}")
+    if not p >= 0:
+        raise ShapeError(f"cdist needs a p of 0 or more, but got {p}")
+    x1, x2 = full_under_autocast(x1), full_under_autocast(x2)
     return vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
 
 
@@ -214,10 +220,11 @@ def quantile(
     *,
     interpolation: str = "linear",
 ) -> Tensor:
-    require_floating("quantile", input._dtype)
+    require_floating("quantile", (input := full_under_autocast(input))._dtype)
     if not isinstance(q, Cell) and not 0 <= q <= 1:
         raise OutOfRangeError(f"q is {q}; expected a fraction from 0 to 1")
     fractions = creation.as_tensor(q, input._dtype, input._device)
+    fractions = wrap(within(fractions._node, 0, 1, Requirement.QUANTILE))
     if not input.numel() or fractions.ndim > 1:
         raise ShapeError("quantile needs one or more elements, and a number or a vector for q")
     rows = input.flatten() if dim is None else shape.atleast_1d(input).movedim(dim, -1)

@@ -9,12 +9,13 @@ from __future__ import annotations
 from engine.base.dtypes import DType, int32, int64, promote_types, widened
 from engine.base.errors import GradientError, ShapeError
 from engine.base.opcodes import Op
+from engine.frontend.checks import checked
 from engine.frontend.ops.operands import unwrap
 from engine.frontend.ops.precision import full_precision
 from engine.frontend.tensor import Tensor
 from engine.graph.movement import expand, replaced, reshape
 from engine.graph.node import Node, Operand, apply, approximately, iota, same_device, where
-from engine.graph.primitives import checked, reduce
+from engine.graph.primitives import reduce
 from engine.nn.functional.losses import reduced
 from engine.nn.functional.operands import (
     floating,

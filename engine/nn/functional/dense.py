@@ -5,13 +5,14 @@ from __future__ import annotations
 from engine.base.dtypes import int64, widened
 from engine.base.errors import GradientError, OutOfRangeError, ShapeError
 from engine.base.opcodes import Op
+from engine.frontend.checks import checked
 from engine.frontend.ops.operands import unwrap, wrap
 from engine.frontend.ops.precision import lower_precision
 from engine.frontend.tensor import Tensor
 from engine.graph.contraction import contract
 from engine.graph.movement import expand
 from engine.graph.node import Node, const, iota, where
-from engine.graph.primitives import checked, scatter
+from engine.graph.primitives import scatter
 from engine.nn.functional.operands import select, spread, wide, with_gradient
 
 
@@ -67,12 +68,13 @@ def embedding(
         raise ShapeError(f"embedding expects a weight [rows, features], but got {list(shape)}")
     if sparse:
         raise GradientError("there are no sparse gradients; use sparse=False, for the same values")
+    padding_idx = None if padding_idx is None else padding_row(padding_idx, shape[0])
     index = checked(integer_indices(input, "embedding"), shape[0])
     if max_norm is not None:
         _limit_norms(weight.detach(), _occurrences(index, shape[0]) > 0, max_norm, norm_type)
     rows = select(weight._node, 0, index)
     if padding_idx is not None and rows.requires_grad:
-        padding = index.eq(padding_row(padding_idx, shape[0]))
+        padding = index.eq(padding_idx)
         rows = where(spread(padding, 0, rows.shape), rows.detach(), rows)
     if scale_grad_by_freq:
         counts = select(_occurrences(index, shape[0]), 0, index).cast(widened(rows.dtype))

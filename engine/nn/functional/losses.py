@@ -10,6 +10,8 @@ import warnings
 from engine.base.dtypes import DType, promote_types, widened
 from engine.base.errors import ShapeError
 from engine.base.opcodes import Op
+from engine.base.requirements import Requirement
+from engine.frontend.checks import within
 from engine.frontend.ops.operands import broadcast_shapes, unwrap, wrap
 from engine.frontend.ops.precision import full_precision
 from engine.frontend.tensor import Tensor
@@ -59,6 +61,8 @@ def _like(weight: Tensor, losses: Node) -> Node:
 def _weighted_mean(losses: Node, weight: Tensor | None, reduction: str, dtype: DType) -> Tensor:
     if weight is None:
         return reduced(losses, reduction, dtype)
+    if weight.shape != losses.shape:
+        raise ShapeError(f"the weight needs shape {list(losses.shape)}, not {list(weight.shape)}")
     weights = _like(weight, losses)
     return reduced(losses * weights, reduction, dtype, weights)
 
@@ -111,11 +115,12 @@ def huber_loss(
 def binary_cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
 ) -> Tensor:
-    """The input holds probabilities; one outside of [0, 1] gives NaN."""
+    """The input holds probabilities, and so does the target."""
     name = "binary_cross_entropy"
     x, y, dtype = _pair(name, input, target)
     if input.shape != target.shape:
         raise _mismatch(name, input, target)
+    x, y = within(x, 0, 1, Requirement.BCE_INPUT), within(y, 0, 1, Requirement.BCE_TARGET)
     log_yes = apply(Op.MAX, apply(Op.LOG, x), _LEAST_LOG)
     log_no = apply(Op.MAX, apply(Op.LOG1P, -x), _LEAST_LOG)
 

@@ -155,6 +155,8 @@ def batch_norm(
     momentum: float | Tensor = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
+    if eps < 0 or (training and eps == 0):
+        raise ShapeError(f"eps is {eps}; batch_norm needs more than 0 to train, and else 0 or more")
     dims = [0, *range(2, input.ndim)] if training else None
     tensors = input, running_mean, running_var, weight, bias
     return _channel_norm("batch_norm", *tensors, dims, momentum, eps)
@@ -186,6 +188,8 @@ def group_norm(
     x = wide(floating(input, "group_norm"))
     factors = _per_channel("group_norm", x, weight, bias)
     check_groups(x.shape[1], num_groups)
+    if x.numel == num_groups:
+        raise ShapeError(f"group_norm needs more than one value per group, but got {list(x.shape)}")
 
     def grouped(node: Node) -> Node:
         return reshape(node, replaced(node.shape, 1, num_groups, x.shape[1] // num_groups))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from engine.base.errors import ShapeError
 from engine.frontend.cell import distinct
-from engine.frontend.ops.operands import keeps_channels_last, unwrap, wrap
+from engine.frontend.ops.operands import keeps_channels_last, require_in_range, unwrap, wrap
 from engine.frontend.tensor import Tensor
 from engine.graph import movement
 from engine.graph.movement import concatenate, expand, replaced, take
@@ -63,6 +63,7 @@ def pad(
         )
     if mode != "constant" and value:
         raise ShapeError(f"{mode} padding takes no value, but got {value}; use mode='constant'")
+    require_in_range(value or 0, x.dtype)
     for position, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True)):
         dim = x.ndim - 1 - position
         if mode == "constant":

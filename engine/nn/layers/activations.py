@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from engine.base.dtypes import DType
+from engine.base.errors import ShapeError
 from engine.frontend.attributes import DeviceLike
 from engine.frontend.ops.creation import empty
 from engine.frontend.tensor import Tensor
@@ -161,6 +162,8 @@ class Hardtanh(Module):
 
     def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
         super().__init__()
+        if not min_val < max_val:
+            raise ShapeError(f"max_val, {max_val}, must be above min_val, {min_val}")
         self.min_val, self.max_val, self.inplace = min_val, max_val, inplace
 
     def forward(self, input: Tensor) -> Tensor:

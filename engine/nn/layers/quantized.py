@@ -9,6 +9,7 @@ from engine.base.errors import ShapeError
 from engine.base.expr import ceil_div
 from engine.base.quantized import PANEL, BlockFormat, panel_words, sections
 from engine.frontend.attributes import DeviceLike
+from engine.frontend.checks import checked
 from engine.frontend.ops.creation import empty
 from engine.frontend.ops.operands import unwrap, wrap
 from engine.frontend.ops.precision import lower_precision
@@ -16,7 +17,6 @@ from engine.frontend.tensor import Tensor
 from engine.graph.contraction import contract
 from engine.graph.movement import reshape
 from engine.graph.node import Node, same_device
-from engine.graph.primitives import checked
 from engine.graph.quantized import pack, unpack, unpack_rows
 from engine.nn.functional.dense import add_bias, integer_indices
 from engine.nn.functional.operands import with_gradient

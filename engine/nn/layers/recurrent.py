@@ -48,6 +48,8 @@ class _Recurrent(Module):
                 f"hidden_size is {hidden_size} and proj_size {proj_size}; the first must be the "
                 "larger, and only an LSTM takes the second"
             )
+        if input_size < 1:
+            raise ShapeError(f"input_size is {input_size}; use 1 or more")
         self.mode, self.input_size, self.hidden_size = mode, input_size, hidden_size
         self.bias, self.proj_size = bias, proj_size
         self._widths = (proj_size or hidden_size, hidden_size)[: 2 if mode == "LSTM" else 1]

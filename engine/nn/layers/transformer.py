@@ -9,12 +9,14 @@ from typing import Any
 
 from engine.base.dtypes import DType
 from engine.frontend.attributes import DeviceLike
+from engine.frontend.modes import modes
 from engine.frontend.ops.creation import full
 from engine.frontend.tensor import Tensor
 from engine.nn import functional as F
 from engine.nn import init
 from engine.nn.containers import ModuleList
 from engine.nn.functional.operands import one_of
+from engine.nn.layers.activations import GELU, ReLU
 from engine.nn.layers.attention import MultiheadAttention
 from engine.nn.layers.dense import Linear
 from engine.nn.layers.dropouts import Dropout
@@ -123,10 +125,15 @@ class _Stack(Module):
         self.layers = ModuleList([copy.deepcopy(layer) for _ in range(num_layers)])
         self.num_layers, self.norm = num_layers, norm
 
-    def _through(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        for layer in self.layers:
-            x = layer(x, *args, **kwargs)
-        return x if self.norm is None else self.norm(x)
+
+def _is_nestable(layer: Module) -> bool:
+    """Whether PyTorch infers with nested tensors, which leave zeros where a row ends in padding."""
+    if not isinstance(layer, TransformerEncoderLayer) or layer.norm_first:
+        return False
+    attention, activation = layer.self_attn, layer.activation
+    is_usual = activation in _ACTIVATIONS.values() or isinstance(activation, ReLU | GELU)
+    has_bias = attention.in_proj_bias is not None
+    return is_usual and has_bias and attention.batch_first and attention.num_heads % 2 == 0
 
 
 class TransformerEncoder(_Stack):
@@ -138,8 +145,8 @@ class TransformerEncoder(_Stack):
         enable_nested_tensor: bool = True,
         mask_check: bool = True,
     ) -> None:
-        """The last two change nothing: there are no nested tensors."""
         super().__init__(encoder_layer, num_layers, norm)
+        self.use_nested_tensor = enable_nested_tensor and _is_nestable(encoder_layer)
 
     def forward(
         self,
@@ -148,9 +155,16 @@ class TransformerEncoder(_Stack):
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool | None = None,
     ) -> Tensor:
-        return self._through(
-            src, src_mask=mask, src_key_padding_mask=src_key_padding_mask, is_causal=bool(is_causal)
-        )
+        padding, x = src_key_padding_mask, src
+        for layer in self.layers:
+            x = layer(x, src_mask=mask, src_key_padding_mask=padding, is_causal=bool(is_causal))
+        is_plain = mask is None and x.ndim == 3 and "cuda" not in dict(modes.autocast)
+        is_inference = not (self.layers[0].training or x.requires_grad)
+        if self.use_nested_tensor and padding is not None and is_plain and is_inference:
+            padding = padding != 0
+            is_trailing = (padding[:, :-1] <= padding[:, 1:]).all()
+            x = x.masked_fill((padding & is_trailing)[..., None], 0)
+        return x if self.norm is None else self.norm(x)
 
 
 class TransformerDecoder(_Stack):
@@ -168,16 +182,18 @@ class TransformerDecoder(_Stack):
         tgt_is_causal: bool | None = None,
         memory_is_causal: bool = False,
     ) -> Tensor:
-        return self._through(
-            tgt,
-            memory,
-            tgt_mask=tgt_mask,
-            memory_mask=memory_mask,
-            tgt_key_padding_mask=tgt_key_padding_mask,
-            memory_key_padding_mask=memory_key_padding_mask,
-            tgt_is_causal=bool(tgt_is_causal),
-            memory_is_causal=memory_is_causal,
-        )
+        for layer in self.layers:
+            tgt = layer(
+                tgt,
+                memory,
+                tgt_mask=tgt_mask,
+                memory_mask=memory_mask,
+                tgt_key_padding_mask=tgt_key_padding_mask,
+                memory_key_padding_mask=memory_key_padding_mask,
+                tgt_is_causal=bool(tgt_is_causal),
+                memory_is_causal=memory_is_causal,
+            )
+        return tgt if self.norm is None else self.norm(tgt)
 
 
 class Transformer(Module):

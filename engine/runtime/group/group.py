@@ -42,6 +42,8 @@ class Spread:
 
 
 class Group:
+    is_host = False
+
     def __init__(self, name: str, get: Callable[[str], Device], connect: Connect | None) -> None:
         names = members(name)
         self.name, self.count, self._connect = name, len(names), connect
@@ -113,7 +115,7 @@ class Group:
         for device in self.devices:
             try:
                 device.raise_faults()
-            except IndexError as error:
+            except (IndexError, ValueError) as error:
                 errors.append(error)
         if errors:
             raise errors[0]

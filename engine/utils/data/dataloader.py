@@ -67,6 +67,10 @@ class DataLoader(Generic[T]):
         check_count(num_workers, "num_workers", 0)
         check_count(2 if prefetch_factor is None else prefetch_factor, "prefetch_factor")
         check_count(1 if batch_size is None else batch_size, "batch_size")
+        if timeout < 0:
+            raise ShapeError(f"timeout is {timeout}; use 0 for none, or more")
+        if not num_workers and (persistent_workers or prefetch_factor is not None):
+            raise ShapeError("persistent_workers and prefetch_factor need num_workers above 0")
         self._is_stream = isinstance(dataset, IterableDataset)
         orders = bool(shuffle) + (sampler is not None) + (batch_sampler is not None)
         if orders > (0 if self._is_stream else 1):

@@ -112,7 +112,6 @@ NUMBERS = {
     "variance": (lambda x: x.var(correction=0), [9_999.0, 10_001.0] * 500, 1),
     "a cast rounds": (lambda x: x.bfloat16().float(), 1.001, 1),
     "floor division": (lambda x: engine.cat([x // 2, x % 2]), [-7], [-4, 1]),
-    "division by zero": (lambda x: engine.stack([x[0] // x[1], x[0] % x[1]]), [-7, 0], [0, 0]),
     "least int by -1": (lambda x: x.int()[0] // x.int()[1], [-(2**31), -1], -(2**31)),
     "powers": (lambda x: engine.stack([x[0] ** 3, x[1] ** 0]), [-2.0, 0.0], [-8, 1]),
     "powers by tensors": (lambda x: x[:2] ** x[2:], [-2.0, 0.0, 3.0, 0.0], [-8, 1]),

@@ -170,7 +170,8 @@ def test_checkpointing_inputs_that_depend_on_each_other_and_second_orders():
     y = x * 3
     product, count = checkpoint(lambda a: (a * y * x, 7), x)
     (slope,) = engine.autograd.grad(product.sum(), x, create_graph=True)
-    assert (count, slope.item(), engine.autograd.grad(slope.sum(), x)[0].item()) == (7, 36, 36)
+    (curvature,) = engine.autograd.grad(slope.sum(), x, retain_graph=True)
+    assert (count, slope.item(), curvature.item()) == (7, 36, 36)
     assert engine.autograd.grad(product.sum(), x)[0].item() == 36
 
 

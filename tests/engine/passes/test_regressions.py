@@ -39,6 +39,6 @@ def test_a_write_through_windows_that_overlap_is_refused():
 
 def test_a_tensor_that_is_wholly_overwritten_keeps_its_history(device):
     x = engine.ones(3, device=device, requires_grad=True)
-    y = x.exp().fill_(2)
+    y = (x * 3).fill_(2)
     y.sum().backward()
     assert (y.tolist(), x.grad.tolist()) == ([2, 2, 2], [0, 0, 0])

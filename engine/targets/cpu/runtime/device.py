@@ -72,6 +72,8 @@ class CpuExecutable(Executable):
 
 
 class CpuDevice(Device):
+    is_host = True
+
     def __init__(self, name: str) -> None:
         super().__init__(name, host.chosen_target())
 
@@ -103,6 +105,10 @@ class CpuDevice(Device):
     def copy(self, destination: Span, source: Span) -> None:
         to, start = (span.memory.handle.address + span.offset for span in (destination, source))
         ctypes.memmove(to, start, source.nbytes)
+
+    def view(self, memory: Memory, shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
+        block = (ctypes.c_byte * memory.nbytes).from_address(memory.handle.address)
+        return np.ndarray(shape, dtype, memoryview(block))
 
     def join_group(self, count: int) -> None:
         use_own_pool(max(settings.threads() // count, 1))

@@ -1,0 +1,85 @@
+"""The two misuses of a graph that PyTorch refuses: a second backward pass through it, and a write
+to a tensor that its gradient reads.
+
+Nodes never change, so either would still give a gradient, but seldom the one that was meant. The
+tables have only what PyTorch is sure to save too, so that no program that runs there is refused.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Collection, Sequence
+
+from engine.base.errors import GradientError
+from engine.base.opcodes import MOVEMENT, Op
+from engine.graph.gradients import history
+from engine.graph.node import Node
+
+# By operation, or by the name of a call.
+_SAVE_RESULT = {Op.EXP, Op.TANH, Op.SQRT, "relu", "sigmoid", "softmax", "log_softmax"}
+_SAVE_SOURCES = {
+    *(Op.LOG, Op.LOG1P, Op.SIN, Op.COS, Op.ABS, Op.POW, "gelu", "silu", "cross_entropy"),
+    *("batch_norm", "group_norm", "layer_norm"),
+}
+_SAVE_FOR_THE_OTHER = {Op.MUL, Op.CONTRACT}  # each factor, if the other requires grad
+
+# The values that were written over, each with what replaced it.
+_overwritten: weakref.WeakKeyDictionary[Node, weakref.ref[Node]] = weakref.WeakKeyDictionary()
+_shared: weakref.WeakSet[Node] = weakref.WeakSet()
+_spent: weakref.WeakSet[Node] = weakref.WeakSet()
+
+
+def note_shared(node: Node) -> None:
+    """Without a gradient, a copy has its source's node. A write may then be to either."""
+    _shared.add(node)
+
+
+def note_write(old: Node, new: Node) -> None:
+    is_own = old.requires_grad or not (old in _shared or old.op is Op.INPUT or old.op in MOVEMENT)
+    if is_own and new is not old:
+        _overwritten[old] = weakref.ref(new)
+
+
+def _saved_by(node: Node) -> Sequence[Node]:
+    kind, sources = node.op, node.sources
+    if kind is Op.CALL:
+        kind, sources = sources[1].arg.name, sources[1].sources
+    if kind in _SAVE_FOR_THE_OTHER:
+        pairs = zip(sources, sources[::-1], strict=True)
+        return [x for x, other in pairs if other.requires_grad]
+    return [node] if kind in _SAVE_RESULT else sources if kind in _SAVE_SOURCES else ()
+
+
+def _is_stale(value: Node, user: Node) -> bool:
+    if value not in _overwritten and value.op is Op.PERMUTE and value.ndim == 2:
+        value = value.sources[0]
+    if value not in _overwritten:
+        return False
+    # An operation in place, such as `x.mul_(y)`, reads the value that it replaces.
+    new = _overwritten[value]()
+    return user is value or new is None or user not in history([new], {value})
+
+
+def use(nodes: Sequence[Node], targets: Collection[Node], retain: bool) -> None:
+    """Called by a backward pass, with the history of its outputs."""
+    relevant, users = set(targets), []
+    for node in nodes:
+        if not relevant.isdisjoint(node.sources):
+            relevant.add(node)
+            if values := _saved_by(node):
+                users.append((node, values))
+    for node, values in users:
+        if node in _spent:
+            raise GradientError(
+                "a backward pass has been through this graph already; detach what is carried over "
+                "from an earlier step, or give the first pass retain_graph=True"
+            )
+        for value in values:
+            if _is_stale(value, node):
+                raise GradientError(
+                    f"a {value.dtype} tensor {list(value.shape)} that the gradient needs has been "
+                    "modified by an inplace operation; use the form that returns a new tensor, "
+                    "and step the optimizer only after every backward pass that uses its weights"
+                )
+    if not retain:
+        _spent.update(node for node, _ in users)
