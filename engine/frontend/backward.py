@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 
 from engine.base.errors import GradientError, JitError
 from engine.base.opcodes import Op
-from engine.frontend import faults, pending, saved
+from engine.frontend import faults, pending, repeats, saved
 from engine.frontend.cell import Cell
 from engine.frontend.realize import realize
+from engine.frontend.repeats import Derivation
 from engine.frontend.tracing import state
 from engine.graph.gradients import differentiate, history
 from engine.graph.node import Node, grad_mode
@@ -20,16 +22,22 @@ retained: weakref.WeakKeyDictionary[Node, weakref.ref[Cell]] = weakref.WeakKeyDi
 # A write to a very deep tensor is computed at once. Gradients this deep are computed together, or
 # clipping would repeat the whole backward pass for each.
 _DEEP = 1024
+# A loss's depth, and its gradients and their users if they were computed with it.
+_Reading = tuple[int | None, dict[Node, Node] | None, list[weakref.ref[Node]]]
 
 
-def gradients(
-    roots: Sequence[Node],
-    seeds: Sequence[Node],
-    targets: Sequence[Node],
-    create_graph: bool,
-    retain_graph: bool,
-) -> dict[Node, Node]:
-    """The gradients of those targets that the roots depend on."""
+class _Losses(threading.local):
+    def __init__(self) -> None:
+        self.read: weakref.WeakKeyDictionary[Node, _Reading] = weakref.WeakKeyDictionary()
+        self.expected: set[int] = set()  # the depths of those that were then differentiated
+
+
+_losses = _Losses()
+
+
+def _derive(
+    roots: Sequence[Node], seeds: Sequence[Node], targets: Sequence[Node], create_graph: bool
+) -> Derivation:
     # A leaf that was written since the forward pass has a new node. Its older ones count for it.
     latest = {id(node.arg()): node for node in targets if node.op is Op.LEAF}
     meant = {node: node for node in targets}
@@ -46,7 +54,6 @@ def gradients(
                 "gradients cannot flow into or out of a jitted function; do the forward and the "
                 "backward pass inside the same one, or detach the tensor that crosses"
             )
-    saved.use(nodes, meant, retain_graph)
     recording, grad_mode.enabled = grad_mode.enabled, create_graph
     try:
         found: dict[Node, Node] = {}
@@ -56,10 +63,53 @@ def gradients(
             found[node] = placed(found[node], placement_of(node) if node.op is Op.LEAF else None)
     finally:
         grad_mode.enabled = recording
+    return Derivation(found, saved.users(nodes, meant))
+
+
+def _derive_leaves(roots: Sequence[Node], seeds: Sequence[Node]) -> Derivation:
+    leaves = [x for x in history(roots) if x.op is Op.LEAF and x.arg() is not None]
+    return _derive(roots, seeds, leaves, create_graph=False)
+
+
+def gradients(
+    roots: Sequence[Node],
+    seeds: Sequence[Node],
+    targets: Sequence[Node],
+    create_graph: bool,
+    retain_graph: bool,
+) -> dict[Node, Node]:
+    """The gradients of those targets that the roots depend on."""
+    found, users = _derive(roots, seeds, targets, create_graph)
+    saved.use(users, retain_graph)
     if not state.tracer and faults.open_checks(roots):  # so that a bad batch reaches no `.grad`
         realize([*roots, *found.values()])
         pending.note_halfway()
     return found if create_graph else {node: value.detach() for node, value in found.items()}
+
+
+def before_reading(number: Node) -> None:
+    """If a loss like this one was last read and then differentiated, do both in one plan now."""
+    while number.buffer is None and not number.requires_grad:
+        if not (sources := [x for x in number.sources if x.numel == 1 and x.sources]):
+            return
+        number = sources[0]
+    if number.buffer is None and number.op is not Op.LEAF and not state.tracer and not retained:
+        depth, derivation = number.depth, None
+        if depth in _losses.expected:
+            _losses.expected.remove(depth)
+            derivation = repeats.computed([number], [number.full_like(1)], _derive_leaves)
+        users = [weakref.ref(node) for node in derivation.users] if derivation else []
+        _losses.read[number] = depth, derivation and derivation.gradients, users
+
+
+def _computed(roots: Sequence[Node], seeds: Sequence[Node]) -> Derivation | None:
+    if len(roots) == 1 and (seeds[0].op, seeds[0].arg) == (Op.CONST, 1):
+        depth, found, users = _losses.read.pop(roots[0], (None, None, []))
+        if depth is not None:
+            _losses.expected.add(depth)
+        if found is not None:
+            return Derivation(found, [node for user in users if (node := user())])
+    return repeats.computed(roots, seeds, _derive_leaves)
 
 
 def accumulate(
@@ -73,14 +123,22 @@ def accumulate(
     """Add to the `.grad` of every leaf (or of `only`). `wrap` makes a tensor of a node."""
     if not state.tracer and pending.overdue():
         realize(pending.drain({root.device for root in roots}))
-    owners: dict[Node, Cell] = {cell._node: cell for cell in only or ()}
-    for node in history(roots) if only is None else ():
-        reference = node.arg if node.op is Op.LEAF else retained.get(node)
-        if reference and (owner := reference()) is not None:
-            owners[node] = owner
-    found = gradients(roots, seeds, list(owners), create_graph, retain_graph)
+    is_usual = not (state.tracer or create_graph or retained) and only is None
+    owners: dict[Node, Cell | None]
+    if is_usual and (derivation := _computed(roots, seeds)):
+        saved.use(derivation.users, retain_graph)
+        found = derivation.gradients
+        owners = {leaf: leaf.arg() for leaf in found}
+    else:
+        owners = {cell._node: cell for cell in only or ()}
+        for node in history(roots) if only is None else ():
+            reference = node.arg if node.op is Op.LEAF else retained.get(node)
+            if reference and (owner := reference()) is not None:
+                owners[node] = owner
+        found = gradients(roots, seeds, list(owners), create_graph, retain_graph)
     for node, gradient in found.items():
-        owner = owners[node]
+        if (owner := owners[node]) is None:
+            continue
         if (held := owner._grad) is None:
             owner._grad = wrap(gradient)
             if gradient.depth > _DEEP and not state.tracer:

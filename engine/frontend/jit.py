@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
 
+from engine.base.placement import is_group
 from engine.frontend import modes, tracing, tree
 from engine.frontend.cell import Cell
 from engine.frontend.observer import Observer, Usage
@@ -127,6 +128,15 @@ class _Unshared(Jitted[P, R]):
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the instance starts with no traces."""
         return type(None), ()
+
+
+def can_replay(tensors: Sequence[Cell]) -> bool:
+    """Whether the engine may put its own work on them under `jit`, which would refuse nothing."""
+    devices = {tensor._value.device for tensor in tensors}
+    if tracing.state.tracer or len(devices) != 1 or is_group(*devices):
+        return False
+    is_apart = len(set(map(id, tensors))) == len(tensors)
+    return is_apart and all(x._root is None and x._link is None for x in tensors)
 
 
 @overload

@@ -53,6 +53,12 @@ def is_halfway() -> bool:
     return _own.is_halfway and bool(_own.written)
 
 
+def waiting(device: str) -> list[Node]:
+    """What `drain` would give of one device, and is not computed yet."""
+    nodes = (*_own.losses, *(cell._value for cell in _own.written.values()))
+    return [node for node in nodes if node.buffer is None and node.device == device]
+
+
 def drain(devices: Collection[str]) -> list[Node]:
     """Those on a group of processes stay, unless it is among `devices`: the others must join in."""
 

@@ -63,7 +63,7 @@ def moved(buffer: Buffer, like: Node) -> Buffer:
 def realize(nodes: Iterable[Node]) -> None:
     """Compute the nodes, with one plan for each device. All writes so far are computed too."""
     wanted = list(nodes)
-    if all(_shares_buffer(node) for node in wanted) and not pending.is_halfway():
+    if all(shares_buffer(node) for node in wanted) and not pending.is_halfway():
         return
     recording, grad_mode.enabled = grad_mode.enabled, False
     wanted += pending.drain({node.device for node in wanted})
@@ -86,9 +86,14 @@ def allocating(nbytes: int) -> None:
 
 def work_off() -> None:
     """It leaves out the pending writes, which may be those of half a step."""
+    backlog.work_off(_compute_unasked)
+
+
+def compute_alone(nodes: Sequence[Node]) -> None:
+    """Without the pending writes."""
     recording, grad_mode.enabled = grad_mode.enabled, False
     try:
-        backlog.work_off(_compute_unasked)
+        _compute(nodes)
     finally:
         grad_mode.enabled = recording
 
@@ -96,19 +101,19 @@ def work_off() -> None:
 def _compute_unasked(wanted: Sequence[Node]) -> None:
     """On the host, what fails a check stays uncomputed, and raises when it is asked for."""
     try:
-        _compute(wanted)
+        compute_alone(wanted)
     except faults.ERRORS:
         if not all(registry.holder(node.device).is_host for node in uncomputed(wanted, True)):
             raise
 
 
-def _shares_buffer(node: Node) -> bool:
+def shares_buffer(node: Node) -> bool:
     if node.buffer is None and (buffer := storage_of(node).buffer) is not None:
         node.settle(buffer)
     return node.buffer is not None
 
 
-def _is_held(node: Node) -> bool:
+def is_held(node: Node) -> bool:
     """Whether a live tensor points at the node, so that it may be read again."""
     holder = node.holder() if node.holder else None
     if holder is None or holder._value is not node or not node.sources:
@@ -128,8 +133,8 @@ def _compute(wanted: Sequence[Node]) -> None:
 
 def _compute_on_device(wanted: Sequence[Node]) -> None:
     needed = uncomputed(wanted)
-    kept = [*wanted, *filter(_is_held, needed)]
-    outputs = dict.fromkeys(storage_of(node) for node in kept if not _shares_buffer(node))
+    kept = [*wanted, *filter(is_held, needed)]
+    outputs = dict.fromkeys(storage_of(node) for node in kept if not shares_buffer(node))
     if outputs:
         job = job_for(list(outputs), {})
         results = [job.allocate(number) for number in range(len(outputs))]
@@ -140,4 +145,4 @@ def _compute_on_device(wanted: Sequence[Node]) -> None:
             node.settle(Buffer(memory))
     # A detached value lets go of its history, or a state carried from step to step would keep all.
     for node in (*kept, *(node for node in needed if node.op is Op.DETACH)):
-        _shares_buffer(node)
+        shares_buffer(node)

@@ -12,7 +12,7 @@ from typing import Any
 
 from engine.base.errors import JitError
 from engine.base.opcodes import Op
-from engine.frontend import faults, tree
+from engine.frontend import faults, saved, tree
 from engine.frontend.cell import Cell
 from engine.frontend.inputs import Inputs
 from engine.frontend.jobs import Job, job_for
@@ -21,7 +21,7 @@ from engine.frontend.realize import allocating, buffer_node
 from engine.frontend.tracer import Recording
 from engine.frontend.tuning import tune_job
 from engine.graph.flat import storage_of
-from engine.graph.node import Node, grad_mode, is_at_hand
+from engine.graph.node import Node, Shape, grad_mode, is_at_hand
 from engine.runtime.device import Buffer
 
 _MEMORY = attrgetter("memory")
@@ -102,12 +102,15 @@ class Replay:
             for cell, node in linked:
                 _write(cell, computed(node))
 
-        def result(node: Node) -> Any:
+        def result(node: Node, strides: Shape | None) -> Any:
             value = computed(node)
             value.requires_grad = node.requires_grad  # so that `backward` can say why it fails
-            return Cell._tensor_type._of(value)
+            tensor = Cell._tensor_type._of(value)
+            tensor._strides = strides
+            return tensor
 
-        leaves = (result(leaf) if isinstance(leaf, Node) else leaf for leaf in recording.results)
+        pairs = zip(recording.results, recording.strides, strict=True)
+        leaves = (result(x, strides) if isinstance(x, Node) else x for x, strides in pairs)
         return tree.unflatten(recording.structure, leaves)
 
     def _allocate_outputs(
@@ -161,10 +164,15 @@ def _identity(place: Any) -> tuple[object, int]:
 
 
 def _assign(cell: Cell, node: Node) -> None:
-    if cell._root is None:
-        cell._bind(cell._leaf(node) if cell._value.op is Op.LEAF else node)
-    else:
+    if cell._root is not None:
         _write(cell, node)
+    elif cell._value.op is not Op.LEAF:
+        cell._bind(node)
+    else:
+        reference = weakref.ref(cell._value)
+        cell._bind(cell._leaf(node))
+        if old := reference():  # a graph still has it
+            saved.note_write(old, cell._value)
 
 
 def _write(cell: Cell, node: Node) -> None:

@@ -60,21 +60,25 @@ def _is_stale(value: Node, user: Node) -> bool:
     return user is value or new is None or user not in history([new], {value})
 
 
-def use(nodes: Sequence[Node], targets: Collection[Node], retain: bool) -> None:
-    """Called by a backward pass, with the history of its outputs."""
-    relevant, users = set(targets), []
+def users(nodes: Sequence[Node], targets: Collection[Node]) -> list[Node]:
+    """Those in a history whose saved values a backward pass to the targets reads."""
+    relevant, found = set(targets), []
     for node in nodes:
         if not relevant.isdisjoint(node.sources):
             relevant.add(node)
-            if values := _saved_by(node):
-                users.append((node, values))
-    for node, values in users:
+            if _saved_by(node):
+                found.append(node)
+    return found
+
+
+def use(users: Sequence[Node], retain: bool) -> None:
+    for node in users:
         if node in _spent:
             raise GradientError(
                 "a backward pass has been through this graph already; detach what is carried over "
                 "from an earlier step, or give the first pass retain_graph=True"
             )
-        for value in values:
+        for value in _saved_by(node) if _overwritten else ():
             if _is_stale(value, node):
                 raise GradientError(
                     f"a {value.dtype} tensor {list(value.shape)} that the gradient needs has been "
@@ -82,4 +86,4 @@ def use(nodes: Sequence[Node], targets: Collection[Node], retain: bool) -> None:
                     "and step the optimizer only after every backward pass that uses its weights"
                 )
     if not retain:
-        _spent.update(node for node, _ in users)
+        _spent.update(users)

@@ -15,7 +15,7 @@ from engine.base.placement import Placement, is_group
 from engine.frontend import tracing, tree
 from engine.frontend.cell import Cell
 from engine.frontend.observer import Observer
-from engine.graph.node import Node
+from engine.graph.node import Node, Shape
 from engine.graph.placing import placement_of
 
 
@@ -47,6 +47,11 @@ def foreseen_placement(value: Node) -> Placement | None:
     return natural_placement(value)
 
 
+def _own_strides(result: object) -> Shape | None:
+    """A view is returned as a new, row-major tensor."""
+    return result._strides if isinstance(result, Cell) and result._root is None else None
+
+
 class Read(NamedTuple):
     place: Place
     signature: tuple[object, ...]
@@ -63,6 +68,7 @@ class Recording:
     new_gradients: list[tuple[Place, Node | None]] = field(default_factory=list)
     structure: tree.Structure = None
     results: list[Any] = field(default_factory=list)  # a node for each tensor
+    strides: list[Shape | None] = field(default_factory=list)  # of the results
     escaped: list[Cell] = field(default_factory=list)  # made inside, and kept by someone outside
 
 
@@ -136,6 +142,7 @@ class Tracer:
         try:
             stand_ins = [self._stand_in(real, Place(n)) for n, real in enumerate(tensors)]
             recording.structure = tree.flatten(function(stand_ins), recording.results)
+            recording.strides = [_own_strides(r) for r in recording.results]
             recording.results = [r._node if isinstance(r, Cell) else r for r in recording.results]
             self._collect_effects(recording)
             del stand_ins

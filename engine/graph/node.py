@@ -11,6 +11,7 @@ import itertools
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any, Final
 
 from engine.base.dtypes import DType, Scalar, bool_, int64, represent
@@ -20,7 +21,7 @@ from engine.base.placement import is_group
 from engine.graph.arguments import Copy
 
 Shape = tuple[int, ...]
-_serials = itertools.count()
+_serials, _SERIAL = itertools.count(), attrgetter("serial")
 _UNTRACKED = frozenset({Op.DETACH, Op.BITCAST})
 
 
@@ -229,13 +230,20 @@ def same_device(*nodes: Node) -> None:
 
 
 def _alike(operands: Sequence[Operand]) -> tuple[Node, ...]:
-    model = next(operand for operand in operands if isinstance(operand, Node))
-    nodes = tuple(x if isinstance(x, Node) else model.full_like(x) for x in operands)
-    same_device(*nodes)
-    for node in nodes:
-        if node.shape != model.shape or node.dtype is not model.dtype:
-            raise ShapeError(f"elementwise operands differ: {model} and {node}")
-    return nodes
+    """Most nodes come through here, so it is written for speed."""
+    for model in operands:
+        if isinstance(model, Node):
+            break
+    assert isinstance(model, Node)
+    shape, dtype, device, nodes = model.shape, model.dtype, model.device, []
+    for x in operands:
+        if not isinstance(x, Node):
+            x = Node(Op.CONST, (), represent(x, dtype), shape, dtype, device)
+        elif x.shape != shape or x.dtype is not dtype or x.device != device:
+            same_device(model, x)
+            raise ShapeError(f"elementwise operands differ: {model} and {x}")
+        nodes.append(x)
+    return tuple(nodes)
 
 
 def apply(op: Op, *operands: Operand) -> Node:
@@ -271,4 +279,4 @@ def ancestors(
             if source not in seen:
                 seen.add(source)
                 pending.append(source)
-    return sorted(seen, key=lambda node: node.serial)
+    return sorted(seen, key=_SERIAL)

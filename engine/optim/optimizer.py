@@ -4,16 +4,20 @@ A subclass gives a pure rule from old values to new ones. Rates reach the rule a
 and switches as guards, so a jitted step follows `param_groups` without compiling again.
 """
 
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from operator import is_
 from typing import Any
 
 from engine.autograd import enable_grad, no_grad
 from engine.base.dtypes import float32, float64
+from engine.frontend.jit import can_replay, jit
+from engine.frontend.observer import is_engine
 from engine.frontend.ops.arithmetic import where
 from engine.frontend.ops.creation import runtime_scalar, zeros, zeros_like
 from engine.frontend.tensor import Tensor
-from engine.frontend.tracing import guard
+from engine.frontend.tracing import guard, is_tracing
 
 Group = dict[str, Any]
 State = dict[str, Tensor]
@@ -134,9 +138,33 @@ class Optimizer:
                 loss = closure()
         guard(lambda: len(self.param_groups))
         with no_grad():
-            for group in self.param_groups:
-                self._step_group(group, skip)
+            (self._replayed() or self._step_groups)(skip)
         return loss
+
+    def _replayed(self) -> Callable[[Tensor | None], None] | None:
+        """The step under `jit`, which saves a plain loop most of its Python."""
+        if is_tracing() or not is_engine(type(self)._update.__module__):
+            return None
+        params, groups = self._parameters(), self.param_groups
+        state = [x for param in params for x in self.state.get(param, {}).values()]
+        gradients = [x for param in params if (x := param.grad) is not None]
+        if any(isinstance(x, Tensor) for group in groups for x in group.values()):
+            return None
+        if not all(isinstance(x, Tensor) for x in state):
+            return None
+        if not gradients or not can_replay([*params, *state, *gradients]):
+            return None
+        members = [*groups, *params, *state]  # a trace has these very objects
+        known, step = _steps.get(self, ([], None))
+        if step is None or len(known) != len(members) or not all(map(is_, known, members)):
+            optimizer = weakref.proxy(self)  # or it would never be freed
+            step = jit(lambda skip: optimizer._step_groups(skip), pure=True)
+            _steps[self] = members, step
+        return step
+
+    def _step_groups(self, skip: Tensor | None) -> None:
+        for group in self.param_groups:
+            self._step_group(group, skip)
 
     def state_dict(self) -> dict[str, Any]:
         """The state and the groups, with parameters replaced by their positions."""
@@ -189,6 +217,9 @@ class Optimizer:
             writes = [(param, weight), *((state[slot], new) for slot, new in new_state.items())]
             for old, new in writes:
                 old.copy_(new if skip is None else where(skip, old, new))
+
+
+_steps: weakref.WeakKeyDictionary[Optimizer, tuple[list[Any], Any]] = weakref.WeakKeyDictionary()
 
 
 def descent(weight: Tensor, gradient: Tensor, settings: Settings) -> Tensor:

@@ -13,6 +13,7 @@ from engine.base.dtypes import DType
 from engine.base.errors import GradientError, ShapeError
 from engine.frontend import arrays, attributes, strides
 from engine.frontend.attributes import DeviceLike, device_name
+from engine.frontend.backward import before_reading
 from engine.frontend.cell import Cell, distinct
 from engine.frontend.ops.creation import PRESERVING, chosen, formatted
 from engine.frontend.ops.operands import unwrap, wrap, wrap_like
@@ -112,7 +113,8 @@ def item(input: Tensor) -> Any:
             f"only a tensor of one element is a number, but the shape is {list(input._shape)}; "
             "reduce it, as with .sum(), .any() or .all()"
         )
-    return to_values(input._node).item()
+    before_reading(node := input._node)
+    return to_values(node).item()
 
 
 def describe(input: Tensor) -> str:

@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from engine.autograd import no_grad
 from engine.base.dtypes import promote_types, widened
 from engine.base.errors import GradientError
+from engine.frontend.jit import can_replay, jit
 from engine.frontend.ops.creation import zeros
 from engine.frontend.tensor import Tensor
 
@@ -62,6 +63,17 @@ def get_total_norm(
         return _narrowed(_checked_norm(tensors, norm_type, error_if_nonfinite), tensors)
 
 
+def _clip(gradients: list[Tensor], max_norm: float, norm_type: float, checks: bool) -> Tensor:
+    total = _checked_norm(gradients, norm_type, checks)
+    factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
+    for gradient in gradients:
+        gradient.copy_(gradient.to(widened(gradient.dtype)) * factor.to(gradient.device))
+    return _narrowed(total, gradients)
+
+
+_replayed_clip = jit(_clip, pure=True)
+
+
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor],
     max_norm: float,
@@ -71,12 +83,10 @@ def clip_grad_norm_(
 ) -> Tensor:
     """Scale the gradients so that their joint norm is at most `max_norm`. Returns the old norm."""
     gradients = _gradients(parameters)
+    is_usual = not error_if_nonfinite and isinstance(max_norm, int | float)
+    clip = _replayed_clip if is_usual and can_replay(gradients) else _clip
     with no_grad():
-        total = _checked_norm(gradients, norm_type, error_if_nonfinite)
-        factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
-        for gradient in gradients:
-            gradient.copy_(gradient.to(widened(gradient.dtype)) * factor.to(gradient.device))
-        return _narrowed(total, gradients)
+        return clip(gradients, max_norm, norm_type, error_if_nonfinite)
 
 
 def clip_grad_value_(

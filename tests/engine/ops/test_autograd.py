@@ -108,12 +108,11 @@ def test_a_function_with_several_outputs(jit, device, rng):
     agree(device, function, sample(rng, (3, 5)), sample(rng, (5,)), order=2, jit=jit)
 
 
-def test_a_function_is_traced_once(device):
-    apply, traces = scaled_exponential(engine).apply, []
+def test_a_function_is_replayed(device, traces):
+    apply = scaled_exponential(engine).apply
 
     @engine.jit
     def step(x):
-        traces.append(None)
         y = apply(x, 1.0, x)[0].sum()
         y.backward()
         return y
@@ -122,7 +121,7 @@ def test_a_function_is_traced_once(device):
     for _ in range(3):
         x.grad = None
         step(x)
-    assert (x.grad.tolist(), len(traces)) == ([2, 2], 1)
+    assert (x.grad.tolist(), len(traces)) == ([2, 2], 2)
 
 
 def test_a_function_with_setup_context_that_returns_a_view(device, rng):
