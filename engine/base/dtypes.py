@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -131,4 +132,9 @@ def represent(value: Scalar, dtype: DType) -> Scalar:
         return (int(value) - lowest) % (1 << dtype.bits) + lowest
     if dtype is float64 or value in (0, 1):
         return float(value)
-    return float(decode(encode(float(value), dtype), dtype))
+    return _rounded(float(value), dtype)
+
+
+@functools.lru_cache(1024)
+def _rounded(value: float, dtype: DType) -> float:
+    return float(decode(encode(value, dtype), dtype))

@@ -53,6 +53,7 @@ class Op(StrEnum):
     WHERE = auto()
     FMA = auto()
     CHECK = auto()
+    THREEFRY = auto()  # one of the cipher's two words; the passes see only its rounds
     # Movement
     RESHAPE = auto()
     PERMUTE = auto()
@@ -99,7 +100,7 @@ ROUNDINGS = frozenset({Op.FLOOR, Op.CEIL, Op.TRUNC, Op.ROUND})
 BITWISE = frozenset({Op.AND, Op.OR, Op.XOR, Op.SHL, Op.SHR})
 ELEMENTWISE = (TRANSCENDENTAL | COMPARISONS | ROUNDINGS | BITWISE) | {
     *(Op.CAST, Op.BITCAST, Op.NEG, Op.ABS, Op.SQRT, Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.REM),
-    *(Op.MAX, Op.MIN, Op.WHERE, Op.FMA, Op.CHECK),
+    *(Op.MAX, Op.MIN, Op.WHERE, Op.FMA, Op.CHECK, Op.THREEFRY),
 }
 MOVEMENT = frozenset({Op.RESHAPE, Op.PERMUTE, Op.EXPAND, Op.SLICE, Op.UNFOLD, Op.SKEW, Op.VIEW})
 APPROXIMATE = "approximate"  # as the arg of EXP, DIV or ERF; see `ir.functions.approximate`

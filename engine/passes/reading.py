@@ -11,6 +11,7 @@ from engine.graph.flat import FlatGraph
 from engine.graph.movement import expand, replaced, reshape, take
 from engine.graph.node import Node, apply, const, iota, label, where
 from engine.graph.primitives import gather
+from engine.graph.threefry import Words, rounds
 from engine.passes.graph import DEVICE, Graph
 
 
@@ -20,7 +21,7 @@ def read(flat: FlatGraph, varying: Sequence[int]) -> Graph:
     inputs = [Node(Op.INPUT, (), n, *kind, DEVICE, "") for n, kind in enumerate(kinds)]
     slots, results = {line: slot for slot, line in enumerate(varying)}, set(flat.outputs)
     nodes: list[Node] = []
-    outputs = {}
+    outputs, encrypted = {}, dict[tuple[Node, ...], Words]()
     for number, (op, earlier, arg, shape, dtype) in enumerate(flat.lines):
         sources = tuple([nodes[source] for source in earlier])
         if op is Op.INPUT:
@@ -29,6 +30,11 @@ def read(flat: FlatGraph, varying: Sequence[int]) -> Graph:
             with label(number):
                 node = _scalar(inputs[-1], slots[number], int64 if sources else dtype, shape)
                 node = _moving_slice(sources[0], node, *arg) if sources else node
+        elif op is Op.THREEFRY:
+            if sources not in encrypted:
+                with label(number):
+                    encrypted[sources] = rounds((sources[0], sources[1]), (sources[2], sources[3]))
+            node = encrypted[sources][arg]
         elif op is Op.SLICE:
             with label(number):
                 node = take(sources[0], arg[0], int(flat.literals[number]), shape[arg[0]], arg[1])

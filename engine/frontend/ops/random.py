@@ -27,10 +27,10 @@ from engine.frontend.ops.operands import (
     unwrap,
     wrap,
 )
-from engine.frontend.ops.threefry import Words, random_words
 from engine.frontend.tracing import scalar_node
 from engine.graph import primitives
 from engine.graph.node import Node, Shape, apply, where
+from engine.graph.threefry import Words, random_words
 
 if TYPE_CHECKING:
     from engine.frontend.tensor import Tensor

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import engine
-from engine.frontend.ops.threefry import counters, threefry
 from engine.graph.movement import take
+from engine.graph.threefry import counters, threefry
 
 COUNT = 20_000
 # From the known-answer tests of Random123: counter, key and result

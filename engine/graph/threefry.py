@@ -8,6 +8,7 @@ any order.
 import math
 
 from engine.base.dtypes import uint32
+from engine.base.opcodes import Op
 from engine.graph.movement import expand, reshape
 from engine.graph.node import Node, Shape, iota
 
@@ -18,6 +19,12 @@ Words = tuple[Node, Node]
 
 def threefry(key: Words, counter: Words) -> Words:
     """Encrypt the counter. All words are uint32 of one shape."""
+    left, right = (key[0].derive(Op.THREEFRY, n, key[0].shape, key[1], *counter) for n in (0, 1))
+    return left, right
+
+
+def rounds(key: Words, counter: Words) -> Words:
+    """What the compiler reads for it. A loop need not record these 150 nodes at every step."""
     schedule = *key, key[0] ^ key[1] ^ _PARITY
     left, right = counter[0] + key[0], counter[1] + key[1]
     for group in range(1, 6):
