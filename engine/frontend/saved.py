@@ -16,10 +16,14 @@ from engine.graph.gradients import history
 from engine.graph.node import Node
 
 # By operation, or by the name of a call.
-_SAVE_RESULT = {Op.EXP, Op.TANH, Op.SQRT, "relu", "sigmoid", "softmax", "log_softmax"}
+_SAVE_RESULT = {
+    *(Op.EXP, Op.EXPM1, Op.TANH, Op.SQRT, "rsqrt", "tan", "root", "relu", "sigmoid"),
+    *("softmax", "log_softmax", "attention"),
+}
 _SAVE_SOURCES = {
-    *(Op.LOG, Op.LOG1P, Op.SIN, Op.COS, Op.ABS, Op.POW, "gelu", "silu", "cross_entropy"),
-    *("batch_norm", "group_norm", "layer_norm"),
+    *(Op.LOG, Op.LOG1P, Op.SIN, Op.COS, Op.ABS, Op.POW, Op.LOG2, Op.ERF, Op.ATAN),
+    *("gelu", "silu", "mish", "softplus", "hardswish", "logsigmoid", "sinh", "cosh", "logit"),
+    *("batch_norm", "group_norm", "layer_norm", "rms_norm", "binary_cross_entropy"),
 }
 _SAVE_FOR_THE_OTHER = {Op.MUL, Op.CONTRACT}  # each factor, if the other requires grad
 
@@ -44,6 +48,8 @@ def _saved_by(node: Node) -> Sequence[Node]:
     kind, sources = node.op, node.sources
     if kind is Op.CALL:
         kind, sources = sources[1].arg.name, sources[1].sources
+    if kind is Op.DIV:
+        return sources if all(x.requires_grad for x in sources) else ()
     if kind in _SAVE_FOR_THE_OTHER:
         pairs = zip(sources, sources[::-1], strict=True)
         return [x for x, other in pairs if other.requires_grad]

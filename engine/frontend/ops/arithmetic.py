@@ -160,8 +160,8 @@ def pow(input: Operand, exponent: Operand) -> Tensor:
         raise ShapeError(f"integers have no power {power}; cast the base to a float")
     if power == 0:  # ones that are still part of the gradient's graph
         return composite(lambda x: nodes.where(x.full_like(0).ne(0), x, 1), dtype, input)
-    if abs(power) == 0.5:
-        return (pointwise.sqrt if power > 0 else pointwise.rsqrt)(input)
+    if abs(power) == 0.5:  # a clone, as a power's result may be written in place, unlike a root's
+        return (pointwise.sqrt if power > 0 else pointwise.rsqrt)(input).clone()
     if dtype.is_floating_point and (power % 1 or abs(power) > _MAX_MULTIPLIED_POWER):
         return primitive(Op.POW, dtype, input, power)
     count = abs(int(power))
