@@ -2,36 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from engine.base.dtypes import int64
+from engine.base.errors import EngineError
 from engine.base.requirements import Requirement, fault_error
 from engine.frontend import faults
-from engine.frontend.peeking import peek
+from engine.frontend.peeking import Array, peek
+from engine.frontend.tracing import guard, state
 from engine.graph import primitives
 from engine.graph.movement import expand
 from engine.graph.node import Node, const, where
 
 
+def _is_settled(x: Node, fault: Callable[[Array], EngineError | None]) -> bool:
+    """Raise the fault in `x`, if it is at hand. Returns whether no kernel need look for one."""
+    values, tracer = peek(x, {}), state.tracer
+    seen = peek(x, tracer.present) if values is None and tracer else values
+    if seen is not None and (error := fault(seen)):
+        if tracer and values is None:
+            tracer.has_failed_check = True
+            guard(object)  # never equal again: the trace holds for these values alone
+        raise error
+    return values is not None
+
+
 def checked(index: Node, size: int, wrap: bool = False) -> Node:
     """`index` as int64 in [0, size), counting from the end if `wrap` and negative."""
+
+    def fault(values: Array) -> EngineError | None:
+        wrong = [n for n in (int(values.max()), int(values.min())) if not -size * wrap <= n < size]
+        return fault_error(wrong[0], size) if wrong else None
+
     check = primitives.checked(index, size, wrap)
-    if (values := peek(index)) is None:
+    if not _is_settled(index, fault):
         faults.defer(check)
-        return check
-    for extreme in (int(values.max()), int(values.min())):
-        if not -size * wrap <= extreme < size:
-            raise fault_error(extreme, size)
     return check
 
 
 def demand(condition: Node, requirement: Requirement) -> list[Node]:
     """That the condition be true everywhere. Returns the checks, if any, that are left to run."""
-    if not condition.numel:
-        return []
-    if (values := peek(condition)) is not None:
-        if not values.all():
-            raise requirement.error()
+
+    def fault(values: Array) -> EngineError | None:
+        return None if values.all() else requirement.error()
+
+    if not condition.numel or _is_settled(condition, fault):
         return []
     code = const(requirement.code, (), int64, condition.device)
     faults.defer(check := primitives.checked(where(faults.anywhere(~condition), code, 0), 1))

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
 
-from engine.frontend import modes, tracing, tree
+from engine.frontend import faults, modes, tracing, tree
 from engine.frontend.cell import Cell
 from engine.frontend.observer import Observer, Usage
 from engine.frontend.replay import Replay
@@ -71,12 +71,18 @@ class Jitted(Generic[P, R]):
                 return result
         others = [x for x in leaves if not isinstance(x, Cell)]
         changed: list[str] = []
+        stopped: list[BaseException] = []
 
-        def call(stand_ins: list[Cell]) -> R:
+        def call(stand_ins: list[Cell]) -> Any:
             swapped = (stand_ins[position[id(x)]] if isinstance(x, Cell) else x for x in leaves)
             positional, named = copy = tree.unflatten(structure, swapped)
             with tree.writing_back(copy, (args, kwargs), changed):
-                return self._function(*positional, **named)
+                try:
+                    return self._function(*positional, **named)
+                except faults.ERRORS as error:  # what came before a failed check still happens
+                    if not (tracing.state.tracer and tracing.state.tracer.has_failed_check):
+                        raise
+                    stopped.append(error.with_traceback(None))
 
         recording, state, doubt = self._record(call, tensors, others)
         replay = Replay(recording)
@@ -91,6 +97,8 @@ class Jitted(Generic[P, R]):
         if not doubt:
             self._traces = [_Trace(key, replay, state, others), *self._traces[: MAX_TRACES - 1]]
         result = replay(tensors)
+        if stopped:
+            raise stopped.pop()
         return result
 
     def _record(

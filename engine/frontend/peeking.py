@@ -5,7 +5,7 @@ That is so for most labels and token ids, which can thus be checked before anyth
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from engine.graph.primitives import join_indices
 
 _MAX_NODES, _MAX_ELEMENTS = 512, 1 << 20  # about a millisecond of either
 Array = NDArray[Any]
+Present = Mapping[Node, Node]  # values for a trace's placeholders
 
 _FUNCTIONS: dict[Op, Any] = {
     **{Op.ADD: np.add, Op.SUB: np.subtract, Op.MUL: np.multiply, Op.NEG: np.negative},
@@ -66,6 +67,7 @@ def _reduce(node: Node, x: Array) -> Any:
 _RULES: dict[Op, Callable[..., Any]] = {
     **{op: lambda node, *sources: _FUNCTIONS[node.op](*sources) for op in _FUNCTIONS},
     **{op: lambda node, x: x for op in (*IDENTITIES, Op.CAST, Op.EXPAND, Op.TRANSFER, Op.SHARD)},
+    Op.INPUT: lambda node, x: x,
     Op.CONST: lambda node: node.arg,
     Op.IOTA: lambda node: _positions(node, node.arg),
     Op.RESHAPE: lambda node, x: x.reshape(node.shape),
@@ -76,16 +78,18 @@ _RULES: dict[Op, Callable[..., Any]] = {
     Op.CHECK: _check,
     Op.REDUCE: _reduce,
 }
-_FREE = IDENTITIES | {Op.CONST, Op.EXPAND, Op.RESHAPE, Op.UNFOLD, Op.TRANSFER, Op.SHARD}
+_FREE = IDENTITIES | {Op.INPUT, Op.CONST, Op.EXPAND, Op.RESHAPE, Op.UNFOLD, Op.TRANSFER, Op.SHARD}
 
 
-def _needs(node: Node) -> tuple[Node, ...]:
+def _needs(node: Node, present: Present) -> tuple[Node, ...]:
+    if node in present:
+        return (present[node],)
     if node.buffer is not None:
         return ()
     return node.sources[:1] if node.op in IDENTITIES else node.sources
 
 
-def _steps(root: Node) -> list[Node] | None:
+def _steps(root: Node, present: Present) -> list[Node] | None:
     """The nodes to evaluate, oldest first. It gives up at the first that is not plain."""
     seen, waiting, elements = {root}, [root], 0
     while waiting:
@@ -93,28 +97,28 @@ def _steps(root: Node) -> list[Node] | None:
         if node.buffer is not None:
             is_plain = node.buffer.memory.device.is_host
         else:
-            is_plain = node.op in _RULES
+            is_plain = node in present if node.op is Op.INPUT else node.op in _RULES
             elements += 0 if node.op in _FREE else node.numel
         if not is_plain or node.dtype is bfloat16 or not node.numel:
             return None
         if len(seen) > _MAX_NODES or max(elements, root.numel) > _MAX_ELEMENTS:
             return None
-        waiting += (new := set(_needs(node)) - seen)
+        waiting += (new := set(_needs(node, present)) - seen)
         seen |= new
     return sorted(seen, key=lambda node: node.serial)
 
 
-def peek(root: Node) -> Array | None:
+def peek(root: Node, present: Present) -> Array | None:
     """None if it is not at hand. The array may be a view of a buffer, so do not keep it."""
     values: dict[Node, Array] = {}
     with np.errstate(all="ignore"):
-        for node in _steps(root) or ():
+        for node in _steps(root, present) or ():
             if node.buffer is not None:
                 memory = node.buffer.memory
                 values[node] = memory.device.view(memory, node.shape, node.dtype.storage)
                 continue
             try:
-                value = _RULES[node.op](node, *map(values.__getitem__, _needs(node)))
+                value = _RULES[node.op](node, *map(values.__getitem__, _needs(node, present)))
             except IndexError:  # of an earlier check, which its kernel will report
                 return None
             value = np.asarray(value).astype(node.dtype.storage, copy=False)

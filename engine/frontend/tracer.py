@@ -83,6 +83,8 @@ class Tracer:
         self.scalars: list[tuple[Callable[[], Scalar], tracing.Slot]] = []
         self.born: list[weakref.ref[Cell]] = []
         self.token = object()  # marks the cells made in this trace
+        self.present: dict[Node, Node] = {}  # each placeholder's value in this call
+        self.has_failed_check = False
         self._reads: list[Read] = []
         self._without_gradient: list[Place] = []
         self._touched: dict[int, _Touched] = {}
@@ -92,6 +94,7 @@ class Tracer:
         start = Node(
             Op.INPUT, (), foreseen_placement(value), value.shape, value.dtype, value.device
         )
+        self.present[start] = value
         self._reads.append(Read(place, signature(value, start.arg), start))
         if value.op is Op.LEAF:
             start = cell._leaf(start)
@@ -170,3 +173,4 @@ class Tracer:
                 touched.cell._value = touched.original
         self._gradients.clear()
         self._touched.clear()
+        self.present.clear()

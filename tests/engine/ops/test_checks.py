@@ -121,11 +121,11 @@ def test_the_usual_batches_are_at_hand_and_no_forward_pass_is():
     tokens = engine.tensor(data, device="cpu")
     batch = engine.stack([tokens[i : i + 4] for i in range(0, 36, 3)])[:, 1:].T.int()
     assert (
-        peek(batch._node) == np.stack([data[i : i + 4] for i in range(0, 36, 3)])[:, 1:].T
+        peek(batch._node, {}) == np.stack([data[i : i + 4] for i in range(0, 36, 3)])[:, 1:].T
     ).all()
     padded = engine.cat([tokens[:2], tokens.flip(0)[engine.tensor([-1, 3], device="cpu")]])
-    assert peek(padded._node).tolist() == [0, 1, 0, 36]
-    assert peek(computed(engine, [1])._node) is None
+    assert peek(padded._node, {}).tolist() == [0, 1, 0, 36]
+    assert peek(computed(engine, [1])._node, {}) is None
 
 
 def trained(lib, bad, make, jitted, reads):
@@ -181,6 +181,26 @@ def test_a_write_at_a_bad_index_is_undone(jitted, accumulate):
     assert table.tolist() == [1, 2, 3]
     write(computed(engine, [1, 2]).cpu())
     assert table.tolist() == [1, 9 + 2 * accumulate, 9 + 3 * accumulate]
+
+
+@pytest.mark.filterwarnings("ignore:.*traced again")
+def test_a_jitted_function_stops_at_a_bad_index_as_the_plain_one_does():
+    def outcome(lib, wrapper):
+        before, table, steps = lib.zeros((), device="cpu"), lib.ones(3, device="cpu"), []
+
+        @wrapper
+        def step(index):
+            before.add_(1)
+            row = table[index]
+            steps.append(None)
+            table.add_(row * len(steps))
+
+        for index in (5, 1, 5, 2):
+            with contextlib.suppress(IndexError):
+                step(lib.tensor([index], device="cpu"))
+        return before.item(), table.tolist(), len(steps)
+
+    assert outcome(engine, engine.jit) == outcome(torch, lambda function: function)
 
 
 def test_a_total_that_took_in_a_bad_batch_is_never_shown():
