@@ -2,6 +2,7 @@
 
 import cProfile
 import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -269,7 +270,9 @@ def test_memory_is_flat_without_the_cycle_collector(device, jit):
         for number in range(1000 if jit else 200):
             run()  # nothing is read, so the engine must compute by itself
             if number % 50 == 49:
-                seen.append((registry.get(device).used_bytes, len(gc.get_objects())))
+                # The list of new tensors is emptied only after some thousands.
+                objects = sum(type(each) is not weakref.ref for each in gc.get_objects())
+                seen.append((registry.get(device).used_bytes, objects))
     finally:
         gc.enable()
     assert seen[-1][0] == seen[1][0]

@@ -149,11 +149,13 @@ def test_a_run_that_is_killed_resumes_bit_for_bit_on_the_same_text(train, pretra
     assert weights(Path("run")) == weights(pretrained[0])
 
 
-def test_accumulating_and_recomputing_change_no_loss(train, files):
+def test_accumulating_and_recomputing_change_no_loss(train, files, traces):
     common = "--data", files / "sums.jsonl", "--steps", 3, "--set", "data.validation_share=0"
     assert train("--out", "plain", *common).code == 0
+    plain = len(traces)
     lean = "--batch-size", 1, "--accumulate", 2, "--set", "train.checkpoint_activations=true"
     assert train("--out", "lean", *common, *lean).code == 0
+    assert len(traces) - plain <= plain + 1
     losses = [[each["train_loss"] for each in metrics(Path(run))] for run in ("plain", "lean")]
     assert losses[1] == pytest.approx(losses[0], rel=1e-4)
     assert weights(Path("lean")).keys() == weights(Path("plain")).keys()
