@@ -95,7 +95,7 @@ class Jitted(Generic[P, R]):
             doubt = _CHANGES
         if doubt or any(x.key == key and x.state and not x.state.holds() for x in self._traces[:1]):
             self._note_miss(doubt or "reads Python state that keeps changing")
-        if not doubt:
+        if not doubt and not stopped:
             self._traces = [_Trace(key, replay, state, others), *self._traces[: MAX_TRACES - 1]]
         result = replay(tensors)
         if stopped:

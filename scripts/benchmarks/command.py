@@ -38,6 +38,7 @@ WORKLOADS = QUICK | {
         for name in ("resnet18", "resnet50", "bert", "unet3d")
     },
     **{name: ("outside:outside_step", name) for name in ("vit", "mobilenet", "lstm")},
+    "plain": ("plain:plain_loops",),
     "ranks": ("ranks:two_ranks",),
     "loader": ("loader:image_loader",),
     "finetune": ("fine_tuning:fine_tune",),
@@ -78,7 +79,8 @@ def bench(
     ] = None,
     epochs: Annotated[float | None, Option(help="For recipe and finetune.")] = None,
     model: Annotated[
-        str | None, Option(help="For decode, serve and soak: a model, or a Llama size such as 8b.")
+        str | None,
+        Option(help="For decode, serve and soak: a model, or a size such as 8b. For plain: a row."),
     ] = None,
     quantize: Annotated[str | None, Option(help="For those: int8, int4 or nf4.")] = None,
     llama_bench: Annotated[
