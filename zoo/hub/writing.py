@@ -29,7 +29,8 @@ log = logging.getLogger(__name__)
 def check_destination(path: Path) -> None:
     if path.is_file() or (is_gguf(path) and os.path.lexists(path)):
         raise ZooError(f"{path} already exists. Choose another --out.")
-    if path.suffix.lower() in (*WEIGHT_SUFFIXES, *_OTHER_SUFFIXES) and not path.is_dir():
+    is_other = path.suffix.lower() in (*WEIGHT_SUFFIXES, *_OTHER_SUFFIXES) and not is_gguf(path)
+    if is_other and not path.is_dir():
         raise ZooError(
             f"{path} names a {path.suffix} file, and zoo writes only a folder of safetensors or a "
             f"GGUF file. Pass --out {path.with_suffix('')} or --out {path.with_suffix('.gguf')}."
