@@ -85,10 +85,9 @@ class Evaluator:
     def remember(self, term: Term, array: Array, offset: Expr) -> None:
         self._addressing.store(array, offset.substitute(self._bindings), self.value(term))
 
-    def recall(self, term: Term, array: Array, offset: Expr) -> None:
+    def recall(self, term: Term, array: Array, size: int, offset: Expr) -> None:
         """Take the term's value from where it was remembered."""
-        place = offset.substitute(self._bindings)
-        self._values[term] = self._addressing.load(array, offset.high + 1, place)
+        self._values[term] = self._addressing.load(array, size, offset.substitute(self._bindings))
 
     def value(self, root: Term) -> Value:
         pending = [root]

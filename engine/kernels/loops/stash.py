@@ -25,11 +25,11 @@ class Stash:
         fits = length * sum(x.dtype.itemsize for x in streamed) <= _ROOM * k.target.shared_bytes
         pays = is_one_row and nest.last_stage and length >= LONG_ROW and fits
         self._arrays = {term: k.shared(term.dtype, length) for term in streamed if pays}
-        self._place = position(nest.reduced)
+        self._length, self._place = length, position(nest.reduced)
 
     def __call__(self, at: Evaluator, stage: int) -> None:
         for term, array in self._arrays.items():
             if stage:
-                at.recall(term, array, self._place)
+                at.recall(term, array, self._length, self._place)
             else:
                 at.remember(term, array, self._place)

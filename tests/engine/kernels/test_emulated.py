@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch
 import engine
 from engine.ir.builder import Builder
 from engine.ir.program import Instruction, Kind
+from engine.kernels.loops.evaluate import Evaluator
 from engine.targets.nvidia import kernels
 from tests.engine.emulation.fixtures import card  # noqa: F401
 from tests.engine.emulation.memory import Fault
@@ -156,6 +158,19 @@ def assert_attention(card, rng, features, queries, keys, heads=(1, 1), dtype="bf
     tolerance = 2 * torch.finfo(getattr(torch, dtype)).eps
     for actual, expected in zip(ours, results(torch, attend, arrays, seed), strict=True):
         torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * expected.abs().max())
+
+
+@on("mma")
+@pytest.mark.parametrize("order", [(0, 3, 1, 2), (0, 1, 2, 3)])
+def test_a_long_row_of_several_dimensions_waits_in_shared_memory(card, variant, rng, order):
+    def normalized(library, x):
+        return library.nn.functional.group_norm(x.permute(order), 8)
+
+    arrays = [rng.standard_normal((1, 32, 32, 256), "float32")]
+    with mock.patch.object(Evaluator, "recall", autospec=True, side_effect=Evaluator.recall) as spy:
+        ours = results(engine, normalized, arrays, None, dtype=engine.bfloat16, device=card)
+    assert spy.called
+    torch.testing.assert_close(ours, results(torch, normalized, arrays, None), rtol=0.02, atol=0.02)
 
 
 def test_causal_attention(card, rng):
