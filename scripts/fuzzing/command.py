@@ -5,8 +5,10 @@ import os
 import random
 import tempfile
 import time
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from itertools import takewhile
 from pathlib import Path
 from typing import Annotated
 
@@ -45,6 +47,9 @@ def fuzz(
     timeout: Annotated[int, Option(min=1, help="Seconds after which a run has hung.")] = 180,
     shrink_seconds: Annotated[float, Option(min=0, help="For each failure.")] = 30,
     out: Annotated[Path, Option(help="Where the failures' scripts go.")] = Path("runs/fuzz"),
+    loops: Annotated[
+        bool, Option("--loops", help="Try training loops that change between steps instead.")
+    ] = False,
 ) -> None:
     """Check random programs against PyTorch, and shrink each failure to a short script."""
     devices = list(dict.fromkeys(choose_device(name) for name in device or ["cpu"]))
@@ -54,6 +59,9 @@ def fuzz(
         seconds = math.inf if count else 60
     seeds = iter(range(first, first + (count or 10**12)))
     deadline = time.monotonic() + seconds
+    if loops:
+        _try_loops(takewhile(lambda _: time.monotonic() < deadline, seeds), devices)
+        return
     campaign = Campaign(seeds, deadline, devices, modes, max_elements, shrink_seconds, out)
     print(f"Seeds from {first}, on {', '.join(devices)}", flush=True)
     _run(campaign, jobs, timeout)
@@ -61,6 +69,21 @@ def fuzz(
     if not campaign.tallies:
         raise ZooError("no program ran. Allow more --seconds.")
     if any(tally.findings for tally in campaign.tallies.values()):
+        raise typer.Exit(1)
+
+
+def _try_loops(seeds: Iterable[int], devices: list[str]) -> None:
+    from fuzzing.loops import failing_modes  # the other programs meet PyTorch only in workers
+
+    tried = failed = 0
+    for seed in seeds:
+        tried += 1
+        for device in devices:
+            if modes := failing_modes(seed, device):
+                failed += 1
+                print(f"Seed {seed} differs on {device}: {', '.join(modes)}", flush=True)
+    print(f"{tried} loops, {failed} failures")
+    if failed or not tried:
         raise typer.Exit(1)
 
 

@@ -13,6 +13,7 @@ from engine.base.opcodes import Op
 from engine.passes import graph
 from engine.passes.plans import forget_plans
 from fuzzing.checking import Checker, Outcome, trials
+from fuzzing.loops import failing_modes
 from fuzzing.program import MODES, Input, Kind, Program, Setting, Step, script
 from fuzzing.reference import Reference
 from fuzzing.shrinking import shrink
@@ -37,6 +38,15 @@ def test_each_mode_and_variant(device, rng, number):
 @pytest.mark.parametrize("number", range(2))
 def test_on_opencl(opencl, rng, number):
     assert_passes(int(rng.integers(10**9)), opencl, ["jit"], 6000)
+
+
+def test_a_loop_that_changes(rng):
+    assert not failing_modes(int(rng.integers(10**9)), "cpu")
+
+
+def test_a_stale_trace_is_a_finding(monkeypatch):
+    monkeypatch.setattr("engine.frontend.snapshot.Snapshot.holds", lambda self: True)
+    assert failing_modes(0, "cpu") == ["jit"]
 
 
 @pytest.fixture
