@@ -105,7 +105,7 @@ def rows_of(cell: Cell, dim: int, index: Node, wrap: bool = False) -> tuple[Node
 
     Of a large array, only the selected rows are copied. With `wrap`, indices may be negative.
     """
-    link, size = (cell if cell._root is None else cell._root)._link, cell._shape[dim]
+    link, size = cell._whole._link, cell._shape[dim]
     if not isinstance(link, ArrayLink) or not link.can_wait(cell) or not 0 < index.numel < size:
         return cell._node, index
     array = _part(link.array, cell._path)
@@ -130,7 +130,7 @@ def overlaps_another(cell: Cell, others: Sequence[Cell]) -> bool:
 
 def _is_plain(cell: Cell) -> bool:
     """Whether its values are all there is to it: no gradient, and no trace."""
-    root = cell if cell._root is None else cell._root
+    root = cell._whole
     return not state.tracer and (not root._value.requires_grad or Detach() in cell._path)
 
 

@@ -165,9 +165,14 @@ class Cell:
         return self._value
 
     @property
+    def _whole(self) -> Cell:
+        """The root that it is, or views."""
+        return self if self._root is None else self._root
+
+    @property
     def _outline(self) -> Node:
         """The current value but for its elements, which may be stale."""
-        link = self._link if self._root is None else self._root._link
+        link = self._whole._link
         return self._value if link and link.can_wait(self) else self._node
 
     @property
@@ -177,7 +182,7 @@ class Cell:
 
     def _storage(self) -> tuple[Cell, tuple[Step, ...]]:
         """The root that all its aliases lead to, and the path from there."""
-        root = self if self._root is None else self._root
+        root = self._whole
         if not isinstance(root._link, TensorLink) or root._is_outside:
             return root, self._path
         root, path = root._link.source._storage()
@@ -209,7 +214,7 @@ class Cell:
 
         Where PyTorch's reshape would have to copy, it is a new tensor instead.
         """
-        root = self if self._root is None else self._root
+        root = self._whole
         is_unread = root._link is not None and root._link.can_wait(self)
         node = self._value if is_unread else self._node
         if node.requires_grad and not grad_mode.enabled:
@@ -266,7 +271,7 @@ class Cell:
                 f"cannot write {node.dtype} {list(node.shape)} on {node.device} into "
                 f"{self._dtype} {list(self._shape)} on {self._device}"
             )
-        root = self if self._root is None else self._root
+        root = self._whole
         if root._link and root._link.write_part(self, node):
             return
         tracked = grad_mode.enabled and not any(isinstance(step, Detach) for step in self._path)
@@ -375,7 +380,7 @@ class Cell:
 
     def _release_history(self) -> None:
         """Keep only the value, so that a list of losses does not hold every step's weights."""
-        root = self if self._root is None else self._root
+        root = self._whole
         if state.tracer or root._value.op is Op.LEAF or root._value.numel != self._value.numel:
             return
         value = root._value

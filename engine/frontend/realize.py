@@ -65,16 +65,14 @@ def realize(nodes: Iterable[Node]) -> None:
     wanted = list(nodes)
     if all(shares_buffer(node) for node in wanted) and not pending.is_halfway():
         return
-    recording, grad_mode.enabled = grad_mode.enabled, False
     wanted += pending.drain({node.device for node in wanted})
     try:
-        _compute(wanted)
+        compute_alone(wanted)
     except faults.ERRORS:
-        faults.recover(wanted, _compute)
+        faults.recover(wanted, compute_alone)
         raise
     finally:
         faults.forget_writes()
-        grad_mode.enabled = recording
     allocating(0)
 
 

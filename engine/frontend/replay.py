@@ -79,7 +79,7 @@ class Replay:
             # Rebind first: an old value that outlives this is someone else's, and must be kept.
             linked = []  # their aliases need the values themselves, so they come last
             for cell, (_, node) in zip(written, recording.writes, strict=True):
-                if (cell if cell._root is None else cell._root)._link:
+                if cell._whole._link:
                     linked.append((cell, node))
                 else:
                     _assign(cell, computed(node))

@@ -207,13 +207,13 @@ class Snapshot:
             self._waiting.append(wrapped)
             if is_library(module) and wrapped is None:
                 self._judge(module, function.__name__)
-        elif code in self._usage.codes:
+            return
+        if code in self._usage.codes:
             self._waiting += (function.__defaults__, function.__kwdefaults__)
             for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
                 if name in self._usage.enclosed:
                     self._watch(functools.partial(_contents, cell))
-        if is_own(module):
-            self._watch_entries(vars(function), sorted(self._names & vars(function).keys()))
+        self._watch_entries(vars(function), sorted(self._names & vars(function).keys()))
 
     def _visit_array(self, array: np.ndarray[Any, Any]) -> None:
         self._array_bytes += array.nbytes

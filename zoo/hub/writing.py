@@ -27,15 +27,16 @@ log = logging.getLogger(__name__)
 
 
 def check_destination(path: Path) -> None:
-    if path.is_file() or (is_gguf(path) and os.path.lexists(path)):
-        raise ZooError(f"{path} already exists. Choose another --out.")
-    is_other = path.suffix.lower() in (*WEIGHT_SUFFIXES, *_OTHER_SUFFIXES) and not is_gguf(path)
-    if is_other and not path.is_dir():
+    if is_gguf(path):
+        if os.path.lexists(path):
+            raise ZooError(f"{path} already exists. Choose another --out.")
+        return
+    check_unused(path)
+    if path.suffix.lower() in (*WEIGHT_SUFFIXES, *_OTHER_SUFFIXES) and not path.is_dir():
         raise ZooError(
             f"{path} names a {path.suffix} file, and zoo writes only a folder of safetensors or a "
             f"GGUF file. Pass --out {path.with_suffix('')} or --out {path.with_suffix('.gguf')}."
         )
-    check_unused(path)
 
 
 def write_model(model: HubModel, tokenizer: Tokenizer | None, path: str | os.PathLike[str]) -> None:
