@@ -11,7 +11,7 @@ from zoo.decoding.sampling import Chooser, Sampling
 from zoo.decoding.scheduler import Scheduler
 from zoo.decoding.stops import StopFilter
 from zoo.errors import ContextError, ZooError
-from zoo.models import LanguageModel
+from zoo.models.decoders.interface import LanguageModel
 from zoo.tokenizer import Tokenizer
 from zoo.tokenizer.stream import TextStream
 

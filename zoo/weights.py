@@ -18,7 +18,10 @@ from zoo.files.tensor_file import (
     read_header,
     summarize,
 )
-from zoo.models import HubModel, LanguageModel
+from zoo.models import family_of
+from zoo.models.base import Model
+from zoo.models.decoders.interface import LanguageModel
+from zoo.models.weight_names import WeightNames
 from zoo.quantize.models import discard, fill
 
 SINGLE_FILE = "model.safetensors"
@@ -31,24 +34,23 @@ _COUNTER = ".num_batches_tracked"  # It changes no result, and older files lack 
 _FLOATS = ("F16", "BF16", "F32", "F64")
 
 
-def hub_parameters(model: HubModel) -> dict[str, Tensor]:
+def hub_parameters(model: Model) -> dict[str, Tensor]:
     """The parameters and the buffers by the hub's names. A tied head is left out."""
     return {_hub_name(model, name): tensor for name, tensor in _own_tensors(model).items()}
 
 
-def _own_tensors(model: HubModel) -> dict[str, Tensor]:
+def _own_tensors(model: Model) -> dict[str, Tensor]:
     saved = model.state_dict()
     buffers = {name: each for name, each in model.named_buffers() if name in saved}
     return dict(model.named_parameters()) | buffers
 
 
-def _hub_name(model: HubModel, name: str) -> str:
-    if not hasattr(model, "HUB_NAMES"):  # It has the published names as its own.
-        return name
-    layer, _, kind = name.rpartition(".")
-    if (pattern := model.HUB_NAMES.get(re.sub(r"\d+", "{}", layer))) is None:
-        raise ZooError(f"transformers has no place for {name}, which the model was not built with.")
-    return ".".join((pattern.format(*re.findall(r"\d+", layer)), kind))
+def _hub_name(model: Model, name: str) -> str:
+    return _names(model).tensor(name)
+
+
+def _names(model: Model) -> WeightNames:
+    return family_of(model.config).weight_names(model.config)
 
 
 def stored_shapes(folder: Path) -> Shapes:
@@ -95,7 +97,7 @@ def pickle_error(source: object, file: str) -> ZooError:
 
 
 def read_weights(
-    model: HubModel,
+    model: Model,
     folder: Path,
     placement: Placement,
     dtype: engine.dtype,
@@ -105,7 +107,7 @@ def read_weights(
     """Gives a new model the folder's weights, once all their names and shapes are found right."""
     parameters = {n: p for n, p in hub_parameters(model).items() if not n.endswith(_COUNTER)}
     shapes = {name: tuple(_as_stored(model, name, p).shape) for name, p in parameters.items()}
-    stored = _list_tensors(model, folder)
+    stored = _list_tensors(_names(model), shapes, folder)
     tied = getattr(model.config, "tied", False)
     embedding = _hub_name(model, "embedding.weight") if tied else ""
     copy = stored.pop(_HEAD, None) if tied else None
@@ -138,7 +140,7 @@ def _is_copy(entry: Stored, weight: Tensor) -> bool:
     return entry.dtype in _FLOATS and engine.equal(entry.read(device).to(weight.dtype), weight)
 
 
-def write_weights(model: HubModel, weights: Mapping[str, Tensor], folder: Path) -> None:
+def write_weights(model: Model, weights: Mapping[str, Tensor], folder: Path) -> None:
     """`weights` go by the model's own names."""
     shards: list[dict[str, Tensor]] = []
     total, room = 0, 0
@@ -159,24 +161,20 @@ def write_weights(model: HubModel, weights: Mapping[str, Tensor], folder: Path) 
         write_object(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": files})
 
 
-def _as_stored(model: HubModel, name: str, weight: Tensor) -> Tensor:
+def _as_stored(model: Model, name: str, weight: Tensor) -> Tensor:
     """Turns the model's layout into the file's, and the file's into the model's."""
-    return weight.t() if name.endswith(getattr(model, "HUB_TRANSPOSED", ())) else weight
+    return weight.t() if name.endswith(_names(model).transposed) else weight
 
 
-def _list_tensors(model: HubModel, folder: Path) -> dict[str, Stored]:
+def _list_tensors(names: WeightNames, wanted: Shapes, folder: Path) -> dict[str, Stored]:
     """From the files' headers alone."""
     stored: dict[str, Stored] = {}
     for path in weight_files(folder):
         for entry in _stored_in(path):
-            name, prefix = entry.key, getattr(model, "HUB_PREFIX", "")
-            if name != _HEAD and not name.startswith(prefix):
-                name = prefix + name
-            for pattern, replacement in getattr(model, "HUB_RENAMED", {}).items():
-                name = re.sub(pattern, replacement, name)
+            name = names.usual(entry.key)
             if name in stored:
                 raise ZooError(f"{folder} holds {name} twice. Download the weights again.")
-            if not name.endswith((_COUNTER, *getattr(model, "HUB_IGNORED", ()))):
+            if name in wanted or not name.endswith((_COUNTER, *names.ignored)):
                 stored[name] = entry
     return stored
 

@@ -18,7 +18,7 @@ from zoo.decoding.runner import Capacity, Runner, pages_for
 from zoo.decoding.sampling import Chooser, Sampling
 from zoo.decoding.scheduler import Scheduler
 from zoo.errors import ZooError
-from zoo.models import LanguageModel
+from zoo.models.decoders.interface import LanguageModel
 
 PROMPT_TOKENS, NEW_TOKENS = 512, 128  # as llama-bench's defaults
 CHECKED_TOKENS = 16

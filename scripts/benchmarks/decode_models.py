@@ -6,8 +6,9 @@ import engine
 from zoo import hub
 from zoo.devices.hardware import DTYPES
 from zoo.loading import load_language
-from zoo.models import LanguageModel, LlamaConfig
-from zoo.models.initialization import DEVIATION
+from zoo.models import LlamaConfig
+from zoo.models.decoders.initialization import DEVIATION
+from zoo.models.decoders.interface import LanguageModel
 from zoo.quantize.models import fill
 from zoo.tokenizer import Tokenizer
 from zoo.tokenizer.chat_template import PLAIN_TEMPLATE

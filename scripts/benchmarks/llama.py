@@ -25,7 +25,7 @@ from zoo.config.recipes import find_recipe
 from zoo.config.schema import Config
 from zoo.devices.placement import Placement
 from zoo.models import Llama, LlamaConfig
-from zoo.models.initialization import DEVIATION
+from zoo.models.decoders.initialization import DEVIATION
 from zoo.tasks.perplexity import token_loss
 from zoo.train.groups import OptimizerGroups
 from zoo.train.step import TrainStep

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from zoo.models import LlamaConfig
-from zoo.models.llama import rotary_frequencies
+from zoo.models.decoders.llama import rotary_frequencies
 
 
 class Linear(nn.Linear):

@@ -20,19 +20,14 @@ from zoo.errors import ZooError
 from zoo.files.text import printable
 from zoo.loading import find_folder
 from zoo.loading.runs import load_model
-from zoo.models import BertConfig
+from zoo.models import family_of
+from zoo.models.encoders.interface import EncoderSettings
 from zoo.runs.folder import RunFolder
 from zoo.tasks import make_task
 from zoo.tasks.task import Prediction, Query
 
 # A published model is scored by the settings of the recipe that would fine-tune it.
-_RECIPES = {
-    "ResNet": "resnet18",
-    "Bert": "bert",
-    "UNet3D": "unet3d",
-    "GPT2": "gpt2",
-    "Llama": "gpt2",
-}
+_RECIPES = {"decoder": "gpt2", "encoder": "bert", "image": "resnet18", "volume": "unet3d"}
 _BERT_DATA = {"tokens": "masked_text", "classes": "labelled_text", "spans": "questions"}
 
 
@@ -129,7 +124,7 @@ def _settings(folder: RunFolder) -> Config:
         return folder.read_config()
     architecture = hub.read_config(folder.path)
     flags: dict[str, Any] = {"finetune.model": str(folder.path)}
-    if isinstance(architecture, BertConfig):
+    if isinstance(architecture, EncoderSettings):
         if architecture.head not in _BERT_DATA:
             raise ZooError(
                 "this BERT has no head. Train one: `zoo train bert --from MODEL --data FILE`."
@@ -137,7 +132,7 @@ def _settings(folder: RunFolder) -> Config:
         flags |= {"data.name": _BERT_DATA[architecture.head]}
         if architecture.head == "classes":  # Nothing says what length it was trained at.
             flags["data.context"] = architecture.context
-    return resolve(find_recipe(_RECIPES[hub.model_name(architecture)]), Overrides(flags=flags))
+    return resolve(find_recipe(_RECIPES[family_of(architecture).kind]), Overrides(flags=flags))
 
 
 def _with_validation_data(

@@ -14,7 +14,7 @@ from zoo.errors import ContextError, ZooError
 from zoo.files.text import decode_text
 from zoo.generate import Decoder, Generation
 from zoo.loading import load_language
-from zoo.models import LanguageModel
+from zoo.models.decoders.interface import LanguageModel
 
 DEFAULT_TOKENS, DEFAULT_TEMPERATURE = 256, 0.8  # where the checkpoint names none
 MAX_PROMPT_BYTES = 2**24

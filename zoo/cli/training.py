@@ -16,7 +16,7 @@ from zoo.devices import ranks
 from zoo.devices.hardware import choose_devices, choose_dtype
 from zoo.errors import ZooError
 from zoo.files.text import printable
-from zoo.models import HUB_MODELS
+from zoo.models import FAMILIES
 from zoo.report.summary import describe
 from zoo.runs.folder import SHARE_THE_FOLDER, RunFolder
 from zoo.tasks.model_builder import settle
@@ -66,7 +66,7 @@ def train_command(
         log.info("%s is not usable here, so this host's memory is taken as a device's.", wanted)
         config = _with_train(config, device="cpu")
     config = _with_train(config, dtype=choose_dtype(config.train.dtype, wanted))
-    if not resume and config.model.name in HUB_MODELS:
+    if not resume and config.model.name in FAMILIES:
         with ranks.first_ahead():
             config = settle(config)
     if dry_run:
@@ -97,7 +97,7 @@ def _check_strategy(config: Config) -> None:
     train = config.train
     if train.strategy == "tensor" and not config.data.is_text:
         raise ZooError(
-            f"--strategy tensor splits GPT-2 and Llama, not {config.model.name}. Use data or fsdp."
+            f"--strategy tensor splits language models, not {config.model.name}. Use data or fsdp."
         )
     if train.tune and train.devices > 1:
         raise ZooError("--tune works on one device only. Leave out either it or --devices.")
@@ -130,7 +130,7 @@ def _resumed_config(folder: RunFolder, recipe: str | None, overrides: Overrides)
     saved = folder.read_config()
     if recipe is not None:
         named = first_reading(find_recipe(recipe), overrides)
-        undetected = named.data.name == "detect" and saved.model.name == "Bert"
+        undetected = named.data.name == "detect" and saved.model.name in named.data.kind.models
         same_model = named.model.name == saved.model.name or saved.finetune.model
         if not same_model or not (named.data.name == saved.data.name or undetected):
             raise ZooError(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from zoo.data.images.standard import DATA_SETS
-from zoo.models import LANGUAGE_MODELS, MODELS
+from zoo.models import MODELS, families_of
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ _SMALL_IMAGES = Kind(
 )
 _LANGUAGE = Kind(
     "language models",
-    tuple(LANGUAGE_MODELS),
+    families_of("decoder"),
     (
         *(*_TOKENS, "data.separate_documents", "data.special_tokens"),
         *("finetune.lora_rank", "finetune.lora_alpha", "finetune.lora_layers", "finetune.quantize"),
@@ -41,7 +41,7 @@ _LANGUAGE = Kind(
 )
 _BERT = Kind(
     "BERT",
-    ("Bert",),
+    families_of("encoder"),
     (
         *_TOKENS,
         "data.text_column",
@@ -60,7 +60,7 @@ KINDS = {
     "stdlib": replace(_LANGUAGE, wanted=""),  # With no path, Python's standard library.
     "images": Kind(
         "folders of pictures",
-        ("ResNet",),
+        families_of("image"),
         (
             *_OWN_DATA,
             "data.flip",
@@ -78,7 +78,7 @@ KINDS = {
     "questions": replace(_BERT, wanted="questions in SQuAD's format", context=384),
     "volumes": Kind(
         "volumes",
-        ("UNet3D",),
+        families_of("volume"),
         (*_OWN_DATA, "data.flip", "data.workers", "eval.overlap"),
         "a folder of cases in KiTS19's layout",
     ),

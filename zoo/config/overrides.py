@@ -12,7 +12,7 @@ from zoo.config.toml import MAX_DEPTH, MAX_LINE_LENGTH, Table, read_toml
 from zoo.config.values import Typed, check_keys, convert
 from zoo.data.former import CURRENT
 from zoo.errors import ZooError
-from zoo.models import HUB_MODELS
+from zoo.models import FAMILIES
 from zoo.models.settings import TUNABLE
 
 # What may differ between a run and its continuation.
@@ -88,7 +88,7 @@ def _with_findings(data: DataConfig) -> DataConfig:
 
 def read_config(path: Path, conditions: Sequence[str] = ()) -> Config:
     table = read_recipe(path, conditions)
-    sizes = [size for kind in HUB_MODELS.values() for size in kind.PRESETS]
+    sizes = [size for family in FAMILIES.values() for size in family.config.PRESETS]
     try:
         config = Config.from_table(table)  # First, since it checks the file's format.
         check_keys(read_toml(path).get("when", {}), ["from", "lora", *sizes, *KINDS], "when")

@@ -9,7 +9,7 @@ from zoo.config.values import Range, as_table, check_keys, choose, convert, read
 from zoo.data.former import CURRENT, FORMER
 from zoo.data.layout import each_path
 from zoo.errors import ZooError, check_format
-from zoo.models import HUB_MODELS, LANGUAGE_MODELS, MODELS
+from zoo.models import FAMILIES, MODELS, families_of
 from zoo.models.settings import NOT_IN_RECIPES
 from zoo.optim import OPTIMIZERS
 
@@ -77,7 +77,7 @@ class DataConfig:
     @property
     def is_text(self) -> bool:
         """Whether it is for a model that continues text."""
-        return self.kind.models == tuple(LANGUAGE_MODELS)
+        return self.kind.models == families_of("decoder")
 
     @property
     def is_missing(self) -> bool:
@@ -247,7 +247,7 @@ def _check_sections(table: Table) -> None:
 
 def _read_model(table: Table, data: DataConfig) -> ModelConfig:
     name = choose(table.get("name"), data.kind.models, "model.name")
-    if name in HUB_MODELS:
+    if name in FAMILIES:
         return _read_sized_model(name, table)
     # The data set decides how many classes there are.
     return ModelConfig(name, read_arguments(MODELS[name], table, "model", ["classes"], ["name"]))
@@ -255,7 +255,7 @@ def _read_model(table: Table, data: DataConfig) -> ModelConfig:
 
 def _read_sized_model(name: str, table: Table) -> ModelConfig:
     """A size, and whichever of that size's settings the table changes."""
-    kind = HUB_MODELS[name]
+    kind = FAMILIES[name].config
     hints = get_type_hints(kind)
     keys = [field.name for field in fields(kind) if field.name not in NOT_IN_RECIPES]
     check_keys(table, ["name", "size", *keys], "model")

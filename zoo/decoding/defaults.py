@@ -4,8 +4,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from zoo.decoding.sampling import Sampling
-from zoo.models import LanguageModel
-from zoo.models.generation import generation_defaults
+from zoo.models.decoders.generation import generation_defaults
+from zoo.models.decoders.interface import LanguageModel
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,8 @@ from zoo.decoding.sampling import (
     score,
 )
 from zoo.devices.placement import Placement, replicated
-from zoo.models import LanguageModel
-from zoo.models.attention import LayerCache
+from zoo.models.decoders.attention import LayerCache
+from zoo.models.decoders.interface import LanguageModel
 
 PAGE = nn.PagedCache.PAGE
 PADDING = -1  # as a position
@@ -63,7 +63,7 @@ def pages_for(tokens: int) -> int:
 
 def page_bytes(model: LanguageModel) -> int:
     size = 2 * model.config.layers * PAGE * math.prod(model.config.key_shape)
-    return size * engine.finfo(model.norm.weight.dtype).bits // 8
+    return size * engine.finfo(model.dtype).bits // 8
 
 
 class Runner:
@@ -72,10 +72,10 @@ class Runner:
     def __init__(self, model: LanguageModel, vocabulary: int, capacity: Capacity) -> None:
         """Logits beyond `vocabulary`, which pad some models' heads, are dropped."""
         self.capacity, self.vocabulary = capacity, min(vocabulary, model.config.vocabulary)
-        self._model, self._device = model, model.norm.weight.device
-        shape, dtype = model.config.key_shape, model.norm.weight.dtype
+        self._model, self._device = model, model.device
+        (heads, size), dtype = model.config.key_shape, model.dtype
         self._layers = [
-            nn.PagedCache(capacity.pages, *shape, dtype, self._device) for _ in model.blocks
+            nn.PagedCache(capacity.pages, heads, size, dtype, self._device) for _ in model.blocks
         ]
         for layer in self._layers:  # On several devices, each caches its own heads.
             Placement(str(self._device), "tensor").place(layer)
@@ -169,7 +169,7 @@ class Runner:
         return self._model.features(tokens, positions, cache=cache)
 
     def _logits(self, features: Tensor) -> Tensor:
-        logits: Tensor = replicated(self._model.head(features))
+        logits: Tensor = replicated(self._model.logits(features))
         return logits[:, : self.vocabulary].float()
 
     def _read_chunk(self, packed: Tensor, size: int) -> Tensor:

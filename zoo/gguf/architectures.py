@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from zoo.errors import ZooError
 from zoo.gguf.file import GGUFFile
 from zoo.models import GPT2Config, LlamaConfig, RopeScaling
-from zoo.models.llama import rotary_frequencies
+from zoo.models.decoders.llama import rotary_frequencies
 
 Config = GPT2Config | LlamaConfig
 

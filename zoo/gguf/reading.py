@@ -9,7 +9,7 @@ from zoo.files.tensor_file import from_bytes, list_misfits, summarize
 from zoo.gguf.architectures import ROPE_FACTORS, reorder_rows, tensor_name
 from zoo.gguf.blocks import LAYOUTS, repack
 from zoo.gguf.file import GGUFFile
-from zoo.models import LanguageModel
+from zoo.models.decoders.interface import LanguageModel
 from zoo.quantize.layers import Matrix
 from zoo.quantize.models import fill
 

@@ -12,7 +12,7 @@ from zoo.files.atomic import replacing
 from zoo.gguf.architectures import ARCHITECTURES, reorder_rows, tensor_name, write_config
 from zoo.gguf.sampling import write_sampling
 from zoo.gguf.vocabulary import write_tokenizer
-from zoo.models import LanguageModel
+from zoo.models.decoders.interface import LanguageModel
 from zoo.models.origin import origin_of
 from zoo.tokenizer import Tokenizer
 
@@ -27,7 +27,7 @@ def write_model(
     model: LanguageModel, weights: Mapping[str, Tensor], tokenizer: Tokenizer, path: Path
 ) -> None:
     """The file appears whole or not at all."""
-    config, (matrix_kind, file_kind) = model.config, _KINDS[model.norm.weight.dtype]
+    config, (matrix_kind, file_kind) = model.config, _KINDS[model.dtype]
     (architecture,) = (name for name, kind in ARCHITECTURES.items() if type(config) is kind)
     writer = gguf.GGUFWriter(None, architecture)
     writer.add_file_type(file_kind)

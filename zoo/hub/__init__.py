@@ -2,7 +2,7 @@
 
 # No __all__, which would make these names public.
 # ruff: noqa: F401
-from zoo.hub.architectures import LanguageConfig, build_model, model_name, outline, read_config
+from zoo.hub.architectures import build_model, model_name, outline, read_config
 from zoo.hub.download import Vet
 from zoo.hub.memory import check_room, count_bytes, count_weights
 from zoo.hub.names import resolve

@@ -1,6 +1,7 @@
 """Reads which model a folder or a file holds, and builds one of that architecture."""
 
 import os
+import re
 import reprlib
 from contextlib import suppress
 from pathlib import Path
@@ -11,38 +12,17 @@ from zoo.errors import ZooError
 from zoo.files.json_file import read_object
 from zoo.gguf import architectures
 from zoo.gguf.file import GGUFFile, is_gguf
-from zoo.models import (
-    GPT2,
-    Architecture,
-    Bert,
-    BertConfig,
-    GPT2Config,
-    HubModel,
-    Llama,
-    LlamaConfig,
-    ResNet,
-    ResNetConfig,
-    UNet3D,
-    UNet3DConfig,
-)
+from zoo.models import FAMILIES, family_of
+from zoo.models.base import Model, Settings
+from zoo.models.family import Family
 from zoo.weights import INDEX_FILE, SINGLE_FILE, stored_shapes
 
-LanguageConfig = GPT2Config | LlamaConfig
-
-# By config.json's model_type.
-ARCHITECTURES: dict[str, tuple[Any, Any]] = {
-    "gpt2": (GPT2Config, GPT2),
-    "llama": (LlamaConfig, Llama),
-    "bert": (BertConfig, Bert),
-    "resnet": (ResNetConfig, ResNet),
-    "unet3d": (UNet3DConfig, UNet3D),
-}
 ADAPTER_FILE = "adapter_config.json"
 PREPROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 LOCAL_REMEDY = "give the path of a folder with config.json, the weights and tokenizer.json"
 
 
-def read_config(folder: Path) -> Architecture:
+def read_config(folder: Path) -> Settings:
     if is_gguf(folder):
         return architectures.read_config(GGUFFile(folder))
     if os.path.exists(folder / ADAPTER_FILE):
@@ -54,23 +34,35 @@ def read_config(folder: Path) -> Architecture:
     if not os.path.exists(path):
         return _config_from_weights(folder)
     table = read_object(path)
-    kind = "resnet" if "architecture" in table else table.get("model_type")  # The first is timm's.
-    if not isinstance(kind, str) or kind not in ARCHITECTURES:
-        raise ZooError(
-            f"{path} has the model_type {reprlib.repr(kind)}. "
-            f"Choose a model of one of these types: {', '.join(ARCHITECTURES)}."
-        )
+    family = _find_family(table, path)
     if table.get("quantization_config"):
         raise ZooError(f"{path} describes quantized weights. Choose the model's 16-bit original.")
     table["preprocessor"] = _read_preprocessor(folder)
     try:
-        config: Architecture = ARCHITECTURES[kind][0].from_hub(table)
+        config = family.config.from_hub(table)
     except ValueError as error:
         raise ZooError(f"{path}: {error}. Mend the file, or choose another model.") from error
     has_weights = any((folder / name).exists() for name in (SINGLE_FILE, INDEX_FILE))
-    if isinstance(config, BertConfig) and has_weights and not (folder / "config.toml").exists():
+    if has_weights and not (folder / "config.toml").exists():
         return config.with_shapes(stored_shapes(folder))
     return config
+
+
+def _find_family(table: dict[str, Any], path: Path) -> Family:
+    if "architecture" in table:  # as timm writes it
+        key, families = "architecture", [each for each in FAMILIES.values() if each.timm]
+        found = [each for each in families if re.fullmatch(each.timm, str(table[key]))]
+        known = [each.name for each in families]
+    else:
+        key = "model_type"
+        found = [each for each in FAMILIES.values() if table.get(key) in each.model_types]
+        known = [name for each in FAMILIES.values() for name in each.model_types]
+    if not found:
+        raise ZooError(
+            f"{path} has the {key} {reprlib.repr(table.get(key))}. "
+            f"Choose a model of one of these types: {', '.join(known)}."
+        )
+    return found[0]
 
 
 def _read_preprocessor(folder: Path) -> Any:
@@ -79,12 +71,13 @@ def _read_preprocessor(folder: Path) -> Any:
     return newer.get("image_processor", older)
 
 
-def _config_from_weights(folder: Path) -> ResNetConfig:
+def _config_from_weights(folder: Path) -> Settings:
     """torchvision's ResNets come as a file alone."""
     if folder.is_file() or (folder / SINGLE_FILE).exists():
-        with suppress(ValueError):
-            shapes = stored_shapes(folder).items()
-            return ResNetConfig.from_shapes({n.removeprefix("module."): each for n, each in shapes})
+        shapes = stored_shapes(folder)
+        for family in FAMILIES.values():
+            with suppress(ValueError):
+                return family.config.from_shapes(shapes)
     if folder.is_file():
         raise ZooError(f"{folder} is a file, and not a ResNet's weights. Instead, {LOCAL_REMEDY}.")
     if files := sorted(folder.glob("*.gguf")):
@@ -95,17 +88,16 @@ def _config_from_weights(folder: Path) -> ResNetConfig:
     )
 
 
-def model_name(config: Architecture) -> str:
-    return str(dict(ARCHITECTURES.values())[type(config)].__name__)
+def model_name(config: Settings) -> str:
+    return family_of(config).name
 
 
-def build_model(config: Architecture) -> HubModel:
+def build_model(config: Settings) -> Model:
     """With random weights, which cost nothing until a value is read."""
-    model: HubModel = dict(ARCHITECTURES.values())[type(config)](config)
-    return model
+    return family_of(config).model(config)
 
 
-def outline(config: Architecture) -> Any:
+def outline(config: Settings) -> Any:
     """A model whose random weights will not be used, and so take none of the caller's numbers."""
     random_state, model = engine.get_rng_state(), build_model(config)
     engine.set_rng_state(random_state)

@@ -9,10 +9,10 @@ from typing import Any
 from zoo.errors import ZooError
 from zoo.hub.architectures import ADAPTER_FILE, LOCAL_REMEDY, PREPROCESSOR_FILES, read_config
 from zoo.hub.origins import DESCRIPTION, choose_side_files
-from zoo.models import Architecture
+from zoo.models.base import Settings
 from zoo.weights import INDEX_FILE, PICKLE_SUFFIXES, SINGLE_FILE, pickle_error, shard_names
 
-Vet = Callable[[Architecture], None]
+Vet = Callable[[Settings], None]
 
 _QUIET_SECONDS = 1.0  # before a progress bar shows, so that a model in the cache has none
 

@@ -7,19 +7,20 @@ from typing import Any
 import engine
 from zoo.devices.placement import Placement
 from zoo.errors import ZooError
-from zoo.hub.architectures import LanguageConfig, model_name, outline
-from zoo.models import Architecture
+from zoo.hub.architectures import model_name, outline
+from zoo.models.base import Settings
+from zoo.models.decoders.interface import LanguageSettings
 from zoo.quantize.models import discard, planned_bytes
 
 
-def count_weights(config: Architecture) -> int:
+def count_weights(config: Settings) -> int:
     return count_bytes(config, engine.float32) // 4
 
 
 @functools.lru_cache(maxsize=16)
-def count_bytes(config: Architecture, dtype: engine.dtype, quantize: str | None = None) -> int:
+def count_bytes(config: Settings, dtype: engine.dtype, quantize: str | None = None) -> int:
     """A language model is counted from one block, so that the largest is counted at once."""
-    if not isinstance(config, LanguageConfig):
+    if not isinstance(config, LanguageSettings):
         other = outline(config)
         count: int = sum(each.numel() for each in other.parameters())
         discard(other)
@@ -31,7 +32,7 @@ def count_bytes(config: Architecture, dtype: engine.dtype, quantize: str | None 
 
 
 def check_room(
-    config: Architecture,
+    config: Settings,
     device: Any,
     dtype: engine.dtype,
     quantize: str | None = None,
@@ -41,7 +42,7 @@ def check_room(
 
     `size` is the weights' bytes, if they do not follow from `dtype` and `quantize`.
     """
-    if quantize and not isinstance(config, LanguageConfig):
+    if quantize and not isinstance(config, LanguageSettings):
         raise ZooError(f"a {model_name(config)} is no language model, so leave out --quantize.")
     placement, count = Placement.of(device), count_weights(config)
     size, (free, total) = size or count_bytes(config, dtype, quantize), placement.memory()
@@ -49,7 +50,7 @@ def check_room(
     if size <= free:
         return
     remedies = ["--dtype bf16 to halve that"] if size > 3 * count else []
-    if size > count and isinstance(config, LanguageConfig):
+    if size > count and isinstance(config, LanguageSettings):
         remedies.append(
             f"--quantize int4 for {count_bytes(config, dtype, 'int4') / 2**30:,.1f} GiB"
         )

@@ -8,9 +8,9 @@ from zoo.errors import ZooError
 from zoo.files.json_file import read_object
 from zoo.gguf.file import GGUFFile, is_gguf
 from zoo.gguf.sampling import read_sampling
-from zoo.hub.architectures import LanguageConfig
-from zoo.models import Architecture
-from zoo.models.generation import generation_in
+from zoo.models.base import Settings
+from zoo.models.decoders.generation import generation_in
+from zoo.models.decoders.interface import LanguageSettings
 from zoo.models.origin import Origin
 from zoo.tokenizer.files import FILES, TEMPLATE_FOLDER
 from zoo.weights import PICKLE_SUFFIXES
@@ -30,7 +30,7 @@ WEIGHT_SUFFIXES = (
 _PLACES = ("*", "[0-9]*_*/*", "assets/*", "figures/*", "images/*")
 
 
-def read_origin(folder: Path, architecture: Architecture) -> Origin:
+def read_origin(folder: Path, architecture: Settings) -> Origin:
     """Of a model's folder, a run folder or a file of weights."""
     if is_gguf(folder):
         return Origin(str(folder), generation=read_sampling(GGUFFile(folder)))
@@ -38,7 +38,7 @@ def read_origin(folder: Path, architecture: Architecture) -> Origin:
         return Origin(str(folder))
     settings = read_object(folder / "config.json")
     path = folder / "generation_config.json"
-    older = generation_in(settings) if isinstance(architecture, LanguageConfig) else {}
+    older = generation_in(settings) if isinstance(architecture, LanguageSettings) else {}
     generation = read_object(path) if path.exists() else older
     home = folder / RUN_SIDE_FILES if (folder / "config.toml").exists() else folder
     try:

@@ -8,9 +8,10 @@ import engine
 from zoo.devices.placement import Placement
 from zoo.gguf import architectures, reading, vocabulary
 from zoo.gguf.file import GGUFFile, is_gguf
-from zoo.hub.architectures import LanguageConfig, outline, read_config
+from zoo.hub.architectures import outline, read_config
 from zoo.hub.memory import check_room
 from zoo.hub.origins import read_origin
+from zoo.models.decoders.interface import LanguageSettings
 from zoo.tokenizer import Tokenizer
 from zoo.weights import read_weights, stored_tensors
 
@@ -38,7 +39,7 @@ def read_model(
     if file:
         dtype = None if keep_narrow else dtype
         size = None if quantize else reading.stored_bytes(file, dtype)
-    elif keep_narrow and isinstance(config, LanguageConfig):
+    elif keep_narrow and isinstance(config, LanguageSettings):
         held = stored_dtype(folder)
     check_room(config, placement, held, quantize, size)
     model = outline(config)

@@ -12,9 +12,11 @@ from zoo.files.atomic import check_unused, new_folder, write_atomically
 from zoo.files.json_file import write_object
 from zoo.gguf import writing
 from zoo.gguf.file import is_gguf
-from zoo.hub.architectures import PREPROCESSOR_FILES, LanguageConfig
+from zoo.hub.architectures import PREPROCESSOR_FILES
 from zoo.hub.origins import MAX_SIDE_BYTES, RUN_SIDE_FILES, WEIGHT_SUFFIXES
-from zoo.models import Architecture, HubModel, LanguageModel, ResNetConfig
+from zoo.models.base import Model, Settings
+from zoo.models.decoders.interface import LanguageModel, LanguageSettings
+from zoo.models.images.interface import ImageSettings
 from zoo.models.origin import Origin, origin_of
 from zoo.models.settings import RUN_MARK, WEIGHTS_KEY, updated_settings
 from zoo.tokenizer import Tokenizer
@@ -39,25 +41,24 @@ def check_destination(path: Path) -> None:
         )
 
 
-def write_model(model: HubModel, tokenizer: Tokenizer | None, path: str | os.PathLike[str]) -> None:
+def write_model(model: Model, tokenizer: Tokenizer | None, path: str | os.PathLike[str]) -> None:
     """Makes a folder that transformers or timm loads, or a GGUF file if the name ends in .gguf. It
     appears whole or not at all, and only where there is nothing to lose.
 
     Adapters are written merged and quantized matrices unpacked. The model itself stays as it is.
     """
     path, origin = Path(path), origin_of(model)
-    if not isinstance(model, HubModel):
+    if not isinstance(model, Model):
         raise ZooError(
             f"a {type(model).__name__} has no format that other libraries read. Save its "
             "state_dict() with engine.save."
         )
     check_destination(path)
-    is_language = isinstance(model, LanguageModel)
-    dtype = (model.norm.weight if is_language else next(model.parameters())).dtype
+    dtype = model.dtype
     weights = lora.plain_weights(model, dtype)
     if is_gguf(path):
         if not isinstance(model, LanguageModel):
-            raise ZooError("only GPT-2 and Llama are written as GGUF. Pass --out with a folder.")
+            raise ZooError("only language models are written as GGUF. Pass --out with a folder.")
         if not tokenizer:
             raise ZooError("a GGUF file holds the tokenizer too. Pass it to zoo.save.")
         writing.write_model(model, weights, tokenizer, path)
@@ -70,19 +71,19 @@ def write_model(model: HubModel, tokenizer: Tokenizer | None, path: str | os.Pat
 
 
 def describe_run(
-    config: Architecture, tokenizer: Tokenizer | None, origin: Origin, folder: Path
+    config: Settings, tokenizer: Tokenizer | None, origin: Origin, folder: Path
 ) -> None:
     """All of a hub folder but the weights. A run's have zoo's names, in whose place transformers
-    would draw random ones, so it is sent to a file that does not exist. ResNet's are timm's."""
+    would draw random ones, so it is sent to a file that does not exist. timm has no such key."""
     own = dict.fromkeys(("dtype", "torch_dtype"), "float32")
-    if not isinstance(config, ResNetConfig):
+    if "model_type" in config.to_hub():
         own[WEIGHTS_KEY] = RUN_MARK
     _write_side_files(config, origin, folder / RUN_SIDE_FILES)
     _describe(config, tokenizer, origin, folder, own)
 
 
 def _describe(
-    config: Architecture,
+    config: Settings,
     tokenizer: Tokenizer | None,
     origin: Origin,
     folder: Path,
@@ -101,9 +102,9 @@ def _describe(
             generation[_END] = ids[_END]
         known = {key: settings[key] for key in ids if settings.get(key) is not None}
         settings, generation = ids | settings, ids | known | generation
-    elif not origin.settings and isinstance(config, LanguageConfig):
+    elif not origin.settings and isinstance(config, LanguageSettings):
         settings |= dict.fromkeys(("bos_token_id", _END))  # Or transformers takes the original's.
-    if origin.generation or (generation and isinstance(config, LanguageConfig)):
+    if origin.generation or (generation and isinstance(config, LanguageSettings)):
         write_object(folder / "generation_config.json", generation)
     write_object(folder / "config.json", {**settings, **own})
 
@@ -113,7 +114,7 @@ def _end_tokens(table: Mapping[str, Any]) -> list[int]:
     return [each for each in (given if isinstance(given, list) else [given]) if type(each) is int]
 
 
-def _write_side_files(config: Architecture, origin: Origin, folder: Path) -> None:
+def _write_side_files(config: Settings, origin: Origin, folder: Path) -> None:
     if origin.left_out:
         log.warning(
             f"Side files are kept up to {MAX_SIDE_BYTES // 2**20} MiB in all, and links to other "
@@ -121,7 +122,7 @@ def _write_side_files(config: Architecture, origin: Origin, folder: Path) -> Non
             f"{', '.join(origin.left_out)}."
         )
     before, outdated = origin.architecture, set[str]()
-    if isinstance(config, ResNetConfig) and before and not config.sees_as(before):
+    if isinstance(config, ImageSettings) and before and not config.sees_as(before):
         outdated.update(PREPROCESSOR_FILES)  # config.json says how pictures are now prepared.
     for name, content in origin.files.items():
         if name not in outdated:

@@ -15,7 +15,9 @@ from zoo.devices.hardware import DTYPES, choose_dtype, choose_placement
 from zoo.devices.placement import STRATEGIES, Placement
 from zoo.errors import ZooError
 from zoo.loading.runs import load_language_run, load_model
-from zoo.models import Architecture, BertConfig, HubModel, LanguageModel
+from zoo.models.base import Model, Settings
+from zoo.models.decoders.interface import LanguageModel, LanguageSettings
+from zoo.models.encoders.interface import EncoderSettings
 from zoo.quantize.rounding import FORMATS
 from zoo.runs.folder import RunFolder
 from zoo.tokenizer import Tokenizer
@@ -44,11 +46,12 @@ def load(
 def load_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
     """The tokenizer of any model that `load` takes. No weights are downloaded."""
     folder = find_folder(name, weights=False)
-    is_bert = (folder / "config.json").exists() and isinstance(hub.read_config(folder), BertConfig)
-    return hub.read_tokenizer(folder, PairTokenizer if is_bert else Tokenizer)
+    config = hub.read_config(folder) if (folder / "config.json").exists() else None
+    kind = PairTokenizer if isinstance(config, EncoderSettings) else Tokenizer
+    return hub.read_tokenizer(folder, kind)
 
 
-def save(model: HubModel, path: str | os.PathLike[str], tokenizer: Tokenizer | None = None) -> None:
+def save(model: Model, path: str | os.PathLike[str], tokenizer: Tokenizer | None = None) -> None:
     """Writes a new folder that `load` and transformers or timm take, or a file named NAME.gguf.
 
     It has the settings and the side files that the model was loaded with, and any adapters merged.
@@ -85,7 +88,7 @@ def load_language(
         architecture = hub.read_config(run.path)
         kind, fits = (
             hub.model_name(architecture),
-            isinstance(architecture, hub.LanguageConfig),
+            isinstance(architecture, LanguageSettings),
         )
     if not fits:
         raise ZooError(
@@ -125,7 +128,7 @@ class _Request:
         chosen = choose_dtype(dtype, placement.device)
         return cls(placement, DTYPES[chosen], kind, dtype == "auto" and chosen == "fp32")
 
-    def vet(self, config: Architecture) -> None:
+    def vet(self, config: Settings) -> None:
         """Before the download, which will show whether the weights have 16 bits."""
         dtype = engine.bfloat16 if self.keep_narrow else self.dtype or engine.float32
         hub.check_room(config, self.placement, dtype, self.quantize)
@@ -142,7 +145,7 @@ class _Request:
         else:
             model = load_model(run, config, self.placement)
             model = (lora.merge(model) if merge else model).to(dtype)
-        if isinstance(model, HubModel):
+        if isinstance(model, Model):
             model.origin = hub.read_origin(run.path, model.config)
         return cast(nn.Module, model)
 

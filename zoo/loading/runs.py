@@ -10,7 +10,7 @@ from zoo.config.schema import Config
 from zoo.devices.placement import Placement
 from zoo.errors import ZooError
 from zoo.files.tensor_file import Stored
-from zoo.models import LanguageModel
+from zoo.models.decoders.interface import LanguageModel
 from zoo.quantize.layers import Matrix
 from zoo.quantize.models import discard, fill
 from zoo.runs import checkpoint

@@ -1,13 +1,17 @@
 """The models. A recipe's [model] table names one of them and gives its arguments."""
 
-from typing import Any
-
-from zoo.models.bert import Bert, BertConfig
+from zoo.models import unet3d
+from zoo.models.base import Settings
 from zoo.models.cifar import CifarNet
-from zoo.models.gpt2 import GPT2, GPT2Config
-from zoo.models.llama import Llama, LlamaConfig, RopeScaling
+from zoo.models.decoders import gpt2, llama
+from zoo.models.decoders.gpt2 import GPT2, GPT2Config
+from zoo.models.decoders.llama import Llama, LlamaConfig, RopeScaling
+from zoo.models.encoders import bert
+from zoo.models.encoders.bert import Bert, BertConfig
+from zoo.models.family import Family
+from zoo.models.images import resnet
+from zoo.models.images.resnet import ResNet, ResNetConfig
 from zoo.models.mnist import MnistNet
-from zoo.models.resnet import ResNet, ResNetConfig
 from zoo.models.unet3d import UNet3D, UNet3DConfig
 
 __all__ = [
@@ -26,21 +30,28 @@ __all__ = [
     "UNet3DConfig",
 ]
 
-LanguageModel = GPT2 | Llama
-# Those that a config.json describes, and that can be published and fine-tuned.
-HubModel = LanguageModel | Bert | ResNet | UNet3D
-Architecture = GPT2Config | LlamaConfig | BertConfig | ResNetConfig | UNet3DConfig
-
 # Made from their own arguments, for a set of small images.
 MODELS: dict[str, type] = {"CifarNet": CifarNet, "MnistNet": MnistNet}
-# Made from a dataclass of settings, which has sizes to choose from.
-LANGUAGE_MODELS: dict[str, type[GPT2Config | LlamaConfig]] = {
-    "GPT2": GPT2Config,
-    "Llama": LlamaConfig,
+
+FAMILIES: dict[str, Family] = {
+    family.name: family
+    for family in (
+        # Decoders
+        gpt2.FAMILY,
+        llama.FAMILY,
+        # Encoders
+        bert.FAMILY,
+        # Pictures and volumes
+        resnet.FAMILY,
+        unet3d.FAMILY,
+    )
 }
-HUB_MODELS: dict[str, Any] = {
-    **LANGUAGE_MODELS,
-    "Bert": BertConfig,
-    "ResNet": ResNetConfig,
-    "UNet3D": UNet3DConfig,
-}
+
+
+def family_of(config: Settings) -> Family:
+    return next(each for each in FAMILIES.values() if each.config is type(config))
+
+
+def families_of(*kinds: str) -> tuple[str, ...]:
+    """Their names."""
+    return tuple(name for name, each in FAMILIES.items() if each.kind in kinds)

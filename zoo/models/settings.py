@@ -91,12 +91,6 @@ def _unmet_by_list(name: str, values: Any, kinds: tuple[Any, ...]) -> str:
     return next((f"a list, each of them {wanted}" for wanted in faults if wanted), "")
 
 
-def preset_settings(presets: Mapping[str, dict[str, Any]], size: str) -> dict[str, Any]:
-    if size not in presets:
-        raise ValueError(f"size must be one of {', '.join(presets)}, not {size!r}")
-    return presets[size]
-
-
 def as_table(table: Mapping[str, Any], key: str) -> Mapping[str, Any]:
     """The object under the key, or an empty one."""
     if not isinstance(part := table.get(key) or {}, dict):

@@ -8,7 +8,10 @@ from typing import Any, ClassVar, Self
 
 import engine
 from engine import Tensor, nn
-from zoo.models.settings import check_settings, preset_settings, read_settings, write_settings
+from zoo.models.base import Model, Settings
+from zoo.models.family import Family
+from zoo.models.settings import check_settings, read_settings, write_settings
+from zoo.models.weight_names import WeightNames
 
 MAX_LEVELS = 8
 MAX_CLASSES = 256  # A voxel's label is a byte.
@@ -19,7 +22,7 @@ _HUB_SETTINGS = {
 
 
 @dataclass(frozen=True)
-class UNet3DConfig:
+class UNet3DConfig(Settings):
     widths: tuple[int, ...] = (32, 64, 128, 256, 320)  # The bottleneck repeats the last.
     classes: int = 3  # with the background, which is class 0
     # How a scan becomes the input. These are MLPerf's values for KiTS19.
@@ -52,10 +55,6 @@ class UNet3DConfig:
         return int(2 ** len(self.widths))
 
     @classmethod
-    def preset(cls, size: str, **changes: Any) -> Self:
-        return cls(**preset_settings(cls.PRESETS, size) | changes)
-
-    @classmethod
     def from_hub(cls, table: Mapping[str, Any]) -> Self:
         if table.get("format", 1) != 1:
             raise ValueError("its format is not 1, which this zoo reads")
@@ -65,7 +64,6 @@ class UNet3DConfig:
         return {"model_type": "unet3d", "format": 1, **write_settings(self, _HUB_SETTINGS)}
 
     def layers_unlike(self, source: Self) -> tuple[str, ...]:
-        """The layers that a model of the `source` settings cannot hand on to this one."""
         return () if self.classes == source.classes else ("output",)
 
 
@@ -90,12 +88,14 @@ class Up(nn.Module):
         return self.conv2(self.conv1(engine.cat([self.upsample_conv(x), skipped], dim=1)))
 
 
-class UNet3D(nn.Module):
+class UNet3D(Model):
     """Maps volumes [batch, 1, depth, height, width] to logits [batch, classes, depth, ...]."""
 
+    kind = "volume"
+
     def __init__(self, config: UNet3DConfig) -> None:
-        super().__init__()
-        self.config, widths = config, config.widths
+        super().__init__(config)
+        widths = config.widths
         self.input_block = Down(1, widths[0], stride=1)
         self.downsample = nn.ModuleList(Down(*pair) for pair in pairwise(widths))
         self.bottleneck = Down(widths[-1], widths[-1])
@@ -103,6 +103,9 @@ class UNet3D(nn.Module):
         self.output = nn.ModuleDict(
             {"conv": nn.Sequential(nn.Conv3d(widths[0], config.classes, 1))}
         )
+
+    def example(self, length: int) -> tuple[Tensor]:
+        return (engine.zeros(1, 1, *self.config.patch, dtype=self.dtype, device=self.device),)
 
     def forward(self, volumes: Tensor) -> Tensor:
         if any(size % self.config.stride for size in volumes.shape[2:]):
@@ -125,3 +128,6 @@ def _convolution(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
         nn.InstanceNorm3d(outputs, affine=True),
         nn.ReLU(),
     )
+
+
+FAMILY = Family("UNet3D", ("unet3d",), UNet3DConfig, UNet3D, WeightNames())

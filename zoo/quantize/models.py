@@ -8,7 +8,7 @@ from typing import TypeVar
 import engine
 from engine import Tensor, nn
 from zoo.devices.placement import Placement
-from zoo.models import LanguageModel
+from zoo.models.decoders.interface import LanguageModel
 from zoo.quantize.layers import CompactEmbedding, CompactLinear, Matrix, dense, replace_layer
 from zoo.quantize.rounding import SMALLEST_GROUP, choose_format, round_matrix
 
@@ -78,7 +78,7 @@ def outline_packed(model: LanguageModel, kind: str) -> None:
         if form:
             parameter = model.get_parameter(name)
             (rows, inputs), parameter.data = parameter.shape, engine.empty(0)
-            _install(model, name, nn.QuantizedMatrix(form, (rows, inputs)), model.norm.weight.dtype)
+            _install(model, name, nn.QuantizedMatrix(form, (rows, inputs)), model.dtype)
 
 
 def unpack(model: Model, dtype: engine.dtype) -> Model:

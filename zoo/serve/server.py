@@ -19,7 +19,7 @@ from zoo.decoding.runner import CHUNKS, PAGE, Capacity, Runner, page_bytes, page
 from zoo.decoding.scheduler import Scheduler
 from zoo.devices.placement import Placement
 from zoo.errors import ZooError
-from zoo.models import LanguageModel
+from zoo.models.decoders.interface import LanguageModel
 from zoo.serve.exchanges import Exchanges
 from zoo.serve.grammar import Grammars
 from zoo.serve.guards import Access, is_loopback
@@ -60,7 +60,7 @@ class Settings:
 
 def choose_capacity(model: LanguageModel, settings: Settings) -> Capacity:
     """By default the cache takes at most half of the free memory."""
-    device, longest = model.norm.weight.device, model.config.context
+    device, longest = model.device, model.config.context
     if (settings.context or 0) > longest:
         raise ZooError(f"--context is {settings.context:,}, but the model's is only {longest:,}.")
     slots = settings.slots or (CPU_SLOTS if device.type == "cpu" else GPU_SLOTS)
@@ -124,7 +124,7 @@ class Server:
         defaults = Defaults.of(model) if settings.model_defaults else Defaults()
         self.settings, capacity = settings, choose_capacity(model, settings)
         log.info(
-            f"Compiling for {model.norm.weight.device}: {capacity.slots} slots, a context of "
+            f"Compiling for {model.device}: {capacity.slots} slots, a context of "
             f"{capacity.context:,} tokens, and a cache of {capacity.pages * PAGE:,} "
             f"({capacity.pages * page_bytes(model) / 2**20:,.0f} MiB)."
         )

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -17,7 +16,7 @@ from zoo.data.text.padding import Row, pad_rows
 from zoo.data.text.questions import Question, digest, read_questions
 from zoo.data.text.spans import Window, best_spans, make_windows, score_answer
 from zoo.errors import ZooError
-from zoo.models import BertConfig
+from zoo.models.encoders.interface import EncoderSettings
 from zoo.report.samples import sample_section
 from zoo.tasks.encoder import EncoderTask, run_encoder
 from zoo.tasks.task import Batch, DatasetInfo, Evaluation, Query
@@ -112,10 +111,10 @@ class QuestionAnswering(EncoderTask):
         logits = _logits(model, batch)
         return engine.cat([logits, F.log_softmax(logits, dim=1)], dim=2)
 
-    def _fit(self, architecture: BertConfig) -> BertConfig:
+    def _fit(self, architecture: EncoderSettings) -> EncoderSettings:
         if architecture.segments < 2:
             raise ZooError("this model takes single texts, and no question with a passage.")
-        return replace(architecture, head="spans", labels=(), pooler=False)
+        return architecture.with_head("spans")
 
     def _answered(self, questions: list[Question]) -> list[Question]:
         """Those that a model can get right. Only some learn to say that there is no answer."""

@@ -1,7 +1,6 @@
 """BERT's pretraining: guessing the tokens that have been hidden in a text."""
 
 import math
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -18,7 +17,7 @@ from zoo.data.text.sequences import IGNORED
 from zoo.data.text.splits import Split, hold_out, whole
 from zoo.data.text.token_cache import Corpus
 from zoo.errors import ZooError
-from zoo.models import BertConfig
+from zoo.models.encoders.interface import EncoderSettings
 from zoo.tasks.encoder import EncoderTask, run_encoder
 from zoo.tasks.task import Batch, DatasetInfo, Evaluation, Prediction, Query, scoring
 
@@ -88,8 +87,8 @@ class MaskedLanguageModelling(EncoderTask):
         right = (logits.argmax(2) == batch["targets"]).sum()
         return engine.stack([total, right.float(), count.float()])
 
-    def _fit(self, architecture: BertConfig) -> BertConfig:
-        return replace(architecture, head="tokens", labels=(), pooler=False)
+    def _fit(self, architecture: EncoderSettings) -> EncoderSettings:
+        return architecture.with_head("tokens")
 
     def _corpus(self, files: list[Path]) -> Corpus:
         corpus = load_corpus(files, self._tokenizer, special=False)

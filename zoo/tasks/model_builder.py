@@ -14,7 +14,8 @@ from zoo.config.schema import Config, ModelConfig
 from zoo.devices.hardware import choose_placement
 from zoo.errors import ContextError, ZooError
 from zoo.files.tensor_file import read_header
-from zoo.models import HUB_MODELS, LanguageModel
+from zoo.models import FAMILIES
+from zoo.models.decoders.interface import LanguageModel
 from zoo.models.origin import Origin
 from zoo.models.settings import DROPOUTS, TUNABLE
 from zoo.quantize.models import outline_packed
@@ -35,7 +36,8 @@ class ModelBuilder:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        kind = PairTokenizer if self._config.model.name == "Bert" else Tokenizer
+        is_encoder = FAMILIES[self._config.model.name].kind == "encoder"
+        kind = PairTokenizer if is_encoder else Tokenizer
         name = self._config.data.tokenizer
         if not self._folder and name == "bytes":
             return kind.byte_level()
@@ -77,7 +79,7 @@ class ModelBuilder:
         return bool(self._config.data.kind.context)
 
     def _preset(self) -> Any:
-        kind = HUB_MODELS[self._config.model.name]
+        kind = FAMILIES[self._config.model.name].config
         tokens = {"vocabulary": self.tokenizer.vocabulary} if self._takes_text else {}
         size = "tiny" if "tiny" in kind.PRESETS else next(iter(kind.PRESETS))
         return kind.preset(**{"size": size, **tokens, **self._config.model.arguments})

@@ -23,7 +23,7 @@ from zoo.data.layout import describe_splits
 from zoo.data.order import filled, sample, stratified
 from zoo.devices.placement import Placement
 from zoo.errors import ZooError
-from zoo.models import ResNetConfig
+from zoo.models.images.interface import ImageSettings
 from zoo.models.labels import same_classes
 from zoo.report.classifier import classifier_sections, picture
 from zoo.report.guesses import Guesses
@@ -154,7 +154,7 @@ class PhotoClassification(HubTask):
         )
         return ((pixels.float() / 255 - mean) / deviation).permute(0, 3, 1, 2)
 
-    def _fit(self, architecture: ResNetConfig) -> ResNetConfig:
+    def _fit(self, architecture: ImageSettings) -> ImageSettings:
         classes = imagenet.IMAGENETTE_CLASSES if self._is_unfetched else self._split[0].classes
         if len(classes) < 2:
             raise ZooError(

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from zoo.data.text.columns import Columns
 from zoo.data.text.labelled import LabelledTexts, lacks_labels, read_labelled
 from zoo.data.text.padding import Row, marked_row, pad_rows
 from zoo.errors import ZooError
-from zoo.models import BertConfig
+from zoo.models.encoders.interface import EncoderSettings
 from zoo.models.labels import same_classes, told_apart
 from zoo.report.classifier import classifier_sections, quotation
 from zoo.report.guesses import Guesses
@@ -79,12 +78,12 @@ class TextClassification(EncoderTask):
     def _outputs(self, model: nn.Module, batch: Batch) -> Tensor:
         return F.log_softmax(run_encoder(model, batch), dim=1)
 
-    def _fit(self, architecture: BertConfig) -> BertConfig:
+    def _fit(self, architecture: EncoderSettings) -> EncoderSettings:
         """A classifier of the data's classes keeps their names and their order."""
         labels = ("0", "1") if self._config.data.is_missing else self._split[0].classes
         if architecture.head == "classes" and same_classes(labels, architecture.labels):
             labels = architecture.labels
-        return replace(architecture, head="classes", labels=labels, pooler=False)
+        return architecture.with_head("classes", labels)
 
     def _encode(self, texts: Sequence[str], seconds: Sequence[str]) -> list[Row]:
         if seconds and self._builder.source.segments < 2:

@@ -8,10 +8,11 @@ import engine
 from engine import Tensor, nn
 from zoo.config.schema import Config, TrainConfig
 from zoo.data.images.standard import DATA_SETS
-from zoo.data.text.masking import SHARE
 from zoo.devices.placement import Placement
 from zoo.errors import ZooError
-from zoo.models import Bert, LanguageModel, LlamaConfig, ResNet, UNet3D
+from zoo.models import LlamaConfig
+from zoo.models.base import Model
+from zoo.models.decoders.interface import LanguageModel
 from zoo.tasks.model_builder import sequence_length
 
 _STATE_SLOTS = {"adam": 2, "adamw": 2, "lamb": 2}  # Values for each weight. Others keep one.
@@ -133,13 +134,7 @@ def _layer_outputs(model: nn.Module, config: Config) -> int:
 
 
 def _example(model: nn.Module, config: Config) -> tuple[Tensor | None, ...]:
+    if isinstance(model, Model):
+        return model.example(context_of(model, config) if config.data.kind.context else 0)
     like = next(model.parameters())
-    if isinstance(model, Bert):
-        tokens = like.new_zeros(1, context_of(model, config), dtype=engine.int64)
-        guessed = tokens[:, : max(int(SHARE * tokens.numel()), 1)]
-        return tokens, None, None, guessed if model.config.head == "tokens" else None
-    if isinstance(model, ResNet):
-        return (like.new_zeros(1, 3, model.config.image_size, model.config.image_size),)
-    if isinstance(model, UNet3D):
-        return (like.new_zeros(1, 1, *model.config.patch),)
     return (like.new_zeros(1, *DATA_SETS[config.data.name].shape),)

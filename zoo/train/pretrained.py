@@ -10,7 +10,7 @@ from zoo.config.schema import Config
 from zoo.devices.placement import Placement
 from zoo.errors import ZooError
 from zoo.loading import load
-from zoo.models import LanguageModel
+from zoo.models.decoders.interface import LanguageModel
 from zoo.models.labels import class_numbers
 from zoo.quantize.models import unpack
 from zoo.runs import checkpoint

@@ -14,7 +14,7 @@ from tests.zoo.conftest import invoke
 from tests.zoo.language import references
 from zoo import ZooError, hub, load
 from zoo.loading import load_language
-from zoo.models import LlamaConfig
+from zoo.models import LlamaConfig, family_of
 from zoo.quantize import rounding
 from zoo.quantize.models import packed_matrices, unpack
 from zoo.weights import hub_parameters
@@ -76,7 +76,7 @@ def with_weights_of(model, reference):
     for name, parameter in hub_parameters(model).items():
         value = torch.tensor(parameter.detach().numpy())
         reference.get_parameter(name).data = (
-            value.T if name.endswith(model.HUB_TRANSPOSED) else value
+            value.T if name.endswith(family_of(model.config).weights.transposed) else value
         )
     return reference
 

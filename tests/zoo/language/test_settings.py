@@ -18,8 +18,8 @@ from tests.zoo.language import references
 from tests.zoo.language.references import edit_json, logit_error
 from zoo import ZooError, hub, lora
 from zoo.loading import load_language
-from zoo.models import generation
-from zoo.models.generation import BANNED, generation_defaults
+from zoo.models.decoders import generation
+from zoo.models.decoders.generation import BANNED, generation_defaults
 from zoo.tokenizer import Tokenizer
 
 SAMPLING = {"do_sample": True, "temperature": 0.6, "top_p": 0.9, "top_k": 20}

@@ -6,9 +6,10 @@ import numpy as np
 
 from zoo.data.text.padding import Arrays, Row, pad_rows
 from zoo.data.text.sequences import IGNORED, Sequences, token_ids
+from zoo.models.encoders.interface import GUESSED_SHARE
 from zoo.tokenizer.pairs import PairTokenizer
 
-SHARE = 0.15  # of the tokens is to be guessed. Of those,
+# Of the tokens that are to be guessed,
 MASKED, REPLACED = 0.8, 0.1  # these shares become [MASK] and a random token, and the rest stay.
 MARKS_AND_OVERLAP = 3  # A window has a token more than its context, and gets [CLS] and [SEP].
 
@@ -44,4 +45,4 @@ def masked_batch(
 
 
 def _guessed(tokens: int) -> int:
-    return max(int(SHARE * tokens), 1)
+    return max(int(GUESSED_SHARE * tokens), 1)

@@ -9,16 +9,18 @@ import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
 from zoo.errors import ContextError
+from zoo.models.encoders.interface import Encoder, EncoderSettings
+from zoo.models.family import Family
 from zoo.models.settings import (
     COMMON_VARIANTS,
     Shapes,
     check_settings,
-    preset_settings,
     read_labels,
     read_settings,
     refuse_variants,
     write_settings,
 )
+from zoo.models.weight_names import WeightNames
 
 INITIAL_DEVIATION = 0.02
 
@@ -57,7 +59,7 @@ _HUB_HEADS = {
 
 
 @dataclass(frozen=True)
-class BertConfig:
+class BertConfig(EncoderSettings):
     vocabulary: int = 30522
     context: int = 512
     layers: int = 12
@@ -90,10 +92,6 @@ class BertConfig:
             raise ValueError("a classifier needs at least 2 labels (id2label)")
 
     @classmethod
-    def preset(cls, size: str, **changes: Any) -> Self:
-        return cls(**preset_settings(cls.PRESETS, size) | changes)
-
-    @classmethod
     def from_hub(cls, table: Mapping[str, Any]) -> Self:
         refuse_variants(table, _HUB_VARIANTS)
         given = table.get("architectures") or ["BertForMaskedLM"]
@@ -116,6 +114,9 @@ class BertConfig:
             for layer in ("pooler.dense", "seq_relationship")
         )
         return replace(self, pooler=pooler, next_sentence=next_sentence)
+
+    def with_head(self, head: str, labels: tuple[str, ...] = ()) -> Self:
+        return replace(self, head=head, labels=labels, pooler=False)
 
     def to_hub(self) -> dict[str, Any]:
         labels = {
@@ -140,7 +141,6 @@ class BertConfig:
         return self.next_sentence and self.pooler and self.head == "tokens"
 
     def layers_unlike(self, source: Self) -> tuple[str, ...]:
-        """The layers that a model of the `source` settings cannot hand on to this one."""
         head = () if (self.head, self.labels) == (source.head, source.labels) else (self.head,)
         return (*head, "pooler") if self.has_pooler and not source.has_pooler else head
 
@@ -191,7 +191,7 @@ class TokenHead(nn.Module):
         return F.linear(self.norm(F.gelu(self.dense(x))), embeddings, self.bias)
 
 
-class Bert(nn.Module):
+class Bert(Encoder):
     """Maps token ids [batch, time] to what its head gives.
 
     | tokens  | logits [batch, time, vocabulary]                      |
@@ -200,41 +200,8 @@ class Bert(nn.Module):
     | none    | features [batch, time, width]                         |
     """
 
-    # Each layer's name in transformers' files, with {} for a block's number.
-    HUB_NAMES: ClassVar[dict[str, str]] = {
-        "embedding": "bert.embeddings.word_embeddings",
-        "position_embedding": "bert.embeddings.position_embeddings",
-        "segment_embedding": "bert.embeddings.token_type_embeddings",
-        "norm": "bert.embeddings.LayerNorm",
-        "blocks.{}.attention.query": "bert.encoder.layer.{}.attention.self.query",
-        "blocks.{}.attention.key": "bert.encoder.layer.{}.attention.self.key",
-        "blocks.{}.attention.value": "bert.encoder.layer.{}.attention.self.value",
-        "blocks.{}.attention.output": "bert.encoder.layer.{}.attention.output.dense",
-        "blocks.{}.attention_norm": "bert.encoder.layer.{}.attention.output.LayerNorm",
-        "blocks.{}.up": "bert.encoder.layer.{}.intermediate.dense",
-        "blocks.{}.down": "bert.encoder.layer.{}.output.dense",
-        "blocks.{}.feed_forward_norm": "bert.encoder.layer.{}.output.LayerNorm",
-        "pooler": "bert.pooler.dense",
-        "tokens": "cls.predictions",
-        "tokens.dense": "cls.predictions.transform.dense",
-        "tokens.norm": "cls.predictions.transform.LayerNorm",
-        "next_sentence": "cls.seq_relationship",
-        "classes": "classifier",
-        "spans": "qa_outputs",
-    }
-    HUB_RENAMED: ClassVar[dict[str, str]] = {
-        r"^(embeddings|encoder|pooler)\.": r"bert.\1.",
-        r"\.gamma$": ".weight",  # as TensorFlow named them
-        r"\.beta$": ".bias",
-    }
-    HUB_IGNORED: tuple[str, ...] = (
-        ".position_ids",
-        *(".decoder.weight", ".decoder.bias"),  # tied to the embedding, and to the head's bias
-    )
-
     def __init__(self, config: BertConfig) -> None:
-        super().__init__()
-        self.config = config
+        super().__init__(config)
         self.embedding = nn.Embedding(config.vocabulary, config.width)
         self.position_embedding = nn.Embedding(config.context, config.width)
         self.segment_embedding = nn.Embedding(config.segments, config.width)
@@ -245,8 +212,6 @@ class Bert(nn.Module):
             self.pooler = nn.Linear(config.width, config.width)
         if config.has_next_sentence:
             self.next_sentence = nn.Linear(config.width, 2)
-        else:
-            self.HUB_IGNORED += (".seq_relationship.weight", ".seq_relationship.bias")
         if config.head == "tokens":
             self.tokens = TokenHead(config)
         elif config.head == "classes":
@@ -284,7 +249,6 @@ class Bert(nn.Module):
     def encode(
         self, tokens: Tensor, mask: Tensor | None = None, segments: Tensor | None = None
     ) -> Tensor:
-        """The last block's features [batch, time, width]."""
         if (length := tokens.shape[1]) > self.config.context:
             raise ContextError(
                 f"{length:,} tokens are beyond the model's context of {self.config.context:,}. "
@@ -299,3 +263,39 @@ class Bert(nn.Module):
         for block in self.blocks:
             x = block(x, visible)
         return x
+
+
+_WEIGHTS = WeightNames(
+    {
+        "embedding": "bert.embeddings.word_embeddings",
+        "position_embedding": "bert.embeddings.position_embeddings",
+        "segment_embedding": "bert.embeddings.token_type_embeddings",
+        "norm": "bert.embeddings.LayerNorm",
+        "blocks.{}.attention.query": "bert.encoder.layer.{}.attention.self.query",
+        "blocks.{}.attention.key": "bert.encoder.layer.{}.attention.self.key",
+        "blocks.{}.attention.value": "bert.encoder.layer.{}.attention.self.value",
+        "blocks.{}.attention.output": "bert.encoder.layer.{}.attention.output.dense",
+        "blocks.{}.attention_norm": "bert.encoder.layer.{}.attention.output.LayerNorm",
+        "blocks.{}.up": "bert.encoder.layer.{}.intermediate.dense",
+        "blocks.{}.down": "bert.encoder.layer.{}.output.dense",
+        "blocks.{}.feed_forward_norm": "bert.encoder.layer.{}.output.LayerNorm",
+        "pooler": "bert.pooler.dense",
+        "tokens": "cls.predictions",
+        "tokens.dense": "cls.predictions.transform.dense",
+        "tokens.norm": "cls.predictions.transform.LayerNorm",
+        "next_sentence": "cls.seq_relationship",
+        "classes": "classifier",
+        "spans": "qa_outputs",
+    },
+    renamed={
+        r"^(embeddings|encoder|pooler)\.": r"bert.\1.",
+        r"\.gamma$": ".weight",  # as TensorFlow named them
+        r"\.beta$": ".bias",
+    },
+    ignored=(
+        ".position_ids",
+        *(".decoder.weight", ".decoder.bias"),  # tied to the embedding, and to the head's bias
+        *(".seq_relationship.weight", ".seq_relationship.bias"),
+    ),
+)
+FAMILY = Family("Bert", ("bert",), BertConfig, Bert, _WEIGHTS)

@@ -6,10 +6,19 @@ from typing import Any, ClassVar, Self
 
 import engine.nn.functional as F
 from engine import Tensor, nn
-from zoo.models.attention import Cache, LayerCache, attend, read_positions, refuse_other_attention
-from zoo.models.cuts import Cuts, by_inputs, by_outputs
-from zoo.models.initialization import initialize
+from zoo.models.decoders.attention import (
+    Cache,
+    LayerCache,
+    attend,
+    read_positions,
+    refuse_other_attention,
+)
+from zoo.models.decoders.cuts import Cuts, by_inputs, by_outputs
+from zoo.models.decoders.initialization import initialize
+from zoo.models.decoders.interface import LanguageModel, LanguageSettings
+from zoo.models.family import Family
 from zoo.models.settings import check_settings, read_settings, refuse_variants, write_settings
+from zoo.models.weight_names import WeightNames
 
 _HUB_SETTINGS = {
     "vocabulary": "vocab_size",
@@ -41,7 +50,7 @@ _HUB_VARIANTS: dict[str, tuple[Any, ...]] = {
 
 
 @dataclass(frozen=True)
-class GPT2Config:
+class GPT2Config(LanguageSettings):
     vocabulary: int = 50257
     context: int = 1024
     layers: int = 12
@@ -49,7 +58,7 @@ class GPT2Config:
     width: int = 768
     hidden: int | None = None  # the feed-forward layer's width; None is 4 × width
     norm_epsilon: float = 1e-5
-    tied: bool = True  # whether the head is the embedding
+    tied: bool = True
     dropout: float = 0.0  # of each branch's output
     embedding_dropout: float | None = None  # None is as `dropout`
     attention_dropout: float = 0.0  # of the attention weights, which must then be stored
@@ -76,12 +85,6 @@ class GPT2Config:
     @property
     def embedding_rate(self) -> float:
         return self.dropout if self.embedding_dropout is None else self.embedding_dropout
-
-    @classmethod
-    def preset(cls, size: str, **changes: Any) -> Self:
-        if size not in cls.PRESETS:
-            raise ValueError(f"size must be one of {', '.join(cls.PRESETS)}, not {size!r}")
-        return cls(**cls.PRESETS[size] | changes)
 
     @classmethod
     def from_hub(cls, table: Mapping[str, Any]) -> Self:
@@ -155,29 +158,9 @@ class GPT2Block(nn.Module):
         return x + self.dropout(self.feed_forward(self.feed_forward_norm(x)))
 
 
-class GPT2(nn.Module):
-    """Maps token ids [batch, time] to logits [batch, time, vocabulary]."""
-
-    # Each layer's name in transformers' files, with {} for a block's number.
-    HUB_NAMES: ClassVar[dict[str, str]] = {
-        "embedding": "transformer.wte",
-        "position_embedding": "transformer.wpe",
-        "blocks.{}.attention_norm": "transformer.h.{}.ln_1",
-        "blocks.{}.attention.query_key_value": "transformer.h.{}.attn.c_attn",
-        "blocks.{}.attention.output": "transformer.h.{}.attn.c_proj",
-        "blocks.{}.feed_forward_norm": "transformer.h.{}.ln_2",
-        "blocks.{}.feed_forward.up": "transformer.h.{}.mlp.c_fc",
-        "blocks.{}.feed_forward.down": "transformer.h.{}.mlp.c_proj",
-        "norm": "transformer.ln_f",
-        "head": "lm_head",
-    }
-    HUB_PREFIX = "transformer."  # which a file may leave out
-    HUB_TRANSPOSED: tuple[str, ...] = (".c_attn.weight", ".c_proj.weight", ".c_fc.weight")
-    HUB_IGNORED: tuple[str, ...] = (".attn.bias", ".attn.masked_bias")  # the causal mask
-
+class GPT2(LanguageModel):
     def __init__(self, config: GPT2Config) -> None:
-        super().__init__()
-        self.config = config
+        super().__init__(config)
         self.embedding = nn.Embedding(config.vocabulary, config.width)
         self.position_embedding = nn.Embedding(config.context, config.width)
         self.dropout = nn.Dropout(config.embedding_rate)
@@ -188,14 +171,6 @@ class GPT2(nn.Module):
             self.head.weight = self.embedding.weight
         initialize(self, config.layers)
 
-    def tensor_cuts(self) -> Cuts:
-        return by_outputs(self.embedding) + by_outputs(self.head)
-
-    def forward(
-        self, tokens: Tensor, positions: Tensor | None = None, mask: Tensor | None = None
-    ) -> Tensor:
-        return self.head(self.features(tokens, positions, mask))
-
     def features(
         self,
         tokens: Tensor,
@@ -203,11 +178,29 @@ class GPT2(nn.Module):
         mask: Tensor | None = None,
         cache: Cache | None = None,
     ) -> Tensor:
-        """The head's input. `positions` is [time] or [batch, time]; with a cache, a negative one
-        marks padding. `mask` [batch, 1, time, time] narrows what causal attention sees."""
         positions = read_positions(tokens, positions, mask, cache, self.config.context)
         places = positions.clamp(min=0) if cache else positions
         x = self.dropout(self.embedding(tokens) + self.position_embedding(places))
         for number, block in enumerate(self.blocks):
             x = block(x, positions, mask, cache[number] if cache else None)
         return self.norm(x)
+
+
+_WEIGHTS = WeightNames(
+    {
+        "embedding": "transformer.wte",
+        "position_embedding": "transformer.wpe",
+        "blocks.{}.attention_norm": "transformer.h.{}.ln_1",
+        "blocks.{}.attention.query_key_value": "transformer.h.{}.attn.c_attn",
+        "blocks.{}.attention.output": "transformer.h.{}.attn.c_proj",
+        "blocks.{}.feed_forward_norm": "transformer.h.{}.ln_2",
+        "blocks.{}.feed_forward.up": "transformer.h.{}.mlp.c_fc",
+        "blocks.{}.feed_forward.down": "transformer.h.{}.mlp.c_proj",
+        "norm": "transformer.ln_f",
+        "head": "lm_head",
+    },
+    renamed={r"^(?!transformer\.|lm_head\.)": "transformer."},
+    transposed=(".c_attn.weight", ".c_proj.weight", ".c_fc.weight"),
+    ignored=(".attn.bias", ".attn.masked_bias"),  # the causal mask
+)
+FAMILY = Family("GPT2", ("gpt2",), GPT2Config, GPT2, _WEIGHTS)

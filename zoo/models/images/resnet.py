@@ -11,18 +11,20 @@ from typing import Any, ClassVar, Self
 
 import engine.nn.functional as F
 from engine import Tensor, nn
-from zoo.models.preprocessor import INTERPOLATIONS, read_preprocessor
+from zoo.models.family import Family
+from zoo.models.images.interface import ImageModel, ImageSettings
+from zoo.models.images.preprocessor import INTERPOLATIONS, read_preprocessor
 from zoo.models.settings import (
     COMMON_VARIANTS,
     Shapes,
     as_table,
     check_settings,
-    preset_settings,
     read_labels,
     read_settings,
     refuse_variants,
     write_settings,
 )
+from zoo.models.weight_names import WeightNames
 
 STEM_WIDTH = 64
 EXPANSION = 4  # of a bottleneck's last convolution
@@ -57,7 +59,7 @@ _TRANSFORMERS_VARIANTS: dict[str, tuple[Any, ...]] = {
 
 
 @dataclass(frozen=True)
-class ResNetConfig:
+class ResNetConfig(ImageSettings):
     depths: tuple[int, int, int, int] = (3, 4, 6, 3)
     widths: tuple[int, int, int, int] = (64, 128, 256, 512)
     bottleneck: bool = True
@@ -98,10 +100,6 @@ class ResNetConfig:
             raise ValueError("crop (crop_pct) must be from 0.1 to 1, and deviation (std) above 0")
 
     @classmethod
-    def preset(cls, size: str | int, **changes: Any) -> Self:
-        return cls(**preset_settings(cls.PRESETS, str(size)) | changes)
-
-    @classmethod
     def from_hub(cls, table: Mapping[str, Any]) -> Self:
         """From timm's config.json, or transformers' with its "preprocessor" settings inside."""
         return cls(**(_from_timm if "architecture" in table else _from_transformers)(table))
@@ -109,6 +107,7 @@ class ResNetConfig:
     @classmethod
     def from_shapes(cls, shapes: Shapes) -> Self:
         """torchvision describes a model by nothing but its weights."""
+        shapes = {name.removeprefix("module."): shape for name, shape in shapes.items()}
         found = (re.match(r"layer([1-4])\.(\d+)\.conv1\.weight", name) for name in shapes)
         stages = [int(match[1]) for match in found if match]
         settings: dict[str, Any] = {
@@ -145,18 +144,11 @@ class ResNetConfig:
             },
         }
 
-    @property
-    def timm_crop_mode(self) -> str:
-        """The nearest one that timm has."""
-        return self.crop_mode.removesuffix("_down")
-
     def sees_as(self, other: Self) -> bool:
-        """Whether pictures are prepared alike for both."""
         names = ("image_size", "timm_crop_mode", *_TIMM_PICTURE)
         return all(getattr(self, name) == getattr(other, name) for name in names)
 
     def layers_unlike(self, source: Self) -> tuple[str, ...]:
-        """The layers that a model of the `source` settings cannot hand on to this one."""
         return () if (self.classes, self.labels) == (source.classes, source.labels) else ("fc",)
 
 
@@ -233,24 +225,9 @@ class Bottleneck(nn.Module):
         return F.relu(self.bn3(self.conv3(y)) + self.downsample(x))
 
 
-class ResNet(nn.Module):
-    """Maps normalized images [batch, 3, height, width] to logits [batch, classes]."""
-
-    # Substitutions that turn transformers' names into these, in order.
-    HUB_RENAMED: ClassVar[dict[str, str]] = {
-        r"^module\.": "",  # as PyTorch saves a model that trained on several devices
-        r"^resnet\.embedder\.embedder\.": "layer.0.",
-        **{rf"^resnet\.encoder\.stages\.{n}\.layers": f"layer{n + 1}" for n in range(4)},
-        **{rf"layer\.{n}\.convolution": f"conv{n + 1}" for n in range(3)},
-        **{rf"layer\.{n}\.normalization": f"bn{n + 1}" for n in range(3)},
-        r"shortcut\.convolution": "downsample.0",
-        r"shortcut\.normalization": "downsample.1",
-        r"^classifier\.1": "fc",
-    }
-
+class ResNet(ImageModel):
     def __init__(self, config: ResNetConfig) -> None:
-        super().__init__()
-        self.config = config
+        super().__init__(config)
         self.conv1, self.bn1 = _convolution(3, STEM_WIDTH, 7, 2)
         kind, channels = Bottleneck if config.bottleneck else BasicBlock, STEM_WIDTH
         for stage, (depth, width) in enumerate(zip(config.depths, config.widths, strict=True)):
@@ -280,3 +257,18 @@ def _shortcut(inputs: int, outputs: int, stride: int) -> nn.Module:
     if inputs == outputs and stride == 1:
         return nn.Identity()
     return nn.Sequential(*_convolution(inputs, outputs, 1, stride))
+
+
+_WEIGHTS = WeightNames(
+    renamed={
+        r"^module\.": "",  # as PyTorch saves a model that trained on several devices
+        r"^resnet\.embedder\.embedder\.": "layer.0.",
+        **{rf"^resnet\.encoder\.stages\.{n}\.layers": f"layer{n + 1}" for n in range(4)},
+        **{rf"layer\.{n}\.convolution": f"conv{n + 1}" for n in range(3)},
+        **{rf"layer\.{n}\.normalization": f"bn{n + 1}" for n in range(3)},
+        r"shortcut\.convolution": "downsample.0",
+        r"shortcut\.normalization": "downsample.1",
+        r"^classifier\.1": "fc",
+    }
+)  # from transformers' names
+FAMILY = Family("ResNet", ("resnet",), ResNetConfig, ResNet, _WEIGHTS, timm=r"resnet.*")

@@ -10,10 +10,19 @@ from typing import Any, ClassVar, Self
 import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
-from zoo.models.attention import Cache, LayerCache, attend, read_positions, refuse_other_attention
-from zoo.models.cuts import Cuts, by_inputs, by_outputs
-from zoo.models.initialization import initialize
+from zoo.models.decoders.attention import (
+    Cache,
+    LayerCache,
+    attend,
+    read_positions,
+    refuse_other_attention,
+)
+from zoo.models.decoders.cuts import Cuts, by_inputs, by_outputs
+from zoo.models.decoders.initialization import initialize
+from zoo.models.decoders.interface import LanguageModel, LanguageSettings
+from zoo.models.family import Family
 from zoo.models.settings import check_settings, read_settings, refuse_variants, write_settings
+from zoo.models.weight_names import WeightNames
 
 _HUB_SETTINGS = {
     "vocabulary": "vocab_size",
@@ -98,7 +107,7 @@ _LLAMA_3_2 = _LLAMA_3 | {"rope_scaling": RopeScaling(32.0, 8192), "tied": True}
 
 
 @dataclass(frozen=True)
-class LlamaConfig:
+class LlamaConfig(LanguageSettings):
     vocabulary: int = 32000
     context: int = 2048
     layers: int = 32
@@ -110,7 +119,7 @@ class LlamaConfig:
     norm_epsilon: float = 1e-6
     rope_theta: float = 10000.0
     rope_scaling: RopeScaling | None = None
-    tied: bool = False  # whether the head is the embedding
+    tied: bool = False
     attention_bias: bool = False
     feed_forward_bias: bool = False
     attention_dropout: float = 0.0  # of the attention weights, which must then be stored
@@ -143,12 +152,6 @@ class LlamaConfig:
     def key_shape(self) -> tuple[int, int]:
         """The heads and the head size of one token's keys."""
         return self.key_value_heads or self.heads, self.head_size or self.width // self.heads
-
-    @classmethod
-    def preset(cls, size: str, **changes: Any) -> Self:
-        if size not in cls.PRESETS:
-            raise ValueError(f"size must be one of {', '.join(cls.PRESETS)}, not {size!r}")
-        return cls(**cls.PRESETS[size] | changes)
 
     @classmethod
     def from_hub(cls, table: Mapping[str, Any]) -> Self:
@@ -282,11 +285,37 @@ class LlamaDecoderLayer(nn.Module):
         return x + self.feed_forward(self.feed_forward_norm(x))
 
 
-class Llama(nn.Module):
-    """Maps token ids [batch, time] to logits [batch, time, vocabulary]."""
+class Llama(LanguageModel):
+    def __init__(self, config: LlamaConfig) -> None:
+        super().__init__(config)
+        self.frequencies = rotary_frequencies(config)  # A buffer would be cast with the weights.
+        self.embedding = nn.Embedding(config.vocabulary, config.width)
+        self.blocks = nn.ModuleList(LlamaDecoderLayer(config) for _ in range(config.layers))
+        self.norm = nn.RMSNorm(config.width, config.norm_epsilon)
+        self.head = nn.Linear(config.width, config.vocabulary, bias=False)
+        if config.tied:
+            self.head.weight = self.embedding.weight
+        initialize(self, config.layers)
 
-    # Each layer's name in transformers' files, with {} for a block's number.
-    HUB_NAMES: ClassVar[dict[str, str]] = {
+    def features(
+        self,
+        tokens: Tensor,
+        positions: Tensor | None = None,
+        mask: Tensor | None = None,
+        cache: Cache | None = None,
+    ) -> Tensor:
+        positions = read_positions(tokens, positions, mask, cache, self.config.context)
+        frequencies = positions.new_tensor(self.frequencies, dtype=engine.float32)
+        angles = positions[:, :, None, None] * frequencies
+        rotation = angles.cos(), angles.sin()
+        x = self.embedding(tokens)
+        for number, block in enumerate(self.blocks):
+            x = block(x, positions, rotation, mask, cache[number] if cache else None)
+        return self.norm(x)
+
+
+_WEIGHTS = WeightNames(
+    {
         "embedding": "model.embed_tokens",
         "blocks.{}.attention_norm": "model.layers.{}.input_layernorm",
         "blocks.{}.attention.query": "model.layers.{}.self_attn.q_proj",
@@ -299,45 +328,8 @@ class Llama(nn.Module):
         "blocks.{}.feed_forward.down": "model.layers.{}.mlp.down_proj",
         "norm": "model.norm",
         "head": "lm_head",
-    }
-    HUB_PREFIX = "model."  # which a file may leave out
-    HUB_TRANSPOSED: tuple[str, ...] = ()
-    HUB_IGNORED: tuple[str, ...] = (".rotary_emb.inv_freq",)  # follows from the settings
-
-    def __init__(self, config: LlamaConfig) -> None:
-        super().__init__()
-        self.config = config
-        self.frequencies = rotary_frequencies(config)  # A buffer would be cast with the weights.
-        self.embedding = nn.Embedding(config.vocabulary, config.width)
-        self.blocks = nn.ModuleList(LlamaDecoderLayer(config) for _ in range(config.layers))
-        self.norm = nn.RMSNorm(config.width, config.norm_epsilon)
-        self.head = nn.Linear(config.width, config.vocabulary, bias=False)
-        if config.tied:
-            self.head.weight = self.embedding.weight
-        initialize(self, config.layers)
-
-    def tensor_cuts(self) -> Cuts:
-        return by_outputs(self.embedding) + by_outputs(self.head)
-
-    def forward(
-        self, tokens: Tensor, positions: Tensor | None = None, mask: Tensor | None = None
-    ) -> Tensor:
-        return self.head(self.features(tokens, positions, mask))
-
-    def features(
-        self,
-        tokens: Tensor,
-        positions: Tensor | None = None,
-        mask: Tensor | None = None,
-        cache: Cache | None = None,
-    ) -> Tensor:
-        """The head's input. `positions` is [time] or [batch, time]; with a cache, a negative one
-        marks padding. `mask` [batch, 1, time, time] narrows what causal attention sees."""
-        positions = read_positions(tokens, positions, mask, cache, self.config.context)
-        frequencies = positions.new_tensor(self.frequencies, dtype=engine.float32)
-        angles = positions[:, :, None, None] * frequencies
-        rotation = angles.cos(), angles.sin()
-        x = self.embedding(tokens)
-        for number, block in enumerate(self.blocks):
-            x = block(x, positions, rotation, mask, cache[number] if cache else None)
-        return self.norm(x)
+    },
+    renamed={r"^(?!model\.|lm_head\.)": "model."},
+    ignored=(".rotary_emb.inv_freq",),  # follows from the settings
+)
+FAMILY = Family("Llama", ("llama",), LlamaConfig, Llama, _WEIGHTS)

@@ -1,0 +1,45 @@
+"""How a file format names a model's weights."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from zoo.errors import ZooError
+
+
+@dataclass(frozen=True)
+class WeightNames:
+    """Each linear layer of ours is one of theirs, so these are peft's names too."""
+
+    # Their name for each of our layers, or for a single tensor, with {} for each number in it.
+    # None if we use theirs.
+    layers: Mapping[str, str] | None = None
+    # Substitutions that turn the names of other writers into the usual ones, in order.
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    transposed: tuple[str, ...] = ()  # the endings of the names of matrices [inputs, outputs]
+    ignored: tuple[str, ...] = ()  # the endings of those that are read past, unless we have them
+
+    def layer(self, ours: str) -> str:
+        if self.layers is None:
+            return ours
+        if (pattern := self.layers.get(_pattern(ours))) is None:
+            raise ZooError(
+                f"the format has no place for {ours}, which the model was not built with."
+            )
+        return pattern.format(*re.findall(r"\b\d+\b", ours))
+
+    def tensor(self, ours: str) -> str:
+        if self.layers is None or _pattern(ours) in self.layers:
+            return self.layer(ours)
+        layer, _, part = ours.rpartition(".")
+        return f"{self.layer(layer)}.{part}"
+
+    def usual(self, stored: str) -> str:
+        """A name in a file, as `tensor` would give it."""
+        for pattern, replacement in self.renamed.items():
+            stored = re.sub(pattern, replacement, stored)
+        return stored
+
+
+def _pattern(name: str) -> str:
+    return re.sub(r"\b\d+\b", "{}", name)
