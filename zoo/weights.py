@@ -75,6 +75,12 @@ def weight_files(folder: Path) -> list[Path]:
     raise ZooError(f"{folder} has no {SINGLE_FILE} and no {INDEX_FILE}. Copy the weights in.")
 
 
+def has_weights(folder: Path) -> bool:
+    """Whether they are all there, which they are not before a download has ended."""
+    is_listed = any((folder / name).exists() for name in (SINGLE_FILE, INDEX_FILE))
+    return is_listed and all(path.exists() for path in weight_files(folder))
+
+
 def shard_names(index: Path) -> list[str]:
     files = read_object(index).get("weight_map")
     if not isinstance(files, dict) or not files:

@@ -15,7 +15,7 @@ from zoo.gguf.file import GGUFFile, is_gguf
 from zoo.models import FAMILIES, family_of
 from zoo.models.base import Model, Settings
 from zoo.models.family import Family
-from zoo.weights import INDEX_FILE, SINGLE_FILE, stored_shapes
+from zoo.weights import SINGLE_FILE, has_weights, stored_shapes
 
 ADAPTER_FILE = "adapter_config.json"
 PREPROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
@@ -42,8 +42,7 @@ def read_config(folder: Path) -> Settings:
         config = family.config.from_hub(table)
     except ValueError as error:
         raise ZooError(f"{path}: {error}. Mend the file, or choose another model.") from error
-    has_weights = any((folder / name).exists() for name in (SINGLE_FILE, INDEX_FILE))
-    if has_weights and not (folder / "config.toml").exists():
+    if has_weights(folder) and not (folder / "config.toml").exists():
         return config.with_shapes(stored_shapes(folder))
     return config
 

@@ -196,7 +196,7 @@ def test_a_dry_run_needs_none_of_the_devices(zoo, recipes):
         ("--device=cpu,cpu:1 --devices=3", "lists only 2"),
         ("--device=cpu,cpu", "a device twice"),
         ("--device=cuda:90 --devices=2", "not usable"),
-        ("--devices=2 --strategy=tensor", "splits GPT-2 and Llama"),
+        ("--devices=2 --strategy=tensor", "splits language models"),
         ("--devices=2 --strategy=fdsp", "fsdp"),
         ("--devices=2 --tune", "one device only"),
     ],
