@@ -6,7 +6,7 @@ from zoo.models.cifar import CifarNet
 from zoo.models.decoders import gpt2, llama
 from zoo.models.decoders.gpt2 import GPT2, GPT2Config
 from zoo.models.decoders.llama import Llama, LlamaConfig, RopeScaling
-from zoo.models.encoders import bert
+from zoo.models.encoders import bert, distilbert, modernbert, mpnet, roberta
 from zoo.models.encoders.bert import Bert, BertConfig
 from zoo.models.family import Family
 from zoo.models.images import resnet
@@ -41,6 +41,11 @@ FAMILIES: dict[str, Family] = {
         llama.FAMILY,
         # Encoders
         bert.FAMILY,
+        distilbert.FAMILY,
+        roberta.FAMILY,
+        roberta.MULTILINGUAL,
+        mpnet.FAMILY,
+        modernbert.FAMILY,
         # Pictures and volumes
         resnet.FAMILY,
         unet3d.FAMILY,

@@ -1,7 +1,31 @@
-"""Finds which of a classifier's classes the labels of other data stand for."""
+"""A classifier's labels: as config.json has them, and which of them other data's stand for."""
 
+import reprlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from zoo.models.settings import read_labels
+
+MAX_CLASSES = 2**20
+
+
+def read_class_names(table: Mapping[str, Any]) -> tuple[str, ...]:
+    """From transformers' config.json, with the names that it gives to classes that have none."""
+    if (given := table.get("id2label")) is not None:
+        return read_labels(given, "id2label")
+    if type(count := table.get("num_labels", 2)) is not int or not 0 <= count <= MAX_CLASSES:
+        raise ValueError(f"num_labels must be a whole number, not {reprlib.repr(count)}")
+    return unnamed_classes(count)
+
+
+def unnamed_classes(count: int) -> tuple[str, ...]:
+    return tuple(f"LABEL_{number}" for number in range(count))
+
+
+def write_class_names(labels: Sequence[str]) -> dict[str, Any]:
+    numbers = {label: number for number, label in enumerate(labels)}
+    return {"id2label": dict(enumerate(labels)), "label2id": numbers} if labels else {}
 
 
 def class_numbers(found: Sequence[str], known: Sequence[str]) -> list[int | None]:

@@ -21,7 +21,10 @@ NOT_IN_RECIPES = (
     "crop_mode",
 )
 # Those that a run may change in the model that it starts from.
-DROPOUTS = ("dropout", "attention_dropout", "embedding_dropout", "classifier_dropout")
+DROPOUTS = (
+    *("dropout", "attention_dropout", "embedding_dropout", "classifier_dropout"),
+    *("answer_dropout", "drop_path"),
+)
 TUNABLE = (*DROPOUTS, "classes", "patch")
 
 WEIGHTS_KEY = "transformers_weights"  # names the file that transformers loads

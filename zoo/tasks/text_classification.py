@@ -94,7 +94,7 @@ class TextClassification(EncoderTask):
             parts = (side[start : start + _TOKENIZED_AT_ONCE] for side in (texts, seconds) if side)
             sides = [tokenizer.encode_batch(part, start=False, special=True) for part in parts]
             for tokens in zip(*sides, strict=True):
-                row, is_cut = marked_row(tokens, *marks, self._context)
+                row, is_cut = marked_row(tokens, *marks, self._context, tokenizer.joint)
                 rows.append(row)
                 cut += is_cut
         if cut:

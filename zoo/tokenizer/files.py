@@ -25,7 +25,11 @@ _SIDE_FILES = (
     *("tokenizer.model", "vocab.json", "merges.txt", "vocab.txt"),
 )
 FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", *_SIDE_FILES)
-_CLASSES = {"gpt2": "GPT2Tokenizer", "bert": "BertTokenizer"}  # by model_type, if none is named
+_CLASSES = {  # by model_type, if none is named
+    **{"gpt2": "GPT2Tokenizer", "bert": "BertTokenizer", "distilbert": "DistilBertTokenizer"},
+    **{"roberta": "RobertaTokenizer", "xlm-roberta": "XLMRobertaTokenizer"},
+    "mpnet": "MPNetTokenizer",
+}
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ def read_folder(
             "with save_pretrained."
         )
     read, usual_class = _READERS[name]
-    usual_class = usual_class or _CLASSES.get(str(config.get("model_type", model_type)))
+    usual_class = _CLASSES.get(str(config.get("model_type", model_type)), usual_class)
     class_name = str(
         stored.get("tokenizer_class")
         or config.get("tokenizer_class")

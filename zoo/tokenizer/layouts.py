@@ -54,22 +54,60 @@ def _arrange_gpt2(backend: Any, settings: Settings) -> None:
 
 
 def _arrange_bert(backend: Any, settings: Settings) -> None:
+    if _arrange_word_pieces(backend, settings) and not backend.post_processor:
+        backend.post_processor = processors.BertProcessing(*_marks(backend, "[SEP]", "[CLS]"))
+
+
+def _arrange_word_pieces(backend: Any, settings: Settings) -> bool:
     if not isinstance(backend.model, models.WordPiece):
-        return
+        return False
     backend.normalizer = normalizers.BertNormalizer(
         handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
         strip_accents=settings.get("strip_accents"),
         lowercase=settings.get("do_lower_case", True),
     )
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
-    if not backend.post_processor:
-        marks = [(mark, backend.token_to_id(mark)) for mark in ("[SEP]", "[CLS]")]
-        if missing := [mark for mark, token in marks if token is None]:
-            raise ValueError(f"BERT needs the token {missing[0]}")
-        backend.post_processor = processors.BertProcessing(*marks)
+    return True
+
+
+def _arrange_roberta(backend: Any, settings: Settings) -> None:
+    _arrange_gpt2(backend, settings)
+    _frame_as_roberta(backend, settings)
+
+
+def _arrange_mpnet(backend: Any, settings: Settings) -> None:
+    _arrange_word_pieces(backend, settings)
+    _frame_as_roberta(backend, settings)
+
+
+def _arrange_xlm_roberta(backend: Any, settings: Settings) -> None:
+    if isinstance(backend.model, models.Unigram):
+        scheme = "never" if settings.get("add_prefix_space") is False else "always"
+        steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(SPACE, scheme)]
+        backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    _frame_as_roberta(backend, settings)
+
+
+def _frame_as_roberta(backend: Any, settings: Settings) -> None:
+    """<s> first </s></s> second </s>"""
+    if not backend.post_processor or not backend.post_processor.num_special_tokens_to_add(False):
+        roles = "sep_token", "cls_token"
+        spellings = (spelling_of(settings.get(role)) or _ROBERTA[role] for role in roles)
+        backend.post_processor = processors.RobertaProcessing(*_marks(backend, *spellings))
+
+
+def _marks(backend: Any, *spellings: str) -> list[Any]:
+    marks = [(mark, backend.token_to_id(mark)) for mark in spellings]
+    if missing := [mark for mark, token in marks if token is None]:
+        raise ValueError(f"an encoder needs the token {missing[0]}")
+    return marks
 
 
 _PIECES = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+_ROBERTA = _PIECES | {
+    **{"cls_token": "<s>", "sep_token": "</s>"},
+    **{"pad_token": "<pad>", "mask_token": "<mask>"},
+}
 _BERT = Layout(_arrange_bert, {role: f"[{role[:-6].upper()}]" for role in ROLES[2:]})
 # By the class's name without "Tokenizer" or "TokenizerFast". Others take tokenizer.json as it is.
 LAYOUTS = {
@@ -77,6 +115,9 @@ LAYOUTS = {
     "CodeLlama": Layout(_arrange_code_llama, _PIECES),
     "GPT2": Layout(_arrange_gpt2, dict.fromkeys(_PIECES, "<|endoftext|>")),
     **dict.fromkeys(("Bert", "DistilBert", "Electra", "MobileBert"), _BERT),
+    "Roberta": Layout(_arrange_roberta, _ROBERTA),
+    "XLMRoberta": Layout(_arrange_xlm_roberta, _ROBERTA),
+    "MPNet": Layout(_arrange_mpnet, _ROBERTA | {"unk_token": "[UNK]"}),
 }
 
 

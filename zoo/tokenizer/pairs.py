@@ -1,4 +1,4 @@
-"""BERT's tokenizer, which marks off one text or a pair: [CLS] first [SEP] second [SEP]."""
+"""An encoder's tokenizer, which marks off one text or a pair: [CLS] first [SEP] second [SEP]."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -32,10 +32,13 @@ class PairTokenizer(Tokenizer):
         named = {"unk_token": "[UNK]", **MARKS, **named}
         super().__init__(definition, named | {"eos_token": named["sep_token"]}, source=source)
         if missing := [named[role] for role in MARKS if role not in self._named]:
-            raise ValueError(f"BERT needs the token {missing[0]}")
+            raise ValueError(f"an encoder needs the token {missing[0]}")
         self.opening, self.separator, self.mask, _ = (
             int(self._backend.token_to_id(named[role])) for role in MARKS
         )
+        framing = tokenizers.Tokenizer.from_str(definition).post_processor
+        # How many separators stand between a pair's texts. RoBERTa and its kin have two.
+        self.joint = 2 if framing and framing.num_special_tokens_to_add(True) == 4 else 1
 
     @classmethod
     def byte_level(cls) -> Self:
@@ -47,7 +50,7 @@ class PairTokenizer(Tokenizer):
         return cls(backend.to_str(), {})
 
     def _save_token_ids(self, folder: Path) -> None:
-        """BERT generates nothing."""
+        """An encoder generates nothing."""
 
     def encode_with_spans(self, texts: Sequence[str]) -> list[tuple[list[int], Spans]]:
         """With no marks: one that a text spells is text like any other."""

@@ -1,4 +1,4 @@
-"""BERT's sequences, and batches of them that are padded to one of a few lengths."""
+"""An encoder's sequences, and batches of them that are padded to one of a few lengths."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -22,19 +22,22 @@ class Row:
 
 
 def marked_row(
-    sides: Sequence[list[int]], opening: int, separator: int, context: int
+    sides: Sequence[list[int]], opening: int, separator: int, context: int, joint: int = 1
 ) -> tuple[Row, bool]:
     """[CLS] first [SEP], with any second [SEP], and whether the context has cut it.
 
-    A text that has those marks already gets no more. The longer text is cut first.
+    A text that has those marks already gets no more. The longer text is cut first. A pair has
+    `joint` separators between its texts.
     """
     sides = [side[side[:1] == [opening] : len(side) - (side[-1:] == [separator])] for side in sides]
-    room, lengths = context - 1 - len(sides), [len(side) for side in sides]
+    extra = [separator] * (joint - 1) * (len(sides) - 1)
+    room, lengths = context - 1 - len(sides) - len(extra), [len(side) for side in sides]
     shorter = min(*lengths, room // 2) if len(sides) > 1 else 0
     limits = [shorter, room - shorter] if lengths[0] <= lengths[-1] else [room - shorter, shorter]
     kept = [
         [*side[:most], separator] for side, most in zip(sides, limits[-len(sides) :], strict=True)
     ]
+    kept[0] += extra
     tokens = np.array([opening, *(token for side in kept for token in side)], np.int32)
     return Row(tokens, 1 + len(kept[0]) if len(sides) > 1 else 0), sum(lengths) > room
 

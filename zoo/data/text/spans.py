@@ -1,4 +1,4 @@
-"""Lays a question and its passage out for BERT, finds the answer in the logits, and scores it."""
+"""Lays a question and its passage out for an encoder, finds the answer, and scores it."""
 
 import logging
 import re
@@ -51,7 +51,8 @@ def make_windows(
             raise ZooError(f"the passage for {question.text[:80]!r} has no words.")
         own = tokenizer.encode(question.text, start=False, special=False)
         own, cut = own[:longest], cut + (len(own) > longest)
-        head, room = [tokenizer.opening, *own, tokenizer.separator], context - len(own) - 3
+        head = [tokenizer.opening, *own, *[tokenizer.separator] * tokenizer.joint]
+        room = context - len(head) - 1
         end = question.start + len("".join(question.answers[:1]))
         first = int(np.searchsorted(spans[:, 1], question.start, side="right"))
         last = int(np.searchsorted(spans[:, 0], end)) - 1
