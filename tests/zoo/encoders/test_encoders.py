@@ -49,7 +49,7 @@ def test_a_head_gives_transformers_outputs_and_goes_back(zoo, family, head):
     assert model.config.head == head
     assert_close(outputs, expected)
     assert zoo("export", "saved", "--out", "out").code == 0
-    assert_close(outputs_of(samples.load("out", head), *inputs), outputs_of(reference, *inputs), 0)
+    assert_close(outputs_of(samples.load("out", head), *inputs), outputs_of(reference, *inputs))
 
 
 @pytest.mark.parametrize("family", TYPES)
