@@ -268,6 +268,7 @@ class Device(ABC):
             self.note_results(inputs_and_outputs[plan.inputs :])
         for profile in profiling.active:
             profile.kernels += len(plan.launches)
+            profile.flops += plan.flops
         profiling.note_bytes(plan.workspace)
         profiling.note_bytes(-plan.workspace)
 

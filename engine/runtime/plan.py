@@ -78,6 +78,10 @@ class Plan:
         """Whether a kernel may write the fault record."""
         return any(self.fault_slot in launch.slots for launch in self.launches)
 
+    @cached_property
+    def flops(self) -> int:
+        return sum(launch.flops for launch in self.launches)
+
     def extent(self, slot: int) -> tuple[int, int]:
         """Its bytes in the workspace. Each of the caller's blocks stands for one byte below."""
         if (number := slot - self.fault_slot - 1) < 0:

@@ -38,6 +38,7 @@ class Profile:
     timed: bool = False
     kernels: int = 0  # launched
     compiled: int = 0  # kernels found in no cache
+    flops: int = 0  # of the launched kernels
     peak_bytes: int = 0  # above the start
     sent_bytes: dict[str, int] = field(default_factory=dict)  # to other devices, by sender
     records: list[Record] = field(default_factory=list)

@@ -22,8 +22,8 @@ from zoo.data.images.loader import Framing, scoring_images
 from zoo.data.workers import shared_workers
 from zoo.errors import ZooError
 from zoo.tasks.model_builder import settle
+from zoo.train.loop import Loop
 from zoo.train.run import prepare
-from zoo.train.trainer import Trainer
 
 TOLERANCE = 0.01  # of the accuracy
 
@@ -49,7 +49,7 @@ def fine_tune(options: Options) -> bool:
     began = time.perf_counter()
     for _ in range(trainer.schedule.steps):
         trainer.advance()
-    ours, middle = trainer.evaluate(final=False).metrics["accuracy"], time.perf_counter()
+    ours, middle = trainer.validation.evaluate(final=False).metrics["accuracy"], time.perf_counter()
     theirs = _in_pytorch(reference, trainer, held_out, options.peer)
     print(
         f"\nResNet-18 fine-tuned on {facts['train_examples']:,} pictures at {facts['image_size']} "
@@ -63,7 +63,7 @@ def fine_tune(options: Options) -> bool:
     return abs(ours - theirs) <= TOLERANCE
 
 
-def _in_pytorch(reference: StepReference, trainer: Trainer, held_out: list, device: str) -> float:
+def _in_pytorch(reference: StepReference, trainer: Loop, held_out: list, device: str) -> float:
     shape, entry, steps = (
         trainer.model.config,
         trainer.config.optimizer["all"],

@@ -15,8 +15,8 @@ from benchmarks.steps import recipe_config, references
 from benchmarks.tables import print_race
 from zoo.data.images.cifar import CIFAR10
 from zoo.data.images.data_set import LabelledImages
+from zoo.train.loop import Loop
 from zoo.train.run import prepare
-from zoo.train.trainer import Trainer
 
 MOST_ROUNDS = 3
 TOLERANCE = 0.01  # Of the accuracy, after the recipe's 8 epochs. Shorter runs scatter more.
@@ -38,7 +38,7 @@ def whole_recipe(options: Options) -> bool:
     return agree
 
 
-def our_run(trainer: Trainer) -> Callable[[], float]:
+def our_run(trainer: Loop) -> Callable[[], float]:
     """The steps of `zoo train`, again and again from the same start."""
     initial = {name: tensor.detach().clone() for name, tensor in trainer.tensors().items()}
     engine.realize(*initial.values())
@@ -51,7 +51,7 @@ def our_run(trainer: Trainer) -> Callable[[], float]:
         trainer.start()
         while trainer.step < trainer.schedule.steps:
             trainer.advance()
-        return trainer.evaluate(final=True).metrics["accuracy"]
+        return trainer.validation.evaluate(final=True).metrics["accuracy"]
 
     return run
 

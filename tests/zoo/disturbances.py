@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from zoo.train.trainer import Trainer
+from zoo.train.loop import Loop
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")
 
@@ -15,9 +15,9 @@ DISTURBED = """
 import os, pathlib, resource, signal, sys
 from zoo.cli import main
 from zoo.data import cache
-from zoo.train.trainer import Trainer
+from zoo.train.loop import Loop
 
-def advance(self, original=Trainer.advance):
+def advance(self, original=Loop.advance):
     loss = original(self)
     if self.step == {step}:
         {action}
@@ -30,7 +30,7 @@ def replace(self, target, original=pathlib.Path.replace):
     return original(self, target)
 
 cache.root = lambda: pathlib.Path("cache")
-Trainer.advance, pathlib.Path.replace = advance, replace
+Loop.advance, pathlib.Path.replace = advance, replace
 main()
 """
 KILL = "os.kill(os.getpid(), signal.SIGKILL)"
@@ -45,10 +45,10 @@ def disturbed(recipe, action, *flags, step=0, file=""):
 
 
 def after_step(monkeypatch, step, action):
-    def advance(self, original=Trainer.advance):
+    def advance(self, original=Loop.advance):
         loss = original(self)
         if self.step == step:
             action(self)
         return loss
 
-    monkeypatch.setattr(Trainer, "advance", advance)
+    monkeypatch.setattr(Loop, "advance", advance)

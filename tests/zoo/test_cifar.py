@@ -120,7 +120,7 @@ def test_whitening_training_and_the_six_view_test_follow_pytorch(photos):
     reference.model.eval()
     images, labels = normalize(torch.tensor(test.images)), torch.tensor(test.labels)
     logits = six_view_logits(reference.logits, images)
-    assert trainer.evaluate(final=True).metrics == pytest.approx(
+    assert trainer.validation.evaluate(final=True).metrics == pytest.approx(
         {
             "val_loss": F.cross_entropy(logits, labels).item(),
             "accuracy": (logits.argmax(1) == labels).float().mean().item(),

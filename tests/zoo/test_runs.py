@@ -14,8 +14,9 @@ from tests.zoo.disturbances import KILL, after_step, disturbed, posix
 from tests.zoo.samples import contents, metrics, weights
 from zoo import ZooError
 from zoo.runs.folder import RunFolder
+from zoo.train.loop import Loop
 from zoo.train.run import prepare
-from zoo.train.trainer import Trainer
+from zoo.train.validation import Validation
 
 STOPPING = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
@@ -42,6 +43,8 @@ def test_a_run_learns_and_leaves_a_whole_folder(finished):
         "model.safetensors",
         "report.html",
         "timing.json",
+        "speed.jsonl",
+        "best.safetensors",
         "checkpoints",
     }
     assert checkpoints(run) == ["step-00000020.safetensors", "step-00000024.safetensors"]
@@ -239,7 +242,7 @@ def test_a_first_step_that_does_not_fit_leaves_the_folder_free(zoo, recipe, monk
         raise MemoryError
 
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "advance", exhaust)
+        patch.setattr(Loop, "advance", exhaust)
         assert zoo("train", recipe, "--out", "run").refused("out of memory")
     assert zoo("train", recipe, "--out", "run").code == 0
 
@@ -273,14 +276,12 @@ def test_nan_stops_the_run_at_its_step_and_keeps_the_last_good_checkpoint(
 
 @pytest.mark.parametrize("fault", [engine.OutOfMemoryError, ZooError])
 def test_an_evaluation_that_fails_loses_no_step(zoo, recipe, tmp_path, monkeypatch, fault):
-    def refuse(trainer, final):
-        steps.append(trainer.step)
+    def refuse(validation, final):
         raise fault("no room")
 
-    steps = []
-    monkeypatch.setattr(Trainer, "evaluate", refuse)
+    monkeypatch.setattr(Validation, "evaluate", refuse)
     assert zoo("train", recipe, "--out", "run", "--checkpoint-every", 1000).refused("no room")
-    assert checkpoints(tmp_path / "run") == [f"step-{steps[0]:08}.safetensors"]
+    assert checkpoints(tmp_path / "run") == ["step-00000010.safetensors"]
 
 
 def test_too_high_a_rate_is_reported_as_divergence(zoo, recipe):

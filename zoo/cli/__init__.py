@@ -77,6 +77,9 @@ def train(
         Option(metavar="data|fsdp|tensor", help="How the devices share the work. Default: data."),
     ] = None,
     data: Data = None,
+    validation: Annotated[
+        list[str] | None, Option(metavar="PATH", help="Held-out data. Repeatable.")
+    ] = None,
     start: Annotated[
         str | None,
         Option("--from", metavar="MODEL", help="Fine-tune this alias, hub id or folder."),
@@ -99,6 +102,26 @@ def train(
     seed: Annotated[int | None, Option(help="Seeds the weights and the data's order.")] = None,
     checkpoint_every: Annotated[
         int | None, Option(metavar="STEPS", help="Save this often, besides once a minute.")
+    ] = None,
+    eval_every: Annotated[
+        int | None, Option(min=1, metavar="STEPS", help="Validate this often.")
+    ] = None,
+    keep_best: Annotated[
+        bool, Option("--keep-best", help="End with the weights that validated best, not the last.")
+    ] = False,
+    patience: Annotated[
+        int | None,
+        Option(
+            min=0,
+            metavar="N",
+            help="Stop after N validations that are no better, and keep the best.",
+        ),
+    ] = None,
+    monitor: Annotated[
+        str | None, Option(metavar="SCORE", help="What is best goes by this. Default: val_loss.")
+    ] = None,
+    log: Annotated[
+        list[str] | None, Option(metavar="tensorboard|wandb", help="Log there too. Repeatable.")
     ] = None,
     assignments: Annotated[
         list[str] | None,
@@ -138,6 +161,12 @@ def train(
         "train.seed": seed,
         "train.checkpoint_every": checkpoint_every,
         "train.tune": tune or None,
+        "data.validation_path": validation,
+        "eval.every_steps": eval_every,
+        "train.keep_best": keep_best or None,
+        "train.patience": patience,
+        "eval.monitor": monitor,
+        "train.log": log,
     }
     overrides = Overrides(assignments or (), flags, lr)
     with as_one_job():

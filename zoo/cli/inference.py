@@ -51,7 +51,7 @@ def eval_command(
     results = {
         **evaluation.metrics,
         "examples": evaluation.examples,
-        **evaluation.counts,
+        **evaluation.details,
         "seconds": seconds,
         "items_per_second": evaluation.examples / seconds,
         "device": config.train.device,

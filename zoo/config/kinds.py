@@ -18,12 +18,19 @@ class Kind:
 _OWN_DATA = (
     "data.validation_path",
     "data.validation_share",
-    "data.rules",
+    *("data.rules", "data.subset", "data.split", "data.validation_split", "data.columns"),
     "finetune.model",
     "finetune.commit",
     "train.checkpoint_activations",
 )
-_TOKENS = (*_OWN_DATA, "data.files", "data.tokenizer", "data.context")
+_TOKENS = (
+    *_OWN_DATA,
+    "data.files",
+    "data.tokenizer",
+    "data.context",
+    "data.weights",
+    "data.template",
+)
 
 _SMALL_IMAGES = Kind(
     "images", tuple(MODELS), ("data.flip", "data.shift", "data.white_level", "eval.views")

@@ -21,6 +21,8 @@ _RESUMABLE = {
     *("train.checkpoint_every", "train.checkpoint_seconds", "eval.batch_size", "eval.every_epochs"),
     *("data.validation_path", "eval.times", "eval.samples", "eval.sample_tokens", "eval.prompts"),
     *("data.workers", "eval.overlap", "train.devices", "train.strategy"),
+    *("train.keep_best", "train.patience", "train.keep_checkpoints", "eval.every_steps"),
+    *("train.log", "train.peak_tflops", "data.validation_split"),
     # These say how to read the data, whose digest must come out the same.
     *("data.files", "data.white_level"),
 }

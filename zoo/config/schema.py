@@ -1,6 +1,6 @@
 """Every setting of a run, with its type, range and default. docs/recipes.md explains each."""
 
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Annotated, Any, Literal, get_type_hints
 
 from zoo.config.kinds import KINDS, Kind, other_settings
@@ -38,6 +38,12 @@ class DataConfig:
     flip: bool = False
     shift: Annotated[int, Range(0, 16)] = 0
     files: tuple[str, ...] = ("*",)
+    subset: str = ""
+    split: str = ""
+    validation_split: str = ""
+    columns: dict[str, str] = field(default_factory=dict)
+    weights: tuple[Amount, ...] = ()
+    template: str = ""
     validation_path: Paths = ""
     validation_share: Annotated[float, Range(0, 0.5)] = 0.05
     tokenizer: str = "bytes"
@@ -125,13 +131,22 @@ class TrainConfig:
     strategy: Literal["data", "fsdp", "tensor"] = "data"
     checkpoint_every: Count = 0
     checkpoint_seconds: Count = 60
+    keep_checkpoints: Count = 2
+    keep_best: bool = False
+    patience: Count = 0
     log_every: Positive = 1
+    log: tuple[Literal["tensorboard", "wandb"], ...] = ()
+    peak_tflops: Amount = 0.0
     tune: bool = False
     checkpoint_activations: bool = False
 
     @property
     def examples_per_step(self) -> int:
         return self.batch_size * self.accumulate
+
+    @property
+    def keeps_best(self) -> bool:
+        return self.keep_best or self.patience > 0
 
     @property
     def spread(self) -> Table:
@@ -148,6 +163,9 @@ class EvalConfig:
     batch_size: Positive = 500
     every_epochs: Amount = 1.0
     times: Count = 0
+    every_steps: Count = 0
+    monitor: str = ""
+    goal: Literal["auto", "min", "max"] = "auto"
     views: Literal[1, 2, 6] = 1
     samples: Annotated[int, Range(0, 50)] = 3
     sample_tokens: Positive = 120
@@ -238,7 +256,7 @@ def _refuse_other_settings(table: Table, data: DataConfig) -> None:
 
 
 def _check_sections(table: Table) -> None:
-    known = ["format", *(field.name for field in fields(Config))]
+    known = ["format", *(each.name for each in fields(Config))]
     for section, kind in _PLAIN_SECTIONS.items():
         if stray := [key.name for key in fields(kind) if key.name in table.keys() - known]:
             raise ZooError(f"{stray[0]} belongs in a section. Did you mean {section}.{stray[0]}?")
@@ -257,7 +275,7 @@ def _read_sized_model(name: str, table: Table) -> ModelConfig:
     """A size, and whichever of that size's settings the table changes."""
     kind = FAMILIES[name].config
     hints = get_type_hints(kind)
-    keys = [field.name for field in fields(kind) if field.name not in NOT_IN_RECIPES]
+    keys = [each.name for each in fields(kind) if each.name not in NOT_IN_RECIPES]
     check_keys(table, ["name", "size", *keys], "model")
     size = {"size": choose(table["size"], kind.PRESETS, "model.size")} if "size" in table else {}
     changes = {key: convert(table[key], hints[key], f"model.{key}") for key in keys if key in table}
@@ -276,7 +294,7 @@ def _read_optimizer(tables: Table, label: str) -> OptimizerConfig:
         example = next((name for name in tables if isinstance(tables[name], dict)), "all")
         raise ZooError(f"{section} belongs in a group. Did you mean optimizer.{example}.{label}?")
     name = _read_name(table, OPTIMIZERS, section)
-    group_keys = [field.name for field in fields(GroupConfig)]
+    group_keys = [each.name for each in fields(GroupConfig)]
     hidden = ["params", "foreach", "fused"]
     arguments = read_arguments(OPTIMIZERS[name], table, section, hidden, ["name", *group_keys])
     group = GroupConfig(**read_arguments(GroupConfig, table, section, also=table))

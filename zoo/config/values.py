@@ -7,7 +7,7 @@ import inspect
 import math
 import reprlib
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass, fields, is_dataclass
 from types import UnionType
 from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
@@ -39,12 +39,19 @@ def read_arguments(
     table = as_table(table, section)
     hints = get_type_hints(target.__init__, include_extras=True)  # type: ignore[misc]
     parameters = dict(inspect.signature(target).parameters)
+    factories = {
+        each.name: each.default_factory
+        for each in (fields(target) if is_dataclass(target) else ())
+        if each.default_factory is not MISSING
+    }
     names = [name for name in parameters if name not in hidden]
     check_keys(table, [*names, *also], section)
     arguments = {}
     for name in names:
         if name in table:
             arguments[name] = convert(table[name], hints[name], f"{section}.{name}")
+        elif name in factories:
+            arguments[name] = factories[name]()
         elif parameters[name].default is inspect.Parameter.empty:
             raise ZooError(f"{section}.{name} is missing.")
         else:
@@ -93,6 +100,9 @@ def convert(value: Any, hint: Any, key: str) -> Any:
         number_like = isinstance(arguments[0], int)
         chosen = choose(value, [str(argument) for argument in arguments], key)
         return int(chosen) if number_like else chosen
+    if origin is dict:
+        entries = as_table(_parse(value) if isinstance(value, Typed) else value, key).items()
+        return {name: convert(each, arguments[1], f"{key}.{name}") for name, each in entries}
     if origin is tuple:
         return _convert_tuple(value, arguments, key)
     return _convert_scalar(value, hint, key)

@@ -25,7 +25,6 @@ from zoo.files.tensor_file import DamagedFileError, Stored, read_header
 from zoo.runs import checkpoint, timing
 from zoo.tokenizer import files as tokenizer_files
 
-KEPT_CHECKPOINTS = 2
 SHARE_THE_FOLDER = (
     "To resume, every rank reads the run folder: put it on a shared file system, or copy it from "
     "the first host to the same path on the others."
@@ -49,6 +48,8 @@ class RunFolder:
         self.config = path / "config.toml"
         self.metrics = path / "metrics.jsonl"
         self.model = path / "model.safetensors"
+        self.speed = path / "speed.jsonl"
+        self.best = path / "best.safetensors"
         self.base = path / "base.safetensors"
         self.report = path / "report.html"
         self.timing = path / "timing.json"
@@ -56,6 +57,7 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.files = (
             *(self.config, self.metrics, self.model, self.base, self.report, self.timing),
+            *(self.speed, self.best),
             *(path / name for name in _DESCRIPTION),
         )
 
@@ -129,43 +131,36 @@ class RunFolder:
         write_atomically(self.config, format_toml(config.to_table()).encode())
 
     def read_metrics(self) -> list[Record]:
-        """The whole records. A kill may have cut the last line short."""
-        records = []
-        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else []:
-            try:
-                record = json.loads(line)
-            except (ValueError, RecursionError):
-                continue
-            numeric = isinstance(record, dict) and all(
-                isinstance(value, int | float) and abs(value) <= sys.float_info.max
-                for value in record.values()
-            )
-            if numeric and {"step", "train_loss"} <= record.keys():
-                records.append(record)
-        return records
+        return [record for record in _read_records(self.metrics) if "train_loss" in record]
+
+    def read_history(self) -> list[Record]:
+        """The metrics, with the speed and memory at the steps that have them."""
+        speeds = {record["step"]: record for record in _read_records(self.speed)}
+        return [record | speeds.get(record["step"], {}) for record in self.read_metrics()]
 
     @ranks.on_first
     def append_metrics(self, records: Sequence[Record]) -> None:
-        try:
-            with self.metrics.open("ab") as file:
-                file.write(_json_lines(records))
-        except OSError as error:
-            raise write_error(self.metrics, error) from error
+        _append(self.metrics, records)
+
+    @ranks.on_first
+    def append_speed(self, record: Record) -> None:
+        _append(self.speed, [record])
 
     @ranks.on_first
     def rewind(self, step: int) -> None:
-        """Forgets the metrics after `step`, since those steps are about to be taken again."""
-        kept = [record for record in self.read_metrics() if record["step"] <= step]
-        write_atomically(self.metrics, _json_lines(kept))
+        """Forgets the records after `step`, since those steps are about to be taken again."""
+        logs = {self.metrics: self.read_metrics(), self.speed: _read_records(self.speed)}
+        for path, records in logs.items():
+            write_atomically(path, _json_lines([each for each in records if each["step"] <= step]))
 
     def save_checkpoint(
-        self, step: int, tensors: Mapping[str, Tensor], seconds: float, **note: Any
+        self, step: int, tensors: Mapping[str, Tensor], seconds: float, kept: int, **note: Any
     ) -> None:
-        """Older checkpoints are removed only once the new one is on the disk."""
+        """All but the `kept` newest are removed once this one is on the disk. 0 keeps all."""
         path = self._checkpoint(f"{step:08d}")
-        timing.record(self.timing, step, seconds, KEPT_CHECKPOINTS)
+        timing.record(self.timing, step, seconds, kept)
         checkpoint.save(path, tensors, step=step, **note)
-        self._remove_others(path)
+        self._remove_others(path, kept)
 
     @ranks.on_first
     def remove_files(self) -> None:
@@ -175,10 +170,10 @@ class RunFolder:
             file.unlink(missing_ok=True)
 
     @ranks.on_first
-    def _remove_others(self, path: Path) -> None:
+    def _remove_others(self, path: Path, kept: int) -> None:
         """Any of a later step is damaged, or the run would have resumed from it."""
         saved = self.list_checkpoints()
-        for other in set(saved) - set(saved[saved.index(path) :][:KEPT_CHECKPOINTS]):
+        for other in set(saved) - set(saved[saved.index(path) :][: kept or None]):
             other.unlink()
 
     def list_checkpoints(self) -> list[Path]:
@@ -229,6 +224,31 @@ class RunFolder:
 
     def _checkpoint(self, number: str) -> Path:
         return self.checkpoints / f"step-{number}.safetensors"
+
+
+def _read_records(path: Path) -> list[Record]:
+    """The whole ones. A kill may have cut the last line short."""
+    records = []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError):
+            continue
+        numeric = isinstance(record, dict) and all(
+            isinstance(value, int | float) and abs(value) <= sys.float_info.max
+            for value in record.values()
+        )
+        if numeric and "step" in record:
+            records.append(record)
+    return records
+
+
+def _append(path: Path, records: Sequence[Record]) -> None:
+    try:
+        with path.open("ab") as file:
+            file.write(_json_lines(records))
+    except OSError as error:
+        raise write_error(path, error) from error
 
 
 def _json_lines(records: Sequence[Record]) -> bytes:

@@ -69,7 +69,13 @@ class LanguageModelling(HubTask):
         counts = train.examples, validation.examples
         digest, changed = train.corpus.digest, self._last_changed()
         return DatasetInfo(
-            self._files[0], *counts, epoch_size, digest, details, last_changed=changed
+            self._files[0],
+            *counts,
+            epoch_size,
+            digest,
+            details,
+            last_changed=changed,
+            example_tokens=self._context,
         )
 
     def describe(self, folder: Path) -> None:

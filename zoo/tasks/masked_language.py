@@ -35,7 +35,13 @@ class MaskedLanguageModelling(EncoderTask):
         }
         size = filled(train.examples, self._config.train.examples_per_step)
         counts = train.examples, validation.examples, size
-        return DatasetInfo(self._config.data.source, *counts, train.corpus.digest, details)
+        return DatasetInfo(
+            self._config.data.source,
+            *counts,
+            train.corpus.digest,
+            details,
+            example_tokens=self._context,
+        )
 
     def batch(self, epoch: int, index: int) -> Batch:
         train, windows = self._config.train, self._split[0].sequences

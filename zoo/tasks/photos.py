@@ -113,7 +113,7 @@ class PhotoClassification(HubTask):
 
         sections = classifier_sections(guesses, imagenet.class_names(self._classes), show)
         counts = {"skipped_images": self._skipped} if self._skipped else {}
-        return Evaluation(metrics, len(files), sections, counts=counts)
+        return Evaluation(metrics, len(files), sections, details=counts)
 
     def predict(self, model: nn.Module, query: Query) -> list[Prediction]:
         check = partial(fault_of, white=self._config.data.white_level)

@@ -2,10 +2,10 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from tqdm import tqdm
 
@@ -19,13 +19,21 @@ Prediction = dict[str, float] | ZooError  # The probability of each class, or wh
 Item = TypeVar("Item")
 
 
+class Loss(NamedTuple):
+    """Sums, and not means, so that an item counts alike in any batch and on any device."""
+
+    total: Tensor
+    items: Tensor | int  # What the sums are over: rows, or tokens.
+    logs: Mapping[str, Tensor] = {}  # Each is logged as its sum over the step's items.
+
+
 @dataclass(frozen=True)
 class Evaluation:
     metrics: dict[str, float]
     examples: int
     sections: dict[str, str] = field(default_factory=dict)  # For the report: HTML by heading.
     sample: str = ""  # Of what the model writes.
-    counts: dict[str, int] = field(default_factory=dict)  # For the results, beside the metrics.
+    details: dict[str, Any] = field(default_factory=dict)  # For the results, and not the curves.
 
 
 @dataclass(frozen=True)
@@ -51,14 +59,34 @@ class DatasetInfo:
     # When the data last changed, for a task whose digest in zoo 0.1.0 can no longer be made.
     last_changed: float | None = None
     validation_digest: str = ""  # Like `digest`, unless data.validation_path names other data.
+    example_tokens: int = 0  # If all examples have as many, for the speed.
 
 
 class Task(ABC):
     """It reads its data only when it first needs it."""
 
+    monitor: ClassVar[str] = "val_loss"
+    is_pretrained: ClassVar[bool] = False
+
     def __init__(self, config: Config, home: Path | None, placement: Placement) -> None:
         """`home` is the folder of a run that has begun, or of a published model."""
         self._config, self._home, self._placement = config, home, placement
+        self.frozen: dict[str, nn.Module] = {}
+
+    def frozen_models(self) -> dict[str, nn.Module]:
+        return {}
+
+    def begin(self, model: nn.Module) -> None:  # noqa: B027
+        """Once the weights are in place."""
+
+    def state(self) -> dict[str, Tensor]:
+        return {}
+
+    def take_logs(self) -> dict[str, float]:
+        return {}
+
+    def name_batch(self, epoch: int, index: int) -> str:
+        return f"batch {index + 1:,} of epoch {epoch + 1:,}"
 
     @abstractmethod
     def dataset_info(self, download: bool) -> DatasetInfo:
@@ -88,6 +116,11 @@ class Task(ABC):
     @abstractmethod
     def predict(self, model: nn.Module, query: Query) -> Sequence[Prediction]:
         """One for each input. An input that cannot be read does not stop the others."""
+
+
+def summed_loss(loss: Any, batch: Any) -> Loss:
+    total, items, logs = Loss(*loss)
+    return Loss(total, items, {name: each.detach().float() for name, each in logs.items()})
 
 
 def around_faults(

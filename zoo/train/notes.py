@@ -18,16 +18,34 @@ def data_note(dataset: DatasetInfo, settings: DataConfig) -> Record:
     return {"data": dataset.digest, "validation": [paths, dataset.validation_digest]}
 
 
-def is_ours(note: Record) -> bool:
+def not_ours(path: Path) -> ZooError:
+    return ZooError(f"{path} is not a checkpoint that `zoo train` wrote. Remove it.")
+
+
+def check(note: Record, path: Path, dataset: DatasetInfo, settings: DataConfig, steps: int) -> None:
+    """Whether a run of so many `steps` may continue from the checkpoint at `path`."""
+    if not _is_ours(note):
+        raise not_ours(path)
+    if note["step"] > steps:
+        raise ZooError(
+            f"the run is at step {note['step']} already, and cannot end at step {steps}. "
+            "Raise --steps or --epochs."
+        )
+    _check_data(note, path, dataset, settings)
+
+
+def _is_ours(note: Record) -> bool:
     step, initial = note.get("step"), note.get("initial", {})
     if not (type(step) is int and step > 0 and isinstance(initial, dict)):
         return False
-    numbers = note.get("seconds", 0.0), note.get("train_loss"), *initial.values()
-    return all(isinstance(each, float) and math.isfinite(each) for each in numbers)
+    match note.get("patience", [None, 0]):
+        case [float() | None, int()]:
+            numbers = note.get("seconds", 0.0), note.get("train_loss"), *initial.values()
+            return all(isinstance(each, float) and math.isfinite(each) for each in numbers)
+    return False
 
 
-def check_data(note: Record, path: Path, dataset: DatasetInfo, settings: DataConfig) -> None:
-    """`path` is the checkpoint's."""
+def _check_data(note: Record, path: Path, dataset: DatasetInfo, settings: DataConfig) -> None:
     if note.get("data", "") not in (dataset.digest, dataset.former_digest):
         is_old = "seconds" in note  # Only zoo 0.1.0 kept them there.
         if not (is_old and dataset.last_changed and dataset.last_changed <= path.stat().st_mtime):
@@ -43,5 +61,5 @@ def check_data(note: Record, path: Path, dataset: DatasetInfo, settings: DataCon
     if isinstance(before, list) and before[:1] == now[:1] and before != now:
         raise ZooError(
             "the data to validate on is not what this run began with, so its scores would not "
-            "compare. Put it back, or name another folder with --set data.validation_path=PATH."
+            "compare. Put it back, or name other data with --validation."
         )

@@ -1,32 +1,12 @@
-"""The progress bar, and the clock that times training apart from evaluating and saving."""
+"""The progress bar."""
 
 import sys
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from tqdm import tqdm
 
 from zoo.report.summary import item_speed
 
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}{postfix}]"
-
-
-class Stopwatch:
-    def __init__(self, seconds: float = 0.0) -> None:
-        self._zero = time.perf_counter() - seconds
-
-    @property
-    def seconds(self) -> float:
-        return time.perf_counter() - self._zero
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        start = time.perf_counter()
-        try:
-            yield
-        finally:
-            self._zero += time.perf_counter() - start
 
 
 class ProgressBar:

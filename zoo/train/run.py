@@ -6,7 +6,9 @@ import shlex
 import signal
 import subprocess
 import time
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,26 +17,27 @@ from zoo.config.schema import Config, Precision
 from zoo.devices import ranks
 from zoo.devices.hardware import choose_dtype, choose_placement, job_placement
 from zoo.devices.placement import Placement
-from zoo.errors import NotFiniteError, SharedError
-from zoo.files.atomic import write_atomically
+from zoo.errors import NotFiniteError, SharedError, ZooError
 from zoo.quantize.models import count_weights
-from zoo.report.page import render_report
 from zoo.report.summary import describe
 from zoo.runs import checkpoint
 from zoo.runs.folder import RunFolder
 from zoo.tasks import make_task
 from zoo.tasks.task import DatasetInfo
+from zoo.train.audience import Audience
+from zoo.train.loop import Loop
 from zoo.train.memory import check_room, memory_needed
 from zoo.train.pretrained import changing_weights, frozen_weights
 from zoo.train.signals import StopRequest
 from zoo.train.step_schedule import StepSchedule, check_step
 from zoo.train.traffic import bytes_sent
-from zoo.train.trainer import Trainer
 
 _NOT_OF_DATA = (
     *("parameters", "steps", "steps_per_epoch", "examples_per_step", "example"),
     *("device", "devices", "strategy", "dtype"),
 )
+
+SHARE_FOR_THE_BEST = "To end with the best weights, put the run folder on a shared file system."
 
 log = logging.getLogger(__name__)
 
@@ -47,8 +50,8 @@ class StoppedError(SharedError):
         self.exit_code = 128 + number
 
 
-def prepare(config: Config, home: Path | None = None) -> tuple[Trainer, dict[str, Any]]:
-    """A trainer and the facts of its run. It meets any fault of the recipe or the data here."""
+def prepare(config: Config, home: Path | None = None) -> tuple[Loop, dict[str, Any]]:
+    """A loop and the facts of its run. It meets any fault of the recipe or the data here."""
     train = config.train
     if distributed.get_world_size() > 1:
         placement = job_placement(train.device, train.strategy)
@@ -59,18 +62,18 @@ def prepare(config: Config, home: Path | None = None) -> tuple[Trainer, dict[str
 
 def outline(config: Config, home: Path | None = None) -> dict[str, Any]:
     """The facts of a run and what it needs. It takes one device, and downloads no data."""
-    trainer, facts = _prepare(config, home, choose_placement(config.train.device, 1), False)
-    model, config = trainer.model, trainer.config
+    loop, facts = _prepare(config, home, choose_placement(config.train.device, 1), False)
+    model, config = loop.model, loop.config
     facts["trained_parameters"] = sum(p.numel() for p in model.parameters() if p.requires_grad)
     facts |= {f"memory_{use}": size for use, size in memory_needed(model, config).items()}
     if config.train.devices > 1:
-        facts["sent_bytes_per_step"] = bytes_sent(model, config, trainer.groups.needed_whole())
+        facts["sent_bytes_per_step"] = bytes_sent(model, config, loop.groups.needed_whole())
     return facts
 
 
 def _prepare(
     config: Config, home: Path | None, placement: Placement, download: bool
-) -> tuple[Trainer, dict[str, Any]]:
+) -> tuple[Loop, dict[str, Any]]:
     dtype = cast(Precision, choose_dtype(config.train.dtype, placement.device))
     config = replace(config, train=replace(config.train, dtype=dtype))
     task = make_task(config, home, placement)
@@ -83,14 +86,19 @@ def _prepare(
             dataset_info = task.dataset_info(download)
     counts = dataset_info.train_examples, dataset_info.test_examples, dataset_info.digest
     ranks.check_alike(counts, "data", "Give every host the same files, at the same path.")
+    if config.train.keeps_best and download and not dataset_info.test_examples:
+        raise ZooError(
+            "--keep-best and --patience go by the validation, and no data is held out. "
+            "Pass --validation with some."
+        )
     check_step(config.train, dataset_info.train_examples or dataset_info.epoch_size)
     schedule = StepSchedule.of(config.train, dataset_info.epoch_size or dataset_info.train_examples)
-    trainer = Trainer(config, task, schedule, placement, dataset_info)
-    return trainer, {
+    loop = Loop(config, task, schedule, placement, dataset_info)
+    return loop, {
         "source": dataset_info.source,
         "train_examples": dataset_info.train_examples,
         "test_examples": dataset_info.test_examples,
-        "parameters": count_weights(trainer.model),
+        "parameters": count_weights(loop.model),
         "steps": schedule.steps,
         "steps_per_epoch": schedule.steps_per_epoch,
         "examples_per_step": config.train.examples_per_step,
@@ -109,32 +117,39 @@ def run(
     Bad input leaves no trace there.
     """
     began = time.perf_counter()
-    trainer, facts = prepare(config, out.path if resume and isinstance(out, RunFolder) else None)
-    config, folder = trainer.config, RunFolder.create(out) if isinstance(out, str) else out
-    with folder.locked(), StopRequest() as stop:
-        if not resume:
-            folder.check_free()  # Another run may have come and gone while the data loaded.
-        trainer.start(folder if resume else None)
-        folder.check_replaceable()
-        _write_beginning(trainer, folder)
-        log.info(
-            f"Training {config.model.name} ({facts['parameters']:,} parameters) on "
-            f"{trainer.placement.title} in {config.train.dtype} for {facts['steps']:,} steps, "
-            f"into {folder.path}"
-        )
-        _say_what_was_taken(facts)
-        try:
-            _fit(trainer, folder, stop, profile)
-        except MemoryError:
-            if not resume and trainer.step == 0:  # Free the folder for a try with a smaller batch.
-                folder.remove_files()
-            raise
-        checkpoint.save(folder.model, changing_weights(trainer.model, config), step=trainer.step)
-        _write_report(trainer, folder, "")
+    loop, facts = prepare(config, out.path if resume and isinstance(out, RunFolder) else None)
+    with Audience(loop, facts) as audience:
+        folder = RunFolder.create(out) if isinstance(out, str) else out
+        with folder.locked(), StopRequest() as stop:
+            _begin(loop, facts, folder, resume)
+            try:
+                _fit(loop, folder, stop, audience, profile)
+            except MemoryError:
+                if not resume and loop.step == 0:  # Free the folder for a try with a smaller batch.
+                    folder.remove_files()
+                raise
     total = time.perf_counter() - began
-    results = {**trainer.results(), "total_seconds": total, "out": str(folder.path)}
-    sample = trainer.evaluation.sample if trainer.evaluation else ""
+    results = {**loop.results(), "total_seconds": total, "out": str(folder.path)}
+    sample = loop.validation.latest.sample if loop.validation.latest else ""
     return {**results, "sample": sample} if sample else results
+
+
+def _begin(loop: Loop, facts: dict[str, Any], folder: RunFolder, resume: bool) -> None:
+    config = loop.config
+    if not resume:
+        folder.check_free()  # Another run may have come and gone while the data loaded.
+    loop.start(folder if resume else None)
+    folder.check_replaceable()
+    _write_beginning(loop, folder)
+    if config.train.keeps_best:  # At the end, every rank reads the best weights.
+        distributed.barrier()
+        ranks.check_alike(folder.config.exists(), f"run in {folder.path}", SHARE_FOR_THE_BEST)
+    log.info(
+        f"Training {config.model.name} ({facts['parameters']:,} parameters) on "
+        f"{loop.placement.title} in {config.train.dtype} for {facts['steps']:,} steps, "
+        f"into {folder.path}"
+    )
+    _say_what_was_taken(facts)
 
 
 def _say_what_was_taken(facts: dict[str, Any]) -> None:
@@ -144,45 +159,57 @@ def _say_what_was_taken(facts: dict[str, Any]) -> None:
     log.info("\n".join(f"  {label:<{width}}  {text}" for label, text in rows.items()))
 
 
-def _write_beginning(trainer: Trainer, folder: RunFolder) -> None:
+def _write_beginning(loop: Loop, folder: RunFolder) -> None:
     """In this order, so that a run which is killed in between can still be resumed."""
-    folder.write_config(trainer.config)
-    folder.rewind(trainer.step)
-    frozen = frozen_weights(trainer.model, trainer.config)
+    folder.write_config(loop.config)
+    folder.rewind(loop.step)
+    frozen = frozen_weights(loop.model, loop.config)
     if frozen and not ranks.from_first(folder.base.exists()):
         checkpoint.save(folder.base, frozen)
-    if trainer.step == 0 and ranks.is_first():
-        trainer.task.describe(folder.path)
+    if loop.step == 0 and ranks.is_first():
+        loop.task.describe(folder.path)
 
 
-def _fit(trainer: Trainer, folder: RunFolder, stop: StopRequest, profile: bool) -> None:
-    """Raises, with a report of the steps so far, unless the run reaches its end."""
+def _fit(
+    loop: Loop, folder: RunFolder, stop: StopRequest, audience: Audience, profile: bool
+) -> None:
+    """Raises unless the run reaches its end. The audience learns how it has ended."""
+    audience.tell(folder, "running")
     try:
-        trainer.fit(folder, stop, profile)
+        loop.fit(folder, stop, partial(audience.tell, folder, "running", ""), profile)
+        if loop.is_over:
+            chosen = loop.validation.finish(loop.step, folder)
+            weights = changing_weights(loop.model, loop.config)
+            checkpoint.save(folder.model, weights, step=loop.step, chosen_step=chosen)
     except NotFiniteError as error:
-        kept = f"The checkpoint of step {trainer.saved_step} is kept."
-        status = f"training diverged at step {trainer.step}: {error}"
-        _write_report(trainer, folder, f"This run's {status}")
-        raise NotFiniteError(
-            f"{status} {kept if trainer.saved_step else 'No checkpoint had been saved.'} "
-            "Try a new run with a lower --lr."
-        ) from error
-    if stop.agreed is not None and trainer.evaluation is None:
-        status = f"stopped by {signal.Signals(stop.agreed).name} at step {trainer.step}"
-        join = subprocess.list2cmdline if os.name == "nt" else shlex.join
-        count = distributed.get_world_size()
-        launcher = ["mpirun", "-n", str(count)] if count > 1 else []
-        command = join([*launcher, "zoo", "train", "--resume", "--out", str(folder.path)])
-        steps = trainer.schedule.steps
-        _write_report(trainer, folder, f"This run was {status} of {steps}. Continue: {command}")
-        message = f"{status}, and saved a checkpoint. Continue with:\n  {command}"
-        raise StoppedError(message, stop.agreed)
+        status = f"training diverged at step {loop.step}: {error}"
+        audience.tell(folder, "diverged", f"This run's {status}")
+        kept = _what_is_kept(loop, folder)
+        raise NotFiniteError(f"{status} {kept} Try a new run with a lower --lr.") from error
+    except Exception as error:
+        with suppress(Exception):  # The disk may be full, and the first error is the one to give.
+            audience.tell(folder, "failed", f"This run failed after step {loop.step}: {error}")
+        raise
+    if stop.agreed is None or loop.is_over:
+        audience.tell(folder, "finished")
+        return
+    status = f"stopped by {signal.Signals(stop.agreed).name} at step {loop.step}"
+    command, steps = _resuming_command(folder), loop.schedule.steps
+    audience.tell(folder, "stopped", f"This run was {status} of {steps}. Continue: {command}")
+    message = f"{status}, and saved a checkpoint. Continue with:\n  {command}"
+    raise StoppedError(message, stop.agreed)
 
 
-@ranks.on_first
-def _write_report(trainer: Trainer, folder: RunFolder, warning: str) -> None:
-    sections = trainer.evaluation.sections if trainer.evaluation else {}
-    page = render_report(
-        trainer.config, trainer.results(), folder.read_metrics(), sections, warning
-    )
-    write_atomically(folder.report, page.encode())
+def _what_is_kept(loop: Loop, folder: RunFolder) -> str:
+    kept = f"The checkpoint of step {loop.saved_step} is kept."
+    kept = kept if loop.saved_step else "No checkpoint had been saved."
+    if best := loop.validation.best:
+        return f"{kept} The weights that validated best, of step {best.step}, are in {folder.best}."
+    return kept
+
+
+def _resuming_command(folder: RunFolder) -> str:
+    join = subprocess.list2cmdline if os.name == "nt" else shlex.join
+    count = distributed.get_world_size()
+    launcher = ["mpirun", "-n", str(count)] if count > 1 else []
+    return join([*launcher, "zoo", "train", "--resume", "--out", str(folder.path)])

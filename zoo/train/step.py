@@ -1,21 +1,26 @@
 """One training step as jitted plans: forward, backward, loss scaling, clipping and the update."""
 
-from collections.abc import Callable, Iterable, Sequence
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
 import engine
 from engine import Tensor, nn
 from zoo.config.schema import TrainConfig
+from zoo.data.layout import some
 from zoo.devices.hardware import precision
 from zoo.errors import ZooError
 from zoo.optim import Optimizer
+from zoo.tasks.task import summed_loss
 from zoo.train.recompute import recomputing_blocks
 
 MAX_LOSS_SCALE = 2.0**24
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
-Loss = Callable[[nn.Module, Any], tuple[Tensor, Tensor | int]]
+Logs = Mapping[str, Tensor]
+
+log = logging.getLogger(__name__)
 
 
 class TrainStep:
@@ -23,24 +28,29 @@ class TrainStep:
 
     Losses and gradients are summed over all items of all batches and divided once, so an item
     counts the same in whichever batch it falls. If a batch cannot be read, the model is left as
-    it was before the step.
+    it was before the step. From the first step that is not finite on, no weight changes, so the
+    host may learn of it late.
     """
 
     def __init__(
         self,
         model: nn.Module,
-        loss: Loss,
+        loss: Callable[[nn.Module, Any], Any],
         optimizers: Sequence[Optimizer],
         train: TrainConfig,
         reduction: str = "mean",
     ) -> None:
         self._model, self._loss, self._optimizers = model, loss, optimizers
         self._train, self._reduction = train, reduction
+        self._names = [name for name, each in model.named_parameters() if each.requires_grad]
         self._parameters = [each for each in model.parameters() if each.requires_grad]
+        self._unused: set[str] = set()
+        self.logs: Logs = {}  # Of the last step: the gradients' norm, and what the loss logged.
         device = str(self._parameters[0].device)
         is_scaled = train.dtype == "fp16"  # Its small gradients would round to zero.
         self.scaler = engine.amp.GradScaler(device, max_scale=MAX_LOSS_SCALE) if is_scaled else None
-        self._whole = engine.jit(lambda batch: self._apply(self._differentiate(batch)), pure=True)
+        self._halted = engine.zeros((), dtype=engine.bool, device=device)
+        self._whole = engine.jit(lambda batch: self._apply(*self._differentiate(batch)), pure=True)
         self._add = engine.jit(self._add_to_sums, pure=True)
         self._finish = engine.jit(self._apply_sums, pure=True)
         # With the random state, these are all that a step changes before its last batch is read.
@@ -57,35 +67,46 @@ class TrainStep:
             self._sums += [engine.zeros_like(p, dtype=engine.float32) for p in self._parameters]
 
     def __call__(self, batches: Iterable[Any]) -> Tensor:
-        if not self._sums:
-            (batch,) = batches
-            return self._whole(batch)
-        engine.realize(*self._sums)  # Not before the first step: a dry run takes no memory.
+        engine.realize(self._halted, *self._sums)  # Only now: a dry run takes no memory.
+        loss: Tensor
+        loss, self.logs = self._accumulate(batches) if self._sums else self._whole(*batches)
+        return loss
+
+    def _accumulate(self, batches: Iterable[Any]) -> tuple[Tensor, Logs]:
         random, statistics = engine.get_rng_state(), self._statistics and self._copy_statistics()
         try:
-            for batch in batches:
-                self._add(batch)
+            logs = [self._add(batch) for batch in batches]
         except ZooError:
             engine.set_rng_state(random)
             for buffer, before in zip(self._statistics, statistics, strict=True):
                 buffer.copy_(before)
             raise
-        return self._finish()
+        return self._finish(logs)
 
-    def _differentiate(self, batch: Any) -> list[Any]:
-        """The batch's summed loss, its number of items, and the sum's gradients."""
+    def _differentiate(self, batch: Any) -> tuple[list[Any], Logs]:
+        """The batch's summed loss, its number of items and the sum's gradients; and its logs."""
         recompute = self._train.checkpoint_activations
         blocks = recomputing_blocks(self._model) if recompute else nullcontext()
         with blocks, precision(self._train.device, self._train.dtype):
-            total, items = self._loss(self._model, batch)
+            total, items, logs = summed_loss(self._loss(self._model, batch), batch)
         if self.scaler is None:
-            return [total.detach(), items, *engine.autograd.grad(total, self._parameters)]
-        # It is the mean that gets scaled, so that the scale does not depend on the batch's size.
-        scale = self.scaler.tensors()["scale"] / _at_least_one(items)
-        gradients = engine.autograd.grad(total * scale, self._parameters)
-        return [total.detach(), items, *(gradient / scale for gradient in gradients)]
+            gradients = self._gradients(total)
+        else:  # It is the mean that gets scaled, so that the scale does not depend on the batch.
+            scale = self.scaler.tensors()["scale"] / _at_least_one(items)
+            gradients = [gradient / scale for gradient in self._gradients(total * scale)]
+        return [total.detach(), items, *gradients], logs
 
-    def _apply(self, sums: Sequence[Any]) -> Tensor:
+    def _gradients(self, loss: Tensor) -> list[Tensor]:
+        """Zeros for the parameters that the loss does not depend on."""
+        found = engine.autograd.grad(loss, self._parameters, allow_unused=True)
+        unused = [name for name, each in zip(self._names, found, strict=True) if each is None]
+        if not self._unused.issuperset(unused):
+            self._unused.update(unused)
+            log.warning("The loss does not depend on %s, which will not learn.", some(unused))
+        pairs = zip(self._parameters, found, strict=True)
+        return [engine.zeros_like(each) if grad is None else grad for each, grad in pairs]
+
+    def _apply(self, sums: Sequence[Any], logs: Logs) -> tuple[Tensor, Logs]:
         total, items, *gradients = sums
         items = _at_least_one(items)
         overflow = self.scaler.update_from(gradients) if self.scaler else None
@@ -93,21 +114,30 @@ class TrainStep:
             parameter.grad = gradient / items if self._reduction == "mean" else gradient
         with engine.label("optimizer"):
             if self._train.clip_norm:
-                nn.utils.clip_grad_norm_(self._parameters, self._train.clip_norm)
+                norm = nn.utils.clip_grad_norm_(self._parameters, self._train.clip_norm)
+            else:
+                norm = nn.utils.get_total_norm([each.grad for each in self._parameters])
+            is_sound = total.isfinite() if self.scaler else total.isfinite() & norm.isfinite()
+            self._halted.copy_(self._halted | ~is_sound)
             for optimizer in self._optimizers:
-                optimizer.step(skip=overflow)
+                optimizer.step(skip=self._halted if overflow is None else self._halted | overflow)
                 optimizer.zero_grad()  # Gradients that outlived the step would have to be stored.
-        return total / items
+        means = {name: value / items for name, value in logs.items()}
+        return total / items, {**means, "grad_norm": norm}
 
-    def _add_to_sums(self, batch: Any) -> None:
-        for running, part in zip(self._sums, self._differentiate(batch), strict=True):
+    def _add_to_sums(self, batch: Any) -> Logs:
+        sums, logs = self._differentiate(batch)
+        for running, part in zip(self._sums, sums, strict=True):
             running.add_(part)
+        return logs
 
-    def _apply_sums(self) -> Tensor:
-        loss = self._apply([running.clone() for running in self._sums])
+    def _apply_sums(self, logs: Sequence[Logs]) -> tuple[Tensor, Logs]:
+        names = dict.fromkeys(name for each in logs for name in each)
+        summed = {n: engine.stack([each[n] for each in logs if n in each]).sum() for n in names}
+        outcome = self._apply([running.clone() for running in self._sums], summed)
         for running in self._sums:
             running.zero_()
-        return loss
+        return outcome
 
 
 def _at_least_one(items: Tensor | int) -> Tensor | int:

@@ -33,6 +33,10 @@ class StepSchedule:
     def steps_in(self, epochs: float) -> int:
         return _steps_in(epochs, self.steps_per_epoch)
 
+    def falls_on(self, step: int, interval: int) -> bool:
+        """Whether the step is the last, or a multiple of an interval that is not 0."""
+        return step == self.steps or (interval > 0 and step % interval == 0)
+
     def batches(self, done: int) -> list[tuple[int, int]]:
         """The epoch and the index within it of each batch of the step after `done` steps."""
         epoch, position = divmod(done, self.steps_per_epoch)

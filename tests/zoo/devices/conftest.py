@@ -43,13 +43,13 @@ import os, pathlib, resource, signal, sys
 from engine import distributed
 from zoo import ZooError, cli
 from zoo.data import cache
-from zoo.train.trainer import Trainer
+from zoo.train.loop import Loop
 
-rank, advance = distributed.get_rank(), Trainer.advance
+rank, advance = distributed.get_rank(), Loop.advance
 cache.root = lambda: pathlib.Path({cache!r})
 
 def after_step(step, action):
-    Trainer.advance = lambda self: (advance(self), self.step == step and action(self))[0]
+    Loop.advance = lambda self: (advance(self), self.step == step and action(self))[0]
 
 {lines}
 cli.main(sys.argv[1:])

@@ -27,8 +27,8 @@ from zoo.data.text.splits import whole
 from zoo.devices.placement import Placement
 from zoo.runs.folder import RunFolder
 from zoo.tasks.perplexity import Scorer
+from zoo.train.loop import Loop
 from zoo.train.run import prepare
-from zoo.train.trainer import Trainer
 
 
 @pytest.fixture(scope="module")
@@ -134,13 +134,13 @@ def test_packed_chats_have_the_loss_that_each_has_alone(zoo, files, pretrained):
 
 
 def test_a_run_that_is_killed_resumes_bit_for_bit_on_the_same_text(train, pretrained, monkeypatch):
-    def advance(self, original=Trainer.advance):
+    def advance(self, original=Loop.advance):
         if self.step == 7:
             raise OSError("the power went")
         return original(self)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "advance", advance)
+        patch.setattr(Loop, "advance", advance)
         assert train("--out", "run", "--checkpoint-every", 5).refused("the power went")
     other = write(Path("other.txt"), TEXT + "more")
     assert train("--out", "run", "--resume", "--data", other).refused("not what this run began")

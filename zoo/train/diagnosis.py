@@ -1,0 +1,61 @@
+"""Takes a step that diverged again, to find the batch and the layer where it began."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import engine
+from engine import Tensor, nn
+from zoo.config.schema import TrainConfig
+from zoo.devices.hardware import precision
+from zoo.tasks.task import Task, summed_loss
+
+Checks = list[tuple[str, Tensor]]  # In the order computed: a value's name, and if it is finite.
+
+
+def diagnose(
+    model: nn.Module, task: Task, train: TrainConfig, positions: Sequence[tuple[int, int]]
+) -> str:
+    """A sentence on the first of the batches, each an epoch and an index, that is at fault."""
+    for epoch, index in positions:
+        try:
+            checks = _watch(model, task, train, task.batch(epoch, index))
+            engine.realize(*(is_finite for _, is_finite in checks))
+        except MemoryError:
+            return f"There is no room to look into {task.name_batch(epoch, index)}."
+        if culprit := next((name for name, is_finite in checks if not is_finite.item()), None):
+            return (
+                f"The first to be NaN or infinite is {culprit}, on {task.name_batch(epoch, index)}."
+            )
+    return f"Only the sum overflows, in the step that begins with {task.name_batch(*positions[0])}."
+
+
+def _watch(model: nn.Module, task: Task, train: TrainConfig, batch: Any) -> Checks:
+    checks: Checks = []
+
+    def check(name: str, value: Any) -> None:
+        checks.extend((name, each.isfinite().all()) for each in _floats(value))
+
+    def check_layer(name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
+        check(f"the output of {name or 'the model'} ({type(layer).__name__})", output)
+
+    check("an input in the data itself", batch)
+    with ExitStack() as hooks, precision(train.device, train.dtype):
+        for name, layer in model.named_modules():
+            hooks.callback(layer.register_forward_hook(partial(check_layer, name)).remove)
+        total = summed_loss(task.loss(model, batch), batch).total
+    check("the loss, of finite outputs", total)
+    trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
+    gradients = engine.autograd.grad(total, list(trained.values()), allow_unused=True)
+    for name, gradient in reversed(list(zip(trained, gradients, strict=True))):
+        check(f"the gradient of {name}", gradient)
+    return checks
+
+
+def _floats(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor) and value.dtype.is_floating_point:
+        yield value.detach()
+    elif isinstance(value, Mapping | list | tuple):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from _floats(each)

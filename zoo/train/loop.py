@@ -1,0 +1,287 @@
+"""The training loop: takes a recipe's steps, and logs, evaluates and saves between them."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import engine
+from engine import Tensor, distributed
+from zoo.config.schema import Config
+from zoo.devices import ranks
+from zoo.devices.placement import Placement
+from zoo.errors import NotFiniteError, ZooError
+from zoo.runs import checkpoint, timing
+from zoo.runs.folder import SHARE_THE_FOLDER, Record, RunFolder
+from zoo.tasks.task import DatasetInfo, Task
+from zoo.train import notes
+from zoo.train.diagnosis import diagnose
+from zoo.train.groups import OptimizerGroups
+from zoo.train.meter import Meter
+from zoo.train.pretrained import changing_weights, frozen_weights, load_pretrained
+from zoo.train.progress import ProgressBar
+from zoo.train.signals import StopRequest
+from zoo.train.step import TrainStep
+from zoo.train.step_schedule import StepSchedule
+from zoo.train.tracing import StepTrace
+from zoo.train.validation import Validation
+
+# Reading a loss waits for the device, so losses are read in bunches about this far apart.
+READ_SECONDS = 0.25
+MAX_UNREAD_STEPS = 100
+
+Listener = Callable[[Sequence[Record]], None]
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Launched:
+    """A step that the device may not have finished."""
+
+    step: int
+    random: Tensor  # The generator's state before it, with which it can be taken again.
+    loss: Tensor
+    logs: dict[str, Tensor | float]
+
+
+class Loop:
+    """Everything that a step depends on is in `tensors()` or follows from the step's number."""
+
+    def __init__(
+        self,
+        config: Config,
+        task: Task,
+        schedule: StepSchedule,
+        placement: Placement,
+        dataset_info: DatasetInfo,
+    ) -> None:
+        self.config, self.task, self.schedule = config, task, schedule
+        self.placement, self._dataset = placement, dataset_info
+        engine.manual_seed(config.train.seed)
+        self.model = placement.place(task.build_model())
+        task.frozen = {
+            name: placement.place(model).eval().requires_grad_(False)
+            for name, model in task.frozen_models().items()
+        }
+        self.groups = OptimizerGroups(self.model, config, schedule)
+        optimizers = list(self.groups.optimizers.values())
+        self._train_step = TrainStep(
+            self.model, task.loss, optimizers, config.train, config.loss.reduction
+        )
+        self.validation = Validation(config, task, self.model, schedule, dataset_info)
+        self.meter = Meter(config.train, placement, dataset_info.example_tokens)
+        self.step = 0
+        self.saved_step = 0
+        self._is_pretrained = task.is_pretrained  # With no new head, whose loss would say nothing.
+        self._unread: list[_Launched] = []
+        self._loss = math.nan
+        self._saved_seconds = 0.0
+        self._listener: Listener = lambda records: None
+
+    @property
+    def is_over(self) -> bool:
+        return self.step == self.schedule.steps or self.validation.is_out_of_patience
+
+    def tensors(self) -> checkpoint.Tensors:
+        scaler = self._train_step.scaler
+        return {
+            **checkpoint.with_prefix("model", changing_weights(self.model, self.config)),
+            **checkpoint.with_prefix("optimizer", self.groups.tensors()),
+            **checkpoint.with_prefix("loss_scale", scaler.tensors() if scaler else {}),
+            **checkpoint.with_prefix("task", self.task.state()),
+        }
+
+    def start(self, folder: RunFolder | None = None) -> None:
+        """Continues from the folder's newest checkpoint if there is one, or else begins."""
+        newest = folder and folder.load_checkpoint()
+        frozen = frozen_weights(self.model, self.config)
+        has_base = bool(frozen and folder and folder.base.exists())
+        ranks.check_alike((newest and newest[2], has_base), "checkpoint", SHARE_THE_FOLDER)
+        if folder and has_base:
+            checkpoint.restore(frozen, folder.load_weights(folder.base), folder.base)
+        elif frozen or (self.config.finetune.model and not newest):
+            self._is_pretrained = load_pretrained(self.model, self.config, self.placement)
+        if not (folder and newest):
+            self.task.initialize(self.model)
+        else:
+            path, saved, note = newest
+            notes.check(note, path, self._dataset, self.config.data, self.schedule.steps)
+            if "random" not in saved:
+                raise notes.not_ours(path)
+            engine.set_rng_state(saved.pop("random").read("cpu"))
+            checkpoint.restore(self.tensors(), saved, path)
+            self.step = self.saved_step = note["step"]
+            self._loss = note["train_loss"]
+            self.validation.resume(note)
+            noted: float = note.get("seconds", 0.0)  # Where zoo 0.1.0 kept them.
+            self._saved_seconds = timing.read(folder.timing).get(self.step, noted)
+            log.info("Resuming at step %d of %d.", self.step, self.schedule.steps)
+        self.meter.begin(self.step, self._saved_seconds)
+        engine.realize(*self.tensors().values(), *frozen.values())
+        self.task.begin(self.model)
+
+    def advance(self) -> Tensor:
+        """Launches the next step, and returns its loss without waiting for it."""
+        rate, random = self.groups.set_rates(self.step), engine.get_rng_state()
+        positions = self.schedule.batches(self.step)
+        with engine.tune(self.config.train.tune):
+            loss = self._train_step(self._batch(*position) for position in positions)
+        self.step += 1
+        logs = {**self.task.take_logs(), **self._train_step.logs, "lr": rate}
+        self._unread.append(_Launched(self.step, random, loss, logs))
+        return loss
+
+    def fit(
+        self, folder: RunFolder, stop: StopRequest, listener: Listener, profile: bool = False
+    ) -> None:
+        """Trains until the run is over or asked to stop, and saves a checkpoint either way."""
+        self._listener = listener
+        self.validation.find_best(folder)
+        if self._is_pretrained and self.step == 0:
+            self.validation.validate(0, folder)
+        bar = ProgressBar(self.step, self.schedule.steps, self.config.train.examples_per_step)
+        traced = folder.trace if profile and ranks.is_first() else None
+        with self.meter.running(), closing(bar), closing(StepTrace(traced)) as trace:
+            while not (self.is_over or stop.agreed):
+                trace.before_step()
+                try:
+                    self.advance()
+                except ZooError:  # Of reading a batch: the steps before it are sound.
+                    self._keep_steps(folder)
+                    raise
+                trace.after_step()
+                self._between_steps(folder, stop, bar)
+
+    def results(self) -> dict[str, Any]:
+        results = {
+            "steps": self.step,
+            "train_loss": self._loss if math.isfinite(self._loss) else None,
+            **self.validation.results(self.step),
+            **self.meter.results(),
+            "device": self.config.train.device,
+            **self.config.train.spread,
+            "dtype": self.config.train.dtype,
+        }
+        return {name: value for name, value in results.items() if value is not None}
+
+    def _between_steps(self, folder: RunFolder, stop: StopRequest, bar: ProgressBar) -> None:
+        saving, reading = self._agree(stop)
+        if not ((validating := self.validation.is_due(self.step)) or saving or reading):
+            return
+        self._unread[-1].loss.item()  # Waits for the device.
+        self.meter.mark(self.step)
+        with self.meter.paused():
+            try:
+                self._record(folder, validating, bar)
+            except NotFiniteError:
+                raise
+            except Exception:  # Of the evaluation or a logger: the steps are sound.
+                self._keep_steps(folder)
+                raise
+            if saving or self.is_over:
+                self._save(folder)
+
+    def _batch(self, epoch: int, index: int) -> Any:
+        try:
+            return self.task.batch(epoch, index)
+        except OSError as error:  # Such as a cache that was cleared, or a disk that has gone.
+            raise ZooError(f"cannot read the training data: {error}.") from error
+
+    def _keep_steps(self, folder: RunFolder) -> None:
+        """Before an error ends the run. Under MPI, the other ranks would not join in."""
+        if distributed.get_world_size() == 1 and self.step > self.saved_step:
+            if self._unread:
+                self.meter.mark(self.step)
+                self._record(folder, validating=False)
+            self._save(folder)
+            log.info(f"Saved a checkpoint of step {self.step:,}, which --resume continues from.")
+
+    def _agree(self, stop: StopRequest) -> tuple[bool, bool]:
+        """Whether to save and to read losses. Ranks differ in their signals and clocks."""
+        wishes = stop.signal, self._is_save_due(), self._is_read_due()
+        signals, saves, reads = zip(*distributed.all_gather_object(wishes), strict=True)
+        stop.agreed = next(filter(None, signals), None)
+        return stop.agreed is not None or saves[0], reads[0]
+
+    def _is_read_due(self) -> bool:
+        speed = self.meter.items_per_second or 0
+        steps = READ_SECONDS * speed / self.config.train.examples_per_step
+        return len(self._unread) >= min(steps, MAX_UNREAD_STEPS)
+
+    def _is_save_due(self) -> bool:
+        train = self.config.train
+        overdue = 0 < train.checkpoint_seconds <= self.meter.seconds - self._saved_seconds
+        return overdue or self.schedule.falls_on(self.step, train.checkpoint_every)
+
+    def _record(self, folder: RunFolder, validating: bool, bar: ProgressBar | None = None) -> None:
+        """Logs the launched steps up to the first that was not finite, and raises for that one."""
+        unread, self._unread, records = self._unread, [], []
+        try:
+            for launched in unread:
+                record = self._read(launched)
+                is_last = launched is unread[-1]
+                if is_last and bar:
+                    epoch = math.ceil(record["epoch"])
+                    bar.show(self.step, epoch, self._loss, self.meter.items_per_second)
+                if is_last and validating:
+                    records.append(record)
+                    record.update(self.validation.validate(self.step, folder))
+                elif launched.step % self.config.train.log_every == 0:
+                    records.append(record)
+        finally:
+            folder.append_metrics(records)
+        if records and (speed := self.meter.lap(force=validating)):
+            folder.append_speed({"step": records[-1]["step"], **speed})
+            records[-1] = records[-1] | speed
+        self._listener(records)
+
+    def _read(self, launched: _Launched) -> Record:
+        self._loss = launched.loss.item()
+        logs = {name: float(value) for name, value in launched.logs.items()}
+        # Under a loss scale, a gradient that overflows only lowers the scale.
+        is_sound = math.isfinite(logs["grad_norm"]) or self._train_step.scaler is not None
+        if not (math.isfinite(self._loss) and is_sound):
+            self.step = launched.step
+            raise NotFiniteError(self._explain(launched))
+        return {
+            "step": launched.step,
+            "epoch": round(launched.step / self.schedule.steps_per_epoch, 6),
+            "train_loss": self._loss,
+            **{name: value for name, value in logs.items() if math.isfinite(value)},
+        }
+
+    def _explain(self, launched: _Launched) -> str:
+        """No weight has changed since that step began, so it can be taken again and watched."""
+        if math.isfinite(self._loss):
+            fault = "the gradients are not finite."
+        else:
+            fault = f"the loss is {'NaN' if math.isnan(self._loss) else self._loss}."
+        engine.set_rng_state(launched.random)
+        positions = self.schedule.batches(launched.step - 1)
+        return f"{fault} {diagnose(self.model, self.task, self.config.train, positions)}"
+
+    def _save(self, folder: RunFolder) -> None:
+        tensors = self.tensors()
+        # This step's update may have spoilt what its loss, computed before, does not yet show.
+        spoilt = [name for name, tensor in tensors.items() if not _is_finite(tensor)]
+        if name := ranks.from_any(spoilt[0] if spoilt else None):
+            raise NotFiniteError(f"{name} holds NaN or infinity.")
+        tensors["random"] = engine.get_rng_state()
+        seconds, kept = self.meter.marked_seconds, self.config.train.keep_checkpoints
+        note = {
+            "train_loss": self._loss,
+            **notes.data_note(self._dataset, self.config.data),
+            **self.validation.note(),
+        }
+        folder.save_checkpoint(self.step, tensors, seconds, kept, **note)
+        self.saved_step, self._saved_seconds = self.step, seconds
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    """Of what this process holds."""
+    return all(np.isfinite(np.array(part)).all() for part in tensor.detach().shards())
