@@ -114,7 +114,7 @@ def train(
         Option(
             min=0,
             metavar="N",
-            help="Stop after N validations that are no better, and keep the best.",
+            help="Stop after N validations that are no better.",
         ),
     ] = None,
     monitor: Annotated[

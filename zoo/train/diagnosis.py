@@ -19,15 +19,14 @@ def diagnose(
 ) -> str:
     """A sentence on the first of the batches, each an epoch and an index, that is at fault."""
     for epoch, index in positions:
+        batch = task.name_batch(epoch, index)
         try:
             checks = _watch(model, task, train, task.batch(epoch, index))
             engine.realize(*(is_finite for _, is_finite in checks))
         except MemoryError:
-            return f"There is no room to look into {task.name_batch(epoch, index)}."
+            return f"There is no room to look into {batch}."
         if culprit := next((name for name, is_finite in checks if not is_finite.item()), None):
-            return (
-                f"The first to be NaN or infinite is {culprit}, on {task.name_batch(epoch, index)}."
-            )
+            return f"The first to be NaN or infinite is {culprit}, on {batch}."
     return f"Only the sum overflows, in the step that begins with {task.name_batch(*positions[0])}."
 
 
