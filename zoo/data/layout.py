@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from zoo.errors import ZooError
@@ -45,6 +45,27 @@ def list_folder(folder: Path | str) -> tuple[list[str], list[str]]:
         raise ZooError(f"cannot read {folder}: {error.strerror}.") from error
     names = visible(kinds)
     return [name for name in names if kinds[name]], [name for name in names if not kinds[name]]
+
+
+def walk(folder: Path) -> Iterator[Path]:
+    """Its visible files. Links are followed, after the real folders, and none is entered twice."""
+
+    def refuse(error: OSError) -> None:
+        raise ZooError(f"cannot read {error.filename}: {error.strerror}.")
+
+    roots, seen = [folder], set[str]()
+    for root in roots:
+        if folder.resolve() != root.resolve() and folder.resolve().is_relative_to(root.resolve()):
+            continue  # It leads back, to a folder around the data.
+        for parent, folders, names in os.walk(root, onerror=refuse):
+            is_new = (real := os.path.realpath(parent)) not in seen
+            seen.add(real)
+            folders[:] = visible(folders) if is_new else []
+            roots += [path for name in folders if (path := Path(parent, name)).is_symlink()]
+            if is_new:
+                yield from (
+                    path for name in visible(names) if (path := Path(parent, name)).is_file()
+                )
 
 
 def split_named(name: str) -> tuple[str, str]:

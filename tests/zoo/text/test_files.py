@@ -5,11 +5,16 @@ from pathlib import Path
 import pytest
 
 from zoo import ZooError
+from zoo.data.sources import Sources
 from zoo.data.text.fields import Ledger
-from zoo.data.text.files import data_files
 from zoo.data.text.rows import RowError, json_rows
 
-CONTENTS = {".parquet": b"PAR1\x15\x04", ".pdf": b"%PDF-1.7", ".jsonl": b'{"text": "a"}'}
+CONTENTS = {
+    ".db": b"SQLite format 3\0",
+    ".parquet": b"PAR1\x15\x04",
+    ".pdf": b"%PDF-1.7",
+    ".jsonl": b'{"text": "a"}',
+}
 
 
 def write(names):
@@ -19,8 +24,9 @@ def write(names):
 
 
 def found(paths="set", patterns=("*",)):
-    splits = data_files(paths, patterns)
-    return tuple(" ".join(f.relative_to("set").as_posix() for f in files) for files in splits)
+    found = Sources(paths, files=patterns).find()
+    sides = found.train, found.validation
+    return tuple(" ".join(f.path.relative_to("set").as_posix() for f in side) for side in sides)
 
 
 @pytest.mark.parametrize(
@@ -53,8 +59,8 @@ def test_each_file_has_its_place_or_is_named(train, validation, unused, caplog):
 @pytest.mark.parametrize(
     ("names", "phrase"),
     [
-        ("README.md data/train-00.parquet", "train-00.parquet is not text but Parquet"),
-        ("load.py notes.txt train.parquet", "Parquet"),
+        ("README.md data/train-00.db", "train-00.db is not text but an SQLite database"),
+        ("load.py notes.txt train.parquet", r"both rows \(train.parquet"),
         ("README.md notes.txt a.pdf b.pdf", "a.pdf is not text but a PDF"),
         ("README.md", "only README.md"),
     ],
@@ -79,10 +85,11 @@ def test_links_to_folders_are_followed_once():
 
 def test_several_paths_are_all_used():
     write("a.jsonl more/b.jsonl train.jsonl valid.jsonl c.txt")
-    assert found(["set/a.jsonl", "set/more", "set/a.jsonl"]) == ("a.jsonl more/b.jsonl", "")
+    assert found(("set/a.jsonl", "set/more", "set/a.jsonl")) == ("a.jsonl more/b.jsonl", "")
     assert found(["set/train.jsonl", "set/valid.jsonl"]) == ("train.jsonl", "valid.jsonl")
-    with pytest.raises(ZooError, match="both rows"):
-        found(["set/a.jsonl", "set/c.txt"])
+    assert found(["set/a.jsonl", "set/c.txt"]) == ("a.jsonl c.txt", "")
+    write("train/a.jsonl test/a.jsonl")
+    assert found(["set/train", "set/test"]) == ("train/a.jsonl", "test/a.jsonl")
 
 
 def test_a_field_is_used_refused_harmless_or_named():

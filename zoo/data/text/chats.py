@@ -9,19 +9,19 @@ from zoo.data.text.fields import Ledger, is_blank
 from zoo.data.text.messages import (
     Message,
     first_of,
-    parse_cell,
     read_history,
     read_messages,
     read_tools,
     truth,
 )
-from zoo.data.text.rows import RowError, cell_text, named_fields
+from zoo.data.text.rows import RowError, cell_text, named_fields, parse_cell
 from zoo.tokenizer.chat_template import RESERVED_VARIABLES
 from zoo.tokenizer.conversation import REASONING_FIELDS
 
 LAYOUTS = (
     "messages; conversations; instruction and output; instruction and response; "
-    "prompt and completion; question and answer; or text"
+    "prompt and completion; question and answer; or text (name other columns as in "
+    "--column prompt=COLUMN, or make a text of them with --template)"
 )
 _TURN_FIELDS = ("messages", "conversations", "conversation")
 # The first of each that a row has is taken: Alpaca rows may carry a templated prompt as well.
@@ -98,6 +98,15 @@ def has_layout(names: Collection[str]) -> bool:
     return bool(pair or first_of((*_TURN_FIELDS, "text"), names)) or {"chosen", "rejected"} <= {
         *names
     }
+
+
+def rivals_of(named: Collection[str], fields: Collection[str]) -> list[str]:
+    """The fields that would be read in place of those that the user has named."""
+    sides = [side for side in (_QUESTION_FIELDS, _ANSWER_FIELDS) if first_of(side, named)]
+    if first_of(_TURN_FIELDS, named) or ("text" in named and not sides):
+        sides = [_QUESTION_FIELDS, _ANSWER_FIELDS]
+    rivals = {*_TURN_FIELDS, "text", *(name for side in sides for name in side)} if sides else ()
+    return [name for name in fields if name in rivals and name not in named]
 
 
 def question_field(row: Any) -> str | None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from zoo.data.former import CURRENT, FORMER
+from zoo.data.sources import DataFile
 from zoo.data.text import rows
 from zoo.data.text.fields import is_blank, is_harmless, listed
 from zoo.errors import ZooError
@@ -63,10 +64,10 @@ class Columns:
         has_label = label in names if label else bool(_found(LABEL_COLUMNS, names))
         return has_text and (has_label or not self.labelled) and (not pair or pair in names)
 
-    def read(self, file: Path) -> rows.Rows:
-        return rows.read_rows(file, self.among, str(self))
+    def read(self, file: DataFile | Path) -> rows.Rows:
+        return DataFile.of(file).rows(self.among, str(self))
 
-    def chosen(self, file: Path) -> "Columns":
+    def chosen(self, file: DataFile | Path) -> "Columns":
         """With those filled in that the file's first rows leave no doubt about."""
         cells: dict[str, list[Any]] = {}
         for line, row in islice(self.read(file), SAMPLE_ROWS):
@@ -84,7 +85,7 @@ class Columns:
         text, pair = self._texts(file, cells | {label: []})
         return replace(self, text=text, label=label, pair=pair)
 
-    def _label(self, file: Path, cells: Mapping[str, list[Any]]) -> str:
+    def _label(self, file: DataFile | Path, cells: Mapping[str, list[Any]]) -> str:
         """A column named label is the label, whatever else there is."""
         if self.label:
             return rows.field_name(self.label)
@@ -100,7 +101,7 @@ class Columns:
             )
         return rivals[0]
 
-    def _texts(self, file: Path, cells: Mapping[str, list[Any]]) -> tuple[str, str]:
+    def _texts(self, file: DataFile | Path, cells: Mapping[str, list[Any]]) -> tuple[str, str]:
         pair = rows.field_name(self.pair)
         if self.text:
             return rows.field_name(self.text), pair

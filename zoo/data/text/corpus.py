@@ -4,7 +4,6 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from zoo.data import cache
+from zoo.data.sources.files import DataFile, blaming
 from zoo.data.text import chats, rows
 from zoo.data.text.chats import Chat
 from zoo.data.text.fields import Ledger
@@ -33,18 +32,23 @@ _LAST_WORD_END = re.compile(r".*[^\W_](?= [^\W_])", re.DOTALL)
 log = logging.getLogger(__name__)
 
 
-def load_corpus(files: Sequence[Path], tokenizer: Tokenizer, special: bool) -> Corpus:
+def load_corpus(files: Sequence[DataFile | Path], tokenizer: Tokenizer, special: bool) -> Corpus:
     """With `special`, text is read as transformers and trl read it: a special token's spelling is
     that token, every row has an end, and a prompt that runs on into its completion is in no
     template. Without, nothing in the text is a marker.
 
     A tokenizer with no chat template is given the plain one if the files hold chats.
     """
-    has_rows = holds_rows(files[0])
-    every = _rows(files) if has_rows else iter(())
-    head = list(islice(every, TELLING_ROWS))
+    given = list(map(DataFile.of, files))
+    tables = dict.fromkeys(file for file in given if holds_rows(file.path))
+    head = list(islice(_rows(tables), TELLING_ROWS))
     are_chats = bool(head) and head[0].is_chat
     joined = special and 2 * sum(chats.has_seam(row.value) for row in head) > len(head)
+    if are_chats and (plain := [file for file in given if file not in tables]):
+        raise ZooError(
+            f"{head[0].file} holds chats, and {plain[0]} plain text. Pass --data with one kind, "
+            "or mix the two with --weights."
+        )
     if are_chats and not joined and tokenizer.chat_template is None:
         log.info("The tokenizer has no chat template, so a plain one is used.")
         tokenizer.chat_template = PLAIN_TEMPLATE
@@ -52,24 +56,29 @@ def load_corpus(files: Sequence[Path], tokenizer: Tokenizer, special: bool) -> C
 
     def pieces() -> Iterator[Piece]:
         log.info(f"Tokenizing {sum(map(os.path.getsize, files)):,} bytes into the cache.")
-        if not has_rows:
-            return _text_pieces(map(read_pieces, files), tokenizer, special, ends_last=False)
-        alike = _of_one_kind(chain(head, every), are_chats)
+        if not are_chats:
+            texts = chain.from_iterable(map(documents, given))
+            return _text_pieces(texts, tokenizer, special, special and given[-1] in tables)
+        alike = _of_one_kind(_rows(given), are_chats, ledger)
         if joined:
             return (_pair_piece(row, ledger, tokenizer) for row in alike)
-        if are_chats:
-            return (_chat_piece(row, ledger, tokenizer, special) for row in alike)
-        documents = ([_document(row, ledger)] for row in alike)
-        return _text_pieces(documents, tokenizer, special, ends_last=special)
+        return (_chat_piece(row, ledger, tokenizer, special) for row in alike)
+
+    def documents(file: DataFile) -> Iterable[Iterable[str]]:
+        if file not in tables:
+            return [read_pieces(file.path)]
+        return ([_document(row, ledger)] for row in _of_one_kind(_rows([file]), False, ledger))
 
     def fields() -> dict[str, str]:
         return {"used": ledger.used, "unused": ledger.unknown}
 
     day = tokenizer.template_date if are_chats else None
-    key = [cache.stamp(file) for file in files], tokenizer.fingerprint, special, joined, str(day)
+    key = [file.stamp for file in given], tokenizer.fingerprint, special, joined, str(day)
     corpus = cached_corpus(key, are_chats, tokenizer.vocabulary, pieces, fields)
     if len(corpus.tokens) < 2:
-        name = files[0] if len(files) == 1 else os.path.commonpath(list(map(Path.absolute, files)))
+        name = (
+            files[0] if len(files) == 1 else os.path.commonpath(list(map(os.path.abspath, files)))
+        )
         raise ZooError(f"{name} is empty, or has a single token, and at least 2 are needed.")
     return replace(corpus, joined=joined)
 
@@ -93,36 +102,34 @@ def read_pieces(path: Path) -> Iterator[str]:
 
 @dataclass(frozen=True)
 class _Row:
-    file: Path
+    file: DataFile
     line: int
-    value: Any
+    value: dict[str, Any]
     is_chat: bool
+    passed_over: Sequence[str]  # Fields that would have been read, had the user not named others.
 
 
-@contextmanager
-def _blaming(file: Path, line: int) -> Iterator[None]:
-    try:
-        yield
-    except (rows.RowError, ZooError) as error:
-        raise rows.row_error(file, line, str(error).rstrip(".")) from None
-
-
-def _rows(files: Sequence[Path]) -> Iterator[_Row]:
+def _rows(files: Iterable[DataFile]) -> Iterator[_Row]:
     for file in files:
         seen: dict[str | None, int] = {}  # The first line that asks its question in each field.
-        for line, value in rows.read_rows(file, chats.has_layout, chats.LAYOUTS):
-            with _blaming(file, line):
-                row = _Row(file, line, value, chats.is_chat(value))
-            seen.setdefault(chats.question_field(value), line)
+        made = file.mapping.made
+        for line, value in file.rows(chats.has_layout, chats.LAYOUTS):
+            with blaming(file, line):
+                fields = rows.named_fields(value, "a row")
+                rivals = chats.rivals_of(made, fields) if made else []
+                fields = {name: cell for name, cell in fields.items() if name not in rivals}
+                row = _Row(file, line, fields, chats.is_chat(fields), rivals)
+            seen.setdefault(chats.question_field(fields), line)
             if "input" in seen and "instruction" in seen:
                 raise rows.row_error(file, seen["input"], "it has no instruction, as others do")
             yield row
 
 
-def _of_one_kind(every: Iterable[_Row], are_chats: bool) -> Iterator[_Row]:
+def _of_one_kind(every: Iterable[_Row], are_chats: bool, ledger: Ledger) -> Iterator[_Row]:
     for row in every:
+        ledger.pass_over(row.passed_over)
         if row.is_chat != are_chats:
-            with _blaming(row.file, row.line):
+            with blaming(row.file, row.line):
                 if row.is_chat:  # Or it has no layout at all, which this says.
                     chats.read_chat(row.value, chats.make_ledger(for_chats=True))
                 kinds = ("plain text", "chats") if are_chats else ("a chat", "plain text")
@@ -131,12 +138,12 @@ def _of_one_kind(every: Iterable[_Row], are_chats: bool) -> Iterator[_Row]:
 
 
 def _document(row: _Row, ledger: Ledger) -> str:
-    with _blaming(row.file, row.line):
+    with blaming(row.file, row.line):
         return chats.read_document(row.value, ledger)
 
 
 def _pair_piece(row: _Row, ledger: Ledger, tokenizer: Tokenizer) -> Piece:
-    with _blaming(row.file, row.line):
+    with blaming(row.file, row.line):
         prompt, completion = chats.read_pair(row.value, ledger)
         tokens, answers = map(np.array, tokenizer.encode_completion_marked(prompt, completion))
     answers &= bool(completion.strip())
@@ -144,7 +151,7 @@ def _pair_piece(row: _Row, ledger: Ledger, tokenizer: Tokenizer) -> Piece:
 
 
 def _chat_piece(row: _Row, ledger: Ledger, tokenizer: Tokenizer, special: bool) -> Piece:
-    with _blaming(row.file, row.line):
+    with blaming(row.file, row.line):
         chat = chats.read_chat(row.value, ledger)
         tokens, answers = map(np.array, _encode_chat(chat, tokenizer, special))
     own = (each for each in chat.messages if is_trained(each))

@@ -13,7 +13,7 @@ from zoo.data.text.rows import RowError
 
 NAMED = 12  # Of the unused fields. Rows may hold any number of them.
 
-_SPLIT_FIELDS = ("split", "set", "subset", "partition")
+SPLIT_FIELDS = ("split", "set", "subset", "partition")
 # What says where a row came from, and nothing of what is to be learnt from it.
 _HARMLESS = re.compile(
     r"(.*[_ .-])?(g?u?u?id|idx|index|no|nr|hash|source|url|link|date|time|timestamp|datetime|year)"
@@ -52,11 +52,15 @@ class Ledger:
             if name in used:
                 self._used[name] = None
             elif name in self._refused:
-                raise RowError(f"its field {name!r} {self._refused[name]}")
-            elif name in _SPLIT_FIELDS and (split := split_named(str(value))[0]):
+                raise RowError(f"its field {name!r} {self._refused[name]}. {_ignoring(name)}")
+            elif name in SPLIT_FIELDS and (split := split_named(str(value))[0]):
                 self._check_split(name, split)
             elif len(self._unknown) <= NAMED and not is_harmless(name):
                 self._unknown[name] = None
+
+    def pass_over(self, names: Collection[str]) -> None:
+        """They are named as unused, whatever they mean."""
+        self._unknown |= dict.fromkeys(names)
 
     @property
     def used(self) -> str:
@@ -75,9 +79,13 @@ class Ledger:
         self._splits.add(split)
         if TRAIN in self._splits and len(self._splits) > 1:
             raise RowError(
-                f"its field {name!r} sets rows to train on apart from others. Save each split in "
-                "a file of its name, such as train.jsonl and test.jsonl, and pass their folder"
+                f"its field {name!r} sets rows to train on apart from others. Name them, as in "
+                "--split train --validation-split test, or save each in a file of its name"
             )
+
+
+def _ignoring(name: str) -> str:
+    return f"To train as if the field were not there, add --set data.ignore_columns={name}"
 
 
 def listed(names: Collection[str]) -> str:

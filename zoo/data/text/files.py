@@ -4,7 +4,7 @@ import logging
 import os
 import re
 import sysconfig
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from zoo.data.layout import (
     some,
     split_named,
     splits_among,
-    visible,
+    walk,
 )
 from zoo.data.text import chats, rows
 from zoo.errors import ZooError
@@ -28,13 +28,14 @@ _ABOUT_DATA = re.compile(
     r"(read[ _-]?me([._-][\w-]{2,5}|\.\w+(?=\.txt))?|licen[cs]e([-.](?!json|[ct]sv)\w+)?"
     r"|copying|notice|citation|changelog|contributing|code_of_conduct|data(set)?[_-]?(card|sheet))"
     r"(\.(md|txt|rst|cff|bib|html?))?|(dataset_(infos?|dict)|dataset-metadata|croissant)\.json"
-    r"|sample_?submission\.csv|(md5|sha\d+|check)sums?(\.txt)?",
+    r"|sample_?submission\.csv|(md5|sha\d+|check)sums?(\.txt)?"
+    r"|_success|_(common_)?metadata|_(started|committed)_\d+|cache-[0-9a-f]{16}.*\.arrow",
     re.IGNORECASE,
 )
 # Beside a file that is named for training, so few of these made the data or load it.
 _SCRIPT = re.compile(r".*\.(py|sh|ipynb)|(labels|classes|requirements)\.txt", re.IGNORECASE)
 _FEW_SCRIPTS = 3
-_READABLE = "Give plain text, JSONL, JSON or CSV"
+_READABLE = "Give plain text, JSONL, JSON, CSV, Parquet or Arrow"
 # Of the standard library: tests and tables of numbers, which teach little, and what is not its own.
 _NOT_LIBRARY = {"test", "tests", "idle_test", "encodings", "site-packages", "dist-packages"}
 
@@ -87,52 +88,84 @@ def find_files(path: Path, patterns: Sequence[str]) -> list[Path]:
     return data_files(str(path), patterns, quiet=True)[0]
 
 
+def splits_in(path: Path, patterns: Sequence[str], notes: list[str]) -> dict[Path, str]:
+    """The split of each of a folder's files. A file that is given alone is trained on."""
+    files = _find_files(path, patterns, notes)
+    return _splits_of(files, path) if os.path.isdir(path) else {path: TRAIN}
+
+
+def splits_of_paths(paths: Sequence[Path]) -> dict[Path, str]:
+    """Of several files and folders that are given, by their own names."""
+    folders = [path for path in paths if os.path.isdir(path)]
+    named = splits_among(path.name for path in folders)
+    splits = {path: named.get(path.name, "") for path in folders}
+    splits |= {p: split_named(p.name)[0] for p in paths if p not in splits and p.suffix != ".py"}
+    has_train = TRAIN in splits.values()
+    return {p: splits[p] if has_train and splits.get(p) in HELD_OUT else TRAIN for p in paths}
+
+
+def former_files(path: Path, patterns: Sequence[str]) -> tuple[list[Path], list[Path]] | None:
+    """Of a folder, as zoo 0.1.0 took them."""
+    matching = former.matching_files(path, patterns) if os.path.isdir(path) else []
+    texts = [file for file in matching if not other_format(file)]
+    return former.split_files(texts, path, holds_rows) if texts else None
+
+
 def _find_files(path: Path, patterns: Sequence[str], notes: list[str]) -> list[Path]:
     """The file itself, or the folder's data that matches a pattern, in a fixed order."""
     if os.path.isfile(path):
-        if kind := other_format(path):
+        if kind := _unread_format(path):
             raise ZooError(f"{path} is not text but {kind}. {_READABLE}.")
         return [path]
     if not os.path.isdir(path):
         fault = "is neither a file nor a folder" if os.path.exists(path) else "does not exist"
-        raise ZooError(f"{path} {fault}. Pass --data with a file or a folder of text or chats.")
-    kinds = {file: other_format(file) for file in _walk(path) if _matches(file, path, patterns)}
+        raise ZooError(
+            f"{path} {fault}. Pass --data with a file, a folder, or a hub id such as OWNER/NAME."
+        )
+    matching = [file for file in walk(path) if _matches(file, path, patterns)]
+    if not matching:
+        raise ZooError(f"{path} holds no text file that matches {', '.join(patterns)}.")
+    return readable(matching, path, notes, [each for each in patterns if not each.startswith("*")])
+
+
+def readable(
+    found: list[Path], root: Path, notes: list[str], asked_for: Sequence[str] = ()
+) -> list[Path]:
+    """Those that hold the data. The others are named in `notes`, or refused if they hold some."""
+    kinds = {file: _unread_format(file) for file in found}
     texts = [file for file, kind in kinds.items() if not kind]
-    about = _about_data(texts, path, [each for each in patterns if not each.startswith("*")])
-    files = [file for file in texts if file not in about]
+    about, copies = _about_data(texts, root, asked_for), _copies(texts)
+    files = [file for file in texts if file not in about and file not in copies]
     others = {file: kind for file, kind in kinds.items() if kind}
     _refuse_unread(others, files)
-    if not files:
-        only = f" It has only {some(file.name for file in kinds)}." if kinds else ""
-        raise ZooError(f"{path} holds no text file that matches {', '.join(patterns)}.{only}")
+    if found and not files:
+        raise ZooError(f"{root} holds no text file. It has only {some(f.name for f in found)}.")
+    _check_one_kind(files, str(root))
     if others:
         notes.append(f"Skipping {len(others):,} files that are not text: {some(others, 1)}.")
     if about:
         notes.append(
             f"Not training on files about the data: {some(f.name for f in sorted(about))}."
         )
+    if copies:
+        notes.append(f"Taking these for copies in another format: {some(f.name for f in copies)}.")
     return files
 
 
-def _walk(folder: Path) -> Iterator[Path]:
-    """Links are followed, but no folder is entered twice, and the real ones come first."""
+def _unread_format(file: Path) -> str:
+    kind = other_format(file)
+    return "" if kind and rows.is_columnar(file) else kind
 
-    def refuse(error: OSError) -> None:
-        raise ZooError(f"cannot read {error.filename}: {error.strerror}.")
 
-    roots, seen = [folder], set[str]()
-    for root in roots:
-        if folder.resolve() != root.resolve() and folder.resolve().is_relative_to(root.resolve()):
-            continue  # It leads back, to a folder around the data.
-        for parent, folders, names in os.walk(root, onerror=refuse):
-            is_new = (real := os.path.realpath(parent)) not in seen
-            seen.add(real)
-            folders[:] = visible(folders) if is_new else []
-            roots += [path for name in folders if (path := Path(parent, name)).is_symlink()]
-            if is_new:
-                yield from (
-                    path for name in visible(names) if (path := Path(parent, name)).is_file()
-                )
+def _copies(files: list[Path]) -> dict[Path, None]:
+    """Parquet and Arrow files beside one that differs only in its ending, and is read instead."""
+    alike: dict[tuple[Path, str], list[Path]] = {}
+    for file in files:
+        alike.setdefault((file.parent, Path(file.name.removesuffix(".gz")).stem), []).append(file)
+    groups = (
+        sorted(filter(holds_rows, own), key=rows.is_columnar) for own in alike.values() if own[1:]
+    )
+    return {file: None for own in groups for file in own[1:] if rows.is_columnar(file)}
 
 
 def _matches(file: Path, root: Path, patterns: Sequence[str]) -> bool:
@@ -142,6 +175,9 @@ def _matches(file: Path, root: Path, patterns: Sequence[str]) -> bool:
 def _about_data(files: list[Path], root: Path, asked_for: Sequence[str]) -> set[Path]:
     """A README and its like. Deep in a tree of documents or code, one is a text like any other."""
     about = {file for file in files if _ABOUT_DATA.fullmatch(file.name)}
+    about |= {
+        f for f in files if f.name == "state.json" and f.with_name("dataset_info.json") in about
+    }
     data = [file for file in files if file not in about]
     if about and data and not holds_rows(data[0]):
         top = max(len(root.parts) + 1, min(len(file.parts) for file in data))
@@ -226,4 +262,4 @@ def _stem(file: Path) -> str:
 def holds_rows(file: Path) -> bool:
     """By its name, or else by its start, as when Notepad has added .txt."""
     is_named_so = rows.suffix(file) in (*rows.JSON_SUFFIXES, *rows.TABLE_SUFFIXES)
-    return is_named_so or chats.has_layout(rows.first_names(file))
+    return is_named_so or rows.is_columnar(file) or chats.has_layout(rows.first_names(file))

@@ -1,13 +1,12 @@
 """Reads a chat's messages, in the forms of OpenAI, transformers and ShareGPT."""
 
-import ast
 import json
 import reprlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from zoo.data.text.fields import Ledger, is_blank
-from zoo.data.text.rows import RowError, cell_text, field_name, named_fields
+from zoo.data.text.rows import RowError, cell_text, field_name, named_fields, parse_cell
 from zoo.tokenizer.conversation import REASONING_FIELDS
 
 Message = dict[str, Any]
@@ -36,16 +35,6 @@ def first_of(candidates: Collection[str], names: Collection[str]) -> str | None:
 def truth(value: Any) -> bool | None:
     """Of JSON's or a table's true, false, 1 or 0."""
     return _TRUTHS.get(str(value).strip().lower())
-
-
-def parse_cell(value: Any) -> Any:
-    """A table's cell holds a list or an object as JSON, or as pandas writes it."""
-    for parse in (json.loads, ast.literal_eval) if isinstance(value, str) else ():
-        try:
-            return json.loads(json.dumps(parse(value)))  # Python has literals that JSON lacks.
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            continue
-    return value
 
 
 def read_messages(value: Any, name: str, ledger: Ledger) -> list[Message]:
@@ -99,7 +88,8 @@ def _message(turn: Any, name: str, ledger: Ledger) -> Message:
     words = first_of(("content", "value"), fields)
     given = {key for key, value in fields.items() if not is_blank(value)}
     calls = first_of(("tool_calls", "function_call"), given)
-    if not (speaker and (words or calls)):
+    thoughts = [key for key in REASONING_FIELDS if key in given]
+    if not (speaker and (words or calls or thoughts)):
         raise RowError(f"{name} needs role and content, or from and value")
     role = _ROLES.get(field_name(cell_text(fields[speaker], f"the role of {name}")))
     if role is None:
@@ -108,7 +98,6 @@ def _message(turn: Any, name: str, ledger: Ledger) -> Message:
     if role == "call":
         role, calls, words = "assistant", words, None
     content = fields[words] if words else None
-    thoughts = [key for key in REASONING_FIELDS if key in given]
     if content is None and (calls or thoughts):
         content = ""
     message = {"role": role, **_content(content, role, name)}

@@ -4,10 +4,11 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from zoo.data.sources import DataFile
 from zoo.data.text import rows
 from zoo.data.text.fields import Ledger
 from zoo.errors import ZooError
@@ -15,6 +16,7 @@ from zoo.files.text import read_blocks, read_text
 
 MAX_NESTED_BYTES = 1 << 29  # Such a file is read whole. One of rows may be of any size.
 _FIELDS = ("question", "context", "answers", "is_impossible", "plausible_answers", "title")
+_NESTED = {"paragraphs", "qas"}
 
 
 @dataclass(frozen=True)
@@ -23,25 +25,33 @@ class Question:
     passage: str
     answers: tuple[str, ...] = ()  # Each is right. The first is trained on. There may be none.
     start: int = 0  # of the first, in the passage's characters
+    source: int = field(default=0, compare=False)  # The number of its --data.
 
 
-def holds_questions(path: Path) -> bool:
-    """By the keys near the file's start."""
-    head = next(read_blocks(path), "")
-    keys = set(re.findall(r'(?<!\\)"(paragraphs|qas|context|answers)"\s*:', head))
-    return bool(keys & {"paragraphs", "qas"}) or keys == {"context", "answers"}
+def holds_questions(file: DataFile | Path) -> bool:
+    """By its columns, or by the keys near its start."""
+    file = DataFile.of(file)
+    keys = _first_keys(file.path) | {*rows.first_names(file.path), *file.mapping.made}
+    return bool(keys & _NESTED) or {"context", "answers"} <= keys
 
 
-def read_questions(files: Sequence[Path], ledger: Ledger | None = None) -> list[Question]:
+def _first_keys(path: Path) -> set[str]:
+    head = "" if rows.is_columnar(path) else next(read_blocks(path), "")
+    return set(re.findall(r'(?<!\\)"(paragraphs|qas|context|answers)"\s*:', head))
+
+
+def read_questions(
+    files: Sequence[DataFile | Path], ledger: Ledger | None = None
+) -> list[Question]:
     """From SQuAD's nested JSON, or from rows as the datasets library writes them."""
     questions, ledger = [], ledger or Ledger({})
-    for file in files:
+    for file in map(DataFile.of, files):
         for place, passage, entry in _entries(file):
             try:
-                questions.append(_question(passage, entry))
+                questions.append(replace(_question(passage, entry), source=file.source))
                 ledger.enter(entry, _FIELDS)
             except rows.RowError as error:
-                raise ZooError(f"{file}, {place}: {error}. Mend or remove it.") from None
+                raise ZooError(f"{place}: {error}. Mend or remove it.") from None
     if not any(question.answers for question in questions):
         raise ZooError(f"{files[0]} has no question with an answer.")
     return questions
@@ -50,17 +60,21 @@ def read_questions(files: Sequence[Path], ledger: Ledger | None = None) -> list[
 def digest(questions: Sequence[Question]) -> str:
     total = hashlib.sha256()
     for question in questions:
-        total.update(json.dumps(astuple(question)).encode())
+        total.update(json.dumps(astuple(question)[:-1]).encode())
     return total.hexdigest()
 
 
-def _entries(file: Path) -> Iterator[tuple[str, Any, Any]]:
+def _entries(file: DataFile) -> Iterator[tuple[str, Any, Any]]:
     """Each question's place, its passage and its object."""
-    if '"paragraphs"' not in (head := next(read_blocks(file), "")) and '"qas"' not in head:
-        for line, row in rows.json_rows(file):
-            yield f"line {line}", row.get("context") if isinstance(row, dict) else None, row
+    if not _first_keys(file.path) & _NESTED:
+        unit = file.place(0).removesuffix("0")
+        wanted = "the columns question, context and answers"
+        for line, row in file.rows({"question", "context", "answers"}.issubset, wanted):
+            yield f"{unit}{line}", row.get("context") if isinstance(row, dict) else None, row
         return
-    text = read_text(file, MAX_NESTED_BYTES)
+    if file.mapping.read:
+        raise ZooError(f"{file} is nested as SQuAD is, and has no columns for --column to name.")
+    text = read_text(file.path, MAX_NESTED_BYTES)
     try:
         whole = json.loads(text, strict=False)
         articles = whole["data"] if isinstance(whole, dict) else whole
@@ -75,12 +89,12 @@ def _entries(file: Path) -> Iterator[tuple[str, Any, Any]]:
         ) from error
     for number, (passage, entry) in enumerate(entries, 1):
         name = f" (id {entry['id']!r})" if isinstance(entry, dict) and "id" in entry else ""
-        yield f"question {number}{name}", passage, entry
+        yield f"{file}, question {number}{name}", passage, entry
 
 
 def _question(passage: Any, entry: Any) -> Question:
     try:
-        text, answers = entry["question"], entry["answers"]
+        text, answers = entry["question"], rows.parse_cell(entry["answers"])
         if isinstance(answers, dict):
             texts, starts = answers["text"], answers.get("answer_start")
         else:

@@ -1,16 +1,23 @@
-"""Streams the rows of JSONL, JSON and CSV files, each with the line on which it begins."""
+"""Streams the rows of JSONL, JSON and CSV files, each with the line on which it begins, and those
+of Parquet and Arrow files, each with its number."""
 
+import ast
 import csv
 import json
+import os
 import re
 import reprlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from itertools import chain, islice
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from zoo.data.layout import some
 from zoo.errors import ZooError
+from zoo.files import columnar
 from zoo.files.text import read_blocks, read_head
 
 MAX_ROW_CHARACTERS = 4_000_000
@@ -43,6 +50,9 @@ def named_fields(value: Any, name: str) -> dict[str, Any]:
 def cell_text(value: Any, name: str) -> str:
     if isinstance(value, int | float) and value == value:  # pandas writes NaN for a missing value.
         return json.dumps(value)
+    if isinstance(value, bytes):  # Some writers of Parquet do not mark text as such.
+        with suppress(UnicodeDecodeError):
+            value = value.decode()
     if not isinstance(value, str):
         given = "null" if value is None else reprlib.repr(value)
         raise RowError(f"{name} must be text, not {given}")
@@ -51,16 +61,34 @@ def cell_text(value: Any, name: str) -> str:
     return value.replace("\r\n", "\n").replace("\0", "")
 
 
+def parse_cell(value: Any) -> Any:
+    """A table's cell holds a list or an object as JSON, or as pandas writes it."""
+    for parse in (json.loads, ast.literal_eval) if isinstance(value, str) else ():
+        try:
+            return json.loads(json.dumps(parse(value)))  # Python has literals that JSON lacks.
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            continue
+    return value
+
+
 def suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
+def is_columnar(path: Path) -> bool:
+    return bool(columnar.columnar_format(path))
+
+
 def is_json(path: Path) -> bool:
+    if is_columnar(path):
+        return False
     return suffix(path) in JSON_SUFFIXES or bool(_FIRST_OBJECT.match(read_head(path)))
 
 
 def first_names(path: Path) -> list[str]:
     """Those of the JSON object or of the header that the text begins with, if it begins so."""
+    if is_columnar(path):
+        return list(map(field_name, columnar.column_names(path)))
     head = read_head(path)
     if start := _FIRST_OBJECT.match(head):
         try:
@@ -73,13 +101,34 @@ def first_names(path: Path) -> list[str]:
     return list(map(field_name, names))
 
 
-def row_error(path: Path, line: int, fault: object) -> ZooError:
-    return ZooError(f"{path}, line {line}: {fault}. Mend or remove that row.")
+def place(path: PathLike[str], line: int) -> str:
+    is_numbered = os.path.isfile(path) and is_columnar(Path(path))
+    return f"{path}, {'row' if is_numbered else 'line'} {line}"
+
+
+def row_error(path: PathLike[str], line: int, fault: object) -> ZooError:
+    return ZooError(f"{place(path, line)}: {fault}. Mend or remove that row.")
 
 
 def read_rows(path: Path, is_header: Callable[[Collection[str]], bool], wanted: str) -> Rows:
-    """Of JSON, or of a table whose header has the `wanted` columns."""
+    """Of JSON, or of a table that has the `wanted` columns."""
+    if is_columnar(path):
+        return _columnar_rows(path, is_header, wanted)
     return json_rows(path) if is_json(path) else _table_rows(path, is_header, wanted)
+
+
+def _columnar_rows(path: Path, is_header: Callable[[Collection[str]], bool], wanted: str) -> Rows:
+    names = first_names(path)
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise ZooError(f"{path}: two columns are named {twice[0]!r}. Rename one.")
+    if not is_header(names):
+        shown = some((repr(name[:60]) for name in names), 12)
+        raise ZooError(f"{path} has the columns {shown}, but needs {wanted}.")
+    for number, row in enumerate(columnar.read_rows(path), 1):
+        if any(isinstance(cell, str) and len(cell) > MAX_ROW_CHARACTERS for cell in row.values()):
+            raise row_error(path, number, f"it has over {MAX_ROW_CHARACTERS:,} characters")
+        if any(cell is not None for cell in row.values()):  # As an empty line is no row.
+            yield number, row
 
 
 def json_rows(path: Path) -> Rows:

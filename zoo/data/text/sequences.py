@@ -1,14 +1,14 @@
 """Cuts a corpus into sequences of one length: windows of text, or packs of whole chats."""
 
-from bisect import bisect_left, insort
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Sequence
 from dataclasses import dataclass
 from heapq import heappop, heappush
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from zoo.data.text.token_cache import Corpus
 
@@ -62,36 +62,66 @@ class Packs:
 
     separate = True
 
-    def __init__(self, corpus: Corpus, examples: Sequence[int], context: int) -> None:
+    def __init__(self, corpus: Corpus, examples: ArrayLike, context: int) -> None:
         self._corpus, self._context = corpus, context
-        self._packs: list[list[int]] = []
-        rooms: list[int] = []  # The numbers of free positions that packs have, in order,
-        holders: dict[int, list[int]] = {}  # and for each a heap of those packs.
-        sizes = {example: len(self.example(example)) - 1 for example in examples}
-        for example in sorted(examples, key=lambda each: -sizes[each]):  # Best fit, longest first.
-            if (place := bisect_left(rooms, sizes[example])) < len(rooms):
-                pack = heappop(holders[room := rooms[place]])
-                if not holders[room]:
-                    del holders[room], rooms[place]
-            else:
-                room, pack = context, len(self._packs)
-                self._packs.append([])
-            self._packs[pack].append(example)
-            if room := room - sizes[example]:
-                if room not in holders:
-                    insort(rooms, room)
-                heappush(holders.setdefault(room, []), pack)
+        examples = np.asarray(examples, np.intp)
+        sizes = np.minimum(corpus.starts[examples + 1] - corpus.starts[examples] - 1, context)
+        longest_first = np.argsort(-sizes, kind="stable")
+        packs = _best_fit(sizes[longest_first], context)
+        self._members = examples[longest_first][np.argsort(packs, kind="stable")]
+        self._starts = np.concatenate([[0], np.cumsum(np.bincount(packs))])
         # So that the first few packs are a fair sample, and not the longest chats.
-        np.random.default_rng(0).shuffle(self._packs)
+        self._order = np.random.default_rng(0).permutation(len(self._starts) - 1)
 
     def __len__(self) -> int:
-        return len(self._packs)
+        return len(self._order)
 
     def parts(self, index: int, shift: int = 0) -> list[Stored]:
-        return [self.example(example) for example in self._packs[index]]
+        first, last = self._starts[self._order[index] :][:2]
+        return [self.example(example) for example in self._members[first:last].tolist()]
 
     def example(self, example: int) -> Stored:
         return truncated(self._corpus, example, self._context)
+
+
+def _best_fit(sizes: NDArray[Any], context: int) -> NDArray[np.intp]:
+    """The pack of each size in turn: the fullest that has room for it."""
+    packs, count = np.empty(len(sizes), np.intp), 0
+    rooms: list[int] = []  # The numbers of free positions that packs have, in order,
+    holders: dict[int, list[int]] = {}  # and for each a heap of those packs.
+    for number, size in enumerate(map(int, sizes)):
+        if (place := bisect_left(rooms, size)) < len(rooms):
+            pack = heappop(holders[room := rooms[place]])
+            if not holders[room]:
+                del holders[room], rooms[place]
+        else:
+            room, pack, count = context, count, count + 1
+        packs[number] = pack
+        if room := room - size:
+            if room not in holders:
+                insort(rooms, room)
+            heappush(holders.setdefault(room, []), pack)
+    return packs
+
+
+class Mixture:
+    """The sequences of several sources: of each those that are chosen, some more than once."""
+
+    def __init__(self, sources: Sequence[Sequences], chosen: Sequence[NDArray[np.intp]]) -> None:
+        self._sources, self._chosen = sources, chosen
+        self._starts = [0, *accumulate(map(len, chosen))]
+
+    @property
+    def separate(self) -> bool:
+        return any(source.separate for source in self._sources)
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def parts(self, index: int, shift: int = 0) -> list[Stored]:
+        source = bisect_right(self._starts, index) - 1
+        own = int(self._chosen[source][index - self._starts[source]])
+        return self._sources[source].parts(own, shift)
 
 
 def truncated(corpus: Corpus, example: int, context: int) -> Stored:

@@ -1,15 +1,20 @@
 """Divides text or chats into sequences to train on and sequences to validate on."""
 
-import logging
-from dataclasses import dataclass
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from zoo.data.text.sequences import Packs, Sequences, Windows, truncated
+from zoo.data.sources import DataFile, Found, mixing
+from zoo.data.text.sequences import Mixture, Packs, Sequences, Windows
 from zoo.data.text.token_cache import Corpus
 
-log = logging.getLogger(__name__)
+_COUNTED_AT_ONCE = 1 << 18  # tokens
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,57 @@ class Split:
     sequences: Sequences
     examples: int  # Chats, or windows of text.
     counts: dict[str, int]
+
+
+def load_splits(
+    found: Found,
+    load: Callable[[list[DataFile]], Corpus],
+    context: int,
+    separate: bool,
+    share: float,
+    limits: tuple[int, int],
+) -> tuple[Split, Split]:
+    """What to train and to validate on. The other arguments are those of `hold_out`.
+
+    Sources with weights are each cut into sequences, and held out of, before they are mixed.
+    """
+    groups, held_groups = found.grouped(found.train), found.grouped(found.validation)
+    weights = [found.weights[files[0].source] for files in groups] if found.weights else [1]
+    test_limit = math.ceil(limits[1] / len(held_groups or groups))
+    train, held = [], [whole(load(files), context, separate, test_limit) for files in held_groups]
+    for files, weight in zip(groups, weights, strict=True):
+        own = math.ceil(limits[0] * weight / sum(weights)), test_limit
+        if held_groups:
+            train.append(whole(load(files), context, separate, own[0]))
+        else:
+            kept, aside = hold_out(load(files), context, separate, share, own)
+            train.append(kept)
+            held.append(aside)
+    if not found.weights:
+        return train[0], held[0]
+    titles = [found.titles[files[0].source] for files in groups]
+    times = mixing.repeats([each.examples for each in train], weights, titles)
+    return _mixed(train, times), _mixed(held, [1] * len(held))
+
+
+def _mixed(splits: Sequence[Split], times: Sequence[float]) -> Split:
+    """Its corpus stands for all: it is one of chats if any is, and has the digest of the mix."""
+    corpora, counts = [split.corpus for split in splits], Counter[str]()
+    chosen = [mixing.repeated(len(s.sequences), n) for s, n in zip(splits, times, strict=True)]
+    for split in splits:
+        counts.update(split.counts)
+    identity = [(corpus.digest, len(own)) for corpus, own in zip(corpora, chosen, strict=True)]
+    fields = {
+        key: "; ".join(dict.fromkeys(filter(None, (corpus.fields[key] for corpus in corpora))))
+        for key in corpora[0].fields
+    }
+    corpus = replace(
+        max(corpora, key=lambda each: each.chats),
+        digest=hashlib.sha256(repr(identity).encode()).hexdigest(),
+        fields=fields,
+    )
+    examples = sum(round(s.examples * n) for s, n in zip(splits, times, strict=True))
+    return Split(corpus, Mixture([s.sequences for s in splits], chosen), examples, dict(counts))
 
 
 def whole(corpus: Corpus, context: int, separate: bool, limit: int = 0) -> Split:
@@ -56,16 +112,29 @@ def _text(corpus: Corpus, start: int, stop: int, context: int, separate: bool, l
     return Split(corpus, windows, len(windows), {"tokens": stop - start})
 
 
-def _chats(corpus: Corpus, examples: Any, context: int) -> Split:
-    kept = []
-    counts = dict.fromkeys(("tokens", "answer_tokens", "truncated", "without_answer"), 0)
-    for example in examples.tolist():
-        stored = truncated(corpus, example, context)
-        if answer_tokens := int(np.count_nonzero(stored[1:] >= 0)):
-            kept.append(example)
-            counts["tokens"] += len(stored)
-            counts["answer_tokens"] += answer_tokens
-            counts["truncated"] += len(stored) < int(np.ptp(corpus.starts[example : example + 2]))
-        else:
-            counts["without_answer"] += 1
+def _chats(corpus: Corpus, examples: NDArray[Any], context: int) -> Split:
+    answers = _answer_tokens(corpus, context)[examples]
+    kept = examples[answers > 0]
+    lengths = corpus.starts[kept + 1] - corpus.starts[kept]
+    counts = {
+        "tokens": int(np.minimum(lengths, context + 1).sum()),
+        "answer_tokens": int(answers.sum()),
+        "truncated": int(np.count_nonzero(lengths > context + 1)),
+        "without_answer": len(examples) - len(kept),
+    }
     return Split(corpus, Packs(corpus, kept, context), len(kept), counts)
+
+
+def _answer_tokens(corpus: Corpus, context: int) -> NDArray[np.int32]:
+    """Of each chat, how many are trained on within the context. The first is never a target."""
+    counts, first = np.zeros(len(corpus), np.int32), 0
+    while first < len(corpus):
+        start = corpus.starts[first]
+        last = min(int(np.searchsorted(corpus.starts, start + _COUNTED_AT_ONCE)), len(corpus))
+        bounds = corpus.starts[first : last + 1] - start
+        before = np.concatenate([[0], np.cumsum(corpus.tokens[start:][: bounds[-1]] >= 0)])
+        ends = np.minimum(bounds[1:], bounds[:-1] + context + 1)
+        counts[first:last] = before[ends] - before[np.minimum(bounds[:-1] + 1, ends)]
+        corpus.release()
+        first = last
+    return counts

@@ -12,6 +12,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from zoo.data import cache
+from zoo.files import mapped
 from zoo.files.atomic import remove_leftovers, replacing
 
 FORMAT = 2
@@ -48,6 +50,7 @@ class Corpus:
     # The names of the rows' fields that were "used", and of the "unused".
     fields: dict[str, str] = field(default_factory=dict)
     joined: bool = False  # Whether its chats are prompts and completions, in no template.
+    release: Callable[[], None] = field(default=lambda: None, compare=False)  # Its mapped pages.
 
     def __len__(self) -> int:
         return len(self.starts) - 1
@@ -107,7 +110,7 @@ def _write(
 
 
 def _map(path: Path) -> Corpus:
-    content = np.memmap(path, np.uint8, "r").view(np.ndarray)
+    content = np.frombuffer(pages := mapped.map_file(path), np.uint8)
     length = int.from_bytes(content[-8:].tobytes(), "little")
     note = json.loads(content[-8 - min(length, _MAX_NOTE_BYTES) : -8].tobytes())
     token_bytes = note["tokens"] * np.dtype(note["dtype"]).itemsize
@@ -116,4 +119,5 @@ def _map(path: Path) -> Corpus:
     if note["format"] != FORMAT or last + length + 8 != os.path.getsize(path):
         raise ValueError("the file is not as its note says")
     tokens, starts = content[:token_bytes].view(note["dtype"]), content[first:last].view(_START)
-    return Corpus(tokens, starts, note["chats"], note["digest"], note["fields"])
+    about = note["chats"], note["digest"], note["fields"]
+    return Corpus(tokens, starts, *about, release=partial(mapped.release, pages))
