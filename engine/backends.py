@@ -1,4 +1,4 @@
-"""PyTorch's switches for speed and repeatability, which have nothing to switch here.
+"""PyTorch's switches for speed and repeatability, most of which have nothing to switch here.
 
 All work is compiled, computes in its full precision, and repeats exactly. They exist so that a
 script that sets them still runs.
@@ -7,6 +7,8 @@ script that sets them still runs.
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
+
+from engine.frontend.modes import modes
 
 cudnn = SimpleNamespace(enabled=False, benchmark=False, deterministic=True, allow_tf32=False)
 cuda = SimpleNamespace(matmul=SimpleNamespace(allow_tf32=False))
@@ -23,4 +25,5 @@ def set_float32_matmul_precision(precision: str) -> None:
 
 
 def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None:
-    """All are."""
+    """Give each shape a plan of its own, so that no bit depends on the shapes that came before."""
+    type(modes).dynamic = not mode

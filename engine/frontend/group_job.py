@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from engine.frontend.device_job import DeviceJob
+from engine.frontend.device_job import DeviceJob, Prepared
 from engine.graph.flat import FlatGraph
 from engine.graph.node import Node
 from engine.graph.placing import placement_of
@@ -35,7 +35,7 @@ class GroupJob:
             flat = FlatGraph.of(local.outputs, also=local.collectives)
             inputs = {node.arg: node for node in flat.inputs}
             olds = {local.outputs[n]: inputs[old] for n, old in donated.items() if old in inputs}
-            self._jobs.append(DeviceJob(link.device, flat, local.outputs, olds, link.rank))
+            self._jobs.append(DeviceJob(link.device, flat, local.outputs, olds, rank=link.rank))
         self.reuses = [
             donated[n] if any(job.reuses[n] is not None for job in self._jobs) else None
             for n in range(len(outputs))
@@ -45,7 +45,7 @@ class GroupJob:
         parts = [job.allocate(output) for job in self._jobs]
         return Spread(self._group, parts, self._placements[output])
 
-    def prepare(self) -> list[tuple[list[Memory], dict[int, Memory]]]:
+    def prepare(self) -> list[tuple[Prepared, dict[int, Memory]]]:
         """For each device: its scalars, and new parts for what only the others update in place."""
         shared = [n for n, source in enumerate(self.reuses) if source is not None]
         return [
@@ -57,7 +57,7 @@ class GroupJob:
         self,
         inputs: list[Spread],
         outputs: list[Spread],
-        prepared: list[tuple[list[Memory], dict[int, Memory]]],
+        prepared: list[tuple[Prepared, dict[int, Memory]]],
     ) -> None:
         links = self._group.links
 

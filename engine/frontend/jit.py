@@ -34,9 +34,9 @@ class _Trace(NamedTuple):
 
 
 class Jitted(Generic[P, R]):
-    def __init__(self, function: Callable[P, R], pure: bool) -> None:
+    def __init__(self, function: Callable[P, R], pure: bool, dynamic: bool) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._is_pure = function, pure
+        self._function, self._is_pure, self._is_dynamic = function, pure, dynamic
         self._traces: list[_Trace] = []  # latest use first
         self._usage, self._misses = Usage(), 0
 
@@ -46,7 +46,7 @@ class Jitted(Generic[P, R]):
             return self
         table, name = getattr(instance, "__dict__", {}), f"_traces_of_{id(self)}"
         if table.get(name) is None and hasattr(instance, "__dict__"):
-            table[name] = _Unshared(self._function, self._is_pure)
+            table[name] = _Unshared(self._function, self._is_pure, self._is_dynamic)
         return types.MethodType(table.get(name) or self, instance)
 
     def _calls(self) -> list[object]:
@@ -86,7 +86,7 @@ class Jitted(Generic[P, R]):
                     stopped.append(error.with_traceback(None))
 
         recording, state, doubt = self._record(call, tensors, others)
-        replay = Replay(recording)
+        replay = Replay(recording, self._is_dynamic)
         if recording.escaped:
             doubt = "stores new tensors outside itself"
         elif changed:
@@ -148,13 +148,19 @@ def can_replay(tensors: Sequence[Cell]) -> bool:
 
 
 @overload
-def jit(function: Callable[P, R], *, pure: bool = False) -> Jitted[P, R]: ...
+def jit(
+    function: Callable[P, R], *, pure: bool = False, dynamic: bool | None = None
+) -> Jitted[P, R]: ...
 @overload
-def jit(*, pure: bool = False) -> Callable[[Callable[P, R]], Jitted[P, R]]: ...
-def jit(function: Any = None, *, pure: bool = False) -> Any:
+def jit(
+    *, pure: bool = False, dynamic: bool | None = None
+) -> Callable[[Callable[P, R]], Jitted[P, R]]: ...
+def jit(function: Any = None, *, pure: bool = False, dynamic: bool | None = None) -> Any:
     """Give the same results as `function`, which may run a whole training step, by replaying plans.
 
     Its Python is skipped only while the state that it reads is unchanged and it changes none.
     `pure` promises that this is so, but for tensors, arguments, modules and optimizers.
+    Without `dynamic`, which is the default for a pure function, each shape gets a plan of its own.
     """
-    return functools.partial(Jitted, pure=pure) if function is None else Jitted(function, pure)
+    make = functools.partial(Jitted, pure=pure, dynamic=not pure if dynamic is None else dynamic)
+    return make if function is None else make(function)

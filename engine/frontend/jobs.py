@@ -30,12 +30,11 @@ class Job(Protocol):
     def run(self, inputs: list[Any], outputs: list[Any], prepared: Any) -> None: ...
 
 
-def job_for(outputs: Sequence[Node], overwrites: Mapping[Node, Node]) -> Job:
+def job_for(outputs: Sequence[Node], overwrites: Mapping[Node, Node], dynamic: bool) -> Job:
     """`overwrites` has, for some outputs, an input whose value is not needed afterwards."""
     if not is_group(outputs[0].device):
-        return DeviceJob(
-            registry.get(outputs[0].device), FlatGraph.of(outputs), outputs, overwrites
-        )
+        device = registry.get(outputs[0].device)
+        return DeviceJob(device, FlatGraph.of(outputs), outputs, overwrites, dynamic)
     from engine.frontend.group_job import GroupJob  # few programs need the sharding passes
 
     recording, grad_mode.enabled = grad_mode.enabled, False

@@ -12,6 +12,7 @@ class _Modes(threading.local):
     default_device: str | None = None  # None leaves it to ENGINE_DEVICE
     tuning: bool = False
     variant: int = 0  # which of each product's templates to use; for tests and the fuzzer
+    dynamic: bool = True  # whether plans may take extents at run time; set on the class, for all
 
 
 modes = _Modes()
@@ -20,5 +21,5 @@ modes = _Modes()
 def snapshot() -> tuple[object, ...]:
     return (
         *(grad_mode.enabled, modes.autocast, modes.default_dtype, modes.default_device),
-        *(modes.tuning, modes.variant),
+        *(modes.tuning, modes.variant, modes.dynamic),
     )

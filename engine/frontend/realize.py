@@ -134,7 +134,7 @@ def _compute_on_device(wanted: Sequence[Node]) -> None:
     kept = [*wanted, *filter(is_held, needed)]
     outputs = dict.fromkeys(storage_of(node) for node in kept if not shares_buffer(node))
     if outputs:
-        job = job_for(list(outputs), {})
+        job = job_for(list(outputs), {}, dynamic=True)
         results = [job.allocate(number) for number in range(len(outputs))]
         job.run([node.buffer.memory for node in job.inputs], results, job.prepare())
         faults.raise_at_once(wanted[0].device, needed)

@@ -59,17 +59,14 @@ class _Repeat:
         slots = dict(zip(flat.scalars, (slot for slot, _ in self._scalars), strict=True))
         blanks = [Node(Op.INPUT, (), None, x.shape, x.dtype, x.device) for x in flat.inputs]
         flat = dataclasses.replace(flat, inputs=blanks, scalars=slots)  # it keeps no value alive
-        self._job = DeviceJob(registry.get(wanted[0].device), flat, list(outputs), {})
+        self._job = DeviceJob(registry.get(wanted[0].device), flat, list(outputs), {}, True)
         self._nbytes = sum(node.nbytes for node in outputs)
 
     def run(self, nodes: Sequence[Node]) -> Derivation:
         job = self._job
         for slot, at in self._scalars:
             slot.value = nodes[at].arg.value
-        starts = {line: nodes[at].arg.start for line, at in self._slices.items()}
-        if not starts.items() <= job.flat.literals.items():
-            job.flat = dataclasses.replace(job.flat, literals=job.flat.literals | starts)
-            job.compile(job.options)
+        job.set_literals({line: nodes[at].arg.start for line, at in self._slices.items()})
         inputs = [(nodes[x] if isinstance(x, int) else x).buffer.memory for x in self._inputs]
         results = [job.allocate(number) for number in range(len(job.reuses))]
         job.run(inputs, results, job.prepare())

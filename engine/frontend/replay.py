@@ -28,7 +28,7 @@ _MEMORY = attrgetter("memory")
 
 
 class Replay:
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Recording, dynamic: bool) -> None:
         self._recording = recording
         wanted = [
             *(node for _, node in recording.writes),
@@ -48,7 +48,7 @@ class Replay:
             )
         old = {_identity(read.place): read.placeholder for read in recording.reads}
         overwrites = {self._storage[new]: old[_identity(place)] for place, new in recording.writes}
-        self._job = job = job_for(self._outputs, overwrites) if devices else None
+        self._job = job = job_for(self._outputs, overwrites, dynamic) if devices else None
         self._is_untuned = modes.tuning  # until the first call brings data
         self._inputs = Inputs(recording, [*(job.inputs if job else ()), *self._passed_on])
         self.fits = self._inputs.fit

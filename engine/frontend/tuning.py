@@ -70,7 +70,7 @@ def tune_job(job: Job, inputs: Sequence[Memory]) -> None:
         return changes if changed < default else []
 
     variants = _remembered(device, (flat.lines, flat.outputs, options), search)
-    job.compile(replace(options, variants=tuple(map(tuple, variants))))
+    job.compile(flat, replace(options, variants=tuple(map(tuple, variants))))
 
 
 def _remembered(device: Device, subject: object, measure: Callable[..., Any]) -> Any:

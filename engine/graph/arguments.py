@@ -34,7 +34,7 @@ class Sorting(NamedTuple):
 
 
 class Bounds(NamedTuple):
-    size: int
+    size: int | None  # None where it is the check's second source
     wrap: bool  # whether a negative index counts from the end
 
 

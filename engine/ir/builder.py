@@ -202,9 +202,10 @@ class Builder:
             raise CompileError(f"{value.lanes} lanes of {value.dtype} make no whole {dtype}")
         return value if dtype is value.dtype else self.emit(Op.BITCAST, [value], dtype, lanes)
 
-    def below(self, value: Value, bound: int) -> Value:
+    def below(self, value: Value, bound: int | Value) -> Value:
         """0 <= value < bound, in one comparison."""
-        return value.bitcast(UNSIGNED[value.dtype.itemsize]) < bound
+        kind = UNSIGNED[value.dtype.itemsize]
+        return value.bitcast(kind) < (bound.bitcast(kind) if isinstance(bound, Value) else bound)
 
     def pack(self, scalars: Sequence[Value]) -> Value:
         if len(scalars) == 1:

@@ -28,7 +28,7 @@ from engine.runtime.plan import Plan, deserialize, serialize
 _MAX_PLANS = 512
 
 
-class _Fixed(NamedTuple):
+class Fixed(NamedTuple):
     value: Scalar
 
 
@@ -58,6 +58,10 @@ _known: OrderedDict[object, _Known] = OrderedDict()
 _lock = threading.Lock()
 
 
+def is_known(flat: FlatGraph, options: Options) -> bool:
+    return (flat.lines, flat.outputs, options) in _known
+
+
 def plan_for(
     flat: FlatGraph, options: Options, ready: Callable[[bytes], None] = lambda binary: None
 ) -> tuple[Plan, Scalars]:
@@ -79,7 +83,7 @@ def plan_for(
                 _known.popitem(last=False)
     sources = [
         (
-            flat.scalars.get(n) or _Fixed(flat.literals[n]),
+            flat.scalars.get(n) or Fixed(flat.literals[n]),
             int64 if flat.lines[n].op is Op.SLICE else flat.lines[n].dtype,
         )
         for n in varying

@@ -29,7 +29,7 @@ def read(flat: FlatGraph, varying: Sequence[int]) -> Graph:
         elif number in slots:
             with label(number):
                 node = _scalar(inputs[-1], slots[number], int64 if sources else dtype, shape)
-                node = _moving_slice(sources[0], node, *arg) if sources else node
+                node = moving_slice(sources[0], node, *arg) if sources else node
         elif op is Op.THREEFRY:
             if sources not in encrypted:
                 with label(number):
@@ -54,7 +54,7 @@ def _scalar(scalars: Node, slot: int, dtype: DType, shape: Sequence[int]) -> Nod
     return expand(value, shape)
 
 
-def _moving_slice(source: Node, start: Node, dim: int, step: int) -> Node:
+def moving_slice(source: Node, start: Node, dim: int, step: int) -> Node:
     """A slice whose start is known only at run time. `start` has the slice's shape."""
     size = source.shape[dim]
     if not size:

@@ -40,7 +40,7 @@ def lane(lanes: int) -> Expr:
     return expr.variable(_LANE, lanes)
 
 
-def checked(k: Builder, index: Value, size: int, wrap: bool, faults: Array) -> Value:
+def checked(k: Builder, index: Value, size: int | Value, wrap: bool, faults: Array) -> Value:
     """An int64 index in [0, size). One out of range becomes 0 and goes into the fault record."""
     wrapped = k.where(index < 0, k.apply(Op.ADD, index, size), index) if wrap else index
     inside = k.below(wrapped, size)

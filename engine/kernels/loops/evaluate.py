@@ -134,7 +134,8 @@ class Evaluator:
                 return k.where(*args)
             case Op.CHECK:
                 index = args[0] if self._active is None else k.where(self._active, args[0], 0)
-                return checked(k, index, term.arg.size, term.arg.wrap, self._buffers[None])
+                limit = args[1] if term.arg.size is None else term.arg.size
+                return checked(k, index, limit, term.arg.wrap, self._buffers[None])
         assert isinstance(term.op, Op)
         return (approximate.apply if term.arg == APPROXIMATE else k.apply)(term.op, *args)
 
