@@ -29,10 +29,18 @@ def pytest_addoption(parser):
     parser.addoption(
         "--hub", action="store_true", help="also test published models, which are downloaded"
     )
+    parser.addoption("--exhaustive", action="store_true", help="also run the tests so marked")
 
 
-def pytest_configure():
-    """Workers fill the cores already, and threads that wait by spinning would take each other's."""
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("exhaustive"):
+        config.hook.pytest_deselected(items=[x for x in items if "exhaustive" in x.keywords])
+        items[:] = [item for item in items if "exhaustive" not in item.keywords]
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "exhaustive: too slow for the default run")
+    # Workers fill the cores already, and threads that wait by spinning would take each other's.
     if "PYTEST_XDIST_WORKER" in os.environ:
         for name in ("ENGINE_THREADS", "OMP_NUM_THREADS"):
             os.environ.setdefault(name, "1")

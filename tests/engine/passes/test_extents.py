@@ -95,7 +95,12 @@ def agree(program, length, device, **options):
         np.testing.assert_allclose(ours, theirs, 2e-4, 2e-4)
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+QUICK = ("all_but_nan", "shifted", "other_order", "joined", "overwritten", "masked")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=() if x in QUICK else pytest.mark.exhaustive) for x in PROGRAMS]
+)
 def test_a_new_length_needs_no_new_plan(name, device, plans):
     for length in LEARNT:
         agree(PROGRAMS[name], length, device)
