@@ -29,6 +29,11 @@ class Requirement(Enum):
         ShapeError,
         "the probs of a Categorical must be finite, not negative, and not all 0 in any row",
     )
+    RING = (
+        OutOfRangeError,
+        "with a window, a row's positions must be consecutive, and its page table must hold them "
+        "and the first one's window; give the table more pages, or attend to fewer tokens at once",
+    )
     BCE_INPUT = (
         ShapeError,
         "binary_cross_entropy expects an input from 0 to 1, with no NaN; "

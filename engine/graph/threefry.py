@@ -47,6 +47,13 @@ def counters(shape: Shape, device: str) -> Words:
     return low, high if count > 1 << 32 else low.full_like(0)
 
 
+def words_at(key: Node, shape: tuple[int, int, int]) -> Words:
+    """As `random_words`, but an element's bits follow from its index whatever the sizes are."""
+    low, high = (expand(word, shape) for word in _words(key))
+    first, second, third = (iota(shape, dim, key.device).cast(uint32) for dim in range(3))
+    return threefry((low ^ first, high), (second, third))
+
+
 def random_words(key: Node, shape: Shape) -> Words:
     """64 random bits for each element, from a 0-d int64 key."""
     low, high = (expand(word, shape) for word in _words(key))

@@ -23,12 +23,12 @@ class Formula(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Routine:
-    """One kernel. `emit(k, operands, results, formula)` sets the grid and writes all results."""
+    """One kernel. `emit(k, operands, results, formulas)` sets the grid and writes all results."""
 
     name: str
     results: tuple[tuple[Shape, DType], ...]  # each is row-major
     flops: int
-    emit: Callable[[Builder, Sequence[Array], Sequence[Array], Formula | None], None]
+    emit: Callable[[Builder, Sequence[Array], Sequence[Array], Sequence[Formula]], None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +51,7 @@ class Collective(NamedTuple):
 
 
 class Launched(NamedTuple):
-    """A KERNEL's arg. A source after its operands is its formula."""
+    """A KERNEL's arg. The sources after its operands are its formulas."""
 
     routine: Routine | Prebuilt | Collective
     operands: int
@@ -75,6 +75,9 @@ class Launcher(Protocol):
         """
 
     def launch(
-        self, routine: Routine, operands: Sequence[Node], formula: Node | None = None
+        self, routine: Routine, operands: Sequence[Node], formulas: Sequence[Node] = ()
     ) -> list[Node]:
-        """The routine's results. Operands are provided row-major; two may be one array."""
+        """The routine's results. Operands are provided row-major; two may be one array.
+
+        The formulas have one shape.
+        """

@@ -174,7 +174,7 @@ def unpacked(node: Node, launcher: Launcher, target: Target) -> Node:
     across, steps = padded // lanes if is_whole else rows, inputs // STEP
 
     def emit(
-        k: Builder, operands: Sequence[Array], results: Sequence[Array], _: Formula | None
+        k: Builder, operands: Sequence[Array], results: Sequence[Array], _: Sequence[Formula]
     ) -> None:
         unpacker = Unpacker(k, operands[0], form, inputs, lanes)
         with each(k, across * steps, STEP * lanes) as item:

@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
+from engine.graph.attention import Results, Saved
 from engine.graph.node import Node
 from engine.ir.program import Kernel
 from engine.ir.target import Target
 from engine.kernels.attention.paged import Paged
-from engine.kernels.attention.problem import Problem, Saved
+from engine.kernels.attention.problem import Problem
 from engine.kernels.gemm.template import MOST_VARIANTS, Product, Template
 from engine.kernels.routine import Launcher
 from engine.runtime.device import Device
@@ -29,8 +30,9 @@ class Backend:
     baselines: Mapping[str, Target]  # to compile for with no device, and for ENGINE_TARGET
     print: Callable[[Kernel, Target], str]
     products: Callable[[Product, Target], Sequence[Template]]  # the best first
-    attention: Callable[[Problem, Launcher, Target], Sequence[Node]]  # the output and the logs
-    attention_backward: Callable[[Problem, Saved, Launcher, Target], Sequence[Node]]
+    # Where they give None, attention is computed as products and a softmax.
+    attention: Callable[[Problem, Launcher, Target], Results | None]
+    attention_backward: Callable[[Problem, Saved, Launcher, Target], Sequence[Node] | None]
     paged_attention: Callable[[Paged, Launcher, Target], Node]
     compiler: Compiler | None = None  # without one, the source goes to the device as it is
     connect: Connect | None = None  # a group's links, if it has better ones than copies and MPI

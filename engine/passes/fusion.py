@@ -153,7 +153,7 @@ class _Fuser:
         return Member(node, role, self.rematerializer.definition(node, index), position(axes))
 
     def _headed(self, node: Node) -> Nest:
-        """The one member of a scan, a scatter or a routine holds the formula that it consumes."""
+        """The members of a scan, a scatter or a routine hold the formulas that it consumes."""
         if node.op is Op.SCATTER:
             (axes_in_base, combine), (_, values, *indices) = node.arg, node.sources
             dims = [dim for dim, size in enumerate(values.shape) if size > 1]
@@ -187,8 +187,9 @@ class _Fuser:
         if len(node.sources) == operands:
             return Nest([], [], node, results)
         axes = axes_of(node.sources[-1].shape)
-        term = self.formulas.value(node.sources[-1], tuple(axis.variable for axis in axes))
-        return Nest(axes, [Member(node, "full", term, position(axes))], node, results)
+        index = tuple(axis.variable for axis in axes)
+        terms = (self.formulas.value(source, index) for source in node.sources[operands:])
+        return Nest(axes, [Member(node, "full", x, position(axes)) for x in terms], node, results)
 
     def _join(self, nest: Nest, node: Node, alone: Nest) -> bool:
         """Add the node to the nest if it fits there."""

@@ -10,7 +10,7 @@ from engine.base.errors import CompileError
 from engine.base.expr import Atom, Expr
 from engine.base.opcodes import ELEMENTWISE, IDENTITIES, Op
 from engine.graph import arguments
-from engine.graph.attention import Attention
+from engine.graph.attention import Attention, Scores
 from engine.graph.contraction import Contraction
 from engine.graph.node import Node
 from engine.kernels.gemm.template import Templated
@@ -32,6 +32,7 @@ _ARGUMENTS: dict[Op, type] = {
     Op.DENSE: arguments.Copy,
     Op.CONTRACT: Contraction,
     Op.ATTENTION: Attention,
+    Op.PAGED: Scores,
     Op.TEMPLATE: Templated,
     Op.KERNEL: Launched,
 }

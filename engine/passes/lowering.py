@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from engine.base.opcodes import MOVEMENT, Op
+from engine.graph import unfused_attention
 from engine.graph.arguments import Copy
 from engine.graph.node import Node
 from engine.kernels.attention.paged import Paged
-from engine.kernels.attention.problem import Problem, Saved
+from engine.kernels.attention.problem import Problem
 from engine.kernels.gemm.template import Packed
 from engine.kernels.unpacking import unpacked
 from engine.passes import products
@@ -73,7 +74,8 @@ class _Lowering:
                 why = Copy("scatter", (node.arg, *rest))
                 return None if base.arg == why else node.over([base.copy(why), *rest])
             case Op.PAGED:
-                return backend.paged_attention(Paged(*node.sources), self._launcher(node), target)
+                problem = Paged(node.arg, *node.sources)
+                return backend.paged_attention(problem, self._launcher(node), target)
             case Op.UNPACK:
                 matrix = add(unpacked(node, self._launcher(node), target))
                 if len(node.sources) == 1:
@@ -94,10 +96,15 @@ class _Lowering:
         return Launcher(self._layouts, self._new.add, node)
 
     def _attention(self, node: Node) -> Sequence[Node]:
-        spec, backend, target = node.arg, self._options.backend, self._options.target
-        query, key, value, *bias = node.sources[3 if spec.backward else 0 :]
-        problem = Problem(query, key, value, bias[0] if bias else None, spec.scale, spec.causal)
-        if not spec.backward:
-            return backend.attention(problem, self._launcher(node), target)
-        saved = Saved(*node.sources[:3])
-        return backend.attention_backward(problem, saved, self._launcher(node), target)
+        backend, target, launcher = (
+            self._options.backend,
+            self._options.target,
+            self._launcher(node),
+        )
+        (scores, _, to_bias), (operands, saved) = node.arg, node.arg.parts(node.sources)
+        if not saved:
+            results = backend.attention(Problem(scores, operands), launcher, target)
+            return [x for x in results or unfused_attention.attend(scores, operands) if x]
+        problem = Problem(scores, operands, saved.peaks, to_bias)
+        gradients = backend.attention_backward(problem, saved, launcher, target)
+        return gradients or unfused_attention.attend_backward(scores, operands, saved, to_bias)

@@ -50,10 +50,10 @@ class Launcher:
         self,
         routine: Routine | Prebuilt | Collective,
         operands: Sequence[Node],
-        formula: Node | None = None,
+        formulas: Sequence[Node] = (),
     ) -> list[Node]:
         dense = [self._layouts.dense(self._add(operand)) for operand in operands]
-        sources = (*dense, *([formula] if formula else []))
+        sources = (*dense, *formulas)
         self._facts.append(routine.name)
         launched = Launched(routine, len(dense), tuple(self._facts))
         kernel = Node(Op.KERNEL, sources, launched, (), int32, "")

@@ -3,6 +3,7 @@
     EXP   within 2 + 1.2 |x| units in the last place, and 0 below 2 ** -126
     DIV   within 2 units, for divisors between 2 ** -126 and 2 ** 126; a larger one gives 0
     ERF   within 2 ** -22 of the true value, but not in proportion near 0
+    tanh  within 2 ** -21, likewise
 
 Other devices and types get the exact functions.
 """
@@ -31,6 +32,13 @@ def log2(x: Value) -> Value:
 
 def reciprocal(x: Value) -> Value:
     return _instruction("reciprocal", x) if x.builder.target.approximates else 1 / x
+
+
+def tanh(x: Value) -> Value:
+    k = x.builder
+    if not k.target.approximates:
+        return k.apply(Op.TANH, x)
+    return k.fma(reciprocal(exp2(x * (2 * math.log2(math.e))) + 1.0), -2.0, 1.0)
 
 
 def apply(op: Op, x: Value, *others: Value) -> Value:

@@ -12,6 +12,7 @@ from engine.ir.tiles.memory import VECTOR_BYTES, GlobalTile, Padded, SharedTile,
 from engine.ir.tiles.pipeline import Copies, Pipeline
 from engine.ir.tiles.registers import ThreadBlock
 from engine.ir.tiles.transfers import Memory
+from engine.kernels.attention.problem import Scoring
 from engine.kernels.attention.work import Bundle, Place, Work, WorkTile
 
 OWN = -1  # in place of a stream's number
@@ -23,8 +24,11 @@ class Feed:
     A bundle's tiles are its matrices, and then its numbers as one row.
     """
 
-    def __init__(self, k: Builder, work: Work, own: Bundle, streams: Sequence[Bundle]) -> None:
-        self.k, self.work, self.tiling, tiling = k, work, work.tiling, work.tiling
+    def __init__(
+        self, k: Builder, work: Work, scoring: Scoring, own: Bundle, streams: Sequence[Bundle]
+    ) -> None:
+        self.k, self.work, self.scoring, self.tiling = k, work, scoring, work.tiling
+        tiling = work.tiling
         self.number = self.grid().cast(int32)
         self.block = ThreadBlock(k, tiling.instruction, tiling.threads)
         self.bundles = [*streams, own]
@@ -32,7 +36,8 @@ class Feed:
         self.stages = [*[tiling.stages] * len(streams), tiling.own_stages]
         sizes = list(zip(self.bundles, self.lines, self.stages, strict=True))
         self.slots = [
-            [allocate(k, work.arrangement(n), count) for _ in x.matrices] for x, n, count in sizes
+            [allocate(k, work.arrangement(n, x.side), count) for x in bundle.matrices]
+            for bundle, n, count in sizes
         ]
         for slots, (bundle, n, count) in zip(self.slots, sizes, strict=True):
             # They come after all the matrices, whose alignment they would spoil.
@@ -43,7 +48,7 @@ class Feed:
 
     def run(self, body: Callable[[WorkTile], None]) -> None:
         """Have the multiplying threads run `body` for each of the block's tiles."""
-        self._tile = tile = self.work.tile(self.k, self.number)
+        self._tile = tile = self.work.tile(self.k, self.scoring, self.number)
         self._copies = copies = Copies(self.block, plain=True)
         if self.tiling.own_stages:
             for to, source in zip(self.slots[OWN], self._sources(OWN, tile.place), strict=True):
@@ -62,13 +67,13 @@ class Feed:
         """With zeros past the length and past the features."""
         k, work, (matrices, numbers) = self.k, self.work, self.bundles[stream]
         zero, tiles = k.const(0, k.index), []
-        for array, (_, offset, strides), (*_, length, _) in matrices:
+        for array, (_, offset, strides), (*_, length, _), side in matrices:
             start = sum(
                 (x.cast(k.index) * n for x, n in zip(place[:2], strides, strict=False)), offset
             )
             is_ragged = length % self.lines[stream] or stream == OWN
             rows = strided(place.position, strides[2], length if is_ragged else None, start)
-            along = strided(zero, 1, work.feature_bound)
+            along = strided(zero, 1, work.feature_bound(side))
             lanes = VECTOR_BYTES // array.dtype.itemsize
             tiles.append(GlobalTile(array=array, axes=(rows, along), lanes=lanes))
         if numbers:

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 from engine.base.dtypes import float32, int32
 from engine.base.expr import round_up
@@ -21,27 +23,55 @@ from engine.ir.tiles.memory import VECTOR_BYTES, GlobalTile, strided
 from engine.ir.tiles.registers import Tile, TileVariable, elementwise, full
 from engine.ir.tiles.transfers import Memory, load, store
 from engine.kernels.attention.feed import OWN, Feed
+from engine.kernels.attention.problem import Vector
 from engine.kernels.attention.work import Place, WorkTile
-from engine.kernels.routine import Formula
 
 _LOG2_E = math.log2(math.e)
+
+
+@dataclass(frozen=True)
+class _Step:
+    """`graph.attention.Pairs` for a thread's part of one step."""
+
+    code: Pass
+    place: Place  # of the step's first column
+    first: Value  # the thread's first column
+
+    def apply(self, op: Op, *operands: Tile | float) -> Tile:
+        return elementwise(partial(Vector(self.code.k).apply, op), *operands)
+
+    def term(self, name: str) -> Tile | None:
+        code, k = self.code, self.code.k
+        if not (formula := code.scoring.terms.get(name)):
+            return None
+        columns, (batch, own_head, _), grid = code.layout.columns, code.tile.place, []
+        for (row,) in code.rows.grid:
+            vectors = []
+            for column in (self.first + n for n in columns.offsets[:: columns.run]):
+                if code.role.owns_keys:
+                    index, along = (batch, self.place.head, column, row), 2
+                else:
+                    index, along = (batch, own_head, row, column), 3
+                vectors.append(formula([x.cast(k.index) for x in index], along, columns.run))
+            grid.append([vector[n] for vector in vectors for n in range(columns.run)])
+        return Tile(code.layout, grid)
 
 
 class Pass(ABC):
     """The code of one tile."""
 
-    def __init__(
-        self, feed: Feed, tile: WorkTile, bias: Formula | None, results: Sequence[Array]
-    ) -> None:
-        self.feed, self.tile, self.bias, self.results = feed, tile, bias, results
+    def __init__(self, feed: Feed, tile: WorkTile, results: Sequence[Array]) -> None:
+        self.feed, self.tile, self.results, self.scoring = feed, tile, results, feed.scoring
         self.k, self.work, self.block = feed.k, feed.work, feed.block
         k, work = feed.k, feed.work
         self.problem, self.role, self.tiling = work.problem, work.role, work.tiling
+        self.scores = scores = work.problem.scores
         # Plain scores stay unscaled, and their factor goes into the exponential's multiplication.
-        self.is_plain = bias is None and self.problem.scale > 0 and self.problem.query.dtype.is_half
+        self.is_plain = not (self.problem.operands.bias or scores.cap)
+        self.is_plain &= scores.scale > 0 and self.problem.query.dtype.is_half
         self.zero, self.layout = k.const(0, int32), self.layout_for(self.tiling.columns)
         self.rows = self.block.positions(self.layout, 0, tile.place.position)
-        self.sums = [self.filled(self.layout_for(work.width), 0) for _ in self.role.summed]
+        self.sums = [self.filled(self.layout_for(work.width(n)), 0) for n in self.role.summed]
         self.kept = {stream: k.variable(self.zero) for stream in self.role.summed}  # their slots
 
     @abstractmethod
@@ -49,7 +79,7 @@ class Pass(ABC):
 
     @abstractmethod
     def weights(
-        self, found: Sequence[TileVariable], slots: Sequence[Value], pending: int
+        self, step: _Step, found: Sequence[TileVariable], slots: Sequence[Value], pending: int
     ) -> Sequence[Tile]:
         """For each of the sums, from the masked scores and any other products, once done."""
 
@@ -72,10 +102,10 @@ class Pass(ABC):
     def emit(self) -> None:
         k, feed, block, tile = self.k, self.feed, self.block, self.tile
         own = feed.tiles(OWN, slot := feed.take(OWN, self.zero))
-        self.depth = round_up(self.problem.features, block.instruction.depth)
+        self.depths = [round_up(width, block.instruction.depth) for width in self.problem.widths]
         self.lefts = [
-            held(block, x, self.layout.rows, self.depth) if self.tiling.held else x
-            for x in own[: len(self.role.scored)]
+            held(block, x, self.layout.rows, self.depths[side]) if self.tiling.held else x
+            for side, x in zip(self.role.scored, own, strict=False)
         ]
         self.begin(own)
         if self.tiling.lagged:
@@ -104,13 +134,16 @@ class Pass(ABC):
         with feed.turn():
             for stream, slot, left, sums in zip(role.scored, slots, self.lefts, found, strict=True):
                 with products(block):
-                    dot(block, sums, left, feed.tiles(stream, slot)[0].T, self.depth, adds=False)
+                    right = feed.tiles(stream, slot)[0].T
+                    dot(block, sums, left, right, self.depths[stream], adds=False)
             self._start_sums(step - 1, earlier)
         wait(block, len(earlier) + len(found) - 1, found[0])
         if 0 not in role.summed:
             feed.release(0, slots[0])
-        self._score(found[0], self.work.step(self.tile, step))
-        weights = self.weights(found, slots, len(earlier))
+        place = self.work.step(self.tile, step)
+        pairs = _Step(self, place, place.position + block.first(self.layout.columns))
+        self._score(found[0], pairs)
+        weights = self.weights(pairs, found, slots, len(earlier))
         if 1 not in role.summed:
             feed.release(1, slots[1])
         if earlier:
@@ -134,11 +167,11 @@ class Pass(ABC):
             matrix = self.feed.tiles(stream, self.kept[stream].get())[0]
             left = as_operand(block, x, instruction.operand) if isinstance(x, Tile) else x.get()
             if not instruction.asynchrony:  # it can leave out the padding
-                width = round_up(self.depth, 2 * instruction.sums.columns.size)
-                used = self.layout_for(min(work.width, width))
+                width = round_up(self.depths[stream], 2 * instruction.sums.columns.size)
+                used = self.layout_for(min(work.width(stream), width))
                 sums = TileVariable(used, [row[: len(used.columns.offsets)] for row in sums.grid])
             with products(block):
-                right = matrix.at(0, self.tile.part * work.width)
+                right = matrix.at(0, self.tile.part * work.width(stream))
                 dot(block, sums, left, right, self.tiling.columns)
 
     def _end_sums(self) -> None:
@@ -161,56 +194,49 @@ class Pass(ABC):
     def exponentials(self, scores: Tile, shifts: Tile) -> Tile:
         """A bias may be so large that only an exact difference will do."""
         if self.is_plain:
-            factor = self.problem.scale * _LOG2_E
+            factor = self.scores.scale * _LOG2_E
             return elementwise(exp2, elementwise(self.k.fma, scores, factor, shifts))
         return elementwise(exp2, (scores - shifts) * _LOG2_E)
 
-    def _score(self, scores: TileVariable, place: Place) -> None:
-        """Scale, bias and mask. Only steps at the mask's edge compare positions."""
-        k, problem, block, (rows, columns) = self.k, self.problem, self.block, self.layout
-        first = place.position + block.first(columns)
+    def _score(self, scores: TileVariable, step: _Step) -> None:
+        """Only steps at an edge of the rows' reach compare positions."""
+        k, problem, scoring, (rows, columns) = self.k, self.problem, self.scoring, self.layout
+        self.gains: Tile | None = None
         if not self.is_plain:
-            found, biases = scores.get(), self._biases(place.head, first)
-            scores.set(elementwise(k.fma, found, problem.scale, biases))
-        top = self.tile.place.position + block.warps_first(rows)
-        if self.role.owns_keys and problem.causal:  # queries past the end have an infinite log
-            height = rows.size * block.warp_size // block.threads
-            is_edge = place.position < problem.first_query(top + (height - 1))
-            limits, sees = elementwise(problem.first_query, self.rows), Value.__le__
-        elif not self.role.owns_keys and problem.hides_keys(columns.size):
-            is_edge = place.position + (columns.size - 1) > problem.last_key(top)
-            limits, sees = elementwise(problem.last_key, self.rows), Value.__ge__
+            found, self.gains = self.scores.of(step, scores.get(), self.scores.scale)
+            scores.set(found)
+        if self.role.owns_keys:  # queries past the end have an infinite log
+            first = scoring.first_query if problem.limits_after else None
+            last = scoring.last_query if problem.limits_before else None
         else:
-            return
-        with k.when(is_edge):
-            offsets = Tile(Layout(columns=columns), [[k.const(n, int32) for n in columns.offsets]])
-            seen = elementwise(sees, limits - first, offsets)
-            scores.set(elementwise(k.where, seen, scores.get(), -math.inf))
+            first = scoring.first_key if problem.limits_before else None
+            last = scoring.last_key if problem.hides_keys(columns.size) else None
 
-    def _biases(self, head: Value, first: Value) -> Tile | float:
-        if not self.bias:
-            return 0.0
-        columns, (batch, own_head, _), grid = self.layout.columns, self.tile.place, []
-        for (row,) in self.rows.grid:
-            vectors = []
-            for column in (first + n for n in columns.offsets[:: columns.run]):
-                if self.role.owns_keys:
-                    index, along = (batch, head, column, row), 2
-                else:
-                    index, along = (batch, own_head, row, column), 3
-                vectors.append(self.bias([x.cast(self.k.index) for x in index], along, columns.run))
-            grid.append([vector[n] for vector in vectors for n in range(columns.run)])
-        return Tile(self.layout, grid)
+        def hide(is_edge: Value, limits: Tile, sees: Callable[[Value, Value], Value]) -> None:
+            offsets = Tile(Layout(columns=columns), [[k.const(n, int32) for n in columns.offsets]])
+            with k.when(is_edge):
+                seen = elementwise(sees, limits - step.first, offsets)
+                scores.set(elementwise(k.where, seen, scores.get(), -math.inf))
+
+        batch, start = self.tile.place.batch, step.place.position
+        top = self.tile.place.position + self.block.warps_first(rows)
+        if first:
+            height = rows.size * self.block.warp_size // self.block.threads
+            is_edge = start < first(batch, top + (height - 1))
+            hide(is_edge, elementwise(first, batch, self.rows), Value.__le__)
+        if last:
+            is_edge = start + (columns.size - 1) > last(batch, top)
+            hide(is_edge, elementwise(last, batch, self.rows), Value.__ge__)
 
     # Results
 
-    def write(self, result: Array, tile: Tile) -> None:
+    def write(self, result: Array, tile: Tile, side: int) -> None:
         """As [batch, position, head, feature]."""
-        k, work, features = self.k, self.work, self.problem.features
+        k, work, features = self.k, self.work, self.problem.widths[side]
         batch, head, position = self.tile.place
         start = (batch.cast(k.index) * work.length * work.heads + head) * features
         rows = strided(position, work.heads * features, work.length, start)
-        along = strided(self.tile.part * work.width, 1, work.feature_bound)
+        along = strided(self.tile.part * work.width(side), 1, work.feature_bound(side))
         lanes = VECTOR_BYTES // result.dtype.itemsize
         store(self.block, GlobalTile(array=result, axes=(rows, along), lanes=lanes), tile)
 
@@ -229,10 +255,10 @@ class Forward(Pass):
         self.peaks, self.totals = (self.filled(self.rows.layout, x) for x in (-math.inf, 0))
 
     def _natural(self, scores: Tile) -> Tile:
-        return scores * self.problem.scale if self.is_plain else scores
+        return scores * self.scores.scale if self.is_plain else scores
 
     def weights(
-        self, found: Sequence[TileVariable], slots: Sequence[Value], pending: int
+        self, step: _Step, found: Sequence[TileVariable], slots: Sequence[Value], pending: int
     ) -> Sequence[Tile]:
         k, scores, before = self.k, found[0].get(), self.peaks.get()
         own = elementwise(k.maximum, before, scores.folded(Op.MAX))
@@ -241,21 +267,25 @@ class Forward(Pass):
         self.factors = elementwise(exp2, self._natural(before - peaks) * _LOG2_E)
         weights = self.exponentials(scores, self.shifts_of(self._natural(peaks)))
         self.totals.set(elementwise(k.fma, self.totals.get(), self.factors, weights.folded(Op.ADD)))
-        return [weights]
+        return [self.scores.weights(step, weights)]
 
     def rescale(self) -> None:
         self.sums[0].set(pinned(self.block, self.sums[0].get() * self.factors))
 
     def finish(self) -> None:
-        k, (output, logs) = self.k, self.results
+        k, (output, logs, *kept) = self.k, self.results
         totals = self.block.across(Op.ADD, self.totals.get(), self.layout.columns)
         factors = elementwise(lambda x: k.where(x.eq(0), 0.0, reciprocal(x)), totals)
-        self.write(output, self.sums[0].get() * factors)
+        self.write(output, self.sums[0].get() * factors, 1)
 
         def log(total: Value, peak: Value) -> Value:
             return k.where(total.eq(0), math.inf, k.fma(log2(total), 1 / _LOG2_E, peak))
 
-        self.write_numbers(logs, elementwise(log, totals, self._natural(self.peaks.get())))
+        peaks = self._natural(self.peaks.get())
+        self.write_numbers(logs, elementwise(log, totals, 0.0 if kept else peaks))
+        for result in kept:
+            finite = elementwise(lambda x: k.where(x.eq(-math.inf), 0.0, x), peaks)
+            self.write_numbers(result, finite)
 
 
 class _Backward(Pass):
@@ -266,17 +296,23 @@ class _Backward(Pass):
         """The shifts, or with `which` 1 the dots."""
 
     def weights(
-        self, found: Sequence[TileVariable], slots: Sequence[Value], pending: int
+        self, step: _Step, found: Sequence[TileVariable], slots: Sequence[Value], pending: int
     ) -> Sequence[Tile]:
-        weights = self.completed(self.exponentials(found[0].get(), self.numbers(0, slots[0])))
+        softmax = self.completed(self.exponentials(found[0].get(), self.numbers(0, slots[0])))
         wait(self.block, pending, found[1])
-        slopes = weights * (found[1].get() - self.numbers(1, slots[1]))
+        of_bias, slopes, weights = self.scores.gradients(
+            step, softmax, found[1].get(), self.numbers(1, slots[1]), self.gains
+        )
+        self.keep(step, of_bias)
         return [slopes, weights][: len(self.sums)]
 
+    def keep(self, step: _Step, of_bias: Tile) -> None:
+        """One of the two passes writes it, if it is wanted."""
+
     def finish(self) -> None:
-        self.write(self.results[0], self.sums[0].get() * self.problem.scale)
+        self.write(self.results[0], self.sums[0].get() * self.scores.scale, 0)
         if self.role.owns_keys:
-            self.write(self.results[1], self.sums[1].get())
+            self.write(self.results[1], self.sums[1].get(), 1)
 
 
 class ToQuery(_Backward):
@@ -287,15 +323,29 @@ class ToQuery(_Backward):
         shifts = self.shifts_of(load(block, logs.T, self.rows.layout, float32))
         layout = self.layout_for(step := block.instruction.sums.columns.size)
         dots = full(layout, self.k.const(0, float32))
-        for first in range(0, self.problem.features, step):
+        for first in range(0, self.problem.widths[1], step):
             a, b = (load(block, x.at(0, first), layout, float32) for x in (gradient, output))
             dots = elementwise(self.k.fma, a, b, dots)
         self._numbers = shifts, block.reduce(Op.ADD, dots)
-        for result, numbers in zip(self.results[1:], self._numbers, strict=True):
+        for result, numbers in zip(self.results[1:3], self._numbers, strict=True):
             self.write_numbers(result, numbers)
 
     def numbers(self, which: int, slot: Value) -> Tile:
         return self._numbers[which]
+
+    def keep(self, step: _Step, of_bias: Tile) -> None:
+        """As [batch, head, query, padded key]."""
+        if not self.problem.to_bias:
+            return
+        k, problem, result = self.k, self.problem, self.results[3]
+        (batch, head, position), keys = self.tile.place, self.work.extras.keys
+        start = (batch.cast(k.index) * problem.heads + head) * (problem.queries * keys)
+        axes = (
+            strided(position, keys, problem.queries, start),
+            strided(step.place.position, 1, None),
+        )
+        lanes = VECTOR_BYTES // result.dtype.itemsize
+        store(self.block, GlobalTile(array=result, axes=axes, lanes=lanes), of_bias)
 
 
 class ToKey(_Backward):

@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from engine.base.dtypes import float32
-from engine.base.errors import CompileError
+from engine.base.dtypes import DType, float32
 from engine.base.expr import round_up
+from engine.graph.attention import Results, Saved, within_reach
 from engine.graph.movement import pad, permute, take
-from engine.graph.node import Node
+from engine.graph.node import Node, Shape
 from engine.ir.builder import Builder
 from engine.ir.launch import block_size
 from engine.ir.program import Array
@@ -19,7 +19,7 @@ from engine.ir.tiles.instructions import multiply_add
 from engine.ir.tiles.memory import VECTOR_BYTES
 from engine.kernels.attention.feed import Feed
 from engine.kernels.attention.flash import Forward, Pass, ToKey, ToQuery
-from engine.kernels.attention.problem import HEADS_SECOND, Problem, Saved
+from engine.kernels.attention.problem import HEADS_SECOND, Problem
 from engine.kernels.attention.work import (
     FORWARD,
     TO_KEY,
@@ -47,43 +47,54 @@ def multiply_add_tilings(problem: Problem, role: Role, target: Target) -> Iterat
 
 @dataclass(frozen=True)
 class FlashAttention:
-    """A pass gets the first of `tilings` that fits the target's shared memory."""
+    """A pass gets the first of `tilings` that fits the target's shared memory, if any does."""
 
     tilings: Callable[[Problem, Role, Target], Iterator[Tiling]] = multiply_add_tilings
     feed: Callable[[Tiling], type[Feed]] = lambda tiling: Feed
 
-    def forward(self, problem: Problem, launcher: Launcher, target: Target) -> Sequence[Node]:
+    def forward(self, problem: Problem, launcher: Launcher, target: Target) -> Results | None:
         wide = _widened_problem(problem)
-        work = Work(wide, FORWARD, self._tiling(wide, FORWARD, target), wide.queries)
+        if not (tiling := self._tiling(wide, FORWARD, target)):
+            return None
+        work = Work(wide, FORWARD, tiling, wide.queries)
         bundles = [([x], None) for x in (wide.query, wide.key, wide.value)]
-        output, logs = self._launch(Forward, work, launcher, bundles, numbers=1)
-        return _restored(output, problem), logs
+        numbers = [_numbers(work)] * (1 + problem.scores.keeps_peaks)
+        output, *rows = self._launch(Forward, work, launcher, bundles, numbers)
+        return Results(_restored(output, problem.widths[1]), *rows)
 
     def backward(
         self, problem: Problem, saved: Saved, launcher: Launcher, target: Target
-    ) -> Sequence[Node]:
+    ) -> Sequence[Node] | None:
         wide, gradient = _widened_problem(problem), _widened(saved.gradient)
         first, second = (self._tiling(wide, role, target) for role in (TO_QUERY, TO_KEY))
+        if not (first and second):
+            return None
         queries = round_up(round_up(wide.queries, second.columns), first.rows)
         logs = pad(saved.logs, 2, 0, queries - wide.queries, math.inf)
 
         own = [wide.query, gradient, _widened(saved.output)], logs
         bundles: list[_Bundle] = [own, ([wide.key], None), ([wide.value], None)]
         work = Work(wide, TO_QUERY, first, queries)
-        to_query, shifts, dots = self._launch(ToQuery, work, launcher, bundles, numbers=2)
+        pairs = (*wide.query.shape[:3], work.extras.keys), wide.query.dtype
+        others = [_numbers(work)] * 2 + [pairs] * problem.to_bias
+        to_query, shifts, dots, *to_bias = self._launch(ToQuery, work, launcher, bundles, others)
 
         bundles = [([wide.key, wide.value], None), ([wide.query], shifts), ([gradient], dots)]
-        others = self._launch(ToKey, Work(wide, TO_KEY, second, queries), launcher, bundles, 0)
-        return [_restored(result, problem) for result in (to_query, *others)]
+        work = Work(wide, TO_KEY, second, queries)
+        results = to_query, *self._launch(ToKey, work, launcher, bundles, ())
+        gradients = [
+            _restored(x, problem.widths[n]) for x, n in zip(results, (0, 0, 1), strict=True)
+        ]
+        for x in to_bias:  # the blocks that were skipped are not written
+            cut = take(x, 3, 0, problem.keys)
+            gradients.append(within_reach(cut, problem.scores, problem.operands.documents, 0))
+        return gradients
 
-    def _tiling(self, problem: Problem, role: Role, target: Target) -> Tiling:
-        for tiling in self.tilings(problem, role, target):
+    def _tiling(self, problem: Problem, role: Role, target: Target) -> Tiling | None:
+        for tiling in self.tilings(problem, role, target) if problem.suits_flash else ():
             if Work(problem, role, tiling, problem.queries).shared_bytes <= target.shared_bytes:
                 return tiling
-        raise CompileError(
-            f"attention with {problem.features} features needs more shared memory than this "
-            f"device's {target.shared_bytes:,} bytes; use fewer features, or float32"
-        )
+        return None
 
     def _launch(
         self,
@@ -91,32 +102,38 @@ class FlashAttention:
         work: Work,
         launcher: Launcher,
         bundles: Sequence[_Bundle],
-        numbers: int,
+        others: Sequence[tuple[Shape, DType]],
     ) -> list[Node]:
-        """The first bundle is the own one. The results are matrices, then arrays of `numbers`."""
-        problem, role = work.problem, work.role
+        """The first bundle is the own one. The results are the sums, and then the `others`."""
+        problem, role, extras = work.problem, work.role, work.extras
         layouts = {x: _strided(x, launcher) for matrices, _ in bundles for x in matrices}
         operands = {x: layout.base for x, layout in layouts.items()}
         operands |= {rows: rows for _, rows in bundles if rows}
 
         def emit(
-            k: Builder, arrays: Sequence[Array], results: Sequence[Array], bias: Formula | None
+            k: Builder, arrays: Sequence[Array], results: Sequence[Array], terms: Sequence[Formula]
         ) -> None:
-            found = dict(zip(operands, arrays, strict=True))
-            matrices = {x: Matrix(found[x], layout, x.shape) for x, layout in layouts.items()}
-            own, *streams = (
-                Bundle(tuple(matrices[x] for x in nodes), found[rows] if rows else None)
-                for nodes, rows in bundles
-            )
-            feed = self.feed(work.tiling)(k, work, own, streams)
-            feed.run(lambda tile: code(feed, tile, bias, results).emit())
+            found = dict(zip(operands, arrays, strict=False))
 
-        matrix = (problem.batch, work.length, work.heads, problem.features), problem.query.dtype
-        row = (problem.batch, problem.heads, work.padded_queries), float32
-        shapes = (matrix,) * len(role.summed) + (row,) * numbers
+            def matrix(x: Node, side: int) -> Matrix:
+                return Matrix(found[x], layouts[x], x.shape, side)
+
+            own, *streams = (
+                Bundle(tuple(map(matrix, nodes, sides)), found[rows] if rows else None)
+                for (nodes, rows), sides in zip(bundles, (role.own, [0], [1]), strict=True)
+            )
+            feed = self.feed(work.tiling)(k, work, extras.bound(arrays, terms), own, streams)
+            feed.run(lambda tile: code(feed, tile, results).emit())
+
+        rows = problem.batch, work.length, work.heads
+        sums = (((*rows, problem.widths[side]), problem.query.dtype) for side in role.summed)
         name = f"{role.name} {problem.queries}x{problem.keys}"
-        routine = Routine(name, shapes, problem.flops(role.products), emit)
-        return launcher.launch(routine, list(operands.values()), problem.padded_bias(*work.covered))
+        routine = Routine(name, (*sums, *others), problem.flops(*role.products), emit)
+        return launcher.launch(routine, [*operands.values(), *extras.operands], extras.formulas)
+
+
+def _numbers(work: Work) -> tuple[Shape, DType]:
+    return (work.problem.batch, work.problem.heads, work.padded_queries), float32
 
 
 def _widened(x: Node) -> Node:
@@ -126,7 +143,7 @@ def _widened(x: Node) -> Node:
 
 def _widened_problem(problem: Problem) -> Problem:
     query, key, value = map(_widened, (problem.query, problem.key, problem.value))
-    return replace(problem, query=query, key=key, value=value)
+    return replace(problem, operands=problem.operands._replace(query=query, key=key, value=value))
 
 
 def _strided(x: Node, launcher: Launcher) -> Strided:
@@ -137,5 +154,5 @@ def _strided(x: Node, launcher: Launcher) -> Strided:
     return launcher.strided(x.copy(), vector)
 
 
-def _restored(result: Node, problem: Problem) -> Node:
-    return take(permute(result, HEADS_SECOND), 3, 0, problem.features)
+def _restored(result: Node, features: int) -> Node:
+    return take(permute(result, HEADS_SECOND), 3, 0, features)

@@ -14,14 +14,14 @@ from typing import Protocol
 
 from engine.base.dtypes import float32, int32
 from engine.base.opcodes import Op
+from engine.graph.attention import Results, Scores, across, with_sinks
 from engine.graph.movement import expand, permute, reshape
-from engine.graph.node import Node, Shape, const, iota, where
-from engine.graph.primitives import reduce
+from engine.graph.node import Node, Shape, apply, const, iota, where
 from engine.ir.builder import Builder
 from engine.ir.functions import approximate
 from engine.ir.launch import each
 from engine.ir.program import Array, Operand, Value
-from engine.kernels.attention.problem import HEADS_SECOND
+from engine.kernels.attention.problem import HEADS_SECOND, Vector
 from engine.kernels.routine import Formula, Launcher, Routine
 
 MOST_PARTS = 16
@@ -30,18 +30,16 @@ _FEW = 8  # queries in a row
 
 @dataclass(frozen=True, eq=False)
 class Paged:
+    scores: Scores
     query: Node
     pages: Node
     table: Node
     counts: Node
+    sinks: Node | None = None
 
     @property
     def has_few_queries(self) -> bool:
         return self.query.shape[2] <= _FEW
-
-    @property
-    def scale(self) -> float:
-        return float(self.features**-0.5)
 
     @property
     def features(self) -> int:
@@ -70,16 +68,40 @@ class Paged:
         block = (page * self.shared_heads + head) * 2
         return (block * self.page + token % self.page) * self.features
 
-    def bias(self) -> Node:
-        """[batch, heads, queries, capacity], for the kernels of ordinary attention."""
-        shape, (batch, queries) = (*self.query.shape[:3], self.capacity), self.counts.shape
-        counts = expand(reshape(self.counts, (batch, 1, queries, 1)), shape)
-        zeros = const(0, shape, float32, counts.device)
-        return where(iota(shape, 3, counts.device, int32) < counts, zeros, -math.inf)
+    def first(self, count: Value) -> Value:
+        """The first token that a query sees."""
+        k, window = count.builder, self.scores.window
+        return k.const(0, count.dtype) if window is None else k.maximum(count - window, 0)
 
-    def longest(self) -> Node:
-        """Each row's greatest count, [batch, 1]."""
-        return reduce(self.counts, Op.MAX, [1])
+    def score(self, product: Value) -> Value:
+        """From one that is scaled already."""
+        return self.scores.of(Vector(product.builder), product, 1.0)[0]
+
+    # For the kernels of ordinary attention
+
+    def firsts(self) -> Node:
+        """`first` for each query. One that sees nothing gets the capacity."""
+        firsts = self.counts - (self.scores.window or self.capacity)
+        return where(self.counts.eq(0), self.capacity, apply(Op.MAX, firsts, 0))
+
+    def between(self, firsts: Node, ends: Node, shape: Shape) -> Node:
+        """Whether each token along the last dimension lies in a range, given for the others."""
+        token = iota(shape, len(shape) - 1, ends.device, int32)
+        inside = token < across(ends, shape)
+        return inside & (token >= across(firsts, shape)) if self.scores.window else inside
+
+    def bias(self) -> Node:
+        """[batch, heads, queries, capacity]. It holds the window too."""
+        shape, (batch, queries) = (*self.query.shape[:3], self.capacity), self.counts.shape
+        firsts, ends = (reshape(x, (batch, 1, queries)) for x in (self.firsts(), self.counts))
+        zeros = const(0, shape, float32, ends.device)
+        return where(self.between(firsts, ends, shape), zeros, -math.inf)
+
+    def output(self, results: Results) -> Node:
+        if self.sinks:
+            sinks = expand(reshape(self.sinks, (1, self.sinks.numel, 1)), results.logs.shape)
+            results, _ = with_sinks(results, sinks)
+        return results.output
 
 
 class Split(Protocol):
@@ -96,7 +118,7 @@ class Split(Protocol):
 
 
 def attend_in_parts(problem: Paged, split: Split, launcher: Launcher) -> Node:
-    query = permute(problem.query, HEADS_SECOND).cast(float32) * problem.scale
+    query = permute(problem.query, HEADS_SECOND).cast(float32) * problem.scores.scale
     rows = (*query.shape[:3], split.parts)
     shapes = (rows, float32), (rows, float32), ((*rows, problem.features), float32)
     name = f"paged_attention {math.prod(query.shape[:2])}"
@@ -104,6 +126,7 @@ def attend_in_parts(problem: Paged, split: Split, launcher: Launcher) -> Node:
     pieces = launcher.launch(routine, (query, problem.pages, problem.table, problem.counts))
     join = functools.partial(_join, query.shape, split.parts)
     results = ((query.shape, problem.query.dtype),)
+    pieces += [problem.sinks] if problem.sinks else []
     (output,) = launcher.launch(Routine(f"join {split.parts}", results, 0, join), pieces)
     return permute(output, HEADS_SECOND)
 
@@ -114,14 +137,17 @@ def _join(
     k: Builder,
     pieces: Sequence[Array],
     results: Sequence[Array],
-    formula: Formula | None,
+    formulas: Sequence[Formula],
 ) -> None:
     features = shape[-1]
     lanes = min(features & -features, 2 if k.target.simt else 64)
     with each(k, math.prod(shape) // lanes, parts * lanes) as item:
         first, column = item * lanes // features * parts, item * lanes % features
         places = first, first + parts, 1
-        _, total, sums = joined(k, pieces, places, lambda at: at * features + column, lanes)
+        peak, total, sums = joined(k, pieces[:3], places, lambda at: at * features + column, lanes)
+        for sinks in pieces[3:]:
+            sink = k.load(sinks, item * lanes // features % shape[2])
+            total += k.where(total.eq(0), 0, approximate.apply(Op.EXP, sink - peak))
         output = sums * k.where(total.eq(0), 0, 1 / total)
         k.store(results[0], item * lanes, output.cast(results[0].dtype), lanes)
 

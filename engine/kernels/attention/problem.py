@@ -1,16 +1,20 @@
-"""What a target's attention kernels are given: the operands, the scores and the mask."""
+"""What a target's attention kernels are given, and `graph.attention.Scores` inside a kernel."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from engine.base.dtypes import float32
+from engine.base.dtypes import float64
 from engine.base.opcodes import Op
-from engine.graph.movement import reshape, take
+from engine.graph.attention import Operands, Scores
+from engine.graph.movement import pad, take
 from engine.graph.node import Node
-from engine.graph.primitives import reduce
-from engine.ir.program import Value
+from engine.ir.builder import Builder
+from engine.ir.functions import approximate
+from engine.ir.program import Array, Operand, Value
+from engine.kernels.routine import Formula
 
 MAX_FEATURES = 256
 HEADS_SECOND = (0, 2, 1, 3)  # results lie as [batch, position, head, feature], as models use them
@@ -18,18 +22,34 @@ HEADS_SECOND = (0, 2, 1, 3)  # results lie as [batch, position, head, feature], 
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """See `graph.attention.attend`. The dtype is float32, float16 or bfloat16.
+    """See `graph.attention.attend` and `attend_backward`."""
 
-    Query head h uses the shared head h // group. A score is query · key × scale + bias, or -inf
-    past `last_key`. The bias is -inf where a key is masked; pass it to the launcher as a formula.
-    """
+    scores: Scores
+    operands: Operands
+    peaks: Node | None = None  # that the forward pass saved
+    to_bias: bool = False
 
-    query: Node
-    key: Node
-    value: Node
-    bias: Node | None
-    scale: float
-    causal: bool
+    @property
+    def suits_flash(self) -> bool:
+        """One query has just one row of scores, which the general kernels compute well."""
+        return (
+            self.query.dtype is not float64
+            and self.queries > 1
+            and max(self.widths) <= MAX_FEATURES
+            and all((self.query.numel, self.key.numel, self.value.numel))
+        )
+
+    @property
+    def query(self) -> Node:
+        return self.operands.query
+
+    @property
+    def key(self) -> Node:
+        return self.operands.key
+
+    @property
+    def value(self) -> Node:
+        return self.operands.value
 
     @property
     def batch(self) -> int:
@@ -56,36 +76,122 @@ class Problem:
         return self.key.shape[2]
 
     @property
-    def features(self) -> int:
-        return self.query.shape[3]
+    def widths(self) -> tuple[int, int]:
+        """The features of each side: 0 is the query and the key, and 1 the value and the output."""
+        return self.query.shape[3], self.value.shape[3]
 
-    def last_key(self, query: Value) -> Value:
-        """The last that a query sees. It never falls as the query rises."""
-        last = query.builder.const(self.keys - 1, query.dtype)
-        return query.builder.minimum(query, last) if self.causal else last
+    @property
+    def terms(self) -> dict[str, Node]:
+        return self.operands.terms(self.peaks)
 
-    def first_query(self, key: Value) -> Value:
-        """The first that sees a key. It never falls as the key rises."""
-        return key if self.causal else key.builder.const(0, key.dtype)
+    @property
+    def limits_before(self) -> bool:
+        """Whether a query may be kept from some keys before it."""
+        return self.scores.before is not None or self.operands.documents is not None
+
+    @property
+    def limits_after(self) -> bool:
+        return self.scores.after is not None or self.operands.documents is not None
 
     def hides_keys(self, step: int) -> bool:
         """Whether a walk over the keys, so many at a time, meets any past a query's last."""
-        return self.causal or self.keys % step != 0
+        return self.limits_after or self.keys % step != 0
 
-    def padded_bias(self, queries: int, keys: int) -> Node | None:
-        return self.bias and take(take(self.bias, 2, 0, queries), 3, 0, keys)
+    def flops(self, with_keys: int, with_values: int) -> int:
+        """Of so many products on the side of the keys, and of the values, with no documents."""
+        before, after = self.scores.before, self.scores.after
+        pairs = self.queries * self.keys // (1 + self.scores.causal)
+        if before is not None and after is not None:
+            pairs = min(pairs, self.queries * (before + 1 + after))
+        features = with_keys * self.widths[0] + with_values * self.widths[1]
+        return 2 * self.batch * self.heads * pairs * features
 
-    def flops(self, products: int) -> int:
-        """The forward pass has 2 products, and the backward pass 5."""
-        return products * self.query.numel * self.keys * (1 if self.causal else 2)
+
+class Extras(NamedTuple):
+    """What a kernel takes besides its matrices, for tiles that cover so many queries and keys."""
+
+    problem: Problem
+    queries: int
+    keys: int
+
+    @property
+    def length(self) -> int:
+        return max(self.queries, self.keys)
+
+    @property
+    def operands(self) -> list[Node]:
+        """They come last. The padding belongs to the last document."""
+        documents, length = self.problem.operands.documents, self.problem.queries
+        return [pad(documents, 2, 0, self.length - length, length - 1)] if documents else []
+
+    @property
+    def formulas(self) -> list[Node]:
+        terms = self.problem.terms.values()
+        return [take(take(x, 2, 0, self.queries), 3, 0, self.keys) for x in terms]
+
+    def bound(self, operands: Sequence[Array], formulas: Sequence[Formula]) -> Scoring:
+        documents = operands[-1] if self.problem.operands.documents else None
+        terms = dict(zip(self.problem.terms, formulas, strict=True))
+        return Scoring(self.problem, terms, documents, self.length)
 
 
-class Saved(NamedTuple):
-    output: Node
-    logs: Node  # float32 [batch, heads, queries]; +inf for a row with no key
-    gradient: Node  # of the output
+@dataclass(frozen=True)
+class Scoring:
+    """A kernel's way to the terms, and to the range of keys or queries that a position meets.
 
-    def dots(self) -> Node:
-        """Each row's output · gradient, in the shape of `logs`."""
-        products = self.output.cast(float32) * self.gradient.cast(float32)
-        return reshape(reduce(products, Op.ADD, [3]), self.logs.shape)
+    A position is one number, or a vector of consecutive ones. No bound falls as it rises, so those
+    of a block's first and last position enclose all that the block needs.
+    """
+
+    problem: Problem
+    terms: Mapping[str, Formula]
+    documents: Array | None
+    length: int  # of a row of `documents`
+
+    def first_key(self, batch: Value, query: Value) -> Value:
+        return self._first(batch, query, self.problem.scores.before)
+
+    def last_key(self, batch: Value, query: Value) -> Value:
+        return self._last(batch, query, self.problem.scores.after, self.problem.keys)
+
+    def first_query(self, batch: Value, key: Value) -> Value:
+        return self._first(batch, key, self.problem.scores.after)
+
+    def last_query(self, batch: Value, key: Value) -> Value:
+        return self._last(batch, key, self.problem.scores.before, self.problem.queries)
+
+    def _first(self, batch: Value, position: Value, reach: int | None) -> Value:
+        k = position.builder
+        start = self._document(batch, position, 0) if self.documents else k.const(0, position.dtype)
+        if reach is None:
+            return start
+        return k.maximum(position - reach, start) if reach or self.documents else position
+
+    def _last(self, batch: Value, position: Value, reach: int | None, count: int) -> Value:
+        k = position.builder
+        last = k.const(count - 1, position.dtype)
+        end = self._document(batch, position, 1) if self.documents else last
+        return end if reach is None else k.minimum(position + reach, end)
+
+    def _document(self, batch: Value, position: Value, which: int) -> Value:
+        k, first = position.builder, position[0] if position.lanes > 1 else position
+        assert self.documents
+        offset = (batch.cast(k.index) * 2 + which) * self.length + first.cast(k.index)
+        return k.load(self.documents, offset, position.lanes).cast(position.dtype)
+
+
+class Vector(NamedTuple):
+    """`graph.attention.Pairs` for consecutive queries, from [batch, head, query, key] on."""
+
+    k: Builder
+    terms: Mapping[str, Formula] = {}
+    at: Sequence[Value] = ()
+    lanes: int = 1
+
+    def apply(self, op: Op, *operands: Operand) -> Value:
+        if op is Op.TANH and isinstance(x := operands[0], Value):
+            return approximate.tanh(x)
+        return self.k.apply(op, *operands)
+
+    def term(self, name: str) -> Value | None:
+        return self.terms[name](self.at, 2, self.lanes) if name in self.terms else None

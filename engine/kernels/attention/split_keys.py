@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from engine.base.dtypes import float32, int32
+from engine.base.dtypes import float32
 from engine.base.expr import ceil_div
 from engine.base.opcodes import Op
 from engine.graph import attention
 from engine.graph.movement import expand, reshape, take
-from engine.graph.node import Node, iota, where
-from engine.graph.primitives import gather
+from engine.graph.node import Node, where
+from engine.graph.primitives import gather, reduce
 from engine.ir.builder import Builder
 from engine.ir.functions import approximate
 from engine.ir.launch import block_size
@@ -57,7 +57,9 @@ class _Decoding:
         starts = k.shared(k.index, self.threads)
         empty = k.const(-math.inf, float32), k.const(0, float32), k.const(0, float32, self.lanes)
         states = [list(map(k.variable, empty)) for _ in range(self.heads)]  # peak, total and sums
-        with k.loop(part * self.threads, count, self.parts * self.threads) as first:
+        with k.loop(
+            part * self.threads + problem.first(count), count, self.parts * self.threads
+        ) as first:
             token, batch = k.minimum(first + thread, count - 1), row // problem.counts.shape[1]
             start = problem.start(k, table, batch, head // problem.group, token)
             k.store(starts, thread, start + problem.page * problem.features)
@@ -65,7 +67,7 @@ class _Decoding:
                 k.prefetch(pages, start + (problem.page * problem.features + line))
             dots = self._score(k, query, first_head, pages, start)
             for member, dot in enumerate(dots):
-                score = k.where(first + thread < count, dot, -math.inf)
+                score = k.where(first + thread < count, problem.score(dot), -math.inf)
                 k.store(scores, member * self.threads + thread, score)
             k.barrier()
             self._mix(k, pages, starts, scores, states)
@@ -145,14 +147,16 @@ def attend(problem: Paged, launcher: Launcher, target: Target) -> Node:
 
 def _prefill(problem: Paged) -> Node:
     """A copy of each row's pages in order, for flash attention. Its time follows the capacity."""
-    (batch, width), device = problem.table.shape, problem.table.device
+    batch, width = problem.table.shape
     heads, page, features = problem.shared_heads, problem.page, problem.features
     pages = reshape(problem.table, (batch, 1, 1, width, 1, 1))
     pages = expand(pages, (batch, heads, 2, width, page, features))
     shape = batch, heads, 2, width * page, features
     rows = reshape(gather(problem.pages, [pages, 1, 2, 4, 5]), shape).cast(problem.query.dtype)
-    longest = expand(reshape(problem.longest(), (batch, 1, 1, 1, 1)), shape)
-    rows = where(iota(shape, 3, device, int32) < longest, rows, 0)  # what is left there may be NaN
+    first, end = reduce(problem.firsts(), Op.MIN, [1]), reduce(problem.counts, Op.MAX, [1])
+    seen = problem.between(reshape(first, (batch,)), reshape(end, (batch,)), (batch, width * page))
+    seen = expand(reshape(seen, (batch, 1, 1, width * page, 1)), shape)
+    rows = where(seen, rows, 0)  # what is left elsewhere may be NaN
     key, value = (reshape(take(rows, 2, n, 1), (batch, heads, *shape[3:])) for n in (0, 1))
-    operands = problem.query, key, value, problem.bias()
-    return attention.attend(operands, problem.scale, causal=False)[0]
+    operands = attention.Operands(problem.query, key, value, problem.bias())
+    return problem.output(attention.attend(problem.scores._replace(window=None), operands))

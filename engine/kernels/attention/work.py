@@ -17,7 +17,7 @@ from engine.ir.program import Array, Value
 from engine.ir.tiles.instructions import MatrixInstruction
 from engine.ir.tiles.memory import Padded, Swizzled
 from engine.ir.tiles.transfers import arrangement_for
-from engine.kernels.attention.problem import Problem
+from engine.kernels.attention.problem import Extras, Problem, Scoring
 from engine.kernels.routine import Strided
 
 _FEATURES = 32  # that results are padded to, so that a row's threads store whole vectors
@@ -26,22 +26,25 @@ _SPARE_BYTES = 256  # for barriers and alignment
 
 
 class Role(NamedTuple):
-    """What a pass loads and computes. It streams two matrices, with a row for each column."""
+    """What a pass loads and computes. It streams two matrices, with a row for each column.
+
+    Stream n has the features of side n; see `Problem.widths`.
+    """
 
     name: str
-    own: int  # matrices with a row for each of the tile's
+    own: tuple[int, ...]  # the sides of the matrices with a row for each of the tile's
     scored: tuple[int, ...]  # the streams that the first own matrices are multiplied with
     summed: tuple[int, ...]  # the streams whose weighted sums are the results
-    products: int  # that count as useful work
+    products: tuple[int, int]  # on each side, that count as useful work
 
     @property
     def owns_keys(self) -> bool:
         return len(self.summed) == 2
 
 
-FORWARD = Role("attention", 1, (0,), (1,), 2)
-TO_QUERY = Role("attention_to_query", 3, (0, 1), (0,), 1)
-TO_KEY = Role("attention_to_key", 2, (0, 1), (0, 1), 4)
+FORWARD = Role("attention", (0,), (0,), (1,), (1, 1))
+TO_QUERY = Role("attention_to_query", (0, 1, 1), (0, 1), (0,), (1, 0))
+TO_KEY = Role("attention_to_key", (0, 1), (0, 1), (0, 1), (2, 2))
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,7 @@ class Matrix(NamedTuple):
     array: Array
     layout: Strided
     shape: tuple[int, ...]
+    side: int
 
 
 class Bundle(NamedTuple):
@@ -101,37 +105,36 @@ class Work:
     tiling: Tiling
     padded_queries: int  # in an array with a number for each query
 
-    @property
-    def features(self) -> int:
+    def features(self, side: int) -> int:
         """With the padding."""
-        features = self.problem.features
-        return round_up(features, _FEATURES if features <= _MOST_SUMS // 2 else _MOST_SUMS // 2)
+        widths, half = self.problem.widths, _MOST_SUMS // 2
+        return round_up(widths[side], _FEATURES if max(widths) <= half else half)
 
-    @property
-    def feature_bound(self) -> int | None:
+    def feature_bound(self, side: int) -> int | None:
         """Where the padding starts, if there is any."""
-        return self.problem.features if self.problem.features < self.features else None
+        features = self.problem.widths[side]
+        return features if features < self.features(side) else None
 
     @property
     def parts(self) -> int:
         """Results too wide for the registers are computed in parts, each with its own scores."""
-        return ceil_div(self.features * len(self.role.summed), _MOST_SUMS)
+        return ceil_div(sum(map(self.features, self.role.summed)), _MOST_SUMS)
 
-    @property
-    def width(self) -> int:
-        return self.features // self.parts
+    def width(self, side: int) -> int:
+        return self.features(side) // self.parts
 
-    def arrangement(self, lines: int) -> Swizzled | Padded:
+    def arrangement(self, lines: int, side: int) -> Swizzled | Padded:
         """Of a matrix in shared memory."""
         dtype = self.problem.query.dtype
-        return arrangement_for(self.tiling.instruction, dtype, lines, self.features)
+        return arrangement_for(self.tiling.instruction, dtype, lines, self.features(side))
 
     @property
     def shared_bytes(self) -> int:
         tiling, role = self.tiling, self.role
-        own = role.own * self.arrangement(tiling.rows).nbytes + 4 * tiling.rows
-        stream = self.arrangement(tiling.columns).nbytes + 4 * tiling.columns * role.owns_keys
-        total = tiling.own_stages * own + tiling.stages * 2 * stream + _SPARE_BYTES
+        own = sum(self.arrangement(tiling.rows, side).nbytes for side in role.own) + 4 * tiling.rows
+        streams = sum(self.arrangement(tiling.columns, side).nbytes for side in (0, 1))
+        streams += 8 * tiling.columns * role.owns_keys
+        total = tiling.own_stages * own + tiling.stages * streams + _SPARE_BYTES
         if tiling.instruction.depth == 1:  # weights and rows' totals pass through shared memory too
             weights = arrangement_for(tiling.instruction, float32, tiling.rows, tiling.columns)
             total += weights.nbytes + tiling.rows * tiling.instruction.sums.columns.size
@@ -155,14 +158,15 @@ class Work:
         return self.problem.batch * self.heads * self.parts * self.tiles_down
 
     @property
-    def covered(self) -> tuple[int, int]:
-        """The queries and the keys that the tiles and their steps reach."""
-        rows, columns = self.tiles_down * self.tiling.rows, self.tiling.columns
+    def extras(self) -> Extras:
+        """For the queries and the keys that the tiles and their steps reach."""
+        problem, columns = self.problem, self.tiling.columns
+        rows = self.tiles_down * self.tiling.rows
         if self.role.owns_keys:
-            return round_up(self.problem.queries, columns), rows
-        return rows, round_up(self.problem.keys, columns)
+            return Extras(problem, round_up(problem.queries, columns), rows)
+        return Extras(problem, rows, round_up(problem.keys, columns))
 
-    def tile(self, k: Builder, number: Value, paired: bool = False) -> WorkTile:
+    def tile(self, k: Builder, scoring: Scoring, number: Value, paired: bool = False) -> WorkTile:
         """A head's longest tiles come first. If `paired`, one of the shortest follows each."""
         problem, rows, columns = self.problem, self.tiling.rows, self.tiling.columns
         matrix, rank = number // self.tiles_down, number % self.tiles_down
@@ -170,13 +174,23 @@ class Work:
         if paired:
             rank = k.where((rank % 2).eq(0), rank // 2, last - rank // 2)
         head, first = matrix // self.parts, k.const(0, number.dtype)
+        # Only documents differ between rows of the batch.
+        batch = head // self.heads if problem.operands.documents else first
         if self.role.owns_keys:
-            row, stop = rank * rows, ceil_div(problem.queries, columns)
-            first = k.minimum(problem.first_query(row) // columns, stop - 1)
+            row, stop = rank * rows, k.const(ceil_div(problem.queries, columns), number.dtype)
+            end: Value | int = ceil_div(problem.queries, columns) - 1
+            if problem.limits_before:
+                end = scoring.last_query(batch, row + (rows - 1)) // columns
+                stop = end + 1
+            first = k.minimum(scoring.first_query(batch, row) // columns, end)
             steps = (stop - first) * problem.group
         else:
             row = (last - rank) * rows
-            steps = problem.last_key(row + (rows - 1)) // columns + 1
+            end = scoring.last_key(batch, row + (rows - 1)) // columns
+            steps = end + 1
+            if problem.limits_before:
+                first = k.minimum(scoring.first_key(batch, row) // columns, end)
+                steps -= first
         place = Place(head // self.heads, head % self.heads, row)
         return WorkTile(place, matrix % self.parts, first * columns, steps)
 
@@ -184,7 +198,10 @@ class Work:
         """Where a step's columns start."""
         (batch, head, _), group, columns = tile.place, self.problem.group, self.tiling.columns
         if not self.role.owns_keys:
-            return Place(batch, head // group, number * columns)
+            place = Place(batch, head // group, number * columns)
+            if self.problem.limits_before:
+                return place._replace(position=place.position + tile.first_column)
+            return place
         position = tile.first_column + number // group * columns
         return Place(batch, head * group + number % group, position)
 

@@ -1,14 +1,16 @@
-"""Running a routine: giving it its buffers, and its formula if it has one."""
+"""Running a routine: giving it its buffers, and its formulas."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from engine.ir.builder import Builder
 from engine.ir.program import Value
 from engine.kernels.loops.addressing import known, lane
 from engine.kernels.loops.evaluate import Buffers, Evaluator
 from engine.kernels.loops.nest import Nest
+from engine.kernels.loops.terms import Term
 from engine.kernels.routine import Prebuilt
 
 
@@ -22,13 +24,13 @@ def emit_routine(k: Builder, nest: Nest, buffers: Buffers) -> None:
         buffers.nodes = [*map(buffers.resolve, (*operands, *results)), *[None] * routine.checks]
         return
 
-    def formula(index: Sequence[Value], along: int, lanes: int) -> Value:
+    def formula(term: Term, index: Sequence[Value], along: int, lanes: int) -> Value:
         bindings = {}
         for dim, (axis, at) in enumerate(zip(nest.axes, index, strict=True)):
             width = lanes if dim == along else 1
             for atom in axis.variable.variables:
                 bindings[atom] = known(at // width, axis.size // width) * width + lane(width)
-        return Evaluator(k, buffers, nest, bindings, lanes).vector(nest.members[0].term)
+        return Evaluator(k, buffers, nest, bindings, lanes).vector(term)
 
     arrays = [[buffers[node] for node in nodes] for nodes in (operands, results)]
-    routine.emit(k, *arrays, formula if nest.members else None)
+    routine.emit(k, *arrays, [partial(formula, member.term) for member in nest.members])

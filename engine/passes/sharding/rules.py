@@ -85,7 +85,15 @@ def _contraction(node: Node) -> list[Labels]:
 def _batch_and_heads(node: Node) -> list[Labels]:
     if node.op is Op.RESULT and node.sources[0].op is not Op.ATTENTION:
         return [[], [None] * node.ndim]
-    return [[0, 1, *[None] * (len(shape) - 2)] for shape in _shapes(node)]
+    labels: list[Labels] = [[0, 1, *[None] * (len(shape) - 2)] for shape in _shapes(node)]
+    if node.op is Op.ATTENTION and "documents" in node.arg.names:  # all heads share them
+        labels[node.arg.names.index("documents")] = [0]
+    return labels
+
+
+def _paged(node: Node) -> list[Labels]:
+    by_head: Labels = [None, 1, None, None]
+    return [*[by_head, [None, 1], [], [], [1]][: len(node.sources)], by_head]
 
 
 def _unpack(node: Node) -> list[Labels]:
@@ -105,7 +113,7 @@ _RULES: dict[Op, Callable[[Node], list[Labels]]] = {
     Op.CONTRACT: _contraction,
     Op.ATTENTION: _batch_and_heads,
     Op.RESULT: _batch_and_heads,
-    Op.PAGED: lambda _: [[None, 1, None, None], [None, 1], [], [], [None, 1, None, None]],
+    Op.PAGED: _paged,
     Op.UNPACK: _unpack,
 }
 

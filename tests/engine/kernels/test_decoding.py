@@ -11,6 +11,8 @@ import engine
 from engine.ir.builder import Builder
 from engine.nn import BlockFormat, PagedCache, QuantizedMatrix
 from engine.targets import registry
+from tests.engine.emulation.fixtures import card  # noqa: F401
+from tests.engine.kernels.attention_oracle import written_out
 from tests.engine.oracle import TOLERANCES, agree, sample, to_engine, to_torch
 
 LEVELS = tuple(np.sinh(np.linspace(-2, 2.2, 16), dtype=np.float32).tolist())
@@ -157,17 +159,20 @@ def test_misuse_of_a_quantized_matrix_is_explained(rng):
         matrix.rows(engine.tensor([53])).numpy()
 
 
-def check_paged(rng, device, heads, shared, size, dtype, chunks):
-    """Two rows grow by the chunks, the second 5 tokens behind, in pages that held NaN."""
-    length = sum(chunks)
-    width = length // PAGE + 2
+def check_paged(rng, device, heads, shared, size, dtype, chunks, **options):
+    """Two rows grow by the chunks, the second 5 tokens behind, in pages that held NaN.
+
+    With a window, the table is the narrowest ring that will do.
+    """
+    length, window = sum(chunks), options.get("window")
+    width = -(-(window + max(chunks) - 1) // PAGE) if window else length // PAGE + 2
     cache = PagedCache(2 * width, shared, size, to_engine(dtype), device)
     cache.memory.fill_(float("nan"))
     table = to_engine(torch.from_numpy(rng.permutation(2 * width)).view(2, width), device)
     parts = [sample(rng, (2, count, length, size), dtype) for count in (heads, shared, shared)]
-    wide = [x.float() for x in parts]
-    expected = F.scaled_dot_product_attention(*wide, is_causal=True, enable_gqa=True)
-    attend, start = engine.jit(cache.attend), 0
+    expected = written_out(*(x.float() for x in parts), is_causal=True, **options)
+    options = {name: to_engine(x, device) for name, x in options.items()}
+    attend, start = engine.jit(lambda *given: cache.attend(*given, **options)), 0
     for chunk in chunks:
         positions = torch.arange(start, start + chunk) - torch.tensor([[0], [5]])
         index = positions.clamp(min=0)[:, None, :, None]
@@ -175,6 +180,36 @@ def check_paged(rng, device, heads, shared, size, dtype, chunks):
         found = attend(*to_engine(new, device), table, to_engine(positions, device))
         close(found, wanted * (positions >= 0)[:, None, :, None], dtype)
         start += chunk
+
+
+EVERY_OPTION = {"scale": 0.3, "window": 21, "softcap": 3.0, "sinks": torch.tensor([-1.0, 2, 0, 4])}
+
+
+def test_a_ring_of_pages_with_every_option(rng, device):
+    check_paged(rng, device, 4, 2, 16, torch.float32, (1, 76, 1, 76, *[1] * 20), **EVERY_OPTION)
+
+
+def test_a_ring_of_pages_on_a_card(rng, card):  # noqa: F811
+    check_paged(rng, card, 4, 2, 16, torch.bfloat16, (12, 12, 12, 1), **EVERY_OPTION)
+
+
+def test_a_window_needs_no_page_before_it_and_a_ring_that_holds_it(device):
+    cache, x = PagedCache(3, 1, 8, device=device), engine.ones(1, 1, 1, 8, device=device)
+    cache.memory[0].fill_(float("nan"))
+    cache.memory[1:].fill_(1.0)
+
+    def attend(table, window, new=x):
+        given = (engine.tensor([row], device=device) for row in (table, [70]))
+        return cache.attend(x, new, new, *given, window=window).numpy()
+
+    assert (attend([0, 0, 0, 1, 2], 23) == 1).all()
+    assert (attend([2, 1], 32, new=None) == 1).all()
+    with pytest.raises(IndexError, match="give the table more pages"):
+        attend([2, 1], 33)
+
+
+def test_heads_of_512_features(rng, device):
+    check_paged(rng, device, 2, 1, 512, torch.float32, (9, 1))
 
 
 @pytest.mark.parametrize(
@@ -220,7 +255,7 @@ def test_sums_across_a_warp(rng, opencl, monkeypatch):
 
     name = f"{opencl}.32"
     monkeypatch.setattr(Builder, "exchange", exchange)
-    monkeypatch.setattr(card := registry.get(name), "target", replace(card.target, warp=32))
+    monkeypatch.setattr(gpu := registry.get(name), "target", replace(gpu.target, warp=32))
     x, weight = sample(rng, (1, 1000)), sample(rng, (7, 1000))
     close(engine.nn.functional.linear(*to_engine([x, weight], name)), x @ weight.T)
     matrix, weights = quantized(rng, FORMATS["4"], (21, 512), "cpu")

@@ -28,7 +28,7 @@ def test_attention(device, arguments, settings, dtype):
     def attend(F, *tensors):
         return F.scaled_dot_product_attention(*tensors, **settings)
 
-    check(attend, arguments, device, dtype, view=dtype == "bfloat16")
+    check(attend, arguments, device, dtype, view=dtype == "bfloat16", slack=2)
 
 
 @pytest.mark.parametrize("jit", [False, True])

@@ -8,15 +8,22 @@ from collections.abc import Sequence
 from engine.base.dtypes import float32
 from engine.base.expr import ceil_div
 from engine.base.opcodes import Op
-from engine.graph.movement import expand, permute, replaced
+from engine.graph.attention import Operands
+from engine.graph.movement import expand, replaced
 from engine.graph.node import Node, const
 from engine.ir.builder import Builder
 from engine.ir.program import Array, Operand, Value
 from engine.ir.target import Target
 from engine.kernels.attention.paged import MOST_PARTS, Paged, attend_in_parts
-from engine.kernels.attention.problem import HEADS_SECOND, Problem
+from engine.kernels.attention.problem import Problem
 from engine.kernels.routine import Formula, Launcher, Routine
-from engine.targets.cpu.kernels.attention import Sizes, Task, forward_results, forward_task
+from engine.targets.cpu.kernels.attention import (
+    Sizes,
+    Task,
+    forward_kinds,
+    forward_results,
+    forward_task,
+)
 
 _TASKS = 12  # wanted
 _LEAST_PAGES = 4  # in a part
@@ -52,6 +59,8 @@ class _Decoding:
         length = k.maximum((count + (page * parts - 1)) // (page * parts), _LEAST_PAGES) * page
         first = part * length
         size = k.minimum(count - first, length)  # of the part; it may be negative
+        # A table holds little more than a window, so the tokens before that are few.
+        hidden = problem.first(count) - first
 
         def start(token: Value) -> Value:
             return problem.start(k, table, row // problem.counts.shape[1], head, first + token)
@@ -69,7 +78,10 @@ class _Decoding:
             fetch(start(k.minimum(token + page, size - 1) // page * page), member)
             dots = self._dots(pages, start(token), query, (shared * group + member) * features)
             seen = k.const(tuple(range(page)), float32) < (size - token).cast(float32)
-            k.store(scores, member * room + token, k.where(seen, k.sum_each(dots), -math.inf), page)
+            if problem.scores.window:
+                seen &= k.const(tuple(range(page)), float32) >= (hidden - token).cast(float32)
+            score = k.where(seen, problem.score(k.sum_each(dots)), -math.inf)
+            k.store(scores, member * room + token, score, page)
 
         with k.loop(0, group) as member:
             peak, total = _weigh(k, scores, member * room, size, page)
@@ -82,7 +94,8 @@ class _Decoding:
             fetch(start(k.minimum(token + page, size - 1) // page * page) + page * features, member)
             values, at = start(token) + page * features, result(member) * features
             mixed = {column: k.variable(self._vector(sums, at + column)) for column in self.columns}
-            with k.loop(0, k.minimum(size - token, page), unroll=2) as n:
+            skipped = k.maximum(hidden - token, 0) if problem.scores.window else 0
+            with k.loop(skipped, k.minimum(size - token, page), unroll=2) as n:
                 weight = k.load(scores, member * room + token + n)
                 for column, part_sum in mixed.items():
                     value = self._vector(pages, values + n * features + column)
@@ -126,40 +139,47 @@ class _PagedTask(Task):
     table: Array
     counts: Array
 
-    def key_end(self, batch: Value, first_query: Value) -> Value:
+    def key_range(self, batch: Value, first_query: Value) -> tuple[Operand, Value]:
         k, queries = self.k, self.problem.queries
-        most = k.variable(k.const(0, k.index))
+        least, most = (k.variable(k.const(n, k.index)) for n in (self.paged.capacity, 0))
         with k.loop(first_query, k.minimum(first_query + self.width, queries)) as query:
-            most.set(k.maximum(most.get(), k.load(self.counts, batch * queries + query)))
-        return most.get()
+            count = k.load(self.counts, batch * queries + query).cast(k.index)
+            most.set(k.maximum(most.get(), count))
+            with k.when(count > 0):
+                least.set(k.minimum(least.get(), self.paged.first(count)))
+        self._first = least.get()
+        return self._first // self.keys * self.keys, most.get()
 
     def copy_keys(self, to: Array, side: int, at: Sequence[Value], end: Operand) -> None:
+        """In place of a token that no query sees, which may be NaN, it takes the nearest."""
         k, (batch, head, first), paged = self.k, at, self.paged
 
         def start(row: Value) -> Value:
-            token = k.minimum(first + row, end - 1)
+            token = k.minimum(k.maximum(first + row, self._first), end - 1)
             return (
                 paged.start(k, self.table, batch, head, token) + side * paged.page * paged.features
             )
 
-        self.copy(to, self.keys, self.pages, start)
+        self.copy(to, self.keys, self.pages, start, side)
 
 
 def _prefill(problem: Paged, launcher: Launcher, target: Target) -> Node:
     query = problem.query
     shape = replaced(query.shape, 1, problem.shared_heads)
     keys = expand(const(0, (), query.dtype, query.device), replaced(shape, 2, problem.capacity))
-    flash = Problem(query, keys, keys, problem.bias(), problem.scale, causal=False)
+    flash = Problem(
+        problem.scores._replace(window=None), Operands(query, keys, keys, problem.bias())
+    )
     sizes, layout = Sizes(flash, target), launcher.strided(query)
 
     def emit(
-        k: Builder, operands: Sequence[Array], results: Sequence[Array], bias: Formula | None
+        k: Builder, operands: Sequence[Array], results: Sequence[Array], terms: Sequence[Formula]
     ) -> None:
-        task = _PagedTask(k, flash, sizes, bias, [(operands[0], layout)])
+        task = _PagedTask(k, sizes, sizes.extras.bound(operands, terms), [(operands[0], layout)])
         task.paged, (task.pages, task.table, task.counts) = problem, operands[1:]
         forward_task(task, *results)
 
-    routine = Routine(f"paged_attention {query.shape[2]}", forward_results(flash, sizes), 0, emit)
+    routine = Routine(f"paged_attention {query.shape[2]}", forward_kinds(flash, sizes), 0, emit)
     operands = layout.base, problem.pages, problem.table, problem.counts
-    output, _ = launcher.launch(routine, operands, sizes.padded_bias(flash))
-    return permute(output, HEADS_SECOND)
+    launched = launcher.launch(routine, operands, sizes.extras.formulas)
+    return problem.output(forward_results(flash, launched))

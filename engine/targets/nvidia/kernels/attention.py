@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+from engine.base.expr import ceil_div
+from engine.ir.launch import power_of_two
 from engine.ir.target import Target
 from engine.kernels.attention.feed import Feed
 from engine.kernels.attention.launches import FlashAttention, multiply_add_tilings
@@ -18,6 +20,12 @@ from engine.targets.nvidia.target import is_hopper
 # With few features the softmax outlasts the products, so a third warpgroup pays. Its taller tiles
 # waste more on the diagonal and at the end, which only long sequences make up for.
 _TALL_FROM_QUERIES = 3072
+_SHORT = 64  # queries and keys, which would leave three quarters of Hopper's tile empty
+
+
+def _needs_registers(problem: Problem) -> bool:
+    """For the loads of its terms, or for the slopes of its cap."""
+    return bool(problem.terms or problem.scores.cap)
 
 
 def _hopper(problem: Problem, role: Role, size: int) -> Iterator[Tiling]:
@@ -29,8 +37,8 @@ def _hopper(problem: Problem, role: Role, size: int) -> Iterator[Tiling]:
         TO_QUERY: (lagged(2, 128, 4, 2), lagged(2, 64, 4), plain(1, 64, 2)),
         TO_KEY: (plain(2, 128, 4, 2), plain(2, 64, 2, 2), plain(1, 64, 2)),
     }[role][size]
-    if problem.bias:  # its loads need registers
-        columns = 64 if problem.features * len(role.summed) <= 128 else 32
+    if _needs_registers(problem):
+        columns = 64 if sum(problem.widths[side] for side in role.summed) <= 128 else 32
         tiling = replace(tiling, columns=columns, stages=max(tiling.stages, 3))
     elif role is FORWARD and size == 0 and problem.queries >= _TALL_FROM_QUERIES:
         tiling = replace(tiling, groups=3)
@@ -47,11 +55,22 @@ def _ampere(problem: Problem, role: Role, size: int) -> Iterator[Tiling]:
     yield from (plain(4, 16), plain(2, 16))  # for cards with less shared memory
 
 
+def _short(problem: Problem, role: Role, size: int) -> Iterator[Tiling]:
+    """Small blocks, of which many share a multiprocessor, with no more warps than have rows."""
+    rows, columns = (problem.queries, problem.keys)[:: -1 if role.owns_keys else 1]
+    for tiling in _ampere(problem, role, size):
+        groups = min(tiling.groups, power_of_two(ceil_div(rows, 16)))
+        step = min(tiling.columns, 16 * power_of_two(ceil_div(columns, 16)))
+        yield replace(tiling, groups=groups, slabs=1, columns=step)
+
+
 def _tilings(problem: Problem, role: Role, target: Target) -> Iterator[Tiling]:
     """Each table has a tiling for up to 64 features, one for 128 and one for 256."""
     if not problem.query.dtype.is_half:
         return multiply_add_tilings(problem, role, target)
-    size = (problem.features > 64) + (problem.features > 128)
+    size = (max(problem.widths) > 64) + (max(problem.widths) > 128)
+    if max(problem.queries, problem.keys) <= _SHORT:
+        return _short(problem, role, size)
     return (_hopper if is_hopper(target) else _ampere)(problem, role, size)
 
 

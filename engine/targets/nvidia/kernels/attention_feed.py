@@ -15,6 +15,7 @@ from engine.ir.builder import Builder
 from engine.ir.program import TensorMap, Value
 from engine.ir.tiles.memory import LINE_BYTES, VECTOR_BYTES, SharedTile
 from engine.kernels.attention.feed import OWN, Feed
+from engine.kernels.attention.problem import Scoring
 from engine.kernels.attention.work import Bundle, Matrix, Place, Work, WorkTile
 from engine.targets.nvidia import ptx
 from engine.targets.nvidia.instructions import WARP, WARPGROUP
@@ -27,7 +28,7 @@ _REGISTERS = {2: (168, 240, 24), 3: (128, 160, 32)}
 
 def _tensor_map(matrix: Matrix, lines: int) -> TensorMap:
     """A dimension that is broadcast has one element."""
-    (array, (_, offset, strides), shape), outer = matrix, (2, 1, 0)
+    (array, (_, offset, strides), shape, _), outer = matrix, (2, 1, 0)
     sizes = shape[3], *(shape[dim] if strides[dim] else 1 for dim in outer)
     steps = tuple(2 * strides[dim] or VECTOR_BYTES for dim in outer)
     tensor = array.position, 2 * offset, array.dtype.name, sizes, steps
@@ -35,12 +36,14 @@ def _tensor_map(matrix: Matrix, lines: int) -> TensorMap:
 
 
 class BulkFeed(Feed):
-    def __init__(self, k: Builder, work: Work, own: Bundle, streams: Sequence[Bundle]) -> None:
+    def __init__(
+        self, k: Builder, work: Work, scoring: Scoring, own: Bundle, streams: Sequence[Bundle]
+    ) -> None:
         self.groups, self.warps = work.tiling.groups, work.tiling.threads // WARP
         # Under a causal mask, a long tile and a short one together make an even share of the work.
-        self.run_length = 2 if work.problem.causal and work.count > k.target.cores else 1
+        self.run_length = 2 if work.problem.scores.causal and work.count > k.target.cores else 1
         self.blocks = min(ceil_div(work.count, self.run_length), k.target.cores)
-        super().__init__(k, work, own, streams)
+        super().__init__(k, work, scoring, own, streams)
         self.group = self.block.warp // (WARPGROUP // WARP)
         self.rings = [Ring(k, stages) for stages in self.stages]
         self.open_barrier = k.address(k.shared(int64, 1, BARRIER_BYTES))  # nobody arrives at it
@@ -86,7 +89,7 @@ class BulkFeed(Feed):
             k.loop(self.number * run, work.count, self.blocks * run) as first,
             k.loop(first, k.minimum(first + run, work.count)) as number,
         ):
-            yield work.tile(k, number % work.count, paired=run > 1)
+            yield work.tile(k, self.scoring, number % work.count, paired=run > 1)
 
     def _produce(self) -> None:
         with self._work_tiles() as tile:
@@ -99,12 +102,13 @@ class BulkFeed(Feed):
         k, ring, lines = self.k, self.rings[stream], self.lines[stream]
         matrices, numbers = self.bundles[stream]
         slot = ring.take(filled=False)
-        barrier, features = ring.full(slot), range(0, self.work.problem.features, LINE)
+        barrier, panels = ring.full(slot), [range(0, x.shape[3], LINE) for x in matrices]
         number_bytes, panel_bytes = 4 * lines if numbers else 0, lines * LINE_BYTES
-        nbytes = len(matrices) * len(features) * panel_bytes + number_bytes
+        nbytes = sum(map(len, panels)) * panel_bytes + number_bytes
         ptx.arrive_expecting(k, barrier, k.const(nbytes, int32))
         starts = [tile.address(k) for tile in self.tiles(stream, slot)]
-        for start, matrix, tensor_map in zip(starts, matrices, self.maps[stream], strict=False):
+        loads = zip(starts, matrices, self.maps[stream], panels, strict=False)
+        for start, matrix, tensor_map, features in loads:
             batch, head = (place[dim] * int(matrix.layout.strides[dim] > 0) for dim in (0, 1))
             for panel, feature in enumerate(features):
                 corner = k.const(feature, int32), place.position, head, batch
