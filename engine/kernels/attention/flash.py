@@ -27,6 +27,7 @@ from engine.kernels.attention.problem import Vector
 from engine.kernels.attention.work import Place, WorkTile
 
 _LOG2_E = math.log2(math.e)
+_Bound = Callable[[Value, Value], Value]  # of `Scoring`
 
 
 @dataclass(frozen=True)
@@ -205,6 +206,8 @@ class Pass(ABC):
         if not self.is_plain:
             found, self.gains = self.scores.of(step, scores.get(), self.scores.scale)
             scores.set(found)
+        first: _Bound | None
+        last: _Bound | None
         if self.role.owns_keys:  # queries past the end have an infinite log
             first = scoring.first_query if problem.limits_after else None
             last = scoring.last_query if problem.limits_before else None

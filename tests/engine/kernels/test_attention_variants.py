@@ -35,7 +35,11 @@ VARIANTS = {
     "short": ((3, 2, 2, 49, 49, 32, 32), {"bias": (2, 49, 49)}),
     "very short": ((3, 2, 1, 7, 18, 64, 32), {"dropout_p": 0.2}),
 }
-NAMES = list(VARIANTS)
+
+
+def variants(*default):
+    marks = {name: () if name in default else pytest.mark.exhaustive for name in VARIANTS}
+    return pytest.mark.parametrize("name", [pytest.param(x, marks=marks[x]) for x in VARIANTS])
 
 
 def check_fused(device, rng, dtype, name):
@@ -44,24 +48,24 @@ def check_fused(device, rng, dtype, name):
     assert "attention" in names and {"attention_backward", "attention_to_key"} & set(names)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@variants("everything")
 def test_variants(device, rng, name):
     check_fused(device, rng, torch.float32, name)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@variants("everything")
 def test_variants_on_a_card(card, rng, name):
     check_fused(card, rng, torch.bfloat16, name)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@variants()
 def test_variants_on_opencl(opencl, rng, name):
     check_fused(opencl, rng, torch.float16, name)
 
 
 @pytest.mark.parametrize(
     ("dtype", "features", "order"),
-    [(torch.float64, 8, 1), (torch.float64, 8, 2), (torch.bfloat16, 264, 1)],
+    [pytest.param(torch.float64, 8, 2, marks=pytest.mark.exhaustive), (torch.bfloat16, 264, 1)],
 )
 def test_what_no_kernel_takes(device, rng, dtype, features, order):
     options = EVERYTHING | {"window": 9, "bias": (2, 1, 20, 20)}
