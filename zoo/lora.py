@@ -95,8 +95,8 @@ def plain_weights(model: nn.Module, dtype: engine.dtype) -> dict[str, Tensor]:
     for name, tensor in model.state_dict(keep_vars=True).items():
         if not is_adapter(name) and id(tensor) not in seen:
             seen.add(id(tensor))
-            path, _, part = name.removesuffix(".words").rpartition(".")
-            weights[f"{path}.{part}"] = _plain_weight(model.get_submodule(path), part, dtype)
+            path, _, part = (name := name.removesuffix(".words")).rpartition(".")
+            weights[name] = _plain_weight(model.get_submodule(path), part, dtype)
     return weights
 
 

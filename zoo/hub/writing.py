@@ -16,7 +16,8 @@ from zoo.hub.architectures import PREPROCESSOR_FILES
 from zoo.hub.origins import MAX_SIDE_BYTES, RUN_SIDE_FILES, WEIGHT_SUFFIXES
 from zoo.models.base import Model, Settings
 from zoo.models.decoders.interface import LanguageModel, LanguageSettings
-from zoo.models.images.interface import ImageSettings
+from zoo.models.images.interface import ImageModel, ImageSettings
+from zoo.models.images.preprocessor import write_preprocessor
 from zoo.models.origin import Origin, origin_of
 from zoo.models.settings import RUN_MARK, WEIGHTS_KEY, updated_settings
 from zoo.tokenizer import Tokenizer
@@ -64,9 +65,12 @@ def write_model(model: Model, tokenizer: Tokenizer | None, path: str | os.PathLi
         writing.write_model(model, weights, tokenizer, path)
         return
     precision = dict.fromkeys(("dtype", "torch_dtype"), str(dtype).rpartition(".")[2])
+    config = model.config
+    if isinstance(model, ImageModel):
+        config, weights = model.published(weights)
     with new_folder(path) as scratch:
-        _write_side_files(model.config, origin, scratch)
-        _describe(model.config, tokenizer, origin, scratch, precision)
+        _write_side_files(config, origin, scratch)
+        _describe(config, tokenizer, origin, scratch, precision)
         write_weights(model, weights, scratch)
 
 
@@ -106,6 +110,9 @@ def _describe(
         settings |= dict.fromkeys(("bos_token_id", _END))  # Or transformers takes the original's.
     if origin.generation or (generation and isinstance(config, LanguageSettings)):
         write_object(folder / "generation_config.json", generation)
+    is_told = any((folder / name).exists() for name in PREPROCESSOR_FILES)
+    if isinstance(config, ImageSettings) and not (config.is_written_for_timm or is_told):
+        write_object(folder / PREPROCESSOR_FILES[1], write_preprocessor(config))
     write_object(folder / "config.json", {**settings, **own})
 
 
@@ -123,7 +130,7 @@ def _write_side_files(config: Settings, origin: Origin, folder: Path) -> None:
         )
     before, outdated = origin.architecture, set[str]()
     if isinstance(config, ImageSettings) and before and not config.sees_as(before):
-        outdated.update(PREPROCESSOR_FILES)  # config.json says how pictures are now prepared.
+        outdated.update(PREPROCESSOR_FILES)
     for name, content in origin.files.items():
         if name not in outdated:
             write_atomically(folder / name, content)

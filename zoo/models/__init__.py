@@ -9,7 +9,7 @@ from zoo.models.decoders.llama import Llama, LlamaConfig, RopeScaling
 from zoo.models.encoders import bert, distilbert, modernbert, mpnet, roberta
 from zoo.models.encoders.bert import Bert, BertConfig
 from zoo.models.family import Family
-from zoo.models.images import resnet
+from zoo.models.images import convnext, resnet, vit
 from zoo.models.images.resnet import ResNet, ResNetConfig
 from zoo.models.mnist import MnistNet
 from zoo.models.unet3d import UNet3D, UNet3DConfig
@@ -48,6 +48,9 @@ FAMILIES: dict[str, Family] = {
         modernbert.FAMILY,
         # Pictures and volumes
         resnet.FAMILY,
+        vit.FAMILY,
+        vit.DINOV2,
+        convnext.FAMILY,
         unet3d.FAMILY,
     )
 }

@@ -19,6 +19,8 @@ NOT_IN_RECIPES = (
     "next_sentence",
     "image_size",
     "crop_mode",
+    *("library", "swiglu", "registers", "class_position", "image_pooling", "mask_token"),
+    *("layer_scale", "pointwise_convolutions", "first_position"),
 )
 # Those that a run may change in the model that it starts from.
 DROPOUTS = (
@@ -41,20 +43,29 @@ COMMON_VARIANTS: dict[str, tuple[Any, ...]] = {
 # These describe a classifier's head, and end with it.
 _OF_THE_HEAD = (
     *("id2label", "label2id", "num_labels", "_num_labels", "problem_type", "finetuning_task"),
-    *("label_names", "label_descriptions", "labels", "model_args"),
+    *("label_names", "label_descriptions", "labels"),
 )
+_OF_TIMMS_CLASS = ("architecture", "model_args")  # One means nothing without the other.
 
 Shapes = Mapping[str, tuple[int, ...]]  # of a file's tensors, by their names there
 
 
-def check_settings(config: Any, hub_names: Mapping[str, str], signed: Collection[str] = ()) -> None:
+def check_settings(
+    config: Any,
+    hub_names: Mapping[str, str],
+    signed: Collection[str] = (),
+    optional: Collection[str] = (),
+) -> None:
     """Each bool, int and float of the dataclass is one, within the limits. Lists become tuples.
 
-    A float is above 0, unless it is in a tuple or its field is among the `signed`.
+    A float is above 0, unless it is in a tuple or its field is among the `signed`. The
+    `optional` numbers may be 0.
     """
     for field in fields(config):
         value, kinds = getattr(config, field.name), get_args(field.type) or (field.type,)
         if value is None and type(None) in kinds:
+            continue
+        if field.name in optional and type(value) in (int, *kinds) and value == 0:
             continue
         if get_origin(field.type) is tuple:
             wanted = _unmet_by_list(field.name, value, kinds)
@@ -131,9 +142,12 @@ def updated_settings(table: Mapping[str, Any], before: Any, config: Any) -> dict
         for each in (before, config)
     ]
     stale = {WEIGHTS_KEY, *(_OF_THE_HEAD if heads[0] != heads[1] else ())}
+    old = before.to_hub()
+    if any(old.get(key) != new.get(key) for key in _OF_TIMMS_CLASS) or heads[0] != heads[1]:
+        stale.update(_OF_TIMMS_CLASS)
     if "model_type" in table and "architecture" not in table and "architecture" in new:
         stale |= set(config.TRANSFORMERS_KEYS)  # It is written in timm's format.
-    return _merged(table, before.to_hub(), new, stale)
+    return _merged(table, old, new, stale)
 
 
 def _merged(

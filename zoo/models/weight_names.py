@@ -9,7 +9,7 @@ from zoo.errors import ZooError
 
 @dataclass(frozen=True)
 class WeightNames:
-    """Each linear layer of ours is one of theirs, so these are peft's names too."""
+    """Each linear layer of ours is one of theirs, so peft's adapters fit both."""
 
     # Their name for each of our layers, or for a single tensor, with {} for each number in it.
     # None if we use theirs.
@@ -18,6 +18,8 @@ class WeightNames:
     renamed: Mapping[str, str] = field(default_factory=dict)
     transposed: tuple[str, ...] = ()  # the endings of the names of matrices [inputs, outputs]
     ignored: tuple[str, ...] = ()  # the endings of those that are read past, unless we have them
+    # Substitutions that turn a layer's name in the files into that of the library's module.
+    modules: Mapping[str, str] = field(default_factory=dict)
 
     def layer(self, ours: str) -> str:
         if self.layers is None:
@@ -39,6 +41,21 @@ class WeightNames:
         for pattern, replacement in self.renamed.items():
             stored = re.sub(pattern, replacement, stored)
         return stored
+
+
+def with_backbone(
+    prefix: str, backbone: Mapping[str, str], heads: Mapping[str, str]
+) -> tuple[dict[str, str], dict[str, str]]:
+    """A WeightNames' `layers` and `renamed`. Only under a head does transformers put a `prefix`
+    before the backbone's names, and it reads files of either kind."""
+    tops = "|".join(sorted({name.partition(".")[0] for name in backbone.values()}))
+    own = f"{prefix}." if heads else ""
+    renamed = {
+        rf"^(?:{prefix}\.)?({tops})\.": rf"{own}\1.",
+        r"\.gamma$": ".weight",  # as TensorFlow named them
+        r"\.beta$": ".bias",
+    }
+    return {ours: own + theirs for ours, theirs in backbone.items()} | dict(heads), renamed
 
 
 def _pattern(name: str) -> str:

@@ -32,6 +32,7 @@ SHARE_THE_FOLDER = (
 # What describes a language model, as in a folder of the hub.
 _DESCRIPTION = (
     *("config.json", "generation_config.json", "side_files", "template_date.json"),
+    "preprocessor_config.json",
     *(*tokenizer_files.FILES, tokenizer_files.TEMPLATE_FOLDER),
 )
 

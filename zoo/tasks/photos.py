@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -162,12 +161,11 @@ class PhotoClassification(HubTask):
                 "at least two classes in a folder each."
             )
         size = self._config.data.image_size or architecture.image_size
-        # A run is stored and exported in timm's format, so it is scored as timm will score it.
-        architecture = replace(architecture, image_size=size, crop_mode=architecture.timm_crop_mode)
+        architecture = architecture.with_image_size(size)
         known = imagenet.class_ids(architecture.labels, architecture.classes)
         if (self._config.finetune.model and same_classes(classes, known)) or classes == known:
             return architecture  # It keeps its head, and its order of the classes.
-        return replace(architecture, classes=len(classes), labels=classes)
+        return architecture.with_classes(classes)
 
     @property
     def _is_unfetched(self) -> bool:

@@ -46,7 +46,7 @@ def timm_model(folder):
     return timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
 
 
-@pytest.mark.parametrize("size", ResNetConfig.PRESETS)
+@pytest.mark.parametrize("size", [18, 34, 50, 101, 152])
 def test_every_size_has_torchvisions_weights(size):
     with torch.device("meta"):
         theirs = getattr(torchvision.models, f"resnet{size}")().state_dict()
@@ -86,8 +86,8 @@ def test_other_libraries_files_load_and_export_to_timm(zoo, tmp_path, writer):
 @pytest.mark.parametrize(
     ("table", "phrase"),
     [
-        ({"architecture": "resnet50d"}, "resnet50d"),
-        ({"architecture": "resnet18", "model_args": {"stem_type": "deep"}}, "stem_type"),
+        ({"architecture": "resnet50_gn"}, "resnet50_gn"),
+        ({"architecture": "resnet18", "model_args": {"aa_layer": "blur"}}, "aa_layer"),
         ({"architecture": "resnet18", "label_names": ["one"]}, "1 labels for 1,000"),
         (
             {"architecture": "resnet18", "pretrained_cfg": {"mean": "grey"}},

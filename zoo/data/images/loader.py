@@ -39,7 +39,7 @@ class Framing:
     crop: float = 1.0  # To score: the share of the shorter side, about the centre.
     least_area: float = 1.0  # To train: of a random crop, as a share of the picture's.
     flip: bool = False
-    crop_mode: str = "center"  # As in `ResNetConfig`.
+    crop_mode: str = "center"  # As in `ImageSettings`.
     white: float = 0  # The setting data.white_level.
 
     @property

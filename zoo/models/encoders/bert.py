@@ -15,11 +15,10 @@ from zoo.models.encoders.interface import (
     Encoder,
     EncoderSettings,
     Transform,
-    with_backbone,
 )
 from zoo.models.family import Family
 from zoo.models.settings import Shapes
-from zoo.models.weight_names import WeightNames
+from zoo.models.weight_names import WeightNames, with_backbone
 
 KEYS = {
     "vocabulary": "vocab_size",
@@ -196,7 +195,9 @@ _HEADS = {
 
 def _weight_names(config: BertConfig) -> WeightNames:
     ignored = (*IGNORED, ".seq_relationship.weight", ".seq_relationship.bias")
-    return WeightNames(*with_backbone(config, "bert", BACKBONE, _HEADS), ignored=ignored)
+    return WeightNames(
+        *with_backbone("bert", BACKBONE, _HEADS if config.has_head else {}), ignored=ignored
+    )
 
 
 FAMILY = Family("Bert", ("bert",), BertConfig, Bert, _weight_names)

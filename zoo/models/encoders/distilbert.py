@@ -6,9 +6,9 @@ from typing import ClassVar
 import engine.nn.functional as F
 from engine import Tensor
 from zoo.models.encoders.bert import SIZES, MaskedWords, PostNormEncoder
-from zoo.models.encoders.interface import EncoderSettings, with_backbone
+from zoo.models.encoders.interface import EncoderSettings
 from zoo.models.family import Family
-from zoo.models.weight_names import WeightNames
+from zoo.models.weight_names import WeightNames, with_backbone
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ _HEADS = {
 
 
 def _weight_names(config: DistilBertConfig) -> WeightNames:
-    names = with_backbone(config, "distilbert", _BACKBONE, _HEADS)
+    names = with_backbone("distilbert", _BACKBONE, _HEADS if config.has_head else {})
     return WeightNames(*names, ignored=(".position_ids", "vocab_projector.weight"))
 
 

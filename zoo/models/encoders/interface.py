@@ -142,6 +142,10 @@ class EncoderSettings(Settings):
         return replace(self, head=head, labels=labels, pooler=False)
 
     @property
+    def has_head(self) -> bool:
+        return self.head != "none"
+
+    @property
     def neck(self) -> str:
         """The layer between the backbone and the head's outputs, if it has one."""
         return "summary" if HEADS[self.head].reads_whole_text else ""
@@ -264,18 +268,3 @@ class TiedScores(nn.Module):
 
     def forward(self, x: Tensor, embeddings: Tensor) -> Tensor:
         return F.linear(x, embeddings, self.bias)
-
-
-def with_backbone(
-    config: EncoderSettings, prefix: str, backbone: Mapping[str, str], heads: Mapping[str, str]
-) -> tuple[dict[str, str], dict[str, str]]:
-    """The layers' names and the renamings of a WeightNames. Only under a head does transformers
-    put the backbone's `prefix` before its names, and it reads files of either kind."""
-    tops = "|".join(sorted({name.partition(".")[0] for name in backbone.values()}))
-    own = f"{prefix}." if HEADS[config.head].layer else ""
-    renamed = {
-        rf"^(?:{prefix}\.)?({tops})\.": rf"{own}\1.",
-        r"\.gamma$": ".weight",  # as TensorFlow named them
-        r"\.beta$": ".bias",
-    }
-    return {ours: own + theirs for ours, theirs in backbone.items()} | dict(heads), renamed

@@ -16,11 +16,10 @@ from zoo.models.encoders.interface import (
     EncoderSettings,
     TiedScores,
     Transform,
-    with_backbone,
 )
 from zoo.models.family import Family
 from zoo.models.settings import as_table, refuse_variants
-from zoo.models.weight_names import WeightNames
+from zoo.models.weight_names import WeightNames, with_backbone
 
 _GLOBAL, _LOCAL = "full_attention", "sliding_attention"
 _THETAS = {_GLOBAL: "global_rope_theta", _LOCAL: "local_rope_theta"}
@@ -118,7 +117,7 @@ class ModernBertConfig(EncoderSettings):
 
     @property
     def neck(self) -> str:
-        return "" if self.head == "none" else "transform"
+        return "transform" if self.has_head else ""
 
     @property
     def head_dropout(self) -> float:
@@ -230,7 +229,7 @@ _HEADS = {
 
 
 def _weight_names(config: ModernBertConfig) -> WeightNames:
-    names = with_backbone(config, "model", _BACKBONE, _HEADS)
+    names = with_backbone("model", _BACKBONE, _HEADS if config.has_head else {})
     return WeightNames(*names, ignored=("decoder.weight",))
 
 

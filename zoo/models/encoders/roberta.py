@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 
 from engine import Tensor, nn
 from zoo.models.encoders import bert
-from zoo.models.encoders.interface import EncoderSettings, with_backbone
+from zoo.models.encoders.interface import EncoderSettings
 from zoo.models.family import Family
-from zoo.models.weight_names import WeightNames
+from zoo.models.weight_names import WeightNames, with_backbone
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,9 @@ def weight_names(
         "classes": "classifier.out_proj" if config.neck else "classifier",
         "spans": "qa_outputs",
     }
-    return WeightNames(*with_backbone(config, prefix, backbone, heads), ignored=bert.IGNORED)
+    return WeightNames(
+        *with_backbone(prefix, backbone, heads if config.has_head else {}), ignored=bert.IGNORED
+    )
 
 
 FAMILY = Family("Roberta", ("roberta",), RobertaConfig, Roberta, weight_names)

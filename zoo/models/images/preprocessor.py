@@ -1,5 +1,6 @@
-"""Reads how transformers' image processors turn a picture into a model's input."""
+"""Reads and writes how transformers' image processors turn a picture into a model's input."""
 
+import math
 import re
 import reprlib
 from collections.abc import Mapping
@@ -33,9 +34,10 @@ _VARIANTS: dict[str, tuple[Any, ...]] = {
 }
 
 
-def read_preprocessor(table: Mapping[str, Any]) -> dict[str, Any]:
-    """As the settings of a ResNetConfig. A ValueError names the key that cannot be followed."""
-    name = table.get("image_processor_type") or table.get("feature_extractor_type") or "ConvNext"
+def read_preprocessor(table: Mapping[str, Any], usual: str) -> dict[str, Any]:
+    """As ImageSettings, by the `usual` processor if the table names none. A ValueError names the
+    key that cannot be followed."""
+    name = table.get("image_processor_type") or table.get("feature_extractor_type") or usual
     kind = re.sub(r"(ImageProcessor|FeatureExtractor)(Fast|Pil)?$", "", str(name))
     try:
         if kind not in _PROCESSORS:
@@ -49,6 +51,22 @@ def read_preprocessor(table: Mapping[str, Any]) -> dict[str, Any]:
         return {**_framing(given, kind), **_normalization(given), "interpolation": interpolation}
     except ValueError as error:
         raise ValueError(f"in the preprocessor_config.json beside it, {error}") from error
+
+
+def write_preprocessor(config: Any) -> dict[str, Any]:
+    """The preprocessor_config.json that prepares pictures as these ImageSettings say."""
+    size, is_square = config.image_size, config.crop_mode == "squash"
+    side = math.floor(size / config.crop + 1e-9)
+    kind = "Bit" if not is_square else "DeiT" if side > size else "ViT"
+    crop = {"do_center_crop": True, "crop_size": {"height": size, "width": size}}
+    return {
+        "image_processor_type": f"{kind}ImageProcessor",
+        "size": {"height": side, "width": side} if is_square else {"shortest_edge": side},
+        **({} if kind == "ViT" else crop),
+        "resample": INTERPOLATIONS.index(config.interpolation),
+        "image_mean": config.mean,
+        "image_std": config.deviation,
+    }
 
 
 def _framing(given: Mapping[str, Any], kind: str) -> dict[str, Any]:

@@ -1,57 +1,83 @@
-"""ResNet v1.5 (He et al., 2016): a bottleneck halves the image in its 3×3 convolution.
+"""ResNet v1.5 (He et al., 2016): a bottleneck halves the image in its 3×3 convolution. With
+ResNet-D's deep stem and averaging shortcut (He et al., 2019), and ResNeXt's groups.
 
 The weights have the names that torchvision and timm give them.
 """
 
 import re
-import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 import engine.nn.functional as F
 from engine import Tensor, nn
 from zoo.models.family import Family
-from zoo.models.images.interface import ImageModel, ImageSettings
-from zoo.models.images.preprocessor import INTERPOLATIONS, read_preprocessor
-from zoo.models.settings import (
-    COMMON_VARIANTS,
-    Shapes,
-    as_table,
-    check_settings,
-    read_labels,
-    read_settings,
-    refuse_variants,
-    write_settings,
-)
+from zoo.models.images.interface import TIMM, TRANSFORMERS_VARIANTS, ImageModel, ImageSettings
+from zoo.models.images.timm_format import TimmClass
+from zoo.models.settings import Shapes, read_settings, refuse_variants, write_settings
 from zoo.models.weight_names import WeightNames
 
 STEM_WIDTH = 64
 EXPANSION = 4  # of a bottleneck's last convolution
-# Where the centre falls between pixels, timm's "center" takes the even one, and transformers the
-# earlier one. "squash" scales both sides to one length.
-CROP_MODES = ("center", "center_down", "squash")
 
-_ROUNDS_DOWN = "crop_rounds_down"  # Ours, in a config.json of timm, which has no such mode.
-_TIMM_PICTURE = {
-    "crop": "crop_pct",
-    "interpolation": "interpolation",
-    "mean": "mean",
-    "deviation": "std",
+_DEPTHS = {
+    **{10: (1, 1, 1, 1), 14: (1, 1, 1, 1), 18: (2, 2, 2, 2), 26: (2, 2, 2, 2), 34: (3, 4, 6, 3)},
+    **{50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3), 200: (3, 24, 36, 3)},
 }
-_TIMM_ARGUMENTS = {"depths": "layers", "widths": "channels", "classes": "num_classes"}
-_TIMM_VARIANTS: dict[str, tuple[Any, ...]] = {
-    "global_pool": ("avg",),
-    "in_chans": (3,),
-    "output_stride": (32,),
-    **dict.fromkeys(("drop_rate", "drop_path_rate", "drop_block_rate"), (0,)),
+_DEEP = {"stem_type": "deep", "stem_width": 32}
+_LETTERS: dict[str, dict[str, Any]] = {
+    "": {},
+    "c": _DEEP,
+    "d": _DEEP | {"avg_down": True},
+    "s": _DEEP | {"stem_width": 64},
+    "t": _DEEP | {"stem_type": "deep_tiered", "avg_down": True},
 }
+_RESNETS = "18 34 26 50 101 152 200 18d 26d 34d 50d 101d 152d 200d 10t 14t 26t 50t"
+_RESNEXTS = "50_32x4 50d_32x4 101_32x4 101_32x8 101_32x16 101_32x32 101_64x4"
+
+
+def _architecture(name: str) -> dict[str, Any]:
+    """What timm's name for it says."""
+    depth, letter, groups, width = re.findall(r"(\d+)([a-z]?)(?:_(\d+)x(\d+))?", name)[0]
+    return {
+        "layers": _DEPTHS[int(depth)],
+        "bottleneck": int(depth) not in (10, 18, 34),
+        **_LETTERS[letter],
+        **({"cardinality": int(groups), "base_width": int(width)} if groups else {}),
+        **({"base_width": 128} if name.startswith("wide") else {}),
+    }
+
+
+_TIMM_KEYS = {
+    **{"depths": "layers", "widths": "channels", "bottleneck": "bottleneck"},
+    **{"stem": "stem_type", "stem_width": "stem_width", "average_shortcut": "avg_down"},
+    **{"groups": "cardinality", "group_width": "base_width"},
+}
+_TIMM = TimmClass(
+    {
+        **{"layers": None, "channels": (64, 128, 256, 512), "bottleneck": True, "stem_type": ""},
+        **{"stem_width": 64, "avg_down": False, "cardinality": 1, "base_width": 64},
+    },
+    {
+        name: _architecture(name)
+        for name in (
+            *(f"resnet{each}" for each in _RESNETS.split()),
+            *(f"resnet{depth}{letter}" for depth in (50, 101, 152) for letter in "cs"),
+            *(f"resnext{each}d" for each in _RESNEXTS.split()),
+            *("wide_resnet50_2", "wide_resnet101_2"),
+        )
+    },
+    "conv1",
+    "fc",
+    variants={
+        **{"global_pool": ("avg",), "output_stride": (32,)},
+        **dict.fromkeys(("drop_rate", "drop_path_rate", "drop_block_rate"), (0,)),
+    },
+    of_the_name=("bottleneck",),
+)
 _TRANSFORMERS_VARIANTS: dict[str, tuple[Any, ...]] = {
-    **COMMON_VARIANTS,
-    "problem_type": ("single_label_classification",),
     "layer_type": ("basic", "bottleneck"),
     "hidden_act": ("relu",),
-    "num_channels": (3,),
     "embedding_size": (STEM_WIDTH,),
     "downsample_in_first_stage": (False,),
     "downsample_in_bottleneck": (False,),
@@ -63,46 +89,34 @@ class ResNetConfig(ImageSettings):
     depths: tuple[int, int, int, int] = (3, 4, 6, 3)
     widths: tuple[int, int, int, int] = (64, 128, 256, 512)
     bottleneck: bool = True
-    classes: int = 1000
-    labels: tuple[str, ...] = ()  # the classes' names, if they are known
-    # How a picture becomes the input: the share `crop` of its shorter side is scaled to the size.
-    image_size: int = 224
-    crop: float = 0.875
-    crop_mode: str = "center"
-    interpolation: str = "bilinear"
-    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
-    deviation: tuple[float, float, float] = (0.229, 0.224, 0.225)
+    stem: str = ""  # one 7×7 convolution; or three 3×3, as "deep" or "deep_tiered"
+    stem_width: int = 64  # inside a deep stem, which gives twice as many channels
+    average_shortcut: bool = False  # whether a shortcut halves the image by averaging
+    groups: int = 1  # of a bottleneck's 3×3 convolution
+    group_width: int = 64  # of each group, in a stage of width 64
+    crop_mode: str = field(default="center", kw_only=True)
+    library: str = field(default=TIMM, compare=False, kw_only=True)
 
-    PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
-        "18": {"depths": (2, 2, 2, 2), "bottleneck": False},
-        "34": {"depths": (3, 4, 6, 3), "bottleneck": False},
-        "50": {"depths": (3, 4, 6, 3)},
-        "101": {"depths": (3, 4, 23, 3)},
-        "152": {"depths": (3, 8, 36, 3)},
+    PRESETS: ClassVar = {
+        name.removeprefix("resnet"): read_settings(_TIMM.architectures[name], _TIMM_KEYS)
+        for letter in ("", "d")
+        for name in (f"resnet{depth}{letter}" for depth in (18, 34, 50, 101, 152))
     }
-
+    CLASS_NAME: ClassVar = "ResNet"
+    PROCESSOR: ClassVar = "ConvNext"
     # What timm's config.json says in other words.
     TRANSFORMERS_KEYS: ClassVar[tuple[str, ...]] = (
         *("model_type", "architectures", "depths", "hidden_sizes", "stage_names"),
         *("out_features", "out_indices", "id2label", "label2id", "num_labels"),
+        *TRANSFORMERS_VARIANTS,
         *_TRANSFORMERS_VARIANTS,
     )
 
     def __post_init__(self) -> None:
-        check_settings(self, _TIMM_PICTURE | _TIMM_ARGUMENTS)
-        if len(self.labels) not in (0, self.classes):
-            raise ValueError(f"there are {len(self.labels):,} labels for {self.classes:,} classes")
-        if self.interpolation not in INTERPOLATIONS:
-            raise ValueError(f"interpolation must be one of {', '.join(INTERPOLATIONS)}")
-        if self.crop_mode not in CROP_MODES:
-            raise ValueError(f"crop_mode must be one of {', '.join(CROP_MODES)}")
-        if not 0.1 <= self.crop <= 1 or min(self.deviation) <= 0:
-            raise ValueError("crop (crop_pct) must be from 0.1 to 1, and deviation (std) above 0")
-
-    @classmethod
-    def from_hub(cls, table: Mapping[str, Any]) -> Self:
-        """From timm's config.json, or transformers' with its "preprocessor" settings inside."""
-        return cls(**(_from_timm if "architecture" in table else _from_transformers)(table))
+        self._check(_TIMM_KEYS)
+        refuse_variants({"stem_type": self.stem}, {"stem_type": ("", "deep", "deep_tiered")})
+        if not self.bottleneck and (self.groups, self.group_width) != (1, 64):
+            raise ValueError("only bottlenecks have groups (cardinality) and a group_width")
 
     @classmethod
     def from_shapes(cls, shapes: Shapes) -> Self:
@@ -118,90 +132,39 @@ class ResNetConfig(ImageSettings):
         }
         return cls(**settings)
 
-    def to_hub(self) -> dict[str, Any]:
-        """timm's config.json: the nearest of its architectures, and what differs from that."""
-        alike = {size: self.preset(size) for size in self.PRESETS}
-        alike = {size: each for size, each in alike.items() if each.bottleneck == self.bottleneck}
-        size = max(alike, key=lambda size: alike[size].depths == self.depths)
-        changes = {
-            key: value
-            for key, value in write_settings(self, _TIMM_ARGUMENTS).items()
-            if value != write_settings(alike[size], _TIMM_ARGUMENTS)[key] and key != "num_classes"
-        }
-        return {
-            "architecture": f"resnet{size}",
-            "num_classes": self.classes,
-            **({"model_args": changes} if changes else {}),
-            **({"label_names": self.labels} if self.labels else {}),
-            **({_ROUNDS_DOWN: True} if self.crop_mode == "center_down" else {}),
-            "pretrained_cfg": {
-                "input_size": [3, self.image_size, self.image_size],
-                **write_settings(self, _TIMM_PICTURE),
-                "crop_mode": self.timm_crop_mode,
-                "num_classes": self.classes,
-                "first_conv": "conv1",
-                "classifier": "fc",
-            },
-        }
+    @property
+    def is_written_for_timm(self) -> bool:
+        """transformers has none of the variants, and loads timm's files too."""
+        return True
 
-    def sees_as(self, other: Self) -> bool:
-        names = ("image_size", "timm_crop_mode", *_TIMM_PICTURE)
-        return all(getattr(self, name) == getattr(other, name) for name in names)
+    @classmethod
+    def _from_timm(cls, table: Mapping[str, Any]) -> dict[str, Any]:
+        arguments, settings = _TIMM.read(table)
+        return settings | read_settings(arguments, _TIMM_KEYS)
 
-    def layers_unlike(self, source: Self) -> tuple[str, ...]:
-        return () if (self.classes, self.labels) == (source.classes, source.labels) else ("fc",)
+    def _to_timm(self) -> dict[str, Any]:
+        table = _TIMM.write(self, write_settings(self, _TIMM_KEYS))
+        table["pretrained_cfg"]["first_conv"] = "conv1.0" if self.stem else "conv1"
+        return table
 
-
-def _from_timm(table: Mapping[str, Any]) -> dict[str, Any]:
-    name = str(table["architecture"])
-    refuse_variants(
-        {"architecture": name}, {"architecture": tuple(f"resnet{n}" for n in ResNetConfig.PRESETS)}
-    )
-    refuse_variants(table, _TIMM_VARIANTS)
-    arguments = as_table(table, "model_args")
-    refuse_variants(arguments, _TIMM_VARIANTS)
-    if unknown := arguments.keys() - {*_TIMM_ARGUMENTS.values(), *_TIMM_VARIANTS}:
-        raise ValueError(f"model_args has {reprlib.repr(min(unknown))}, which is not supported")
-    picture = as_table(table, "pretrained_cfg") or table  # Older files have no such part.
-    refuse_variants(picture, {"label_offset": (0,)})
-    names = table.get("label_names") or picture.get("label_names") or picture.get("labels")
-    shape = picture.get("input_size", [3, 224, 224])
-    if not (isinstance(shape, list) and len(shape) == 3 and shape == [3, shape[1], shape[1]]):
-        raise ValueError(f"input_size must be [3, N, N], not {reprlib.repr(shape)}")
-    return {
-        **ResNetConfig.PRESETS[name.removeprefix("resnet")],
-        **read_settings({**picture, **table, **arguments}, _TIMM_ARGUMENTS),
-        **read_settings(picture, _TIMM_PICTURE | {"crop_mode": "crop_mode"}),
-        **({"crop_mode": "center_down"} if table.get(_ROUNDS_DOWN) else {}),
-        "labels": read_labels(names, "label_names"),
-        "image_size": shape[1],
-    }
-
-
-def _from_transformers(table: Mapping[str, Any]) -> dict[str, Any]:
-    refuse_variants(table, _TRANSFORMERS_VARIANTS)
-    bottleneck, picture = table.get("layer_type") != "basic", as_table(table, "preprocessor")
-    widths = table.get("hidden_sizes", [256, 512, 1024, 2048])
-    if bottleneck and isinstance(widths, list):
-        widths = [each // EXPANSION if isinstance(each, int) else each for each in widths]
-    labels = read_labels(table.get("id2label"), "id2label")
-    return {
-        **read_settings(table, {"depths": "depths"}),
-        **(read_preprocessor(picture) if picture else {"crop_mode": "center_down"}),
-        "widths": widths,
-        "bottleneck": bottleneck,
-        "classes": len(labels) or table.get("num_labels", 2),
-        "labels": labels,
-    }
+    @classmethod
+    def _from_transformers(cls, table: Mapping[str, Any]) -> dict[str, Any]:
+        refuse_variants(table, _TRANSFORMERS_VARIANTS)
+        bottleneck = table.get("layer_type") != "basic"
+        widths = table.get("hidden_sizes", [256, 512, 1024, 2048])
+        if bottleneck and isinstance(widths, list):
+            widths = [each // EXPANSION if isinstance(each, int) else each for each in widths]
+        settings = {"widths": widths, "bottleneck": bottleneck, "crop_mode": "center_down"}
+        return read_settings(table, {"depths": "depths"}) | settings
 
 
 class BasicBlock(nn.Module):
-    def __init__(self, inputs: int, width: int, stride: int) -> None:
+    def __init__(self, config: ResNetConfig, inputs: int, width: int, stride: int) -> None:
         super().__init__()
         self.outputs = width
         self.conv1, self.bn1 = _convolution(inputs, width, 3, stride)
         self.conv2, self.bn2 = _convolution(width, width, 3)
-        self.downsample = _shortcut(inputs, width, stride)
+        self.downsample = _shortcut(config, inputs, width, stride)
         nn.init.zeros_(self.bn2.weight)  # A new block passes its input on (Goyal et al., 2017).
 
     def forward(self, x: Tensor) -> Tensor:
@@ -210,13 +173,13 @@ class BasicBlock(nn.Module):
 
 
 class Bottleneck(nn.Module):
-    def __init__(self, inputs: int, width: int, stride: int) -> None:
+    def __init__(self, config: ResNetConfig, inputs: int, width: int, stride: int) -> None:
         super().__init__()
-        self.outputs = EXPANSION * width
-        self.conv1, self.bn1 = _convolution(inputs, width, 1)
-        self.conv2, self.bn2 = _convolution(width, width, 3, stride)
-        self.conv3, self.bn3 = _convolution(width, self.outputs, 1)
-        self.downsample = _shortcut(inputs, self.outputs, stride)
+        self.outputs, inner = EXPANSION * width, width * config.group_width // 64 * config.groups
+        self.conv1, self.bn1 = _convolution(inputs, inner, 1)
+        self.conv2, self.bn2 = _convolution(inner, inner, 3, stride, config.groups)
+        self.conv3, self.bn3 = _convolution(inner, self.outputs, 1)
+        self.downsample = _shortcut(config, inputs, self.outputs, stride)
         nn.init.zeros_(self.bn3.weight)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -228,47 +191,84 @@ class Bottleneck(nn.Module):
 class ResNet(ImageModel):
     def __init__(self, config: ResNetConfig) -> None:
         super().__init__(config)
-        self.conv1, self.bn1 = _convolution(3, STEM_WIDTH, 7, 2)
-        kind, channels = Bottleneck if config.bottleneck else BasicBlock, STEM_WIDTH
+        channels = 2 * config.stem_width if config.stem else STEM_WIDTH
+        self.conv1, self.bn1 = _stem(config, channels)
+        kind = Bottleneck if config.bottleneck else BasicBlock
         for stage, (depth, width) in enumerate(zip(config.depths, config.widths, strict=True)):
             blocks = nn.ModuleList()
             for number in range(depth):
-                blocks.append(block := kind(channels, width, 2 if stage and not number else 1))
+                stride = 2 if stage and not number else 1
+                blocks.append(block := kind(config, channels, width, stride))
                 channels = block.outputs
             self.add_module(f"layer{stage + 1}", blocks)
-        self.fc = nn.Linear(channels, config.classes)
+        self._add_head(channels)
 
-    def forward(self, images: Tensor) -> Tensor:
+    def features(self, images: Tensor) -> Tensor:
         x = F.max_pool2d(F.relu(self.bn1(self.conv1(images))), 3, stride=2, padding=1)
         for block in (*self.layer1, *self.layer2, *self.layer3, *self.layer4):
             x = block(x)
-        return self.fc(x.mean((2, 3)))
+        return x.mean((2, 3))
 
 
 def _convolution(
-    inputs: int, outputs: int, size: int, stride: int = 1
+    inputs: int, outputs: int, size: int, stride: int = 1, groups: int = 1
 ) -> tuple[nn.Conv2d, nn.BatchNorm2d]:
-    layer = nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=False)
+    layer = nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, groups=groups, bias=False)
     nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
     return layer, nn.BatchNorm2d(outputs)
 
 
-def _shortcut(inputs: int, outputs: int, stride: int) -> nn.Module:
+def _stem(config: ResNetConfig, outputs: int) -> tuple[nn.Module, nn.BatchNorm2d]:
+    if not config.stem:
+        return _convolution(3, outputs, 7, 2)
+    width = config.stem_width
+    first = 3 * (width // 4) if config.stem == "deep_tiered" else width
+    layers = *_convolution(3, first, 3, 2), nn.ReLU(), *_convolution(first, width, 3), nn.ReLU()
+    last, norm = _convolution(width, outputs, 3)
+    return nn.Sequential(*layers, last), norm
+
+
+def _shortcut(config: ResNetConfig, inputs: int, outputs: int, stride: int) -> nn.Module:
     if inputs == outputs and stride == 1:
         return nn.Identity()
-    return nn.Sequential(*_convolution(inputs, outputs, 1, stride))
+    if not config.average_shortcut:
+        return nn.Sequential(*_convolution(inputs, outputs, 1, stride))
+    halve = nn.AvgPool2d(2, ceil_mode=True, count_include_pad=False)
+    return nn.Sequential(halve if stride > 1 else nn.Identity(), *_convolution(inputs, outputs, 1))
 
 
-_WEIGHTS = WeightNames(
-    renamed={
-        r"^module\.": "",  # as PyTorch saves a model that trained on several devices
-        r"^resnet\.embedder\.embedder\.": "layer.0.",
-        **{rf"^resnet\.encoder\.stages\.{n}\.layers": f"layer{n + 1}" for n in range(4)},
-        **{rf"layer\.{n}\.convolution": f"conv{n + 1}" for n in range(3)},
-        **{rf"layer\.{n}\.normalization": f"bn{n + 1}" for n in range(3)},
-        r"shortcut\.convolution": "downsample.0",
-        r"shortcut\.normalization": "downsample.1",
-        r"^classifier\.1": "fc",
-    }
-)  # from transformers' names
-FAMILY = Family("ResNet", ("resnet",), ResNetConfig, ResNet, _WEIGHTS, timm=r"resnet.*")
+_FROM_TRANSFORMERS = {
+    r"^module\.": "",  # as PyTorch saves a model that trained on several devices
+    r"^(resnet\.)?embedder\.embedder\.": "layer.0.",
+    **{rf"^(resnet\.)?encoder\.stages\.{n}\.layers": f"layer{n + 1}" for n in range(4)},
+    **{rf"layer\.{n}\.convolution": f"conv{n + 1}" for n in range(3)},
+    **{rf"layer\.{n}\.normalization": f"bn{n + 1}" for n in range(3)},
+    r"shortcut\.convolution": "downsample.0",
+    r"shortcut\.normalization": "downsample.1",
+    r"^classifier\.1": "fc",
+}
+_TO_TRANSFORMERS = {
+    **{rf"conv{n + 1}$": f"layer.{n}.convolution" for n in range(3)},
+    **{rf"bn{n + 1}$": f"layer.{n}.normalization" for n in range(3)},
+    r"^layer\.0\.": "resnet.embedder.embedder.",
+    **{rf"^layer{n + 1}": f"resnet.encoder.stages.{n}.layers" for n in range(4)},
+    r"downsample\.0": "shortcut.convolution",
+    r"downsample\.1": "shortcut.normalization",
+    r"^fc$": "classifier.1",
+}
+
+
+def _weight_names(config: ResNetConfig) -> WeightNames:
+    modules = {} if config.library == TIMM else _TO_TRANSFORMERS
+    return WeightNames(renamed=_FROM_TRANSFORMERS, modules=modules)
+
+
+FAMILY = Family(
+    "ResNet",
+    ("resnet",),
+    ResNetConfig,
+    ResNet,
+    _weight_names,
+    timm=r"(wide_)?resnex?t.*",
+    lora_targets=("layer*.conv*",),
+)
