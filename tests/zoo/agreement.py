@@ -1,9 +1,16 @@
 """Compares a loaded model's outputs and gradients with those of the library that saved it."""
 
 import numpy as np
+import pytest
 import torch
 
 import engine
+
+
+def usually(cases, *chosen):
+    """Parameters, of which only the chosen run without --exhaustive."""
+    marked = ((case, () if case in chosen else pytest.mark.exhaustive) for case in cases)
+    return [pytest.param(*(c if isinstance(c, tuple) else [c]), marks=marks) for c, marks in marked]
 
 
 def randomized(model, deviation=0.3):
@@ -24,9 +31,9 @@ def assert_close(ours, theirs, tolerance=1e-4):
     np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * max(abs(theirs).max(), 1))
 
 
-def assert_same_gradients(model, outputs, reference, expected, counted=1.0):
-    """Of a random sum of the outputs that are `counted`. Equal weights tell which are a pair."""
-    weights = (np.random.default_rng(1).normal(size=expected.shape) * counted).astype(np.float32)
+def assert_same_gradients(model, outputs, reference, expected):
+    """Of a random sum of the outputs. Equal weights tell which are a pair."""
+    weights = np.random.default_rng(1).normal(size=expected.shape).astype(np.float32)
     (outputs * engine.tensor(weights)).sum().backward()
     (expected * torch.tensor(weights)).sum().backward()
     theirs = {p.detach().numpy().tobytes(): p.grad for p in reference.parameters()}

@@ -1,5 +1,7 @@
 """Every encoder with every head, against transformers."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
@@ -7,13 +9,14 @@ import transformers
 
 import engine
 import zoo as library
-from tests.zoo.agreement import assert_close, assert_same_gradients
+from tests.zoo.agreement import assert_close, assert_same_gradients, usually
 from tests.zoo.encoders import samples
 from tests.zoo.language.references import edit_json
 from zoo.data.text.padding import marked_row, pad_rows
 from zoo.models import FAMILIES, families_of
 
 TYPES = [FAMILIES[name].model_types[0] for name in families_of("encoder")]
+USUAL = "tokens", "multilabel", "scores", "tags", "classes"  # of the families after BERT
 TEXTS = ["Ann is in Rome, an old film?", "a  film "]
 
 
@@ -40,8 +43,9 @@ def both(folder, reference, tokens, mask):
     return model, outputs * engine.tensor(real), expected * torch.tensor(real)
 
 
-@pytest.mark.parametrize("head", samples.HEADS)
-@pytest.mark.parametrize("family", TYPES)
+@pytest.mark.parametrize(
+    ("family", "head"), usually(product(TYPES, samples.HEADS), *zip(TYPES[1:], USUAL, strict=True))
+)
 def test_a_head_gives_transformers_outputs_and_goes_back(zoo, family, head):
     reference, inputs = samples.save("saved", family, head), batch()
     with engine.no_grad():
@@ -52,14 +56,14 @@ def test_a_head_gives_transformers_outputs_and_goes_back(zoo, family, head):
     assert_close(outputs_of(samples.load("out", head), *inputs), outputs_of(reference, *inputs))
 
 
-@pytest.mark.parametrize("family", TYPES)
+@pytest.mark.parametrize("family", usually(TYPES, "mpnet"))
 def test_gradients_are_transformers(family):
     reference = samples.save("saved", family, "classes")
     model, outputs, expected = both("saved", reference, *batch())
     assert_same_gradients(model, outputs, reference, expected)
 
 
-@pytest.mark.parametrize("head", ["tokens", "multilabel", "tags"])
+@pytest.mark.parametrize("head", usually(["tokens", "multilabel", "tags"], "multilabel"))
 @pytest.mark.parametrize("family", families_of("encoder"))
 def test_a_model_built_in_code_goes_to_transformers(family, head):
     kind, labels = FAMILIES[family], () if head == "tokens" else ("a", "b")
@@ -69,12 +73,14 @@ def test_a_model_built_in_code_goes_to_transformers(family, head):
     assert samples.load("out", head).config.problem_type == config.to_hub().get("problem_type")
 
 
+@pytest.mark.exhaustive
 def test_mpnet_has_every_distance_in_its_bucket():
     reference = samples.save("saved", "mpnet", "none")
     with engine.no_grad():
         assert_close(*both("saved", reference, *batch(140))[1:])
 
 
+@pytest.mark.exhaustive
 def test_robertas_positions_follow_the_padding_token():
     reference = samples.save("saved", "roberta", "none", pad_token_id=4)
     tokens, mask = (each[:, ::-1].copy() for each in batch(padding=4))

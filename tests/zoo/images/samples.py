@@ -28,7 +28,7 @@ TIMM = {
     "vit_base_patch14_dinov2": _TIMM_VIT,
     "vit_giant_patch14_reg4_dinov2": _TIMM_VIT | {"mlp_ratio": 3},
     "convnext_tiny": _TIMM_CONVNEXT,
-    "convnext_atto": _TIMM_CONVNEXT | {"ls_init_value": None},
+    "convnext_atto": _TIMM_CONVNEXT | {"ls_init_value": 0},
     "resnet18d": _TIMM_RESNET | {"stem_width": 8},
     "resnet26t": _TIMM_RESNET | {"stem_width": 8},
     "resnext50d_32x4d": _TIMM_RESNET | {"stem_width": 8, "cardinality": 2, "base_width": 32},

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from PIL import Image
 
 import engine
 import zoo as library
-from tests.zoo.agreement import assert_close, assert_same_gradients
+from tests.zoo.agreement import assert_close, assert_same_gradients, usually
 from tests.zoo.images import samples
 from zoo import hub
 from zoo.data.images.loader import Framing, centre_crops
@@ -47,24 +48,29 @@ def check_outputs_and_export(zoo, kind, classes, size=samples.SIZE, **changes):
     assert_close(samples.outputs_of(samples.load("out", kind, classes), images(size)), expected)
 
 
-@pytest.mark.parametrize("classes", [3, 0])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("kind", "classes"),
+    usually(product(KINDS, [3, 0]), ("vit", 3), ("dinov2", 0), ("convnext_tiny", 3)),
+)
 def test_a_model_gives_its_librarys_outputs_and_goes_back(zoo, kind, classes):
     check_outputs_and_export(zoo, kind, classes, 20 if kind == "resnet18d" else samples.SIZE)
 
 
+@pytest.mark.exhaustive
 def test_dinov2s_gated_layer(zoo):
     check_outputs_and_export(zoo, "dinov2", 3, use_swiglu_ffn=True)
 
 
-@pytest.mark.parametrize("kind", ["vit", "dinov2", "convnext", "resnet18d"])
+@pytest.mark.parametrize("kind", usually(["vit", "dinov2", "convnext", "resnet18d"], "vit"))
 def test_gradients_are_the_librarys(kind):
     reference, model = samples.save("saved", kind), library.load("saved")
     expected = samples.outputs_of(reference, images())
     assert_same_gradients(model, model(engine.tensor(images())), reference, expected)
 
 
-@pytest.mark.parametrize("kind", ["vit", "dinov2", "vit_small_patch16_224", "convnext_tiny"])
+@pytest.mark.parametrize(
+    "kind", usually(["vit", "dinov2", "vit_small_patch16_224", "convnext_tiny"], "vit")
+)
 def test_an_export_with_new_classes_and_size_computes_and_sees_alike(kind, rng):
     samples.save("saved", kind)
     source = library.load("saved")
@@ -85,6 +91,7 @@ def test_an_export_with_new_classes_and_size_computes_and_sees_alike(kind, rng):
     assert hub.read_config(Path("out")).labels == config.labels
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("family", families_of("image"))
 def test_each_of_timms_architectures_has_its_weights_shapes(family):
     for name in TIMM_CLASSES[family].architectures:
@@ -98,6 +105,7 @@ def test_each_of_timms_architectures_has_its_weights_shapes(family):
         assert config.to_hub()["architecture"] == name
 
 
+@pytest.mark.exhaustive
 def test_stochastic_depth_drops_whole_examples():
     samples.save("saved", "dinov2", 0, drop_path_rate=0.5)
     engine.manual_seed(0)

@@ -88,12 +88,12 @@ class ConvNextConfig(ImageSettings):
     @classmethod
     def _from_timm(cls, table: Mapping[str, Any]) -> dict[str, Any]:
         arguments, settings = _TIMM.read(table)
-        usual = {"layer_scale": 0.0, "norm_epsilon": EPSILON}
-        return usual | settings | read_settings(arguments, _TIMM_KEYS)
+        scale = arguments["ls_init_value"] or cls.layer_scale  # timm has one even if it is 0.
+        own = {"layer_scale": scale, "norm_epsilon": EPSILON}
+        return settings | read_settings(arguments, _TIMM_KEYS) | own
 
     def _to_timm(self) -> dict[str, Any]:
-        scale = {"ls_init_value": self.layer_scale or None}
-        return _TIMM.write(self, write_settings(self, _TIMM_KEYS) | scale)
+        return _TIMM.write(self, write_settings(self, _TIMM_KEYS))
 
 
 class ChannelNorm(nn.LayerNorm):

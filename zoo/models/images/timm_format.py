@@ -37,7 +37,10 @@ class TimmClass:
                 f"architecture is {reprlib.repr(name)}, which is not supported. "
                 + suggest(name[:100], self.architectures).rstrip(".")
             )
-        given, variants = as_table(table, "model_args"), {"in_chans": (3,), **self.variants}
+        given = {
+            key: each for key, each in as_table(table, "model_args").items() if each is not None
+        }
+        variants = {"in_chans": (3,), **self.variants}
         for part in (table, given):
             refuse_variants(part, variants)
         free = self.defaults.keys() - self.of_the_name

@@ -52,7 +52,8 @@ _TIMM_VITS = {
 
 def _timm_class(architectures: Mapping[str, Mapping[str, Any]]) -> TimmClass:
     defaults = {
-        **dict.fromkeys(("depth", "num_heads", "embed_dim", "img_size", "init_values")),
+        **dict.fromkeys(("depth", "num_heads", "embed_dim", "img_size")),
+        "init_values": 0,
         **dict.fromkeys(("reg_tokens", "pos_drop_rate", "attn_drop_rate", "drop_path_rate"), 0),
         **{"patch_size": 14, "mlp_ratio": 4, "qkv_bias": True, "global_pool": "token"},
         **{"swiglu": False, "no_embed_class": False},
@@ -157,7 +158,7 @@ class ViTConfig(ImageSettings):
             arguments["img_size"] = settings["image_size"] = size
         hidden = _times(arguments["embed_dim"], arguments["mlp_ratio"])
         return {
-            **{"crop": 0.9, "mean": [0.5] * 3, "deviation": [0.5] * 3, "layer_scale": 0.0},
+            **{"crop": 0.9, "mean": [0.5] * 3, "deviation": [0.5] * 3},
             **settings,
             **read_settings(arguments, _TIMM_KEYS),
             "hidden": hidden // 2 if arguments["swiglu"] else hidden,
@@ -168,7 +169,6 @@ class ViTConfig(ImageSettings):
 
     def _to_timm(self) -> dict[str, Any]:
         arguments = write_settings(self, _TIMM_KEYS) | {
-            "init_values": self.layer_scale or None,
             "mlp_ratio": _ratio(self.hidden * (1 + self.swiglu), self.width),
             "no_embed_class": not self.class_position,
             "global_pool": "avg" if self.image_pooling == "mean" else "token",
