@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 
-from engine.base.dtypes import DType, Scalar, float32, int64
+from engine.base.dtypes import DType, Scalar, int64, widened
 from engine.base.opcodes import ELEMENTWISE, Op, neutral
 from engine.graph.arguments import Bounds
 from engine.graph.contraction import Window
@@ -87,6 +87,7 @@ class _Bounding:
 
 
 _FIRST_INDEX = {Op.GATHER: 1, Op.SCATTER: 2, Op.UNPACK: 1}
+_ATTENTION_MATRICES = {"query", "key", "value", "gradient", "output"}
 
 
 def _summed(line: Line, axes: list[Axes]) -> Iterable[int]:
@@ -100,8 +101,8 @@ def _summed(line: Line, axes: list[Axes]) -> Iterable[int]:
     if line.op in (Op.SLICE, Op.SKEW):
         return line.sources[: varies(axes[0][line.arg[0] + (line.op is Op.SKEW)])]
     if line.op is Op.ATTENTION:
-        roles = _attention_roles(line)
-        return [n for n, role in zip(line.sources, roles, strict=False) if role == "vectors"]
+        named = zip(line.arg.names, line.sources, strict=True)
+        return [source for name, source in named if name in _ATTENTION_MATRICES]
     return ()
 
 
@@ -246,23 +247,20 @@ def _unpack(step: _Step) -> Node:
     return step.node(*step.sources)
 
 
-def _attention_roles(line: Line) -> list[str]:
-    return ["vectors", "logs", "vectors"] * line.arg.backward + ["vectors"] * 3 + ["bias"]
-
-
 def _attention(step: _Step) -> Node:
-    roles, sources = _attention_roles(step.line), list(step.sources)
-    query, key, value = step.source_axes[len(roles) - 4 :][:3]
+    spec = step.line.arg
+    axes = dict(zip(spec.names, step.source_axes, strict=True))
+    query, key, value = axes["query"], axes["key"], axes["value"]
     _require(not varies(query[1], query[3], key[1], value[3]))
-    if "logs" in roles:
-        sources[1] = step.filled(1, math.inf)
-    scores = (*query[:3], key[2])
-    if len(sources) == len(roles):
-        sources[-1] = step.filled(-1, -math.inf)
-    elif varies(key[2]) and not (step.line.arg.causal and query[2] == key[2]):
-        zeros = const(0, step.lanes.shape(scores), float32, DEVICE)
-        sources.append(step.lanes.filled(zeros, scores, -math.inf, [3]))
-    return step.node(*sources)
+    pairs = (*query[:3], key[2])
+    shape = step.lanes.shape(pairs)
+    fills = {"logs": math.inf, "bias": -math.inf, "documents": shape[3] - 1}
+    named = {name: step.filled(n, fills.get(name, 0)) for n, name in enumerate(spec.names)}
+    hides_padding = "bias" in named or "documents" in named
+    if varies(key[2]) and not (hides_padding or (spec.scores.causal and query[2] == key[2])):
+        zeros = const(0, shape, widened(named["query"].dtype), DEVICE)
+        named["bias"] = step.lanes.filled(zeros, pairs, -math.inf, [3])
+    return step.node(*named.values(), arg=spec._replace(names=tuple(named)))
 
 
 _RULES: dict[Op, Callable[[_Step], Node]] = {

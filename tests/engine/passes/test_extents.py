@@ -125,6 +125,24 @@ def test_random_numbers_do_not_depend_on_the_bound(device):
     assert [dropped(length) for length in (7, 9, 11, 13)][-1] == exact
 
 
+@pytest.mark.exhaustive
+def test_the_variants_of_attention_do_not_depend_on_the_bound(device, plans):
+    def varied(t, x, w, ids):
+        engine.manual_seed(0)
+        options = {"window": 4, "softcap": 2.0, "sinks": w[0, :2], "documents": ids // 6}
+        return attention(t, x, w, ids, (x @ x.mT)[:, None].float(), dropout_p=0.2, **options)
+
+    exact = results(engine, varied, 14, device)
+    forget_plans()
+    families.forget_families()
+    for length in LEARNT:
+        results(engine, varied, length, device)
+    known = len(plans)
+    for ours, theirs in zip(results(engine, varied, 14, device), exact, strict=True):
+        np.testing.assert_allclose(ours, theirs, 2e-4, 2e-4)
+    assert len(plans) == known
+
+
 def test_an_index_into_the_padding_is_out_of_range(device):
     pick = engine.jit(lambda x, index: x[index])
     for length in LEARNT:
