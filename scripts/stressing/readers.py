@@ -30,6 +30,7 @@ from zoo.data.text.splits import hold_out
 from zoo.data.volumes.cases import find_cases, prepare_cases
 from zoo.data.volumes.scans import Preparation
 from zoo.report.page import render_report
+from zoo.runs.accounts import read_account
 from zoo.runs.folder import RunFolder
 from zoo.tokenizer.pairs import PairTokenizer
 from zoo.train.run import prepare
@@ -122,7 +123,7 @@ def _run(path: Path) -> object:
     config = override(folder.read_config(), Overrides(flags=fixed))
     trainer, _ = prepare(config, path)
     trainer.start(folder)
-    render_report(config, trainer.results(), folder.read_metrics(), {}, "")
+    render_report(read_account(folder))
     return _model(path)
 
 

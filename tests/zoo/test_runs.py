@@ -42,6 +42,7 @@ def test_a_run_learns_and_leaves_a_whole_folder(finished):
         "metrics.jsonl",
         "model.safetensors",
         "report.html",
+        "report.json",
         "timing.json",
         "speed.jsonl",
         "best.safetensors",

@@ -29,6 +29,7 @@ from zoo.cli.options import (
     TopK,
     TopP,
 )
+from zoo.cli.reporting import compare, report
 from zoo.cli.serving import serve
 from zoo.cli.streams import end_with_the_reader, lasting_streams
 
@@ -285,6 +286,8 @@ def chat(
     chat_command(model, system, max_tokens, sampling, device, dtype, quantize)
 
 
+app.command()(compare)
+app.command()(report)
 app.command()(serve)
 
 

@@ -1,7 +1,6 @@
 """A segmentation's part of the report: a slice of each case, with its labels and the model's."""
 
 from collections.abc import Sequence
-from html import escape
 from typing import Any
 
 import numpy as np
@@ -28,14 +27,13 @@ def slice_figure(
         for part in (labels[depth], guesses[depth])
     ]
     shown = picture(np.concatenate(halves).astype(np.uint8), f"{name}, slice {depth}")
-    scores = ", ".join(f"{score:.2f}" for score in dice)
-    return (
-        f"<figure>{shown}<figcaption><b>{escape(name)}</b><br>Dice: {scores}</figcaption></figure>"
-    )
+    scores = "<br>".join(f"Dice of class {n}: {score:.2f}" for n, score in enumerate(dice, 1))
+    return f"<figure>{shown}<figcaption>{scores}</figcaption></figure>"
 
 
 def slice_section(figures: Sequence[str]) -> str:
     return (
-        "<p>The given labels are above, and the model's below.</p>"
+        "<p>The given labels are above, and the model's below, with a colour for each class. Dice "
+        "is their overlap in the whole case, from 0 to 1.</p>"
         f'<div class="mistakes">{"".join(figures)}</div>'
     )

@@ -1,57 +1,76 @@
 """What follows a run while it trains: the report, and the loggers that `--log` names."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Literal, Protocol
+import logging
+import math
+import time
+from collections.abc import Sequence
 
 from zoo.config.schema import Config
+from zoo.errors import ZooError
 from zoo.files.atomic import write_atomically
+from zoo.report.account import PAGE_FILE, Account, Record, read_note
+from zoo.report.curves import latest_scores
+from zoo.report.loggers import LOGGERS
 from zoo.report.page import render_report
+from zoo.report.status import Status, Watcher
 
-Record = Mapping[str, float]  # A step's metrics, with its `step`.
-State = Literal["running", "finished", "stopped", "diverged", "failed"]
+WRITE_SECONDS = 3.0  # The report is written so often, and after each validation,
+MOST_TIME = 0.02  # unless that would take more than this share of the run's time.
 
-
-@dataclass(frozen=True)
-class Status:
-    """A run as it is now."""
-
-    folder: Path
-    config: Config
-    state: State
-    message: str  # Why it has not finished, and what to do.
-    step: int
-    steps: int
-    facts: Mapping[str, Any]  # Of the model and the data, as the run's first lines give them.
-    results: Mapping[str, Any]  # So far, as --json gives them.
-    sections: Mapping[str, str]  # From the task's last evaluation: HTML by heading.
-    history: Callable[[], Sequence[Record]]  # Reads every record so far.
-
-
-class Watcher(Protocol):
-    """Only the first rank has any."""
-
-    def update(self, status: Status, records: Sequence[Record]) -> None:
-        """Called as a run begins or resumes, a few times a second with the new records, and with
-        the state in which the run ends."""
-
-    def close(self) -> None:
-        """Called however the run ends."""
-
-
-class Report:
-    def update(self, status: Status, records: Sequence[Record]) -> None:
-        if status.state != "running":
-            page = render_report(
-                status.config, status.results, status.history(), status.sections, status.message
-            )
-            write_atomically(status.folder / "report.html", page.encode())
-
-    def close(self) -> None:
-        pass
+log = logging.getLogger(__name__)
 
 
 def watchers(config: Config) -> list[Watcher]:
     """Made before the run's folder is, so that a logger that cannot work leaves no trace."""
-    return [Report()]
+    return [Report(), *(LOGGERS[name]() for name in dict.fromkeys(config.train.log))]
+
+
+class Report:
+    def __init__(self) -> None:
+        self._began: float | None = None
+        self._written, self._cost = -math.inf, 0.0
+        self._has_news = self._has_steps = self._has_warned = False
+
+    def update(self, status: Status, records: Sequence[Record]) -> None:
+        if status.state != "running":
+            self._write(status)
+            return
+        is_first = bool(records) and not self._has_steps
+        self._has_steps |= is_first
+        self._has_news |= any(name.startswith("val_") for record in records for name in record)
+        pause = max(0 if self._has_news else WRITE_SECONDS, self._cost / MOST_TIME)
+        if is_first or time.monotonic() - self._written >= pause:
+            try:
+                self._write(status)
+            except ZooError as error:  # On Windows, a program that shows the page may hold it.
+                if not self._has_warned:
+                    log.warning(f"The report is not up to date: {error}")
+                self._has_warned = True
+
+    def close(self) -> None:
+        pass
+
+    def _write(self, status: Status) -> None:
+        start, records = time.monotonic(), status.history()
+        if self._began is None:
+            self._began = read_note(status.folder).get("began", 0.0) if status.step else time.time()
+        so_far = {} if status.state == "finished" else latest_scores(records)
+        account = Account(
+            folder=status.folder,
+            settings=status.config.to_table(),
+            records=records,
+            state=status.state,
+            message=status.message,
+            step=status.step,
+            steps=status.steps,
+            began=self._began,
+            facts=status.facts,
+            results={**so_far, **status.results},
+            sections=status.sections,
+        )
+        try:
+            account.write_note()
+            write_atomically(status.folder / PAGE_FILE, render_report(account).encode())
+        finally:
+            self._written, self._has_news = time.monotonic(), False
+            self._cost = self._written - start

@@ -4,7 +4,9 @@ import json
 import logging
 import os
 import re
+import shlex
 import shutil
+import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -22,6 +24,7 @@ from zoo.devices import ranks
 from zoo.errors import ZooError
 from zoo.files.atomic import remove_leftovers, write_atomically, write_error
 from zoo.files.tensor_file import DamagedFileError, Stored, read_header
+from zoo.report.account import NOTE_FILE, PAGE_FILE
 from zoo.runs import checkpoint, timing
 from zoo.tokenizer import files as tokenizer_files
 
@@ -52,13 +55,13 @@ class RunFolder:
         self.speed = path / "speed.jsonl"
         self.best = path / "best.safetensors"
         self.base = path / "base.safetensors"
-        self.report = path / "report.html"
+        self.report = path / PAGE_FILE
         self.timing = path / "timing.json"
         self.trace = path / "trace.json"
         self.checkpoints = path / "checkpoints"
         self.files = (
             *(self.config, self.metrics, self.model, self.base, self.report, self.timing),
-            *(self.speed, self.best),
+            *(self.speed, self.best, path / NOTE_FILE),
             *(path / name for name in _DESCRIPTION),
         )
 
@@ -115,6 +118,22 @@ class RunFolder:
             for file in (*self.files, self._checkpoint("*")):
                 remove_leftovers(file.parent, file.name)
             yield
+
+    def is_busy(self) -> bool:
+        """Whether a process is writing to it."""
+        try:
+            with (self.path / ".lock").open("rb") as file:
+                _lock(file, self.path)
+        except OSError:  # No run has begun here, or the file system has no locks.
+            return False
+        except ZooError:
+            return True
+        return False
+
+    def resuming_command(self, processes: int = 1) -> str:
+        join = subprocess.list2cmdline if os.name == "nt" else shlex.join
+        launcher = ["mpirun", "-n", str(processes)] if processes > 1 else []
+        return join([*launcher, "zoo", "train", "--resume", "--out", str(self.path)])
 
     def read_config(self) -> Config:
         if not os.path.isfile(self.config):

@@ -5,7 +5,9 @@ from contextlib import ExitStack, closing
 from typing import Any, Self
 
 from zoo.devices import ranks
-from zoo.report.watching import Record, State, Status, watchers
+from zoo.report.account import Record, State
+from zoo.report.status import Status
+from zoo.report.watching import watchers
 from zoo.runs.folder import RunFolder
 from zoo.train.loop import Loop
 

@@ -1,10 +1,7 @@
 """A run from start to end: checks its inputs, trains, and leaves a complete folder."""
 
 import logging
-import os
-import shlex
 import signal
-import subprocess
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -194,7 +191,7 @@ def _fit(
         audience.tell(folder, "finished")
         return
     status = f"stopped by {signal.Signals(stop.agreed).name} at step {loop.step}"
-    command, steps = _resuming_command(folder), loop.schedule.steps
+    command, steps = folder.resuming_command(distributed.get_world_size()), loop.schedule.steps
     audience.tell(folder, "stopped", f"This run was {status} of {steps}. Continue: {command}")
     message = f"{status}, and saved a checkpoint. Continue with:\n  {command}"
     raise StoppedError(message, stop.agreed)
@@ -206,10 +203,3 @@ def _what_is_kept(loop: Loop, folder: RunFolder) -> str:
     if best := loop.validation.best:
         return f"{kept} The weights that validated best, of step {best.step}, are in {folder.best}."
     return kept
-
-
-def _resuming_command(folder: RunFolder) -> str:
-    join = subprocess.list2cmdline if os.name == "nt" else shlex.join
-    count = distributed.get_world_size()
-    launcher = ["mpirun", "-n", str(count)] if count > 1 else []
-    return join([*launcher, "zoo", "train", "--resume", "--out", str(folder.path)])
