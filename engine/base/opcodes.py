@@ -68,6 +68,7 @@ class Op(StrEnum):
     GATHER = auto()
     SCATTER = auto()
     CONTRACT = auto()
+    GROUPED = auto()  # a product for each group of rows
     TRANSFER = auto()
     SHARD = auto()  # the same value, placed in a certain way on its group of devices
     UNPACK = auto()  # a quantized matrix, or some of its rows

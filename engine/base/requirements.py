@@ -29,6 +29,11 @@ class Requirement(Enum):
         ShapeError,
         "the probs of a Categorical must be finite, not negative, and not all 0 in any row",
     )
+    OFFSETS = (
+        OutOfRangeError,
+        "offs must hold each group's end: from 0, never falling, and at most the length that it "
+        "cuts; for the groups' sizes, pass sizes.cumsum(0)",
+    )
     RING = (
         OutOfRangeError,
         "with a window, a row's positions must be consecutive, and its page table must hold them "

@@ -9,7 +9,7 @@ from engine.base.dtypes import int64
 from engine.base.errors import GradientError
 from engine.base.expr import ceil_div
 from engine.base.opcodes import ROUNDINGS, Op
-from engine.graph import movement
+from engine.graph import grouped, movement
 from engine.graph.contraction import left_gradient, right_gradient
 from engine.graph.movement import expand, flip, inverse, replaced, reshape, take
 from engine.graph.node import Node, ancestors, apply, label, where
@@ -140,6 +140,7 @@ RULES: dict[Op, tuple[Rule | None, ...]] = {
     Op.GATHER: (_gather,),
     Op.SCATTER: (_scatter_base, _scatter_values),
     Op.CONTRACT: (lambda g, y, a, b: left_gradient(y, g), lambda g, y, a, b: right_gradient(y, g)),
+    Op.GROUPED: (grouped.left_gradient, grouped.right_gradient),
     Op.SHARD: (_same,),
     Op.TRANSFER: (lambda g, y, x: transfer(g, x.device),),
 }

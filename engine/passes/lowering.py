@@ -69,6 +69,8 @@ class _Lowering:
             case Op.CONTRACT:
                 product = products.describe(node, self._layouts, add, self._packed)
                 return products.lower(node, product, self._layouts, self._options, add)
+            case Op.GROUPED:
+                return products.lower_grouped(node, self._layouts, self._options, add, self._packed)
             case Op.SCATTER:  # its kernel writes into its base, which must be a copy of its own
                 base, *rest = node.sources
                 why = Copy("scatter", (node.arg, *rest))

@@ -60,7 +60,10 @@ def _result(
     """The epilogue's row and column for an element of a tile. Padding skips the block."""
     rows, columns = map(problem.product.size, (problem.product.rows, problem.product.columns))
     (row, real), column = problem.result_row(tile.row + row), tile.column + column
-    tests += real if problem.rows.size != rows or rows % tiling.rows else []
+    if tile.stop_row is not None:
+        tests += [row < tile.stop_row]
+    elif problem.rows.size != rows or rows % tiling.rows:
+        tests += real
     tests += [column < columns] if columns % tiling.columns else []
     with row.builder.when(all_of(tests)):
         yield tile.part * rows + row, column

@@ -7,14 +7,17 @@ makes many blocks, with many loads in flight.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from engine.base.dtypes import float32, widened
 from engine.base.expr import ceil_div
 from engine.base.quantized import PANEL, STEP
+from engine.graph.node import Node
 from engine.ir.builder import Builder
 from engine.ir.launch import block_size, power_of_two
-from engine.ir.program import Array, Value
+from engine.ir.program import Array, Operand, Value
 from engine.ir.target import Target
+from engine.kernels.gemm.groups import Groups
 from engine.kernels.gemm.template import Epilogue, Product, Template
 from engine.kernels.unpacking import Lazy, Unpacker
 
@@ -32,19 +35,39 @@ def for_few_rows(product: Product, target: Target, most: int = _FEW_ROWS) -> lis
     return [Gemv(product, target)] if product.is_linear and rows <= most else []
 
 
+class _Share(NamedTuple):
+    """A block's."""
+
+    column: Value
+    row: Operand = 0
+    skipped: Operand = 0  # rows of the weights, which are other groups'
+    real: Value | bool = True  # whether the row has a group
+
+
 class _Gemv(Template):
+    """A block takes some columns of all rows, or in a grouped product of one."""
+
     name = "gemv"
 
-    def __init__(self, product: Product) -> None:
-        groups = product.rows, product.columns, product.depth
-        self.rows, self.columns, self.depth = map(product.size, groups)
+    def __init__(self, product: Product, weights: Node) -> None:
+        self._product, self.rows = product, 1 if product.bounds else product.size(product.rows)
+        self.columns, self.depth = product.size(product.columns), product.size(product.depth)
+        self.operands = product.left_rows(), weights, *filter(None, [product.bounds])
+
+    def share(self, k: Builder, operands: Sequence[Array], width: int, threads: int) -> _Share:
+        product, strips = self._product, ceil_div(self.columns, width)
+        if not product.bounds:
+            return _Share(k.grid(strips, threads) * width)
+        block = k.grid(product.size(product.rows) * strips, threads)
+        group, row, _, real = Groups(k, product, operands[2]).of_row(block // strips)
+        return _Share(block % strips * width, row, group * self.columns, real)
 
     def finish(
-        self, k: Builder, first: Value, sums: Sequence[Value], gap: int, epilogue: Epilogue
+        self, k: Builder, share: _Share, sums: Sequence[Value], gap: int, epilogue: Epilogue
     ) -> None:
         """Add up the sums of the threads that are `gap` apart, and give them to the epilogue.
 
-        A thread has a vector for each row, of the columns from `first` + its place in the gap.
+        A thread has a vector for each row, of the share's columns from its place in the gap on.
         """
         thread, threads, lanes = k.thread(), k.kernel.threads, sums[0].lanes
         k.kernel.resident_blocks = min(max(_RESIDENT // self.rows, 256) // threads, 16)
@@ -62,11 +85,11 @@ class _Gemv(Template):
                 k.store(board, at, total, lanes)
         k.barrier()
         with k.loop(thread, area, threads) as place:
-            whole, column = k.variable(k.load(board, place)), first + place % width
+            whole, column = k.variable(k.load(board, place)), share.column + place % width
             with k.loop(1, parts, unroll=8) as part:
                 whole.set(whole.get() + k.load(board, part * area + place))
             with k.when(column < self.columns):
-                epilogue(place // width, column, whole.get(), 1)
+                epilogue(place // width + share.row, column, k.where(share.real, whole.get(), 0), 1)
 
 
 def _most_threads(target: Target) -> int:
@@ -76,18 +99,18 @@ def _most_threads(target: Target) -> int:
 
 class Gemv(_Gemv):
     def __init__(self, product: Product, target: Target) -> None:
-        super().__init__(product)
-        self.operands = product.left_rows(), product.stored_right
+        super().__init__(product, product.stored_right)
         self._lanes = min(_ACCESS // product.stored_right.dtype.itemsize, self.depth & -self.depth)
         wanted = power_of_two(ceil_div(self.depth, 2 * self._lanes))
         self._threads = min(max(wanted, target.warp), _most_threads(target))
         self._width = 4 if self.columns >= 4 * target.cores or self.rows > 1 else 2
 
     def emit(self, k: Builder, operands: Sequence[Array], epilogue: Epilogue) -> None:
-        (left, right), lanes, width = operands, self._lanes, self._width
-        first = k.grid(ceil_div(self.columns, width), self._threads) * width
+        (left, right, *_), lanes, width = operands, self._lanes, self._width
+        first, top, skipped, _ = share = self.share(k, operands, width, self._threads)
         dtype = widened(left.dtype)
-        starts = [k.minimum(first + n, self.columns - 1) * self.depth for n in range(width)]
+        columns = (k.minimum(first + n, self.columns - 1) + skipped for n in range(width))
+        starts = [column * self.depth for column in columns]
         totals = [k.variable(k.const(0, dtype, width)) for _ in range(self.rows)]
         stride, unroll = self._threads * lanes, 4 if self.rows * width <= 4 else 2
         with k.loop(0, ceil_div(self.depth, stride), unroll=unroll) as turn:
@@ -96,35 +119,35 @@ class Gemv(_Gemv):
             at = k.minimum(wanted, self.depth - lanes) if self.depth % stride else wanted
             weights = [k.load(right, start + at, lanes, lanes).cast(dtype) for start in starts]
             for row, total in enumerate(totals):
-                x, new = k.load(left, row * self.depth + at, lanes, lanes).cast(dtype), total.get()
+                x = k.load(left, (top + row) * self.depth + at, lanes, lanes).cast(dtype)
+                new = total.get()
                 for lane in range(lanes):
                     new = k.fma(x[lane], k.pack([weight[lane] for weight in weights]), new)
                 total.set(k.where(at is wanted or wanted < self.depth, new, total.get()))
-        self.finish(k, first, [total.get() for total in totals], 1, epilogue)
+        self.finish(k, share, [total.get() for total in totals], 1, epilogue)
 
 
 class QuantizedGemv(_Gemv):
     """A block takes one panel. Neighbouring threads load neighbouring words of it."""
 
     def __init__(self, product: Product, target: Target) -> None:
-        super().__init__(product)
         assert product.packed
         words, self._form = product.packed
-        self.operands = product.left_rows(), words
+        super().__init__(product, words)
         along = power_of_two(self.depth // STEP)
         self._threads = min(max(PANEL // _LANES * along, target.warp), _most_threads(target))
 
     def emit(self, k: Builder, operands: Sequence[Array], epilogue: Epilogue) -> None:
-        (left, words), gap = operands, PANEL // _LANES
-        first = k.grid(ceil_div(self.columns, PANEL), self._threads) * PANEL
+        (left, words, *_), gap = operands, PANEL // _LANES
+        first, top, skipped, _ = share = self.share(k, operands, PANEL, self._threads)
         unpacker, thread = Unpacker(k, words, self._form, self.depth, _LANES), k.thread()
         totals = [k.variable(k.const(0, float32, _LANES)) for _ in range(self.rows)]
         with k.loop(thread // gap, self.depth // STEP, self._threads // gap) as step:
-            starts = (row * self.depth + step * STEP for row in range(self.rows))
-            found = unpacker.step(first + thread % gap * _LANES, step).multiply(
+            starts = ((top + row) * self.depth + step * STEP for row in range(self.rows))
+            found = unpacker.step(first + skipped + thread % gap * _LANES, step).multiply(
                 [total.get() for total in totals],
                 [Lazy(k, left, start, _ACCESS // left.dtype.itemsize) for start in starts],
             )
             for total, new in zip(totals, found, strict=True):
                 total.set(new)
-        self.finish(k, first, [total.get() for total in totals], gap, epilogue)
+        self.finish(k, share, [total.get() for total in totals], gap, epilogue)

@@ -10,6 +10,7 @@ from engine.base.expr import ceil_div
 from engine.ir.target import Target
 from engine.ir.tiles.instructions import multiply_add
 from engine.ir.tiles.memory import VECTOR_BYTES
+from engine.kernels.gemm import grouped
 from engine.kernels.gemm.gemv import for_few_rows
 from engine.kernels.gemm.operands import lanes_of
 from engine.kernels.gemm.problem import Problem, arrange
@@ -37,6 +38,12 @@ TILES = (
 
 def ranked(product: Product, target: Target) -> Sequence[Template]:
     """Empty for products so small or thin that a tile would be mostly padding."""
+
+    def by_cost(problem: Problem) -> list[TiledProduct]:
+        return sorted(candidates(problem, target), key=lambda template: cycles(template, target))
+
+    if product.bounds:
+        return grouped.ranked(product, target, 1, by_cost)
     if found := for_few_rows(product, target):
         return found
     rows, columns, depth = map(product.size, (product.rows, product.columns, product.depth))
@@ -46,8 +53,7 @@ def ranked(product: Product, target: Target) -> Sequence[Template]:
         or product.flops < _LEAST_FLOPS
     ):
         return []
-    every = candidates(arrange(product, 1), target)
-    return sorted(every, key=lambda template: cycles(template, target))
+    return by_cost(arrange(product, 1))
 
 
 def candidates(problem: Problem, target: Target) -> Iterator[TiledProduct]:

@@ -16,7 +16,7 @@ from engine.ir.program import Array, Value
 from engine.ir.tiles import memory
 from engine.ir.tiles.memory import LINE_BYTES, VECTOR_BYTES, GlobalTile, Padded, Part, Swizzled
 from engine.kernels.gemm.problem import Axis, Operand, Problem
-from engine.kernels.gemm.tiling import Tiling
+from engine.kernels.gemm.tiling import Tiling, WorkTile
 
 _SMALL_BYTES = 32 << 10  # of an operand that stays in the first-level cache from tile to tile
 _swizzled = functools.cache(Swizzled)  # thousands of candidates share a few
@@ -42,11 +42,11 @@ def source(
     operand: Operand,
     array: Array,
     tiling: Tiling,
-    batch: Mapping[str, Value],
-    corner: tuple[Value, Value],
+    tile: WorkTile,
+    first_depth: Value,
 ) -> GlobalTile:
-    """The tile [rows or columns, depth] from `corner` on."""
-    k, windows = corner[0].builder, [x for x in operand.axes if isinstance(x, Window)]
+    """The operand's part [rows or columns, depth] of a tile's step."""
+    k, windows = first_depth.builder, [x for x in operand.axes if isinstance(x, Window)]
     zero = k.const(0, k.index)
 
     def summed(indices: Mapping[str, Value], with_offsets: bool) -> tuple[Value, list[Value]]:
@@ -60,25 +60,31 @@ def source(
             offset += index * operand.stride(axis)
         return offset, coordinates
 
-    def along(axis: Axis, first: Value, extent: int, is_outer: bool) -> memory.Axis:
+    def along(axis: Axis, first: Value, stop: Value | None, extent: int) -> memory.Axis:
+        is_outer = axis is not problem.depth
+
         def part(index: Value, move: int) -> Part:
             indices = axis.split(position := first + index + move)
             tests = [position < axis.size] if axis.size % extent else []
+            tests = tests if stop is None else [position < stop]
             for label, size in zip(axis.labels, axis.sizes, strict=True):
                 if label in operand.axes and operand.size(label) < size:
                     tests.append(indices[label] < operand.size(label))
             shift = 0
             if len(axis.labels) == 1:  # the move can stay a constant
                 indices, shift = axis.split(first + index), move * operand.stride(axis.labels[0])
-            offset, coordinates = summed({**indices, **batch} if is_outer else indices, is_outer)
+            offset, coordinates = summed(
+                {**indices, **tile.batch} if is_outer else indices, is_outer
+            )
             return Part(offset, shift, tests, coordinates)
 
         return part
 
-    is_left = operand is problem.left
-    axis, extent = (problem.rows, tiling.rows) if is_left else (problem.columns, tiling.columns)
-    outer = along(axis, corner[0], extent, True)
-    depth = along(problem.depth, corner[1], tiling.depth, False)
+    if operand is problem.left:
+        outer = along(problem.rows, tile.row, tile.stop_row, tiling.rows)
+    else:
+        outer = along(problem.columns, tile.column, None, tiling.columns)
+    depth = along(problem.depth, first_depth, tile.stop_depth, tiling.depth)
     return GlobalTile(
         array=array,
         transposed=operand.transposed,

@@ -18,6 +18,7 @@ from engine.ir.builder import Builder
 from engine.ir.program import Array, Value
 
 MOST_VARIANTS = 8  # of a product's templates, that tuning measures
+GROUP = "group"  # the label of a grouped product's groups
 
 
 class Packed(NamedTuple):
@@ -37,6 +38,9 @@ class Product:
 
     The operands' dimensions are in the order in which they lie in memory, so using one as it is
     costs no copy. `depth` follows the left operand's order; a template may sum in any.
+
+    A grouped product has `bounds`; see `graph.grouped`. They cut its depth if GROUP is its batch.
+    Otherwise they cut its rows, and only the right operand has that label.
     """
 
     left: Node
@@ -49,6 +53,7 @@ class Product:
     columns: tuple[str, ...]
     depth: tuple[str, ...]
     packed: Packed | None = None  # what the right operand [columns, depth] is unpacked from
+    bounds: Node | None = None
 
     @property
     def dtype(self) -> DType:
@@ -69,7 +74,7 @@ class Product:
         """Equal for products that get the same templates."""
         left = self.dtype, self.left.shape, self.left_axes
         right = self.packed.form if self.packed else self.stored_right.dtype, self.right_labels
-        return repr((*left, *right, self.sizes))
+        return repr((*left, *right, self.sizes, *([GROUP] if self.bounds else [])))
 
     @property
     def stored_right(self) -> Node:
@@ -84,7 +89,8 @@ class Product:
 
         The rows are long enough to repay a sum across lanes, and many enough to share the work.
         """
-        if self.batch or self.windows or self.right_labels != (*self.columns, *self.depth):
+        labels = self.right_labels[bool(self.bounds) :]
+        if self.batch or self.windows or labels != (*self.columns, *self.depth):
             return False
         return bool(self.columns) and 64 <= self.size(self.depth) <= 256 * self.size(self.columns)
 
@@ -95,7 +101,7 @@ class Product:
 
     @property
     def flops(self) -> int:
-        return 2 * self.size(self.sizes)
+        return 2 * self.size(self.sizes) // (self.sizes[GROUP] if self.bounds else 1)
 
 
 class Epilogue(Protocol):

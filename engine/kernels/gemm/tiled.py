@@ -23,7 +23,7 @@ from engine.kernels.gemm import drain
 from engine.kernels.gemm.operands import arrangement, source
 from engine.kernels.gemm.problem import Problem
 from engine.kernels.gemm.template import Epilogue, Template
-from engine.kernels.gemm.tiling import Schedule, Tiling
+from engine.kernels.gemm.tiling import Schedule, Tiling, WorkTile
 
 
 class TiledProduct(Template):
@@ -45,19 +45,23 @@ class TiledProduct(Template):
         return TiledProduct(self.problem, self.tiling._replace(**changes))
 
     def emit(self, k: Builder, operands: Sequence[Array], epilogue: Epilogue) -> None:
+        tile = self.schedule.tile(k, k.grid(self.schedule.count, self.tiling.threads))
+        self.multiply(k, tile, operands, epilogue)
+
+    def depth_of(self, tile: WorkTile, step: Value) -> Value:
+        return (tile.first_step + step) * self.tiling.depth
+
+    def multiply(
+        self, k: Builder, tile: WorkTile, operands: Sequence[Array], epilogue: Epilogue
+    ) -> None:
         problem, tiling, instruction = self.problem, self.tiling, self.tiling.instruction
-        tile = self.schedule.tile(k, k.grid(self.schedule.count, tiling.threads))
         k.kernel.resident_blocks = tiling.resident
         block, steps = ThreadBlock(k, instruction, tiling.threads), tile.stop_step - tile.first_step
 
         def sources(step: Value) -> list[GlobalTile]:
-            depth = (tile.first_step + step) * tiling.depth
-            sides = zip(
-                (problem.left, problem.right), operands, (tile.row, tile.column), strict=True
-            )
-            return [
-                source(problem, x, array, tiling, tile.batch, (at, depth)) for x, array, at in sides
-            ]
+            depth = self.depth_of(tile, step)
+            sides = zip((problem.left, problem.right), operands, strict=True)
+            return [source(problem, x, array, tiling, tile, depth) for x, array in sides]
 
         slots = self._slots(k)
         copies = Copies(block, all(map(is_plain, slots, sources(steps))))

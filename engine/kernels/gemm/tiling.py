@@ -49,6 +49,10 @@ class WorkTile(NamedTuple):
     column: Value
     first_step: Value
     stop_step: Value
+    # Of a grouped product, whose groups cut either the rows or the depth:
+    stop_row: Value | None = None
+    first_depth: Value | int = 0
+    stop_depth: Value | None = None
 
 
 class Schedule:

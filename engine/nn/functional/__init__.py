@@ -41,6 +41,7 @@ from engine.nn.functional.convolution import (
 from engine.nn.functional.dense import embedding, linear, one_hot
 from engine.nn.functional.distances import cosine_similarity, pairwise_distance
 from engine.nn.functional.dropouts import dropout, dropout1d, dropout2d, dropout3d
+from engine.nn.functional.grouped import grouped_mm
 from engine.nn.functional.losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
@@ -107,6 +108,7 @@ __all__ = [
     "gelu",
     "glu",
     "group_norm",
+    "grouped_mm",
     "hardsigmoid",
     "hardswish",
     "hardtanh",

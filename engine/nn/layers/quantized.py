@@ -15,10 +15,12 @@ from engine.frontend.ops.operands import unwrap, wrap
 from engine.frontend.ops.precision import lower_precision
 from engine.frontend.tensor import Tensor
 from engine.graph.contraction import contract
-from engine.graph.movement import reshape
+from engine.graph.grouped import by_rows
+from engine.graph.movement import permute, reshape
 from engine.graph.node import Node, same_device
 from engine.graph.quantized import pack, unpack, unpack_rows
 from engine.nn.functional.dense import add_bias, integer_indices
+from engine.nn.functional.grouped import add_group_bias, group_bounds
 from engine.nn.functional.operands import with_gradient
 from engine.nn.module import Module
 from engine.nn.strategies import Cut
@@ -105,6 +107,25 @@ class QuantizedMatrix(Module):
             "quantized", [x], times(x, "in", "out"), lambda g: [times(g, "out", "in")]
         )
         return wrap(add_bias(y, bias))
+
+    def grouped(self, input: Tensor, offs: Tensor, bias: Tensor | None = None) -> Tensor:
+        """As `F.grouped_mm`, where each group has an equal run of the matrix's outputs."""
+        (x,), words = lower_precision(unwrap(input)), self.words._node
+        bounds, (outputs, inputs) = group_bounds(offs, None, x), self.shape
+        if x.shape[1:] != (inputs,) or not (groups := bounds.numel - 1) or outputs % groups:
+            raise ShapeError(
+                f"expected an input [rows, {inputs}] and a count of groups that divides {outputs}, "
+                f"but got {list(x.shape)} and {bounds.numel - 1}"
+            )
+        same_device(x, words)
+
+        def matrices(backward: bool) -> Node:
+            matrix = unpack(words, self.format, self.shape, _supported(x.dtype), backward)
+            return reshape(matrix, (groups, outputs // groups, inputs))
+
+        y = by_rows(x, permute(matrices(False), (0, 2, 1)), bounds)
+        y = with_gradient("quantized", [x], y, lambda g: [by_rows(g, matrices(True), bounds)])
+        return wrap(add_group_bias(y, bias, bounds))
 
 
 def _supported(dtype: DType) -> DType:

@@ -188,6 +188,8 @@ def _by_position(number: int, line: Line, lines: Sequence[Line]) -> Iterable[tup
                 for dim, axis in enumerate(axes)
                 if axis in labels or isinstance(axis, Window)
             )
+        case Op.GROUPED:
+            return ((n, 0) for n in (*line.sources, number))
         case Op.ATTENTION:
             return ((n, dim) for n in line.sources for dim in range(len(lines[n].shape)))
     return ()

@@ -247,6 +247,13 @@ def _unpack(step: _Step) -> Node:
     return step.node(*step.sources)
 
 
+def _grouped(step: _Step) -> Node:
+    """Padded rows lie past the last group."""
+    left, right, bounds = step.source_axes
+    _require(not varies(*left[1:], *right[1:], *bounds))
+    return step.node(*step.sources)
+
+
 def _attention(step: _Step) -> Node:
     spec = step.line.arg
     axes = dict(zip(spec.names, step.source_axes, strict=True))
@@ -282,5 +289,6 @@ _RULES: dict[Op, Callable[[_Step], Node]] = {
     Op.GATHER: _gather,
     Op.SCATTER: _scatter,
     Op.UNPACK: _unpack,
+    Op.GROUPED: _grouped,
     Op.ATTENTION: _attention,
 }

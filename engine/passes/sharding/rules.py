@@ -82,6 +82,13 @@ def _contraction(node: Node) -> list[Labels]:
     ]
 
 
+def _grouped(node: Node) -> list[Labels]:
+    """The bounds count whole rows, so those stay together."""
+    matrices, rows = [None, "in", "out"], [None, "out"]
+    right, result = (matrices, rows) if node.ndim == 2 else (rows, matrices)
+    return [[None, "in"], right, [], result]
+
+
 def _batch_and_heads(node: Node) -> list[Labels]:
     if node.op is Op.RESULT and node.sources[0].op is not Op.ATTENTION:
         return [[], [None] * node.ndim]
@@ -111,6 +118,7 @@ _RULES: dict[Op, Callable[[Node], list[Labels]]] = {
     Op.GATHER: _gather,
     Op.SCATTER: _scatter,
     Op.CONTRACT: _contraction,
+    Op.GROUPED: _grouped,
     Op.ATTENTION: _batch_and_heads,
     Op.RESULT: _batch_and_heads,
     Op.PAGED: _paged,

@@ -2,20 +2,25 @@
 
 from engine.base.dtypes import float32
 from engine.ir.target import Target
+from engine.kernels.gemm.groups import goes_row_by_row
 from engine.kernels.gemm.template import Product, Template
 from engine.targets.cpu.kernels.blocking import PANEL_BYTES, choose_blocks, ranked_tiles
 from engine.targets.cpu.kernels.gemm import Gemm
 from engine.targets.cpu.kernels.gemv import Gemv, QuantizedGemv
+from engine.targets.cpu.kernels.grouped import GroupedGemm
 from engine.targets.cpu.kernels.integer import IntegerProduct
 from engine.targets.cpu.kernels.winograd import winograd
 
 _FEW_ROWS, _FEW_QUANTIZED_ROWS = 32, 12  # up to which the weights are not worth packing
+_FEW_GROUPED_ROWS = 2
 _TINY = 1024  # operations, below which packing costs more than it gains
 
 
 def ranked(product: Product, target: Target) -> list[Template]:
     """Other products with a vector reuse nothing, and the general emitter reads them just once."""
-    rows = product.size(product.rows)
+    if product.bounds and not goes_row_by_row(product, _FEW_GROUPED_ROWS):
+        return [GroupedGemm(product, target)]
+    rows = 1 if product.bounds else product.size(product.rows)
     if product.packed and not product.packed.form.levels and target.has("avx2"):
         return [IntegerProduct(product, target)]
     if product.packed and rows <= _FEW_QUANTIZED_ROWS:

@@ -13,10 +13,12 @@ from collections.abc import Iterator, Sequence
 from engine.base.dtypes import DType, bfloat16, float32, uint32, widened
 from engine.base.expr import ceil_div
 from engine.base.quantized import PANEL, STEP
+from engine.graph.node import Node
 from engine.ir.builder import Builder
 from engine.ir.program import Array, Value
 from engine.ir.target import Target
-from engine.kernels.gemm.template import Epilogue, Product, Template
+from engine.kernels.gemm.groups import Groups
+from engine.kernels.gemm.template import GROUP, Epilogue, Product, Template
 from engine.kernels.unpacking import Lazy, Unpacker
 from engine.targets.cpu.kernels.blocking import evenly
 
@@ -26,7 +28,10 @@ _LINE = 64  # bytes
 
 
 class Streaming(Template):
-    """A task computes `width` columns of `block` rows into its scratch space, [row, column]."""
+    """A task computes `width` columns of `block` rows into its scratch space, [row, column].
+
+    In a grouped product a block is one row, and `columns` runs through all the groups' matrices.
+    """
 
     name = "gemv"
 
@@ -35,15 +40,21 @@ class Streaming(Template):
     ) -> None:
         """`nbytes` is the weights', and `unit` divides the width."""
         groups = product.rows, product.columns, product.depth
-        self.rows, self.columns, self.depth = map(product.size, groups)
+        self.rows, self._results, self.depth = map(product.size, groups)
+        self._product, matrices = product, product.sizes[GROUP] if product.bounds else 1
+        self.columns = matrices * self._results
         self.dtype: DType = widened(product.dtype)
         self.lanes = target.vector_bytes // self.dtype.itemsize
-        self.block = evenly(self.rows, _MOST_ROWS)
+        self.block = 1 if product.bounds else evenly(self.rows, _MOST_ROWS)
         self.height = evenly(self.block, most_height)  # of a register tile
-        work = nbytes * ceil_div(self.block, 4)
+        work = nbytes // matrices * ceil_div(self.block, 4)
         tasks = 4 * ceil_div(work, 4 * _TASK_BYTES) if 2 * work > _TASK_BYTES else 1  # an even load
         tasks = min(tasks, _MOST_TASKS)
-        self.width = unit * min(ceil_div(ceil_div(self.columns, unit), tasks), 64)
+        self.width = unit * min(ceil_div(ceil_div(self._results, unit), tasks), 64)
+
+    def provide(self, *operands: Node) -> None:
+        bounds = self._product.bounds
+        self.operands = (*operands, bounds) if bounds else operands
 
     @abstractmethod
     def multiply(
@@ -61,20 +72,27 @@ class Streaming(Template):
             yield k.minimum(row, self.block - self.height), column
 
     def emit(self, k: Builder, operands: Sequence[Array], epilogue: Epilogue) -> None:
-        strips, lanes = ceil_div(self.columns, self.width), self.lanes
+        strips, lanes = ceil_div(self._results, self.width), self.lanes
         task = k.grid(ceil_div(self.rows, self.block) * strips)
         wanted, first = task // strips * self.block, task % strips * self.width
         top = k.minimum(wanted, self.rows - self.block)
         sums = k.shared(self.dtype, self.block * self.width)
-        self.multiply(k, operands, top, first, sums)
-        whole = self.columns - self.columns % lanes
+        if self._product.bounds:
+            group, *_, real = Groups(k, self._product, operands[-1]).of_row(top)
+            with k.when(real):
+                self.multiply(k, operands[:-1], top, group * self._results + first, sums)
+            with k.otherwise(), k.loop(0, self.width) as at:
+                k.store(sums, at, 0)
+        else:
+            self.multiply(k, operands, top, first, sums)
+        whole = self._results - self._results % lanes
         with k.loop(wanted, top + self.block) as row:
             line = (row - top) * self.width - first
             if whole:
                 with k.loop(first, k.minimum(first + self.width, whole), lanes) as column:
                     epilogue(row, column, k.load(sums, line + column, lanes), lanes)
-            if rest := self.columns - whole:
-                with k.when(first + self.width >= self.columns):
+            if rest := self._results - whole:
+                with k.when(first + self.width >= self._results):
                     epilogue(row, k.const(whole, k.index), k.load(sums, line + whole, rest), rest)
 
 
@@ -87,7 +105,7 @@ class Gemv(Streaming):
         super().__init__(product, target, weights.nbytes, (target.registers - 5) // 4)
         can_pair = product.dtype is bfloat16 and target.has("avx512bf16")
         self._paired = can_pair and self.depth % 2 == 0
-        self.operands = left if self._paired else left.cast(self.dtype), weights
+        self.provide(left if self._paired else left.cast(self.dtype), weights)
 
     def multiply(
         self, k: Builder, operands: Sequence[Array], top: Value, first: Value, sums: Array
@@ -137,7 +155,7 @@ class QuantizedGemv(Streaming):
         assert product.packed
         words, self._form = product.packed
         super().__init__(product, target, words.nbytes, (target.registers - 8) // 2)
-        self.operands = product.left_rows().cast(float32), words
+        self.provide(product.left_rows().cast(float32), words)
 
     def multiply(
         self, k: Builder, operands: Sequence[Array], top: Value, first: Value, sums: Array

@@ -42,9 +42,9 @@ class IntegerProduct(Streaming):
         words, self._form = product.packed
         unit = _VECTORS * target.vector_bytes // 4
         super().__init__(product, target, words.nbytes, (target.registers - 4) // _VECTORS, unit)
-        self.name = "gemv" if self.rows <= self.height else "gemm"
+        self.name = "gemv" if self.block <= self.height else "gemm"
         self._group = min(self._form.group, STEP)
-        self.operands = words, *_rounded(product.left_rows(), self._group)
+        self.provide(words, *_rounded(product.left_rows(), self._group))
 
     def multiply(
         self, k: Builder, operands: Sequence[Array], top: Value, first: Value, sums: Array

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from engine.ir.builder import Builder
 from engine.ir.program import Array
 from engine.ir.target import Target
-from engine.kernels.gemm import multiply_add
+from engine.kernels.gemm import grouped, multiply_add
 from engine.kernels.gemm.epilogues import EpilogueCost, measure
 from engine.kernels.gemm.gemv import for_few_rows
 from engine.kernels.gemm.problem import Problem, arrange
@@ -40,6 +40,13 @@ def ranked(product: Product, target: Target) -> Sequence[Template]:
     """The cheapest first. None for products so small or thin that tensor cores would not help."""
     if not product.dtype.is_half:
         return multiply_add.ranked(product, target)
+
+    def by_cost(problem: Problem) -> list[Candidate]:
+        plain = EpilogueCost()
+        return sorted(candidates(problem, target), key=lambda x: cycles(x, target, plain))
+
+    if product.bounds:
+        return grouped.ranked(product, target, VECTOR, by_cost)
     if found := for_few_rows(product, target, _FEW_ROWS):
         return found
     groups = product.rows, product.columns, product.depth
@@ -49,9 +56,7 @@ def ranked(product: Product, target: Target) -> Sequence[Template]:
     if (every := _known.get(key := (product.signature, product.batch, target))) is None:
         if len(_known) >= _MOST_KNOWN:
             _known.clear()
-        plain = EpilogueCost()
-        every = sorted(candidates(problem, target), key=lambda x: cycles(x, target, plain))
-        _known[key] = every
+        _known[key] = every = by_cost(problem)
     by_splits: dict[int, list[Candidate]] = {}
     places = []
     for template in every:
