@@ -11,10 +11,15 @@ from zoo.errors import ZooError
 if TYPE_CHECKING:
     from zoo import generate, lora, models, optim
     from zoo.loading import load, load_tokenizer, save
+    from zoo.tasks.task import Evaluation, Task
     from zoo.tokenizer import Tokenizer
+    from zoo.train.trainer import Trainer
 
 __all__ = [
+    "Evaluation",
+    "Task",
     "Tokenizer",
+    "Trainer",
     "ZooError",
     "generate",
     "load",
@@ -25,7 +30,13 @@ __all__ = [
     "save",
 ]
 
-_HOMES = {"Tokenizer": "tokenizer", **dict.fromkeys(("load", "load_tokenizer", "save"), "loading")}
+_HOMES = {
+    "Evaluation": "tasks.task",
+    "Task": "tasks.task",
+    "Trainer": "train.trainer",
+    "Tokenizer": "tokenizer",
+    **dict.fromkeys(("load", "load_tokenizer", "save"), "loading"),
+}
 
 
 def __getattr__(name: str) -> Any:

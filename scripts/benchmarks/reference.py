@@ -14,7 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from zoo.config.schema import Config, OptimizerConfig
+from zoo.config.schema import Config
+from zoo.config.sections import OptimizerConfig
 from zoo.devices.hardware import choose_dtype
 
 TORCH_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

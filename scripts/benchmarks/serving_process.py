@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from multiprocessing.connection import Connection
 
 from benchmarks.decode_models import language_model
-from zoo.cli.console import explain_errors, show_logs
+from zoo.cli.console import explain_errors
 from zoo.errors import ZooError
+from zoo.messages import show_logs
 from zoo.serve.server import Server, Settings, bind
 
 

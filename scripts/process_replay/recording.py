@@ -100,7 +100,7 @@ def _write_data(folder: Path) -> dict[str, Path]:
             nibabel.Nifti1Image(np.zeros((8, 8, 8), np.uint8), np.eye(4)), case / f"{name}.nii"
         )
     own = {name: folder / name for name in ("images", "volumes")}
-    return own | dict.fromkeys(("text", "stdlib", "detect"), text)
+    return own | dict.fromkeys(("language", "detect"), text)
 
 
 def step_kernels(recipe: Path, target_name: str, data: Mapping[str, Path]) -> list[tuple[str, str]]:
@@ -110,7 +110,7 @@ def step_kernels(recipe: Path, target_name: str, data: Mapping[str, Path]) -> li
     sources_only = {x.backend.name: replace(x.backend, compiler=None) for x in _BASELINES.values()}
     devices = {"cpu": _Recorder("cpu", _BASELINES["avx2"].target), device.name: device}
     flags = {"train.device": device.name, "train.dtype": _DTYPES.get(target_name, "fp32")}
-    if path := data.get(read_config(recipe).data.name):
+    if path := data.get(read_config(recipe).task.name):
         flags["data.path"] = str(path)
     with (
         mock.patch.object(registry, "get", lambda name: devices[registry.canonical(name)]),
@@ -134,7 +134,7 @@ def main(result: str, targets: str, recipes: str) -> None:
         steps = {
             f"{name} on {target}": step_kernels(path, target, data)
             for name, path in built_in_recipes().items()
-            if not recipes or name in recipes.split(",")
+            if (not recipes or name in recipes.split(",")) and read_config(path).model.name
             for target in targets.split(",")
             if target in _BASELINES
         }

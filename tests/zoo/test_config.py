@@ -15,7 +15,9 @@ def cifar(*assignments, **others):
     return override(read_config(find_recipe("cifar")), Overrides(assignments, **others))
 
 
-@pytest.mark.parametrize("name", sorted(built_in_recipes().keys() - {"quickstart"}))
+@pytest.mark.parametrize(
+    "name", sorted(built_in_recipes().keys() - {"quickstart", "sft", "classify"})
+)
 def test_a_dry_run_needs_no_data_writes_nothing_and_prints_a_recipe(zoo, tmp_path, name):
     outcome = zoo("train", name, "--dry-run", "--device", "cpu")
     assert outcome.code == 0
@@ -75,7 +77,7 @@ def test_a_misspelt_key_gets_the_nearest_in_a_file_and_in_set(zoo, tmp_path, set
         (["--set", "optimizer.all.name=muon"], "give that one to SGD or AdamW"),
         (["--set", "optimizer.all.parameters=conv*"], "no optimizer takes norm1.weight"),
         (["--set", "optimizer.all.parameters=cnov*"], "matches no parameter"),
-        (["--set", "format=2"], "Upgrade zoo"),
+        (["--set", "format=3"], "Upgrade zoo"),
         (["--set", "a." * 20 + "b=1"], "8 levels"),
         (["--dtype", "bf61"], "Did you mean bf16?"),
         (["--batch-size", "0"], "train.batch_size must be from 1"),

@@ -105,12 +105,12 @@ def test_it_exports(zoo, run):
 def test_a_file_of_a_newer_format_is_refused_and_left_alone(zoo, run, name):
     path = run / name
     if path.suffix == ".toml":
-        path.write_text(path.read_text().replace("format = 1", "format = 2\nnew_setting = 1"))
+        path.write_text(path.read_text().replace("format = 1", "format = 3\nnew_setting = 1"))
     else:
-        change_note(path, format=2)
+        change_note(path, format=3)
     (run / ".lock").touch()
     before = contents(run)
-    assert zoo("train", "--resume", "--out", run).refused(path.name, "format 2", "Upgrade zoo")
+    assert zoo("train", "--resume", "--out", run).refused(path.name, "format 3", "Upgrade zoo")
     assert contents(run) == before
 
 

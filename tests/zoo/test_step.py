@@ -7,7 +7,7 @@ from safetensors.numpy import save_file
 import engine
 from engine import nn
 from zoo import optim
-from zoo.config.schema import TrainConfig
+from zoo.config.sections import TrainConfig
 from zoo.runs import checkpoint
 from zoo.train.step import TrainStep
 

@@ -8,10 +8,11 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from zoo.cli.console import explain_errors, show_logs
+from zoo.cli.console import explain_errors
 from zoo.cli.ending import orderly_end
 from zoo.cli.options import (
     BatchSize,
+    CodeFiles,
     Context,
     Data,
     DataSettings,
@@ -32,6 +33,7 @@ from zoo.cli.options import (
 from zoo.cli.reporting import compare, report
 from zoo.cli.serving import serve
 from zoo.cli.streams import end_with_the_reader, lasting_streams
+from zoo.messages import show_logs
 
 app = typer.Typer(
     help="Train, evaluate and use models, on zoo's own tensor compiler.",
@@ -68,7 +70,11 @@ def doctor(as_json: Json = False) -> None:
 @app.command()
 def train(
     recipe: Annotated[
-        str | None, Argument(metavar="RECIPE", help="A name from `zoo list`, or a TOML file.")
+        str | None,
+        Argument(
+            metavar="RECIPE",
+            help="A name from `zoo list`, a TOML file, or a task as FILE.py:CLASS.",
+        ),
     ] = None,
     dtype: Dtype = None,
     device: Device = None,
@@ -88,6 +94,9 @@ def train(
     lora: Annotated[
         int | None, Option(min=1, metavar="RANK", help="With --from, train only adapters.")
     ] = None,
+    freeze_backbone: Annotated[
+        bool, Option("--freeze-backbone", help="With --from, train only a classifier's head.")
+    ] = False,
     quantize: Quantize = None,
     context: Context = None,
     out: Annotated[
@@ -138,45 +147,27 @@ def train(
         bool, Option("--dry-run", help="Check and print the settings and the counts, and stop.")
     ] = False,
     resume: Annotated[bool, Option("--resume", help="Continue the run in --out.")] = False,
+    code: CodeFiles = None,
     as_json: Json = False,
 ) -> None:
     """Train a model by a recipe."""
-    from zoo.cli.job import as_one_job
     from zoo.cli.training import train_command
-    from zoo.config.overrides import Overrides
+    from zoo.config.code import Code
+    from zoo.config.overrides import FLAGS, Overrides
+    from zoo.train.job import as_one_job
 
-    flags = {
-        "data.path": data,
-        "data.context": context,
-        "finetune.model": start,
-        "finetune.lora_rank": lora,
-        "finetune.quantize": quantize,
-        "train.dtype": dtype,
-        "train.device": device,
-        "train.devices": devices,
-        "train.strategy": strategy,
-        "train.epochs": epochs,
-        "train.steps": steps,
-        "train.batch_size": batch_size,
-        "train.accumulate": accumulate,
-        "train.seed": seed,
-        "train.checkpoint_every": checkpoint_every,
-        "train.tune": tune or None,
-        "data.validation_path": validation,
-        "eval.every_steps": eval_every,
-        "train.keep_best": keep_best or None,
-        "train.patience": patience,
-        "eval.monitor": monitor,
-        "train.log": log,
-    }
-    overrides = Overrides(assignments or (), flags, lr)
+    given = locals() | {"from_model": start}
+    flags = {key: given[name] for name, key in FLAGS.items() if given[name] is not False}
+    overrides = Overrides(assignments or (), flags, lr, Code().with_files(code or ()))
     with as_one_job():
         train_command(recipe, out, overrides, resume, dry_run, profile, as_json)
 
 
 @app.command("eval")
 def evaluate(
-    model: Model,
+    models: Annotated[
+        list[str], Argument(metavar="MODEL...", help="Aliases, hub ids, folders or checkpoints.")
+    ],
     data: Data = None,
     dtype: Dtype = None,
     quantize: Quantize = None,
@@ -184,15 +175,16 @@ def evaluate(
     batch_size: BatchSize = None,
     context: Context = None,
     assignments: DataSettings = None,
+    code: CodeFiles = None,
     as_json: Json = False,
 ) -> None:
-    """Score a model: its accuracy, perplexity, F1 or Dice."""
-    from zoo.cli.inference import eval_command
+    """Score models side by side: their accuracy, perplexity, F1 or Dice."""
+    from zoo.cli.scoring import eval_command
     from zoo.config.overrides import with_assignments
 
     flags = {"data.path": data, "train.dtype": dtype, "eval.batch_size": batch_size}
     flags = with_assignments(flags | {"data.context": context}, assignments or ())
-    eval_command(model, device, quantize, flags, as_json)
+    eval_command(models, code or (), device, quantize, flags, as_json)
 
 
 @app.command()
@@ -215,6 +207,7 @@ def predict(
     dtype: Dtype = None,
     device: Device = None,
     assignments: DataSettings = None,
+    code: CodeFiles = None,
     as_json: Json = False,
 ) -> None:
     """Print the most likely classes, words or answers, or write the labels of scans."""
@@ -222,7 +215,7 @@ def predict(
     from zoo.config.overrides import with_assignments
 
     flags = with_assignments({"train.dtype": dtype}, assignments or ())
-    predict_command(model, inputs, passage, out, top, device, flags, as_json)
+    predict_command(model, code or (), inputs, passage, out, top, device, flags, as_json)
 
 
 @app.command()

@@ -1,33 +1,14 @@
 """What reaches the terminal: results on standard output, logs and errors on standard error."""
 
 import json
-import logging
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from zoo.errors import ZooError
 from zoo.files.text import printable
+from zoo.messages import explanation
 from zoo.report.summary import describe
-
-
-class _AboveProgressBar(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        from tqdm import tqdm
-
-        tqdm.write(printable(self.format(record)), file=sys.stderr)
-
-
-@contextmanager
-def show_logs() -> Iterator[None]:
-    logger, handler = logging.getLogger("zoo"), _AboveProgressBar()
-    logger.setLevel(logging.INFO)
-    logger.addHandler(handler)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
 
 
 @contextmanager
@@ -42,15 +23,6 @@ def explain_errors() -> Iterator[None]:
         sys.exit(getattr(error, "exit_code", 1))
 
 
-def explanation(error: Exception) -> str | None:
-    """None for a bug."""
-    engine = sys.modules.get("engine")  # If it was never imported, it raised nothing.
-    mendable = (ZooError, OSError, MemoryError, getattr(engine, "EngineError", ZooError))
-    if not isinstance(error, mendable):
-        return None
-    return printable(str(error)) or "out of memory. Lower --batch-size."
-
-
 def print_results(results: Mapping[str, Any], as_json: bool) -> None:
     if as_json:
         print_json(results)
@@ -62,6 +34,19 @@ def print_results(results: Mapping[str, Any], as_json: bool) -> None:
 
 def print_json(value: Mapping[str, Any]) -> None:
     print(json.dumps(value, allow_nan=False))
+
+
+def print_columns(titles: Sequence[str], results: Sequence[Mapping[str, Any]]) -> None:
+    """Results side by side, each under its title."""
+    columns = [describe(each) for each in results]
+    labels = dict.fromkeys(label for column in columns for label in column)
+    rows = [
+        ["", *titles],
+        *([label, *(each.get(label, "") for each in columns)] for label in labels),
+    ]
+    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
+    for row in rows:
+        print(printable("  ".join(map(str.ljust, row, widths)).rstrip()))
 
 
 def print_table(rows: Mapping[str, str], indent: str = "") -> None:

@@ -8,8 +8,9 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from zoo.config.schema import DataConfig
+from zoo.config.sections import TextData
 from zoo.data.text import rows
 from zoo.data.text.columns import Columns
 from zoo.data.text.files import holds_rows
@@ -34,7 +35,7 @@ class Input:
 
 
 def read_inputs(
-    arguments: Sequence[str], data: DataConfig, passage: str | None, scratch: Path
+    arguments: Sequence[str], config: Any, passage: str | None, scratch: Path
 ) -> list[Input]:
     """What is piped in is kept in the folder `scratch`, since the readers need a file."""
     if arguments.count(STANDARD_INPUT) > 1:
@@ -43,10 +44,10 @@ def read_inputs(
     for number, argument in enumerate(arguments):
         path = _spooled(argument, scratch / str(number))
         try:
-            if data.kind.context:
-                found = list(_texts(argument, path, data, passage))
+            if isinstance(config.data, TextData):
+                found = list(_texts(argument, path, config, passage))
             else:
-                found = list(_files(argument, path, data))
+                found = list(_files(argument, path, config))
         except ZooError as error:
             raise ZooError(str(error).replace(str(path), _title(argument))) from error
         if not found:
@@ -82,14 +83,14 @@ def _spooled(argument: str, copy: Path) -> Path:
     return copy
 
 
-def _files(argument: str, path: Path, data: DataConfig) -> Iterator[Input]:
+def _files(argument: str, path: Path, config: Any) -> Iterator[Input]:
     """A pipe holds one picture, or a file's name on each line."""
     is_piped = path != Path(argument)
     if is_piped and not other_format(path):
         yield from (Input(name, name) for _, name in _lines(path))
-    elif is_piped and data.name == "volumes":
+    elif is_piped and config.task.name == "volumes":
         raise ZooError("a scan cannot be piped in. Give its file, or pipe in the names of files.")
-    elif data.name != "volumes" and os.path.isdir(path):
+    elif config.task.name != "volumes" and os.path.isdir(path):
         from zoo.data.images.folders import pictures_in  # Pillow is slow to import.
 
         yield from (Input(name, name) for name in pictures_in(path))
@@ -97,13 +98,13 @@ def _files(argument: str, path: Path, data: DataConfig) -> Iterator[Input]:
         yield Input(argument, str(path) if is_piped else argument)
 
 
-def _texts(argument: str, path: Path, data: DataConfig, passage: str | None) -> Iterator[Input]:
+def _texts(argument: str, path: Path, config: Any, passage: str | None) -> Iterator[Input]:
     """A bare word is a text even if a file has that name. ./word is the file."""
     is_named = bool(path.suffix or os.path.dirname(argument))
     if path != Path(argument) or (is_named and os.path.isfile(path)):
         if kind := other_format(path):
             raise ZooError(f"{path} is not text but {kind}. Give plain text, JSONL, JSON or CSV.")
-        if _is_table(path, columns := _columns(data, passage)):
+        if _is_table(path, columns := _columns(config, passage)):
             yield from _rows(argument, path, columns, passage)
             return
         texts = [Input(text, text, passage, argument, line) for line, text in _lines(path)]
@@ -113,7 +114,7 @@ def _texts(argument: str, path: Path, data: DataConfig, passage: str | None) -> 
         raise ZooError(f"{argument} does not exist. If it is a text, pipe it in, and give -.")
     else:
         texts = [Input(argument, argument, passage)]
-    if data.pair_column:
+    if getattr(data := config.data, "pair_column", ""):
         raise ZooError(
             f"this model takes pairs of texts. Give a table with the columns {data.text_column} "
             f"and {data.pair_column}."
@@ -121,8 +122,10 @@ def _texts(argument: str, path: Path, data: DataConfig, passage: str | None) -> 
     yield from texts
 
 
-def _columns(data: DataConfig, passage: str | None) -> Columns:
-    if data.name != "questions":
+def _columns(config: Any, passage: str | None) -> Columns:
+    if not hasattr(data := config.data, "text_column"):
+        return Columns(labelled=False, rules=data.rules)
+    if config.task.name != "questions":
         return Columns(data.text_column, pair=data.pair_column, labelled=False, rules=data.rules)
     context = (data.pair_column or "context") if passage is None else ""
     return Columns(data.text_column or "question", pair=context, labelled=False)

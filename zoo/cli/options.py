@@ -8,7 +8,7 @@ Model = Annotated[
     str,
     Argument(
         metavar="MODEL",
-        help="An alias or a hub id, with any @REVISION; a run or model folder; or a GGUF file.",
+        help="An alias or a hub id, with any @REVISION; a folder; a checkpoint; or a GGUF file.",
     ),
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object on standard output.")]
@@ -38,6 +38,10 @@ Data = Annotated[
 DataSettings = Annotated[
     list[str] | None,
     Option("--set", metavar="data.KEY=VALUE", help="Say how to read the data. Repeatable."),
+]
+CodeFiles = Annotated[
+    list[str] | None,
+    Option("--code", metavar="FILE.py", help="Run this file, for a run's own classes. Repeatable."),
 ]
 BatchSize = Annotated[int | None, Option(help="Examples in a batch, over all devices.")]
 Temperature = Annotated[

@@ -1,15 +1,14 @@
-"""`zoo eval` for a language model: its loss and perplexity on text or chats."""
+"""`zoo eval`: scores a model, or several side by side."""
 
-import os
+import logging
 import time
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 from zoo import hub
-from zoo.cli.console import print_results
-from zoo.config.overrides import Overrides, override, read_config
-from zoo.config.recipes import find_recipe
+from zoo.cli.console import print_columns, print_json, print_results
+from zoo.config.overrides import Overrides, override
 from zoo.config.schema import Config
 from zoo.data.text.corpus import load_corpus
 from zoo.data.text.files import scored_files
@@ -17,32 +16,127 @@ from zoo.data.text.splits import Split, whole
 from zoo.devices.hardware import choose_device, choose_dtype
 from zoo.devices.placement import Placement
 from zoo.errors import ZooError
-from zoo.loading import load
+from zoo.loading import find_run, load
+from zoo.loading.runs import load_model
 from zoo.runs.folder import RunFolder
-from zoo.tasks.language import LanguageModelling, report_losses
+from zoo.tasks import make_task
+from zoo.tasks.choices import published_config
+from zoo.tasks.language import LanguageModelling, LanguageRecipe, report_losses
 from zoo.tasks.model_builder import ModelBuilder, sequence_length
 from zoo.tasks.perplexity import Scorer
 
+Flags = Mapping[str, Any]
+Results = dict[str, Any]
 
-def score_command(
-    folder: RunFolder,
+_NO_DATA = "pass --data with the examples, text or chats to score the model on."
+
+log = logging.getLogger(__name__)
+
+
+def eval_command(
+    names: Sequence[str],
+    code: Sequence[str],
     device: str | None,
     quantize: str | None,
-    flags: Mapping[str, Any],
+    flags: Flags,
     as_json: bool,
 ) -> None:
-    config = on_device(_settings(folder), device, flags)
-    placement = Placement(config.train.device)
-    context = sequence_length(config.data.context, ModelBuilder(config, folder.path).source.context)
+    folders = [find_run(name, code=code) for name in names]
+    configs = [stored_config(folder) for folder in folders]
+    if len(names) > 1:
+        configs = _on_the_same_data(names, folders, configs, flags)
+    elif flags["data.path"] is None and not folders[0].config.exists():
+        raise ZooError(_NO_DATA)
+    scores = []
+    for folder, saved in zip(folders, configs, strict=True):
+        if isinstance(saved, LanguageRecipe) and saved.task.definition is LanguageModelling:
+            scores.append(_score_language(folder, saved, device, quantize, flags))
+        elif quantize:
+            raise ZooError(f"{folder.path} holds no language model, so leave out --quantize.")
+        else:
+            scores.append(_score(folder, saved, device, flags))
+    if len({each.get("tokens") for each in scores}) > 1:
+        log.warning("These models have different tokenizers, so their losses do not compare.")
+    if len(names) == 1:
+        print_results(scores[0], as_json)
+    elif as_json:
+        print_json({"models": [{"model": n} | each for n, each in zip(names, scores, strict=True)]})
+    else:
+        print_columns(names, scores)
+
+
+def stored_config(folder: RunFolder) -> Config:
+    """A run's own settings, or those by which a run would score a published model."""
+    return folder.read_config() if folder.config.exists() else published_config(folder.path)
+
+
+def on_device(saved: Config, device: str | None, flags: Flags) -> Any:
+    """The settings with the flags, for this machine: not the device or dtype that a run had."""
+    device = choose_device(device or "auto")
+    chosen = {"train.device": device, "train.dtype": choose_dtype(flags["train.dtype"], device)}
+    return override(saved, Overrides(flags={**flags, **chosen}))
+
+
+def _on_the_same_data(
+    names: Sequence[str], folders: list[RunFolder], configs: list[Config], flags: Flags
+) -> list[Config]:
+    """Where a run would be scored on what it held out, all are. Text is cut to one length."""
+    for name, config in zip(names, configs, strict=True):
+        if config.task.name != configs[0].task.name:
+            raise ZooError(
+                f"{names[0]} is for {configs[0].task.name} and {name} for {config.task.name}, so "
+                "their scores do not compare. Score them one at a time."
+            )
+    path, is_language = flags["data.path"], isinstance(configs[0], LanguageRecipe)
+    for name, folder, run in zip(names, folders, configs, strict=True):
+        if folder.config.exists() and (path is None or (_is_own(path, run) and not is_language)):
+            log.info("Scoring on what %s held out.", name)
+            return [replace(config, data=run.data) for config in configs]
+    if path is None:
+        raise ZooError(_NO_DATA)
+    if not is_language:
+        return configs
+    context = min(_context(*each) for each in zip(configs, folders, strict=True))
+    return [override(config, Overrides(flags={"data.context": context})) for config in configs]
+
+
+def _is_own(path: Sequence[str] | None, run: Config) -> bool:
+    return override(run, Overrides(flags={"data.path": path})).data.paths == run.data.paths
+
+
+def _score(folder: RunFolder, saved: Config, device: str | None, flags: Flags) -> Results:
+    """Of a run's own data, what it held out is scored. Of other data, its held-out part or all."""
+    if not _is_own(path := flags["data.path"], saved):
+        held_out = {"data.validation_path": path, "data.test_limit": 0}
+        flags = {**flags, **({"data.validation_path": ""} if saved.data.name else held_out)}
+    config = on_device(saved, device, flags)
+    task = make_task(config, folder.path)
+    if folder.config.exists():
+        model = load_model(folder, config, task.placement)
+    else:
+        model = hub.read_model(folder.path, config.train.device)
+    began = time.perf_counter()
+    task.place_frozen()
+    task.begin(model)
+    evaluation = task.evaluate(model, final=True)
+    if not evaluation.examples:
+        raise ZooError("the run held no data out. Pass --data with other data to score it on.")
+    scores = {**evaluation.metrics, "examples": evaluation.examples, **evaluation.details}
+    return scores | _circumstances(config, evaluation.examples, began)
+
+
+def _score_language(
+    folder: RunFolder, saved: LanguageRecipe, device: str | None, quantize: str | None, flags: Flags
+) -> Results:
+    config = on_device(saved, device, flags)
+    placement, context = Placement(config.train.device), _context(config, folder)
     if flags["data.path"] is not None:
         patterns = config.data.files if "data.files" in flags else ["*"]  # Not the run's own.
-        split = _all_of(config, patterns, folder.path, context)
-    elif folder.config.exists():
-        if context != folder.read_config().data.context:  # It decided what the run held out.
-            raise ZooError("a run's validation data has its own context. Pass --data as well.")
-        split = LanguageModelling(config, folder.path, placement).validation
+        split = _all_of(config, patterns, folder, context)
+    elif context != saved.data.context:  # It decided what the run held out.
+        raise ZooError("a run's validation data has its own context. Pass --data as well.")
     else:
-        raise ZooError("pass --data with the text or chats to score the model on.")
+        split = LanguageModelling().attach(config, folder.path, placement).validation
     if not split.examples:
         raise ZooError(
             "there is nothing to score: the run held no data out, or no chat has an answer within "
@@ -51,13 +145,11 @@ def score_command(
     report_losses(context, split)
     began = time.perf_counter()
     # A run keeps the float32 weights that it validated with. A published model takes half the room.
-    is_narrow = config.train.dtype == "bf16" and not folder.config.exists()
-    model = load(folder.path, config.train.device, "bf16" if is_narrow else "fp32", quantize)
+    dtype = "bf16" if config.train.dtype == "bf16" and not folder.config.exists() else "fp32"
+    model = load(folder.chosen or folder.path, config.train.device, dtype, quantize)
     scorer = Scorer(model, placement, config.train.dtype)
-    metrics = scorer.score(split, config.eval.batch_size, context)
-    seconds = time.perf_counter() - began
-    results = {
-        **metrics,
+    return {
+        **scorer.score(split, config.eval.batch_size, context),
         "tokens": scorer.tokens,
         "method": (
             f"the answers of chats, each alone and within {context:,} tokens"
@@ -65,32 +157,30 @@ def score_command(
             else f"consecutive windows of {context:,} tokens, with no overlap"
         ),
         "examples": split.examples,
-        "seconds": seconds,
-        "items_per_second": split.examples / seconds,
-        "device": config.train.device,
-        "dtype": config.train.dtype,
+        **_circumstances(config, split.examples, began),
         **({"quantize": quantize} if quantize else {}),
     }
-    print_results(results, as_json)
 
 
-def on_device(saved: Config, device: str | None, flags: Mapping[str, Any]) -> Config:
-    """The settings with the flags, for this machine: not the device or dtype that a run had."""
-    device = choose_device(device or "auto")
-    chosen = {"train.device": device, "train.dtype": choose_dtype(flags["train.dtype"], device)}
-    return override(saved, Overrides(flags={**flags, **chosen}))
+def _circumstances(config: Config, examples: int, began: float) -> Results:
+    seconds = time.perf_counter() - began
+    return {
+        "seconds": seconds,
+        "items_per_second": examples / seconds,
+        "device": config.train.device,
+        "dtype": config.train.dtype,
+    }
 
 
-def _settings(folder: RunFolder) -> Config:
-    """A run's own, or else those that a fine-tuning run would validate with."""
-    if os.path.isfile(folder.config):
-        return folder.read_config()
-    return read_config(find_recipe("gpt2"), ["from"])
+def _context(config: Any, folder: RunFolder) -> int:
+    return sequence_length(config.data.context, ModelBuilder(config, folder.path).source.context)
 
 
-def _all_of(config: Config, patterns: Sequence[str], folder: Path, context: int) -> Split:
+def _all_of(
+    config: LanguageRecipe, patterns: Sequence[str], folder: RunFolder, context: int
+) -> Split:
     """Or, in a folder that sets some files aside for validation, all of those."""
     data = config.data
     files = scored_files(data.paths, patterns)
-    corpus = load_corpus(files, hub.read_tokenizer(folder), data.special_tokens)
+    corpus = load_corpus(files, hub.read_tokenizer(folder.path), data.special_tokens)
     return whole(corpus, context, data.separate_documents)

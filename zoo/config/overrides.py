@@ -5,9 +5,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from zoo.config.kinds import KINDS
-from zoo.config.recipes import anchor_paths, merge, read_recipe
-from zoo.config.schema import Amount, Config, DataConfig
+from zoo.config.code import TASKS, Code, file_of, is_code, name_of, not_named
+from zoo.config.migration import FORMER_NAMES
+from zoo.config.recipes import anchor_paths, files_named, merge, name_in, read_recipe
+from zoo.config.schema import SECTIONS, Config
+from zoo.config.sections import Amount, OwnData
 from zoo.config.toml import MAX_DEPTH, MAX_LINE_LENGTH, Table, read_toml
 from zoo.config.values import Typed, check_keys, convert
 from zoo.data.former import CURRENT
@@ -15,16 +17,23 @@ from zoo.errors import ZooError
 from zoo.models import FAMILIES
 from zoo.models.settings import TUNABLE
 
-# What may differ between a run and its continuation.
-_RESUMABLE = {
-    *("data.path", "train.device", "train.epochs", "train.steps", "train.log_every"),
-    *("train.checkpoint_every", "train.checkpoint_seconds", "eval.batch_size", "eval.every_epochs"),
-    *("data.validation_path", "eval.times", "eval.samples", "eval.sample_tokens", "eval.prompts"),
-    *("data.workers", "eval.overlap", "train.devices", "train.strategy"),
-    *("train.keep_best", "train.patience", "train.keep_checkpoints", "eval.every_steps"),
-    *("train.log", "train.peak_tflops", "data.validation_split"),
-    # These say how to read the data, whose digest must come out the same.
-    *("data.files", "data.white_level"),
+# The flags of `zoo train` that stand for a setting, as `zoo.Trainer` spells them.
+FLAGS = {
+    "data": "data.path",
+    "validation": "data.validation_path",
+    "context": "data.context",
+    "from_model": "finetune.model",
+    "lora": "finetune.lora_rank",
+    "eval_every": "eval.every_steps",
+    "monitor": "eval.monitor",
+    **{name: f"finetune.{name}" for name in ("quantize", "freeze_backbone")},
+    **{
+        name: f"train.{name}"
+        for name in (
+            *("dtype", "device", "devices", "strategy", "epochs", "steps", "batch_size"),
+            *("accumulate", "seed", "checkpoint_every", "keep_best", "patience", "log", "tune"),
+        )
+    },
 }
 
 
@@ -33,75 +42,99 @@ class Overrides:
     assignments: Sequence[str] = ()  # Each is "section.key=value".
     flags: Mapping[str, Any] = field(default_factory=dict)  # By "section.key"; None if not given.
     lr: float | None = None
+    code: Code = field(default_factory=Code)
+
+    @property
+    def changes(self) -> Table:
+        given = {key: value for key, value in self.flags.items() if value is not None}
+        return dict(map(_split, self.assignments)) | given
 
     def sets(self, key: str) -> bool:
-        return self.flags.get(key) is not None or key in dict(map(_split, self.assignments))
+        return key in self.changes
+
+    def named_code(self, recipe: Path | None) -> Code:
+        """All that the user has named: with --code, with --set, or in the recipe."""
+        names = [self.changes.get(key) for key in ("task.name", "model.name")]
+        known = [name_of(each) for each in self.code.classes]
+        files = [file_of(str(name)) for name in names if is_code(name) and name not in known]
+        return self.code.with_files([*files, *(files_named(recipe) if recipe else ())])
 
 
-def resolve(path: Path, overrides: Overrides) -> Config:
-    """A new run's settings. It takes today's rules for data, even from an old run's config."""
+def resolve(path: Path | None, overrides: Overrides) -> Config:
+    """A new run's settings. It takes today's rules for data, even from an old run's config.
+
+    With no recipe, the overrides name the task.
+    """
     config = first_reading(path, overrides)
-    conditions = [_data_name(config.data)]
-    overrides = replace(overrides, flags={**overrides.flags, "data.name": conditions[0]})
-    if not config.finetune.model:
-        conditions += [config.model.arguments.get("size", "")]
-    else:
-        conditions += ["from", "lora"] if config.finetune.lora_rank else ["from"]
-        for key, _ in map(_split, overrides.assignments):
-            if key == "data.tokenizer" or (key.startswith("model.") and key[6:] not in TUNABLE):
-                remedy = "Use --context" if key == "model.context" else "Leave it out"
-                raise ZooError(f"{key} comes from the model that --from names. {remedy}.")
-    recipe = read_config(path, conditions)
-    config = override(replace(recipe, data=replace(recipe.data, rules=CURRENT)), overrides)
-    return replace(config, data=_with_findings(config.data))
+    task = task_class(config)
+    name = task.choose(config) if hasattr(task, "choose") else config.task.name
+    overrides = replace(overrides, flags={**overrides.flags, "task.name": name}, code=config.code)
+    recipe = _read(
+        path, [name, config.data.name, *_conditions(config, overrides)], overrides, config.code
+    )
+    if isinstance(recipe.data, OwnData):
+        recipe = replace(recipe, data=replace(recipe.data, rules=CURRENT))
+    config = override(recipe, overrides)
+    settled: Config = task_class(config).settle(config)
+    return settled
 
 
-def first_reading(path: Path, overrides: Overrides) -> Config:
-    """Enough to tell the model, the kind of data and which [when] tables apply."""
+def _conditions(config: Config, overrides: Overrides) -> list[str]:
+    """Which of the [when] tables about the model apply."""
+    finetune = config.finetune
+    if not finetune.model:
+        return [config.model.arguments.get("size", "")]
+    for key, _ in map(_split, overrides.assignments):
+        if key == "data.tokenizer" or (key.startswith("model.") and key[6:] not in TUNABLE):
+            remedy = "Use --context" if key == "model.context" else "Leave it out"
+            raise ZooError(f"{key} comes from the model that --from names. {remedy}.")
+    ways = {"lora": finetune.lora_rank, "frozen": finetune.freeze_backbone}
+    return ["from", *(way for way, is_taken in ways.items() if is_taken)]
+
+
+def first_reading(path: Path | None, overrides: Overrides) -> Config:
+    """Enough to tell the task, the model and which [when] tables apply."""
     # Those tables may choose another optimizer, whose arguments the first one would refuse.
     others = [each for each in overrides.assignments if not each.strip().startswith("optimizer.")]
-    return override(read_config(path), replace(overrides, assignments=others))
+    recipe = _read(path, (), overrides, overrides.named_code(path))
+    return override(recipe, replace(overrides, assignments=others))
 
 
-def _data_name(data: DataConfig) -> str:
-    if data.name != "detect":
-        return data.name
-    from zoo.data.text.detection import detect_kind  # The tokenizers library is slow to import.
-
-    return detect_kind(next(iter(data.paths), ""), data.files, data.text_column, data.label_column)
+def task_class(config: Config) -> Any:
+    if config.task.definition is None:
+        raise not_named(config.task.name)
+    return config.task.definition
 
 
-def _with_findings(data: DataConfig) -> DataConfig:
-    """What using the trained model depends on: that it takes pairs, or may find no answer."""
-    if data.name not in ("labelled_text", "questions") or not data.paths:
-        return replace(data, unanswerable=False)
-    from zoo.data.text.columns import Columns
-    from zoo.data.text.files import data_files
-    from zoo.data.text.questions import read_questions
-
-    files = data_files(data.paths, data.files, data.rules, quiet=True)[0]
-    if data.name == "questions":
-        has_some = data.unanswerable and not all(each.answers for each in read_questions(files))
-        return replace(data, unanswerable=has_some)
-    named = Columns(data.text_column, data.label_column, data.pair_column, rules=data.rules)
-    found = named.chosen(files[0])
-    return replace(data, text_column=found.text, pair_column=found.pair) if found.pair else data
+def read_config(path: Path, conditions: Sequence[str] = (), code: Code | None = None) -> Config:
+    """It runs no file but those of `code`."""
+    return _read(path, conditions, Overrides(), code or Code())
 
 
-def read_config(path: Path, conditions: Sequence[str] = ()) -> Config:
-    table = read_recipe(path, conditions)
+def _read(path: Path | None, conditions: Sequence[str], overrides: Overrides, code: Code) -> Config:
+    """The recipe's own settings, for whichever task and class of model the overrides name."""
+    table, changes = read_recipe(path, conditions) if path else {}, overrides.changes
+    if is_code(changes.get("model.name")):
+        table["model"] = {"name": changes["model.name"]}
+    for key, value in changes.items():  # A setting of the user's own class may have no default.
+        if key.startswith("task.") or (
+            key.startswith("model.") and is_code(name_in(table, "model"))
+        ):
+            table = merge(table, _nest(key, value))
+    if path is None:
+        return Config.from_table(table, code)
     sizes = [size for family in FAMILIES.values() for size in family.config.PRESETS]
+    known = dict.fromkeys(["from", "lora", "frozen", *sizes, *TASKS, *FORMER_NAMES])
     try:
-        config = Config.from_table(table)  # First, since it checks the file's format.
-        check_keys(read_toml(path).get("when", {}), ["from", "lora", *sizes, *KINDS], "when")
+        config = Config.from_table(table, code)  # First, since it checks the file's format.
+        check_keys(read_toml(path).get("when", {}), known, "when")
     except ZooError as error:
         raise ZooError(f"{path}: {error}") from error
     return config
 
 
 def override(config: Config, overrides: Overrides) -> Config:
-    changes: Table = dict(map(_split, overrides.assignments))
-    changes |= {key: value for key, value in overrides.flags.items() if value is not None}
+    changes = overrides.changes
     if "train.epochs" in changes:  # A number of steps would otherwise win over it.
         changes.setdefault("train.steps", 0)
     if config.finetune.commit and changes.get("finetune.model") not in (
@@ -115,17 +148,19 @@ def override(config: Config, overrides: Overrides) -> Config:
     for key, value in changes.items():
         table = merge(table, _nest(key, value))
     _adapt_optimizers(table, config, changes)
-    table = Config.from_table(table).to_table()
+    table = Config.from_table(table, config.code).to_table()
     anchor_paths(table, Path())
-    config = Config.from_table(table)
+    config = Config.from_table(table, config.code)
     return config if overrides.lr is None else _with_rate(config, overrides.lr)
 
 
 def check_resumable(saved: Config, wanted: Config) -> None:
     """Refuses changes that would make the rest of a run a different experiment."""
     before, after = _flatten(saved.to_table()), _flatten(wanted.to_table())
-    for key in (key for key in before | after if key not in _RESUMABLE):
-        if before.get(key) != after.get(key):
+    for key in before | after:
+        section, _, name = key.partition(".")
+        may_change = section in SECTIONS and getattr(saved, section).is_resumable(name)
+        if before.get(key) != after.get(key) and not may_change:
             raise ZooError(
                 f"the run was started with {key} = {before.get(key)}, and cannot be resumed with "
                 f"{after.get(key)}. Leave that setting out, or start a new run in another --out."
@@ -186,7 +221,7 @@ def _with_rate(config: Config, rate: float) -> Config:
     table = config.to_table()
     for group in table["optimizer"].values():
         group["lr"] = rate * (group["lr"] / first if first else 1)
-    return Config.from_table(table)
+    return Config.from_table(table, config.code)
 
 
 def _flatten(table: Table, prefix: str = "") -> Table:

@@ -5,6 +5,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from zoo.config.code import file_of, is_code
+from zoo.config.migration import migrate
 from zoo.config.toml import Table, read_toml
 from zoo.errors import ZooError, suggest
 
@@ -41,6 +43,7 @@ def read_recipe(path: Path, conditions: Sequence[str] = ()) -> Table:
     """
     if not (table := read_toml(path)):
         raise ZooError(f'{path} has no settings. Begin it with a line such as base = "gpt2".')
+    migrate(table)
     cases = table.pop("when", {})
     if not isinstance(cases, dict) or not all(isinstance(case, dict) for case in cases.values()):
         raise ZooError(f"{path}: when holds only tables, such as [when.lora].")
@@ -58,6 +61,8 @@ def read_recipe(path: Path, conditions: Sequence[str] = ()) -> Table:
 def _lay_over(base: Table, changes: Table) -> Table:
     """A group that gets another optimizer loses the old one's arguments, all but the rate."""
     merged = merge(base, changes)
+    if is_code(name_in(changes, "model")):  # The arguments of the base's model are not its own.
+        merged["model"] = changes["model"]
     old, new = _groups(base), _groups(changes)
     for label in old.keys() & new.keys():
         before = str(old[label].get("name")).lower()
@@ -65,6 +70,18 @@ def _lay_over(base: Table, changes: Table) -> Table:
             for key in _arguments_of(before) - {"lr", *new[label]}:
                 merged["optimizer"][label].pop(key, None)
     return merged
+
+
+def name_in(table: Table, section: str) -> object:
+    return table[section].get("name") if isinstance(table.get(section), dict) else None
+
+
+def files_named(path: Path) -> list[Path]:
+    """Those with the recipe's own classes. A run's config.toml is not trusted to name any."""
+    if path.name.lower() == "config.toml":
+        return []
+    names = (name_in(read_recipe(path), section) for section in ("task", "model"))
+    return [path.parent / os.path.expanduser(file_of(str(each))) for each in names if is_code(each)]
 
 
 def _groups(table: Table) -> dict[str, Table]:

@@ -1,201 +1,44 @@
-"""Every setting of a run, with its type, range and default. docs/recipes.md explains each."""
+"""A run's settings, read from a recipe's table as its task declares them."""
 
-from dataclasses import asdict, dataclass, field, fields, replace
-from typing import Annotated, Any, Literal, get_type_hints
+import re
+from dataclasses import asdict, dataclass, field, fields, make_dataclass, replace
+from keyword import iskeyword
+from pkgutil import resolve_name
+from typing import Any, ClassVar, cast, get_type_hints
 
-from zoo.config.kinds import KINDS, Kind, other_settings
+from engine import nn
+from zoo.config.code import TASKS, Code, is_code, short_name
+from zoo.config.migration import FORMER_NAMES
+from zoo.config.sections import (
+    DataConfig,
+    EvalConfig,
+    FinetuneConfig,
+    GroupConfig,
+    LossConfig,
+    ModelConfig,
+    Named,
+    OptimizerConfig,
+    TrainConfig,
+)
 from zoo.config.toml import Table
-from zoo.config.values import Range, as_table, check_keys, choose, convert, read_arguments
-from zoo.data.former import CURRENT, FORMER
-from zoo.data.layout import each_path
+from zoo.config.values import as_table, check_keys, choose, convert, read_arguments
 from zoo.errors import ZooError, check_format
-from zoo.models import FAMILIES, MODELS, families_of
-from zoo.models.settings import NOT_IN_RECIPES
+from zoo.models import FAMILIES, families_of
+from zoo.models.settings import NOT_IN_RECIPES, TUNABLE
 from zoo.optim import OPTIMIZERS
 
-FORMAT = 1
-
-Count = Annotated[int, Range(0)]
-Positive = Annotated[int, Range(1)]
-Amount = Annotated[float, Range(0)]
-Fraction = Annotated[float, Range(0, 1)]
-Precision = Literal["auto", "fp32", "bf16", "fp16"]
-Paths = str | tuple[str, ...]  # One, or a list of several.
-
-
-@dataclass(frozen=True)
-class ModelConfig:
-    name: str
-    arguments: Table
-
-
-@dataclass(frozen=True)
-class DataConfig:
-    name: str
-    path: Paths = ""
-    train_limit: Count = 0
-    test_limit: Count = 0
-    flip: bool = False
-    shift: Annotated[int, Range(0, 16)] = 0
-    files: tuple[str, ...] = ("*",)
-    subset: str = ""
-    split: str = ""
-    validation_split: str = ""
-    columns: dict[str, str] = field(default_factory=dict)
-    weights: tuple[Amount, ...] = ()
-    template: str = ""
-    validation_path: Paths = ""
-    validation_share: Annotated[float, Range(0, 0.5)] = 0.05
-    tokenizer: str = "bytes"
-    context: Count = 0
-    separate_documents: bool = True
-    special_tokens: bool = True
-    text_column: str = ""
-    pair_column: str = ""
-    label_column: str = ""
-    label_case: Literal["auto", "distinct", "merged"] = "auto"
-    unanswerable: bool = False
-    top_folders: Literal["auto", "classes"] = "auto"
-    white_level: Annotated[float, Range(0, 2**32 - 1)] = 0.0
-    image_size: Annotated[int, Range(0, 4096)] = 0
-    least_area: Fraction = 0.08
-    mixup: Amount = 0.0
-    workers: Annotated[int, Range(0, 256)] = 0
-    rules: Annotated[int, Range(FORMER, CURRENT)] = CURRENT
-
-    @property
-    def kind(self) -> Kind:
-        return KINDS[self.name]
-
-    @property
-    def paths(self) -> tuple[str, ...]:
-        return each_path(self.path)
-
-    @property
-    def validation_paths(self) -> tuple[str, ...]:
-        return each_path(self.validation_path)
-
-    @property
-    def source(self) -> str:
-        """The data's paths, for people to read."""
-        return ", ".join(self.paths)
-
-    @property
-    def is_text(self) -> bool:
-        """Whether it is for a model that continues text."""
-        return self.kind.models == families_of("decoder")
-
-    @property
-    def is_missing(self) -> bool:
-        """Whether the user has yet to say which data to use."""
-        return bool(self.kind.wanted) and not self.path
-
-
-@dataclass(frozen=True)
-class FinetuneConfig:
-    model: str = ""
-    commit: str = ""  # Of a model on the hub, as the run found it.
-    lora_rank: Count = 0
-    lora_alpha: Amount = 0.0
-    lora_layers: tuple[str, ...] = ("blocks.*",)
-    quantize: Literal["none", "int8", "int4", "nf4"] = "none"
-
-    @property
-    def source(self) -> str:
-        """The model's name, at the commit if there is one."""
-        return f"{self.model.partition('@')[0]}@{self.commit}" if self.commit else self.model
-
-    @property
-    def packing(self) -> str | None:
-        """How the frozen matrices are quantized, if they are."""
-        return None if self.quantize == "none" else self.quantize
-
-
-@dataclass(frozen=True)
-class LossConfig:
-    label_smoothing: Fraction = 0.0
-    reduction: Literal["mean", "sum"] = "mean"
-
-
-@dataclass(frozen=True)
-class TrainConfig:
-    epochs: Amount = 1.0
-    steps: Count = 0
-    batch_size: Positive = 128
-    accumulate: Positive = 1
-    clip_norm: Amount = 0.0
-    seed: Annotated[int, Range(0, 2**63 - 1)] = 0
-    dtype: Precision = "auto"
-    device: str = "auto"
-    devices: Annotated[int, Range(1, 2**20)] = 1
-    strategy: Literal["data", "fsdp", "tensor"] = "data"
-    checkpoint_every: Count = 0
-    checkpoint_seconds: Count = 60
-    keep_checkpoints: Count = 2
-    keep_best: bool = False
-    patience: Count = 0
-    log_every: Positive = 1
-    log: tuple[Literal["tensorboard", "wandb"], ...] = ()
-    peak_tflops: Amount = 0.0
-    tune: bool = False
-    checkpoint_activations: bool = False
-
-    @property
-    def examples_per_step(self) -> int:
-        return self.batch_size * self.accumulate
-
-    @property
-    def keeps_best(self) -> bool:
-        return self.keep_best or self.patience > 0
-
-    @property
-    def spread(self) -> Table:
-        """What results say of the devices, if there are several."""
-        return {"devices": self.devices, "strategy": self.strategy} if self.devices > 1 else {}
-
-    @property
-    def weight_parts(self) -> int:
-        return 1 if self.strategy == "data" else self.devices
-
-
-@dataclass(frozen=True)
-class EvalConfig:
-    batch_size: Positive = 500
-    every_epochs: Amount = 1.0
-    times: Count = 0
-    every_steps: Count = 0
-    monitor: str = ""
-    goal: Literal["auto", "min", "max"] = "auto"
-    views: Literal[1, 2, 6] = 1
-    samples: Annotated[int, Range(0, 50)] = 3
-    sample_tokens: Positive = 120
-    prompts: tuple[str, ...] = ()
-    overlap: Annotated[float, Range(0, 0.9)] = 0.5
-
-
-@dataclass(frozen=True)
-class GroupConfig:
-    """What the trainer adds to an optimizer's own arguments."""
-
-    parameters: tuple[str, ...] = ("*",)
-    schedule: Literal["constant", "linear", "quadratic", "cosine"] = "constant"
-    schedule_epochs: Amount = 0.0
-    warmup: Fraction = 0.0
-    final_factor: Fraction = 0.0
-    decay_per_example: Amount = 0.0
-    decay_vectors: bool = True
-
-
-@dataclass(frozen=True)
-class OptimizerConfig:
-    name: str
-    arguments: Table
-    group: GroupConfig
+FORMAT = 2
+SECTIONS = ("data", "finetune", "loss", "train", "eval")
+_KEY = re.compile(r"[a-z][a-z0-9_]*")
+_USUAL_OPTIMIZER = {"all": {"name": "adamw"}}
 
 
 @dataclass(frozen=True)
 class Config:
+    """A task's `Recipe` is a subclass, whose annotations give the task's own sections."""
+
     description: str
+    task: Named
     model: ModelConfig
     data: DataConfig
     finetune: FinetuneConfig
@@ -203,72 +46,177 @@ class Config:
     train: TrainConfig
     eval: EvalConfig
     optimizer: dict[str, OptimizerConfig]
+    code: Code = field(compare=False)
 
-    @classmethod
-    def from_table(cls, table: Table) -> "Config":
+    @staticmethod
+    def from_table(table: Table, code: Code = Code()) -> "Config":  # noqa: B008 (it is frozen)
+        """It reads a user's task even if `code` lacks the class, taking its settings on trust."""
         check_format(convert(table.get("format", FORMAT), int, "format"), FORMAT, "the recipe")
-        _check_sections(table)
-        sections = {
-            name: kind(**read_arguments(kind, table.get(name, {}), name))
-            for name, kind in _PLAIN_SECTIONS.items()
-        }
-        data = sections.pop("data")
-        data = replace(data, name=choose(data.name, KINDS, "data.name"))
-        _refuse_other_settings(table, data)
-        return cls(
+        task = _read_task(as_table(table.get("task", {}), "task"), code)
+        recipe: type[Config] = getattr(task.definition, "Recipe", Config)
+        _check_sections(table, recipe)
+        sections = {name: _read_section(table, name, recipe, task) for name in SECTIONS}
+        return recipe(
             description=convert(table.get("description", ""), str, "description"),
-            model=_read_model(as_table(table.get("model", {}), "model"), data),
-            data=data,
+            task=task,
+            model=_read_model(as_table(table.get("model", {}), "model"), task, code),
             optimizer=_read_optimizers(as_table(table.get("optimizer", {}), "optimizer")),
+            code=code,
             **sections,
         )
 
     def to_table(self) -> Table:
-        sections = {name: asdict(getattr(self, name)) for name in _PLAIN_SECTIONS}
-        for section, key in (each.split(".") for each in other_settings(self.data.kind)):
-            del sections[section][key]
-        return {
-            "format": FORMAT,
-            "description": self.description,
-            "model": {"name": self.model.name, **self.model.arguments},
-            **{name: section for name, section in sections.items() if section},
+        sections = {name: asdict(getattr(self, name)) for name in SECTIONS}
+        if not self.data.name:
+            del sections["data"]["name"]
+        if not (self.model.kind or self.finetune.model):
+            sections["finetune"] = _changed(self.finetune)
+        model = {"name": self.model.name} if self.model.name else {}
+        tables = {
+            "task": {"name": self.task.name, **_given(self.task.arguments)},
+            "model": model | _given(self.model.arguments),
+            **{name: _given(section) for name, section in sections.items()},
             "optimizer": {
                 label: {"name": entry.name, **_given(entry.arguments), **asdict(entry.group)}
                 for label, entry in self.optimizer.items()
             },
         }
+        filled = {name: table for name, table in tables.items() if table}
+        return {"format": FORMAT, "description": self.description, **filled}
+
+    @property
+    def title(self) -> str:
+        """What is trained, for people to read."""
+        return (self.model.name or self.task.name).rpartition(":")[2]
 
 
-_PLAIN_SECTIONS: dict[str, type] = {
-    "data": DataConfig,
-    "finetune": FinetuneConfig,
-    "loss": LossConfig,
-    "train": TrainConfig,
-    "eval": EvalConfig,
-}
+class TaskForm:
+    """What reading a recipe needs of its task. `zoo.Task` says what each is."""
+
+    Settings: ClassVar[Any] = make_dataclass("Settings", (), frozen=True)
+    Recipe: ClassVar[Any] = Config
+    kinds: ClassVar[tuple[str, ...]] = ()
+    models: ClassVar[dict[str, type]] = {}
 
 
-def _refuse_other_settings(table: Table, data: DataConfig) -> None:
-    for setting, title in other_settings(data.kind).items():
-        section, key = setting.split(".")
-        if key in table.get(section, {}):
-            raise ZooError(f"{setting} is for {title}, not for {data.name}. Leave it out.")
+def _read_task(table: Table, code: Code) -> Named:
+    name, arguments = table.get("name"), {k: v for k, v in table.items() if k != "name"}
+    definition: Any
+    if is_code(name):
+        definition = code.find(name := short_name(str(name)), TaskForm)
+    else:
+        definition = resolve_name(TASKS[name := choose(name, TASKS, "task.name")])
+    if _is_known(definition):
+        if not hasattr(definition.Settings, "__dataclass_fields__"):
+            raise ZooError(f"the Settings of {name} must be a dataclass. Put @dataclass above it.")
+        arguments = read_arguments(definition.Settings, table, "task", also=["name"])
+    return Named(name, arguments, definition)
 
 
-def _check_sections(table: Table) -> None:
-    known = ["format", *(each.name for each in fields(Config))]
-    for section, kind in _PLAIN_SECTIONS.items():
+def _is_known(task: type | None) -> bool:
+    """A task's settings are not known before it is chosen, or without its code."""
+    return task is not None and not hasattr(task, "choose")
+
+
+def section_kinds(recipe: type[Config]) -> dict[str, Any]:
+    return {name: kind for name, kind in get_type_hints(recipe).items() if name in SECTIONS}
+
+
+def _read_section(tables: Table, name: str, recipe: type[Config], task: Named) -> Any:
+    kind, table = section_kinds(recipe)[name], as_table(tables.get(name, {}), name)
+    known = {each.name for each in fields(kind)}
+    others = {key: value for key, value in table.items() if key not in known}
+    if others and not _is_known(task.definition) and name not in ("train", "finetune"):
+        return _widened(kind, table, name, others)
+    for key in others:
+        _refuse_if_of_another_task(name, key, task.name)
+    section = kind(**read_arguments(kind, table, name))
+    if name == "data":
+        return replace(section, name=_data_name(section, task))
+    if name == "finetune" and not getattr(task.definition, "kinds", True) and _changed(section):
+        raise ZooError(
+            f"{task.name} trains no published model, so leave out --from, --lora and [finetune]."
+        )
+    return section
+
+
+def _widened(kind: Any, table: Table, name: str, others: Table) -> Any:
+    """With the `others` as they are, for the task to check once it is known."""
+    unfit = [k for k in others if not _KEY.fullmatch(k) or iskeyword(k) or hasattr(kind, k)]
+    check_keys(dict.fromkeys(unfit), [each.name for each in fields(kind)], name)
+    added = [(key, Any, field(default=None)) for key in others]
+    wider = make_dataclass(kind.__name__, added, bases=(kind,), frozen=True)
+    return wider(**read_arguments(kind, table, name, also=others), **others)
+
+
+def _refuse_if_of_another_task(section: str, key: str, task: str) -> None:
+    for name, place in TASKS.items():
+        if key in (
+            each.name for each in fields(section_kinds(resolve_name(place).Recipe)[section])
+        ):
+            raise ZooError(f"{section}.{key} is for {name}, not for {task}. Leave it out.")
+
+
+def _data_name(data: DataConfig, task: Named) -> str:
+    if task.definition is None or data.name in data.NAMES:
+        return data.name
+    if (meant := FORMER_NAMES.get(data.name.lower(), (task.name,))[0]) != task.name:
+        raise ZooError(f"data.name does not choose the task. Set task.name to {meant}.")
+    if not (names := [name for name in data.NAMES if name]):
+        raise ZooError(
+            f"{task.name} has no standard data set. Leave data.name out, and pass --data."
+        )
+    return choose(data.name or None, names, "data.name")
+
+
+def _check_sections(table: Table, recipe: type[Config]) -> None:
+    known = ["format", "description", "task", "model", *SECTIONS, "optimizer"]
+    for section, kind in section_kinds(recipe).items():
         if stray := [key.name for key in fields(kind) if key.name in table.keys() - known]:
             raise ZooError(f"{stray[0]} belongs in a section. Did you mean {section}.{stray[0]}?")
     check_keys(table, known, "")
 
 
-def _read_model(table: Table, data: DataConfig) -> ModelConfig:
-    name = choose(table.get("name"), data.kind.models, "model.name")
-    if name in FAMILIES:
-        return _read_sized_model(name, table)
-    # The data set decides how many classes there are.
-    return ModelConfig(name, read_arguments(MODELS[name], table, "model", ["classes"], ["name"]))
+def _read_model(table: Table, task: Named, code: Code) -> ModelConfig:
+    name, form = table.get("name"), cast(type[TaskForm] | None, task.definition)
+    if form is None:  # Only a family's settings can be checked.
+        if isinstance(name, str) and name in FAMILIES:
+            return _read_sized_model(name, table)
+        name = convert(table.get("name", ""), str, "model.name")
+        return ModelConfig(name, {k: v for k, v in table.items() if k != "name"})
+    if form.kinds and name is None:
+        return _read_tuning(table, form.kinds)
+    if form.kinds:
+        return _read_sized_model(choose(name, families_of(*form.kinds), "model.name"), table)
+    if is_code(name):
+        definition = code.find(name := short_name(str(name)), nn.Module)
+    elif form.models:
+        definition = form.models[name := choose(name, form.models, "model.name")]
+    elif table:
+        raise ZooError(
+            f"{task.name} builds its own model. Leave [model] out, or name a class in it, as in "
+            'name = "net.py:Net".'
+        )
+    else:
+        return ModelConfig("", {})
+    if definition is None:
+        return ModelConfig(name, {k: v for k, v in table.items() if k != "name"})
+    hidden = ["classes"] if form.models else []  # The data set decides how many there are.
+    return ModelConfig(
+        name, read_arguments(definition, table, "model", hidden, ["name"]), definition
+    )
+
+
+def _read_tuning(table: Table, kinds: tuple[str, ...]) -> ModelConfig:
+    """What may be changed in whichever model --from names."""
+    hints = {
+        key: hint
+        for name in families_of(*kinds)
+        for key, hint in get_type_hints(FAMILIES[name].config).items()
+        if key in TUNABLE
+    }
+    check_keys(table, ["name", *hints], "model")
+    return ModelConfig("", {key: convert(table[key], hints[key], f"model.{key}") for key in table})
 
 
 def _read_sized_model(name: str, table: Table) -> ModelConfig:
@@ -283,8 +231,7 @@ def _read_sized_model(name: str, table: Table) -> ModelConfig:
 
 
 def _read_optimizers(tables: Table) -> dict[str, OptimizerConfig]:
-    if not tables:
-        raise ZooError('there is no optimizer. Add an [optimizer.all] table with name = "adamw".')
+    tables = tables or _USUAL_OPTIMIZER
     return {label: _read_optimizer(tables, label) for label in tables}
 
 
@@ -305,6 +252,11 @@ def _read_optimizer(tables: Table, label: str) -> OptimizerConfig:
 
 def _read_name(table: Table, known: dict[str, Any], section: str) -> str:
     return choose(table.get("name"), known, f"{section}.name")
+
+
+def _changed(section: Any) -> Table:
+    usual = asdict(type(section)())
+    return {key: value for key, value in asdict(section).items() if value != usual[key]}
 
 
 def _given(arguments: Table) -> Table:

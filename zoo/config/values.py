@@ -6,10 +6,10 @@ So a settings dataclass, a model or an optimizer declares its keys once, in its 
 import inspect
 import math
 import reprlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import MISSING, dataclass, fields, is_dataclass
 from types import UnionType
-from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from zoo.config.toml import Table, parse_toml
 from zoo.errors import ZooError, suggest
@@ -37,14 +37,14 @@ def read_arguments(
     `also` are keys of the table that the caller reads itself.
     """
     table = as_table(table, section)
-    hints = get_type_hints(target.__init__, include_extras=True)  # type: ignore[misc]
     parameters = dict(inspect.signature(target).parameters)
+    hints = _setting_hints(target, parameters)
     factories = {
         each.name: each.default_factory
         for each in (fields(target) if is_dataclass(target) else ())
         if each.default_factory is not MISSING
     }
-    names = [name for name in parameters if name not in hidden]
+    names = [name for name in hints if name not in hidden]
     check_keys(table, [*names, *also], section)
     arguments = {}
     for name in names:
@@ -57,6 +57,27 @@ def read_arguments(
         else:
             arguments[name] = parameters[name].default
     return arguments
+
+
+def _setting_hints(target: type, parameters: Mapping[str, inspect.Parameter]) -> dict[str, Any]:
+    """An argument that is not annotated has its default's type. One that TOML cannot give, such as
+    a function, is no setting and keeps its default."""
+    given = get_type_hints(target if is_dataclass(target) else target.__init__, include_extras=True)  # type: ignore[misc]
+    hints = {
+        name: given.get(name, Any if each.default is each.empty else type(each.default))
+        for name, each in parameters.items()
+        if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    }
+    return {name: hint for name, hint in hints.items() if _is_setting(hint)}
+
+
+def _is_setting(hint: Any) -> bool:
+    origin, arguments = get_origin(hint), get_args(hint)
+    if origin in (UnionType, Union):
+        return any(map(_is_setting, arguments))
+    if origin is Annotated:
+        return _is_setting(arguments[0])
+    return hint is Any or (origin or hint) in (*_KINDS, Literal, tuple, list, dict)
 
 
 def as_table(value: Any, name: str) -> Table:
@@ -84,28 +105,45 @@ def choose(value: Any, names: Collection[str], key: str) -> str:
 
 
 def convert(value: Any, hint: Any, key: str) -> Any:
-    origin, arguments = get_origin(hint), get_args(hint)
+    origin, arguments = get_origin(hint) or hint, get_args(hint)
+    if hint is Any:
+        return _parse(value) if isinstance(value, Typed) else value
     if origin is Annotated:
         number, bounds = convert(value, arguments[0], key), arguments[1]
-        if not bounds.least <= number <= bounds.most:
+        if isinstance(bounds, Range) and not bounds.least <= number <= bounds.most:
             raise ZooError(f"{key} must be from {bounds.least:,} to {bounds.most:,}, not {number}.")
         return number
-    if origin is UnionType:  # `X | None`, and TOML cannot say None; or `X | tuple[X, ...]`.
-        is_list = isinstance(_parse(value) if isinstance(value, Typed) else value, list | tuple)
-        if is_list and get_origin(arguments[1]) is tuple:
-            items = convert(value, arguments[1], key)
-            return items[0] if len(items) == 1 else items
-        return convert(value, arguments[0], key)
+    if origin in (UnionType, Union):
+        return _convert_either(value, [each for each in arguments if _is_setting(each)], key)
     if origin is Literal:
         number_like = isinstance(arguments[0], int)
         chosen = choose(value, [str(argument) for argument in arguments], key)
         return int(chosen) if number_like else chosen
     if origin is dict:
         entries = as_table(_parse(value) if isinstance(value, Typed) else value, key).items()
-        return {name: convert(each, arguments[1], f"{key}.{name}") for name, each in entries}
+        kind = arguments[1] if arguments else Any
+        return {name: convert(each, kind, f"{key}.{name}") for name, each in entries}
+    if origin is list:
+        return list(_convert_tuple(value, (*(arguments or [Any]), ...), key))
     if origin is tuple:
-        return _convert_tuple(value, arguments, key)
+        return _convert_tuple(value, arguments or (Any, ...), key)
     return _convert_scalar(value, hint, key)
+
+
+def _convert_either(value: Any, hints: list[Any], key: str) -> Any:
+    """By the hint that has the value's shape, or else by the first that takes it."""
+    parsed = _parse(value) if isinstance(value, Typed) else value
+    shapes = (list, tuple) if isinstance(parsed, list | tuple) else (type(parsed),)
+    faults = []
+    for hint in [each for each in hints if get_origin(each) in shapes] or hints:
+        try:
+            converted = convert(value, hint, key)
+        except ZooError as fault:
+            faults.append(fault)
+            continue
+        is_one_path = str in hints and isinstance(converted, tuple) and len(converted) == 1
+        return converted[0] if is_one_path else converted
+    raise faults[0]
 
 
 def _convert_tuple(value: Any, hints: tuple[Any, ...], key: str) -> tuple[Any, ...]:

@@ -42,9 +42,20 @@ def resolve(
     raise ZooError(f"{name} is not a run folder, a model's folder, a hub id or an alias.{offer}")
 
 
+def run_around(file: Path) -> Path | None:
+    """The run folder, if the file is one of its checkpoints or its best weights."""
+    if file.suffix != ".safetensors" or file.name in (SINGLE_FILE, "base.safetensors"):
+        return None
+    folder = file.absolute().parent
+    folder = folder.parent if folder.name == "checkpoints" else folder
+    return folder if (folder / "config.toml").exists() else None
+
+
 def _model_of(file: Path) -> Path:
     if file.suffix in PICKLE_SUFFIXES:
         raise pickle_error(file.parent, file.name)
+    if run := run_around(file):
+        return run
     if file.name in (SINGLE_FILE, INDEX_FILE, "config.json"):
         return file.parent
     if file.suffix != ".safetensors":

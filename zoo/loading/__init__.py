@@ -1,6 +1,7 @@
 """Loads a model by any of its names (alias, hub id, folder or GGUF file), and saves one."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self, cast
@@ -9,6 +10,7 @@ import engine
 from engine import nn
 from zoo import hub, lora
 from zoo.aliases import ALIASES
+from zoo.config.code import Code
 from zoo.config.recipes import built_in_recipes
 from zoo.config.values import choose
 from zoo.devices.hardware import DTYPES, choose_dtype, choose_placement
@@ -30,6 +32,8 @@ def load(
     dtype: Any = None,
     quantize: str | None = None,
     strategy: str = "data",
+    *,
+    code: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
 ) -> nn.Module:
     """The model of an alias, a hub id, a hub-format folder, a run folder or a GGUF file, in eval
     mode.
@@ -37,10 +41,10 @@ def load(
     `dtype` is one of the engine's, or "fp32" (the default), "bf16", "fp16" or "auto", which is
     what the commands use. With no `device`, the model goes where new tensors go. `quantize` is
     "int8", "int4" or "nf4", for the matrices of a language model. With a list of devices, the model
-    goes straight into its shards by `strategy`.
+    goes straight into its shards by `strategy`. `code` is the file with a run's own classes.
     """
     request = _Request.of(device, dtype, quantize, strategy)
-    return request.load(RunFolder(find_folder(name, request.vet)))
+    return request.load(find_run(name, request.vet, code))
 
 
 def load_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
@@ -62,7 +66,7 @@ def save(model: Model, path: str | os.PathLike[str], tokenizer: Tokenizer | None
 def load_for_export(name: str, dtype: str | None) -> tuple[nn.Module, Path]:
     """The model on the CPU, and where it lies. By default it keeps its stored precision."""
     request = _Request.of("cpu", dtype or "auto", None)
-    run = RunFolder(find_folder(name, request.vet))
+    run = find_run(name, request.vet)
     if request.keep_narrow:
         if not run.config.exists():
             hub.read_config(run.path)  # Its errors say more than those of the weights.
@@ -79,11 +83,11 @@ def load_language(
     The default `dtype` is "auto".
     """
     request = _Request.of(device, dtype or "auto", quantize)
-    run = RunFolder(find_folder(name, request.vet))
+    run = find_run(name, request.vet)
     # This comes first, since its errors say more than a missing tokenizer's.
     if run.config.exists():
         config = run.read_config()
-        kind, fits = config.model.name, config.data.is_text
+        kind, fits = config.model.name, config.model.kind == "decoder"
     else:
         architecture = hub.read_config(run.path)
         kind, fits = (
@@ -140,7 +144,9 @@ class _Request:
             )
         config, dtype = run.read_config(), self.dtype or engine.float32
         is_requantized = self.quantize and self.quantize != config.finetune.packing
-        if is_requantized or (merge and config.data.is_text and not config.finetune.packing):
+        if is_requantized or (
+            merge and config.model.kind == "decoder" and not config.finetune.packing
+        ):
             model: Any = load_language_run(run, config, self.placement, dtype, self.quantize)
         else:
             model = load_model(run, config, self.placement)
@@ -148,6 +154,18 @@ class _Request:
         if isinstance(model, Model):
             model.origin = hub.read_origin(run.path, model.config)
         return cast(nn.Module, model)
+
+
+def find_run(
+    name: str | os.PathLike[str],
+    vet: hub.Vet = lambda config: None,
+    code: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
+) -> RunFolder:
+    """As `find_folder`, with the checkpoint that the name picks and the files that may be run."""
+    files = [code] if isinstance(code, str | os.PathLike) else code
+    given, folder = Path(os.path.expanduser(name)), find_folder(name, vet)
+    is_checkpoint = given.is_file() and hub.run_around(given)
+    return RunFolder(folder, Code().with_files(files), given if is_checkpoint else None)
 
 
 def find_folder(

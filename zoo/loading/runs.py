@@ -22,14 +22,21 @@ log = logging.getLogger(__name__)
 
 
 def load_model(folder: RunFolder, config: Config, placement: Placement) -> nn.Module:
-    model = placement.place(make_task(config, folder.path).build_model().float())
+    """A family's model needs nothing of its task, so it loads even if that is the user's."""
+    if config.model.kind and config.task.definition is None:
+        model = ModelBuilder(config, folder.path).build()
+    else:
+        model = make_task(config, folder.path).build_model()
+    model = placement.place(model.float())
     path, weights = _run_weights(folder, config)
     checkpoint.restore(model.state_dict(keep_vars=True), weights, path)
     return model.eval()
 
 
 def _run_weights(folder: RunFolder, config: Config) -> tuple[Path, dict[str, Stored]]:
-    if folder.is_finished():
+    if folder.chosen:
+        path, weights = folder.chosen, _of_the_model(checkpoint.load(folder.chosen)[0])
+    elif folder.is_finished():
         path, weights = folder.model, folder.load_weights(folder.model)
     else:
         path, weights = _unfinished_weights(folder)
@@ -43,8 +50,14 @@ def _unfinished_weights(folder: RunFolder) -> tuple[Path, dict[str, Stored]]:
         raise ZooError(f"{folder.path} has no weights yet. Resume the run with `zoo train`.")
     path, saved, _ = newest
     log.warning("The run has not finished. Using %s.", path)
-    prefix = "model."
-    return path, {n.removeprefix(prefix): t for n, t in saved.items() if n.startswith(prefix)}
+    return path, _of_the_model(saved)
+
+
+def _of_the_model(saved: dict[str, Stored]) -> dict[str, Stored]:
+    """A checkpoint has more than the weights, and is told by the generator's state."""
+    if "random" not in saved:
+        return saved
+    return {n.removeprefix("model."): t for n, t in saved.items() if n.startswith("model.")}
 
 
 def load_language_run(
@@ -52,7 +65,7 @@ def load_language_run(
 ) -> LanguageModel:
     """Reads a matrix, adds its adapter and casts or quantizes the sum, and only then reads the
     next. So it takes no more memory than the model that it gives."""
-    if not config.data.is_text:
+    if config.model.kind != "decoder":
         raise ZooError(f"{folder.path} holds no language model, so leave out --quantize.")
     device = placement.staging
     trained = ModelBuilder(config, folder.path).build()

@@ -16,8 +16,10 @@ from pathlib import Path
 from typing import IO, Any
 
 from engine import Tensor
+from zoo.config.code import Code
 from zoo.config.overrides import read_config
 from zoo.config.schema import Config
+from zoo.config.sections import OwnData
 from zoo.config.toml import format_toml, read_toml
 from zoo.data.former import FORMER
 from zoo.devices import ranks
@@ -47,8 +49,9 @@ log = logging.getLogger(__name__)
 class RunFolder:
     """In an MPI job only the first rank changes it, and the others' calls do nothing."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, code: Code | None = None, chosen: Path | None = None) -> None:
+        """`code` is all that its config may run. `chosen` has weights to take for the model's."""
+        self.path, self._code, self.chosen = path, code, chosen
         self.config = path / "config.toml"
         self.metrics = path / "metrics.jsonl"
         self.model = path / "model.safetensors"
@@ -130,10 +133,11 @@ class RunFolder:
             return True
         return False
 
-    def resuming_command(self, processes: int = 1) -> str:
+    def resuming_command(self, processes: int = 1, code: Sequence[Path] = ()) -> str:
         join = subprocess.list2cmdline if os.name == "nt" else shlex.join
         launcher = ["mpirun", "-n", str(processes)] if processes > 1 else []
-        return join([*launcher, "zoo", "train", "--resume", "--out", str(self.path)])
+        files = [word for file in dict.fromkeys(code) for word in ("--code", str(file))]
+        return join([*launcher, "zoo", "train", "--resume", "--out", str(self.path), *files])
 
     def read_config(self) -> Config:
         if not os.path.isfile(self.config):
@@ -141,8 +145,10 @@ class RunFolder:
                 f"{self.path} is not a run folder: it has no config.toml. "
                 "Give the folder that `zoo train` wrote."
             )
-        config = read_config(self.config)
-        if "rules" in read_toml(self.config).get("data", {}):
+        config = read_config(self.config, code=self._code)
+        if not isinstance(config.data, OwnData) or "rules" in read_toml(self.config).get(
+            "data", {}
+        ):
             return config
         return replace(config, data=replace(config.data, rules=FORMER))  # zoo 0.1.0 wrote it.
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -9,16 +10,18 @@ import numpy as np
 import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
+from zoo.config.schema import Config
 from zoo.data.former import FORMER
 from zoo.data.order import filled, sample, stratified
 from zoo.data.text.fields import Ledger
+from zoo.data.text.files import data_files
 from zoo.data.text.padding import Row, pad_rows
 from zoo.data.text.questions import Question, digest, read_questions
 from zoo.data.text.spans import Window, best_spans, make_windows, score_answer
 from zoo.errors import ZooError
 from zoo.models.encoders.interface import EncoderSettings
 from zoo.report.samples import sample_section
-from zoo.tasks.encoder import EncoderTask, run_encoder
+from zoo.tasks.encoder import EncoderRecipe, EncoderTask, TableData, run_encoder
 from zoo.tasks.task import Batch, DatasetInfo, Evaluation, Query
 
 CANDIDATES = 20  # of a question's answers are weighed against one another.
@@ -29,9 +32,33 @@ _NEVER = -1e4  # The logit of padding.
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class QuestionData(TableData):
+    unanswerable: bool = False
+
+    WANTED = "questions in SQuAD's format"
+    CONTEXT = 384
+
+
+@dataclass(frozen=True)
+class QuestionRecipe(EncoderRecipe):
+    data: QuestionData
+
+
 class QuestionAnswering(EncoderTask):
+    Recipe = QuestionRecipe
+    config: QuestionRecipe
+
+    @classmethod
+    def settle(cls, config: QuestionRecipe) -> Config:
+        """Using the model depends on whether it has learnt to find no answer."""
+        data, has_some = config.data, False
+        if data.unanswerable and data.paths:
+            files = data_files(data.paths, data.files, data.rules, quiet=True)[0]
+            has_some = not all(each.answers for each in read_questions(files))
+        return replace(config, data=replace(data, unanswerable=has_some))
+
     def dataset_info(self, download: bool) -> DatasetInfo:
-        self._refuse_smoothing()
         questions, windows = self._training, len(self._training_windows)
         details = {
             "text": "each question, and its context",
@@ -40,15 +67,15 @@ class QuestionAnswering(EncoderTask):
             "context": self._context,
             "train_sequences": windows,
         }
-        size = filled(windows, self._config.train.examples_per_step)
+        size = filled(windows, self.config.train.examples_per_step)
         counts = len(questions), len(self._validation), size
-        return DatasetInfo(self._config.data.source, *counts, digest(questions), details)
+        return DatasetInfo(self.config.data.source, *counts, digest(questions), details)
 
     def batch(self, epoch: int, index: int) -> Batch:
         chosen = [self._training_windows[n] for n in self._choose(self._rows, epoch, index)]
         arrays = pad_rows([window.row for window in chosen], len(chosen), self._context)
         arrays["answers"] = np.array([window.answer for window in chosen], np.int64)
-        return self._placement.batch(arrays)
+        return self.placement.batch(arrays)
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, int]:
         """The mean of the losses of an answer's start and of its end."""
@@ -58,7 +85,7 @@ class QuestionAnswering(EncoderTask):
     def evaluate(self, model: nn.Module, final: bool) -> Evaluation:
         if not (questions := self._validation):
             return Evaluation({}, 0)
-        may_lack = self._config.data.unanswerable or not all(each.answers for each in questions)
+        may_lack = self.config.data.unanswerable or not all(each.answers for each in questions)
         rankings, loss = self._answer(model, questions, may_lack)
         guesses = [next(iter(ranking)) for ranking in rankings]
         pairs = list(zip(guesses, questions, strict=True))
@@ -75,7 +102,7 @@ class QuestionAnswering(EncoderTask):
         if not query.seconds:
             raise ZooError("this model answers questions about a text. Give that with --passage.")
         questions = list(map(Question, query.inputs, query.seconds))
-        rankings = self._answer(model, questions, self._config.data.unanswerable)[0]
+        rankings = self._answer(model, questions, self.config.data.unanswerable)[0]
         return [{text or NO_ANSWER: odds for text, odds in each.items()} for each in rankings]
 
     def _answer(
@@ -104,21 +131,21 @@ class QuestionAnswering(EncoderTask):
         return rankings, loss / len(windows)
 
     def _windows(self, questions: Sequence[Question]) -> list[Window]:
-        return make_windows(questions, self._tokenizer, self._context, self._config.data.rules)
+        return make_windows(questions, self._tokenizer, self._context, self.config.data.rules)
 
     def _outputs(self, model: nn.Module, batch: Batch) -> Tensor:
         """[row, time, 4]. Logits compare across windows, and log probabilities give the loss."""
         logits = _logits(model, batch)
         return engine.cat([logits, F.log_softmax(logits, dim=1)], dim=2)
 
-    def _fit(self, architecture: EncoderSettings) -> EncoderSettings:
+    def fit_architecture(self, architecture: EncoderSettings) -> EncoderSettings:
         if architecture.segments < 2:
             raise ZooError("this model takes single texts, and no question with a passage.")
         return architecture.with_head("spans")
 
     def _answered(self, questions: list[Question]) -> list[Question]:
         """Those that a model can get right. Only some learn to say that there is no answer."""
-        kept = [each for each in questions if each.answers or self._config.data.unanswerable]
+        kept = [each for each in questions if each.answers or self.config.data.unanswerable]
         if len(kept) < len(questions):
             log.warning(f"Questions left out, with no answer: {len(questions) - len(kept):,}.")
         return kept
@@ -142,14 +169,14 @@ class QuestionAnswering(EncoderTask):
     @cached_property
     def _training(self) -> list[Question]:
         questions = self._split[0]
-        return [questions[n] for n in sample(len(questions), self._config.data.train_limit)]
+        return [questions[n] for n in sample(len(questions), self.config.data.train_limit)]
 
     @cached_property
     def _validation(self) -> list[Question]:
         questions = read_questions(files) if (files := self._validation_files) else self._split[1]
-        if self._config.data.rules == FORMER:
+        if self.config.data.rules == FORMER:
             questions = self._answered(questions)
-        return [questions[n] for n in sample(len(questions), self._config.data.test_limit)]
+        return [questions[n] for n in sample(len(questions), self.config.data.test_limit)]
 
     @cached_property
     def _training_windows(self) -> list[Window]:

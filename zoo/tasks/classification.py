@@ -1,8 +1,11 @@
 """Image classification on a data set that is small enough to live on the device."""
 
 import hashlib
+import inspect
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Annotated, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +13,15 @@ from numpy.typing import NDArray
 import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
+from zoo.config.code import not_named
 from zoo.config.schema import Config
+from zoo.config.sections import (
+    DataConfig,
+    EvalConfig,
+    SmoothedLoss,
+    WhiteLevel,
+)
+from zoo.config.values import Range
 from zoo.data.images.data_set import ImageDataSet, LabelledImages
 from zoo.data.images.standard import DATA_SETS
 from zoo.data.images.views import DeviceImages, fixed_views, training_views
@@ -28,16 +39,45 @@ CALIBRATION_IMAGES = 5000
 VIEWS = ((0, False, 2), (0, True, 2), (-1, False, 1), (-1, True, 1), (1, False, 1), (1, True, 1))
 
 
+@dataclass(frozen=True)
+class SmallImageData(DataConfig):
+    flip: bool = False
+    shift: Annotated[int, Range(0, 16)] = 0
+    white_level: WhiteLevel = 0.0
+
+    NAMES = DATA_SETS
+    RESUMABLE = ("white_level",)
+
+
+@dataclass(frozen=True)
+class ViewEval(EvalConfig):
+    views: Literal[1, 2, 6] = 1
+
+
+@dataclass(frozen=True)
+class SmallImageRecipe(Config):
+    data: SmallImageData
+    loss: SmoothedLoss
+    eval: ViewEval
+
+
 class ImageClassification(Task):
-    def __init__(self, config: Config, home: Path | None, placement: Placement) -> None:
-        super().__init__(config, home, placement)
-        self._data_set = DATA_SETS[config.data.name]
+    Recipe = SmallImageRecipe
+    config: SmallImageRecipe
+    models = MODELS
+
+    def __init__(self) -> None:
         self._examples: dict[str, LabelledImages] = {}
         self._views: tuple[int, Tensor] | None = None  # An epoch and its table.
         self._scorer: Scorer | None = None
 
+    @property
+    def is_pure(self) -> bool:
+        """A model of the user's may change its mind in Python."""
+        return self.config.model.name in MODELS
+
     def dataset_info(self, download: bool) -> DatasetInfo:
-        data, data_set = self._config.data, self._data_set
+        data, data_set = self.config.data, self._data_set
         if download or data.path or data_set.is_cached():
             train, test = self._load("train", "test")
             digest = hashlib.sha256(np.ascontiguousarray(train.images).data)
@@ -56,15 +96,19 @@ class ImageClassification(Task):
         return DatasetInfo(f"to be downloaded into {data_set.cache}", train_count, test_count)
 
     def build_model(self) -> nn.Module:
-        model, data_set = self._config.model, self._data_set
-        shape = getattr(MODELS[model.name], "image_shape", data_set.shape)
+        model, data_set = self.config.model, self._data_set
+        if model.definition is None:
+            raise not_named(model.name)
+        shape = getattr(model.definition, "image_shape", data_set.shape)
         if shape != data_set.shape:
             raise ZooError(
                 f"{model.name} takes images of shape {shape}, but {data_set.title}'s are "
                 f"{data_set.shape}. Change model.name or data.name."
             )
         try:
-            return MODELS[model.name](**model.arguments, classes=len(data_set.classes))
+            takes_classes = "classes" in inspect.signature(model.definition).parameters
+            classes = {"classes": len(data_set.classes)} if takes_classes else {}
+            return model.definition(**model.arguments, **classes)
         except ValueError as error:
             raise ZooError(f"model: {error}.") from error
 
@@ -73,16 +117,16 @@ class ImageClassification(Task):
             calibrate(self._training_images.first(CALIBRATION_IMAGES))
 
     def batch(self, epoch: int, index: int) -> Tensor:
-        data, train = self._config.data, self._config.train
+        data, train = self.config.data, self.config.train
         if self._views is None or self._views[0] != epoch:
             count = len(self._load("train")[0])
             views = training_views(count, train.seed, epoch, data.shift, data.flip)
-            self._views = epoch, engine.tensor(views, device=self._placement.device)
+            self._views = epoch, engine.tensor(views, device=self.placement.device)
         self._training_images.seek(index * train.batch_size)
         return self._views[1]
 
     def loss(self, model: nn.Module, batch: Tensor) -> tuple[Tensor, int]:
-        size, smoothing = self._config.train.batch_size, self._config.loss.label_smoothing
+        size, smoothing = self.config.train.batch_size, self.config.loss.label_smoothing
         images, labels = self._training_images.batch(batch, size)
         logits = model(images).float()
         return F.cross_entropy(logits, labels, label_smoothing=smoothing, reduction="sum"), size
@@ -90,13 +134,13 @@ class ImageClassification(Task):
     def evaluate(self, model: nn.Module, final: bool) -> Evaluation:
         (test,) = self._load("test")
         if self._scorer is None or self._scorer.model is not model:
-            self._scorer = Scorer(model, test, self._data_set, self._config, self._placement)
-        single, combined = self._scorer.score(self._config.eval.views if final else 1)
+            self._scorer = Scorer(model, test, self._data_set, self.config, self.placement)
+        single, combined = self._scorer.score(self.config.eval.views if final else 1)
         guesses = Guesses.of(test.labels, [combined])
         metrics = guesses.metrics()
         if not final:
             return Evaluation(metrics, len(test))
-        if self._config.eval.views > 1:
+        if self.config.eval.views > 1:
             metrics["single_view_accuracy"] = float(np.mean(single.argmax(1) == test.labels))
         from zoo.report.classifier import classifier_sections, picture  # Pillow is slow to import.
 
@@ -109,27 +153,34 @@ class ImageClassification(Task):
     def predict(self, model: nn.Module, query: Query) -> list[Prediction]:
         from zoo.data.images.pictures import fault_of  # Pillow is slow to import.
 
-        check = partial(fault_of, white=self._config.data.white_level)
+        check = partial(fault_of, white=self.config.data.white_level)
         return around_faults(query.inputs, check, partial(self._predict, model))
 
     def _predict(self, model: nn.Module, paths: list[str]) -> list[dict[str, float]]:
         from zoo.data.images.pictures import read_picture
 
-        white = self._config.data.white_level
+        white = self.config.data.white_level
         images = np.stack([read_picture(Path(path), self._data_set, white) for path in paths])
         examples = LabelledImages(images, np.zeros(len(images), np.int64))
-        scorer = Scorer(model, examples, self._data_set, self._config, self._placement)
-        _, combined = scorer.score(self._config.eval.views)
+        scorer = Scorer(model, examples, self._data_set, self.config, self.placement)
+        _, combined = scorer.score(self.config.eval.views)
         classes = self._data_set.classes
         return [dict(zip(classes, row, strict=True)) for row in np.exp(combined).tolist()]
 
+    @property
+    def _data_set(self) -> ImageDataSet:
+        return DATA_SETS[self.config.data.name]
+
     @cached_property
     def _training_images(self) -> DeviceImages:
-        return DeviceImages(self._load("train")[0], self._data_set, self._placement)
+        return DeviceImages(self._load("train")[0], self._data_set, self.placement)
 
     def _load(self, *splits: str) -> list[LabelledImages]:
-        data = self._config.data
+        data = self.config.data
         limits = {"train": data.train_limit, "test": data.test_limit}
+        if data.validation_paths and "test" in splits and "test" not in self._examples:
+            held = [self._data_set.load(path, ["test"])[0] for path in data.validation_paths]
+            self._examples["test"] = LabelledImages.joined(held).first(data.test_limit)
         if missing := [split for split in splits if split not in self._examples]:
             parts = [self._data_set.load(path, missing) for path in data.paths or [""]]
             for split, *loaded in zip(missing, *parts, strict=True):
@@ -145,7 +196,7 @@ class Scorer:
         model: nn.Module,
         examples: LabelledImages,
         data_set: ImageDataSet,
-        config: Config,
+        config: SmallImageRecipe,
         placement: Placement,
     ) -> None:
         self.model = model
@@ -157,7 +208,7 @@ class Scorer:
         indices = np.arange(self._padded).clip(max=self._count - 1)
         views = [fixed_views(indices, shift, mirror) for shift, mirror, _ in VIEWS]
         self._views = engine.tensor(np.concatenate(views), device=placement.device)
-        self._logits = engine.jit(self._run_model, pure=True)
+        self._logits = engine.jit(self._run_model, pure=config.model.name in MODELS)
         self._combine = engine.jit(_combine, pure=True)
 
     def score(self, views: int) -> tuple[NDArray[np.float32], NDArray[np.float32]]:

@@ -1,20 +1,23 @@
-"""What BERT's three tasks share: the tokenizer, the files, and batches of rows of like length."""
+"""What the encoders' tasks share: the tokenizer, the files, and batches of rows of like length."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from engine import Tensor, nn
 from zoo.config.schema import Config
+from zoo.config.sections import (
+    TextData,
+)
 from zoo.data.layout import describe_splits
 from zoo.data.order import Indices
 from zoo.data.text.files import data_files, outside, scored_files
 from zoo.data.text.padding import Row, pad_rows, scoring_batches, training_batches
-from zoo.devices.placement import Placement
 from zoo.errors import ZooError
 from zoo.tasks.hub_task import HubTask
 from zoo.tasks.model_builder import sequence_length
@@ -24,9 +27,31 @@ from zoo.tokenizer.pairs import PairTokenizer
 SHORTEST_CONTEXT = 8
 
 
+@dataclass(frozen=True)
+class TableData(TextData):
+    text_column: str = ""
+    pair_column: str = ""
+
+
+@dataclass(frozen=True)
+class LabelData(TableData):
+    label_column: str = ""
+    label_case: Literal["auto", "distinct", "merged"] = "auto"
+
+    WANTED = "a table of texts and labels"
+    CONTEXT = 128
+
+
+@dataclass(frozen=True)
+class EncoderRecipe(Config):
+    data: TextData
+
+
 class EncoderTask(HubTask):
-    def __init__(self, config: Config, home: Path | None, placement: Placement) -> None:
-        super().__init__(config, home, placement)
+    config: EncoderRecipe
+    kinds = ("encoder",)
+
+    def __init__(self) -> None:
         self._batches: tuple[int, Indices] | None = None  # An epoch, and its rows.
 
     @cached_property
@@ -35,31 +60,33 @@ class EncoderTask(HubTask):
 
     @cached_property
     def _context(self) -> int:
-        data = self._config.data
-        context = sequence_length(data.context, self._builder.source.context, data.kind.context)
+        data = self.config.data
+        context = sequence_length(data.context, self._builder.source.context, data.CONTEXT)
         if context < SHORTEST_CONTEXT:
-            raise ZooError(f"BERT needs a --context of at least {SHORTEST_CONTEXT}, not {context}.")
+            raise ZooError(
+                f"an encoder needs a --context of at least {SHORTEST_CONTEXT}, not {context}."
+            )
         return context
 
     @cached_property
     def _files(self) -> tuple[list[Path], list[Path]]:
         """Those of --data to train on, and any there that are named as held out."""
         self._data_path()  # It refuses a run with none.
-        data = self._config.data
+        data = self.config.data
         train, held_out = data_files(data.paths, data.files, data.rules)
         return outside(train, data.validation_paths, data.rules), held_out
 
     @cached_property
     def _validation_files(self) -> list[Path]:
         """If there are none, a share of the training files is held out."""
-        data = self._config.data
+        data = self.config.data
         if data.validation_paths:
             return scored_files(data.validation_paths, data.files, data.rules)
         return self._files[1]
 
     @property
     def _held_share(self) -> float:
-        return 0 if self._validation_files else self._config.data.validation_share
+        return 0 if self._validation_files else self.config.data.validation_share
 
     @property
     def _splits_in_words(self) -> str:
@@ -68,7 +95,7 @@ class EncoderTask(HubTask):
     def _choose(self, rows: Sequence[Row], epoch: int, index: int) -> Indices:
         """The rows of a training batch."""
         if self._batches is None or self._batches[0] != epoch:
-            train, lengths = self._config.train, np.array([len(row.tokens) for row in rows])
+            train, lengths = self.config.train, np.array([len(row.tokens) for row in rows])
             sizes = train.batch_size, train.accumulate
             self._batches = epoch, training_batches(lengths, *sizes, train.seed, epoch)
         chosen: Indices = self._batches[1][index]
@@ -78,7 +105,7 @@ class EncoderTask(HubTask):
         self, model: nn.Module, rows: Sequence[Row]
     ) -> Iterator[tuple[int, NDArray[Any]]]:
         """Each row's number and outputs, in no order."""
-        size = min(self._config.eval.batch_size, len(rows))
+        size = min(self.config.eval.batch_size, len(rows))
         for indices in scoring(scoring_batches(rows, size), -(-len(rows) // size)):
             arrays = pad_rows([rows[index] for index in indices], size, self._context)
             yield from zip(indices.tolist(), self._infer(model, arrays), strict=False)

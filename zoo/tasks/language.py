@@ -1,6 +1,7 @@
 """Predicting the next token of a text, or of a chat's answers."""
 
 import logging
+from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
 from pathlib import Path
@@ -12,20 +13,23 @@ from numpy.typing import NDArray
 from engine import Tensor, nn
 from zoo.config.overrides import read_config
 from zoo.config.schema import Config
+from zoo.config.sections import (
+    SmoothedLoss,
+    TextData,
+)
 from zoo.data.layout import describe_splits
 from zoo.data.order import filled
 from zoo.data.text.corpus import load_corpus
 from zoo.data.text.files import data_files, outside, scored_files, standard_library
 from zoo.data.text.splits import Split, hold_out, whole
 from zoo.data.text.token_cache import Corpus
-from zoo.devices.placement import Placement
 from zoo.errors import ZooError, check_format
 from zoo.files.json_file import read_object, write_object
 from zoo.report.samples import sample_section
 from zoo.tasks.hub_task import HubTask
 from zoo.tasks.model_builder import sequence_length
 from zoo.tasks.perplexity import Scorer, read_batch, token_loss
-from zoo.tasks.samples import draw_samples, first_example
+from zoo.tasks.samples import SampleEval, draw_samples, first_example
 from zoo.tasks.task import Batch, DatasetInfo, Evaluation, Query
 from zoo.tokenizer import Tokenizer
 from zoo.tokenizer.chat_template import PLAIN_TEMPLATE
@@ -35,14 +39,33 @@ DATE_FILE = "template_date.json"
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class LanguageData(TextData):
+    separate_documents: bool = True
+    special_tokens: bool = True
+
+    NAMES = ("", "stdlib")  # With no path, Python's standard library.
+    WANTED = "a file or a folder of text or chats"
+
+
+@dataclass(frozen=True)
+class LanguageRecipe(Config):
+    data: LanguageData
+    loss: SmoothedLoss
+    eval: SampleEval
+
+
 class LanguageModelling(HubTask):
-    def __init__(self, config: Config, home: Path | None, placement: Placement) -> None:
-        super().__init__(config, home, placement)
+    Recipe = LanguageRecipe
+    config: LanguageRecipe
+    kinds = ("decoder",)
+
+    def __init__(self) -> None:
         self._order: tuple[int, NDArray[Any], int] | None = None  # An epoch, its order and shift.
         self._scorer: Scorer | None = None
 
     def dataset_info(self, download: bool) -> DatasetInfo:
-        per_step = self._config.train.examples_per_step
+        per_step = self.config.train.examples_per_step
         train, validation = self._splits
         if not train.examples:
             raise ZooError(
@@ -57,7 +80,7 @@ class LanguageModelling(HubTask):
             "text": f"{kind} from the fields {fields['used']}" if fields["used"] else "plain text",
             **({"unused_fields": unused} if unused else {}),
             **({"loss": _describe_loss(tokenizer, train.corpus)} if train.corpus.chats else {}),
-            "splits": describe_splits(*self._files[1:], self._config.data.validation_share),
+            "splits": describe_splits(*self._files[1:], self.config.data.validation_share),
             "context": self._context,
             "train_sequences": len(train.sequences),
             **{f"train_{name}": count for name, count in train.counts.items()},
@@ -84,7 +107,7 @@ class LanguageModelling(HubTask):
             write_object(folder / DATE_FILE, {"format": 1, "date": day.isoformat()})
 
     def batch(self, epoch: int, index: int) -> Batch:
-        train, sequences = self._config.train, self._splits[0].sequences
+        train, sequences = self.config.train, self._splits[0].sequences
         if self._order is None or self._order[0] != epoch:
             random = np.random.default_rng([train.seed, epoch])
             shift = int(random.integers(self._context)) if epoch else 0
@@ -92,22 +115,22 @@ class LanguageModelling(HubTask):
         _, order, shift = self._order
         indices = order[index * train.batch_size :][: train.batch_size].tolist()
         shape = train.batch_size, self._context
-        return read_batch(sequences, indices, shape, self._placement, shift)
+        return read_batch(sequences, indices, shape, self.placement, shift)
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
-        return token_loss(model, batch, self._config.loss.label_smoothing)
+        return token_loss(model, batch, self.config.loss.label_smoothing)
 
     def evaluate(self, model: nn.Module, final: bool) -> Evaluation:
-        config, (train, validation) = self._config, self._splits
+        config, (train, validation) = self.config, self._splits
         if self._scorer is None or self._scorer.model is not model:
-            self._scorer = Scorer(model, self._placement, config.train.dtype)
+            self._scorer = Scorer(model, self.placement, config.train.dtype)
         metrics = {}
         if validation.examples:
             metrics = self._scorer.score(validation, config.eval.batch_size, self._context)
         if not (final and config.eval.samples):
             return Evaluation(metrics, validation.examples)
         split = validation if validation.examples else train
-        samples = draw_samples(model, self._builder.tokenizer, split, config)
+        samples = draw_samples(model, self.tokenizer, split, config.eval, config.train)
         sections = {"Samples": sample_section(samples)} if samples else {}
         sample = "".join(samples[0]) if samples else ""
         return Evaluation(metrics, validation.examples, sections, sample)
@@ -121,12 +144,12 @@ class LanguageModelling(HubTask):
 
     @cached_property
     def _context(self) -> int:
-        return sequence_length(self._config.data.context, self._builder.architecture.context)
+        return sequence_length(self.config.data.context, self._builder.architecture.context)
 
     @cached_property
     def _files(self) -> tuple[str, list[Path], list[Path]]:
         """Where the data is, the files to train on, and any that are meant for validation."""
-        data = self._config.data
+        data = self.config.data
         if data.name == "stdlib" and not data.paths:
             root, train = standard_library()
             source, validation = str(root), list[Path]()
@@ -140,7 +163,7 @@ class LanguageModelling(HubTask):
 
     @cached_property
     def _splits(self) -> tuple[Split, Split]:
-        data, (_, train, validation) = self._config.data, self._files
+        data, (_, train, validation) = self.config.data, self._files
         manner = self._context, data.separate_documents
         if not validation:
             limits = data.train_limit, data.test_limit
@@ -152,8 +175,8 @@ class LanguageModelling(HubTask):
 
     def _last_changed(self) -> float | None:
         """Of the files to train on and their folders, if they are where the run first had them."""
-        paths = self._config.data.paths
-        if not (self._home and (stored := self._home / "config.toml").exists()):
+        paths = self.config.data.paths
+        if not (self.home and (stored := self.home / "config.toml").exists()):
             return None
         if read_config(stored).data.paths != paths:
             return None
@@ -164,8 +187,8 @@ class LanguageModelling(HubTask):
     def _corpus(self, files: list[Path]) -> Corpus:
         tokenizer = self._builder.tokenizer
         if day := tokenizer.template_date:
-            tokenizer.today = _first_day(self._home) or day
-        return load_corpus(files, tokenizer, self._config.data.special_tokens)
+            tokenizer.today = _first_day(self.home) or day
+        return load_corpus(files, tokenizer, self.config.data.special_tokens)
 
 
 def _first_day(home: Path | None) -> date | None:

@@ -1,6 +1,7 @@
 """BERT's pretraining: guessing the tokens that have been hidden in a text."""
 
 import math
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -9,6 +10,10 @@ import numpy as np
 import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
+from zoo.config.sections import (
+    SmoothedLoss,
+    TextData,
+)
 from zoo.data.order import Indices, epoch_order, filled
 from zoo.data.text.corpus import load_corpus
 from zoo.data.text.masking import MARKS_AND_OVERLAP, masked_batch
@@ -18,13 +23,28 @@ from zoo.data.text.splits import Split, hold_out, whole
 from zoo.data.text.token_cache import Corpus
 from zoo.errors import ZooError
 from zoo.models.encoders.interface import EncoderSettings
-from zoo.tasks.encoder import EncoderTask, run_encoder
+from zoo.tasks.encoder import EncoderRecipe, EncoderTask, run_encoder
 from zoo.tasks.task import Batch, DatasetInfo, Evaluation, Prediction, Query, scoring
 
 CANDIDATES = 100  # tokens, of which a prediction is made
 
 
+@dataclass(frozen=True)
+class MaskedData(TextData):
+    WANTED = "text, a table of texts and labels, or questions in SQuAD's format"
+    CONTEXT = 512
+
+
+@dataclass(frozen=True)
+class MaskedRecipe(EncoderRecipe):
+    data: MaskedData
+    loss: SmoothedLoss
+
+
 class MaskedLanguageModelling(EncoderTask):
+    Recipe = MaskedRecipe
+    config: MaskedRecipe
+
     def dataset_info(self, download: bool) -> DatasetInfo:
         train, validation = self._split[0], self._validation
         details = {
@@ -33,10 +53,10 @@ class MaskedLanguageModelling(EncoderTask):
             "context": self._context,
             "train_tokens": train.counts["tokens"],
         }
-        size = filled(train.examples, self._config.train.examples_per_step)
+        size = filled(train.examples, self.config.train.examples_per_step)
         counts = train.examples, validation.examples, size
         return DatasetInfo(
-            self._config.data.source,
+            self.config.data.source,
             *counts,
             train.corpus.digest,
             details,
@@ -44,22 +64,22 @@ class MaskedLanguageModelling(EncoderTask):
         )
 
     def batch(self, epoch: int, index: int) -> Batch:
-        train, windows = self._config.train, self._split[0].sequences
+        train, windows = self.config.train, self._split[0].sequences
         if self._batches is None or self._batches[0] != epoch:
             order: Indices = epoch_order(len(windows), train.examples_per_step, train.seed, epoch)
             self._batches = epoch, order.reshape(-1, train.batch_size)
         shape, seed = (train.batch_size, self._context), (train.seed, epoch, 1)
         chosen = self._batches[1][index].tolist()
-        return self._placement.batch(masked_batch(windows, chosen, shape, self._tokenizer, seed))
+        return self.placement.batch(masked_batch(windows, chosen, shape, self._tokenizer, seed))
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
-        return masked_loss(run_encoder(model, batch), batch, self._config.loss.label_smoothing)
+        return masked_loss(run_encoder(model, batch), batch, self.config.loss.label_smoothing)
 
     def evaluate(self, model: nn.Module, final: bool) -> Evaluation:
         """The same tokens are hidden every time, whatever the run's seed."""
         if not (count := len(windows := self._validation.sequences)):
             return Evaluation({}, 0)
-        size, sums = min(self._config.eval.batch_size, count), np.zeros(3)
+        size, sums = min(self.config.eval.batch_size, count), np.zeros(3)
         for start in scoring(range(0, count, size)):
             indices, shape = range(start, count)[:size], (size, self._context)
             sums += self._infer(model, masked_batch(windows, indices, shape, self._tokenizer, [0]))
@@ -93,7 +113,7 @@ class MaskedLanguageModelling(EncoderTask):
         right = (logits.argmax(2) == batch["targets"]).sum()
         return engine.stack([total, right.float(), count.float()])
 
-    def _fit(self, architecture: EncoderSettings) -> EncoderSettings:
+    def fit_architecture(self, architecture: EncoderSettings) -> EncoderSettings:
         return architecture.with_head("tokens")
 
     def _corpus(self, files: list[Path]) -> Corpus:
@@ -104,7 +124,7 @@ class MaskedLanguageModelling(EncoderTask):
 
     @cached_property
     def _split(self) -> tuple[Split, Split]:
-        data, length = self._config.data, self._context - MARKS_AND_OVERLAP
+        data, length = self.config.data, self._context - MARKS_AND_OVERLAP
         limits = data.train_limit, data.test_limit
         return hold_out(self._corpus(self._files[0]), length, False, self._held_share, limits)
 
@@ -113,7 +133,7 @@ class MaskedLanguageModelling(EncoderTask):
         if not (files := self._validation_files):
             return self._split[1]
         length = self._context - MARKS_AND_OVERLAP
-        return whole(self._corpus(files), length, False, self._config.data.test_limit)
+        return whole(self._corpus(files), length, False, self.config.data.test_limit)
 
 
 def masked_loss(logits: Tensor, batch: Batch, smoothing: float = 0.0) -> tuple[Tensor, Tensor]:

@@ -8,19 +8,27 @@ from pathlib import Path
 from typing import Any
 
 import engine
+from engine import nn
 from zoo import hub, lora
-from zoo.config.kinds import KINDS
-from zoo.config.schema import Config, ModelConfig
+from zoo.config.schema import Config
+from zoo.config.sections import ModelConfig, TextData
 from zoo.devices.hardware import choose_placement
 from zoo.errors import ContextError, ZooError
 from zoo.files.tensor_file import read_header
-from zoo.models import FAMILIES
+from zoo.models import FAMILIES, family_of
 from zoo.models.decoders.interface import LanguageModel
 from zoo.models.origin import Origin
 from zoo.models.settings import DROPOUTS, TUNABLE
 from zoo.quantize.models import outline_packed
 from zoo.tokenizer import Tokenizer
 from zoo.tokenizer.pairs import PairTokenizer
+
+_TITLES = {
+    "decoder": "language models",
+    "encoder": "encoders of text",
+    "image": "models of pictures",
+    "volume": "models of volumes",
+}
 
 
 class ModelBuilder:
@@ -36,9 +44,8 @@ class ModelBuilder:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        is_encoder = FAMILIES[self._config.model.name].kind == "encoder"
-        kind = PairTokenizer if is_encoder else Tokenizer
-        name = self._config.data.tokenizer
+        kind = PairTokenizer if self._kind == "encoder" else Tokenizer
+        name = getattr(self._config.data, "tokenizer", "bytes")
         if not self._folder and name == "bytes":
             return kind.byte_level()
         return hub.read_tokenizer(self._folder or hub.resolve(name, weights=False), kind)
@@ -74,11 +81,19 @@ class ModelBuilder:
         origin = hub.read_origin(source, hub.read_config(source)) if source else Origin()
         hub.describe_run(self.architecture, tokenizer, origin, folder)
 
+    @cached_property
+    def _kind(self) -> str:
+        if self._folder:
+            return family_of(hub.read_config(self._folder)).kind
+        return self._config.model.kind
+
     @property
     def _takes_text(self) -> bool:
-        return bool(self._config.data.kind.context)
+        return self._kind in ("decoder", "encoder")
 
     def _preset(self) -> Any:
+        if not self._config.model.name:
+            raise ZooError("pass --from with the model to start from. `zoo list` has some.")
         kind = FAMILIES[self._config.model.name].config
         tokens = {"vocabulary": self.tokenizer.vocabulary} if self._takes_text else {}
         size = "tiny" if "tiny" in kind.PRESETS else next(iter(kind.PRESETS))
@@ -94,15 +109,20 @@ class ModelBuilder:
         return replace(architecture, **tuned)
 
     def _check_kind(self, architecture: Any) -> None:
-        if (name := hub.model_name(architecture)) not in (models := self._config.data.kind.models):
+        """Of a task whose code has not been named, the kinds are not known."""
+        family, task = family_of(architecture), self._config.task
+        if family.kind not in (kinds := getattr(task.definition, "kinds", (family.kind,))):
             raise ZooError(
-                f"{self._config.finetune.model} is a {name}, and this recipe trains "
-                f"{' or '.join(models)}. Choose another model or recipe; `zoo list` has both."
+                f"{self._config.finetune.model} is a {family.name}, and this recipe trains "
+                f"{' or '.join(_TITLES[kind] for kind in kinds)}. Choose another model or recipe; "
+                "`zoo list` has both."
             )
 
     def build(self) -> Any:
         """With random weights. Frozen matrices are packed, or bf16 where that changes no result."""
         model, finetune = hub.build_model(self.architecture), self._config.finetune
+        if finetune.freeze_backbone:
+            _freeze_backbone(model)
         if not finetune.lora_rank:
             return model
         if finetune.packing and isinstance(model, LanguageModel):
@@ -143,6 +163,18 @@ class ModelBuilder:
         return "BF16" in kinds if self._home else kinds == {"BF16"}
 
 
+def _freeze_backbone(model: nn.Module) -> None:
+    """Its running statistics stay as they are too."""
+    if not (head := getattr(model, "head_layers", ())):
+        raise ZooError("this model has no head to train alone. Use --lora, not --freeze-backbone.")
+    for name, layer in model.named_modules():
+        if name.partition(".")[0] not in head:
+            for parameter in layer.parameters(recurse=False):
+                parameter.requires_grad_(False)
+            if getattr(layer, "track_running_stats", False):
+                layer.eval()
+
+
 def settle(config: Config) -> Config:
     """A new run's config, with what follows from the model that it starts from written out."""
     if config.finetune.lora_rank and not config.finetune.model:
@@ -154,6 +186,7 @@ def settle(config: Config) -> Config:
         )
     builder = ModelBuilder(config, None)
     architecture, model, data = builder.architecture, config.model, config.data
+    _check_finetuning(config, family_of(architecture).kind)
     if config.finetune.model:
         for key in DROPOUTS:
             if model.arguments.get(key) and not hasattr(architecture, key):
@@ -162,11 +195,22 @@ def settle(config: Config) -> Config:
                 )
                 raise ZooError(f"{config.finetune.model} has no model.{key}. Set {own}.")
         model = ModelConfig(hub.model_name(architecture), _tuned(model, architecture))
-    if data.kind.context:
-        context = sequence_length(data.context, architecture.context, data.kind.context)
+    if isinstance(data, TextData):
+        context = sequence_length(data.context, architecture.context, data.CONTEXT)
         data = replace(data, context=context, tokenizer=config.finetune.model or data.tokenizer)
     finetune = replace(config.finetune, commit=builder.commit)
     return replace(config, model=model, data=data, finetune=finetune)
+
+
+def _check_finetuning(config: Config, kind: str) -> None:
+    finetune = config.finetune
+    if finetune.packing and kind != "decoder":
+        raise ZooError(f"--quantize is for language models, not {_TITLES[kind]}. Leave it out.")
+    if finetune.freeze_backbone and (finetune.lora_rank or not finetune.model):
+        raise ZooError(
+            "--freeze-backbone trains only the head of a trained model. Pass it with --from, and "
+            "without --lora, which freezes the backbone too."
+        )
 
 
 def _tuned(model: ModelConfig, architecture: Any) -> dict[str, Any]:
@@ -175,7 +219,7 @@ def _tuned(model: ModelConfig, architecture: Any) -> dict[str, Any]:
     return {key: model.arguments[key] for key in own}
 
 
-def sequence_length(asked: int, model_context: int, usual: int = KINDS["text"].context) -> int:
+def sequence_length(asked: int, model_context: int, usual: int = TextData.CONTEXT) -> int:
     if asked > model_context:
         raise ContextError(
             f"a sequence of {asked:,} tokens is beyond the model's context of {model_context:,}. "

@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,15 @@ import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
 from zoo.config.schema import Config
+from zoo.config.sections import (
+    Amount,
+    Fraction,
+    OwnData,
+    SmoothedLoss,
+    WhiteLevel,
+    WorkerCount,
+)
+from zoo.config.values import Range
 from zoo.data.images import imagenet
 from zoo.data.images.class_folders import ClassFolder, image_folders
 from zoo.data.images.folders import ImageFiles, list_images
@@ -20,7 +30,7 @@ from zoo.data.images.loader import Framing, Pixels, TrainingImages, centre_crops
 from zoo.data.images.pictures import fault_of
 from zoo.data.layout import describe_splits
 from zoo.data.order import filled, sample, stratified
-from zoo.devices.placement import Placement
+from zoo.data.workers import Workers, shared_workers
 from zoo.errors import ZooError
 from zoo.models.images.interface import ImageSettings
 from zoo.models.labels import same_classes
@@ -34,13 +44,35 @@ THUMBNAIL = Framing(124)
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class PhotoData(OwnData):
+    flip: bool = False
+    image_size: Annotated[int, Range(0, 4096)] = 0
+    least_area: Fraction = 0.08
+    mixup: Amount = 0.0
+    top_folders: Literal["auto", "classes"] = "auto"
+    white_level: WhiteLevel = 0.0
+    workers: WorkerCount = 0
+
+    RESUMABLE = ("white_level", "workers")
+
+
+@dataclass(frozen=True)
+class PhotoRecipe(Config):
+    data: PhotoData
+    loss: SmoothedLoss
+
+
 class PhotoClassification(HubTask):
-    def __init__(self, config: Config, home: Path | None, placement: Placement) -> None:
-        super().__init__(config, home, placement)
+    Recipe = PhotoRecipe
+    config: PhotoRecipe
+    kinds = ("image",)
+
+    def __init__(self) -> None:
         self._listings: dict[tuple[ClassFolder, ...], ImageFiles] = {}
 
     def dataset_info(self, download: bool) -> DatasetInfo:
-        data, per_step = self._config.data, self._config.train.examples_per_step
+        data, per_step = self.config.data, self.config.train.examples_per_step
         if not download and self._is_unfetched:
             limits = zip(
                 imagenet.IMAGENETTE_COUNTS, (data.train_limit, data.test_limit), strict=True
@@ -72,12 +104,12 @@ class PhotoClassification(HubTask):
     def batch(self, epoch: int, index: int) -> Batch:
         pixels, labels = self._loader.batch(epoch, index)
         arrays: dict[str, NDArray[Any]] = {"pixels": pixels, "labels": labels}
-        if alpha := self._config.data.mixup:
-            share = np.random.default_rng([self._config.train.seed, epoch, index, 1]).beta(
+        if alpha := self.config.data.mixup:
+            share = np.random.default_rng([self.config.train.seed, epoch, index, 1]).beta(
                 alpha, alpha
             )
             arrays["shares"] = np.full(len(labels), share, np.float32)
-        return self._placement.batch(arrays, self._config.train.batch_size)
+        return self.placement.batch(arrays, self.config.train.batch_size)
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, int]:
         """Mixup (Zhang et al., 2018) blends the batch with itself in reverse."""
@@ -89,7 +121,7 @@ class PhotoClassification(HubTask):
         if shares is not None:
             own = shares[:, None, None, None]
             images = own * images + (1 - own) * self._normalize(batch["pixels"].flip(0))
-        logits, smoothing = model(images).float(), self._config.loss.label_smoothing
+        logits, smoothing = model(images).float(), self.config.loss.label_smoothing
 
         def losses(targets: Tensor) -> Tensor:
             return F.cross_entropy(logits, targets, label_smoothing=smoothing, reduction="none")
@@ -101,7 +133,7 @@ class PhotoClassification(HubTask):
     def evaluate(self, model: nn.Module, final: bool) -> Evaluation:
         if not len(files := self._validation):
             return Evaluation({}, 0)
-        size = min(self._config.eval.batch_size, len(files))
+        size = min(self.config.eval.batch_size, len(files))
         guesses = Guesses.of(files.labels, self._score_files(model, files, size))
         metrics = {**guesses.metrics(), "top5_accuracy": float(np.mean(guesses.ranks < 5))}
         if not final:
@@ -115,12 +147,12 @@ class PhotoClassification(HubTask):
         return Evaluation(metrics, len(files), sections, details=counts)
 
     def predict(self, model: nn.Module, query: Query) -> list[Prediction]:
-        check = partial(fault_of, white=self._config.data.white_level)
+        check = partial(fault_of, white=self.config.data.white_level)
         return around_faults(query.inputs, check, partial(self._predict, model))
 
     def _predict(self, model: nn.Module, paths: list[str]) -> list[dict[str, float]]:
         names = imagenet.class_names(self._classes)
-        size = min(self._config.eval.batch_size, len(paths))
+        size = min(self.config.eval.batch_size, len(paths))
         batches = (
             centre_crops(self._framing, paths[n : n + size]) for n in range(0, len(paths), size)
         )
@@ -129,9 +161,9 @@ class PhotoClassification(HubTask):
 
     def _score_files(self, model: nn.Module, files: ImageFiles, size: int) -> Iterator[Any]:
         """A rank decodes only its own rows. The last picture fills the last batch."""
-        own, starts = self._placement.own_rows(size), range(0, len(files), size)
+        own, starts = self.placement.own_rows(size), range(0, len(files), size)
         rows = np.add.outer(starts, np.array(own, int)).ravel().clip(max=len(files) - 1)
-        shares = scoring_images(files.take(rows), self._framing, self._workers, len(own) or 1)
+        shares = scoring_images(files.take(rows), self._framing, self._pool, len(own) or 1)
         for start in scoring(starts):
             pixels = next(shares, self._framing.no_pixels)
             yield self._infer(model, {"pixels": pixels}, size)[: len(files) - start]
@@ -153,23 +185,27 @@ class PhotoClassification(HubTask):
         )
         return ((pixels.float() / 255 - mean) / deviation).permute(0, 3, 1, 2)
 
-    def _fit(self, architecture: ImageSettings) -> ImageSettings:
+    def fit_architecture(self, architecture: ImageSettings) -> ImageSettings:
         classes = imagenet.IMAGENETTE_CLASSES if self._is_unfetched else self._split[0].classes
         if len(classes) < 2:
             raise ZooError(
                 f"{self._split[0].root} has only the class {classes[0]!r}. Put the pictures of "
                 "at least two classes in a folder each."
             )
-        size = self._config.data.image_size or architecture.image_size
+        size = self.config.data.image_size or architecture.image_size
         architecture = architecture.with_image_size(size)
         known = imagenet.class_ids(architecture.labels, architecture.classes)
-        if (self._config.finetune.model and same_classes(classes, known)) or classes == known:
+        if (self.config.finetune.model and same_classes(classes, known)) or classes == known:
             return architecture  # It keeps its head, and its order of the classes.
         return architecture.with_classes(classes)
 
     @property
+    def _pool(self) -> Workers:
+        return shared_workers(self.config.data.workers, self.placement.core_sharers)
+
+    @property
     def _is_unfetched(self) -> bool:
-        return not (self._config.data.path or imagenet.imagenette_folder().is_dir())
+        return not (self.config.data.path or imagenet.imagenette_folder().is_dir())
 
     @property
     def _skipped(self) -> int:
@@ -177,8 +213,8 @@ class PhotoClassification(HubTask):
 
     def _list(self, folders: list[ClassFolder]) -> ImageFiles:
         if (key := tuple(folders)) not in self._listings:
-            data = self._config.data
-            self._listings[key] = list_images(key, self._workers, data.white_level, data.rules)
+            data = self.config.data
+            self._listings[key] = list_images(key, self._pool, data.white_level, data.rules)
         return self._listings[key]
 
     @cached_property
@@ -188,19 +224,19 @@ class PhotoClassification(HubTask):
 
     @cached_property
     def _framing(self) -> Framing:
-        shape, data = self._builder.architecture, self._config.data
+        shape, data = self._builder.architecture, self.config.data
         scaling = shape.image_size, shape.interpolation, shape.crop
         return Framing(*scaling, data.least_area, data.flip, shape.crop_mode, data.white_level)
 
     @cached_property
     def _loader(self) -> TrainingImages:
-        train = self._config.train
-        sizes = train.batch_size, train.accumulate, self._placement.own_rows(train.batch_size)
-        return TrainingImages(self._training, self._framing, self._workers, train.seed, *sizes)
+        train = self.config.train
+        sizes = train.batch_size, train.accumulate, self.placement.own_rows(train.batch_size)
+        return TrainingImages(self._training, self._framing, self._pool, train.seed, *sizes)
 
     @cached_property
     def _folders(self) -> tuple[list[ClassFolder], list[ClassFolder]]:
-        data = self._config.data
+        data = self.config.data
         return image_folders(
             data.paths or imagenet.fetch_imagenette(), data.top_folders, data.rules
         )
@@ -208,7 +244,7 @@ class PhotoClassification(HubTask):
     @cached_property
     def _validation_folders(self) -> list[ClassFolder]:
         """If there are none, a share of the training pictures is held out."""
-        data = self._config.data
+        data = self.config.data
         found = (
             image_folders(path, data.top_folders, data.rules) for path in data.validation_paths
         )
@@ -219,7 +255,7 @@ class PhotoClassification(HubTask):
     def _split(self) -> tuple[ImageFiles, ImageFiles]:
         """The training folders' pictures: those to train on, and any that are set aside."""
         files = self._list(self._folders[0])
-        share = 0 if self._validation_folders else self._config.data.validation_share
+        share = 0 if self._validation_folders else self.config.data.validation_share
         kept, held = stratified(files.labels, share)
         if share:
             log.info(
@@ -231,13 +267,13 @@ class PhotoClassification(HubTask):
     @cached_property
     def _training(self) -> ImageFiles:
         files = self._split[0].numbered_as(self._classes)
-        return files.take(sample(len(files), self._config.data.train_limit))
+        return files.take(sample(len(files), self.config.data.train_limit))
 
     @cached_property
     def _validation(self) -> ImageFiles:
         folders = self._validation_folders
         files = (self._list(folders) if folders else self._split[1]).numbered_as(self._classes)
-        return files.take(sample(len(files), self._config.data.test_limit))
+        return files.take(sample(len(files), self.config.data.test_limit))
 
 
 def _parts(folders: list[ClassFolder]) -> list[Path]:

@@ -1,11 +1,13 @@
 """Text for people to read: an example of the data, and what a model writes."""
 
+from dataclasses import dataclass
 from itertools import groupby, islice
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
-from zoo.config.schema import Config
+from zoo.config.sections import EvalConfig, Positive, TrainConfig
+from zoo.config.values import Range
 from zoo.data.text.sequences import Stored, token_ids
 from zoo.data.text.splits import Split
 from zoo.decoding.sampling import Sampling
@@ -18,6 +20,15 @@ TEMPERATURE = 0.8
 SHOWN_TEXT_TOKENS = 128
 PROMPT_TOKENS = 16  # Of a text, that a sample continues.
 SEARCHED_PACKS = 50  # For chats with short prompts.
+
+
+@dataclass(frozen=True)
+class SampleEval(EvalConfig):
+    samples: Annotated[int, Range(0, 50)] = 3
+    sample_tokens: Positive = 120
+    prompts: tuple[str, ...] = ()
+
+    RESUMABLE = ("samples", "sample_tokens", "prompts")
 
 
 def first_example(split: Split, tokenizer: Tokenizer) -> str:
@@ -37,11 +48,11 @@ def first_example(split: Split, tokenizer: Tokenizer) -> str:
 
 
 def draw_samples(
-    model: Any, tokenizer: Tokenizer, split: Split, config: Config
+    model: Any, tokenizer: Tokenizer, split: Split, settings: SampleEval, train: TrainConfig
 ) -> list[tuple[str, str]]:
     """Prompts, from the config or else from the split, each with the model's continuation."""
     samples: list[tuple[str, str]] = []
-    settings, train, decoder = config.eval, config.train, Decoder(model, tokenizer)
+    decoder = Decoder(model, tokenizer)
     for prompt in islice(_prompts(tokenizer, split, settings.prompts), settings.samples):
         prompt = prompt[-max(model.config.context // 2, 1) :]
         length = min(settings.sample_tokens, model.config.context - len(prompt))

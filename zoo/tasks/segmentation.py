@@ -4,10 +4,10 @@ import hashlib
 import logging
 import os
 import re
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,11 +15,19 @@ from numpy.typing import NDArray
 import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
+from zoo.config.schema import Config
+from zoo.config.sections import (
+    EvalConfig,
+    OwnData,
+    WorkerCount,
+)
+from zoo.config.values import Range
 from zoo.data.layout import describe_splits
 from zoo.data.order import epoch_order, filled, sample, stratified
 from zoo.data.volumes.cases import Case, prepare_cases, scan_file, split_cases
 from zoo.data.volumes.patches import cut, random_patch, region, window_corners
 from zoo.data.volumes.scans import Preparation, read_scan, write_labels
+from zoo.data.workers import shared_workers
 from zoo.errors import ZooError
 from zoo.report.slices import CASES_SHOWN, slice_figure, slice_section
 from zoo.tasks.hub_task import HubTask
@@ -40,15 +48,40 @@ def dice_and_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return (1 - dice[:, 1:].mean(1) - (scores * truth).sum(2).sum(1) / scores.shape[2]) / 2
 
 
+@dataclass(frozen=True)
+class VolumeData(OwnData):
+    flip: bool = False
+    workers: WorkerCount = 0
+
+    WANTED = "a folder of cases in KiTS19's layout"
+    RESUMABLE = ("workers",)
+
+
+@dataclass(frozen=True)
+class WindowEval(EvalConfig):
+    overlap: Annotated[float, Range(0, 0.9)] = 0.5
+
+    RESUMABLE = ("overlap",)
+
+
+@dataclass(frozen=True)
+class VolumeRecipe(Config):
+    data: VolumeData
+    eval: WindowEval
+
+
 class Segmentation(HubTask):
+    Recipe = VolumeRecipe
+    config: VolumeRecipe
+    kinds = ("volume",)
+
     def dataset_info(self, download: bool) -> DatasetInfo:
         """A dry run only counts the cases, since preparing them takes long."""
-        self._refuse_smoothing()
         train, validation = self._training_folders, self._validation_folders
         counts = (
             len(train),
             len(validation),
-            filled(len(train), self._config.train.examples_per_step),
+            filled(len(train), self.config.train.examples_per_step),
         )
         details = {
             "labels": "each case's segmentation",
@@ -56,27 +89,27 @@ class Segmentation(HubTask):
             "splits": describe_splits(train, validation, 0),
         }
         if not download:
-            return DatasetInfo(self._config.data.source, *counts, details=details)
+            return DatasetInfo(self.config.data.source, *counts, details=details)
         digest, held = (
             hashlib.sha256("".join(case.digest for case in cases).encode()).hexdigest()
             for cases in (self._training, self._validation)
         )
         return DatasetInfo(
-            self._config.data.source, *counts, digest, details, validation_digest=held
+            self.config.data.source, *counts, digest, details, validation_digest=held
         )
 
     def batch(self, epoch: int, index: int) -> Batch:
         """An epoch takes one patch from each case."""
-        train, cases, patch = self._config.train, self._training, self._builder.architecture.patch
+        train, cases, patch = self.config.train, self._training, self._builder.architecture.patch
         order = epoch_order(len(cases), train.examples_per_step, train.seed, epoch)
         chosen, air = order.reshape(-1, train.batch_size)[index], self._preparation.air
-        own, flip = self._placement.own_rows(train.batch_size), self._config.data.flip
+        own, flip = self.placement.own_rows(train.batch_size), self.config.data.flip
         images, labels = (np.empty((len(own), *patch), kind) for kind in (np.float32, np.uint8))
         for n, row in enumerate(own):
             random = np.random.default_rng([train.seed, epoch, index, 1 + row])
             images[n], labels[n] = random_patch(cases[chosen[row]], patch, air, random, flip)
         arrays = {"images": images[:, None], "labels": labels}
-        return self._placement.batch(arrays, train.batch_size)
+        return self.placement.batch(arrays, train.batch_size)
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, int]:
         losses = dice_and_cross_entropy(model(batch["images"]), batch["labels"])
@@ -123,9 +156,9 @@ class Segmentation(HubTask):
     def _slide(self, model: nn.Module, image: NDArray[np.float32]) -> NDArray[np.float32]:
         """The probabilities [class, ...]: of all windows over a voxel, a weighted mean."""
         patch, how = self._builder.architecture.patch, self._preparation
-        corners = window_corners(image.shape, patch, self._config.eval.overlap)
+        corners = window_corners(image.shape, patch, self.config.eval.overlap)
         sums = np.zeros((how.classes, *np.maximum(image.shape, patch)), np.float32)
-        size = self._config.eval.batch_size
+        size = self.config.eval.batch_size
         for start in range(0, len(corners), size):
             group = corners[start : start + size]
             windows = [cut(image, corner, patch, how.air) for corner in group]
@@ -151,7 +184,7 @@ class Segmentation(HubTask):
 
     @cached_property
     def _split(self) -> tuple[list[Path], list[Path]]:
-        data = self._config.data
+        data = self.config.data
         self._data_path()  # It refuses a run with none.
         cases, held_out = split_cases(data.paths, data.rules)
         if held_out or data.validation_path:
@@ -163,11 +196,11 @@ class Segmentation(HubTask):
     @cached_property
     def _training_folders(self) -> list[Path]:
         folders = self._split[0]
-        return [folders[n] for n in sample(len(folders), self._config.data.train_limit)]
+        return [folders[n] for n in sample(len(folders), self.config.data.train_limit)]
 
     @cached_property
     def _validation_folders(self) -> list[Path]:
-        data = self._config.data
+        data = self.config.data
         found = (split_cases([path], data.rules) for path in data.validation_paths)
         given = [case for whole, held_out in found for case in held_out or whole]
         folders = given or self._split[1]
@@ -182,7 +215,8 @@ class Segmentation(HubTask):
         return self._prepare(self._validation_folders)
 
     def _prepare(self, folders: list[Path]) -> list[Case]:
-        return prepare_cases(folders, self._preparation, self._workers)
+        workers = shared_workers(self.config.data.workers, self.placement.core_sharers)
+        return prepare_cases(folders, self._preparation, workers)
 
 
 def _dice(found: NDArray[Any], truth: NDArray[np.bool_]) -> float:

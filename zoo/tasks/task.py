@@ -1,30 +1,36 @@
-"""What the trainer and the commands need from a task."""
+"""A task: the model, data, loss and scores of one kind of training. See docs/own-models.md."""
 
+import statistics
 import sys
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from tqdm import tqdm
 
+import engine
 from engine import Tensor, nn
-from zoo.config.schema import Config
+from zoo.config.code import not_named
+from zoo.config.schema import Config, TaskForm
+from zoo.config.sections import Count, EvalConfig
+from zoo.data.layout import some
+from zoo.data.order import filled
+from zoo.devices.hardware import precision
 from zoo.devices.placement import Placement
 from zoo.errors import ZooError
+from zoo.tasks import examples
+from zoo.tasks.examples import Examples
+from zoo.tasks.losses import Loss, summed
+from zoo.tasks.model_builder import ModelBuilder
+from zoo.tokenizer import Tokenizer
 
 Batch = dict[str, Tensor]  # Each has a row for each example.
 Prediction = dict[str, float] | ZooError  # The probability of each class, or why there are none.
 Item = TypeVar("Item")
 
-
-class Loss(NamedTuple):
-    """Sums, and not means, so that an item counts alike in any batch and on any device."""
-
-    total: Tensor
-    items: Tensor | int  # What the sums are over: rows, or tokens.
-    logs: Mapping[str, Tensor] = {}  # Each is logged as its sum over the step's items.
+_TRAINERS_LOGS = ("step", "epoch", "loss", "train_loss", "val_loss", "lr", "grad_norm")
 
 
 @dataclass(frozen=True)
@@ -62,65 +68,216 @@ class DatasetInfo:
     example_tokens: int = 0  # If all examples have as many, for the speed.
 
 
-class Task(ABC):
-    """It reads its data only when it first needs it."""
+@dataclass(frozen=True)
+class PlainEval(EvalConfig):
+    batch_size: Count = 0  # As in training, since nothing is known of the model's size.
 
-    monitor: ClassVar[str] = "val_loss"
-    is_pretrained: ClassVar[bool] = False
 
-    def __init__(self, config: Config, home: Path | None, placement: Placement) -> None:
-        """`home` is the folder of a run that has begun, or of a published model."""
-        self._config, self._home, self._placement = config, home, placement
+@dataclass(frozen=True)
+class PlainRecipe(Config):
+    eval: PlainEval
+
+
+class Task(TaskForm):
+    """A subclass needs `build_model`, `train_data` and `loss`. All else has a default.
+
+    It may declare:
+
+    - `Settings`, a dataclass of the keys in its recipe's [task], and `Recipe`, for other sections;
+    - `kinds`, of the published models that it takes, which then need no `build_model`;
+    - `models`, the other classes that a recipe's model.name may name.
+    """
+
+    Recipe: ClassVar[Any] = PlainRecipe
+    monitor: ClassVar[str] = "val_loss"  # The score by which weights are the best.
+    is_pretrained: ClassVar[bool] = False  # Whether `build_model` gives weights worth scoring.
+
+    def attach(self, config: Config, home: Path | None, placement: Placement) -> Self:
+        """Called before all else. `home` is the folder of a run that has begun, or of a model."""
+        self.config, self.home, self.placement = config, home, placement
+        self.settings = self.Settings(**config.task.arguments)
         self.frozen: dict[str, nn.Module] = {}
+        self._host_logs: dict[str, list[float]] = {}
+        self._loss_logs: dict[str, Tensor] | None = None
+        return self
+
+    @classmethod
+    def settle(cls, config: Any) -> Config:
+        """A new run's config, with what follows from the data written out."""
+        return config
+
+    # The model
+
+    def build_model(self) -> nn.Module:
+        """With new weights. By default, what the recipe's [model] or --from names."""
+        model = self.config.model
+        if self.kinds:
+            return self._builder.build()
+        if not model.name:
+            raise self._lacks("build_model", "or name a class in the recipe's [model]")
+        if model.definition is None:
+            raise not_named(model.name)
+        return model.definition(**model.arguments)
+
+    def fit_architecture(self, architecture: Any) -> Any:
+        """For a task with `kinds`: the settings of a new run's model, such as its head."""
+        return architecture
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """That of the model, for a task whose `kinds` read text."""
+        return self._builder.tokenizer
 
     def frozen_models(self) -> dict[str, nn.Module]:
+        """Such as a teacher. They are placed on the devices, as `self.frozen`, and not saved."""
         return {}
 
-    def begin(self, model: nn.Module) -> None:  # noqa: B027
-        """Once the weights are in place."""
-
-    def state(self) -> dict[str, Tensor]:
-        return {}
-
-    def take_logs(self) -> dict[str, float]:
-        return {}
-
-    def name_batch(self, epoch: int, index: int) -> str:
-        return f"batch {index + 1:,} of epoch {epoch + 1:,}"
-
-    @abstractmethod
-    def dataset_info(self, download: bool) -> DatasetInfo:
-        """Checks and counts the data. Without `download`, takes missing data at its word."""
-
-    @abstractmethod
-    def build_model(self) -> nn.Module: ...
-
-    def initialize(self, model: nn.Module) -> None:  # noqa: B027 (most models take nothing)
+    def initialize(self, model: nn.Module) -> None:
         """Whatever a new model takes from the data. Not called when a run is resumed."""
 
-    def describe(self, folder: Path) -> None:  # noqa: B027 (some need nothing)
+    def begin(self, model: nn.Module) -> None:
+        """Called once the weights are in place, new or resumed."""
+
+    def state(self) -> dict[str, Tensor]:
+        """Other tensors that steps change in place. Checkpoints hold them."""
+        return {}
+
+    def describe(self, folder: Path) -> None:
         """Writes what the model needs beside its weights and the config, such as a tokenizer."""
+        if self.kinds:
+            self._builder.describe(folder)
 
-    @abstractmethod
+    # The data
+
+    def train_data(self) -> Sequence[Any]:
+        """Anything with a length and an index, whose examples `collate` takes."""
+        raise self._lacks("train_data", "which gives the examples")
+
+    def validation_data(self) -> Sequence[Any] | None:
+        return None
+
+    def collate(self, rows: list[Any]) -> Any:
+        """Stacks arrays, tensors and numbers, in any tuples and dicts. Floats become float32."""
+        return examples.collate(rows)
+
+    def dataset_info(self, download: bool) -> DatasetInfo:
+        """Checks and counts the data. Without `download`, takes missing data at its word."""
+        train, validation = self._train_examples, self._validation_examples
+        if not len(train):
+            raise ZooError(f"{type(self).__name__}.train_data gave no examples.")
+        return DatasetInfo(
+            self.config.data.source or f"{type(self).__name__}'s own",
+            len(train),
+            len(validation),
+            filled(len(train), self.config.train.examples_per_step),
+            train.digest(),
+            validation_digest=validation.digest(),
+        )
+
     def batch(self, epoch: int, index: int) -> Any:
-        """The argument for `loss`. It must depend only on the config, `epoch` and `index`."""
+        """The argument for `loss`. It may depend only on the config, the position and weights."""
+        train = self.config.train
+        chosen = self._train_examples.chosen(train, epoch, index)
+        return self._train_examples.batch(chosen, (train.seed, epoch, index))
 
-    @abstractmethod
-    def loss(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor | int]:
-        """The loss summed over the batch's items, and their number. Runs inside `engine.jit`."""
+    def name_batch(self, epoch: int, index: int) -> str:
+        """For the message of a run that diverges."""
+        name = f"batch {index + 1:,} of epoch {epoch + 1:,}"
+        if type(self).batch is not Task.batch:
+            return name
+        chosen = self._train_examples.chosen(self.config.train, epoch, index)
+        return f"{name} (the examples at {some(sorted(chosen), 32)})"
 
-    @abstractmethod
+    # The loss and the scores
+
+    def loss(self, model: nn.Module, batch: Any) -> Tensor | tuple[Tensor, Tensor | int]:
+        """The batch's mean loss, or each item's, or their sum and their number.
+
+        It runs inside `engine.jit`, in the run's precision.
+        """
+        raise self._lacks("loss", "which takes the model and a batch")
+
+    def log(self, **values: Tensor | float) -> None:
+        """Adds to the step's record. In `loss`, each is a tensor, whose mean is logged."""
+        for name, value in values.items():
+            if name in _TRAINERS_LOGS:
+                raise ZooError(f"the trainer logs {name} itself. Give that value another name.")
+            if self._loss_logs is None:
+                self._host_logs.setdefault(name, []).append(float(value))
+            elif isinstance(value, Tensor):
+                self._loss_logs[name] = value
+            else:
+                raise ZooError(f"in `loss`, log only tensors, and {name} is {value!r}.")
+
     def evaluate(self, model: nn.Module, final: bool) -> Evaluation:
-        """Scores a model in eval mode. Only the final evaluation need be thorough."""
+        """Scores a model in eval mode. Only the final evaluation need be thorough.
 
-    @abstractmethod
+        By default, the means of the loss and of what it logs, with `val_` before their names.
+        """
+        validation, sums, count = self._validation_examples, dict[str, float](), 0.0
+        size = self.config.eval.batch_size or self.config.train.batch_size
+        for start in scoring(range(0, len(validation), size)):
+            batch = validation.batch(validation.indices[start : start + size], (0, start))
+            total, items, logs = self._scoring_loss(model, batch)
+            count += float(items)
+            for name, value in {"loss": total, **logs}.items():
+                sums[name] = sums.get(name, 0.0) + value.item()
+        metrics = {f"val_{name}": total / max(count, 1) for name, total in sums.items()}
+        return Evaluation(metrics, len(validation))
+
     def predict(self, model: nn.Module, query: Query) -> Sequence[Prediction]:
         """One for each input. An input that cannot be read does not stop the others."""
+        raise self._lacks("predict", "or load the model with zoo.load")
 
+    @property
+    def is_pure(self) -> bool:
+        """The promise of `engine.jit(pure=True)`, for `loss`."""
+        return False
 
-def summed_loss(loss: Any, batch: Any) -> Loss:
-    total, items, logs = Loss(*loss)
-    return Loss(total, items, {name: each.detach().float() for name, each in logs.items()})
+    # For the trainer
+
+    def place_frozen(self) -> None:
+        self.frozen = {
+            name: self.placement.place(model).eval().requires_grad_(False)
+            for name, model in self.frozen_models().items()
+        }
+
+    def summed_loss(self, model: nn.Module, batch: Any) -> Loss:
+        self._loss_logs = logs = dict[str, Tensor]()
+        try:
+            return summed(self.loss(model, batch), batch, logs)
+        finally:
+            self._loss_logs = None
+
+    def take_logs(self) -> dict[str, float]:
+        """The mean of each value that has been logged outside `loss` since the last call."""
+        means = {name: statistics.fmean(values) for name, values in self._host_logs.items()}
+        self._host_logs.clear()
+        return means
+
+    @cached_property
+    def _builder(self) -> ModelBuilder:
+        return ModelBuilder(self.config, self.home, self.fit_architecture)
+
+    @cached_property
+    def _train_examples(self) -> Examples:
+        return Examples(self.train_data, self.config.data.train_limit, self.collate, self.placement)
+
+    @cached_property
+    def _validation_examples(self) -> Examples:
+        limit = self.config.data.test_limit
+        return Examples(self.validation_data, limit, self.collate, self.placement)
+
+    @cached_property
+    def _scoring_loss(self) -> Callable[[nn.Module, Any], Loss]:
+        def without_gradients(model: nn.Module, batch: Any) -> Loss:
+            with engine.no_grad(), precision(self.config.train.device, self.config.train.dtype):
+                return self.summed_loss(model, batch)
+
+        return engine.jit(without_gradients, pure=self.is_pure)
+
+    def _lacks(self, method: str, more: str) -> ZooError:
+        return ZooError(f"{type(self).__name__} has no method {method}. Add one, {more}.")
 
 
 def around_faults(

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,15 @@ from numpy.typing import NDArray
 
 import engine.nn.functional as F
 from engine import Tensor, nn
+from zoo.config.schema import Config
+from zoo.config.sections import (
+    SmoothedLoss,
+)
 from zoo.data.former import FORMER
 from zoo.data.layout import UNLABELLED, some, split_named
 from zoo.data.order import filled, sample, stratified
 from zoo.data.text.columns import Columns
+from zoo.data.text.files import data_files
 from zoo.data.text.labelled import LabelledTexts, lacks_labels, read_labelled
 from zoo.data.text.padding import Row, marked_row, pad_rows
 from zoo.errors import ZooError
@@ -22,7 +28,7 @@ from zoo.models.encoders.interface import EncoderSettings
 from zoo.models.labels import same_classes, told_apart
 from zoo.report.classifier import classifier_sections, quotation
 from zoo.report.guesses import Guesses
-from zoo.tasks.encoder import EncoderTask, run_encoder
+from zoo.tasks.encoder import EncoderRecipe, EncoderTask, LabelData, run_encoder
 from zoo.tasks.task import Batch, DatasetInfo, Evaluation, Query
 
 _TOKENIZED_AT_ONCE = 4096
@@ -30,10 +36,30 @@ _TOKENIZED_AT_ONCE = 4096
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class LabelRecipe(EncoderRecipe):
+    data: LabelData
+    loss: SmoothedLoss
+
+
 class TextClassification(EncoderTask):
+    Recipe = LabelRecipe
+    config: LabelRecipe
+
+    @classmethod
+    def settle(cls, config: LabelRecipe) -> Config:
+        """Using the model depends on whether it takes pairs."""
+        if not (data := config.data).paths:
+            return config
+        files = data_files(data.paths, data.files, data.rules, quiet=True)[0]
+        named = Columns(data.text_column, data.label_column, data.pair_column, rules=data.rules)
+        if not (found := named.chosen(files[0])).pair:
+            return config
+        return replace(config, data=replace(data, text_column=found.text, pair_column=found.pair))
+
     def dataset_info(self, download: bool) -> DatasetInfo:
-        train, per_step = self._training, self._config.train.examples_per_step
-        if not self._config.finetune.model:
+        train, per_step = self._training, self.config.train.examples_per_step
+        if not self.config.finetune.model:
             log.info("This starts from random weights. --from bert does far better on few rows.")
         details = {
             **train.taken,
@@ -44,16 +70,16 @@ class TextClassification(EncoderTask):
             "train_tokens": sum(len(row.tokens) for row in self._training_rows),
         }
         counts = len(train), len(self._validation), filled(len(train), per_step)
-        return DatasetInfo(self._config.data.source, *counts, train.digest, details)
+        return DatasetInfo(self.config.data.source, *counts, train.digest, details)
 
     def batch(self, epoch: int, index: int) -> Batch:
         chosen = self._choose(self._training_rows, epoch, index)
         arrays = pad_rows([self._training_rows[n] for n in chosen], len(chosen), self._context)
         arrays["labels"] = self._training.labels[chosen]
-        return self._placement.batch(arrays)
+        return self.placement.batch(arrays)
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, int]:
-        logits, smoothing = run_encoder(model, batch), self._config.loss.label_smoothing
+        logits, smoothing = run_encoder(model, batch), self.config.loss.label_smoothing
         total = F.cross_entropy(logits, batch["labels"], label_smoothing=smoothing, reduction="sum")
         return total, len(logits)
 
@@ -78,9 +104,9 @@ class TextClassification(EncoderTask):
     def _outputs(self, model: nn.Module, batch: Batch) -> Tensor:
         return F.log_softmax(run_encoder(model, batch), dim=1)
 
-    def _fit(self, architecture: EncoderSettings) -> EncoderSettings:
+    def fit_architecture(self, architecture: EncoderSettings) -> EncoderSettings:
         """A classifier of the data's classes keeps their names and their order."""
-        labels = ("0", "1") if self._config.data.is_missing else self._split[0].classes
+        labels = ("0", "1") if self.config.data.is_missing else self._split[0].classes
         if architecture.head == "classes" and same_classes(labels, architecture.labels):
             labels = architecture.labels
         return architecture.with_head("classes", labels)
@@ -103,14 +129,14 @@ class TextClassification(EncoderTask):
 
     @property
     def _columns(self) -> Columns:
-        data = self._config.data
+        data = self.config.data
         return Columns(data.text_column, data.label_column, data.pair_column, rules=data.rules)
 
     @cached_property
     def _files(self) -> tuple[list[Path], list[Path]]:
         """Less those that are named for testing or as unlabelled, and have no labels."""
         train, held_out = super()._files
-        if self._config.data.rules == FORMER:
+        if self.config.data.rules == FORMER:
             return train, held_out
         named = [file for file in train if split_named(file.name)[0] == UNLABELLED]
         if unlabelled := [file for file in named + held_out if lacks_labels(file, self._columns)]:
@@ -121,9 +147,9 @@ class TextClassification(EncoderTask):
     @cached_property
     def _split(self) -> tuple[LabelledTexts, LabelledTexts]:
         """The training files' rows: those to train on, and any that are set aside."""
-        is_begun = self._home and (self._home / "config.json").exists()
+        is_begun = self.home and (self.home / "config.json").exists()
         known = self._builder.source.labels if is_begun else ()
-        examples = read_labelled(self._files[0], self._columns, known, self._config.data.label_case)
+        examples = read_labelled(self._files[0], self._columns, known, self.config.data.label_case)
         if len(examples.classes) < 2:
             raise ZooError(
                 f"every row of {self._data_path()} has the label {examples.classes[0]!r}. Give at "
@@ -137,7 +163,7 @@ class TextClassification(EncoderTask):
     @cached_property
     def _training(self) -> LabelledTexts:
         examples = self._split[0].numbered_as(self._builder.architecture.labels)
-        return examples.take(sample(len(examples), self._config.data.train_limit))
+        return examples.take(sample(len(examples), self.config.data.train_limit))
 
     @cached_property
     def _validation(self) -> LabelledTexts:
@@ -148,7 +174,7 @@ class TextClassification(EncoderTask):
             log.info(f"In {files[0].name}, {'; '.join(taken)}.")
         else:
             examples = self._split[1].numbered_as(classes)
-        return examples.take(sample(len(examples), self._config.data.test_limit))
+        return examples.take(sample(len(examples), self.config.data.test_limit))
 
     @cached_property
     def _training_rows(self) -> list[Row]:

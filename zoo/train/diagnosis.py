@@ -1,15 +1,16 @@
 """Takes a step that diverged again, to find the batch and the layer where it began."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import engine
 from engine import Tensor, nn
-from zoo.config.schema import TrainConfig
+from zoo.config.sections import TrainConfig
 from zoo.devices.hardware import precision
-from zoo.tasks.task import Task, summed_loss
+from zoo.tasks.losses import tensors_in
+from zoo.tasks.task import Task
 
 Checks = list[tuple[str, Tensor]]  # In the order computed: a value's name, and if it is finite.
 
@@ -34,7 +35,8 @@ def _watch(model: nn.Module, task: Task, train: TrainConfig, batch: Any) -> Chec
     checks: Checks = []
 
     def check(name: str, value: Any) -> None:
-        checks.extend((name, each.isfinite().all()) for each in _floats(value))
+        floats = (each for each in tensors_in(value) if each.dtype.is_floating_point)
+        checks.extend((name, each.detach().isfinite().all()) for each in floats)
 
     def check_layer(name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
         check(f"the output of {name or 'the model'} ({type(layer).__name__})", output)
@@ -43,18 +45,10 @@ def _watch(model: nn.Module, task: Task, train: TrainConfig, batch: Any) -> Chec
     with ExitStack() as hooks, precision(train.device, train.dtype):
         for name, layer in model.named_modules():
             hooks.callback(layer.register_forward_hook(partial(check_layer, name)).remove)
-        total = summed_loss(task.loss(model, batch), batch).total
+        total = task.summed_loss(model, batch).total
     check("the loss, of finite outputs", total)
     trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
     gradients = engine.autograd.grad(total, list(trained.values()), allow_unused=True)
     for name, gradient in reversed(list(zip(trained, gradients, strict=True))):
         check(f"the gradient of {name}", gradient)
     return checks
-
-
-def _floats(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor) and value.dtype.is_floating_point:
-        yield value.detach()
-    elif isinstance(value, Mapping | list | tuple):
-        for each in value.values() if isinstance(value, Mapping) else value:
-            yield from _floats(each)

@@ -6,7 +6,8 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from engine import Tensor, nn
-from zoo.config.schema import Config, GroupConfig
+from zoo.config.schema import Config
+from zoo.config.sections import GroupConfig
 from zoo.errors import ZooError
 from zoo.optim import OPTIMIZERS, Muon, Optimizer
 from zoo.train.step_schedule import StepSchedule

@@ -64,14 +64,16 @@ class Loop:
         self.placement, self._dataset = placement, dataset_info
         engine.manual_seed(config.train.seed)
         self.model = placement.place(task.build_model())
-        task.frozen = {
-            name: placement.place(model).eval().requires_grad_(False)
-            for name, model in task.frozen_models().items()
-        }
+        task.place_frozen()
         self.groups = OptimizerGroups(self.model, config, schedule)
         optimizers = list(self.groups.optimizers.values())
         self._train_step = TrainStep(
-            self.model, task.loss, optimizers, config.train, config.loss.reduction
+            self.model,
+            task.summed_loss,
+            optimizers,
+            config.train,
+            config.loss.reduction,
+            task.is_pure,
         )
         self.validation = Validation(config, task, self.model, schedule, dataset_info)
         self.meter = Meter(config.train, placement, dataset_info.example_tokens)
@@ -129,10 +131,15 @@ class Loop:
         """Launches the next step, and returns its loss without waiting for it."""
         rate, random = self.groups.set_rates(self.step), engine.get_rng_state()
         positions = self.schedule.batches(self.step)
+        self.task.take_logs()  # Any of an evaluation are not this step's.
         with engine.tune(self.config.train.tune):
             loss = self._train_step(self._batch(*position) for position in positions)
         self.step += 1
-        logs = {**self.task.take_logs(), **self._train_step.logs, "lr": rate}
+        logs: dict[str, Tensor | float] = {
+            **self.task.take_logs(),
+            **self._train_step.logs,
+            "lr": rate,
+        }
         self._unread.append(_Launched(self.step, random, loss, logs))
         return loss
 

@@ -6,22 +6,28 @@ from typing import Any
 
 import engine
 from engine import Tensor, nn
-from zoo.config.schema import Config, TrainConfig
+from zoo.config.schema import Config
+from zoo.config.sections import TextData, TrainConfig
 from zoo.data.images.standard import DATA_SETS
 from zoo.devices.placement import Placement
 from zoo.errors import ZooError
 from zoo.models import LlamaConfig
 from zoo.models.base import Model
 from zoo.models.decoders.interface import LanguageModel
+from zoo.tasks.losses import tensors_in
 from zoo.tasks.model_builder import sequence_length
+from zoo.tasks.task import Task
 
 _STATE_SLOTS = {"adam": 2, "adamw": 2, "lamb": 2}  # Values for each weight. Others keep one.
 
 log = logging.getLogger(__name__)
 
 
-def memory_needed(model: nn.Module, config: Config) -> dict[str, int]:
-    """The bytes on the fullest device, by their use and in total. The model is not sharded."""
+def memory_needed(model: nn.Module, config: Config, task: Task | None = None) -> dict[str, int]:
+    """The bytes on the fullest device, by their use and in total. The model is not sharded.
+
+    The `task` has any frozen models, and the batch for a model of the user's own.
+    """
     train, held = config.train, _held_values(model, config.train)
     tensors = [*model.parameters(), *model.buffers()]
     trained = sum(held(each) for each in tensors if each.requires_grad)
@@ -31,8 +37,11 @@ def memory_needed(model: nn.Module, config: Config) -> dict[str, int]:
         "weights": sum(held(each) * each.element_size() for each in tensors),
         "gradients": 4 * trained * (2 if train.accumulate > 1 else 1),
         "optimizer": 4 * trained * slots,
-        "activations": rows * _bytes_of_an_example(model, config),
+        "activations": rows * _bytes_of_an_example(model, config, task),
     }
+    if task and task.frozen:
+        frozen = sum(each.nbytes for other in task.frozen.values() for each in other.parameters())
+        parts["frozen"] = frozen // train.weight_parts
     if train.strategy == "fsdp" and train.devices > 1:  # The largest weight and its gradient.
         parts["gathered"] = 2 * max(each.nbytes for each in model.parameters())
     return {**parts, "total": sum(parts.values())}
@@ -71,7 +80,8 @@ def working_bytes(train: TrainConfig) -> int:
 
 
 def context_of(model: Any, config: Config) -> int:
-    return sequence_length(config.data.context, model.config.context, config.data.kind.context)
+    data = config.data if isinstance(config.data, TextData) else TextData()
+    return sequence_length(data.context, model.config.context, data.CONTEXT)
 
 
 def _held_values(model: nn.Module, train: TrainConfig) -> Callable[[Tensor], int]:
@@ -91,11 +101,15 @@ def _largest_part(values: int, units: int, devices: int) -> int:
     return values // units * -(-units // devices)
 
 
-def _bytes_of_an_example(model: nn.Module, config: Config) -> int:
+def _bytes_of_an_example(model: nn.Module, config: Config, task: Task | None) -> int:
     if isinstance(model, LanguageModel):
         context = context_of(model, config)
         return context * _bytes_of_a_token(model.config, config, context)
-    return working_bytes(config.train) * _layer_outputs(model, config)
+    if task and not (isinstance(model, Model) or config.data.name):
+        outputs = _layer_outputs(model, lambda: task.summed_loss(model, task.batch(0, 0)))
+        return working_bytes(config.train) * outputs // config.train.batch_size
+    example = _example(model, config)
+    return working_bytes(config.train) * _layer_outputs(model, lambda: model(*example))
 
 
 def _bytes_of_a_token(shape: Any, config: Config, context: int) -> int:
@@ -115,17 +129,21 @@ def _bytes_of_a_token(shape: Any, config: Config, context: int) -> int:
     return int(shape.layers * kept + block + 2 * size * -(-shape.vocabulary // devices))
 
 
-def _layer_outputs(model: nn.Module, config: Config) -> int:
-    """How many values the layers with weights give for an example. Nothing is computed."""
+def _layer_outputs(model: nn.Module, run: Callable[[], object]) -> int:
+    """How many values the layers with weights give in `run`. Nothing is computed."""
     sizes: list[int] = []
     layers = [each for each in model.modules() if list(each.parameters(recurse=False))]
     hooks = [
-        each.register_forward_hook(lambda *call: sizes.append(call[2].numel())) for each in layers
+        each.register_forward_hook(
+            lambda *call: sizes.extend(map(Tensor.numel, tensors_in(call[2])))
+        )
+        for each in layers
     ]
     training = model.training
     try:
         with engine.no_grad():
-            model.eval()(*_example(model, config))
+            model.eval()
+            run()
     finally:
         model.train(training)
         for hook in hooks:
@@ -135,6 +153,6 @@ def _layer_outputs(model: nn.Module, config: Config) -> int:
 
 def _example(model: nn.Module, config: Config) -> tuple[Tensor | None, ...]:
     if isinstance(model, Model):
-        return model.example(context_of(model, config) if config.data.kind.context else 0)
+        return model.example(context_of(model, config) if model.kind == "encoder" else 0)
     like = next(model.parameters())
     return (like.new_zeros(1, *DATA_SETS[config.data.name].shape),)

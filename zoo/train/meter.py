@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import engine
 from engine import distributed
-from zoo.config.schema import TrainConfig
+from zoo.config.sections import TrainConfig
 from zoo.devices.hardware import DTYPES
 from zoo.devices.placement import Placement
 

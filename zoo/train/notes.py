@@ -4,7 +4,7 @@ import logging
 import math
 from pathlib import Path
 
-from zoo.config.schema import DataConfig
+from zoo.config.sections import DataConfig
 from zoo.errors import ZooError
 from zoo.runs.folder import Record
 from zoo.tasks.task import DatasetInfo

@@ -1,7 +1,6 @@
 """Gives a model the weights that a fine-tuning run starts from."""
 
 import logging
-from pathlib import Path
 
 import engine
 from engine import Tensor, nn
@@ -48,7 +47,7 @@ def load_pretrained(model: nn.Module, config: Config, placement: Placement) -> b
         parameter.data = engine.empty(0)
     random, narrow = engine.get_rng_state(), any(each.dtype == engine.bfloat16 for each in blanks)
     dtype = engine.bfloat16 if narrow else engine.float32
-    trained = _load_source(folder, config, dtype, placement)
+    trained = _load_source(config, dtype, placement)
     source = trained.state_dict()
     engine.set_rng_state(random)
     for parameter in replaced:
@@ -87,12 +86,10 @@ def _keep_known_classes(model: nn.Module, trained: nn.Module, head: str) -> int:
     return count
 
 
-def _load_source(
-    folder: Path, config: Config, dtype: engine.dtype, placement: Placement
-) -> nn.Module:
+def _load_source(config: Config, dtype: engine.dtype, placement: Placement) -> nn.Module:
     """With no adapters, and packed only as this run asks."""
     name, kind = config.finetune.model, config.finetune.packing
-    source = load(folder, placement, dtype, kind)
+    source = load(config.finetune.source, placement, dtype, kind)
     if not kind:
         return lora.merge(unpack(source, dtype))
     if any(map(lora.is_adapter, source.state_dict())):

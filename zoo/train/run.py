@@ -9,8 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-from engine import distributed
-from zoo.config.schema import Config, Precision
+from engine import distributed, nn
+from zoo.config.schema import Config
+from zoo.config.sections import Precision
 from zoo.devices import ranks
 from zoo.devices.hardware import choose_dtype, choose_placement, job_placement
 from zoo.devices.placement import Placement
@@ -20,7 +21,7 @@ from zoo.report.summary import describe
 from zoo.runs import checkpoint
 from zoo.runs.folder import RunFolder
 from zoo.tasks import make_task
-from zoo.tasks.task import DatasetInfo
+from zoo.tasks.task import DatasetInfo, Task
 from zoo.train.audience import Audience
 from zoo.train.loop import Loop
 from zoo.train.memory import check_room, memory_needed
@@ -47,14 +48,16 @@ class StoppedError(SharedError):
         self.exit_code = 128 + number
 
 
-def prepare(config: Config, home: Path | None = None) -> tuple[Loop, dict[str, Any]]:
+def prepare(
+    config: Config, home: Path | None = None, task: Task | None = None
+) -> tuple[Loop, dict[str, Any]]:
     """A loop and the facts of its run. It meets any fault of the recipe or the data here."""
     train = config.train
     if distributed.get_world_size() > 1:
         placement = job_placement(train.device, train.strategy)
     else:
         placement = choose_placement(train.device, train.devices, train.strategy)
-    return _prepare(config, home, placement, download=True)
+    return _prepare(config, home, placement, download=True, task=task)
 
 
 def outline(config: Config, home: Path | None = None) -> dict[str, Any]:
@@ -62,19 +65,25 @@ def outline(config: Config, home: Path | None = None) -> dict[str, Any]:
     loop, facts = _prepare(config, home, choose_placement(config.train.device, 1), False)
     model, config = loop.model, loop.config
     facts["trained_parameters"] = sum(p.numel() for p in model.parameters() if p.requires_grad)
-    facts |= {f"memory_{use}": size for use, size in memory_needed(model, config).items()}
+    facts |= {
+        f"memory_{use}": size for use, size in memory_needed(model, config, loop.task).items()
+    }
     if config.train.devices > 1:
         facts["sent_bytes_per_step"] = bytes_sent(model, config, loop.groups.needed_whole())
     return facts
 
 
 def _prepare(
-    config: Config, home: Path | None, placement: Placement, download: bool
+    config: Config,
+    home: Path | None,
+    placement: Placement,
+    download: bool,
+    task: Task | None = None,
 ) -> tuple[Loop, dict[str, Any]]:
     dtype = cast(Precision, choose_dtype(config.train.dtype, placement.device))
     config = replace(config, train=replace(config.train, dtype=dtype))
-    task = make_task(config, home, placement)
-    if config.data.is_text:  # Before the data is read. A dry run is only warned.
+    task = task.attach(config, home, placement) if task else make_task(config, home, placement)
+    if config.model.kind == "decoder":  # Before the data is read. A dry run is only warned.
         check_room(memory_needed(task.build_model(), config), config, placement, refuse=download)
     if config.data.is_missing and not download:
         dataset_info = DatasetInfo("none yet: pass --data", 0, 0, config.train.examples_per_step)
@@ -107,14 +116,19 @@ def _prepare(
 
 
 def run(
-    config: Config, out: RunFolder | str, resume: bool = False, profile: bool = False
-) -> dict[str, Any]:
-    """Trains into a folder, or into a new one of that name in runs/, and returns the results.
+    config: Config,
+    out: RunFolder | str,
+    resume: bool = False,
+    profile: bool = False,
+    task: Task | None = None,
+) -> tuple[nn.Module, dict[str, Any]]:
+    """Trains into a folder, or a new one of that name in runs/. Returns the model and the results.
 
-    Bad input leaves no trace there.
+    Bad input leaves no trace there. With no `task`, it makes the config's.
     """
     began = time.perf_counter()
-    loop, facts = prepare(config, out.path if resume and isinstance(out, RunFolder) else None)
+    home = out.path if resume and isinstance(out, RunFolder) else None
+    loop, facts = prepare(config, home, task)
     with Audience(loop, facts) as audience:
         folder = RunFolder.create(out) if isinstance(out, str) else out
         with folder.locked(), StopRequest() as stop:
@@ -128,7 +142,7 @@ def run(
     total = time.perf_counter() - began
     results = {**loop.results(), "total_seconds": total, "out": str(folder.path)}
     sample = loop.validation.latest.sample if loop.validation.latest else ""
-    return {**results, "sample": sample} if sample else results
+    return loop.model.eval(), {**results, "sample": sample} if sample else results
 
 
 def _begin(loop: Loop, facts: dict[str, Any], folder: RunFolder, resume: bool) -> None:
@@ -142,7 +156,7 @@ def _begin(loop: Loop, facts: dict[str, Any], folder: RunFolder, resume: bool) -
         distributed.barrier()
         ranks.check_alike(folder.config.exists(), f"run in {folder.path}", SHARE_FOR_THE_BEST)
     log.info(
-        f"Training {config.model.name} ({facts['parameters']:,} parameters) on "
+        f"Training {config.title} ({facts['parameters']:,} parameters) on "
         f"{loop.placement.title} in {config.train.dtype} for {facts['steps']:,} steps, "
         f"into {folder.path}"
     )
@@ -191,7 +205,7 @@ def _fit(
         audience.tell(folder, "finished")
         return
     status = f"stopped by {signal.Signals(stop.agreed).name} at step {loop.step}"
-    command, steps = folder.resuming_command(distributed.get_world_size()), loop.schedule.steps
+    command, steps = _resuming_command(loop.config, folder), loop.schedule.steps
     audience.tell(folder, "stopped", f"This run was {status} of {steps}. Continue: {command}")
     message = f"{status}, and saved a checkpoint. Continue with:\n  {command}"
     raise StoppedError(message, stop.agreed)
@@ -203,3 +217,9 @@ def _what_is_kept(loop: Loop, folder: RunFolder) -> str:
     if best := loop.validation.best:
         return f"{kept} The weights that validated best, of step {best.step}, are in {folder.best}."
     return kept
+
+
+def _resuming_command(config: Config, folder: RunFolder) -> str:
+    if config.code.classes:
+        return "the same program, with fit(resume=True)"
+    return folder.resuming_command(distributed.get_world_size(), config.code.files)

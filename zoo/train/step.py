@@ -7,12 +7,12 @@ from typing import Any
 
 import engine
 from engine import Tensor, nn
-from zoo.config.schema import TrainConfig
+from zoo.config.sections import TrainConfig
 from zoo.data.layout import some
 from zoo.devices.hardware import precision
 from zoo.errors import ZooError
 from zoo.optim import Optimizer
-from zoo.tasks.task import summed_loss
+from zoo.tasks.losses import Loss
 from zoo.train.recompute import recomputing_blocks
 
 MAX_LOSS_SCALE = 2.0**24
@@ -39,6 +39,7 @@ class TrainStep:
         optimizers: Sequence[Optimizer],
         train: TrainConfig,
         reduction: str = "mean",
+        pure: bool = True,
     ) -> None:
         self._model, self._loss, self._optimizers = model, loss, optimizers
         self._train, self._reduction = train, reduction
@@ -50,8 +51,8 @@ class TrainStep:
         is_scaled = train.dtype == "fp16"  # Its small gradients would round to zero.
         self.scaler = engine.amp.GradScaler(device, max_scale=MAX_LOSS_SCALE) if is_scaled else None
         self._halted = engine.zeros((), dtype=engine.bool, device=device)
-        self._whole = engine.jit(lambda batch: self._apply(*self._differentiate(batch)), pure=True)
-        self._add = engine.jit(self._add_to_sums, pure=True)
+        self._whole = engine.jit(lambda batch: self._apply(*self._differentiate(batch)), pure=pure)
+        self._add = engine.jit(self._add_to_sums, pure=pure)
         self._finish = engine.jit(self._apply_sums, pure=True)
         # With the random state, these are all that a step changes before its last batch is read.
         self._statistics = [
@@ -88,7 +89,7 @@ class TrainStep:
         recompute = self._train.checkpoint_activations
         blocks = recomputing_blocks(self._model) if recompute else nullcontext()
         with blocks, precision(self._train.device, self._train.dtype):
-            total, items, logs = summed_loss(self._loss(self._model, batch), batch)
+            total, items, logs = Loss(*self._loss(self._model, batch))
         if self.scaler is None:
             gradients = self._gradients(total)
         else:  # It is the mean that gets scaled, so that the scale does not depend on the batch.
@@ -110,13 +111,15 @@ class TrainStep:
         total, items, *gradients = sums
         items = _at_least_one(items)
         overflow = self.scaler.update_from(gradients) if self.scaler else None
+        if self._reduction == "mean":
+            gradients = [gradient / items for gradient in gradients]
         for parameter, gradient in zip(self._parameters, gradients, strict=True):
-            parameter.grad = gradient / items if self._reduction == "mean" else gradient
+            parameter.grad = gradient
         with engine.label("optimizer"):
             if self._train.clip_norm:
                 norm = nn.utils.clip_grad_norm_(self._parameters, self._train.clip_norm)
             else:
-                norm = nn.utils.get_total_norm([each.grad for each in self._parameters])
+                norm = nn.utils.get_total_norm(gradients)
             is_sound = total.isfinite() if self.scaler else total.isfinite() & norm.isfinite()
             self._halted.copy_(self._halted | ~is_sound)
             for optimizer in self._optimizers:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from zoo.config.schema import TrainConfig
+from zoo.config.sections import TrainConfig
 from zoo.errors import ZooError
 
 MAX_STEP_EXAMPLES = 2**20

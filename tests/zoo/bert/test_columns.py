@@ -129,8 +129,8 @@ def test_texts_sorted_into_classes_are_not_pretrained_on_unasked(zoo, folders):
         Path("set", folder).mkdir(parents=True)
         Path("set", folder, "1.txt").write_text(PROSE * 50)
     command = "train", "bert", "--data=set", "--dry-run"
-    assert zoo(*command).refused("may be the classes", "data.name=masked_text")
-    assert zoo(*command, "--set=data.name=masked_text").code == 0
+    assert zoo(*command).refused("may be the classes", "task.name=masked_text")
+    assert zoo(*command, "--set=task.name=masked_text").code == 0
 
 
 @pytest.mark.parametrize("line", ["{text};{label}", "{label}\t{text}", "__label__{label} {text}"])

@@ -60,7 +60,7 @@ def _refuse_other_labels(files: Sequence[Path]) -> None:
         return
     raise ZooError(
         f"{found}. Labels are read only from a table with a header, such as text,label. Give "
-        "that; or to pretrain on the text as it is, add --set data.name=masked_text."
+        "that; or to pretrain on the text as it is, add --set task.name=masked_text."
     )
 
 

@@ -1,0 +1,76 @@
+"""Finds the task for a model and its data: for recipes that take several, and `zoo eval`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from zoo import hub
+from zoo.config.overrides import Overrides, resolve
+from zoo.config.recipes import find_recipe
+from zoo.config.schema import Config, TaskForm
+from zoo.data.text.detection import detect_kind
+from zoo.errors import ZooError
+from zoo.models import family_of
+from zoo.tasks.encoder import LabelData
+
+# The recipe and the task that score a published model, by its kind and its head.
+_SCORERS = {
+    ("decoder", ""): ("sft", "language"),
+    ("encoder", "tokens"): ("bert", "masked_text"),
+    ("encoder", "classes"): ("classify", "labelled_text"),
+    ("encoder", "spans"): ("bert", "questions"),
+    ("image", ""): ("classify", "images"),
+    ("volume", ""): ("unet3d", "volumes"),
+}
+
+
+@dataclass(frozen=True)
+class _Recipe(Config):
+    data: LabelData
+
+
+class AnyEncoderTask(TaskForm):
+    Recipe = _Recipe
+    kinds = ("encoder",)
+
+    @staticmethod
+    def choose(config: _Recipe) -> str:
+        data = config.data
+        path = next(iter(data.paths), "")
+        return detect_kind(path, data.files, data.text_column, data.label_column)
+
+
+class AnyClassifier(TaskForm):
+    Recipe = _Recipe
+    kinds = ("encoder", "image")
+
+    @staticmethod
+    def choose(config: _Recipe) -> str:
+        name, kind = config.finetune.model, config.model.kind
+        if not (name or kind):
+            raise ZooError("pass --from with the model to start from, such as distilbert or vit.")
+        if name:
+            kind = family_of(
+                hub.read_config(hub.resolve(config.finetune.source, weights=False))
+            ).kind
+        if kind not in AnyClassifier.kinds:
+            raise ZooError(
+                f"{name} is neither an encoder nor a model of pictures. Choose one from `zoo list`"
+                + ("; `zoo train sft` takes language models." if kind == "decoder" else ".")
+            )
+        return "images" if kind == "image" else "labelled_text"
+
+
+def published_config(folder: Path) -> Config:
+    """The settings by which a run that fine-tuned this model would score it."""
+    architecture = hub.read_config(folder)
+    kind, head = family_of(architecture).kind, getattr(architecture, "head", "")
+    if (kind, head) not in _SCORERS:
+        raise ZooError(
+            "this model has no head. Train one: `zoo train classify --from MODEL --data FILE`."
+        )
+    recipe, task = _SCORERS[kind, head]
+    flags: dict[str, Any] = {"finetune.model": str(folder), "task.name": task}
+    if kind == "encoder" and recipe == "classify":  # Nothing says what length it was trained at.
+        flags["data.context"] = architecture.context  # type: ignore[attr-defined]
+    return resolve(find_recipe(recipe), Overrides(flags=flags))

@@ -1,0 +1,147 @@
+"""Settles a run's config and folder, from a recipe or a saved run, and what the user adds."""
+
+import logging
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from engine import distributed
+from zoo.config.code import is_code, not_named
+from zoo.config.overrides import (
+    Overrides,
+    check_resumable,
+    first_reading,
+    override,
+    resolve,
+    task_class,
+)
+from zoo.config.recipes import built_in_recipes, find_recipe
+from zoo.config.schema import Config
+from zoo.devices import ranks
+from zoo.devices.hardware import choose_devices, choose_dtype
+from zoo.errors import ZooError
+from zoo.runs.folder import SHARE_THE_FOLDER, RunFolder
+from zoo.tasks.model_builder import settle
+from zoo.train.step_schedule import check_step
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Launch:
+    config: Config
+    folder: RunFolder | str  # Or the name of one to make, once the run's inputs are checked.
+    device: str  # As it was asked for. A dry run stands the host in for devices that are absent.
+
+
+def plan(
+    recipe: str | None, out: Path | None, overrides: Overrides, resume: bool, dry_run: bool = False
+) -> Launch:
+    """`recipe` is a built-in one, a TOML file, or a task's class as FILE.py:CLASS."""
+    path = None
+    if is_code(recipe):
+        overrides = replace(overrides, flags={**overrides.flags, "task.name": recipe})
+    elif recipe is not None:
+        path = find_recipe(recipe)
+    folder: RunFolder | str
+    if resume:
+        if out is None:
+            raise ZooError("--resume continues the run in --out. Pass --out with its folder.")
+        folder = RunFolder(out.expanduser(), overrides.named_code(path))
+        config = _resumed_config(folder, path, overrides)
+    else:
+        config = _new_config(path, overrides, dry_run)
+        folder = path.stem if path else config.title.lower()
+        if out:
+            folder = RunFolder(ranks.from_first(out.expanduser()))
+            folder.check_free()
+    config, device = _on_devices(_for_the_job(config, overrides), dry_run)
+    if not resume and task_class(config).kinds:
+        with ranks.first_ahead():
+            config = settle(config)
+    return Launch(config, folder, device)
+
+
+def with_train(config: Config, **changes: Any) -> Config:
+    return replace(config, train=replace(config.train, **changes))
+
+
+def _new_config(path: Path | None, overrides: Overrides, dry_run: bool) -> Config:
+    if path is None and not overrides.sets("task.name"):
+        raise ZooError(f"give a recipe: a TOML file, or one of {', '.join(built_in_recipes())}.")
+    with ranks.first_ahead():
+        config = resolve(path, overrides)
+    if config.data.is_missing and not dry_run:  # Said before any model is downloaded.
+        raise ZooError(f"pass --data with {config.data.WANTED} to train on.")
+    return config
+
+
+def _resumed_config(folder: RunFolder, recipe: Path | None, overrides: Overrides) -> Config:
+    """The run's own settings. A recipe may be named too, as in the command that began the run."""
+    ranks.check_alike(os.path.isfile(folder.config), f"run in {folder.path}", SHARE_THE_FOLDER)
+    saved = folder.read_config()
+    if recipe and not _may_have_begun(first_reading(recipe, overrides), saved):
+        raise ZooError(
+            f"{folder.path} holds a run of {saved.title} on {saved.data.name or saved.task.name}, "
+            f"not of the recipe {recipe.stem}. Leave the recipe out, or choose another --out."
+        )
+    if not overrides.sets("task.name"):  # If it names another, that is the thing to say.
+        task_class(saved)
+    if is_code(saved.model.name) and saved.model.definition is None:
+        raise not_named(saved.model.name)
+    config = override(saved, overrides)
+    if config.train.dtype == "auto":  # It was resolved when the run began.
+        config = with_train(config, dtype=saved.train.dtype)
+    check_resumable(saved, config)
+    return config
+
+
+def _may_have_begun(recipe: Config, saved: Config) -> bool:
+    if not (recipe.model.name == saved.model.name or saved.finetune.model):
+        return False
+    if hasattr(task := task_class(recipe), "choose"):
+        return saved.model.kind in task.kinds
+    return (recipe.task.name, recipe.data.name) == (saved.task.name, saved.data.name)
+
+
+def _for_the_job(config: Config, overrides: Overrides) -> Config:
+    """Under MPI there is a device for each rank, whatever the recipe or the run had."""
+    if (count := distributed.get_world_size()) == 1:
+        return config
+    if overrides.sets("train.devices") and config.train.devices != count:
+        raise ZooError(
+            f"--devices is {config.train.devices}, but {count} ranks were started, and each takes "
+            "one device. Leave --devices out, and start a rank for each device."
+        )
+    return with_train(config, devices=count)
+
+
+def _on_devices(config: Config, dry_run: bool) -> tuple[Config, str]:
+    _check_strategy(config)
+    check_step(config.train)
+    wanted = config.train.device
+    try:
+        config = with_train(config, device=(wanted := choose_devices(wanted)))
+    except ZooError:
+        if not (dry_run and config.train.devices > 1 and wanted.startswith(("cuda", "opencl"))):
+            raise
+        log.info("%s is not usable here, so this host's memory is taken as a device's.", wanted)
+        config = with_train(config, device="cpu")
+    return with_train(config, dtype=choose_dtype(config.train.dtype, wanted)), wanted
+
+
+def _check_strategy(config: Config) -> None:
+    train, task = config.train, task_class(config)
+    if train.strategy == "tensor" and (task.kinds or task.models) and "decoder" not in task.kinds:
+        raise ZooError(
+            f"--strategy tensor splits language models, not {config.title}. Use data or fsdp."
+        )
+    if train.tune and train.devices > 1:
+        raise ZooError("--tune works on one device only. Leave out either it or --devices.")
+    if train.strategy != "tensor" and train.batch_size < train.devices:
+        log.warning(
+            f"A batch of {train.batch_size} leaves {train.devices - train.batch_size:,} of "
+            f"{train.devices:,} devices with no example. Raise --batch-size, and lower "
+            "--accumulate to match."
+        )
