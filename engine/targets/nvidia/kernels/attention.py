@@ -23,11 +23,6 @@ _TALL_FROM_QUERIES = 3072
 _SHORT = 64  # queries and keys, which would leave three quarters of Hopper's tile empty
 
 
-def _needs_registers(problem: Problem) -> bool:
-    """For the loads of its terms, or for the slopes of its cap."""
-    return bool(problem.terms or problem.scores.cap)
-
-
 def _hopper(problem: Problem, role: Role, size: int) -> Iterator[Tiling]:
     """Own rows are never held in registers, which the assembler may overwrite in the loop."""
     plain = partial(Tiling, WGMMA[problem.query.dtype])
@@ -37,18 +32,23 @@ def _hopper(problem: Problem, role: Role, size: int) -> Iterator[Tiling]:
         TO_QUERY: (lagged(2, 128, 4, 2), lagged(2, 64, 4), plain(1, 64, 2)),
         TO_KEY: (plain(2, 128, 4, 2), plain(2, 64, 2, 2), plain(1, 64, 2)),
     }[role][size]
-    if _needs_registers(problem):
+    has_more = problem.operands.factors or problem.scores.cap  # a tile more, in registers
+    is_tight = size == 2 and role is TO_KEY and problem.limits_before
+    if problem.operands.bias:  # its loads need registers
         columns = 64 if sum(problem.widths[side] for side in role.summed) <= 128 else 32
         tiling = replace(tiling, columns=columns, stages=max(tiling.stages, 3))
-    elif role is FORWARD and size == 0 and problem.queries >= _TALL_FROM_QUERIES:
+    elif is_tight or (has_more and role is not FORWARD and size != 1):
+        tiling = replace(tiling, columns=tiling.columns // 2, stages=max(tiling.stages, 3))
+    elif role is FORWARD and size == 0 and problem.queries >= _TALL_FROM_QUERIES and not has_more:
         tiling = replace(tiling, groups=3)
     yield tiling
 
 
 def _ampere(problem: Problem, role: Role, size: int) -> Iterator[Tiling]:
     plain = partial(Tiling, MMA[problem.query.dtype], stages=2)
+    is_light = not (problem.operands.factors or problem.scores.keeps_peaks)
     yield {
-        FORWARD: (plain(4, 64, slabs=2, held=True), plain(4, 32, slabs=2), plain(4, 32)),
+        FORWARD: (plain(4, 64, slabs=2, held=is_light), plain(4, 32, slabs=2), plain(4, 32)),
         TO_QUERY: (plain(4, 64, held=True), plain(4, 32, held=True), plain(4, 16)),
         TO_KEY: (plain(4, 64, held=True), plain(4, 32), plain(4, 32)),
     }[role][size]
