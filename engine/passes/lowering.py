@@ -16,7 +16,7 @@ from engine.kernels.attention.paged import Paged
 from engine.kernels.attention.problem import Problem
 from engine.kernels.gemm.template import Packed
 from engine.kernels.unpacking import unpacked
-from engine.passes import products
+from engine.passes import grouping, products
 from engine.passes.graph import Graph, Rewriter
 from engine.passes.layout import Layouts
 from engine.passes.options import Options
@@ -70,7 +70,7 @@ class _Lowering:
                 product = products.describe(node, self._layouts, add, self._packed)
                 return products.lower(node, product, self._layouts, self._options, add)
             case Op.GROUPED:
-                return products.lower_grouped(node, self._layouts, self._options, add, self._packed)
+                return grouping.lower(node, self._layouts, self._options, add, self._packed)
             case Op.SCATTER:  # its kernel writes into its base, which must be a copy of its own
                 base, *rest = node.sources
                 why = Copy("scatter", (node.arg, *rest))

@@ -7,12 +7,11 @@ from dataclasses import replace
 
 from engine.base.dtypes import widened
 from engine.base.opcodes import Op
-from engine.base.quantized import PANEL
 from engine.graph.contraction import Window
 from engine.graph.movement import Affine, move_dim, permute, reshape, take, view
 from engine.graph.node import Node
 from engine.graph.primitives import reduce
-from engine.kernels.gemm.template import GROUP, Packed, Product, Template, Templated
+from engine.kernels.gemm.template import Packed, Product, Template, Templated
 from engine.passes.layout import Layouts
 from engine.passes.options import Options
 
@@ -29,12 +28,12 @@ def lower(
     if not (templates := options.backend.templates(product, options.target)):
         result = _multiply_and_sum(product, labels).cast(node.dtype)
     else:
-        result = _templated(product, templates, layouts, options, add)
+        result = templated(product, templates, layouts, options, add)
     order = [labels.index(label) for label in node.arg.result if label in labels]
     return reshape(permute(reshape(result, product.shape(labels)), order), node.shape)
 
 
-def _templated(
+def templated(
     product: Product,
     templates: Sequence[Template],
     layouts: Layouts,
@@ -52,43 +51,6 @@ def _templated(
     if result.op is Op.CAST or (template.splits > 1 and not options.target.costly_launches):
         return result.copy()
     return result
-
-
-def lower_grouped(
-    node: Node,
-    layouts: Layouts,
-    options: Options,
-    add: Callable[[Node], Node],
-    packed: Mapping[Node, Packed],
-) -> Node:
-    left, right, bounds = node.sources
-    if node.shape[-1] == 1:  # a template has columns
-        wider = take(right, right.ndim - 1, 0, 2)
-        whole = left.derive(Op.GROUPED, None, (*node.shape[:-1], 2), wider, bounds)
-        return take(whole, node.ndim - 1, 0, 1)
-    words = None
-    if node.ndim == 3:
-        batch, left_axes, labels = [GROUP], ("depth", "row"), ["depth", "column"]
-    else:
-        batch, left_axes, words = [], ("row", "depth"), _stacked_words(right, packed)
-        order = layouts.order[right]
-        order = order if order[-1] else (0, *order[:-1])
-        right, labels = permute(right, order), [(GROUP, "depth", "column")[dim] for dim in order]
-    sizes = dict(zip((*left_axes, *labels), left.shape + right.shape, strict=True))
-    sizes[GROUP] = bounds.numel - 1
-    groups = ("row",), ("column",), ("depth",)
-    product = Product(left, left_axes, right, (*labels,), sizes, (*batch,), *groups, words, bounds)
-    templates = options.backend.templates(product, options.target)
-    return reshape(_templated(product, templates, layouts, options, add), node.shape)
-
-
-def _stacked_words(matrices: Node, packed: Mapping[Node, Packed]) -> Packed | None:
-    """If the matrices are one quantized matrix's runs of whole panels, each transposed."""
-    if matrices.op is not Op.PERMUTE or matrices.arg != (0, 2, 1) or matrices.shape[2] % PANEL:
-        return None
-    (stacked,) = matrices.sources
-    is_cut = stacked.op is Op.RESHAPE and stacked.sources[0].shape[1:] == stacked.shape[2:]
-    return packed.get(stacked.sources[0]) if is_cut else None
 
 
 def describe(

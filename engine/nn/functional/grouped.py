@@ -20,29 +20,43 @@ from engine.nn.functional.operands import floating, select, spread
 _NAME = "grouped_mm"
 
 
+def in_parts(rows: Node) -> Node:
+    return rows if rows.ndim == 3 else reshape(rows, (1, *rows.shape))
+
+
+def for_each_part(matrices: Node, bounds: Node) -> Node:
+    return expand(matrices, (bounds.shape[0], *matrices.shape))
+
+
 def group_bounds(offs: Tensor, groups: int | None, rows: Node) -> Node:
     """See `graph.grouped`. Whatever the check finds, no kernel is led outside the rows."""
-    ends, count = integer_indices(offs, f"{_NAME}'s offs").cast(int64), rows.shape[0]
+    ends, (*parts, count, _) = integer_indices(offs, f"{_NAME}'s offs").cast(int64), rows.shape
     same_device(rows, ends)
-    if ends.ndim != 1 or groups not in (None, ends.numel):
+    if (
+        not ends.ndim
+        or list(ends.shape) != [*parts, groups or ends.shape[-1]]
+        or not ends.shape[-1]
+    ):
         raise ShapeError(
             f"offs has shape {list(ends.shape)}; give the end of each of the "
-            f"{'' if groups is None else f'{groups} '}groups, as counts.cumsum(0) does"
+            f"{f'{groups} ' * bool(groups)}groups{' in each part' * len(parts)}, as "
+            "counts.cumsum(-1) does"
         )
-    rises = (take(ends, 0, -1, ends.numel) <= ends) & (ends <= count)
-    bounds = take(required(ends, rises, Requirement.OFFSETS), 0, -1, ends.numel + 1)
+    ends = ends if parts else reshape(ends, (1, ends.numel))
+    rises = (take(ends, 1, -1, ends.shape[1]) <= ends) & (ends <= count)
+    bounds = take(required(ends, rises, Requirement.OFFSETS), 1, -1, ends.shape[1] + 1)
     return apply(Op.MIN, apply(Op.MAX, bounds, 0), count).cast(int32)
 
 
 def add_group_bias(y: Node, bias: Tensor | None, bounds: Node) -> Node:
-    """To each row [rows, columns] that has a group, that group's row of the bias."""
+    """To each row of [parts, rows, columns] that has a group, that group's row of the bias."""
     if bias is None:
         return y
-    rows, groups = y.shape[0], bounds.numel - 1
-    table = expand(floating(bias, _NAME).cast(y.dtype), (groups, y.shape[1]))
-    ends = expand(take(bounds, 0, 1, groups), (rows, groups))
-    passed = (ends <= iota(ends.shape, 0, y.device, int32)).cast(int64)
-    group = reshape(reduce(passed, Op.ADD, [1]), (rows,))
+    (parts, rows, columns), groups = y.shape, bounds.shape[1] - 1
+    table = expand(floating(bias, _NAME).cast(y.dtype), (groups, columns))
+    ends = expand(reshape(take(bounds, 1, 1, groups), (parts, 1, groups)), (parts, rows, groups))
+    passed = (ends <= iota(ends.shape, 1, y.device, int32)).cast(int64)
+    group = reshape(reduce(passed, Op.ADD, [2]), (parts, rows))
     own = select(table, 0, apply(Op.MIN, group, groups - 1))
     return y + where(spread(group < groups, 0, y.shape), own, 0)
 
@@ -63,17 +77,16 @@ def grouped_mm(
     | [M, K] | [K, N] | K | [G, M, N] | [G, N] |
     | [G, M, K] | [G, K, N] | nothing | [G, M, N] | [G, N] |
 
-    What lies past the last group is never read, and gives zeros.
+    What lies past the last group is never read, and gives zeros. Beyond PyTorch, `mat_a` [P, M, K]
+    with `offs` [P, G] is P parts of the first form, which a group of devices can share out.
     """
     a, b = lower_precision(*(floating(x, _NAME) for x in (mat_a, mat_b)))
     same_device(a, b)
     ranks = a.ndim, b.ndim
+    has_parts = ranks == (3, 3) and offs is not None and offs.ndim == 2
+    is_batch = ranks == (3, 3) and not has_parts
     fits = set(ranks) <= {2, 3} and a.dtype is b.dtype and a.shape[-1] == b.shape[-2]
-    if (
-        not fits
-        or (offs is None) != (ranks == (3, 3))
-        or (offs is None and a.shape[0] != b.shape[0])
-    ):
+    if not fits or (offs is None) != is_batch or (is_batch and a.shape[0] != b.shape[0]):
         raise ShapeError(
             f"{_NAME} expects two operands of one dtype that can be multiplied, each one matrix or "
             "one for each group, and offs unless both are the latter; but got "
@@ -83,14 +96,16 @@ def grouped_mm(
     dtype = out_dtype or a.dtype
     a, b = (x.cast(promote_types(x.dtype, dtype)) for x in (a, b))
     if offs is not None and 3 in ranks:
-        rows, matrices = (a, b) if a.ndim == 2 else (permute(b, (1, 0)), permute(a, (0, 2, 1)))
+        rows, matrices = (a, b) if b.ndim == 3 else (permute(b, (1, 0)), permute(a, (0, 2, 1)))
         bounds = group_bounds(offs, matrices.shape[0], rows)
-        y = add_group_bias(by_rows(rows, matrices, bounds), bias, bounds)
-        return wrap((y if a.ndim == 2 else permute(y, (1, 0))).cast(dtype))
+        y = by_rows(in_parts(rows), for_each_part(matrices, bounds), bounds)
+        y = reshape(add_group_bias(y, bias, bounds), (*rows.shape[:-1], y.shape[2]))
+        return wrap((y if b.ndim == 3 else permute(y, (1, 0))).cast(dtype))
     if offs is None:
         y = (wrap(a) @ wrap(b))._node
     else:
-        y = over_rows(permute(a, (1, 0)), b, group_bounds(offs, None, b))
+        y = over_rows(in_parts(permute(a, (1, 0))), in_parts(b), group_bounds(offs, None, b))
+        y = reshape(y, y.shape[1:])
     if bias is not None:
         table = expand(floating(bias, _NAME).cast(y.dtype), (y.shape[0], y.shape[2]))
         y += expand(reshape(table, (y.shape[0], 1, y.shape[2])), y.shape)

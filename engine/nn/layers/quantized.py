@@ -20,7 +20,7 @@ from engine.graph.movement import permute, reshape
 from engine.graph.node import Node, same_device
 from engine.graph.quantized import pack, unpack, unpack_rows
 from engine.nn.functional.dense import add_bias, integer_indices
-from engine.nn.functional.grouped import add_group_bias, group_bounds
+from engine.nn.functional.grouped import add_group_bias, for_each_part, group_bounds, in_parts
 from engine.nn.functional.operands import with_gradient
 from engine.nn.module import Module
 from engine.nn.strategies import Cut
@@ -111,21 +111,23 @@ class QuantizedMatrix(Module):
     def grouped(self, input: Tensor, offs: Tensor, bias: Tensor | None = None) -> Tensor:
         """As `F.grouped_mm`, where each group has an equal run of the matrix's outputs."""
         (x,), words = lower_precision(unwrap(input)), self.words._node
-        bounds, (outputs, inputs) = group_bounds(offs, None, x), self.shape
-        if x.shape[1:] != (inputs,) or not (groups := bounds.numel - 1) or outputs % groups:
+        (outputs, inputs), groups = self.shape, offs.shape[-1] if offs.ndim else 0
+        if x.ndim not in (2, 3) or x.shape[-1] != inputs or not groups or outputs % groups:
             raise ShapeError(
-                f"expected an input [rows, {inputs}] and a count of groups that divides {outputs}, "
-                f"but got {list(x.shape)} and {bounds.numel - 1}"
+                f"expected an input [rows, {inputs}] and offs for a count of groups that divides "
+                f"{outputs}, but got {list(x.shape)} and {list(offs.shape)}"
             )
         same_device(x, words)
+        bounds, rows = group_bounds(offs, groups, x), in_parts(x)
 
-        def matrices(backward: bool) -> Node:
+        def times(left: Node, order: tuple[int, ...], backward: bool) -> Node:
             matrix = unpack(words, self.format, self.shape, _supported(x.dtype), backward)
-            return reshape(matrix, (groups, outputs // groups, inputs))
+            matrices = permute(reshape(matrix, (groups, outputs // groups, inputs)), order)
+            return by_rows(left, for_each_part(matrices, bounds), bounds)
 
-        y = by_rows(x, permute(matrices(False), (0, 2, 1)), bounds)
-        y = with_gradient("quantized", [x], y, lambda g: [by_rows(g, matrices(True), bounds)])
-        return wrap(add_group_bias(y, bias, bounds))
+        y = times(rows, (0, 2, 1), False)
+        y = with_gradient("quantized", [rows], y, lambda g: [times(g, (0, 1, 2), True)])
+        return wrap(reshape(add_group_bias(y, bias, bounds), (*x.shape[:-1], y.shape[2])))
 
 
 def _supported(dtype: DType) -> DType:

@@ -189,7 +189,7 @@ def _by_position(number: int, line: Line, lines: Sequence[Line]) -> Iterable[tup
                 if axis in labels or isinstance(axis, Window)
             )
         case Op.GROUPED:
-            return ((n, 0) for n in (*line.sources, number))
+            return ((n, 1) for n in (*line.sources, number))
         case Op.ATTENTION:
             return ((n, dim) for n in line.sources for dim in range(len(lines[n].shape)))
     return ()

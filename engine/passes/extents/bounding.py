@@ -250,7 +250,7 @@ def _unpack(step: _Step) -> Node:
 def _grouped(step: _Step) -> Node:
     """Padded rows lie past the last group."""
     left, right, bounds = step.source_axes
-    _require(not varies(*left[1:], *right[1:], *bounds))
+    _require(not varies(*left[2:], *right[2:], *bounds))
     return step.node(*step.sources)
 
 

@@ -83,10 +83,10 @@ def _contraction(node: Node) -> list[Labels]:
 
 
 def _grouped(node: Node) -> list[Labels]:
-    """The bounds count whole rows, so those stay together."""
-    matrices, rows = [None, "in", "out"], [None, "out"]
-    right, result = (matrices, rows) if node.ndim == 2 else (rows, matrices)
-    return [[None, "in"], right, [], result]
+    """The bounds count a part's rows, so those stay together."""
+    matrices, rows = ["part", None, "in", "out"], ["part", None, "out"]
+    right, result = (matrices, rows) if node.ndim == 3 else (rows, matrices)
+    return [["part", None, "in"], right, ["part"], result]
 
 
 def _batch_and_heads(node: Node) -> list[Labels]:

@@ -124,6 +124,28 @@ def test_another_routing_takes_the_same_plan(device, rng, monkeypatch):
     assert len(plans) == 1
 
 
+@slow
+@pytest.mark.parametrize("split", [None, "parts", "columns"])
+def test_parts_are_independent_and_devices_share_them_out(rng, split):
+    inputs = [sample(rng, shape) for shape in ((2, 20, 16), (3, 24, 16), (3, 24))]
+    ends, group = torch.tensor([[4, 4, 20], [0, 9, 15]]), ("cpu", "cpu:1")
+    x, weights, bias = leaves = [x.clone().requires_grad_() for x in inputs]
+    y = torch.stack([looped(x[n], weights.mT, ends[n], bias) for n in range(2)])
+    expected = y, *torch.autograd.grad((y * y).sum(), leaves)
+
+    dims = {None: (), "parts": (0, None, None, 0), "columns": (None, 1, 1, None)}[split]
+    given = to_engine([*inputs, ends], "cpu")
+    given = [x.shard(group, dim) for x, dim in zip(given, dims, strict=False)] or given
+    x, weights, bias = leaves = [x.realize().detach().requires_grad_() for x in given[:3]]
+    with engine.profile(timed=True) as profile:
+        y = F.grouped_mm(x, weights.mT, offs=given[3], bias=bias)
+        engine.realize(*(found := (y, *engine.autograd.grad((y * y).sum(), leaves))))
+    for ours, theirs in zip(found, expected, strict=True):
+        assert (to_torch(ours.to("cpu")) - theirs).norm() < 1e-5 * theirs.norm()
+    flops = sum(x.flops for x in profile.records if x.name.startswith("grouped"))
+    assert flops == 3 * 2 * x.numel() * 24  # on all devices together
+
+
 def check_quantized(device, rng, counts, form, dtype=torch.float32):
     codes = sample(rng, (len(counts) * 48, 64), torch.uint8, 0, 15)
     scales = sample(rng, (len(codes), 2), torch.float16, 0.01, 0.1)

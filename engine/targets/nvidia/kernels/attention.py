@@ -23,6 +23,11 @@ _TALL_FROM_QUERIES = 3072
 _SHORT = 64  # queries and keys, which would leave three quarters of Hopper's tile empty
 
 
+def _holds_more(problem: Problem) -> bool:
+    """Whether a step has one more tile in registers: dropout's factors, or the cap's slopes."""
+    return bool(problem.operands.factors or problem.scores.cap)
+
+
 def _hopper(problem: Problem, role: Role, size: int) -> Iterator[Tiling]:
     """Own rows are never held in registers, which the assembler may overwrite in the loop."""
     plain = partial(Tiling, WGMMA[problem.query.dtype])
@@ -32,7 +37,7 @@ def _hopper(problem: Problem, role: Role, size: int) -> Iterator[Tiling]:
         TO_QUERY: (lagged(2, 128, 4, 2), lagged(2, 64, 4), plain(1, 64, 2)),
         TO_KEY: (plain(2, 128, 4, 2), plain(2, 64, 2, 2), plain(1, 64, 2)),
     }[role][size]
-    has_more = problem.operands.factors or problem.scores.cap  # a tile more, in registers
+    has_more = _holds_more(problem)
     is_tight = size == 2 and role is TO_KEY and problem.limits_before
     if problem.operands.bias:  # its loads need registers
         columns = 64 if sum(problem.widths[side] for side in role.summed) <= 128 else 32
@@ -58,9 +63,10 @@ def _ampere(problem: Problem, role: Role, size: int) -> Iterator[Tiling]:
 def _short(problem: Problem, role: Role, size: int) -> Iterator[Tiling]:
     """Small blocks, of which many share a multiprocessor, with no more warps than have rows."""
     rows, columns = (problem.queries, problem.keys)[:: -1 if role.owns_keys else 1]
+    most = 32 if _holds_more(problem) else _SHORT
     for tiling in _ampere(problem, role, size):
         groups = min(tiling.groups, power_of_two(ceil_div(rows, 16)))
-        step = min(tiling.columns, 16 * power_of_two(ceil_div(columns, 16)))
+        step = min(tiling.columns, most, 16 * power_of_two(ceil_div(columns, 16)))
         yield replace(tiling, groups=groups, slabs=1, columns=step)
 
 
