@@ -19,6 +19,7 @@ from zoo.data.images.class_folders import image_folders
 from zoo.data.images.folders import list_images
 from zoo.data.images.loader import Framing, centre_crops, random_crops
 from zoo.data.images.standard import DATA_SETS
+from zoo.data.sources import DataFile
 from zoo.data.text.columns import Columns
 from zoo.data.text.corpus import load_corpus
 from zoo.data.text.detection import detect_kind
@@ -76,12 +77,12 @@ def _corpus(path: Path) -> object:
 
 
 def _labelled(path: Path) -> object:
-    detect_kind(str(path), ["*"], "", "")
+    detect_kind([DataFile(path)], Columns())
     return read_labelled([path], Columns()).digest
 
 
 def _questions(path: Path) -> object:
-    detect_kind(str(path), ["*"], "", "")
+    detect_kind([DataFile(path)], Columns())
     return make_windows(read_questions([path]), PairTokenizer.byte_level(), 128)
 
 

@@ -97,6 +97,10 @@ def train(
     freeze_backbone: Annotated[
         bool, Option("--freeze-backbone", help="With --from, train only a classifier's head.")
     ] = False,
+    class_weights: Annotated[
+        str | None,
+        Option(metavar="balanced|A,B,...", help="How much each class counts."),
+    ] = None,
     quantize: Quantize = None,
     context: Context = None,
     out: Annotated[
@@ -154,9 +158,13 @@ def train(
     from zoo.cli.training import train_command
     from zoo.config.code import Code
     from zoo.config.overrides import FLAGS, Overrides
+    from zoo.config.values import Typed
     from zoo.train.job import as_one_job
 
-    given = locals() | {"from_model": start}
+    given = locals() | {
+        "from_model": start,
+        "class_weights": class_weights and Typed(class_weights),
+    }
     flags = {key: given[name] for name, key in FLAGS.items() if given[name] is not False}
     overrides = Overrides(assignments or (), flags, lr, Code().with_files(code or ()))
     with as_one_job():

@@ -25,6 +25,9 @@ TASKS = {
     "images": "zoo.tasks.photos:PhotoClassification",
     "masked_text": "zoo.tasks.masked_language:MaskedLanguageModelling",
     "labelled_text": "zoo.tasks.text_classification:TextClassification",
+    "multilabel_text": "zoo.tasks.text_classification:MultilabelClassification",
+    "scored_text": "zoo.tasks.text_classification:Regression",
+    "tagged_text": "zoo.tasks.tagging:Tagging",
     "questions": "zoo.tasks.answering:QuestionAnswering",
     "volumes": "zoo.tasks.segmentation:Segmentation",
     # Each of these becomes one of the others, by the model and the data.

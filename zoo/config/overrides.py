@@ -26,6 +26,7 @@ FLAGS = {
     "lora": "finetune.lora_rank",
     "eval_every": "eval.every_steps",
     "monitor": "eval.monitor",
+    "class_weights": "loss.class_weights",
     **{name: f"finetune.{name}" for name in ("quantize", "freeze_backbone")},
     **{
         name: f"train.{name}"

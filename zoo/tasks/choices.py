@@ -8,16 +8,19 @@ from zoo import hub
 from zoo.config.overrides import Overrides, resolve
 from zoo.config.recipes import find_recipe
 from zoo.config.schema import Config, TaskForm
-from zoo.data.text.detection import detect_kind
+from zoo.data.text.detection import detect_kind, label_kind
 from zoo.errors import ZooError
 from zoo.models import family_of
-from zoo.tasks.encoder import LabelData
+from zoo.tasks.labelled import SeveralLabelsData
 
 # The recipe and the task that score a published model, by its kind and its head.
 _SCORERS = {
     ("decoder", ""): ("sft", "language"),
     ("encoder", "tokens"): ("bert", "masked_text"),
     ("encoder", "classes"): ("classify", "labelled_text"),
+    ("encoder", "multilabel"): ("classify", "multilabel_text"),
+    ("encoder", "scores"): ("classify", "scored_text"),
+    ("encoder", "tags"): ("classify", "tagged_text"),
     ("encoder", "spans"): ("bert", "questions"),
     ("image", ""): ("classify", "images"),
     ("volume", ""): ("unet3d", "volumes"),
@@ -26,7 +29,7 @@ _SCORERS = {
 
 @dataclass(frozen=True)
 class _Recipe(Config):
-    data: LabelData
+    data: SeveralLabelsData
 
 
 class AnyEncoderTask(TaskForm):
@@ -36,8 +39,8 @@ class AnyEncoderTask(TaskForm):
     @staticmethod
     def choose(config: _Recipe) -> str:
         data = config.data
-        path = next(iter(data.paths), "")
-        return detect_kind(path, data.files, data.text_column, data.label_column)
+        files = data.find(quiet=True).train if data.paths else []
+        return detect_kind(files, data.named_columns, data.label_columns)
 
 
 class AnyClassifier(TaskForm):
@@ -58,7 +61,9 @@ class AnyClassifier(TaskForm):
                 f"{name} is neither an encoder nor a model of pictures. Choose one from `zoo list`"
                 + ("; `zoo train sft` takes language models." if kind == "decoder" else ".")
             )
-        return "images" if kind == "image" else "labelled_text"
+        if kind == "image" or not (data := config.data).paths:
+            return "images" if kind == "image" else "labelled_text"
+        return label_kind(data.find(quiet=True).train[0], data.named_columns, data.label_columns)
 
 
 def published_config(folder: Path) -> Config:

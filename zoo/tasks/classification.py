@@ -31,6 +31,7 @@ from zoo.devices.placement import Placement
 from zoo.errors import NotFiniteError, ZooError
 from zoo.models import MODELS
 from zoo.report.guesses import Guesses
+from zoo.tasks.scores import classifier_evaluation
 from zoo.tasks.task import DatasetInfo, Evaluation, Prediction, Query, Task, around_faults
 
 CALIBRATION_IMAGES = 5000
@@ -137,18 +138,16 @@ class ImageClassification(Task):
             self._scorer = Scorer(model, test, self._data_set, self.config, self.placement)
         single, combined = self._scorer.score(self.config.eval.views if final else 1)
         guesses = Guesses.of(test.labels, [combined])
-        metrics = guesses.metrics()
         if not final:
-            return Evaluation(metrics, len(test))
-        if self.config.eval.views > 1:
-            metrics["single_view_accuracy"] = float(np.mean(single.argmax(1) == test.labels))
-        from zoo.report.classifier import classifier_sections, picture  # Pillow is slow to import.
+            return classifier_evaluation(guesses, self._data_set.classes, None)
+        from zoo.report.classifier import picture  # Pillow is slow to import.
 
         def show(index: int) -> str:
             return picture(test.images[index].transpose(1, 2, 0), f"Test image {index}")
 
-        sections = classifier_sections(guesses, self._data_set.classes, show)
-        return Evaluation(metrics, len(test), sections)
+        alone = float(np.mean(single.argmax(1) == test.labels))
+        more = {"single_view_accuracy": alone} if self.config.eval.views > 1 else {}
+        return classifier_evaluation(guesses, self._data_set.classes, show, **more)
 
     def predict(self, model: nn.Module, query: Query) -> list[Prediction]:
         from zoo.data.images.pictures import fault_of  # Pillow is slow to import.

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,15 +31,6 @@ SHORTEST_CONTEXT = 8
 class TableData(TextData):
     text_column: str = ""
     pair_column: str = ""
-
-
-@dataclass(frozen=True)
-class LabelData(TableData):
-    label_column: str = ""
-    label_case: Literal["auto", "distinct", "merged"] = "auto"
-
-    WANTED = "a table of texts and labels"
-    CONTEXT = 128
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,13 @@ def summed(loss: Any, batch: Any, means: Mapping[str, Tensor]) -> Loss:
     return Loss(total, items, logs)
 
 
+def weighted_sum(losses: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor | int]:
+    """As in PyTorch, the mean is over the weights."""
+    if weights is None:
+        return losses.sum(), losses.numel()
+    return (losses * weights).sum(), weights.sum()
+
+
 def tensors_in(value: Any) -> Iterator[Tensor]:
     """Inside any tuples, lists and dicts."""
     if isinstance(value, Tensor):

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -18,7 +18,6 @@ from zoo.config.sections import (
     Amount,
     Fraction,
     OwnData,
-    SmoothedLoss,
     WhiteLevel,
     WorkerCount,
 )
@@ -34,9 +33,12 @@ from zoo.data.workers import Workers, shared_workers
 from zoo.errors import ZooError
 from zoo.models.images.interface import ImageSettings
 from zoo.models.labels import same_classes
-from zoo.report.classifier import classifier_sections, picture
+from zoo.report.classifier import picture
 from zoo.report.guesses import Guesses
+from zoo.tasks.class_weights import ClassLoss, balanced, described
 from zoo.tasks.hub_task import HubTask
+from zoo.tasks.losses import weighted_sum
+from zoo.tasks.scores import classifier_evaluation
 from zoo.tasks.task import Batch, DatasetInfo, Evaluation, Prediction, Query, around_faults, scoring
 
 THUMBNAIL = Framing(124)
@@ -60,7 +62,7 @@ class PhotoData(OwnData):
 @dataclass(frozen=True)
 class PhotoRecipe(Config):
     data: PhotoData
-    loss: SmoothedLoss
+    loss: ClassLoss
 
 
 class PhotoClassification(HubTask):
@@ -84,6 +86,7 @@ class PhotoClassification(HubTask):
         details = {
             "classes": len(train.classes),
             "class_names": list(train.classes),
+            **described(self._classes, self._class_weights),
             "splits": describe_splits(
                 _parts(self._folders[0]), _parts(self._validation_folders), data.validation_share
             ),
@@ -104,6 +107,8 @@ class PhotoClassification(HubTask):
     def batch(self, epoch: int, index: int) -> Batch:
         pixels, labels = self._loader.batch(epoch, index)
         arrays: dict[str, NDArray[Any]] = {"pixels": pixels, "labels": labels}
+        if self._class_weights is not None:
+            arrays["weights"] = self._class_weights[labels]
         if alpha := self.config.data.mixup:
             share = np.random.default_rng([self.config.train.seed, epoch, index, 1]).beta(
                 alpha, alpha
@@ -111,7 +116,7 @@ class PhotoClassification(HubTask):
             arrays["shares"] = np.full(len(labels), share, np.float32)
         return self.placement.batch(arrays, self.config.train.batch_size)
 
-    def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, int]:
+    def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | int]:
         """Mixup (Zhang et al., 2018) blends the batch with itself in reverse."""
         images, labels, shares = (
             self._normalize(batch["pixels"]),
@@ -127,24 +132,24 @@ class PhotoClassification(HubTask):
             return F.cross_entropy(logits, targets, label_smoothing=smoothing, reduction="none")
 
         if shares is None:
-            return losses(labels).sum(), len(labels)
-        return (shares * losses(labels) + (1 - shares) * losses(labels.flip(0))).sum(), len(labels)
+            return weighted_sum(losses(labels), batch.get("weights"))
+        weights = batch.get("weights", engine.ones_like(shares))
+        first, second = shares * weights, (1 - shares) * weights.flip(0)
+        return (first * losses(labels) + second * losses(labels.flip(0))).sum(), weights.sum()
 
     def evaluate(self, model: nn.Module, final: bool) -> Evaluation:
         if not len(files := self._validation):
             return Evaluation({}, 0)
         size = min(self.config.eval.batch_size, len(files))
         guesses = Guesses.of(files.labels, self._score_files(model, files, size))
-        metrics = {**guesses.metrics(), "top5_accuracy": float(np.mean(guesses.ranks < 5))}
-        if not final:
-            return Evaluation(metrics, len(files))
 
         def show(index: int) -> str:
             return picture(centre_crops(THUMBNAIL, files.paths([index]))[0], files.name(index))
 
-        sections = classifier_sections(guesses, imagenet.class_names(self._classes), show)
-        counts = {"skipped_images": self._skipped} if self._skipped else {}
-        return Evaluation(metrics, len(files), sections, details=counts)
+        names, top5 = imagenet.class_names(self._classes), float(np.mean(guesses.ranks < 5))
+        scored = classifier_evaluation(guesses, names, show if final else None, top5_accuracy=top5)
+        skipped = {"skipped_images": self._skipped} if self._skipped else {}
+        return replace(scored, details=scored.details | skipped)
 
     def predict(self, model: nn.Module, query: Query) -> list[Prediction]:
         check = partial(fault_of, white=self.config.data.white_level)
@@ -221,6 +226,11 @@ class PhotoClassification(HubTask):
     def _classes(self) -> tuple[str, ...]:
         shape = self._builder.architecture
         return imagenet.class_ids(shape.labels, shape.classes)
+
+    @cached_property
+    def _class_weights(self) -> NDArray[np.float32] | None:
+        counts = np.bincount(self._training.labels, minlength=len(self._classes))
+        return self.config.loss.weights(self._classes, balanced(counts))
 
     @cached_property
     def _framing(self) -> Framing:

@@ -222,7 +222,7 @@ class Task(TaskForm):
             count += float(items)
             for name, value in {"loss": total, **logs}.items():
                 sums[name] = sums.get(name, 0.0) + value.item()
-        metrics = {f"val_{name}": total / max(count, 1) for name, total in sums.items()}
+        metrics = {f"val_{name}": total / (count or 1) for name, total in sums.items()}
         return Evaluation(metrics, len(validation))
 
     def predict(self, model: nn.Module, query: Query) -> Sequence[Prediction]:

@@ -1,185 +1,184 @@
-"""Telling a text's class, from a table of texts and labels."""
+"""Telling a text's class, its several classes, or its score, from a table of texts and labels."""
 
-import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
-from zoo.config.schema import Config
-from zoo.config.sections import (
-    SmoothedLoss,
-)
-from zoo.data.former import FORMER
-from zoo.data.layout import UNLABELLED, some, split_named
-from zoo.data.order import filled, sample, stratified
-from zoo.data.text.columns import Columns
-from zoo.data.text.files import data_files
-from zoo.data.text.labelled import LabelledTexts, lacks_labels, read_labelled
-from zoo.data.text.padding import Row, marked_row, pad_rows
+from zoo.data.sources import DataFile
+from zoo.data.text.labelled import LabelledTexts, read_labelled, read_multilabel, read_scored
 from zoo.errors import ZooError
-from zoo.models.encoders.interface import EncoderSettings
-from zoo.models.labels import same_classes, told_apart
-from zoo.report.classifier import classifier_sections, quotation
+from zoo.models.encoders.interface import HEADS
+from zoo.models.labels import told_apart
+from zoo.report.classifier import quotation
 from zoo.report.guesses import Guesses
-from zoo.tasks.encoder import EncoderRecipe, EncoderTask, LabelData, run_encoder
-from zoo.tasks.task import Batch, DatasetInfo, Evaluation, Query
-
-_TOKENIZED_AT_ONCE = 4096
-
-log = logging.getLogger(__name__)
+from zoo.tasks.class_weights import ClassLoss, WeightedLoss, balanced
+from zoo.tasks.encoder import run_encoder
+from zoo.tasks.labelled import LabelRecipe, SeveralLabelsData, WholeTextTask
+from zoo.tasks.losses import weighted_sum
+from zoo.tasks.scores import Tally, classifier_evaluation, regression_scores
+from zoo.tasks.task import Batch, Evaluation, Query
 
 
 @dataclass(frozen=True)
-class LabelRecipe(EncoderRecipe):
-    data: LabelData
-    loss: SmoothedLoss
+class ClassRecipe(LabelRecipe):
+    loss: ClassLoss
 
 
-class TextClassification(EncoderTask):
-    Recipe = LabelRecipe
-    config: LabelRecipe
+class TextClassification(WholeTextTask):
+    Recipe = ClassRecipe
+    config: ClassRecipe
+    head = "classes"
 
-    @classmethod
-    def settle(cls, config: LabelRecipe) -> Config:
-        """Using the model depends on whether it takes pairs."""
-        if not (data := config.data).paths:
-            return config
-        files = data_files(data.paths, data.files, data.rules, quiet=True)[0]
-        named = Columns(data.text_column, data.label_column, data.pair_column, rules=data.rules)
-        if not (found := named.chosen(files[0])).pair:
-            return config
-        return replace(config, data=replace(data, text_column=found.text, pair_column=found.pair))
-
-    def dataset_info(self, download: bool) -> DatasetInfo:
-        train, per_step = self._training, self.config.train.examples_per_step
-        if not self.config.finetune.model:
-            log.info("This starts from random weights. --from bert does far better on few rows.")
-        details = {
-            **train.taken,
-            "classes": len(train.classes),
-            "class_names": list(train.classes),
-            "splits": self._splits_in_words,
-            "context": self._context,
-            "train_tokens": sum(len(row.tokens) for row in self._training_rows),
-        }
-        counts = len(train), len(self._validation), filled(len(train), per_step)
-        return DatasetInfo(self.config.data.source, *counts, train.digest, details)
-
-    def batch(self, epoch: int, index: int) -> Batch:
-        chosen = self._choose(self._training_rows, epoch, index)
-        arrays = pad_rows([self._training_rows[n] for n in chosen], len(chosen), self._context)
-        arrays["labels"] = self._training.labels[chosen]
-        return self.placement.batch(arrays)
-
-    def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, int]:
+    def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | int]:
         logits, smoothing = run_encoder(model, batch), self.config.loss.label_smoothing
-        total = F.cross_entropy(logits, batch["labels"], label_smoothing=smoothing, reduction="sum")
-        return total, len(logits)
+        losses = F.cross_entropy(
+            logits, batch["labels"], label_smoothing=smoothing, reduction="none"
+        )
+        return weighted_sum(losses, batch.get("weights"))
 
     def evaluate(self, model: nn.Module, final: bool) -> Evaluation:
         if not len(examples := self._validation):
             return Evaluation({}, 0)
         guesses = Guesses.of(examples.labels, [self._scores(model, self._validation_rows)])
-        sections = classifier_sections(
-            guesses, examples.classes, lambda index: quotation(examples.shown(index))
-        )
-        return Evaluation(guesses.metrics(), len(examples), sections)
+        return classifier_evaluation(guesses, self._classes, lambda n: quotation(examples.shown(n)))
 
     def predict(self, model: nn.Module, query: Query) -> list[dict[str, float]]:
         rows = np.exp(self._scores(model, self._encode(query.inputs, query.seconds))).tolist()
-        names = told_apart(self._builder.architecture.labels)
-        return [dict(zip(names, row, strict=True)) for row in rows]
+        return [dict(zip(told_apart(self._classes), row, strict=True)) for row in rows]
 
-    def _scores(self, model: nn.Module, rows: Sequence[Row]) -> NDArray[Any]:
-        scores = dict(self._infer_rows(model, rows))
-        return np.stack([scores[index] for index in range(len(rows))])
+    def _read(self, files: Sequence[DataFile], classes: Sequence[str]) -> LabelledTexts:
+        data = self.config.data
+        return read_labelled(files, data.named_columns, classes, data.label_case)
+
+    def _targets(self, labels: NDArray[Any]) -> dict[str, NDArray[Any]]:
+        weights = self._class_weights
+        return {"labels": labels} | ({} if weights is None else {"weights": weights[labels]})
 
     def _outputs(self, model: nn.Module, batch: Batch) -> Tensor:
         return F.log_softmax(run_encoder(model, batch), dim=1)
 
-    def fit_architecture(self, architecture: EncoderSettings) -> EncoderSettings:
-        """A classifier of the data's classes keeps their names and their order."""
-        labels = ("0", "1") if self.config.data.is_missing else self._split[0].classes
-        if architecture.head == "classes" and same_classes(labels, architecture.labels):
-            labels = architecture.labels
-        return architecture.with_head("classes", labels)
+    @cached_property
+    def _class_weights(self) -> NDArray[np.float32] | None:
+        counts = np.bincount(self._training.labels, minlength=len(self._classes))
+        return self.config.loss.weights(self._classes, balanced(counts))
 
-    def _encode(self, texts: Sequence[str], seconds: Sequence[str]) -> list[Row]:
-        if seconds and self._builder.source.segments < 2:
-            raise ZooError("this model takes single texts, and the data has pairs.")
-        tokenizer, rows, cut = self._tokenizer, [], 0
-        marks = tokenizer.opening, tokenizer.separator
-        for start in range(0, len(texts), _TOKENIZED_AT_ONCE):
-            parts = (side[start : start + _TOKENIZED_AT_ONCE] for side in (texts, seconds) if side)
-            sides = [tokenizer.encode_batch(part, start=False, special=True) for part in parts]
-            for tokens in zip(*sides, strict=True):
-                row, is_cut = marked_row(tokens, *marks, self._context, tokenizer.joint)
-                rows.append(row)
-                cut += is_cut
-        if cut:
-            log.warning(f"Texts cut short by the --context of {self._context:,} tokens: {cut:,}.")
-        return rows
 
-    @property
-    def _columns(self) -> Columns:
+@dataclass(frozen=True)
+class MultilabelRecipe(LabelRecipe):
+    data: SeveralLabelsData
+    loss: WeightedLoss
+
+
+class MultilabelClassification(WholeTextTask):
+    """Each class is told apart from the others: it is there if its probability is over a half."""
+
+    Recipe = MultilabelRecipe
+    config: MultilabelRecipe
+    head = "multilabel"
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        logits, labels = run_encoder(model, batch), batch["labels"].float()
+        losses = F.binary_cross_entropy_with_logits(logits, labels, reduction="none")
+        return losses * batch["weights"] if "weights" in batch else losses
+
+    def evaluate(self, model: nn.Module, final: bool) -> Evaluation:
+        if not len(labels := self._validation.labels):
+            return Evaluation({}, 0)
+        present, absent = self._scores(model, self._validation_rows).transpose(1, 0, 2)
+        guesses = present > absent
+        tally = Tally(self._classes, (guesses & labels).sum(0), guesses.sum(0), labels.sum(0))
+        metrics = {
+            "val_loss": -float(np.where(labels, present, absent).mean(dtype=np.float64)),
+            "accuracy": float((guesses == labels).all(1).mean()),
+            "f1": tally.macro_f1,
+            "micro_f1": tally.micro["f1"],
+        }
+        return Evaluation(metrics, len(labels), details={"per_class": tally.per_class})
+
+    def _read(self, files: Sequence[DataFile], classes: Sequence[str]) -> LabelledTexts:
         data = self.config.data
-        return Columns(data.text_column, data.label_column, data.pair_column, rules=data.rules)
+        return read_multilabel(
+            files, data.named_columns, data.label_columns, classes, data.label_case
+        )
+
+    def _targets(self, labels: NDArray[Any]) -> dict[str, NDArray[Any]]:
+        """A class's weight is that of the rows which have it, as PyTorch's pos_weight."""
+        if (weights := self._class_weights) is None:
+            return {"labels": labels}
+        return {"labels": labels, "weights": np.where(labels, weights, np.float32(1))}
+
+    def _outputs(self, model: nn.Module, batch: Batch) -> Tensor:
+        logits = run_encoder(model, batch)
+        return F.logsigmoid(engine.stack([logits, -logits], dim=1))
 
     @cached_property
-    def _files(self) -> tuple[list[Path], list[Path]]:
-        """Less those that are named for testing or as unlabelled, and have no labels."""
-        train, held_out = super()._files
-        if self.config.data.rules == FORMER:
-            return train, held_out
-        named = [file for file in train if split_named(file.name)[0] == UNLABELLED]
-        if unlabelled := [file for file in named + held_out if lacks_labels(file, self._columns)]:
-            log.info(f"Not using {some(file.name for file in unlabelled)}, with no labels.")
-        kept = [file for file in train if file not in unlabelled]
-        return kept or train, [f for f in held_out if f not in unlabelled]
+    def _class_weights(self) -> NDArray[np.float32] | None:
+        present = self._training.labels.sum(0)
+        odds = (len(self._training) - present).clip(min=1) / present.clip(min=1)
+        return self.config.loss.weights(self._classes, odds)
 
-    @cached_property
-    def _split(self) -> tuple[LabelledTexts, LabelledTexts]:
-        """The training files' rows: those to train on, and any that are set aside."""
-        is_begun = self.home and (self.home / "config.json").exists()
-        known = self._builder.source.labels if is_begun else ()
-        examples = read_labelled(self._files[0], self._columns, known, self.config.data.label_case)
-        if len(examples.classes) < 2:
+
+@dataclass(frozen=True)
+class RegressionRecipe(LabelRecipe):
+    data: SeveralLabelsData
+
+
+class Regression(WholeTextTask):
+    Recipe = RegressionRecipe
+    config: RegressionRecipe
+    head = "scores"
+
+    def initialize(self, model: nn.Module) -> None:
+        """A new head starts at the labels' mean and scale, which small steps might never reach."""
+        source = self._builder.source
+        if self.config.finetune.model and (source.head, source.labels) == (
+            self.head,
+            self._classes,
+        ):
+            return
+        layer, labels = model.get_submodule(HEADS[self.head].layer), self._training.labels
+        mean, deviation = (
+            engine.tensor(each, dtype=engine.float32, device="cpu")
+            for each in (labels.mean(0, np.float64), labels.std(0, np.float64))
+        )
+        weight = layer.weight.detach().cpu() * deviation[:, None]
+        with engine.no_grad():
+            layer.weight.copy_(weight.realize())
+            layer.bias.copy_(mean)
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        return F.mse_loss(run_encoder(model, batch), batch["labels"], reduction="none")
+
+    def evaluate(self, model: nn.Module, final: bool) -> Evaluation:
+        if not len(labels := self._validation.labels):
+            return Evaluation({}, 0)
+        scores = regression_scores(labels, self._scores(model, self._validation_rows))
+        return Evaluation({"val_loss": scores["mse"], **scores}, len(labels))
+
+    def _read(self, files: Sequence[DataFile], classes: Sequence[str]) -> LabelledTexts:
+        data = self.config.data
+        examples = read_scored(files, data.named_columns, data.label_columns)
+        if classes and len(classes) != len(examples.classes):
             raise ZooError(
-                f"every row of {self._data_path()} has the label {examples.classes[0]!r}. Give at "
-                "least two classes."
+                f"the model gives {len(classes)} numbers for a text, and {files[0]} has "
+                f"{len(examples.classes)}. Name their columns with --set data.label_columns=A,B."
             )
-        kept, held = stratified(examples.labels, share := self._held_share)
-        if share:
-            log.info(f"Holding out {len(held):,} rows: a seeded {share:.0%} of each class.")
-        return examples.take(kept), examples.take(held)
+        return examples.numbered_as(classes or examples.classes)
 
-    @cached_property
-    def _training(self) -> LabelledTexts:
-        examples = self._split[0].numbered_as(self._builder.architecture.labels)
-        return examples.take(sample(len(examples), self.config.data.train_limit))
+    def _are_same(self, found: Sequence[str], known: Sequence[str]) -> bool:
+        """A single output's name is only that of a column."""
+        return len(found) == len(known) == 1 or super()._are_same(found, known)
 
-    @cached_property
-    def _validation(self) -> LabelledTexts:
-        classes = self._builder.architecture.labels
-        if files := self._validation_files:
-            examples = read_labelled(files, self._columns, classes)
-            taken = (f"{key.replace('_', ' ')}: {names}" for key, names in examples.taken.items())
-            log.info(f"In {files[0].name}, {'; '.join(taken)}.")
-        else:
-            examples = self._split[1].numbered_as(classes)
-        return examples.take(sample(len(examples), self.config.data.test_limit))
+    def _about_labels(self) -> dict[str, Any]:
+        labels = self._training.labels
+        return {"labels": f"numbers from {labels.min():g} to {labels.max():g}, for regression"}
 
-    @cached_property
-    def _training_rows(self) -> list[Row]:
-        return self._encode(self._training.texts, self._training.seconds)
-
-    @cached_property
-    def _validation_rows(self) -> list[Row]:
-        return self._encode(self._validation.texts, self._validation.seconds)
+    def _outputs(self, model: nn.Module, batch: Batch) -> Tensor:
+        return run_encoder(model, batch)

@@ -93,7 +93,7 @@ class TrainStep:
         if self.scaler is None:
             gradients = self._gradients(total)
         else:  # It is the mean that gets scaled, so that the scale does not depend on the batch.
-            scale = self.scaler.tensors()["scale"] / _at_least_one(items)
+            scale = self.scaler.tensors()["scale"] / _not_zero(items)
             gradients = [gradient / scale for gradient in self._gradients(total * scale)]
         return [total.detach(), items, *gradients], logs
 
@@ -109,7 +109,7 @@ class TrainStep:
 
     def _apply(self, sums: Sequence[Any], logs: Logs) -> tuple[Tensor, Logs]:
         total, items, *gradients = sums
-        items = _at_least_one(items)
+        items = _not_zero(items)
         overflow = self.scaler.update_from(gradients) if self.scaler else None
         if self._reduction == "mean":
             gradients = [gradient / items for gradient in gradients]
@@ -143,6 +143,6 @@ class TrainStep:
         return outcome
 
 
-def _at_least_one(items: Tensor | int) -> Tensor | int:
+def _not_zero(items: Tensor | int) -> Tensor | int:
     """A batch with no items has a loss of 0, not NaN."""
-    return items.clamp(min=1) if isinstance(items, Tensor) else max(items, 1)
+    return items.masked_fill(items == 0, 1) if isinstance(items, Tensor) else items or 1

@@ -38,8 +38,8 @@ def classes(labels, case="auto"):
 def test_the_columns_are_found_and_said(header, row, taken):
     found = read(header, row)
     assert tuple(found.taken.values()) == taken
-    assert (found.texts, found.classes) == (["a"], ("x",))
-    assert found.seconds == (["b"] if "pair_column" in found.taken else [])
+    assert (list(found.texts), found.classes) == (["a"], ("x",))
+    assert list(found.seconds) == (["b"] if "pair_column" in found.taken else [])
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_what_is_unclear_or_not_honoured_is_refused_by_name(header, row, phrase)
 def test_named_columns_settle_it():
     lines = "title,content,category,sentiment", "a,b,x,y"
     found = read(*lines, columns=Columns("Title", "sentiment", "content"))
-    assert (found.texts, found.seconds, found.classes) == (["a"], ["b"], ("y",))
+    assert (list(found.texts), list(found.seconds), found.classes) == (["a"], ["b"], ("y",))
     assert found.taken["unused_columns"] == "'category'"
 
 

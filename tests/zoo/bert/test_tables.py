@@ -10,6 +10,7 @@ import pytest
 
 from tests.zoo.bert.conftest import squad
 from zoo import ZooError
+from zoo.data.sources import Sources
 from zoo.data.text.columns import Columns
 from zoo.data.text.detection import detect_kind
 from zoo.data.text.labelled import read_labelled
@@ -31,7 +32,7 @@ def table(rows=ROWS, header=("text", "label"), **manner):
 
 def read(name, content, *arguments):
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    assert detect_kind(name, ["*"], "", "") == "labelled_text"
+    assert detect_kind(Sources(name).find().train, Columns()) not in ("masked_text", "questions")
     return read_labelled([Path(name)], *(arguments or [Columns()]))
 
 
@@ -56,19 +57,19 @@ SAVED = {
 @pytest.mark.parametrize("name", SAVED)
 def test_a_table_reads_like_the_clean_one(name):
     found = read(name, SAVED[name])
-    assert (found.texts, found.classes) == ([text for text, _ in ROWS], ("2", "10"))
+    assert (list(found.texts), found.classes) == ([text for text, _ in ROWS], ("2", "10"))
     assert found.labels.tolist() == [1, 0, 1]
 
 
 def test_quotes_in_an_unquoted_tsv_are_text():
     found = read("glue.tsv", 'text\tlabel\n"open\tYes\nshut"\tno\n"a" b\t yes\n"""c"""\tNO\n')
-    assert found.texts == ['"open', 'shut"', '"a" b', '"c"']
+    assert list(found.texts) == ['"open', 'shut"', '"a" b', '"c"']
     assert (found.classes, found.labels.tolist()) == (("no", "Yes"), [1, 0, 1, 0])
 
 
 def test_rows_of_units_and_totals_are_not_silently_classes(caplog):
     found = read("a.csv", "text,label\n,(stars)\na,1\nb,１\nTotal,2\n")
-    assert (found.texts, found.labels.tolist()) == (["a", "b", "Total"], [0, 0, 1])
+    assert (list(found.texts), found.labels.tolist()) == (["a", "b", "Total"], [0, 0, 1])
     assert "no text: 1, from line 2" in caplog.text
     assert "line 5: no other row has the label '2'" in caplog.text
 
@@ -111,7 +112,7 @@ def test_the_data_tells_the_task():
     }
     for name, (content, kind) in files.items():
         Path(name).write_text(content, "utf-16")
-        assert detect_kind(name, ["*"], "", "") == kind
+        assert detect_kind(Sources(name).find().train, Columns()) == kind
     assert read_questions([Path("flat.jsonl")]) == [Question("Who?", "Ann is in", ("Ann",), 0)]
     Path("flat.jsonl").write_text(json.dumps(flat | {"context": "Bob is in"}))
     with pytest.raises(ZooError, match="line 1: its answer 'Ann' is not in its context"):

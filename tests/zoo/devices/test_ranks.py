@@ -74,7 +74,7 @@ def test_a_signal_to_one_rank_stops_all_and_the_run_resumes(mpirun, trained, rec
 FAULTS = {
     "error": (
         "def fail(trainer): raise ZooError('its disk is gone.')\n"
-        "from zoo.cli import job; job.DEFERENCE_SECONDS = 0\n"
+        "from zoo.train import job; job.DEFERENCE_SECONDS = 0\n"
         "rank == 1 and after_step(7, fail)",
         "its disk is gone",
     ),

@@ -255,7 +255,9 @@ def test_what_is_for_other_models_is_refused(zoo, photo_run, photos):
     run = photo_run[0]
     assert zoo("generate", run, "Hello").refused("not a language model")
     assert zoo("export", run, "--out", "model.gguf").refused("only language models")
-    assert zoo("train", "bert", "--from", run, "--dry-run").refused("is a ResNet", "trains Bert")
+    assert zoo("train", "bert", "--from", run, "--dry-run").refused(
+        "is a ResNet", "trains encoders"
+    )
     assert zoo("train", "resnet18", "--from", run, "--lora", 4, "--dry-run").refused(
         "language models"
     )

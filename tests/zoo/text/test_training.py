@@ -254,7 +254,7 @@ def test_a_dry_run_shows_the_trained_tokens_the_counts_and_the_memory(train, pre
         (["--set", "model.heads=3"], "multiple of heads"),
         (["--set", "model.size=huge"], "Choose from: tiny"),
         (["--set", "model.vocabulary=100"], "the tokenizer has 257 tokens"),
-        (["--set", "data.flip=true"], "is for images"),
+        (["--set", "data.flip=true"], "not for language"),
         (["--lora", 4], "--from"),
         (["--from", "gpt3"], "Did you mean gpt2?"),
         (["--from", "gpt2", "--set", "model.layers=2"], "comes from the model"),

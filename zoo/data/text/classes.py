@@ -4,9 +4,12 @@ import logging
 import re
 import reprlib
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from os import PathLike
+
+import numpy as np
+from numpy.typing import NDArray
 
 from zoo.data.text import rows
 from zoo.data.text.fields import listed
@@ -16,7 +19,7 @@ MAX_CLASSES = 10_000
 FEW_CLASSES = 20  # Up to so many numbers are classes, however seldom they repeat.
 RARE = 1 / 3  # A spelling with less than this share of the usual one's rows is a slip.
 
-_DECIMAL = re.compile(r"[-+]?(\d*\.\d+|\d+,(\d\d?|\d{4,})|\d+(?=e-))(e[-+]?\d+)?", re.IGNORECASE)
+DECIMAL = re.compile(r"[-+]?(\d*\.\d+|\d+,(\d\d?|\d{4,})|\d+(?=e-))(e[-+]?\d+)?", re.IGNORECASE)
 _NONE = {"-1", "-100"}  # As the datasets library and PyTorch mark a row with no label.
 _AMOUNT = re.compile(r"[-+]?[$€£]?\d[\d,.]* ?[%$€£]?")
 _SHORT_WORDS = ("no", "ok", "ja", "si", "sí", "up")
@@ -28,9 +31,33 @@ log = logging.getLogger(__name__)
 class Label:
     """Where a spelling first is, and how many rows have it."""
 
-    file: Path
+    file: PathLike[str]
     line: int
+    code: int
     count: int = 0
+
+
+class Labels:
+    """The spellings that a table's labels have, each with a code, until all have been seen."""
+
+    def __init__(self) -> None:
+        self.found: dict[str, Label] = {}
+
+    def enter(self, name: str, file: PathLike[str], line: int, count: int = 1) -> int:
+        if name not in self.found:
+            if len(self.found) == MAX_CLASSES:
+                raise ZooError(f"{file} has over {MAX_CLASSES:,} labels. Check data.label_column.")
+            self.found[name] = Label(file, line, len(self.found))
+        self.found[name].count += count
+        return self.found[name].code
+
+    def numbered(
+        self, classes: Sequence[str], case: str
+    ) -> tuple[tuple[str, ...], NDArray[np.int64]]:
+        """The `classes`, or with none given those that it finds; and the class of each code."""
+        classes = tuple(classes or find_classes(self.found, case))
+        numbers = number_labels(self.found, classes)
+        return classes, np.array([numbers[name] for name in self.found], np.int64)
 
 
 def find_classes(labels: Mapping[str, Label], case: str) -> list[str]:
@@ -51,8 +78,8 @@ def find_classes(labels: Mapping[str, Label], case: str) -> list[str]:
             log.info("The labels %s are one class.", listed(spellings))
     lone = [name for name, *others in groups.values() if not others and labels[name].count == 1]
     for name in lone[:1]:
-        message = "%s, line %d: no other row has the label %r. Is it a class?"
-        log.warning(message, labels[name].file, labels[name].line, name)
+        message = "%s: no other row has the label %r. Is it a class?"
+        log.warning(message, rows.place(labels[name].file, labels[name].line), name)
     return sorted((spellings[0] for spellings in groups.values()), key=_place)
 
 
@@ -72,29 +99,41 @@ def number_labels(labels: Mapping[str, Label], classes: Sequence[str]) -> dict[s
     return numbers
 
 
+def seldom_repeat(names: Collection[str], rows: int) -> bool:
+    """Whether these are numbers, and too many for the classes of so many rows."""
+    return all(map(_AMOUNT.fullmatch, names)) and len(names) > max(rows / 2, FEW_CLASSES)
+
+
+def lists_several(name: str, names: Collection[str]) -> bool:
+    """Whether the label is several numbers, or is made of others. But 1 000 is one number."""
+    parts = [part.strip() for part in re.split("[|;,]", name)]
+    is_mixture = len(parts) > 1 and all(part in names for part in parts)
+    return is_mixture or bool(re.fullmatch(r"\d+( \d{1,2}| \d{4,})+", name))
+
+
 def _check_are_classes(labels: Mapping[str, Label]) -> None:
     """Labels may also be amounts, several classes in one cell, or a mark that there is none."""
     total = sum(label.count for label in labels.values())
     numbers = sum(bool(_AMOUNT.fullmatch(name)) for name in labels)
-    are_amounts = numbers == len(labels) > max(total / 2, FEW_CLASSES)
+    are_amounts = seldom_repeat(labels, total)
     counts_up = labels.keys() - _NONE == set(map(str, range(len(labels) - 1)))
     for name, label in labels.items():
-        parts = [part.strip() for part in re.split("[|;,]", name)]
-        is_list = re.fullmatch(r"\d+( \d{1,2}| \d{4,})+", name)  # But 1 000 is one number.
         is_stray = name == "-100" or (name == "-1" and len(labels) > 3 and label.count < total / 20)
-        if _DECIMAL.fullmatch(name) or are_amounts:
+        if DECIMAL.fullmatch(name) or are_amounts:
             fault = (
                 f"is {'one of many numbers that seldom repeat' if are_amounts else 'a decimal'}. "
-                "Such labels ask for regression, and only classes are trained. Round them to a "
+                "For regression, add --set task.name=scored_text; for classes, round them to a "
                 "few whole numbers, or give them names"
             )
-        elif is_list or (len(parts) > 1 and all(part in labels for part in parts)):
-            fault = "lists several classes, and a row has one. Keep one, or name the mixture"
+        elif lists_several(name, labels):
+            fault = (
+                "lists several classes. Add --set task.name=multilabel_text, or name the mixture"
+            )
         elif (is_stray and counts_up) or (name in _NONE and numbers == 1 < len(labels)):
             fault = "marks a row with no label. Remove those rows, or give their class a name"
         else:
             continue
-        raise ZooError(f"{label.file}, line {label.line}: the label {name[:80]} {fault}.")
+        raise ZooError(f"{rows.place(label.file, label.line)}: the label {name[:80]} {fault}.")
 
 
 def _are_slips(spellings: list[str], labels: Mapping[str, Label], every: list[list[str]]) -> bool:

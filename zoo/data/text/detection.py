@@ -1,50 +1,103 @@
-"""Tells from the data what BERT is to learn."""
+"""Tells from the data what an encoder is to learn."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 from zoo.data.layout import some, splits_among
-from zoo.data.text import rows
-from zoo.data.text.columns import Columns
-from zoo.data.text.fields import is_harmless
-from zoo.data.text.files import find_files, holds_rows
+from zoo.data.sources import DataFile
+from zoo.data.text import cells, rows
+from zoo.data.text.classes import DECIMAL, lists_several, seldom_repeat
+from zoo.data.text.columns import LABEL_COLUMNS, Columns
+from zoo.data.text.fields import is_blank, is_harmless
+from zoo.data.text.files import holds_rows
+from zoo.data.text.labelled import TICKS
 from zoo.data.text.questions import holds_questions
+from zoo.data.text.tagged import holds_tags
 from zoo.errors import ZooError
 from zoo.files.text import first_line, read_head
 
 _CLASS_NAMES = {"pos", "neg", "positive", "negative", "spam", "ham"}
 _LINES_SEEN = 200
+_ROWS_SEEN = 5000
+_SCORE_COLUMNS = ("score", "similarity", "similarity_score", "relatedness_score")
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 # A label at the end of a line, at its start, and as fastText marks it.
 _LINE_LABELS = (r".*[\t;]([\w-]{1,20})\s*", r"([\w-]{1,20})\t.*", r"__label__(\S+) .*")
 
 
-def detect_kind(path: str, patterns: Sequence[str], text: str, label: str) -> str:
-    """The data's name: "questions", "labelled_text" or "masked_text".
+def detect_kind(files: Sequence[DataFile], columns: Columns, several: Sequence[str] = ()) -> str:
+    """The task's name: "questions", "masked_text", or one of `label_kind`'s.
 
     Rows with more than a text and its id or source count as labelled, so that a label column of an
     unusual name is an error, and is not passed over.
     """
-    if text or label:
-        return "labelled_text"
-    if not path:
-        return "masked_text"
-    files = find_files(Path(path), patterns)
-    file = next(filter(holds_rows, files), files[0])
+    if not files:
+        return "labelled_text" if columns.text or columns.label else "masked_text"
+    file = next((each for each in files if holds_rows(each.path)), files[0])
+    if columns.text or columns.label or holds_tags(file, "", ""):
+        return label_kind(file, columns, several)
     if holds_questions(file):
         return "questions"
-    if not holds_rows(file):
+    if not holds_rows(file.path):
         if _is_labelled(file, Columns()):
-            return "labelled_text"
-        _refuse_other_labels(files)
+            return label_kind(file, columns)
+        _refuse_other_labels([each.path for each in files])
         return "masked_text"
-    if rows.is_json(file):
-        row = next(rows.json_rows(file), (0, None))[1]
+    named = [name for name in _names(file) if not is_harmless(name)]
+    return "masked_text" if named == ["text"] else label_kind(file, columns)
+
+
+def label_kind(file: DataFile, columns: Columns, several: Sequence[str] = ()) -> str:
+    """By the first rows: "labelled_text", "multilabel_text", "scored_text" or "tagged_text".
+
+    `several` are the columns of the labels, if there is one for each. Whatever is wrong with the
+    rows is left for the task's reader to say.
+    """
+    if holds_tags(file, columns.text, columns.label):
+        return "tagged_text"
+    try:
+        named = with_score_column(columns, file)
+        wanted = list(map(rows.field_name, several)) or [named.chosen(file).label]
+        first = (rows.named_fields(row, "a row") for _, row in islice(named.read(file), _ROWS_SEEN))
+        found = [cell for row in first for name in wanted if not is_blank(cell := row.get(name))]
+        has_lists = any(map(cells.is_list, found))
+        items = [cells.items(each, "") if cells.is_list(each) else [each] for each in found]
+        labels = Counter(cells.label(item, "") for each in items for item in each)
+    except (ZooError, rows.RowError):
+        return "multilabel_text" if several else "labelled_text"
+    if several:
+        return "multilabel_text" if set(map(str.lower, labels)) <= TICKS.keys() else "scored_text"
+    are_amounts = named != columns or (seldom_repeat(labels, len(found)) and not has_lists)
+    if all(map(_NUMBER.fullmatch, labels)) and (are_amounts or any(map(DECIMAL.fullmatch, labels))):
+        return "scored_text"
+    # A comma between digits may be a decimal's, so the reader asks.
+    is_mixed = any(lists_several(each, labels) and not DECIMAL.fullmatch(each) for each in labels)
+    return "multilabel_text" if has_lists or is_mixed else "labelled_text"
+
+
+def with_score_column(columns: Columns, file: DataFile) -> Columns:
+    """A table with no column of a label's name may have one of a score's."""
+    if columns.label or not holds_rows(file.path):
+        return columns
+    names = _names(file)
+    scores = [name for name in _SCORE_COLUMNS if name in names]
+    if len(scores) != 1 or not set(names).isdisjoint(LABEL_COLUMNS):
+        return columns
+    return replace(columns, label=scores[0])
+
+
+def _names(file: DataFile) -> list[str]:
+    """Of the first row's fields."""
+    if file.mapping or file.partition or rows.is_columnar(file.path) or rows.is_json(file.path):
+        row = next(file.rows(lambda names: True, "columns"), (0, None))[1]
         names = list(row) if isinstance(row, dict) else []
     else:
-        names = re.split(r'"?[,;\t|]"?', first_line(file).strip('"'))
-    named = [name for name in map(rows.field_name, names) if not is_harmless(name)]
-    return "masked_text" if named == ["text"] else "labelled_text"
+        names = re.split(r'"?[,;\t|]"?', first_line(file.path).strip('"'))
+    return list(map(rows.field_name, names))
 
 
 def _refuse_other_labels(files: Sequence[Path]) -> None:
@@ -73,7 +126,7 @@ def _line_labels(file: Path) -> list[str]:
     return []
 
 
-def _is_labelled(file: Path, columns: Columns) -> bool:
+def _is_labelled(file: DataFile, columns: Columns) -> bool:
     """Excel saves a table as Unicode text with the ending .txt."""
     try:
         return bool(columns.among(rows.named_fields(next(columns.read(file))[1], "a row")))

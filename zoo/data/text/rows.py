@@ -166,8 +166,8 @@ def _constant(name: str) -> float | None:
 def _table_rows(path: Path, is_header: Callable[[Collection[str]], bool], wanted: str) -> Rows:
     """Each row by its columns' names. The header gives the delimiter, and may follow a title."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    lines = _lines(path)
-    head = list(islice(lines, MAX_LINES_ABOVE_HEADER + 1))
+    rest = lines(path)
+    head = list(islice(rest, MAX_LINES_ABOVE_HEADER + 1))
     if not "".join(head).strip():
         return
     if not (found := _find_header(head, is_header)):
@@ -178,7 +178,7 @@ def _table_rows(path: Path, is_header: Callable[[Collection[str]], bool], wanted
         raise ZooError(f"{path}, line {above + 1}: two columns are named {twice[0]!r}. Rename one.")
     needed = max(index for index, name in enumerate(names) if name) + 1
     spaced = f"{delimiter} " in head[above]  # If the header is not, a cell's first spaces are text.
-    body: Iterator[str] = chain(head[above + 1 :], lines)
+    body: Iterator[str] = chain(head[above + 1 :], rest)
     if delimiter == "\t" and _has_a_row_on_each_line(path, above):
         body = map(_with_stray_quotes_escaped, body)
     reader = csv.reader(body, delimiter=delimiter, skipinitialspace=spaced, strict=True)
@@ -197,9 +197,7 @@ def _table_rows(path: Path, is_header: Callable[[Collection[str]], bool], wanted
 
 def _has_a_row_on_each_line(path: Path, above: int) -> bool:
     """Then no quoted cell holds a tab or a line break."""
-    return (
-        len({line.count("\t") for line in islice(_lines(path), above, None) if line.strip()}) == 1
-    )
+    return len({line.count("\t") for line in islice(lines(path), above, None) if line.strip()}) == 1
 
 
 def _with_stray_quotes_escaped(line: str) -> str:
@@ -227,7 +225,7 @@ def _json_fault(error: Exception, start: int, line: int) -> str:
     return f"not valid JSON ({error.msg.removesuffix(' at')}, on line {line} near {near!r}{hint})"
 
 
-def _lines(path: Path) -> Iterator[str]:
+def lines(path: Path) -> Iterator[str]:
     """Only LF ends a line here: U+2028 and its kin are part of the text."""
     rest, count = "", 0
     for block in read_blocks(path):
