@@ -2,7 +2,7 @@
 
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import engine
@@ -22,6 +22,7 @@ from zoo.models import family_of
 from zoo.models.base import Model
 from zoo.models.decoders.interface import LanguageModel
 from zoo.models.weight_names import WeightNames
+from zoo.quantize.layers import Matrix
 from zoo.quantize.models import discard, fill
 
 SINGLE_FILE = "model.safetensors"
@@ -109,8 +110,12 @@ def read_weights(
     dtype: engine.dtype,
     quantize: str | None,
     keep_narrow: bool = False,
+    change: Callable[[str, Matrix], Matrix] = lambda name, weight: weight,
 ) -> None:
-    """Gives a new model the folder's weights, once all their names and shapes are found right."""
+    """Gives a new model the folder's weights, once all their names and shapes are found right.
+
+    A language model's go through `change` first, with their names.
+    """
     parameters = {n: p for n, p in hub_parameters(model).items() if not n.endswith(_COUNTER)}
     shapes = {name: tuple(_as_stored(model, name, p).shape) for name, p in parameters.items()}
     stored = _list_tensors(_names(model), shapes, folder)
@@ -132,7 +137,7 @@ def read_weights(
         return _as_stored(model, name, weight)
 
     if isinstance(model, LanguageModel):
-        fill(model, read, dtype, quantize, keep_narrow, placement)
+        fill(model, lambda name: change(name, read(name)), dtype, quantize, keep_narrow, placement)
         return
     discard(model)
     for name, tensor in _own_tensors(model.to(placement.staging, dtype)).items():

@@ -300,12 +300,15 @@ def export(
         str | None,
         Option(metavar="auto|fp32|bf16|fp16", help="Of the weights. auto keeps the stored one."),
     ] = None,
+    adapter: Annotated[
+        bool, Option("--adapter", help="Write a LoRA run's adapters alone, for peft.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
-    """Write a model as a folder that transformers or timm loads, or as a GGUF file."""
+    """Write a model as a folder that transformers, timm or peft loads, or as a GGUF file."""
     from zoo.cli.exporting import export_command
 
-    export_command(model, out, dtype, as_json)
+    export_command(model, out, dtype, adapter, as_json)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -1,34 +1,82 @@
 """`zoo export`."""
 
 import logging
+import os
+from dataclasses import replace
 from pathlib import Path
 
-from zoo import hub
+import engine
+from engine import nn
+from zoo import hub, lora
 from zoo.cli.console import print_results
+from zoo.config.values import choose
+from zoo.devices.hardware import DTYPES
 from zoo.errors import ZooError
-from zoo.loading import load_for_export, load_tokenizer
+from zoo.loading import find_for_export, load_for_export, load_tokenizer
+from zoo.loading.lineage import lineage_of
+from zoo.loading.runs import load_adapters
 from zoo.models.base import Model
-from zoo.models.decoders.interface import LanguageModel
-from zoo.models.encoders.interface import Encoder
 from zoo.quantize.models import count_weights, packed_matrices
+from zoo.runs import base_model
+from zoo.runs.folder import RunFolder
+from zoo.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
 
-def export_command(name: str, out: Path, dtype: str | None, as_json: bool) -> None:
+def export_command(name: str, out: Path, dtype: str | None, adapter: bool, as_json: bool) -> None:
     hub.check_destination(out)
-    model, source = load_for_export(name, dtype)
+    write = _write_adapter if adapter else _write_model
+    count = write(name, find_for_export(name), out, dtype)
+    files = [each for each in out.rglob("*") if each.is_file()] if out.is_dir() else [out]
+    size = sum(file.stat().st_size for file in files)
+    place = "folder" if out.is_dir() else "file"
+    print_results({place: str(out), "weights": count, "bytes": size}, as_json)
+
+
+def _write_model(name: str, source: RunFolder, out: Path, dtype: str | None) -> int:
+    """Returns the number of weights."""
+    model = _portable(name, load_for_export(source, dtype))
+    if packed_matrices(model):
+        log.info("The quantized weights are written unpacked, which takes more room.")
+        hub.check_room(model.config, "cpu", model.dtype)
+    hub.write_model(model, _tokenizer(model, source), out, lineage_of(source))
+    return count_weights(model)
+
+
+def _write_adapter(name: str, source: RunFolder, out: Path, dtype: str | None) -> int:
+    stored = DTYPES.get(choose(dtype or "auto", ("auto", *DTYPES), "dtype"), engine.float32)
+    if hub.holds_adapter(source.path):
+        model = _portable(name, load_for_export(source, None, merge=False))
+    elif source.config.exists() and (config := source.read_config()).finetune.lora_rank:
+        model = _portable(name, load_adapters(source, config))
+        if packing := config.finetune.packing:
+            log.info(f"It was trained over {packing} weights, and fits best with that --quantize.")
+    else:
+        raise ZooError(f"{name} has no adapters. Train with --lora, or leave out --adapter.")
+    lineage, kept = lineage_of(source), source.base_files
+    if not (lineage.is_published or os.path.exists(lineage.base)) and kept.exists():
+        log.warning(f"{lineage.base} is gone, so the adapter names the run's copy, {kept}.")
+        lineage = replace(lineage, base=os.path.abspath(kept))
+    elif not (lineage.is_published or base_model.is_published(Path(lineage.base))):
+        log.warning(
+            f"peft cannot load {lineage.base}, which this adapts. Give it the folder that "
+            "`zoo export` makes of that model."
+        )
+    base = hub.read_config(kept) if kept.exists() else None
+    hub.write_adapter(model, _tokenizer(model, source), out, lineage, base, stored)
+    frozen = lora.base_weights(model)
+    return sum(each.numel() for key, each in model.named_parameters() if key not in frozen)
+
+
+def _portable(name: str, model: nn.Module) -> Model:
     if not isinstance(model, Model):
         raise ZooError(
             f"{name} holds a {type(model).__name__}, which no other library has. Its weights are "
             "in the run's model.safetensors."
         )
-    tokenizer = load_tokenizer(source) if isinstance(model, Encoder | LanguageModel) else None
-    if packed_matrices(model):
-        log.info("The quantized weights are written unpacked, which takes more room.")
-        hub.check_room(model.config, "cpu", model.dtype)
-    hub.write_model(model, tokenizer, out)
-    files = [each for each in out.rglob("*") if each.is_file()] if out.is_dir() else [out]
-    size = sum(file.stat().st_size for file in files)
-    place = "folder" if out.is_dir() else "file"
-    print_results({place: str(out), "weights": count_weights(model), "bytes": size}, as_json)
+    return model
+
+
+def _tokenizer(model: Model, source: RunFolder) -> Tokenizer | None:
+    return load_tokenizer(source.path) if model.kind in ("decoder", "encoder") else None

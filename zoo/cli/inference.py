@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from engine import nn
-from zoo import hub
 from zoo.cli.console import print_json
 from zoo.cli.inputs import Input, read_inputs, read_passage
 from zoo.cli.scoring import on_device, stored_config
@@ -14,7 +13,7 @@ from zoo.config.schema import Config
 from zoo.devices.placement import Placement
 from zoo.errors import ZooError
 from zoo.files.text import printable
-from zoo.loading import find_run
+from zoo.loading import find_run, load
 from zoo.loading.runs import load_model
 from zoo.runs.folder import RunFolder
 from zoo.tasks import make_task
@@ -85,5 +84,5 @@ def _open(
 ) -> tuple[Config, nn.Module]:
     config = on_device(saved, device, flags)
     if not folder.config.exists():
-        return config, hub.read_model(folder.path, config.train.device)
+        return config, load(folder.path, config.train.device)
     return config, load_model(folder, config, Placement(config.train.device))

@@ -114,7 +114,7 @@ def _score(folder: RunFolder, saved: Config, device: str | None, flags: Flags) -
     if folder.config.exists():
         model = load_model(folder, config, task.placement)
     else:
-        model = hub.read_model(folder.path, config.train.device)
+        model = load(folder.path, config.train.device)
     began = time.perf_counter()
     task.place_frozen()
     task.begin(model)

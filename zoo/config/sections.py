@@ -106,7 +106,9 @@ class FinetuneConfig(Section):
     commit: str = ""  # Of a model on the hub, as the run found it.
     lora_rank: Count = 0
     lora_alpha: Amount = 0.0
-    lora_layers: tuple[str, ...] = ("blocks.*",)
+    lora_layers: tuple[str, ...] = ()  # With none, the family's usual ones.
+    lora_dropout: Annotated[float, Range(0, 0.99)] = 0.0
+    lora_rslora: bool = False
     freeze_backbone: bool = False
     quantize: Literal["none", "int8", "int4", "nf4"] = "none"
 

@@ -3,7 +3,8 @@
 import os
 import re
 import reprlib
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,34 +18,35 @@ from zoo.models.base import Model, Settings
 from zoo.models.family import Family
 from zoo.weights import SINGLE_FILE, has_weights, stored_shapes
 
-ADAPTER_FILE = "adapter_config.json"
+ADAPTER_FILE, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_MODEL_FILE = "model_config.json"  # beside an adapter, the config.json of what it makes
 PREPROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 LOCAL_REMEDY = "give the path of a folder with config.json, the weights and tokenizer.json"
 
 
 def read_config(folder: Path) -> Settings:
+    """Of the weights that are there, without any adapter."""
     if is_gguf(folder):
         return architectures.read_config(GGUFFile(folder))
-    if os.path.exists(folder / ADAPTER_FILE):
-        raise ZooError(
-            f"{folder} holds a PEFT adapter ({ADAPTER_FILE}), which zoo does not apply. Merge it "
-            "with peft's merge_and_unload, and give the folder that save_pretrained then writes."
-        )
     path = folder / "config.json"
     if not os.path.exists(path):
         return _config_from_weights(folder)
+    config = read_settings_file(path)
+    if has_weights(folder) and not (folder / "config.toml").exists():
+        return config.with_shapes(stored_shapes(folder))
+    return config
+
+
+def read_settings_file(path: Path) -> Settings:
     table = read_object(path)
     family = _find_family(table, path)
     if table.get("quantization_config"):
         raise ZooError(f"{path} describes quantized weights. Choose the model's 16-bit original.")
-    table["preprocessor"] = _read_preprocessor(folder)
+    table["preprocessor"] = _read_preprocessor(path.parent)
     try:
-        config = family.config.from_hub(table)
+        return family.config.from_hub(table)
     except ValueError as error:
         raise ZooError(f"{path}: {error}. Mend the file, or choose another model.") from error
-    if has_weights(folder) and not (folder / "config.toml").exists():
-        return config.with_shapes(stored_shapes(folder))
-    return config
 
 
 def _find_family(table: dict[str, Any], path: Path) -> Family:
@@ -98,6 +100,12 @@ def build_model(config: Settings) -> Model:
 
 def outline(config: Settings) -> Any:
     """A model whose random weights will not be used, and so take none of the caller's numbers."""
-    random_state, model = engine.get_rng_state(), build_model(config)
-    engine.set_rng_state(random_state)
-    return model
+    with keeping_random_state():
+        return build_model(config)
+
+
+@contextmanager
+def keeping_random_state() -> Iterator[None]:
+    state = engine.get_rng_state()
+    yield
+    engine.set_rng_state(state)

@@ -7,7 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from zoo.errors import ZooError
-from zoo.hub.architectures import ADAPTER_FILE, LOCAL_REMEDY, PREPROCESSOR_FILES, read_config
+from zoo.hub.architectures import (
+    ADAPTER_FILE,
+    ADAPTER_MODEL_FILE,
+    ADAPTER_WEIGHTS,
+    LOCAL_REMEDY,
+    PREPROCESSOR_FILES,
+    read_config,
+)
 from zoo.hub.origins import DESCRIPTION, choose_side_files
 from zoo.models.base import Settings
 from zoo.weights import INDEX_FILE, PICKLE_SUFFIXES, SINGLE_FILE, pickle_error, shard_names
@@ -55,11 +62,12 @@ def _fetch(repository: str, revision: str | None, vet: Vet, with_weights: bool) 
     """The weights come last, so that a model which cannot be used costs no large download."""
     from huggingface_hub import errors, get_cached_repo_tree
 
-    wanted = [*DESCRIPTION, *PREPROCESSOR_FILES, ADAPTER_FILE]
+    wanted = [*DESCRIPTION, *PREPROCESSOR_FILES, ADAPTER_FILE, ADAPTER_MODEL_FILE, ADAPTER_WEIGHTS]
     folder = _snapshot(repository, revision, wanted)
     if not any((folder / name).exists() for name in ("config.json", ADAPTER_FILE)):
         raise ZooError(f"{repository} lacks config.json. Choose a model in transformers' format.")
-    vet(read_config(folder))
+    if not (is_adapter := (folder / ADAPTER_FILE).exists()):
+        vet(read_config(folder))
     if not with_weights:
         return folder
     try:
@@ -81,6 +89,8 @@ def _fetch(repository: str, revision: str | None, vet: Vet, with_weights: bool) 
         folder = add([SINGLE_FILE])
     elif INDEX_FILE in sizes:
         folder = add(shard_names(add([INDEX_FILE]) / INDEX_FILE))
+    elif is_adapter and ADAPTER_WEIGHTS in sizes:
+        return folder
     elif pickles := sorted(file for file in sizes if file.endswith(PICKLE_SUFFIXES)):
         raise pickle_error(repository, pickles[0])
     else:

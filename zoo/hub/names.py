@@ -8,7 +8,7 @@ from zoo.aliases import ALIASES
 from zoo.errors import ZooError, suggest
 from zoo.gguf.file import is_gguf
 from zoo.hub import download
-from zoo.hub.architectures import LOCAL_REMEDY
+from zoo.hub.architectures import ADAPTER_FILE, ADAPTER_WEIGHTS, LOCAL_REMEDY
 from zoo.weights import INDEX_FILE, PICKLE_SUFFIXES, SINGLE_FILE, pickle_error
 
 _ID = re.compile(r"(?!runs/)\w[\w.-]*/\w[\w.-]*", re.ASCII)  # A mistyped run stays private.
@@ -56,7 +56,7 @@ def _model_of(file: Path) -> Path:
         raise pickle_error(file.parent, file.name)
     if run := run_around(file):
         return run
-    if file.name in (SINGLE_FILE, INDEX_FILE, "config.json"):
+    if file.name in (SINGLE_FILE, INDEX_FILE, "config.json", ADAPTER_FILE, ADAPTER_WEIGHTS):
         return file.parent
     if file.suffix != ".safetensors":
         raise ZooError(f"{file} is a file. Instead, {LOCAL_REMEDY}.")

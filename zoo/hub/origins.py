@@ -8,6 +8,7 @@ from zoo.errors import ZooError
 from zoo.files.json_file import read_object
 from zoo.gguf.file import GGUFFile, is_gguf
 from zoo.gguf.sampling import read_sampling
+from zoo.hub.architectures import ADAPTER_FILE
 from zoo.models.base import Settings
 from zoo.models.decoders.generation import generation_in
 from zoo.models.decoders.interface import LanguageSettings
@@ -84,6 +85,7 @@ def _is_side_file(name: str) -> bool:
     return not (
         is_weights
         or name.startswith(".")
-        or name == "config.toml"  # It would make a run folder of an export.
+        or name
+        in ("config.toml", ADAPTER_FILE)  # They would make a run or an adapter of an export.
         or any(fnmatchcase(name, pattern) for pattern in DESCRIPTION)
     )

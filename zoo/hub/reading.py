@@ -1,18 +1,22 @@
 """Reads the model and the tokenizer of a folder in the hub's format, or of a GGUF file."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import engine
 from zoo.devices.placement import Placement
+from zoo.files.json_file import read_object
 from zoo.gguf import architectures, reading, vocabulary
 from zoo.gguf.file import GGUFFile, is_gguf
+from zoo.hub import adapters, origins
 from zoo.hub.architectures import outline, read_config
 from zoo.hub.memory import check_room
-from zoo.hub.origins import read_origin
 from zoo.models.decoders.interface import LanguageSettings
+from zoo.models.origin import Origin
 from zoo.tokenizer import Tokenizer
+from zoo.tokenizer.files import has_vocabulary
 from zoo.weights import read_weights, stored_tensors
 
 _NARROW = {"F16": engine.float16, "BF16": engine.bfloat16}
@@ -25,7 +29,7 @@ def read_model(
     quantize: str | None = None,
     keep_narrow: bool = False,
 ) -> Any:
-    """The model, in eval mode. It computes in float32 unless told otherwise.
+    """The model without any adapter, in eval mode. It computes in float32 by default.
 
     With `keep_narrow`, a language model's 16-bit matrices stay so, as do a GGUF's with no `dtype`.
     """
@@ -33,7 +37,7 @@ def read_model(
     placement = Placement.of(device)
     file = GGUFFile(folder) if is_gguf(folder) else None
     config = architectures.read_config(file) if file else read_config(folder)
-    origin = read_origin(folder, config)
+    origin = origins.read_origin(folder, config)
     engine.empty_cache(placement.device)
     held, size = working, None
     if file:
@@ -51,11 +55,25 @@ def read_model(
     return model.eval()
 
 
+def read_origin(folder: Path) -> Origin:
+    """An adapter's is its base's, with its own settings for generating."""
+    if (base := _base(folder)) == folder:
+        return origins.read_origin(folder, read_config(folder))
+    origin, own = read_origin(base), read_object(folder / "generation_config.json", optional=True)
+    return replace(origin, generation=own or origin.generation)
+
+
+def _base(folder: Path) -> Path:
+    return adapters.find_base(folder) if adapters.holds_adapter(folder) else folder
+
+
 def stored_dtype(folder: Path) -> engine.dtype:
     """The 16-bit dtype of the model's weights if they all have it, and else float32.
 
     GGUF keeps vectors and positions in float32 whatever their precision, so those do not count.
     """
+    if (base := _base(folder)) != folder:
+        return stored_dtype(base)
     if is_gguf(folder):
         file = GGUFFile(folder)
         names = (n for n in file.tensors if len(file.shape(n)) == 2 and "position" not in n)
@@ -69,4 +87,6 @@ def stored_dtype(folder: Path) -> engine.dtype:
 def read_tokenizer(folder: Path, kind: type[Tokenizer] = Tokenizer) -> Tokenizer:
     if is_gguf(folder):
         return vocabulary.read_tokenizer(GGUFFile(folder))
-    return kind.from_folder(folder)
+    if (base := _base(folder)) == folder:
+        return kind.from_folder(folder)
+    return kind.from_folder(folder, base) if has_vocabulary(folder) else read_tokenizer(base, kind)

@@ -13,6 +13,7 @@ from zoo.files.json_file import write_object
 from zoo.gguf import writing
 from zoo.gguf.file import is_gguf
 from zoo.hub.architectures import PREPROCESSOR_FILES
+from zoo.hub.cards import Lineage, card_files
 from zoo.hub.origins import MAX_SIDE_BYTES, RUN_SIDE_FILES, WEIGHT_SUFFIXES
 from zoo.models.base import Model, Settings
 from zoo.models.decoders.interface import LanguageModel, LanguageSettings
@@ -42,7 +43,12 @@ def check_destination(path: Path) -> None:
         )
 
 
-def write_model(model: Model, tokenizer: Tokenizer | None, path: str | os.PathLike[str]) -> None:
+def write_model(
+    model: Model,
+    tokenizer: Tokenizer | None,
+    path: str | os.PathLike[str],
+    lineage: Lineage | None = None,
+) -> None:
     """Makes a folder that transformers or timm loads, or a GGUF file if the name ends in .gguf. It
     appears whole or not at all, and only where there is nothing to lose.
 
@@ -70,7 +76,9 @@ def write_model(model: Model, tokenizer: Tokenizer | None, path: str | os.PathLi
         config, weights = model.published(weights)
     with new_folder(path) as scratch:
         _write_side_files(config, origin, scratch)
-        _describe(config, tokenizer, origin, scratch, precision)
+        for name, content in card_files(config, origin, lineage or Lineage()).items():
+            write_atomically(scratch / name, content)
+        describe(config, tokenizer, origin, scratch, precision)
         write_weights(model, weights, scratch)
 
 
@@ -83,10 +91,10 @@ def describe_run(
     if "model_type" in config.to_hub():
         own[WEIGHTS_KEY] = RUN_MARK
     _write_side_files(config, origin, folder / RUN_SIDE_FILES)
-    _describe(config, tokenizer, origin, folder, own)
+    describe(config, tokenizer, origin, folder, own)
 
 
-def _describe(
+def describe(
     config: Settings,
     tokenizer: Tokenizer | None,
     origin: Origin,

@@ -16,6 +16,8 @@ from zoo.config.values import choose
 from zoo.devices.hardware import DTYPES, choose_dtype, choose_placement
 from zoo.devices.placement import STRATEGIES, Placement
 from zoo.errors import ZooError
+from zoo.loading.adapters import apply_adapter
+from zoo.loading.lineage import begun_from
 from zoo.loading.runs import load_language_run, load_model
 from zoo.models.base import Model, Settings
 from zoo.models.decoders.interface import LanguageModel, LanguageSettings
@@ -50,29 +52,44 @@ def load(
 def load_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
     """The tokenizer of any model that `load` takes. No weights are downloaded."""
     folder = find_folder(name, weights=False)
-    config = hub.read_config(folder) if (folder / "config.json").exists() else None
+    is_model = (folder / "config.json").exists() or hub.holds_adapter(folder)
+    config = hub.read_config(folder) if is_model else None
     kind = PairTokenizer if isinstance(config, EncoderSettings) else Tokenizer
     return hub.read_tokenizer(folder, kind)
 
 
-def save(model: Model, path: str | os.PathLike[str], tokenizer: Tokenizer | None = None) -> None:
+def save(
+    model: Model,
+    path: str | os.PathLike[str],
+    tokenizer: Tokenizer | None = None,
+    *,
+    adapter_of: str | os.PathLike[str] | None = None,
+) -> None:
     """Writes a new folder that `load` and transformers or timm take, or a file named NAME.gguf.
 
     It has the settings and the side files that the model was loaded with, and any adapters merged.
+    With `adapter_of`, the name of the model that was adapted, it has the adapters alone, for peft.
     """
-    hub.write_model(model, tokenizer, path)
+    if adapter_of is None:
+        hub.write_model(model, tokenizer, path)
+    else:
+        hub.write_adapter(model, tokenizer, Path(path), begun_from(str(adapter_of)))
 
 
-def load_for_export(name: str, dtype: str | None) -> tuple[nn.Module, Path]:
-    """The model on the CPU, and where it lies. By default it keeps its stored precision."""
+def load_for_export(run: RunFolder, dtype: str | None, merge: bool = True) -> nn.Module:
+    """The model on the CPU. By default it keeps its stored precision."""
     request = _Request.of("cpu", dtype or "auto", None)
-    run = find_run(name, request.vet)
     if request.keep_narrow:
         if not run.config.exists():
             hub.read_config(run.path)  # Its errors say more than those of the weights.
-        stored = engine.float32 if run.config.exists() else hub.stored_dtype(run.path)
+        is_trained = run.config.exists() or hub.holds_adapter(run.path)
+        stored = engine.float32 if is_trained else hub.stored_dtype(run.path)
         request = replace(request, dtype=stored, keep_narrow=False)
-    return request.load(run, merge=True), run.path
+    return request.load(run, merge)
+
+
+def find_for_export(name: str) -> RunFolder:
+    return find_run(name, _Request.of("cpu", "auto", None).vet)
 
 
 def load_language(
@@ -138,10 +155,10 @@ class _Request:
         hub.check_room(config, self.placement, dtype, self.quantize)
 
     def load(self, run: RunFolder, merge: bool = False) -> nn.Module:
+        if hub.holds_adapter(run.path):
+            return self._load_adapted(run.path, merge)
         if not run.config.exists():
-            return hub.read_model(
-                run.path, self.placement, self.dtype, self.quantize, self.keep_narrow
-            )
+            return self._read(run.path)
         config, dtype = run.read_config(), self.dtype or engine.float32
         is_requantized = self.quantize and self.quantize != config.finetune.packing
         if is_requantized or (
@@ -152,8 +169,20 @@ class _Request:
             model = load_model(run, config, self.placement)
             model = (lora.merge(model) if merge else model).to(dtype)
         if isinstance(model, Model):
-            model.origin = hub.read_origin(run.path, model.config)
+            model.origin = hub.read_origin(run.path)
         return cast(nn.Module, model)
+
+    def _read(self, path: Path) -> Any:
+        return hub.read_model(path, self.placement, self.dtype, self.quantize, self.keep_narrow)
+
+    def _load_adapted(self, folder: Path, merge: bool) -> nn.Module:
+        """Narrow matrices would round much of an adapter away. Packed ones keep it apart."""
+        adapter, wide = hub.read_adapter(folder), replace(self, keep_narrow=False)
+        is_beside = adapter.base == folder
+        base: Any = wide._read(folder) if is_beside else wide.load(RunFolder(adapter.base))
+        model = apply_adapter(adapter, base, self.placement)
+        model.origin = hub.read_origin(folder)
+        return lora.merge(model) if merge else model
 
 
 def find_run(

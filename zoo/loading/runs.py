@@ -1,6 +1,7 @@
 """Builds the model of a run folder, with its final weights or those of its newest checkpoint."""
 
 import logging
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import engine
@@ -12,11 +13,12 @@ from zoo.errors import ZooError
 from zoo.files.tensor_file import Stored
 from zoo.models.decoders.interface import LanguageModel
 from zoo.quantize.layers import Matrix
-from zoo.quantize.models import discard, fill
-from zoo.runs import checkpoint
+from zoo.quantize.models import discard, fill, unpack
+from zoo.runs import base_model, checkpoint
 from zoo.runs.folder import RunFolder
 from zoo.tasks import make_task
 from zoo.tasks.model_builder import ModelBuilder
+from zoo.weights import read_weights
 
 log = logging.getLogger(__name__)
 
@@ -28,21 +30,72 @@ def load_model(folder: RunFolder, config: Config, placement: Placement) -> nn.Mo
     else:
         model = make_task(config, folder.path).build_model()
     model = placement.place(model.float())
-    path, weights = _run_weights(folder, config)
-    checkpoint.restore(model.state_dict(keep_vars=True), weights, path)
+    path, weights = _run_weights(folder)
+    frozen = lora.base_weights(model) if config.finetune.lora_rank else {}
+    own = {n: each for n, each in model.state_dict(keep_vars=True).items() if n not in frozen}
+    if frozen:
+        restore_base(model, folder, placement)
+    checkpoint.restore(own, weights, path)
     return model.eval()
 
 
-def _run_weights(folder: RunFolder, config: Config) -> tuple[Path, dict[str, Stored]]:
+def load_adapters(folder: RunFolder, config: Config) -> nn.Module:
+    """A LoRA run's model with what it has trained. Its frozen weights are empty."""
+    model = ModelBuilder(config, folder.path).build()
+    frozen, (path, weights) = lora.base_weights(model), _run_weights(folder)
+    for each in frozen.values():
+        each.data = engine.empty(0)
+    own = {n: each for n, each in model.state_dict(keep_vars=True).items() if n not in frozen}
+    checkpoint.restore(own, weights, path)
+    model.origin = hub.read_origin(folder.path)
+    return model.eval()
+
+
+def restore_base(model: nn.Module, folder: RunFolder, placement: Placement) -> None:
+    """Gives a LoRA run's model its frozen weights."""
+    frozen, files = lora.base_weights(model), folder.base_files
+    if not files.exists():
+        checkpoint.restore(frozen, folder.load_weights(folder.base), folder.base)
+        return
+    base_model.verify(files)
+    take_weights(
+        model, frozen, lambda dtype: unpack(hub.read_model(files, placement, dtype), dtype), files
+    )
+
+
+def take_weights(
+    model: nn.Module,
+    names: Collection[str],
+    load: Callable[[engine.dtype], nn.Module],
+    title: Path | str,
+) -> nn.Module:
+    """Gives the model the tensors of these names of another, which is loaded now and returned.
+
+    The random weights that they replace are never computed, and never take room beside them.
+    """
+    names = dict.fromkeys(names)
+    replaced = [each for name, each in model.named_parameters() if name in names]
+    blanks = [engine.zeros_like(each) for each in replaced]
+    for parameter in replaced:
+        parameter.data = engine.empty(0)
+    is_narrow = any(each.dtype == engine.bfloat16 for each in blanks)
+    with hub.keeping_random_state():
+        source = load(engine.bfloat16 if is_narrow else engine.float32)
+    for parameter in replaced:
+        parameter.data = blanks.pop(0)
+    targets, found = model.state_dict(), source.state_dict()
+    taken = {name: found[name] for name in names if name in found}
+    checkpoint.restore({name: targets[name] for name in names}, taken, title)
+    return source
+
+
+def _run_weights(folder: RunFolder) -> tuple[Path, dict[str, Stored]]:
+    """Those that the run has trained."""
     if folder.chosen:
-        path, weights = folder.chosen, _of_the_model(checkpoint.load(folder.chosen)[0])
-    elif folder.is_finished():
-        path, weights = folder.model, folder.load_weights(folder.model)
-    else:
-        path, weights = _unfinished_weights(folder)
-    if config.finetune.lora_rank:
-        weights |= folder.load_weights(folder.base)
-    return path, weights
+        return folder.chosen, _of_the_model(checkpoint.load(folder.chosen)[0])
+    if folder.is_finished():
+        return folder.model, folder.load_weights(folder.model)
+    return _unfinished_weights(folder)
 
 
 def _unfinished_weights(folder: RunFolder) -> tuple[Path, dict[str, Stored]]:
@@ -74,7 +127,12 @@ def load_language_run(
     shapes = {name: tuple(each.shape) for name, each in tensors if name in kept}
     discard(trained)
     hub.check_room(trained.config, placement, dtype, kind)
-    saved = _run_weights(folder, config)[1]
+    saved, has_files = _run_weights(folder)[1], folder.base_files.exists()
+    if config.finetune.lora_rank and has_files:
+        base_model.verify(folder.base_files)
+        shapes = {name: shape for name, shape in shapes.items() if lora.is_adapter(name)}
+    elif config.finetune.lora_rank:
+        saved |= folder.load_weights(folder.base)
     if trained.config.tied:
         saved.pop("head.weight", None)
     checkpoint.check_shapes(shapes, saved, folder.path)
@@ -84,17 +142,20 @@ def load_language_run(
 
     def read(name: str) -> Matrix:
         path, _, part = name.rpartition(".")
-        layer = trained.get_submodule(path)
-        weight: Matrix
-        if isinstance(packed := getattr(layer, part), nn.QuantizedMatrix):
-            weight = nn.QuantizedMatrix(packed.format, packed.shape, device)
-            weight.load_state_dict({"words": take(f"{name}.words")})
-        else:
-            weight = take(name)
-        if part != "weight" or not isinstance(layer, lora.LoraLinear):
-            return weight
-        return lora.add_adapter(weight, take(f"{path}.lora_a"), take(f"{path}.lora_b"), layer.scale)
+        if not isinstance(packed := getattr(trained.get_submodule(path), part), nn.QuantizedMatrix):
+            return take(name)
+        weight = nn.QuantizedMatrix(packed.format, packed.shape, device)
+        weight.load_state_dict({"words": take(f"{name}.words")})
+        return weight
 
-    model = hub.outline(trained.config)
-    fill(model, read, dtype, kind, placement=placement)
+    def adapted(name: str, weight: Matrix) -> Matrix:
+        if not (layer := layers.get(path := name.removesuffix(".weight"))):
+            return weight
+        return layer.total(weight, take(f"{path}.lora_a"), take(f"{path}.lora_b"))
+
+    model, layers = hub.outline(trained.config), lora.adapted_layers(trained)
+    if config.finetune.lora_rank and has_files:
+        read_weights(model, folder.base_files, placement, dtype, kind, change=adapted)
+    else:
+        fill(model, lambda name: adapted(name, read(name)), dtype, kind, placement=placement)
     return model.eval()

@@ -36,6 +36,18 @@ class WeightNames:
         layer, _, part = ours.rpartition(".")
         return f"{self.layer(layer)}.{part}"
 
+    def has(self, ours: str) -> bool:
+        """Whether the format has a tensor that is this one of ours."""
+        spellings = (ours, ours.rpartition(".")[0])
+        return self.layers is None or any(_pattern(each) in self.layers for each in spellings)
+
+    def module(self, ours: str) -> str:
+        """The library's name for a layer, which is peft's."""
+        name = self.layer(ours)
+        for pattern, replacement in self.modules.items():
+            name = re.sub(pattern, replacement, name)
+        return name
+
     def usual(self, stored: str) -> str:
         """A name in a file, as `tensor` would give it."""
         for pattern, replacement in self.renamed.items():

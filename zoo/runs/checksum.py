@@ -37,6 +37,11 @@ def verify(path: Path, stored: Mapping[str, Stored], metadata: Mapping[str, str]
         raise DamagedFileError(f"cannot read {path}: {error.strerror or error}.") from error
 
 
+def checksum_of(path: Path) -> str:
+    """Of a file that is not ours to write one into."""
+    return _checksum(*read_header(path))
+
+
 def _checksum(stored: Mapping[str, Stored], metadata: Mapping[str, str]) -> str:
     with ThreadPoolExecutor() as pool:  # A checkpoint has gigabytes, and the devices wait.
         tensors = dict(zip(stored, pool.map(_summary, stored.values()), strict=True))

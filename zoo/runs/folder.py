@@ -58,13 +58,14 @@ class RunFolder:
         self.speed = path / "speed.jsonl"
         self.best = path / "best.safetensors"
         self.base = path / "base.safetensors"
+        self.base_files = path / "base"  # in place of `base`, if they are the source's own
         self.report = path / PAGE_FILE
         self.timing = path / "timing.json"
         self.trace = path / "trace.json"
         self.checkpoints = path / "checkpoints"
         self.files = (
             *(self.config, self.metrics, self.model, self.base, self.report, self.timing),
-            *(self.speed, self.best, path / NOTE_FILE),
+            *(self.speed, self.best, self.base_files, path / NOTE_FILE),
             *(path / name for name in _DESCRIPTION),
         )
 
@@ -226,6 +227,17 @@ class RunFolder:
                     ) from error
                 log.warning("%s Trying the checkpoint before it.", error)
         return None
+
+    def has_base(self) -> bool:
+        return self.base.exists() or self.base_files.exists()
+
+    def model_step(self) -> int | None:
+        """The step of the weights that are taken for the model's."""
+        newest = [self.model] if self.is_finished() else self.list_checkpoints()
+        if not (path := self.chosen or next(iter(newest), None)):
+            return None
+        note = checkpoint.read_note(path, read_header(path)[1])
+        return note.get("chosen_step", note.get("step"))
 
     def is_finished(self) -> bool:
         """Whether `model` has the newest weights. A run may have been lengthened, and stopped."""

@@ -78,7 +78,7 @@ class ModelBuilder:
     def describe(self, folder: Path) -> None:
         tokenizer = self.tokenizer if self._takes_text else None
         source = self._folder
-        origin = hub.read_origin(source, hub.read_config(source)) if source else Origin()
+        origin = hub.read_origin(source) if source else Origin()
         hub.describe_run(self.architecture, tokenizer, origin, folder)
 
     @cached_property
@@ -128,12 +128,13 @@ class ModelBuilder:
         if finetune.packing and isinstance(model, LanguageModel):
             outline_packed(model, finetune.packing)
         alpha = finetune.lora_alpha or 2 * finetune.lora_rank
-        lora.adapt(model, finetune.lora_rank, alpha, finetune.lora_layers)
+        dropout, is_stabilized = finetune.lora_dropout, finetune.lora_rslora
+        given = finetune.lora_rank, alpha, finetune.lora_layers
+        lora.adapt(model, *given, dropout=dropout, rank_stabilized=is_stabilized)
         may_narrow = self._config.train.dtype == "bf16" and not finetune.packing
         if may_narrow and self._blocks_are_stored_in_bf16():
-            for layer in model.modules():
-                if isinstance(layer, lora.LoraLinear):
-                    layer.weight.data = layer.weight.to(engine.bfloat16)
+            for layer in lora.adapted_layers(model).values():
+                layer.weight.data = layer.weight.to(engine.bfloat16)
         return model
 
     @cached_property
@@ -153,14 +154,19 @@ class ModelBuilder:
     def _blocks_are_stored_in_bf16(self) -> bool:
         """A damaged file counts as not. Reading its weights will name it."""
         assert self._folder
-        if not self._home and (self._folder / "config.toml").exists():
-            return False  # Another run's weights are float32, or are merged in it.
-        paths = self._folder.glob("base.safetensors" if self._home else "*.safetensors")
+        if self._home and (own := self._home / "base.safetensors").exists():
+            paths = [own]
+        elif self._home:
+            paths = list(self._home.glob("base/*.safetensors"))
+        elif (self._folder / "config.toml").exists() or hub.holds_adapter(self._folder):
+            return False  # Another run's weights are float32, and adapters are merged in that.
+        else:
+            paths = list(self._folder.glob("*.safetensors"))
         try:
             kinds = {each.dtype for path in paths for each in read_header(path)[0].values()}
         except ZooError:
             return False
-        return "BF16" in kinds if self._home else kinds == {"BF16"}
+        return kinds == {"BF16"} or ("BF16" in kinds and paths[0].name == "base.safetensors")
 
 
 def _freeze_backbone(model: nn.Module) -> None:

@@ -67,8 +67,8 @@ class Tokenizer:
         self.chat_template = chat_template
 
     @classmethod
-    def from_folder(cls, folder: str | os.PathLike[str]) -> Self:
-        given = files.read_folder(Path(folder), cls._MODEL_TYPE)
+    def from_folder(cls, folder: str | os.PathLike[str], base: Path | None = None) -> Self:
+        given = files.read_folder(Path(folder), cls._MODEL_TYPE, base)
         try:
             return cls(*given)
         except Exception as error:  # The library raises nothing narrower.

@@ -42,10 +42,10 @@ class Source:
 
 
 def read_folder(
-    folder: Path, model_type: str | None = None
+    folder: Path, model_type: str | None = None, base: Path | None = None
 ) -> tuple[str, dict[str, str], list[int], str | None, Source]:
-    """The arguments of a `Tokenizer`."""
-    config = read_object(folder / "config.json", optional=True)
+    """The arguments of a `Tokenizer`. `base` has the model that an adapter's folder adapts."""
+    config = read_object((base or folder) / "config.json", optional=True)
     stored = read_object(folder / "tokenizer_config.json", optional=True)
     name = next((name for name in _READERS if (folder / name).exists()), None)
     if name is None:
@@ -87,7 +87,12 @@ def read_folder(
     default = templates.pop("default", None)
     side_files = {n: _read_bytes(folder / n) for n in _SIDE_FILES if (folder / n).is_file()}
     source = Source(stored, side_files, templates)
-    return definition, named, _read_end_tokens(folder), default, source
+    ends = _read_end_tokens(folder) or _read_end_tokens(base or folder)
+    return definition, named, ends, default, source
+
+
+def has_vocabulary(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _READERS)
 
 
 def write_folder(

@@ -15,6 +15,7 @@ from zoo.config.schema import Config
 from zoo.devices import ranks
 from zoo.devices.placement import Placement
 from zoo.errors import NotFiniteError, ZooError
+from zoo.loading.runs import restore_base
 from zoo.runs import checkpoint, timing
 from zoo.runs.folder import SHARE_THE_FOLDER, Record, RunFolder
 from zoo.tasks.task import DatasetInfo, Task
@@ -102,10 +103,10 @@ class Loop:
         """Continues from the folder's newest checkpoint if there is one, or else begins."""
         newest = folder and folder.load_checkpoint()
         frozen = frozen_weights(self.model, self.config)
-        has_base = bool(frozen and folder and folder.base.exists())
+        has_base = bool(frozen and folder and folder.has_base())
         ranks.check_alike((newest and newest[2], has_base), "checkpoint", SHARE_THE_FOLDER)
         if folder and has_base:
-            checkpoint.restore(frozen, folder.load_weights(folder.base), folder.base)
+            restore_base(self.model, folder, self.placement)
         elif frozen or (self.config.finetune.model and not newest):
             self._is_pretrained = load_pretrained(self.model, self.config, self.placement)
         if not (folder and newest):

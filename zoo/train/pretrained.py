@@ -1,6 +1,7 @@
 """Gives a model the weights that a fine-tuning run starts from."""
 
 import logging
+from functools import partial
 
 import engine
 from engine import Tensor, nn
@@ -9,18 +10,28 @@ from zoo.config.schema import Config
 from zoo.devices.placement import Placement
 from zoo.errors import ZooError
 from zoo.loading import load
+from zoo.loading.runs import take_weights
 from zoo.models.decoders.interface import LanguageModel
 from zoo.models.labels import class_numbers
-from zoo.quantize.models import unpack
-from zoo.runs import checkpoint
+from zoo.quantize.models import fill, unpack
+from zoo.runs import base_model, checkpoint
+from zoo.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
 
 def frozen_weights(model: nn.Module, config: Config) -> dict[str, Tensor]:
     """What a LoRA run stores once, and leaves out of its checkpoints."""
-    weights = model.state_dict(keep_vars=True).items() if config.finetune.lora_rank else ()
-    return {name: weight for name, weight in weights if not lora.is_adapter(name)}
+    return lora.base_weights(model) if config.finetune.lora_rank else {}
+
+
+def keep_base(model: nn.Module, config: Config, folder: RunFolder) -> None:
+    """As the source's own files, unless the run has packed, merged or converted them."""
+    source = hub.resolve(config.finetune.source)
+    if base_model.is_published(source) and not config.finetune.packing:
+        base_model.keep(source, folder.base_files)
+    else:
+        checkpoint.save(folder.base, lora.base_weights(model))
 
 
 def changing_weights(model: nn.Module, config: Config) -> dict[str, Tensor]:
@@ -29,34 +40,17 @@ def changing_weights(model: nn.Module, config: Config) -> dict[str, Tensor]:
 
 
 def load_pretrained(model: nn.Module, config: Config, placement: Placement) -> bool:
-    """Returns whether every layer was loaded: a head keeps random weights for its new classes.
-
-    The other random weights are never computed, and never take room beside the loaded ones.
-    """
+    """Returns whether every layer was loaded: a head keeps random weights for its new classes."""
     name = config.finetune.model
     folder = hub.resolve(config.finetune.source)
     is_language = isinstance(model, LanguageModel)
     new = () if is_language else model.config.layers_unlike(hub.read_config(folder))
-
-    def is_loaded(key: str) -> bool:
-        return not lora.is_adapter(key) and key.partition(".")[0] not in new
-
-    replaced = [each for key, each in model.named_parameters() if is_loaded(key)]
-    blanks = [engine.zeros_like(each) for each in replaced]
-    for parameter in replaced:
-        parameter.data = engine.empty(0)
-    random, narrow = engine.get_rng_state(), any(each.dtype == engine.bfloat16 for each in blanks)
-    dtype = engine.bfloat16 if narrow else engine.float32
-    trained = _load_source(config, dtype, placement)
-    source = trained.state_dict()
-    engine.set_rng_state(random)
-    for parameter in replaced:
-        parameter.data = blanks.pop(0)
-    targets = {key: each for key, each in model.state_dict().items() if is_loaded(key)}
-    layers = {key.partition(".")[0] for key in targets}  # The source's own head may be left over.
-    checkpoint.restore(
-        targets, {k: v for k, v in source.items() if k.partition(".")[0] in layers}, name
-    )
+    if config.finetune.lora_rank and set(new) - set(lora.whole_layers(model)):
+        raise ZooError(f"{name} has no head for this task to adapt. Train it without --lora.")
+    wanted = [
+        key for key in model.state_dict() if not (lora.is_adapter(key) or lora.lies_in(key, new))
+    ]
+    trained = take_weights(model, wanted, partial(_load_source, config, placement), name)
     if not new:
         return True
     known, total = (
@@ -86,9 +80,14 @@ def _keep_known_classes(model: nn.Module, trained: nn.Module, head: str) -> int:
     return count
 
 
-def _load_source(config: Config, dtype: engine.dtype, placement: Placement) -> nn.Module:
+def _load_source(config: Config, placement: Placement, dtype: engine.dtype) -> nn.Module:
     """With no adapters, and packed only as this run asks."""
     name, kind = config.finetune.model, config.finetune.packing
+    if kind and hub.holds_adapter(hub.resolve(config.finetune.source)):
+        merged = lora.merge(load(config.finetune.source, placement, dtype))
+        weights, packed = dict(merged.state_dict()), hub.outline(merged.config)
+        fill(packed, lambda key: weights.pop(key).detach(), dtype, kind, placement=placement)
+        return packed
     source = load(config.finetune.source, placement, dtype, kind)
     if not kind:
         return lora.merge(unpack(source, dtype))

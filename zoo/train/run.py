@@ -25,7 +25,7 @@ from zoo.tasks.task import DatasetInfo, Task
 from zoo.train.audience import Audience
 from zoo.train.loop import Loop
 from zoo.train.memory import check_room, memory_needed
-from zoo.train.pretrained import changing_weights, frozen_weights
+from zoo.train.pretrained import changing_weights, keep_base
 from zoo.train.signals import StopRequest
 from zoo.train.step_schedule import StepSchedule, check_step
 from zoo.train.traffic import bytes_sent
@@ -174,9 +174,8 @@ def _write_beginning(loop: Loop, folder: RunFolder) -> None:
     """In this order, so that a run which is killed in between can still be resumed."""
     folder.write_config(loop.config)
     folder.rewind(loop.step)
-    frozen = frozen_weights(loop.model, loop.config)
-    if frozen and not ranks.from_first(folder.base.exists()):
-        checkpoint.save(folder.base, frozen)
+    if loop.config.finetune.lora_rank and not ranks.from_first(folder.has_base()):
+        keep_base(loop.model, loop.config, folder)
     if loop.step == 0 and ranks.is_first():
         loop.task.describe(folder.path)
 

@@ -80,7 +80,11 @@ def test_no_setting_and_no_side_file_is_lost(published, way, tokens):
         assert {key: read(f"out/{name}").get(key) for key in table} == table
     found = {p.relative_to("out").as_posix() for p in Path("out").rglob("*") if p.is_file()}
     own = {*TABLES, "model.safetensors", "tokenizer.json", "chat_template.jinja"}
-    assert {name: Path("out", name).read_bytes() for name in found - own} == SIDE_FILES
+    kept = {name: Path("out", name).read_bytes() for name in found - own}
+    if way in ("train", "lora"):
+        assert b"library_name: transformers" in kept["README.md"]
+        kept["README.md"] = kept.pop("BASE_MODEL_CARD.md")
+    assert kept == SIDE_FILES
 
 
 def test_side_files_beyond_the_limit_are_named(published, monkeypatch):
@@ -119,11 +123,6 @@ def test_what_would_change_the_result_is_refused_by_name(saved, kind, change, tm
     (tmp_path / "config.json").write_text(json.dumps(read(saved[kind][0] / "config.json") | change))
     with pytest.raises(ZooError, match=next(iter(change))):
         hub.read_config(tmp_path)
-
-
-def test_an_adapter_beside_the_weights_is_not_passed_over(folder):
-    (folder / "adapter_config.json").write_text("{}")
-    assert invoke("generate", folder, "Hello").refused("adapter_config.json", "merge_and_unload")
 
 
 def test_settings_under_other_names_are_honoured(gpt2, folder, tokens):

@@ -214,7 +214,8 @@ def test_a_bf16_model_stays_bf16_under_its_adapters(zoo, train, files, pretraine
     assert results["val_loss"] < results["initial_val_loss"]
     assert results["sample"].startswith("### User:")
     name = "blocks.0.feed_forward.up.weight"
-    stored, loaded = engine.load("run/base.safetensors")[name], library.load("run", "cpu")
+    stored = engine.load("run/base/model.safetensors")["transformer.h.0.mlp.c_fc.weight"].t()
+    loaded = library.load("run", "cpu")
     assert (stored.dtype, loaded.state_dict()[name].dtype) == (engine.bfloat16, engine.float32)
     assert engine.equal(stored, _state(pretrained[0])[name].to(engine.bfloat16))
 

@@ -150,11 +150,9 @@ class RotaryAttention(nn.Module):
         queries, keys, values = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         queries, keys = _rotate(queries, self.theta), _rotate(keys, self.theta)
         dropout = self.dropout if self.training else 0.0
-        if self.window:
-            places = engine.arange(x.shape[1], device=x.device)
-            near = (places - places[:, None]).abs() < self.window
-            mask = near if mask is None else mask & near
-        mixed = F.scaled_dot_product_attention(queries, keys, values, mask, dropout)
+        mixed = F.scaled_dot_product_attention(
+            queries, keys, values, mask, dropout, window=self.window
+        )
         return F.dropout(self.output(mixed.transpose(1, 2).flatten(2)), dropout)
 
 

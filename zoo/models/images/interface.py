@@ -21,6 +21,7 @@ TIMM_PICTURE = {
     "mean": "mean",
     "deviation": "std",
 }
+PICTURE = ("image_size", "crop_mode", *TIMM_PICTURE)  # the settings that prepare one
 TRANSFORMERS_VARIANTS: dict[str, tuple[Any, ...]] = {
     **COMMON_VARIANTS,
     "problem_type": ("single_label_classification",),

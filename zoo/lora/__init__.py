@@ -1,0 +1,135 @@
+"""Low-rank adaptation (Hu et al., 2021), applied from outside to a model's layers."""
+
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import TypeVar
+
+import engine
+from engine import Tensor, nn
+from zoo.errors import ZooError
+from zoo.lora.layers import LoraLayer, LoraSettings, is_adaptable, with_adapter
+from zoo.models import family_of
+from zoo.models.base import Model
+from zoo.models.images.interface import ImageModel
+from zoo.quantize.layers import dense, replace_layer
+
+__all__ = ["adapt", "merge"]
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+def adapt(
+    model: Module,
+    rank: int,
+    alpha: float,
+    patterns: Sequence[str] = (),
+    *,
+    dropout: float = 0.0,
+    rank_stabilized: bool = False,
+) -> Module:
+    """Freezes the model, and gives an adapter to each linear layer that a pattern names.
+
+    Of zoo's own models, a pattern may also be peft's name, such as "q_proj"; with none, the
+    family's usual layers are taken. Their classifiers and batch norms go on training.
+    """
+    chosen, layers = _choose(model, patterns), dict(model.named_modules())
+    uses = [id(getattr(layer, "weight", None)) for layer in layers.values()]
+    if tied := [name for name in chosen if uses.count(id(layers[name].weight)) > 1]:
+        raise ZooError(
+            f"{tied[0]} shares its weight with another layer, so an adapter there could not be "
+            "merged. Leave it out of finetune.lora_layers."
+        )
+    if rank > (widest := max(min(layers[name].weight.shape[:2]) for name in chosen)):
+        raise ZooError(f"a rank of {rank:,} is above the layers' own, {widest:,}. Lower --lora.")
+    model.requires_grad_(False)
+    for name in whole_layers(model):
+        layers[name].requires_grad_()
+    settings = LoraSettings(rank, alpha, dropout, rank_stabilized)
+    for name in chosen:
+        replace_layer(model, name, with_adapter(layers[name], settings))
+    return model
+
+
+def _choose(model: nn.Module, patterns: Sequence[str]) -> list[str]:
+    """peft matches the end of a name, and we the whole."""
+    whole, is_visual = whole_layers(model), isinstance(model, ImageModel)
+    spellings = {
+        name: [name]
+        for name, layer in model.named_modules()
+        if is_adaptable(layer) and (is_visual or not isinstance(layer, nn.Conv2d))
+        if not lies_in(name, whole)
+    }
+    usual: Sequence[str] = ()
+    if isinstance(model, Model) and not patterns:
+        usual = family_of(model.config).lora_targets
+    elif isinstance(model, Model):
+        names = family_of(model.config).weight_names(model.config)
+        for name, each in spellings.items():
+            parts = names.module(name).split(".")
+            each += [".".join(parts[start:]) for start in range(len(parts))]
+
+    def matches(pattern: str) -> list[str]:
+        return [n for n, each in spellings.items() if any(fnmatchcase(s, pattern) for s in each)]
+
+    chosen = {name for pattern in patterns or usual for name in matches(pattern)}
+    if (idle := [each for each in patterns if not matches(each)]) or not chosen:
+        raise ZooError(
+            f"finetune.lora_layers matches no linear layer with {', '.join(idle) or 'nothing'}. "
+            f"They have names such as {', '.join(list(spellings)[:4])}."
+        )
+    return [name for name in spellings if name in chosen]
+
+
+def whole_layers(model: nn.Module) -> list[str]:
+    """Those that train beside the adapters: a head, which is usually new, and batch norms, whose
+    statistics follow the data even when they are frozen."""
+    if not isinstance(model, Model):
+        return []
+    norms = (name for name, each in model.named_modules() if isinstance(each, nn.BatchNorm2d))
+    return [*getattr(model, "head_layers", ()), *norms]
+
+
+def lies_in(name: str, layers: Iterable[str]) -> bool:
+    return any(f"{name}.".startswith(f"{layer}.") for layer in layers)
+
+
+def base_weights(model: nn.Module) -> dict[str, Tensor]:
+    """Those of an adapted model that training leaves as they are."""
+    whole, weights = whole_layers(model), model.state_dict(keep_vars=True)
+    return {n: each for n, each in weights.items() if not (is_adapter(n) or lies_in(n, whole))}
+
+
+def adapted_layers(model: nn.Module) -> dict[str, LoraLayer]:
+    return {name: each for name, each in model.named_modules() if isinstance(each, LoraLayer)}
+
+
+def merge(model: Module) -> Module:
+    """Folds the adapters into their layers, in place. A model with none stays as it is."""
+    for name, layer in (adapted := adapted_layers(model)).items():
+        replace_layer(model, name, layer.merged())
+    return model.requires_grad_() if adapted else model
+
+
+def plain_weights(model: nn.Module, dtype: engine.dtype) -> dict[str, Tensor]:
+    """The weights that the model would have with its adapters merged and nothing packed, in
+    `dtype`. A tied weight has its first name alone."""
+    weights, seen = {}, set()
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if not is_adapter(name) and id(tensor) not in seen:
+            seen.add(id(tensor))
+            path, _, part = (name := name.removesuffix(".words")).rpartition(".")
+            weights[name] = _plain_weight(model.get_submodule(path), part, dtype)
+    return weights
+
+
+def _plain_weight(layer: nn.Module, part: str, dtype: engine.dtype) -> Tensor:
+    weight = getattr(layer, part)
+    if part == "weight" and isinstance(layer, LoraLayer):
+        weight = layer.total(weight, layer.lora_a, layer.lora_b)
+    whole = dense(weight).detach()
+    return whole.to(dtype) if whole.dtype.is_floating_point else whole
+
+
+def is_adapter(name: str) -> bool:
+    """Whether a state dict's entry of this name belongs to an adapter."""
+    return name.endswith((".lora_a", ".lora_b"))
