@@ -4,9 +4,10 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from zoo.decoding.capacity import Capacity, pages_for
 from zoo.decoding.continuation import Continuation
 from zoo.decoding.defaults import Defaults
-from zoo.decoding.runner import Capacity, Runner, pages_for
+from zoo.decoding.runner import Runner
 from zoo.decoding.sampling import Chooser, Sampling
 from zoo.decoding.scheduler import Scheduler
 from zoo.decoding.stops import StopFilter

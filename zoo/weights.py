@@ -21,9 +21,9 @@ from zoo.files.tensor_file import (
 from zoo.models import family_of
 from zoo.models.base import Model
 from zoo.models.decoders.interface import LanguageModel
-from zoo.models.weight_names import WeightNames
-from zoo.quantize.layers import Matrix
-from zoo.quantize.models import discard, fill
+from zoo.models.weight_names import GroupForm, WeightNames
+from zoo.quantize.layers import Matrix, dense
+from zoo.quantize.models import discard, fill, own_tensors
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -35,23 +35,48 @@ _COUNTER = ".num_batches_tracked"  # It changes no result, and older files lack 
 _FLOATS = ("F16", "BF16", "F32", "F64")
 
 
-def hub_parameters(model: Model) -> dict[str, Tensor]:
-    """The parameters and the buffers by the hub's names. A tied head is left out."""
-    return {_hub_name(model, name): tensor for name, tensor in _own_tensors(model).items()}
+def hub_tensors(
+    model: Model, weights: Mapping[str, Tensor], forms: Mapping[str, GroupForm] = {}
+) -> dict[str, Tensor]:
+    """`weights`, which go by the model's own names, as the hub names them and lays them out.
 
-
-def _own_tensors(model: Model) -> dict[str, Tensor]:
-    saved = model.state_dict()
-    buffers = {name: each for name, each in model.named_buffers() if name in saved}
-    return dict(model.named_parameters()) | buffers
-
-
-def _hub_name(model: Model, name: str) -> str:
-    return _names(model).tensor(name)
+    `forms` has those of grouped layers, by their names, that are not to take their usual one.
+    """
+    names, stored = _names(model), {}
+    groups: dict[str, dict[str, Tensor]] = {}
+    for name, weight in weights.items():
+        if found := _group_of(names, name):
+            groups.setdefault(found[0], {})[found[1]] = weight
+        else:
+            theirs = names.tensor(name)
+            stored[theirs] = _turned(names, theirs, weight)
+    for path, parts in groups.items():
+        form = forms.get(path) or _forms_of(names, path)[0]
+        made = form.store(model.get_submodule(path), parts)
+        stored |= {f"{names.layer(path)}.{name}": each for name, each in made.items()}
+    return stored
 
 
 def _names(model: Model) -> WeightNames:
     return family_of(model.config).weight_names(model.config)
+
+
+def _group_of(names: WeightNames, name: str) -> tuple[str, str] | None:
+    """The grouped layer that a tensor of ours is in, and the rest of the tensor's name."""
+    for layer in names.groups:
+        before, found, part = name.partition(f".{layer}.")
+        if found:
+            return f"{before}.{layer}", part
+    return None
+
+
+def _forms_of(names: WeightNames, path: str) -> tuple[GroupForm, ...]:
+    return names.groups[path.rpartition(".")[2]]
+
+
+def _turned(names: WeightNames, name: str, weight: Tensor) -> Tensor:
+    """Turns the model's layout into the file's, and the file's into the model's."""
+    return weight.t() if name.endswith(names.transposed) else weight
 
 
 def stored_shapes(folder: Path) -> Shapes:
@@ -116,34 +141,59 @@ def read_weights(
 
     A language model's go through `change` first, with their names.
     """
-    parameters = {n: p for n, p in hub_parameters(model).items() if not n.endswith(_COUNTER)}
-    shapes = {name: tuple(_as_stored(model, name, p).shape) for name, p in parameters.items()}
-    stored = _list_tensors(_names(model), shapes, folder)
+    names, stored = _names(model), _list_tensors(_names(model), folder)
+    own = {name: each for name, each in own_tensors(model).items() if not name.endswith(_COUNTER)}
+    forms = _find_forms(model, stored)
+    wanted = hub_tensors(model, own, forms)
+    ignored = (_COUNTER, *names.ignored)
+    stored = {name: x for name, x in stored.items() if name in wanted or not name.endswith(ignored)}
     tied = getattr(model.config, "tied", False)
-    embedding = _hub_name(model, "embedding.weight") if tied else ""
+    embedding = names.tensor("embedding.weight") if tied else ""
     copy = stored.pop(_HEAD, None) if tied else None
     if copy and embedding not in stored:  # Some writers keep a tied pair's other name.
         stored[embedding], copy = copy, None
-    _check(shapes, stored, folder)
+    _check(wanted, stored, folder)
+    del wanted
 
-    def read(parameter: str) -> Tensor:
-        name = _hub_name(model, parameter)
+    def read(parameter: str) -> Matrix:
+        if found := _group_of(names, parameter):
+            (path, part), prefix = found, names.layer(found[0])
+            return forms[path].load(
+                model.get_submodule(path),
+                part,
+                lambda name: stored[f"{prefix}.{name}"].read(placement.staging),
+            )
+        name = names.tensor(parameter)
         weight = stored[name].read(placement.staging)
         if copy and name == embedding and not _is_copy(copy, weight):
             raise ZooError(
                 f"{copy.path} has a {_HEAD} of its own, but config.json ties it to the embedding. "
                 "Set tie_word_embeddings to false there."
             )
-        return _as_stored(model, name, weight)
+        return _turned(names, name, weight)
 
     if isinstance(model, LanguageModel):
         fill(model, lambda name: change(name, read(name)), dtype, quantize, keep_narrow, placement)
         return
     discard(model)
-    for name, tensor in _own_tensors(model.to(placement.staging, dtype)).items():
+    for name, tensor in own_tensors(model.to(placement.staging, dtype)).items():
         if not name.endswith(_COUNTER):
-            tensor.data = read(name).to(dtype).contiguous().realize()
+            tensor.data = dense(read(name)).to(dtype).contiguous().realize()
     placement.place(model)
+
+
+def _find_forms(model: Model, stored: Mapping[str, Stored]) -> dict[str, GroupForm]:
+    """For each grouped layer, the form that the files have most names of."""
+    names, found = _names(model), {}
+    for path, layer in model.named_modules():
+        if path.rpartition(".")[2] in names.groups:
+            forms, parts = _forms_of(names, path), dict(layer.named_parameters())
+            counts = [
+                sum(f"{names.layer(path)}.{name}" in stored for name in form.store(layer, parts))
+                for form in forms
+            ]
+            found[path] = forms[counts.index(max(counts))]
+    return found
 
 
 def _is_copy(entry: Stored, weight: Tensor) -> bool:
@@ -155,29 +205,23 @@ def write_weights(model: Model, weights: Mapping[str, Tensor], folder: Path) -> 
     """`weights` go by the model's own names."""
     shards: list[dict[str, Tensor]] = []
     total, room = 0, 0
-    for name, parameter in weights.items():
+    for name, parameter in hub_tensors(model, {n: w.detach() for n, w in weights.items()}).items():
         size = parameter.numel() * parameter.element_size()
         if size > room:
             shards.append({})
             room = SHARD_BYTES
-        shards[-1][_hub_name(model, name)] = parameter
+        shards[-1][name] = parameter
         total, room = total + size, room - size
     files: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if shards[1:] else SINGLE_FILE
-        tensors = {name: _as_stored(model, name, p.detach()) for name, p in shard.items()}
-        engine.save(tensors, folder / file, metadata={"format": "pt"})
+        engine.save(shard, folder / file, metadata={"format": "pt"})
         files |= dict.fromkeys(shard, file)
     if shards[1:]:
         write_object(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": files})
 
 
-def _as_stored(model: Model, name: str, weight: Tensor) -> Tensor:
-    """Turns the model's layout into the file's, and the file's into the model's."""
-    return weight.t() if name.endswith(_names(model).transposed) else weight
-
-
-def _list_tensors(names: WeightNames, wanted: Shapes, folder: Path) -> dict[str, Stored]:
+def _list_tensors(names: WeightNames, folder: Path) -> dict[str, Stored]:
     """From the files' headers alone."""
     stored: dict[str, Stored] = {}
     for path in weight_files(folder):
@@ -185,7 +229,7 @@ def _list_tensors(names: WeightNames, wanted: Shapes, folder: Path) -> dict[str,
             name = names.usual(entry.key)
             if name in stored:
                 raise ZooError(f"{folder} holds {name} twice. Download the weights again.")
-            if name in wanted or not name.endswith((_COUNTER, *names.ignored)):
+            if not (names.skipped and re.match(names.skipped, name)):
                 stored[name] = entry
     return stored
 
@@ -201,17 +245,17 @@ def _stored_in(path: Path) -> list[Stored]:
         raise ZooError(f"{error} Download it again.") from error
 
 
-def _check(
-    shapes: Mapping[str, tuple[int, ...]], stored: Mapping[str, Stored], folder: Path
-) -> None:
-    problems = [f"{name} is missing" for name in shapes if name not in stored]
+def _check(wanted: Mapping[str, Tensor], stored: Mapping[str, Stored], folder: Path) -> None:
+    problems = [f"{name} is missing" for name in wanted if name not in stored]
     for name, entry in stored.items():
-        if name not in shapes:
+        if name not in wanted:
             problems.append(f"{entry.key} is not expected")
-        elif entry.shape != shapes[name]:
-            problems.append(f"{entry.key} has shape {list(entry.shape)}, not {list(shapes[name])}")
-        elif entry.dtype not in _FLOATS:
-            problems.append(f"{entry.key} is {entry.dtype}, not one of {', '.join(_FLOATS)}")
+        elif entry.shape != (shape := tuple(wanted[name].shape)):
+            problems.append(f"{entry.key} has shape {list(entry.shape)}, not {list(shape)}")
+        elif entry.dtype not in (
+            kinds := ("U8",) if wanted[name].dtype == engine.uint8 else _FLOATS
+        ):
+            problems.append(f"{entry.key} is {entry.dtype}, not one of {', '.join(kinds)}")
     if problems:
         raise ZooError(
             f"the weights in {folder} do not fit its config.json: {summarize(problems)}. "

@@ -13,8 +13,9 @@ from benchmarks.decode_models import language_model
 from benchmarks.kernels import COPY_BYTES, print_slowest_kernels
 from benchmarks.race import Contender, Options, race
 from benchmarks.tables import duration, print_table, verdict
+from zoo.decoding.capacity import Capacity, pages_for
 from zoo.decoding.continuation import Continuation
-from zoo.decoding.runner import Capacity, Runner, pages_for
+from zoo.decoding.runner import Runner
 from zoo.decoding.sampling import Chooser, Sampling
 from zoo.decoding.scheduler import Scheduler
 from zoo.errors import ZooError

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from zoo.models import LlamaConfig
-from zoo.models.decoders.llama import rotary_frequencies
 
 
 class Linear(nn.Linear):
@@ -78,7 +77,7 @@ class Llama(nn.Module):
         for name, parameter in self.named_parameters():
             parameter.requires_grad_(not rank or ".lora_" in name)
         angles = torch.arange(shape.context)[:, None, None] * torch.tensor(
-            rotary_frequencies(shape)
+            shape.ropes[0].frequencies()
         )
         self.cos, self.sin = nn.Buffer(angles.cos()), nn.Buffer(angles.sin())
 

@@ -27,6 +27,7 @@ class Continuation:
     error: ZooError | None = None
     reused: int | None = None  # tokens of the prompt that were found in the cache
     cached: int = 0  # tokens whose keys and values the pages hold
+    read_length: int = 0  # its length when it was last admitted, and read
     lease: Lease = field(default_factory=Lease)
     turn_end: int = 0  # the length from which it gives way to a client that has no slot
     is_late: bool = False  # whether a step has gone on without it, for want of its mask

@@ -1,15 +1,15 @@
 """Runs a language model as a few plans: one for each size of a chunk of prompt, and of a batch."""
 
-import math
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 import engine
 from engine import Tensor, nn
+from zoo.decoding.capacity import PAGE, Capacity, is_recent, page_count, pages_for, recent_pages
 from zoo.decoding.sampling import (
     Chooser,
     Sampler,
@@ -20,28 +20,13 @@ from zoo.decoding.sampling import (
     score,
 )
 from zoo.devices.placement import Placement, replicated
-from zoo.models.decoders.attention import LayerCache
+from zoo.models.decoders.caches import Cache, CacheShape, Keys, LayerCache
 from zoo.models.decoders.interface import LanguageModel
 
-PAGE = nn.PagedCache.PAGE
 PADDING = -1  # as a position
-CHUNKS = (16, 64, 256)
 
-_POSITION, _TABLE = range(2)  # columns of a decoded row
 _GREEDY = Chooser(Sampling(temperature=0))
 _LEAST_WIDTH = 32  # pages
-
-
-@dataclass(frozen=True)
-class Capacity:
-    context: int  # the tokens of the longest sequence
-    pages: int  # of the whole cache
-    slots: int = 1  # sequences decoded at once
-    chunks: tuple[int, ...] = CHUNKS  # the sizes in which prompts are read, in rising order
-
-    def __post_init__(self) -> None:
-        if self.pages < pages_for(self.context):
-            raise ValueError(f"{self.pages} pages cannot hold a context of {self.context} tokens")
 
 
 class Row(NamedTuple):
@@ -50,20 +35,12 @@ class Row(NamedTuple):
     token: int
     position: int
     pages: Sequence[int]
+    recent: Sequence[int] = ()  # the table of its recent pages
 
 
 class Decoded(NamedTuple):
     logits: Tensor
     likeliest: Tensor
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE)
-
-
-def page_bytes(model: LanguageModel) -> int:
-    size = 2 * model.config.layers * PAGE * math.prod(model.config.key_shape)
-    return size * engine.finfo(model.dtype).bits // 8
 
 
 class Runner:
@@ -72,13 +49,10 @@ class Runner:
     def __init__(self, model: LanguageModel, vocabulary: int, capacity: Capacity) -> None:
         """Logits beyond `vocabulary`, which pad some models' heads, are dropped."""
         self.capacity, self.vocabulary = capacity, min(vocabulary, model.config.vocabulary)
-        self._model, self._device = model, model.device
-        (heads, size), dtype = model.config.key_shape, model.dtype
-        self._layers = [
-            nn.PagedCache(capacity.pages, heads, size, dtype, self._device) for _ in model.blocks
-        ]
-        for layer in self._layers:  # On several devices, each caches its own heads.
-            Placement(str(self._device), "tensor").place(layer)
+        self.model, self._device = model, model.device
+        self.recent = recent_pages(model, capacity)
+        self._recent_width = self.recent.width if self.recent else 0
+        self._layers = [self._allocate(shape) if shape else None for shape in model.config.caches()]
         self._width = pages_for(capacity.context)
         self._batches = _ladder(1, 2, capacity.slots)
         # On a GPU a chunk's time follows the width of its table, and hardly its own size.
@@ -97,15 +71,22 @@ class Runner:
             size = smaller.pop()
         return size
 
-    def prefill(self, tokens: Sequence[int], start: int, pages: Sequence[int]) -> Tensor:
-        """Caches tokens from the position `start`, and returns their features, with padding."""
-        size = _least(self.capacity.chunks, len(tokens))
-        used = pages_for(start + len(tokens))
-        packed = np.zeros(2 * size + _least(self._widths, used), np.int32)
+    def prefill(
+        self,
+        tokens: Sequence[int],
+        start: int,
+        length: int,
+        pages: Sequence[int],
+        recent: Sequence[int] = (),
+    ) -> Tensor:
+        """Caches tokens from the position `start` of a sequence of `length` tokens, and returns
+        their features, with padding."""
+        size, used = _least(self.capacity.chunks, len(tokens)), pages_for(start + len(tokens))
+        packed = np.zeros(2 * size + 1 + self._recent_width + _least(self._widths, used), np.int32)
         packed[: len(tokens)] = tokens
         packed[size : 2 * size] = PADDING
         packed[size : size + len(tokens)] = range(start, start + len(tokens))
-        packed[2 * size : 2 * size + used] = pages[:used]
+        self._describe(packed[2 * size :], length, recent, pages[:used])
         with engine.no_grad():
             return self._read(self._upload(packed), size)
 
@@ -126,12 +107,14 @@ class Runner:
 
         `chosen` has tokens from the step before, still on the device, in place of the rows' own.
         """
-        packed = np.zeros((self.batch_size(len(rows)), _TABLE + self._width), np.int32)
-        packed[:, _POSITION], tokens = PADDING, np.zeros(len(packed), np.int64)
+        packed = np.zeros(
+            (self.batch_size(len(rows)), 2 + self._recent_width + self._width), np.int32
+        )
+        packed[:, 0], tokens = PADDING, np.zeros(len(packed), np.int64)
         for number, row in enumerate(rows):
             if row:
-                tokens[number], packed[number, _POSITION] = row.token, row.position
-                packed[number, _TABLE : _TABLE + len(row.pages)] = row.pages
+                tokens[number], packed[number, 0] = row.token, row.position
+                self._describe(packed[number, 1:], row.position + 1, row.recent, row.pages)
         chosen = self._upload(tokens) if chosen is None else chosen
         with engine.no_grad():
             return Decoded(*self._step(self._upload(packed), chosen))
@@ -151,7 +134,7 @@ class Runner:
             for width in self._widths:
                 start = max(min(width * PAGE, self.capacity.context) - size, 0)
                 count = min(size, self.capacity.context)
-                features = self.prefill([0] * count, start, array("i", [0]) * width)
+                features = self.prefill([0] * count, start, start + count, array("i", [0]) * width)
             self.score(features, [0], 0)
         demanding = Chooser(
             Sampling(top_k=1, top_p=0.5, logit_bias={0: 0.0}, min_p=0.5, repetition_penalty=2.0)
@@ -164,12 +147,29 @@ class Runner:
     def _upload(self, values: Any) -> Tensor:
         return engine.tensor(values, device=self._device)
 
-    def _features(self, tokens: Tensor, positions: Tensor, table: Tensor) -> Tensor:
-        cache = [LayerCache(pages, table) for pages in self._layers]
-        return self._model.features(tokens, positions, cache=cache)
+    def _allocate(self, shape: CacheShape) -> tuple[nn.Module, bool]:
+        """A block's memory, and whether it has only recent pages."""
+        count = page_count(shape, self.capacity, self.recent)
+        memory = shape.allocate(count, self.model.dtype, self._device)
+        if isinstance(shape, Keys):  # On several devices, each caches its own heads.
+            Placement(str(self._device), "tensor").place(memory)
+        return memory, is_recent(shape, self.recent)
+
+    def _describe(
+        self, row: NDArray[np.int32], length: int, recent: Sequence[int], pages: Sequence[int]
+    ) -> None:
+        """Writes what `_features` reads of a sequence."""
+        row[0], row[1 : 1 + len(recent)] = length, recent
+        row[1 + self._recent_width :][: len(pages)] = pages
+
+    def _features(self, tokens: Tensor, positions: Tensor, sequences: Tensor) -> Tensor:
+        middle = 1 + self._recent_width
+        lengths, recent, whole = sequences[:, :1], sequences[:, 1:middle], sequences[:, middle:]
+        layers = [x and LayerCache(x[0], recent if x[1] else whole) for x in self._layers]
+        return self.model.features(tokens, positions, cache=Cache(layers, lengths))
 
     def _logits(self, features: Tensor) -> Tensor:
-        logits: Tensor = replicated(self._model.logits(features))
+        logits: Tensor = replicated(self.model.logits(features))
         return logits[:, : self.vocabulary].float()
 
     def _read_chunk(self, packed: Tensor, size: int) -> Tensor:
@@ -181,8 +181,7 @@ class Runner:
 
     def _step_rows(self, packed: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
         tokens = tokens.clamp(min=0)[:, None]  # The host may not have seen NOT_FINITE yet.
-        positions = packed[:, _POSITION, None]
-        logits = self._logits(self._features(tokens, positions, packed[:, _TABLE:])[:, 0])
+        logits = self._logits(self._features(tokens, packed[:, :1], packed[:, 1:])[:, 0])
         return logits, greedy(logits)
 
 

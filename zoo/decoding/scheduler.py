@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from engine import Tensor
+from zoo.decoding.capacity import PAGE, RecentStates
 from zoo.decoding.continuation import Continuation
 from zoo.decoding.fairness import Queue, most_dispensable, rival
 from zoo.decoding.pages import Lease, Pages
-from zoo.decoding.runner import PAGE, Decoded, Row, Runner
+from zoo.decoding.runner import Decoded, Row, Runner
 from zoo.decoding.sampling import NOT_FINITE, Score, read_scores
 from zoo.errors import NotFiniteError, ZooError
 
@@ -32,7 +33,7 @@ class Scheduler:
     """
 
     def __init__(self, runner: Runner) -> None:
-        self.runner, self.pages = runner, Pages(runner.capacity.pages)
+        self.runner, self.pages = runner, Pages(runner.capacity.pages, runner.recent)
         self.waiting = Queue()
         self.running: list[Continuation] = []  # the oldest first
         self.preemptions = 0
@@ -74,6 +75,7 @@ class Scheduler:
                 self._reading.append(sequence)
             elif not sequence.max_tokens:
                 changed.append(self._finish(sequence, "length"))
+        self._reread_outgrown()
         self._make_room()
         ready, failed = self._with_masks()
         began = time.perf_counter()
@@ -97,7 +99,7 @@ class Scheduler:
             sequence.reused = sequence.cached
         # A turn grows with what was read for it, so that reading again never takes all the time.
         sequence.turn_end = len(sequence.tokens) + max(TURN, sequence.unread // 4)
-        sequence.late = 0
+        sequence.late, sequence.read_length = 0, len(sequence.tokens)
         self.waiting.remove(sequence)
         self.running.append(sequence)
         self._reading.append(sequence)
@@ -107,7 +109,9 @@ class Scheduler:
             return None
         # A page to spare for each of the others, or the newcomer would soon have to leave again.
         spare = len(self.running)
-        return self.pages.lease(sequence.tokens, sequence.reusable, spare, sequence.salt)
+        regime = self.runner.model.config.cache_regime(len(sequence.tokens))
+        salt = regime.to_bytes(8) + sequence.salt
+        return self.pages.lease(sequence.tokens, sequence.reusable, spare, salt)
 
     def _preempt(self, sequence: Continuation) -> None:
         self.remove(sequence)
@@ -122,7 +126,8 @@ class Scheduler:
         """Returns the chunk's size."""
         size, tokens = self.runner.chunk_size(sequence.unread), sequence.tokens
         start, end = sequence.cached, sequence.cached + min(size, sequence.unread)
-        features = self.runner.prefill(tokens[start:end], start, sequence.lease.pages)
+        tables = sequence.lease.pages, self.pages.slide(sequence.lease, start, end)
+        features = self.runner.prefill(tokens[start:end], start, len(tokens), *tables)
         known, last = sequence.prompt_scores, min(end, sequence.prompt_length - 1)
         if known is not None and len(known) < last:
             following = tokens[start + 1 : last + 1]
@@ -159,7 +164,7 @@ class Scheduler:
         if not (step and any(step.rows)):
             if not ready:
                 return changed
-            step = _Step(list(ready), self.runner.decode([_row(sequence) for sequence in ready]))
+            step = _Step(list(ready), self.runner.decode(list(map(self._row, ready))))
         choosers = [row.chooser if row else None for row in step.rows]
         chosen = self.runner.choose(step.decoded, choosers)
         counts = [row.alternatives if row else None for row in step.rows]
@@ -185,11 +190,26 @@ class Scheduler:
         going = [row for row in rows if row]
         if not going or runner.batch_size(len(going)) < len(chosen):
             return None
+        if isinstance(runner.recent, RecentStates) and any(x.chooser.constraint for x in going):
+            return None  # A late mask repeats its step, which would update the state twice.
         for sequence in going:
             length = len(sequence.tokens) + 1
             if length > runner.capacity.context or not self.pages.extend(sequence.lease, length):
                 return None
-        return _Step(rows, runner.decode([_row(row, 1) if row else None for row in rows], chosen))
+        return _Step(
+            rows, runner.decode([self._row(row, 1) if row else None for row in rows], chosen)
+        )
+
+    def _row(self, sequence: Continuation, ahead: int = 0) -> Row:
+        lease, position = sequence.lease, sequence.cached + ahead
+        recent = self.pages.slide(lease, position, position + 1)
+        return Row(sequence.tokens[-1], position, lease.pages, recent)
+
+    def _reread_outgrown(self) -> None:
+        for sequence in list(self.running):
+            length = len(sequence.tokens)
+            if length > sequence.read_length and self.runner.model.config.outgrows_cache(length):
+                self._preempt(sequence)
 
     def _make_room(self) -> None:
         for sequence in list(self.running):
@@ -221,7 +241,3 @@ class Scheduler:
         sequence.finish_reason, sequence.error = reason, error
         self.remove(sequence)
         return sequence
-
-
-def _row(sequence: Continuation, ahead: int = 0) -> Row:
-    return Row(sequence.tokens[-1], sequence.cached + ahead, sequence.lease.pages)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 import engine
 from engine import nn
+from zoo.models.decoders.expert_files import MXFP4, pack_mxfp4
 
 Bytes = NDArray[np.uint8]
 Parts = dict[str, NDArray[Any]]
@@ -77,6 +78,10 @@ def _q6_k(blocks: Bytes) -> Parts:
     }
 
 
+def _mxfp4(blocks: Bytes) -> Parts:
+    return {"codes": _fields(blocks[:, 1:], 4, 16), "scales": blocks[:, :1]}
+
+
 # By the names of GGML's types.
 LAYOUTS: dict[str, tuple[nn.BlockFormat, Callable[[Bytes], Parts]]] = {
     "Q8_0": (nn.BlockFormat(8, zero=128), _q8_0),
@@ -88,6 +93,7 @@ LAYOUTS: dict[str, tuple[nn.BlockFormat, Callable[[Bytes], Parts]]] = {
     "Q5_K": (nn.BlockFormat(5, offsets=True, span=256), _q5_k),
     "Q6_K": (nn.BlockFormat(6, group=16, zero=32, span=256), _q6_k),
     "IQ4_NL": (nn.BlockFormat(4, levels=tuple(map(float, quants.IQ4_NL.kvalues))), _q4_0),
+    "MXFP4": (MXFP4, _mxfp4),
 }
 
 
@@ -99,4 +105,6 @@ def repack(rows: Bytes, kind: str, device: str) -> nn.QuantizedMatrix:
         name: engine.tensor(part.reshape(len(rows), -1), device=device)
         for name, part in parts.items()
     }
+    if form is MXFP4:
+        return pack_mxfp4(tensors["codes"], tensors["scales"])
     return nn.QuantizedMatrix.from_codes(form, **tensors)

@@ -60,6 +60,11 @@ class GGUFFile:
             raise self.error(f"its {key} must be a list of the type {kind.__name__}")
         return items
 
+    def settings_under(self, prefix: str) -> dict[str, Any]:
+        """Those whose keys have this first part, by the rest of their keys."""
+        parted = ((key.partition("."), value) for key, value in self._settings.items())
+        return {rest: value for (first, _, rest), value in parted if first == prefix}
+
     def shape(self, name: str) -> tuple[int, ...]:
         """With the rows first. The file lists the sizes the other way round."""
         return tuple(reversed(self.tensors[name].shape.tolist()))

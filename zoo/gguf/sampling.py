@@ -5,8 +5,8 @@ from typing import Any
 
 import gguf
 
-from zoo.gguf.architectures import decimal
 from zoo.gguf.file import GGUFFile
+from zoo.models.decoders.gguf.description import decimal
 
 _PREFIX = "general.sampling."
 _KEYS = {

@@ -1,6 +1,7 @@
 """Builds a tokenizer from a GGUF file's lists of tokens, and writes those lists."""
 
 import json
+import re
 import reprlib
 from collections.abc import Sequence
 from typing import Any
@@ -8,10 +9,11 @@ from typing import Any
 import gguf
 import tokenizers
 from gguf import TokenType
-from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, decoders, models, normalizers
 
 from zoo.errors import ZooError
 from zoo.gguf.file import GGUFFile
+from zoo.gguf.splitters import SPLITTERS, Splitter, cannot_write, find_splitter, has_space_prefix
 from zoo.tokenizer import Tokenizer, layouts
 from zoo.tokenizer.files import Source
 
@@ -23,41 +25,18 @@ _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
 _ENDINGS = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"),
     *("<end_of_turn>", "<end_of_utterance>", "<EOT>", "_<EOT>", "<｜end▁of▁sentence｜>"),
-    *("<|return|>", "<|call|>"),
+    *("<|return|>", "<|call|>", "<eos>", "<turn|>", "<|tool_response>"),
 )
 # llama.cpp gives a template some start token even if the file names none: for GPT-2, a comma.
 _WITHOUT_START = "{% set bos_token = '' %}\n"
-_LLAMA_3_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"
-    r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_LLAMA_3 = "llama-bpe"
-_SYNONYMS = {"llama3": _LLAMA_3, "llama-v3": _LLAMA_3}
-
-# How byte-level BPE cuts a text into words, by tokenizer.ggml.pre.
-_SPLITTERS = {
-    "gpt-2": pre_tokenizers.ByteLevel(add_prefix_space=False),
-    "smollm": pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Digits(individual_digits=True),
-            pre_tokenizers.ByteLevel(add_prefix_space=False),
-        ]
-    ),
-    _LLAMA_3: pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(_LLAMA_3_WORDS), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    ),
-}
 
 
 def read_tokenizer(file: GGUFFile) -> Tokenizer:
     kind = file.get(_KEY + "model", str)
-    if kind not in ("gpt2", "llama"):
+    if kind not in ("gpt2", "llama", "gemma4"):
         raise ZooError(
             f"{file.path} has a tokenizer of the kind {reprlib.repr(kind)}. Choose a model with "
-            "byte-level BPE (gpt2) or SentencePiece (llama)."
+            "byte-level BPE (gpt2) or SentencePiece (llama, gemma4)."
         )
     tokens = file.get_list(_KEY + "tokens", str)
     types = file.get_list(_KEY + "token_type", int, [TokenType.NORMAL] * len(tokens))
@@ -81,11 +60,13 @@ def read_tokenizer(file: GGUFFile) -> Tokenizer:
     ends += map(tokens.index, endings)
     try:
         backend = (
-            _byte_level(file, tokens, special) if kind == "gpt2" else _pieces(file, tokens, types)
+            _byte_level(file, tokens, special)
+            if kind == "gpt2"
+            else _pieces(file, tokens, types, special)
         )
-        backend.add_special_tokens([AddedToken(text, normalized=False) for text in special])
-        backend.add_tokens([AddedToken(text, normalized=False) for text in added])
-        usual = kind == "llama" or _splitter_name(file) == _LLAMA_3
+        backend.add_special_tokens(_as_added(file, special))
+        backend.add_tokens(_as_added(file, added))
+        usual = kind != "gpt2" or _splitter(file).starts
         before, after = (
             {tokens[ids[key]]: ids[key]}
             if key in ids and file.get(f"{_KEY}add_{key}_token", bool, default)
@@ -105,39 +86,58 @@ def read_tokenizer(file: GGUFFile) -> Tokenizer:
         raise file.error(f"its tokenizer is damaged ({error})") from error
 
 
+def _as_added(file: GGUFFile, texts: Sequence[str]) -> list[AddedToken]:
+    """llama.cpp knows by its name that Phi-3's take the space after them."""
+    strips = re.search("phi-?3", file.get("general.name", str, ""), re.IGNORECASE) is not None
+    plain = ("<unk>", "<s>", "<|endoftext|>")
+    return [AddedToken(x, normalized=False, rstrip=strips and x not in plain) for x in texts]
+
+
 def _without_start(named: dict[str, str]) -> dict[str, str]:
     return {role: spelling for role, spelling in named.items() if role != "bos_token"}
 
 
-def _splitter_name(file: GGUFFile) -> str:
+def _splitter(file: GGUFFile) -> Splitter:
     """Files from before this setting are right only for GPT-2 itself."""
     older = "gpt-2" if file.get("general.architecture", str) == "gpt2" else "unnamed"
-    name = file.get(_KEY + "pre", str, older)
-    if (name := _SYNONYMS.get(name, name)) not in _SPLITTERS:
+    if (name := file.get(_KEY + "pre", str, older)) not in SPLITTERS:
         raise ZooError(
             f"{file.path} has the pre-tokenizer {reprlib.repr(name)}, and only "
-            f"{', '.join(_SPLITTERS)} are supported. Load the model's safetensors original."
+            f"{', '.join(SPLITTERS)} are supported. Load the model's safetensors original."
         )
-    return str(name)
+    return SPLITTERS[name]
 
 
-def _byte_level(file: GGUFFile, tokens: Sequence[str], special: Sequence[str]) -> Any:
-    name, vocabulary = _splitter_name(file), {text: token for token, text in enumerate(tokens)}
+def _read_merges(
+    file: GGUFFile, tokens: Sequence[str], special: Sequence[str], **manner: Any
+) -> Any:
+    vocabulary = {text: token for token, text in enumerate(tokens)}
     merges, unreachable = file.get_list(_KEY + "merges", str), set(special)
     pairs = [pair for merge in merges if (pair := merge.partition(" ")[::2])[0] not in unreachable]
     for pair in pairs:
         if "".join(pair) not in vocabulary:
             raise file.error(f"its merge {reprlib.repr(pair)} makes no token")
-    backend = tokenizers.Tokenizer(models.BPE(vocabulary, pairs, ignore_merges=name == _LLAMA_3))
-    backend.pre_tokenizer, backend.decoder = _SPLITTERS[name], decoders.ByteLevel()
+    return tokenizers.Tokenizer(models.BPE(vocabulary, pairs, **manner))
+
+
+def _byte_level(file: GGUFFile, tokens: Sequence[str], special: Sequence[str]) -> Any:
+    splitter = _splitter(file)
+    backend = _read_merges(file, tokens, special, ignore_merges=splitter.whole_words)
+    backend.pre_tokenizer, backend.decoder = splitter.step, decoders.ByteLevel()
     return backend
 
 
-def _pieces(file: GGUFFile, tokens: Sequence[str], types: Sequence[int]) -> Any:
-    scores = file.get_list(_KEY + "scores", float, [0.0] * len(tokens))
-    pieces = {token: scores[token] for token, each in enumerate(types) if each == TokenType.NORMAL}
+def _pieces(
+    file: GGUFFile, tokens: Sequence[str], types: Sequence[int], special: Sequence[str]
+) -> Any:
+    """SentencePiece's, with scores. Gemma 4's have merges instead."""
     unknown = tokens[types.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in types else None
-    backend = layouts.piece_model(tokens, pieces, unknown)
+    if file.get(_KEY + "model", str) == "gemma4":
+        backend = _read_merges(file, tokens, special, unk_token=unknown, byte_fallback=True)
+    else:
+        scores = file.get_list(_KEY + "scores", float, [0.0] * len(tokens))
+        normal = (token for token, each in enumerate(types) if each == TokenType.NORMAL)
+        backend = layouts.piece_model(tokens, {token: scores[token] for token in normal}, unknown)
     encoding: list[Any] = [normalizers.Replace(" ", layouts.SPACE)]
     if has_prefix := file.get(_KEY + "add_space_prefix", bool, True):
         encoding.insert(0, normalizers.Prepend(layouts.SPACE))
@@ -147,22 +147,25 @@ def _pieces(file: GGUFFile, tokens: Sequence[str], types: Sequence[int]) -> Any:
 
 
 def write_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, rows: int) -> None:
-    """For byte-level BPE. llama.cpp wants a token for each of the embedding's `rows`."""
+    """llama.cpp wants a token for each of the embedding's `rows`."""
     definition = json.loads(tokenizer.definition)
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(_find_splitter(definition))
-    entries = {token: (f"[PAD{token}]", TokenType.UNUSED) for token in range(rows)}
-    for text, token in definition["model"]["vocab"].items():
-        entries[token] = text, TokenType.NORMAL
-    for added in definition["added_tokens"]:
-        kind = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
-        entries[added["id"]] = added["content"], kind
-    tokens, types = zip(*entries.values(), strict=True)
+    model = definition["model"]
+    if model.get("type", "BPE") != "BPE":
+        raise cannot_write(f"is {model['type']}, not BPE")
+    merges = [m if isinstance(m, str) else " ".join(m) for m in model["merges"]]
+    ranks = {merge.replace(" ", ""): rank for rank, merge in reversed(list(enumerate(merges)))}
+    tokens, types = _list_tokens(definition, ranks, rows)
     writer.add_token_list(tokens)
     writer.add_token_types(types)
-    merges = [m if isinstance(m, str) else " ".join(m) for m in definition["model"]["merges"]]
-    # llama.cpp refuses a file without merges. One of special tokens never applies.
-    writer.add_token_merges(merges or [" ".join([tokens[tokenizer.end_token]] * 2)])
+    if model.get("byte_fallback"):  # The piece that the earliest merge makes has the best score.
+        writer.add_tokenizer_model("llama")
+        writer.add_token_scores([-float(ranks.get(text, len(merges))) for text in tokens])
+        writer.add_add_space_prefix(has_space_prefix(definition))
+    else:
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(find_splitter(definition))
+        # llama.cpp refuses a file without merges. One of special tokens never applies.
+        writer.add_token_merges(merges or [" ".join([tokens[tokenizer.end_token]] * 2)])
     ids = tokenizer.hub_token_ids() | {"eos_token_id": tokenizer.end_token}
     prefix = _WITHOUT_START if ids["bos_token_id"] is None else ""
     if prefix:  # llama.cpp also begins an empty prompt with it, where we take the end token.
@@ -182,25 +185,23 @@ def write_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, rows: int) ->
             writer.add_string("tokenizer.chat_template.tool_use", prefix + for_tools)
 
 
-def _find_splitter(definition: dict[str, Any]) -> str:
-    model, given = definition["model"], definition["pre_tokenizer"] or {}
-    if model.get("type", "BPE") == "BPE" and not definition["normalizer"]:
-        if (
-            given.get("type") == "ByteLevel"
-            and not given["add_prefix_space"]
-            and not model["merges"]
-        ):
-            return "gpt-2"  # With no merges, it is all one where the words are cut.
-        for name, splitter in _SPLITTERS.items():
-            if _steps(json.loads(splitter.__getstate__())) == _steps(given):
-                return name
-    raise ZooError(
-        "only the byte-level tokenizers of GPT-2, SmolLM and Llama 3 can be written as GGUF. "
-        "Export to a folder, and convert that with llama.cpp's convert_hf_to_gguf.py."
-    )
-
-
-def _steps(splitter: dict[str, Any]) -> list[dict[str, Any]]:
-    """Without the settings that change no token, or that older files leave out."""
-    steps = splitter.get("pretokenizers", [splitter])
-    return [{"use_regex": True, **step, "trim_offsets": None} for step in steps]
+def _list_tokens(
+    definition: dict[str, Any], ranks: dict[str, int], rows: int
+) -> tuple[Sequence[str], Sequence[TokenType]]:
+    model = definition["model"]
+    has_pieces = model.get("byte_fallback")
+    entries = {token: (f"[PAD{token}]", TokenType.UNUSED) for token in range(rows)}
+    for text, token in model["vocab"].items():
+        is_byte = has_pieces and re.fullmatch("<0x[0-9A-F]{2}>", text)
+        entries[token] = text, TokenType.BYTE if is_byte else TokenType.NORMAL
+    for added in definition["added_tokens"]:
+        text, kind = (
+            added["content"],
+            TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED,
+        )
+        if not (has_pieces and layouts.SPACE in text and text in ranks):  # Gemma's runs of spaces.
+            entries[added["id"]] = text, kind
+    if has_pieces and (token := model["vocab"].get(model["unk_token"])) is not None:
+        entries[token] = model["unk_token"], TokenType.UNKNOWN
+    tokens, types = zip(*entries.values(), strict=True)
+    return tokens, types

@@ -9,8 +9,9 @@ from gguf import GGMLQuantizationType, LlamaFileType
 import engine
 from engine import Tensor
 from zoo.files.atomic import replacing
-from zoo.gguf.architectures import ARCHITECTURES, reorder_rows, tensor_name, write_config
+from zoo.gguf.architectures import form_of, write_config
 from zoo.gguf.sampling import write_sampling
+from zoo.gguf.tensors import stored_tensors
 from zoo.gguf.vocabulary import write_tokenizer
 from zoo.models.decoders.interface import LanguageModel
 from zoo.models.origin import origin_of
@@ -28,20 +29,23 @@ def write_model(
 ) -> None:
     """The file appears whole or not at all."""
     config, (matrix_kind, file_kind) = model.config, _KINDS[model.dtype]
-    (architecture,) = (name for name, kind in ARCHITECTURES.items() if type(config) is kind)
-    writer = gguf.GGUFWriter(None, architecture)
+    form, weights = form_of(config), {name: each.detach().cpu() for name, each in weights.items()}
+    stored = stored_tensors(model, weights)
+    names = {name: form.tensor_name(name, config) for name in weights}
+    writer = gguf.GGUFWriter(None, form.architecture)
     writer.add_file_type(file_kind)
-    write_config(writer, config)
+    write_config(writer, config, {names[name]: tuple(x.shape) for name, x in stored.items()})
     write_sampling(writer, origin_of(model).generation)
     write_tokenizer(writer, tokenizer, config.vocabulary)
-    for name, parameter in weights.items():
-        weight, kind = parameter.detach().cpu(), matrix_kind
-        if weight.ndim == 1 or name == "position_embedding.weight":  # llama.cpp needs these wide.
+    for name, weight in stored.items():
+        kind = matrix_kind
+        if weights[name].ndim != 2 or model.keeps_whole(name):  # llama.cpp needs these wide.
             weight, kind = weight.float(), GGMLQuantizationType.F32
-        stored = tensor_name(name)
         bits = weight.view(engine.int16) if weight.dtype == engine.bfloat16 else weight
         rows = bits.contiguous().clone().numpy()
-        writer.add_tensor(stored, reorder_rows(rows, stored, config, to_file=True), raw_dtype=kind)
+        if found := form.order(name, rows.shape, config):
+            rows = rows.take(found[1], axis=found[0])
+        writer.add_tensor(names[name], rows, raw_dtype=kind)
     with replacing(path) as scratch:
         try:
             writer.write_header_to_file(scratch)

@@ -21,6 +21,11 @@ from zoo.weights import SINGLE_FILE, has_weights, stored_shapes
 ADAPTER_FILE, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 ADAPTER_MODEL_FILE = "model_config.json"  # beside an adapter, the config.json of what it makes
 PREPROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+# What a model with several parts says for all of them.
+_OF_THE_WHOLE = (
+    *("tie_word_embeddings", "bos_token_id", "eos_token_id"),
+    *("quantization_config", "auto_map"),
+)
 LOCAL_REMEDY = "give the path of a folder with config.json, the weights and tokenizer.json"
 
 
@@ -38,15 +43,31 @@ def read_config(folder: Path) -> Settings:
 
 
 def read_settings_file(path: Path) -> Settings:
-    table = read_object(path)
-    family = _find_family(table, path)
-    if table.get("quantization_config"):
+    family = _find_family(table := read_object(path), path)
+    table = text_model(table, family, path)
+    packing = table.get("quantization_config")
+    method = packing.get("quant_method") if isinstance(packing, dict) else None
+    if packing and not family.config.reads_quantized(method):
         raise ZooError(f"{path} describes quantized weights. Choose the model's 16-bit original.")
     table["preprocessor"] = _read_preprocessor(path.parent)
     try:
         return family.config.from_hub(table)
     except ValueError as error:
         raise ZooError(f"{path}: {error}. Mend the file, or choose another model.") from error
+
+
+def text_model(table: dict[str, Any], family: Family, path: Path) -> dict[str, Any]:
+    """Of a model that also sees or hears, the config.json that its text model alone would have."""
+    if family.kind != "decoder" or table.get("model_type") == (own := family.model_types[0]):
+        return table
+    if not isinstance(inner := table.get("text_config"), dict):
+        raise ZooError(f"{path} has no text_config. Mend the file, or choose another model.")
+    if inner.get("model_type", own) != own:
+        _find_family(inner, path)  # If it is unknown, that is the better message.
+        raise ZooError(f"{path} has a text model that is not a {own}. Choose another model.")
+    outer = {key: table[key] for key in _OF_THE_WHOLE if table.get(key) is not None}
+    kept = {key: value for key, value in inner.items() if key != "architectures"}
+    return kept | outer | {"model_type": own}
 
 
 def _find_family(table: dict[str, Any], path: Path) -> Family:

@@ -1,7 +1,7 @@
 """Counts a model's weights from its settings, and refuses one that a device has no room for."""
 
 import functools
-from dataclasses import replace
+import math
 from typing import Any
 
 import engine
@@ -10,25 +10,22 @@ from zoo.errors import ZooError
 from zoo.hub.architectures import model_name, outline
 from zoo.models.base import Settings
 from zoo.models.decoders.interface import LanguageSettings
-from zoo.quantize.models import discard, planned_bytes
+from zoo.quantize.models import Planned, discard, plan_weights
 
 
 def count_weights(config: Settings) -> int:
-    return count_bytes(config, engine.float32) // 4
+    return sum(math.prod(each.shape) for each in _planned(config))
+
+
+def count_bytes(config: Settings, dtype: engine.dtype, quantize: str | None = None) -> int:
+    return sum(each.nbytes(dtype, quantize) for each in _planned(config))
 
 
 @functools.lru_cache(maxsize=16)
-def count_bytes(config: Settings, dtype: engine.dtype, quantize: str | None = None) -> int:
-    """A language model is counted from one block, so that the largest is counted at once."""
-    if not isinstance(config, LanguageSettings):
-        other = outline(config)
-        count: int = sum(each.numel() for each in other.parameters())
-        discard(other)
-        return count * engine.finfo(dtype).bits // 8
-    model = outline(replace(config, layers=1))
-    sizes = planned_bytes(model, dtype, quantize)
+def _planned(config: Settings) -> list[Planned]:
+    planned = plan_weights(model := outline(config))
     discard(model)
-    return sum(size * (config.layers if "blocks." in name else 1) for name, size in sizes.items())
+    return planned
 
 
 def check_room(

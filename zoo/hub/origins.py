@@ -8,7 +8,8 @@ from zoo.errors import ZooError
 from zoo.files.json_file import read_object
 from zoo.gguf.file import GGUFFile, is_gguf
 from zoo.gguf.sampling import read_sampling
-from zoo.hub.architectures import ADAPTER_FILE
+from zoo.hub.architectures import ADAPTER_FILE, text_model
+from zoo.models import family_of
 from zoo.models.base import Settings
 from zoo.models.decoders.generation import generation_in
 from zoo.models.decoders.interface import LanguageSettings
@@ -37,7 +38,8 @@ def read_origin(folder: Path, architecture: Settings) -> Origin:
         return Origin(str(folder), generation=read_sampling(GGUFFile(folder)))
     if not (folder / "config.json").exists():
         return Origin(str(folder))
-    settings = read_object(folder / "config.json")
+    whole = read_object(folder / "config.json")
+    settings = text_model(whole, family_of(architecture), folder / "config.json")
     path = folder / "generation_config.json"
     older = generation_in(settings) if isinstance(architecture, LanguageSettings) else {}
     generation = read_object(path) if path.exists() else older
@@ -56,7 +58,15 @@ def read_origin(folder: Path, architecture: Settings) -> Origin:
             f"cannot read {error.filename}: {error.strerror}. Make it readable, or move it out of "
             "the model's folder."
         ) from error
-    return Origin(str(folder), architecture, settings, generation, files, (*too_large, *foreign))
+    return Origin(
+        str(folder),
+        architecture,
+        settings,
+        generation,
+        files,
+        (*too_large, *foreign),
+        settings is not whole,
+    )
 
 
 def choose_side_files(sizes: Mapping[str, int]) -> tuple[list[str], list[str]]:

@@ -1,5 +1,6 @@
 """Reads the model and the tokenizer of a folder in the hub's format, or of a GGUF file."""
 
+import logging
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +22,8 @@ from zoo.weights import read_weights, stored_tensors
 
 _NARROW = {"F16": engine.float16, "BF16": engine.bfloat16}
 
+log = logging.getLogger(__name__)
+
 
 def read_model(
     folder: str | os.PathLike[str],
@@ -38,6 +41,11 @@ def read_model(
     file = GGUFFile(folder) if is_gguf(folder) else None
     config = architectures.read_config(file) if file else read_config(folder)
     origin = origins.read_origin(folder, config)
+    if origin.is_part:
+        log.warning(
+            f"{folder} also takes pictures or sound. Only its text model is loaded, and only that "
+            "is trained and exported."
+        )
     engine.empty_cache(placement.device)
     held, size = working, None
     if file:

@@ -112,6 +112,8 @@ def describe(
             settings, generation = settings | ids, generation | ids
         elif ends != set(_end_tokens(ids)):  # Such as a template's end of turn.
             generation[_END] = ids[_END]
+        if "pad_token_id" in (stated := config.to_hub()):  # It changes what the model learns.
+            settings["pad_token_id"] = origin.settings.get("pad_token_id", stated["pad_token_id"])
         known = {key: settings[key] for key in ids if settings.get(key) is not None}
         settings, generation = ids | settings, ids | known | generation
     elif not origin.settings and isinstance(config, LanguageSettings):

@@ -3,9 +3,23 @@
 from zoo.models import unet3d
 from zoo.models.base import Settings
 from zoo.models.cifar import CifarNet
-from zoo.models.decoders import gpt2, llama
+from zoo.models.decoders import (
+    gemma,
+    gemma4,
+    gpt2,
+    gpt_oss,
+    granite,
+    llama,
+    mistral,
+    olmo2,
+    phi3,
+    qwen,
+    qwen3_5,
+    smollm3,
+)
 from zoo.models.decoders.gpt2 import GPT2, GPT2Config
-from zoo.models.decoders.llama import Llama, LlamaConfig, RopeScaling
+from zoo.models.decoders.llama import Llama, LlamaConfig
+from zoo.models.decoders.rotary import RopeScaling
 from zoo.models.encoders import bert, distilbert, modernbert, mpnet, roberta
 from zoo.models.encoders.bert import Bert, BertConfig
 from zoo.models.family import Family
@@ -15,6 +29,7 @@ from zoo.models.mnist import MnistNet
 from zoo.models.unet3d import UNet3D, UNet3DConfig
 
 __all__ = [
+    "FAMILIES",
     "GPT2",
     "Bert",
     "BertConfig",
@@ -37,8 +52,22 @@ FAMILIES: dict[str, Family] = {
     family.name: family
     for family in (
         # Decoders
-        gpt2.FAMILY,
-        llama.FAMILY,
+        gpt2.GPT_2,
+        llama.LLAMA,
+        qwen.QWEN_2,
+        qwen.QWEN_3,
+        qwen.QWEN_3_MOE,
+        qwen3_5.QWEN_3_5,
+        mistral.MISTRAL,
+        mistral.MIXTRAL,
+        gemma.GEMMA_2,
+        gemma.GEMMA_3,
+        gemma4.GEMMA_4,
+        phi3.PHI_3,
+        smollm3.SMOLLM_3,
+        olmo2.OLMO_2,
+        granite.GRANITE,
+        gpt_oss.GPT_OSS,
         # Encoders
         bert.FAMILY,
         distilbert.FAMILY,

@@ -30,6 +30,11 @@ class Settings:
         raise NotImplementedError
 
     @classmethod
+    def reads_quantized(cls, method: Any) -> bool:
+        """Whether it reads checkpoints whose config.json has this quant_method."""
+        return False
+
+    @classmethod
     def from_shapes(cls, shapes: Shapes) -> Self:
         """From a file of weights that has no config.json."""
         raise ValueError("the weights alone do not tell the settings")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from zoo.models.base import Model, Settings
+from zoo.models.decoders.gguf.form import GGUFForm
 from zoo.models.weight_names import WeightNames
 
 
@@ -20,6 +21,7 @@ class Family:
     weights: WeightNames | Callable[[Any], WeightNames]  # or a function of the settings
     timm: str = ""  # a pattern of the `architecture` in timm's config.json
     lora_targets: tuple[str, ...] = ("blocks.*",)  # patterns of the linear layers to adapt
+    gguf: GGUFForm | None = None  # if llama.cpp knows the family
 
     @property
     def kind(self) -> str:

@@ -18,6 +18,7 @@ class Origin:
     generation: Mapping[str, Any] = field(default_factory=dict)  # as in generation_config.json
     files: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # such as the licence
     left_out: tuple[str, ...] = ()  # the side files that are too large, or links to elsewhere
+    is_part: bool = False  # whether the checkpoint also has parts that see or hear
 
 
 def origin_of(model: object) -> Origin:

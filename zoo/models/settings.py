@@ -12,7 +12,7 @@ MAX_LAYERS = 1024
 MAX_SIZE = 2**24  # of any other whole number
 # Settings that come from the data or from a published model, never from a recipe's [model].
 NOT_IN_RECIPES = (
-    "rope_scaling",
+    *("rope_scaling", "local_rope_scaling", "mxfp4"),
     "head",
     "labels",
     "pooler",
@@ -65,31 +65,32 @@ def check_settings(
         value, kinds = getattr(config, field.name), get_args(field.type) or (field.type,)
         if value is None and type(None) in kinds:
             continue
-        if field.name in optional and type(value) in (int, *kinds) and value == 0:
-            continue
+        least = 0 if field.name in optional else 1
         if get_origin(field.type) is tuple:
-            wanted = _unmet_by_list(field.name, value, kinds)
+            wanted = _unmet_by_list(field.name, value, kinds, least)
             if not wanted:
                 object.__setattr__(config, field.name, tuple(value))
         else:
-            wanted = _unmet(field.name, value, kinds, field.name in signed)
+            wanted = _unmet(field.name, value, kinds, field.name in signed, least)
         if wanted:
             other = hub_names.get(field.name, field.name)
             name = field.name if other == field.name else f"{field.name} ({other})"
             raise ValueError(f"{name} must be {wanted}, not {reprlib.repr(value)}")
 
 
-def _unmet(name: str, value: Any, kinds: tuple[Any, ...], signed: bool) -> str:
+def _unmet(name: str, value: Any, kinds: tuple[Any, ...], signed: bool, least: int) -> str:
     """What the value should be, if it is not."""
     most = MAX_LAYERS if name in ("layers", "depths") else MAX_SIZE
     is_number = type(value) in (int, float) and abs(value) < 1e30
     if bool in kinds:
         fits, wanted = type(value) is bool, "true or false"
     elif int in kinds:
-        fits = type(value) is int and 1 <= value <= most
-        wanted = f"a whole number from 1 to {most:,}"
+        fits = type(value) is int and least <= value <= most
+        wanted = f"a whole number from {least} to {most:,}"
     elif name in DROPOUTS:
         fits, wanted = is_number and 0 <= value < 1, "at least 0 and below 1"
+    elif float in kinds and not least:
+        fits, wanted = is_number and value >= 0, "at least 0"
     elif float in kinds:
         fits, wanted = is_number and (signed or value > 0), "a number" if signed else "above 0"
     else:
@@ -97,11 +98,11 @@ def _unmet(name: str, value: Any, kinds: tuple[Any, ...], signed: bool) -> str:
     return "" if fits else wanted
 
 
-def _unmet_by_list(name: str, values: Any, kinds: tuple[Any, ...]) -> str:
+def _unmet_by_list(name: str, values: Any, kinds: tuple[Any, ...], least: int) -> str:
     any_length = kinds[-1] is Ellipsis
     if not isinstance(values, list | tuple) or not (any_length or len(values) == len(kinds)):
         return "a list" if any_length else f"a list of {len(kinds)}"
-    faults = (_unmet(name, value, kinds[:1], signed=True) for value in values)
+    faults = (_unmet(name, value, kinds[:1], True, least) for value in values)
     return next((f"a list, each of them {wanted}" for wanted in faults if wanted), "")
 
 
@@ -141,7 +142,7 @@ def updated_settings(table: Mapping[str, Any], before: Any, config: Any) -> dict
         [getattr(each, name, None) for name in ("head", "labels", "classes")]
         for each in (before, config)
     ]
-    stale = {WEIGHTS_KEY, *(_OF_THE_HEAD if heads[0] != heads[1] else ())}
+    stale = {WEIGHTS_KEY, "quantization_config", *(_OF_THE_HEAD if heads[0] != heads[1] else ())}
     old = before.to_hub()
     if any(old.get(key) != new.get(key) for key in _OF_TIMMS_CLASS) or heads[0] != heads[1]:
         stale.update(_OF_TIMMS_CLASS)

@@ -1,10 +1,25 @@
 """How a file format names a model's weights."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Protocol
 
+from engine import Tensor, nn
 from zoo.errors import ZooError
+
+
+class GroupForm(Protocol):
+    """How a file holds a layer whose tensors are not ours one for one. Names here are the part
+    after the layer's own."""
+
+    def store(self, layer: nn.Module, parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The file's tensors, from ours."""
+
+    def load(
+        self, layer: nn.Module, part: str, read: Callable[[str], Tensor]
+    ) -> Tensor | nn.QuantizedMatrix:
+        """One of ours, from the file's."""
 
 
 @dataclass(frozen=True)
@@ -20,18 +35,21 @@ class WeightNames:
     ignored: tuple[str, ...] = ()  # the endings of those that are read past, unless we have them
     # Substitutions that turn a layer's name in the files into that of the library's module.
     modules: Mapping[str, str] = field(default_factory=dict)
+    skipped: str = ""  # a pattern of the starts of the names of parts that we lack, such as vision
+    # By the last part of a layer's name, the forms that it comes in. The first is written.
+    groups: Mapping[str, tuple[GroupForm, ...]] = field(default_factory=dict)
 
     def layer(self, ours: str) -> str:
         if self.layers is None:
             return ours
-        if (pattern := self.layers.get(_pattern(ours))) is None:
+        if (pattern := self.layers.get(ours, self.layers.get(_pattern(ours)))) is None:
             raise ZooError(
                 f"the format has no place for {ours}, which the model was not built with."
             )
         return pattern.format(*re.findall(r"\b\d+\b", ours))
 
     def tensor(self, ours: str) -> str:
-        if self.layers is None or _pattern(ours) in self.layers:
+        if self.layers is None or ours in self.layers or _pattern(ours) in self.layers:
             return self.layer(ours)
         layer, _, part = ours.rpartition(".")
         return f"{self.layer(layer)}.{part}"

@@ -2,19 +2,20 @@
 
 import logging
 import math
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeVar
 
 import engine
 from engine import Tensor, nn
 from zoo.devices.placement import Placement
+from zoo.models.decoders.experts import ExpertLinear
 from zoo.models.decoders.interface import LanguageModel
 from zoo.quantize.layers import CompactEmbedding, CompactLinear, Matrix, dense, replace_layer
-from zoo.quantize.rounding import SMALLEST_GROUP, choose_format, round_matrix
+from zoo.quantize.rounding import FORMATS, SMALLEST_GROUP, choose_format, round_matrix
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_EMBEDDING, _HEAD, _POSITIONS = "embedding.weight", "head.weight", "position_embedding.weight"
+_EMBEDDING, _HEAD = "embedding.weight", "head.weight"
 
 log = logging.getLogger(__name__)
 
@@ -32,15 +33,15 @@ def fill(
     What comes packed stays so, as do 16-bit matrices with `keep_narrow`. The rest become `dtype`.
     With a `placement` of several devices, each goes to its shards before the next is read.
     """
-    formats, parameters = _choose_formats(model, kind), dict(model.named_parameters())
+    formats, parameters = _choose_formats(model, kind), own_tensors(model)
     if unfit := [name for name, form in formats.items() if form is None]:
         log.warning(
             f"Not quantized, as their rows are no multiple of {SMALLEST_GROUP} long: "
             f"{len(unfit)} matrices, such as {unfit[0]}."
         )
     spread = placement if placement and placement.count > 1 else None
-    sharded = spread.place(model).named_parameters() if spread else ()
-    blanks = {name: engine.zeros_like(each) for name, each in sharded}
+    sharded = own_tensors(spread.place(model)) if spread else {}
+    blanks = {name: engine.zeros_like(each) for name, each in sharded.items()}
 
     def store(name: str, value: Tensor) -> Tensor:
         if spread:
@@ -49,7 +50,8 @@ def fill(
 
     discard(model)
     for name, parameter in parameters.items():
-        value = read(name)
+        is_whole = model.keeps_whole(name)
+        value = dense(read(name)) if is_whole else read(name)
         if form := formats.get(name):
             value = round_matrix(dense(value), form)
         if isinstance(value, nn.QuantizedMatrix):
@@ -57,13 +59,20 @@ def fill(
                 value.shard(spread.device, spread.strategy if value.tensor_cuts() else "data")
             stored = value.words.realize()
             _install(model, name, value, dtype)
-        elif keep_narrow and value.ndim == 2 and value.element_size() == 2:
+        elif keep_narrow and not is_whole and value.ndim == 2 and value.element_size() == 2:
             stored = parameter.data = store(name, value)
             _install(model, name, parameter, dtype)
         else:
             stored = parameter.data = store(name, value.to(dtype))
         del value
         engine.empty_cache(stored.device)
+
+
+def own_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The parameters and the buffers that are saved. A tied head is left out."""
+    saved = model.state_dict()
+    buffers = {name: each for name, each in model.named_buffers() if name in saved}
+    return dict(model.named_parameters()) | buffers
 
 
 def discard(model: nn.Module) -> None:
@@ -105,15 +114,28 @@ def count_weights(model: nn.Module) -> int:
     return packed + sum(parameter.numel() for parameter in model.parameters())
 
 
-def planned_bytes(model: LanguageModel, dtype: engine.dtype, kind: str | None) -> dict[str, int]:
-    """What each parameter of a new model will take once it is filled."""
-    formats, width = _choose_formats(model, kind), engine.finfo(dtype).bits // 8
+class Planned(NamedTuple):
+    """A parameter of a model that is yet to be filled."""
 
-    def size(parameter: Tensor, form: nn.BlockFormat | None) -> int:
-        shape = parameter.shape
-        return form.nbytes((shape[0], shape[1])) if form else parameter.numel() * width
+    shape: tuple[int, ...]
+    formats: Mapping[str | None, nn.BlockFormat | None]  # by the kind of quantization
 
-    return {name: size(each, formats.get(name)) for name, each in model.named_parameters()}
+    def nbytes(self, dtype: engine.dtype, kind: str | None) -> int:
+        if form := self.formats.get(kind):
+            return form.nbytes((self.shape[0], self.shape[1]))
+        return math.prod(self.shape) * engine.finfo(dtype).bits // 8
+
+
+def plan_weights(model: nn.Module) -> list[Planned]:
+    formats: dict[str | None, dict[str, nn.BlockFormat | None]] = {}
+    parameters = dict(model.named_parameters())
+    if isinstance(model, LanguageModel):
+        formats = {kind: _choose_formats(model, kind) for kind in FORMATS}
+        formats[None] = {name: model.published_format(name) for name in parameters}
+    return [
+        Planned(tuple(each.shape), {kind: forms.get(name) for kind, forms in formats.items()})
+        for name, each in parameters.items()
+    ]
 
 
 def _choose_formats(model: LanguageModel, kind: str | None) -> dict[str, nn.BlockFormat | None]:
@@ -122,7 +144,7 @@ def _choose_formats(model: LanguageModel, kind: str | None) -> dict[str, nn.Bloc
     return {
         name: choose_format("int8" if name == head else kind, parameter.shape[1])
         for name, parameter in model.named_parameters()
-        if kind and parameter.ndim == 2 and name != _POSITIONS
+        if kind and parameter.ndim == 2 and not model.keeps_whole(name)
     }
 
 
@@ -132,5 +154,8 @@ def _install(model: LanguageModel, name: str, matrix: Matrix, dtype: engine.dtyp
         old = model.get_submodule(path)
         if isinstance(old, nn.Embedding):
             replace_layer(model, path, CompactEmbedding(matrix, dtype))
+        elif isinstance(old, ExpertLinear):
+            del old.weight
+            old.weight = matrix
         else:
             replace_layer(model, path, CompactLinear(matrix, old.bias))

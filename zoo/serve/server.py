@@ -1,6 +1,7 @@
 """Sizes the cache, compiles the plans, listens, and shuts down."""
 
 import asyncio
+import bisect
 import gc
 import logging
 import signal
@@ -14,8 +15,9 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 import engine
+from zoo.decoding.capacity import CHUNKS, PAGE, Capacity, cache_bytes, pages_for
 from zoo.decoding.defaults import Defaults
-from zoo.decoding.runner import CHUNKS, PAGE, Capacity, Runner, page_bytes, pages_for
+from zoo.decoding.runner import Runner
 from zoo.decoding.scheduler import Scheduler
 from zoo.devices.placement import Placement
 from zoo.errors import ZooError
@@ -66,21 +68,31 @@ def choose_capacity(model: LanguageModel, settings: Settings) -> Capacity:
     slots = settings.slots or (CPU_SLOTS if device.type == "cpu" else GPU_SLOTS)
     context = settings.context or min(longest, DEFAULT_CONTEXT)
     engine.empty_cache(device)
-    placement, heads = Placement(str(device), "tensor"), model.config.key_shape[0]
-    fullest = -(-heads // placement.count)  # The most heads that a device caches.
-    room = placement.memory()[0] // (page_bytes(model) // heads * fullest)
+    placement = Placement(str(device), "tensor")
+
+    def with_pages(pages: int) -> Capacity:
+        return Capacity(min(context, pages * PAGE), pages, slots, settings.chunks)
+
+    def most_pages(free: int, limit: int) -> int:
+        def size(pages: int) -> int:
+            return cache_bytes(model, with_pages(pages), placement.count)
+
+        return bisect.bisect(range(1, limit + 1), free, key=size)
+
+    free = placement.memory()[0]
     wanted = pages_for(max(context, slots * min(context, TOKENS_FOR_A_SLOT)))
-    pages = max(min(wanted, room // 2), pages_for(settings.context or 1))
+    pages = max(most_pages(free // 2, wanted), pages_for(settings.context or 1))
     if settings.cache_tokens:
         pages = pages_for(settings.cache_tokens)
+    room = most_pages(free, pages)
     if pages > room:
         raise ZooError(
             f"{device} has room to cache {room * PAGE:,} tokens, not {pages * PAGE:,}. Lower "
-            "--context or --cache-tokens, or pass --quantize int8."
+            "--context, --cache-tokens or --slots, or pass --quantize int8."
         )
     if settings.context and pages < pages_for(context):
         raise ZooError(f"--cache-tokens must be at least the --context of {context:,}.")
-    return Capacity(min(context, pages * PAGE), pages, slots, settings.chunks)
+    return with_pages(pages)
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -126,7 +138,7 @@ class Server:
         log.info(
             f"Compiling for {model.device}: {capacity.slots} slots, a context of "
             f"{capacity.context:,} tokens, and a cache of {capacity.pages * PAGE:,} "
-            f"({capacity.pages * page_bytes(model) / 2**20:,.0f} MiB)."
+            f"({cache_bytes(model, capacity) / 2**20:,.0f} MiB)."
         )
         self.runner = runner = Runner(model, tokenizer.vocabulary, capacity)
         runner.compile()

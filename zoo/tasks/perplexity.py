@@ -30,10 +30,10 @@ def read_batch(
 
 def token_loss(model: nn.Module, batch: Batch, smoothing: float = 0.0) -> tuple[Tensor, Tensor]:
     """The loss summed over the targets, and their number."""
-    mask, targets = None, batch["targets"].flatten().long()
-    if (segments := batch.get("segments")) is not None:
-        mask = segments[:, None, :, None] == segments[:, None, None, :]
-    logits = model(batch["tokens"], batch.get("positions"), mask).flatten(0, 1)
+    targets = batch["targets"].flatten().long()
+    logits = model(
+        batch["tokens"], batch.get("positions"), documents=batch.get("segments")
+    ).flatten(0, 1)
     total = F.cross_entropy(
         logits, targets, ignore_index=IGNORED, reduction="sum", label_smoothing=smoothing
     )

@@ -6,15 +6,25 @@ steps around the vocabulary, and the settings may add tokens.
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
 SPACE = "\u2581"  # as SentencePiece spells it
 GENERIC_CLASS = "PreTrainedTokenizerFast"
 ROLES = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 _MANNERS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+QWEN_2_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}|"
+    r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+QWEN_3_5_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}|"
+    r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 Settings = Mapping[str, Any]
 
@@ -51,6 +61,25 @@ def _arrange_gpt2(backend: Any, settings: Settings) -> None:
         has_prefix = bool(settings.get("add_prefix_space"))
         backend.normalizer, backend.model.ignore_merges = None, False
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=has_prefix)
+
+
+def by_pattern(words: str, has_prefix: bool = False) -> Any:
+    """The step that cuts a text into the pattern's matches, and spells those as bytes."""
+    spelling = pre_tokenizers.ByteLevel(add_prefix_space=has_prefix, use_regex=False)
+    return pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(words), "isolated"), spelling])
+
+
+def _arrange_qwen(words: str, backend: Any, settings: Settings) -> None:
+    if isinstance(backend.model, models.BPE) and _is_byte_level(backend):
+        backend.normalizer, backend.model.ignore_merges = normalizers.NFC(), False
+        backend.pre_tokenizer = by_pattern(words, bool(settings.get("add_prefix_space")))
+
+
+def _arrange_gemma(backend: Any, settings: Settings) -> None:
+    if isinstance(backend.model, models.BPE) and not _is_byte_level(backend):
+        backend.model.byte_fallback = backend.model.fuse_unk = True
+        backend.normalizer, backend.decoder = normalizers.Replace(" ", SPACE), piece_decoder(False)
+        backend.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
 
 
 def _arrange_bert(backend: Any, settings: Settings) -> None:
@@ -104,6 +133,7 @@ def _marks(backend: Any, *spellings: str) -> list[Any]:
 
 
 _PIECES = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+_QWEN = dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>")
 _ROBERTA = _PIECES | {
     **{"cls_token": "<s>", "sep_token": "</s>"},
     **{"pad_token": "<pad>", "mask_token": "<mask>"},
@@ -114,6 +144,11 @@ LAYOUTS = {
     "Llama": Layout(_arrange_llama, _PIECES),
     "CodeLlama": Layout(_arrange_code_llama, _PIECES),
     "GPT2": Layout(_arrange_gpt2, dict.fromkeys(_PIECES, "<|endoftext|>")),
+    "Qwen2": Layout(partial(_arrange_qwen, QWEN_2_WORDS), _QWEN),
+    "Qwen3_5": Layout(partial(_arrange_qwen, QWEN_3_5_WORDS), _QWEN),
+    "Gemma": Layout(
+        _arrange_gemma, {f"{x}_token": f"<{x}>" for x in ("bos", "eos", "unk", "pad", "mask")}
+    ),
     **dict.fromkeys(("Bert", "DistilBert", "Electra", "MobileBert"), _BERT),
     "Roberta": Layout(_arrange_roberta, _ROBERTA),
     "XLMRoberta": Layout(_arrange_xlm_roberta, _ROBERTA),

@@ -11,9 +11,8 @@ from zoo.config.sections import TextData, TrainConfig
 from zoo.data.images.standard import DATA_SETS
 from zoo.devices.placement import Placement
 from zoo.errors import ZooError
-from zoo.models import LlamaConfig
 from zoo.models.base import Model
-from zoo.models.decoders.interface import LanguageModel
+from zoo.models.decoders.interface import BlockSizes, LanguageModel, LanguageSettings
 from zoo.tasks.losses import tensors_in
 from zoo.tasks.model_builder import sequence_length
 from zoo.tasks.task import Task
@@ -103,8 +102,7 @@ def _largest_part(values: int, units: int, devices: int) -> int:
 
 def _bytes_of_an_example(model: nn.Module, config: Config, task: Task | None) -> int:
     if isinstance(model, LanguageModel):
-        context = context_of(model, config)
-        return context * _bytes_of_a_token(model.config, config, context)
+        return context_of(model, config) * _bytes_of_a_token(model.config, config)
     if task and not (isinstance(model, Model) or config.data.name):
         outputs = _layer_outputs(model, lambda: task.summed_loss(model, task.batch(0, 0)))
         return working_bytes(config.train) * outputs // config.train.batch_size
@@ -112,21 +110,22 @@ def _bytes_of_an_example(model: nn.Module, config: Config, task: Task | None) ->
     return working_bytes(config.train) * _layer_outputs(model, lambda: model(*example))
 
 
-def _bytes_of_a_token(shape: Any, config: Config, context: int) -> int:
+def _bytes_of_a_token(shape: LanguageSettings, config: Config) -> int:
     """What the backward pass reads: each block's residual sums in float32, its products' operands
     and results in the working precision, and the logits with their gradient."""
     size, width = working_bytes(config.train), shape.width
     devices = config.train.devices if config.train.strategy == "tensor" else 1
-    (shared, head_size), hidden = shape.key_shape, shape.hidden or 4 * width
-    attention = _largest_part(2 * (shape.heads + shared) * head_size, shared, devices)
-    activated = 2 if isinstance(shape, LlamaConfig) else 1  # products that feed the activation
-    # With an adapter, each of those is kept as the product and its change.
-    copies = 1 + activated * (2 if config.finetune.lora_rank else 1)
-    block = 2 * 4 * width + size * (2 * width + attention + copies * -(-hidden // devices))
-    if getattr(shape, "attention_dropout", 0):  # Then the scores, weights and mask are stored.
-        block += 3 * size * context * -(-shape.heads // devices)
-    kept = 4 * width if config.train.checkpoint_activations else block
-    return int(shape.layers * kept + block + 2 * size * -(-shape.vocabulary // devices))
+
+    def block_bytes(block: BlockSizes) -> int:
+        attention = _largest_part(block.attention, block.key_value_heads, devices)
+        # With an adapter, what feeds the activation is kept as the product and its change.
+        copies = 1 + (1 + block.gated) * (2 if config.finetune.lora_rank else 1)
+        values = 2 * width + attention + copies * -(-block.hidden // devices) + block.other
+        return 2 * 4 * width + size * values
+
+    blocks = list(map(block_bytes, shape.block_sizes()))
+    kept = 4 * width * len(blocks) if config.train.checkpoint_activations else sum(blocks)
+    return kept + max(blocks) + 2 * size * -(-shape.vocabulary // devices)
 
 
 def _layer_outputs(model: nn.Module, run: Callable[[], object]) -> int:

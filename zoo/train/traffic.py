@@ -8,7 +8,6 @@ from typing import Any
 
 from engine import Tensor, nn
 from zoo.config.schema import Config
-from zoo.models import LlamaConfig
 from zoo.train.memory import context_of, working_bytes
 
 _GATHERED_ANEW = 64 << 10  # bytes. A smaller weight stays whole from the forward pass on.
@@ -42,7 +41,7 @@ def _tensor(model: Any, config: Config) -> int:
     train, shape = config.train, model.config
     stream = 4 * train.batch_size * context_of(model, config) * shape.width
     sums = 5 if train.checkpoint_activations else 4
-    if config.finetune.lora_rank and isinstance(shape, LlamaConfig):
+    if config.finetune.lora_rank and shape.block_sizes()[0].gated:
         sums += 3  # With adapters, the five products that read the stream are summed one by one.
     return int(2 * stream * (sums * shape.layers + 2))
 

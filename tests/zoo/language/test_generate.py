@@ -12,7 +12,7 @@ import engine
 from tests.zoo.conftest import invoke
 from tests.zoo.language import references
 from zoo import ZooError
-from zoo.decoding.runner import page_bytes
+from zoo.decoding.capacity import Capacity, cache_bytes
 from zoo.decoding.sampling import Chooser, Sampler, cut, cut_rare, greedy, read_scores, score
 from zoo.errors import NotFiniteError
 from zoo.generate import Decoder, Sampling, generate
@@ -120,7 +120,7 @@ def test_a_step_does_not_copy_the_cache(llama):
     next(generation)
     with engine.profile() as profile:
         assert len(tokens_of(generation)) == 40
-    assert profile.peak_bytes < 4 * page_bytes(llama[0])  # one layer's keys
+    assert profile.peak_bytes < 4 * cache_bytes(llama[0], Capacity(1, 1))  # one layer's keys
     assert profile.compiled == 0
 
 

@@ -183,11 +183,11 @@ def test_sentencepiece_joins_the_best_scoring_neighbours_first(tmp_path):
         ({"llama.block_count": 3}, "blk.2.attn_norm.weight is missing"),
         ({"llama.block_count": 2**30}, "from 1 to 1,024"),
         ({"llama.feed_forward_length": 64}, "has shape"),
-        ({"llama.expert_count": 8}, "mixture of experts"),
-        ({"llama.rope.scaling.type": "yarn"}, "'yarn', is not supported"),
+        ({"llama.expert_count": 8, "llama.expert_used_count": 2}, "gate_inp.weight is missing"),
+        ({"llama.rope.scaling.type": "other"}, "'other', is not supported"),
         ({"llama.rope.dimension_count": 32}, "a part of each head"),
         ({"tokenizer.ggml.model": "bert"}, "tokenizer of the kind 'bert'"),
-        ({"tokenizer.ggml.pre": "qwen2"}, "pre-tokenizer 'qwen2'"),
+        ({"tokenizer.ggml.pre": "bloom"}, "pre-tokenizer 'bloom'"),
         ({"tokenizer.ggml.merges": ["a b"]}, "makes no token"),
         ({"tokenizer.ggml.token_type": [1]}, "257 tokens and 1 token types"),
         ({"tokenizer.ggml.tokens": ["a"] * 257}, "a token twice"),
@@ -203,9 +203,9 @@ def test_unsupported_settings_are_named(zoo, llama, changes, phrase):
 def test_unsupported_tensors_are_named(zoo, llama):
     settings, tensors = llama
     write(
-        "a.gguf", settings, tensors | {"token_embd.weight": (np.zeros((257, 17), "u1"), Kind.MXFP4)}
+        "a.gguf", settings, tensors | {"token_embd.weight": (np.zeros((257, 40), "u1"), Kind.Q8_1)}
     )
-    assert zoo("generate", "a.gguf", "a").refused("as MXFP4", "Q4_K_M")
+    assert zoo("generate", "a.gguf", "a").refused("as Q8_1", "Q4_K_M")
     write("b.gguf", settings, tensors | {"rope_freqs.weight": np.linspace(9, 1, 32, dtype="f4")})
     assert zoo("generate", "b.gguf", "a").refused("Llama 3.1's rule")
     assert zoo("generate", ".", "a").refused("holds GGUF files", "a.gguf")

@@ -14,10 +14,10 @@ from tests.zoo.conftest import invoke
 from tests.zoo.language import references
 from zoo import ZooError, hub, load
 from zoo.loading import load_language
-from zoo.models import LlamaConfig, family_of
+from zoo.models import LlamaConfig
 from zoo.quantize import rounding
 from zoo.quantize.models import packed_matrices, unpack
-from zoo.weights import hub_parameters
+from zoo.weights import hub_tensors
 
 TEXT = "".join(f"{n} and {n} make {2 * n}.\n" for n in range(120))
 
@@ -73,11 +73,8 @@ def test_a_large_matrix_is_rounded_in_pieces_alike(weight, monkeypatch):
 def with_weights_of(model, reference):
     """Transformers' model with the values that the packed one computes with."""
     reference = copy.deepcopy(reference)
-    for name, parameter in hub_parameters(model).items():
-        value = torch.tensor(parameter.detach().numpy())
-        reference.get_parameter(name).data = (
-            value.T if name.endswith(family_of(model.config).weights.transposed) else value
-        )
+    for name, weight in hub_tensors(model, dict(model.named_parameters())).items():
+        reference.get_parameter(name).data = torch.tensor(weight.detach().numpy())
     return reference
 
 

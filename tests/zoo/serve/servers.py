@@ -18,7 +18,7 @@ import torch
 
 from benchmarks.serving_soak import read_metrics
 from tests.zoo.language import references
-from zoo.decoding.runner import Capacity
+from zoo.decoding.capacity import Capacity
 from zoo.serve.server import bind
 from zoo.tokenizer import Tokenizer
 

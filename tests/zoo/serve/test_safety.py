@@ -12,7 +12,7 @@ import zoo
 from tests.zoo.conftest import invoke
 from tests.zoo.serve import servers
 from tests.zoo.serve.servers import CHAT, COMPLETIONS, HELLO, error_of, finish, schema_format
-from zoo.decoding.runner import page_bytes
+from zoo.decoding.capacity import Capacity, cache_bytes
 from zoo.serve.exchanges import MAX_BODY_BYTES
 from zoo.serve.guards import Access
 from zoo.serve.server import Settings, choose_capacity
@@ -213,7 +213,9 @@ def test_an_origin_can_be_allowed(server, actor):
 
 def test_the_cache_fits_the_memory(loaded, monkeypatch):
     model = loaded[0]
-    monkeypatch.setattr("engine.memory_info", lambda _: (40 * page_bytes(model), 2**40))
+    monkeypatch.setattr(
+        "engine.memory_info", lambda _: (40 * cache_bytes(model, Capacity(1, 1)), 2**40)
+    )
     capacity = choose_capacity(model, settings := Settings())
     assert (capacity.pages, capacity.context) == (20, 320)
     assert choose_capacity(model, replace(settings, context=480)).pages == 30

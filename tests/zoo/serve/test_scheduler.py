@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
+from zoo.decoding.capacity import PAGE
 from zoo.decoding.continuation import Continuation
 from zoo.decoding.pages import Pages
-from zoo.decoding.runner import PAGE
 from zoo.decoding.sampling import Chooser, Sampling
 from zoo.decoding.scheduler import TURN, Scheduler
 from zoo.errors import ZooError

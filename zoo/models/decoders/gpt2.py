@@ -6,16 +6,14 @@ from typing import Any, ClassVar, Self
 
 import engine.nn.functional as F
 from engine import Tensor, nn
-from zoo.models.decoders.attention import (
-    Cache,
-    LayerCache,
-    attend,
-    read_positions,
-    refuse_other_attention,
-)
+from zoo.models.decoders.attention import Positions, attend
+from zoo.models.decoders.caches import Cache, Keys, LayerCache
 from zoo.models.decoders.cuts import Cuts, by_inputs, by_outputs
+from zoo.models.decoders.gguf.form import (
+    GGUFForm,
+)
 from zoo.models.decoders.initialization import initialize
-from zoo.models.decoders.interface import LanguageModel, LanguageSettings
+from zoo.models.decoders.interface import BlockSizes, Hidden, LanguageModel, LanguageSettings
 from zoo.models.family import Family
 from zoo.models.settings import check_settings, read_settings, refuse_variants, write_settings
 from zoo.models.weight_names import WeightNames
@@ -82,6 +80,13 @@ class GPT2Config(LanguageSettings):
         """The heads and the head size of one token's keys."""
         return self.heads, self.width // self.heads
 
+    def caches(self) -> tuple[Keys, ...]:
+        return (Keys(*self.key_shape),) * self.layers
+
+    def block_sizes(self) -> tuple[BlockSizes, ...]:
+        hidden = self.hidden or 4 * self.width
+        return (BlockSizes(4 * self.width, self.heads, hidden, gated=False),) * self.layers
+
     @property
     def embedding_rate(self) -> float:
         return self.dropout if self.embedding_dropout is None else self.embedding_dropout
@@ -95,7 +100,7 @@ class GPT2Config(LanguageSettings):
         if settings["embedding_dropout"] == settings["dropout"]:
             del settings["embedding_dropout"]
         config = cls(**settings)
-        refuse_other_attention(table, config.context)
+        config.refuse_other_attention(table)
         return config
 
     def to_hub(self) -> dict[str, Any]:
@@ -119,13 +124,11 @@ class Attention(nn.Module):
         size = self.head_size
         return by_outputs(self.query_key_value, size, runs=3) + by_inputs(self.output, size)
 
-    def forward(
-        self, x: Tensor, positions: Tensor, mask: Tensor | None, cache: LayerCache | None
-    ) -> Tensor:
+    def forward(self, x: Tensor, positions: Positions, cache: LayerCache | None) -> Tensor:
         projected = self.query_key_value(x).unflatten(2, (3, -1, self.head_size))
         queries, keys, values = projected.unbind(2)
         dropout = self.dropout if self.training else 0.0
-        return self.output(attend(queries, keys, values, positions, mask, cache, dropout))
+        return self.output(attend(queries, keys, values, positions, cache, dropout))
 
 
 class FeedForward(nn.Module):
@@ -151,10 +154,8 @@ class GPT2Block(nn.Module):
         self.feed_forward = FeedForward(config)
         self.dropout = nn.Dropout(config.dropout)
 
-    def forward(
-        self, x: Tensor, positions: Tensor, mask: Tensor | None, cache: LayerCache | None
-    ) -> Tensor:
-        x = x + self.dropout(self.attention(self.attention_norm(x), positions, mask, cache))
+    def forward(self, x: Tensor, positions: Positions, cache: LayerCache | None) -> Tensor:
+        x = x + self.dropout(self.attention(self.attention_norm(x), positions, cache))
         return x + self.dropout(self.feed_forward(self.feed_forward_norm(x)))
 
 
@@ -171,19 +172,15 @@ class GPT2(LanguageModel):
             self.head.weight = self.embedding.weight
         initialize(self, config.layers)
 
-    def features(
-        self,
-        tokens: Tensor,
-        positions: Tensor | None = None,
-        mask: Tensor | None = None,
-        cache: Cache | None = None,
-    ) -> Tensor:
-        positions = read_positions(tokens, positions, mask, cache, self.config.context)
-        places = positions.clamp(min=0) if cache else positions
+    def run_blocks(self, tokens: Tensor, positions: Positions, cache: Cache | None) -> Hidden:
+        places = positions.numbers.clamp(min=0) if cache else positions.numbers
         x = self.dropout(self.embedding(tokens) + self.position_embedding(places))
         for number, block in enumerate(self.blocks):
-            x = block(x, positions, mask, cache[number] if cache else None)
-        return self.norm(x)
+            x = block(x, positions, cache.layers[number] if cache else None)
+        return Hidden(self.norm(x))
+
+    def keeps_whole(self, name: str) -> bool:
+        return name == "position_embedding.weight"
 
 
 _WEIGHTS = WeightNames(
@@ -203,4 +200,5 @@ _WEIGHTS = WeightNames(
     transposed=(".c_attn.weight", ".c_proj.weight", ".c_fc.weight"),
     ignored=(".attn.bias", ".attn.masked_bias"),  # the causal mask
 )
-FAMILY = Family("GPT2", ("gpt2",), GPT2Config, GPT2, _WEIGHTS)
+_GGUF = GGUFForm("gpt2", {"norm_epsilon": ("attention.layer_norm_epsilon", float)})
+GPT_2 = Family("GPT2", ("gpt2",), GPT2Config, GPT2, _WEIGHTS, gguf=_GGUF)

@@ -1,0 +1,148 @@
+"""The forms in which the families are published, and the settings that are refused."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+import engine
+import zoo
+from tests.zoo.conftest import invoke
+from tests.zoo.families import samples
+from tests.zoo.families.samples import each, logits_of, rope
+from tests.zoo.language.references import edit_json
+from zoo import ZooError, hub
+from zoo.quantize.models import packed_matrices
+
+TOKENS = [list(b"The quick brown fox")]
+_EYES = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+_EYES |= {"num_attention_heads": 2, "image_size": 16, "patch_size": 8}
+WITH_VISION = {
+    "Gemma3": ("gemma3", {"vision_config": _EYES, "mm_tokens_per_image": 4}),
+    "Gemma4": ("gemma4", {"vision_config": _EYES | {"num_key_value_heads": 2, "head_dim": 8}}),
+    "Mistral": ("mistral3", {"vision_config": _EYES | {"model_type": "pixtral", "head_dim": 8}}),
+    "Qwen3.5": ("qwen3_5", {"vision_config": {"depth": 1, "hidden_size": 16, "num_heads": 2}}),
+}
+
+
+def our_logits(model):
+    with engine.no_grad():
+        return model(engine.tensor(TOKENS)).numpy()
+
+
+@pytest.mark.parametrize("name", each(WITH_VISION, ["Gemma3"]))
+def test_the_text_model_of_one_with_vision_loads_and_says_so(name, tmp_path):
+    model_type, parts = WITH_VISION[name]
+    text = samples.configure(name).to_dict()
+    config = transformers.AutoConfig.for_model(model_type, text_config=text, **parts)
+    whole = transformers.AutoModelForImageTextToText.from_config(
+        config, attn_implementation="eager"
+    )
+    samples.randomized(whole).save_pretrained(tmp_path / "whole")
+    zoo.Tokenizer.byte_level().save(tmp_path / "whole")
+    assert "Only its text model" in invoke("export", "whole", "--out", "text").err
+    wanted = logits_of(whole, TOKENS)
+    np.testing.assert_allclose(logits_of(samples.load("text"), TOKENS), wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["Mixtral", "Qwen3Moe"])
+def test_experts_load_stacked_too(sample, name):
+    folder, reference = sample(name)
+    reference.save_pretrained("stacked", save_original_format=False)
+    assert any(key.endswith("gate_up_proj") for key in load_file("stacked/model.safetensors"))
+    stacked = zoo.load("stacked").state_dict()
+    for key, weight in zoo.load(folder).state_dict().items():
+        np.testing.assert_array_equal(stacked[key].numpy(), weight.numpy())
+
+
+@pytest.fixture
+def mxfp4(sample, tmp_path):
+    """A gpt-oss with packed experts, and transformers' model with the same values."""
+    folder = shutil.copytree(sample("GptOss")[0], tmp_path / "mxfp4")
+    reference, tensors = samples.load(folder), load_file(folder / "model.safetensors")
+    torch.manual_seed(0)
+    for key in [key for key in tensors if key.endswith("_proj")]:
+        experts, inputs, outputs = tensors.pop(key).shape
+        blocks = torch.randint(0, 256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(120, 125, blocks.shape[:-1], dtype=torch.uint8)
+        tensors |= {f"{key}_blocks": blocks, f"{key}_scales": scales}
+        reference.get_parameter(key).data = convert_moe_packed_tensors(blocks, scales).float()
+    save_file(tensors, folder / "model.safetensors")
+    edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
+    return folder, reference
+
+
+def test_mxfp4_experts_stay_packed_and_export_whole(mxfp4):
+    folder, reference = mxfp4
+    model = zoo.load(folder)
+    assert len(packed_matrices(model)) == 6
+    held = sum(each.nbytes for each in model.state_dict().values())
+    assert hub.count_bytes(model.config, engine.float32) == held
+    np.testing.assert_allclose(our_logits(model), logits_of(reference, TOKENS), atol=4e-3)
+    zoo.save(model, "out")
+    for key, weight in samples.load("out").state_dict().items():
+        assert torch.equal(weight, reference.state_dict()[key]), key
+
+
+def test_older_spellings_of_rotary_settings(sample, tmp_path):
+    """As Gemma 3's and Phi-3's published files have them."""
+    gemma = shutil.copytree(sample("Gemma3")[0], tmp_path / "gemma")
+    older = {"rope_theta": 500.0, "rope_local_base_freq": 50.0, "sliding_window_pattern": 2}
+    scaling = {"rope_type": "linear", "factor": 4.0}
+    edit_json(
+        gemma / "config.json", ("rope_parameters", "layer_types"), **older, rope_scaling=scaling
+    )
+    phi = shutil.copytree(sample("Phi3")[0], tmp_path / "phi")
+    factors = {key: value for key, value in samples.long_rope(3).items() if "factor" in key}
+    code = {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"}
+    older = {"rope_theta": 500.0, "partial_rotary_factor": 0.75, "auto_map": code}
+    edit_json(
+        phi / "config.json", ("rope_parameters",), **older, rope_scaling={"type": "su", **factors}
+    )
+    for name, folder in (("Gemma3", gemma), ("Phi3", phi)):
+        assert hub.read_config(folder).layouts == hub.read_config(sample(name)[0]).layouts
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "phrase"),
+    [
+        ("Qwen3", {"hidden_act": "gelu"}, "hidden_act"),
+        ("Qwen3", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("Qwen3", {"rope_parameters": rope("mrope")}, "rope_type is 'mrope'"),
+        ("Qwen3", {"rope_parameters": rope("yarn", factor=2.0, beta=1)}, "setting 'beta'"),
+        ("Qwen3", {"layer_types": ["full_attention"]}, "layer_types"),
+        ("Qwen3", {"quantization_config": {"quant_method": "mxfp4"}}, "quantized weights"),
+        ("Olmo2", {"sliding_window": 8}, "sliding_window"),
+        ("Mixtral", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ("Mixtral", {"num_experts_per_tok": 4}, "num_experts_per_tok"),
+        ("Gemma2", {"hidden_activation": "relu"}, "hidden_activation"),
+        ("Gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("Gemma4", {"per_layer_config": {"0": {"head_dim": 8}}}, "per_layer_config"),
+        ("Gemma4", {"num_kv_shared_layers": 3}, "num_kv_shared_layers"),
+        ("Phi3", {"rope_parameters": samples.long_rope(2)}, "short_factor"),
+        ("Phi3", {"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "auto_map"),
+        ("GptOss", {"quantization_config": {"quant_method": "awq"}}, "quantized weights"),
+        ("Llama", {"model_type": "mamba"}, "'mamba'.* qwen3, .*gemma3"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(name, change, phrase, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(samples.configure(name).to_dict() | change))
+    with pytest.raises(ZooError, match=phrase):
+        hub.read_config(tmp_path)
+
+
+@pytest.mark.parametrize("name", samples.SAMPLES)
+def test_any_value_of_any_key_is_read_or_refused(name, tmp_path):
+    table = json.loads(samples.configure(name).to_json_string())
+    for key in table:
+        for value in (None, -1, 0, 1, 0.5, 1e40, True, "x", [], [[]], ["x"], {"x": []}):
+            (tmp_path / "config.json").write_text(json.dumps(table | {key: value}))
+            try:
+                assert hub.read_config(tmp_path).caches()
+            except ZooError as error:
+                assert "config.json" in str(error)

@@ -1,0 +1,132 @@
+"""A mixture of experts (Shazeer et al., 2017): each token goes through a few feed-forward layers.
+
+No token is dropped and no expert is padded. Every shape is fixed, and only the products' extents
+follow the routing, so one plan serves them all.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import engine
+import engine.nn.functional as F
+from engine import Tensor, nn
+from zoo.models.decoders.cuts import Cuts, by_inputs, by_outputs
+
+Activation = Callable[[Tensor, Tensor], Tensor]  # of the gate's outputs and the up projection's
+
+
+@dataclass(frozen=True)
+class Mixture:
+    experts: int
+    chosen: int  # for each token
+    hidden: int  # each expert's width
+    normalized: bool = True  # whether the weights of the chosen experts sum to 1
+    bias: bool = False
+    jitter: float = 0.0  # In training, inputs are scaled at random by up to this share.
+
+    def __post_init__(self) -> None:
+        if self.chosen > self.experts:
+            raise ValueError(
+                f"chosen_experts (num_experts_per_tok) is {self.chosen}, of only {self.experts}"
+            )
+
+
+class ExpertLinear(nn.Module):
+    """A linear layer for each expert. Their matrices lie one below another, so that they are
+    stored, packed and sharded as one matrix is."""
+
+    def __init__(self, experts: int, inputs: int, outputs: int, bias: bool) -> None:
+        super().__init__()
+        self.experts = experts
+        self.weight: Tensor | nn.QuantizedMatrix = nn.Parameter(
+            engine.empty(experts * outputs, inputs)
+        )
+        self.bias = nn.Parameter(engine.empty(experts * outputs)) if bias else None
+
+    def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
+        """The rows are sorted by expert, and `ends` says where each expert's end."""
+        bias = None if self.bias is None else self.bias.unflatten(0, (self.experts, -1))
+        if isinstance(self.weight, nn.QuantizedMatrix):
+            return self.weight.grouped(rows, ends, bias)
+        matrices = self.weight.to(rows.dtype).unflatten(0, (self.experts, -1)).transpose(1, 2)
+        return F.grouped_mm(rows, matrices, offs=ends, bias=bias)
+
+
+class Experts(nn.Module):
+    def __init__(self, width: int, mixture: Mixture, activation: Activation) -> None:
+        super().__init__()
+        self.count, self.activation = mixture.experts, activation
+        self.gate = ExpertLinear(self.count, width, mixture.hidden, mixture.bias)
+        self.up = ExpertLinear(self.count, width, mixture.hidden, mixture.bias)
+        self.down = ExpertLinear(self.count, mixture.hidden, width, mixture.bias)
+
+    def tensor_cuts(self) -> Cuts:
+        """Each device has a part of every expert, so they share the work under any routing."""
+        widening = by_outputs(self.gate, runs=self.count) + by_outputs(self.up, runs=self.count)
+        return widening + by_inputs(self.down)
+
+    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        """`chosen` and `weights` are [batch, time, chosen experts]."""
+        places, ends = _sort_by_expert(chosen.flatten(0, 1), self.count)
+        choices = engine.arange(places.numel(), device=x.device)
+        sources = engine.zeros_like(choices).scatter(0, places.flatten(), choices)
+        rows = x.flatten(0, 1)[sources // chosen.shape[-1]]
+        rows = self.down(self.activation(self.gate(rows, ends), self.up(rows, ends)), ends)
+        return (rows[places.view(chosen.shape)] * weights[..., None]).sum(2).to(rows.dtype)
+
+
+def _sort_by_expert(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """A counting sort. Gives each choice's row, and where each expert's rows end."""
+    so_far = _times_chosen(chosen, experts).cumsum(0)
+    ends = so_far[-1].cumsum(0)
+    return (ends - so_far[-1] + so_far - 1).gather(1, chosen), ends
+
+
+def _times_chosen(chosen: Tensor, experts: int) -> Tensor:
+    return (chosen[..., None] == engine.arange(experts, device=chosen.device)).sum(-2)
+
+
+class Router(nn.Module):
+    """It works in float32, since a rounded score would choose another expert."""
+
+    def __init__(self, width: int, mixture: Mixture) -> None:
+        super().__init__()
+        self.mixture = mixture
+        self.weight = nn.Parameter(engine.empty(mixture.experts, width))
+        self.bias = nn.Parameter(engine.empty(mixture.experts)) if mixture.bias else None
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The logits, the chosen experts and their weights."""
+        with engine.autocast(x.device.type, enabled=False):
+            logits = F.linear(x.float(), self.weight.float())
+        logits = logits if self.bias is None else logits + self.bias
+        best, chosen = logits.topk(self.mixture.chosen)
+        if self.mixture.normalized:
+            return logits, chosen, best.softmax(-1)
+        return logits, chosen, logits.softmax(-1).gather(-1, chosen)
+
+
+class SparseFeedForward(nn.Module):
+    def __init__(self, width: int, mixture: Mixture, activation: Activation) -> None:
+        super().__init__()
+        self.jitter = mixture.jitter
+        self.router = Router(width, mixture)
+        self.experts = Experts(width, mixture, activation)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Also gives the router's logits."""
+        if self.jitter and self.training:
+            x = x * (1 + self.jitter * (2 * engine.rand_like(x) - 1))
+        logits, chosen, weights = self.router(x)
+        return self.experts(x, chosen, weights), logits
+
+
+def balance_loss(router_logits: Sequence[Tensor], chosen: int, real: Tensor) -> Tensor:
+    """Of Fedus et al. (2021), with all blocks' tokens pooled as in transformers. It equals `chosen`
+    when the experts have equal shares of the `real` tokens, and grows as they part."""
+    experts, counted = router_logits[0].shape[-1], real[..., None]
+    times = sum(_times_chosen(each.topk(chosen)[1], experts) for each in router_logits)
+    probabilities = sum(each.softmax(-1) for each in router_logits)
+    count = (len(router_logits) * real.sum()).clamp(min=1)
+    shares, means = ((counted * each).sum((0, 1)) / count for each in (times, probabilities))
+    return experts * (shares * means).sum()

@@ -1,0 +1,1 @@
+"""How llama.cpp describes each family. `zoo.gguf` reads and writes the files."""
