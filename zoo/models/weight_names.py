@@ -57,7 +57,8 @@ class WeightNames:
     def has(self, ours: str) -> bool:
         """Whether the format has a tensor that is this one of ours."""
         spellings = (ours, ours.rpartition(".")[0])
-        return self.layers is None or any(_pattern(each) in self.layers for each in spellings)
+        keys = (*spellings, *map(_pattern, spellings))
+        return self.layers is None or any(each in self.layers for each in keys)
 
     def module(self, ours: str) -> str:
         """The library's name for a layer, which is peft's."""

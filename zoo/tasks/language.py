@@ -28,7 +28,7 @@ from zoo.files.json_file import read_object, write_object
 from zoo.report.samples import sample_section
 from zoo.tasks.hub_task import HubTask
 from zoo.tasks.model_builder import sequence_length
-from zoo.tasks.perplexity import Scorer, read_batch, token_loss
+from zoo.tasks.perplexity import Scorer, penalized_loss, read_batch
 from zoo.tasks.samples import SampleEval, draw_samples, first_example
 from zoo.tasks.task import Batch, DatasetInfo, Evaluation, Query
 from zoo.tokenizer import Tokenizer
@@ -118,7 +118,11 @@ class LanguageModelling(HubTask):
         return read_batch(sequences, indices, shape, self.placement, shift)
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
-        return token_loss(model, batch, self.config.loss.label_smoothing)
+        total, count, penalty = penalized_loss(model, batch, self.config.loss.label_smoothing)
+        if penalty is None:
+            return total, count
+        self.log(router_loss=penalty)
+        return total + penalty * count, count
 
     def evaluate(self, model: nn.Module, final: bool) -> Evaluation:
         config, (train, validation) = self.config, self._splits

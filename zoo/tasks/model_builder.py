@@ -16,6 +16,7 @@ from zoo.devices.hardware import choose_placement
 from zoo.errors import ContextError, ZooError
 from zoo.files.tensor_file import read_header
 from zoo.models import FAMILIES, family_of
+from zoo.models.decoders.experts import ExpertLinear
 from zoo.models.decoders.interface import LanguageModel
 from zoo.models.origin import Origin
 from zoo.models.settings import DROPOUTS, TUNABLE
@@ -133,8 +134,10 @@ class ModelBuilder:
         lora.adapt(model, *given, dropout=dropout, rank_stabilized=is_stabilized)
         may_narrow = self._config.train.dtype == "bf16" and not finetune.packing
         if may_narrow and self._blocks_are_stored_in_bf16():
-            for layer in lora.adapted_layers(model).values():
-                layer.weight.data = layer.weight.to(engine.bfloat16)
+            experts = (each for each in model.modules() if isinstance(each, ExpertLinear))
+            for layer in (*lora.adapted_layers(model).values(), *experts):
+                weight = layer.get_parameter("weight")
+                weight.data = weight.to(engine.bfloat16)
         return model
 
     @cached_property

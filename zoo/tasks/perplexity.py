@@ -30,14 +30,21 @@ def read_batch(
 
 def token_loss(model: nn.Module, batch: Batch, smoothing: float = 0.0) -> tuple[Tensor, Tensor]:
     """The loss summed over the targets, and their number."""
-    targets = batch["targets"].flatten().long()
-    logits = model(
-        batch["tokens"], batch.get("positions"), documents=batch.get("segments")
-    ).flatten(0, 1)
+    return penalized_loss(model, batch, smoothing)[:2]
+
+
+def penalized_loss(
+    model: nn.Module, batch: Batch, smoothing: float = 0.0
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """As `token_loss`, and what training adds to its mean, such as a router's loss."""
+    segments, targets = batch.get("segments"), batch["targets"].flatten().long()
+    hidden = model.hidden(batch["tokens"], batch.get("positions"), documents=segments)
+    logits = model.logits(hidden.features).flatten(0, 1)
     total = F.cross_entropy(
         logits, targets, ignore_index=IGNORED, reduction="sum", label_smoothing=smoothing
     )
-    return total, (targets != IGNORED).sum()
+    real = batch["targets"] != IGNORED if segments is None else segments > 0
+    return total, (targets != IGNORED).sum(), model.penalty(hidden, real)
 
 
 class Scorer:

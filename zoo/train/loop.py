@@ -16,6 +16,7 @@ from zoo.devices import ranks
 from zoo.devices.placement import Placement
 from zoo.errors import NotFiniteError, ZooError
 from zoo.loading.runs import restore_base
+from zoo.models.decoders.experts import sort_in_parts
 from zoo.runs import checkpoint, timing
 from zoo.runs.folder import SHARE_THE_FOLDER, Record, RunFolder
 from zoo.tasks.task import DatasetInfo, Task
@@ -65,6 +66,7 @@ class Loop:
         self.placement, self._dataset = placement, dataset_info
         engine.manual_seed(config.train.seed)
         self.model = placement.place(task.build_model())
+        sort_in_parts(self.model, 1 if placement.strategy == "tensor" else placement.count)
         task.place_frozen()
         self.groups = OptimizerGroups(self.model, config, schedule)
         optimizers = list(self.groups.optimizers.values())

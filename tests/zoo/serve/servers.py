@@ -10,6 +10,7 @@ import warnings
 from contextlib import contextmanager
 from dataclasses import replace
 from http.client import HTTPConnection
+from types import SimpleNamespace
 
 import numpy as np
 import openai
@@ -19,6 +20,7 @@ import torch
 from benchmarks.serving_soak import read_metrics
 from tests.zoo.language import references
 from zoo.decoding.capacity import Capacity
+from zoo.models import GPT2Config
 from zoo.serve.server import bind
 from zoo.tokenizer import Tokenizer
 
@@ -65,7 +67,8 @@ class Actor:
     """
 
     capacity = Capacity(CONTEXT, pages=256, slots=2)
-    runs_ahead = False
+    model = SimpleNamespace(config=GPT2Config())
+    runs_ahead, recent = False, None
 
     def __init__(self):
         self.lines, self.gate, self._said = [65], threading.Event(), {}
@@ -77,7 +80,7 @@ class Actor:
     def chunk_size(self, remaining):
         return remaining
 
-    def prefill(self, tokens, start, pages):
+    def prefill(self, tokens, start, length, pages, recent):
         pass
 
     def decode(self, rows):

@@ -44,7 +44,7 @@ class ExpertLinear(nn.Module):
         self.bias = nn.Parameter(engine.empty(experts * outputs)) if bias else None
 
     def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
-        """The rows are sorted by expert, and `ends` says where each expert's end."""
+        """`rows` [parts, rows, inputs] are sorted by expert, and `ends` has each one's end."""
         bias = None if self.bias is None else self.bias.unflatten(0, (self.experts, -1))
         if isinstance(self.weight, nn.QuantizedMatrix):
             return self.weight.grouped(rows, ends, bias)
@@ -56,6 +56,7 @@ class Experts(nn.Module):
     def __init__(self, width: int, mixture: Mixture, activation: Activation) -> None:
         super().__init__()
         self.count, self.activation = mixture.experts, activation
+        self.parts = 1  # of a batch, each of which is sorted by itself
         self.gate = ExpertLinear(self.count, width, mixture.hidden, mixture.bias)
         self.up = ExpertLinear(self.count, width, mixture.hidden, mixture.bias)
         self.down = ExpertLinear(self.count, mixture.hidden, width, mixture.bias)
@@ -67,19 +68,32 @@ class Experts(nn.Module):
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """`chosen` and `weights` are [batch, time, chosen experts]."""
-        places, ends = _sort_by_expert(chosen.flatten(0, 1), self.count)
-        choices = engine.arange(places.numel(), device=x.device)
-        sources = engine.zeros_like(choices).scatter(0, places.flatten(), choices)
-        rows = x.flatten(0, 1)[sources // chosen.shape[-1]]
+        parts = 1 if len(x) % self.parts else self.parts
+        tokens, chosen, weights = (
+            each.reshape(parts, -1, each.shape[2]) for each in (x, chosen, weights)
+        )
+        places, ends = _sort_by_expert(chosen, self.count)
+        choices = engine.arange(places.shape[1], device=x.device).expand_as(places)
+        sources = engine.zeros_like(places).scatter(1, places, choices // chosen.shape[2])
+        rows = tokens.take_along_dim(sources[..., None], 1)
         rows = self.down(self.activation(self.gate(rows, ends), self.up(rows, ends)), ends)
-        return (rows[places.view(chosen.shape)] * weights[..., None]).sum(2).to(rows.dtype)
+        rows = rows.take_along_dim(places[..., None], 1).unflatten(1, chosen.shape[1:])
+        return (rows * weights[..., None]).sum(2).to(rows.dtype).reshape(x.shape)
+
+
+def sort_in_parts(model: nn.Module, parts: int) -> None:
+    """For a batch whose rows lie on several devices, so that each keeps its own tokens."""
+    for layer in model.modules():
+        if isinstance(layer, Experts):
+            layer.parts = parts
 
 
 def _sort_by_expert(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    """A counting sort. Gives each choice's row, and where each expert's rows end."""
-    so_far = _times_chosen(chosen, experts).cumsum(0)
-    ends = so_far[-1].cumsum(0)
-    return (ends - so_far[-1] + so_far - 1).gather(1, chosen), ends
+    """A counting sort of each part. Gives each choice's row, and where each expert's rows end."""
+    so_far = _times_chosen(chosen, experts).cumsum(1)
+    counts = so_far[:, -1:]
+    ends = counts.cumsum(2)
+    return (ends - counts + so_far - 1).gather(2, chosen).flatten(1), ends[:, 0]
 
 
 def _times_chosen(chosen: Tensor, experts: int) -> Tensor:
