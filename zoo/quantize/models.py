@@ -50,8 +50,9 @@ def fill(
 
     discard(model)
     for name, parameter in parameters.items():
-        is_whole = model.keeps_whole(name)
-        value = dense(read(name)) if is_whole else read(name)
+        layer = model.get_submodule(name.rpartition(".")[0])
+        may_be_compact = isinstance(layer, nn.Linear | nn.Embedding | ExpertLinear)
+        value = read(name) if may_be_compact else dense(read(name))
         if form := formats.get(name):
             value = round_matrix(dense(value), form)
         if isinstance(value, nn.QuantizedMatrix):
@@ -59,7 +60,7 @@ def fill(
                 value.shard(spread.device, spread.strategy if value.tensor_cuts() else "data")
             stored = value.words.realize()
             _install(model, name, value, dtype)
-        elif keep_narrow and not is_whole and value.ndim == 2 and value.element_size() == 2:
+        elif keep_narrow and may_be_compact and value.ndim == 2 and value.element_size() == 2:
             stored = parameter.data = store(name, value)
             _install(model, name, parameter, dtype)
         else:

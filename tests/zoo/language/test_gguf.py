@@ -92,7 +92,7 @@ def test_rotary_scaling_is_recovered_from_its_factors(changes, tmp_path):
     config = references.llama_config(rope_parameters=references.LLAMA_3_2_ROPE | changes)
     reference = transformers.LlamaForCausalLM(config)
     path = write(tmp_path / "m.gguf", settings_of(config), tensors_of(reference))
-    found = hub.outline(hub.read_config(path)).frequencies
+    found = hub.read_config(path).ropes[0].frequencies()
     np.testing.assert_allclose(found, reference.model.rotary_emb.inv_freq, rtol=1e-5)
 
 
@@ -185,7 +185,7 @@ def test_sentencepiece_joins_the_best_scoring_neighbours_first(tmp_path):
         ({"llama.feed_forward_length": 64}, "has shape"),
         ({"llama.expert_count": 8, "llama.expert_used_count": 2}, "gate_inp.weight is missing"),
         ({"llama.rope.scaling.type": "other"}, "'other', is not supported"),
-        ({"llama.rope.dimension_count": 32}, "a part of each head"),
+        ({"llama.rope.dimension_count": 32}, "must hold 16 float32 factors"),
         ({"tokenizer.ggml.model": "bert"}, "tokenizer of the kind 'bert'"),
         ({"tokenizer.ggml.pre": "bloom"}, "pre-tokenizer 'bloom'"),
         ({"tokenizer.ggml.merges": ["a b"]}, "makes no token"),

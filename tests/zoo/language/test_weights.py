@@ -90,8 +90,8 @@ def test_the_older_rope_scaling(folder, tokens, scaling):
 
 @pytest.mark.parametrize("key", ["rope_scaling", "rope_parameters"])
 def test_an_unknown_kind_of_scaling_is_refused(folder, key):
-    edit_json(folder / "config.json", **{key: {"rope_type": "yarn", "factor": 4.0}})
-    with pytest.raises(ZooError, match=r"config\.json: rope_type is 'yarn'"):
+    edit_json(folder / "config.json", **{key: {"rope_type": "mrope", "factor": 4.0}})
+    with pytest.raises(ZooError, match=r"config\.json: rope_type is 'mrope'"):
         zoo.load(folder)
 
 
