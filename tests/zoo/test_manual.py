@@ -26,7 +26,7 @@ from tests.zoo import samples
 from tests.zoo.conftest import invoke
 from tests.zoo.serve import servers
 from zoo.cli import app
-from zoo.config.overrides import Overrides, resolve
+from zoo.config.overrides import Overrides, first_reading, resolve
 from zoo.config.recipes import find_recipe
 from zoo.loading import load_language
 from zoo.models import Bert, BertConfig, CifarNet
@@ -82,8 +82,9 @@ def test_the_index_lists_every_page():
 def test_commands_have_real_flags_recipes_and_settings(page):
     for name, *arguments in commands(page):
         given = typer.main.get_command(app).commands[name].make_context(name, arguments).params
-        if name == "train" and given["recipe"] and not given["recipe"].endswith(".toml"):
-            resolve(find_recipe(given["recipe"]), Overrides(given["assignments"] or ()))
+        if name == "train" and given["recipe"] and "." not in given["recipe"]:
+            read = first_reading if given["recipe"] == "classify" else resolve  # It asks the hub.
+            read(find_recipe(given["recipe"]), Overrides(given["assignments"] or ()))
 
 
 @pytest.fixture(scope="module")
@@ -262,7 +263,7 @@ def test_the_quick_start_can_be_followed(rng):
         Image.fromarray(rng.integers(0, 256, (40, 40, 3), np.uint8)).save(f"{name}.jpg")
     shorter = {
         "cifar": ["--data", samples.write_files(Path("cifar"), samples.cifar_files())],
-        "llama": ["--context", 64, "--set", "eval.samples=0"],
+        "sft": ["--context", 64, "--set", "eval.samples=0"],
         "resnet18": ["--set", "data.image_size=32"],
     }
     for arguments in commands(page):

@@ -70,12 +70,14 @@ def resolve(path: Path | None, overrides: Overrides) -> Config:
     task = task_class(config)
     name = task.choose(config) if hasattr(task, "choose") else config.task.name
     overrides = replace(overrides, flags={**overrides.flags, "task.name": name}, code=config.code)
-    recipe = _read(
-        path, [name, config.data.name, *_conditions(config, overrides)], overrides, config.code
-    )
+    conditions = [name, config.data.name, *_conditions(config, overrides)]
+    recipe = _read(path, conditions, overrides, config.code)
     if isinstance(recipe.data, OwnData):
         recipe = replace(recipe, data=replace(recipe.data, rules=CURRENT))
     config = override(recipe, overrides)
+    stated = read_recipe(path, conditions).get("eval", {}) if path else {}
+    if not ("batch_size" in stated or overrides.sets("eval.batch_size")):  # This is known to fit.
+        config = replace(config, eval=replace(config.eval, batch_size=config.train.batch_size))
     settled: Config = task_class(config).settle(config)
     return settled
 

@@ -74,10 +74,10 @@ class Tagging(LabelledTask[TaggedTexts]):
             return Evaluation({}, 0)
         windows, loss = self._validation_windows, 0.0
         found: dict[int, Numbers] = {}  # Of each window: its words' tags, and the guesses.
-        for number, scores in self._infer_rows(model, windows.rows):
+        for number, outputs in self._infer_rows(model, windows.rows):
             places = np.flatnonzero((targets := windows.targets[number]) != IGNORED)
-            found[number] = np.stack([targets[places], scores[places].argmax(1)])
-            loss -= float(scores[places, targets[places]].sum(dtype=np.float64))
+            found[number] = np.stack([targets[places], outputs[places].argmax(1)])
+            loss -= float(outputs[places, targets[places]].sum(dtype=np.float64))
         parts = groupby(range(len(found)), windows.sentences.__getitem__)
         sentences = [np.hstack([found[number] for number in numbers]) for _, numbers in parts]
         labels, guesses = np.hstack(sentences)
@@ -115,12 +115,12 @@ class Tagging(LabelledTask[TaggedTexts]):
         for start in range(0, len(examples), TOKENIZED_AT_ONCE):
             group = examples.words[start : start + TOKENIZED_AT_ONCE]
             encoded = tokenizer.encode_with_spans([" ".join(words) for words in group])
-            for number, (words, (tokens, spans)) in enumerate(
-                zip(group, encoded, strict=True), start
-            ):
+            for number, (tokens, spans) in enumerate(encoded, start):
+                words = group[number - start]
                 own = _first_tokens_tags(words, examples.tags(number), spans)
-                lost += len(words) - np.count_nonzero(own != IGNORED)
-                for part in _parts(np.flatnonzero(own != IGNORED), len(own), self._context - 2):
+                firsts = np.flatnonzero(own != IGNORED)
+                lost += len(words) - len(firsts)
+                for part in _parts(firsts, len(own), self._context - 2):
                     marked = [tokenizer.opening, *tokens[part], tokenizer.separator]
                     rows.extend([Row(np.array(marked, np.int32))])
                     targets.extend([[IGNORED, *own[part], IGNORED]])

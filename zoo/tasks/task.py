@@ -14,7 +14,6 @@ import engine
 from engine import Tensor, nn
 from zoo.config.code import not_named
 from zoo.config.schema import Config, TaskForm
-from zoo.config.sections import Count, EvalConfig
 from zoo.data.layout import some
 from zoo.data.order import filled
 from zoo.devices.hardware import precision
@@ -68,16 +67,6 @@ class DatasetInfo:
     example_tokens: int = 0  # If all examples have as many, for the speed.
 
 
-@dataclass(frozen=True)
-class PlainEval(EvalConfig):
-    batch_size: Count = 0  # As in training, since nothing is known of the model's size.
-
-
-@dataclass(frozen=True)
-class PlainRecipe(Config):
-    eval: PlainEval
-
-
 class Task(TaskForm):
     """A subclass needs `build_model`, `train_data` and `loss`. All else has a default.
 
@@ -88,7 +77,6 @@ class Task(TaskForm):
     - `models`, the other classes that a recipe's model.name may name.
     """
 
-    Recipe: ClassVar[Any] = PlainRecipe
     monitor: ClassVar[str] = "val_loss"  # The score by which weights are the best.
     is_pretrained: ClassVar[bool] = False  # Whether `build_model` gives weights worth scoring.
 
@@ -215,7 +203,7 @@ class Task(TaskForm):
         By default, the means of the loss and of what it logs, with `val_` before their names.
         """
         validation, sums, count = self._validation_examples, dict[str, float](), 0.0
-        size = self.config.eval.batch_size or self.config.train.batch_size
+        size = self.config.eval.batch_size
         for start in scoring(range(0, len(validation), size)):
             batch = validation.batch(validation.indices[start : start + size], (0, start))
             total, items, logs = self._scoring_loss(model, batch)

@@ -95,7 +95,7 @@ class MultilabelClassification(WholeTextTask):
         guesses = present > absent
         tally = Tally(self._classes, (guesses & labels).sum(0), guesses.sum(0), labels.sum(0))
         metrics = {
-            "val_loss": -float(np.where(labels, present, absent).mean(dtype=np.float64)),
+            "val_loss": -float(np.mean(np.where(labels, present, absent), dtype=np.float64)),
             "accuracy": float((guesses == labels).all(1).mean()),
             "f1": tally.macro_f1,
             "micro_f1": tally.micro["f1"],
