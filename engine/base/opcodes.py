@@ -73,6 +73,7 @@ class Op(StrEnum):
     SHARD = auto()  # the same value, placed in a certain way on its group of devices
     UNPACK = auto()  # a quantized matrix, or some of its rows
     PAGED = auto()  # attention over a paged cache
+    RECORDED = auto()  # a whole call, which the flat graph writes out
     ANY = auto()  # no operation, but a scatter's way to combine: any one of colliding writes wins
     # Nodes with no value of their own, and one result of such a node
     ATTENTION = auto()

@@ -8,13 +8,14 @@ from collections.abc import Callable, Sequence
 
 from engine.base.errors import GradientError, JitError
 from engine.base.opcodes import Op
+from engine.base.placement import is_group
 from engine.frontend import faults, pending, repeats, saved
 from engine.frontend.cell import Cell
-from engine.frontend.realize import realize
+from engine.frontend.realize import allocating, finish_transfers, realize
 from engine.frontend.repeats import Derivation
 from engine.frontend.tracing import state
 from engine.graph.gradients import differentiate, history
-from engine.graph.node import Node, grad_mode
+from engine.graph.node import Node, tracking
 from engine.graph.placing import placed, placement_of
 
 # Interior nodes whose gradient goes to a tensor's `.grad`, as `retain_grad` asks.
@@ -54,21 +55,36 @@ def _derive(
                 "gradients cannot flow into or out of a jitted function; do the forward and the "
                 "backward pass inside the same one, or detach the tensor that crosses"
             )
-    recording, grad_mode.enabled = grad_mode.enabled, create_graph
-    try:
+    with tracking(create_graph):
         found: dict[Node, Node] = {}
         for node, part in differentiate(roots, seeds, meant).items():
             found[meant[node]] = found[meant[node]] + part if meant[node] in found else part
         for node in found:  # a parameter's gradient lies as the parameter does
             found[node] = placed(found[node], placement_of(node) if node.op is Op.LEAF else None)
-    finally:
-        grad_mode.enabled = recording
     return Derivation(found, saved.users(nodes, meant))
 
 
 def _derive_leaves(roots: Sequence[Node], seeds: Sequence[Node]) -> Derivation:
     leaves = [x for x in history(roots) if x.op is Op.LEAF and x.arg() is not None]
     return _derive(roots, seeds, leaves, create_graph=False)
+
+
+def _looked_up(roots: Sequence[Node], seeds: Sequence[Node]) -> Derivation | None:
+    """The leaves' gradients, computed with the writes so far. None if the graph cannot repeat."""
+    device = roots[0].device
+    if is_group(device) or any(node.device != device for node in (*roots, *seeds)):
+        return None
+    wanted = [*roots, *pending.waiting(device)]
+    try:
+        finish_transfers([*wanted, *seeds])
+        derivation = repeats.compute(wanted, seeds, _derive_leaves)
+    except faults.ERRORS:
+        return None  # nothing was kept, and the slow way finds which check failed
+    if derivation:
+        realize(pending.drain({device}))
+        allocating(0)
+        pending.note_halfway()
+    return derivation
 
 
 def gradients(
@@ -97,7 +113,7 @@ def before_reading(number: Node) -> None:
         depth, derivation = number.depth, None
         if depth in _losses.expected:
             _losses.expected.remove(depth)
-            derivation = repeats.computed([number], [number.full_like(1)], _derive_leaves)
+            derivation = _looked_up([number], [number.full_like(1)])
         users = [weakref.ref(node) for node in derivation.users] if derivation else []
         _losses.read[number] = depth, derivation and derivation.gradients, users
 
@@ -109,7 +125,7 @@ def _computed(roots: Sequence[Node], seeds: Sequence[Node]) -> Derivation | None
             _losses.expected.add(depth)
         if found is not None:
             return Derivation(found, [node for user in users if (node := user())])
-    return repeats.computed(roots, seeds, _derive_leaves)
+    return _looked_up(roots, seeds)
 
 
 def accumulate(

@@ -20,7 +20,7 @@ from engine.frontend import backlog, faults, pending, saved
 from engine.frontend.realize import buffer_node, realize, work_off
 from engine.frontend.tracing import forbid, guard, state
 from engine.frontend.views import Detach, Step, dense_strides
-from engine.graph.node import Node, Shape, const, grad_mode, where
+from engine.graph.node import Node, Shape, const, grad_mode, tracking, where
 from engine.graph.placing import placed, placement_of
 from engine.graph.primitives import call
 
@@ -156,11 +156,10 @@ class Cell:
             return part
         base = self._root._node
         if base is not self._read_from:
-            recording, grad_mode.enabled = grad_mode.enabled, True
             node = base
-            for step in self._path:
-                node = step.read(node)
-            grad_mode.enabled = recording
+            with tracking(True):
+                for step in self._path:
+                    node = step.read(node)
             self._value, self._read_from = node, base
         return self._value
 
@@ -425,7 +424,5 @@ def _with_history_of(old: Node, new: Node) -> Node:
     """An untracked write changes a value but, as in PyTorch, not how its gradient flows."""
     if not old.requires_grad:
         return detached(new)
-    recording, grad_mode.enabled = grad_mode.enabled, True
-    (result,) = call("untracked write", [old], [new], lambda gradients: gradients)
-    grad_mode.enabled = recording
-    return result
+    with tracking(True):
+        return call("untracked write", [old], [new], lambda gradients: gradients)[0]

@@ -8,14 +8,17 @@ from engine.base.dtypes import int64
 from engine.base.errors import EngineError
 from engine.base.requirements import Requirement, fault_error
 from engine.frontend import faults
-from engine.frontend.peeking import Array, peek
+from engine.frontend.peeking import Array, Present, peek
 from engine.frontend.tracing import guard, state
 from engine.graph import primitives
 from engine.graph.movement import expand
 from engine.graph.node import Node, const, where
 
+Fault = Callable[[Array], EngineError | None]
+Check = tuple[Node, Fault]
 
-def _is_settled(x: Node, fault: Callable[[Array], EngineError | None]) -> bool:
+
+def _is_settled(x: Node, fault: Fault) -> bool:
     """Raise the fault in `x`, if it is at hand. Returns whether no kernel need look for one."""
     values, tracer = peek(x, {}), state.tracer
     seen = peek(x, tracer.present) if values is None and tracer else values
@@ -24,7 +27,19 @@ def _is_settled(x: Node, fault: Callable[[Array], EngineError | None]) -> bool:
             tracer.has_failed_check = True
             guard(object)  # never equal again: the trace holds for these values alone
         raise error
+    if values is None and tracer:
+        tracer.checks.append((x, fault))
     return values is not None
+
+
+def repeat(checks: Sequence[Check], present: Present, outputs: Sequence[Node]) -> None:
+    """Those of a recorded call, on the values that it is now given."""
+    for x, fault in checks:
+        if (values := peek(x, present)) is None:
+            for output in outputs:
+                faults.defer(output)
+        elif error := fault(values):
+            raise error
 
 
 def checked(index: Node, size: int, wrap: bool = False) -> Node:

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from engine.base.dtypes import Scalar
 from engine.base.errors import OutOfMemoryError
 from engine.frontend.modes import modes
 from engine.graph.flat import FlatGraph
@@ -61,14 +60,10 @@ class DeviceJob:
             running = self._member.padded(flat)
             self._flat = replace(flat, lines=(), labels=self._member.form.model.labels)
         self.plan, self._scalars = plans.plan_for(running, options, self.device.preload)
-        self._labels = running.labels
+        self._labels, self.lines = running.labels, len(self._flat.lines)
         self.reuses = [output.reuses for output in self.plan.outputs]
         pairs = enumerate(zip(self.plan.outputs, self._sizes, strict=True))
         self._longer = {n: output.nbytes for n, (output, size) in pairs if output.nbytes > size}
-
-    def set_literals(self, literals: Mapping[int, Scalar]) -> None:
-        if not literals.items() <= self._flat.literals.items():
-            self.compile(replace(self.flat, literals=self._flat.literals | literals), self.options)
 
     def allocate(self, output: int) -> Memory:
         return self.device.allocate(self._sizes[output])

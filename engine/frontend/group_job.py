@@ -36,6 +36,7 @@ class GroupJob:
             inputs = {node.arg: node for node in flat.inputs}
             olds = {local.outputs[n]: inputs[old] for n, old in donated.items() if old in inputs}
             self._jobs.append(DeviceJob(link.device, flat, local.outputs, olds, rank=link.rank))
+        self.lines = sum(job.lines for job in self._jobs)
         self.reuses = [
             donated[n] if any(job.reuses[n] is not None for job in self._jobs) else None
             for n in range(len(outputs))

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from engine.base.placement import is_group
 from engine.frontend.device_job import DeviceJob
 from engine.graph.flat import FlatGraph
-from engine.graph.node import Node, grad_mode
+from engine.graph.node import Node, tracking
 from engine.targets import registry
 
 
@@ -21,6 +21,10 @@ class Job(Protocol):
     @property
     def reuses(self) -> Sequence[int | None]:
         """For each output, the input whose memory it must be given."""
+
+    @property
+    def lines(self) -> int:
+        """Of the flat graphs that it keeps in memory."""
 
     def allocate(self, output: int) -> Any: ...
 
@@ -37,8 +41,5 @@ def job_for(outputs: Sequence[Node], overwrites: Mapping[Node, Node], dynamic: b
         return DeviceJob(device, FlatGraph.of(outputs), outputs, overwrites, dynamic)
     from engine.frontend.group_job import GroupJob  # few programs need the sharding passes
 
-    recording, grad_mode.enabled = grad_mode.enabled, False
-    try:
+    with tracking(False):
         return GroupJob(outputs, overwrites)
-    finally:
-        grad_mode.enabled = recording

@@ -1,109 +1,75 @@
-"""What identifies a graph together with its gradient, before that gradient is built."""
+"""What identifies a graph, and if need be its gradient, before either is written out."""
 
 from __future__ import annotations
 
-import enum
-import functools
-import types
-import weakref
 from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from engine.base.dtypes import DType
-from engine.base.opcodes import Op
-from engine.frontend.observer import is_engine
-from engine.frontend.realize import compute_alone, is_held
-from engine.graph.node import Node
+from engine.base.dtypes import Scalar
+from engine.base.opcodes import IDENTITIES, MOVEMENT, Op
+from engine.graph.node import Node, needs
+from engine.graph.placing import placement_of
 
-_FACTS = attrgetter("op", "shape", "dtype", "requires_grad")
-_IRREGULAR = frozenset({Op.CONST, Op.LEAF, Op.SCALAR, Op.SLICE, Op.BUNDLE, Op.TRANSFER})
-_PLAIN = (type(None), int, str, DType, enum.Enum, range)
+_FACTS = attrgetter("op", "arg", "shape", "dtype", "requires_grad", "origin")
+_IRREGULAR = frozenset({Op.CONST, Op.SCALAR, Op.SLICE, Op.BUNDLE, Op.TRANSFER, *IDENTITIES})
 
 
 class Outline(NamedTuple):
-    """Graphs with equal keys differ only in their buffers, scalars and untracked slices' starts."""
+    """Graphs with equal keys differ only in their buffers and their numbers."""
 
     nodes: list[Node]
-    position: dict[Node, int]
-    held: list[Node]  # uncomputed, and the value of a live tensor
-    key: list[Any]
+    held: list[int]  # the places of those that are uncomputed, and the value of a live tensor
+    numbers: dict[int, Scalar]  # by place: constants, scalars and the starts of slices
+    key: tuple[Any, ...]
 
 
-class _Unknowable(Exception):
-    """A gradient that the program defines may do something else each time."""
+def is_held(node: Node) -> bool:
+    """Whether a live tensor points at the node, so that it may be read again."""
+    holder = node.holder() if node.holder else None
+    if holder is None or holder._value is not node or not node.sources:
+        return False
+    return node.op not in MOVEMENT
 
 
-def outline(roots: Sequence[Node]) -> Outline | None:
-    try:
-        return _outline(roots)
-    except _Unknowable:
-        return None
+def followed(node: Node, history: bool) -> Sequence[Node]:
+    """The sources that a value needs, or with `history` those that a gradient may need too."""
+    return node.sources if history and node.requires_grad else needs(node)
 
 
-def _outline(roots: Sequence[Node]) -> Outline:
+def outline(roots: Sequence[Node], history: bool, is_sharded: bool) -> Outline | None:
+    """All that comes from other devices has arrived.
+
+    None where a gradient is not the graph's own: the program's may do something else each time.
+    """
     nodes = list(dict.fromkeys(roots))
-    position = {node: n for n, node in enumerate(nodes)}
-    links: list[Any] = [position[root] for root in roots]
-    held, slots = [], dict[int, int]()
-    for node in nodes:
-        if node.op in _IRREGULAR:
-            argument, sources = _irregular(node, slots)
+    places = {node: n for n, node in enumerate(nodes)}
+    key: list[Any] = [places[root] for root in roots]
+    held, numbers = [], {}
+    for place, node in enumerate(nodes):
+        if node.buffer is not None:
+            key.append((node.shape, node.dtype, is_sharded and placement_of(node)))
+            if not (history and node.requires_grad):
+                continue
+        elif node.holder and is_held(node):
+            held.append(place)
+        if (op := node.op) not in _IRREGULAR:
+            key.append(_FACTS(node))
+            sources: Sequence[Node] = node.sources
+        elif op is Op.BUNDLE or op is Op.TRANSFER:
+            return None
         else:
-            argument, sources = node.arg, node.sources
-        links.append((argument, node.buffer is None))
+            argument, sources = None, followed(node, history)
+            if op is Op.CONST or op is Op.SCALAR:
+                numbers[place] = node.arg if op is Op.CONST else node.arg.value
+            elif op is Op.SLICE:
+                numbers[place], argument = node.arg.start, (node.arg.dim, node.arg.step)
+            elif op is Op.LEAF:
+                argument = node.arg() is None
+            key.append((op, argument, node.shape, node.dtype, node.requires_grad))
         for source in sources:
-            if source not in position:
-                position[source] = len(nodes)
+            if (found := places.get(source)) is None:
+                found = places[source] = len(nodes)
                 nodes.append(source)
-            links.append(position[source])
-        if node.holder and node.buffer is None and is_held(node):
-            held.append(node)
-    key = [[position[node] for node in held], links, list(map(_FACTS, nodes))]
-    return Outline(nodes, position, held, key)
-
-
-def _irregular(node: Node, slots: dict[int, int]) -> tuple[object, Sequence[Node]]:
-    """What counts of its argument, and all the nodes that it leads to."""
-    op, argument = node.op, node.arg
-    if op is Op.CONST:
-        return repr(argument), ()  # which tells 0.0 from -0.0
-    if op is Op.LEAF:
-        return argument() is None, node.sources
-    if op is Op.SCALAR:
-        return slots.setdefault(id(argument), len(slots)), ()
-    if op is Op.SLICE:
-        return argument if node.requires_grad else (argument.dim, argument.step), node.sources
-    if op is Op.BUNDLE:
-        sources = list(node.sources)
-        return (len(sources), argument.name, _captured(argument.backward, sources)), sources
-    if node.requires_grad:  # its gradient goes to another device
-        raise _Unknowable
-    compute_alone([node])
-    return None, ()
-
-
-def _captured(value: Any, nodes: list[Node]) -> object:
-    """A gradient's rule as plain data. The nodes that it holds are added to `nodes`."""
-    kind = type(value)
-    if kind is Node:
-        nodes.append(value)
-        return Node
-    if kind is types.FunctionType and is_engine(value.__globals__["__name__"]):
-        cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        return value.__code__, _captured([*cells, *(value.__defaults__ or ())], nodes)
-    if isinstance(value, tuple | list):
-        return [_captured(each, nodes) for each in value]
-    if isinstance(value, _PLAIN):
-        return value
-    if kind is float:
-        return value.hex()
-    if kind is weakref.ref:
-        return _captured(value(), nodes)
-    if kind is dict:
-        return _captured(list(value.items()), nodes)
-    if kind is functools.partial:
-        return _captured((value.func, value.args, value.keywords), nodes)
-    if is_engine(kind.__module__) and not hasattr(kind, "__slots__"):
-        return kind, _captured(vars(value), nodes)
-    raise _Unknowable
+            key.append(found)
+    return Outline(nodes, held, numbers, (*key, tuple(held)))

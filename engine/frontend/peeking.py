@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from engine.base.dtypes import bfloat16
 from engine.base.opcodes import IDENTITIES, Op
 from engine.graph.movement import replaced
-from engine.graph.node import Node
+from engine.graph.node import Node, needs
 from engine.graph.primitives import join_indices
 
 _MAX_NODES, _MAX_ELEMENTS = 512, 1 << 20  # about a millisecond of either
@@ -82,11 +82,7 @@ _FREE = IDENTITIES | {Op.INPUT, Op.CONST, Op.EXPAND, Op.RESHAPE, Op.UNFOLD, Op.T
 
 
 def _needs(node: Node, present: Present) -> tuple[Node, ...]:
-    if node in present:
-        return (present[node],)
-    if node.buffer is not None:
-        return ()
-    return node.sources[:1] if node.op in IDENTITIES else node.sources
+    return (present[node],) if node in present else tuple(needs(node))
 
 
 def _steps(root: Node, present: Present) -> list[Node] | None:

@@ -8,13 +8,13 @@ from typing import Any
 from numpy.typing import NDArray
 
 from engine.base.dtypes import DType, decode, encode
-from engine.base.opcodes import MOVEMENT, Op
+from engine.base.opcodes import Op
 from engine.base.placement import is_group
-from engine.frontend import backlog, faults, pending
-from engine.frontend.jobs import job_for
+from engine.frontend import backlog, faults, pending, repeats
+from engine.frontend.repeats import shares_buffer
 from engine.frontend.tracing import forbid, state
-from engine.graph.flat import storage_of, uncomputed
-from engine.graph.node import Node, Shape, grad_mode
+from engine.graph.flat import uncomputed
+from engine.graph.node import Node, Shape
 from engine.graph.placing import within_reach
 from engine.runtime.device import Buffer
 from engine.targets import registry
@@ -89,11 +89,10 @@ def work_off() -> None:
 
 def compute_alone(nodes: Sequence[Node]) -> None:
     """Without the pending writes."""
-    recording, grad_mode.enabled = grad_mode.enabled, False
-    try:
-        _compute(nodes)
-    finally:
-        grad_mode.enabled = recording
+    finish_transfers(nodes)
+    for device in dict.fromkeys(node.device for node in nodes):
+        if left := [node for node in nodes if node.device == device and not shares_buffer(node)]:
+            repeats.compute(left)
 
 
 def _compute_unasked(wanted: Sequence[Node]) -> None:
@@ -105,42 +104,11 @@ def _compute_unasked(wanted: Sequence[Node]) -> None:
             raise
 
 
-def shares_buffer(node: Node) -> bool:
-    if node.buffer is None and (buffer := storage_of(node).buffer) is not None:
-        node.settle(buffer)
-    return node.buffer is not None
-
-
-def is_held(node: Node) -> bool:
-    """Whether a live tensor points at the node, so that it may be read again."""
-    holder = node.holder() if node.holder else None
-    if holder is None or holder._value is not node or not node.sources:
-        return False
-    return node.op not in MOVEMENT
-
-
-def _compute(wanted: Sequence[Node]) -> None:
+def finish_transfers(wanted: Sequence[Node]) -> None:
+    """Those that the nodes need."""
     # Only the transfers are listed, so that each source is freed once it has moved.
     for node in [x for x in uncomputed(wanted, across_devices=True) if x.op is Op.TRANSFER]:
         if node.buffer is None:
-            _compute_on_device([node.sources[0]])
+            if not shares_buffer(node.sources[0]):
+                repeats.compute([node.sources[0]])
             node.settle(moved(node.sources[0].buffer, node))
-    for device in dict.fromkeys(node.device for node in wanted):
-        _compute_on_device([node for node in wanted if node.device == device])
-
-
-def _compute_on_device(wanted: Sequence[Node]) -> None:
-    needed = uncomputed(wanted)
-    kept = [*wanted, *filter(is_held, needed)]
-    outputs = dict.fromkeys(storage_of(node) for node in kept if not shares_buffer(node))
-    if outputs:
-        job = job_for(list(outputs), {}, dynamic=True)
-        results = [job.allocate(number) for number in range(len(outputs))]
-        job.run([node.buffer.memory for node in job.inputs], results, job.prepare())
-        faults.raise_at_once(wanted[0].device, needed)
-        backlog.note_bytes(sum(node.nbytes for node in outputs))
-        for node, memory in zip(outputs, results, strict=True):
-            node.settle(Buffer(memory))
-    # A detached value lets go of its history, or a state carried from step to step would keep all.
-    for node in (*kept, *(node for node in needed if node.op is Op.DETACH)):
-        shares_buffer(node)

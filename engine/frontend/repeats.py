@@ -1,30 +1,35 @@
-"""Backward passes that a loop repeats: each is built once, and then only looked up and run.
+"""Graphs that a loop repeats: each is written out and differentiated once, and then looked up.
 
-One plan computes the loss, the gradients, the tensors that the program holds and the writes so far.
+One plan computes the wanted nodes, the tensors that the program holds, and any gradients.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
+from engine.base.dtypes import int64
 from engine.base.opcodes import Op
 from engine.base.placement import is_group
-from engine.frontend import faults, pending
-from engine.frontend.device_job import DeviceJob
+from engine.frontend import backlog, faults
+from engine.frontend.jobs import job_for
 from engine.frontend.modes import modes
-from engine.frontend.outline import Outline, outline
-from engine.frontend.realize import allocating, buffer_node, realize, shares_buffer
+from engine.frontend.outline import Outline, followed, outline
 from engine.frontend.tracing import Slot
-from engine.graph.flat import FlatGraph, storage_of, uncomputed
-from engine.graph.node import Node, is_at_hand
+from engine.graph.flat import storage_of
+from engine.graph.movement import expand
+from engine.graph.node import Node, is_at_hand, tracking
+from engine.graph.placing import placement_of
+from engine.graph.primitives import moving_slice
+from engine.passes import plans
+from engine.passes.extents import families
 from engine.runtime.device import Buffer
+from engine.runtime.group.group import Spread
 from engine.targets import registry
 
-_MAX_KINDS, _MAX_VARIANTS = 128, 4  # of graphs by their shapes, and of each by all the rest
+_MAX_SIZE, _LEAST_SIZE = 1 << 19, 500  # in nodes and lines, of all that are kept and of each
 
 
 class Derivation(NamedTuple):
@@ -35,52 +40,93 @@ class Derivation(NamedTuple):
 Derive = Callable[[Sequence[Node], Sequence[Node]], Derivation]  # from roots and their seeds
 
 
-class _Repeat:
-    """A plan, with the positions in an outline of all that it reads and gives."""
+def buffer_like(buffer: Buffer, like: Node) -> Node:
+    node = Node(Op.BUFFER, (), None, like.shape, like.dtype, like.device)
+    node.buffer = buffer
+    return node
 
-    def __init__(self, graph: Outline, wanted: Sequence[Node], derivation: Derivation) -> None:
-        self.key, position = graph.key, graph.position
-        stored = {leaf: _stored(gradient) for leaf, gradient in derivation.gradients.items()}
-        kept = [*wanted, *graph.held]
+
+def shares_buffer(node: Node) -> bool:
+    if node.buffer is None and (buffer := storage_of(node).buffer) is not None:
+        node.settle(buffer)
+    return node.buffer is not None
+
+
+class _Repeat:
+    """A plan, with the places in an outline of all that it reads and gives.
+
+    The numbers that have varied are run-time scalars, and the rest are compiled in.
+    """
+
+    def __init__(
+        self,
+        graph: Outline,
+        varied: Collection[int],
+        wanted: Sequence[Node],
+        seeds: Sequence[Node],
+        derive: Derive | None,
+    ) -> None:
+        nodes = graph.nodes
+        self.slots = {n: Slot(0) for n in graph.numbers if n in varied or nodes[n].op is Op.SCALAR}
+        self.fixed = {n: repr(x) for n, x in graph.numbers.items() if n not in self.slots}
+        copies = self._copies(nodes, history=derive is not None)
+        places = {copies[node]: n for n, node in enumerate(nodes)}
+        kept = [copies[node] for node in (*wanted, *(nodes[n] for n in graph.held))]
+        gradients, users = Derivation({}, [])
+        if derive:
+            gradients, users = derive(kept[: len(seeds)], [copies[seed] for seed in seeds])
+        stored = {leaf: _stored(gradient) for leaf, gradient in gradients.items()}
         own = [node for node in map(storage_of, kept) if node.buffer is None]
         outputs = {node: n for n, node in enumerate(dict.fromkeys([*own, *stored.values()]))}
-        flat, needed = FlatGraph.of(list(outputs)), uncomputed(outputs)
-        self._inputs = [position.get(node, node) for node in flat.inputs]
-        self._gradients = [(position[leaf], outputs[node]) for leaf, node in stored.items()]
-        self._settled = [(position[node], n) for node, n in outputs.items() if node in position]
-        detached = (node for node in graph.nodes if node.op is Op.DETACH)
-        self._sharing = [position[node] for node in (*kept, *detached)]
-        self._users = [position[node] for node in derivation.users]
-        scalars = {id(x.arg): position[x] for x in graph.nodes if x.op is Op.SCALAR}
-        self._scalars = [(Slot(0), scalars[id(slot)]) for slot in flat.scalars.values()]
-        slices = [x for x in needed if x.op is Op.SLICE and x.buffer is None]
-        lines = [n for n in flat.literals if flat.lines[n].op is Op.SLICE]
-        self._slices = {n: position[x] for n, x in zip(lines, slices, strict=True) if x in position}
-        slots = dict(zip(flat.scalars, (slot for slot, _ in self._scalars), strict=True))
-        blanks = [Node(Op.INPUT, (), None, x.shape, x.dtype, x.device) for x in flat.inputs]
-        flat = dataclasses.replace(flat, inputs=blanks, scalars=slots)  # it keeps no value alive
-        self._job = DeviceJob(registry.get(wanted[0].device), flat, list(outputs), {}, True)
+        self._job = job = job_for(list(outputs), {}, dynamic=True) if outputs else None
+        self._inputs = [places[node] for node in job.inputs] if job else []
+        self._gradients = [(places[leaf], outputs[node]) for leaf, node in stored.items()]
+        self._settled = [(places[node], n) for node, n in outputs.items() if node in places]
+        # A detached value lets go of its history, or a state carried along would keep it all.
+        self._sharing = [places[x] for x in (*kept, *(x for x in places if x.op is Op.DETACH))]
+        self._users = [places[node] for node in users]
         self._nbytes = sum(node.nbytes for node in outputs)
+        self.size = _LEAST_SIZE + len(nodes) + (job.lines if job else 0)
+        for node in job.inputs if job else ():
+            node.sources = ()
 
-    def run(self, nodes: Sequence[Node]) -> Derivation:
-        job = self._job
-        for slot, at in self._scalars:
-            slot.value = nodes[at].arg.value
-        job.set_literals({line: nodes[at].arg.start for line, at in self._slices.items()})
-        inputs = [(nodes[x] if isinstance(x, int) else x).buffer.memory for x in self._inputs]
-        results = [job.allocate(number) for number in range(len(job.reuses))]
-        job.run(inputs, results, job.prepare())
-        faults.raise_at_once(nodes[0].device, nodes)
-        buffers, gradients = list(map(Buffer, results)), {}
-        for at, output in self._settled:
-            nodes[at].settle(buffers[output])
-        for at in self._sharing:
-            shares_buffer(nodes[at])
-        for at, output in self._gradients:
-            leaf = nodes[at]
-            gradients[leaf] = buffer_node(buffers[output], leaf.shape, leaf.dtype, leaf.device)
-        allocating(self._nbytes)
-        return Derivation(gradients, [nodes[at] for at in self._users])
+    def _copies(self, nodes: Sequence[Node], history: bool) -> dict[Node, Node]:
+        """The same graph, but that it keeps no value alive and reads its numbers from the slots."""
+        copies: dict[Node, Node] = {}
+        for place, node in sorted(enumerate(nodes), key=lambda pair: pair[1].serial):
+            sources = [copies[source] for source in followed(node, history)]
+            if (slot := self.slots.get(place)) is None or (node.buffer and not sources):
+                copy = node.over(sources)
+            elif node.op is Op.SLICE:
+                start = expand(Node(Op.SCALAR, (), slot, (), int64, node.device), node.shape)
+                with tracking(True):
+                    copy = moving_slice(sources[0], start, node.arg.dim, node.arg.step)
+            else:
+                copy = Node(Op.SCALAR, (), slot, node.shape, node.dtype, node.device)
+            copy.requires_grad = node.requires_grad
+            if node.buffer is not None:
+                placement = placement_of(node)
+                copy.buffer = Buffer(placement and Spread(node.buffer.memory.device, [], placement))
+            copies[node] = copy
+        return copies
+
+    def run(self, graph: Outline) -> Derivation:
+        nodes, buffers = graph.nodes, []
+        if job := self._job:
+            for place, slot in self.slots.items():
+                slot.value = graph.numbers[place]
+            prepared = job.prepare()
+            results = [job.allocate(number) for number in range(len(job.reuses))]
+            job.run([nodes[place].buffer.memory for place in self._inputs], results, prepared)
+            faults.raise_at_once(nodes[0].device, nodes)
+            backlog.note_bytes(self._nbytes)
+            buffers = list(map(Buffer, results))
+        for place, output in self._settled:
+            nodes[place].settle(buffers[output])
+        for place in self._sharing:
+            shares_buffer(nodes[place])
+        gradients = {nodes[n]: buffer_like(buffers[at], nodes[n]) for n, at in self._gradients}
+        return Derivation(gradients, [nodes[place] for place in self._users])
 
 
 def _stored(gradient: Node) -> Node:
@@ -89,32 +135,40 @@ def _stored(gradient: Node) -> Node:
 
 class _Known(threading.local):
     def __init__(self) -> None:
-        self.kinds: OrderedDict[int, list[_Repeat]] = OrderedDict()  # latest use last
+        self.repeats: OrderedDict[object, _Repeat] = OrderedDict()  # latest use last
+        self.size = 0
 
 
 _own = _Known()
 
 
-def computed(roots: Sequence[Node], seeds: Sequence[Node], derive: Derive) -> Derivation | None:
-    """The leaves' gradients with their values, or None if the graph is not one to repeat."""
-    device = roots[0].device
-    if is_group(device) or any(node.device != device for node in (*roots, *seeds)):
+def compute(
+    wanted: Sequence[Node], seeds: Sequence[Node] = (), derive: Derive | None = None
+) -> Derivation | None:
+    """Nodes of one device, to which all transfers are done. The seeds are those of the first few.
+
+    Returns None, with nothing computed, if their gradients cannot be looked up.
+    """
+    name = wanted[0].device
+    if (graph := outline([*wanted, *seeds], derive is not None, is_group(name))) is None:
         return None
-    wanted = [*roots, *pending.waiting(device)]
-    if (graph := outline([*wanted, *seeds])) is None:
-        return None
-    kind = hash((device, len(roots), modes.variant, *graph.key[-1]))
-    variants = _own.kinds[kind] = _own.kinds.pop(kind, [])
-    if len(_own.kinds) > _MAX_KINDS:
-        _own.kinds.popitem(last=False)
-    graph.key.append((device, len(roots), modes.variant))
-    repeat = next((known for known in variants if known.key == graph.key), None)
-    repeat = repeat or _Repeat(graph, wanted, derive(roots, seeds))
-    variants[:] = [repeat, *(x for x in variants if x is not repeat)][:_MAX_VARIANTS]
-    try:
-        derivation = repeat.run(graph.nodes)
-    except faults.ERRORS:
-        return None  # nothing was kept, and the slow way finds which check failed
-    realize(pending.drain({device}))
-    pending.note_halfway()
-    return derivation
+    settings = len(seeds), modes.variant, modes.dynamic, modes.tuning
+    key, known = (registry.holder(name), settings, graph.key), _own.repeats
+    repeat, varied = known.pop(key, None), set[int]()
+    if repeat:
+        _own.size -= repeat.size
+        varied = {n for n, text in repeat.fixed.items() if repr(graph.numbers[n]) != text}
+    if not repeat or varied:
+        repeat = _Repeat(graph, {*varied, *(repeat.slots if repeat else ())}, wanted, seeds, derive)
+    known[key] = repeat
+    _own.size += repeat.size
+    while _own.size > _MAX_SIZE and len(known) > 1:
+        _own.size -= known.popitem(last=False)[1].size
+    return repeat.run(graph)
+
+
+def forget_plans() -> None:
+    """Drop the plans in memory, and with them what is known about numbers and sizes that vary."""
+    _own.repeats, _own.size = OrderedDict(), 0
+    families.forget()
+    plans.forget()

@@ -21,7 +21,7 @@ from engine.frontend.realize import allocating, buffer_node
 from engine.frontend.tracer import Recording
 from engine.frontend.tuning import tune_job
 from engine.graph.flat import storage_of
-from engine.graph.node import Node, Shape, grad_mode, is_at_hand
+from engine.graph.node import Node, Shape, is_at_hand, tracking
 from engine.runtime.device import Buffer
 
 _MEMORY = attrgetter("memory")
@@ -55,8 +55,8 @@ class Replay:
         self._result_bytes = sum(x.nbytes for x in recording.results if isinstance(x, Node))
 
     def refresh_scalars(self) -> None:
-        for read, slot in self._recording.scalars:
-            slot.value = read()
+        for read, node in self._recording.scalars:
+            node.arg.value = read()
 
     def __call__(self, arguments: Sequence[Cell]) -> Any:
         allocating(self._result_bytes)
@@ -176,8 +176,5 @@ def _assign(cell: Cell, node: Node) -> None:
 
 
 def _write(cell: Cell, node: Node) -> None:
-    recording, grad_mode.enabled = grad_mode.enabled, False
-    try:
+    with tracking(False):
         cell._write(node)
-    finally:
-        grad_mode.enabled = recording

@@ -14,6 +14,7 @@ from engine.base.errors import GradientError
 from engine.base.opcodes import MOVEMENT, Op
 from engine.graph.gradients import history
 from engine.graph.node import Node
+from engine.graph.subgraph import Recorded, Subgraph
 
 # By operation, or by the name of a call.
 _SAVE_RESULT = {
@@ -30,6 +31,8 @@ _SAVE_FOR_THE_OTHER = {Op.MUL, Op.CONTRACT}  # each factor, if the other require
 # The values that were written over, each with what replaced it.
 _overwritten: weakref.WeakKeyDictionary[Node, weakref.ref[Node]] = weakref.WeakKeyDictionary()
 _shared: weakref.WeakSet[Node] = weakref.WeakSet()
+_in_calls: weakref.WeakKeyDictionary[Subgraph, dict[int, list[int] | None]]
+_in_calls = weakref.WeakKeyDictionary()
 _spent: weakref.WeakSet[Node] = weakref.WeakSet()
 
 
@@ -46,6 +49,8 @@ def note_write(old: Node, new: Node) -> None:
 
 def _saved_by(node: Node) -> Sequence[Node]:
     kind, sources = node.op, node.sources
+    if kind is Op.RECORDED:
+        return [(*sources, node)[place] for place in _saved_in_call(node.arg) or ()]
     if kind is Op.CALL:
         kind, sources = sources[1].arg.name, sources[1].sources
     if kind is Op.DIV:
@@ -56,9 +61,25 @@ def _saved_by(node: Node) -> Sequence[Node]:
     return [node] if kind in _SAVE_RESULT else sources if kind in _SAVE_SOURCES else ()
 
 
+def _saved_in_call(call: Recorded) -> list[int] | None:
+    """Which of its inputs, or -1 for its result. None if it saves nothing, not even of its own."""
+    graph, output = call
+    if output not in (known := _in_calls.setdefault(graph, {})):
+        result = graph.outputs[output]
+        values = [x for node in history([result]) for x in _saved_by(node)]
+        places = {node: n for n, node in enumerate(graph.inputs)} | {result: -1}
+        outer = (places.get(x, places.get(_transposed(x))) for x in values)
+        known[output] = list({n for n in outer if n is not None}) if values else None
+    return known[output]
+
+
+def _transposed(value: Node) -> Node:
+    return value.sources[0] if value.op is Op.PERMUTE and value.ndim == 2 else value
+
+
 def _is_stale(value: Node, user: Node) -> bool:
-    if value not in _overwritten and value.op is Op.PERMUTE and value.ndim == 2:
-        value = value.sources[0]
+    if value not in _overwritten:
+        value = _transposed(value)
     if value not in _overwritten:
         return False
     # An operation in place, such as `x.mul_(y)`, reads the value that it replaces.
@@ -72,7 +93,7 @@ def users(nodes: Sequence[Node], targets: Collection[Node]) -> list[Node]:
     for node in nodes:
         if not relevant.isdisjoint(node.sources):
             relevant.add(node)
-            if _saved_by(node):
+            if _saved_by(node) or (node.op is Op.RECORDED and _saved_in_call(node.arg) is not None):
                 found.append(node)
     return found
 

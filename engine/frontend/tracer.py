@@ -14,6 +14,7 @@ from engine.base.opcodes import Op
 from engine.base.placement import Placement, is_group
 from engine.frontend import tracing, tree
 from engine.frontend.cell import Cell
+from engine.frontend.checks import Check
 from engine.frontend.observer import Observer
 from engine.graph.node import Node, Shape
 from engine.graph.placing import placement_of
@@ -61,7 +62,7 @@ class Read(NamedTuple):
 @dataclass
 class Recording:
     guards: list[tuple[Callable[[], Any], Any]]
-    scalars: list[tuple[Callable[[], Scalar], tracing.Slot]]
+    scalars: list[tuple[Callable[[], Scalar], Node]]
     reads: list[Read]
     without_gradient: list[Place]  # whose `.grad` was read as None
     writes: list[tuple[Place, Node]] = field(default_factory=list)
@@ -83,10 +84,12 @@ class _Touched:
 class Tracer:
     """Cells report to the active tracer whenever one that it did not see made is used."""
 
-    def __init__(self, observer: Observer | None = None) -> None:
-        self.unobserved = (observer or Observer()).unobserved
+    def __init__(self, observer: Observer | None = None, draws: bool = True) -> None:
+        """Without `draws`, run-time scalars are not read, and no generator moves on."""
+        self.unobserved, self.draws = (observer or Observer()).unobserved, draws
+        self.checks: list[Check] = []  # those that have to wait for a call's values
         self.guards: list[tuple[Callable[[], Any], Any]] = []
-        self.scalars: list[tuple[Callable[[], Scalar], tracing.Slot]] = []
+        self.scalars: list[tuple[Callable[[], Scalar], Node]] = []
         self.born: list[weakref.ref[Cell]] = []
         self.token = object()  # marks the cells made in this trace
         self.present: dict[Node, Node] = {}  # each placeholder's value in this call

@@ -39,11 +39,11 @@ def guard(read: Callable[[], T]) -> T:
 
 def scalar_node(read: Callable[[], Scalar], dtype: DType, device: str) -> Node:
     """A node that holds `read()` and is no part of any kernel. Each replay calls `read` once."""
-    tracer = state.tracer
-    value = Slot(tracer.unobserved(read) if tracer else read())
-    if tracer:
-        tracer.scalars.append((read, value))
-    return Node(Op.SCALAR, (), value, (), dtype, device)
+    if not (tracer := state.tracer):
+        return Node(Op.SCALAR, (), Slot(read()), (), dtype, device)
+    node = Node(Op.SCALAR, (), Slot(tracer.draws and tracer.unobserved(read)), (), dtype, device)
+    tracer.scalars.append((read, node))
+    return node
 
 
 class Slot:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from engine.base.dtypes import int64
 from engine.base.errors import GradientError
@@ -12,8 +13,9 @@ from engine.base.opcodes import ROUNDINGS, Op
 from engine.graph import grouped, movement
 from engine.graph.contraction import left_gradient, right_gradient
 from engine.graph.movement import expand, flip, inverse, replaced, reshape, take
-from engine.graph.node import Node, ancestors, apply, label, where
+from engine.graph.node import Node, ancestors, apply, grad_mode, label, where
 from engine.graph.primitives import gather, join_indices, reduce, scan, scatter, transfer
+from engine.graph.subgraph import Subgraph, placeholder
 
 # From the result's gradient g, the result y and the sources, to one source's gradient.
 Rule = Callable[..., Node]
@@ -146,6 +148,24 @@ RULES: dict[Op, tuple[Rule | None, ...]] = {
 }
 
 
+def _of_call(
+    call: tuple[Subgraph, tuple[Node, ...]], seeds: dict[int, Node], relevant: Collection[Node]
+) -> Iterable[tuple[Node, Node]]:
+    """From some outputs' gradients to the sources', which are the results of one more call."""
+    (forward, sources), is_tracked = call, grad_mode.enabled
+    needed = tuple(source in relevant for source in sources)
+    key = needed, is_tracked, *((output, seed.requires_grad) for output, seed in seeds.items())
+    if key not in forward.gradients:
+        given = list(map(placeholder, seeds.values()))
+        targets = list(itertools.compress(forward.inputs, needed))
+        found = differentiate([forward.outputs[output] for output in seeds], given, targets)
+        parts = [x if is_tracked else x.detach() for x in found.values()]
+        graph = Subgraph([*forward.inputs, *given], parts, forward)
+        forward.gradients[key] = graph, list(map(forward.inputs.index, found))
+    graph, places = forward.gradients[key]
+    return zip((sources[n] for n in places), graph.called((*sources, *seeds.values())), strict=True)
+
+
 def _ends(node: Node, ends: Collection[Node]) -> bool:
     return node.op is Op.DETACH or node in ends
 
@@ -176,6 +196,13 @@ def differentiate(
     gradients: dict[Node, Node] = {}
     bundled: dict[Node, list[Node | None]] = {}
 
+    # For each call, the result that is visited last, and the gradients of its outputs so far.
+    calls = {
+        (node.arg.graph, node.sources): (node, dict[int, Node]())
+        for node in reversed(order)
+        if node.op is Op.RECORDED and node not in ends
+    }
+
     def add(node: Node, gradient: Node | None) -> None:
         if gradient is not None and node in relevant:
             gradients[node] = gradients[node] + gradient if node in gradients else gradient
@@ -187,6 +214,13 @@ def differentiate(
         elif node.op is Op.CALL and node in gradients:
             bundle = node.sources[1]
             bundled.setdefault(bundle, [None] * bundle.arg.outputs)[node.arg] = gradients[node]
+        elif node.op is Op.RECORDED:
+            first, known = calls[call := (node.arg.graph, node.sources)]
+            if node in gradients:
+                earlier = known.get(output := node.arg.output)
+                known[output] = earlier + gradients[node] if earlier else gradients[node]
+            for source, part in _of_call(call, known, relevant) if known and node is first else ():
+                add(source, part)
         elif node in gradients and node.op is not Op.LEAF:
             for source, rule in zip(node.sources, RULES[node.op], strict=False):
                 if rule and source in relevant:

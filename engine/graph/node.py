@@ -16,7 +16,7 @@ from typing import Any, Final
 
 from engine.base.dtypes import DType, Scalar, bool_, int64, represent
 from engine.base.errors import DeviceError, ShapeError
-from engine.base.opcodes import APPROXIMATE, COMPARISONS, Op
+from engine.base.opcodes import APPROXIMATE, COMPARISONS, IDENTITIES, Op
 from engine.base.placement import is_group
 from engine.graph.arguments import Copy
 
@@ -44,6 +44,16 @@ def label(name: str | int) -> Iterator[None]:
         yield
     finally:
         current_origin.name = outer
+
+
+@contextlib.contextmanager
+def tracking(enabled: bool) -> Iterator[None]:
+    """Whether the nodes made in the block can have gradients."""
+    outer, grad_mode.enabled = grad_mode.enabled, enabled
+    try:
+        yield
+    finally:
+        grad_mode.enabled = outer
 
 
 class Node:
@@ -217,6 +227,13 @@ def iota(shape: Sequence[int], dim: int, device: str, dtype: DType = int64) -> N
 def is_at_hand(node: Node) -> bool:
     """Whether a plan takes it as an input."""
     return node.buffer is not None or node.op in (Op.INPUT, Op.TRANSFER)
+
+
+def needs(node: Node) -> Sequence[Node]:
+    """The sources from which its value has yet to be computed."""
+    if node.buffer is not None:
+        return ()
+    return node.sources[:1] if node.op in IDENTITIES else node.sources
 
 
 def same_device(*nodes: Node) -> None:

@@ -10,7 +10,8 @@ from engine.base.errors import OutOfRangeError, ShapeError
 from engine.base.opcodes import Op
 from engine.base.placement import REPLICATED, is_group
 from engine.graph.arguments import Bounds, Reduction, Scanning, Scattering, Sorting
-from engine.graph.node import Node, const, same_device
+from engine.graph.movement import replaced
+from engine.graph.node import Node, apply, const, iota, same_device, where
 from engine.graph.placing import within_reach
 
 # For each dimension of an indexed tensor: its index values, or the dimension of the selection that
@@ -86,6 +87,17 @@ def gather(x: Node, indices: Indices) -> Node:
     if len(axes) != x.ndim or any(node.shape != nodes[0].shape for node in nodes):
         raise ShapeError(f"the indices {indices} do not fit {x}")
     return x.derive(Op.GATHER, axes, nodes[0].shape, *nodes)
+
+
+def moving_slice(source: Node, start: Node, dim: int, step: int) -> Node:
+    """A slice whose start is known only at run time. `start` has the slice's shape."""
+    size = source.shape[dim]
+    if not size:
+        return const(0, start.shape, source.dtype, source.device)
+    index = start + iota(start.shape, dim, source.device) * step
+    indices: list[Node | int] = list(replaced(range(source.ndim), dim, 0))
+    indices[dim] = apply(Op.MAX, index, 0)
+    return where((index >= 0) & (index < size), gather(source, indices), 0)
 
 
 def scatter(base: Node, indices: Indices, values: Node, combine: Op | None = None) -> Node:

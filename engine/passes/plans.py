@@ -91,8 +91,7 @@ def plan_for(
     return known.plan, Scalars(sources)
 
 
-def forget_plans() -> None:
-    """Drop the plans in memory, and with them what is known about literals that vary."""
+def forget() -> None:
     with _lock:
         _known.clear()
 

@@ -8,9 +8,9 @@ from engine.base.dtypes import UNSIGNED, DType, bool_, int64
 from engine.base.opcodes import Op
 from engine.graph.arguments import Copy
 from engine.graph.flat import FlatGraph
-from engine.graph.movement import expand, replaced, reshape, take
-from engine.graph.node import Node, apply, const, iota, label, where
-from engine.graph.primitives import gather
+from engine.graph.movement import expand, reshape, take
+from engine.graph.node import Node, label
+from engine.graph.primitives import moving_slice
 from engine.graph.threefry import Words, rounds
 from engine.passes.graph import DEVICE, Graph
 
@@ -52,14 +52,3 @@ def _scalar(scalars: Node, slot: int, dtype: DType, shape: Sequence[int]) -> Nod
     bits = reshape(take(scalars, 0, slot, 1), ())
     value = bits.ne(0) if dtype is bool_ else bits.cast(UNSIGNED[dtype.itemsize]).bitcast(dtype)
     return expand(value, shape)
-
-
-def moving_slice(source: Node, start: Node, dim: int, step: int) -> Node:
-    """A slice whose start is known only at run time. `start` has the slice's shape."""
-    size = source.shape[dim]
-    if not size:
-        return const(0, start.shape, source.dtype, DEVICE)
-    index = start + iota(start.shape, dim, DEVICE) * step
-    indices: list[Node | int] = list(replaced(range(source.ndim), dim, 0))
-    indices[dim] = apply(Op.MAX, index, 0)
-    return where((index >= 0) & (index < size), gather(source, indices), 0)

@@ -9,7 +9,7 @@ import torch
 
 import engine
 from engine.frontend.modes import modes
-from engine.passes.plans import forget_plans
+from engine.frontend.repeats import forget_plans
 
 Run = Callable[[ModuleType, str], Iterator[list[Any]]]
 Results = list[torch.Tensor | None]  # of every call, in order

@@ -10,8 +10,8 @@ import pytest
 
 import engine
 from engine.base import settings
+from engine.frontend.repeats import forget_plans
 from engine.ir.program import Instruction
-from engine.passes.plans import forget_plans
 from engine.runtime import cache
 from engine.targets.cpu.runtime import code, pool
 

@@ -30,6 +30,7 @@ from engine.frontend.ops.operands import (
     wrap,
     wrap_like,
 )
+from engine.frontend.recorded import recorded
 from engine.graph import node as nodes
 from engine.graph.node import Node, apply
 from engine.graph.primitives import call
@@ -227,6 +228,7 @@ def where(condition: Tensor, input: Operand | None = None, other: Operand | None
     return wrap_like(chosen, condition, input, other)
 
 
+@recorded
 def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
     require_in_range(value, input._dtype)
     result: Tensor = where(
@@ -269,6 +271,7 @@ def _with_slopes(
     return call(name, [a, b], [value], backward)[0]
 
 
+@recorded
 def atan2(input: Tensor, other: Tensor) -> Tensor:
     def slopes(y: Node, x: Node) -> tuple[Node, Node]:
         square = x * x + y * y

@@ -25,6 +25,7 @@ from engine.frontend.ops.operands import (
     wrap_like,
 )
 from engine.frontend.ops.runs import gathered_runs
+from engine.frontend.recorded import recorded
 from engine.graph import movement
 from engine.graph.movement import concatenate, expand, replaced, reshape, take
 from engine.graph.node import Node, iota, same_device, where
@@ -102,6 +103,7 @@ def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
     return shape.transpose(flipped, first, second) if k % 2 else flipped
 
 
+@recorded
 def roll(
     input: Tensor, shifts: int | Sequence[int], dims: int | Sequence[int] | None = None
 ) -> Tensor:

@@ -17,6 +17,7 @@ from engine.frontend.ops.operands import (
     with_gradient,
     wrap_like,
 )
+from engine.frontend.recorded import recorded
 from engine.graph.node import Node, apply, where
 
 if TYPE_CHECKING:
@@ -73,6 +74,7 @@ def abs(input: Tensor) -> Tensor:
     return wrap_like(apply(Op.ABS, x) if x.dtype.is_signed else x, input)
 
 
+@recorded
 def sign(input: Tensor) -> Tensor:
     if (x := unwrap(input)).dtype is bool_:
         return wrap_like(x, input)
@@ -124,6 +126,7 @@ def _inverse_root(x: Node) -> Node:
     return 1 / apply(Op.SQRT, x)
 
 
+@recorded
 def rsqrt(input: Tensor) -> Tensor:
     return _formula(
         "rsqrt", wide_range(input), _inverse_root, lambda x: _inverse_root(x) / x * -0.5
@@ -154,6 +157,7 @@ def log2(input: Tensor) -> Tensor:
     return _function(Op.LOG2, wide_range(input))
 
 
+@recorded
 def log10(input: Tensor) -> Tensor:
     def value(x: Node) -> Node:
         estimate = apply(Op.LOG, x) * math.log10(math.e)
@@ -176,6 +180,7 @@ def cos(input: Tensor) -> Tensor:
     return _function(Op.COS, input)
 
 
+@recorded
 def tan(input: Tensor) -> Tensor:
     def slope(x: Node) -> Node:
         cosine = apply(Op.COS, x)
@@ -188,6 +193,7 @@ def _other_leg(x: Node) -> Node:
     return apply(Op.SQRT, (1 - x) * (1 + x))
 
 
+@recorded
 def asin(input: Tensor) -> Tensor:
     return _formula(
         "asin",
@@ -197,6 +203,7 @@ def asin(input: Tensor) -> Tensor:
     )
 
 
+@recorded
 def acos(input: Tensor) -> Tensor:
     def value(x: Node) -> Node:
         return apply(Op.ATAN, apply(Op.SQRT, (1 - x) / (1 + x))) * 2
@@ -217,10 +224,12 @@ def _sinh(x: Node) -> Node:
     return apply(Op.TANH, x) * _cosh(x)
 
 
+@recorded
 def sinh(input: Tensor) -> Tensor:
     return _formula("sinh", wide_range(input), _sinh, _cosh)
 
 
+@recorded
 def cosh(input: Tensor) -> Tensor:
     return _formula("cosh", wide_range(input), _cosh, _sinh)
 
@@ -232,6 +241,7 @@ def tanh(input: Tensor) -> Tensor:
 _HUGE = 2.0**28  # from here on x² ± 1 is x², even in float64
 
 
+@recorded
 def asinh(input: Tensor) -> Tensor:
     def value(x: Node) -> Node:
         size = apply(Op.ABS, x)
@@ -241,6 +251,7 @@ def asinh(input: Tensor) -> Tensor:
     return _formula("asinh", input, value, lambda x: _inverse_root(x * x + 1))
 
 
+@recorded
 def acosh(input: Tensor) -> Tensor:
     def value(x: Node) -> Node:
         near = apply(Op.LOG1P, x - 1 + apply(Op.SQRT, x - 1) * apply(Op.SQRT, x + 1))
@@ -249,6 +260,7 @@ def acosh(input: Tensor) -> Tensor:
     return _formula("acosh", input, value, lambda x: _inverse_root((x - 1) * (x + 1)))
 
 
+@recorded
 def atanh(input: Tensor) -> Tensor:
     def value(x: Node) -> Node:
         return (apply(Op.LOG1P, x) - apply(Op.LOG1P, -x)) * 0.5
@@ -273,6 +285,7 @@ def _erf_slope(x: Node) -> Node:
     return apply(Op.EXP, -x * x) * (2 / math.sqrt(math.pi))
 
 
+@recorded
 def erfc(input: Tensor) -> Tensor:
     return _formula("erfc", input, _erfc, lambda x: -_erf_slope(x))
 
@@ -290,6 +303,7 @@ def _erfinv(x: Node) -> Node:
     return with_sign_of(x, where(size.eq(1), math.inf, y))
 
 
+@recorded
 def erfinv(input: Tensor) -> Tensor:
     x = _real(wide_range(input))
     wide = widened(x.dtype)
@@ -300,6 +314,7 @@ def erfinv(input: Tensor) -> Tensor:
     return wrap_like(with_gradient("erfinv", x, _erfinv(x.cast(wide)).cast(x.dtype), rule), input)
 
 
+@recorded
 def sigmoid(input: Tensor) -> Tensor:
     x = _real(input)
     wide = widened(x.dtype)
@@ -311,6 +326,7 @@ def sigmoid(input: Tensor) -> Tensor:
     return wrap_like(with_gradient("sigmoid", x, value.cast(x.dtype), rule), input)
 
 
+@recorded
 def logit(input: Tensor, eps: float | None = None) -> Tensor:
     if eps is not None:
         input = wrap_like(_real(input), input).clamp(eps, 1 - eps)
@@ -321,6 +337,7 @@ def logit(input: Tensor, eps: float | None = None) -> Tensor:
     return _formula("logit", input, lambda x: apply(Op.LOG, x / (1 - x)), slope)
 
 
+@recorded
 def relu(input: Tensor) -> Tensor:
     """Its gradient reads the result, so a fused producer need not keep the input."""
     x = _not_bool("relu", input)

@@ -18,6 +18,7 @@ from engine.frontend.ops.operands import (
     unwrap,
     wrap,
 )
+from engine.frontend.recorded import recorded
 from engine.graph.contraction import contract
 from engine.graph.movement import expand, permute, reshape
 from engine.graph.node import Node
@@ -59,6 +60,7 @@ def _batch(count: int) -> list[str]:
     return [f"batch{place}" for place in reversed(range(count))]
 
 
+@recorded
 def matmul(input: Tensor, other: Tensor) -> Tensor:
     a, b = _operands(input, other)
     if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[max(b.ndim - 2, 0)]:

@@ -25,6 +25,7 @@ from engine.frontend.ops.operands import (
     with_gradient,
     wrap,
 )
+from engine.frontend.recorded import recorded
 from engine.graph.movement import expand, reshape
 from engine.graph.node import Node, Shape, apply, where
 from engine.graph.primitives import reduce
@@ -164,6 +165,7 @@ def extreme_with_position(x: Node, combine: Op, dim: int) -> tuple[Node, Node]:
     return with_gradient(combine, x, best.cast(x.dtype), rule), first.cast(int64)
 
 
+@recorded
 def _located(combine: Op, input: Tensor, dim: int | None, keepdim: bool) -> ValuesAndIndices:
     x, dims = unwrap(input), axes(dim, input.ndim)
     kept = [1 if d in dims else size for d, size in enumerate(x.shape)]
@@ -215,6 +217,7 @@ def min(
 
 
 @numpy_spellings
+@recorded
 def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     input = wide_range(input)
     dtype, dims = floating(input._dtype), axes(dim, input.ndim)
@@ -239,6 +242,7 @@ def _logits(name: str, input: Tensor, dim: int, dtype: DType | None) -> tuple[No
 
 
 @numpy_spellings
+@recorded
 def softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
     x, shifted, dims = _logits("softmax", input, dim, dtype)
 
@@ -252,6 +256,7 @@ def softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
 
 
 @numpy_spellings
+@recorded
 def log_softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
     x, shifted, dims = _logits("log_softmax", input, dim, dtype)
 

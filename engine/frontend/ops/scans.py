@@ -18,6 +18,7 @@ from engine.frontend.ops.operands import (
 )
 from engine.frontend.ops.reductions import accumulated
 from engine.frontend.ops.selection import gather_along
+from engine.frontend.recorded import recorded
 from engine.graph.movement import flip, reshape
 from engine.graph.node import Node, where
 from engine.graph.primitives import scan
@@ -48,6 +49,7 @@ def _running_product(x: Node, dim: int) -> Node:
 
 
 @numpy_spellings
+@recorded
 def cumprod(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
     x, dim = along(wrap(accumulated(input, dtype)), dim)
     result = _running_product(x.cast(widened(x.dtype)), dim)

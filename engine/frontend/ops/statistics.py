@@ -26,6 +26,7 @@ from engine.frontend.ops.operands import (
     wrap,
 )
 from engine.frontend.ops.reductions import average, reduced
+from engine.frontend.recorded import recorded
 from engine.graph.movement import expand
 from engine.graph.node import Node, Shape, apply, where
 from engine.graph.primitives import reduce
@@ -61,6 +62,7 @@ def _moments(
     return reduce(centred * centred, Op.ADD, dims) / freedom, mean, dims
 
 
+@recorded
 def var_mean(
     input: Tensor,
     dim: Dims = None,
@@ -74,6 +76,7 @@ def var_mean(
     return reduced(variance.cast(dtype), dims, keepdim), reduced(mean.cast(dtype), dims, keepdim)
 
 
+@recorded
 def std_mean(
     input: Tensor,
     dim: Dims = None,
@@ -112,6 +115,7 @@ def std(
 
 
 @numpy_spellings
+@recorded
 def vector_norm(
     x: Tensor,
     ord: float = 2,

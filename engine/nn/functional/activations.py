@@ -10,6 +10,7 @@ from engine.base.errors import ShapeError
 from engine.base.opcodes import Op
 from engine.frontend.ops.operands import unwrap, wrap, wrap_like
 from engine.frontend.ops.precision import lower_precision
+from engine.frontend.recorded import recorded
 from engine.frontend.tensor import Tensor
 from engine.graph.movement import reshape
 from engine.graph.node import Node, apply, approximately, where
@@ -85,6 +86,7 @@ def threshold(input: Tensor, threshold: float, value: float, inplace: bool = Fal
     return result(input, where(x <= threshold, value, x), inplace)
 
 
+@recorded
 def hardtanh(
     input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
 ) -> Tensor:
@@ -97,6 +99,7 @@ def relu6(input: Tensor, inplace: bool = False) -> Tensor:
     return hardtanh(input, 0.0, 6.0, inplace)
 
 
+@recorded
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     def value(x: Node) -> Node:
         return where(x > 0, x, x * negative_slope)
@@ -104,6 +107,7 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
     return _activate("leaky_relu", input, value, inplace=inplace)
 
 
+@recorded
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
     narrow, slopes = lower_precision(floating(input, "prelu"), floating(weight, "prelu"))
     channels = narrow.shape[1] if narrow.ndim > 1 else 1
@@ -124,10 +128,12 @@ def _exponential_unit(x: Node, alpha: float, rate: float = 1.0) -> Node:
     return where(x > 0, x, apply(Op.EXPM1, negative * rate) * alpha)
 
 
+@recorded
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     return _activate("elu", input, lambda x: _exponential_unit(x, alpha), inplace=inplace)
 
 
+@recorded
 def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     if alpha == 0:
         raise ShapeError("celu divides by alpha, which is 0; use relu instead")
@@ -136,6 +142,7 @@ def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     )
 
 
+@recorded
 def selu(input: Tensor, inplace: bool = False) -> Tensor:
     return _activate(
         "selu", input, lambda x: _exponential_unit(x, _SELU_ALPHA) * _SELU_SCALE, inplace=inplace
@@ -164,12 +171,14 @@ def _tanh_gelu_slope(x: Node) -> Node:
 _GELUS = {"none": (_normal_cdf, _gelu_slope), "tanh": (_tanh_cdf, _tanh_gelu_slope)}
 
 
+@recorded
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     one_of(approximate, _GELUS, "approximate")
     cdf, slope = _GELUS[approximate]
     return _activate("gelu", input, lambda x: x * cdf(x), slope)
 
 
+@recorded
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
     def slope(x: Node) -> Node:
         gate = _logistic(x)
@@ -178,6 +187,7 @@ def silu(input: Tensor, inplace: bool = False) -> Tensor:
     return _activate("silu", input, lambda x: x * _logistic(x), slope, inplace)
 
 
+@recorded
 def mish(input: Tensor, inplace: bool = False) -> Tensor:
     def gate(x: Node) -> Node:
         return apply(Op.TANH, -log_logistic(-x))
@@ -189,6 +199,7 @@ def mish(input: Tensor, inplace: bool = False) -> Tensor:
     return _activate("mish", input, lambda x: x * gate(x), slope, inplace)
 
 
+@recorded
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     def value(x: Node) -> Node:
         return where(x * beta > threshold, x, log_logistic(x * -beta) / -beta)
@@ -196,6 +207,7 @@ def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tenso
     return _activate("softplus", input, value)
 
 
+@recorded
 def logsigmoid(input: Tensor) -> Tensor:
     return _activate("logsigmoid", input, log_logistic)
 
@@ -204,14 +216,17 @@ def softsign(input: Tensor) -> Tensor:
     return _activate("softsign", input, lambda x: x / (apply(Op.ABS, x) + 1))
 
 
+@recorded
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
     return _activate("hardsigmoid", input, lambda x: _clamped(x + 3, 0, 6) / 6, inplace=inplace)
 
 
+@recorded
 def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
     return _activate("hardswish", input, lambda x: x * _clamped(x + 3, 0, 6) / 6, inplace=inplace)
 
 
+@recorded
 def glu(input: Tensor, dim: int = -1) -> Tensor:
     dtype = floating(input, "glu").dtype
     if input.size(dim) % 2:

@@ -11,6 +11,7 @@ from engine.base.opcodes import Op
 from engine.frontend.ops.generator import default_generator
 from engine.frontend.ops.operands import broadcast_shapes, unwrap, wrap
 from engine.frontend.ops.precision import lower_precision
+from engine.frontend.recorded import recorded
 from engine.frontend.tensor import Tensor
 from engine.frontend.tracing import scalar_node
 from engine.graph import unfused_attention
@@ -157,6 +158,7 @@ def _differentiable_gradients(
     return [found.get(alias) for alias in aliases.values()]
 
 
+@recorded
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,

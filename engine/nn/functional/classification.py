@@ -12,6 +12,7 @@ from engine.base.opcodes import Op
 from engine.frontend.checks import checked
 from engine.frontend.ops.operands import unwrap
 from engine.frontend.ops.precision import full_precision
+from engine.frontend.recorded import recorded
 from engine.frontend.tensor import Tensor
 from engine.graph.movement import expand, replaced, reshape
 from engine.graph.node import Node, Operand, apply, approximately, iota, same_device, where
@@ -89,6 +90,7 @@ class _Labels:
         return reduced(where(self.kept, losses, 0), reduction, dtype, counted)
 
 
+@recorded
 def nll_loss(
     input: Tensor,
     target: Tensor,
@@ -104,6 +106,7 @@ def nll_loss(
     return labels.reduced(losses, reduction, x.dtype)
 
 
+@recorded
 def cross_entropy(
     input: Tensor,
     target: Tensor,

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from engine.base.errors import ShapeError
 from engine.frontend.ops.operands import keeps_channels_last, unwrap, wrap
 from engine.frontend.ops.precision import lower_precision
+from engine.frontend.recorded import recorded
 from engine.frontend.tensor import Tensor
 from engine.graph.contraction import Window, contract, left_gradient, right_gradient
 from engine.graph.movement import replaced, reshape
@@ -105,6 +106,7 @@ def padding_pairs(padding: Sizes | str, span: Shape, stride: Shape) -> list[tupl
 def _convolution(rank: int) -> Callable[..., Tensor]:
     name = f"conv{rank}d"
 
+    @recorded
     @keeps_channels_last
     def convolution(
         input: Tensor,
@@ -158,6 +160,7 @@ def _transpose(geometry: _Geometry, x: Node, filters: Node, sizes: Shape) -> Nod
 def _transposed_convolution(rank: int) -> Callable[..., Tensor]:
     name = f"conv_transpose{rank}d"
 
+    @recorded
     @keeps_channels_last
     def transposed_convolution(
         input: Tensor,

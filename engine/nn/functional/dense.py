@@ -8,6 +8,7 @@ from engine.base.opcodes import Op
 from engine.frontend.checks import checked
 from engine.frontend.ops.operands import unwrap, wrap
 from engine.frontend.ops.precision import lower_precision
+from engine.frontend.recorded import recorded
 from engine.frontend.tensor import Tensor
 from engine.graph.contraction import contract
 from engine.graph.movement import expand
@@ -28,6 +29,7 @@ def add_bias(y: Node, bias: Tensor | None, dim: int | None = None) -> Node:
     return y + (expand(offsets, y.shape) if dim is None else spread(offsets, dim, y.shape))
 
 
+@recorded
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     x, matrix = lower_precision(unwrap(input), unwrap(weight))
     if x.ndim == 0 or matrix.ndim not in (1, 2) or x.shape[-1] != matrix.shape[-1]:
@@ -54,6 +56,7 @@ def padding_row(padding_idx: int, rows: int) -> int:
     return padding_idx % rows
 
 
+@recorded
 def embedding(
     input: Tensor,
     weight: Tensor,

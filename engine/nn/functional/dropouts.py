@@ -5,6 +5,7 @@ from __future__ import annotations
 from engine.base.dtypes import float32
 from engine.base.errors import ShapeError
 from engine.frontend.ops.random import uniform_node
+from engine.frontend.recorded import recorded
 from engine.frontend.tensor import Tensor
 from engine.graph.movement import expand
 from engine.graph.node import const, where
@@ -16,6 +17,7 @@ def check_probability(p: float) -> None:
         raise ShapeError(f"the dropout probability is {p}; use a value from 0 to 1")
 
 
+@recorded
 def _drop(input: Tensor, p: float, training: bool, inplace: bool, drawn: int) -> Tensor:
     """One draw for each index of the first `drawn` dimensions."""
     check_probability(p)

@@ -14,6 +14,7 @@ from engine.base.requirements import Requirement
 from engine.frontend.checks import within
 from engine.frontend.ops.operands import broadcast_shapes, unwrap, wrap
 from engine.frontend.ops.precision import full_precision
+from engine.frontend.recorded import recorded
 from engine.frontend.tensor import Tensor
 from engine.graph.movement import expand
 from engine.graph.node import Node, apply, where
@@ -112,6 +113,7 @@ def huber_loss(
     return reduced(_weighted(_huber(errors, delta), weight), reduction, dtype)
 
 
+@recorded
 def binary_cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
 ) -> Tensor:
@@ -132,6 +134,7 @@ def binary_cross_entropy(
     return reduced(_weighted(losses, weight), reduction, dtype)
 
 
+@recorded
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
@@ -150,6 +153,7 @@ def binary_cross_entropy_with_logits(
     return reduced(_weighted((1 - y) * x - log_yes, weight), reduction, dtype)
 
 
+@recorded
 def kl_div(
     input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False
 ) -> Tensor:

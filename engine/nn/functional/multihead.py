@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from engine.base.dtypes import DType, bool_
 from engine.base.errors import ShapeError
 from engine.frontend.ops.creation import zeros_like
+from engine.frontend.ops.joining import cat
+from engine.frontend.recorded import recorded
 from engine.frontend.tensor import Tensor
 from engine.nn.functional.attention import scaled_dot_product_attention
+from engine.nn.functional.dense import linear
 from engine.nn.functional.dropouts import dropout
+from engine.nn.functional.padding import pad
 
 
 def _additive(mask: Tensor, name: str, shapes: Sequence[Sequence[int]], dtype: DType) -> Tensor:
@@ -24,7 +29,7 @@ def _additive(mask: Tensor, name: str, shapes: Sequence[Sequence[int]], dtype: D
     return mask.to(dtype)
 
 
-def joint_mask(
+def _joint_mask(
     attn_mask: Tensor | None, padding: Tensor | None, scores: Sequence[int], dtype: DType
 ) -> Tensor | None:
     """What to add to scores of shape [batch, heads, queries, keys]."""
@@ -39,7 +44,7 @@ def joint_mask(
     return mask
 
 
-def attend_heads(
+def _attend_heads(
     heads: Sequence[Tensor], mask: Tensor | None, dropout_p: float, causal: bool, weighed: bool
 ) -> tuple[Tensor, Tensor | None]:
     """The result for a query, a key and a value, and if `weighed` the weights."""
@@ -49,3 +54,66 @@ def attend_heads(
     scores = (query * query.shape[-1] ** -0.5) @ key.transpose(-2, -1)
     weights = dropout((scores if mask is None else scores + mask).softmax(-1), dropout_p)
     return weights @ value, weights
+
+
+def _extended(x: Tensor, learned: Tensor | None, add_zero: bool) -> Tensor:
+    if learned is not None:
+        x = cat([x, learned.to(x.dtype).expand(len(x), 1, -1)], 1)
+    return pad(x, (0, 0, 0, int(add_zero)))
+
+
+@recorded
+def multi_head(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    joined: Tensor | None,
+    query_weight: Tensor | None,
+    key_weight: Tensor | None,
+    value_weight: Tensor | None,
+    bias: Tensor | None,
+    learned_key: Tensor | None,
+    learned_value: Tensor | None,
+    padding: Tensor | None,
+    attn_mask: Tensor | None,
+    *,
+    heads: int,
+    batch_first: bool,
+    add_zero: bool,
+    dropout_p: float,
+    is_causal: bool,
+    weighed: bool,
+    averaged: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """All but the last projection. The first three have one `joined` weight, or else one each."""
+
+    def rows_first(x: Tensor) -> Tensor:
+        """Of three dimensions, it is its own inverse."""
+        return x[None] if x.ndim == 2 else x if batch_first else x.transpose(0, 1)
+
+    projected: Iterable[Tensor]
+    if joined is not None and query is key is value:
+        projected = linear(query, joined, bias).chunk(3, -1)
+    else:
+        matrices: Any = (
+            (query_weight, key_weight, value_weight) if joined is None else joined.chunk(3)
+        )
+        biases = [None] * 3 if bias is None else bias.chunk(3)
+        projected = list(map(linear, (query, key, value), matrices, biases))
+    (q, k, v), batched = map(rows_first, projected), query.ndim == 3
+    if padding is not None and not batched:
+        padding = padding[None]
+    added = (learned_key is not None) + add_zero
+    causal = is_causal and padding is None and not (weighed or added)
+    scores = (len(q), heads, q.shape[1], k.shape[1])
+    mask = _joint_mask(None if causal else attn_mask, padding, scores, query.dtype)
+    if added:
+        k, v = _extended(k, learned_key, add_zero), _extended(v, learned_value, add_zero)
+        mask = None if mask is None else pad(mask, (0, added))
+    split = [x.unflatten(2, (heads, -1)).transpose(1, 2) for x in (q, k, v)]
+    mixed, weights = _attend_heads(split, mask, dropout_p, causal, weighed)
+    mixed = mixed.transpose(1, 2).flatten(2)
+    if weights is not None:
+        weights = weights.mean(1) if averaged else weights
+        weights = weights if batched else weights[0]
+    return rows_first(mixed) if batched else mixed[0], weights

@@ -9,6 +9,7 @@ from engine.base.dtypes import float64, widened
 from engine.base.errors import ShapeError
 from engine.base.opcodes import Op
 from engine.frontend.ops.operands import integers, keeps_channels_last, wrap
+from engine.frontend.recorded import recorded
 from engine.frontend.tensor import Tensor
 from engine.graph.movement import expand, replaced, reshape
 from engine.graph.node import Node, Shape, apply, same_device
@@ -144,6 +145,7 @@ def _channel_norm(
     return wrap(y.cast(input.dtype))
 
 
+@recorded
 @keeps_channels_last
 def batch_norm(
     input: Tensor,
@@ -162,6 +164,7 @@ def batch_norm(
     return _channel_norm("batch_norm", *tensors, dims, momentum, eps)
 
 
+@recorded
 def instance_norm(
     input: Tensor,
     running_mean: Tensor | None = None,
@@ -177,6 +180,7 @@ def instance_norm(
     return _channel_norm("instance_norm", *tensors, dims, momentum, eps)
 
 
+@recorded
 @keeps_channels_last
 def group_norm(
     input: Tensor,
@@ -225,6 +229,7 @@ def _trailing_norm(
     return wrap(_normalized(name, statistics, scale, shift, eps).cast(x.dtype))
 
 
+@recorded
 def layer_norm(
     input: Tensor,
     normalized_shape: Sizes,
@@ -236,6 +241,7 @@ def layer_norm(
     return _trailing_norm("layer_norm", x, normalized_shape, weight, bias, eps, centred=True)
 
 
+@recorded
 def rms_norm(
     input: Tensor, normalized_shape: Sizes, weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
@@ -246,6 +252,7 @@ def rms_norm(
     return _trailing_norm("rms_norm", x, normalized_shape, weight, None, eps, centred=False)
 
 
+@recorded
 def normalize(input: Tensor, p: float = 2.0, dim: Sizes = 1, eps: float = 1e-12) -> Tensor:
     """Divide by the p-norm along `dim`, or by `eps` where that is larger."""
     x = input.to(widened(floating(input, "normalize").dtype))

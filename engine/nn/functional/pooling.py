@@ -14,6 +14,7 @@ from engine.base.errors import ShapeError
 from engine.base.expr import ceil_div
 from engine.base.opcodes import Op
 from engine.frontend.ops.operands import keeps_channels_last, unwrap, wrap
+from engine.frontend.recorded import recorded
 from engine.frontend.tensor import Tensor
 from engine.graph.movement import expand, pad, reshape, take, unfold
 from engine.graph.node import Node, Shape, apply, iota, where
@@ -237,6 +238,7 @@ def _average(
 def _max_pool(rank: int) -> Callable[..., Any]:
     name = f"max_pool{rank}d"
 
+    @recorded
     @keeps_channels_last
     def max_pool(
         input: Tensor,
@@ -259,6 +261,7 @@ def _max_pool(rank: int) -> Callable[..., Any]:
 def _avg_pool(rank: int) -> Callable[..., Tensor]:
     name = f"avg_pool{rank}d"
 
+    @recorded
     @keeps_channels_last
     def avg_pool(
         input: Tensor,
@@ -282,6 +285,7 @@ def _avg_pool(rank: int) -> Callable[..., Tensor]:
 def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
     name = f"adaptive_max_pool{rank}d"
 
+    @recorded
     @keeps_channels_last
     def adaptive_max_pool(
         input: Tensor, output_size: OutputSize, return_indices: bool = False
@@ -296,6 +300,7 @@ def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
 def _adaptive_avg_pool(rank: int) -> Callable[..., Tensor]:
     name = f"adaptive_avg_pool{rank}d"
 
+    @recorded
     @keeps_channels_last
     def adaptive_avg_pool(input: Tensor, output_size: OutputSize) -> Tensor:
         """The means of `output_size` windows that cover the input."""

@@ -12,6 +12,7 @@ from engine.base.errors import ShapeError
 from engine.base.opcodes import Op
 from engine.frontend.cell import distinct
 from engine.frontend.ops.operands import keeps_channels_last, unwrap, wrap
+from engine.frontend.recorded import recorded
 from engine.frontend.tensor import Tensor
 from engine.graph.movement import expand, replaced, reshape
 from engine.graph.node import Node, apply, iota
@@ -93,6 +94,7 @@ def _targets(
     return [(count, old / count) for count, old in zip(counts, sizes, strict=True)]
 
 
+@recorded
 @keeps_channels_last
 def interpolate(
     input: Tensor,

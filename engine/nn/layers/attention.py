@@ -8,12 +8,10 @@ from engine.base.dtypes import DType
 from engine.base.errors import ShapeError
 from engine.frontend.attributes import DeviceLike
 from engine.frontend.ops.creation import empty
-from engine.frontend.ops.joining import cat
 from engine.frontend.tensor import Tensor
-from engine.nn import functional as F
 from engine.nn import init
 from engine.nn.functional.dropouts import check_probability
-from engine.nn.functional.multihead import attend_heads, joint_mask
+from engine.nn.functional.multihead import multi_head
 from engine.nn.layers.dense import Linear
 from engine.nn.module import Module
 from engine.nn.parameter import Parameter
@@ -84,25 +82,19 @@ class MultiheadAttention(Module):
                 "is_causal only says that attn_mask is causal, so give the mask too; "
                 "nn.Transformer.generate_square_subsequent_mask makes one"
             )
-        batched = query.ndim == 3
-        q, k, v = (self._batch_first(x) for x in self._projected(query, key, value))
-        if key_padding_mask is not None and not batched:
-            key_padding_mask = key_padding_mask[None]
-        added = (self.bias_k is not None) + self.add_zero_attn
-        causal = is_causal and key_padding_mask is None and not (need_weights or added)
-        scores = (len(q), self.num_heads, q.shape[1], k.shape[1])
-        mask = joint_mask(None if causal else attn_mask, key_padding_mask, scores, query.dtype)
-        if added:
-            k, v = self._extended(k, self.bias_k), self._extended(v, self.bias_v)
-            mask = None if mask is None else F.pad(mask, (0, added))
-        heads = [x.unflatten(2, (self.num_heads, -1)).transpose(1, 2) for x in (q, k, v)]
-        chance = self.dropout if self.training else 0.0
-        mixed, weights = attend_heads(heads, mask, chance, causal, need_weights)
-        mixed = mixed.transpose(1, 2).flatten(2)
-        if weights is not None:
-            weights = weights.mean(1) if average_attn_weights else weights
-            weights = weights if batched else weights[0]
-        return self.out_proj(self._batch_first(mixed) if batched else mixed[0]), weights
+        apart = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
+        mixed, weights = multi_head(
+            *(query, key, value, self.in_proj_weight, *apart, self.in_proj_bias),
+            *(self.bias_k, self.bias_v, key_padding_mask, attn_mask),
+            heads=self.num_heads,
+            batch_first=self.batch_first,
+            add_zero=self.add_zero_attn,
+            dropout_p=self.dropout if self.training else 0.0,
+            is_causal=is_causal,
+            weighed=need_weights,
+            averaged=average_attn_weights,
+        )
+        return self.out_proj(mixed), weights
 
     def _check(self, query: Tensor, key: Tensor, value: Tensor) -> None:
         given, batch = (query, key, value), 0 if self.batch_first else 1
@@ -119,21 +111,3 @@ class MultiheadAttention(Module):
                 f"[{leading}, features] or [length, features], with {widths} features, "
                 f"but their shapes are {[list(x.shape) for x in given]}"
             )
-
-    def _batch_first(self, x: Tensor) -> Tensor:
-        """Of three dimensions, it is its own inverse."""
-        return x[None] if x.ndim == 2 else x if self.batch_first else x.transpose(0, 1)
-
-    def _projected(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-        joined, bias = self.in_proj_weight, self.in_proj_bias
-        if joined is not None and query is key is value:
-            return list(F.linear(query, joined, bias).chunk(3, -1))
-        apart = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
-        weights = apart if joined is None else joined.chunk(3)
-        biases = [None] * 3 if bias is None else bias.chunk(3)
-        return list(map(F.linear, (query, key, value), weights, biases))
-
-    def _extended(self, x: Tensor, learned: Tensor | None) -> Tensor:
-        if learned is not None:
-            x = cat([x, learned.to(x.dtype).expand(len(x), 1, -1)], 1)
-        return F.pad(x, (0, 0, 0, int(self.add_zero_attn)))

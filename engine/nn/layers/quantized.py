@@ -13,6 +13,7 @@ from engine.frontend.checks import checked
 from engine.frontend.ops.creation import empty
 from engine.frontend.ops.operands import unwrap, wrap
 from engine.frontend.ops.precision import lower_precision
+from engine.frontend.recorded import recorded
 from engine.frontend.tensor import Tensor
 from engine.graph.contraction import contract
 from engine.graph.grouped import by_rows
@@ -92,21 +93,26 @@ class QuantizedMatrix(Module):
         return wrap(reshape(found, (*index.shape, self.shape[1])))
 
     def forward(self, input: Tensor, bias: Tensor | None = None) -> Tensor:
-        (x,), words = lower_precision(unwrap(input)), self.words._node
-        if x.shape[-1:] != self.shape[1:]:
-            raise ShapeError(f"expected an input [..., {self.shape[1]}], not {list(x.shape)}")
-        rows = {f"row{dim}": size for dim, size in enumerate(x.shape[:-1])}
-        sizes = dict(zip(("out", "in"), self.shape, strict=True))
+        return _product(input, self.words, bias, self.format, self.shape)
 
-        def times(left: Node, summed: str, kept: str) -> Node:
-            matrix = unpack(words, self.format, self.shape, _supported(x.dtype), kept == "in")
-            result = rows | {kept: sizes[kept]}
-            return contract(left, [*rows, summed], matrix, list(sizes), result)
 
-        y = with_gradient(
-            "quantized", [x], times(x, "in", "out"), lambda g: [times(g, "out", "in")]
-        )
-        return wrap(add_bias(y, bias))
+@recorded
+def _product(
+    input: Tensor, packed: Tensor, bias: Tensor | None, form: BlockFormat, shape: tuple[int, int]
+) -> Tensor:
+    (x,), words = lower_precision(unwrap(input)), packed._node
+    if x.shape[-1:] != shape[1:]:
+        raise ShapeError(f"expected an input [..., {shape[1]}], not {list(x.shape)}")
+    rows = {f"row{dim}": size for dim, size in enumerate(x.shape[:-1])}
+    sizes = dict(zip(("out", "in"), shape, strict=True))
+
+    def times(left: Node, summed: str, kept: str) -> Node:
+        matrix = unpack(words, form, shape, _supported(x.dtype), kept == "in")
+        result = rows | {kept: sizes[kept]}
+        return contract(left, [*rows, summed], matrix, list(sizes), result)
+
+    y = with_gradient("quantized", [x], times(x, "in", "out"), lambda g: [times(g, "out", "in")])
+    return wrap(add_bias(y, bias))
 
     def grouped(self, input: Tensor, offs: Tensor, bias: Tensor | None = None) -> Tensor:
         """As `F.grouped_mm`, where each group has an equal run of the matrix's outputs."""

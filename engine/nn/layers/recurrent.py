@@ -13,6 +13,7 @@ from engine.frontend.ops.creation import arange, empty
 from engine.frontend.ops.joining import cat, stack
 from engine.frontend.ops.operands import wrap
 from engine.frontend.ops.precision import lower_precision
+from engine.frontend.recorded import recorded
 from engine.frontend.tensor import Tensor
 from engine.frontend.tracing import is_tracing
 from engine.graph.movement import reshape
@@ -33,6 +34,44 @@ Hidden = Tensor | Sequence[Tensor] | None
 def _plain_mode(nonlinearity: str) -> str:
     one_of(nonlinearity, ("tanh", "relu"), "nonlinearity")
     return f"RNN_{nonlinearity.upper()}"
+
+
+def _operands(
+    input: Tensor, matrix: Tensor, offsets: Tensor | None, *others: Any
+) -> tuple[Node, list[Node], Node, Node | None, Sequence[Node]]:
+    """The projected input, the state, the recurrent weight and bias, and any projection.
+
+    It takes the input, the five of `_Recurrent._weights`, and the state.
+    """
+    weight, bias, projection, output, *memory = (None if x is None else x._node for x in others)
+    assert output and weight
+    output, weight = lower_precision(output, weight)
+    state = [output, *(wide(x) for x in memory if x)]  # a long sum, which 16 bits would spoil
+    projected, bias = F.linear(input, matrix, offsets)._node, bias and lower_precision(bias)[0]
+    return projected, state, weight, bias, lower_precision(projection) if projection else ()
+
+
+@recorded
+def _run(
+    mode: str, reverse: bool, input: Tensor, active: Tensor | None, *tensors: Any
+) -> tuple[Tensor, ...]:
+    """One layer in one direction: its outputs, and its last state."""
+
+    def in_order(steps: Tensor) -> Tensor:
+        return steps.flip(0) if reverse else steps
+
+    running = None if active is None else in_order(active)._node
+    outputs, final = recur(CELLS[mode][0], *_operands(in_order(input), *tensors), running)
+    return in_order(wrap(outputs)), *(wrap(part.cast(outputs.dtype)) for part in final)
+
+
+@recorded
+def _step(mode: str, input: Tensor, *tensors: Any) -> tuple[Tensor, ...]:
+    weights, old = tensors[:5], tensors[5:]
+    x, *rows = (part.reshape(-1, part.shape[-1]) for part in (input, *old))
+    projected, state, weight, bias, _ = _operands(x, *weights, *rows)
+    new = advance(CELLS[mode][0], projected, times(state[0], weight), bias, state, ())
+    return tuple(wrap(reshape(part.cast(projected.dtype), old[0].shape)) for part in new)
 
 
 class _Recurrent(Module):
@@ -91,16 +130,9 @@ class _Recurrent(Module):
             )
         return parts
 
-    def _operands(
-        self, suffix: str, input: Tensor, state: Sequence[Tensor]
-    ) -> tuple[Node, list[Node], Node, Node | None]:
-        """The projected input, the state, and the recurrent weight and bias."""
-        matrix, offsets = (getattr(self, x + suffix, None) for x in ("weight_ih", "bias_ih"))
-        assert matrix is not None
-        output, weight = lower_precision(state[0]._node, getattr(self, f"weight_hh{suffix}")._node)
-        bias = lower_precision(getattr(self, f"bias_hh{suffix}")._node)[0] if self.bias else None
-        memory = [wide(x._node) for x in state[1:]]  # a long sum, which 16 bits would spoil
-        return F.linear(input, matrix, offsets)._node, [output, *memory], weight, bias
+    def _weights(self, suffix: str) -> list[Tensor | None]:
+        names = ("weight_ih", "bias_ih", "weight_hh", "bias_hh", "weight_hr")
+        return [getattr(self, name + suffix, None) for name in names]
 
     def _carried(self, state: Sequence[Tensor]) -> Any:
         """The state as returned. It is computed with whatever is next read, like a write.
@@ -193,28 +225,12 @@ class RNNBase(_Recurrent):
             x, outputs = F.dropout(x, self.dropout, self.training and layer > 0), []
             for direction in self._directions:
                 state = [part[len(finals)] for part in initial]
-                output, state = self._run(f"_l{layer}{direction}", x, state, active)
+                weights = self._weights(f"_l{layer}{direction}")
+                output, *state = _run(self.mode, bool(direction), x, active, *weights, *state)
                 outputs.append(output)
                 finals.append(state)
             x = cat(outputs, 2)
         return x, [stack(parts) for parts in zip(*finals, strict=True)]
-
-    def _run(
-        self, suffix: str, x: Tensor, state: list[Tensor], active: Tensor | None
-    ) -> tuple[Tensor, list[Tensor]]:
-        """One layer in one direction."""
-
-        def in_order(steps: Tensor) -> Tensor:
-            return steps.flip(0) if suffix.endswith("_reverse") else steps
-
-        others = [getattr(self, f"weight_hr{suffix}")._node] if self.proj_size else []
-        outputs, final = recur(
-            CELLS[self.mode][0],
-            *self._operands(suffix, in_order(x), state),
-            lower_precision(*others),
-            None if active is None else in_order(active)._node,
-        )
-        return in_order(wrap(outputs)), [wrap(part.cast(outputs.dtype)) for part in final]
 
 
 class RNN(RNNBase):
@@ -265,16 +281,8 @@ class _Cell(_Recurrent):
 
     def forward(self, input: Tensor, hx: Hidden = None) -> Any:
         self._check_input(input, 2)
-        rows = [
-            part.reshape(-1, self.hidden_size)
-            for part in self._state_from(hx, input.shape[:-1], input)
-        ]
-        projected, state, weight, bias = self._operands(
-            "", input.reshape(-1, self.input_size), rows
-        )
-        new = advance(CELLS[self.mode][0], projected, times(state[0], weight), bias, state, ())
-        shape = (*input.shape[:-1], self.hidden_size)
-        return self._carried([wrap(reshape(part.cast(projected.dtype), shape)) for part in new])
+        state = self._state_from(hx, input.shape[:-1], input)
+        return self._carried(_step(self.mode, input, *self._weights(""), *state))
 
 
 class RNNCell(_Cell):

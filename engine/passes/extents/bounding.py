@@ -16,10 +16,10 @@ from engine.graph.contraction import Window
 from engine.graph.flat import FlatGraph, Line
 from engine.graph.movement import expand, replaced, reshape, take
 from engine.graph.node import Node, Shape, const, iota, label, where
+from engine.graph.primitives import moving_slice
 from engine.passes.extents.axes import Analysis, Axes, Extent, is_packed, joined, varies
 from engine.passes.extents.lanes import Lanes
 from engine.passes.graph import DEVICE
-from engine.passes.reading import moving_slice
 
 _LANE_BY_LANE = ELEMENTWISE | {Op.PERMUTE, Op.RESULT}
 

@@ -197,5 +197,5 @@ def _skeleton(flat: FlatGraph) -> object:
     return flat.outputs, flat.inputs[0].device if flat.inputs else None, *lines
 
 
-def forget_families() -> None:
+def forget() -> None:
     _own.by_skeleton.clear()

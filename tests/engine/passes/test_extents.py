@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import engine
+from engine.frontend.repeats import forget_plans
 from engine.passes.extents import families
-from engine.passes.plans import forget_plans
 from engine.runtime.device import Device
 
 ROWS, WIDTH, TABLE = 3, 4, 11
@@ -66,7 +66,6 @@ def fresh(monkeypatch):
     monkeypatch.setattr(families, "_OWN_PLANS_IF_SHORT", 2)
     monkeypatch.setattr(families, "_SMALL", 0)
     forget_plans()
-    families.forget_families()
 
 
 @pytest.fixture
@@ -134,7 +133,6 @@ def test_the_variants_of_attention_do_not_depend_on_the_bound(device, plans):
 
     exact = results(engine, varied, 14, device)
     forget_plans()
-    families.forget_families()
     for length in LEARNT:
         results(engine, varied, length, device)
     known = len(plans)

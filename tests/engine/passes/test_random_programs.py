@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from engine.base.opcodes import Op
+from engine.frontend.repeats import forget_plans
 from engine.passes import graph
-from engine.passes.plans import forget_plans
 from fuzzing.checking import Checker, Outcome, trials
 from fuzzing.loops import failing_modes
 from fuzzing.program import MODES, Input, Kind, Program, Setting, Step, script

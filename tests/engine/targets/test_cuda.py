@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import engine
-from engine.passes.plans import forget_plans
+from engine.frontend.repeats import forget_plans
 from engine.runtime.device import Span
 from engine.runtime.plan import Exchange, Launch, Output, Plan
 from engine.targets import registry
