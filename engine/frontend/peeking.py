@@ -67,7 +67,6 @@ def _reduce(node: Node, x: Array) -> Any:
 _RULES: dict[Op, Callable[..., Any]] = {
     **{op: lambda node, *sources: _FUNCTIONS[node.op](*sources) for op in _FUNCTIONS},
     **{op: lambda node, x: x for op in (*IDENTITIES, Op.CAST, Op.EXPAND, Op.TRANSFER, Op.SHARD)},
-    Op.INPUT: lambda node, x: x,
     Op.CONST: lambda node: node.arg,
     Op.IOTA: lambda node: _positions(node, node.arg),
     Op.RESHAPE: lambda node, x: x.reshape(node.shape),
@@ -79,10 +78,6 @@ _RULES: dict[Op, Callable[..., Any]] = {
     Op.REDUCE: _reduce,
 }
 _FREE = IDENTITIES | {Op.INPUT, Op.CONST, Op.EXPAND, Op.RESHAPE, Op.UNFOLD, Op.TRANSFER, Op.SHARD}
-
-
-def _needs(node: Node, present: Present) -> tuple[Node, ...]:
-    return (present[node],) if node in present else tuple(needs(node))
 
 
 def _steps(root: Node, present: Present) -> list[Node] | None:
@@ -99,7 +94,7 @@ def _steps(root: Node, present: Present) -> list[Node] | None:
             return None
         if len(seen) > _MAX_NODES or max(elements, root.numel) > _MAX_ELEMENTS:
             return None
-        waiting += (new := set(_needs(node, present)) - seen)
+        waiting += (new := set(needs(node)) - seen)
         seen |= new
     return sorted(seen, key=lambda node: node.serial)
 
@@ -113,8 +108,13 @@ def peek(root: Node, present: Present) -> Array | None:
                 memory = node.buffer.memory
                 values[node] = memory.device.view(memory, node.shape, node.dtype.storage)
                 continue
+            if node in present:
+                if (given := peek(present[node], {})) is None:
+                    return None
+                values[node] = given
+                continue
             try:
-                value = _RULES[node.op](node, *map(values.__getitem__, _needs(node, present)))
+                value = _RULES[node.op](node, *map(values.__getitem__, needs(node)))
             except IndexError:  # of an earlier check, which its kernel will report
                 return None
             value = np.asarray(value).astype(node.dtype.storage, copy=False)

@@ -72,8 +72,7 @@ class Module:
                 args, kwargs = hook(self, args, kwargs) or (args, kwargs)
             elif (changed := hook(self, args)) is not None:
                 args = changed if isinstance(changed, tuple) else (changed,)
-        with naming.running(self):
-            output = self.forward(*args, **kwargs)
+        output = naming.run(self, args, kwargs)
         for hook, with_kwargs in tuple(self._hooks.values()):
             changed = hook(self, args, kwargs, output) if with_kwargs else hook(self, args, output)
             output = output if changed is None else changed
@@ -108,14 +107,16 @@ class Module:
     # Attributes
 
     def __getattr__(self, name: str) -> Any:
+        own = self.__dict__
+        for registry in _REGISTRIES:
+            if name in own.get(registry, ()):
+                own["_watch"].guard("version")
+                return own[registry][name]
         if name == "_watch" or name in _REGISTRIES:
             raise AttributeError(f"{type(self).__name__} must call super().__init__() first")
-        if (registry := self._registry_of(name)) is None:
-            if isinstance(found := getattr(type(self), name, None), property):
-                return found.__get__(self)  # fails again, with its own error rather than ours
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        self._watch.guard("version")
-        return vars(self)[registry][name]
+        if isinstance(found := getattr(type(self), name, None), property):
+            return found.__get__(self)  # fails again, with its own error rather than ours
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
         registry = self._registry_of(name)

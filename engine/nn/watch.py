@@ -12,7 +12,7 @@ from engine.frontend import tracing
 class Watch:
     """What a trace can depend on: a module's mode, and a count of all its other changes."""
 
-    __slots__ = ("guarded", "trace", "training", "version")
+    __slots__ = ("__weakref__", "guarded", "trace", "training", "version")
 
     def __init__(self) -> None:
         self.training, self.version = True, 0

@@ -6,7 +6,9 @@ it. From then on it is a run-time scalar, so a changing rate or a moving slice c
 
 from __future__ import annotations
 
+import functools
 import gc
+import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
@@ -41,12 +43,19 @@ class Scalars:
     def __bool__(self) -> bool:
         return bool(self.sources)
 
-    def packed(self) -> NDArray[np.int64]:
-        parts = (
-            encode(source.value if t.is_floating_point else represent(source.value, t), t).tobytes()
-            for source, t in self.sources
-        )
-        return np.frombuffer(b"".join(part.ljust(8, b"\0") for part in parts), np.int64)
+    def packed(self) -> NDArray[np.uint64]:
+        return np.array([_bits(source.value, t) for source, t in self.sources], np.uint64)
+
+
+def _bits(value: Scalar, dtype: DType) -> int:
+    if not dtype.is_floating_point:
+        return int(represent(value, dtype)) % (1 << dtype.bits)
+    return _float_bits(float(value).hex(), dtype)
+
+
+@functools.lru_cache(256)
+def _float_bits(text: str, dtype: DType) -> int:
+    return int.from_bytes(encode(float.fromhex(text), dtype).tobytes(), sys.byteorder)
 
 
 class _Known(NamedTuple):
