@@ -159,7 +159,9 @@ def compute(
         _own.size -= repeat.size
         varied = {n for n, text in repeat.fixed.items() if repr(graph.numbers[n]) != text}
     if not repeat or varied:
-        repeat = _Repeat(graph, {*varied, *(repeat.slots if repeat else ())}, wanted, seeds, derive)
+        varied.update(repeat.slots if repeat else ())
+        with plans.uncollected():
+            repeat = _Repeat(graph, varied, wanted, seeds, derive)
     known[key] = repeat
     _own.size += repeat.size
     while _own.size > _MAX_SIZE and len(known) > 1:

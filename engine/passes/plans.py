@@ -6,12 +6,13 @@ it. From then on it is a run-time scalar, so a changing rate or a moving slice c
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import sys
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -105,6 +106,18 @@ def forget() -> None:
         _known.clear()
 
 
+@contextlib.contextmanager
+def uncollected() -> Iterator[None]:
+    """For making many objects that live to the block's end, which the collector would all scan."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
 def _load_or_compile(
     name: str,
     flat: FlatGraph,
@@ -117,13 +130,10 @@ def _load_or_compile(
         return deserialize(stored)
     from engine.passes.pipeline import compile_plan  # a warm start never needs the passes
 
-    collecting = gc.isenabled()
-    gc.disable()  # the passes make many objects that live to the end, and it would scan them all
     try:
-        plan = compile_plan(flat, varying, options, ready)
+        with uncollected():
+            plan = compile_plan(flat, varying, options, ready)
     finally:
         forget_divisions()
-        if collecting:
-            gc.enable()
     cache.write("plans", name, serialize(plan))
     return plan

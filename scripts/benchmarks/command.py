@@ -40,6 +40,8 @@ WORKLOADS = QUICK | {
     },
     **{name: ("outside:outside_step", name) for name in ("vit", "mobilenet", "lstm")},
     "plain": ("plain:plain_loops",),
+    "lengths": ("long_loops:varied_lengths",),
+    "growth": ("long_loops:memory_growth",),
     "ranks": ("ranks:two_ranks",),
     "loader": ("loader:image_loader",),
     "finetune": ("fine_tuning:fine_tune",),
@@ -90,6 +92,7 @@ def bench(
     clients: Annotated[int | None, Option(min=1, help="For serve and soak.")] = None,
     requests: Annotated[int | None, Option(min=1, help="For soak.")] = None,
     lora: Annotated[bool, Option("--lora", help="For llama: train adapters only.")] = False,
+    steps: Annotated[int | None, Option(min=20, help="For lengths and growth.")] = None,
 ) -> None:
     """Time the same work in zoo and in PyTorch, in turns, and check that the results agree."""
     names = [choose(name, WORKLOADS, "a workload") for name in workloads or []]
@@ -101,7 +104,7 @@ def bench(
     sizes = [_parse_size(text) for text in size or []]
     options = Options(
         *(device, dtype, rounds, compiled, batch_size, epochs, data, sizes, kernels, vocabulary),
-        *(model, quantize, llama_bench, clients, requests, lora),
+        *(model, quantize, llama_bench, clients, requests, lora, steps),
     )
     torch.backends.cudnn.allow_tf32 = False  # So that fp32 means the same on both sides.
     if not on_gpu:

@@ -40,6 +40,7 @@ class Options:
     clients: int | None = None
     requests: int | None = None
     lora: bool = False
+    steps: int | None = None
 
     @cached_property
     def peer(self) -> str:

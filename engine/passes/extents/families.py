@@ -34,6 +34,7 @@ class Member(NamedTuple):
     form: _Form
     extents: Shape
     bounds: Shape
+    nearest: Shape  # the bounds that would suit it best
     numbers: dict[int, Scalar]  # by line, of those that vary
 
     def padded(self, flat: FlatGraph) -> FlatGraph:
@@ -59,7 +60,7 @@ class Member(NamedTuple):
 
     def is_outgrown(self) -> bool:
         """Count a run. Returns whether these extents have earned a plan that suits them better."""
-        return self.form.count(self.extents, self.bounds)
+        return self.form.count(self)
 
 
 class _Form:
@@ -82,11 +83,11 @@ class _Form:
         is_alike = all(repr(example.numbers[n]) == repr(value) for n, value in self.fixed.items())
         return self.analysis.extents(example.shapes) if is_alike else None
 
-    def bounds(self, extents: Shape) -> Shape | None:
+    def bounds(self, extents: Shape, nearest: Shape) -> Shape | None:
         """Those of the graph to run, which is then at hand. None if the exact one is better."""
         if extents in self.habits or not self.is_possible:
             return None
-        volume, nearest = self.analysis.volume, self._nearest(extents)
+        volume = self.analysis.volume
         most = max(_WASTE * volume(extents), _SMALL, volume(nearest))
         ample = [x for x in self.graphs if all(map(int.__le__, extents, x)) and volume(x) <= most]
         if ample and self._loans[nearest] < _LOAN:
@@ -105,21 +106,22 @@ class _Form:
                 return None
         return nearest
 
-    def _nearest(self, extents: Shape) -> Shape:
+    def nearest(self, extents: Shape) -> Shape:
         """Extents that are nearly equal, as a length and the next, step up together."""
         bounds = tuple(_rung(max(y for y in extents if y <= x + x // 8 + 1)) for x in extents)
         while self.analysis.volume(doubled := tuple(2 * x for x in bounds)) <= _SMALL:
             bounds = doubled
         return bounds
 
-    def count(self, extents: Shape, bounds: Shape) -> bool:
+    def count(self, member: Member) -> bool:
+        _, extents, bounds, nearest, _ = member
         needed = _HABIT * (len(self.habits) + 1)  # so that sorted batches do not all compile
         if self._runs.total() >= _SHARE * needed:
             self._runs.clear()
         self._runs[extents] += 1
         if self._runs[extents] >= needed:
             self.habits.add(extents)
-        if (nearest := self._nearest(extents)) != bounds:
+        if nearest != bounds:
             self._loans[nearest] += 1
         return extents in self.habits or (nearest != bounds and self._loans[nearest] >= _LOAN)
 
@@ -186,7 +188,8 @@ def member(flat: FlatGraph, written: Sequence[int]) -> Member | None:
     if any(varies(*form.analysis.shapes[kind]) for kind in kinds):
         return None
     numbers = {n: value for n, value in example.numbers.items() if n not in form.fixed}
-    return Member(form, extents, bounds, numbers) if (bounds := form.bounds(extents)) else None
+    bounds = form.bounds(extents, nearest := form.nearest(extents))
+    return Member(form, extents, bounds, nearest, numbers) if bounds else None
 
 
 def _skeleton(flat: FlatGraph) -> object:

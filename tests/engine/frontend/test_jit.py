@@ -14,6 +14,7 @@ import engine
 import engine.nn.functional as F
 from engine import nn, optim
 from engine.frontend.device_job import DeviceJob
+from engine.frontend.realize import work_off
 
 
 def numbers(device, *values):
@@ -232,6 +233,7 @@ def test_a_replay_is_one_native_call(device):
 
     x = numbers(device, 1, 0)
     chain(x), chain(x), chain(x)  # a GPU records its graph on the second run
+    work_off()  # or earlier tests' leftovers may fall due in the call
     calls = []
     with engine.profile() as profile:
         sys.setprofile(lambda frame, event, arg: calls.append(event))
