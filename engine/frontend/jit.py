@@ -15,8 +15,7 @@ from engine.frontend.cell import Cell
 from engine.frontend.observer import Observer, Usage
 from engine.frontend.replay import Replay
 from engine.frontend.snapshot import Snapshot, argument_key
-from engine.frontend.tracer import Recording, Tracer
-from engine.graph.node import Node
+from engine.frontend.tracer import Alias, Recording, Tracer
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -118,7 +117,7 @@ class Jitted(Generic[P, R]):
         if not before.is_whole:
             self._usage = usage
         state = Snapshot(usage, roots)
-        if not all(isinstance(x, Node) or state.has(x) for x in recording.results):
+        if not all(isinstance(x, Alias) or state.has(x) for x in recording.results):
             return recording, state, "returns a new object that is no tensor"
         return recording, state, state.doubt or (None if is_unchanged else _CHANGES)
 

@@ -59,7 +59,8 @@ def outline(roots: Sequence[Node], history: bool, is_sharded: bool) -> Outline |
         elif op is Op.BUNDLE or op is Op.TRANSFER:
             return None
         else:
-            argument, sources = None, followed(node, history)
+            argument: object = None
+            sources = followed(node, history)
             if op is Op.CONST or op is Op.SCALAR:
                 numbers[place] = node.arg if op is Op.CONST else node.arg.value
             elif op is Op.SLICE:

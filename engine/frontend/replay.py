@@ -18,10 +18,10 @@ from engine.frontend.inputs import Inputs
 from engine.frontend.jobs import Job, job_for
 from engine.frontend.modes import modes
 from engine.frontend.realize import allocating, buffer_node
-from engine.frontend.tracer import Recording
+from engine.frontend.tracer import Alias, Recording
 from engine.frontend.tuning import tune_job
 from engine.graph.flat import storage_of
-from engine.graph.node import Node, Shape, is_at_hand, tracking
+from engine.graph.node import Node, is_at_hand, tracking
 from engine.runtime.device import Buffer
 
 _MEMORY = attrgetter("memory")
@@ -33,7 +33,7 @@ class Replay:
         wanted = [
             *(node for _, node in recording.writes),
             *(node for _, node in recording.new_gradients if node is not None),
-            *(node for node in recording.results if isinstance(node, Node)),
+            *(node for node, _ in recording.fresh),
             *(cell._value for cell in recording.escaped),
         ]
         self._storage = {node: storage_of(node) for node in wanted}
@@ -52,7 +52,7 @@ class Replay:
         self._is_untuned = modes.tuning  # until the first call brings data
         self._inputs = Inputs(recording, [*(job.inputs if job else ()), *self._passed_on])
         self.fits = self._inputs.fit
-        self._result_bytes = sum(x.nbytes for x in recording.results if isinstance(x, Node))
+        self._result_bytes = sum(node.nbytes for node, _ in recording.fresh)
 
     def refresh_scalars(self) -> None:
         for read, node in self._recording.scalars:
@@ -102,15 +102,13 @@ class Replay:
             for cell, node in linked:
                 _write(cell, computed(node))
 
-        def result(node: Node, strides: Shape | None) -> Any:
+        tensors = list(arguments)
+        for node, strides in recording.fresh:
             value = computed(node)
             value.requires_grad = node.requires_grad  # so that `backward` can say why it fails
-            tensor = Cell._tensor_type._of(value)
-            tensor._strides = strides
-            return tensor
-
-        pairs = zip(recording.results, recording.strides, strict=True)
-        leaves = (result(x, strides) if isinstance(x, Node) else x for x, strides in pairs)
+            tensors.append(Cell._tensor_type._of(value))
+            tensors[-1]._strides = strides
+        leaves = (_found(x, tensors) if isinstance(x, Alias) else x for x in recording.results)
         return tree.unflatten(recording.structure, leaves)
 
     def _allocate_outputs(
@@ -130,6 +128,14 @@ class Replay:
                 taken.add(id(memory))
             values[self._outputs[position]] = Buffer(memory)
         return reused
+
+
+def _found(alias: Alias, tensors: Sequence[Cell]) -> Any:
+    tensor = alias.place.find(tensors)
+    if alias.path is None:
+        return tensor
+    tensor._view_into(view := object.__new__(Cell._tensor_type), *alias.path)
+    return view
 
 
 def _release(inputs: list[Buffer], reused: dict[int, int], outputs: Sequence[Buffer]) -> None:

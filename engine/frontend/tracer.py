@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from engine.frontend import tracing, tree
 from engine.frontend.cell import Cell
 from engine.frontend.checks import Check
 from engine.frontend.observer import Observer
+from engine.frontend.views import Step
 from engine.graph.node import Node, Shape
 from engine.graph.placing import placement_of
 
@@ -48,9 +50,18 @@ def foreseen_placement(value: Node) -> Placement | None:
     return natural_placement(value)
 
 
-def _own_strides(result: object) -> Shape | None:
-    """A view is returned as a new, row-major tensor."""
-    return result._strides if isinstance(result, Cell) and result._root is None else None
+class Fresh(NamedTuple):
+    """A result with memory of its own."""
+
+    node: Node
+    strides: Shape | None
+
+
+class Alias(NamedTuple):
+    """A result that is, or views, another tensor. The fresh ones count on from the arguments."""
+
+    place: Place
+    path: tuple[Step, ...] | None
 
 
 class Read(NamedTuple):
@@ -68,8 +79,8 @@ class Recording:
     writes: list[tuple[Place, Node]] = field(default_factory=list)
     new_gradients: list[tuple[Place, Node | None]] = field(default_factory=list)
     structure: tree.Structure = None
-    results: list[Any] = field(default_factory=list)  # a node for each tensor
-    strides: list[Shape | None] = field(default_factory=list)  # of the results
+    results: list[Any] = field(default_factory=list)  # an `Alias` for each tensor
+    fresh: list[Fresh] = field(default_factory=list)
     escaped: list[Cell] = field(default_factory=list)  # made inside, and kept by someone outside
 
 
@@ -148,8 +159,7 @@ class Tracer:
         try:
             stand_ins = [self._stand_in(real, Place(n)) for n, real in enumerate(tensors)]
             recording.structure = tree.flatten(function(stand_ins), recording.results)
-            recording.strides = [_own_strides(r) for r in recording.results]
-            recording.results = [r._node if isinstance(r, Cell) else r for r in recording.results]
+            roots = self._collect_results(recording, len(tensors))
             self._collect_effects(recording)
             del stand_ins
         finally:
@@ -159,7 +169,34 @@ class Tracer:
             gc.collect()
         alive = (reference() for reference in self.born)
         recording.escaped = [cell for cell in alive if cell is not None and cell._root is None]
+        for n, (reference, path) in roots.items():
+            if (root := reference()) is not None:  # it has escaped
+                recording.results[n] = Alias(Place(root), path)
         return recording
+
+    def _collect_results(
+        self, recording: Recording, arguments: int
+    ) -> dict[int, tuple[weakref.ref[Cell], tuple[Step, ...] | None]]:
+        """Returns, for the fresh ones, their roots and the paths from there."""
+        cells = {n: x for n, x in enumerate(recording.results) if isinstance(x, Cell)}
+        nodes = {n: cell._node for n, cell in cells.items()}  # which touches those from outside
+        places = {key: touched.place for key, touched in self._touched.items()}
+        for cell, _, _ in self._gradients.values():
+            base, depth = places[id(cell)]
+            places.setdefault(id(cell._gradient), Place(base, depth + 1))
+        counts, roots = Counter(id(cell._whole) for cell in cells.values()), {}
+        for n, cell in cells.items():
+            root, path = cell._whole, None if cell._root is None else cell._path
+            if root._born_in is self.token:
+                roots[n] = weakref.ref(root), path
+            if (place := places.get(id(root))) is None:
+                place = places[id(root)] = Place(arguments + len(recording.fresh))
+                is_lone_view = path is not None and counts[id(root)] == 1  # the rest is not needed
+                whole = Fresh(nodes[n], None) if is_lone_view else Fresh(root._node, root._strides)
+                recording.fresh.append(whole)
+                path = None if is_lone_view else path
+            recording.results[n] = Alias(place, path)
+        return roots
 
     def _collect_effects(self, recording: Recording) -> None:
         for cell, _, start in list(self._gradients.values()):

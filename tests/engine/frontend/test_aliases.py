@@ -296,3 +296,25 @@ def test_jit_refuses_to_part_a_tensor_from_its_aliases():
     with pytest.raises(RuntimeError, match="copy_"):
         double()
     assert weight.tolist() == array.tolist() == [8, 8]
+
+
+def test_the_results_of_a_jitted_function_alias_what_the_plain_ones_do(device):
+    def run(wrap):
+        kept = engine.zeros(3, device=device)
+        w = engine.ones(3, device=device, requires_grad=True)
+
+        def function(x):
+            w.grad = None
+            (w * x[0]).sum().backward()
+            y = x * 2
+            return x, x[1], kept[1:], y, y.t(), w.grad, (x + 1)[0]
+
+        function, seen = wrap(function), []
+        for _ in range(3):
+            results = function(x := engine.ones(2, 3, device=device))
+            for step, result in enumerate(results, 1):
+                result.add_(step)
+            seen += [results[0] is x, *(each.tolist() for each in (*results, kept, w.grad))]
+        return seen
+
+    assert run(engine.jit) == run(lambda function: function)
