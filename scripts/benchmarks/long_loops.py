@@ -66,10 +66,11 @@ def _timed(name: str, options: Options, count: int) -> tuple[float, float, int]:
         keep_freed_memory()
     start, losses, compiling = time.perf_counter(), [], 0
     steps = _steps(name, options, width, ((rows, length) for length in lengths))
-    for step in range(count):
-        with engine.profile() as profile:
+    with engine.profile() as profile:
+        for step in range(count):
+            before = profile.compiled
             losses.append(next(steps)[0].item())
-        compiling += step >= WARM_STEPS and profile.compiled > 0
+            compiling += step >= WARM_STEPS and profile.compiled > before
     return time.perf_counter() - start, float(np.mean(losses[count // 2 :])), compiling
 
 
