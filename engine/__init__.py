@@ -64,6 +64,7 @@ from engine.frontend.hardware import (
     empty_cache,
     memory_allocated,
     memory_info,
+    set_memory_limit,
     synchronize,
 )
 from engine.frontend.jit import jit
@@ -342,7 +343,7 @@ swapaxes, moveaxis, concat, concatenate = transpose, movedim, cat, cat
 __all__ = [  # noqa: RUF022 (by subject)
     # What PyTorch lacks
     "jit", "guard", "runtime_scalar", "is_tracing", "realize", "kernel", "tune", "profile", "label",
-    "devices", "missing_devices", "device_info", "memory_info",
+    "devices", "missing_devices", "device_info", "memory_info", "set_memory_limit",
     "memory_allocated", "distributed", "synchronize", "empty_cache",
     # Errors
     "EngineError", "ShapeError", "OutOfRangeError", "GradientError", "JitError", "DeviceError",

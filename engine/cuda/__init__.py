@@ -20,6 +20,7 @@ __all__ = [
     "manual_seed_all",
     "mem_get_info",
     "memory_allocated",
+    "set_per_process_memory_fraction",
     "synchronize",
 ]
 
@@ -56,6 +57,13 @@ def memory_allocated(device: DeviceLike = None) -> int:
 
 def mem_get_info(device: DeviceLike = None) -> tuple[int, int]:
     return hardware.memory_info(_or_first(device))
+
+
+def set_per_process_memory_fraction(fraction: float, device: DeviceLike = None) -> None:
+    if not 0 < fraction <= 1:
+        raise ValueError(f"the fraction is {fraction}; use one above 0, up to 1")
+    hardware.set_memory_limit(None, device := _or_first(device))
+    hardware.set_memory_limit(int(fraction * hardware.memory_info(device)[1]), device)
 
 
 def synchronize(device: DeviceLike = None) -> None:

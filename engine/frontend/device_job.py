@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from engine.base.errors import OutOfMemoryError
 from engine.frontend.modes import modes
 from engine.graph.flat import FlatGraph
 from engine.graph.node import Node
@@ -15,6 +15,23 @@ from engine.passes.extents import families
 from engine.passes.options import Options
 from engine.runtime.device import Device, Memory, Span
 from engine.targets import registry
+
+_SHARE_OF_ROOM = 0.9  # for a workspace, as blocks are rounded up
+
+
+class Estimate(NamedTuple):
+    """What one call of a jitted function takes, on its device or on the fullest of its group."""
+
+    input_bytes: int  # of the tensors that it reads, whether it overwrites them or not
+    output_bytes: int  # of the new ones
+    workspace_bytes: int
+    kernels: int
+    flops: int
+    recomputes: bool  # whether it had to, for lack of memory
+
+    @property
+    def total_bytes(self) -> int:
+        return self.input_bytes + self.output_bytes + self.workspace_bytes
 
 
 class Prepared(NamedTuple):
@@ -64,25 +81,37 @@ class DeviceJob:
         self.reuses = [output.reuses for output in self.plan.outputs]
         pairs = enumerate(zip(self.plan.outputs, self._sizes, strict=True))
         self._longer = {n: output.nbytes for n, (output, size) in pairs if output.nbytes > size}
+        new = (size for size, old in zip(self._sizes, self.reuses, strict=True) if old is None)
+        self._output_bytes = sum(new) + sum(self._longer.values())
 
     def allocate(self, output: int) -> Memory:
         return self.device.allocate(self._sizes[output])
 
+    def _fit(self, room: int) -> None:
+        """Change to a plan that needs no more, if there is one: with no padding, or recomputing."""
+        if self._member and self.plan.workspace > room - self._output_bytes:
+            self._is_dynamic = False
+            self.compile(self.flat, self.options)
+        if self.plan.workspace > (room := room - self._output_bytes):
+            budget = int(2 ** (math.floor(8 * math.log2(max(room, 1))) / 8) * _SHARE_OF_ROOM)
+            if self.options.budget is None or budget < self.options.budget:
+                self.compile(self.flat, replace(self.options, budget=budget))
+
+    def estimate(self) -> Estimate:
+        inputs = sum(node.nbytes for node in self.inputs)
+        self._fit(self.device.memory_within_limit()[1] - inputs)
+        plan, recomputes = self.plan, self.options.budget is not None
+        memory = inputs, self._output_bytes, plan.workspace
+        return Estimate(*memory, len(plan.launches), plan.flops, recomputes)
+
     def prepare(self, link: Any = None) -> Prepared:
         if self._member and self._member.is_outgrown():
             self.compile(self.flat, self.options)
-        try:
-            self.device.reserve(self.plan, link)
-            padded = {n: self.device.allocate(nbytes) for n, nbytes in self._longer.items()}
-        except OutOfMemoryError:
-            if not self._member:
-                raise
-            self._is_dynamic = False  # without its padding it may fit
-            self.compile(self.flat, self.options)
-            return self.prepare(link)
-        return Prepared(
-            [self.device.upload(self._scalars.packed())] if self._scalars else [], padded
-        )
+        self._fit(self.device.room_for(self.plan.workspace))
+        self.device.reserve(self.plan, link)
+        padded = {n: self.device.allocate(nbytes) for n, nbytes in self._longer.items()}
+        scalars = [self.device.upload(self._scalars.packed())] if self._scalars else []
+        return Prepared(scalars, padded)
 
     def run(
         self, inputs: list[Memory], outputs: list[Memory], prepared: Prepared, link: Any = None

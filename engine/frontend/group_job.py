@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from engine.frontend.device_job import DeviceJob, Prepared
+from engine.frontend.device_job import DeviceJob, Estimate, Prepared
 from engine.graph.flat import FlatGraph
 from engine.graph.node import Node
 from engine.graph.placing import placement_of
@@ -41,6 +41,9 @@ class GroupJob:
             donated[n] if any(job.reuses[n] is not None for job in self._jobs) else None
             for n in range(len(outputs))
         ]
+
+    def estimate(self) -> Estimate:
+        return max((job.estimate() for job in self._jobs), key=lambda each: each.total_bytes)
 
     def allocate(self, output: int) -> Spread:
         parts = [job.allocate(output) for job in self._jobs]

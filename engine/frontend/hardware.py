@@ -13,7 +13,16 @@ def device_info(name: DeviceLike = None) -> dict[str, str]:
 
 def memory_info(device: DeviceLike = None) -> tuple[int, int]:
     """A device's free bytes, and its bytes in all. Of a group, those of its fullest."""
-    return min(each.memory() for each in registry.own(device_name(device)))
+    return min(each.memory_within_limit() for each in registry.own(device_name(device)))
+
+
+def set_memory_limit(nbytes: int | None, device: DeviceLike = None) -> None:
+    """The most that the engine may use of the device, or of each in a group. None lifts it."""
+    if nbytes is not None and not nbytes > 0:
+        raise ValueError(f"a memory limit is a number of bytes above 0, or None, not {nbytes}")
+    for each in registry.own(device_name(device)):
+        each.limit = None if nbytes is None else int(nbytes)
+        each.empty_cache()
 
 
 def memory_allocated(device: DeviceLike = None) -> int:

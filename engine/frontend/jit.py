@@ -12,6 +12,7 @@ from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
 from engine.base.placement import is_group
 from engine.frontend import faults, modes, tracing, tree
 from engine.frontend.cell import Cell
+from engine.frontend.device_job import Estimate
 from engine.frontend.observer import Observer, Usage
 from engine.frontend.replay import Replay
 from engine.frontend.snapshot import Snapshot, argument_key
@@ -50,6 +51,20 @@ class Jitted(Generic[P, R]):
 
     def _calls(self) -> list[object]:
         return [self._function]
+
+    def estimate(self, *args: P.args, **kwargs: P.kwargs) -> Estimate:
+        """Compile a call, but compute nothing and change no tensor. The function's Python runs."""
+        leaves: list[Any] = []
+        structure = tree.flatten((args, kwargs), leaves)
+        tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Cell)}
+
+        def call(stand_ins: list[Cell]) -> Any:
+            swapped = dict(zip(tensors, stand_ins, strict=True))
+            positional, named = tree.unflatten(structure, (swapped.get(id(x), x) for x in leaves))
+            return self._function(*positional, **named)
+
+        recording = Tracer(draws=False).record(call, list(tensors.values()))
+        return Replay(recording, dynamic=False).estimate()
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if tracing.state.tracer:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from engine.base.placement import is_group
-from engine.frontend.device_job import DeviceJob
+from engine.frontend.device_job import DeviceJob, Estimate
 from engine.graph.flat import FlatGraph
 from engine.graph.node import Node, tracking
 from engine.targets import registry
@@ -25,6 +25,8 @@ class Job(Protocol):
     @property
     def lines(self) -> int:
         """Of the flat graphs that it keeps in memory."""
+
+    def estimate(self) -> Estimate: ...
 
     def allocate(self, output: int) -> Any: ...
 

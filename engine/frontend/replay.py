@@ -14,6 +14,7 @@ from engine.base.errors import JitError
 from engine.base.opcodes import Op
 from engine.frontend import faults, saved, tree
 from engine.frontend.cell import Cell
+from engine.frontend.device_job import Estimate
 from engine.frontend.inputs import Inputs
 from engine.frontend.jobs import Job, job_for
 from engine.frontend.modes import modes
@@ -53,6 +54,9 @@ class Replay:
         self._inputs = Inputs(recording, [*(job.inputs if job else ()), *self._passed_on])
         self.fits = self._inputs.fit
         self._result_bytes = sum(node.nbytes for node, _ in recording.fresh)
+
+    def estimate(self) -> Estimate:
+        return self._job.estimate() if self._job else Estimate(0, 0, 0, 0, 0, False)
 
     def refresh_scalars(self) -> None:
         for read, node in self._recording.scalars:

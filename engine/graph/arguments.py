@@ -48,7 +48,7 @@ class Copy(NamedTuple):
 
     layout    a kernel wants it so
     output    it is a result of the plan
-    fence     no earlier kernel may compute it
+    fence     no earlier kernel may compute it; this one keeps its source's order
     scatter   a scatter writes into it
     """
 

@@ -1,11 +1,15 @@
 """Adam (Kingma and Ba, 2015) and AdamW (Loshchilov and Hutter, 2019)."""
 
 import math
+from typing import Literal
 
+from engine.base.dtypes import DType
 from engine.frontend.ops.arithmetic import maximum
 from engine.frontend.ops.pointwise import expm1
 from engine.frontend.tensor import Tensor
 from engine.optim.optimizer import Group, Optimizer, Parameters, Settings, State, descent
+
+StateDType = Literal["float32", "bfloat16"] | DType | None
 
 
 class Adam(Optimizer):
@@ -22,6 +26,7 @@ class Adam(Optimizer):
         decoupled_weight_decay: bool = False,
         foreach: bool | None = None,
         fused: bool | None = None,
+        state_dtype: StateDType = None,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -32,7 +37,8 @@ class Adam(Optimizer):
             "maximize": maximize,
             "decoupled_weight_decay": decoupled_weight_decay,
         }
-        super().__init__(params, defaults)
+        narrow = {"state_dtype": getattr(state_dtype, "name", state_dtype)} if state_dtype else {}
+        super().__init__(params, defaults | narrow)
 
     def _slots(self, group: Group) -> tuple[str, ...]:
         return ("step", "exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else []))
@@ -60,6 +66,7 @@ class AdamW(Adam):
         maximize: bool = False,
         foreach: bool | None = None,
         fused: bool | None = None,
+        state_dtype: StateDType = None,
     ) -> None:
         super().__init__(
             params,
@@ -70,6 +77,7 @@ class AdamW(Adam):
             amsgrad,
             maximize=maximize,
             decoupled_weight_decay=True,
+            state_dtype=state_dtype,
         )
 
 

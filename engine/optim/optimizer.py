@@ -11,11 +11,12 @@ from operator import is_
 from typing import Any
 
 from engine.autograd import enable_grad, no_grad
-from engine.base.dtypes import float32, float64
+from engine.base.dtypes import bfloat16, float32, float64
 from engine.frontend.jit import can_replay, jit
 from engine.frontend.observer import is_engine
 from engine.frontend.ops.arithmetic import where
 from engine.frontend.ops.creation import runtime_scalar, zeros, zeros_like
+from engine.frontend.ops.random import randomly_rounded
 from engine.frontend.tensor import Tensor
 from engine.frontend.tracing import guard, is_tracing
 
@@ -95,6 +96,8 @@ class Optimizer:
         betas = group.get("betas", (0, 0))
         if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
             raise ValueError(f"betas must be two numbers from 0 to below 1, not {betas}")
+        if (kind := group.get("state_dtype", "float32")) not in ("float32", "bfloat16"):
+            raise ValueError(f"state_dtype must be float32 or bfloat16, not {kind}")
 
     def add_param_group(self, param_group: Group) -> None:
         given = param_group["params"]
@@ -201,9 +204,9 @@ class Optimizer:
         state = self.state[param]
         for slot in self._slots(group):
             if slot not in state:
-                state[slot] = _new_slot(slot, param)
+                state[slot] = _new_slot(slot, param, group)
             elif state[slot].device != param.device:
-                state[slot] = _new_slot(slot, param).copy_(state[slot])
+                state[slot] = _new_slot(slot, param, group).copy_(state[slot])
         return state
 
     def _step_group(self, group: Group, skip: Tensor | None) -> None:
@@ -213,8 +216,12 @@ class Optimizer:
                 continue
             dtype, state = _state_dtype(param), self._state_of(param, group)
             settings = views.setdefault((str(param.device), dtype), Settings(group, param))
-            weight, new_state = self._update(param.to(dtype), param.grad.to(dtype), state, settings)
-            writes = [(param, weight), *((state[slot], new) for slot, new in new_state.items())]
+            wide = {slot: x.to(dtype) if x.dtype is bfloat16 else x for slot, x in state.items()}
+            weight, new_state = self._update(param.to(dtype), param.grad.to(dtype), wide, settings)
+            writes = [(param, weight)]
+            for slot, new in new_state.items():
+                is_narrow = state[slot].dtype is bfloat16
+                writes.append((state[slot], randomly_rounded(new) if is_narrow else new))
             for old, new in writes:
                 old.copy_(new if skip is None else where(skip, old, new))
 
@@ -231,15 +238,16 @@ def descent(weight: Tensor, gradient: Tensor, settings: Settings) -> Tensor:
     return gradient
 
 
-def _new_slot(slot: str, param: Tensor) -> Tensor:
+def _new_slot(slot: str, param: Tensor, group: Group) -> Tensor:
     """Zeros, which are split over devices as the parameter is."""
     if slot == "step":
         return zeros((), dtype=_state_dtype(param), device=param.device)
-    return zeros_like(param, dtype=_state_dtype(param))
+    is_narrow = group.get("state_dtype") == "bfloat16"
+    return zeros_like(param, dtype=bfloat16 if is_narrow else _state_dtype(param))
 
 
 def _state_dtype(param: Tensor) -> Any:
-    """State and arithmetic are never narrower than float32, whatever the weight is."""
+    """Arithmetic is never narrower than float32, whatever the weight is, nor by default state."""
     return float64 if param.dtype == float64 else float32
 
 

@@ -45,6 +45,11 @@ def _selects_in_place(node: Node) -> bool:
     return all(axis in (None, dim) for dim, axis in enumerate(node.arg))
 
 
+def _is_fence(node: Node) -> bool:
+    """What is computed again from it then gets the kernels that it had the first time."""
+    return node.op is Op.DENSE and node.arg.purpose == "fence"
+
+
 class Layouts:
     def __init__(self) -> None:
         self.order: dict[Node, Shape] = {}  # outermost first
@@ -71,7 +76,7 @@ class Layouts:
         elif node.op in MOVEMENT:
             weight = min(weight, self._weight[node.sources[0]])
             ranks = self._moved_ranks(node) if weight else {}
-        elif node.op in (Op.REDUCE, Op.SCAN) or _selects_in_place(node):
+        elif node.op in (Op.REDUCE, Op.SCAN) or _selects_in_place(node) or _is_fence(node):
             ranks = self._ranks(node.sources[0])
         self.order[node], self._weight[node] = _ordered(node.shape, ranks), weight
         self._product[node] = node.serial if node.op is Op.TEMPLATE else 0

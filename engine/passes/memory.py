@@ -71,28 +71,45 @@ def _can_overwrite(nest: Nest, member: Member, old: Node) -> bool:
     return not offsets or (offsets == {member.offset} and member.stage == nest.last_stage)
 
 
+def lifetimes(graph: Graph) -> dict[Node, tuple[int, int]]:
+    """The first and the last nest that use each temporary, as known before any kernel is."""
+    given, found = {*graph.inputs, *graph.outputs}, dict[Node, tuple[int, int]]()
+    for turn, nest in enumerate(graph.nests):
+        written = [member.node for member in nest.members if member.stored]
+        written += [nest.head] if nest.head and nest.head.op is Op.MERGE else []
+        for used in (*nest.reads(), *written, *nest.results.values()):
+            if (node := graph.aliases.get(used, used)) not in given:
+                found[node] = found.get(node, (turn,))[0], turn
+    return found
+
+
+def workspace(graph: Graph) -> int:
+    lives = lifetimes(graph)
+    return place_temporaries([node.nbytes for node in lives], list(lives.values()))[1]
+
+
 def assign_slots(
     graph: Graph, launches: Sequence[tuple[Launch, list[Node | None]]], overlapping: bool
 ) -> Plan:
     """The plan, but for its binaries. Each launch comes with the nodes behind its buffers."""
     given = [*graph.inputs, *graph.outputs, None]
     slots: dict[Node | None, int] = {node: slot for slot, node in enumerate(given)}
-    lifetimes: dict[Node, tuple[int, int]] = {}
+    turns: dict[Node, tuple[int, int]] = {}
     in_flight: dict[Node | None, Node | None] = {}  # an exchange's operands, by result
     placed = []
     for turn, (launch, used) in enumerate(launches):
         # An operand of an exchange stays until its result is needed, as it may still be sent.
         for node in [*used, *(in_flight.pop(node, None) for node in used)]:
-            if node is not None and (node in lifetimes or node not in slots):
+            if node is not None and (node in turns or node not in slots):
                 slots.setdefault(node, len(slots))
-                lifetimes[node] = lifetimes.get(node, (turn,))[0], turn
+                turns[node] = turns.get(node, (turn,))[0], turn
         if launch.exchange:
             half = len(used) // 2
             in_flight.update(zip(used[half:], used[:half], strict=True))
         written = tuple(slots[used[place]] for place in launch.written)
         placed.append(replace(launch, slots=tuple(slots[x] for x in used), written=written))
 
-    sizes, lives = [node.nbytes for node in lifetimes], list(lifetimes.values())
+    sizes, lives = [node.nbytes for node in turns], list(turns.values())
     offsets, total = place_temporaries(
         sizes, _keep_small_apart(sizes, lives) if overlapping else lives
     )

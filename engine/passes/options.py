@@ -13,4 +13,5 @@ class Options:
     donations: tuple[tuple[int, int], ...] = ()  # (output, an input that it may overwrite)
     variants: tuple[tuple[str, int], ...] = ()  # (a product's signature, which template to use)
     variant: int = 0  # for all other products, modulo their count; 0 is the cost model's choice
+    budget: int | None = None  # bytes of workspace, to recompute for
     rank: int = 0  # in a group. Members' offsets differ, and must not pass for varying literals

@@ -13,10 +13,11 @@ from engine.passes.binaries import building
 from engine.passes.fusion import fuse, split_reductions
 from engine.passes.graph import Graph, Rewriter
 from engine.passes.lowering import lower
-from engine.passes.memory import assign_slots, share_memory
+from engine.passes.memory import assign_slots, share_memory, workspace
 from engine.passes.options import Options
 from engine.passes.padding import pad_rows
 from engine.passes.reading import read
+from engine.passes.recomputation import attempts
 from engine.passes.segments import sort_scatters
 from engine.passes.storage import choose_storage
 from engine.runtime.plan import Plan
@@ -38,18 +39,29 @@ PASSES: Sequence[Callable[[Graph, Options], Graph]] = (
 )
 
 
-def stages(
-    flat: FlatGraph, varying: Sequence[int], options: Options
-) -> Iterator[tuple[str, Graph]]:
+def stages(graph: Graph, options: Options) -> Iterator[tuple[str, Graph]]:
     """The graph as it is read, and after each pass, by name."""
-    yield "read", (graph := read(flat, varying))
+    yield "read", graph
     for run in PASSES:
         yield run.__name__, (graph := run(graph, options))
 
 
 def run_passes(flat: FlatGraph, varying: Sequence[int], options: Options) -> Graph:
+    """With a budget, the first form of the graph that keeps to it, or else the smallest."""
+    best = _passed(first := read(flat, varying), options)
+    if options.budget is None or (least := workspace(best)) <= options.budget:
+        return best
+    for attempt in attempts(first, best, least - options.budget):
+        if (needed := workspace(graph := _passed(attempt, options))) < least:
+            best, least = graph, needed
+        if least <= options.budget:
+            break
+    return best
+
+
+def _passed(first: Graph, options: Options) -> Graph:
     shows, shown = settings.debug_level() >= 3, ""
-    for name, graph in stages(flat, varying, options):
+    for name, graph in stages(first, options):
         if shows:
             before, shown = shown, inspection.describe(graph)
             print(

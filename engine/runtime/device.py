@@ -89,6 +89,7 @@ class Device(ABC):
     def __init__(self, name: str, target: Target) -> None:
         self.name, self.target = name, target
         self.used_bytes = self._pooled_bytes = 0
+        self.limit: int | None = None  # on the bytes in use
         self._pool: defaultdict[int, list[Any]] = defaultdict(list)
         self._workspace: Memory | None = None  # shared by all plans, as they run in turn
         self._faults: Memory | None = None
@@ -150,9 +151,26 @@ class Device(ABC):
         """In use, but for the workspace and the fault record."""
         return self.used_bytes - sum(x.nbytes for x in (self._workspace, self._faults) if x)
 
+    def memory_within_limit(self) -> tuple[int, int]:
+        free, total = self.memory()
+        limit = total if self.limit is None else self.limit
+        return max(min(free, limit - self.used_bytes), 0), min(total, limit)
+
+    def room_for(self, workspace: int) -> int:
+        """The most bytes that a workspace could have, unless the one at hand is that large."""
+        with self._lock:
+            if (held := self._workspace.nbytes if self._workspace else 0) >= workspace:
+                return sys.maxsize
+            room = self.memory()[0] + self._pooled_bytes + held
+            return room if self.limit is None else min(room, self.limit - self.used_bytes + held)
+
     def allocate(self, nbytes: int) -> Memory:
         size = _block_size(nbytes)
         with self._lock:
+            if self.limit is not None and self.used_bytes + size > self.limit:
+                self._drop_workspace()
+                if self.used_bytes + size > self.limit:
+                    raise self._full(nbytes)
             if self._pool.get(size):
                 handle = self._pool[size].pop()
                 self._pooled_bytes -= size
@@ -163,13 +181,17 @@ class Device(ABC):
                     self.empty_cache()
                     handle = self.acquire(size)
                 if handle is None:
-                    raise OutOfMemoryError(
-                        f"{self.name} cannot allocate {nbytes:,} bytes, with {self.used_bytes:,} "
-                        "in use by the engine; use a smaller batch or model, or free tensors"
-                    )
+                    raise self._full(nbytes)
             self.used_bytes += size
         profiling.note_bytes(size)
         return Memory(self, handle, size)
+
+    def _full(self, nbytes: int) -> OutOfMemoryError:
+        limit = "" if self.limit is None else f" and a limit of {self.limit:,}"
+        return OutOfMemoryError(
+            f"{self.name} cannot allocate {nbytes:,} bytes, with {self.used_bytes:,} in use by the "
+            f"engine{limit}; use a smaller batch or model, or free tensors"
+        )
 
     def release(self, handle: Any, size: int) -> None:
         if sys is None or sys.is_finalizing():

@@ -151,3 +151,18 @@ def test_state_is_float32_for_bf16_weights():
 def test_senseless_settings_are_refused(name, arguments, message):
     with pytest.raises(ValueError, match=message):
         make(name, arguments, START[0])
+
+
+def test_moments_in_16_bits_follow_those_in_32(device):
+    """Rounded to the nearest, a square that moves by a thousandth of itself would never fall."""
+    found = []
+    for state_dtype in (None, engine.bfloat16):
+        weight = engine.zeros(4096, device=device, requires_grad=True)
+        optimizer = engine.optim.AdamW([weight], state_dtype=state_dtype)
+        for step in range(200):
+            weight.grad = engine.full_like(weight, 1.0 if step < 10 else 0.01)
+            optimizer.step()
+        square = optimizer.state[weight]["exp_avg_sq"]
+        assert square.dtype == (state_dtype or engine.float32)
+        found.append([square.float().mean().item(), weight.mean().item()])
+    assert found[1] == pytest.approx(found[0], 0.01)

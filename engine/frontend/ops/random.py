@@ -6,7 +6,17 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from engine.base.dtypes import DType, float32, float64, int32, int64, uint64, widened
+from engine.base.dtypes import (
+    DType,
+    bfloat16,
+    float32,
+    float64,
+    int32,
+    int64,
+    uint32,
+    uint64,
+    widened,
+)
 from engine.base.errors import ShapeError
 from engine.base.opcodes import Op
 from engine.base.requirements import Requirement
@@ -29,8 +39,9 @@ from engine.frontend.ops.operands import (
 )
 from engine.frontend.tracing import scalar_node
 from engine.graph import primitives
+from engine.graph.movement import expand
 from engine.graph.node import Node, Shape, apply, where
-from engine.graph.threefry import Words, random_words
+from engine.graph.threefry import Words, counters, random_words
 
 if TYPE_CHECKING:
     from engine.frontend.tensor import Tensor
@@ -67,6 +78,19 @@ def _normal_node(shape: Shape, dtype: DType, device: str, generator: Generator |
         first, second = (_fraction(word, float32) for word in _draw(shape, device, generator))
     radius = apply(Op.SQRT, apply(Op.LOG, 1 - first) * -2)
     return radius * apply(Op.COS, second * math.tau)
+
+
+def randomly_rounded(input: Tensor) -> Tensor:
+    """As bfloat16, up or down with the odds that keep its mean, so that small changes add up.
+
+    The elements of one call share a key, by multiply-shift hashing, which costs next to nothing.
+    """
+    x = unwrap(input).cast(float32)
+    key = scalar_node(default_generator.next_key, int64, x.device)
+    start, step = (expand(word.cast(uint32), x.shape) for word in (key, key >> 32))
+    noise = (counters(x.shape, x.device)[0] * (step | 1) + start) >> 16
+    rounded = ((x.bitcast(uint32) + noise) & 0xFFFF0000).bitcast(float32)
+    return wrap(where(x.eq(x), rounded, x).cast(bfloat16))
 
 
 def rand(

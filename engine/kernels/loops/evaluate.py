@@ -147,7 +147,11 @@ class Evaluator:
 
     def _load(self, load: Load) -> Value:
         k = self._k
-        if load.node is self._buffers.scalars and len(k.kernel.constants) < _MAX_PARAMETERS:
+        if (
+            load.node is self._buffers.scalars
+            and not load.offset.terms
+            and len(k.kernel.constants) < _MAX_PARAMETERS
+        ):
             # Its slot is no part of the code, or each layer's random key would need a compile.
             return k.load(self._buffers[load.node], k.parameter(load.offset.constant))
         offset, *unsure = (x.substitute(self._bindings) for x in (load.offset, *load.unsure))

@@ -5,7 +5,7 @@ import torch
 
 import engine
 from engine.base.opcodes import Op
-from engine.graph.node import ancestors
+from engine.graph.flat import FlatGraph
 from tests.engine.oracle import agree, random_shape, sample
 
 
@@ -90,8 +90,9 @@ def test_relatives(name, device, rng):
 
 def test_a_batch_shares_its_weight_in_one_contraction():
     x, weight = engine.randn(2, 3, 4, 5), engine.randn(1, 5, 6)
-    (product,) = (node for node in ancestors([(x @ weight)._node]) if node.op is Op.CONTRACT)
-    assert [source.shape for source in product.sources] == [(2, 3, 4, 5), (5, 6)]
+    lines = FlatGraph.of([(x @ weight)._node]).lines
+    (product,) = (line for line in lines if line.op is Op.CONTRACT)
+    assert [lines[source].shape for source in product.sources] == [(2, 3, 4, 5), (5, 6)]
 
 
 def test_autocast_lowers_products():

@@ -194,15 +194,14 @@ def test_deterministic_algorithms_give_each_shape_a_plan(plans):
     assert len(plans) == 4
 
 
-def test_a_graph_that_fits_only_without_padding_runs(monkeypatch):
-    allocate = Device.allocate
+def test_a_graph_that_fits_only_without_padding_runs():
+    def run(length):
+        x = engine.ones(length, 8).realize()
+        assert ((x @ x.T) @ x).max().item() == 8 * length
 
-    def scarce(device, nbytes):
-        if 1000 < nbytes < 1 << 20:
-            raise engine.OutOfMemoryError("full")
-        return allocate(device, nbytes)
-
-    doubled(7)
-    monkeypatch.setattr(Device, "allocate", scarce)
-    for length in (9, 11, 13):
-        doubled(length)
+    run(7), run(9)
+    engine.set_memory_limit(engine.memory_allocated() + 4 * 1400**2)  # The bound is 1,536.
+    try:
+        run(1100)
+    finally:
+        engine.set_memory_limit(None)

@@ -10,7 +10,7 @@ import engine.nn.functional as F
 from engine.base.opcodes import Op
 from engine.graph.flat import FlatGraph, storage_of
 from engine.graph.node import Node
-from engine.passes import inspection, pipeline, plans
+from engine.passes import inspection, pipeline, plans, reading
 from tests.engine.baselines import OPTIONS
 
 
@@ -28,7 +28,7 @@ def training_step():
 
 @pytest.mark.parametrize("target", ["avx2", "sm_90", "opencl"])
 def test_each_stage_is_sound_and_stays_as_it_was(target):
-    stages = pipeline.stages(training_step(), [], OPTIONS[target])
+    stages = pipeline.stages(reading.read(training_step(), []), OPTIONS[target])
     seen = [(name, graph, inspection.describe(graph)) for name, graph in stages]
     for name, graph, text in seen:
         inspection.verify(graph)
@@ -38,7 +38,7 @@ def test_each_stage_is_sound_and_stays_as_it_was(target):
 
 
 def test_faulty_graphs_are_caught():
-    graphs = dict(pipeline.stages(training_step(), [], OPTIONS["avx2"]))
+    graphs = dict(pipeline.stages(reading.read(training_step(), []), OPTIONS["avx2"]))
     read, lowered, fused = graphs["read"], graphs["lower"], graphs["fuse"]
     x, other = read.inputs
     for faulty, message in [
