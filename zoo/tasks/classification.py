@@ -207,7 +207,7 @@ class Scorer:
         indices = np.arange(self._padded).clip(max=self._count - 1)
         views = [fixed_views(indices, shift, mirror) for shift, mirror, _ in VIEWS]
         self._views = engine.tensor(np.concatenate(views), device=placement.device)
-        self._logits = engine.jit(self._run_model, pure=config.model.name in MODELS)
+        self._logits = engine.jit(self._run_model, pure=config.model.name in MODELS, dynamic=False)
         self._combine = engine.jit(_combine, pure=True)
 
     def score(self, views: int) -> tuple[NDArray[np.float32], NDArray[np.float32]]:

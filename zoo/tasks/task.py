@@ -262,7 +262,7 @@ class Task(TaskForm):
             with engine.no_grad(), precision(self.config.train.device, self.config.train.dtype):
                 return self.summed_loss(model, batch)
 
-        return engine.jit(without_gradients, pure=self.is_pure)
+        return engine.jit(without_gradients, pure=self.is_pure, dynamic=False)
 
     def _lacks(self, method: str, more: str) -> ZooError:
         return ZooError(f"{type(self).__name__} has no method {method}. Add one, {more}.")

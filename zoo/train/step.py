@@ -51,8 +51,10 @@ class TrainStep:
         is_scaled = train.dtype == "fp16"  # Its small gradients would round to zero.
         self.scaler = engine.amp.GradScaler(device, max_scale=MAX_LOSS_SCALE) if is_scaled else None
         self._halted = engine.zeros((), dtype=engine.bool, device=device)
-        self._whole = engine.jit(lambda batch: self._apply(*self._differentiate(batch)), pure=pure)
-        self._add = engine.jit(self._add_to_sums, pure=pure)
+        self._whole = engine.jit(
+            lambda batch: self._apply(*self._differentiate(batch)), pure=pure, dynamic=False
+        )
+        self._add = engine.jit(self._add_to_sums, pure=pure, dynamic=False)
         self._finish = engine.jit(self._apply_sums, pure=True)
         # With the random state, these are all that a step changes before its last batch is read.
         self._statistics = [
