@@ -15,15 +15,13 @@ import zoo
 from stressing import samples
 from zoo.config.overrides import Overrides, override, resolve
 from zoo.config.toml import format_toml
-from zoo.data.images.class_folders import image_folders
-from zoo.data.images.folders import list_images
 from zoo.data.images.loader import Framing, centre_crops, random_crops
+from zoo.data.images.sets import PictureSet
 from zoo.data.images.standard import DATA_SETS
-from zoo.data.sources import DataFile
+from zoo.data.sources import DataFile, Sources
 from zoo.data.text.columns import Columns
 from zoo.data.text.corpus import load_corpus
 from zoo.data.text.detection import detect_kind
-from zoo.data.text.files import data_files
 from zoo.data.text.labelled import read_labelled
 from zoo.data.text.questions import read_questions
 from zoo.data.text.spans import make_windows
@@ -58,6 +56,7 @@ def sandbox() -> Iterator[Path]:
         tempfile.TemporaryDirectory(prefix="stress-") as scratch,
         mock.patch("zoo.data.cache.root", lambda: Path(scratch, "cache")),
         mock.patch("zoo.hub.download.fetch", side_effect=offline),
+        mock.patch("zoo.data.on_hub.snapshot", side_effect=offline),
         mock.patch("zoo.data.download._chunks", side_effect=offline),
     ):
         logging.disable()
@@ -72,7 +71,7 @@ def _recipe(path: Path) -> object:
 
 
 def _corpus(path: Path) -> object:
-    corpus = load_corpus(data_files(str(path), ["*"])[0], zoo.Tokenizer.byte_level(), False)
+    corpus = load_corpus(Sources(str(path)).find().train, zoo.Tokenizer.byte_level(), False)
     return hold_out(corpus, 256, True, 0.05, (0, 0))
 
 
@@ -88,7 +87,7 @@ def _questions(path: Path) -> object:
 
 def _pictures(path: Path) -> None:
     """What the flat lets through must decode, or a run would stop halfway."""
-    files = list_images(image_folders(path)[0], _IN_THIS_PROCESS)
+    files = PictureSet(Sources(str(path)), _IN_THIS_PROCESS).train
     for name in files.paths(range(len(files))):
         try:
             centre_crops(Framing(8), [name])
@@ -139,11 +138,25 @@ READERS = {
         name: Reader(partial(samples.labelled, name), _labelled, 20_000)
         for name in ("labels.csv", "labels.tsv", "labels.jsonl")
     },
+    **{
+        f"{name}.{kind}": Reader(partial(samples.columnar, f"{name}.{kind}", write), read, many)
+        for name, write, read, many in (
+            ("texts", samples.document_lines, _corpus, 5000),
+            ("chats", samples.chat_lines, _corpus, 2000),
+            ("labels", partial(samples.labelled, "labels.jsonl"), _labelled, 20_000),
+        )
+        for kind in ("parquet", "arrow")
+    },
+    "data-set": Reader(samples.data_set, _corpus, 2000),
     "squad.json": Reader(samples.nested_questions, _questions, 1500),
     "squad.jsonl": Reader(samples.question_lines, _questions, 1500),
     "pictures": Reader(samples.pictures, _pictures, 300),
     "pictures.zip": Reader(partial(samples.archive, "zip"), _pictures, 300),
     "pictures.tar": Reader(partial(samples.archive, "tar"), _pictures, 300),
+    **{
+        name: Reader(partial(samples.picture_table, name), _pictures, 300)
+        for name in ("pictures.csv", "pictures.parquet")
+    },
     "mnist": Reader(samples.mnist, partial(_standard, "mnist"), 20_000),
     "cifar": Reader(samples.cifar, partial(_standard, "cifar10"), 5000),
     "volume": Reader(samples.volume, _volume, 128),

@@ -6,12 +6,14 @@ import io
 import json
 import shutil
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import nibabel
 import numpy as np
+import pyarrow.json
+import pyarrow.parquet
 from PIL import Image
 
 import engine
@@ -106,6 +108,35 @@ def labelled(name: str, folder: Path, count: int) -> Path:
     return _table(folder / name, ("text", "label"), rows)
 
 
+def columnar(name: str, write: Callable[[Path, int], Path], folder: Path, count: int) -> Path:
+    """The rows of a sample of JSON lines, in one row group or batch."""
+    table = pyarrow.json.read_json(lines := write(folder, count)).combine_chunks()
+    lines.unlink()
+    return _stored(folder / name, table)
+
+
+def _stored(path: Path, table: Any) -> Path:
+    if path.suffix == ".parquet":
+        pyarrow.parquet.write_table(table, path, row_group_size=len(table))
+    else:
+        with pyarrow.ipc.new_stream(path, table.schema) as writer:
+            writer.write_table(table)
+    return path
+
+
+def document_lines(folder: Path, count: int) -> Path:
+    return _lines(folder / "texts.jsonl", ({"text": each} for each in _sentences(count, 200)))
+
+
+def data_set(folder: Path, count: int) -> Path:
+    (root := folder / "set").mkdir()
+    for split in ("train", "test"):
+        columnar(f"{split}-0.parquet", chat_lines, root, count)
+    files = "".join(f"  - split: {split}\n    path: {split}-*\n" for split in ("train", "test"))
+    _write(root / "README.md", f"---\nconfigs:\n- config_name: en\n  data_files:\n{files}---\n")
+    return root
+
+
 def _questions(count: int) -> Iterator[tuple[str, dict[str, Any]]]:
     for number, each in enumerate(_sentences(count, 30)):
         answer = {"text": each.split()[0], "answer_start": 0}
@@ -134,6 +165,16 @@ def pictures(folder: Path, count: int) -> Path:
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(random.integers(0, 256, (12, 9, 3), np.uint8)).save(path, exif=exif)
     return folder / "photos"
+
+
+def picture_table(name: str, folder: Path, count: int) -> Path:
+    files = sorted((photos := pictures(folder, count)).glob("*/*"))
+    if name.endswith(".csv"):
+        rows = ((file.relative_to(folder), file.parent.name) for file in files)
+        return _table(folder / name, ("image", "label"), rows)
+    held = [{"image": {"bytes": file.read_bytes()}, "label": file.parent.name} for file in files]
+    shutil.rmtree(photos)
+    return _stored(folder / name, pyarrow.Table.from_pylist(held))
 
 
 def archive(kind: str, folder: Path, count: int) -> Path:

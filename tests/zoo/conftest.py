@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import typer
 
-from tests.zoo import samples
+from tests.zoo import mock_hub, samples
 from zoo.cli import main
 from zoo.data.images.standard import DATA_SETS
 
@@ -110,6 +110,13 @@ def real_data():
         return Path(root, name).resolve()
 
     return find
+
+
+@pytest.fixture
+def hub_server(monkeypatch, tmp_path):
+    """The hub's client talks only to this, and has an empty cache."""
+    with mock_hub.serving(monkeypatch, tmp_path) as server:
+        yield server
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ from zoo.cli.ending import orderly_end
 from zoo.cli.options import (
     BatchSize,
     CodeFiles,
+    Columns,
     Context,
     Data,
     DataSettings,
@@ -26,9 +27,12 @@ from zoo.cli.options import (
     Quantize,
     RepetitionPenalty,
     SampleSeed,
+    Subset,
     Temperature,
+    Template,
     TopK,
     TopP,
+    by_field,
 )
 from zoo.cli.reporting import compare, report
 from zoo.cli.serving import serve
@@ -86,6 +90,21 @@ def train(
     data: Data = None,
     validation: Annotated[
         list[str] | None, Option(metavar="PATH", help="Held-out data. Repeatable.")
+    ] = None,
+    subset: Subset = None,
+    split: Annotated[
+        list[str] | None, Option(metavar="NAME", help="To train on: once, or for each --data.")
+    ] = None,
+    validation_split: Annotated[
+        list[str] | None, Option(metavar="NAME", help="To validate on: likewise.")
+    ] = None,
+    weights: Annotated[
+        str | None, Option(metavar="3,1", help="Each --data's share of the examples.")
+    ] = None,
+    columns: Columns = None,
+    template: Template = None,
+    chat_template: Annotated[
+        str | None, Option(metavar="FILE|MODEL", help="Use this chat template, and keep it.")
     ] = None,
     start: Annotated[
         str | None,
@@ -164,6 +183,9 @@ def train(
     given = locals() | {
         "from_model": start,
         "class_weights": class_weights and Typed(class_weights),
+        "weights": weights and Typed(weights),
+        "columns": by_field(columns),
+        "template": by_field(template, "text"),
     }
     flags = {key: given[name] for name, key in FLAGS.items() if given[name] is not False}
     overrides = Overrides(assignments or (), flags, lr, Code().with_files(code or ()))
@@ -177,6 +199,12 @@ def evaluate(
         list[str], Argument(metavar="MODEL...", help="Aliases, hub ids, folders or checkpoints.")
     ],
     data: Data = None,
+    subset: Subset = None,
+    split: Annotated[
+        list[str] | None, Option(metavar="NAME", help="To score. Default: the one held out.")
+    ] = None,
+    columns: Columns = None,
+    template: Template = None,
     dtype: Dtype = None,
     quantize: Quantize = None,
     device: Device = None,
@@ -190,8 +218,17 @@ def evaluate(
     from zoo.cli.scoring import eval_command
     from zoo.config.overrides import with_assignments
 
-    flags = {"data.path": data, "train.dtype": dtype, "eval.batch_size": batch_size}
-    flags = with_assignments(flags | {"data.context": context}, assignments or ())
+    flags = {
+        "data.path": data,
+        "data.subset": subset,
+        "data.validation_split": split,
+        "data.columns": by_field(columns),
+        "data.template": by_field(template, "text"),
+        "data.context": context,
+        "train.dtype": dtype,
+        "eval.batch_size": batch_size,
+    }
+    flags = with_assignments(flags, assignments or ())
     eval_command(models, code or (), device, quantize, flags, as_json)
 
 

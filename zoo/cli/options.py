@@ -1,8 +1,11 @@
 """The arguments and options that several commands share."""
 
+import re
 from typing import Annotated
 
 from typer import Argument, Option
+
+from zoo.errors import ZooError
 
 Model = Annotated[
     str,
@@ -33,7 +36,18 @@ Devices = Annotated[
 ]
 Data = Annotated[
     list[str] | None,
-    Option(metavar="PATH", help="A data set, your own data, or a folder with it. Repeatable."),
+    Option(metavar="PATH", help="A file, a folder or a data set's hub id. Repeatable."),
+]
+Subset = Annotated[
+    list[str] | None, Option(metavar="NAME", help="Of a data set: once, or for each --data.")
+]
+Columns = Annotated[
+    list[str] | None,
+    Option("--column", metavar="FIELD=COLUMN", help="Read a field from this column. Repeatable."),
+]
+Template = Annotated[
+    list[str] | None,
+    Option(metavar="[FIELD=]TEXT", help="Make the text, or a field, of {columns}. Repeatable."),
 ]
 DataSettings = Annotated[
     list[str] | None,
@@ -68,3 +82,14 @@ SampleSeed = Annotated[int | None, Option(help="Makes the sampling repeatable.")
 Context = Annotated[
     int | None, Option(min=1, metavar="TOKENS", help="The length of a language model's sequences.")
 ]
+
+
+def by_field(given: list[str] | None, usual: str = "") -> dict[str, list[str]] | None:
+    """Of --column or --template. A field that is repeated has a value for each --data."""
+    values: dict[str, list[str]] = {}
+    for each in given or ():
+        if not ((found := re.fullmatch(r"\s*(\w+)=(.*)", each, re.DOTALL)) or usual):
+            raise ZooError(f"--column takes FIELD=COLUMN, as in prompt=question, not {each!r}.")
+        name, value = found.groups() if found else (usual, each)
+        values.setdefault(name, []).append(value)
+    return values or None

@@ -11,8 +11,7 @@ from zoo.cli.console import print_columns, print_json, print_results
 from zoo.config.overrides import Overrides, override
 from zoo.config.schema import Config
 from zoo.data.text.corpus import load_corpus
-from zoo.data.text.files import scored_files
-from zoo.data.text.splits import Split, whole
+from zoo.data.text.splits import whole
 from zoo.devices.hardware import choose_device, choose_dtype
 from zoo.devices.placement import Placement
 from zoo.errors import ZooError
@@ -104,11 +103,24 @@ def _is_own(path: Sequence[str] | None, run: Config) -> bool:
     return override(run, Overrides(flags={"data.path": path})).data.paths == run.data.paths
 
 
+def _elsewhere(saved: Config, flags: Flags) -> Flags:
+    """With --data to validate on. What chose among the run's own data does not apply to it."""
+    unchosen = {"subset": "", "split": "", "validation_split": "", "weights": [], "files": ["*"]}
+    own = {f"data.{key}": each for key, each in unchosen.items() if hasattr(saved.data, key)}
+    held_out = {"data.validation_path": flags["data.path"], "data.test_limit": 0}
+    return {
+        **flags,
+        **{key: each for key, each in own.items() if flags.get(key) is None},
+        **held_out,
+    }
+
+
 def _score(folder: RunFolder, saved: Config, device: str | None, flags: Flags) -> Results:
     """Of a run's own data, what it held out is scored. Of other data, its held-out part or all."""
-    if not _is_own(path := flags["data.path"], saved):
-        held_out = {"data.validation_path": path, "data.test_limit": 0}
-        flags = {**flags, **({"data.validation_path": ""} if saved.data.name else held_out)}
+    if not _is_own(flags["data.path"], saved):
+        flags = (
+            {**flags, "data.validation_path": ""} if saved.data.name else _elsewhere(saved, flags)
+        )
     config = on_device(saved, device, flags)
     task = make_task(config, folder.path)
     if folder.config.exists():
@@ -128,11 +140,13 @@ def _score(folder: RunFolder, saved: Config, device: str | None, flags: Flags) -
 def _score_language(
     folder: RunFolder, saved: LanguageRecipe, device: str | None, quantize: str | None, flags: Flags
 ) -> Results:
-    config = on_device(saved, device, flags)
+    is_given = flags["data.path"] is not None
+    config = on_device(saved, device, _elsewhere(saved, flags) if is_given else flags)
     placement, context = Placement(config.train.device), _context(config, folder)
-    if flags["data.path"] is not None:
-        patterns = config.data.files if "data.files" in flags else ["*"]  # Not the run's own.
-        split = _all_of(config, patterns, folder, context)
+    if is_given:
+        data, tokenizer = config.data, hub.read_tokenizer(folder.path)
+        corpus = load_corpus(data.held_out(), tokenizer, data.special_tokens)
+        split = whole(corpus, context, data.separate_documents)
     elif context != saved.data.context:  # It decided what the run held out.
         raise ZooError("a run's validation data has its own context. Pass --data as well.")
     else:
@@ -174,13 +188,3 @@ def _circumstances(config: Config, examples: int, began: float) -> Results:
 
 def _context(config: Any, folder: RunFolder) -> int:
     return sequence_length(config.data.context, ModelBuilder(config, folder.path).source.context)
-
-
-def _all_of(
-    config: LanguageRecipe, patterns: Sequence[str], folder: RunFolder, context: int
-) -> Split:
-    """Or, in a folder that sets some files aside for validation, all of those."""
-    data = config.data
-    files = scored_files(data.paths, patterns)
-    corpus = load_corpus(files, hub.read_tokenizer(folder.path), data.special_tokens)
-    return whole(corpus, context, data.separate_documents)

@@ -21,7 +21,13 @@ from zoo.models.settings import TUNABLE
 FLAGS = {
     "data": "data.path",
     "validation": "data.validation_path",
-    "context": "data.context",
+    **{
+        name: f"data.{name}"
+        for name in (
+            *("subset", "split", "validation_split", "weights", "columns", "template"),
+            *("chat_template", "context"),
+        )
+    },
     "from_model": "finetune.model",
     "lora": "finetune.lora_rank",
     "eval_every": "eval.every_steps",
@@ -78,6 +84,8 @@ def resolve(path: Path | None, overrides: Overrides) -> Config:
     stated = read_recipe(path, conditions).get("eval", {}) if path else {}
     if not ("batch_size" in stated or overrides.sets("eval.batch_size")):  # This is known to fit.
         config = replace(config, eval=replace(config.eval, batch_size=config.train.batch_size))
+    if isinstance(config.data, OwnData):
+        config = replace(config, data=config.data.pinned())
     settled: Config = task_class(config).settle(config)
     return settled
 
@@ -153,7 +161,9 @@ def override(config: Config, overrides: Overrides) -> Config:
     _adapt_optimizers(table, config, changes)
     table = Config.from_table(table, config.code).to_table()
     anchor_paths(table, Path())
-    config = Config.from_table(table, config.code)
+    before, config = config.data, Config.from_table(table, config.code)
+    if isinstance(config.data, OwnData) and isinstance(before, OwnData):
+        config = replace(config, data=config.data.pinned_as(before))
     return config if overrides.lr is None else _with_rate(config, overrides.lr)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from zoo.config.code import file_of, is_code
 from zoo.config.migration import migrate
 from zoo.config.toml import Table, read_toml
+from zoo.data.on_hub import anchored
 from zoo.errors import ZooError, suggest
 
 _PACKAGE = Path(__file__).parents[1]
@@ -18,6 +19,7 @@ _PATHS = {
     ("data", "path"): False,
     ("data", "validation_path"): False,
     ("data", "tokenizer"): True,
+    ("data", "chat_template"): True,
     ("finetune", "model"): True,
 }
 
@@ -112,9 +114,10 @@ def anchor_paths(table: Table, folder: Path) -> None:
 def _anchored(given: object, folder: Path, may_be_a_name: bool) -> object:
     if not isinstance(given, str) or not given:
         return given
+    if not may_be_a_name:
+        return anchored(given, folder)
     path = os.path.abspath(folder / os.path.expanduser(given))
-    is_name = may_be_a_name and (given == "bytes" or not os.path.exists(path))
-    return given if is_name else path
+    return given if given == "bytes" or not os.path.exists(path) else path
 
 
 def merge(base: Table, changes: Table) -> Table:

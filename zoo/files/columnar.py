@@ -17,6 +17,7 @@ from zoo.files.text import other_format
 
 BATCH_ROWS = 256
 BATCH_BYTES = 1 << 22
+_END = b"\xff" * 4 + bytes(4)  # of an Arrow stream
 _SUFFIXES = {
     **dict.fromkeys((".parquet", ".parq", ".pq"), "Parquet"),
     **dict.fromkeys((".arrow", ".arrows", ".feather", ".ipc"), "Arrow"),
@@ -106,7 +107,7 @@ def _arrow(path: Path) -> Iterator[tuple[Any, Iterator[Any]]]:
         reader = pyarrow.ipc.open_file(content)
         batches = map(reader.get_batch, range(reader.num_record_batches))
     else:
-        if pages[-4:] != bytes(4):  # Cut between two batches, a stream would read as a whole one.
+        if pages[-8:] != _END:  # Cut between two batches, a stream would read as a whole one.
             raise ValueError("the stream has no end mark")
         batches = reader = pyarrow.ipc.open_stream(content)
     yield reader.schema, _slices(batches, pages)

@@ -106,7 +106,7 @@ def _thin(points: Points) -> Points:
 def _ticks(low: float, high: float) -> list[float]:
     """About five round numbers that enclose the range."""
     if math.isclose(low, high, rel_tol=1e-4, abs_tol=1e-30):
-        low, high = min(0.0, 2 * low), max(0.0, 2 * high)
+        low, high = min(0.0, low), max(0.0, high)
         high = high if high - low > 1e-30 else 1.0
     unit = 10.0 ** math.floor(math.log10((high - low) / 6))
     gap = next(unit * each for each in (1, 2, 5, 10, 20) if unit * each * 6 >= high - low)

@@ -21,14 +21,15 @@ _CLASS_SCORES = {"precision": "precision", "recall": "recall", "f1": "F1", "supp
 
 def render_report(account: Account) -> str:
     curves = curves_of(account)
-    results = {name: each for name, each in account.results.items() if name != "per_class"}
+    results = describe({k: each for k, each in account.results.items() if k != "per_class"})
+    results = {label: text for label, text in results.items() if label not in _IN_THE_HEADING}
     facts = {name: fact for name, fact in account.facts.items() if name not in _IN_THE_HEADING}
     warnings = filter(None, (account.message, blow_up(curves)))
     top = (
         f"<p>{as_html(what_it_is(account))}</p>"
         f'<p class="state {account.state}">{as_html(_state(account))}</p>'
         + "".join(f'<p class="warning">{as_html(each)}</p>' for each in warnings)
-        + f'<dl class="tiles">{_pairs(describe(results))}</dl>'
+        + f'<dl class="tiles">{_pairs(results)}</dl>'
     )
     sections = {
         "Curves": _curves(account, curves),

@@ -14,7 +14,6 @@ from zoo.config.schema import Config
 from zoo.data.former import FORMER
 from zoo.data.order import filled, sample, stratified
 from zoo.data.text.fields import Ledger
-from zoo.data.text.files import data_files
 from zoo.data.text.padding import Row, pad_rows
 from zoo.data.text.questions import Question, digest, read_questions
 from zoo.data.text.spans import Window, best_spans, make_windows, score_answer
@@ -54,7 +53,7 @@ class QuestionAnswering(EncoderTask):
         """Using the model depends on whether it has learnt to find no answer."""
         data, has_some = config.data, False
         if data.unanswerable and data.paths:
-            files = data_files(data.paths, data.files, data.rules, quiet=True)[0]
+            files = data.find(quiet=True).train
             has_some = not all(each.answers for each in read_questions(files))
         return replace(config, data=replace(data, unanswerable=has_some))
 
@@ -169,7 +168,8 @@ class QuestionAnswering(EncoderTask):
     @cached_property
     def _training(self) -> list[Question]:
         questions = self._split[0]
-        return [questions[n] for n in sample(len(questions), self.config.data.train_limit)]
+        mixed = self._found.mixed([question.source for question in questions])
+        return [questions[n] for n in mixed[sample(len(mixed), self.config.data.train_limit)]]
 
     @cached_property
     def _validation(self) -> list[Question]:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -14,9 +13,8 @@ from zoo.config.schema import Config
 from zoo.config.sections import (
     TextData,
 )
-from zoo.data.layout import describe_splits
 from zoo.data.order import Indices
-from zoo.data.text.files import data_files, outside, scored_files
+from zoo.data.sources import DataFile, Found
 from zoo.data.text.padding import Row, pad_rows, scoring_batches, training_batches
 from zoo.errors import ZooError
 from zoo.tasks.hub_task import HubTask
@@ -60,20 +58,20 @@ class EncoderTask(HubTask):
         return context
 
     @cached_property
-    def _files(self) -> tuple[list[Path], list[Path]]:
-        """Those of --data to train on, and any there that are named as held out."""
+    def _found(self) -> Found:
         self._data_path()  # It refuses a run with none.
-        data = self.config.data
-        train, held_out = data_files(data.paths, data.files, data.rules)
-        return outside(train, data.validation_paths, data.rules), held_out
+        return self.config.data.find()
 
     @cached_property
-    def _validation_files(self) -> list[Path]:
+    def _files(self) -> tuple[list[DataFile], list[DataFile]]:
+        """Those to train on, and any to validate on."""
+        return self._found.train, self._found.validation
+
+    @cached_property
+    def _validation_files(self) -> list[DataFile]:
         """If there are none, a share of the training files is held out."""
         data = self.config.data
-        if data.validation_paths:
-            return scored_files(data.validation_paths, data.files, data.rules)
-        return self._files[1]
+        return data.held_out() if data.validation_paths else self._files[1]
 
     @property
     def _held_share(self) -> float:
@@ -81,7 +79,7 @@ class EncoderTask(HubTask):
 
     @property
     def _splits_in_words(self) -> str:
-        return describe_splits(self._files[0], self._validation_files, self._held_share)
+        return Found(self._files[0], self._validation_files).describe(self._held_share)
 
     def _choose(self, rows: Sequence[Row], epoch: int, index: int) -> Indices:
         """The rows of a training batch."""

@@ -165,7 +165,8 @@ class LabelledTask(EncoderTask, Generic[Examples]):
 
     @cached_property
     def _validation(self) -> Examples:
-        if files := self._labelled_files.validation:
+        data = self.config.data  # `zoo eval` needs nothing but what it is given.
+        if files := data.held_out() if data.validation_paths else self._labelled_files.validation:
             examples = self._read(files, self._classes)
             taken = (f"{key.replace('_', ' ')}: {names}" for key, names in examples.taken.items())
             log.info(f"In {files[0].name}, {'; '.join(taken)}.")

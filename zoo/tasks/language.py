@@ -1,6 +1,7 @@
 """Predicting the next token of a text, or of a chat's answers."""
 
 import logging
+import os
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
@@ -17,11 +18,11 @@ from zoo.config.sections import (
     SmoothedLoss,
     TextData,
 )
-from zoo.data.layout import describe_splits
 from zoo.data.order import filled
+from zoo.data.sources import DataFile, Found
 from zoo.data.text.corpus import load_corpus
-from zoo.data.text.files import data_files, outside, scored_files, standard_library
-from zoo.data.text.splits import Split, hold_out, whole
+from zoo.data.text.files import standard_library
+from zoo.data.text.splits import Split, load_splits
 from zoo.data.text.token_cache import Corpus
 from zoo.errors import ZooError, check_format
 from zoo.files.json_file import read_object, write_object
@@ -43,6 +44,7 @@ log = logging.getLogger(__name__)
 class LanguageData(TextData):
     separate_documents: bool = True
     special_tokens: bool = True
+    chat_template: str = ""  # A file of Jinja, or a model that has one.
 
     NAMES = ("", "stdlib")  # With no path, Python's standard library.
     WANTED = "a file or a folder of text or chats"
@@ -69,7 +71,7 @@ class LanguageModelling(HubTask):
         train, validation = self._splits
         if not train.examples:
             raise ZooError(
-                f"no chat in {self._files[0]} has an answer within its first {self._context:,} "
+                f"no chat in {self._source} has an answer within its first {self._context:,} "
                 "tokens. Check the answers, or raise data.context."
             )
         report_losses(self._context, train, validation)
@@ -80,7 +82,7 @@ class LanguageModelling(HubTask):
             "text": f"{kind} from the fields {fields['used']}" if fields["used"] else "plain text",
             **({"unused_fields": unused} if unused else {}),
             **({"loss": _describe_loss(tokenizer, train.corpus)} if train.corpus.chats else {}),
-            "splits": describe_splits(*self._files[1:], self.config.data.validation_share),
+            "splits": self._found.describe(self.config.data.validation_share),
             "context": self._context,
             "train_sequences": len(train.sequences),
             **{f"train_{name}": count for name, count in train.counts.items()},
@@ -92,7 +94,7 @@ class LanguageModelling(HubTask):
         counts = train.examples, validation.examples
         digest, changed = train.corpus.digest, self._last_changed()
         return DatasetInfo(
-            self._files[0],
+            self._source,
             *counts,
             epoch_size,
             digest,
@@ -151,44 +153,37 @@ class LanguageModelling(HubTask):
         return sequence_length(self.config.data.context, self._builder.architecture.context)
 
     @cached_property
-    def _files(self) -> tuple[str, list[Path], list[Path]]:
-        """Where the data is, the files to train on, and any that are meant for validation."""
+    def _source(self) -> str:
+        """Where the data is."""
+        data = self.config.data
+        return str(standard_library()[0]) if data.name and not data.paths else self._data_path()
+
+    @cached_property
+    def _found(self) -> Found:
         data = self.config.data
         if data.name == "stdlib" and not data.paths:
-            root, train = standard_library()
-            source, validation = str(root), list[Path]()
-        else:
-            self._data_path()  # It says what to pass, if nothing was.
-            source = data.source
-            train, validation = data_files(data.paths, data.files, data.rules)
-        if data.validation_paths:
-            validation = scored_files(data.validation_paths, data.files, data.rules)
-        return source, outside(train, data.validation_paths, data.rules), validation
+            return Found(list(map(DataFile, standard_library()[1])), data.held_out())
+        self._data_path()  # It says what to pass, if nothing was.
+        return data.find()
 
     @cached_property
     def _splits(self) -> tuple[Split, Split]:
-        data, (_, train, validation) = self.config.data, self._files
-        manner = self._context, data.separate_documents
-        if not validation:
-            limits = data.train_limit, data.test_limit
-            return hold_out(self._corpus(train), *manner, data.validation_share, limits)
-        return (
-            whole(self._corpus(train), *manner, data.train_limit),
-            whole(self._corpus(validation), *manner, data.test_limit),
-        )
+        data = self.config.data
+        manner = self._context, data.separate_documents, data.validation_share
+        return load_splits(self._found, self._corpus, *manner, (data.train_limit, data.test_limit))
 
     def _last_changed(self) -> float | None:
         """Of the files to train on and their folders, if they are where the run first had them."""
         paths = self.config.data.paths
         if not (self.home and (stored := self.home / "config.toml").exists()):
             return None
-        if read_config(stored).data.paths != paths:
+        if read_config(stored).data.paths != paths or not all(map(os.path.exists, paths)):
             return None
-        files = self._files[1]
+        files = [file.path for file in self._found.train]
         inner = (file.parent for file in files if str(file) not in paths)
         return max(path.stat().st_mtime for path in {*files, *inner, *map(Path, paths)})
 
-    def _corpus(self, files: list[Path]) -> Corpus:
+    def _corpus(self, files: list[DataFile]) -> Corpus:
         tokenizer = self._builder.tokenizer
         if day := tokenizer.template_date:
             tokenizer.today = _first_day(self.home) or day

@@ -1,9 +1,8 @@
 """BERT's pretraining: guessing the tokens that have been hidden in a text."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 
@@ -15,11 +14,12 @@ from zoo.config.sections import (
     TextData,
 )
 from zoo.data.order import Indices, epoch_order, filled
+from zoo.data.sources import DataFile
 from zoo.data.text.corpus import load_corpus
 from zoo.data.text.masking import MARKS_AND_OVERLAP, masked_batch
 from zoo.data.text.padding import marked_row, pad_rows
 from zoo.data.text.sequences import IGNORED
-from zoo.data.text.splits import Split, hold_out, whole
+from zoo.data.text.splits import Split, load_splits, whole
 from zoo.data.text.token_cache import Corpus
 from zoo.errors import ZooError
 from zoo.models.encoders.interface import EncoderSettings
@@ -116,7 +116,7 @@ class MaskedLanguageModelling(EncoderTask):
     def fit_architecture(self, architecture: EncoderSettings) -> EncoderSettings:
         return architecture.with_head("tokens")
 
-    def _corpus(self, files: list[Path]) -> Corpus:
+    def _corpus(self, files: list[DataFile]) -> Corpus:
         corpus = load_corpus(files, self._tokenizer, special=False)
         if corpus.chats:
             raise ZooError(f"{files[0]} holds chats. Give plain text, or rows with a text field.")
@@ -125,8 +125,8 @@ class MaskedLanguageModelling(EncoderTask):
     @cached_property
     def _split(self) -> tuple[Split, Split]:
         data, length = self.config.data, self._context - MARKS_AND_OVERLAP
-        limits = data.train_limit, data.test_limit
-        return hold_out(self._corpus(self._files[0]), length, False, self._held_share, limits)
+        found, limits = replace(self._found, validation=[]), (data.train_limit, data.test_limit)
+        return load_splits(found, self._corpus, length, False, self._held_share, limits)
 
     @cached_property
     def _validation(self) -> Split:

@@ -15,6 +15,7 @@ from zoo.config.sections import ModelConfig, TextData
 from zoo.devices.hardware import choose_placement
 from zoo.errors import ContextError, ZooError
 from zoo.files.tensor_file import read_header
+from zoo.files.text import read_text
 from zoo.models import FAMILIES, family_of
 from zoo.models.decoders.experts import ExpertLinear
 from zoo.models.decoders.interface import LanguageModel
@@ -22,6 +23,7 @@ from zoo.models.origin import Origin
 from zoo.models.settings import DROPOUTS, TUNABLE
 from zoo.quantize.models import outline_packed
 from zoo.tokenizer import Tokenizer
+from zoo.tokenizer.chat_template import MAX_CHARACTERS
 from zoo.tokenizer.pairs import PairTokenizer
 
 _TITLES = {
@@ -48,8 +50,12 @@ class ModelBuilder:
         kind = PairTokenizer if self._kind == "encoder" else Tokenizer
         name = getattr(self._config.data, "tokenizer", "bytes")
         if not self._folder and name == "bytes":
-            return kind.byte_level()
-        return hub.read_tokenizer(self._folder or hub.resolve(name, weights=False), kind)
+            tokenizer = kind.byte_level()
+        else:
+            tokenizer = hub.read_tokenizer(self._folder or hub.resolve(name, weights=False), kind)
+        if not self._home and (given := getattr(self._config.data, "chat_template", "")):
+            tokenizer.use_template(_chat_template(given))
+        return tokenizer
 
     @cached_property
     def architecture(self) -> Any:
@@ -170,6 +176,15 @@ class ModelBuilder:
         except ZooError:
             return False
         return kinds == {"BF16"} or ("BF16" in kinds and paths[0].name == "base.safetensors")
+
+
+def _chat_template(given: str) -> str:
+    """That of a file of Jinja, or of a model."""
+    if given.lower().endswith((".jinja", ".j2", ".jinja2", ".txt")):
+        return read_text(Path(given), MAX_CHARACTERS)
+    if (template := hub.read_tokenizer(hub.resolve(given, weights=False)).chat_template) is None:
+        raise ZooError(f"{given} has no chat template. Give --chat-template a file NAME.jinja.")
+    return template
 
 
 def _freeze_backbone(model: nn.Module) -> None:

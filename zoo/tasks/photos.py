@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -23,11 +22,10 @@ from zoo.config.sections import (
 )
 from zoo.config.values import Range
 from zoo.data.images import imagenet
-from zoo.data.images.class_folders import ClassFolder, image_folders
-from zoo.data.images.folders import ImageFiles, list_images
+from zoo.data.images.folders import ImageFiles
 from zoo.data.images.loader import Framing, Pixels, TrainingImages, centre_crops, scoring_images
 from zoo.data.images.pictures import fault_of
-from zoo.data.layout import describe_splits
+from zoo.data.images.sets import PictureSet
 from zoo.data.order import filled, sample, stratified
 from zoo.data.workers import Workers, shared_workers
 from zoo.errors import ZooError
@@ -70,9 +68,6 @@ class PhotoClassification(HubTask):
     config: PhotoRecipe
     kinds = ("image",)
 
-    def __init__(self) -> None:
-        self._listings: dict[tuple[ClassFolder, ...], ImageFiles] = {}
-
     def dataset_info(self, download: bool) -> DatasetInfo:
         data, per_step = self.config.data, self.config.train.examples_per_step
         if not download and self._is_unfetched:
@@ -84,14 +79,13 @@ class PhotoClassification(HubTask):
             return DatasetInfo(source, count, held, filled(count, per_step))
         train, validation = self._training, self._validation
         details = {
+            **self._pictures.taken,
             "classes": len(train.classes),
             "class_names": list(train.classes),
             **described(self._classes, self._class_weights),
-            "splits": describe_splits(
-                _parts(self._folders[0]), _parts(self._validation_folders), data.validation_share
-            ),
+            "splits": self._pictures.describe(data.validation_share),
             "image_size": self._framing.size,
-            "skipped_images": self._skipped,
+            "skipped_images": self._pictures.skipped,
         }
         source, size = data.source or str(train.root.parent), filled(len(train), per_step)
         counts = len(train), len(validation), size
@@ -144,11 +138,11 @@ class PhotoClassification(HubTask):
         guesses = Guesses.of(files.labels, self._score_files(model, files, size))
 
         def show(index: int) -> str:
-            return picture(centre_crops(THUMBNAIL, files.paths([index]))[0], files.name(index))
+            return picture(centre_crops(THUMBNAIL, files.paths([index]))[0], files.shown(index))
 
         names, top5 = imagenet.class_names(self._classes), float(np.mean(guesses.ranks < 5))
         scored = classifier_evaluation(guesses, names, show if final else None, top5_accuracy=top5)
-        skipped = {"skipped_images": self._skipped} if self._skipped else {}
+        skipped = {"skipped_images": self._pictures.skipped} if self._pictures.skipped else {}
         return replace(scored, details=scored.details | skipped)
 
     def predict(self, model: nn.Module, query: Query) -> list[Prediction]:
@@ -194,7 +188,7 @@ class PhotoClassification(HubTask):
         classes = imagenet.IMAGENETTE_CLASSES if self._is_unfetched else self._split[0].classes
         if len(classes) < 2:
             raise ZooError(
-                f"{self._split[0].root} has only the class {classes[0]!r}. Put the pictures of "
+                f"{self._split[0].place} has only the class {classes[0]!r}. Put the pictures of "
                 "at least two classes in a folder each."
             )
         size = self.config.data.image_size or architecture.image_size
@@ -211,16 +205,6 @@ class PhotoClassification(HubTask):
     @property
     def _is_unfetched(self) -> bool:
         return not (self.config.data.path or imagenet.imagenette_folder().is_dir())
-
-    @property
-    def _skipped(self) -> int:
-        return sum(files.skipped for files in self._listings.values())
-
-    def _list(self, folders: list[ClassFolder]) -> ImageFiles:
-        if (key := tuple(folders)) not in self._listings:
-            data = self.config.data
-            self._listings[key] = list_images(key, self._pool, data.white_level, data.rules)
-        return self._listings[key]
 
     @cached_property
     def _classes(self) -> tuple[str, ...]:
@@ -245,31 +229,20 @@ class PhotoClassification(HubTask):
         return TrainingImages(self._training, self._framing, self._pool, train.seed, *sizes)
 
     @cached_property
-    def _folders(self) -> tuple[list[ClassFolder], list[ClassFolder]]:
+    def _pictures(self) -> PictureSet:
         data = self.config.data
-        return image_folders(
-            data.paths or imagenet.fetch_imagenette(), data.top_folders, data.rules
-        )
-
-    @cached_property
-    def _validation_folders(self) -> list[ClassFolder]:
-        """If there are none, a share of the training pictures is held out."""
-        data = self.config.data
-        found = (
-            image_folders(path, data.top_folders, data.rules) for path in data.validation_paths
-        )
-        given = [folder for whole, held_out in found for folder in held_out or whole]
-        return given or self._folders[1]
+        data = data if data.paths else replace(data, path=str(imagenet.fetch_imagenette()))
+        return PictureSet(data, self._pool, data.top_folders, data.white_level)
 
     @cached_property
     def _split(self) -> tuple[ImageFiles, ImageFiles]:
-        """The training folders' pictures: those to train on, and any that are set aside."""
-        files = self._list(self._folders[0])
-        share = 0 if self._validation_folders else self.config.data.validation_share
+        """Of the pictures that are given to train on: those to keep, and any to set aside."""
+        files = self._pictures.train
+        share = 0 if self._pictures.has_validation else self.config.data.validation_share
         kept, held = stratified(files.labels, share)
         if share:
             log.info(
-                f"There is no folder to validate on, so {len(held):,} of {len(files):,} "
+                f"There is nothing to validate on, so {len(held):,} of {len(files):,} "
                 f"pictures are held out: a seeded {share:.0%} of each class."
             )
         return files.take(kept), files.take(held)
@@ -277,15 +250,10 @@ class PhotoClassification(HubTask):
     @cached_property
     def _training(self) -> ImageFiles:
         files = self._split[0].numbered_as(self._classes)
+        files = files.take(self._pictures.mixed(files))
         return files.take(sample(len(files), self.config.data.train_limit))
 
     @cached_property
     def _validation(self) -> ImageFiles:
-        folders = self._validation_folders
-        files = (self._list(folders) if folders else self._split[1]).numbered_as(self._classes)
+        files = (self._pictures.validation or self._split[1]).numbered_as(self._classes)
         return files.take(sample(len(files), self.config.data.test_limit))
-
-
-def _parts(folders: list[ClassFolder]) -> list[Path]:
-    """The folders around the classes; or those inside them, if that is where the splits are."""
-    return list(dict.fromkeys(path.parent if path.name == name else path for name, path in folders))

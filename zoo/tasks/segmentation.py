@@ -56,6 +56,10 @@ class VolumeData(OwnData):
     WANTED = "a folder of cases in KiTS19's layout"
     RESUMABLE = ("workers",)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.refuse_all_but_folders("volumes")
+
 
 @dataclass(frozen=True)
 class WindowEval(EvalConfig):

@@ -213,6 +213,11 @@ class Tokenizer:
         if template and any(each in template for each in self._markers.others if each.strip()):
             self._add_markers(map(self._backend.token_to_id, sorted(self.turn_format.tokens)))
 
+    def use_template(self, template: str) -> None:
+        """In place of all that it came with, that for tools too."""
+        self._source = replace(self._source, templates={})
+        self.chat_template = template
+
     def _add_markers(self, tokens: Iterable[int]) -> None:
         if new := [text for text in map(self.spelling, tokens) if text in self._markers.others]:
             self._markers.add(new)

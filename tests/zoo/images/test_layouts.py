@@ -101,15 +101,6 @@ def test_masks_are_never_pictures_of_a_class():
         found(top="classes")
 
 
-def test_a_table_of_labels_must_agree_with_the_folders():
-    write("a b")
-    (table := Path("set/metadata.csv")).write_text("file_name,label\na/0.png,cat\nb/0.png,dog\n")
-    assert found() == ["a b", ""]
-    table.write_text(table.read_text() + "b/1.png,cat\n")
-    with pytest.raises(ZooError, match="has a column label"):
-        found()
-
-
 def test_several_paths_are_joined_by_the_classes_names():
     write("first/Cat first/dog second/cat second/bird")
     files = listed(["set/first", "set/second"])

@@ -11,9 +11,18 @@ import pytest
 import tokenizers
 
 from tests.zoo.text import texts
-from tests.zoo.text.texts import CHATS, END, ROWS, examples, json_lines, read, table, write
+from tests.zoo.text.texts import (
+    CHATS,
+    END,
+    ROWS,
+    data_files,
+    examples,
+    json_lines,
+    read,
+    table,
+    write,
+)
 from zoo.data.text import corpus, rows
-from zoo.data.text.files import data_files
 from zoo.errors import ZooError
 from zoo.tokenizer import Tokenizer
 

@@ -9,10 +9,10 @@ import tokenizers
 
 import engine
 from engine import nn
+from tests.zoo.text.texts import data_files
 from zoo import lora
 from zoo.data.text.chats import make_ledger, read_chat
 from zoo.data.text.corpus import load_corpus
-from zoo.data.text.files import data_files
 from zoo.data.text.sequences import Windows
 from zoo.tokenizer import Tokenizer
 

@@ -4,8 +4,8 @@ import csv
 import io
 import json
 
+from zoo.data.sources import Sources
 from zoo.data.text.corpus import load_corpus
-from zoo.data.text.files import data_files
 from zoo.tokenizer import Tokenizer
 
 CONTEXT, END = 96, 256
@@ -73,6 +73,11 @@ def write(path, text, encoding="utf-8"):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(text.encode(encoding))
     return path
+
+
+def data_files(path, patterns):
+    found = Sources(str(path), files=patterns).find()
+    return [file.path for file in found.train], [file.path for file in found.validation]
 
 
 def read(path, tokenizer=None, special=False):

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,17 +20,15 @@ from zoo.data.layout import (
     split_named,
     splits_among,
 )
-from zoo.data.text import rows
 from zoo.errors import ZooError
 
 FORMAT = 1  # of an unpacked archive in the cache
 MAX_DEPTH = 8  # of the folders within a class's
-LAYOUT = "Pass --data with a folder that has a folder of pictures for each class."
+LAYOUT = "Pass --data with a folder of pictures for each class, or a table of them."
 _AS_CLASSES = "If they are the classes, add --set data.top_folders=classes."
 _INPUTS = {"image", "img", "jpegimage"}
 _TARGETS = {"mask", "label", "annotation", "segmentation", "gt", "ground_truth"}
 _UNSORTED = {*_INPUTS, "unknown", "unlabeled", "unlabelled", "all", "data", "test_image"}
-_TABLES = ("metadata.csv", "metadata.jsonl")
 
 log = logging.getLogger(__name__)
 
@@ -50,11 +48,11 @@ def image_folders(
     splits: Splits = {}
     given = each_path(paths)
     if rules == FORMER and len(given) == 1:
-        return _former_folders(_unpacked(Path(given[0])))
+        return _former_folders(unpacked(Path(given[0])))
     named = splits_among(Path(path).name for path in given)
     for path in given:
         own = named.get(Path(path).name, TRAIN) if TRAIN in named.values() else TRAIN
-        root = _unwrapped(_unpacked(Path(path)))
+        root = _unwrapped(unpacked(Path(path)))
         for split, folders in (_splits(root) if top == "auto" else _plain(root)).items():
             splits.setdefault(own if split == TRAIN else split, []).extend(folders)
     if TRAIN not in splits:  # As with only val, which is then what the user means.
@@ -172,21 +170,13 @@ def _check_classes(root: Path, inner: dict[str, set[str]], tests: list[str]) -> 
 
 
 def _check_are_classes(folders: list[ClassFolder]) -> None:
-    """Other layouts have their labels in pictures, or in a table as the datasets library does."""
+    """Another layout has its labels in pictures."""
     names = {_singular(folder.name): folder.path for folder in folders}
     if names.keys() & _INPUTS and (targets := sorted(names.keys() & _TARGETS)):
         raise ZooError(
             f"{names[targets[0]]} seems to hold the other folder's labels as pictures, and this "
             f"model gives a whole picture one class. {LAYOUT} {_AS_CLASSES}"
         )
-    for parent in dict.fromkeys(folder.path.parent for folder in folders):
-        for table in (parent / name for name in _TABLES if (parent / name).is_file()):
-            pairs = set(_folders_and_labels(table))
-            if any(len(set(side)) < len(pairs) for side in zip(*pairs, strict=True)):
-                raise ZooError(
-                    f"{table} has a column label that the folders do not follow, and only folders "
-                    f"give classes here. Sort the pictures by it. {_AS_CLASSES}"
-                )
 
 
 def _refuse_masks(folder: Path) -> None:
@@ -197,12 +187,6 @@ def _refuse_masks(folder: Path) -> None:
                 f"{inner[name]} seems to hold masks, which would be trained on as pictures of "
                 "the class. Move it out of the class's folder."
             )
-
-
-def _folders_and_labels(table: Path) -> Iterator[tuple[str, str]]:
-    for _, row in rows.read_rows(table, lambda names: len(names) > 1, "several columns"):
-        if isinstance(row, dict) and "label" in row and "/" in str(row.get("file_name")):
-            yield Path(str(row["file_name"])).parts[0], str(row["label"])
 
 
 def _unclear(root: Path, names: Iterable[str]) -> ZooError:
@@ -224,7 +208,7 @@ def _has_pictures(folder: Path, depth: int = MAX_DEPTH) -> bool:
     return any(_has_pictures(folder / name, depth - 1) for name in folders)
 
 
-def _unpacked(path: Path) -> Path:
+def unpacked(path: Path) -> Path:
     """An archive is unpacked once."""
     if path.is_file() and is_archive(path):
         archive, path = path, cache.entry("images", (FORMAT, cache.stamp(path)))

@@ -8,7 +8,7 @@ from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -48,6 +48,8 @@ class ImageFiles:
     labels: NDArray[np.int64]
     skipped: int = 0
     content: str = ""  # A digest of all that was listed: each picture's bytes, and its class.
+    title: str = ""  # Of the tables that list them, for messages.
+    sources: NDArray[np.int16] = field(default_factory=lambda: np.zeros(0, np.int16))  # If known.
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -60,7 +62,18 @@ class ImageFiles:
         return [os.path.join(self.root, self.name(index)) for index in indices]
 
     def take(self, indices: Indices) -> "ImageFiles":
-        return replace(self, spans=self.spans[indices], labels=self.labels[indices])
+        sources = self.sources[indices] if len(self.sources) else self.sources
+        return replace(
+            self, spans=self.spans[indices], labels=self.labels[indices], sources=sources
+        )
+
+    def shown(self, index: int) -> str:
+        """The picture's name, with its folder or its table."""
+        return "/".join(Path(self.name(index)).parts[-2:])
+
+    @property
+    def place(self) -> str:
+        return self.title or str(self.root)
 
     @property
     def digest(self) -> str:
@@ -79,9 +92,10 @@ class ImageFiles:
         for name in self.classes:
             if _key(name) not in numbers:
                 offer = suggest(name, classes) if len(classes) <= 50 else ""
+                what = f"the label {name!r} of {self.title}" if self.title else self.root / name
                 raise ZooError(
-                    f"{self.root / name} is not one of the {len(classes):,} classes that are "
-                    f"trained on. Rename or remove that folder. {offer}".rstrip()
+                    f"{what} is not one of the {len(classes):,} classes that are trained on. "
+                    f"Rename or remove it. {offer}".rstrip()
                 )
         table = np.array([exact.get(name, numbers[_key(name)]) for name in self.classes])
         return replace(self, classes=tuple(classes), labels=table[self.labels])
@@ -98,7 +112,7 @@ def list_images(
     parents = list(dict.fromkeys(folder.path.parent.absolute() for folder in folders))
     root, classes = Path(os.path.commonpath(parents)), _class_of_each(folders)
     numbers = {name: number for number, name in enumerate(sorted(set(classes)))}
-    names, ends, labels, stamps = bytearray(), array("q", [0]), array("q"), hashlib.sha256()
+    names, ends, labels = bytearray(), array("q", [0]), array("q")
     others = [each / name for each in parents for name in list_folder(each)[1] if is_picture(name)]
     for folder, name in zip(folders, classes, strict=True):
         found = list(_walk(root, folder.path.absolute().relative_to(root).as_posix(), MAX_DEPTH))
@@ -110,8 +124,6 @@ def list_images(
             names += os.fsencode(each)
             ends.append(len(names))
             labels.append(numbers[name])
-            with suppress(OSError):  # A broken link is named when it is decoded.
-                stamps.update(ascii(cache.stamp(os.path.join(root, each))).encode())
     if not labels:
         seen = f"pictures or files such as {others[0].name}, but" if others else "no pictures:"
         raise ZooError(
@@ -122,13 +134,47 @@ def list_images(
         message = "Passing over %d files that are not pictures in a class's folder, such as %s."
         log.warning(message, len(others), others[0])
     spans = np.column_stack([ends[:-1], ends[1:]])
-    stamps.update(os.fsencode(root) + names)
     files = ImageFiles(root, tuple(numbers), bytes(names), spans, np.array(labels))
+    return checked(files, workers, white, rules)
+
+
+def checked(files: ImageFiles, workers: Workers, white: float, rules: int = CURRENT) -> ImageFiles:
+    """Less those that cannot be decoded, which it names, and with the digest of their content."""
+    stamps = hashlib.sha256(os.fsencode(files.root) + files.names)
+    for index in range(len(files)):
+        with suppress(OSError):  # A broken link is named when it is decoded.
+            stamps.update(ascii(cache.stamp(*files.paths([index]))).encode())
     faults, extent, content = _findings(files, stamps.hexdigest(), workers, rules)
     if rules == CURRENT or extent.white == WHITE_OF_FLOATS:  # Whole numbers are read as they were.
-        check_range(extent, white, f"the pictures in {root}")
+        check_range(extent, white, f"the pictures in {files.place}")
     digest = hashlib.sha256(f"{content} {white}".encode() + files.labels.tobytes()).hexdigest()
     return _without_faults(replace(files, content=digest), faults)
+
+
+def joined(parts: Sequence[ImageFiles]) -> ImageFiles:
+    """Classes of the same name are one, in the order of the first part that has them."""
+    if len(parts) == 1:
+        return parts[0]
+    classes, names, ends, labels = dict[str, str](), bytearray(), array("q", [0]), []
+    for part in parts:
+        known = {_key(name): name for name in classes}
+        own = [name if name in classes else known.get(_key(name), name) for name in part.classes]
+        classes |= dict.fromkeys(own, "")
+        labels.append(np.array(list(map([*classes].index, own)))[part.labels])
+        for index in range(len(part)):
+            names += os.fsencode(*part.paths([index]))
+            ends.append(len(names))
+    return ImageFiles(
+        Path(),
+        tuple(classes),
+        bytes(names),
+        np.column_stack([ends[:-1], ends[1:]]),
+        np.concatenate(labels),
+        sum(part.skipped for part in parts),
+        hashlib.sha256(" ".join(part.content for part in parts).encode()).hexdigest(),
+        some(part.place for part in parts),
+        np.concatenate([part.sources for part in parts]),
+    )
 
 
 def pictures_in(folder: Path) -> list[str]:
@@ -205,7 +251,7 @@ def _findings(
 
 def _without_faults(files: ImageFiles, faults: dict[int, str]) -> ImageFiles:
     if len(faults) == len(files):
-        raise ZooError(f"no picture in {files.root} can be read. For one, {faults[0]}")
+        raise ZooError(f"no picture in {files.place} can be read. For one, {faults[0]}")
     sound = files.take(np.delete(np.arange(len(files)), list(faults)))
     used, labels = np.unique(sound.labels, return_inverse=True)
     if lost := [index for index in faults if files.labels[index] not in used]:
@@ -214,7 +260,7 @@ def _without_faults(files: ImageFiles, faults: dict[int, str]) -> ImageFiles:
     for fault in list(faults.values())[:FAULTS_NAMED]:
         log.warning("Skipping a picture: %s", fault)
     if faults:
-        log.warning(f"Pictures skipped in {files.root}: {len(faults):,} of {len(files):,}.")
+        log.warning(f"Pictures skipped in {files.place}: {len(faults):,} of {len(files):,}.")
     classes = tuple(files.classes[label] for label in used)
     if empty := sorted(set(files.classes) - set(classes)):
         log.warning(

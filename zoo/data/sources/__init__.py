@@ -7,7 +7,6 @@ for row in read_rows(found.train, needs=("prompt",)):
 """
 
 from zoo.data.sources.files import DataFile, Found, Row, read_rows
-from zoo.data.sources.hub import anchored
 from zoo.data.sources.settings import Sources
 
-__all__ = ["DataFile", "Found", "Row", "Sources", "anchored", "read_rows"]
+__all__ = ["DataFile", "Found", "Row", "Sources", "read_rows"]

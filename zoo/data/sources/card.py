@@ -25,15 +25,20 @@ class Subset:
     unread_options: list[str]
 
 
+def front_matter(card: Path) -> str:
+    """The YAML, if the card exists and says which files make which subsets."""
+    found = card.is_file() and _FRONT_MATTER.match(read_head(card).replace("\r\n", "\n"))
+    return found[1] if found and re.search("^configs:", found[1], re.MULTILINE) else ""
+
+
 def read_subsets(card: Path, names: Sequence[str]) -> list[Subset]:
     """Those that have some of the files so named. A copy may hold only a part of the data set."""
-    found = card.is_file() and _FRONT_MATTER.match(read_head(card))
-    if not (found and re.search("^configs:", found[1], re.MULTILINE)):
+    if not (text := front_matter(card)):
         return []
     import yaml
 
     try:
-        subsets = [_subset(each, names) for each in yaml.safe_load(found[1])["configs"] or ()]
+        subsets = [_subset(each, names) for each in yaml.safe_load(text)["configs"] or ()]
     except (
         yaml.YAMLError,
         RecursionError,

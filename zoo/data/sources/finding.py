@@ -9,11 +9,18 @@ from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from zoo.data.former import CURRENT, FORMER
-from zoo.data.layout import TRAIN, first_held_out, some
+from zoo.data.layout import TRAIN, first_held_out
 from zoo.data.sources.files import DataFile, Found
 from zoo.data.sources.published import Located, Part, locate
 from zoo.data.text import rows
-from zoo.data.text.files import former_files, holds_rows, readable, splits_in, splits_of_paths
+from zoo.data.text.files import (
+    divided,
+    find_files,
+    former_files,
+    holds_rows,
+    readable,
+    splits_of_paths,
+)
 from zoo.errors import ZooError
 
 if TYPE_CHECKING:
@@ -77,7 +84,7 @@ def _sides(
     chosen = first_held_out(set(named.values()))
     train, held_out = dict[object, DataFile](), dict[object, DataFile]()
     for number, (part, place) in enumerate(zip(parts, places, strict=True)):
-        own, held = _own_sides(number, part, place, patterns, notes)
+        own, held = sides_of_source(number, part, place, patterns, notes)
         if (split := TRAIN if part.split else named.get(place.path, TRAIN)) != TRAIN:
             own, held = [], own if split == chosen else []
             notes += [] if held else [f"Not training on {place.path}, which is named as held out."]
@@ -87,7 +94,7 @@ def _sides(
     return [file for key, file in train.items() if key not in held_out], list(held_out.values())
 
 
-def _own_sides(
+def sides_of_source(
     number: int, part: Part, place: Located, patterns: Sequence[str], notes: list[str]
 ) -> Sides:
     def described(path: Path, split: str = "") -> DataFile:
@@ -96,21 +103,31 @@ def _own_sides(
                 f"{path} is plain text, with no columns for --column, --template or --split. Give "
                 "those once for each --data, and leave them empty for this one."
             )
-        return DataFile(path, number, part.mapping, _partition(path, place.path), split)
+        file = DataFile(path, number, part.mapping, _partition(path, place.path), split)
+        others = [replace(file, mapping=each) for each in part.inherited if each.read]
+        if fitting := next(filter(_has_its_columns, others), None):
+            return fitting
+        if others:
+            notes.append(f"{path} lacks what --column or --template names, and is read as it is.")
+        return file
 
     if place.train:
         sides = [readable(list(side), place.path, notes) for side in (place.train, place.held_out)]
     elif os.path.isfile(place.path) and (part.split or part.validation_split):
-        (path,) = splits_in(place.path, patterns, notes)
+        (path,) = find_files(place.path, patterns, notes)
         train = [described(path, split) for split in (part.split or TRAIN).split("+")]
         return train, [described(path, each) for each in part.validation_split.split("+") if each]
     else:
-        splits = splits_in(place.path, patterns, notes)
-        chosen = first_held_out(set(splits.values()))
-        if unused := [file.name for file, split in splits.items() if split not in (TRAIN, chosen)]:
-            notes.append(f"Not training on files that are named as held out: {some(unused)}.")
-        sides = [[file for file in splits if splits[file] == split] for split in (TRAIN, chosen)]
+        sides = list(divided(find_files(place.path, patterns, notes), place.path, notes))
     return list(map(described, sides[0])), list(map(described, sides[1]))
+
+
+def _has_its_columns(file: DataFile) -> bool:
+    """Whatever else is wrong with it will be said when it is read."""
+    try:
+        return next(file.rows(lambda names: False, ""), None) is not None
+    except ZooError:
+        return False
 
 
 def _partition(path: Path, root: Path) -> tuple[tuple[str, str], ...]:

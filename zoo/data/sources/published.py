@@ -13,8 +13,8 @@ from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 
 from zoo.data.layout import HELD_OUT, TRAIN, UNLABELLED, some, split_named, visible, walk
-from zoo.data.sources.card import Subset, read_subsets
-from zoo.data.sources.hub import CARD, HubDataSet
+from zoo.data.on_hub import CARD, HubDataSet
+from zoo.data.sources.card import Subset, front_matter, read_subsets
 from zoo.data.sources.mapping import ColumnMap
 from zoo.errors import ZooError
 
@@ -37,6 +37,7 @@ class Part:
     split: str = ""
     validation_split: str = ""
     mapping: ColumnMap = ColumnMap()  # noqa: RUF009 (it is frozen)
+    inherited: tuple[ColumnMap, ...] = ()  # The first that fits a file is taken in its place.
 
     @property
     def title(self) -> str:
@@ -81,10 +82,10 @@ def locate(part: Part, patterns: Sequence[str], notes: list[str], scoring: bool 
 
 def _is_published(root: Path, part: Part) -> bool:
     is_asked = part.subset or part.split or part.validation_split
-    marks = (CARD, *_SAVED)
     return os.path.isdir(root) and bool(
         is_asked
-        or any(os.path.isfile(root / name) for name in marks)
+        or front_matter(root / CARD)
+        or any(os.path.isfile(root / name) for name in _SAVED)
         or any(any(root.glob(f"{folder}train*-00000-of-*")) for folder in ("", "data/"))
     )
 

@@ -1,13 +1,14 @@
 """The settings that say where a user's data is and how its rows are read."""
 
 import os
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
 from typing import Self
 
 from zoo.data.former import CURRENT, FORMER
 from zoo.data.layout import each_path
+from zoo.data.on_hub import HubDataSet
 from zoo.data.sources.files import DataFile, Found
-from zoo.data.sources.hub import HubDataSet
 from zoo.data.sources.mapping import ColumnMap, Template
 from zoo.data.sources.published import Part
 from zoo.data.text.rows import field_name
@@ -26,7 +27,7 @@ class Sources:
     validation_split: Each = ""
     weights: tuple[float, ...] = ()
     columns: dict[str, Each] = field(default_factory=dict)  # By the field that a task reads.
-    template: dict[str, Each] = field(default_factory=dict)  # Likewise.
+    template: str | dict[str, Each] = ""  # Likewise. One with no field makes the text.
     ignore_columns: tuple[str, ...] = ()
     rules: int = CURRENT
 
@@ -53,59 +54,90 @@ class Sources:
 
         return find(self, quiet)
 
-    def scored(self) -> list[DataFile]:
-        """Of each source, the split that is named, or else the one held out, or else all."""
+    def held_out(self) -> list[DataFile]:
+        """What `find` gives to validate on. Given `validation_path`, it looks nowhere else."""
         from zoo.data.sources.finding import scored
 
-        return scored(self.parts(), self.files, self.rules)
+        parts = self.validation_parts()
+        return scored(parts, self.files, self.rules) if parts else self.find(quiet=True).validation
 
     def pinned(self) -> Self:
         """With each data set on the hub at its present commit, so that a run keeps to that."""
+        return self._with_revisions(HubDataSet.pinned)
 
-        def pin(given: Each) -> Each:
-            if not isinstance(given, str):
-                return tuple(str(pin(each)) for each in given)
-            return str(on_hub.pinned()) if (on_hub := HubDataSet.named(given)) else given
+    def pinned_as(self, earlier: "Sources") -> Self:
+        """A data set that is named again, with no revision, stays at the one that it had."""
+        named = map(HubDataSet.named, (*earlier.paths, *earlier.validation_paths))
+        known = {each.repository: each for each in named if each}
+        return self._with_revisions(lambda x: x if x.revision else known.get(x.repository, x))
 
-        return replace(self, path=pin(self.path), validation_path=pin(self.validation_path))
+    def refuse_all_but_folders(self, task: str) -> None:
+        """For a task that takes the paths as they are, and would pass the other settings over."""
+        usual, taken = Sources(), ("path", "validation_path", "rules")
+        for key in (each.name for each in fields(Sources) if each.name not in taken):
+            if getattr(self, key) != getattr(usual, key):
+                raise ZooError(f"data.{key} is not for {task}. Leave it out.")
+        if on_hub := next(
+            filter(None, map(HubDataSet.named, self.paths + self.validation_paths)), None
+        ):
+            raise ZooError(f"{on_hub.repository} does not exist. Give {task} as a folder.")
 
     def parts(self) -> list[Part]:
         """Each source. Several subsets or splits of one path are a source each."""
-        paths = [each for each in _listed(self.path) if each]
-        if len(paths) == 1:
-            paths *= max(len(_listed(self.subset)), len(_listed(self.split)))
-        count, parts = len(paths), []
-        for number, path in enumerate(paths):
-            # A choice that is given once is for the data sets, and not for the files beside them.
-            is_aside = os.path.isfile(path) and not all(map(os.path.isfile, paths))
-            choices = (
-                "" if is_aside and isinstance(given, str) else _own(given, number, count, key)
-                for key in ("subset", "split", "validation_split")
-                for given in [getattr(self, key)]
-            )
-            subset, split, validation_split = choices
-            parts.append(Part(path, subset, split, validation_split, self._mapping(number, count)))
+        chosen = self._chosen()
+        parts = [replace(x, mapping=self._mapping(n, len(chosen))) for n, x in enumerate(chosen)]
         self._check_weights(parts)
         return list(dict.fromkeys(parts))
 
     def validation_parts(self) -> list[Part]:
-        """Those of `validation_path`, which are read as the first source is."""
-        mapping, subset = self._mapping(0, 0), _own(self.subset, 0, 0, "subset")
-        parts = []
+        """Those of `validation_path`. Each file is read by the first mapping that fits it."""
+        lists = (*self.columns.values(), *self._templates.values())
+        count = max((len(_listed(each)) for each in lists), default=1)
+        mappings = tuple(self._mapping(number, count) for number in range(count))
+        plain, parts = ColumnMap(ignored=mappings[0].ignored), []
         for path in self.validation_paths:
-            is_file, is_same = os.path.isfile(path), _name(path) in map(_name, self.paths)
-            split = "" if is_file else _own(self.validation_split, 0, 0, "validation_split")
-            parts.append(Part(path, subset if is_same else "", split, "", mapping))
-        return parts
+            same = [each for each in self._chosen() if _name(each.path) == _name(path)]
+            split = "" if os.path.isfile(path) else _listed(self.validation_split)[0]
+            for each in same or [Part(path, validation_split=split)]:
+                parts.append(Part(path, each.subset, each.validation_split, "", plain, mappings))
+        return list(dict.fromkeys(parts))
+
+    def _chosen(self) -> list[Part]:
+        paths = [each for each in _listed(self.path) if each]
+        if len(paths) == 1:
+            paths *= max(len(_listed(self.subset)), len(_listed(self.split)))
+
+        def own(key: str, number: int) -> str:
+            """A choice that is given once is for the data sets, and not for files beside them."""
+            is_aside = os.path.isfile(paths[number]) and not all(map(os.path.isfile, paths))
+            values = _listed(getattr(self, key))
+            return "" if is_aside and len(values) == 1 else _own(values, number, len(paths), key)
+
+        return [
+            Part(path, own("subset", n), own("split", n), own("validation_split", n))
+            for n, path in enumerate(paths)
+        ]
+
+    def _with_revisions(self, change: Callable[[HubDataSet], HubDataSet]) -> Self:
+        def changed(given: Each) -> Each:
+            if not isinstance(given, str):
+                return tuple(str(changed(each)) for each in given)
+            return str(change(on_hub)) if (on_hub := HubDataSet.named(given)) else given
+
+        return replace(self, path=changed(self.path), validation_path=changed(self.validation_path))
+
+    @property
+    def _templates(self) -> dict[str, Each]:
+        return {"text": self.template} if isinstance(self.template, str) else self.template
 
     def _mapping(self, number: int, count: int) -> ColumnMap:
         columns, templates = (
             {
                 field_name(name): own
-                for name, given in getattr(self, key).items()
+                for name, given in table.items()
                 if (own := _own(given, number, count, f"{key}.{name}"))
             }
-            for key in ("columns", "template")
+            for key, table in (("columns", self.columns), ("template", self._templates))
         )
         if both := [name for name in columns if name in templates]:
             raise ZooError(f"{both[0]} is given both a column and a template. Keep one of them.")
@@ -125,13 +157,12 @@ class Sources:
 
 
 def _listed(given: Each) -> tuple[str, ...]:
-    return (given,) if isinstance(given, str) else tuple(given)
+    return (given,) if isinstance(given, str) else tuple(given) or ("",)
 
 
 def _own(given: Each, number: int, count: int, key: str) -> str:
-    """A source's value. A `count` of 0 takes a list of any length."""
-    values = _listed(given) or ("",)
-    if count and len(values) not in (1, count):
+    values = _listed(given)
+    if len(values) not in (1, count):
         raise ZooError(
             f"data.{key} has {len(values)} values for {count} sources. Give one for all, or one "
             "for each --data, with an empty one where there is none."

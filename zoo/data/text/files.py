@@ -1,6 +1,5 @@
 """Finds the files of a text data set, and tells those of rows from those of plain text."""
 
-import logging
 import os
 import re
 import sysconfig
@@ -9,11 +8,9 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from zoo.data import former
-from zoo.data.former import CURRENT, FORMER
 from zoo.data.layout import (
     HELD_OUT,
     TRAIN,
-    each_path,
     first_held_out,
     some,
     split_named,
@@ -39,59 +36,15 @@ _READABLE = "Give plain text, JSONL, JSON, CSV, Parquet or Arrow"
 # Of the standard library: tests and tables of numbers, which teach little, and what is not its own.
 _NOT_LIBRARY = {"test", "tests", "idle_test", "encodings", "site-packages", "dist-packages"}
 
-log = logging.getLogger(__name__)
 
-
-def data_files(
-    paths: str | Sequence[str], patterns: Sequence[str], rules: int = CURRENT, quiet: bool = False
-) -> tuple[list[Path], list[Path]]:
-    """The files to train on, and those named as the split to validate on. It names the others."""
-    given, splits, notes = list(map(Path, each_path(paths))), dict[Path, str](), list[str]()
-    if rules == FORMER and len(given) == 1 and os.path.isdir(given[0]):
-        texts = [f for f in former.matching_files(given[0], patterns) if not other_format(f)]
-        if texts:
-            return former.split_files(texts, given[0], holds_rows)
-    named = _splits_of([path for path in given if not os.path.isdir(path)], None)
-    for path in given:
-        files = _find_files(path, patterns, notes)
-        splits |= _splits_of(files, path) if os.path.isdir(path) else {path: named[path]}
-    _check_one_kind(list(splits), ", ".join(map(str, given)))
+def divided(files: list[Path], root: Path, notes: list[str]) -> tuple[list[Path], list[Path]]:
+    """Of a folder's files, those to train on and those to validate on. It names the others."""
+    splits = _splits_of(files, root) if os.path.isdir(root) else dict.fromkeys(files, TRAIN)
     chosen = first_held_out(set(splits.values()))
     if unused := [file.name for file, split in splits.items() if split not in (TRAIN, chosen)]:
         notes.append(f"Not training on files that are named as held out: {some(unused)}.")
-    for note in () if quiet else notes:
-        log.warning(note)
     train = [file for file, split in splits.items() if split == TRAIN]
     return train, [file for file, split in splits.items() if split == chosen]
-
-
-def outside(files: list[Path], paths: Sequence[str], rules: int) -> list[Path]:
-    """Of the files to train on, those that are not also given to validate on, unless all are."""
-    roots = [Path(path).resolve() for path in paths if rules == CURRENT]
-    return [
-        f for f in files if not any(f.resolve().is_relative_to(root) for root in roots)
-    ] or files
-
-
-def scored_files(
-    paths: str | Sequence[str], patterns: Sequence[str], rules: int = CURRENT
-) -> list[Path]:
-    """Of each path, the files that it sets aside, or else all."""
-    found = (data_files(path, patterns, rules) for path in each_path(paths))
-    files = list(dict.fromkeys(file for train, held_out in found for file in held_out or train))
-    _check_one_kind(files, ", ".join(each_path(paths)))
-    return files
-
-
-def find_files(path: Path, patterns: Sequence[str]) -> list[Path]:
-    """Those to train on, with nothing said of the others."""
-    return data_files(str(path), patterns, quiet=True)[0]
-
-
-def splits_in(path: Path, patterns: Sequence[str], notes: list[str]) -> dict[Path, str]:
-    """The split of each of a folder's files. A file that is given alone is trained on."""
-    files = _find_files(path, patterns, notes)
-    return _splits_of(files, path) if os.path.isdir(path) else {path: TRAIN}
 
 
 def splits_of_paths(paths: Sequence[Path]) -> dict[Path, str]:
@@ -111,7 +64,7 @@ def former_files(path: Path, patterns: Sequence[str]) -> tuple[list[Path], list[
     return former.split_files(texts, path, holds_rows) if texts else None
 
 
-def _find_files(path: Path, patterns: Sequence[str], notes: list[str]) -> list[Path]:
+def find_files(path: Path, patterns: Sequence[str], notes: list[str]) -> list[Path]:
     """The file itself, or the folder's data that matches a pattern, in a fixed order."""
     if os.path.isfile(path):
         if kind := _unread_format(path):
@@ -216,16 +169,14 @@ def _check_one_kind(files: list[Path], source: str) -> None:
         )
 
 
-def _splits_of(files: list[Path], root: Path | None) -> dict[Path, str]:
+def _splits_of(files: list[Path], root: Path) -> dict[Path, str]:
     """By a folder's name, or by a word in the file's, as in wiki.valid.raw.
 
     Nothing is held out unless something is named for training, or the rest is a folder's rows.
     """
-    has_rows = bool(root and holds_rows(files[0]))
-    top = len(Path(os.path.commonpath(files)).parts) if root else 0
-    folders = {
-        file: file.parts[top:-1][: None if has_rows else 1] if root else () for file in files
-    }
+    has_rows = holds_rows(files[0])
+    top = len(Path(os.path.commonpath(files)).parts)
+    folders = {file: file.parts[top:-1][: None if has_rows else 1] for file in files}
     by_folder = splits_among({name for names in folders.values() for name in names})
     splits = {}
     for file in files:
@@ -236,7 +187,7 @@ def _splits_of(files: list[Path], root: Path | None) -> dict[Path, str]:
     is_bare = {f: by_folder.keys() & folders[f] or not split_named(_stem(f))[1] for f in files}
     if TRAIN not in splits.values():  # Then blood_test.csv is data, and only test.csv is not.
         splits = {file: splits[file] if has_rows and is_bare[file] else "" for file in files}
-    elif root and not has_rows and not all(splits.values()):  # Such as "Turing test.txt".
+    elif not has_rows and not all(splits.values()):  # Such as "Turing test.txt".
         partnered = splits_among(file.name for file in files)
         splits = {f: splits[f] if is_bare[f] or f.name in partnered else "" for f in files}
     if all(split in HELD_OUT for split in splits.values()):
