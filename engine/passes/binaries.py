@@ -33,7 +33,7 @@ def building(
         cache.write("kernels", key, binary)
 
     def add(source: str) -> int:
-        key = cache.digest(cache.compiler_version(), backend, target, source)
+        key = cache.digest(cache.compiler_version(cache.FROM_SOURCE), backend, target, source)
         if key not in places:
             if (stored := _recent.get(key) or cache.read("kernels", key)) is not None:
                 built[key] = stored

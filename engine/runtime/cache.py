@@ -14,6 +14,8 @@ _FORMAT = "v3"
 _DIGEST_BYTES = 32
 _BLOCK, _TRIMS_PER_FILL = 4096, 32
 _ENTRY = re.compile(r"[0-9a-f]{64}")
+_FROM_GRAPHS = ("base", "graph", "passes", "kernels", "ir", "targets", "runtime")
+FROM_SOURCE = ("targets/llvm",)  # all that a kernel's text goes through, so it outlives the rest
 
 
 def digest(*parts: object) -> str:
@@ -21,12 +23,11 @@ def digest(*parts: object) -> str:
 
 
 @functools.cache
-def compiler_version() -> str:
+def compiler_version(folders: tuple[str, ...] = _FROM_GRAPHS) -> str:
     """A hash of the code that decides what a graph compiles to, and of LLVM's version."""
     import llvmlite
 
     root = Path(__file__).parents[1]
-    folders = ("base", "graph", "passes", "kernels", "ir", "targets", "runtime")
     files = [file for name in folders for file in (root / name).rglob("*.py")]
     return digest(llvmlite.__version__, *(file.read_bytes() for file in sorted(files)))
 

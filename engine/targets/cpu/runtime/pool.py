@@ -33,7 +33,7 @@ def _native_code() -> bytes:
             f"define internal void @relax() nounwind {{\n{hint}\nret void\n}}\n{declaration}",
         ]
     )
-    key = cache.digest(cache.compiler_version(), target, source)
+    key = cache.digest(cache.compiler_version(cache.FROM_SOURCE), target, source)
     if (binary := cache.read("kernels", key)) is None:
         from engine.targets.llvm.compiler import compile_module
 
