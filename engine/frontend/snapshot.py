@@ -195,6 +195,9 @@ class Snapshot:
                 self._judge(module.__name__, "*")
 
     def _visit_class(self, kind: type) -> None:
+        if not isinstance(kind.__module__, str):  # as Cython's metaclass has it
+            self.doubt = f"uses {kind.__name__}"
+            return
         if not is_engine(kind.__module__) and not _is_followed(kind):
             self._judge(kind.__module__, kind.__name__)
         for base in filter(_is_followed, kind.__mro__):

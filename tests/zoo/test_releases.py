@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 import tomllib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,8 @@ import zoo as library
 from tests.zoo import former_data
 from tests.zoo.language import references
 from tests.zoo.samples import contents, metrics
+from zoo.config.overrides import Overrides, resolve
+from zoo.config.recipes import find_recipe
 from zoo.runs.folder import RunFolder
 from zoo.tasks import make_task
 
@@ -145,3 +148,64 @@ def test_a_run_of_the_first_release_keeps_the_data_that_it_took(zoo, write, dige
     anew = zoo("train", "run/config.toml", "--dry-run")
     assert anew.code == today.code
     assert "rules = 1" not in anew.out
+
+
+@pytest.mark.parametrize(
+    ("name", "task"),
+    [
+        *(("mnist", "small_images"), ("stdlib", "language"), ("images", "images")),
+        *(("labelled", "labelled_text"), ("masked", "masked_text"), ("questions", "questions")),
+        ("volumes", "volumes"),
+    ],
+)
+def test_the_first_releases_config_of_each_task_keeps_its_settings(name, task):
+    Path("run").mkdir()
+    path = shutil.copy(RELEASES / f"0.1.0/configs/{name}.toml", "run/config.toml")
+    stored, config = (
+        tomllib.loads(Path(path).read_text("utf-8")),
+        RunFolder(Path("run")).read_config(),
+    )
+    read = json.loads(json.dumps(config.to_table()))
+    assert (stored["format"], read["format"], read["task"]) == (1, 2, {"name": task})
+    assert read["data"].get("name") == {"mnist": "mnist", "stdlib": "stdlib"}.get(name)
+    assert Path(read["data"]["path"]).name == stored["data"]["path"]
+    del stored["data"]["name"], stored["data"]["path"]
+    for section in stored.keys() - {"format", "description"}:
+        for key, value in stored[section].items():  # A key that the task lacks did nothing.
+            assert read[section].get(key, value and None) == value, key
+    RunFolder(Path("run")).write_config(config)
+    assert RunFolder(Path("run")).read_config() == config
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [("cifar", {}), ("quickstart", {}), ("bert", {}), ("bert", {"data.path": "a.csv"})],
+)
+def test_the_first_releases_recipes_mean_what_todays_do(name, flags):
+    Path("a.csv").write_text("text,label\na,0\nb,1\n")
+    paths = RELEASES / f"0.1.0/recipes/{name}.toml", find_recipe(name)
+    former, today = (resolve(path, Overrides(flags=flags)) for path in paths)
+    assert replace(former, description="") == replace(today, description="")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "task", "data"),
+    [
+        (
+            'base = "bert"\ndata.name = "questions"\n[when.questions]\ntrain.seed = 7',
+            "questions",
+            "",
+        ),
+        ('base = "quickstart"\ndata.name = "text"\n[when.text]\ntrain.seed = 7', "language", ""),
+        (
+            'base = "gpt2"\ndata.name = "stdlib"\n[when.stdlib]\ntrain.seed = 7',
+            "language",
+            "stdlib",
+        ),
+        ('model.name = "MnistNet"\ndata.name = "mnist"\ntrain.seed = 7', "small_images", "mnist"),
+    ],
+)
+def test_a_users_recipe_whose_data_chose_the_task_still_does(recipe, task, data):
+    Path("mine.toml").write_text(recipe)
+    config = resolve(Path("mine.toml"), Overrides())
+    assert (config.task.name, config.data.name, config.train.seed) == (task, data, 7)

@@ -8,7 +8,7 @@ from typing import Any
 from zoo.config.code import TASKS, Code, file_of, is_code, name_of, not_named
 from zoo.config.migration import FORMER_NAMES
 from zoo.config.recipes import anchor_paths, files_named, merge, name_in, read_recipe
-from zoo.config.schema import SECTIONS, Config
+from zoo.config.schema import SECTIONS, Choice, Config
 from zoo.config.sections import Amount, OwnData
 from zoo.config.toml import MAX_DEPTH, MAX_LINE_LENGTH, Table, read_toml
 from zoo.config.values import Typed, check_keys, convert
@@ -74,7 +74,7 @@ def resolve(path: Path | None, overrides: Overrides) -> Config:
     """
     config = first_reading(path, overrides)
     task = task_class(config)
-    name = task.choose(config) if hasattr(task, "choose") else config.task.name
+    name = task.choose(config) if issubclass(task, Choice) else config.task.name
     overrides = replace(overrides, flags={**overrides.flags, "task.name": name}, code=config.code)
     conditions = [name, config.data.name, *_conditions(config, overrides)]
     recipe = _read(path, conditions, overrides, config.code)

@@ -99,6 +99,14 @@ class TaskForm:
     models: ClassVar[dict[str, type]] = {}
 
 
+class Choice(TaskForm):
+    """Stands for whichever task fits a new run's model and data."""
+
+    @staticmethod
+    def choose(config: Any) -> str:
+        raise NotImplementedError
+
+
 def _read_task(table: Table, code: Code) -> Named:
     name, arguments = table.get("name"), {k: v for k, v in table.items() if k != "name"}
     definition: Any
@@ -115,7 +123,7 @@ def _read_task(table: Table, code: Code) -> Named:
 
 def _is_known(task: type | None) -> bool:
     """A task's settings are not known before it is chosen, or without its code."""
-    return task is not None and not hasattr(task, "choose")
+    return task is not None and not issubclass(task, Choice)
 
 
 def section_kinds(recipe: type[Config]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 from zoo import hub
 from zoo.config.overrides import Overrides, resolve
 from zoo.config.recipes import find_recipe
-from zoo.config.schema import Config, TaskForm
+from zoo.config.schema import Choice, Config
 from zoo.data.text.detection import detect_kind, label_kind
 from zoo.errors import ZooError
 from zoo.models import family_of
@@ -32,7 +32,7 @@ class _Recipe(Config):
     data: SeveralLabelsData
 
 
-class AnyEncoderTask(TaskForm):
+class AnyEncoderTask(Choice):
     Recipe = _Recipe
     kinds = ("encoder",)
 
@@ -43,7 +43,7 @@ class AnyEncoderTask(TaskForm):
         return detect_kind(files, data.named_columns, data.label_columns)
 
 
-class AnyClassifier(TaskForm):
+class AnyClassifier(Choice):
     Recipe = _Recipe
     kinds = ("encoder", "image")
 

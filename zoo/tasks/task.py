@@ -29,6 +29,7 @@ Batch = dict[str, Tensor]  # Each has a row for each example.
 Prediction = dict[str, float] | ZooError  # The probability of each class, or why there are none.
 Item = TypeVar("Item")
 
+_ATTACHED = ("config", "settings", "home", "placement", "frozen")
 _TRAINERS_LOGS = ("step", "epoch", "loss", "train_loss", "val_loss", "lr", "grad_norm")
 
 
@@ -82,6 +83,8 @@ class Task(TaskForm):
 
     def attach(self, config: Config, home: Path | None, placement: Placement) -> Self:
         """Called before all else. `home` is the folder of a run that has begun, or of a model."""
+        if "_host_logs" not in vars(self) and (own := [n for n in _ATTACHED if n in vars(self)]):
+            raise ZooError(f"the trainer sets a task's `{own[0]}`. Give yours another name.")
         self.config, self.home, self.placement = config, home, placement
         self.settings = self.Settings(**config.task.arguments)
         self.frozen: dict[str, nn.Module] = {}
@@ -111,7 +114,7 @@ class Task(TaskForm):
         """For a task with `kinds`: the settings of a new run's model, such as its head."""
         return architecture
 
-    @property
+    @cached_property
     def tokenizer(self) -> Tokenizer:
         """That of the model, for a task whose `kinds` read text."""
         return self._builder.tokenizer

@@ -82,6 +82,8 @@ def rate_factor(group: GroupConfig, step_schedule: StepSchedule, done: int) -> f
 def _assign(model: nn.Module, config: Config) -> dict[str, dict[str, Tensor]]:
     """Gives each trainable parameter to the first group that has a pattern for it."""
     trainable = {name: value for name, value in model.named_parameters() if value.requires_grad}
+    if not trainable:
+        raise ZooError("the model has no parameter that requires a gradient, so nothing can learn.")
     left = dict(trainable)
     members: dict[str, dict[str, Tensor]] = {}
     for label, entry in config.optimizer.items():

@@ -17,7 +17,7 @@ from zoo.config.overrides import (
     task_class,
 )
 from zoo.config.recipes import built_in_recipes, find_recipe
-from zoo.config.schema import Config
+from zoo.config.schema import Choice, Config
 from zoo.devices import ranks
 from zoo.devices.hardware import choose_devices, choose_dtype
 from zoo.errors import ZooError
@@ -100,7 +100,7 @@ def _resumed_config(folder: RunFolder, recipe: Path | None, overrides: Overrides
 def _may_have_begun(recipe: Config, saved: Config) -> bool:
     if not (recipe.model.name == saved.model.name or saved.finetune.model):
         return False
-    if hasattr(task := task_class(recipe), "choose"):
+    if issubclass(task := task_class(recipe), Choice):
         return saved.model.kind in task.kinds
     return (recipe.task.name, recipe.data.name) == (saved.task.name, saved.data.name)
 
@@ -133,7 +133,7 @@ def _on_devices(config: Config, dry_run: bool) -> tuple[Config, str]:
 
 def _check_strategy(config: Config) -> None:
     train, task = config.train, task_class(config)
-    if train.strategy == "tensor" and (task.kinds or task.models) and "decoder" not in task.kinds:
+    if train.strategy == "tensor" and "decoder" not in task.kinds:
         raise ZooError(
             f"--strategy tensor splits language models, not {config.title}. Use data or fsdp."
         )

@@ -67,6 +67,8 @@ class Loop:
         engine.manual_seed(config.train.seed)
         self.model = placement.place(task.build_model())
         sort_in_parts(self.model, 1 if placement.strategy == "tensor" else placement.count)
+        if not task.kinds:  # It may be, or hold, a model that was loaded in eval mode.
+            self.model.train()
         task.place_frozen()
         self.groups = OptimizerGroups(self.model, config, schedule)
         optimizers = list(self.groups.optimizers.values())

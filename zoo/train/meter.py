@@ -13,7 +13,7 @@ from zoo.devices.hardware import DTYPES
 from zoo.devices.placement import Placement
 
 LAP_SECONDS = 1.0  # The speed is logged at most so often.
-_PRODUCT_SIDES = {"cuda": 4096}  # A square product that reaches the device's peak.
+_PRODUCT_SIDES = {"cuda": 8192}  # A square product that reaches the device's peak.
 _PRODUCT_SIDE = 1024
 _PRODUCT_RUNS = 4
 

@@ -13,7 +13,7 @@ from zoo.devices.hardware import precision
 from zoo.errors import ZooError
 from zoo.optim import Optimizer
 from zoo.tasks.losses import Loss
-from zoo.train.recompute import recomputing_blocks
+from zoo.train.recompute import blocks_of, recomputing_blocks
 
 MAX_LOSS_SCALE = 2.0**24
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -45,8 +45,14 @@ class TrainStep:
         self._train, self._reduction = train, reduction
         self._names = [name for name, each in model.named_parameters() if each.requires_grad]
         self._parameters = [each for each in model.parameters() if each.requires_grad]
-        self._unused: set[str] = set()
+        self._unused: list[str] = []
+        self._has_warned = False
         self.logs: Logs = {}  # Of the last step: the gradients' norm, and what the loss logged.
+        if train.checkpoint_activations and not blocks_of(model):
+            raise ZooError(
+                "train.checkpoint_activations computes the blocks of a model's nn.ModuleList or "
+                "nn.Sequential again, and this model has none. Leave it out."
+            )
         device = str(self._parameters[0].device)
         is_scaled = train.dtype == "fp16"  # Its small gradients would round to zero.
         self.scaler = engine.amp.GradScaler(device, max_scale=MAX_LOSS_SCALE) if is_scaled else None
@@ -73,6 +79,9 @@ class TrainStep:
         engine.realize(self._halted, *self._sums)  # Only now: a dry run takes no memory.
         loss: Tensor
         loss, self.logs = self._accumulate(batches) if self._sums else self._whole(*batches)
+        if self._unused and not self._has_warned:  # Logging inside `jit` would stop it replaying.
+            self._has_warned = True
+            log.warning("The loss does not depend on %s, which will not learn.", some(self._unused))
         return loss
 
     def _accumulate(self, batches: Iterable[Any]) -> tuple[Tensor, Logs]:
@@ -103,9 +112,8 @@ class TrainStep:
         """Zeros for the parameters that the loss does not depend on."""
         found = engine.autograd.grad(loss, self._parameters, allow_unused=True)
         unused = [name for name, each in zip(self._names, found, strict=True) if each is None]
-        if not self._unused.issuperset(unused):
-            self._unused.update(unused)
-            log.warning("The loss does not depend on %s, which will not learn.", some(unused))
+        if unused != self._unused:
+            self._unused = unused
         pairs = zip(self._parameters, found, strict=True)
         return [engine.zeros_like(each) if grad is None else grad for each, grad in pairs]
 

@@ -177,7 +177,16 @@ def test_a_loss_sees_python_values_that_change():
     ] * 2
 
 
-def test_a_steady_loss_is_traced_only_at_first():
+def test_a_steady_loss_is_traced_only_at_first_even_with_a_layer_that_it_leaves_out(caplog):
+    class Spare(Line):
+        def build_model(self):
+            model = super().build_model().eval()
+            model[0].spare = nn.Linear(1, 1)
+            return model
+
+        def begin(self, model):
+            assert model.training
+
     calls = []
     sys.setprofile(
         lambda frame, event, _: (
@@ -185,10 +194,11 @@ def test_a_steady_loss_is_traced_only_at_first():
         )
     )
     try:
-        fit(Line(), steps=40, settings={"eval.every_epochs": 0})
+        fit(Spare(), steps=40, settings={"eval.every_epochs": 0})
     finally:
         sys.setprofile(None)
     assert len(calls) <= 6
+    assert caplog.text.count("does not depend on 0.spare.weight") == 1
 
 
 def test_other_data_is_not_resumed_on():
@@ -217,6 +227,8 @@ def test_other_data_is_not_resumed_on():
         ({"loss": lambda self, model, batch: 1.0}, "must give a tensor"),
         ({"loss": lambda self, model, batch: self.log(lr=batch["x"])}, "logs lr itself"),
         ({"loss": lambda self, model, batch: self.log(n=1)}, "log only tensors"),
+        ({"build_model": lambda self: nn.Tanh()}, "nothing can learn"),
+        ({"__init__": lambda self: setattr(self, "config", 1)}, "Give yours another name"),
         ({"Settings": type("Settings", (), {})}, "must be a dataclass"),
     ],
 )
