@@ -28,7 +28,7 @@ class Pairs(Protocol[X]):
 
 
 class Scores(NamedTuple):
-    """weights = softmax(capped(query · key × scale) + bias) × factors, over the keys in reach."""
+    """weights = softmax(capped(query · key × scale) × gates + bias) × factors, within reach."""
 
     scale: float
     causal: bool = False  # drops each key after its query
@@ -48,11 +48,13 @@ class Scores(NamedTuple):
         return 0 if self.causal else self.before
 
     def of(self, pairs: Pairs[X], products: X, scale: float) -> tuple[X, X | None]:
-        """The scores, and any slopes of the cap. `scale` is what the products still lack of it."""
+        """The scores, and their slopes unless 1. `scale` is what the products still lack of it."""
         gains = None
         if self.cap:
             products, scale = pairs.apply(Op.TANH, products * (scale / self.cap)), self.cap
             gains = pairs.apply(Op.SUB, 1.0, products * products)
+        if (gates := pairs.term("gates")) is not None:
+            products, gains = products * gates, gates if gains is None else gains * gates
         bias = pairs.term("bias")
         if scale != 1:
             scores = pairs.apply(Op.FMA, products, scale, 0.0 if bias is None else bias)
@@ -87,6 +89,7 @@ class Operands(NamedTuple):
     value: Node  # [batch, shared heads, keys, value features]
     bias: Node | None = None  # [batch, heads, queries, keys], widened; -inf hides a key
     factors: Node | None = None  # the same: dropout's
+    gates: Node | None = None  # the same: 0 where a score is replaced by its bias
     documents: Node | None = None  # see `document_bounds`; there are as many queries as keys
 
     @property
@@ -98,6 +101,7 @@ class Operands(NamedTuple):
         every = {
             "bias": self.bias,
             "factors": self.factors,
+            "gates": self.gates,
             "peaks": peaks and across(peaks, self.pairs),
         }
         return {name: node for name, node in every.items() if node}

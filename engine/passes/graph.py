@@ -38,6 +38,10 @@ class Graph:
         """For some outputs, the input that they may overwrite."""
         return {self.outputs[output]: self.inputs[source] for output, source in options.donations}
 
+    def replacing(self, replacements: Mapping[Node, Node]) -> Graph:
+        """Each replacement is computed where its node was, from this graph's nodes."""
+        return Rewriter().graph(self, replacements) if replacements else self
+
 
 class Rewriter:
     """Makes nodes anew, simplified and with common subexpressions merged (CSE).
@@ -55,11 +59,14 @@ class Rewriter:
         self._rule, self._kept = rule, kept
         self._by_content: dict[object, Node] = {}
 
-    def graph(self, old: Graph) -> Graph:
+    def graph(self, old: Graph, replacements: Mapping[Node, Node] = {}) -> Graph:
         inputs = tuple(map(self.add, old.inputs))
         for node in old.nodes:
             self.origin = node.origin
-            self.enter(node)
+            if node in replacements:
+                self.made[node] = self.add(replacements[node])
+            else:
+                self.enter(node)
         outputs, effects = (tuple(map(self.add, nodes)) for nodes in (old.outputs, old.effects))
         return Graph(inputs, outputs, effects, old.scalars)
 

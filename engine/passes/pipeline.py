@@ -16,7 +16,9 @@ from engine.passes.lowering import lower
 from engine.passes.memory import assign_slots, share_memory, workspace
 from engine.passes.options import Options
 from engine.passes.padding import pad_rows
+from engine.passes.pieces import compute_in_pieces
 from engine.passes.reading import read
+from engine.passes.recognition import recognize_attention
 from engine.passes.recomputation import attempts
 from engine.passes.segments import sort_scatters
 from engine.passes.storage import choose_storage
@@ -29,6 +31,8 @@ def simplify(graph: Graph, options: Options) -> Graph:
 
 PASSES: Sequence[Callable[[Graph, Options], Graph]] = (
     simplify,
+    recognize_attention,
+    compute_in_pieces,
     sort_scatters,
     pad_rows,
     lower,

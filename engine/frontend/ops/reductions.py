@@ -29,6 +29,7 @@ from engine.frontend.recorded import recorded
 from engine.graph.movement import expand, reshape
 from engine.graph.node import Node, Shape, apply, where
 from engine.graph.primitives import reduce
+from engine.graph.softmax import less_maximum, normalized, softmax_gradient, spread
 
 if TYPE_CHECKING:
     from engine.frontend.tensor import Tensor
@@ -228,17 +229,12 @@ def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     return reduced((apply(Op.LOG, total) + peak).cast(dtype), dims, keepdim)
 
 
-def _spread(x: Node, combine: Op, dims: Shape) -> Node:
-    """A reduction, repeated over the elements that went into it."""
-    return expand(reduce(x, combine, dims), x.shape)
-
-
 def _logits(name: str, input: Tensor, dim: int, dtype: DType | None) -> tuple[Node, Node, Shape]:
     """The input, the same widened and less its maximum, and the dimensions."""
     x = unwrap(input).cast(dtype or wide_range(input)._dtype)
     require_floating(name, x.dtype)
     dims, wide = axes(dim, x.ndim), x.detach().cast(widened(x.dtype))
-    return x, wide - _spread(wide, Op.MAX, dims), dims
+    return x, less_maximum(wide, dims), dims
 
 
 @numpy_spellings
@@ -248,10 +244,9 @@ def softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
 
     def rule(g: Node, x: Node, y: Node) -> Node:
         g, y = g.cast(widened(x.dtype)), y.cast(widened(x.dtype))
-        return (y * (g - _spread(g * y, Op.ADD, dims))).cast(x.dtype)
+        return softmax_gradient(g, y, dims).cast(x.dtype)
 
-    weights = apply(Op.EXP, shifted)
-    value = weights / _spread(weights, Op.ADD, dims)
+    value = normalized(shifted, dims)
     return wrap(with_gradient("softmax", x, value.cast(x.dtype), rule))
 
 
@@ -262,7 +257,7 @@ def log_softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
 
     def rule(g: Node, x: Node, y: Node) -> Node:
         g, y = g.cast(widened(x.dtype)), y.cast(widened(x.dtype))
-        return (g - apply(Op.EXP, y) * _spread(g, Op.ADD, dims)).cast(x.dtype)
+        return (g - apply(Op.EXP, y) * spread(g, Op.ADD, dims)).cast(x.dtype)
 
     total = reduce(apply(Op.EXP, shifted), Op.ADD, dims)
     value = shifted - expand(apply(Op.LOG, total), x.shape)

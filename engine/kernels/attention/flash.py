@@ -68,7 +68,9 @@ class Pass(ABC):
         self.problem, self.role, self.tiling = work.problem, work.role, work.tiling
         self.scores = scores = work.problem.scores
         # Plain scores stay unscaled, and their factor goes into the exponential's multiplication.
-        self.is_plain = not (self.problem.operands.bias or scores.cap)
+        self.is_plain = not (
+            self.problem.operands.bias or self.problem.operands.gates or scores.cap
+        )
         self.is_plain &= scores.scale > 0 and self.problem.query.dtype.is_half
         self.zero, self.layout = k.const(0, int32), self.layout_for(self.tiling.columns)
         self.rows = self.block.positions(self.layout, 0, tile.place.position)

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from engine.base.dtypes import float64
 from engine.base.opcodes import Op
 from engine.graph.attention import Operands, Scores
-from engine.graph.movement import pad, take
+from engine.graph.movement import concatenate, pad, reshape, take
 from engine.graph.node import Node
 from engine.ir.builder import Builder
 from engine.ir.functions import approximate
 from engine.ir.program import Array, Operand, Value
+from engine.kernels.attention.spans import spans_of
 from engine.kernels.routine import Formula
 
 MAX_FEATURES = 256
@@ -84,21 +86,29 @@ class Problem:
     def terms(self) -> dict[str, Node]:
         return self.operands.terms(self.peaks)
 
+    @cached_property
+    def spans(self) -> list[Node] | None:
+        """As `spans_of`. Documents have two, which serve queries and keys alike."""
+        documents, bias = self.operands.documents, self.operands.bias
+        if documents:
+            return [reshape(take(documents, 1, n, 1), (self.batch, self.keys)) for n in (0, 1)]
+        return spans_of(bias) if bias and not self.to_bias else None
+
     @property
     def limits_before(self) -> bool:
         """Whether a query may be kept from some keys before it."""
-        return self.scores.before is not None or self.operands.documents is not None
+        return self.scores.before is not None or self.spans is not None
 
     @property
     def limits_after(self) -> bool:
-        return self.scores.after is not None or self.operands.documents is not None
+        return self.scores.after is not None or self.spans is not None
 
     def hides_keys(self, step: int) -> bool:
         """Whether a walk over the keys, so many at a time, meets any past a query's last."""
         return self.limits_after or self.keys % step != 0
 
     def flops(self, with_keys: int, with_values: int) -> int:
-        """Of so many products on the side of the keys, and of the values, with no documents."""
+        """Of so many products on each side, as if no spans were skipped."""
         before, after = self.scores.before, self.scores.after
         pairs = self.queries * self.keys // (1 + self.scores.causal)
         if before is not None and after is not None:
@@ -120,9 +130,13 @@ class Extras(NamedTuple):
 
     @property
     def operands(self) -> list[Node]:
-        """They come last. The padding belongs to the last document."""
-        documents, length = self.problem.operands.documents, self.problem.queries
-        return [pad(documents, 2, 0, self.length - length, length - 1)] if documents else []
+        """They come last: any spans, as [batch, span, padded length]."""
+        problem, lines = self.problem, []
+        ends = problem.keys, problem.keys, problem.queries, problem.queries
+        for span, end in zip(problem.spans or (), ends, strict=False):
+            padded = pad(span, 1, 0, self.length - span.shape[1], end - 1)
+            lines.append(reshape(padded, (problem.batch, 1, self.length)))
+        return [concatenate(lines, 1)] if lines else []
 
     @property
     def formulas(self) -> list[Node]:
@@ -130,9 +144,9 @@ class Extras(NamedTuple):
         return [take(take(x, 2, 0, self.queries), 3, 0, self.keys) for x in terms]
 
     def bound(self, operands: Sequence[Array], formulas: Sequence[Formula]) -> Scoring:
-        documents = operands[-1] if self.problem.operands.documents else None
+        spans = operands[-1] if self.problem.spans else None
         terms = dict(zip(self.problem.terms, formulas, strict=True))
-        return Scoring(self.problem, terms, documents, self.length)
+        return Scoring(self.problem, terms, spans, self.length)
 
 
 @dataclass(frozen=True)
@@ -145,39 +159,40 @@ class Scoring:
 
     problem: Problem
     terms: Mapping[str, Formula]
-    documents: Array | None
-    length: int  # of a row of `documents`
+    spans: Array | None
+    length: int  # of each of the spans
 
     def first_key(self, batch: Value, query: Value) -> Value:
-        return self._first(batch, query, self.problem.scores.before)
+        return self._first(self._span(0, batch, query), query, self.problem.scores.before)
 
     def last_key(self, batch: Value, query: Value) -> Value:
-        return self._last(batch, query, self.problem.scores.after, self.problem.keys)
+        end = self._span(1, batch, query)
+        return self._last(end, query, self.problem.scores.after, self.problem.keys)
 
     def first_query(self, batch: Value, key: Value) -> Value:
-        return self._first(batch, key, self.problem.scores.after)
+        return self._first(self._span(2, batch, key), key, self.problem.scores.after)
 
     def last_query(self, batch: Value, key: Value) -> Value:
-        return self._last(batch, key, self.problem.scores.before, self.problem.queries)
+        end = self._span(3, batch, key)
+        return self._last(end, key, self.problem.scores.before, self.problem.queries)
 
-    def _first(self, batch: Value, position: Value, reach: int | None) -> Value:
-        k = position.builder
-        start = self._document(batch, position, 0) if self.documents else k.const(0, position.dtype)
-        if reach is None:
-            return start
-        return k.maximum(position - reach, start) if reach or self.documents else position
+    def _first(self, start: Value | None, position: Value, reach: int | None) -> Value:
+        if start is None and reach == 0:
+            return position
+        start = position.builder.const(0, position.dtype) if start is None else start
+        return start if reach is None else position.builder.maximum(position - reach, start)
 
-    def _last(self, batch: Value, position: Value, reach: int | None, count: int) -> Value:
-        k = position.builder
-        last = k.const(count - 1, position.dtype)
-        end = self._document(batch, position, 1) if self.documents else last
-        return end if reach is None else k.minimum(position + reach, end)
+    def _last(self, end: Value | None, position: Value, reach: int | None, count: int) -> Value:
+        end = position.builder.const(count - 1, position.dtype) if end is None else end
+        return end if reach is None else position.builder.minimum(position + reach, end)
 
-    def _document(self, batch: Value, position: Value, which: int) -> Value:
-        k, first = position.builder, position[0] if position.lanes > 1 else position
-        assert self.documents
-        offset = (batch.cast(k.index) * 2 + which) * self.length + first.cast(k.index)
-        return k.load(self.documents, offset, position.lanes).cast(position.dtype)
+    def _span(self, which: int, batch: Value, position: Value) -> Value | None:
+        if not (self.spans and self.problem.spans):
+            return None
+        k, count = position.builder, len(self.problem.spans)
+        first = position[0] if position.lanes > 1 else position
+        offset = (batch.cast(k.index) * count + which % count) * self.length + first.cast(k.index)
+        return k.load(self.spans, offset, position.lanes).cast(position.dtype)
 
 
 class Vector(NamedTuple):

@@ -174,8 +174,8 @@ class Work:
         if paired:
             rank = k.where((rank % 2).eq(0), rank // 2, last - rank // 2)
         head, first = matrix // self.parts, k.const(0, number.dtype)
-        # Only documents differ between rows of the batch.
-        batch = head // self.heads if problem.operands.documents else first
+        # Only spans differ between rows of the batch.
+        batch = head // self.heads if problem.spans else first
         if self.role.owns_keys:
             row, stop = rank * rows, k.const(ceil_div(problem.queries, columns), number.dtype)
             end: Value | int = ceil_div(problem.queries, columns) - 1

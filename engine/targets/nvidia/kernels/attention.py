@@ -24,8 +24,8 @@ _SHORT = 64  # queries and keys, which would leave three quarters of Hopper's ti
 
 
 def _holds_more(problem: Problem) -> bool:
-    """Whether a step has one more tile in registers: dropout's factors, or the cap's slopes."""
-    return bool(problem.operands.factors or problem.scores.cap)
+    """Whether a step has one more tile in registers: dropout's factors, or the scores' slopes."""
+    return bool(problem.operands.factors or problem.operands.gates or problem.scores.cap)
 
 
 def _hopper(problem: Problem, role: Role, size: int) -> Iterator[Tiling]:
