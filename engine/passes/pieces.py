@@ -8,7 +8,7 @@ follow the same rules as the parts of a group's devices, so no formula of a loss
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from engine.base.dtypes import widened
@@ -38,6 +38,10 @@ _REMADE = ELEMENTWISE | MOVEMENT | {Op.GATHER, Op.SCATTER, Op.REDUCE}
 def compute_in_pieces(graph: Graph, options: Options) -> Graph:
     limits = LIMITS[options.target.simt]
     seeds = [node for node in graph.nodes if _is_seed(node) and _huge(node)[1] > limits.nbytes]
+    if seeds:  # logits are what a softmax is taken of
+        peaks = (x for x in graph.nodes if x.op is Op.REDUCE and x.arg.combine is Op.MAX)
+        softened = _leading_to(peaks) & _leading_to(x for x in graph.nodes if x.op is Op.EXP)
+        seeds = [node for node in seeds if node.op is Op.ATTENTION or node in softened]
     while seeds:
         regions = filter(None, (_region(graph, seeds, dim, limits) for dim in _dims(seeds[0])))
         if not (region := max(regions, key=lambda region: region.count, default=None)):
@@ -51,13 +55,19 @@ def compute_in_pieces(graph: Graph, options: Options) -> Graph:
 def _is_seed(node: Node) -> bool:
     """A backward pass that gives a bias's gradient, or a linear layer that widens its input."""
     if node.op is Op.ATTENTION:
-        return bool(node.arg.to_bias)
+        operands, _ = node.arg.parts(node.sources)
+        width = max(operands.key.shape[3], operands.value.shape[3])
+        return node.arg.to_bias and min(operands.pairs[2:]) >= 4 * width  # or else all are as large
     if node.op is not Op.CONTRACT or node.arg.windows or node.ndim < 2 or not node.numel:
         return False
     shared = set(node.arg.left) & set(node.arg.right)
     sizes = dict(zip(node.arg.right, node.sources[1].shape, strict=True))
     depth = math.prod(sizes[label] for label in shared)
     return not shared & set(node.arg.result) and node.shape[-1] >= 2 * depth
+
+
+def _leading_to(ends: Iterable[Node]) -> set[Node]:
+    return set(ancestors(ends, lambda node: node.sources if node.op in _REMADE else ()))
 
 
 def _huge(seed: Node) -> tuple[int, int]:
@@ -94,10 +104,9 @@ def _region(graph: Graph, seeds: list[Node], dim: int, limits: Limits) -> _Regio
         region = tried(limits.summed_rows)
     if not region:
         return None
-    softens = any(x.op is Op.REDUCE and x.arg.combine is Op.MAX for x in region.exits)
     kept = nbytes // region.count + sum(x.numel * widened(x.dtype).itemsize for x in region.sums)
     saves = kept - sum(x.nbytes for x in region.sums) <= 0.75 * nbytes
-    return region if saves and (softens or not is_product) else None
+    return region if saves else None
 
 
 class _Region:
@@ -208,9 +217,10 @@ class _Pieces:
                 new.add(exchange)
         for number in range(region.count):
             made: dict[tuple[Node, Placement], Node] = {}
-            for node, pieces in found.items():
-                result = region.strategies[node].result
-                piece = self._piece(node, result, turn, number, made)
+            results = [region.strategies[node].result for node in found]
+            # All that they read comes first, so that a loss and its gradient can share a kernel.
+            own = [self._piece(*x, turn, number, made) for x in zip(found, results, strict=True)]
+            for (node, pieces), result, piece in zip(found.items(), results, own, strict=True):
                 if isinstance(result, Partial):
                     piece = piece.cast(widened(piece.dtype))
                     piece = apply(result.combine, pieces.pop(), piece) if number else piece
@@ -251,7 +261,7 @@ class _Pieces:
             piece = part_of(node, wanted, number)
             if node.op is not Op.CONST and not region.is_large(node):
                 # With a copy, all pieces share their kernels, and no two rounds their products.
-                piece = piece.copy(Copy("layout", turn))
+                piece = self.new.add(piece.copy(Copy("layout", turn)))
         made[node, wanted] = piece
         return piece
 
