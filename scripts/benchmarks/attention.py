@@ -10,6 +10,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import engine
+from benchmarks.attention_variants import variants
 from benchmarks.race import Contender, Options, disagreement, race
 from benchmarks.reference import TORCH_DTYPES
 from benchmarks.tables import duration, print_table, verdict
@@ -95,4 +96,4 @@ def attention(options: Options) -> bool:
     names = [each.name for each in contenders]
     columns = ["ours / best other", "our time", "first run", "difference"]
     print_table(["batch x tokens x heads x features", *names, *columns], rows)
-    return all(error <= tolerance for error in errors)
+    return variants(options, tolerance) and all(error <= tolerance for error in errors)

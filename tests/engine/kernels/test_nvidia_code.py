@@ -12,6 +12,7 @@ import engine
 import engine.nn.functional as F
 from engine.frontend.realize import buffer_node
 from engine.graph.flat import FlatGraph, storage_of
+from engine.graph.grouped import by_rows, over_rows
 from engine.passes.options import Options
 from engine.passes.pipeline import compile_plan
 from engine.targets import registry
@@ -42,13 +43,10 @@ def image(*shape):
 
 
 def compiled(result, target, *others):
-    nodes = [storage_of(x._node) for x in (result, *others)]
+    flat = FlatGraph.of([storage_of(x._node) for x in (result, *others)])
+    backend = registry.backend("cuda" if target.simt else "cpu")
     with engine.no_grad():
-        return compile_plan(
-            FlatGraph.of(nodes),
-            [],
-            Options(registry.backend("cuda" if target.simt else "cpu"), target),
-        )
+        return compile_plan(flat, sorted(flat.scalars), Options(backend, target))
 
 
 def assert_assembles_well(ptxas, folder, ptx, target):
@@ -138,6 +136,73 @@ def test_attention_is_three_kernels_on_tensor_cores(ptxas, tmp_path, name, featu
         assert_assembles_well(ptxas, tmp_path, ptx, target)
         assert launch.shared_bytes <= target.shared_bytes
         assert all(instruction in ptx for instruction in [*wanted, "ex2.approx", "st.global.v"])
+
+
+def attention_plan(target, length, features, values, **options):
+    views = [tensor(2, length, 4, n).transpose(1, 2).detach() for n in (features, features, values)]
+    if options.pop("bias", False):
+        views.append(tensor(4, length, length))
+    if options.pop("mask", False):
+        options["attn_mask"] = tensor(2, 1, length, length, dtype=engine.bool)
+    if options.pop("documents", False):
+        options["documents"] = tensor(2, length, dtype=engine.int64)
+    y = F.scaled_dot_product_attention(*(x.requires_grad_() for x in views), **options)
+    first, *others = (
+        y,
+        *engine.autograd.grad(y, views, tensor(2, length, 4, values).transpose(1, 2)),
+    )
+    return compiled(first, target, *others)
+
+
+VARIANTS = {
+    "window": {"is_causal": True, "window": 40},
+    "documents": {"is_causal": True, "documents": True},
+    "dropout": {"dropout_p": 0.1},
+    "mask and dropout": {"dropout_p": 0.1, "mask": True},
+    "bias": {"bias": True},
+    "cap": {"is_causal": True, "softcap": 50.0, "window": 40},
+}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+@pytest.mark.parametrize(
+    "sizes",
+    [(1024, 64, 64), (1024, 128, 128), (1024, 256, 256), (1024, 192, 128), (49, 32, 32)],
+    ids=str,
+)
+@pytest.mark.parametrize("name", VARIANTS)
+def test_the_variants_of_attention_assemble_without_spills(ptxas, tmp_path, name, sizes, target):
+    plan = attention_plan(TARGETS[target], *sizes, **VARIANTS[name])
+    launches = [launch for launch in plan.launches if launch.name.startswith("attention")]
+    assert len(launches) == 3
+    for launch in launches:
+        assert_assembles_well(
+            ptxas, tmp_path, plan.binaries[launch.binary].decode(), TARGETS[target]
+        )
+
+
+@pytest.mark.exhaustive
+def test_attention_that_is_too_wide_to_fuse_stays_on_the_tensor_cores():
+    plan = attention_plan(TARGETS["sm_90"], 1024, 512, 512, is_causal=True)
+    assert sum("wgmma" in launch.name for launch in plan.launches) == 6
+    assert max(plan.sizes) == 2 * (2 * 4 * 1024 * 1024)  # scores in 16 bits
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+@pytest.mark.parametrize(("rows", "groups"), [(16384, 8), (1024, 128), (8, 128)])
+def test_grouped_products_assemble_without_spills(ptxas, tmp_path, rows, groups, target):
+    x, weights, bounds = (
+        tensor(1, rows, 2048),
+        tensor(1, groups, 2048, 768),
+        tensor(1, groups + 1, dtype=engine.int32),
+    )
+    y = by_rows(x._node, weights._node, bounds._node)
+    plan = compiled(engine.Tensor._of(over_rows(x._node, y, bounds._node)), target)
+    assert len(plan.launches) == 2 and all("mma" in launch.name for launch in plan.launches)
+    for binary in plan.binaries:
+        assert_assembles_well(ptxas, tmp_path, binary.decode(), target)
 
 
 def decoding_step(rows, quantized):

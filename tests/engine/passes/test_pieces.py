@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import engine
+from engine.frontend.repeats import forget_plans
 from engine.passes import pieces
-from engine.passes.plans import forget_plans
 from tests.engine.oracle import sample, to_engine, to_torch
 
 BATCH, LENGTH, WIDTH, CLASSES = 4, 96, 8, 1000

@@ -10,7 +10,7 @@ import engine.nn.functional as F
 from engine.base.opcodes import Op
 from engine.graph.flat import FlatGraph, storage_of
 from engine.graph.node import Node
-from engine.passes import inspection, pipeline, plans, reading
+from engine.passes import inspection, pieces, pipeline, plans, reading
 from tests.engine.baselines import OPTIONS
 
 
@@ -19,7 +19,7 @@ def training_step():
     table = engine.randn(1031, 64).bfloat16().realize().requires_grad_()
     tokens = engine.randint(1031, (2, 1, 512)).realize()
     x = F.embedding(tokens, table)
-    x = F.layer_norm(F.scaled_dot_product_attention(x, x, x, is_causal=True), (64,))
+    x = F.layer_norm((x @ x.mT).softmax(-1) @ x, (64,))
     logits = F.linear(x, table).flatten(0, 2)
     loss = F.cross_entropy(logits, tokens.flatten()) + logits.float().square().mean()
     (gradient,) = engine.autograd.grad(loss, [table])
@@ -27,7 +27,8 @@ def training_step():
 
 
 @pytest.mark.parametrize("target", ["avx2", "sm_90", "opencl"])
-def test_each_stage_is_sound_and_stays_as_it_was(target):
+def test_each_stage_is_sound_and_stays_as_it_was(target, monkeypatch):
+    monkeypatch.setitem(pieces.LIMITS, True, pieces.Limits(1 << 20, 512, 512))
     stages = pipeline.stages(reading.read(training_step(), []), OPTIONS[target])
     seen = [(name, graph, inspection.describe(graph)) for name, graph in stages]
     for name, graph, text in seen:
