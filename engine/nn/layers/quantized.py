@@ -95,6 +95,10 @@ class QuantizedMatrix(Module):
     def forward(self, input: Tensor, bias: Tensor | None = None) -> Tensor:
         return _product(input, self.words, bias, self.format, self.shape)
 
+    def grouped(self, input: Tensor, offs: Tensor, bias: Tensor | None = None) -> Tensor:
+        """As `F.grouped_mm`, where each group has an equal run of the matrix's outputs."""
+        return _grouped_product(input, self.words, offs, bias, self.format, self.shape)
+
 
 @recorded
 def _product(
@@ -114,26 +118,34 @@ def _product(
     y = with_gradient("quantized", [x], times(x, "in", "out"), lambda g: [times(g, "out", "in")])
     return wrap(add_bias(y, bias))
 
-    def grouped(self, input: Tensor, offs: Tensor, bias: Tensor | None = None) -> Tensor:
-        """As `F.grouped_mm`, where each group has an equal run of the matrix's outputs."""
-        (x,), words = lower_precision(unwrap(input)), self.words._node
-        (outputs, inputs), groups = self.shape, offs.shape[-1] if offs.ndim else 0
-        if x.ndim not in (2, 3) or x.shape[-1] != inputs or not groups or outputs % groups:
-            raise ShapeError(
-                f"expected an input [rows, {inputs}] and offs for a count of groups that divides "
-                f"{outputs}, but got {list(x.shape)} and {list(offs.shape)}"
-            )
-        same_device(x, words)
-        bounds, rows = group_bounds(offs, groups, x), in_parts(x)
 
-        def times(left: Node, order: tuple[int, ...], backward: bool) -> Node:
-            matrix = unpack(words, self.format, self.shape, _supported(x.dtype), backward)
-            matrices = permute(reshape(matrix, (groups, outputs // groups, inputs)), order)
-            return by_rows(left, for_each_part(matrices, bounds), bounds)
+@recorded
+def _grouped_product(
+    input: Tensor,
+    packed: Tensor,
+    offs: Tensor,
+    bias: Tensor | None,
+    form: BlockFormat,
+    shape: tuple[int, int],
+) -> Tensor:
+    (x,), words = lower_precision(unwrap(input)), packed._node
+    (outputs, inputs), groups = shape, offs.shape[-1] if offs.ndim else 0
+    if x.ndim not in (2, 3) or x.shape[-1] != inputs or not groups or outputs % groups:
+        raise ShapeError(
+            f"expected an input [rows, {inputs}] and offs for a count of groups that divides "
+            f"{outputs}, but got {list(x.shape)} and {list(offs.shape)}"
+        )
+    same_device(x, words)
+    bounds, rows = group_bounds(offs, groups, x), in_parts(x)
 
-        y = times(rows, (0, 2, 1), False)
-        y = with_gradient("quantized", [rows], y, lambda g: [times(g, (0, 1, 2), True)])
-        return wrap(reshape(add_group_bias(y, bias, bounds), (*x.shape[:-1], y.shape[2])))
+    def times(left: Node, order: tuple[int, ...], backward: bool) -> Node:
+        matrix = unpack(words, form, shape, _supported(x.dtype), backward)
+        matrices = permute(reshape(matrix, (groups, outputs // groups, inputs)), order)
+        return by_rows(left, for_each_part(matrices, bounds), bounds)
+
+    y = times(rows, (0, 2, 1), False)
+    y = with_gradient("quantized", [rows], y, lambda g: [times(g, (0, 1, 2), True)])
+    return wrap(reshape(add_group_bias(y, bias, bounds), (*x.shape[:-1], y.shape[2])))
 
 
 def _supported(dtype: DType) -> DType:
