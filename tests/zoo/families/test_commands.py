@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 
 import numpy as np
+import peft
 import pytest
 
 import engine
@@ -106,6 +107,13 @@ def test_it_fine_tunes(flags, tmp_path):
     assert invoke("export", run, "--out", out).code == 0
     assert loss_of(out) == pytest.approx(loss_of(run), abs=2e-3)
     assert_transformers_agrees(out, out)
+    if flags == "--lora 4":
+        assert invoke("export", run, "--adapter", "--out", tmp_path / "adapter").code == 0
+        adapted = peft.PeftModel.from_pretrained(samples.load("model"), tmp_path / "adapter")
+        tokens = [list(PROMPT.encode())]
+        wanted = samples.logits_of(samples.load(out), tokens)
+        np.testing.assert_allclose(samples.logits_of(adapted, tokens), wanted, atol=2e-4)
+        assert_transformers_agrees(tmp_path / "adapter", out)
 
 
 @pytest.mark.exhaustive
