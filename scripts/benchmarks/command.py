@@ -32,6 +32,7 @@ WORKLOADS = QUICK | {
     "tiles": ("custom_tiles:custom_tiles",),
     "gpt2": ("gpt:gpt_step", "124m"),
     "llama": ("llama:llama_step",),
+    "decoders": ("decoders:decoder_steps",),
     "layers": ("layers:layer_products",),
     "recipe": ("recipe:whole_recipe",),
     **{
@@ -83,7 +84,7 @@ def bench(
     epochs: Annotated[float | None, Option(help="For recipe and finetune.")] = None,
     model: Annotated[
         str | None,
-        Option(help="For decode, serve and soak: a model, or a size such as 8b. For plain: a row."),
+        Option(help="A model, a size such as 8b or Qwen3:8b, or for plain a row."),
     ] = None,
     quantize: Annotated[str | None, Option(help="For those: int8, int4 or nf4.")] = None,
     llama_bench: Annotated[

@@ -1,30 +1,37 @@
-"""A model by its name, or a Llama preset with random weights, which needs no file or network."""
+"""A model by its name, or a preset with random weights, which needs no file or network."""
 
 import json
+from typing import Any
 
 import engine
 from zoo import hub
 from zoo.devices.hardware import DTYPES
 from zoo.loading import load_language
-from zoo.models import LlamaConfig
+from zoo.models import FAMILIES
 from zoo.models.decoders.initialization import DEVIATION
 from zoo.models.decoders.interface import LanguageModel
-from zoo.quantize.models import fill
+from zoo.quantize.models import fill, own_tensors
 from zoo.tokenizer import Tokenizer
 from zoo.tokenizer.chat_template import PLAIN_TEMPLATE
 
 CONTEXT = 8192  # of every preset, as the small ones would not hold a prompt with tools
 
 
+def preset(name: str, **changes: Any) -> Any:
+    """Of FAMILY:SIZE, such as Qwen3:8b, or of a size of Llama. None for any other name."""
+    family, _, size = name.rpartition(":")
+    kind = FAMILIES.get(family or "Llama")
+    return kind.config.preset(size, **changes) if kind and size in kind.config.PRESETS else None
+
+
 def language_model(
     name: str, device: str, dtype: str, quantize: str | None
 ) -> tuple[LanguageModel, Tokenizer]:
-    if name not in LlamaConfig.PRESETS:  # By default a GGUF file's 16-bit matrices stay so.
+    if not (config := preset(name, context=CONTEXT)):  # A GGUF file's 16-bit matrices stay so.
         return load_language(name, device, None if dtype == "fp32" else dtype, quantize)
-    config = LlamaConfig.preset(name, context=CONTEXT)
     hub.check_room(config, device, DTYPES[dtype], quantize)
     model = hub.outline(config)
-    shapes = {key: parameter.shape for key, parameter in model.named_parameters()}
+    shapes = {key: parameter.shape for key, parameter in own_tensors(model).items()}
 
     def make(key: str) -> engine.Tensor:
         if len(shapes[key]) == 1:

@@ -99,7 +99,7 @@ def llama_step(options: Options) -> bool:
 
     makers = [partial(work.peer, each) for each in (False, True)[: 1 + options.compiled]]
     if options.on_gpu:  # Three sets of weights, moments and activations would not fit 80 GB.
-        peers = [_race_alone(make, options) for make in makers]
+        peers = [race_alone(make, options) for make in makers]
         race([ours := work.ours()], options, CHECKED_STEPS)
     else:
         ours, *peers = [work.ours(), *(make() for make in makers)]
@@ -115,7 +115,7 @@ def llama_step(options: Options) -> bool:
     return agree
 
 
-def _race_alone(make: Callable[[], Contender], options: Options) -> Contender:
+def race_alone(make: Callable[[], Contender], options: Options) -> Contender:
     """Keeps a peer's results, and gives its memory back."""
     race([contender := make()], options, CHECKED_STEPS)
     contender = replace(contender, run=lambda: None)

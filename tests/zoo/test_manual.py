@@ -24,12 +24,13 @@ from tests.engine.baselines import OPTIONS
 from tests.engine.oracle import sample
 from tests.zoo import samples
 from tests.zoo.conftest import invoke
+from tests.zoo.families import samples as families
 from tests.zoo.serve import servers
 from zoo.cli import app
 from zoo.config.overrides import Overrides, first_reading, resolve
 from zoo.config.recipes import find_recipe
 from zoo.loading import load_language
-from zoo.models import Bert, BertConfig, CifarNet
+from zoo.models import FAMILIES, Bert, BertConfig, CifarNet
 from zoo.serve.server import Server, Settings
 
 ROOT = Path(__file__).parents[2]
@@ -37,7 +38,11 @@ PAGES = {
     page.relative_to(ROOT).as_posix(): page.read_text(encoding="utf-8")
     for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 }
-EXAMPLES = "zoo/models/perceptron.py", "engine/frontend/ops/softsign.py"
+EXAMPLES = (
+    "zoo/models/perceptron.py",
+    "engine/frontend/ops/softsign.py",
+    "zoo/models/decoders/seed_oss.py",
+)
 _FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
@@ -208,7 +213,7 @@ def test_the_architectures_dumps_are_true(run_examples, monkeypatch, capsys):
 
 def test_an_operation_is_added_as_the_page_says(tmp_path):
     root = shutil.copytree(ROOT / "engine", tmp_path / "copy" / "engine").parent
-    (root / EXAMPLES[1]).write_text(blocks("docs/extending.md", "python")[1], encoding="utf-8")
+    (root / EXAMPLES[1]).write_text(blocks("docs/extending.md", "python")[2], encoding="utf-8")
     imported = "from engine.frontend.ops.softsign import softsign\n"
     for name, mark, addition in [
         ("__init__.py", "__all__ = [", imported + '__all__ = ["softsign",'),
@@ -234,6 +239,16 @@ def test_the_added_model_works(run_examples, digits):
         subprocess.check_output([*command, "--data", digits, "--dry-run", "--json"])
     )
     assert outline["parameters"] == 785 * 64 + 65 * 10
+
+
+def test_the_added_family_works(monkeypatch):
+    exec(blocks("docs/extending.md", "python")[1], names := {"__name__": __name__})
+    monkeypatch.setitem(FAMILIES, "SeedOss", names["SEED_OSS"])
+    monkeypatch.setitem(families.SAMPLES, "SeedOss", ("seed_oss", {"attention_out_bias": True}))
+    reference = families.save(families.configure("SeedOss"), Path("model"))
+    flags = "--max-tokens", 8, "--temperature", 0, "--json"
+    tokens = invoke("generate", "model", "Hello", *flags).json["tokens"]
+    assert tokens == families.continuation(reference, list(b"Hello"), 8)
 
 
 def test_the_recipes_are_sound():

@@ -46,11 +46,15 @@ def write_adapter(
     config, origin = model.config, origin_of(model)
     named = replace(config, library=base.library) if isinstance(base, ImageSettings) else config
     names = family_of(config).weight_names(named)
+    if origin.adapts_part:
+        names = replace(names, modules=names.whole_modules)
     tensors, whole = _tensors(model, names)
     try:
         settings = _settings(model, names, whole) | _task(named)
     except ValueError as error:
         raise ZooError(f"{error}. Save the model merged instead.") from error
+    if origin.adapts_part:
+        settings["exclude_modules"] = ".*(vision|visual|audio|multi_modal).*"
     settings |= {"base_model_name_or_path": lineage.base, "revision": lineage.revision or None}
     legal = {name: each for name, each in origin.files.items() if name.upper().startswith(_LEGAL)}
     with new_folder(path) as scratch:

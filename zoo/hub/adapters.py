@@ -239,7 +239,8 @@ def _match(
         name = ours.get(theirs := names.usual(f"{factor[1]}.weight" if factor else key), "")
         layer = name.removesuffix(".weight")
         if not name or (factor and layer not in adaptable):
-            if factor or not theirs.endswith(names.ignored):
+            is_skipped = names.skipped and re.match(names.skipped, theirs)
+            if not is_skipped and (factor or not theirs.endswith(names.ignored)):
                 problems.append(f"{key} is not expected")
             continue
         wanted = shapes[name]

@@ -19,6 +19,7 @@ from zoo.weights import PICKLE_SUFFIXES
 
 MAX_SIDE_BYTES = 2**26  # of a model's side files together, which it holds in memory
 RUN_SIDE_FILES = "side_files"  # In a run folder they lie apart, where they overwrite nothing.
+PART_KEY = "zoo_began_as_text_model"  # in a run's config.json
 # The files that are written from the model's settings and by its tokenizer.
 DESCRIPTION = ("config.json", "generation_config.json", *FILES, f"{TEMPLATE_FOLDER}/*.jinja")
 # Of weights in any format. Beside newer weights, other programs would load these.
@@ -40,6 +41,7 @@ def read_origin(folder: Path, architecture: Settings) -> Origin:
         return Origin(str(folder))
     whole = read_object(folder / "config.json")
     settings = text_model(whole, family_of(architecture), folder / "config.json")
+    is_part, began_as_part = settings is not whole, bool(settings.pop(PART_KEY, False))
     path = folder / "generation_config.json"
     older = generation_in(settings) if isinstance(architecture, LanguageSettings) else {}
     generation = read_object(path) if path.exists() else older
@@ -65,7 +67,8 @@ def read_origin(folder: Path, architecture: Settings) -> Origin:
         generation,
         files,
         (*too_large, *foreign),
-        settings is not whole,
+        is_part,
+        is_part or began_as_part,
     )
 
 

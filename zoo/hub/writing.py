@@ -14,7 +14,7 @@ from zoo.gguf import writing
 from zoo.gguf.file import is_gguf
 from zoo.hub.architectures import PREPROCESSOR_FILES
 from zoo.hub.cards import Lineage, card_files
-from zoo.hub.origins import MAX_SIDE_BYTES, RUN_SIDE_FILES, WEIGHT_SUFFIXES
+from zoo.hub.origins import MAX_SIDE_BYTES, PART_KEY, RUN_SIDE_FILES, WEIGHT_SUFFIXES
 from zoo.models.base import Model, Settings
 from zoo.models.decoders.interface import LanguageModel, LanguageSettings
 from zoo.models.images.interface import ImageModel, ImageSettings
@@ -87,7 +87,9 @@ def describe_run(
 ) -> None:
     """All of a hub folder but the weights. A run's have zoo's names, in whose place transformers
     would draw random ones, so it is sent to a file that does not exist. timm has no such key."""
-    own = dict.fromkeys(("dtype", "torch_dtype"), "float32")
+    own: dict[str, Any] = dict.fromkeys(("dtype", "torch_dtype"), "float32")
+    if origin.adapts_part:
+        own[PART_KEY] = True
     if "model_type" in config.to_hub():
         own[WEIGHTS_KEY] = RUN_MARK
     _write_side_files(config, origin, folder / RUN_SIDE_FILES)

@@ -19,6 +19,7 @@ class Origin:
     files: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # such as the licence
     left_out: tuple[str, ...] = ()  # the side files that are too large, or links to elsewhere
     is_part: bool = False  # whether the checkpoint also has parts that see or hear
+    adapts_part: bool = False  # whether that one, or the one that this run began with, has
 
 
 def origin_of(model: object) -> Origin:

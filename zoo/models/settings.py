@@ -27,7 +27,7 @@ DROPOUTS = (
     *("dropout", "attention_dropout", "embedding_dropout", "classifier_dropout"),
     *("answer_dropout", "drop_path"),
 )
-TUNABLE = (*DROPOUTS, "classes", "patch")
+TUNABLE = (*DROPOUTS, "router_loss", "classes", "patch")
 
 WEIGHTS_KEY = "transformers_weights"  # names the file that transformers loads
 RUN_MARK = "this-is-a-run-folder--use-zoo-export.safetensors"

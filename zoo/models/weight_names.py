@@ -35,6 +35,7 @@ class WeightNames:
     ignored: tuple[str, ...] = ()  # the endings of those that are read past, unless we have them
     # Substitutions that turn a layer's name in the files into that of the library's module.
     modules: Mapping[str, str] = field(default_factory=dict)
+    whole_modules: Mapping[str, str] = field(default_factory=dict)  # in one that also sees
     skipped: str = ""  # a pattern of the starts of the names of parts that we lack, such as vision
     # By the last part of a layer's name, the forms that it comes in. The first is written.
     groups: Mapping[str, tuple[GroupForm, ...]] = field(default_factory=dict)

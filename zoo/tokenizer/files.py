@@ -30,6 +30,8 @@ _CLASSES = {  # by model_type, if none is named
     **{"roberta": "RobertaTokenizer", "xlm-roberta": "XLMRobertaTokenizer"},
     "mpnet": "MPNetTokenizer",
 }
+# For these model types, transformers does not believe the class that is named.
+_AS_IT_STANDS = ("phi3", "mistral", "mistral3", "mixtral", "granite", "olmo2")
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,8 @@ def read_folder(
             f"{folder} has only {name} for its {reprlib.repr(class_name)}, which does not say how "
             "that cuts text. Add tokenizer.json; transformers writes it with save_pretrained."
         )
+    if name == "tokenizer.json" and config.get("model_type") in _AS_IT_STANDS:
+        class_name = layouts.GENERIC_CLASS
     stored["tokenizer_class"] = class_name
     try:
         settings = _with_older_files(folder, stored)

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
@@ -16,6 +17,7 @@ from tests.zoo.conftest import invoke
 from tests.zoo.families import samples
 from tests.zoo.families.samples import each, logits_of, rope
 from tests.zoo.language.references import edit_json
+from tests.zoo.language.test_tokenizer_files import llama_2
 from zoo import ZooError, hub
 from zoo.quantize.models import packed_matrices
 
@@ -35,19 +37,57 @@ def our_logits(model):
         return model(engine.tensor(TOKENS)).numpy()
 
 
-@pytest.mark.parametrize("name", each(WITH_VISION, ["Gemma3"]))
-def test_the_text_model_of_one_with_vision_loads_and_says_so(name, tmp_path):
+@pytest.fixture
+def whole(name, tmp_path):
     model_type, parts = WITH_VISION[name]
     text = samples.configure(name).to_dict()
     config = transformers.AutoConfig.for_model(model_type, text_config=text, **parts)
-    whole = transformers.AutoModelForImageTextToText.from_config(
+    model = transformers.AutoModelForImageTextToText.from_config(
         config, attn_implementation="eager"
     )
-    samples.randomized(whole).save_pretrained(tmp_path / "whole")
+    samples.randomized(model).save_pretrained(tmp_path / "whole")
     zoo.Tokenizer.byte_level().save(tmp_path / "whole")
+    return model
+
+
+@pytest.mark.parametrize("name", each(WITH_VISION, ["Gemma3"]))
+def test_the_text_model_of_one_with_vision_loads_and_says_so(whole):
     assert "Only its text model" in invoke("export", "whole", "--out", "text").err
     wanted = logits_of(whole, TOKENS)
     np.testing.assert_allclose(logits_of(samples.load("text"), TOKENS), wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", each(WITH_VISION))
+def test_an_adapter_of_a_text_model_fits_the_whole_one(whole, name, tmp_path):
+    (tmp_path / "text.txt").write_text("The quick brown fox jumps. " * 40)
+    flags = "--data text.txt --context 16 --steps 2 --lora 2 --lr 0.05 --set eval.samples=0"
+    assert invoke("train", "sft", "--from", "whole", "--out", "run", *flags.split()).code == 0
+    assert invoke("export", "run", "--adapter", "--out", "adapter").code == 0
+    before, ours = logits_of(whole, TOKENS), our_logits(zoo.load("adapter"))
+    base = samples.load("whole") if name == "Qwen3.5" else whole
+    theirs = logits_of(peft.PeftModel.from_pretrained(base, "adapter"), TOKENS)
+    np.testing.assert_allclose(ours, theirs, atol=2e-4)
+    assert np.abs(ours - before).max() > 0.01
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("Phi3", "Llama"), ("Mistral", "Llama"), ("Gemma3", "Gemma"), ("Qwen3", "Qwen2")],
+)
+def test_a_tokenizer_is_the_one_that_transformers_takes_for_the_family(name, kind, tmp_path):
+    samples.configure(name, vocab_size=400).save_pretrained(tmp_path)
+    if kind == "Qwen2":
+        zoo.Tokenizer.byte_level().save(tmp_path)
+    else:
+        llama_2().save(str(tmp_path / "tokenizer.json"))
+    settings = {"tokenizer_class": f"{kind}Tokenizer", "legacy": False, "eos_token": "</s>"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    ours, theirs = (
+        zoo.load_tokenizer(tmp_path),
+        transformers.AutoTokenizer.from_pretrained(tmp_path),
+    )
+    for text in ("a cat", " a  cat</s>a cat", "cafe\u0301 12"):
+        assert ours.encode(text) == theirs.encode(text)
 
 
 @pytest.mark.parametrize("name", ["Mixtral", "Qwen3Moe"])

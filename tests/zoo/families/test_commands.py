@@ -15,7 +15,7 @@ from tests.zoo.serve import servers
 from zoo import load
 from zoo.generate import generate
 from zoo.loading import load_language
-from zoo.models import FAMILIES, families_of
+from zoo.models import FAMILIES, families_of, family_of
 from zoo.serve.server import Server, Settings
 
 TEXT = "The quick brown fox jumps over the lazy dog. " * 60
@@ -90,8 +90,9 @@ def test_it_generates_and_serves():
 def test_it_evaluates_quantized_and_as_gguf():
     whole = loss_of("model")
     assert loss_of("model", "--quantize", "int8") == pytest.approx(whole, abs=0.02)
-    assert invoke("export", "run", "--out", "model.gguf").code == 0
-    assert loss_of("model.gguf") == pytest.approx(whole, abs=1e-4)
+    if family_of(load("model").config).gguf:
+        assert invoke("export", "run", "--out", "model.gguf").code == 0
+        assert loss_of("model.gguf") == pytest.approx(whole, abs=1e-4)
 
 
 @pytest.mark.exhaustive

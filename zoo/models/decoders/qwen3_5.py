@@ -249,7 +249,8 @@ def _weight_names(config: Qwen35Config) -> WeightNames:
         for ours, theirs in _LINEAR_NAMES.items()
         if kind == LINEAR
     }
-    return hub_names(outer=linear)
+    # As a causal language model, transformers too loads only the text model.
+    return replace(hub_names(outer=linear), whole_modules={})
 
 
 QWEN_3_5 = Family(

@@ -50,5 +50,6 @@ def hub_names(
         renamed={**_RENAMED, **renamed},
         ignored=(".rotary_emb.inv_freq",),  # follows from the settings
         skipped=_NOT_OF_THE_TEXT_MODEL,
+        whole_modules={r"^model\.": "model.language_model."},
         groups=groups,
     )
