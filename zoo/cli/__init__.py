@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -20,6 +20,8 @@ from zoo.cli.options import (
     Device,
     Devices,
     Dtype,
+    Format,
+    Inputs,
     Json,
     MinP,
     Model,
@@ -235,19 +237,17 @@ def evaluate(
 @app.command()
 def predict(
     model: Model,
-    inputs: Annotated[
-        list[str],
-        Argument(
-            metavar="INPUT...",
-            help="Pictures, texts, questions or scans; a table of texts; or - for standard input.",
-        ),
-    ],
+    inputs: Inputs,
     passage: Annotated[
         str | None, Option(metavar="TEXT|FILE", help="What the questions are about.")
     ] = None,
     out: Annotated[
-        Path | None, Option(metavar="DIR", help="For the labels of scans. The default is here.")
+        Path | None,
+        Option(metavar="PATH", help="A new .csv, .tsv or .jsonl file; or a folder, for scans."),
     ] = None,
+    form: Format = None,
+    columns: Columns = None,
+    template: Template = None,
     top: Annotated[int, Option(min=1, help="How many classes to show.")] = 3,
     dtype: Dtype = None,
     device: Device = None,
@@ -255,12 +255,47 @@ def predict(
     code: CodeFiles = None,
     as_json: Json = False,
 ) -> None:
-    """Print the most likely classes, words or answers, or write the labels of scans."""
-    from zoo.cli.inference import predict_command
+    """Give the likeliest classes, scores, tags, words or answers, or write the labels of scans."""
+    from zoo.cli.inference import Showing, predict_command
+
+    flags = _reading_flags(columns, template, dtype, assignments)
+    showing = Showing(out, form, top, as_json)
+    predict_command(model, code or (), inputs, passage, device, flags, showing)
+
+
+@app.command()
+def embed(
+    model: Model,
+    inputs: Inputs,
+    prompt: Annotated[
+        str | None,
+        Option(metavar="NAME|TEXT", help="Put this, or the model's prompt so named, before each."),
+    ] = None,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="A new .npy, .csv, .tsv or .jsonl file.")
+    ] = None,
+    form: Format = None,
+    columns: Columns = None,
+    template: Template = None,
+    dtype: Dtype = None,
+    device: Device = None,
+    assignments: DataSettings = None,
+    as_json: Json = False,
+) -> None:
+    """Give a vector for each text or picture."""
+    from zoo.cli.embedding import embed_command
+
+    flags = _reading_flags(columns, template, dtype, assignments)
+    embed_command(model, inputs, prompt, out, form, device, flags, as_json)
+
+
+def _reading_flags(
+    columns: Columns, template: Template, dtype: Dtype, assignments: DataSettings
+) -> dict[str, Any]:
     from zoo.config.overrides import with_assignments
 
-    flags = with_assignments({"train.dtype": dtype}, assignments or ())
-    predict_command(model, code or (), inputs, passage, out, top, device, flags, as_json)
+    flags = {"data.columns": by_field(columns), "data.template": by_field(template, "text")}
+    return with_assignments(flags | {"train.dtype": dtype}, assignments or ())
 
 
 @app.command()

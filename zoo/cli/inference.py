@@ -2,12 +2,14 @@
 
 import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from engine import nn
 from zoo.cli.console import print_json
-from zoo.cli.inputs import Input, read_inputs, read_passage
+from zoo.cli.inputs import Input, Reading, read_inputs, read_passage
+from zoo.cli.outputs import Destination, raise_for_faults
 from zoo.cli.scoring import on_device, stored_config
 from zoo.config.schema import Config
 from zoo.devices.placement import Placement
@@ -17,7 +19,18 @@ from zoo.loading import find_run, load
 from zoo.loading.runs import load_model
 from zoo.runs.folder import RunFolder
 from zoo.tasks import make_task
-from zoo.tasks.task import Prediction, Query
+from zoo.tasks.predictions import Prediction, Ranking, Result
+from zoo.tasks.task import Query
+
+
+@dataclass(frozen=True)
+class Showing:
+    """The flags that say what becomes of the results."""
+
+    out: Path | None
+    form: str | None
+    top: int
+    as_json: bool
 
 
 def predict_command(
@@ -25,64 +38,64 @@ def predict_command(
     code: Sequence[str],
     arguments: Sequence[str],
     passage: str | None,
-    out: Path | None,
-    top: int,
     device: str | None,
     flags: Mapping[str, Any],
-    as_json: bool,
+    showing: Showing,
 ) -> None:
     folder = find_run(name, code=code)
-    if (saved := stored_config(folder)).task.name == "language":
+    if (task := (saved := stored_config(folder)).task.name) == "language":
         raise ZooError("a language model has no classes to predict. Use `zoo generate`.")
-    for flag, given, kind in (("--passage", passage, "questions"), ("--out", out, "volumes")):
-        if given is not None and saved.task.name != kind:
-            raise ZooError(f"{flag} is for models of {kind}, and {name} is not one. Leave it out.")
-    passage = read_passage(passage)
+    if passage is not None and task != "questions":
+        raise ZooError(
+            f"--passage is for models of questions, and {name} is not one. Leave it out."
+        )
+    scans, out = (showing.out, None) if task == "volumes" else (None, showing.out)
+    destination = Destination.of(out, showing.form, showing.as_json)
+    config = on_device(saved, device, flags)
     with tempfile.TemporaryDirectory() as scratch:
-        inputs = read_inputs(arguments, on_device(saved, device, flags), passage, Path(scratch))
-        config, model = _open(folder, saved, device, flags)
+        reading = Reading.of(config, flags, read_passage(passage))
+        inputs = read_inputs(arguments, reading, Path(scratch))
         sound = [each for each in inputs if not each.fault]
         seconds = [each.second for each in sound if each.second is not None]
-        query = Query([each.value for each in sound], seconds, out)
+        query = Query(
+            [each.value for each in sound], seconds, scans, [each.words for each in sound]
+        )
+        model = _open(folder, config)
         answers = iter(make_task(config, folder.path).predict(model, query) if sound else ())
-    predictions = [each.fault or next(answers) for each in inputs]
-    faults = [each for each in predictions if isinstance(each, ZooError)]
-    if len(faults) == len(inputs):
-        raise faults[0]
-    entries = [_entry(*each, top, passage) for each in zip(inputs, predictions, strict=True)]
-    if as_json:
-        print_json({"predictions": entries})
-    else:
-        print("\n".join(map(_line, entries)))
-    if faults:
-        raise ZooError(f"{len(faults):,} of {len(inputs):,} inputs have no result: {faults[0]}")
+    results = [each.fault or _result(next(answers)) for each in inputs]
+    if all(isinstance(each, ZooError) for each in results):
+        raise_for_faults(results[:1])
+    _show(inputs, results, showing, destination)
+    raise_for_faults(results)
 
 
-def _entry(given: Input, prediction: Prediction, top: int, passage: str | None) -> dict[str, Any]:
-    entry: dict[str, Any] = {"input": given.shown}
-    if given.second is not None and passage is None:
-        entry["pair"] = given.second
-    if given.line:
-        entry |= {"file": given.file, "line": given.line}
-    if isinstance(prediction, ZooError):
-        return entry | {"error": str(prediction)}
-    ranking = sorted(prediction.items(), key=lambda item: -item[1])[:top]
-    return entry | {"top": [{"class": label, "probability": p} for label, p in ranking]}
-
-
-def _line(entry: Mapping[str, Any]) -> str:
-    shown = " | ".join(entry[key] for key in ("input", "pair") if key in entry)
-    if "error" in entry:
-        result = f"error: {entry['error']}"
-    else:
-        result = ", ".join(f"{each['class']} {each['probability']:.1%}" for each in entry["top"])
-    return f"{shown if shown.isprintable() else ascii(shown)}: {printable(result)}"
-
-
-def _open(
-    folder: RunFolder, saved: Config, device: str | None, flags: Mapping[str, Any]
-) -> tuple[Config, nn.Module]:
-    config = on_device(saved, device, flags)
+def _open(folder: RunFolder, config: Config) -> nn.Module:
     if not folder.config.exists():
-        return config, load(folder.path, config.train.device)
-    return config, load_model(folder, config, Placement(config.train.device))
+        return load(folder.path, config.train.device)
+    return load_model(folder, config, Placement(config.train.device))
+
+
+def _result(prediction: Prediction) -> Result | ZooError:
+    return Ranking(prediction) if isinstance(prediction, Mapping) else prediction
+
+
+def _show(
+    inputs: Sequence[Input],
+    results: Sequence[Result | ZooError],
+    showing: Showing,
+    destination: Destination | None,
+) -> None:
+    def shown(form: Any) -> list[Any]:
+        return [{"error": str(x)} if isinstance(x, ZooError) else form(x) for x in results]
+
+    fields = shown(lambda result: result.fields(showing.top))
+    entries = [given.entry | each for given, each in zip(inputs, fields, strict=True)]
+    if destination:
+        destination.write(inputs, entries, shown(lambda result: result.cells(showing.top)))
+    if showing.as_json:
+        print_json({"predictions": entries})
+    elif not destination:
+        for given, result in zip(inputs, results, strict=True):
+            text = " | ".join(given.named.values())
+            said = f"error: {result}" if isinstance(result, ZooError) else result.line(showing.top)
+            print(f"{text if text.isprintable() else ascii(text)}: {printable(said)}")

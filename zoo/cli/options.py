@@ -14,6 +14,16 @@ Model = Annotated[
         help="An alias or a hub id, with any @REVISION; a folder; a checkpoint; or a GGUF file.",
     ),
 ]
+Inputs = Annotated[
+    list[str],
+    Argument(
+        metavar="INPUT...",
+        help="Texts, pictures or scans; a table or a folder of them; or - for standard input.",
+    ),
+]
+Format = Annotated[
+    str | None, Option("--format", metavar="csv|tsv|jsonl", help="Print a row for each input.")
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object on standard output.")]
 Dtype = Annotated[
     str | None,

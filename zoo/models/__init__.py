@@ -20,6 +20,7 @@ from zoo.models.decoders import (
 from zoo.models.decoders.gpt2 import GPT2, GPT2Config
 from zoo.models.decoders.llama import Llama, LlamaConfig
 from zoo.models.decoders.rotary import RopeScaling
+from zoo.models.embedder import Embedder
 from zoo.models.encoders import bert, distilbert, modernbert, mpnet, roberta
 from zoo.models.encoders.bert import Bert, BertConfig
 from zoo.models.family import Family
@@ -34,6 +35,7 @@ __all__ = [
     "Bert",
     "BertConfig",
     "CifarNet",
+    "Embedder",
     "GPT2Config",
     "Llama",
     "LlamaConfig",

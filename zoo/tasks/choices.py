@@ -70,9 +70,10 @@ def published_config(folder: Path) -> Config:
     """The settings by which a run that fine-tuned this model would score it."""
     architecture = hub.read_config(folder)
     kind, head = family_of(architecture).kind, getattr(architecture, "head", "")
-    if (kind, head) not in _SCORERS:
+    if (kind, head) not in _SCORERS or getattr(architecture, "classes", None) == 0:
         raise ZooError(
-            "this model has no head. Train one: `zoo train classify --from MODEL --data FILE`."
+            "this model has no head. Get its vectors with `zoo embed`, or train a head: "
+            "`zoo train classify --from MODEL --data PATH`."
         )
     recipe, task = _SCORERS[kind, head]
     flags: dict[str, Any] = {"finetune.model": str(folder), "task.name": task}

@@ -92,17 +92,22 @@ class MaskedLanguageModelling(EncoderTask):
     def _fill_in(self, model: nn.Module, text: str) -> Prediction:
         tokenizer = self._tokenizer
         marks = tokenizer.opening, tokenizer.separator
+        text = text.replace("[MASK]", tokenizer.spelling(tokenizer.mask))  # RoBERTa's is <mask>.
         row, is_cut = marked_row([tokenizer.encode(text, start=False)], *marks, self._context)
         if is_cut or len(hidden := np.flatnonzero(row.tokens == tokenizer.mask)) != 1:
             return ZooError(
                 f"this model fills in one [MASK], within {self._context:,} tokens, as in "
                 "'Paris is the [MASK] of France.' To classify texts, fine-tune it: "
-                "`zoo train bert --from MODEL --data labelled.csv`."
+                "`zoo train classify --from MODEL --data labelled.csv`."
             )
         arrays = pad_rows([row], 1, self._context) | {"chosen": hidden[None].astype(np.int32)}
         scores = self._infer(model, arrays)[0, 0, : tokenizer.vocabulary]
         best = np.argsort(-scores, kind="stable")[:CANDIDATES].tolist()
-        return {tokenizer.spelling(n): math.exp(scores[n]) for n in best}
+        odds: dict[str, float] = {}
+        for token in best:  # A word may have one token with a space before it, and one without.
+            word = tokenizer.decode([token]).strip() or tokenizer.spelling(token)
+            odds[word] = odds.get(word, 0.0) + math.exp(scores[token])
+        return odds
 
     def _outputs(self, model: nn.Module, batch: Batch) -> Tensor:
         """With targets: their summed loss, how many are guessed, and how many there are."""

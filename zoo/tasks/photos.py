@@ -29,7 +29,7 @@ from zoo.data.images.sets import PictureSet
 from zoo.data.order import filled, sample, stratified
 from zoo.data.workers import Workers, shared_workers
 from zoo.errors import ZooError
-from zoo.models.images.interface import ImageSettings
+from zoo.models.images.interface import ImageSettings, normalized
 from zoo.models.labels import same_classes
 from zoo.report.classifier import picture
 from zoo.report.guesses import Guesses
@@ -177,12 +177,7 @@ class PhotoClassification(HubTask):
         return F.log_softmax(model(self._normalize(batch["pixels"])).float(), dim=1)
 
     def _normalize(self, pixels: Tensor) -> Tensor:
-        shape = self._builder.architecture
-        mean, deviation = (
-            engine.tensor(values, dtype=engine.float32, device=pixels.device)
-            for values in (shape.mean, shape.deviation)
-        )
-        return ((pixels.float() / 255 - mean) / deviation).permute(0, 3, 1, 2)
+        return normalized(pixels, self._builder.architecture)
 
     def fit_architecture(self, architecture: ImageSettings) -> ImageSettings:
         classes = imagenet.IMAGENETTE_CLASSES if self._is_unfetched else self._split[0].classes

@@ -1,11 +1,14 @@
 """Telling the tag of each word, such as the kind of name that it is part of."""
 
 import logging
+import math
+import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -18,13 +21,15 @@ from zoo.data.spool import Spool
 from zoo.data.text.padding import Row, pad_rows
 from zoo.data.text.sequences import IGNORED
 from zoo.data.text.tagged import TaggedTexts, read_tagged
+from zoo.data.text.words import word_places
 from zoo.errors import ZooError
 from zoo.tasks.class_weights import balanced
 from zoo.tasks.encoder import run_encoder
 from zoo.tasks.labelled import TOKENIZED_AT_ONCE, LabelledTask, spooled_rows
 from zoo.tasks.losses import weighted_sum
+from zoo.tasks.predictions import Stretch, Tags
 from zoo.tasks.scores import Tally, are_entities, entities
-from zoo.tasks.task import Batch, Evaluation
+from zoo.tasks.task import Batch, Evaluation, Query
 from zoo.tasks.text_classification import ClassRecipe
 from zoo.tokenizer.pairs import Spans
 
@@ -89,6 +94,41 @@ class Tagging(LabelledTask[TaggedTexts]):
             scores = {"f1": tally.macro_f1}
         metrics = {"val_loss": loss / len(labels), "accuracy": float(np.mean(labels == guesses))}
         return Evaluation(metrics | scores, len(sentences), details={"per_class": tally.per_class})
+
+    def predict(self, model: nn.Module, query: Query) -> list[Tags]:
+        """A word has the tag of its first token, as in training."""
+        if query.seconds:
+            raise ZooError("words are tagged in single texts, and these are pairs.")
+        tokenizer, rows, texts_places = self._tokenizer, [], []
+        owners: list[tuple[int, Numbers]] = []  # Of each row: its text, and its words' places.
+        for number, (tokens, spans) in enumerate(tokenizer.encode_with_spans(query.inputs)):
+            words = query.words[number] if query.words else ()
+            firsts, places = word_places(query.inputs[number], words, spans)
+            texts_places.append(places)
+            for part in _parts(firsts, len(tokens), self._context - 2):
+                marked = [tokenizer.opening, *tokens[part], tokenizer.separator]
+                rows.append(Row(np.array(marked, np.int32)))
+                inside = firsts[(firsts >= part.start) & (firsts < part.stop)]
+                owners.append((number, inside - part.start + 1))
+        found = {n: x[owners[n][1]] for n, x in (self._infer_rows(model, rows) if rows else ())}
+        guesses: list[list[tuple[int, float]]] = [[] for _ in query.inputs]
+        for row, (number, _) in enumerate(owners):
+            guesses[number] += [(int(x.argmax()), math.exp(x.max())) for x in found[row]]
+        return list(map(self._tags, query.inputs, texts_places, guesses))
+
+    def _tags(self, text: str, places: Spans, guesses: Sequence[tuple[int, float]]) -> Tags:
+        words = [
+            Stretch(text[start:end], self._classes[tag], probability, start, end)
+            for (start, end), (tag, probability) in zip(places, guesses, strict=True)
+        ]
+        if not (words and are_entities(self._classes)):
+            return Tags(words, [] if are_entities(self._classes) else None)
+        found = []
+        for kind, first, after in sorted(entities([x.label for x in words]), key=itemgetter(1)):
+            start, end = words[first].start, words[after - 1].end
+            mean = statistics.fmean(each.probability for each in words[first:after])
+            found.append(Stretch(text[start:end], kind, mean, start, end))
+        return Tags(words, found)
 
     def _entity_tally(self, sentences: Sequence[Numbers]) -> Tally:
         counts = Counter[str](), Counter[str](), Counter[str]()

@@ -23,10 +23,10 @@ from zoo.tasks import examples
 from zoo.tasks.examples import Examples
 from zoo.tasks.losses import Loss, summed
 from zoo.tasks.model_builder import ModelBuilder
+from zoo.tasks.predictions import Prediction
 from zoo.tokenizer import Tokenizer
 
 Batch = dict[str, Tensor]  # Each has a row for each example.
-Prediction = dict[str, float] | ZooError  # The probability of each class, or why there are none.
 Item = TypeVar("Item")
 
 _ATTACHED = ("config", "settings", "home", "placement", "frozen")
@@ -49,6 +49,7 @@ class Query:
     inputs: Sequence[str]
     seconds: Sequence[str] = ()  # For each input: its passage, or the second text of its pair.
     out: Path | None = None  # The folder for predictions that are files.
+    words: Sequence[Sequence[str]] = ()  # For each input: its words, if they came as a list.
 
 
 @dataclass(frozen=True)

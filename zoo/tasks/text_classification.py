@@ -22,6 +22,7 @@ from zoo.tasks.class_weights import ClassLoss, WeightedLoss, balanced
 from zoo.tasks.encoder import run_encoder
 from zoo.tasks.labelled import LabelRecipe, SeveralLabelsData, WholeTextTask
 from zoo.tasks.losses import weighted_sum
+from zoo.tasks.predictions import Labels, Scores
 from zoo.tasks.scores import Tally, classifier_evaluation, regression_scores
 from zoo.tasks.task import Batch, Evaluation, Query
 
@@ -102,6 +103,10 @@ class MultilabelClassification(WholeTextTask):
         }
         return Evaluation(metrics, len(labels), details={"per_class": tally.per_class})
 
+    def predict(self, model: nn.Module, query: Query) -> list[Labels]:
+        rows = np.exp(self._scores(model, self._encode(query.inputs, query.seconds))[:, 0]).tolist()
+        return [Labels(dict(zip(told_apart(self._classes), row, strict=True))) for row in rows]
+
     def _read(self, files: Sequence[DataFile], classes: Sequence[str]) -> LabelledTexts:
         data = self.config.data
         return read_multilabel(
@@ -161,6 +166,10 @@ class Regression(WholeTextTask):
             return Evaluation({}, 0)
         scores = regression_scores(labels, self._scores(model, self._validation_rows))
         return Evaluation({"val_loss": scores["mse"], **scores}, len(labels))
+
+    def predict(self, model: nn.Module, query: Query) -> list[Scores]:
+        rows = self._scores(model, self._encode(query.inputs, query.seconds)).tolist()
+        return [Scores(dict(zip(told_apart(self._classes), row, strict=True))) for row in rows]
 
     def _read(self, files: Sequence[DataFile], classes: Sequence[str]) -> LabelledTexts:
         data = self.config.data

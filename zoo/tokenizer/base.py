@@ -148,6 +148,12 @@ class Tokenizer:
         return list(dict.fromkeys([*map(self._backend.token_to_id, named), *self._given_ends]))
 
     @property
+    def length_limit(self) -> int | None:
+        """In tokens, if its files give one."""
+        limit = self._source.settings.get("model_max_length")
+        return limit if type(limit) is int and limit > 0 else None
+
+    @property
     def _splits_markers(self) -> bool:
         return self._source.settings.get("split_special_tokens") is True
 

@@ -6,8 +6,9 @@ Those inside a Parquet or an Arrow file are unpacked into the cache once, as an 
 import logging
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -46,14 +47,15 @@ class PictureTable:
     is_trusted: bool  # A table from the hub may name no file outside its data set.
 
     @classmethod
-    def open(cls, file: DataFile, is_trusted: bool = True) -> "PictureTable":
+    def open(cls, file: DataFile, is_trusted: bool = True, labelled: bool = True) -> "PictureTable":
         """By its first rows."""
         first_rows = [fields for _, fields in islice(_rows(file), SAMPLE_ROWS)]
         if not first_rows:
             raise ZooError(f"{file} has no rows.")
         sample = {name: [row.get(name) for row in first_rows] for name in first_rows[0]}
         picture, folder = _picture_column(file, sample)
-        return cls(file, picture, _label_column(file, sample, picture), folder, is_trusted)
+        label = _label_column(file, sample, picture) if labelled else ""
+        return cls(file, picture, label, folder, is_trusted)
 
     @property
     def has_labels(self) -> bool:
@@ -63,17 +65,34 @@ class PictureTable:
 
     def entries(self, ledger: Ledger | None) -> Iterator[tuple[int, str, str]]:
         """Each row's line, the path of its picture, and its label."""
-        home = cache.entry("images", (FORMAT, self.file.stamp, self.picture)) / self.file.name
         for line, fields in _rows(self.file):
             with blaming(self.file, line):
                 if ledger:
                     ledger.enter(fields, (self.picture, self.label))
-                content, name = _parts(fields.get(self.picture), self.picture)
-                path = self._path(name) if content is None else str(home / _own_name(line, name))
                 label = _class_name(fields.get(self.label), self.label)
-            if content is not None and not home.is_dir():
-                self._unpack(home)
-            yield line, path, label
+            yield line, self._picture_of(line, fields)[1], label
+
+    def pictures(self) -> Iterator[tuple[int, dict[str, Any], str, str | ZooError]]:
+        """Each row's line, its fields, its picture's name, and that one's path or why it has none."""
+        for line, fields in _rows(self.file):
+            try:
+                yield line, fields, *self._picture_of(line, fields)
+            except ZooError as error:
+                yield line, fields, "", error
+
+    def _picture_of(self, line: int, fields: Mapping[str, Any]) -> tuple[str, str]:
+        with blaming(self.file, line):
+            content, name = _parts(fields.get(self.picture), self.picture)
+            if content is None:
+                return name, self._path(name)
+        if not self._home.is_dir():
+            self._unpack(self._home)
+        return name or f"row {line}", str(self._home / _own_name(line, name))
+
+    @cached_property
+    def _home(self) -> Path:
+        """Of the pictures that are inside the table."""
+        return cache.entry("images", (FORMAT, self.file.stamp, self.picture)) / self.file.name
 
     def _path(self, name: str) -> str:
         if "://" in name:
@@ -97,8 +116,16 @@ def make_ledger() -> Ledger:
 
 
 def _rows(file: DataFile) -> Iterator[tuple[int, dict[str, Any]]]:
-    least = 1 if rows.is_columnar(file.path) else 2
-    for line, row in file.rows(lambda names: len([*filter(None, names)]) >= least, _WANTED):
+    def is_header(names: Collection[str]) -> bool:
+        """One column is enough if it is named for pictures, as in a list to predict for."""
+        named = [*filter(None, names)]
+        return (
+            len(named) > 1
+            or rows.is_columnar(file.path)
+            or any(map(_PICTURE_COLUMN.fullmatch, named))
+        )
+
+    for line, row in file.rows(is_header, _WANTED):
         with blaming(file, line):
             fields = rows.named_fields(row, "a row")
         yield line, fields

@@ -130,6 +130,10 @@ class Sources:
     def _templates(self) -> dict[str, Each]:
         return {"text": self.template} if isinstance(self.template, str) else self.template
 
+    @property
+    def first_mapping(self) -> ColumnMap:
+        return self._mapping(0, 0)
+
     def _mapping(self, number: int, count: int) -> ColumnMap:
         columns, templates = (
             {

@@ -159,6 +159,15 @@ class ImageModel(Model):
             self.fc = nn.Linear(width, self.config.classes)
 
 
+def normalized(pixels: Tensor, config: ImageSettings) -> Tensor:
+    """A model's input, from bytes [batch, height, width, 3]."""
+    mean, deviation = (
+        engine.tensor(values, dtype=engine.float32, device=pixels.device)
+        for values in (config.mean, config.deviation)
+    )
+    return ((pixels.float() / 255 - mean) / deviation).permute(0, 3, 1, 2)
+
+
 class DropPath(nn.Module):
     """Stochastic depth (Huang et al., 2016): in training, some examples skip a branch."""
 

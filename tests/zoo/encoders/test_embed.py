@@ -1,0 +1,114 @@
+"""`zoo embed`, against sentence-transformers."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from PIL import Image
+
+from tests.zoo.agreement import assert_close, usually
+from tests.zoo.encoders import samples
+from tests.zoo.images import samples as images
+from tests.zoo.images.conftest import write_photos
+from tests.zoo.language import references
+from tests.zoo.language.references import edit_json
+from zoo.models.embedder import POOLINGS
+
+TEXTS = ["Ann is in Rome, and in a film.", "film", "rome, ann"]
+
+
+def sentence_model(*arguments, **options):
+    from sentence_transformers import SentenceTransformer  # It is slow to import.
+
+    return SentenceTransformer(*arguments, **options)
+
+
+def write_older_files(folder, pooling):
+    modules = [("Transformer", ""), ("Pooling", "1_Pooling"), ("Normalize", "2_Normalize")]
+    listed = [{"type": f"sentence_transformers.models.{x}", "path": path} for x, path in modules]
+    Path(folder, "1_Pooling").mkdir()
+    Path(folder, "modules.json").write_text(json.dumps(listed))
+    Path(folder, "1_Pooling/config.json").write_text(json.dumps(pooling))
+
+
+def test_the_first_token_is_normalized_also_after_an_export(zoo):
+    reference = samples.save("model", "distilbert", "none")
+    write_older_files("model", {"pooling_mode_cls_token": True})
+    encoded = samples.tokenizer("distilbert")(TEXTS, padding=True, return_tensors="pt")
+    expected = torch.nn.functional.normalize(reference(**encoded).last_hidden_state[:, 0])
+    assert_close(zoo("embed", "model", *TEXTS, "--json").json["embeddings"], expected)
+    Path("texts.txt").write_text("\n".join(TEXTS))
+    assert zoo("export", "model", "--out=out").code == 0
+    assert zoo("embed", "out", "texts.txt", "--out=vectors.npy").code == 0
+    assert_close(np.load("vectors.npy"), expected)
+    edit_json(Path("out/1_Pooling/config.json"), pooling_mode="median")
+    assert zoo("embed", "out", "a").refused("pooling_mode is 'median'")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("includes_prompt", [True, False])
+def test_every_pooling_with_a_dense_layer_a_prompt_and_limits(zoo, includes_prompt):
+    from sentence_transformers.sentence_transformer import modules
+
+    samples.save("base", "mpnet", "none")
+    steps = [
+        modules.Transformer("base", max_seq_length=16),
+        modules.Pooling(16, list(POOLINGS), include_prompt=includes_prompt),
+        modules.Dense(16 * len(POOLINGS), 12),
+        modules.Normalize(),
+    ]
+    prompts = {"query": "ann ", "document": "film, "}
+    theirs = sentence_model(
+        modules=steps, prompts=prompts, default_prompt_name="query", truncate_dim=8
+    )
+    theirs.save("model", create_model_card=False)
+    for flags, options in (
+        ([], {}),
+        (["--prompt=document"], {"prompt_name": "document"}),
+        (["--prompt=rome "], {"prompt": "rome "}),
+    ):
+        outcome = zoo("embed", "model", *TEXTS, *flags, "--json")
+        assert_close(outcome.json["embeddings"], theirs.encode(TEXTS, **options))
+        assert "limit of 16 tokens: 1" in outcome.err
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["roberta", "llama"])
+def test_a_plain_model_is_pooled_as_sentence_transformers_would(zoo, kind):
+    if kind == "llama":
+        references.save(references.llama_config(), "model")
+    else:
+        samples.save("model", kind, "tokens")
+    theirs = sentence_model("model")
+    theirs.tokenizer.pad_token = theirs.tokenizer.pad_token or theirs.tokenizer.eos_token
+    expected = theirs.encode(TEXTS, batch_size=1)
+    assert_close(zoo("embed", "model", *TEXTS, "--json").json["embeddings"], expected)
+
+
+@pytest.mark.parametrize("kind", usually(["dinov2", "convnext"], "dinov2"))
+def test_a_picture_gives_its_features(zoo, kind):
+    reference = images.save("model", kind, 0)
+    paths = sorted(write_photos(Path("photos"), 1).rglob("*.jpg"))[:2]
+    processor = transformers.BitImageProcessorPil.from_pretrained("model")
+    pixels = np.stack(processor([Image.open(path) for path in paths]).pixel_values)
+    found = zoo("embed", "model", *paths, "--json").json["embeddings"]
+    assert_close(found, images.outputs_of(reference, pixels))
+    assert zoo("predict", "model", paths[0]).refused("zoo embed")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "sentence-transformers/all-mpnet-base-v2",
+        "intfloat/e5-small-v2",
+    ],
+)
+def test_published_embedders_give_sentence_transformers_vectors(with_hub, zoo, name):
+    texts = [*TEXTS, "Zoë went to 東京. " * 80]
+    ours, theirs = zoo("embed", name, *texts, "--json").json, sentence_model(name).encode(texts)
+    print(f"{name}: within {abs(ours['embeddings'] - theirs).max():.1e}")
+    assert_close(ours["embeddings"], theirs, 1e-5)

@@ -1,0 +1,162 @@
+"""One vector for a text, made as sentence-transformers' files say (Reimers and Gurevych, 2019)."""
+
+import json
+import reprlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+import engine
+import engine.nn.functional as F
+from engine import Tensor, nn
+from zoo.errors import ZooError
+from zoo.models.base import Model
+from zoo.models.encoders.interface import Encoder
+from zoo.models.origin import origin_of
+from zoo.models.settings import as_table, refuse_variants
+
+
+def _total(x: Tensor, weights: Tensor) -> Tensor:
+    return (x * weights[:, :, None]).sum(1)
+
+
+def _mean(x: Tensor, weights: Tensor) -> Tensor:
+    return _total(x, weights) / weights.sum(1, keepdim=True).clamp(min=1)
+
+
+# Each takes features [batch, time, width], and a mask [batch, time] of ones and zeros.
+POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "cls": lambda x, mask: _total(x, mask * (mask.cumsum(1) == 1)),
+    "max": lambda x, mask: x.masked_fill(mask[:, :, None] == 0, -1e9).amax(1),
+    "mean": _mean,
+    "mean_sqrt_len_tokens": lambda x, mask: _mean(x, mask) * mask.sum(1, keepdim=True).sqrt(),
+    "weightedmean": lambda x, mask: _mean(x, mask * engine.ones_like(mask).cumsum(1)),
+    "lasttoken": lambda x, mask: _total(x, mask * (mask.cumsum(1) == mask.sum(1, keepdim=True))),
+}
+_SWITCHES = {  # Older files have one for each pooling.
+    **{"cls": "cls_token", "max": "max_tokens", "mean": "mean_tokens"},
+    **{"mean_sqrt_len_tokens": "mean_sqrt_len_tokens", "weightedmean": "weightedmean_tokens"},
+    "lasttoken": "lasttoken",
+}
+_DENSE_ACTIVATIONS = {"Tanh": nn.Tanh, "Identity": nn.Identity, "ReLU": nn.ReLU, "GELU": nn.GELU}
+_OF_THE_SENTENCE = dict.fromkeys(
+    ("module_input_name", "module_output_name"), ("sentence_embedding",)
+)
+
+
+class Normalize(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return F.normalize(x, dim=1)
+
+
+class Embedder(nn.Module):
+    """Maps token ids [batch, time], padded on the right, to vectors [batch, size].
+
+    A model that came with no modules.json gives the mean of its tokens' features, or if it is a
+    language model those of the last.
+    """
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.model, self.steps = model, nn.Sequential()
+        self.poolings = ["mean" if isinstance(model, Encoder) else "lasttoken"]
+        self.includes_prompt, self.lowercases = True, False
+        self.context: int | None = None  # in tokens, if the files give a limit
+        self.size: int | None = None  # The vectors may be cut to this.
+        self.prompts: Mapping[str, str] = {}  # by name
+        self.default_prompt = ""
+        self._files = (origin := origin_of(model)).files
+        try:
+            if "modules.json" in self._files:
+                self._read_modules()
+                self._read_settings()
+        except ValueError as error:
+            raise ZooError(
+                f"among sentence-transformers' files in {origin.path}, {error}. Choose another "
+                "model."
+            ) from error
+
+    def forward(self, tokens: Tensor, mask: Tensor, pooled: Tensor | None = None) -> Tensor:
+        """`pooled` is another mask, which may leave a prompt out of the pooling."""
+        model = self.model
+        x = model.encode(tokens, mask) if isinstance(model, Encoder) else model.features(tokens)
+        weights = (mask if pooled is None else pooled).float()
+        vectors = engine.cat([POOLINGS[name](x.float(), weights) for name in self.poolings], dim=1)
+        return self.steps(vectors)[:, : self.size]
+
+    def _read_modules(self) -> None:
+        listed = self._json("modules.json", list)
+        if not all(isinstance(each, dict) for each in listed):
+            raise ValueError("modules.json must list objects")
+        modules = [(str(m.get("type")).rpartition(".")[2], m.get("path", "")) for m in listed]
+        kinds = [kind for kind, _ in modules]
+        if kinds[:2] != ["Transformer", "Pooling"] or {*kinds[2:]} - {"Dense", "Normalize"}:
+            raise ValueError(
+                f"modules.json has {reprlib.repr(kinds)}, and only a Transformer and a Pooling "
+                "with any Dense and Normalize after them are supported"
+            )
+        self._read_pooling(self._json(f"{modules[1][1]}/config.json", dict))
+        width = self.model.config.width * len(self.poolings)
+        for kind, path in modules[2:]:
+            if kind == "Normalize":
+                self.steps.append(Normalize())
+            else:
+                self.steps.append(layers := self._read_dense(path, width))
+                width = len(layers[0].weight)
+
+    def _read_pooling(self, table: Mapping[str, Any]) -> None:
+        older = [name for name, key in _SWITCHES.items() if table.get(f"pooling_mode_{key}")]
+        given = table.get("pooling_mode") or older or "mean"
+        self.poolings = given if isinstance(given, list) else [given]
+        for each in self.poolings:
+            refuse_variants({"pooling_mode": each or ""}, {"pooling_mode": tuple(POOLINGS)})
+        self.includes_prompt = bool(table.get("include_prompt", True))
+
+    def _read_dense(self, path: str, inputs: int) -> nn.Sequential:
+        table, file = self._json(f"{path}/config.json", dict), f"{path}/model.safetensors"
+        activation = str(table.get("activation_function", "Tanh")).rpartition(".")[2]
+        variants = {"activation_function": tuple(_DENSE_ACTIVATIONS), "use_residual": (False,)}
+        refuse_variants({**table, "activation_function": activation}, variants | _OF_THE_SENTENCE)
+        try:
+            stored = safetensors.numpy.load(self._file(file))
+            outputs = len(stored["linear.weight"])
+            layer = nn.Linear(inputs, outputs, "linear.bias" in stored, device=self.model.device)
+            weights = {n.removeprefix("linear."): x.astype(np.float32) for n, x in stored.items()}
+            layer.load_state_dict({name: engine.tensor(x) for name, x in weights.items()})
+        except (safetensors.SafetensorError, KeyError, TypeError, RuntimeError) as error:
+            raise ValueError(f"{file} is not a dense layer of {inputs} inputs") from error
+        return nn.Sequential(layer, _DENSE_ACTIVATIONS[activation]())
+
+    def _read_settings(self) -> None:
+        table: dict[str, Any] = {}
+        for name in ("sentence_bert_config.json", "config_sentence_transformers.json"):
+            table |= self._json(name, dict) if name in self._files else {}
+        refuse_variants(table, {"transformer_task": ("feature-extraction",)})
+        self.context, self.size = (_count(table, key) for key in ("max_seq_length", "truncate_dim"))
+        self.lowercases = bool(table.get("do_lower_case"))
+        self.prompts = {name: str(text or "") for name, text in as_table(table, "prompts").items()}
+        refuse_variants(table, {"default_prompt_name": tuple(self.prompts)})
+        self.default_prompt = self.prompts.get(table.get("default_prompt_name") or "", "")
+
+    def _file(self, name: str) -> bytes:
+        if name not in self._files:
+            raise ValueError(f"{name} is missing")
+        return self._files[name]
+
+    def _json(self, name: str, kind: type) -> Any:
+        content = self._file(name)
+        try:
+            value = json.loads(content)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{name} is not JSON") from error
+        if not isinstance(value, kind):
+            raise ValueError(f"{name} must hold a JSON {'list' if kind is list else 'object'}")
+        return value
+
+
+def _count(table: Mapping[str, Any], key: str) -> int | None:
+    if (value := table.get(key)) is not None and (type(value) is not int or value < 1):
+        raise ValueError(f"{key} must be a whole number above 0, not {reprlib.repr(value)}")
+    return value
