@@ -62,8 +62,8 @@ class Reading:
     kind: str  # texts, words, questions, pictures or scans
     columns: Columns
     passage: str | None = None
-    asked: ColumnMap = ColumnMap()  # noqa: RUF009 (it is frozen)
-    trained: ColumnMap = ColumnMap()  # noqa: RUF009. It applies where a table has its columns.
+    asked: ColumnMap = field(default_factory=ColumnMap)
+    trained: ColumnMap = field(default_factory=ColumnMap)  # where a table has its columns
 
     @classmethod
     def of(cls, config: Any, flags: Mapping[str, Any], passage: str | None) -> Self:

@@ -134,6 +134,8 @@ class Embedder(nn.Module):
         for name in ("sentence_bert_config.json", "config_sentence_transformers.json"):
             table |= self._json(name, dict) if name in self._files else {}
         refuse_variants(table, {"transformer_task": ("feature-extraction",)})
+        if "message" in as_table(table, "modality_config"):
+            raise ValueError("modality_config has 'message', and no chat template is applied here")
         self.context, self.size = (_count(table, key) for key in ("max_seq_length", "truncate_dim"))
         self.lowercases = bool(table.get("do_lower_case"))
         self.prompts = {name: str(text or "") for name, text in as_table(table, "prompts").items()}

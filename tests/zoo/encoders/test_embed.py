@@ -80,6 +80,7 @@ def test_every_pooling_with_a_dense_layer_a_prompt_and_limits(zoo, includes_prom
 def test_a_plain_model_is_pooled_as_sentence_transformers_would(zoo, kind):
     if kind == "llama":
         references.save(references.llama_config(), "model")
+        Path("model/chat_template.jinja").unlink()  # It would make a chat of each text.
     else:
         samples.save("model", kind, "tokens")
     theirs = sentence_model("model")

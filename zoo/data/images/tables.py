@@ -73,7 +73,7 @@ class PictureTable:
             yield line, self._picture_of(line, fields)[1], label
 
     def pictures(self) -> Iterator[tuple[int, dict[str, Any], str, str | ZooError]]:
-        """Each row's line, its fields, its picture's name, and that one's path or why it has none."""
+        """Each row's line and fields, its picture's name, and the path or why there is none."""
         for line, fields in _rows(self.file):
             try:
                 yield line, fields, *self._picture_of(line, fields)
