@@ -13,6 +13,8 @@ from zoo.tasks.task import Task
 def make_task(config: Config, home: Path | None = None, placement: Placement | None = None) -> Task:
     """With no `placement`, it uses the config's one device, however many the run trained on."""
     kind = task_class(config)
+    if not issubclass(kind, Task):
+        raise ZooError(f"task.name is {config.task.name}, which no run has. Mend config.toml.")
     try:
         inspect.signature(kind).bind()
     except TypeError as error:

@@ -15,12 +15,7 @@ import engine.nn.functional as F
 from engine import Tensor, nn
 from zoo.config.code import not_named
 from zoo.config.schema import Config
-from zoo.config.sections import (
-    DataConfig,
-    EvalConfig,
-    SmoothedLoss,
-    WhiteLevel,
-)
+from zoo.config.sections import DataConfig, EvalConfig, SmoothedLoss, WhiteLevel
 from zoo.config.values import Range
 from zoo.data.images.data_set import ImageDataSet, LabelledImages
 from zoo.data.images.standard import DATA_SETS

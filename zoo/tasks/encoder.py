@@ -10,9 +10,7 @@ from numpy.typing import NDArray
 
 from engine import Tensor, nn
 from zoo.config.schema import Config
-from zoo.config.sections import (
-    TextData,
-)
+from zoo.config.sections import TextData
 from zoo.data.order import Indices
 from zoo.data.sources import DataFile, Found
 from zoo.data.text.padding import Row, pad_rows, scoring_batches, training_batches

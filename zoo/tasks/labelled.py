@@ -126,9 +126,7 @@ class LabelledTask(EncoderTask, Generic[Examples]):
     @cached_property
     def _labelled_files(self) -> Found:
         """Less those that are named for testing or as unlabelled, and have no labels."""
-        self._data_path()  # It refuses a run with none.
-        data = self.config.data
-        found = data.find()
+        data, found = self.config.data, self._found
         if data.rules == FORMER:
             return found
         named = [file for file in found.train if split_named(file.name)[0] == UNLABELLED]

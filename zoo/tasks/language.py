@@ -14,10 +14,7 @@ from numpy.typing import NDArray
 from engine import Tensor, nn
 from zoo.config.overrides import read_config
 from zoo.config.schema import Config
-from zoo.config.sections import (
-    SmoothedLoss,
-    TextData,
-)
+from zoo.config.sections import SmoothedLoss, TextData
 from zoo.data.order import filled
 from zoo.data.sources import DataFile, Found
 from zoo.data.text.corpus import load_corpus

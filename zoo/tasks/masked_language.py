@@ -9,10 +9,7 @@ import numpy as np
 import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
-from zoo.config.sections import (
-    SmoothedLoss,
-    TextData,
-)
+from zoo.config.sections import SmoothedLoss, TextData
 from zoo.data.order import Indices, epoch_order, filled
 from zoo.data.sources import DataFile
 from zoo.data.text.corpus import load_corpus

@@ -13,13 +13,7 @@ import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
 from zoo.config.schema import Config
-from zoo.config.sections import (
-    Amount,
-    Fraction,
-    OwnData,
-    WhiteLevel,
-    WorkerCount,
-)
+from zoo.config.sections import Amount, Fraction, OwnData, WhiteLevel, WorkerCount
 from zoo.config.values import Range
 from zoo.data.images import imagenet
 from zoo.data.images.folders import ImageFiles

@@ -16,11 +16,7 @@ import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
 from zoo.config.schema import Config
-from zoo.config.sections import (
-    EvalConfig,
-    OwnData,
-    WorkerCount,
-)
+from zoo.config.sections import EvalConfig, OwnData, WorkerCount
 from zoo.config.values import Range
 from zoo.data.layout import describe_splits
 from zoo.data.order import epoch_order, filled, sample, stratified

@@ -86,6 +86,7 @@ class Loop:
         self.saved_step = 0
         self._is_pretrained = task.is_pretrained  # With no new head, whose loss would say nothing.
         self._unread: list[_Launched] = []
+        self._is_reading = False  # A batch.
         self._loss = math.nan
         self._saved_seconds = 0.0
         self._listener: Listener = lambda records: None
@@ -163,8 +164,9 @@ class Loop:
                 trace.before_step()
                 try:
                     self.advance()
-                except ZooError:  # Of reading a batch: the steps before it are sound.
-                    self._keep_steps(folder)
+                except Exception as error:  # If it is a batch's, the steps before it are sound.
+                    if self._is_reading or isinstance(error, ZooError):
+                        self._keep_steps(folder)
                     raise
                 trace.after_step()
                 self._between_steps(folder, stop, bar)
@@ -199,10 +201,13 @@ class Loop:
                 self._save(folder)
 
     def _batch(self, epoch: int, index: int) -> Any:
+        self._is_reading = True
         try:
-            return self.task.batch(epoch, index)
+            batch = self.task.batch(epoch, index)
         except OSError as error:  # Such as a cache that was cleared, or a disk that has gone.
             raise ZooError(f"cannot read the training data: {error}.") from error
+        self._is_reading = False
+        return batch
 
     def _keep_steps(self, folder: RunFolder) -> None:
         """Before an error ends the run. Under MPI, the other ranks would not join in."""

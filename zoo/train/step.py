@@ -88,7 +88,7 @@ class TrainStep:
         random, statistics = engine.get_rng_state(), self._statistics and self._copy_statistics()
         try:
             logs = [self._add(batch) for batch in batches]
-        except ZooError:
+        except Exception:
             engine.set_rng_state(random)
             for buffer, before in zip(self._statistics, statistics, strict=True):
                 buffer.copy_(before)

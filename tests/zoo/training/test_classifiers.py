@@ -118,6 +118,7 @@ def test_several_labels(zoo, classify):
     assert published["val_loss"] == pytest.approx(results["val_loss"])
 
 
+@pytest.mark.exhaustive
 def test_regression_on_pairs_starts_at_the_labels_scale(zoo, classify):
     pairs = [(words[0], words[1]) for words in sentences(8)]
     scores = [1000.5, 1200, 900, 1200, 1500, 700.25, 1000, 1100]

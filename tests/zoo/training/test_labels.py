@@ -56,6 +56,7 @@ def test_several_labels_read_alike(content, ticked):
         (labelled(1, 2.5, 5), "scored_text"),
         (labelled(*range(100, 130)), "scored_text"),
         (labelled([0.5, 1], [2, 1]), "scored_text"),
+        (labelled(0.5, 1.5, "oops"), "scored_text"),
         ("text,score\nt,1\nt,2\n", "scored_text"),
         ("text,score,label\nt,0.3,a\nt,0.1,b\n", "labelled_text"),
         (labelled("Home, garden", "Toys"), "labelled_text"),
@@ -67,7 +68,7 @@ def test_the_labels_tell_the_task(content, kind):
 
 
 def test_amounts():
-    file = saved("text;label\nt;-1,5\nt;2e3\nt; 4 \n")
+    file = saved("text;label\nt;\N{MINUS SIGN}1,5\nt;2e3\nt; 4 \n")
     assert read_scored([file], Columns(), ()).labels.tolist() == [[-1.5], [2000], [4]]
     found = read_scored([saved("text,joy,Fear\nt,0.5,1\n")], Columns(), ("joy", "Fear"))
     assert (found.classes, found.labels.tolist()) == (("joy", "Fear"), [[0.5, 1]])
@@ -99,7 +100,7 @@ def tag_file(form):
         lines = (
             "".join(f"{w} X {t}\r\n" for w, t in zip(*row.values(), strict=True)) for row in rows
         )
-        return saved("-DOCSTART- -X- O\n\n" + "\n\n".join(lines), "train.txt")
+        return saved("-DOCSTART- -X- O\n\n" + "\n\n# id = 2\n".join(lines), "train.txt")
     if form == "parquet":
         kind = {"_type": "List", "feature": {"_type": "ClassLabel", "names": ["B-PER", "O"]}}
         note = {"huggingface": json.dumps({"info": {"features": {"ner_tags": kind}}})}

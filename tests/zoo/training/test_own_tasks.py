@@ -162,6 +162,16 @@ def test_random_data_frozen_models_and_a_tasks_state_resume_bit_for_bit(monkeypa
     assert not any("teacher" in name for name in weights(Path("run")))
 
 
+def test_a_bug_in_the_users_data_loses_no_step():
+    class Buggy(Line):
+        def batch(self, epoch, index):
+            return super().batch(epoch, index) if index < 3 else {}["missing"]
+
+    with pytest.raises(KeyError, match="missing"):
+        fit(Buggy())
+    assert os.listdir("run/checkpoints") == ["step-00000003.safetensors"]
+
+
 def test_a_loss_sees_python_values_that_change():
     class Annealed(Line):
         def batch(self, epoch, index):
@@ -298,6 +308,24 @@ def test_a_run_folder_runs_no_code_unless_it_is_named(zoo, unbroken, tmp_path, n
     assert Path("ran").exists()
 
 
+@pytest.mark.exhaustive
+def test_a_recipe_names_a_model_of_ones_own(zoo, digits):
+    Path("net.py").write_text(
+        "from engine import nn\n"
+        "class Net(nn.Sequential):\n"
+        "    def __init__(self, classes, bias=True, flatten=nn.Flatten):\n"
+        "        super().__init__(flatten(), nn.Linear(784, classes, bias))\n"
+    )
+    Path("net.toml").write_text('base = "mnist"\nmodel = { name = "net.py:Net", bias = false }')
+    flags = "--data", digits, "--batch-size=16", "--epochs=3", "--out=run", "--json"
+    results = zoo("train", "net.toml", *flags).json
+    assert results["accuracy"] > 0.9 and list(weights(Path("run"))) == ["1.weight"]
+    assert zoo("eval", "run").refused("the class Net", "--code")
+    assert zoo("train", "--resume", "--out=run").refused("the class Net", "--code")
+    assert zoo("eval", "run", "--code=net.py", "--json").json["val_loss"] == results["val_loss"]
+
+
+@pytest.mark.exhaustive
 def test_a_task_of_ones_own_fine_tunes_a_published_model_that_needs_no_code(zoo):
     from tests.zoo.language import references
 

@@ -25,7 +25,7 @@ def label(value: Any, column: str) -> str:
 
 
 def number(value: Any, column: str) -> float:
-    text = label(value, column)
+    text = label(value, column).replace("\N{MINUS SIGN}", "-")
     try:
         found = float(text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text)
     except ValueError:

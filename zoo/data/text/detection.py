@@ -72,7 +72,11 @@ def label_kind(file: DataFile, columns: Columns, several: Sequence[str] = ()) ->
     if several:
         return "multilabel_text" if set(map(str.lower, labels)) <= TICKS.keys() else "scored_text"
     are_amounts = named != columns or (seldom_repeat(labels, len(found)) and not has_lists)
-    if all(map(_NUMBER.fullmatch, labels)) and (are_amounts or any(map(DECIMAL.fullmatch, labels))):
+    decimals = sum(
+        n for each, n in labels.items() if _NUMBER.fullmatch(each) and DECIMAL.fullmatch(each)
+    )
+    are_numbers = all(map(_NUMBER.fullmatch, labels))
+    if (are_numbers and (are_amounts or decimals)) or 2 * decimals > labels.total():
         return "scored_text"
     # A comma between digits may be a decimal's, so the reader asks.
     is_mixed = any(lists_several(each, labels) and not DECIMAL.fullmatch(each) for each in labels)

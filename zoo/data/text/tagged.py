@@ -28,7 +28,7 @@ from zoo.models.labels import same_classes
 WORD_COLUMNS = ("tokens", "words")
 _TAG_COLUMN = re.compile(r"(.*_)?(tags|labels)|label|ner|[ux]?pos")
 _ENTITY_TAG = re.compile(r"O|[BIESLU]-\S+")
-_NEW_DOCUMENT = "-DOCSTART-"
+_NOT_A_WORD = re.compile(r"-DOCSTART-|# ([\w.]+ =|id\s)")  # The marks of documents and sentences.
 
 Sentence = tuple[int, list[str], list[str]]  # Its line, its words and their tags.
 
@@ -103,10 +103,10 @@ def is_conll(file: DataFile) -> bool:
         return True
     if holds_rows(file.path) and ending != ".tsv":
         return False
-    head = read_head(file.path)
-    lines = [line.split() for line in head.splitlines()[:-1] if line.strip()]
-    is_parted = bool(re.search(r"\S[^\S\n]*\n\s*\n", head))  # A blank line ends a sentence.
-    return is_parted and all(each[1:] and _ENTITY_TAG.fullmatch(each[-1]) for each in lines)
+    lines = [_fields(line) for line in read_head(file.path).strip().splitlines()[:-1]]
+    is_parted = [] in lines  # A blank line ends a sentence.
+    tagged = [each[1:] and _ENTITY_TAG.fullmatch(each[-1]) for each in lines if each]
+    return is_parted and bool(tagged) and all(tagged)
 
 
 def holds_tags(file: DataFile, words: str, tags: str) -> bool:
@@ -196,10 +196,18 @@ def _listed(value: Any, column: str) -> list[Any]:
 
 def _conll_sentences(file: DataFile) -> Iterator[Sentence]:
     """The word is a line's first field and the tag its last."""
-    lines = ((number, line.split()) for number, line in enumerate(rows.lines(file.path), 1))
-    for is_sentence, group in groupby(lines, lambda each: each[1][:1] not in ([], [_NEW_DOCUMENT])):
+    lines = enumerate(map(_fields, rows.lines(file.path)), 1)
+    for is_sentence, group in groupby(lines, lambda each: bool(each[1])):
         if is_sentence:
             sentence = list(group)
             if lone := [number for number, fields in sentence if len(fields) < 2]:
                 raise rows.row_error(file, lone[0], "it needs a word and then its tag")
             yield sentence[0][0], [f[0] for _, f in sentence], [f[-1] for _, f in sentence]
+
+
+def _fields(line: str) -> list[str]:
+    if _NOT_A_WORD.match(line):
+        return []
+    return [
+        each.strip() for each in line.split("\t" if "\t" in line.strip() else None) if each.strip()
+    ]
