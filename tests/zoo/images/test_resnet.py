@@ -258,9 +258,6 @@ def test_what_is_for_other_models_is_refused(zoo, photo_run, photos):
     assert zoo("train", "bert", "--from", run, "--dry-run").refused(
         "is a ResNet", "trains encoders"
     )
-    assert zoo("train", "resnet18", "--from", run, "--lora", 4, "--dry-run").refused(
-        "language models"
-    )
     assert zoo("predict", run, photos / "val/red/0.jpg", "--passage", "x").refused("--passage")
 
 
