@@ -4,9 +4,9 @@ import glob
 import logging
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
 
 from zoo.errors import ZooError
+from zoo.files.hub_client import snapshot
 from zoo.hub.architectures import (
     ADAPTER_FILE,
     ADAPTER_MODEL_FILE,
@@ -20,8 +20,6 @@ from zoo.models.base import Settings
 from zoo.weights import INDEX_FILE, PICKLE_SUFFIXES, SINGLE_FILE, pickle_error, shard_names
 
 Vet = Callable[[Settings], None]
-
-_QUIET_SECONDS = 1.0  # before a progress bar shows, so that a model in the cache has none
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +61,7 @@ def _fetch(repository: str, revision: str | None, vet: Vet, with_weights: bool) 
     from huggingface_hub import errors, get_cached_repo_tree
 
     wanted = [*DESCRIPTION, *PREPROCESSOR_FILES, ADAPTER_FILE, ADAPTER_MODEL_FILE, ADAPTER_WEIGHTS]
-    folder = _snapshot(repository, revision, wanted)
+    folder = snapshot(repository, revision, wanted)
     if not any((folder / name).exists() for name in ("config.json", ADAPTER_FILE)):
         raise ZooError(f"{repository} lacks config.json. Choose a model in transformers' format.")
     if not (is_adapter := (folder / ADAPTER_FILE).exists()):
@@ -81,9 +79,9 @@ def _fetch(repository: str, revision: str | None, vet: Vet, with_weights: bool) 
         """The hub is asked again only for a file that the cache lacks."""
         wanted.extend(map(glob.escape, names))
         try:
-            return _snapshot(repository, folder.name, wanted, cached_only=True)
+            return snapshot(repository, folder.name, wanted, cached_only=True)
         except errors.IncompleteSnapshotError:
-            return _snapshot(repository, revision, wanted)
+            return snapshot(repository, revision, wanted)
 
     if SINGLE_FILE in sizes:
         folder = add([SINGLE_FILE])
@@ -102,28 +100,3 @@ def _fetch(repository: str, revision: str | None, vet: Vet, with_weights: bool) 
         absent = ", ".join(name for name in side_files if not (folder / name).exists())
         log.warning(f"Offline, and the cached {repository} lacks {absent}. So will an export.")
         return folder
-
-
-def _snapshot(
-    repository: str, revision: str | None, patterns: list[str], cached_only: bool = False
-) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import tqdm
-
-    class LateBar(tqdm):
-        def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"delay": _QUIET_SECONDS, "leave": False})
-
-        def refresh(self, *arguments: Any, **options: Any) -> None:
-            if self.format_dict["elapsed"] >= _QUIET_SECONDS:
-                super().refresh(*arguments, **options)
-
-    return Path(
-        snapshot_download(
-            repository,
-            revision=revision,
-            allow_patterns=patterns,
-            local_files_only=cached_only,
-            tqdm_class=LateBar,
-        )
-    )

@@ -93,13 +93,15 @@ def test_what_is_left_out_is_named(caplog):
     assert all(x in caplog.text for x in ("subset en", "mine.jsonl", "splits of set: test_gen"))
 
 
-def test_a_column_may_give_the_splits():
+def test_a_column_may_give_the_splits(caplog):
     rows = [
         {"text": text, "Split": split}
         for text, split in zip("abc", ["train", "Test"] * 2, strict=False)
     ]
     write("a.csv", rows)
     assert chosen("a.csv", validation_split="test") == ("a c", "b")
+    assert chosen("a.csv", split="test") == ("b", "")
+    assert "Not using the rows of other splits in a.csv: 2 of 'train'" in caplog.text
     with pytest.raises(ZooError, match="no row of the split 'dev', only 'train', 'test'"):
         chosen("a.csv", split="dev")
 

@@ -12,6 +12,7 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Any
+from unicodedata import normalize
 
 from zoo.data import cache
 from zoo.data.images.pictures import SUFFIXES, is_picture
@@ -156,9 +157,12 @@ def _own_name(line: int, given: str) -> str:
 
 
 def _found(folder: Path, name: str) -> Path | None:
-    """Contests list their pictures by id, with no ending."""
+    """Contests list their pictures by id, with no ending. macOS spells accents apart."""
+    names = dict.fromkeys((name, normalize("NFC", name), normalize("NFD", name)))
     endings = ("",) if is_picture(name) else ("", *SUFFIXES, ".JPG", ".JPEG", ".PNG")
-    return next((p for end in endings if os.path.isfile(p := folder / (name + end))), None)
+    return next(
+        filter(os.path.isfile, (folder / (x + end) for x in names for end in endings)), None
+    )
 
 
 def _picture_column(file: DataFile, sample: Mapping[str, list[Any]]) -> tuple[str, Path]:

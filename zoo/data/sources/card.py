@@ -27,7 +27,7 @@ class Subset:
 
 def front_matter(card: Path) -> str:
     """The YAML, if the card exists and says which files make which subsets."""
-    found = card.is_file() and _FRONT_MATTER.match(read_head(card).replace("\r\n", "\n"))
+    found = card.is_file() and _FRONT_MATTER.match(re.sub("\r\n?", "\n", read_head(card)))
     return found[1] if found and re.search("^configs:", found[1], re.MULTILINE) else ""
 
 

@@ -1,5 +1,6 @@
 """A file of data with the way to read it, the files of a run, and their rows."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -83,22 +84,32 @@ class DataFile:
         if head := list(islice(every, TELLING_ROWS if rows.is_json(self.path) else 1)):
             names = dict.fromkeys(name for _, fields in head for name in fields)
             mapping.check(self, names)
-            every = self._of_split(chain(head, every), names) if self.split else chain(head, every)
+            every = chain(head, every)
         for line, fields in every:
+            if self.split and _taken_split(fields) != self.split:
+                continue
             with blaming(self, line):
                 fields = mapping.apply(fields)
             yield line, fields
 
-    def _of_split(self, every: Rows, names: Collection[str]) -> Rows:
-        if not (column := next((name for name in SPLIT_FIELDS if name in names), None)):
-            raise ZooError(f"{self} is one file, with no column named split. Leave --split out.")
-        seen: dict[str, None] = {}
-        for line, fields in every:
-            seen[split := str(fields.pop(column, "")).strip().lower()] = None
-            if split == self.split.lower():
-                yield line, fields
-        if self.split.lower() not in seen:
-            raise ZooError(f"{self} has no row of the split {self.split!r}, only {listed(seen)}.")
+    def count_splits(self) -> Counter[str]:
+        """The rows of each split, in a file that has a column for that."""
+        wanted = "a column named split, for --split to choose rows by"
+        counts = Counter[str]()
+        for line, row in rows.read_rows(
+            self.path, lambda x: any(s in x for s in SPLIT_FIELDS), wanted
+        ):
+            with blaming(self, line):
+                counts[_taken_split(rows.named_fields(row, "a row"))] += 1
+        if not any(counts):
+            raise ZooError(f"{self} has no column named split. Leave --split out.")
+        return counts
+
+
+def _taken_split(fields: dict[str, Any]) -> str:
+    """Removes it from the row."""
+    column = next((name for name in SPLIT_FIELDS if name in fields), "split")
+    return "" if (split := fields.pop(column, None)) is None else rows.field_name(str(split))
 
 
 @dataclass(frozen=True)

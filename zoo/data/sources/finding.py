@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from zoo.data.former import CURRENT, FORMER
-from zoo.data.layout import TRAIN, first_held_out
+from zoo.data.layout import TRAIN, first_held_out, some
 from zoo.data.sources.files import DataFile, Found
 from zoo.data.sources.published import Located, Part, locate
 from zoo.data.text import rows
+from zoo.data.text.fields import listed
 from zoo.data.text.files import (
     divided,
     find_files,
@@ -115,11 +116,24 @@ def sides_of_source(
         sides = [readable(list(side), place.path, notes) for side in (place.train, place.held_out)]
     elif os.path.isfile(place.path) and (part.split or part.validation_split):
         (path,) = find_files(place.path, patterns, notes)
-        train = [described(path, split) for split in (part.split or TRAIN).split("+")]
-        return train, [described(path, each) for each in part.validation_split.split("+") if each]
+        asked = [each.lower().split("+") for each in (part.split or TRAIN, part.validation_split)]
+        train, held = ([described(path, split) for split in side if split] for side in asked)
+        _account_for_rows([*train, *held], notes)
+        return train, held
     else:
         sides = list(divided(find_files(place.path, patterns, notes), place.path, notes))
     return list(map(described, sides[0])), list(map(described, sides[1]))
+
+
+def _account_for_rows(files: list[DataFile], notes: list[str]) -> None:
+    """Of one file, whose rows have their splits in a column."""
+    file, counts, taken = files[0], files[0].count_splits(), [each.split for each in files]
+    if len(set(taken)) < len(taken):
+        raise ZooError(f"a split of {file} is named both to train on and to validate on.")
+    if lacking := [split for split in taken if split not in counts]:
+        raise ZooError(f"{file} has no row of the split {lacking[0]!r}, only {listed(counts)}.")
+    if left := [f"{n:,} of {name[:60]!r}" for name, n in counts.items() if name not in taken]:
+        notes.append(f"Not using the rows of other splits in {file}: {some(left, 12)}.")
 
 
 def _has_its_columns(file: DataFile) -> bool:
