@@ -91,9 +91,7 @@ class Sources:
 
     def validation_parts(self) -> list[Part]:
         """Those of `validation_path`. Each file is read by the first mapping that fits it."""
-        lists = (*self.columns.values(), *self._templates.values())
-        count = max((len(_listed(each)) for each in lists), default=1)
-        mappings = tuple(self._mapping(number, count) for number in range(count))
+        mappings = self._mappings()
         plain, parts = ColumnMap(ignored=mappings[0].ignored), []
         for path in self.validation_paths:
             same = [each for each in self._chosen() if _name(each.path) == _name(path)]
@@ -132,7 +130,13 @@ class Sources:
 
     @property
     def first_mapping(self) -> ColumnMap:
-        return self._mapping(0, 0)
+        return self._mappings()[0]
+
+    def _mappings(self) -> tuple[ColumnMap, ...]:
+        """Of each source, whatever the paths now are."""
+        lists = (*self.columns.values(), *self._templates.values())
+        count = max((len(_listed(each)) for each in lists), default=1)
+        return tuple(self._mapping(number, count) for number in range(count))
 
     def _mapping(self, number: int, count: int) -> ColumnMap:
         columns, templates = (
