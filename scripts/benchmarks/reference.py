@@ -162,7 +162,7 @@ class Reference:
             for name, parameter in self.model.named_parameters()
             if any(fnmatchcase(name, pattern) for pattern in entry.group.parameters)
         ]
-        arguments = dict(entry.arguments)
+        arguments = {key: each for key, each in entry.arguments.items() if key != "state_dtype"}
         if decay := entry.group.decay_per_example:
             arguments["weight_decay"] = decay * self.config.train.batch_size / arguments["lr"]
         if entry.name == "muon":

@@ -86,7 +86,8 @@ class StepReference:
         if not entry.group.decay_vectors:
             groups[1]["weight_decay"] = 0.0
         if kind := {"sgd": torch.optim.SGD, "adamw": torch.optim.AdamW}.get(entry.name):
-            self.optimizer = kind(groups, **entry.arguments, fused=True)
+            shared = {key: each for key, each in entry.arguments.items() if key != "state_dtype"}
+            self.optimizer = kind(groups, **shared, fused=True)
         else:
             self.optimizer = Layerwise(groups, **entry.arguments)
         self._scaler = torch.amp.GradScaler(self._kind, enabled=config.train.dtype == "fp16")

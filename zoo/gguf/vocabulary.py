@@ -152,6 +152,8 @@ def write_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, rows: int) ->
     model = definition["model"]
     if model.get("type", "BPE") != "BPE":
         raise cannot_write(f"is {model['type']}, not BPE")
+    if tokenizer.needed_rows > rows:
+        raise cannot_write(f"has {tokenizer.needed_rows:,} tokens, for the model's {rows:,}")
     merges = [m if isinstance(m, str) else " ".join(m) for m in model["merges"]]
     ranks = {merge.replace(" ", ""): rank for rank, merge in reversed(list(enumerate(merges)))}
     tokens, types = _list_tokens(definition, ranks, rows)
@@ -203,5 +205,5 @@ def _list_tokens(
             entries[added["id"]] = text, kind
     if has_pieces and (token := model["vocab"].get(model["unk_token"])) is not None:
         entries[token] = model["unk_token"], TokenType.UNKNOWN
-    tokens, types = zip(*entries.values(), strict=True)
+    tokens, types = zip(*(entries[token] for token in range(rows)), strict=True)
     return tokens, types

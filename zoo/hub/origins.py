@@ -60,16 +60,8 @@ def read_origin(folder: Path, architecture: Settings) -> Origin:
             f"cannot read {error.filename}: {error.strerror}. Make it readable, or move it out of "
             "the model's folder."
         ) from error
-    return Origin(
-        str(folder),
-        architecture,
-        settings,
-        generation,
-        files,
-        (*too_large, *foreign),
-        is_part,
-        is_part or began_as_part,
-    )
+    left_out, parts = (*too_large, *foreign), (is_part, is_part or began_as_part)
+    return Origin(str(folder), architecture, settings, generation, files, left_out, *parts)
 
 
 def choose_side_files(sizes: Mapping[str, int]) -> tuple[list[str], list[str]]:

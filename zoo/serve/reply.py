@@ -36,7 +36,8 @@ class Reply:
     ) -> None:
         self.index, self.sequence = index, sequence
         self.first_token_time: float | None = None  # by time.monotonic
-        self._stream, self._options = TextStream(tokenizer, sequence.tokens), options
+        self._stream = TextStream(tokenizer, sequence.tokens, raw=bool(options.shown))
+        self._options = options
         self._stops = StopFilter(options.stops, options.keeps_stop)
         self._decoded = self._certain = 0  # characters; the certain are no part of a stop string
         self._unsent: list[str] = []

@@ -68,7 +68,7 @@ class ModelBuilder:
             architecture = self._stored() if self._folder else self._preset()
         except ValueError as error:
             raise ZooError(f"model: {error}.") from error
-        if self._takes_text and architecture.vocabulary < (tokens := self.tokenizer.vocabulary):
+        if self._takes_text and architecture.vocabulary < (tokens := self._needed_rows):
             raise ZooError(
                 f"the tokenizer has {tokens:,} tokens, and the model's vocabulary only "
                 f"{architecture.vocabulary:,}. Use the model's own tokenizer, or raise "
@@ -97,6 +97,12 @@ class ModelBuilder:
     @property
     def _takes_text(self) -> bool:
         return self._kind in ("decoder", "encoder")
+
+    @property
+    def _needed_rows(self) -> int:
+        """An encoder is also given tokens that are drawn from the whole vocabulary."""
+        is_decoder = not isinstance(self.tokenizer, PairTokenizer)
+        return self.tokenizer.needed_rows if is_decoder else self.tokenizer.vocabulary
 
     def _preset(self) -> Any:
         if not self._config.model.name:

@@ -165,6 +165,16 @@ class Tokenizer:
         """By their spellings, whether special or not."""
         return self._markers.ids | self._markers.others
 
+    @property
+    def needed_rows(self) -> int:
+        """Of a model's embedding. Special tokens that no text is given may lie beyond it, as the
+        one for a picture does in Gemma 3's text models."""
+        used, template = {*self.end_tokens, *self._before, *self._after}, self.chat_template or ""
+        spare = {
+            n for text, n in self._markers.ids.items() if n not in used and text not in template
+        }
+        return next(n for n in range(self.vocabulary, 0, -1) if n - 1 not in spare)
+
     def has_text(self, token: int) -> bool:
         """Whether it adds anything to a text that is decoded without special tokens."""
         return 0 <= token < self.vocabulary and self.spelling(token) not in self._markers.ids

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from zoo.tokenizer.base import Tokenizer
+from zoo.tokenizer.channels import Channels
 
 _BROKEN = "\ufffd"  # what a part of a character decodes to
 _MAX_BROKEN = 16  # So many of them in a row will never be a character.
@@ -12,9 +13,12 @@ _MAX_WINDOW = 64  # tokens
 class TextStream:
     """Decodes tokens as they come, and holds a character back until all its bytes are there."""
 
-    def __init__(self, tokenizer: Tokenizer, before: Sequence[int] = ()) -> None:
-        """Some tokenizers drop a text's leading space, so give the tokens that come `before`."""
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, before: Sequence[int] = (), raw: bool = False) -> None:
+        """Some tokenizers drop a text's leading space, so give the tokens that come `before`.
+
+        If `raw`, the names of a reply's channels stay as they are.
+        """
+        self._tokenizer, self._channels = tokenizer, None if raw else Channels()
         text = self._decode(before[-4:])
         self._restart(before[-4:] if text.strip(_BROKEN) == text else None)
 
@@ -27,6 +31,12 @@ class TextStream:
 
     def push(self, token: int) -> str:
         """The text that this token completes, which may be none."""
+        text = self._push(token)
+        if self._channels is None or not 0 <= token < self._tokenizer.vocabulary:
+            return text
+        return self._channels.push(self._tokenizer.spelling(token), text)
+
+    def _push(self, token: int) -> str:
         if not self._tokenizer.has_text(token):
             return ""
         self._window.append(token)

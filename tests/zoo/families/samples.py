@@ -29,6 +29,16 @@ def long_rope(pairs):
     return rope("longrope", **factors, long_factor=[2.0 + n for n in range(pairs)], **ORIGINAL)
 
 
+SCALINGS = {
+    "linear": rope("linear", factor=3.0),
+    "llama3": rope("llama3", factor=8.0, low_freq_factor=0.5, high_freq_factor=3.0, **ORIGINAL),
+    "yarn": rope("yarn", factor=4.0, beta_fast=4, beta_slow=0.5, **ORIGINAL),
+    "yarn with a gain": rope("yarn", factor=4.0, attention_factor=1.5, **ORIGINAL),
+    "yarn with mscale": rope("yarn", factor=8.0, mscale=2.0, mscale_all_dim=0.5, **ORIGINAL),
+    "longrope": long_rope(8),
+    "dynamic": rope("dynamic", factor=5.0),
+    "proportional": rope("proportional", partial_rotary_factor=0.5, factor=2.0),
+}
 # By the family's name, and after a space by what else the sample has.
 SAMPLES = {
     "GPT2": ("gpt2", {"n_inner": 48, "resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}),

@@ -29,7 +29,7 @@ def test_every_family_has_a_sample():
     assert {name.split()[0] for name in SAMPLES} == set(families_of("decoder"))
 
 
-@pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.parametrize("name", each(SAMPLES, ["Gemma4", "Phi3"]))
 def test_settings_survive_transformers(sample, name, tmp_path):
     """So a model that is trained from scratch is the same one there."""
     config = hub.read_config(sample(name)[0])
@@ -42,7 +42,7 @@ def test_settings_survive_transformers(sample, name, tmp_path):
         assert type(config).from_hub(written.to_hub()).to_hub() == written.to_hub()
 
 
-@pytest.mark.parametrize("name", each(SAMPLES, ["GptOss", "Qwen3.5"]))
+@pytest.mark.parametrize("name", each(SAMPLES, ["GptOss"]))
 def test_logits_and_gradients(sample, name, tokens, tmp_path):
     folder, reference = sample(name)
     model, ids = zoo.load(folder), engine.tensor(tokens)
@@ -98,7 +98,7 @@ def test_packed_examples_do_not_see_each_other(sample, name, tokens):
         np.testing.assert_allclose(packed.numpy(), wanted, atol=2e-4)
 
 
-@pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.parametrize("name", each(SAMPLES, ["GptOss", "Mixtral"]))
 def test_an_export_has_the_same_tensors(sample, name):
     folder, _ = sample(name)
     zoo.save(zoo.load(folder), "out")

@@ -7,7 +7,7 @@ import torch
 import engine
 import zoo
 from tests.zoo.families import samples
-from tests.zoo.families.samples import ORIGINAL, SAMPLES, each, long_rope, rope
+from tests.zoo.families.samples import SAMPLES, SCALINGS, each
 from zoo import hub
 from zoo.decoding.capacity import PAGE, Capacity, RecentKeys, RecentStates, cache_bytes
 from zoo.decoding.continuation import Continuation
@@ -52,7 +52,7 @@ def assert_scored_alike(sequence, reference, rereads=True):
 
 
 @pytest.mark.parametrize("name", each(SAMPLES, ["Qwen3.5"]))
-@pytest.mark.parametrize("runs_ahead", [False, True])
+@pytest.mark.parametrize("runs_ahead", each([False, True], [True]))
 def test_sequences_share_a_batch_and_go_on_from_earlier_ones(sample, name, runs_ahead, rng):
     folder, reference = sample(name)
     scheduler, start = scheduler_of(folder, runs_ahead), rng.integers(0, 256, 75).tolist()
@@ -106,19 +106,7 @@ def test_a_recent_page_holds_the_tokens_that_it_is_read_for(recent, rng):
     assert reuses > 20
 
 
-SCALINGS = {
-    "linear": rope("linear", factor=3.0),
-    "llama3": rope("llama3", factor=8.0, low_freq_factor=0.5, high_freq_factor=3.0, **ORIGINAL),
-    "yarn": rope("yarn", factor=4.0, beta_fast=4, beta_slow=0.5, **ORIGINAL),
-    "yarn with a gain": rope("yarn", factor=4.0, attention_factor=1.5, **ORIGINAL),
-    "yarn with mscale": rope("yarn", factor=8.0, mscale=2.0, mscale_all_dim=0.5, **ORIGINAL),
-    "longrope": long_rope(8),
-    "dynamic": rope("dynamic", factor=5.0),
-    "proportional": rope("proportional", partial_rotary_factor=0.5, factor=2.0),
-}
-
-
-@pytest.mark.parametrize("kind", each(SCALINGS, ["longrope"]))
+@pytest.mark.parametrize("kind", each(SCALINGS))
 def test_each_rotary_scaling(kind, tmp_path, rng):
     """One sequence grows out of the original context of 32 tokens, and one starts beyond it."""
     context = {"max_position_embeddings": 32} if kind == "dynamic" else {}

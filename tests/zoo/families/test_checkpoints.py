@@ -1,11 +1,13 @@
 """The forms in which the families are published, and the settings that are refused."""
 
 import json
+import re
 import shutil
 
 import numpy as np
 import peft
 import pytest
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -20,6 +22,8 @@ from tests.zoo.language.references import edit_json
 from tests.zoo.language.test_tokenizer_files import llama_2
 from zoo import ZooError, hub
 from zoo.quantize.models import packed_matrices
+from zoo.tokenizer.chat_template import PLAIN_TEMPLATE
+from zoo.tokenizer.stream import TextStream
 
 TOKENS = [list(b"The quick brown fox")]
 _EYES = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
@@ -90,7 +94,45 @@ def test_a_tokenizer_is_the_one_that_transformers_takes_for_the_family(name, kin
         assert ours.encode(text) == theirs.encode(text)
 
 
-@pytest.mark.parametrize("name", ["Mixtral", "Qwen3Moe"])
+def with_special_tokens(*spellings):
+    backend = tokenizers.Tokenizer.from_str(zoo.Tokenizer.byte_level().definition)
+    backend.add_special_tokens(list(spellings))
+    return zoo.Tokenizer(backend.to_str(), {"eos_token": "<|endoftext|>"}, (), PLAIN_TEMPLATE)
+
+
+@pytest.mark.exhaustive
+def test_a_token_for_pictures_may_lie_beyond_the_embedding(sample, tmp_path):
+    """As in Gemma 3 1B."""
+    folder = shutil.copytree(sample("Llama")[0], tmp_path / "model")
+    with_special_tokens("<image_soft_token>").save(folder)
+    (tmp_path / "text.txt").write_text("The quick brown fox jumps. " * 40)
+    flags = "--from=model", "--data=text.txt", "--context=16", "--steps=1", "--set=eval.samples=0"
+    assert invoke("train", "sft", *flags, "--out", "run").code == 0
+    assert invoke("export", "run", "--out", "m.gguf").code == 0
+    assert zoo.load_tokenizer("m.gguf").vocabulary == 257
+    (tmp_path / "text.txt").write_text("The quick <image_soft_token> fox. " * 40)
+    assert invoke("train", "sft", *flags, "--out", "other").refused("257")
+
+
+@pytest.mark.parametrize(
+    ("reply", "shown"),
+    [
+        (
+            "<|channel|>analysis<|message|>Hm.<|end|>"
+            "<|start|>assistant<|channel|>final<|message|>Hi",
+            "<think>Hm.</think>Hi",
+        ),
+        ("<|channel|>final<|message|>Hi", "Hi"),
+        ("<|channel|>commentary to=f<|message|>{}", "commentary to=f{}"),
+        ("<|channel>thought\nHm.<channel|>Hi", "<think>Hm.</think>Hi"),
+    ],
+)
+def test_reasoning_in_a_channel_is_shown_as_other_models_write_it(reply, shown):
+    tokenizer = with_special_tokens(*re.findall("<.*?>", reply))
+    assert "".join(map(TextStream(tokenizer).push, tokenizer.encode(reply))) == shown
+
+
+@pytest.mark.parametrize("name", each(["Mixtral", "Qwen3Moe"], ["Qwen3Moe"]))
 def test_experts_load_stacked_too(sample, name):
     folder, reference = sample(name)
     reference.save_pretrained("stacked", save_original_format=False)
@@ -176,7 +218,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(name, change, phrase, tmp_pa
         hub.read_config(tmp_path)
 
 
-@pytest.mark.parametrize("name", samples.SAMPLES)
+@pytest.mark.parametrize("name", each(samples.SAMPLES))
 def test_any_value_of_any_key_is_read_or_refused(name, tmp_path):
     table = json.loads(samples.configure(name).to_json_string())
     for key in table:

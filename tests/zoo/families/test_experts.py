@@ -6,6 +6,7 @@ import pytest
 import engine
 import engine.nn.functional as F
 from engine import nn
+from tests.zoo.families.samples import each
 from zoo.models.decoders.experts import Experts, Mixture, balance_loss, sort_in_parts
 from zoo.models.decoders.transformer_config import swiglu
 
@@ -25,7 +26,7 @@ def experts():
 def by_every_expert(experts, x, chosen, weights):
     layers = experts.gate, experts.up, experts.down
     gate, up, down = (
-        each.weight.detach().numpy().reshape(COUNT, -1, each.weight.shape[1]) for each in layers
+        layer.weight.detach().numpy().reshape(COUNT, -1, layer.weight.shape[1]) for layer in layers
     )
     gated = np.einsum("btw,ehw->bteh", x, gate)
     hidden = gated / (1 + np.exp(-gated)) * np.einsum("btw,ehw->bteh", x, up)
@@ -33,7 +34,7 @@ def by_every_expert(experts, x, chosen, weights):
     return (np.take_along_axis(outputs, chosen[..., None], 2) * weights[..., None]).sum(2)
 
 
-@pytest.mark.parametrize("parts", [1, 2])
+@pytest.mark.parametrize("parts", each([1, 2], [2]))
 @engine.no_grad()
 def test_one_plan_serves_any_routing_and_computes_only_the_chosen(experts, parts, rng, cold):
     """In the last routing every token takes the same two experts, which drop none of them."""
@@ -42,12 +43,12 @@ def test_one_plan_serves_any_routing_and_computes_only_the_chosen(experts, parts
     routings = [rng.random((*TOKENS, COUNT)).argsort()[..., :2] for _ in range(3)]
     for number, chosen in enumerate([*routings, np.tile([5, 2], (*TOKENS, 1))]):
         weights = rng.random(chosen.shape, np.float32)
-        arguments = [engine.tensor(each) for each in (x, chosen, weights)]
+        arguments = [engine.tensor(array) for array in (x, chosen, weights)]
         with engine.profile(timed=True) as profile:
             result = run(*arguments).numpy()
         np.testing.assert_allclose(result, by_every_expert(experts, x, chosen, weights), atol=1e-4)
         assert number == 0 or not profile.compiled
-        products = sum(each.flops for each in profile.records if each.name.startswith("grouped"))
+        products = sum(x.flops for x in profile.records if x.name.startswith("grouped"))
         assert products == 3 * 2 * chosen.size * WIDTH * HIDDEN
 
 

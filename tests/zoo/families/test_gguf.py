@@ -11,7 +11,7 @@ import engine
 import zoo
 from tests.zoo.conftest import invoke
 from tests.zoo.families import llama_cpp, samples
-from tests.zoo.families.samples import ORIGINAL, SAMPLES, each, logits_of, rope
+from tests.zoo.families.samples import ORIGINAL, SAMPLES, SCALINGS, each, logits_of, rope
 from tests.zoo.language.gguf_files import TEXTS
 from zoo.gguf.splitters import SPLITTERS
 from zoo.quantize.models import packed_matrices
@@ -45,7 +45,7 @@ def our_logits(path):
         return zoo.load(path)(engine.tensor([list(TEXT.encode())])).numpy()
 
 
-@pytest.mark.parametrize("name", each(SAMPLES, ["Qwen3.5"]))
+@pytest.mark.parametrize("name", each(SAMPLES, ["Gemma3"]))
 def test_a_file_reads_back_as_the_model(exported):
     wanted = logits_of(exported, [list(TEXT.encode())])
     np.testing.assert_allclose(our_logits("m.gguf"), wanted, atol=2e-4)
@@ -83,6 +83,15 @@ def test_what_llama_cpp_would_compute_otherwise_is_refused(name, changes, phrase
     samples.save(samples.configure(name, **changes), tmp_path / "model")
     assert invoke("export", "model", "--out", "m.gguf").refused("no place", phrase)
     assert not (tmp_path / "m.gguf").exists()
+
+
+@pytest.mark.parametrize("kind", each(["linear", "llama3", "longrope", "proportional"]))
+def test_a_rotary_scaling_reaches_llama_cpp(kind, tmp_path):
+    config = samples.configure("Llama", rope_parameters=SCALINGS[kind])
+    wanted = logits_of(samples.save(config, tmp_path / "model"), [list(TEXT.encode())])
+    assert invoke("export", "model", "--out", "m.gguf").code == 0
+    np.testing.assert_allclose(our_logits("m.gguf"), wanted, atol=2e-4)
+    np.testing.assert_allclose(llama_cpp.last_logits("m.gguf", TEXT), wanted[0, -1], atol=0.01)
 
 
 def test_a_window_that_llama_cpp_ignores_ends_its_context(sample):

@@ -88,11 +88,15 @@ class Qwen35Config(TransformerConfig):
         keys = self.linear_key_heads * self.linear_key_size
         return keys, keys, self.linear_value_heads * self.linear_value_size
 
-    def caches(self) -> tuple[CacheShape | None, ...]:
+    @property
+    def state(self) -> State:
+        """The convolution's latest inputs, and each head's matrix."""
         memory = self.linear_value_heads, self.linear_key_size, self.linear_value_size
-        state = State(((self.taps - 1, sum(self.linear_widths)), memory))
+        return State(((self.taps - 1, sum(self.linear_widths)), memory))
+
+    def caches(self) -> tuple[CacheShape | None, ...]:
         pairs = zip(self.layer_kinds(), super().caches(), strict=True)
-        return tuple(state if kind == LINEAR else keys for kind, keys in pairs)
+        return tuple(self.state if kind == LINEAR else keys for kind, keys in pairs)
 
     def sizes_of(self, number: int) -> BlockSizes:
         """The delta rule keeps a state for each chunk, a few rows of each of its square matrices,
@@ -146,50 +150,36 @@ class GatedDeltaNet(nn.Module):
         return by_outputs(self.query_key_value) + by_outputs(self.gate) + by_inputs(self.output)
 
     def forward(self, x: Tensor, positions: Positions, cache: LayerCache | None) -> Tensor:
-        config, numbers, projected = self.config, positions.numbers, self.query_key_value(x)
-        documents = _count_documents(positions, x)
-        strength = self.strength(x).float().sigmoid()
+        documents, real = _count_documents(positions, x), (positions.numbers >= 0)[..., None]
         steps = F.softplus(self.step(x).float() + self.step_offset)
-        log_decay = -self.log_rate.float().exp() * steps
+        log_decay = -self.log_rate.float().exp() * steps * real  # Padding changes no state.
+        strength = self.strength(x).float().sigmoid() * real
         if cache:
-            earlier, state = cache.memory.read(cache.table, numbers)
-            strength, log_decay = (
-                each * (numbers >= 0)[..., None] for each in (strength, log_decay)
-            )
+            earlier, state = cache.memory.read(cache.table, positions.numbers)
         else:
-            earlier = strength.new_zeros(len(x), config.taps - 1, projected.shape[2])
-            sizes = config.linear_key_size, config.linear_value_size
-            state = strength.new_zeros(len(x), config.linear_value_heads, *sizes)
-        inputs = engine.cat([earlier, projected.float()], dim=1)
+            earlier, state = (steps.new_zeros(len(x), *each) for each in self.config.state.shapes)
+        inputs = engine.cat([earlier, self.query_key_value(x).float()], dim=1)
+        operands = *self._heads(self._convolve(inputs, documents)), log_decay.mT, strength.mT
         with engine.autocast(x.device.type, enabled=False):
-            operands = *self._heads(self._convolve(inputs, documents)), log_decay.mT, strength.mT
             if x.shape[1] == 1:
                 mixed, state = delta_rule.one_token(*operands, state)
             else:
                 mixed, state = delta_rule.in_chunks(*operands, state, documents)
         if cache:
-            taps = engine.arange(config.taps - 1, device=x.device)
-            latest = (numbers >= 0).sum(1, keepdim=True) + taps
-            cache.memory.write(
-                cache.table, numbers, [inputs.take_along_dim(latest[..., None], 1), state]
-            )
+            latest = real.sum(1) + engine.arange(earlier.shape[1], device=x.device)
+            earlier = inputs.take_along_dim(latest[..., None], 1)
+            cache.memory.write(cache.table, positions.numbers, [earlier, state])
         mixed = self.norm(mixed.transpose(1, 2).to(self.norm.weight.dtype)).flatten(2)
         return self.output(mixed * F.silu(self.gate(x)))
 
     def _convolve(self, inputs: Tensor, documents: Tensor) -> Tensor:
         """Each feature over the latest tokens of its own document."""
         time, taps = documents.shape[1], self.config.taps
-        earlier = F.pad(documents, (taps - 1, 0))
-        terms = (
-            engine.where(
-                (earlier[:, tap : tap + time] == documents)[..., None],
-                inputs[:, tap : tap + time],
-                0.0,
-            )
-            * self.convolution[:, 0, tap]
-            for tap in range(taps)
-        )
-        return F.silu(sum(terms, inputs.new_zeros(())))
+        sources, total = F.pad(documents, (taps - 1, 0)), inputs.new_zeros(())
+        for tap in range(taps):
+            is_own = sources[:, tap : tap + time, None] == documents[..., None]
+            total = total + inputs[:, tap : tap + time] * is_own * self.convolution[:, 0, tap]
+        return F.silu(total)
 
     def _heads(self, mixed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         config = self.config

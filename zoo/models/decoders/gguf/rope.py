@@ -66,31 +66,32 @@ def _find_rule(factors: np.ndarray, rope: Rope) -> Scaling | None:
         raise ValueError(f"{FACTORS} must hold {rope.size // 2} float32 factors of at least 1")
     if (most := decimal(factors.max())) < 1.001:
         return None
-    share = float((factors < _STILL / 2).mean()) or 1.0
-    candidates: list[Scaling] = [RopeScaling(most, _LLAMA_3_CONTEXT)] if most < _STILL / 2 else []
-    candidates += (
-        [RopeScaling(most)]
-        if candidates
-        else [Proportional(share, None if factors[0] == 1 else decimal(factors[0]))]
-    )
-    kept = (most / factors - 1) / (most - 1)
-    turns = _LLAMA_3_CONTEXT * np.array(rope.plain()) / (2 * np.pi)
-    if most < _STILL / 2 and (blended := (kept > 1e-4) & (kept < 1 - 1e-4)).any():
-        candidates += _blends(kept[blended], turns[blended], turns, most)
+    candidates: list[Scaling]
+    if most > _STILL / 2:
+        share, slowed = float((factors < _STILL / 2).mean()), decimal(factors[0])
+        candidates = [Proportional(share, None if slowed == 1 else slowed)]
+    else:
+        candidates = [RopeScaling(most, _LLAMA_3_CONTEXT), RopeScaling(most)]
+        candidates += _fitted_blend(factors, rope, most)
     for scaling in candidates:
         if np.allclose(_factors(replace(rope, scaling=scaling)), factors, rtol=1e-5):
             return scaling
     raise ValueError(f"{FACTORS} does not follow Llama 3.1's rule, the only one supported")
 
 
-def _blends(kept: np.ndarray, at: np.ndarray, turns: np.ndarray, factor: float) -> list[Scaling]:
-    """Llama 3.1's rule for these blended pairs. One alone fits any line that is steep enough."""
-    if len(kept) == 1:
-        width = float(at[0] * (1 - turns[1] / turns[0]))
-        low = float(at[0] - kept[0] * width)
+def _fitted_blend(factors: np.ndarray, rope: Rope, most: float) -> list[Scaling]:
+    """Llama 3.1's rule, with the bounds that fit the pairs that it blends."""
+    kept = (most / factors - 1) / (most - 1)
+    turns = _LLAMA_3_CONTEXT * np.array(rope.plain()) / (2 * np.pi)
+    blended = np.flatnonzero((kept > 1e-4) & (kept < 1 - 1e-4))
+    if len(blended) > 1:
+        width, low = np.polyfit(kept[blended], turns[blended], 1).tolist()
+    elif len(blended) == 1 and len(turns) > 1:  # Any line fits that misses its neighbours.
+        width = float(turns[blended[0]] * (1 - turns[1] / turns[0]))
+        low = float(turns[blended[0]] - kept[blended[0]] * width)
     else:
-        width, low = np.polyfit(kept, at, 1).tolist()
-    return [RopeScaling(factor, _LLAMA_3_CONTEXT, low, low + width)] if min(low, width) > 0 else []
+        return []
+    return [RopeScaling(most, _LLAMA_3_CONTEXT, low, low + width)] if min(low, width) > 0 else []
 
 
 def _factors(rope: Rope) -> tuple[float, ...]:
