@@ -159,6 +159,7 @@ def mxfp4(sample, tmp_path):
     return folder, reference
 
 
+@pytest.mark.exhaustive
 def test_mxfp4_experts_stay_packed_and_export_whole(mxfp4):
     folder, reference = mxfp4
     model = zoo.load(folder)
