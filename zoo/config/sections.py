@@ -203,6 +203,7 @@ class GroupConfig:
     final_factor: Fraction = 0.0
     decay_per_example: Amount = 0.0
     decay_vectors: bool = True
+    head_factor: Amount = 1.0
 
 
 @dataclass(frozen=True)

@@ -23,17 +23,15 @@ DIGESTED_EXAMPLES = 64  # Reading all could take as long as an epoch.
 class Examples:
     def __init__(
         self,
-        read: Callable[[], Sequence[Any] | None],
+        rows: Sequence[Any] | None,
         limit: int,
         join: Callable[[list[Any]], Any],
         placement: Placement,
     ) -> None:
-        with _seeded([0]):
-            rows = read()
         self._rows = () if rows is None else rows
         if not (hasattr(self._rows, "__len__") and hasattr(self._rows, "__getitem__")):
             raise ZooError(
-                f"{read.__name__} must give examples that have a length and an index, such as a "
+                f"a task's data must be examples that have a length and an index, such as a "
                 f"list, not a {type(rows).__name__}. A run could not resume in the middle of that."
             )
         self.indices = sample(len(self._rows), limit)
@@ -69,7 +67,7 @@ class Examples:
         return total.hexdigest()
 
     def _read(self, indices: Indices, seed: Sequence[int]) -> Any:
-        with _seeded(seed):
+        with seeded(seed):
             return self._join([self._rows[index] for index in indices.tolist()])
 
 
@@ -105,7 +103,7 @@ def _mapped(batch: Any, change: Callable[[Tensor], Tensor]) -> Any:
 
 
 @contextmanager
-def _seeded(seed: Sequence[int]) -> Iterator[None]:
+def seeded(seed: Sequence[int]) -> Iterator[None]:
     """Inside, Python's, NumPy's and the engine's own generators draw by `seed` alone."""
     states = random.getstate(), np.random.get_state(), engine.get_rng_state()
     number = int(np.random.SeedSequence(seed).generate_state(1)[0])

@@ -252,13 +252,20 @@ class Task(TaskForm):
         return ModelBuilder(self.config, self.home, self.fit_architecture)
 
     @cached_property
-    def _train_examples(self) -> Examples:
-        return Examples(self.train_data, self.config.data.train_limit, self.collate, self.placement)
+    def _both_sides(self) -> tuple[Examples, Examples]:
+        """Always read together and in this order, so that a random split comes out the same."""
+        data, manner = self.config.data, (self.collate, self.placement)
+        with examples.seeded([0]):
+            train = Examples(self.train_data(), data.train_limit, *manner)
+            return train, Examples(self.validation_data(), data.test_limit, *manner)
 
-    @cached_property
+    @property
+    def _train_examples(self) -> Examples:
+        return self._both_sides[0]
+
+    @property
     def _validation_examples(self) -> Examples:
-        limit = self.config.data.test_limit
-        return Examples(self.validation_data, limit, self.collate, self.placement)
+        return self._both_sides[1]
 
     @cached_property
     def _scoring_loss(self) -> Callable[[nn.Module, Any], Loss]:

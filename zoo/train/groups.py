@@ -25,6 +25,7 @@ class OptimizerGroups:
     def __init__(self, model: nn.Module, config: Config, step_schedule: StepSchedule) -> None:
         self._config, self._step_schedule = config, step_schedule
         self._members = _assign(model, config)
+        self._head = getattr(model, "head_layers", ())
         self.optimizers = {label: self._build(label) for label in config.optimizer}
 
     def set_rates(self, done: int) -> float:
@@ -34,7 +35,7 @@ class OptimizerGroups:
             factor = rate_factor(entry.group, self._step_schedule, done)
             rates.append(entry.arguments["lr"] * factor)
             for group in self.optimizers[label].param_groups:
-                group["lr"] = rates[-1]
+                group["lr"] = rates[-1] * group["factor"]
         return rates[0]
 
     def tensors(self) -> dict[str, Tensor]:
@@ -57,13 +58,14 @@ class OptimizerGroups:
         if decay := entry.group.decay_per_example:
             examples = self._config.train.examples_per_step
             arguments["weight_decay"] = decay * examples / arguments["lr"]
-        members, spared = list(self._members[label].values()), not entry.group.decay_vectors
-        groups: list[dict[str, Any]] = [
-            {"params": [each for each in members if not (spared and each.ndim < 2)]},
-            {"params": [each for each in members if spared and each.ndim < 2], "weight_decay": 0.0},
-        ]
+        groups: dict[tuple[bool, float], dict[str, Any]] = {}
+        for name, parameter in self._members[label].items():
+            factor = entry.group.head_factor if name.partition(".")[0] in self._head else 1.0
+            is_spared = parameter.ndim < 2 and not entry.group.decay_vectors
+            new = {"params": [], "factor": factor, **({"weight_decay": 0.0} if is_spared else {})}
+            groups.setdefault((is_spared, factor), new)["params"].append(parameter)
         try:
-            return OPTIMIZERS[entry.name]([each for each in groups if each["params"]], **arguments)
+            return OPTIMIZERS[entry.name]([groups[key] for key in sorted(groups)], **arguments)
         except ValueError as error:
             raise ZooError(f"optimizer.{label}: {error}.") from error
 

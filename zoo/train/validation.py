@@ -13,6 +13,7 @@ from zoo.config.schema import Config
 from zoo.devices import ranks
 from zoo.errors import NotFiniteError, ZooError, suggest
 from zoo.files.tensor_file import DamagedFileError
+from zoo.report.summary import number
 from zoo.runs import checkpoint
 from zoo.runs.folder import Record, RunFolder
 from zoo.tasks.task import DatasetInfo, Evaluation, Task
@@ -90,7 +91,7 @@ class Validation:
         self.latest = self.evaluate(self._is_final)
         metrics = self.latest.metrics
         if metrics and not self._is_final:
-            scores = ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
+            scores = ", ".join(f"{name} {number(value)}" for name, value in metrics.items())
             log.info("step %d: %s", step, scores)
         if step == 0:
             names = dict.fromkeys(("val_loss", self._monitor))
@@ -179,8 +180,8 @@ class Validation:
     def _warn_if_worse(self, score: float, best: _Best, folder: RunFolder) -> None:
         if self._sign * (score - best.score) > CLEARLY_WORSE * abs(best.score):
             log.warning(
-                f"The last weights have a {self._monitor} of {score:.4f}, and those of step "
-                f"{best.step:,} had {best.score:.4f}. They are in {folder.best}, which every "
+                f"The last weights have a {self._monitor} of {number(score)}, and those of step "
+                f"{best.step:,} had {number(best.score)}. They are in {folder.best}, which every "
                 "command takes as a model. `--resume --keep-best` makes them the run's."
             )
 

@@ -162,6 +162,36 @@ def test_random_data_frozen_models_and_a_tasks_state_resume_bit_for_bit(monkeypa
     assert not any("teacher" in name for name in weights(Path("run")))
 
 
+def test_data_that_is_drawn_at_random_is_the_same_each_time_and_not_on_both_sides():
+    drawn = []
+
+    class Drawn(Line):
+        def train_data(self):
+            drawn.append(random.random())
+            return super().train_data()
+
+        validation_data = train_data
+
+    fit(Drawn(), steps=1)
+    fit(Drawn(), steps=2, resume=True)
+    assert drawn[:2] == drawn[2:] and drawn[0] != drawn[1]
+
+
+def test_a_head_may_learn_faster():
+    class Headed(Line):
+        def build_model(self):
+            model = super().build_model()
+            model.head_layers = ("2",)
+            return model
+
+    start = fit(Headed(), "start", lr=0.0, steps=1)[0].model.state_dict()
+    faster = {"optimizer.all.head_factor": 20, "optimizer.all.weight_decay": 0}
+    after = fit(Headed(), lr=0.001, steps=1, settings=faster)[0].model.state_dict()
+    moves = {name: (after[name] - start[name]).abs().max().item() for name in after}
+    # Adam's first step moves each weight by its rate.
+    assert moves == pytest.approx({name: 0.02 if name[0] == "2" else 0.001 for name in after}, 1e-2)
+
+
 def test_a_bug_in_the_users_data_loses_no_step():
     class Buggy(Line):
         def batch(self, epoch, index):
