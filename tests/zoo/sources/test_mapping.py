@@ -11,7 +11,9 @@ from tests.zoo.sources.tables import FORMATS, fields, write
 from tests.zoo.text import texts
 from zoo import ZooError
 from zoo.data.sources import Sources
+from zoo.data.text.columns import Columns
 from zoo.data.text.corpus import load_corpus
+from zoo.data.text.labelled import read_labelled
 from zoo.data.text.splits import load_splits
 
 
@@ -129,3 +131,14 @@ def test_a_mixed_run_says_so_and_resumes_bit_for_bit(train):
     assert "Resuming at step 2" in train("--resume", "--out", "run").err
     assert Path("run/model.safetensors").read_bytes() == whole
     assert train("--resume", "--out", "run", "--weights", "1,1").refused("data.weights")
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_classifiers_named_columns_leave_no_doubt(kind, caplog):
+    rows = [{"title": "a", "body": f"b{n}", "sentiment": "x", "stars": n} for n in range(2)]
+    columns = {"text": "body", "label": "stars"}
+    files = Sources(str(write(f"a.{kind}", rows)), columns=columns).find().train
+    table = read_labelled(files, Columns())
+    assert (list(table.texts), table.classes) == (["b0", "b1"], ("0", "1"))
+    assert table.taken["unused_columns"] == "'title', 'sentiment'"
+    assert "text from 'body'; label from 'stars'" in caplog.text

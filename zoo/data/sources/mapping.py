@@ -61,6 +61,13 @@ class ColumnMap:
         named = (name for _, template in self.templates for _, name in template.parts if name)
         return [*(column for _, column in self.columns), *named]
 
+    def __str__(self) -> str:
+        """For a run's first lines."""
+        made = {name: [column] for name, column in self.columns}
+        made |= {name: [x for _, x in template.parts if x] for name, template in self.templates}
+        words = [f"{name} from {listed(dict.fromkeys(own))}" for name, own in made.items()]
+        return "; ".join([*words, f"ignoring {listed(self.ignored)}"] if self.ignored else words)
+
     def reads_one_of(self, names: Collection[str]) -> bool:
         return any(_steps(column, names)[0] in names for column in self.read)
 

@@ -57,6 +57,8 @@ class Located:
 
 def locate(part: Part, patterns: Sequence[str], notes: list[str], scoring: bool = False) -> Located:
     """For `scoring`, `train` is what to score: the split that is named, or else held out."""
+    if part.mapping and not scoring:
+        notes.append(f"In {part.title}: {part.mapping}.")
     if on_hub := HubDataSet.named(part.path):
         root, names = on_hub.listing()
         names = [name for name in names if len(visible(name.split("/"))) > name.count("/")]

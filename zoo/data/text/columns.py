@@ -69,6 +69,9 @@ class Columns:
 
     def chosen(self, file: DataFile | Path) -> "Columns":
         """With those filled in that the file's first rows leave no doubt about."""
+        if not self.text and "text" in (made := DataFile.of(file).mapping.made):
+            pair = self.pair or ("text_pair" if "text_pair" in made else "")
+            return replace(self, text="text", pair=pair).chosen(file)
         cells: dict[str, list[Any]] = {}
         for line, row in islice(self.read(file), SAMPLE_ROWS):
             try:

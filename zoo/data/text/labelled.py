@@ -207,7 +207,8 @@ class _Table:
             raise ZooError(
                 f"{paired} has pairs of texts, and other files single texts. Give one kind."
             )
-        self._ledger = Ledger(_WEIGHTS if columns.text else _WEIGHTS | _SECOND_TEXTS)
+        is_named = columns.text or all("text" in file.mapping.made for file in self._chosen)
+        self._ledger = Ledger(_WEIGHTS if is_named else _WEIGHTS | _SECOND_TEXTS)
         self._texts, self._seconds, self._sources = Spool.of_texts(), Spool.of_texts(), array("h")
 
     def read(
