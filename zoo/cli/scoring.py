@@ -103,21 +103,25 @@ def _is_own(path: Sequence[str] | None, run: Config) -> bool:
     return override(run, Overrides(flags={"data.path": path})).data.paths == run.data.paths
 
 
+def _names_a_part(flags: Flags) -> bool:
+    return any(flags.get(key) is not None for key in ("data.subset", "data.validation_split"))
+
+
 def _elsewhere(saved: Config, flags: Flags) -> Flags:
-    """With --data to validate on. What chose among the run's own data does not apply to it."""
-    unchosen = {"subset": "", "split": "", "validation_split": "", "weights": [], "files": ["*"]}
+    """To validate on --data, or on a named part of the run's own. What chose among the run's data
+    does not apply to other data."""
+    unchosen = {"split": "", "validation_split": "", "weights": []}
+    if not _is_own(flags["data.path"], saved):
+        unchosen |= {"subset": "", "files": ["*"]}
     own = {f"data.{key}": each for key, each in unchosen.items() if hasattr(saved.data, key)}
-    held_out = {"data.validation_path": flags["data.path"], "data.test_limit": 0}
-    return {
-        **flags,
-        **{key: each for key, each in own.items() if flags.get(key) is None},
-        **held_out,
-    }
+    given = {key: each for key, each in flags.items() if each is not None}
+    path = flags["data.path"] or saved.data.paths
+    return {**flags, **own, **given, "data.validation_path": path, "data.test_limit": 0}
 
 
 def _score(folder: RunFolder, saved: Config, device: str | None, flags: Flags) -> Results:
     """Of a run's own data, what it held out is scored. Of other data, its held-out part or all."""
-    if not _is_own(flags["data.path"], saved):
+    if _names_a_part(flags) or not _is_own(flags["data.path"], saved):
         flags = (
             {**flags, "data.validation_path": ""} if saved.data.name else _elsewhere(saved, flags)
         )
@@ -140,7 +144,7 @@ def _score(folder: RunFolder, saved: Config, device: str | None, flags: Flags) -
 def _score_language(
     folder: RunFolder, saved: LanguageRecipe, device: str | None, quantize: str | None, flags: Flags
 ) -> Results:
-    is_given = flags["data.path"] is not None
+    is_given = flags["data.path"] is not None or _names_a_part(flags)
     config = on_device(saved, device, _elsewhere(saved, flags) if is_given else flags)
     placement, context = Placement(config.train.device), _context(config, folder)
     if is_given:

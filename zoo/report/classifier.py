@@ -81,13 +81,13 @@ def _mistakes(guesses: Guesses, names: list[str], show: Callable[[int], str]) ->
         return "<p>Every validation example is classified correctly.</p>"
     order = np.argsort(-guesses.losses[wrong], kind="stable")
     figures = [
-        f"<figure>{show(index)}<figcaption>predicted: <b>{names[guesses.guesses[index]]}</b> "
-        f"({guesses.confidences[index]:.0%} sure)<br>label: <b>{names[guesses.labels[index]]}</b>"
-        "</figcaption></figure>"
+        f"<figure>{show(index)}<figcaption>label: <b>{names[guesses.labels[index]]}</b><br>"
+        f"predicted: <b>{names[guesses.guesses[index]]}</b><br>"
+        f"its probability: {guesses.confidences[index]:.0%}</figcaption></figure>"
         for index in wrong[order[:MISTAKES_SHOWN]].tolist()
     ]
     return (
         f"<p>Of {len(wrong):,} mistakes in {len(guesses.labels):,} validation examples, these gave "
-        "the label the least probability. Below each is the class that the model predicted, with "
-        f'the probability that it gave it.</p><div class="mistakes">{"".join(figures)}</div>'
+        "the label the least probability. Each has its label, the class that the model predicted, and "
+        f'the probability that it gave that class.</p><div class="mistakes">{"".join(figures)}</div>'
     )

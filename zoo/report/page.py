@@ -86,7 +86,12 @@ def _state(account: Account) -> str:
             f"Training: at {account.progress} on {when}.{began} This page reloads itself. If that "
             "time stays behind, the run was killed, and `zoo report` brings the page up to date."
         )
-    return f"{account.state.capitalize()} at {account.progress} on {when}.{began}"
+    state = f"{account.state.capitalize()} at {account.progress} on {when}.{began}"
+    keeps_best = account.setting("train.keep_best") or account.setting("train.patience")
+    best = account.results.get("best_step", account.step)
+    if account.state == "finished" and keeps_best and best != account.step:
+        return f"{state} Its model and its scores are those of step {best}, which validated best."
+    return state
 
 
 def _pairs(described: Mapping[str, str]) -> str:
@@ -115,7 +120,7 @@ def _curves(account: Account, curves: Curves) -> str:
         )
     return (
         f"<p>A step is one update of the weights. <b>Training</b> is measured on the examples of "
-        f"that step, and <b>validation</b> on {held_out}, which is never trained on.</p>"
+        f"that step, and <b>validation</b> on {held_out}.</p>"
         f'<div class="charts">{"".join(charts)}</div>'
     )
 

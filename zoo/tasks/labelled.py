@@ -130,7 +130,9 @@ class LabelledTask(EncoderTask, Generic[Examples]):
         if data.rules == FORMER:
             return found
         named = [file for file in found.train if split_named(file.name)[0] == UNLABELLED]
-        doubtful = named + ([] if data.validation_paths else found.validation)
+        doubtful = named + (
+            [] if data.validation_paths or data.validation_split else found.validation
+        )
         if unlabelled := list(filter(self._is_unlabelled, doubtful)):
             log.info(f"Not using {some(file.name for file in unlabelled)}, with no labels.")
         train, held = (

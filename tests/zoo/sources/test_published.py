@@ -162,3 +162,14 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(train, hub_server):
     for name in ("mine/secret", "other/secret.csv", "data/secret", "./other/secret", "secret"):
         assert train("--data", name).refused("secret", "does not exist")
     assert not hub_server.requests
+
+
+def test_a_split_with_no_labels_is_not_scored_on_other_rows(zoo):
+    for split, labels in {"train": [0, 1] * 5, "test": [-1] * 4}.items():
+        rows = [{"text": "ab"[label], "label": label} for label in labels]
+        write(f"set/{split}-00000-of-00001.parquet", rows, classes=["no", "maybe", "yes"])
+    flags = "--data", "set", "--set", "model.size=tiny", "--dry-run", "--json"
+    facts = zoo("train", "bert", *flags).json
+    assert (facts["class_names"], facts["test_examples"]) == (["no", "maybe", "yes"], 2)
+    refusal = "test-00000-of-00001.parquet, row 1", "'-1'"
+    assert zoo("train", "bert", *flags, "--validation-split", "test").refused(*refusal)

@@ -131,7 +131,7 @@ class PictureSet:
             return None
         files = sides_of_source(number, part, place, ("*",), notes)
         train, held = ([PictureTable.open(file, is_trusted) for file in side] for side in files)
-        if unlabelled := [table for table in held if not table.has_labels]:
+        if unlabelled := [x for x in held if not (part.validation_split or x.has_labels)]:
             notes.append(f"Not using {some(t.file.name for t in unlabelled)}, with no labels.")
         return [train, [table for table in held if table not in unlabelled]]
 
