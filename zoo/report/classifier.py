@@ -88,6 +88,7 @@ def _mistakes(guesses: Guesses, names: list[str], show: Callable[[int], str]) ->
     ]
     return (
         f"<p>Of {len(wrong):,} mistakes in {len(guesses.labels):,} validation examples, these gave "
-        "the label the least probability. Each has its label, the class that the model predicted, and "
-        f'the probability that it gave that class.</p><div class="mistakes">{"".join(figures)}</div>'
+        "the label the least probability. Each has its label, the class that the model predicted, "
+        "and the probability that it gave that class.</p>"
+        f'<div class="mistakes">{"".join(figures)}</div>'
     )

@@ -46,7 +46,9 @@ class Comparison:
     def differences(self) -> dict[str, list[Any]]:
         """Each run's value, or None, of every setting on which they do not all agree."""
         tables = [dict(_flat(own_settings(run))) for run in self.runs]
-        values = {key: [each.get(key) for each in tables] for own in tables for key in own}
+        sections = [section for run in self.runs for section in run.settings]
+        keys = sorted(chain(*tables), key=lambda key: sections.index(key.partition(".")[0]))
+        values = {key: [each.get(key) for each in tables] for key in keys}
         return {key: own for key, own in values.items() if any(each != own[0] for each in own)}
 
     @property
