@@ -32,6 +32,7 @@ class Limits(NamedTuple):
 
 LIMITS = {False: Limits(32 << 20, 256, 512), True: Limits(256 << 20, 2048, 8192)}  # by `simt`
 _MOST_PIECES = 16
+_Part = tuple[Node, Placement]
 _REMADE = ELEMENTWISE | MOVEMENT | {Op.GATHER, Op.SCATTER, Op.REDUCE}
 
 
@@ -49,6 +50,7 @@ def compute_in_pieces(graph: Graph, options: Options) -> Graph:
             continue
         graph = (pieces := _Pieces(region)).graph(graph)
         seeds = [pieces.new.made[seed] for seed in seeds if seed not in region.seeds]
+        seeds = list(filter(_is_seed, seeds))
     return graph
 
 
@@ -216,10 +218,8 @@ class _Pieces:
             if exchange.serial <= last:
                 new.add(exchange)
         for number in range(region.count):
-            made: dict[tuple[Node, Placement], Node] = {}
             results = [region.strategies[node].result for node in found]
-            # All that they read comes first, so that a loss and its gradient can share a kernel.
-            own = [self._piece(*x, turn, number, made) for x in zip(found, results, strict=True)]
+            own = self._piece(list(zip(found, results, strict=True)), turn, number)
             for (node, pieces), result, piece in zip(found.items(), results, own, strict=True):
                 if isinstance(result, Partial):
                     piece = piece.cast(widened(piece.dtype))
@@ -233,37 +233,39 @@ class _Pieces:
                 _joined(pieces, split, node) if split else pieces[0].cast(node.dtype)
             )
 
-    def _piece(
-        self,
-        node: Node,
-        wanted: Placement,
-        turn: int,
-        number: int,
-        made: dict[tuple[Node, Placement], Node],
-    ) -> Node:
-        region = self._region
-        if not isinstance(wanted, Split | Partial):
-            return node
-        if (node, wanted) in made:
-            return made[node, wanted]
-        strategy = None
-        if node in region.huge or (region.rounds.get(node) == turn and node in region.strategies):
-            strategy = region.strategies[node]
-        elif isinstance(wanted, Split) and region.is_remade(node):
+    def _strategy(self, node: Node, wanted: Placement, turn: int) -> Strategy | None:
+        """How to compute its piece in this round, or None to cut that out of the whole."""
+        region, strategy = self._region, None
+        if node in region.huge or region.rounds.get(node) == turn:
+            strategy = region.strategies.get(node)
+        if not strategy and isinstance(wanted, Split) and region.is_remade(node):
             strategy = following(node, RESULT, wanted)
-        if strategy and strategy.result == wanted:
-            pairs = zip(node.sources, strategy.sources, strict=True)
-            sources = [self._piece(x, placement, turn, number, made) for x, placement in pairs]
-            shape = node.shape and local_shape(node.shape, wanted, number)
-            piece = Node(node.op, (*sources,), node.arg, shape, node.dtype, DEVICE, node.origin)
-        else:
-            assert isinstance(wanted, Split)
-            piece = part_of(node, wanted, number)
-            if node.op is not Op.CONST and not region.is_large(node):
-                # With a copy, all pieces share their kernels, and no two rounds their products.
-                piece = self.new.add(piece.copy(Copy("layout", turn)))
-        made[node, wanted] = piece
-        return piece
+        return strategy if strategy and strategy.result == wanted else None
+
+    def _piece(self, roots: list[_Part], turn: int, number: int) -> list[Node]:
+        """All that they read is added now, so that a loss and its gradient can share a kernel."""
+        needs: dict[_Part, list[_Part] | None] = {}
+        pending = list(roots)
+        while pending:
+            if (part := pending.pop()) not in needs:
+                strategy = self._strategy(*part, turn)
+                sources = strategy and list(zip(part[0].sources, strategy.sources, strict=True))
+                needs[part] = sources
+                pending += sources or ()
+        made: dict[_Part, Node] = {}
+        for part in sorted(needs, key=lambda part: part[0].serial):
+            piece, wanted = part
+            if (sources := needs[part]) is not None:
+                shape = piece.shape and local_shape(piece.shape, wanted, number)
+                own = tuple(made[source] for source in sources)
+                piece = Node(piece.op, own, piece.arg, shape, piece.dtype, DEVICE)
+            elif isinstance(wanted, Split):
+                is_small = piece.op is not Op.CONST and not self._region.is_large(piece)
+                piece = part_of(piece, wanted, number)
+                if is_small:  # so all pieces share their kernels, and no two rounds their products
+                    piece = self.new.add(piece.copy(Copy("layout", turn)))
+            made[part] = piece
+        return [made[root] for root in roots]
 
 
 def _joined(pieces: list[Node], split: Split, whole: Node) -> Node:

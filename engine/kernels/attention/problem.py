@@ -30,6 +30,7 @@ class Problem:
     operands: Operands
     peaks: Node | None = None  # that the forward pass saved
     to_bias: bool = False
+    has_own_range: bool = False  # whether its kernel knows which keys it needs, without spans
 
     @property
     def suits_flash(self) -> bool:
@@ -92,7 +93,7 @@ class Problem:
         documents, bias = self.operands.documents, self.operands.bias
         if documents:
             return [reshape(take(documents, 1, n, 1), (self.batch, self.keys)) for n in (0, 1)]
-        return spans_of(bias) if bias and not self.to_bias else None
+        return spans_of(bias) if bias and not (self.to_bias or self.has_own_range) else None
 
     @property
     def limits_before(self) -> bool:

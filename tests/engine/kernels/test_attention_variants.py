@@ -72,7 +72,11 @@ def test_variants_on_opencl(opencl, rng, name):
 
 @pytest.mark.parametrize(
     ("dtype", "features", "order"),
-    [pytest.param(torch.float64, 8, 2, marks=pytest.mark.exhaustive), (torch.bfloat16, 264, 1)],
+    [
+        pytest.param(torch.float64, 8, 2, marks=pytest.mark.exhaustive),
+        pytest.param(torch.bfloat16, 264, 1, marks=pytest.mark.exhaustive),
+        (torch.float64, 8, 1),
+    ],
 )
 def test_what_no_kernel_takes(device, rng, dtype, features, order):
     options = EVERYTHING | {"window": 9, "bias": (2, 1, 20, 20)}

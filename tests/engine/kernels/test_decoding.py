@@ -208,6 +208,12 @@ def test_a_window_needs_no_page_before_it_and_a_ring_that_holds_it(device):
         attend([2, 1], 33)
 
 
+@pytest.mark.exhaustive
+def test_a_long_chunk_after_another(rng, device):
+    check_paged(rng, device, 2, 1, 16, torch.float32, (520, 520))
+
+
+@pytest.mark.exhaustive
 def test_heads_of_512_features(rng, device):
     check_paged(rng, device, 2, 1, 512, torch.float32, (9, 1))
 

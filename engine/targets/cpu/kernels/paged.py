@@ -167,9 +167,8 @@ def _prefill(problem: Paged, launcher: Launcher, target: Target) -> Node:
     query = problem.query
     shape = replaced(query.shape, 1, problem.shared_heads)
     keys = expand(const(0, (), query.dtype, query.device), replaced(shape, 2, problem.capacity))
-    flash = Problem(
-        problem.scores._replace(window=None), Operands(query, keys, keys, problem.bias())
-    )
+    matrices = Operands(query, keys, keys, problem.bias())
+    flash = Problem(problem.scores._replace(window=None), matrices, has_own_range=True)
     sizes, layout = Sizes(flash, target), launcher.strided(query)
 
     def emit(
