@@ -32,7 +32,7 @@ def adapt(
     Of zoo's own models, a pattern may also be peft's name, such as "q_proj"; with none, the
     family's usual layers are taken. Their classifiers and batch norms go on training.
     """
-    chosen, layers = _choose(model, patterns), dict(model.named_modules())
+    chosen, layers = choose_layers(model, patterns), dict(model.named_modules())
     uses = [id(getattr(layer, "weight", None)) for layer in layers.values()]
     if tied := [name for name in chosen if uses.count(id(layers[name].weight)) > 1]:
         raise ZooError(
@@ -50,7 +50,9 @@ def adapt(
     return model
 
 
-def _choose(model: nn.Module, patterns: Sequence[str]) -> list[str]:
+def choose_layers(
+    model: nn.Module, patterns: Sequence[str], each_must_match: bool = False
+) -> list[str]:
     """peft matches the end of a name, and we the whole."""
     whole, is_visual = whole_layers(model), isinstance(model, ImageModel)
     spellings = {
@@ -72,7 +74,8 @@ def _choose(model: nn.Module, patterns: Sequence[str]) -> list[str]:
         return [n for n, each in spellings.items() if any(fnmatchcase(s, pattern) for s in each)]
 
     chosen = {name for pattern in patterns or usual for name in matches(pattern)}
-    if (idle := [each for each in patterns if not matches(each)]) or not chosen:
+    idle = [each for each in patterns if not matches(each)]
+    if not chosen or (idle and each_must_match):
         raise ZooError(
             f"finetune.lora_layers matches no linear layer with {', '.join(idle) or 'nothing'}. "
             f"They have names such as {', '.join(list(spellings)[:4])}."

@@ -21,7 +21,7 @@ from zoo.models.decoders.experts import ExpertLinear
 from zoo.models.decoders.interface import LanguageModel
 from zoo.models.origin import Origin
 from zoo.models.settings import DROPOUTS, TUNABLE
-from zoo.quantize.models import outline_packed
+from zoo.quantize.models import discard, outline_packed
 from zoo.tokenizer import Tokenizer
 from zoo.tokenizer.chat_template import MAX_CHARACTERS
 from zoo.tokenizer.pairs import PairTokenizer
@@ -217,6 +217,9 @@ def settle(config: Config) -> Config:
     builder = ModelBuilder(config, None)
     architecture, model, data = builder.architecture, config.model, config.data
     _check_finetuning(config, family_of(architecture).kind)
+    if config.finetune.lora_rank and config.finetune.lora_layers[1:]:
+        discard(outline := hub.outline(architecture))
+        lora.choose_layers(outline, config.finetune.lora_layers, each_must_match=True)
     if config.finetune.model:
         for key in DROPOUTS:
             if model.arguments.get(key) and not hasattr(architecture, key):

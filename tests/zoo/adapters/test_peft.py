@@ -100,7 +100,7 @@ def test_peft_loads_our_adapter(base):
     assert_close(base.outputs(lora.merge(model)), expected)
 
 
-def test_layers_are_chosen_by_pefts_names_or_ours():
+def test_layers_are_chosen_by_pefts_names_or_ours(zoo):
     LLAMA.save("base")
     for number, patterns in enumerate((["q_proj", "mlp.up_proj"], ["*.query", "*.up"])):
         library.save(learnt(LLAMA, patterns=patterns), f"out{number}", adapter_of="base")
@@ -108,8 +108,8 @@ def test_layers_are_chosen_by_pefts_names_or_ours():
             "q_proj",
             "up_proj",
         }
-    with pytest.raises(library.ZooError, match="no linear layer with qproj"):
-        learnt(LLAMA, patterns=["v_proj", "qproj"])
+    flags = "--from=base", "--lora=2", "--set=finetune.lora_layers=v_proj,qproj", "--dry-run"
+    assert zoo("train", "sft", *flags).refused("no linear layer with qproj.")
 
 
 def test_dropout_disturbs_as_much_as_in_peft():

@@ -130,3 +130,20 @@ def test_a_classifier_trains_its_head_beside_its_adapters(zoo, kind):
     assert found[0] == found[1]
     if kind == "distilbert":
         assert "`<img src=x>`, `` [a](b)`| ``, `good`" in Path("adapter/README.md").read_text()
+
+
+@pytest.mark.exhaustive
+def test_from_the_hub_to_an_adapter_on_the_hub(zoo, hub_server):
+    def publish(name, folder):
+        hub_server.models[name] = {file.name: file.read_bytes() for file in Path(folder).iterdir()}
+
+    LLAMA.save("base")
+    publish("me/base", "base")
+    train_on_text("me/base", "run", "--lora=2")
+    assert Path("run/base/model.safetensors").stat().st_nlink == 2
+    assert zoo("export", "run", "--adapter", "--out", "adapter").code == 0
+    assert ModelCard.load(Path("adapter/README.md")).data.base_model == "me/base"
+    publish("me/adapter", "adapter")
+    hub_server.models["me/base@old"] = hub_server.models["me/base"]
+    hub_server.models["me/base"] = {"config.json": b"{}"}  # The adapter keeps to its commit.
+    assert_close(LLAMA.outputs(library.load("me/adapter")), LLAMA.outputs(library.load("run")))
