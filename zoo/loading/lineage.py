@@ -10,7 +10,7 @@ from zoo.hub.adapters import base_name, holds_adapter
 from zoo.hub.cards import Lineage
 from zoo.runs.folder import RunFolder
 
-_NOT_RESULTS = ("step", "epoch", "train_loss", "grad_norm")
+_NOT_RESULTS = ("step", "epoch", "train_loss", "grad_norm", "lr")
 
 
 def lineage_of(run: RunFolder) -> Lineage:
@@ -32,8 +32,9 @@ def begun_from(name: str, **facts: Any) -> Lineage:
 def _training(run: RunFolder, config: Config) -> dict[str, Any]:
     """Data is named without its folders, since a card gets published."""
     finetune, train = config.finetune, config.train
-    step = run.model_step()
-    record = next((each for each in run.read_metrics() if each["step"] == step), {})
+    step, records = run.model_step(), run.read_metrics()
+    record = next((each for each in records if each["step"] == step), {})
+    of_training = {*_NOT_RESULTS, *(key for x in records if "val_loss" not in x for key in x)}
     rates = [
         f"{x.name} at {x.arguments.get('lr', 'its usual rate')}" for x in config.optimizer.values()
     ]
@@ -46,5 +47,5 @@ def _training(run: RunFolder, config: Config) -> dict[str, Any]:
         "LoRA rank": finetune.lora_rank,
         "quantized base": finetune.packing,
     }
-    results = {key: x for key, x in record.items() if key not in _NOT_RESULTS}
+    results = {key: x for key, x in record.items() if key not in of_training}
     return {"training": {key: x for key, x in settings.items() if x}, "results": results}

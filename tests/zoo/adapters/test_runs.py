@@ -90,6 +90,7 @@ def test_a_card_names_the_licence_and_no_path(zoo, trained):
         assert card.data.base_model is None
         assert "`book.txt`" in card.text
         assert "`val_loss`" in card.text
+        assert "`lr`" not in card.text
         assert str(trained) not in card.content
         assert Path(name, "BASE_MODEL_CARD.md").read_text() == CARD
 
