@@ -1,4 +1,4 @@
-"""Takes a step that diverged again, to find the batch and the layer where it began."""
+"""Finds the batch and the layer at which a run diverged, mostly by taking that step again."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -29,6 +29,16 @@ def diagnose(
         if culprit := next((name for name, is_finite in checks if not is_finite.item()), None):
             return f"The first to be NaN or infinite is {culprit}, on {batch}."
     return f"Only the sum overflows, in the step that begins with {task.name_batch(*positions[0])}."
+
+
+def diagnose_update(model: nn.Module, task: Task, positions: Sequence[tuple[int, int]]) -> str:
+    """For a step whose gradients have reached the weights, and have left their mark there."""
+    batch = task.name_batch(*positions[0])
+    place = f"in the step that begins with {batch}" if positions[1:] else f"on {batch}"
+    for name, weight in reversed(list(model.named_parameters())):
+        if weight.requires_grad and not weight.detach().isfinite().all().item():
+            return f"The first to be NaN or infinite is the gradient of {name}, {place}."
+    return f"Only their norm overflows, {place}."
 
 
 def _watch(model: nn.Module, task: Task, train: TrainConfig, batch: Any) -> Checks:

@@ -21,7 +21,7 @@ from zoo.runs import checkpoint, timing
 from zoo.runs.folder import SHARE_THE_FOLDER, Record, RunFolder
 from zoo.tasks.task import DatasetInfo, Task
 from zoo.train import notes
-from zoo.train.diagnosis import diagnose
+from zoo.train.diagnosis import diagnose, diagnose_update
 from zoo.train.groups import OptimizerGroups
 from zoo.train.meter import Meter
 from zoo.train.pretrained import changing_weights, frozen_weights, load_pretrained
@@ -273,14 +273,15 @@ class Loop:
         }
 
     def _explain(self, launched: _Launched) -> str:
-        """No weight has changed since that step began, so it can be taken again and watched."""
-        if math.isfinite(self._loss):
-            fault = "the gradients are not finite."
-        else:
+        positions, train = self.schedule.batches(launched.step - 1), self.config.train
+        if not math.isfinite(self._loss):
             fault = f"the loss is {'NaN' if math.isnan(self._loss) else self._loss}."
-        engine.set_rng_state(launched.random)
-        positions = self.schedule.batches(launched.step - 1)
-        return f"{fault} {diagnose(self.model, self.task, self.config.train, positions)}"
+        else:
+            fault = "the gradients are not finite."
+            if not train.clip_norm:
+                return f"{fault} {diagnose_update(self.model, self.task, positions)}"
+        engine.set_rng_state(launched.random)  # No weight has changed since that step began.
+        return f"{fault} {diagnose(self.model, self.task, train, positions)}"
 
     def _save(self, folder: RunFolder) -> None:
         tensors = self.tensors()

@@ -28,8 +28,10 @@ class TrainStep:
 
     Losses and gradients are summed over all items of all batches and divided once, so an item
     counts the same in whichever batch it falls. If a batch cannot be read, the model is left as
-    it was before the step. From the first step that is not finite on, no weight changes, so the
-    host may learn of it late.
+    it was before the step.
+
+    Once a step is not finite no later one changes a weight, so the host may learn of it late. Nor
+    does that step, unless only its gradients are at fault and they are not clipped.
     """
 
     def __init__(
@@ -130,11 +132,14 @@ class TrainStep:
                 norm = nn.utils.clip_grad_norm_(self._parameters, self._train.clip_norm)
             else:
                 norm = nn.utils.get_total_norm(gradients)
-            is_sound = total.isfinite() if self.scaler else total.isfinite() & norm.isfinite()
-            self._halted.copy_(self._halted | ~is_sound)
+            # Only clipping makes the updates wait for the last gradient.
+            halts = self._halted | ~total.isfinite()
+            halted = halts if self.scaler else halts | ~norm.isfinite()
+            skip = halted if self._train.clip_norm else halts
             for optimizer in self._optimizers:
-                optimizer.step(skip=self._halted if overflow is None else self._halted | overflow)
+                optimizer.step(skip=skip if overflow is None else skip | overflow)
                 optimizer.zero_grad()  # Gradients that outlived the step would have to be stored.
+            self._halted.copy_(halted)
         means = {name: value / items for name, value in logs.items()}
         return total / items, {**means, "grad_norm": norm}
 

@@ -396,7 +396,8 @@ class Root(nn.Module):
         (0.0, Root, "the gradient of 0.weight"),
     ],
 )
-def test_a_run_that_diverges_names_the_layer_and_the_batch(value, layer, culprit):
+@pytest.mark.parametrize("clip", [0, pytest.param(1, marks=pytest.mark.exhaustive)])
+def test_a_run_that_diverges_names_the_layer_and_the_batch(value, layer, culprit, clip):
     class Spoilt(Line):
         def build_model(self):
             first = nn.Linear(2, 2, bias=False)
@@ -411,5 +412,5 @@ def test_a_run_that_diverges_names_the_layer_and_the_batch(value, layer, culprit
     batch = int(np.flatnonzero(np.random.default_rng([0, 0]).permutation(16) == 13)[0]) // 4 + 1
     place = rf"on batch {batch} of epoch 1 \(the examples at [\d, ]*13"
     with pytest.raises(ZooError, match=f"at step {batch}: .* is {culprit}, {place}"):
-        fit(Spoilt(), lr=1e-3)
+        fit(Spoilt(), lr=1e-3, settings={"train.clip_norm": clip})
     assert len(metrics(Path("run"))) == batch - 1
