@@ -81,6 +81,7 @@ def test_it_is_current_while_a_run_trains_and_after_a_resume(zoo, recipe, monkey
 
     seen = []
     monkeypatch.setattr("zoo.report.watching.MOST_TIME", 1e9)
+    monkeypatch.setattr("zoo.report.watching.SCORED_SECONDS", 0)
     after_step(monkeypatch, 13, lambda loop: (look(loop), signal.raise_signal(signal.SIGTERM)))
     assert zoo("train", recipe, "--out", "run").code == 128 + signal.SIGTERM
     assert "Stopped at step 13 of 24" in text_of("run")
@@ -148,9 +149,12 @@ def test_whatever_a_task_logs_is_drawn_and_shown():
 @pytest.mark.parametrize(
     ("losses", "phrase"),
     [
-        ([5.5, 40, 900], "has blown up, from 5.5000 at step 1 to 900.0000 at step 3"),
+        ([5.5, 40, 900], "has blown up, from 5.5000 at step 1 to about 900.0000 at step 3"),
         ([*np.linspace(5, 0.1, 300), *[2.3] * 200], "has blown up"),
-        ([*[2.0] * 100, *[1e30] * 20, *[2.1] * 100], "to 1e+30 at step 105, and then came down"),
+        (
+            [*[2.0] * 100, *[1e30] * 20, *[2.1] * 100],
+            "to about 1e+30 at step 105, and then came down",
+        ),
         ([*np.linspace(5, 1, 99), 30, 1, 1, 1], ""),  # One hard batch.
         ([0.01, -0.2, 0.3, 0.6], ""),
         (np.random.default_rng(0).uniform(0.6, 2.4, 1000), ""),

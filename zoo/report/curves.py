@@ -116,9 +116,8 @@ def blow_up(curves: Curves) -> str:
             lowest = min(lowest, point, key=lambda each: each[1])
         if worst:
             (low, high), end = worst, smooth[-1][1]
-            rise = (
-                f"from {number(low[1])} at step {low[0]:,} to {number(high[1])} at step {high[0]:,}"
-            )
+            rise = f"from {number(low[1])} at step {low[0]:,} "
+            rise += f"to about {number(high[1])} at step {high[0]:,}"
             if not _is_far_above(end, low[1]):
                 return f"The {side} loss blew up, {rise}, and then came down to {number(end)}."
             cause = (

@@ -14,8 +14,9 @@ from zoo.report.loggers import LOGGERS
 from zoo.report.page import render_report
 from zoo.report.status import Status, Watcher
 
-WRITE_SECONDS = 3.0  # The report is written so often, and after each validation,
-MOST_TIME = 0.02  # unless that would take more than this share of the run's time.
+WRITE_SECONDS = 3.0  # The report is written so often,
+SCORED_SECONDS = 1.0  # or so soon again after a validation,
+MOST_TIME = 0.05  # unless that would take more than this share of the run's time.
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ class Report:
         is_first = bool(records) and not self._has_steps
         self._has_steps |= is_first
         self._has_news |= any(name.startswith("val_") for record in records for name in record)
-        pause = max(0 if self._has_news else WRITE_SECONDS, self._cost / MOST_TIME)
+        pause = max(SCORED_SECONDS if self._has_news else WRITE_SECONDS, self._cost / MOST_TIME)
         if is_first or time.monotonic() - self._written >= pause:
             try:
                 self._write(status)

@@ -88,6 +88,7 @@ def test_a_table_gives_the_classes(photos, table, row, given):
     write(Path("set", table), [row(n, f.parent.name) for n, f in enumerate(listing("train"))])
     found = pictures(f"set/{given}")
     assert (contents(found.train), found.validation) == (expected("train"), None)
+    assert contents(pictures(shutil.make_archive("all", "zip", "set")).train) == expected("train")
 
 
 def test_a_table_beside_class_folders_repeats_them_or_is_chosen(photos):
@@ -101,6 +102,8 @@ def test_a_table_beside_class_folders_repeats_them_or_is_chosen(photos):
         pictures("photos").describe(0)
     Path("photos/labels.csv").rename("photos/metadata.csv")
     assert contents(pictures("photos").train)[0][1] == "red"
+    write("photos/metadata.csv", [{"file": row["file"], "width": 32} for row in rows])
+    assert contents(pictures("photos").train) == expected("train")
 
 
 def test_folders_have_splits_by_name_and_mix_with_tables(photos):

@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import sys
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
@@ -13,6 +14,8 @@ from tests.zoo.sources.tables import FORMATS, fields, write
 from tests.zoo.text import texts
 from zoo import ZooError
 from zoo.data.sources import DataFile, Sources
+from zoo.data.text.columns import Columns
+from zoo.data.text.labelled import read_labelled, read_multilabel, read_scored
 from zoo.data.text.questions import read_questions
 
 ALPACA = [dict(zip(("instruction", "input", "output"), row, strict=True)) for row in texts.ROWS] * 9
@@ -32,6 +35,20 @@ def test_the_same_rows_give_the_same_weights(train):
         == 0
     )
     assert len({Path(run, "model.safetensors").read_bytes() for run in ("csv", "other")}) == 2
+
+
+@pytest.mark.parametrize(
+    ("labels", "read"),
+    [
+        ([3, 10], read_labelled),
+        ([True, False], read_labelled),
+        ([["a", "b"], []], partial(read_multilabel, ticked=(), classes=(), case="auto")),
+        ([0.1, 2.0], partial(read_scored, several_columns=())),
+    ],
+)
+def test_the_same_labels_are_read_from_every_format(labels, read):
+    rows = [{"text": f"{n},\r\n07", "label": labels[n % 2]} for n in range(8)]
+    assert len({read([write(f"a.{kind}", rows)], Columns()).digest for kind in FORMATS}) == 1
 
 
 @pytest.mark.parametrize("kind", FORMATS[2:])

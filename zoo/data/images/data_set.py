@@ -97,7 +97,8 @@ class ImageDataSet:
             raise ZooError(
                 " ".join([str(error), *reasons[:1]])
                 + f" Pass --data with {self.title}'s {', '.join(self.downloads)}, packed or "
-                "unpacked, or leave --data out to download."
+                "unpacked, or leave --data out to download. For pictures in folders or tables, use "
+                "the recipe classify or resnet18."
             ) from error
 
     def _fill_cache(self) -> None:

@@ -8,6 +8,7 @@ from zoo.data.layout import TRAIN, list_folder, split_named
 from zoo.data.sources import DataFile
 from zoo.data.sources.mapping import ColumnMap
 from zoo.data.text import rows
+from zoo.data.text.columns import LABEL_COLUMNS
 from zoo.errors import ZooError
 
 TABLE_DEPTH = 2  # Tables are looked for so many folders down, as in en/train/0.parquet.
@@ -35,13 +36,19 @@ def tables_in(root: Path, mapping: ColumnMap, notes: list[str]) -> list[Path]:
                         raise
                     faults.append(error)
         level = [folder / name for folder, inner, _ in listings for name in inner]
-    labelled = [table for table in found if table.label]
-    if faults and not labelled and not _has_classes(root):
+    has_classes = bool(found or faults) and _has_classes(root)
+    labelled = [t for t in found if t.label and (_names_labels(t) or not has_classes)]
+    if faults and not (labelled or has_classes):
         raise faults[0]
     if not any(_overrules_folders(table) for table in labelled):
         return []
     notes += [f"Not using a table: {fault}" for fault in faults]
     return [table.file.path for table in found if table.label or _is_held_out(table.file.path)]
+
+
+def _names_labels(table: PictureTable) -> bool:
+    """Beside class folders, a column such as width is not taken for the classes."""
+    return table.label in LABEL_COLUMNS or rows.is_columnar(table.file.path)
 
 
 def _is_held_out(path: Path) -> bool:
