@@ -25,7 +25,8 @@ def describe_rope(rope: Rope, into: Description, takes_factors: bool) -> None:
     elif isinstance(scaling, RopeScaling) and not scaling.original_context:
         keys |= {"rope.scaling.type": "linear", "rope.scaling.factor": float(scaling.factor)}
     elif isinstance(scaling, LongRope) and takes_factors:
-        keys |= {_ORIGINAL: scaling.original_context, _GAIN: scaling.gain}
+        keys |= {"rope.scaling.type": "longrope", _GAIN: scaling.gain}
+        keys[_ORIGINAL] = scaling.original_context
         into.factors.update({SHORT: scaling.short, LONG: scaling.long})
     elif isinstance(scaling, RopeScaling | Proportional) and takes_factors:
         into.factors[FACTORS] = _factors(rope)
