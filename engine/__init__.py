@@ -22,6 +22,8 @@ from engine.backends import compile, set_float32_matmul_precision, use_determini
 from engine.base.dtypes import DType as dtype
 from engine.base.dtypes import (
     bfloat16,
+    float8_e4m3fn,
+    float8_e5m2,
     float16,
     float32,
     float64,
@@ -362,6 +364,7 @@ __all__ = [  # noqa: RUF022 (by subject)
     # Dtypes and constants
     "bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64", "float16",
     "bfloat16", "float32", "float64", "short", "int", "long", "half", "float", "double", "e", "inf",
+    "float8_e4m3fn", "float8_e5m2",
     "nan", "pi",
     # Arithmetic
     "add", "sub", "mul", "div", "true_divide", "floor_divide", "fmod", "remainder", "pow",

@@ -26,10 +26,12 @@ _LETTERS = {"unsigned": "U", "signed": "I", "float": "F"}
 _DTYPES = {
     "BOOL": dtypes.bool_,
     "BF16": dtypes.bfloat16,
+    "F8_E4M3": dtypes.float8_e4m3fn,
+    "F8_E5M2": dtypes.float8_e5m2,
     **{
         f"{_LETTERS[dtype.kind]}{dtype.bits}": dtype
         for dtype in dtypes.ALL
-        if dtype not in (dtypes.bool_, dtypes.bfloat16)
+        if dtype is not dtypes.bool_ and not dtype.is_foreign
     },
 }
 # Keys of the metadata. A new form of one gets a new version in its name.

@@ -50,6 +50,15 @@ class DType:
         return self.kind == "float" and self.itemsize == 2
 
     @property
+    def is_float8(self) -> bool:
+        return self.kind == "float" and self.itemsize == 1
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether NumPy lacks it."""
+        return self is bfloat16 or self.is_float8
+
+    @property
     def lowest(self) -> Scalar:
         if self.kind == "float":
             return -math.inf
@@ -63,8 +72,8 @@ class DType:
 
     @property
     def storage(self) -> np.dtype[Any]:
-        """The NumPy type with the same bytes. NumPy has no bfloat16, so that is uint16."""
-        return np.dtype("uint16" if self is bfloat16 else self.name)
+        """The NumPy type with the same bytes. Where it has none, that is an unsigned integer."""
+        return np.dtype(f"uint{self.bits}" if self.is_foreign else self.name)
 
 
 bool_ = DType("bool", "bool", 1)
@@ -72,12 +81,15 @@ uint8, uint16 = DType("uint8", "unsigned", 1), DType("uint16", "unsigned", 2)
 uint32, uint64 = DType("uint32", "unsigned", 4), DType("uint64", "unsigned", 8)
 int8, int16 = DType("int8", "signed", 1), DType("int16", "signed", 2)
 int32, int64 = DType("int32", "signed", 4), DType("int64", "signed", 8)
+float8_e4m3fn, float8_e5m2 = DType("float8_e4m3fn", "float", 1), DType("float8_e5m2", "float", 1)
 float16, bfloat16 = DType("float16", "float", 2), DType("bfloat16", "float", 2)
 float32, float64 = DType("float32", "float", 4), DType("float64", "float", 8)
 
 SIGNED = {t.itemsize: t for t in (int8, int16, int32, int64)}
 UNSIGNED = {t.itemsize: t for t in (uint8, uint16, uint32, uint64)}
-ALL = (bool_, *UNSIGNED.values(), *SIGNED.values(), float16, bfloat16, float32, float64)
+FLOATS = float8_e4m3fn, float8_e5m2, float16, bfloat16, float32, float64
+ALL = (bool_, *UNSIGNED.values(), *SIGNED.values(), *FLOATS)
+_LARGEST_E4M3 = 448  # it has no infinity, and as in PyTorch anything larger becomes this
 _BY_NAME = {t.name: t for t in ALL}
 
 
@@ -89,7 +101,7 @@ def named(name: str) -> DType:
 
 def widened(dtype: DType) -> DType:
     """The type in which arithmetic on `dtype` is carried out."""
-    return float32 if dtype.is_half else dtype
+    return float32 if dtype.is_half or dtype.is_float8 else dtype
 
 
 def promote_types(a: DType, b: DType) -> DType:
@@ -110,15 +122,20 @@ def promote_types(a: DType, b: DType) -> DType:
 def encode(values: Any, dtype: DType) -> NDArray[Any]:
     """A new row-major array of `dtype.storage` that holds `values`, rounded to nearest even."""
     with np.errstate(over="ignore", invalid="ignore"):
-        if dtype is not bfloat16:
+        if not dtype.is_foreign:
             return np.asarray(values).astype(dtype.storage, order="C")
         wide = np.asarray(values).astype(np.float32, copy=False)  # as PyTorch rounds a double
-        return wide.astype(ml_dtypes.bfloat16, order="C").view(dtype.storage)
+        wide = (
+            np.asarray(wide.clip(-_LARGEST_E4M3, _LARGEST_E4M3)) if dtype is float8_e4m3fn else wide
+        )
+        return wide.astype(getattr(ml_dtypes, dtype.name), order="C").view(dtype.storage)
 
 
 def decode(stored: NDArray[Any], dtype: DType) -> NDArray[Any]:
-    """The values of an array of `dtype.storage`; bfloat16 comes back as float32."""
-    return stored.view(ml_dtypes.bfloat16).astype(np.float32) if dtype is bfloat16 else stored
+    """The values of an array of `dtype.storage`; a type that NumPy lacks comes as float32."""
+    if not dtype.is_foreign:
+        return stored
+    return stored.view(getattr(ml_dtypes, dtype.name)).astype(np.float32)
 
 
 def represent(value: Scalar, dtype: DType) -> Scalar:

@@ -112,6 +112,8 @@ class memory_format(enum.Enum):
 
 # Bits of the fraction and of the exponent
 FLOAT_FORMATS = {
+    dtypes.float8_e4m3fn: (3, 4),
+    dtypes.float8_e5m2: (2, 5),
     dtypes.float16: (10, 5),
     dtypes.bfloat16: (7, 8),
     dtypes.float32: (23, 8),
@@ -128,7 +130,8 @@ class finfo:
         bias = (1 << exponent - 1) - 1
         self.dtype, self.bits = dtype.name, dtype.bits
         self.eps = math.ldexp(1, -fraction)
-        self.max = math.ldexp(2 - self.eps, bias)
+        is_finite = dtype is dtypes.float8_e4m3fn  # its top exponent has numbers too, and one NaN
+        self.max = math.ldexp(2 - self.eps * (1 + is_finite), bias + is_finite)
         self.min = -self.max
         self.tiny = self.smallest_normal = math.ldexp(1, 1 - bias)
         self.resolution = 10.0 ** -int(fraction * math.log10(2))

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.base.dtypes import bfloat16
 from engine.base.opcodes import IDENTITIES, Op
 from engine.graph.movement import replaced
 from engine.graph.node import Node, needs
@@ -90,7 +89,7 @@ def _steps(root: Node, present: Present) -> list[Node] | None:
         else:
             is_plain = node in present if node.op is Op.INPUT else node.op in _RULES
             elements += 0 if node.op in _FREE else node.numel
-        if not is_plain or node.dtype is bfloat16 or not node.numel:
+        if not is_plain or node.dtype.is_foreign or not node.numel:
             return None
         if len(seen) > _MAX_NODES or max(elements, root.numel) > _MAX_ELEMENTS:
             return None

@@ -93,7 +93,7 @@ def cuda(input: Tensor, device: DeviceLike = None, non_blocking: bool = False) -
 
 
 def is_shareable(input: Tensor) -> bool:
-    return input._device == "cpu" and input._dtype is not dtypes.bfloat16
+    return input._device == "cpu" and not input._dtype.is_foreign
 
 
 def numpy(input: Tensor, *, force: bool = False) -> NDArray[Any]:

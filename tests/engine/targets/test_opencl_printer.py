@@ -14,7 +14,7 @@ from engine.ir.target import GPU
 from engine.targets.opencl import BACKEND
 from tests.engine.ir.launching import mapped
 
-NUMBERS = [dtype for dtype in dtypes.ALL if dtype is not bool_]
+NUMBERS = [dtype for dtype in dtypes.ALL if dtype is not bool_ and not dtype.is_float8]
 INTEGERS = [dtype for dtype in NUMBERS if dtype.is_integer]
 COMMON = [Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.MAX, Op.MIN, *sorted(COMPARISONS)]
 MODEST = replace(GPU, processor="A modest card", max_threads=128, shared_bytes=1 << 14)
