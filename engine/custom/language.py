@@ -52,6 +52,10 @@ class Ref:
     """A tensor inside a kernel. An argument can be read and an output written."""
 
     def __init__(self, k: Language, shape: tuple[int, ...], dtype: DType, is_output: bool) -> None:
+        if dtype.is_float8:
+            raise CompileError(
+                f"a kernel cannot take or give {dtype}; cast it, or view it as uint8"
+            )
         self.shape, self.dtype, self.ndim = shape, dtype, len(shape)
         self._k, self._loops, self._is_output = k, k._loops, is_output
         self._array, self._written = k._loops.k.buffer(dtype), False

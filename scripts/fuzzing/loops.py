@@ -40,7 +40,7 @@ LAYERS: dict[str, Callable[[Any, Any, Any, bool], Any]] = {
     )[0, 0],
     "count": lambda lib, m, x, on: m.count.add_(1 + on).clone() * 0.01 + x,
 }
-HABITS = ("rows", "rate", "freeze", "accumulate", "clip", "read first", "keep", "smooth")
+HABITS = ("rows", "rate", "freeze", "accumulate", "clip", "read first", "keep", "smooth", "ragged")
 
 
 def _model(lib: ModuleType, device: str, values: np.ndarray) -> Any:
@@ -86,7 +86,7 @@ def _results(seed: int, lib: ModuleType, device: str, jitted: bool) -> list[floa
             switches[name] = not switches[name := choices.choice(changing)]
         optimizer.param_groups[0]["lr"] = 0.05 * (1 + switches["rate"])
         model.first.bias.requires_grad_(not switches["freeze"])
-        rows = 3 + switches["rows"]
+        rows = choices.randrange(2, 30) if switches["ragged"] else 3 + switches["rows"]
         batch = numbers.uniform(-1, 1, (rows, WIDTH)), numbers.integers(WIDTH, size=rows)
         kept += run(*(lib.tensor(x, device=device) for x in batch))
     kept += model.state_dict().values()

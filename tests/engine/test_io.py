@@ -153,8 +153,8 @@ def test_a_pickle_is_refused_and_not_run(path, write):
 
 
 def test_a_foreign_dtype_and_a_broken_tie_are_named(path):
-    safetensors.torch.save_file({"x": torch.zeros(2, dtype=torch.float8_e4m3fn)}, path)
-    with pytest.raises(EngineError, match=r"x in .* has the dtype F8_E4M3"):
+    safetensors.torch.save_file({"x": torch.zeros(2, dtype=torch.complex64)}, path)
+    with pytest.raises(EngineError, match=r"x in .* has the dtype C64"):
         engine.load(path)
     safetensors.torch.save_file({"x": torch.zeros(2)}, path, {"engine.tied.v1": '{"y": "z"}'})
     with pytest.raises(EngineError, match="tied tensors"):
