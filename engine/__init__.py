@@ -61,6 +61,7 @@ from engine.frontend.attributes import (
     set_default_device,
     set_default_dtype,
 )
+from engine.frontend.dlpack import from_dlpack
 from engine.frontend.hardware import (
     device_info,
     empty_cache,
@@ -412,7 +413,7 @@ __all__ = [  # noqa: RUF022 (by subject)
     "Generator", "default_generator", "manual_seed", "seed", "initial_seed", "get_rng_state",
     "set_rng_state",
     # Creation
-    "tensor", "as_tensor", "asarray", "from_numpy",
+    "tensor", "as_tensor", "asarray", "from_numpy", "from_dlpack",
     "full", "zeros", "ones", "empty", "full_like",
     "zeros_like", "ones_like", "empty_like", "arange", "linspace", "logspace", "eye",
     "BoolTensor", "ByteTensor", "IntTensor", "LongTensor", "FloatTensor", "DoubleTensor",

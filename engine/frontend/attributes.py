@@ -58,6 +58,16 @@ class device:
         object.__setattr__(self, "index", int(number) if number else None)
         object.__setattr__(self, "_name", name if spelled == "cpu" or name == kind else spelled)
 
+    def __enter__(self) -> device:
+        """New tensors go here, until the end of the block."""
+        modes.outer_devices += (modes.default_device,)
+        modes.default_device = device_name(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        *outer, modes.default_device = modes.outer_devices
+        modes.outer_devices = tuple(outer)
+
     def __str__(self) -> str:
         return self._name
 

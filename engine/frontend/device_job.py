@@ -50,6 +50,7 @@ class DeviceJob:
         overwrites: Mapping[Node, Node],
         dynamic: bool = False,
         rank: int = 0,
+        late: tuple[int, ...] = (),
     ) -> None:
         self.device, self.inputs = device, flat.inputs
         position = {node: n for n, node in enumerate(flat.inputs)} if overwrites else {}
@@ -61,7 +62,9 @@ class DeviceJob:
         self._sizes = [node.nbytes for node in outputs]
         self._is_dynamic = dynamic and modes.dynamic and not modes.tuning
         backend = registry.backend(device.name)
-        options = Options(backend, device.target, donations, variant=modes.variant, rank=rank)
+        options = Options(
+            backend, device.target, donations, variant=modes.variant, rank=rank, late=late
+        )
         self.compile(flat, options)
 
     @property
@@ -104,14 +107,19 @@ class DeviceJob:
         memory = inputs, self._output_bytes, plan.workspace
         return Estimate(*memory, len(plan.launches), plan.flops, recomputes)
 
-    def prepare(self, link: Any = None) -> Prepared:
+    def _count_run(self) -> None:
         if self._member and self._member.is_outgrown():
             self.compile(self.flat, self.options)
+
+    def _upload_scalars(self) -> list[Memory]:
+        return [self.device.upload(self._scalars.packed())] if self._scalars else []
+
+    def prepare(self, link: Any = None) -> Prepared:
+        self._count_run()
         self._fit(self.device.room_for(self.plan.workspace))
         self.device.reserve(self.plan, link)
         padded = {n: self.device.allocate(nbytes) for n, nbytes in self._longer.items()}
-        scalars = [self.device.upload(self._scalars.packed())] if self._scalars else []
-        return Prepared(scalars, padded)
+        return Prepared(self._upload_scalars(), padded)
 
     def run(
         self, inputs: list[Memory], outputs: list[Memory], prepared: Prepared, link: Any = None

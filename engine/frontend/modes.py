@@ -10,6 +10,7 @@ class _Modes(threading.local):
     autocast: tuple[tuple[str, DType], ...] = ()  # (device type, dtype), where it is enabled
     default_dtype: DType = float32
     default_device: str | None = None  # None leaves it to ENGINE_DEVICE
+    outer_devices: tuple[str | None, ...] = ()  # to go back to, after each `with device`
     tuning: bool = False
     variant: int = 0  # which of each product's templates to use; for tests and the fuzzer
     dynamic: bool = True  # whether plans may take extents at run time; set on the class, for all

@@ -16,7 +16,7 @@ from engine.base.dtypes import DType
 from engine.base.errors import GradientError, ShapeError
 from engine.base.opcodes import Op
 from engine.base.placement import Placement
-from engine.frontend import attributes, tracing
+from engine.frontend import attributes, dlpack, tracing
 from engine.frontend import realize as realization
 from engine.frontend.attributes import Size
 from engine.frontend.backward import retained
@@ -250,6 +250,8 @@ class Tensor(Cell):
     def __format__(self, spec: str) -> str:
         as_number = not self._shape and (spec or not tracing.state.tracer)
         return format(self.item(), spec) if as_number else object.__format__(self, spec)
+
+    __dlpack__, __dlpack_device__ = dlpack.capsule_of, dlpack.device_of
 
     def __array__(self, dtype: Any = None, copy: builtins.bool | None = None) -> NDArray[Any]:
         if copy is False and not conversion.is_shareable(self):

@@ -81,6 +81,8 @@ class _Fuser:
         self._pinned: set[Nest] = set()  # that a later nest waits for
         self._parts: dict[Node, Node] = {}  # that a nest computes of a reduction across its rows
         self._turns = itertools.count()
+        self._late = {graph.inputs[number] for number in options.late}
+        self._closed: set[Nest] | None = None  # those before the first to read a late input
 
     def place(self, node: Node) -> None:
         if node.op is Op.RESULT:
@@ -98,9 +100,13 @@ class _Fuser:
         before = [self._home[read] for read in reads if read in self._home]
         if node in self.overwrites:
             before += self.readers[self.overwrites[node]]
-        nest = alone
+        if self._closed is None and not self._late.isdisjoint(reads):
+            self._closed = set(self.turn)
+        nest, closed = alone, self._closed or ()
         may_join = not (alone.head or _stands_alone(node))
         for candidate in self._candidates(alone, reads) if may_join else ():
+            if candidate in closed:
+                continue
             others = [self.turn[other] for other in before if other is not candidate]
             early = max(others, default=-1) > self.turn[candidate]
             if not (early and self._cannot_wait(candidate)) and self._join(candidate, node, alone):

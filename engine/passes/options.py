@@ -14,4 +14,5 @@ class Options:
     variants: tuple[tuple[str, int], ...] = ()  # (a product's signature, which template to use)
     variant: int = 0  # for all other products, modulo their count; 0 is the cost model's choice
     budget: int | None = None  # bytes of workspace, to recompute for
+    late: tuple[int, ...] = ()  # inputs that arrive only once all earlier lines have run
     rank: int = 0  # in a group. Members' offsets differ, and must not pass for varying literals

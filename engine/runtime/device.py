@@ -45,6 +45,19 @@ class Memory:
         self.device.release(self.handle, self.nbytes)
 
 
+class Borrowed(Memory):
+    """Another library's block, which lasts as long as its `owner`."""
+
+    __slots__ = ("owner",)
+
+    def __init__(self, device: Device, handle: Any, nbytes: int, owner: Any) -> None:
+        super().__init__(device, handle, nbytes)
+        self.owner = owner
+
+    def __del__(self) -> None:
+        pass
+
+
 class Span(NamedTuple):
     memory: Memory
     offset: int  # bytes
@@ -136,6 +149,16 @@ class Device(ABC):
     def view(self, memory: Memory, shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
         """The memory itself as an array, on a device that `is_host`."""
         raise NotImplementedError
+
+    def borrow(self, address: int, nbytes: int, owner: Any) -> Borrowed:
+        """Another library's memory on this device, where a handle is an address."""
+        return Borrowed(self, address, nbytes, owner)
+
+    def wait_for(self, stream: int) -> None:  # noqa: B027 (most have no streams)
+        """Later work here waits for what another library has queued on its stream."""
+
+    def hold_up(self, stream: int) -> None:  # noqa: B027
+        """Later work on another library's stream waits for what is queued here."""
 
     def join_group(self, count: int) -> None:  # noqa: B027 (most have nothing to share)
         """Called in the thread that will run this device's plans beside `count` - 1 others'."""
@@ -273,10 +296,12 @@ class Device(ABC):
         inputs_and_outputs: Sequence[Memory],
         link: Link | None = None,
         labels: Sequence[str] = (),
+        workspace: Memory | None = None,
     ) -> None:
-        """`labels` has the module behind each line of the plan's graph."""
+        """`labels` has the module behind each line of its graph. The `workspace` is its own."""
         with self._turn:
-            executable, workspace = self.reserve(plan, link)
+            executable, shared = self.reserve(plan, link)
+            workspace = workspace or shared
             assert self._faults
             slots = [*inputs_and_outputs, self._faults]
             self._may_have_faulted |= plan.checks

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
 
 from engine.base.dtypes import DType, Scalar, int64, widened
 from engine.base.opcodes import ELEMENTWISE, Op, neutral
@@ -53,6 +54,7 @@ class _Bounding:
 
     def graph(self) -> FlatGraph:
         flat, nodes, kept = self.flat, self.nodes, []
+        outputs: dict[int, Any] = dict.fromkeys(flat.outputs)
         for number, line in enumerate(flat.lines):
             with label(flat.labels[number]):
                 axes, sources = self.axes[number], [nodes[source] for source in line.sources]
@@ -62,8 +64,9 @@ class _Bounding:
                 if number in self.zeroed and not self._keeps_zeros(number):
                     node = self.lanes.filled(node, axes, 0)
                 nodes.append(node)
-        outputs = [self.lanes.stored(nodes[n], joined(self.axes[n])) for n in flat.outputs]
-        return FlatGraph.of(outputs, also=kept)
+                if number in outputs:
+                    outputs[number] = self.lanes.stored(node, joined(axes))
+        return FlatGraph.of([outputs[line] for line in flat.outputs], also=kept)
 
     def _to_be_zeroed(self) -> set[int]:
         """The lines whose padding must be zeros. The kernel that computes each then sees to it."""

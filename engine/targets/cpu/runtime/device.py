@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import time
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from engine.base import settings
 from engine.base.errors import CompileError
-from engine.runtime.device import Device, Executable, Memory, Span
+from engine.runtime.device import Borrowed, Device, Executable, Memory, Span
 from engine.runtime.plan import ENTRY, Plan
 from engine.targets.cpu.runtime import code, host
 from engine.targets.cpu.runtime.memory import Allocation, host_memory
@@ -109,6 +110,9 @@ class CpuDevice(Device):
     def view(self, memory: Memory, shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
         block = (ctypes.c_byte * memory.nbytes).from_address(memory.handle.address)
         return np.ndarray(shape, dtype, memoryview(block))
+
+    def borrow(self, address: int, nbytes: int, owner: Any) -> Borrowed:
+        return Borrowed(self, SimpleNamespace(address=address), nbytes, owner)
 
     def join_group(self, count: int) -> None:
         use_own_pool(max(settings.threads() // count, 1))

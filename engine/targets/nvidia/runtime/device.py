@@ -18,7 +18,7 @@ from engine.runtime.plan import Plan
 from engine.targets.nvidia.runtime.driver import Context, Driver, version_text
 from engine.targets.nvidia.runtime.executable import CudaExecutable
 from engine.targets.nvidia.runtime.modules import Modules
-from engine.targets.nvidia.runtime.transfers import RecentRuns, UploadRing
+from engine.targets.nvidia.runtime.transfers import UNTIMED, RecentRuns, UploadRing
 from engine.targets.nvidia.target import target_of
 
 _MULTIPROCESSORS, _MAJOR, _MINOR, _SHARED_BYTES = 16, 75, 76, 97  # CUdevice_attribute
@@ -64,6 +64,7 @@ class CudaDevice(Device):
         self._modules = Modules(self.context, self._card_name, shared_bytes)
         with self.context:
             self._uploads, self._recent = UploadRing(self.context), RecentRuns(self.context)
+            self._handover = driver.create("cuEventCreate", UNTIMED)
 
     def memory(self) -> tuple[int, int]:
         free, total = c_size_t(), c_size_t()
@@ -130,6 +131,17 @@ class CudaDevice(Device):
                     driver.attempt("cuCtxEnablePeerAccess", other, 0)
                 places = to, own, start, other
                 driver.call("cuMemcpyPeerAsync", *places, source.nbytes, self.context.stream)
+
+    def wait_for(self, stream: int) -> None:
+        self._order(stream, self.context.stream)
+
+    def hold_up(self, stream: int) -> None:
+        self._order(self.context.stream, stream)
+
+    def _order(self, first: int, second: int) -> None:
+        with self._turn, self.context as driver:
+            driver.call("cuEventRecord", self._handover, first)
+            driver.call("cuStreamWaitEvent", second, self._handover, 0)
 
     def uuid(self) -> bytes:
         """Equal for logical devices on one card, in any process."""

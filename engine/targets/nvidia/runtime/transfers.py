@@ -12,7 +12,7 @@ from engine.base.expr import round_up
 from engine.runtime.device import Memory
 from engine.targets.nvidia.runtime.driver import Context
 
-_UNTIMED, _INDEPENDENT = 2, 1  # the flags of an event, and of a stream
+UNTIMED, _INDEPENDENT = 2, 1  # the flags of an event, and of a stream
 
 
 class UploadRing:
@@ -26,7 +26,7 @@ class UploadRing:
     def __init__(self, context: Context) -> None:
         self._driver, self._stream = context.driver, context.stream
         self._start = self._driver.create("cuMemHostAlloc", self.PAGES * self.PAGE_BYTES, 0)
-        self._read = [self._driver.create("cuEventCreate", _UNTIMED) for _ in range(self.PAGES)]
+        self._read = [self._driver.create("cuEventCreate", UNTIMED) for _ in range(self.PAGES)]
         self._page = self._used = 0
 
     def send(self, destination: int, source: int, nbytes: int) -> None:
@@ -54,7 +54,7 @@ class RecentRuns:
     def __init__(self, context: Context) -> None:
         self._driver, self._stream = context.driver, context.stream
         self._aside = self._driver.create("cuStreamCreate", _INDEPENDENT)
-        self._ends = [self._driver.create("cuEventCreate", _UNTIMED) for _ in range(self.KEPT)]
+        self._ends = [self._driver.create("cuEventCreate", UNTIMED) for _ in range(self.KEPT)]
         self._count = self.KEPT  # so that turn 0 is never recent
 
     def note(self, results: Sequence[Memory]) -> None:

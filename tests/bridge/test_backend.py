@@ -1,0 +1,143 @@
+"""A model compiled for the engine does what it does in PyTorch."""
+
+import importlib.metadata
+import logging
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import engine
+import zoo_torch
+from engine.frontend.repeats import forget_plans
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.first, self.second = function, nn.Linear(4, 4), nn.Linear(4, 4)
+        self.register_buffer("count", torch.zeros(()))
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def compiled(function, **options):
+    return torch.compile(function, backend=zoo_torch.backend, **options)
+
+
+def writing(m, x):
+    m.count += 1
+    y = m.first(x.mul_(2))
+    y[:, 0] = m.count
+    return y.relu_() + x
+
+
+def without_gradients(m, x):
+    with torch.no_grad():
+        target = m.second(x)
+    return m.first(x) * target
+
+
+def broken(m, x):
+    y = m.first(x).t()
+    view = y[1:]
+    torch._dynamo.graph_break()
+    view.mul_(2)
+    return m.second(y.t().view(-1, 4)) if y.sum() > 0 else y
+
+
+@pytest.mark.parametrize(
+    "function",
+    [writing, without_gradients, broken, lambda m, x: checkpoint(m.first, x, use_reentrant=False)],
+)
+def test_a_function(function, agree):
+    agree(Function(function), torch.randn(3, 4), torch.randn(4, 3).t())
+    assert not zoo_torch.left_to_pytorch()
+
+
+def test_running_statistics_and_channels_last(agree):
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(inplace=True))
+    x = torch.randn(2, 3, 6, 6).contiguous(memory_format=torch.channels_last)
+    agree(model, x, x + 1)
+    assert compiled(model)(x).stride() == model(x).stride()
+
+
+def test_autocast(agree):
+    def call(model, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return model(x)
+
+    def function(m, x):
+        with torch.autocast("cpu", enabled=False):
+            y = m.first(x)
+        return m.second(y)
+
+    agree(Function(function), torch.randn(3, 4), call=call, tolerance=0.03)
+    assert not zoo_torch.left_to_pytorch()
+
+
+def test_an_operation_that_the_engine_lacks_runs_in_pytorch_and_is_named_once(agree, caplog):
+    model = Function(lambda m, x: m.second(torch.special.zeta(2 + x.abs(), 1.0) * m.first(x)))
+    with caplog.at_level(logging.WARNING):
+        agree(model, torch.randn(3, 4), torch.randn(5, 4))
+    assert zoo_torch.left_to_pytorch() == ["special_zeta"]
+    assert caplog.text.count("runs in PyTorch") == 1
+
+
+def test_lengths_that_vary_soon_compile_nothing(agree, cold):
+    forget_plans()
+    model = Function(lambda m, x: (m.first(x) @ x.t()).softmax(-1) @ x / len(x) ** 0.5)
+    agree(model, *(torch.randn(length, 4) for length in range(17, 27)), dynamic=True)
+    with engine.profile() as profile:
+        agree(model, torch.randn(29, 4), dynamic=True)
+    assert (profile.compiled, profile.kernels > 0) == (0, True)
+
+
+def test_dropout_follows_the_seed_and_its_gradient_uses_its_mask():
+    dropout, x = compiled(nn.Dropout(0.5)), torch.ones(64, requires_grad=True)
+    results = [torch.manual_seed(seed) and dropout(x) for seed in (1, 1, 2)]
+    assert results[0].equal(results[1]) and not results[0].equal(results[2])
+    for _ in range(2):  # The second runs the forward pass again.
+        assert torch.autograd.grad(results[0].sum(), x, retain_graph=True)[0].equal(results[0])
+
+
+def test_an_output_with_no_gradient_gives_its_weights_none():
+    model = Function(lambda m, x: (m.first(x), m.second(x)))
+    compiled(model)(torch.ones(4))[0].sum().backward()
+    assert (model.first.bias.grad.tolist(), model.second.bias.grad) == ([1] * 4, None)
+
+
+def test_faults_are_errors():
+    with pytest.raises(IndexError):
+        compiled(nn.Embedding(3, 2))(torch.tensor([3]))
+    y = compiled(model := nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)))(torch.ones(2, 4))
+    with torch.no_grad():
+        model[1].weight.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_the_option_picks_another_device(agree, opencl):
+    with engine.profile(timed=True) as profile:
+        agree(Function(writing), torch.randn(3, 4), options={"device": opencl})
+    assert {record.device for record in profile.records} == {opencl}
+
+
+def test_pytorch_finds_it_by_name():
+    (entry,) = importlib.metadata.entry_points(group="torch_dynamo_backends", name="zoo")
+    assert entry.load() is zoo_torch.backend
+
+
+@pytest.mark.parametrize("name", ["float32", "bfloat16", "bool", "float8_e5m2"])
+def test_dlpack_shares_memory_both_ways(name):
+    theirs = torch.zeros(2, 3).to(getattr(torch, name)).t()
+    ours = engine.from_dlpack(theirs)
+    before = ours.float()
+    theirs[0] = 1
+    ours[2] = 1
+    assert ours.dtype.name == name and not before.any()
+    assert ours.float().tolist() == theirs.float().tolist() == [[1, 1], [0, 0], [1, 1]]
+    back = torch.from_dlpack(ours)
+    assert (back.data_ptr(), back.stride(), back.dtype) == (theirs.data_ptr(), (1, 3), theirs.dtype)

@@ -1,0 +1,90 @@
+"""Running nodes of PyTorch's graph on the engine, each checked against what PyTorch gave."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_aggregate, map_arg
+
+import engine
+from engine import Tensor
+from engine.utils.checkpoint import checkpoint
+from zoo_torch.operations import MODES, Unsupported, dtype_of, function_of, translated
+
+_CHECKPOINT = torch.ops.higher_order.tag_activation_checkpoint
+
+
+class Modes(NamedTuple):
+    gradients: bool
+    autocast: torch.dtype | None
+
+
+class Interpreter(NamedTuple):
+    """A function from the values of `inputs` to those of `outputs`."""
+
+    nodes: Sequence[Node]
+    inputs: Sequence[Node]
+    outputs: Sequence[Node]
+    modes: Mapping[Node, Modes]
+    home: torch.device  # of PyTorch's tensors
+    device: str  # the engine's
+
+    def __call__(self, *arguments: Any) -> list[Any]:
+        values = dict(zip(self.inputs, arguments, strict=True))
+        with engine.device(self.device):
+            for node in self.nodes:
+                gradients, narrow = self.modes[node]
+                autocast = engine.autocast(self.device, narrow and dtype_of(narrow), bool(narrow))
+                with engine.set_grad_enabled(gradients), autocast:
+                    values[node] = self._value(node, values)
+        return [values[node] for node in self.outputs]
+
+    def _value(self, node: Node, values: dict[Node, Any]) -> Any:
+        try:
+            args, kwargs = translated(node, values, self.home, self.device)
+            if node.target is _CHECKPOINT:
+                return checkpoint(self._whole_graph, *args)
+            result = function_of(node)(*args, **kwargs)
+            wanted: Any = node.meta.get("example_value")
+            if _is_narrower(result, wanted):  # On a GPU, PyTorch's autocast widens more operations.
+                widened = map_aggregate(args, lambda x: x.float() if _is_half(x) else x)
+                result = function_of(node)(*widened, **kwargs)
+            self._check(node, result, wanted)
+        except Unsupported as error:
+            raise Unsupported(node, str(error)) from None
+        except (engine.EngineError, TypeError, AttributeError, ValueError) as error:
+            raise Unsupported(node, str(error)) from None  # If it is the model's, PyTorch says so.
+        return result
+
+    def _whole_graph(self, module: GraphModule, *arguments: Any) -> Any:
+        *nodes, output = module.graph.nodes
+        values = dict(zip((x for x in nodes if x.op == "placeholder"), arguments, strict=True))
+        for node in nodes[len(values) :]:
+            if not node.op.startswith("call") or node.target in MODES:
+                raise Unsupported(node, f"it holds {node.name}")
+            values[node] = self._value(node, values)
+        return map_arg(output.args[0], values.__getitem__)
+
+    def _check(self, node: Node, result: Any, wanted: Any) -> None:
+        if isinstance(wanted, tuple | list) and isinstance(result, tuple | list):
+            for pair in zip(result, wanted, strict=True):
+                self._check(node, *pair)
+        elif isinstance(wanted, torch.Tensor):
+            if wanted.device != self.home:
+                raise Unsupported(node, f"it is on {wanted.device}, and the graph on {self.home}")
+            if not isinstance(result, Tensor) or result.dtype is not dtype_of(wanted.dtype):
+                raise Unsupported(node, f"the engine's result is not {wanted.dtype}")
+            sizes = zip(result.shape, wanted.shape, strict=True)
+            if any(type(theirs) is int and ours != theirs for ours, theirs in sizes):
+                raise Unsupported(node, f"the engine's result has the shape {list(result.shape)}")
+
+
+def _is_half(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.dtype.is_half
+
+
+def _is_narrower(result: Any, wanted: Any) -> bool:
+    return _is_half(result) and getattr(wanted, "dtype", None) is torch.float32

@@ -1,0 +1,129 @@
+"""From a node of PyTorch's graph to the engine's call. Most have the same name and arguments."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import math
+import operator
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_aggregate
+
+import engine
+from engine import Tensor
+from engine.nn import functional as F
+
+# Nodes that only switch a mode. Each other node is run in the modes that they left.
+MODES = {
+    torch._C._set_grad_enabled,
+    torch.amp.autocast_mode._enter_autocast,
+    torch.amp.autocast_mode._exit_autocast,
+}
+_NAMED = (torch.dtype, torch.memory_format)
+_ON_NUMBERS = {"_operator", "math"}  # modules whose functions serve both libraries
+
+
+class Unsupported(Exception):
+    """The engine cannot give what PyTorch would for a node."""
+
+    def __init__(self, node: Node, why: str) -> None:
+        super().__init__(why)
+        self.node = node
+
+
+def name_of(node: Node) -> str:
+    if isinstance(node.target, str):
+        return f"Tensor.{node.target}"
+    return str(getattr(node.target, "__name__", node.target))
+
+
+def dtype_of(dtype: torch.dtype) -> engine.dtype:
+    found: engine.dtype = getattr(engine, str(dtype).removeprefix("torch."))
+    return found
+
+
+def torch_dtype(dtype: engine.dtype) -> torch.dtype:
+    found: torch.dtype = getattr(torch, dtype.name)
+    return found
+
+
+def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, *rest: Any) -> Tensor:
+    return F.batch_norm(x, mean, var, weight, bias, *rest[:3])
+
+
+def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    others = [each for each in range(v.ndim) if dim == -1 or each != dim % v.ndim]
+    return v * (g / engine.linalg.vector_norm(v, dim=others, keepdim=True))
+
+
+def _checked(condition: object, message: object = None) -> None:
+    if not condition:
+        raise RuntimeError(message() if callable(message) else message)
+
+
+def _same_names(theirs: ModuleType, ours: ModuleType) -> dict[Any, Callable[..., Any]]:
+    pairs = ((getattr(theirs, name, None), getattr(ours, name)) for name in ours.__all__)
+    return {known: own for known, own in pairs if callable(known) and not isinstance(known, type)}
+
+
+_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    **_same_names(torch.linalg, engine.linalg),
+    **_same_names(torch.nn.functional, F),
+    **_same_names(torch, engine),
+    torch.batch_norm: _batch_norm,
+    torch.layer_norm: lambda *given: F.layer_norm(*given[:5]),
+    torch.group_norm: lambda *given: F.group_norm(*given[:5]),
+    torch.rms_norm: F.rms_norm,
+    torch._weight_norm: _weight_norm,
+    torch._C._nn.pad: F.pad,
+    torch._assert: _checked,
+    torch._check: _checked,
+    torch._C._log_api_usage_once: lambda name: None,
+    torch.sym_int: int,
+    torch.sym_float: float,
+    torch.sym_not: operator.not_,
+    torch.sym_max: max,
+    torch.sym_min: min,
+    torch.sym_sum: sum,
+    torch._sym_sqrt: math.sqrt,
+    **{each: each for each in (builtins.getattr, builtins.len, builtins.abs, builtins.round)},
+}
+
+
+def function_of(node: Node) -> Callable[..., Any]:
+    if isinstance(name := node.target, str):
+        return lambda x, *args, **kwargs: getattr(x, name)(*args, **kwargs)
+    if node.target in _FUNCTIONS:
+        return _FUNCTIONS[node.target]
+    if getattr(node.target, "__module__", None) in _ON_NUMBERS:
+        return node.target
+    raise Unsupported(node, "the engine has no such operation")
+
+
+def translated(node: Node, values: dict[Node, Any], home: torch.device, device: str) -> Any:
+    """Its arguments and keywords. PyTorch's `home` stands for the engine's `device`."""
+
+    def convert(x: Any, is_device: bool = False) -> Any:
+        if isinstance(x, Node):
+            x = values[x]
+        if isinstance(x, torch.device) or (is_device and isinstance(x, str | int)):
+            if torch.device(x).type != home.type or torch.device(x).index not in (None, home.index):
+                raise Unsupported(node, f"it uses {x}, and the rest of the graph {home}")
+            return device
+        return getattr(engine, str(x).removeprefix("torch.")) if isinstance(x, _NAMED) else x
+
+    keywords = {
+        name: map_aggregate(x, functools.partial(convert, is_device=name == "device"))
+        for name, x in node.kwargs.items()
+        if (name, x) not in (("layout", torch.strided), ("pin_memory", False), ("out", None))
+    }
+    moves = node.target == "to"
+    arguments = [
+        map_aggregate(x, lambda x: convert(x, moves and type(x) is str)) for x in node.args
+    ]
+    return arguments, keywords
