@@ -41,6 +41,7 @@ WORKLOADS = QUICK | {
     },
     **{name: ("outside:outside_step", name) for name in ("vit", "mobilenet", "lstm")},
     "plain": ("plain:plain_loops",),
+    "backend": ("backend:torch_backend",),
     "lengths": ("long_loops:varied_lengths",),
     "growth": ("long_loops:memory_growth",),
     "ranks": ("ranks:two_ranks",),

@@ -24,7 +24,7 @@ SEEING = {key: TEXT[key] for key in list(TEXT)[1:5]} | {"image_size": 32, "patch
 STAGES = {"hidden_sizes": [8, 16], "depths": [1, 1]}
 TRANSFORMERS = {
     **dict.fromkeys(("llama", "qwen2", "qwen3", "gemma", "olmo2", "phi3", "starcoder2"), DECODER),
-    **dict.fromkeys(("mistral", "gemma2", "gemma3_text"), {**DECODER, "sliding_window": 4}),
+    **{kind: {**DECODER, "sliding_window": 4} for kind in ("mistral", "gemma2", "gemma3_text")},
     **dict.fromkeys(("gpt2", "gpt_neox", "bloom", "falcon", "phi"), TEXT),
     **dict.fromkeys(("bert", "roberta", "electra", "mpnet", "modernbert", "deberta-v2"), TEXT),
     "albert": {**TEXT, "embedding_size": 16},

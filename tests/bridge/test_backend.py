@@ -54,7 +54,7 @@ def broken(m, x):
 )
 def test_a_function(function, agree):
     agree(Function(function), torch.randn(3, 4), torch.randn(4, 3).t())
-    assert not zoo_torch.left_to_pytorch()
+    assert zoo_torch.left_to_pytorch() == ["Tensor.mul_"] * (function is broken)
 
 
 def test_running_statistics_and_channels_last(agree):
@@ -134,7 +134,7 @@ def test_pytorch_finds_it_by_name():
 def test_dlpack_shares_memory_both_ways(name):
     theirs = torch.zeros(2, 3).to(getattr(torch, name)).t()
     ours = engine.from_dlpack(theirs)
-    before = ours.float()
+    before = ours.float() * 1
     theirs[0] = 1
     ours[2] = 1
     assert ours.dtype.name == name and not before.any()
