@@ -48,8 +48,9 @@ def outline(roots: Sequence[Node], history: bool, is_sharded: bool) -> Outline |
     held, numbers = [], {}
     for place, node in enumerate(nodes):
         if node.buffer is not None:
-            key.append((node.shape, node.dtype, is_sharded and placement_of(node)))
-            if not (history and node.requires_grad):
+            goes_on = history and node.requires_grad
+            key.append((node.shape, node.dtype, is_sharded and placement_of(node), goes_on))
+            if not goes_on:
                 continue
         elif node.holder and is_held(node):
             held.append(place)
