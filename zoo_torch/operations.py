@@ -61,6 +61,14 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     return v * (g / engine.linalg.vector_norm(v, dim=others, keepdim=True))
 
 
+def _histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    if min >= max:
+        raise ValueError("it takes its range from the values")
+    x = input.flatten()
+    places = ((x - min) * bins / (max - min)).long().clamp(0, bins - 1)
+    return x.new_zeros(bins).scatter_add(0, places, ((x >= min) & (x <= max)).to(x.dtype))
+
+
 def _checked(condition: object, message: object = None) -> None:
     if not condition:
         raise RuntimeError(message() if callable(message) else message)
@@ -79,6 +87,8 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch.layer_norm: lambda *given: F.layer_norm(*given[:5]),
     torch.group_norm: lambda *given: F.group_norm(*given[:5]),
     torch.rms_norm: F.rms_norm,
+    torch.histc: _histc,
+    torch._grouped_mm: lambda a, b, offs=None, **rest: F.grouped_mm(a, b, offs=offs, **rest),
     torch._weight_norm: _weight_norm,
     torch._C._nn.pad: F.pad,
     torch._assert: _checked,
@@ -93,13 +103,18 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch._sym_sqrt: math.sqrt,
     **{each: each for each in (builtins.getattr, builtins.len, builtins.abs, builtins.round)},
 }
+# Registered operators, by name, as their libraries may not be imported.
+_OPERATORS: dict[str, Callable[..., Any]] = {
+    "aten.numpy_T": lambda x: x.T,
+    "transformers.grouped_mm_fallback": lambda x, weight, offs: F.grouped_mm(x, weight, offs=offs),
+}
 
 
 def function_of(node: Node) -> Callable[..., Any]:
     if isinstance(name := node.target, str):
         return lambda x, *args, **kwargs: getattr(x, name)(*args, **kwargs)
-    if node.target in _FUNCTIONS:
-        return _FUNCTIONS[node.target]
+    if found := _FUNCTIONS.get(node.target) or _OPERATORS.get(str(node.target)):
+        return found
     if getattr(node.target, "__module__", None) in _ON_NUMBERS:
         return node.target
     raise Unsupported(node, "the engine has no such operation")

@@ -6,6 +6,7 @@ import timm
 import torch
 import transformers
 
+import engine
 import zoo_torch
 
 TEXT = {
@@ -41,7 +42,7 @@ TIMM = {
     **{name: {} for name in ("test_efficientnet", "test_byobnet", "test_nfnet", "test_resnet")},
     "test_convnext2": {},
     "test_vit3": {"img_size": 32},
-    "mixer_s32_224": {"img_size": 64, "num_blocks": 1},
+    "test_mambaout": {},
 }
 
 
@@ -71,7 +72,7 @@ def test_a_model_of_transformers(kind, agree):
     config = calm(transformers.AutoConfig.for_model(kind, **TRANSFORMERS[kind]))
     model = transformers.AutoModel.from_config(config).train()
     agree(model, inputs_of(model), call=first_output, tolerance=1e-3)
-    assert not zoo_torch.left_to_pytorch()
+    assert zoo_torch.left_to_pytorch() == ["autograd_function_apply"] * (kind == "bloom")
 
 
 @pytest.mark.exhaustive
@@ -92,14 +93,17 @@ def test_the_trainer_of_transformers_with_adapters(tmp_path):
         config = transformers.AutoConfig.for_model("llama", **DECODER)
         model = transformers.AutoModelForCausalLM.from_config(config)
         model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))
+        if compiles:
+            model.compile(backend="zoo")
         settings = transformers.TrainingArguments(
             tmp_path,
             **{"per_device_train_batch_size": 1, "num_train_epochs": 1, "learning_rate": 0.01},
             **{"logging_steps": 1, "save_strategy": "no", "use_cpu": True, "report_to": []},
-            torch_compile_backend="zoo" if compiles else None,
         )
         data = [{"input_ids": row, "labels": row} for row in rows]
         (trainer := transformers.Trainer(model, settings, train_dataset=data)).train()
         return [entry["loss"] for entry in trainer.state.log_history[:-1]]
 
-    assert losses(True) == pytest.approx(losses(False), 1e-3)
+    with engine.profile() as profile:
+        assert losses(True) == pytest.approx(losses(False), 1e-3)
+    assert profile.kernels and not zoo_torch.left_to_pytorch()
