@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.utils import _pytree as pytree
@@ -86,7 +86,7 @@ class _Trace:
         with engine.enable_grad():
             given = [self._described(x, function.device) for x in self._in_order(tensors)]
             self._recording = recording = Tracer(draws=False).record(call, given)
-        self._written = [place.base for place, _ in recording.writes]
+        self._written = [cast(int, place.base) for place, _ in recording.writes]
         self._fresh_orders = [strides and order_of(strides) for _, strides in recording.fresh]
         device = registry.get(function.device)
         kind = Shared if function.device == str(function.home) else Copied
