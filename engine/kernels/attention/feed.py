@@ -44,6 +44,7 @@ class Feed:
             slots += [allocate(k, Padded(float32, 1, n), count)] if bundle.numbers else []
 
     def grid(self) -> Value:
+        self.k.kernel.resident_blocks = self.tiling.resident
         return self.k.grid(self.work.count, self.tiling.threads)
 
     def run(self, body: Callable[[WorkTile], None]) -> None:

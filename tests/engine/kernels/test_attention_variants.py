@@ -60,6 +60,9 @@ def test_variants(device, rng, name):
     check_fused(device, rng, torch.float32, name)
 
 
+@pytest.mark.parametrize(
+    "card", [pytest.param("sm_80", marks=pytest.mark.exhaustive), "sm_90"], indirect=True
+)
 @variants("everything")
 def test_variants_on_a_card(card, rng, name):
     check_fused(card, rng, torch.bfloat16, name)

@@ -128,10 +128,11 @@ def test_attention_is_three_kernels_on_tensor_cores(ptxas, tmp_path, name, featu
     gradients = engine.autograd.grad(y, views, tensor(2, 1024, 4, features).transpose(1, 2))
     first, *others = (x.transpose(1, 2) for x in (y, *gradients))
     plan = compiled(first, target, *others)
-    names = [launch.name.split()[0] for launch in plan.launches]
+    launches = plan.launches[-3:] if masked else plan.launches  # after the search for its spans
+    names = [launch.name.split()[0] for launch in launches]
     assert names == ["attention", "attention_to_query", "attention_to_key"]
     wanted = ["wgmma", "cp.async.bulk.tensor"] if name == "sm_90" else ["mma.sync", "cp.async.cg"]
-    for launch in plan.launches:
+    for launch in launches:
         ptx = plan.binaries[launch.binary].decode()
         assert_assembles_well(ptxas, tmp_path, ptx, target)
         assert launch.shared_bytes <= target.shared_bytes

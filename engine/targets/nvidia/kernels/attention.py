@@ -51,6 +51,8 @@ def _hopper(problem: Problem, role: Role, size: int) -> Iterator[Tiling]:
 
 def _ampere(problem: Problem, role: Role, size: int) -> Iterator[Tiling]:
     plain = partial(Tiling, MMA[problem.query.dtype], stages=2)
+    if size == 2 and _holds_more(problem):  # or it spills, for more blocks than shared memory holds
+        plain = partial(plain, resident=1)
     is_light = not (problem.operands.factors or problem.scores.keeps_peaks)
     yield {
         FORWARD: (plain(4, 64, slabs=2, held=is_light), plain(4, 32, slabs=2), plain(4, 32)),
