@@ -9,7 +9,6 @@ from engine.base.requirements import Requirement
 from engine.frontend.checks import required
 from engine.frontend.ops.operands import wrap
 from engine.frontend.ops.precision import lower_precision
-from engine.frontend.recorded import recorded
 from engine.frontend.tensor import Tensor
 from engine.graph.grouped import by_rows, over_rows
 from engine.graph.movement import expand, permute, reshape, take
@@ -62,7 +61,7 @@ def add_group_bias(y: Node, bias: Tensor | None, bounds: Node) -> Node:
     return y + where(spread(group < groups, 0, y.shape), own, 0)
 
 
-@recorded
+# Not `recorded`: the gradient's rule must see whether the matrices are a transposed view.
 def grouped_mm(
     mat_a: Tensor,
     mat_b: Tensor,
