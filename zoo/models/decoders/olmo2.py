@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from engine import nn
 from zoo.models.decoders.gguf.form import (
     TransformerForm,
 )
@@ -39,5 +40,12 @@ class Olmo2Config(TransformerConfig):
         )
 
 
+class Olmo2(Transformer):
+    def __init__(self, config: Olmo2Config) -> None:
+        super().__init__(config)
+        if not config.tied:  # Each branch adds features of size 1, which would drown smaller ones.
+            nn.init.normal_(self.embedding.weight)
+
+
 _GGUF = TransformerForm("olmo2", assumed={"tied": False})
-OLMO_2 = Family("Olmo2", ("olmo2",), Olmo2Config, Transformer, hub_names(NORMS_AFTER), gguf=_GGUF)
+OLMO_2 = Family("Olmo2", ("olmo2",), Olmo2Config, Olmo2, hub_names(NORMS_AFTER), gguf=_GGUF)
