@@ -37,16 +37,20 @@ def print_json(value: Mapping[str, Any]) -> None:
 
 
 def print_columns(titles: Sequence[str], results: Sequence[Mapping[str, Any]]) -> None:
-    """Results side by side, each under its title."""
-    columns = [describe(each) for each in results]
+    """Results side by side, each under its title. Words that are the same for all stand once."""
+    shared = {
+        name: value
+        for name, value in results[0].items()
+        if isinstance(value, str) and all(each.get(name) == value for each in results)
+    }
+    columns = [describe({k: v for k, v in each.items() if k not in shared}) for each in results]
     labels = dict.fromkeys(label for column in columns for label in column)
-    rows = [
-        ["", *titles],
-        *([label, *(each.get(label, "") for each in columns)] for label in labels),
-    ]
+    rows = [["", *titles], *([row, *(each.get(row, "") for each in columns)] for row in labels)]
     widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
     for row in rows:
         print(printable("  ".join(map(str.ljust, row, widths)).rstrip()))
+    print()
+    print_table(describe(shared))
 
 
 def print_table(rows: Mapping[str, str], indent: str = "") -> None:
