@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from sklearn.metrics import f1_score
 
 import engine
 from benchmarks.recipe import normalize, six_view_logits
@@ -124,6 +125,7 @@ def test_whitening_training_and_the_six_view_test_follow_pytorch(photos):
         {
             "val_loss": F.cross_entropy(logits, labels).item(),
             "accuracy": (logits.argmax(1) == labels).float().mean().item(),
+            "f1": f1_score(labels, logits.argmax(1), average="macro"),
             "single_view_accuracy": (reference.logits(images).argmax(1) == labels).sum().item() / 8,
         },
         rel=1e-5,

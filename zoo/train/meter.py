@@ -16,6 +16,7 @@ LAP_SECONDS = 1.0  # The speed is logged at most so often.
 _PRODUCT_SIDES = {"cuda": 8192}  # A square product that reaches the device's peak.
 _PRODUCT_SIDE = 1024
 _PRODUCT_RUNS = 4
+_SLOW_SECONDS = 0.2
 
 
 class _Mark(NamedTuple):
@@ -135,10 +136,12 @@ def _product_flops(device: str, dtype: str) -> float:
     matrix = engine.eye(side, dtype=DTYPES[dtype], device=device).realize()
     square = engine.jit(lambda x: x @ x, pure=True)
     best = 0.0
-    for _ in range(_PRODUCT_RUNS):
+    for run in range(_PRODUCT_RUNS):
         engine.synchronize(device)
         start = time.perf_counter()
         square(matrix)
         engine.synchronize(device)
-        best = max(best, 2 * side**3 / (time.perf_counter() - start))
+        best = max(best, 2 * side**3 / (seconds := time.perf_counter() - start))
+        if run and seconds > _SLOW_SECONDS:  # The first run compiles.
+            break
     return best
