@@ -57,7 +57,7 @@ OURS = [
 ]
 
 
-@pytest.mark.parametrize("case", usually(THEIRS, "llama", "patterns", "whole head", "distilbert"))
+@pytest.mark.parametrize("case", usually(THEIRS, "llama", "distilbert"))
 def test_pefts_adapter_loads_merges_and_goes_back(zoo, case):
     base, settings = THEIRS[case]
     expected = peft_adapter(base, **settings)
@@ -87,7 +87,7 @@ def learnt(base, **options):
 
 
 @pytest.mark.parametrize(
-    "base", usually(OURS, LLAMA, Base("roberta")), ids=lambda base: f"{base.kind}-{base.head}"
+    "base", usually(OURS, Base("distilbert")), ids=lambda base: f"{base.kind}-{base.head}"
 )
 def test_peft_loads_our_adapter(base):
     base.save("base")
@@ -112,6 +112,7 @@ def test_layers_are_chosen_by_pefts_names_or_ours(zoo):
     assert zoo("train", "sft", *flags).refused("no linear layer with qproj.")
 
 
+@pytest.mark.exhaustive
 def test_dropout_disturbs_as_much_as_in_peft():
     layer = engine.nn.Sequential(engine.nn.Linear(16, 16))
     lora.adapt(layer, 2, 3, ["0"], dropout=0.25)
@@ -130,6 +131,7 @@ def test_dropout_disturbs_as_much_as_in_peft():
     assert spreads[0] == pytest.approx(spreads[1], rel=0.05)
 
 
+@pytest.mark.exhaustive
 def test_an_adapter_is_a_model_for_every_command(zoo):
     peft_adapter(LLAMA, task_type="CAUSAL_LM")
     assert zoo("export", "adapter", "--out", "merged").code == 0

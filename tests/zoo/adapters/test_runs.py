@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import zoo as library
 from tests.zoo.adapters.conftest import Base, peft_adapter
-from tests.zoo.agreement import assert_close, usually
+from tests.zoo.agreement import assert_close
 from tests.zoo.conftest import invoke
 from tests.zoo.images.conftest import write_photos
 from zoo.runs import base_model
@@ -71,6 +71,7 @@ def test_files_that_never_change_are_shared(trained, place):
     assert Path("kept/model.safetensors").samefile(source / "model.safetensors")
 
 
+@pytest.mark.exhaustive
 def test_a_damaged_base_is_found_and_written_again(zoo, trained):
     run, expected = shutil.copytree(trained / "run", Path("run")), library.load(trained / "run")
     with (run / "base/model.safetensors").open("r+b") as file:
@@ -112,7 +113,8 @@ def test_a_run_starts_from_an_adapter(flags):
     assert_close(LLAMA.outputs(library.load("run")), expected, 0.05 if flags[1:] else 1e-4)
 
 
-@pytest.mark.parametrize("kind", usually(["distilbert", "vit", "resnet"], "distilbert"))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["distilbert", "vit", "resnet"])
 def test_a_classifier_trains_its_head_beside_its_adapters(zoo, kind):
     (base := Base(kind)).save("base")
     rows = (json.dumps({"text": "a film", "label": label}) + "\n" for label in LABELS * 4)

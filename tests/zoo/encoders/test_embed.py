@@ -9,7 +9,7 @@ import torch
 import transformers
 from PIL import Image
 
-from tests.zoo.agreement import assert_close, usually
+from tests.zoo.agreement import assert_close
 from tests.zoo.encoders import samples
 from tests.zoo.images import samples as images
 from tests.zoo.images.conftest import write_photos
@@ -89,7 +89,8 @@ def test_a_plain_model_is_pooled_as_sentence_transformers_would(zoo, kind):
     assert_close(zoo("embed", "model", *TEXTS, "--json").json["embeddings"], expected)
 
 
-@pytest.mark.parametrize("kind", usually(["dinov2", "convnext"], "dinov2"))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["dinov2", "convnext"])
 def test_a_picture_gives_its_features(zoo, kind):
     reference = images.save("model", kind, 0)
     paths = sorted(write_photos(Path("photos"), 1).rglob("*.jpg"))[:2]

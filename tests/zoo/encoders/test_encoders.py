@@ -16,7 +16,6 @@ from zoo.data.text.padding import marked_row, pad_rows
 from zoo.models import FAMILIES, families_of
 
 TYPES = [FAMILIES[name].model_types[0] for name in families_of("encoder")]
-USUAL = "tokens", "multilabel", "scores", "tags", "classes"  # of the families after BERT
 TEXTS = ["Ann is in Rome, an old film?", "a  film "]
 
 
@@ -44,7 +43,8 @@ def both(folder, reference, tokens, mask):
 
 
 @pytest.mark.parametrize(
-    ("family", "head"), usually(product(TYPES, samples.HEADS), *zip(TYPES[1:], USUAL, strict=True))
+    ("family", "head"),
+    usually(product(TYPES, samples.HEADS), ("roberta", "tokens"), ("modernbert", "classes")),
 )
 def test_a_head_gives_transformers_outputs_and_goes_back(zoo, family, head):
     reference, inputs = samples.save("saved", family, head), batch()
@@ -63,7 +63,8 @@ def test_gradients_are_transformers(family):
     assert_same_gradients(model, outputs, reference, expected)
 
 
-@pytest.mark.parametrize("head", usually(["tokens", "multilabel", "tags"], "multilabel"))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("head", ["tokens", "multilabel", "tags"])
 @pytest.mark.parametrize("family", families_of("encoder"))
 def test_a_model_built_in_code_goes_to_transformers(family, head):
     kind, labels = FAMILIES[family], () if head == "tokens" else ("a", "b")

@@ -12,7 +12,6 @@ import pytest
 import torch
 import transformers
 
-from tests.zoo.agreement import usually
 from tests.zoo.encoders import samples
 from tests.zoo.images import samples as images
 from tests.zoo.images.conftest import write_photos
@@ -43,7 +42,8 @@ def test_several_labels_have_a_probability_each(zoo):
             assert float(row[f"probability_{each['label']}"]) == pytest.approx(each["score"], 1e-4)
 
 
-@pytest.mark.parametrize("family", usually(["distilbert", "roberta"], "distilbert"))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", ["distilbert", "roberta"])
 def test_pairs_get_transformers_scores(zoo, family):
     reference = samples.save("model", family, "scores")
     Path("pairs.csv").write_text('query,passage\nann,"rome, film"\nfilm,ann\n')
@@ -117,6 +117,7 @@ def test_a_folder_has_a_text_in_each_file(zoo, classifier):
     assert [each["top"] for each in found] == [each["top"] for each in alone]
 
 
+@pytest.mark.exhaustive
 def test_pictures_come_from_a_folder_a_list_or_parquet(zoo):
     images.save("model", "vit")
     paths = sorted(write_photos(Path("photos"), 1).rglob("*.jpg"))

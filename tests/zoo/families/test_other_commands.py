@@ -52,7 +52,7 @@ def assert_transformers_agrees(run, folder):
     assert probabilities(run) == pytest.approx({x["label"]: x["score"] for x in found}, abs=1e-4)
 
 
-@pytest.fixture(scope="module", params=usually(families_of("encoder", "image"), "ModernBert"))
+@pytest.fixture(scope="module", params=usually(families_of("encoder", "image")))
 def trained(request, tmp_path_factory):
     """A folder with the data, a run from scratch on it, and that run's export."""
     home, family = tmp_path_factory.mktemp("family"), FAMILIES[request.param]

@@ -50,7 +50,7 @@ def check_outputs_and_export(zoo, kind, classes, size=samples.SIZE, **changes):
 
 @pytest.mark.parametrize(
     ("kind", "classes"),
-    usually(product(KINDS, [3, 0]), ("vit", 3), ("dinov2", 0), ("convnext_tiny", 3)),
+    usually(product(KINDS, [3, 0]), ("vit", 3)),
 )
 def test_a_model_gives_its_librarys_outputs_and_goes_back(zoo, kind, classes):
     check_outputs_and_export(zoo, kind, classes, 20 if kind == "resnet18d" else samples.SIZE)
@@ -61,16 +61,16 @@ def test_dinov2s_gated_layer(zoo):
     check_outputs_and_export(zoo, "dinov2", 3, use_swiglu_ffn=True)
 
 
-@pytest.mark.parametrize("kind", usually(["vit", "dinov2", "convnext", "resnet18d"], "vit"))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["vit", "dinov2", "convnext", "resnet18d"])
 def test_gradients_are_the_librarys(kind):
     reference, model = samples.save("saved", kind), library.load("saved")
     expected = samples.outputs_of(reference, images())
     assert_same_gradients(model, model(engine.tensor(images())), reference, expected)
 
 
-@pytest.mark.parametrize(
-    "kind", usually(["vit", "dinov2", "vit_small_patch16_224", "convnext_tiny"], "vit")
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["vit", "dinov2", "vit_small_patch16_224", "convnext_tiny"])
 def test_an_export_with_new_classes_and_size_computes_and_sees_alike(kind, rng):
     samples.save("saved", kind)
     source = library.load("saved")
