@@ -1,5 +1,6 @@
 """A list that lies in a temporary file, so that a large table takes little memory."""
 
+import pickle
 import tempfile
 import weakref
 from array import array
@@ -37,6 +38,11 @@ class Spool(Sequence[Item]):
         return Spool(
             lambda each: np.int32(each).tobytes(), lambda raw: np.frombuffer(raw, np.int32)
         )
+
+    @staticmethod
+    def of_objects() -> "Spool[Any]":
+        """Only this process writes the file, which has no name."""
+        return Spool(pickle.dumps, pickle.loads)
 
     def extend(self, items: Iterable[Item]) -> None:
         for item in items:

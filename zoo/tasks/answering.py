@@ -1,5 +1,6 @@
 """Finding a question's answer in a passage."""
 
+import hashlib
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from engine import Tensor, nn
 from zoo.config.schema import Config
 from zoo.data.former import FORMER
 from zoo.data.order import filled, sample, stratified
+from zoo.data.spool import Spool
 from zoo.data.text.fields import Ledger
 from zoo.data.text.padding import Row, pad_rows
 from zoo.data.text.questions import Question, digest, read_questions
@@ -129,7 +131,7 @@ class QuestionAnswering(EncoderTask):
             rankings.append({text: float(each / sum(odds.values())) for text, each in odds.items()})
         return rankings, loss / len(windows)
 
-    def _windows(self, questions: Sequence[Question]) -> list[Window]:
+    def _windows(self, questions: Sequence[Question]) -> Sequence[Window]:
         return make_windows(questions, self._tokenizer, self._context, self.config.data.rules)
 
     def _outputs(self, model: nn.Module, batch: Batch) -> Tensor:
@@ -142,49 +144,49 @@ class QuestionAnswering(EncoderTask):
             raise ZooError("this model takes single texts, and no question with a passage.")
         return architecture.with_head("spans")
 
-    def _answered(self, questions: list[Question]) -> list[Question]:
+    def _answered(self, questions: Spool[Question]) -> Spool[Question]:
         """Those that a model can get right. Only some learn to say that there is no answer."""
-        kept = [each for each in questions if each.answers or self.config.data.unanswerable]
+        may_lack = self.config.data.unanswerable
+        kept = questions.take(np.flatnonzero([may_lack or bool(x.answers) for x in questions]))
         if len(kept) < len(questions):
             log.warning(f"Questions left out, with no answer: {len(questions) - len(kept):,}.")
         return kept
 
     @cached_property
-    def _split(self) -> tuple[list[Question], list[Question]]:
+    def _split(self) -> tuple[Spool[Question], Spool[Question]]:
         """Whole passages are held out, so that none has been seen in training."""
         questions = read_questions(self._files[0], ledger := Ledger({}))
         if ledger.unknown:
             log.info(f"Fields that are not used: {ledger.unknown}.")
-        questions = self._answered(questions)
-        passages = list(dict.fromkeys(question.passage for question in questions))
-        held = {passages[n] for n in stratified(np.zeros(len(passages)), self._held_share)[1]}
-        if held:
-            log.info(f"Holding out the questions on {len(held):,} of {len(passages):,} passages.")
-        return (
-            [question for question in questions if question.passage not in held],
-            [question for question in questions if question.passage in held],
-        )
+        questions, numbers = self._answered(questions), dict[bytes, int]()
+        digests = (hashlib.sha256(question.passage.encode()).digest() for question in questions)
+        passages = np.fromiter((numbers.setdefault(x, len(numbers)) for x in digests), np.intp)
+        if len(held := stratified(np.zeros(len(numbers)), self._held_share)[1]):
+            log.info(f"Holding out the questions on {len(held):,} of {len(numbers):,} passages.")
+        is_held = np.isin(passages, held)
+        return questions.take(np.flatnonzero(~is_held)), questions.take(np.flatnonzero(is_held))
 
     @cached_property
-    def _training(self) -> list[Question]:
+    def _training(self) -> Sequence[Question]:
         questions = self._split[0]
         mixed = self._found.mixed([question.source for question in questions])
-        return [questions[n] for n in mixed[sample(len(mixed), self.config.data.train_limit)]]
+        return questions.take(mixed[sample(len(mixed), self.config.data.train_limit)])
 
     @cached_property
-    def _validation(self) -> list[Question]:
+    def _validation(self) -> Sequence[Question]:
         questions = read_questions(files) if (files := self._validation_files) else self._split[1]
         if self.config.data.rules == FORMER:
             questions = self._answered(questions)
-        return [questions[n] for n in sample(len(questions), self.config.data.test_limit)]
+        return questions.take(sample(len(questions), self.config.data.test_limit))
 
     @cached_property
-    def _training_windows(self) -> list[Window]:
+    def _training_windows(self) -> Sequence[Window]:
         return self._windows(self._training)
 
     @cached_property
-    def _rows(self) -> list[Row]:
-        return [window.row for window in self._training_windows]
+    def _rows(self) -> Sequence[Row]:
+        (rows := Spool.of_objects()).extend(window.row for window in self._training_windows)
+        return rows
 
 
 def _logits(model: nn.Module, batch: Batch) -> Tensor:

@@ -113,7 +113,9 @@ def test_the_data_tells_the_task():
     for name, (content, kind) in files.items():
         Path(name).write_text(content, "utf-16")
         assert detect_kind(Sources(name).find().train, Columns()) == kind
-    assert read_questions([Path("flat.jsonl")]) == [Question("Who?", "Ann is in", ("Ann",), 0)]
+    assert list(read_questions([Path("flat.jsonl")])) == [
+        Question("Who?", "Ann is in", ("Ann",), 0)
+    ]
     Path("flat.jsonl").write_text(json.dumps(flat | {"context": "Bob is in"}))
     with pytest.raises(ZooError, match="line 1: its answer 'Ann' is not in its context"):
         read_questions([Path("flat.jsonl")])

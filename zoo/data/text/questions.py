@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from zoo.data.sources import DataFile
+from zoo.data.spool import Spool
 from zoo.data.text import rows
 from zoo.data.text.fields import Ledger
 from zoo.errors import ZooError
@@ -42,13 +43,13 @@ def _first_keys(path: Path) -> set[str]:
 
 def read_questions(
     files: Sequence[DataFile | Path], ledger: Ledger | None = None
-) -> list[Question]:
+) -> Spool[Question]:
     """From SQuAD's nested JSON, or from rows as the datasets library writes them."""
-    questions, ledger = [], ledger or Ledger({})
+    questions, ledger = Spool.of_objects(), ledger or Ledger({})
     for file in map(DataFile.of, files):
         for place, passage, entry in _entries(file):
             try:
-                questions.append(replace(_question(passage, entry), source=file.source))
+                questions.extend([replace(_question(passage, entry), source=file.source)])
                 ledger.enter(entry, _FIELDS)
             except rows.RowError as error:
                 raise ZooError(f"{place}: {error}. Mend or remove it.") from None

@@ -6,12 +6,14 @@ import string
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from zoo.data.former import CURRENT, FORMER, QUESTION_TOKENS
+from zoo.data.spool import Spool
 from zoo.data.text.padding import Row
 from zoo.data.text.questions import Question
 from zoo.errors import ZooError
@@ -19,6 +21,7 @@ from zoo.tokenizer.pairs import PairTokenizer
 
 MAX_ANSWER_TOKENS = 30
 OVERLAP = 128  # Tokens that a passage's windows share, or half a window if that is less.
+_PASSAGES_KEPT = 256  # Encoded, since the questions on one usually follow one another.
 
 log = logging.getLogger(__name__)
 
@@ -35,18 +38,18 @@ class Window:
 
 def make_windows(
     questions: Sequence[Question], tokenizer: PairTokenizer, context: int, rules: int = CURRENT
-) -> list[Window]:
+) -> Spool[Window]:
     """A question may take up to half of a window."""
     longest = min((context - 3) // 2, QUESTION_TOKENS if rules == FORMER else context)
-    passages = list(dict.fromkeys(question.passage for question in questions))
-    encoded = {
-        passage: (np.array(tokens, np.int32), np.array(spans, np.int32).reshape(-1, 2))
-        for passage in passages
-        for tokens, spans in tokenizer.encode_with_spans([passage])
-    }
-    windows, cut = [], 0
+
+    @lru_cache(_PASSAGES_KEPT)
+    def encoded(passage: str) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+        ((tokens, spans),) = tokenizer.encode_with_spans([passage])
+        return np.array(tokens, np.int32), np.array(spans, np.int32).reshape(-1, 2)
+
+    windows, cut = Spool.of_objects(), 0
     for number, question in enumerate(questions):
-        tokens, spans = encoded[question.passage]
+        tokens, spans = encoded(question.passage)
         if not len(tokens):
             raise ZooError(f"the passage for {question.text[:80]!r} has no words.")
         own = tokenizer.encode(question.text, start=False, special=False)
@@ -65,7 +68,7 @@ def make_windows(
             )
             inside = start <= first <= last < start + room
             answer = (first + shift, last + shift) if inside else (0, 0)
-            windows.append(Window(number, row, spans[part], answer))
+            windows.extend([Window(number, row, spans[part], answer)])
     if cut:
         log.warning(f"Questions cut to {longest:,} tokens, in a --context of {context:,}: {cut:,}.")
     return windows
