@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import engine
@@ -46,8 +47,11 @@ def memory_needed(model: nn.Module, config: Config, task: Task | None = None) ->
     return {**parts, "total": sum(parts.values())}
 
 
-def check_room(memory: dict[str, int], config: Config, placement: Placement, refuse: bool) -> None:
-    train, room = config.train, placement.memory()[1]
+def check_room(model: nn.Module, config: Config, placement: Placement, refuse: bool) -> None:
+    """But under FSDP, a step that would not fit recomputes its activations by itself."""
+    if config.train.strategy != "fsdp":
+        config = replace(config, train=replace(config.train, checkpoint_activations=True))
+    train, room, memory = config.train, placement.memory()[1], memory_needed(model, config)
     if memory["total"] <= room:
         return
     if memory["total"] - memory["activations"] > room:

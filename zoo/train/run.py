@@ -84,7 +84,7 @@ def _prepare(
     config = replace(config, train=replace(config.train, dtype=dtype))
     task = task.attach(config, home, placement) if task else make_task(config, home, placement)
     if config.model.kind == "decoder":  # Before the data is read. A dry run is only warned.
-        check_room(memory_needed(task.build_model(), config), config, placement, refuse=download)
+        check_room(task.build_model(), config, placement, refuse=download)
     if config.data.is_missing and not download:
         dataset_info = DatasetInfo("none yet: pass --data", 0, 0, config.train.examples_per_step)
     else:
