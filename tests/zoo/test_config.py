@@ -15,9 +15,10 @@ def cifar(*assignments, **others):
     return override(read_config(find_recipe("cifar")), Overrides(assignments, **others))
 
 
-@pytest.mark.parametrize(
-    "name", sorted(built_in_recipes().keys() - {"quickstart", "sft", "classify"})
-)
+NEED_A_MODEL = {"sft", "classify", "dpo"}
+
+
+@pytest.mark.parametrize("name", sorted(built_in_recipes().keys() - {"quickstart", *NEED_A_MODEL}))
 def test_a_dry_run_needs_no_data_writes_nothing_and_prints_a_recipe(zoo, tmp_path, name):
     outcome = zoo("train", name, "--dry-run", "--device", "cpu")
     assert outcome.code == 0

@@ -16,6 +16,7 @@ from zoo.devices.hardware import choose_device, choose_dtype
 from zoo.devices.placement import Placement
 from zoo.errors import ZooError
 from zoo.loading import find_run, load
+from zoo.loading.frozen import place_frozen
 from zoo.loading.runs import load_model
 from zoo.runs.folder import RunFolder
 from zoo.tasks import make_task
@@ -132,7 +133,7 @@ def _score(folder: RunFolder, saved: Config, device: str | None, flags: Flags) -
     else:
         model = load(folder.path, config.train.device)
     began = time.perf_counter()
-    task.place_frozen()
+    place_frozen(task)
     task.begin(model)
     evaluation = task.evaluate(model, final=True)
     if not evaluation.examples:

@@ -30,6 +30,7 @@ TASKS = {
     "tagged_text": "zoo.tasks.tagging:Tagging",
     "questions": "zoo.tasks.answering:QuestionAnswering",
     "volumes": "zoo.tasks.segmentation:Segmentation",
+    "dpo": "zoo.tasks.dpo:DPO",
     # Each of these becomes one of the others, by the model and the data.
     "detect": "zoo.tasks.choices:AnyEncoderTask",
     "classify": "zoo.tasks.choices:AnyClassifier",

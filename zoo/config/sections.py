@@ -98,6 +98,7 @@ class TextData(OwnData):
 
     # The usual length of a sequence. A model's own may be far more than there is room to train at.
     CONTEXT: ClassVar[int] = 1024
+    SEQUENCES: ClassVar[int] = 1  # Of an example, for estimates of memory.
 
 
 @dataclass(frozen=True)

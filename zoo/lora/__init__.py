@@ -1,6 +1,7 @@
 """Low-rank adaptation (Hu et al., 2021), applied from outside to a model's layers."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from typing import TypeVar
 
@@ -104,6 +105,19 @@ def base_weights(model: nn.Module) -> dict[str, Tensor]:
 
 def adapted_layers(model: nn.Module) -> dict[str, LoraLayer]:
     return {name: each for name, each in model.named_modules() if isinstance(each, LoraLayer)}
+
+
+@contextmanager
+def disabled(model: nn.Module) -> Iterator[None]:
+    """Inside, the adapters add nothing."""
+    layers = [each for each in adapted_layers(model).values() if each.is_enabled]
+    for layer in layers:  # Not by assignment, which `jit` would take for a change to the model.
+        vars(layer)["is_enabled"] = False
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del vars(layer)["is_enabled"]
 
 
 def merge(model: Module) -> Module:

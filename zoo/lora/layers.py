@@ -26,6 +26,8 @@ class LoraSettings:
 
 
 class LoraLayer(nn.Module):
+    is_enabled = True
+
     def __init__(self, layer: nn.Module, settings: LoraSettings) -> None:
         super().__init__()
         self.settings, self.scale, rank = settings, settings.scale, settings.rank
@@ -64,8 +66,10 @@ class LoraLinear(LoraLayer):
         self._compact = isinstance(layer, CompactLinear)
 
     def forward(self, x: Tensor) -> Tensor:
-        change = F.linear(F.linear(self.dropout(x), self.lora_a) * self.scale, self.lora_b)
         product: Callable[..., Tensor] = multiply if self._compact else F.linear
+        if not self.is_enabled:
+            return product(x, self.weight, self.bias)
+        change = F.linear(F.linear(self.dropout(x), self.lora_a) * self.scale, self.lora_b)
         return product(x, self.weight, self.bias) + change
 
     def _plain(self, weight: nn.Parameter) -> nn.Module:
@@ -84,6 +88,8 @@ class LoraConv2d(LoraLayer):
         self._geometry = layer.stride, layer.padding, layer.dilation
 
     def forward(self, x: Tensor) -> Tensor:
+        if not self.is_enabled:
+            return F.conv2d(x, self.weight, self.bias, *self._geometry)
         narrow = F.conv2d(self.dropout(x), self.lora_a, None, *self._geometry)
         change = F.conv2d(narrow * self.scale, self.lora_b)
         return F.conv2d(x, self.weight, self.bias, *self._geometry) + change

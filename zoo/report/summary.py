@@ -34,6 +34,7 @@ _FORMS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "micro_f1": ("micro-averaged F1", _percent),
     "precision": ("precision", _percent),
     "recall": ("recall", _percent),
+    "reward_accuracy": ("chosen reply preferred", _percent),
     "dice": ("Dice", number),
     "mse": ("mean squared error", number),
     "mae": ("mean absolute error", number),

@@ -37,7 +37,7 @@ SHARE_THE_FOLDER = (
 # What describes a language model, as in a folder of the hub.
 _DESCRIPTION = (
     *("config.json", "generation_config.json", "side_files", "template_date.json"),
-    "preprocessor_config.json",
+    *("preprocessor_config.json", "frozen_models.json"),
     *(*tokenizer_files.FILES, tokenizer_files.TEMPLATE_FOLDER),
 )
 

@@ -102,8 +102,7 @@ class LanguageModelling(HubTask):
 
     def describe(self, folder: Path) -> None:
         super().describe(folder)
-        if day := self._builder.tokenizer.template_date:
-            write_object(folder / DATE_FILE, {"format": 1, "date": day.isoformat()})
+        keep_day(self.tokenizer, folder)
 
     def batch(self, epoch: int, index: int) -> Batch:
         train, sequences = self.config.train, self._splits[0].sequences
@@ -183,11 +182,16 @@ class LanguageModelling(HubTask):
     def _corpus(self, files: list[DataFile]) -> Corpus:
         tokenizer = self._builder.tokenizer
         if day := tokenizer.template_date:
-            tokenizer.today = _first_day(self.home) or day
+            tokenizer.today = first_day(self.home) or day
         return load_corpus(files, tokenizer, self.config.data.special_tokens)
 
 
-def _first_day(home: Path | None) -> date | None:
+def keep_day(tokenizer: Tokenizer, folder: Path) -> None:
+    if day := tokenizer.template_date:
+        write_object(folder / DATE_FILE, {"format": 1, "date": day.isoformat()})
+
+
+def first_day(home: Path | None) -> date | None:
     """Some templates write the date into each chat. A run keeps its first, and so its tokens."""
     if not (home and all((home / name).exists() for name in ("config.toml", "tokenizer.json"))):
         return None

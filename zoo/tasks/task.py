@@ -2,7 +2,7 @@
 
 import statistics
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -43,6 +43,14 @@ class Evaluation:
 
 
 @dataclass(frozen=True)
+class NamedModel:
+    """For the trainer to load, as `zoo.load` does."""
+
+    name: str
+    dtype: str
+
+
+@dataclass(frozen=True)
 class Query:
     """What `zoo predict` was given."""
 
@@ -80,6 +88,7 @@ class Task(TaskForm):
     """
 
     monitor: ClassVar[str] = "val_loss"  # The score by which weights are the best.
+    headline: ClassVar[str] = ""  # A further result that is also given as it was before training.
     is_pretrained: ClassVar[bool] = False  # Whether `build_model` gives weights worth scoring.
 
     def attach(self, config: Config, home: Path | None, placement: Placement) -> Self:
@@ -120,7 +129,7 @@ class Task(TaskForm):
         """That of the model, for a task whose `kinds` read text."""
         return self._builder.tokenizer
 
-    def frozen_models(self) -> dict[str, nn.Module]:
+    def frozen_models(self) -> Mapping[str, nn.Module | NamedModel]:
         """Such as a teacher. They are placed on the devices, as `self.frozen`, and not saved."""
         return {}
 
@@ -227,12 +236,6 @@ class Task(TaskForm):
         return False
 
     # For the trainer
-
-    def place_frozen(self) -> None:
-        self.frozen = {
-            name: self.placement.place(model).eval().requires_grad_(False)
-            for name, model in self.frozen_models().items()
-        }
 
     def summed_loss(self, model: nn.Module, batch: Any) -> Loss:
         self._loss_logs = logs = dict[str, Tensor]()

@@ -15,6 +15,7 @@ from zoo.config.schema import Config
 from zoo.devices import ranks
 from zoo.devices.placement import Placement
 from zoo.errors import NotFiniteError, ZooError
+from zoo.loading.frozen import place_frozen
 from zoo.loading.runs import restore_base
 from zoo.models.decoders.experts import sort_in_parts
 from zoo.runs import checkpoint, timing
@@ -69,7 +70,7 @@ class Loop:
         sort_in_parts(self.model, 1 if placement.strategy == "tensor" else placement.count)
         if not task.kinds:  # It may be, or hold, a model that was loaded in eval mode.
             self.model.train()
-        task.place_frozen()
+        self.frozen_checksums = place_frozen(task)
         self.groups = OptimizerGroups(self.model, config, schedule)
         optimizers = list(self.groups.optimizers.values())
         self._train_step = TrainStep(

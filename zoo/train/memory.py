@@ -106,7 +106,8 @@ def _largest_part(values: int, units: int, devices: int) -> int:
 
 def _bytes_of_an_example(model: nn.Module, config: Config, task: Task | None) -> int:
     if isinstance(model, LanguageModel):
-        return context_of(model, config) * _bytes_of_a_token(model.config, config)
+        tokens = context_of(model, config) * getattr(config.data, "SEQUENCES", 1)
+        return tokens * _bytes_of_a_token(model.config, config)
     if task and not (isinstance(model, Model) or config.data.name):
         outputs = _layer_outputs(model, lambda: task.summed_loss(model, task.batch(0, 0)))
         return working_bytes(config.train) * outputs // config.train.batch_size

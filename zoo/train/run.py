@@ -16,6 +16,7 @@ from zoo.devices import ranks
 from zoo.devices.hardware import choose_dtype, choose_placement, job_placement
 from zoo.devices.placement import Placement
 from zoo.errors import NotFiniteError, SharedError, ZooError
+from zoo.loading.frozen import note_frozen
 from zoo.quantize.models import count_weights
 from zoo.report.summary import describe
 from zoo.runs import checkpoint
@@ -177,6 +178,7 @@ def _write_beginning(loop: Loop, folder: RunFolder) -> None:
     if loop.config.finetune.lora_rank and not ranks.from_first(folder.has_base()):
         keep_base(loop.model, loop.config, folder)
     if loop.step == 0 and ranks.is_first():
+        note_frozen(loop.frozen_checksums, folder.path)
         loop.task.describe(folder.path)
 
 

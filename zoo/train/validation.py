@@ -94,8 +94,9 @@ class Validation:
             scores = ", ".join(f"{name} {number(value)}" for name, value in metrics.items())
             log.info("step %d: %s", step, scores)
         if step == 0:
-            names = dict.fromkeys(("val_loss", self._monitor))
-            self._initial = {f"initial_{name}": metrics[name] for name in names if name in metrics}
+            names = dict.fromkeys(("val_loss", self._monitor, self._task.headline))
+            found = {**self.latest.details, **metrics}
+            self._initial = {f"initial_{name}": found[name] for name in names if name in found}
         if (score := self._score(metrics)) is not None:
             if self._beats(score, self._to_beat):
                 self._to_beat, self._misses = score, 0

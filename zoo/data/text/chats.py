@@ -31,6 +31,7 @@ _CONTEXT_FIELDS = ("input", "context", "passage")
 _SYSTEM_FIELDS = ("system", "system_prompt")
 _SETTING_FIELDS = ("enable_thinking", "reasoning_effort")  # of a template
 _TEMPLATE_FIELDS = ("tools", "functions", "documents", "chat_template_kwargs", *_SETTING_FIELDS)
+FRAME_FIELDS = (*_SYSTEM_FIELDS, *_TEMPLATE_FIELDS, "history")  # What `add_frame` reads.
 # What only a chat has a place for.
 _CHAT_FIELDS = frozenset(
     (*_TURN_FIELDS, *_SYSTEM_FIELDS, *_TEMPLATE_FIELDS, *REASONING_FIELDS, "history")
@@ -54,8 +55,8 @@ _REFUSED = {
             *("chosen", "rejected", "chosen_response", "rejected_response", "rejected_messages"),
             *("preferred_output", "non_preferred_output"),
         ),
-        "is for preference training, which is not supported. To learn the better answers, give "
-        "them as completion, without chosen and rejected",
+        "is for preference training: `zoo train dpo` takes prompt, chosen and rejected. To learn "
+        "only the better answers, give them as completion, without chosen and rejected",
     ),
     **dict.fromkeys(
         ("image", "images", "image_url", "video", "videos", "audio", "audios"),
@@ -143,7 +144,7 @@ def read_pair(row: Any, ledger: Ledger) -> tuple[str, str]:
 
 def _is_plain_pair(fields: dict[str, Any]) -> bool:
     sides = [fields.get(name) for name in ("prompt", "completion")]
-    if not all(isinstance(side, str) and not _is_list(side) for side in sides):
+    if not all(isinstance(side, str) and not is_list(side) for side in sides):
         return False
     given = {name for name, value in fields.items() if not is_blank(value)}
     others = {*_QUESTION_FIELDS, *_CONTEXT_FIELDS} & given - {"prompt"}
@@ -191,10 +192,7 @@ def read_chat(row: Any, ledger: Ledger) -> Chat:
     if "assistant" not in roles:
         raise RowError("the assistant has no turn, so there is nothing to learn")
     messages = messages[: len(roles) - roles[::-1].index("assistant")]
-    if "history" in given:
-        start = roles[0] == "system"
-        messages[start:start] = read_history(fields["history"])
-    variables = _variables(fields, given)
+    variables = add_frame(messages, fields)
     if name := first_of(REASONING_FIELDS, given):
         reasoning = cell_text(fields[name], name)
         if setting := _REASONING_SETTINGS.get(reasoning.strip().lower()):
@@ -203,13 +201,24 @@ def read_chat(row: Any, ledger: Ledger) -> Chat:
             messages[-1].setdefault("reasoning_content", reasoning)
         used.add(name)
     if name := first_of(_SYSTEM_FIELDS, given):
-        _add_system(messages, cell_text(fields[name], name), name)
         used.add(name)
+    ledger.enter(fields, used | {"history", *_TEMPLATE_FIELDS})
+    is_pair = not turns and not any(is_list(fields[str(name)]) for name in (question, answer))
+    return Chat(messages, variables, is_pair)
+
+
+def add_frame(messages: list[Message], fields: dict[str, Any]) -> dict[str, Any]:
+    """Puts a row's history and system message before the messages, and returns its variables."""
+    given = {name for name, value in fields.items() if not is_blank(value)}
+    if "history" in given:
+        start = messages[0]["role"] == "system"
+        messages[start:start] = read_history(fields["history"])
+    variables = _variables(fields, given)
+    if name := first_of(_SYSTEM_FIELDS, given):
+        _add_system(messages, cell_text(fields[name], name), name)
     if _lists_tools(messages[0], variables.get("tools", ())):
         del variables["tools"]
-    ledger.enter(fields, used | {"history", *_TEMPLATE_FIELDS})
-    is_pair = not turns and not any(_is_list(fields[str(name)]) for name in (question, answer))
-    return Chat(messages, variables, is_pair)
+    return variables
 
 
 def _turn_field(fields: dict[str, Any]) -> str | None:
@@ -268,12 +277,12 @@ def _lists_tools(message: Message, tools: Any) -> bool:
 
 
 def _side(fields: dict[str, Any], name: str, role: str, ledger: Ledger) -> list[Message]:
-    if _is_list(fields[name]):
+    if is_list(fields[name]):
         return read_messages(fields[name], name, ledger)
     return [{"role": role, "content": cell_text(fields[name], name)}]
 
 
-def _is_list(value: Any) -> bool:
+def is_list(value: Any) -> bool:
     """Of messages. In a table's cell that is text, but so is an answer that is a list."""
     if not (isinstance(value, str) and value.lstrip().startswith("[")):
         return isinstance(value, list)

@@ -1,0 +1,109 @@
+"""Direct preference optimization (Rafailov et al., 2023), and its IPO loss (Azar et al., 2023)."""
+
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal, NamedTuple
+
+import numpy as np
+
+import engine.nn.functional as F
+from engine import Tensor, nn
+from zoo.config.sections import Amount
+from zoo.config.values import Range
+from zoo.data.sources import Row
+from zoo.data.text.padding import Arrays, padded_length
+from zoo.data.text.prompts import SIDES, read_preference, shared_length
+from zoo.data.text.sequences import IGNORED
+from zoo.errors import ZooError
+from zoo.tasks.policy import PICTURES, PolicyData, PolicyTask, Reply, pad_replies, token_logps
+from zoo.tasks.rows import RowRecipe
+from zoo.tasks.task import Batch, Evaluation
+
+LossType = Literal["sigmoid", "ipo", "sft"]
+
+
+class Pair(NamedTuple):
+    chosen: Reply
+    rejected: Reply
+
+
+@dataclass(frozen=True)
+class PreferenceData(PolicyData):
+    WANTED = "rows of prompt, chosen and rejected"
+    SEQUENCES = 2
+
+
+@dataclass(frozen=True)
+class PreferenceRecipe(RowRecipe):
+    data: PreferenceData
+
+
+class DPO(PolicyTask[Pair]):
+    @dataclass(frozen=True)
+    class Settings:
+        beta: Annotated[float, Range(1e-6, 1e6)] = 0.1
+        loss_type: LossType | tuple[LossType, ...] = "sigmoid"
+        loss_weights: tuple[Amount, ...] = ()
+
+        def terms(self) -> list[tuple[str, float]]:
+            kinds = (self.loss_type,) if isinstance(self.loss_type, str) else self.loss_type
+            weights = self.loss_weights or (1.0,) * len(kinds)
+            if not kinds or len(weights) != len(kinds):
+                raise ZooError("give task.loss_weights one weight for each of task.loss_type.")
+            return list(zip(kinds, weights, strict=True))
+
+    Recipe = PreferenceRecipe
+    needs = SIDES
+    refused = PICTURES
+    headline = "reward_accuracy"
+
+    @classmethod
+    def settle(cls, config: Any) -> Any:
+        cls.Settings(**config.task.arguments).terms()  # Said before any download.
+        return super().settle(config)
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        """The batch is [pair, 2, time], so that a pair stays on one device."""
+        beta, rows = self.settings.beta, {name: each.flatten(0, 1) for name, each in batch.items()}
+        lengths = (batch["targets"] != IGNORED).sum(2).clamp(min=1)
+        of_tokens, penalty = token_logps(model, rows)
+        logps = of_tokens.sum(1).reshape(-1, 2)
+        ratios = logps - self.reference_logps(model, rows).sum(1).reshape(-1, 2)
+        margins, per_token = beta * (ratios[:, 0] - ratios[:, 1]), ratios / lengths
+        losses = {
+            "sigmoid": -F.logsigmoid(margins).mean(),
+            "ipo": ((per_token[:, 0] - per_token[:, 1] - 1 / (2 * beta)) ** 2).mean(),
+            "sft": -logps[:, 0].sum() / lengths[:, 0].sum(),
+        }
+        self.log(**{"rewards/accuracies": margins > 0, "rewards/margins": margins})
+        for side, name in enumerate(SIDES):
+            self.log(**{f"rewards/{name}": beta * ratios[:, side], f"logps/{name}": logps[:, side]})
+        first, *others = (weight * losses[kind] for kind, weight in self.settings.terms())
+        if penalty is not None:
+            self.log(router_loss=penalty)
+            others.append(penalty)
+        total: Tensor = sum(others, first)
+        return total
+
+    def evaluate(self, model: nn.Module, final: bool) -> Evaluation:
+        scores = super().evaluate(model, final)
+        if not scores.examples:
+            return scores
+        return replace(scores, details={self.headline: scores.metrics["val_rewards/accuracies"]})
+
+    def read(self, row: Row) -> Pair | None:
+        """A token that joins the prompt's end to a reply's start counts as the reply's."""
+        prompt, sides = read_preference(row.fields, self.ledger)
+        asked, wholes = self.encode(prompt), [self.encode(prompt, side) for side in sides]
+        start = max(min(shared_length(asked, whole) for whole in wholes), 1)
+        if start >= self.context:
+            return None
+        self.truncated += max(map(len, wholes)) > self.context
+        return Pair(*(Reply(np.array(x[: self.context], np.int32), start) for x in wholes))
+
+    def subject(self, example: Pair) -> bytes:
+        return example.chosen.tokens[: example.chosen.start].tobytes()
+
+    def collate(self, rows: list[Pair]) -> Arrays:
+        replies = [reply for pair in rows for reply in pair]
+        length = padded_length(max(len(reply.tokens) for reply in replies), self.context)
+        return {name: x.reshape(-1, 2, length) for name, x in pad_replies(replies, length).items()}

@@ -1,0 +1,106 @@
+"""What the tasks share that move a language model away from a reference, its first weights."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+import engine
+import engine.nn.functional as F
+from engine import Tensor, nn
+from zoo import lora
+from zoo.config.schema import Config
+from zoo.config.sections import TextData
+from zoo.data.text.padding import Arrays
+from zoo.data.text.prompts import Prompt
+from zoo.data.text.sequences import IGNORED
+from zoo.errors import ZooError
+from zoo.models.settings import DROPOUTS
+from zoo.tasks.language import first_day, keep_day
+from zoo.tasks.rows import Example, RowTask
+from zoo.tasks.task import Batch, NamedModel
+from zoo.tokenizer.chat_template import PLAIN_TEMPLATE
+
+PICTURES = dict.fromkeys(("image", "images"), "holds what is not text, which the model cannot see")
+
+
+@dataclass(frozen=True)
+class PolicyData(TextData):
+    chat_template: str = ""  # A file of Jinja, or a model that has one.
+
+
+class Reply(NamedTuple):
+    tokens: NDArray[np.int32]  # With the prompt's.
+    start: int  # Where the prompt ends. It is at least 1.
+
+
+class PolicyTask(RowTask[Example]):
+    """It trains without dropout, whose noise would pass for a change from the reference."""
+
+    kinds = ("decoder",)
+
+    @classmethod
+    def settle(cls, config: Any) -> Config:
+        rates = {f"model.{name}": config.model.arguments.get(name) for name in DROPOUTS}
+        for key, rate in {**rates, "finetune.lora_dropout": config.finetune.lora_dropout}.items():
+            if rate:
+                raise ZooError(f"{config.task.name} trains without dropout. Leave {key} out.")
+        return super().settle(config)
+
+    def frozen_models(self) -> Mapping[str, nn.Module | NamedModel]:
+        """Under adapters the reference is there already."""
+        finetune = self.config.finetune
+        if not finetune.model:
+            raise ZooError(f"{self.config.task.name} needs a trained model. Name one with --from.")
+        return {} if finetune.lora_rank else {"reference": NamedModel(finetune.source, "fp32")}
+
+    def begin(self, model: nn.Module) -> None:
+        model.eval()
+
+    def describe(self, folder: Path) -> None:
+        super().describe(folder)
+        keep_day(self.tokenizer, folder)
+
+    def encode(self, prompt: Prompt, reply: Any = None) -> list[int]:
+        """The prompt, ready for a reply; or with one, which is text or messages as it is."""
+        tokenizer = self.tokenizer
+        if isinstance(prompt.content, str):
+            if reply is not None and tokenizer.without_end(reply) == reply:
+                reply += tokenizer.spelling(tokenizer.end_token)
+            return tokenizer.encode(prompt.content + (reply or ""))
+        if tokenizer.chat_template is None:
+            tokenizer.chat_template = PLAIN_TEMPLATE
+        if not tokenizer.today and (day := tokenizer.template_date):
+            tokenizer.today = first_day(self.home) or day
+        messages = prompt.content + (reply or [])
+        return tokenizer.encode_chat(messages, reply is None, fit_tools=True, **prompt.variables)
+
+    def reference_logps(self, model: nn.Module, batch: Batch, temperature: float = 1) -> Tensor:
+        reference = self.frozen.get("reference", model)
+        with engine.no_grad(), lora.disabled(model):
+            return token_logps(reference, batch, temperature)[0]
+
+
+def pad_replies(replies: Sequence[Reply], length: int) -> Arrays:
+    """Each is [reply, length]. A position's target is the next token, if that is the reply's."""
+    tokens, real = np.zeros((2, len(replies), length), np.int32)
+    targets = np.full_like(tokens, IGNORED)
+    for row, (whole, start) in enumerate(replies):
+        tokens[row, : len(whole)], real[row, : len(whole)] = whole, 1
+        targets[row, start - 1 : len(whole) - 1] = whole[start:]
+    return {"tokens": tokens, "targets": targets, "real": real}
+
+
+def token_logps(
+    model: nn.Module, batch: Batch, temperature: float = 1
+) -> tuple[Tensor, Tensor | None]:
+    """Each target's log-probability, or 0 where there is none; and any router's loss."""
+    hidden, targets = model.hidden(batch["tokens"]), batch["targets"].long()
+    logits = model.logits(hidden.features).flatten(0, 1)
+    if temperature != 1:
+        logits = logits.float() / temperature
+    losses = F.cross_entropy(logits, targets.flatten(), ignore_index=IGNORED, reduction="none")
+    return -losses.float().reshape(targets.shape), model.penalty(hidden, batch["real"] > 0)
