@@ -10,6 +10,7 @@ from zoo.errors import ZooError
 
 if TYPE_CHECKING:
     from zoo import generate, lora, models, optim
+    from zoo.data.sources import Sources, read_rows
     from zoo.loading import load, load_tokenizer, save
     from zoo.tasks.task import Evaluation, Task
     from zoo.tokenizer import Tokenizer
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Evaluation",
+    "Sources",
     "Task",
     "Tokenizer",
     "Trainer",
@@ -27,6 +29,7 @@ __all__ = [
     "lora",
     "models",
     "optim",
+    "read_rows",
     "save",
 ]
 
@@ -35,6 +38,7 @@ _HOMES = {
     "Task": "tasks.task",
     "Trainer": "train.trainer",
     "Tokenizer": "tokenizer",
+    **dict.fromkeys(("Sources", "read_rows"), "data.sources"),
     **dict.fromkeys(("load", "load_tokenizer", "save"), "loading"),
 }
 
