@@ -115,6 +115,9 @@ def train(
     lora: Annotated[
         int | None, Option(min=1, metavar="RANK", help="With --from, train only adapters.")
     ] = None,
+    teacher: Annotated[
+        str | None, Option(metavar="MODEL", help="For distill: the model to learn from.")
+    ] = None,
     freeze_backbone: Annotated[
         bool, Option("--freeze-backbone", help="With --from, train only a classifier's head.")
     ] = False,

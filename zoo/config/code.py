@@ -31,6 +31,7 @@ TASKS = {
     "questions": "zoo.tasks.answering:QuestionAnswering",
     "volumes": "zoo.tasks.segmentation:Segmentation",
     "dpo": "zoo.tasks.dpo:DPO",
+    "distill": "zoo.tasks.distill:Distillation",
     # Each of these becomes one of the others, by the model and the data.
     "detect": "zoo.tasks.choices:AnyEncoderTask",
     "classify": "zoo.tasks.choices:AnyClassifier",

@@ -29,6 +29,7 @@ FLAGS = {
         )
     },
     "from_model": "finetune.model",
+    "teacher": "task.teacher",
     "lora": "finetune.lora_rank",
     "eval_every": "eval.every_steps",
     "monitor": "eval.monitor",

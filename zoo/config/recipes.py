@@ -21,6 +21,7 @@ _PATHS = {
     ("data", "tokenizer"): True,
     ("data", "chat_template"): True,
     ("finetune", "model"): True,
+    ("task", "teacher"): True,
 }
 
 
