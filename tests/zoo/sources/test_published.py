@@ -173,3 +173,31 @@ def test_a_split_with_no_labels_is_not_scored_on_other_rows(zoo):
     assert (facts["class_names"], facts["test_examples"]) == (["no", "maybe", "yes"], 2)
     refusal = "test-00000-of-00001.parquet, row 1", "'-1'"
     assert zoo("train", "bert", *flags, "--validation-split", "test").refused(*refusal)
+
+
+CLASSES = """---
+dataset_info:
+- config_name: other
+  features: [{name: label, dtype: {class_label: {names: [a, b]}}}]
+- config_name: default
+  features:
+  - {name: text, dtype: string}
+  - {name: label, dtype: {class_label: {names: {'1': no, '0': yes}}}}
+  - {name: tags, sequence: {class_label: {names: [O, B-PER]}}}
+configs: [{config_name: default, data_files: "train.*"}]
+---
+"""
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet"])
+def test_the_classes_that_only_the_card_names(kind):
+    rows = [{"text": "a", "label": 1, "tags": [1, 0]}, {"text": "b", "label": 0, "tags": [0]}]
+    write(f"set/train.{kind}", rows)
+    Path("set/README.md").write_text(CLASSES)
+    files = Sources("set").find().train
+    found = [(row.fields["label"], row.fields["tags"]) for row in read_rows(files, ["label"])]
+    assert found == [("no", ["B-PER", "O"]), ("yes", ["O"])]
+    assert files[0].classes("label") == ("yes", "no")
+    write(f"set/train.{kind}", [rows[0] | {"label": 2}])
+    with pytest.raises(ZooError, match="its label is 2, but the card's classes end at 1"):
+        list(read_rows(files, ["label"]))

@@ -126,7 +126,7 @@ class PictureSet:
                 sides = list(divided(found, place.path, notes)) if found else sides
             if not sides[0]:
                 return None
-            place = Located(place.path, *sides)
+            place = replace(place, train=sides[0], held_out=sides[1])
         elif not os.path.isfile(place.path) or is_picture(place.path.name):
             return None
         files = sides_of_source(number, part, place, ("*",), notes)

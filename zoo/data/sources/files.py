@@ -1,9 +1,9 @@
 """A file of data with the way to read it, the files of a run, and their rows."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, islice, starmap
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from zoo.data import cache
 from zoo.data.layout import describe_splits
 from zoo.data.order import Indices
 from zoo.data.sources import mixing
+from zoo.data.sources.card import Classes
 from zoo.data.sources.mapping import ColumnMap
 from zoo.data.text import rows
 from zoo.data.text.fields import SPLIT_FIELDS, listed
@@ -31,6 +32,7 @@ class DataFile:
     mapping: ColumnMap = ColumnMap()  # noqa: RUF009 (it is frozen)
     partition: tuple[tuple[str, str], ...] = ()  # The columns that folders such as lang=en give.
     split: str = ""  # If given, only the rows that a column assigns to this split are read.
+    card_classes: Classes = field(default=(), compare=False)  # The file's own come first.
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -48,27 +50,36 @@ class DataFile:
     @property
     def stamp(self) -> object:
         """For the key of what is made of it. It changes with the file, and with the reading."""
-        return cache.stamp(self.path), self.mapping, self.partition, self.split
+        return cache.stamp(self.path), self.mapping, self.partition, self.split, self.card_classes
 
     def place(self, line: int) -> str:
         """Such as "a.csv, line 3" or "a.parquet, row 2"."""
         return rows.place(self.path, line)
 
     def classes(self, field: str) -> tuple[str, ...]:
-        """The names and the order that the file declares for a field's classes, if it does."""
-        declared = columnar.class_names(self.path) if rows.is_columnar(self.path) else {}
-        by_field = {rows.field_name(column): names for column, names in declared.items()}
-        return by_field.get(self.mapping.origin(rows.field_name(field)), ())
+        """The names and the order that the file or its card declares for a field's classes."""
+        declared = _by_field(self.card_classes) | self._own_classes()
+        return declared.get(self.mapping.origin(rows.field_name(field)), ())
+
+    def _own_classes(self) -> dict[str, tuple[str, ...]]:
+        return _by_field(
+            columnar.class_names(self.path).items() if rows.is_columnar(self.path) else ()
+        )
 
     def rows(self, is_header: Callable[[Collection[str]], bool], wanted: str) -> Rows:
         """Each row with its line. `is_header` knows the names that the reader takes, which
         `wanted` puts in words."""
-        if not (self.mapping or self.partition or self.split):
+        if not (self.mapping or self.partition or self.split or self.card_classes):
             return rows.read_rows(self.path, is_header, wanted)
         return self._changed_rows(is_header, wanted)
 
     def _changed_rows(self, is_header: Callable[[Collection[str]], bool], wanted: str) -> Rows:
         mapping, partition = self.mapping, dict(self.partition)
+        own, is_csv = (
+            self._own_classes(),
+            not (rows.is_json(self.path) or rows.is_columnar(self.path)),
+        )
+        numbered = {key: x for key, x in _by_field(self.card_classes).items() if key not in own}
 
         def is_own_header(names: Collection[str]) -> bool:
             if mapping.read and (len(names) > 1 or rows.is_columnar(self.path)):
@@ -77,7 +88,12 @@ class DataFile:
 
         def named(line: int, row: Any) -> tuple[int, dict[str, Any]]:
             with blaming(self, line):
-                return line, partition | rows.named_fields(row, "a row")
+                fields = partition | rows.named_fields(row, "a row")
+                for column in numbered.keys() & fields.keys():
+                    value = rows.parse_cell(fields[column]) if is_csv else fields[column]
+                    if type(value) in (int, list):
+                        fields[column] = _class_name(value, column, numbered[column])
+                return line, fields
 
         wanted = f"the columns {listed(mapping.read)}" if mapping.read else wanted
         every: Rows = starmap(named, rows.read_rows(self.path, is_own_header, wanted))
@@ -104,6 +120,23 @@ class DataFile:
         if not any(counts):
             raise ZooError(f"{self} has no column named split. Leave --split out.")
         return counts
+
+
+def _by_field(classes: Iterable[tuple[str, tuple[str, ...]]]) -> dict[str, tuple[str, ...]]:
+    return {rows.field_name(column): names for column, names in classes}
+
+
+def _class_name(value: Any, column: str, names: tuple[str, ...]) -> Any:
+    """The -1 of a row with no label stays."""
+    if isinstance(value, list):
+        return [_class_name(each, column, names) for each in value]
+    if type(value) is not int or value < 0:
+        return value
+    if value >= len(names):
+        raise rows.RowError(
+            f"its {column} is {value}, but the card's classes end at {len(names) - 1}"
+        )
+    return names[value]
 
 
 def _taken_split(fields: dict[str, Any]) -> str:

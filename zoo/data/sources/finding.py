@@ -104,7 +104,9 @@ def sides_of_source(
                 f"{path} is plain text, with no columns for --column, --template or --split. Give "
                 "those once for each --data, and leave them empty for this one."
             )
-        file = DataFile(path, number, part.mapping, _partition(path, place.path), split)
+        file = DataFile(
+            path, number, part.mapping, _partition(path, place.path), split, place.classes
+        )
         others = [replace(file, mapping=each) for each in part.inherited if each.read]
         if fitting := next(filter(_has_its_columns, others), None):
             return fitting

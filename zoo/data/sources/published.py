@@ -14,7 +14,7 @@ from pathlib import Path, PurePosixPath
 
 from zoo.data.layout import HELD_OUT, TRAIN, UNLABELLED, some, split_named, visible, walk
 from zoo.data.on_hub import CARD, HubDataSet
-from zoo.data.sources.card import Subset, front_matter, read_subsets
+from zoo.data.sources.card import Classes, Subset, front_matter, read_classes, read_subsets
 from zoo.data.sources.mapping import ColumnMap
 from zoo.errors import ZooError
 
@@ -53,6 +53,7 @@ class Located:
     path: Path
     train: Sequence[Path] = ()
     held_out: Sequence[Path] = ()
+    classes: Classes = ()  # Those that its card declares.
 
 
 def locate(part: Part, patterns: Sequence[str], notes: list[str], scoring: bool = False) -> Located:
@@ -68,10 +69,10 @@ def locate(part: Part, patterns: Sequence[str], notes: list[str], scoring: bool 
     elif part.subset and os.path.isfile(root):
         raise ZooError(f"{root} is one file, and has no subsets. Leave --subset out.")
     else:
-        return Located(root)
+        return Located(root, classes=read_classes(root / CARD))
     title = on_hub.repository if on_hub else part.path
     names = [name for name in names if any(fnmatch(name, pattern) for pattern in patterns)]
-    folder, names, splits = _subset(root, names, part.subset, title, notes)
+    subset, folder, names, splits = _subset(root, names, part.subset, title, notes)
     splits = splits or _splits_by_name(names, folder, part)
     train, held_out = _choose(splits, part, title, scoring) if splits else ([], [])
     sides = [[name for split in side for name in splits[split]] for side in (train, held_out)]
@@ -79,7 +80,8 @@ def locate(part: Part, patterns: Sequence[str], notes: list[str], scoring: bool 
         _note_choice(title, splits, train, held_out, notes)
     if on_hub:
         on_hub.fetch(root, [*sides[0], *sides[1]] or names)
-    return Located(root / folder, *([root / name for name in side] for side in sides))
+    own, held = ([root / name for name in side] for side in sides)
+    return Located(root / folder, own, held, read_classes(root / CARD, subset))
 
 
 def _is_published(root: Path, part: Part) -> bool:
@@ -102,8 +104,8 @@ def _refuse_script(data_set: HubDataSet, names: Collection[str]) -> None:
 
 def _subset(
     root: Path, names: list[str], wanted: str, title: str, notes: list[str]
-) -> tuple[str, list[str], Splits]:
-    """Its folder, its files, and the splits that the card gives. With no card, it is a folder."""
+) -> tuple[str, str, list[str], Splits]:
+    """Its name, folder and files, and the splits that the card gives. With no card, a folder."""
     if subsets := read_subsets(root / CARD, names):
         chosen = _choose_subset(subsets, wanted, title)
         if chosen.unread_options:
@@ -119,12 +121,12 @@ def _subset(
         if beside := [name for name in beside if not _ABOUT.fullmatch(name)]:
             notes.append(f"Not using files that the card of {title} leaves out: {some(beside)}.")
         folder = os.path.commonpath([os.path.dirname(name) for name in chosen.files])
-        return "" if chosen.splits else folder, chosen.files, chosen.splits
+        return chosen.name, "" if chosen.splits else folder, chosen.files, chosen.splits
     if not wanted:
-        return "", names, {}
+        return "", "", names, {}
     for folder in (wanted, f"data/{wanted}"):
         if inside := [name for name in names if name.startswith(f"{folder}/")]:
-            return folder, inside, {}
+            return wanted, folder, inside, {}
     folders = dict.fromkeys(name.partition("/")[0] for name in names if "/" in name)
     known = f"Its folders are {some(folders, _LISTED)}" if folders else "Leave --subset out"
     raise ZooError(f"{title} has no subset {wanted!r}. {known}.")
