@@ -102,6 +102,8 @@ class Meter:
             return {}
         items = steps * self._train.examples_per_step / seconds
         flops = (self._latest.flops - since.flops) / seconds
+        if self._peak and not self._train.peak_tflops:  # It may have been timed on a busy device.
+            self._peak = max(self._peak, flops)
         rates = {
             "items_per_second": items,
             "tokens_per_second": items * self._example_tokens,

@@ -7,12 +7,16 @@ from pathlib import Path
 
 import pytest
 
+import engine
 import zoo as library
 from tests.zoo.conftest import invoke
 from tests.zoo.disturbances import after_step
 from tests.zoo.samples import metrics, weights
 from tests.zoo.text.texts import RECIPE, TEXT
+from zoo.config.sections import TrainConfig
+from zoo.devices.placement import Placement
 from zoo.runs.folder import RunFolder
+from zoo.train import meter
 
 
 @pytest.fixture(scope="module")
@@ -160,3 +164,16 @@ def test_speed_memory_and_arithmetic_are_logged_apart_from_what_repeats(overfitt
     assert results["memory_bytes"] > 3 * 4 * values  # The weights and Adam's two moments.
     # Six operations for each weight and token, and attention's besides.
     assert 0.5 < last["flops_per_second"] / last["tokens_per_second"] / (6 * values) < 4
+
+
+@pytest.mark.parametrize(("given", "is_whole"), [(0.0, True), (1e-12, False)])
+def test_a_peak_that_was_timed_too_low_gives_way_to_the_runs_best(monkeypatch, given, is_whole):
+    monkeypatch.setattr(meter, "_product_flops", lambda device, dtype: 1.0)
+    measured = meter.Meter(
+        TrainConfig(steps=2, device="cpu", peak_tflops=given), Placement("cpu"), 0
+    )
+    with measured.running():
+        for step in (1, 2):
+            (engine.ones(64).realize() * step).realize()
+            measured.mark(step)
+    assert (measured.lap(force=True)["peak_flops_share"] == 1) == is_whole
