@@ -170,6 +170,8 @@ def test_the_first_releases_config_of_each_task_keeps_its_settings(name, task):
     assert read["data"].get("name") == {"mnist": "mnist", "stdlib": "stdlib"}.get(name)
     assert Path(read["data"]["path"]).name == stored["data"]["path"]
     del stored["data"]["name"], stored["data"]["path"]
+    for title, group in stored.pop("optimizer").items():  # A newer key must change nothing.
+        assert read["optimizer"][title] == group | {"head_factor": 1}
     for section in stored.keys() - {"format", "description"}:
         for key, value in stored[section].items():  # A key that the task lacks did nothing.
             assert read[section].get(key, value and None) == value, key
