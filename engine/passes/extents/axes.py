@@ -86,9 +86,10 @@ def analyse(lines: Sequence[Line], examples: Sequence[Sequence[Shape]]) -> Analy
     sizes = [list(zip(*shapes, strict=True)) for shapes in zip(*examples, strict=True)]
     dimensions = _Dimensions()
     for number, line in enumerate(lines):
-        for source in line.sources:
-            for each in sizes[source]:
-                dimensions.unite(_Dimension(source, each), _Dimension(number, each))
+        operation = line.sources[0] if line.op is Op.RESULT else number
+        for tensor in (*line.sources, number):
+            for each in sizes[tensor]:
+                dimensions.unite(_Dimension(tensor, each), _Dimension(operation, each))
     parts = [[dimensions.part(n, each) for each in shape] for n, shape in enumerate(sizes)]
     for number, line in enumerate(lines):
         if line.op is Op.RESHAPE:

@@ -114,6 +114,17 @@ def test_two_extents_that_were_equal_may_part(device):
         agree(PROGRAMS["shifted" if length > 1 else "mean"], length, device, rows=rows)
 
 
+def test_attention_over_a_picture_is_padded_as_its_operands_are(device):
+    def attended(t, x):
+        tokens = x.flatten(2, 3)
+        return t.nn.functional.scaled_dot_product_attention(tokens, tokens, tokens).view_as(x)
+
+    for size in ((5, 7), (7, 9), (9, 11), (10, 9)):
+        x = np.random.default_rng(0).normal(size=(1, 1, *size, 4)).astype(np.float32)
+        ours = attended(engine, engine.tensor(x, device=device)).tolist()
+        np.testing.assert_allclose(ours, attended(torch, torch.tensor(x)), 2e-4, 2e-4)
+
+
 def test_random_numbers_do_not_depend_on_the_bound(device):
     def dropped(length):
         engine.manual_seed(0)
