@@ -13,7 +13,7 @@ from typing import Any
 from engine.base.errors import JitError
 from engine.base.opcodes import Op
 from engine.frontend import faults, saved, tree
-from engine.frontend.cell import Cell
+from engine.frontend.cell import Cell, TensorLink
 from engine.frontend.device_job import Estimate
 from engine.frontend.inputs import Inputs
 from engine.frontend.jobs import Job, job_for
@@ -66,6 +66,7 @@ class Replay:
         allocating(self._result_bytes)
         recording, job = self._recording, self._job
         written = [place.find(arguments) for place, _ in recording.writes]
+        kept = [(stand_in, place.find(arguments)) for stand_in, place in recording.kept]
         inputs = self._inputs.buffers(arguments, written)
         values = {node: inputs.pop() for node in reversed(self._passed_on)}
         if job and self._is_untuned:
@@ -106,7 +107,9 @@ class Replay:
             for cell, node in linked:
                 _write(cell, computed(node))
 
-        tensors = list(arguments)
+        for stand_in, real in kept:
+            stand_in._link = TensorLink(real)
+        tensors: list[Any] = [*arguments, *earlier]
         for node, strides in recording.fresh:
             value = computed(node)
             value.requires_grad = node.requires_grad  # so that `backward` can say why it fails
@@ -134,7 +137,7 @@ class Replay:
         return reused
 
 
-def _found(alias: Alias, tensors: Sequence[Cell]) -> Any:
+def _found(alias: Alias, tensors: Sequence[Any]) -> Any:
     tensor = alias.place.find(tensors)
     if alias.path is None:
         return tensor

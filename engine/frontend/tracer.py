@@ -17,6 +17,7 @@ from engine.frontend import tracing, tree
 from engine.frontend.cell import Cell
 from engine.frontend.checks import Check
 from engine.frontend.observer import Observer
+from engine.frontend.strides import elementwise
 from engine.frontend.views import Step
 from engine.graph.node import Node, Shape
 from engine.graph.placing import placement_of
@@ -58,7 +59,10 @@ class Fresh(NamedTuple):
 
 
 class Alias(NamedTuple):
-    """A result that is, or views, another tensor. The fresh ones count on from the arguments."""
+    """A result that is, or views, another tensor.
+
+    After the arguments come the gradients that the call replaces, and then the fresh results.
+    """
 
     place: Place
     path: tuple[Step, ...] | None
@@ -82,6 +86,7 @@ class Recording:
     results: list[Any] = field(default_factory=list)  # an `Alias` for each tensor
     fresh: list[Fresh] = field(default_factory=list)
     escaped: list[Cell] = field(default_factory=list)  # made inside, and kept by someone outside
+    kept: list[tuple[Cell, Place]] = field(default_factory=list)  # the stand-ins among those
 
 
 @dataclass
@@ -159,8 +164,9 @@ class Tracer:
         try:
             stand_ins = [self._stand_in(real, Place(n)) for n, real in enumerate(tensors)]
             recording.structure = tree.flatten(function(stand_ins), recording.results)
-            roots = self._collect_results(recording, len(tensors))
             self._collect_effects(recording)
+            roots = self._collect_results(recording, len(tensors))
+            places = {id(x.cell): x.place for x in self._touched.values() if x.original is None}
             del stand_ins
         finally:
             tracing.state.tracer = None
@@ -169,6 +175,8 @@ class Tracer:
             gc.collect()
         alive = (reference() for reference in self.born)
         recording.escaped = [cell for cell in alive if cell is not None and cell._root is None]
+        kept = (x for x in recording.escaped if x._born_in is not self.token)
+        recording.kept = [(stand_in, places[id(stand_in)]) for stand_in in kept]
         for n, (reference, path) in roots.items():
             if (root := reference()) is not None:  # it has escaped
                 recording.results[n] = Alias(Place(root), path)
@@ -181,28 +189,34 @@ class Tracer:
         cells = {n: x for n, x in enumerate(recording.results) if isinstance(x, Cell)}
         nodes = {n: cell._node for n, cell in cells.items()}  # which touches those from outside
         places = {key: touched.place for key, touched in self._touched.items()}
-        for cell, _, _ in self._gradients.values():
-            base, depth = places[id(cell)]
+        for number, (cell, start) in enumerate(replaced := self._replaced(), arguments):
+            base, depth = self._touched[id(cell)].place
             places.setdefault(id(cell._gradient), Place(base, depth + 1))
+            places[id(start)] = Place(number)
         counts, roots = Counter(id(cell._whole) for cell in cells.values()), {}
         for n, cell in cells.items():
             root, path = cell._whole, None if cell._root is None else cell._path
             if root._born_in is self.token:
                 roots[n] = weakref.ref(root), path
             if (place := places.get(id(root))) is None:
-                place = places[id(root)] = Place(arguments + len(recording.fresh))
-                is_lone_view = path is not None and counts[id(root)] == 1  # the rest is not needed
-                whole = Fresh(nodes[n], None) if is_lone_view else Fresh(root._node, root._strides)
+                place = places[id(root)] = Place(arguments + len(replaced) + len(recording.fresh))
+                if path is not None and counts[id(root)] == 1:  # the rest is not needed
+                    dense = elementwise(cell._shape, (cell._shape, cell._torch_strides))
+                    whole, path = Fresh(nodes[n], dense), None
+                else:
+                    whole = Fresh(root._node, root._strides)
                 recording.fresh.append(whole)
-                path = None if is_lone_view else path
             recording.results[n] = Alias(place, path)
         return roots
 
+    def _replaced(self) -> list[tuple[Cell, object]]:
+        """The tensors whose `.grad` is another than at the start, each with that one."""
+        return [(x, start) for x, _, start in self._gradients.values() if x._gradient is not start]
+
     def _collect_effects(self, recording: Recording) -> None:
-        for cell, _, start in list(self._gradients.values()):
-            if cell._gradient is not start:
-                node = None if cell._gradient is None else cell._gradient._node
-                recording.new_gradients.append((self._touched[id(cell)].place, node))
+        for cell, _ in self._replaced():
+            node = None if cell._gradient is None else cell._gradient._node
+            recording.new_gradients.append((self._touched[id(cell)].place, node))
         for touched in self._touched.values():
             if (value := touched.cell._value) is not touched.start:
                 if (value.op is Op.LEAF) != (touched.start.op is Op.LEAF):

@@ -262,6 +262,33 @@ def test_a_copying_reshape_of_an_argument_is_no_alias(device):
     assert x.sum().item() == 4
 
 
+@pytest.mark.parametrize("new", [lambda x: x * 2, lambda x: None])
+def test_it_returns_the_gradient_that_it_replaces(new, device):
+    w = engine.ones(1, device=device, requires_grad=True)
+
+    @engine.jit
+    def swap(x):
+        old, w.grad = w.grad, new(x)
+        return old, x + 1, w.grad
+
+    for n in (3, 4, 5):
+        w.grad = first = numbers(device, n)
+        old, fresh, last = swap(numbers(device, 1))
+        assert old is first and last is w.grad and (old.item(), fresh.item()) == (n, 2)
+
+
+def test_an_argument_that_it_keeps_stays_an_alias(device):
+    kept, x = [], numbers(device, 1)
+    engine.jit(lambda x: kept.append(x))(x)
+    x.add_(1)
+    kept[0].mul_(3)
+    assert x.item() == kept[0].item() == 6
+
+
+def test_a_transposed_result_has_its_strides(device):
+    assert engine.jit(lambda x: (x * 2).t())(engine.ones(2, 3, device=device)).stride() == (1, 3)
+
+
 def test_a_jitted_method_does_not_keep_its_instance():
     class Model(nn.Linear):
         @engine.jit
