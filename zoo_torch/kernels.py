@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
 
 from engine.base.opcodes import Op
 from engine.frontend.paused import PausedJob
@@ -136,8 +135,12 @@ class _Operation(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
-    @once_differentiable
     def backward(context: Any, *gradients: torch.Tensor | None) -> Any:
+        if torch.is_grad_enabled():  # `once_differentiable` objects only if a seed requires grad
+            raise RuntimeError(
+                "the zoo back end has no second-order gradients; "
+                "for create_graph=True, call the model uncompiled"
+            )
         tensors, kernels = context.saved_tensors[: context.count], context.kernels
         seeds = {n: gradient for n, gradient in enumerate(gradients) if gradient is not None}
         call, context.call = context.call, None  # It overwrites what it reads, so it serves once.

@@ -97,7 +97,9 @@ class _Trace:
             raise Unsupported(self._first, "the engine has no such tensors")
         node = Node(Op.INPUT, (), None, tuple(tensor.shape), dtype_of(tensor.dtype), device)
         node.requires_grad = tensor.requires_grad
-        return engine.Tensor._of(node)
+        described = engine.Tensor._of(node)
+        described._strides = None if tensor.is_contiguous() else tensor.stride()  # it has gaps
+        return described
 
     def _in_order(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         pairs = zip(tensors, self._orders, strict=True)
@@ -110,7 +112,10 @@ class _Trace:
             inputs = self._spared(tensors) if self._written else tensors
             outputs = self._kernels(inputs)
             for place, new in zip(self._written, outputs, strict=False):
-                (tensors[place] if new.requires_grad else tensors[place].detach()).copy_(new)
+                if new.requires_grad and not _is_of_leaf(tensors[place]):
+                    tensors[place].copy_(new)
+                else:
+                    tensors[place].detach().copy_(new.detach())
             fresh = zip(outputs[len(self._written) :], self._fresh_orders, strict=True)
             tensors += (x.permute(inverse(order)) if order else x for x, order in fresh)
             leaves = [_found(x, tensors) if isinstance(x, Alias) else x for x in recording.results]
@@ -123,6 +128,12 @@ class _Trace:
         if any(blocks.count(blocks[place]) > 1 for place in self._written):
             raise Unsupported(self._first, "it writes a tensor that shares memory with another")
         return [x.clone() if n in self._written else x for n, x in enumerate(tensors)]
+
+
+def _is_of_leaf(tensor: torch.Tensor) -> bool:
+    """PyTorch has then made sure that every write to it is an untracked one."""
+    whole = tensor if tensor._base is None else tensor._base
+    return any(x.is_leaf and x.requires_grad for x in (tensor, whole))
 
 
 def _plain(x: Any) -> Any:

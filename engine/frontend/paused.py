@@ -50,6 +50,7 @@ class PausedJob(DeviceJob):
 
     def __init__(self, device: Device, outputs: Sequence[Node], late: Sequence[Node]) -> None:
         flat = FlatGraph.of(outputs)
+        self._early = sum(all(x.serial < seed.serial for seed in late) for x in outputs)
         places = tuple(n for n, node in enumerate(flat.inputs) if node in late)
         super().__init__(device, flat, outputs, {}, dynamic=True, late=places)
 
@@ -60,6 +61,8 @@ class PausedJob(DeviceJob):
             late = set(self.options.late)
             waits = (n for n, x in enumerate(plan.launches) if not late.isdisjoint(x.slots))
             pause = next(waits, len(plan.launches))
+            written = {slot - plan.inputs for x in plan.launches[pause:] for slot in x.written}
+            assert written.isdisjoint(range(self._early)), "a pass made a result wait for a seed"
             _halves[plan] = [self._half(part) for part in (slice(pause), slice(pause, None))]
         return Call(self.device, plan, _halves[plan], self._upload_scalars(), self._labels)
 

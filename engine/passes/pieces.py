@@ -44,7 +44,8 @@ def compute_in_pieces(graph: Graph, options: Options) -> Graph:
         softened = _leading_to(peaks) & _leading_to(x for x in graph.nodes if x.op is Op.EXP)
         seeds = [node for node in seeds if node.op is Op.ATTENTION or node in softened]
     while seeds:
-        regions = filter(None, (_region(graph, seeds, dim, limits) for dim in _dims(seeds[0])))
+        late = {graph.inputs[number] for number in options.late}
+        regions = filter(None, (_region(graph, seeds, x, limits, late) for x in _dims(seeds[0])))
         if not (region := max(regions, key=lambda region: region.count, default=None)):
             seeds.pop(0)
             continue
@@ -84,7 +85,9 @@ def _dims(seed: Node) -> range:
     return range(1 if seed.op is Op.ATTENTION else seed.ndim - 1)
 
 
-def _region(graph: Graph, seeds: list[Node], dim: int, limits: Limits) -> _Region | None:
+def _region(
+    graph: Graph, seeds: list[Node], dim: int, limits: Limits, late: set[Node]
+) -> _Region | None:
     """For the first seed, in as many pieces along `dim` as pay."""
     seed, (numel, nbytes) = seeds[0], _huge(seeds[0])
     is_product = seed.op is Op.CONTRACT
@@ -96,9 +99,9 @@ def _region(graph: Graph, seeds: list[Node], dim: int, limits: Limits) -> _Regio
         if (count := min(count, rows // least_rows) if is_product else count) < 2:
             return None
         unit = math.gcd(size, 128) if size >= 128 * count else 1
-        region = _Region(graph, [seed], split := Split.even(dim, size, count, unit), numel)
+        region = _Region(graph, [seed], split := Split.even(dim, size, count, unit), numel, late)
         if others := [x for x in seeds[1:] if x.shape == seed.shape and region.reads(x)]:
-            region = _Region(graph, [seed, *others], split, numel)  # a teacher and its student
+            region = _Region(graph, [seed, *others], split, numel, late)  # teacher and student
         return region if region.is_closed else None
 
     region = tried(limits.rows)
@@ -115,10 +118,13 @@ class _Region:
     """The huge nodes that follow from some seeds, and the small ones at which they end.
 
     A node's round counts how often, on the way to it, all the pieces of something were needed at
-    once. That is so where a row's gradient depends on the other rows' losses.
+    once. That is so where a row's gradient depends on the other rows' losses. What follows
+    the first use of a `late` input has rounds of its own, as nothing earlier may wait for that.
     """
 
-    def __init__(self, graph: Graph, seeds: list[Node], split: Split, numel: int) -> None:
+    def __init__(
+        self, graph: Graph, seeds: list[Node], split: Split, numel: int, late: set[Node]
+    ) -> None:
         self.seeds, self.count, self._least = seeds, len(split.lengths), numel // 2
         self.huge: set[Node] = set()
         self.exits: list[Node] = []
@@ -126,9 +132,12 @@ class _Region:
         self.rounds: dict[Node, int] = {}  # in which each is computed
         self._ready: dict[Node, int] = {}  # and from which it can be used
         self.is_closed, exchanged = True, 0
+        self._first = 0  # round, of the nodes from here on
         for node in graph.nodes:
+            if not late.isdisjoint(node.sources):
+                self._first, late = max(self.rounds.values(), default=-1) + 1, set()
             if node in seeds:
-                self._enter(node, following(node, RESULT, split), 0, is_huge=True)
+                self._enter(node, following(node, RESULT, split), self._first, is_huge=True)
                 self.is_closed &= node in self.strategies and not self._earlier(node)
             elif self._earlier(node):
                 self._follow(node)
@@ -162,7 +171,7 @@ class _Region:
         return [source for source in node.sources if source in self._ready]
 
     def _follow(self, node: Node) -> None:
-        turn = max(self._ready[source] for source in self._earlier(node))
+        turn = max(self._first, *(self._ready[source] for source in self._earlier(node)))
         pieces = [
             (position, split)
             for position, x in enumerate(node.sources)

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import engine
 import zoo_torch
 from engine.frontend.repeats import forget_plans
+from engine.passes import pieces
 
 
 class Function(nn.Module):
@@ -40,6 +41,12 @@ def without_gradients(m, x):
     return m.first(x) * target
 
 
+def constrained(m, x):
+    with torch.no_grad():
+        m.first.weight.mul_(0.5)
+    return m.first(x)
+
+
 def broken(m, x):
     y = m.first(x).t()
     view = y[1:]
@@ -50,7 +57,13 @@ def broken(m, x):
 
 @pytest.mark.parametrize(
     "function",
-    [writing, without_gradients, broken, lambda m, x: checkpoint(m.first, x, use_reentrant=False)],
+    [
+        writing,
+        without_gradients,
+        constrained,
+        broken,
+        lambda m, x: checkpoint(m.first, x, use_reentrant=False),
+    ],
 )
 def test_a_function(function, agree):
     agree(Function(function), torch.randn(3, 4), torch.randn(4, 3).t())
@@ -107,6 +120,24 @@ def test_an_output_with_no_gradient_gives_its_weights_none():
     model = Function(lambda m, x: (m.first(x), m.second(x)))
     compiled(model)(torch.ones(4))[0].sum().backward()
     assert (model.first.bias.grad.tolist(), model.second.bias.grad) == ([1] * 4, None)
+
+
+def test_a_loss_in_pieces_does_not_wait_for_its_gradient(agree, monkeypatch, cold):
+    monkeypatch.setitem(pieces.LIMITS, False, pieces.Limits(4096, 4, 4))
+    model = Function(lambda m, x: nn.functional.cross_entropy(m.first(x), torch.arange(32)))
+    model.first = nn.Linear(4, 64)
+    agree(model, torch.randn(32, 4))
+
+
+def test_a_copy_of_a_slice_is_no_alias():
+    x = torch.ones(2, 4)
+    assert compiled(lambda x: x.contiguous().add_(1))(x[:, :2]).sum() == x.sum() == 8
+
+
+def test_a_gradient_penalty_is_refused():
+    x = torch.ones(2, requires_grad=True)
+    with pytest.raises(RuntimeError, match="second-order"):
+        torch.autograd.grad(compiled(lambda x: (x * x).sum())(x), x, create_graph=True)
 
 
 def test_faults_are_errors():
