@@ -34,6 +34,7 @@ class Lineage:
     is_published: bool = False  # whether `base` is a hub id. A card names no path
     training: Mapping[str, Any] = field(default_factory=dict)  # settings, by their titles
     results: Mapping[str, float] = field(default_factory=dict)  # of its validation
+    data_sets: tuple[str, ...] = ()  # the hub ids of those that it was trained on
 
     @property
     def is_changed(self) -> bool:
@@ -52,6 +53,7 @@ def card_files(
     library = "peft" if is_adapter else _library(config)
     metadata = ModelCardData(
         base_model=lineage.base if lineage.is_published else None,
+        datasets=list(lineage.data_sets) or None,
         library_name=library,
         pipeline_tag=_pipeline(config),
         tags=["zoo", *(["lora"] if is_adapter else [])],

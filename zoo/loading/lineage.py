@@ -1,11 +1,13 @@
 """Finds what a model began from and how it was trained, for its card and its adapter."""
 
+import json
 import os
 from pathlib import Path
 from typing import Any
 
 from zoo.aliases import ALIASES
 from zoo.config.schema import Config
+from zoo.data.on_hub import PREFIX, HubDataSet
 from zoo.hub.adapters import base_name, holds_adapter
 from zoo.hub.cards import Lineage
 from zoo.runs.folder import RunFolder
@@ -38,8 +40,15 @@ def _training(run: RunFolder, config: Config) -> dict[str, Any]:
     rates = [
         f"{x.name} at {x.arguments.get('lr', 'its usual rate')}" for x in config.optimizer.values()
     ]
+    on_hub = {each: found for each in config.data.paths if (found := HubDataSet.named(each))}
+    names = (
+        str(on_hub[x]).removeprefix(PREFIX) if x in on_hub else Path(x).name
+        for x in config.data.paths
+    )
+    template = getattr(config.data, "template", "")
     settings = {
-        "data": ", ".join(Path(each).name for each in config.data.paths),
+        "data": ", ".join(names),
+        "template": template and json.dumps(template, ensure_ascii=False),
         "steps": step,
         "examples a step": train.examples_per_step,
         "optimizer": ", ".join(rates),
@@ -48,4 +57,8 @@ def _training(run: RunFolder, config: Config) -> dict[str, Any]:
         "quantized base": finetune.packing,
     }
     results = {key: x for key, x in record.items() if key not in of_training}
-    return {"training": {key: x for key, x in settings.items() if x}, "results": results}
+    return {
+        "training": {key: x for key, x in settings.items() if x},
+        "results": results,
+        "data_sets": tuple(each.repository for each in on_hub.values()),
+    }

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from tests.zoo.agreement import assert_close
 from tests.zoo.conftest import invoke
 from tests.zoo.images.conftest import write_photos
 from zoo.runs import base_model
+from zoo.runs.folder import RunFolder
 
 LLAMA = Base("llama")
 CARD = "---\nlicense: mit\nlanguage: [en]\nbase_model: another/one\n---\n# The base"
@@ -94,6 +96,18 @@ def test_a_card_names_the_licence_and_no_path(zoo, trained):
         assert "`lr`" not in card.text
         assert str(trained) not in card.content
         assert Path(name, "BASE_MODEL_CARD.md").read_text() == CARD
+
+
+def test_a_card_credits_a_published_data_set_and_gives_the_template(zoo, trained):
+    folder = RunFolder(Path(shutil.copytree(trained / "run", "run")))
+    config = folder.read_config()
+    data = replace(config.data, path="hf://datasets/me/films@abc", template="{title}: {plot}")
+    folder.write_config(replace(config, data=data))
+    assert zoo("export", "run", "--adapter", "--out=adapter").code == 0
+    card = ModelCard.load(Path("adapter/README.md"))
+    assert card.data.datasets == ["me/films"]
+    assert "`me/films@abc`" in card.text
+    assert "{title}: {plot}" in card.text
 
 
 def test_a_published_base_is_named_by_its_id(trained):
