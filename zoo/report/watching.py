@@ -17,6 +17,7 @@ from zoo.report.status import Status, Watcher
 WRITE_SECONDS = 3.0  # The report is written so often,
 SCORED_SECONDS = 1.0  # or so soon again after a validation,
 MOST_TIME = 0.05  # unless that would take more than this share of the run's time.
+_MEASURED = ("items_per_second", "tokens_per_second", "peak_flops_share", "memory_bytes")
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +30,7 @@ def watchers(config: Config) -> list[Watcher]:
 class Report:
     def __init__(self) -> None:
         self._began: float | None = None
+        self._costs: dict[str, float] = {}  # From before a resume, which may take no step.
         self._written, self._cost = -math.inf, 0.0
         self._has_news = self._has_steps = self._has_warned = False
 
@@ -54,7 +56,9 @@ class Report:
     def _write(self, status: Status) -> None:
         start, records = time.monotonic(), status.history()
         if self._began is None:
-            self._began = read_note(status.folder).get("began", 0.0) if status.step else time.time()
+            note = read_note(status.folder) if status.step else {"began": time.time()}
+            self._began, earlier = note.get("began", 0.0), note.get("results", {})
+            self._costs = {name: earlier[name] for name in _MEASURED if name in earlier}
         so_far = {} if status.state == "finished" else latest_scores(records)
         account = Account(
             folder=status.folder,
@@ -66,7 +70,7 @@ class Report:
             steps=status.steps,
             began=self._began,
             facts=status.facts,
-            results={**so_far, **status.results},
+            results={**self._costs, **so_far, **status.results},
             sections=status.sections,
         )
         try:
