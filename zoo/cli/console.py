@@ -8,7 +8,7 @@ from typing import Any
 
 from zoo.files.text import printable
 from zoo.messages import explanation
-from zoo.report.summary import describe
+from zoo.report.summary import describe, with_f1_alone
 
 
 @contextmanager
@@ -43,7 +43,8 @@ def print_columns(titles: Sequence[str], results: Sequence[Mapping[str, Any]]) -
         for name, value in results[0].items()
         if isinstance(value, str) and all(each.get(name) == value for each in results)
     }
-    columns = [describe({k: v for k, v in each.items() if k not in shared}) for each in results]
+    own = ({k: v for k, v in each.items() if k not in shared} for each in results)
+    columns = [describe(with_f1_alone(each)) for each in own]
     labels = dict.fromkeys(label for column in columns for label in column)
     rows = [["", *titles], *([row, *(each.get(row, "") for each in columns)] for row in labels)]
     widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]

@@ -21,6 +21,7 @@ from zoo.loading.runs import load_model
 from zoo.runs.folder import RunFolder
 from zoo.tasks import make_task
 from zoo.tasks.choices import published_config
+from zoo.tasks.encoder import TableData
 from zoo.tasks.language import LanguageModelling, LanguageRecipe, report_losses
 from zoo.tasks.model_builder import ModelBuilder, sequence_length
 from zoo.tasks.perplexity import Scorer
@@ -29,6 +30,7 @@ Flags = Mapping[str, Any]
 Results = dict[str, Any]
 
 _NO_DATA = "pass --data with the examples, text or chats to score the model on."
+_OF_THE_MODEL = ("tokenizer", "chat_template", "image_size")  # Keys of [data].
 
 log = logging.getLogger(__name__)
 
@@ -88,16 +90,25 @@ def _on_the_same_data(
                 "their scores do not compare. Score them one at a time."
             )
     path, is_language = flags["data.path"], isinstance(configs[0], LanguageRecipe)
-    for name, folder, run in zip(names, folders, configs, strict=True):
-        if folder.config.exists() and (path is None or (_is_own(path, run) and not is_language)):
+    runs = [(n, c) for n, f, c in zip(names, folders, configs, strict=True) if f.config.exists()]
+    for name, run in runs:
+        if path is None or (_is_own(path, run) and not is_language):
             log.info("Scoring on what %s held out.", name)
-            return [replace(config, data=run.data) for config in configs]
+            return [_with_data_of(run, config) for config in configs]
     if path is None:
         raise ZooError(_NO_DATA)
+    alike = [_with_data_of(runs[0][1], config) for config in configs] if runs else configs
     if not is_language:
-        return configs
+        return alike
     context = min(_context(*each) for each in zip(configs, folders, strict=True))
-    return [override(config, Overrides(flags={"data.context": context})) for config in configs]
+    return [override(config, Overrides(flags={"data.context": context})) for config in alike]
+
+
+def _with_data_of(run: Config, config: Config) -> Config:
+    """The run's examples, each fitted to the model as when that is scored alone."""
+    keys = (*_OF_THE_MODEL, "context") if isinstance(run.data, TableData) else _OF_THE_MODEL
+    own = {key: getattr(config.data, key) for key in keys if hasattr(config.data, key)}
+    return replace(config, data=replace(run.data, **own))
 
 
 def _is_own(path: Sequence[str] | None, run: Config) -> bool:

@@ -14,7 +14,7 @@ from zoo.report.chart import line_chart
 from zoo.report.curves import TRAINING, VALIDATION, blow_up, curves_of, in_order, meaning
 from zoo.report.markup import as_html, page, table
 from zoo.report.page import date, own_settings, what_it_is
-from zoo.report.summary import describe
+from zoo.report.summary import describe, with_f1_alone
 
 ABSENT = "-"
 CELL_CHARACTERS = 36  # In the terminal, a longer text takes several lines.
@@ -99,7 +99,7 @@ class Comparison:
 
     def _results(self) -> Rows:
         # Described together first, for the order of the rows.
-        results = [_with_f1_alone(run.results) for run in self.runs]
+        results = [with_f1_alone(run.results) for run in self.runs]
         every = {name: value for own in results for name, value in own.items()}
         described = list(map(describe, results))
         labels = [
@@ -126,14 +126,6 @@ class Comparison:
                 manner = about.caption, about.percent, about.may_be_logarithmic
                 charts.append(line_chart(f"{about.title}, {side}", series, *manner))
         return "".join(charts)
-
-
-def _with_f1_alone(results: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Of each class's scores."""
-    per_class = results.get("per_class")
-    every = per_class.items() if isinstance(per_class, dict) else ()
-    short = {name: {"f1": scores.get("f1")} for name, scores in every if isinstance(scores, dict)}
-    return {**results, "per_class": short}
 
 
 def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

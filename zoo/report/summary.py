@@ -69,6 +69,14 @@ def describe(results: Mapping[str, Any]) -> dict[str, str]:
     return described | _of_classes(results.get("per_class"))
 
 
+def with_f1_alone(results: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Of each class's scores, for results that stand side by side."""
+    per_class = results.get("per_class")
+    every = per_class.items() if isinstance(per_class, dict) else ()
+    short = {name: {"f1": scores.get("f1")} for name, scores in every if isinstance(scores, dict)}
+    return {**results, "per_class": short}
+
+
 def _label_and_form(name: str, results: Mapping[str, Any]) -> tuple[str, Callable[[Any], str]]:
     kind, _, rest = name.partition("_")
     if name == "val_loss" and "steps" not in results:

@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,9 @@ from tests.zoo.conftest import invoke
 from tests.zoo.disturbances import after_step
 from tests.zoo.samples import metrics, weights
 from tests.zoo.text.texts import RECIPE, TEXT
+from zoo.cli import scoring
+from zoo.config.overrides import Overrides, resolve
+from zoo.config.recipes import find_recipe
 from zoo.config.sections import TrainConfig
 from zoo.devices.placement import Placement
 from zoo.runs.folder import RunFolder
@@ -77,6 +81,8 @@ def test_keep_best_ends_with_the_best_weights_also_after_the_fact(zoo, home, ove
     shutil.copytree(overfitted[0], "later")
     assert zoo("train", "--resume", "--out=later", "--keep-best").code == 0
     assert weights(Path("later")) == weights(Path("kept")) != weights(overfitted[0])
+    speed = zoo("report", "later", "--json").json["items_per_second"]
+    assert speed == overfitted[1].json["items_per_second"]
 
 
 def test_patience_stops_at_the_same_step_in_a_run_that_was_broken(
@@ -153,6 +159,26 @@ def test_models_are_scored_side_by_side_on_the_same_data(zoo, home, overfitted, 
     assert table[1].split() == ["loss", *(f"{each:.4f}" for each in expected)]
     assert zoo("eval", run, finished[0]).refused("do not compare")
     assert zoo("eval", "published", "published").refused("pass --data")
+
+
+def test_a_runs_template_applies_to_the_models_beside_it(zoo, home, overfitted):
+    assert zoo("export", overfitted[0], "--out=published").code == 0
+    folder = RunFolder(Path(shutil.copytree(overfitted[0], "run")))
+    config = folder.read_config()
+    folder.write_config(replace(config, data=replace(config.data, template="{title}: {text}")))
+    Path("rows.csv").write_text("title,text\n" + "cats,the cat sat\n" * 9)
+    first, second = zoo("eval", "published", "run", "--data=rows.csv", "--json").json["models"]
+    assert first["tokens"] == second["tokens"] > 9 * len("cats: the cat sa")
+    assert first["val_loss"] == pytest.approx(second["val_loss"])
+
+
+def test_classifiers_side_by_side_keep_their_own_sizes():
+    def run(name, size):
+        flags = {"data.path": name, "data.image_size": size}
+        return resolve(find_recipe("resnet18"), Overrides(flags=flags))
+
+    data = scoring._with_data_of(run("first", 64), run("second", 96)).data
+    assert (Path(data.path).name, data.image_size) == ("first", 96)
 
 
 def test_speed_memory_and_arithmetic_are_logged_apart_from_what_repeats(overfitted):
