@@ -118,6 +118,9 @@ def train(
     teacher: Annotated[
         str | None, Option(metavar="MODEL", help="For distill: the model to learn from.")
     ] = None,
+    reward: Annotated[
+        list[str] | None, Option(metavar="FILE.py:NAME", help="For grpo: a reward. Repeatable.")
+    ] = None,
     freeze_backbone: Annotated[
         bool, Option("--freeze-backbone", help="With --from, train only a classifier's head.")
     ] = False,

@@ -1,4 +1,4 @@
-"""Finds the classes that a recipe names: built-in tasks, and classes in the user's own files.
+"""Finds the code that a recipe names: built-in tasks, and the user's classes and functions.
 
 A config names a user's class as FILE.py:CLASS, with no folder. The file is looked for only among
 those that the user has named, so a run folder from elsewhere cannot make any code run.
@@ -10,11 +10,11 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Self
+from typing import Any, Self
 
 from zoo.errors import ZooError, suggest
 
@@ -32,10 +32,13 @@ TASKS = {
     "volumes": "zoo.tasks.segmentation:Segmentation",
     "dpo": "zoo.tasks.dpo:DPO",
     "distill": "zoo.tasks.distill:Distillation",
+    "grpo": "zoo.tasks.grpo:GRPO",
     # Each of these becomes one of the others, by the model and the data.
     "detect": "zoo.tasks.choices:AnyEncoderTask",
     "classify": "zoo.tasks.choices:AnyClassifier",
 }
+
+CODE_KEYS = ("task.name", "model.name", "task.reward")  # The settings that may name code.
 
 _NAME = re.compile(r"(.+\.py):(\w+)", re.DOTALL)
 
@@ -53,7 +56,12 @@ def short_name(name: str) -> str:
     return f"{os.path.basename(file_of(name))}:{name.rpartition(':')[2]}"
 
 
-def name_of(definition: type) -> str:
+def code_in(value: object) -> list[str]:
+    """The names of code in a setting, which may be a list."""
+    return [str(x) for x in (value if isinstance(value, list | tuple) else [value]) if is_code(x)]
+
+
+def name_of(definition: Callable[..., Any]) -> str:
     """One that was typed into a notebook or a prompt has no file."""
     file = getattr(inspect.getmodule(definition), "__file__", None) or ""
     return short_name(f"{file if file.endswith('.py') else 'main.py'}:{definition.__name__}")
@@ -64,15 +72,29 @@ class Code:
     """What the user has named to be run."""
 
     files: tuple[Path, ...] = ()
-    classes: tuple[type, ...] = ()  # Those that a program has handed over.
+    given: tuple[Callable[..., Any], ...] = ()  # The classes and functions of a program.
 
     def with_files(self, files: Iterable[str | os.PathLike[str]]) -> Self:
         paths = (Path(os.path.abspath(os.path.expanduser(file))) for file in files)
-        return type(self)((*self.files, *paths), self.classes)
+        return type(self)((*self.files, *paths), self.given)
 
     def find(self, name: str, base: type) -> type | None:
         """None if the user has not named its file."""
-        if given := [each for each in self.classes if name_of(each) == name]:
+
+        def fits(value: Any) -> bool:
+            return isinstance(value, type) and issubclass(value, base) and value is not base
+
+        found: type | None = self._find(name, fits, f"subclass of {base.__name__}")
+        return found
+
+    def function(self, name: str) -> Callable[..., Any]:
+        found: Callable[..., Any] | None = self._find(name, callable, "function")
+        if found is None:
+            raise not_named(name, "function")
+        return found
+
+    def _find(self, name: str, fits: Callable[[Any], bool], kind: str) -> Any:
+        if given := [each for each in self.given if name_of(each) == name]:
             return given[0]
         if not (files := [each for each in self.files if each.name == file_of(name)]):
             return None
@@ -81,17 +103,17 @@ class Code:
             key: value
             for file in reversed(files)
             for key, value in vars(_import(file)).items()
-            if isinstance(value, type) and issubclass(value, base) and value is not base
+            if fits(value)
         }
         if (wanted := name.rpartition(":")[2]) not in found:
             offer = f" {suggest(wanted, found)}" if found else ""
-            raise ZooError(f"{files[0]} has no subclass of {base.__name__} named {wanted}.{offer}")
+            raise ZooError(f"{files[0]} has no {kind} named {wanted}.{offer}")
         return found[wanted]
 
 
-def not_named(name: str) -> ZooError:
+def not_named(name: str, kind: str = "class") -> ZooError:
     return ZooError(
-        f"this needs the class {name.rpartition(':')[2]} of {file_of(name)!r}, and no code is run "
+        f"this needs the {kind} {name.rpartition(':')[2]} of {file_of(name)!r}, and no code is run "
         "because a run folder names it. If you trust that file, give its path with --code."
     )
 

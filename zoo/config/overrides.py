@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from zoo.config.code import TASKS, Code, file_of, is_code, name_of, not_named
+from zoo.config.code import CODE_KEYS, TASKS, Code, code_in, file_of, is_code, name_of, not_named
 from zoo.config.migration import FORMER_NAMES
 from zoo.config.recipes import anchor_paths, files_named, merge, name_in, read_recipe
 from zoo.config.schema import SECTIONS, Choice, Config
@@ -30,6 +30,7 @@ FLAGS = {
     },
     "from_model": "finetune.model",
     "teacher": "task.teacher",
+    "reward": "task.reward",
     "lora": "finetune.lora_rank",
     "eval_every": "eval.every_steps",
     "monitor": "eval.monitor",
@@ -62,9 +63,9 @@ class Overrides:
 
     def named_code(self, recipe: Path | None) -> Code:
         """All that the user has named: with --code, with --set, or in the recipe."""
-        names = [self.changes.get(key) for key in ("task.name", "model.name")]
-        known = [name_of(each) for each in self.code.classes]
-        files = [file_of(str(name)) for name in names if is_code(name) and name not in known]
+        names = [name for key in CODE_KEYS for name in code_in(self.changes.get(key))]
+        known = [name_of(each) for each in self.code.given]
+        files = [file_of(name) for name in names if name not in known]
         return self.code.with_files([*files, *(files_named(recipe) if recipe else ())])
 
 

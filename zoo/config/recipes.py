@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from zoo.config.code import file_of, is_code
+from zoo.config.code import CODE_KEYS, code_in, file_of, is_code
 from zoo.config.migration import migrate
 from zoo.config.toml import Table, read_toml
 from zoo.data.on_hub import anchored
@@ -75,16 +75,17 @@ def _lay_over(base: Table, changes: Table) -> Table:
     return merged
 
 
-def name_in(table: Table, section: str) -> object:
-    return table[section].get("name") if isinstance(table.get(section), dict) else None
+def name_in(table: Table, section: str, key: str = "name") -> object:
+    return table[section].get(key) if isinstance(table.get(section), dict) else None
 
 
 def files_named(path: Path) -> list[Path]:
-    """Those with the recipe's own classes. A run's config.toml is not trusted to name any."""
+    """Those with the recipe's own code. A run's config.toml is not trusted to name any."""
     if path.name.lower() == "config.toml":
         return []
-    names = (name_in(read_recipe(path), section) for section in ("task", "model"))
-    return [path.parent / os.path.expanduser(file_of(str(each))) for each in names if is_code(each)]
+    table, keys = read_recipe(path), (key.split(".") for key in CODE_KEYS)
+    names = [name for section, key in keys for name in code_in(name_in(table, section, key))]
+    return [path.parent / os.path.expanduser(file_of(each)) for each in names]
 
 
 def _groups(table: Table) -> dict[str, Table]:

@@ -7,7 +7,7 @@ from pkgutil import resolve_name
 from typing import Any, ClassVar, cast, get_type_hints
 
 from engine import nn
-from zoo.config.code import TASKS, Code, is_code, short_name
+from zoo.config.code import TASKS, Code, code_in, is_code, short_name
 from zoo.config.migration import FORMER_NAMES
 from zoo.config.sections import (
     DataConfig,
@@ -118,6 +118,10 @@ def _read_task(table: Table, code: Code) -> Named:
         if not hasattr(definition.Settings, "__dataclass_fields__"):
             raise ZooError(f"the Settings of {name} must be a dataclass. Put @dataclass above it.")
         arguments = read_arguments(definition.Settings, table, "task", also=["name"])
+    if code_in(given := arguments.get("reward")):
+        names = [given] if isinstance(given, str) else given or ()
+        short = tuple(short_name(each) if is_code(each) else each for each in names)
+        arguments["reward"] = short[0] if isinstance(given, str) else short
     return Named(name, arguments, definition)
 
 

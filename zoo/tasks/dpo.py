@@ -14,7 +14,7 @@ from zoo.data.text.padding import Arrays, padded_length
 from zoo.data.text.prompts import SIDES, read_preference, shared_length
 from zoo.data.text.sequences import IGNORED
 from zoo.errors import ZooError
-from zoo.tasks.policy import PICTURES, PolicyData, PolicyTask, Reply, pad_replies, token_logps
+from zoo.tasks.policy import PolicyData, PolicyTask, Reply, pad_replies, token_logps
 from zoo.tasks.rows import RowRecipe
 from zoo.tasks.task import Batch, Evaluation
 
@@ -53,7 +53,6 @@ class DPO(PolicyTask[Pair]):
 
     Recipe = PreferenceRecipe
     needs = SIDES
-    refused = PICTURES
     headline = "reward_accuracy"
 
     @classmethod

@@ -15,16 +15,14 @@ from zoo import lora
 from zoo.config.schema import Config
 from zoo.config.sections import TextData
 from zoo.data.text.padding import Arrays
-from zoo.data.text.prompts import Prompt
+from zoo.data.text.prompts import PICTURES, Prompt
 from zoo.data.text.sequences import IGNORED
 from zoo.errors import ZooError
 from zoo.models.settings import DROPOUTS
 from zoo.tasks.language import first_day, keep_day
 from zoo.tasks.rows import Example, RowTask
-from zoo.tasks.task import Batch, NamedModel
+from zoo.tasks.task import Batch, NamedModel, Query
 from zoo.tokenizer.chat_template import PLAIN_TEMPLATE
-
-PICTURES = dict.fromkeys(("image", "images"), "holds what is not text, which the model cannot see")
 
 
 @dataclass(frozen=True)
@@ -41,6 +39,7 @@ class PolicyTask(RowTask[Example]):
     """It trains without dropout, whose noise would pass for a change from the reference."""
 
     kinds = ("decoder",)
+    refused = PICTURES
 
     @classmethod
     def settle(cls, config: Any) -> Config:
@@ -63,6 +62,9 @@ class PolicyTask(RowTask[Example]):
     def describe(self, folder: Path) -> None:
         super().describe(folder)
         keep_day(self.tokenizer, folder)
+
+    def predict(self, model: nn.Module, query: Query) -> list[dict[str, float]]:
+        raise ZooError("a language model has no classes to predict. Use `zoo generate`.")
 
     def encode(self, prompt: Prompt, reply: Any = None) -> list[int]:
         """The prompt, ready for a reply; or with one, which is text or messages as it is."""

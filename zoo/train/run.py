@@ -221,6 +221,6 @@ def _what_is_kept(loop: Loop, folder: RunFolder) -> str:
 
 
 def _resuming_command(config: Config, folder: RunFolder) -> str:
-    if config.code.classes:
+    if config.code.given:
         return "the same program, with fit(resume=True)"
     return folder.resuming_command(distributed.get_world_size(), config.code.files)

@@ -49,7 +49,11 @@ class Trainer:
             recipe = task
         else:
             raise ZooError("give Trainer an instance of a zoo.Task, or else a recipe's name alone.")
-        code = Code(classes=(type(task),) if self._task else ())
+        rewards = changes.get("task.reward")
+        functions = tuple(
+            filter(callable, rewards if isinstance(rewards, list | tuple) else [rewards])
+        )
+        code = Code(given=(type(task), *functions) if self._task else functions)
         plain = {key: _plain(value) for key, value in changes.items()}
         self._overrides = Overrides((), plain, lr, code)
         self._recipe = None if recipe is None else os.fspath(recipe)
@@ -73,4 +77,8 @@ class Trainer:
 def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(each) for each in value]
+    if callable(value):
+        if not getattr(value, "__name__", "").isidentifier():
+            raise ZooError(f"a run stores a function by its name, and {value} has none. Use def.")
+        return name_of(value)
     return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from zoo.data.text import chats
-from zoo.data.text.fields import Ledger, is_blank
+from zoo.data.text.fields import SPLIT_FIELDS, Ledger, is_blank
 from zoo.data.text.messages import Message, read_messages
 from zoo.data.text.rows import RowError, cell_text
 
 Content = str | list[Message]  # A text is continued as it is, with no chat template.
 SIDES = ("chosen", "rejected")
+PICTURES = dict.fromkeys(("image", "images"), "holds what is not text, which the model cannot see")
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ def read_prompt(fields: dict[str, Any], ledger: Ledger) -> Prompt:
     """The other fields are the caller's to use."""
     if is_blank(fields["prompt"]):
         raise RowError("its prompt is empty")
-    ledger.enter(fields, fields)
+    ledger.enter(fields, fields.keys() - {*PICTURES, *SPLIT_FIELDS})
     return _framed(_content(fields, "prompt", ledger), fields)
 
 

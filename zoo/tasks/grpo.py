@@ -1,0 +1,279 @@
+"""Group relative policy optimization (Shao et al., 2024): the model samples several replies to a
+prompt, and moves towards those that are rewarded above their group's mean."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Annotated, Any, Literal, cast
+
+import numpy as np
+
+import engine
+from engine import Tensor, nn
+from zoo.config.sections import Amount, Count, EvalConfig, Fraction, Positive
+from zoo.config.values import Range
+from zoo.data.order import epoch_order, filled
+from zoo.data.sources import Row
+from zoo.data.text.padding import Arrays, padded_length
+from zoo.data.text.prompts import read_prompt
+from zoo.data.text.sequences import IGNORED
+from zoo.decoding.groups import GroupSampler
+from zoo.decoding.sampling import Sampling
+from zoo.devices import ranks
+from zoo.devices.hardware import precision
+from zoo.errors import ZooError
+from zoo.models.decoders.interface import LanguageModel
+from zoo.report.samples import sample_section
+from zoo.tasks.examples import seeded
+from zoo.tasks.policy import PolicyData, PolicyTask, Reply, pad_replies, token_logps
+from zoo.tasks.rewards import Attempt, Question, Rewards, Scores
+from zoo.tasks.rows import RowRecipe
+from zoo.tasks.task import Batch, DatasetInfo, Evaluation, NamedModel, scoring
+
+LEAST_DEVIATION = 1e-4  # Added to that of the rewards.
+
+
+@dataclass(frozen=True)
+class PromptData(PolicyData):
+    WANTED = "rows that have a prompt"
+
+
+@dataclass(frozen=True)
+class RewardEval(EvalConfig):
+    samples: Annotated[int, Range(0, 50)] = 5
+
+    RESUMABLE = ("samples",)
+
+
+@dataclass(frozen=True)
+class RewardRecipe(RowRecipe):
+    data: PromptData
+    eval: RewardEval
+
+
+class GRPO(PolicyTask[Question]):
+    """An example of a batch is a reply. A rollout is the replies of a step, which are sampled
+    together and trained on for `num_iterations` steps."""
+
+    @dataclass(frozen=True)
+    class Settings:
+        reward: str | tuple[str, ...] = ()
+        reward_weights: tuple[float, ...] = ()
+        num_generations: Annotated[int, Range(2)] = 8
+        max_completion_length: Positive = 512
+        temperature: Annotated[float, Range(0.01, 100)] = 1.0
+        top_p: Annotated[float, Range(1e-6, 1)] = 1.0
+        top_k: Count = 0
+        slots: Positive = 64  # Replies that are decoded at once.
+        num_iterations: Positive = 1
+        epsilon: Fraction = 0.2
+        epsilon_high: Amount | None = None
+        beta: Amount = 0.0
+        loss_type: Literal["dapo", "grpo", "dr_grpo"] = "dapo"
+        scale_rewards: Literal["group", "batch", "none"] = "group"
+        mask_truncated_completions: bool = False
+
+    Recipe = RewardRecipe
+    config: RewardRecipe
+    needs = ("prompt",)
+    monitor = "val_reward"
+    headline = "reward"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._rollout: Arrays = {}  # Each has a row for each reply.
+        self._columns: dict[str, None] = {}  # Of all rows, as an ordered set.
+
+    @classmethod
+    def settle(cls, config: Any) -> Any:
+        step, group = config.train.examples_per_step, config.task.arguments["num_generations"]
+        if step % group:
+            raise ZooError(
+                f"a step of {step:,} replies is not whole groups of {group:,}. Make --batch-size "
+                "times --accumulate a multiple of task.num_generations."
+            )
+        return super().settle(config)
+
+    def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | int]:
+        settings, counted = self.settings, (batch["targets"] != IGNORED).float()
+        advantage, tokens = batch["advantages"][:, None], counted.sum()
+        logps, penalty = token_logps(model, batch, settings.temperature)
+        ratios = (logps - batch.get("sampled_logps", logps.detach())).exp()
+        above = settings.epsilon if settings.epsilon_high is None else settings.epsilon_high
+        free, clipped = (
+            ratios * advantage,
+            ratios.clamp(1 - settings.epsilon, 1 + above) * advantage,
+        )
+        losses, logs = -engine.minimum(free, clipped), {"clip_ratio/region_mean": clipped < free}
+        if settings.beta:
+            gap = self.reference_logps(model, batch, settings.temperature) - logps
+            logs["kl"] = (gap.exp() - gap - 1) * ratios
+            losses = losses + settings.beta * logs["kl"]
+        self.log(**{name: (x * counted).sum() / tokens.clamp(min=1) for name, x in logs.items()})
+        sums = (losses * counted).sum(1)
+        if settings.loss_type == "grpo":
+            sums = sums / counted.sum(1).clamp(min=1)
+        elif settings.loss_type == "dr_grpo":
+            sums = sums / settings.max_completion_length
+        items = tokens if settings.loss_type == "dapo" else len(sums)
+        if penalty is None:
+            return sums.sum(), items
+        self.log(router_loss=penalty)
+        return sums.sum() + penalty * items, items
+
+    def batch(self, epoch: int, index: int) -> Batch:
+        train = self.config.train
+        step, part = divmod(index, train.accumulate)
+        number, iteration = divmod(step, self.settings.num_iterations)
+        if not (iteration or part):
+            self._roll_out(epoch, number)
+        elif not self._rollout:  # The run was resumed between two iterations.
+            self._rollout = {name: each.numpy() for name, each in self._kept.items()}
+        return self.placement.batch(self._part(self._rollout, part))
+
+    def evaluate(self, model: nn.Module, final: bool) -> Evaluation:
+        """It samples as training does, with the same random numbers each time."""
+        questions = [self.validation_data()[n] for n in self._validation_examples.indices]
+        if not questions:
+            return Evaluation({}, 0)
+        size, group = self.settings.slots, self.settings.num_generations
+        starts = scoring(range(0, len(questions), size))
+        attempts = [x for n in starts for x in self._attempt(questions[n : n + size], [0, n])]
+        rewards, parts = self._score(attempts, [0])
+        metrics = {f"val_{n}": x for n, x in _summary(attempts, rewards, parts, group).items()}
+        shown = [
+            (self.tokenizer.decode(question.tokens), f"{reply.text}\n\n[reward {reward:.3g}]")
+            for (question, reply), reward in zip(attempts[::group], rewards[::group], strict=True)
+        ][: self.config.eval.samples]
+        sections = {"Samples": sample_section(shown)} if shown else {}
+        sample, details = "".join(shown[0] if shown else ()), {"reward": metrics["val_reward"]}
+        return Evaluation(metrics, len(questions), sections, sample, details)
+
+    def read(self, row: Row) -> Question | None:
+        prompt = read_prompt(row.fields, self.ledger)
+        self._columns |= dict.fromkeys(name for name in row.fields if name != "prompt")
+        tokens = self.encode(prompt)
+        return Question(row, prompt, tokens) if len(tokens) < self.context else None
+
+    def subject(self, example: Question) -> tuple[int, ...]:
+        return tuple(example.tokens)
+
+    def dataset_info(self, download: bool) -> DatasetInfo:
+        names, settings = list(self._rewards.functions), self.settings
+        info = super().dataset_info(download)
+        replies = info.train_examples * settings.num_generations
+        size = filled(replies, self.config.train.examples_per_step) * settings.num_iterations
+        return replace(info, epoch_size=size, details={**info.details, "rewards": names})
+
+    def frozen_models(self) -> Mapping[str, nn.Module | NamedModel]:
+        return super().frozen_models() if self.settings.beta else {}
+
+    def begin(self, model: nn.Module) -> None:
+        super().begin(model)
+        self._model, self._rollout = cast(LanguageModel, model), {}
+        vars(self).pop("_sampler", None)
+
+    def state(self) -> dict[str, Tensor]:
+        return self._kept if self.settings.num_iterations > 1 else {}
+
+    def _roll_out(self, epoch: int, number: int) -> None:
+        train, settings, known = self.config.train, self.settings, self._train_examples.indices
+        count = train.examples_per_step // settings.num_generations
+        chosen = known[epoch_order(len(known), count, train.seed, epoch)[number * count :][:count]]
+        seed = [train.seed, epoch, number, 1]
+        attempts = self._attempt([self.train_data()[each] for each in chosen], seed)
+        rewards, parts = self._score(attempts, seed)
+        self.log(**_summary(attempts, rewards, parts, settings.num_generations))
+        replies = [
+            Reply(np.array(x.tokens + y.tokens, np.int32), len(x.tokens)) for x, y in attempts
+        ]
+        rollout = pad_replies(replies, self.context)
+        if settings.mask_truncated_completions:
+            rollout["targets"][[reply.is_cut for _, reply in attempts]] = IGNORED
+        groups = rewards.reshape(count, -1)
+        rollout["advantages"] = (
+            advantages(groups, settings.scale_rewards).astype(np.float32).ravel()
+        )
+        if settings.num_iterations > 1:
+            found = (
+                self._infer(self._model, self._part(rollout, n)) for n in range(train.accumulate)
+            )
+            wide = [np.pad(each, [(0, 0), (0, self.context - each.shape[1])]) for each in found]
+            rollout["sampled_logps"] = np.concatenate(wide)
+            for name, kept in self._kept.items():
+                kept.copy_(engine.tensor(rollout[name], device="cpu")).realize()
+        self._rollout = rollout
+
+    def _part(self, rollout: Arrays, number: int) -> Arrays:
+        """One of a step's batches, with little padding."""
+        size = self.config.train.batch_size
+        rows = {name: each[number * size :][:size] for name, each in rollout.items()}
+        length = padded_length(int(rows["real"].sum(1).max()), self.context)
+        return {name: each[:, :length] if each.ndim > 1 else each for name, each in rows.items()}
+
+    def _outputs(self, model: nn.Module, batch: Batch) -> Tensor:
+        return token_logps(model, batch, self.settings.temperature)[0]
+
+    def _attempt(self, questions: Sequence[Question], seed: list[int]) -> list[Attempt]:
+        settings, train, stops = self.settings, self.config.train, self.tokenizer.stop_texts
+        number = int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0])
+        sampling = Sampling(settings.temperature, settings.top_k or None, settings.top_p, number)
+        prompts = [(each.tokens, stops if each.is_chat else ()) for each in questions]
+        group = settings.num_generations
+        with precision(train.device, train.dtype):
+            replies = self._sampler.sample(prompts, group, settings.max_completion_length, sampling)
+        return [(questions[place // group], reply) for place, reply in enumerate(replies)]
+
+    def _score(self, attempts: list[Attempt], seed: list[int]) -> tuple[Scores, dict[str, Scores]]:
+        """Every rank has sampled the same replies, and must take the same rewards."""
+        with seeded(seed):
+            found = self._rewards(attempts, self.settings.num_generations, list(self._columns))
+        return ranks.from_first(found)
+
+    @cached_property
+    def _rewards(self) -> Rewards:
+        names = self.settings.reward
+        listed = [names] if isinstance(names, str) else names
+        return Rewards(listed, self.settings.reward_weights, self.config.code)
+
+    @cached_property
+    def _sampler(self) -> GroupSampler:
+        longest = max(len(each.tokens) for side in self._sides for each in side)
+        context = min(longest + self.settings.max_completion_length, self.context)
+        slots = min(self.settings.slots, self.config.train.examples_per_step)
+        return GroupSampler(self._model, self.tokenizer, context, slots)
+
+    @cached_property
+    def _kept(self) -> dict[str, Tensor]:
+        """The rollout, for a checkpoint between two of its iterations."""
+        shape = self.config.train.examples_per_step, self.context
+        blank = {name: np.zeros(shape, np.int32) for name in ("tokens", "targets", "real")}
+        sums = {"sampled_logps": np.zeros(shape, np.float32)}
+        sums["advantages"] = np.zeros(shape[0], np.float32)
+        return {name: engine.tensor(x, device="cpu") for name, x in {**blank, **sums}.items()}
+
+
+def advantages(rewards: Scores, scale: str) -> Scores:
+    """Of rewards [prompt, reply]. A group whose rewards are equal has exactly none, since Adam
+    would make a whole step of the mean's rounding."""
+    centred = (rewards - rewards.mean(1, keepdims=True)) * (np.ptp(rewards, 1, keepdims=True) > 0)
+    if scale == "none":
+        return np.asarray(centred)
+    deviation = rewards.std(1 if scale == "group" else None, ddof=1, keepdims=True)
+    return np.asarray(centred / (deviation + LEAST_DEVIATION))
+
+
+def _summary(
+    attempts: Sequence[Attempt], rewards: Scores, parts: Mapping[str, Scores], group: int
+) -> dict[str, float]:
+    lengths = [len(reply.tokens) for _, reply in attempts]
+    applied = {name: each for name, each in parts.items() if not np.isnan(each).all()}
+    values = {
+        "reward": rewards.mean(),
+        "reward_std": rewards.std(ddof=1),
+        "frac_reward_zero_std": (np.ptp(rewards.reshape(-1, group), 1) == 0).mean(),
+        **{f"rewards/{name}/mean": np.nanmean(each) for name, each in applied.items()},
+        "completions/mean_length": np.mean(lengths),
+        "completions/clipped_ratio": np.mean([reply.is_cut for _, reply in attempts]),
+    }
+    return {name: float(value) for name, value in values.items()}
