@@ -12,7 +12,9 @@ from engine import (
     distributed,
     distributions,
     linalg,
+    multiprocessing,
     nn,
+    onnx,
     optim,
     utils,
 )
@@ -71,6 +73,7 @@ from engine.frontend.hardware import (
     synchronize,
 )
 from engine.frontend.jit import jit
+from engine.frontend.ops import forms
 from engine.frontend.ops.arithmetic import (
     add,
     addcdiv,
@@ -355,6 +358,7 @@ __all__ = [  # noqa: RUF022 (by subject)
     "autograd", "cuda", "linalg", "nn", "utils", "no_grad", "enable_grad", "set_grad_enabled",
     "inference_mode", "is_grad_enabled", "autocast", "is_autocast_enabled", "get_autocast_dtype",
     "save", "load", "read_safetensors_header", "accelerator", "amp", "distributions", "optim",
+    "onnx", "multiprocessing",
     # Switches that change nothing
     "backends", "compile", "set_float32_matmul_precision", "use_deterministic_algorithms",
     # Tensors and their attributes
@@ -424,4 +428,5 @@ __all__ = [  # noqa: RUF022 (by subject)
 # fmt: on
 
 if not typing.TYPE_CHECKING:  # or any name would pass a type check
+    globals().update(forms.with_out(globals()) | forms.over_lists())
     __getattr__ = absent.explainer(__name__)

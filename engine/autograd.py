@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import weakref
@@ -11,6 +12,7 @@ from typing import Any, TypeVar, cast
 from engine.base.errors import GradientError, ShapeError
 from engine.base.opcodes import Op
 from engine.frontend.cell import distinct
+from engine.frontend.modes import modes
 from engine.frontend.ops.differentiation import backward, grad
 from engine.frontend.tensor import Tensor
 from engine.graph.movement import expand, reshape
@@ -22,11 +24,14 @@ __all__ = [
     "FunctionContext",
     "Variable",
     "backward",
+    "detect_anomaly",
     "enable_grad",
     "grad",
     "inference_mode",
+    "is_anomaly_enabled",
     "is_grad_enabled",
     "no_grad",
+    "set_detect_anomaly",
     "set_grad_enabled",
 ]
 
@@ -123,6 +128,29 @@ class set_grad_enabled(_GradMode):
     def __call__(self, function: F) -> F:
         grad_mode.enabled = self._before
         return super().__call__(function)
+
+
+def is_anomaly_enabled() -> bool:
+    return modes.anomalies
+
+
+class set_detect_anomaly:
+    """Have backward passes raise at a NaN, and name its source. A plain call, or a context."""
+
+    def __init__(self, mode: bool, check_nan: bool = True) -> None:
+        self._before, modes.anomalies = modes.anomalies, bool(mode and check_nan)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: object) -> None:
+        modes.anomalies = self._before
+
+
+@contextlib.contextmanager
+def detect_anomaly(check_nan: bool = True) -> Generator[None]:
+    with set_detect_anomaly(True, check_nan):
+        yield
 
 
 class FunctionContext:

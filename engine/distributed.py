@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import enum
+import os
 from collections.abc import Sequence
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
-from engine.base.errors import ShapeError
+from engine.base.errors import DeviceError, ShapeError
 from engine.base.placement import Split, is_group
 from engine.frontend.attributes import DeviceLike, device_name
 from engine.frontend.ops.operands import axis, unwrap
@@ -20,15 +22,24 @@ from engine.runtime.group.group import Spread
 from engine.targets import registry
 
 __all__ = [
+    "ReduceOp",
     "abort",
+    "all_gather",
     "all_gather_object",
+    "all_reduce",
     "barrier",
+    "broadcast",
+    "destroy_process_group",
     "from_shards",
     "get_local_rank",
     "get_local_size",
     "get_rank",
     "get_world_size",
+    "init_process_group",
+    "is_available",
+    "is_initialized",
     "own_rows",
+    "reduce",
     "world_devices",
 ]
 
@@ -57,7 +68,7 @@ def all_gather_object(value: T) -> list[T]:
     return list(world.allgather(value)) if (world := mpi.world()) else [value]
 
 
-def barrier() -> None:
+def barrier(*, device_ids: Sequence[int] | None = None) -> None:
     all_gather_object(None)
 
 
@@ -101,3 +112,65 @@ def from_shards(parts: Sequence[Tensor], devices: Devices, size: int, dim: int =
     memories = [node.buffer.memory.copy() for node in moved]
     spread = Spread(members, memories, Split.even(dim, size, members.count))
     return Tensor._of(buffer_node(Buffer(spread), shape, first.dtype, name))
+
+
+# PyTorch's process group, for scripts that run as one process
+
+
+class ReduceOp(enum.Enum):
+    SUM, AVG, PRODUCT, MIN, MAX = range(5)
+
+
+class _ProcessGroup:
+    exists = False
+
+
+def _require_alone(name: str, size: int = 1, rank: int = 0) -> None:
+    if (size := max(size, rank + 1, get_world_size())) > 1:
+        raise DeviceError(
+            f"{name} serves a job of one process, not {size}; for several devices, use "
+            "Module.shard, as in docs/devices.md"
+        )
+
+
+def is_available() -> bool:
+    return True
+
+
+def is_initialized() -> bool:
+    return _ProcessGroup.exists
+
+
+def init_process_group(
+    backend: str | None = None,
+    init_method: str | None = None,
+    timeout: object = None,
+    world_size: int = -1,
+    rank: int = -1,
+    **connection_options: Any,
+) -> None:
+    """It connects to nothing, as there is no other process."""
+    size = int(os.environ.get("WORLD_SIZE") or 1) if world_size < 0 else world_size
+    _require_alone("init_process_group", size, rank)
+    _ProcessGroup.exists = True
+
+
+def destroy_process_group() -> None:
+    _ProcessGroup.exists = False
+
+
+def all_reduce(tensor: Tensor, op: ReduceOp = ReduceOp.SUM) -> None:
+    _require_alone("all_reduce")
+
+
+def reduce(tensor: Tensor, dst: int = 0, op: ReduceOp = ReduceOp.SUM) -> None:
+    _require_alone("reduce", rank=dst)
+
+
+def broadcast(tensor: Tensor, src: int = 0) -> None:
+    _require_alone("broadcast", rank=src)
+
+
+def all_gather(tensor_list: Sequence[Tensor], tensor: Tensor) -> None:
+    _require_alone("all_gather", len(tensor_list))
+    tensor_list[0].detach().copy_(tensor.detach())

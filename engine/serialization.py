@@ -1,4 +1,4 @@
-"""Saving and loading named tensors as safetensors. Nothing here ever unpickles."""
+"""Saving and loading named tensors as safetensors. Loading also takes PyTorch's files."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ import math
 import os
 import pickle
 import secrets
+import shutil
+import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -16,7 +18,7 @@ import safetensors
 
 from engine.base import dtypes
 from engine.base.errors import EngineError
-from engine.frontend import nesting
+from engine.frontend import nesting, torch_files
 from engine.frontend.attributes import DeviceLike, device_name
 from engine.frontend.realize import from_storage, realize, to_storage
 from engine.frontend.tensor import Tensor
@@ -44,11 +46,12 @@ _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x
 
 def save(
     state: Any,
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | BinaryIO,
     metadata: Mapping[str, str] | None = None,
 ) -> None:
     """Write the tensors to `path`, which holds either its old content or all of the new.
 
+    An open file may stand for the path.
     A tensor that has several names is stored once, under the first; `load` restores the others.
     A state that is more than a dict of tensors, as an optimizer's is, has its structure and its
     plain values stored in the metadata. Equal states give equal bytes.
@@ -78,7 +81,13 @@ def save(
         for name, array in arrays.items()
     }
     notes |= {_TIED: json.dumps(tied)} if tied else {}
-    _write_atomically(Path(path), specs, notes)
+    if isinstance(path, str | os.PathLike):
+        _write_atomically(Path(path), specs, notes)
+        return
+    with tempfile.TemporaryDirectory() as folder:  # the library writes by name
+        _write_atomically(whole_file := Path(folder, "state"), specs, notes)
+        with whole_file.open("rb") as written:
+            shutil.copyfileobj(written, path)
 
 
 def _maps_strings_to(entries: object, kind: type) -> bool:
@@ -163,32 +172,39 @@ def _ties(path: Path, metadata: Mapping[str, str], stored: Mapping[str, Any]) ->
 
 
 def load(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | BinaryIO,
     device: DeviceLike = None,
     *,
     map_location: DeviceLike | Callable[..., Any] = None,
     weights_only: bool = True,
+    mmap: bool | None = None,
 ) -> Any:
-    """What was saved, with its tensors on `device` or the default one. They are read one by one.
+    """What `save` or `torch.save` wrote, with its tensors on `device` or the default one.
 
     `map_location` is PyTorch's name for `device`; a function there means the CPU. No code is ever
     loaded, whatever `weights_only`.
     """
     forbid("loading tensors", "load them outside and pass them in")
-    path = Path(path)
     map_location = "cpu" if callable(map_location) else map_location
     target = device_name(map_location if device is None else device)
+    if isinstance(path, str | os.PathLike):
+        return _load(Path(path), target)
+    with tempfile.TemporaryDirectory() as folder:
+        with (copy := Path(folder, "the open file")).open("wb") as file:
+            shutil.copyfileobj(path, file)
+        return _load(copy, target)
+
+
+def _load(path: Path, target: str) -> Any:
     try:
         entries, notes = read_safetensors_header(path)
     except OSError as error:
         raise EngineError(
-            f"cannot read {path}: {error.strerror or error}; give the path of a .safetensors file"
+            f"cannot read {path}: {error.strerror or error}; give the path of a saved file"
         ) from error
-    except pickle.UnpicklingError as error:
-        raise EngineError(
-            f"{error}, as torch.save writes. Loading one can run any code, so it is refused; "
-            "use the weights in safetensors format"
-        ) from None
+    except pickle.UnpicklingError:
+        with path.open("rb") as file:
+            return torch_files.read(file, path, target)
     except ValueError as error:
         raise EngineError(f"{error}; download or save it again") from None
     if unknown := [

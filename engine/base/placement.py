@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass, replace
 
+from engine.base.errors import DeviceError
 from engine.base.opcodes import Op
 
 Shape = tuple[int, ...]
@@ -89,3 +90,13 @@ def spans_processes(device: str) -> bool:
 
 def members(group: str) -> list[str]:
     return group.split(",")
+
+
+META = "meta"  # the device whose tensors have shapes, but no values
+
+
+def no_values() -> DeviceError:
+    return DeviceError(
+        "a tensor on meta has no values; give its module some with to_empty(device=...), "
+        "or with load_state_dict(..., assign=True)"
+    )

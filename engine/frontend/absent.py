@@ -13,16 +13,10 @@ _ADVICE = {
     "engine.cuda.set_device": 'name the device, as in "cuda:1"',
     "engine.cuda.current_device": '"cuda" always means "cuda:0"',
     "engine.cuda.max_memory_allocated": "use engine.profile, as in docs/profiling.md",
-    "engine.onnx": _EXPORT,
     "engine.export": _EXPORT,
     "engine.hub": "use zoo.load",
     "engine.profiler": "use engine.profile, as in docs/profiling.md",
-    "engine.multiprocessing": "use Python's multiprocessing",
-    "engine.nn.DataParallel": _SHARD,
-    "engine.nn.parallel": _SHARD,
     "engine.nn.SyncBatchNorm": f"{_SHARD}; batch norm then sees the whole batch",
-    "engine.utils.data.DistributedSampler": f"{_SHARD}, and shard each batch",
-    "engine.utils.data.distributed": f"{_SHARD}, and shard each batch",
 }
 
 

@@ -11,7 +11,7 @@ from typing import Any, SupportsIndex, overload
 from engine.base import dtypes, settings
 from engine.base.dtypes import DType
 from engine.base.errors import DeviceError, ShapeError
-from engine.base.placement import is_group
+from engine.base.placement import META, is_group
 from engine.frontend.modes import modes
 from engine.targets import registry
 
@@ -87,7 +87,7 @@ def device_name(given: DeviceLike) -> str:
     if given is None:
         given = modes.default_device or settings.default_device()
     name = registry.canonical(f"cuda:{given}" if isinstance(given, int) else str(given))
-    if name != "cpu":
+    if name not in ("cpu", META):
         registry.holder(name)
     return name
 

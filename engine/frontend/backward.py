@@ -9,12 +9,13 @@ from collections.abc import Callable, Sequence
 from engine.base.errors import GradientError, JitError
 from engine.base.opcodes import Op
 from engine.base.placement import is_group
-from engine.frontend import faults, pending, repeats, saved
+from engine.frontend import anomalies, faults, hooks, pending, repeats, saved
 from engine.frontend.cell import Cell
+from engine.frontend.modes import modes
 from engine.frontend.realize import allocating, finish_transfers, realize
 from engine.frontend.repeats import Derivation
 from engine.frontend.tracing import state
-from engine.graph.gradients import differentiate, history
+from engine.graph.gradients import Trail, differentiate, history
 from engine.graph.node import Node, tracking
 from engine.graph.placing import placed, placement_of
 
@@ -57,8 +58,15 @@ def _derive(
             )
     with tracking(create_graph):
         found: dict[Node, Node] = {}
-        for node, part in differentiate(roots, seeds, meant).items():
+        trail: Trail | None = {} if modes.anomalies else None
+        parts = differentiate(roots, seeds, meant, trail=trail)
+        if trail is not None:
+            anomalies.check(parts, trail)
+        for node, part in parts.items():
             found[meant[node]] = found[meant[node]] + part if meant[node] in found else part
+        for node in reversed(found):
+            if hook := hooks.of_leaf(node):
+                found[node] = hook(found[node])
         for node in found:  # a parameter's gradient lies as the parameter does
             found[node] = placed(found[node], placement_of(node) if node.op is Op.LEAF else None)
     return Derivation(found, saved.users(nodes, meant))
@@ -67,6 +75,11 @@ def _derive(
 def _derive_leaves(roots: Sequence[Node], seeds: Sequence[Node]) -> Derivation:
     leaves = [x for x in history(roots) if x.op is Op.LEAF and x.arg() is not None]
     return _derive(roots, seeds, leaves, create_graph=False)
+
+
+def _is_watched(roots: Sequence[Node]) -> bool:
+    """Whether the backward pass has more to do than a plan that is looked up would."""
+    return bool(retained) or modes.anomalies or hooks.any_behind(roots)
 
 
 def _looked_up(roots: Sequence[Node], seeds: Sequence[Node]) -> Derivation | None:
@@ -109,7 +122,9 @@ def before_reading(number: Node) -> None:
         if not (sources := [x for x in number.sources if x.numel == 1 and x.sources]):
             return
         number = sources[0]
-    if number.buffer is None and number.op is not Op.LEAF and not state.tracer and not retained:
+    if number.buffer is None and number.op is not Op.LEAF and not state.tracer:
+        if _is_watched([number]):
+            return
         depth, derivation = number.depth, None
         if depth in _losses.expected:
             _losses.expected.remove(depth)
@@ -139,7 +154,7 @@ def accumulate(
     """Add to the `.grad` of every leaf (or of `only`). `wrap` makes a tensor of a node."""
     if not state.tracer and pending.overdue():
         realize(pending.drain({root.device for root in roots}))
-    is_usual = not (state.tracer or create_graph or retained) and only is None
+    is_usual = not (state.tracer or create_graph or _is_watched(roots)) and only is None
     owners: dict[Node, Cell | None]
     if is_usual and (derivation := _computed(roots, seeds)):
         saved.use(derivation.users, retain_graph)
@@ -163,3 +178,8 @@ def accumulate(
             owner._grad = wrap(held._node + gradient)
         else:
             held._write(held._node.detach() + gradient)
+    for node in () if is_usual else found:
+        if own := hooks.of_leaf(node):
+            with tracking(create_graph):
+                for hook in tuple(own.after_accumulating.values()):
+                    hook(owners[node])

@@ -105,7 +105,7 @@ class TensorLink(Link):
 class Cell:
     __slots__ = (
         *("_value", "_root", "_path", "_strides", "_read_from", "_views"),
-        *("_link", "_gradient", "_born_in", "__weakref__"),
+        *("_link", "_gradient", "_hooks", "_born_in", "__weakref__"),
     )
     _value: Node  # of a view: as last read, when the root pointed at `_read_from`
     _root: Cell | None
@@ -115,6 +115,7 @@ class Cell:
     _views: weakref.WeakValueDictionary[int, Cell] | None  # those whose root this is, by id
     _link: Link | None  # only a root has one
     _gradient: Self | None
+    _hooks: Any  # of a leaf, whose node changes with each write
     _born_in: object  # the trace that made this cell
     _tensor_type: ClassVar[type[Any]]  # `Tensor`: it lists the operations, so they cannot import it
 
@@ -124,7 +125,7 @@ class Cell:
 
     def _start(self, node: Node) -> None:
         self._root = self._strides = self._read_from = self._views = self._gradient = None
-        self._path, self._link = (), None
+        self._path, self._link, self._hooks = (), None, None
         tracer = state.tracer
         self._born_in = tracer.token if tracer else None
         self._value = node
@@ -224,6 +225,8 @@ class Cell:
             strides = None if strides is None else step.strides(shape, strides)
         if is_unread and strides is None:
             node = functools.reduce(lambda base, step: step.read(base), steps, self._node)
+        if node is self._value and node.requires_grad:  # a view that changes nothing
+            node = distinct(node)
         holder = node.holder
         view._start(node)
         if strides is not None:

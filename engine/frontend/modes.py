@@ -13,6 +13,7 @@ class _Modes(threading.local):
     outer_devices: tuple[str | None, ...] = ()  # to go back to, after each `with device`
     tuning: bool = False
     variant: int = 0  # which of each product's templates to use; for tests and the fuzzer
+    anomalies: bool = False  # whether backward passes look for NaN
     dynamic: bool = True  # whether plans may take extents at run time; set on the class, for all
 
 
@@ -22,5 +23,5 @@ modes = _Modes()
 def snapshot() -> tuple[object, ...]:
     return (
         *(grad_mode.enabled, modes.autocast, modes.default_dtype, modes.default_device),
-        *(modes.tuning, modes.variant, modes.dynamic),
+        *(modes.tuning, modes.variant, modes.dynamic, modes.anomalies),
     )

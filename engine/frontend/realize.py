@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 
 from engine.base.dtypes import DType, decode, encode
 from engine.base.opcodes import Op
-from engine.base.placement import is_group
+from engine.base.placement import META, is_group, no_values
 from engine.frontend import backlog, faults, pending, repeats
 from engine.frontend.repeats import shares_buffer
 from engine.frontend.tracing import forbid, state
 from engine.graph.flat import uncomputed
-from engine.graph.node import Node, Shape
+from engine.graph.node import Node, Shape, const
 from engine.graph.placing import within_reach
 from engine.runtime.device import Buffer
 from engine.targets import registry
@@ -28,6 +28,8 @@ def buffer_node(buffer: Buffer, shape: Shape, dtype: DType, device: str) -> Node
 
 def from_storage(array: NDArray[Any], dtype: DType, device: str) -> Node:
     """A copy of an array of `dtype.storage`."""
+    if device == META:
+        return const(0, array.shape, dtype, META)
     allocating(array.nbytes)
     buffer = Buffer(registry.holder(device).upload(array))
     return buffer_node(buffer, array.shape, dtype, device)
@@ -41,6 +43,8 @@ def from_values(values: Any, dtype: DType, device: str) -> Node:
 def to_storage(node: Node) -> NDArray[Any]:
     """A new array of `dtype.storage` with the node's bytes."""
     forbid("reading a tensor's values", "return the tensor and read it outside")
+    if node.device == META:
+        raise no_values()
     realize([node := within_reach(node)])
     memory = node.buffer.memory
     array: NDArray[Any] = memory.device.download(memory, node.shape, node.dtype.storage)
@@ -90,7 +94,7 @@ def work_off() -> None:
 def compute_alone(nodes: Sequence[Node]) -> None:
     """Without the pending writes."""
     finish_transfers(nodes)
-    for device in dict.fromkeys(node.device for node in nodes):
+    for device in dict.fromkeys(node.device for node in nodes if node.device != META):
         if left := [node for node in nodes if node.device == device and not shares_buffer(node)]:
             repeats.compute(left)
 

@@ -51,7 +51,7 @@ def recorded(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        if not state.tracer:
+        if not (state.tracer or modes.anomalies):  # an anomaly names the operation inside
             cells: list[Cell] = []
             if described := _described((*args, *kwargs.values()) if kwargs else args, cells):
                 settings = grad_mode.enabled, modes.autocast, modes.default_dtype

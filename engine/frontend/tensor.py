@@ -16,7 +16,7 @@ from engine.base.dtypes import DType
 from engine.base.errors import GradientError, ShapeError
 from engine.base.opcodes import Op
 from engine.base.placement import Placement
-from engine.frontend import attributes, dlpack, tracing
+from engine.frontend import attributes, dlpack, hooks, tracing
 from engine.frontend import realize as realization
 from engine.frontend.attributes import Size
 from engine.frontend.backward import retained
@@ -102,6 +102,10 @@ class Tensor(Cell):
     @property
     def is_cuda(self) -> builtins.bool:
         return self.device.type == "cuda"
+
+    @property
+    def is_meta(self) -> builtins.bool:
+        return self.device.type == "meta"
 
     @property
     def itemsize(self) -> builtins.int:
@@ -190,6 +194,9 @@ class Tensor(Cell):
             raise GradientError("this tensor does not require grad, so it has none to retain")
         if not self.is_leaf:
             retained[self._node] = weakref.ref(self)
+
+    register_hook = hooks.register_hook
+    register_post_accumulate_grad_hook = hooks.register_post_accumulate_grad_hook
 
     def backward(
         self,

@@ -13,7 +13,7 @@ from engine.base.dtypes import Scalar
 from engine.base.errors import JitError
 from engine.base.opcodes import Op
 from engine.base.placement import Placement, is_group
-from engine.frontend import tracing, tree
+from engine.frontend import hooks, tracing, tree
 from engine.frontend.cell import Cell
 from engine.frontend.checks import Check
 from engine.frontend.observer import Observer
@@ -38,7 +38,8 @@ class Place(NamedTuple):
 
 def signature(node: Node, placement: Placement | None) -> tuple[object, ...]:
     """What a trace assumes of a tensor."""
-    return node.shape, node.dtype, node.device, placement, node.requires_grad, node.op is Op.LEAF
+    as_leaf = hooks.fingerprint(node) if node.op is Op.LEAF else None
+    return node.shape, node.dtype, node.device, placement, node.requires_grad, as_leaf
 
 
 def foreseen_placement(value: Node) -> Placement | None:
@@ -134,7 +135,7 @@ class Tracer:
         value = real._node
         cell: Cell = Cell._tensor_type._of(Node(Op.INPUT, (), None, (), value.dtype, value.device))
         tracing.state.tracer = active
-        cell._gradient, cell._strides = real._gradient, real._strides
+        cell._gradient, cell._strides, cell._hooks = real._gradient, real._strides, real._hooks
         self._enter(cell, place, value, None)
         self.born.append(weakref.ref(cell))
         return cell

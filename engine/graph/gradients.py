@@ -19,6 +19,8 @@ from engine.graph.subgraph import Subgraph, placeholder
 
 # From the result's gradient g, the result y and the sources, to one source's gradient.
 Rule = Callable[..., Node]
+# For each node, its users and the part of its gradient that each gave.
+Trail = dict[Node, list[tuple[Node, Node]]]
 
 
 def _tie(g: Node, mine: Node, other: Node, loses: Node) -> Node:
@@ -178,11 +180,15 @@ def history(roots: Sequence[Node], ends: Collection[Node] = ()) -> list[Node]:
 
 
 def differentiate(
-    roots: Sequence[Node], seeds: Sequence[Node], targets: Collection[Node], stop: bool = False
+    roots: Sequence[Node],
+    seeds: Sequence[Node],
+    targets: Collection[Node],
+    stop: bool = False,
+    trail: Trail | None = None,
 ) -> dict[Node, Node]:
     """The gradient of each target that the roots depend on, given the roots' own gradients.
 
-    With `stop`, none flows on through a target to another.
+    With `stop`, none flows on through a target to another. A `trail` is filled on the way.
     """
     wanted = set(targets)
     ends = wanted if stop else set()
@@ -203,32 +209,38 @@ def differentiate(
         if node.op is Op.RECORDED and node not in ends
     }
 
-    def add(node: Node, gradient: Node | None) -> None:
+    def add(node: Node, gradient: Node | None, user: Node | None = None) -> None:
         if gradient is not None and node in relevant:
+            if trail is not None and user is not None:
+                trail.setdefault(node, []).append((user, gradient))
             gradients[node] = gradients[node] + gradient if node in gradients else gradient
 
     def propagate(node: Node) -> None:
         if node in bundled:
             for source, part in zip(node.sources, node.arg.backward(bundled[node]), strict=True):
-                add(source, part)
+                add(source, part, node)
         elif node.op is Op.CALL and node in gradients:
             bundle = node.sources[1]
             bundled.setdefault(bundle, [None] * bundle.arg.outputs)[node.arg] = gradients[node]
+            if trail is not None:
+                trail.setdefault(bundle, []).append((node, gradients[node]))
         elif node.op is Op.RECORDED:
             first, known = calls[call := (node.arg.graph, node.sources)]
             if node in gradients:
                 earlier = known.get(output := node.arg.output)
                 known[output] = earlier + gradients[node] if earlier else gradients[node]
             for source, part in _of_call(call, known, relevant) if known and node is first else ():
-                add(source, part)
+                add(source, part, node)
         elif node in gradients and node.op is not Op.LEAF:
             for source, rule in zip(node.sources, RULES[node.op], strict=False):
                 if rule and source in relevant:
-                    add(source, rule(gradients[node], node, *node.sources))
+                    add(source, rule(gradients[node], node, *node.sources), node)
 
     for root, seed in zip(roots, seeds, strict=True):
         add(root, seed)
     for node in reversed(order):
+        if node.hook and node in gradients and node not in ends:
+            gradients[node] = node.hook(gradients[node])
         if node not in ends and any(source in relevant for source in node.sources):
             with label(f"{node.origin} backward".lstrip()):
                 propagate(node)

@@ -61,7 +61,7 @@ class Node:
 
     __slots__ = (
         *("op", "sources", "arg", "shape", "dtype", "device", "serial", "depth"),
-        *("requires_grad", "buffer", "holder", "origin", "__weakref__"),
+        *("requires_grad", "buffer", "holder", "hook", "origin", "__weakref__"),
     )
 
     def __init__(
@@ -92,6 +92,7 @@ class Node:
         )
         self.buffer: Any = None  # the value, once it is computed
         self.holder: Any = None  # a weak reference to the last tensor that pointed here
+        self.hook: Any = None  # from its whole gradient to the one that flows on
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.serial} {self.dtype.name}{list(self.shape)}>"

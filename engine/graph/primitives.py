@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from engine.base.dtypes import int64, widened
 from engine.base.errors import OutOfRangeError, ShapeError
 from engine.base.opcodes import Op
-from engine.base.placement import REPLICATED, is_group
+from engine.base.placement import META, REPLICATED, is_group, no_values
 from engine.graph.arguments import Bounds, Reduction, Scanning, Scattering, Sorting
 from engine.graph.movement import replaced
 from engine.graph.node import Node, apply, const, iota, same_device, where
@@ -138,6 +138,10 @@ def call(
 def transfer(x: Node, device: str) -> Node:
     if device == x.device:
         return x
+    if x.device == META:
+        raise no_values()
+    if device == META:
+        return const(0, x.shape, x.dtype, META)
     if x.op is Op.CONST:
         return const(x.arg, x.shape, x.dtype, device)
     if x.op is Op.SCALAR:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from engine.base.quantized import BlockFormat
 from engine.frontend import absent
-from engine.nn import functional, init, utils
+from engine.nn import functional, init, modules, parallel, utils
 from engine.nn.containers import ModuleDict, ModuleList, ParameterDict, ParameterList, Sequential
 from engine.nn.layers.activations import (
     CELU,
@@ -108,7 +108,8 @@ from engine.nn.layers.transformer import (
     TransformerEncoderLayer,
 )
 from engine.nn.module import Module
-from engine.nn.parameter import Parameter
+from engine.nn.parallel import DataParallel
+from engine.nn.parameter import Buffer, Parameter
 from engine.nn.strategies import Cut
 
 __all__ = [
@@ -135,6 +136,7 @@ __all__ = [
     "BatchNorm2d",
     "BatchNorm3d",
     "BlockFormat",
+    "Buffer",
     "ConstantPad1d",
     "ConstantPad2d",
     "Conv1d",
@@ -146,6 +148,7 @@ __all__ = [
     "CosineSimilarity",
     "CrossEntropyLoss",
     "Cut",
+    "DataParallel",
     "Dropout",
     "Dropout1d",
     "Dropout2d",
@@ -219,6 +222,8 @@ __all__ = [
     "ZeroPad2d",
     "functional",
     "init",
+    "modules",
+    "parallel",
     "utils",
 ]
 

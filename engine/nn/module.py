@@ -6,9 +6,9 @@ import functools
 import textwrap
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Self, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
-from engine.autograd import no_grad
+from engine.autograd import is_grad_enabled, no_grad
 from engine.base import dtypes
 from engine.base.dtypes import DType
 from engine.base.errors import ShapeError
@@ -16,10 +16,12 @@ from engine.base.placement import members
 from engine.frontend import attributes
 from engine.frontend.attributes import DeviceLike
 from engine.frontend.cell import detached
+from engine.frontend.ops.creation import empty_like
 from engine.frontend.ops.sharding import Devices, distributed, group_name
 from engine.frontend.tensor import Tensor
 from engine.nn import naming, state, strategies
-from engine.nn.parameter import Parameter
+from engine.nn.backward_hooks import Taps
+from engine.nn.parameter import Buffer, Parameter
 from engine.nn.watch import RemovableHandle, Watch, same
 
 T = TypeVar("T")
@@ -49,6 +51,7 @@ class Module:
     _non_persistent: set[str]
     _pre_hooks: OrderedDict[RemovableHandle, tuple[Hook, bool]]  # and whether it takes keywords
     _hooks: OrderedDict[RemovableHandle, tuple[Hook, bool]]
+    _backward_hooks: OrderedDict[RemovableHandle, tuple[Hook, bool]]  # and whether it is a pre-hook
     _watch: Watch
     _shown: tuple[str, ...] = ()  # the attributes that `extra_repr` lists
     _optional: tuple[str, ...] = ()  # the buffers that a loaded state may leave as they are
@@ -56,7 +59,7 @@ class Module:
     def __init__(self) -> None:
         vars(self).update({registry: {} for registry in _REGISTRIES})
         vars(self).update(_non_persistent=set(), _pre_hooks=OrderedDict(), _hooks=OrderedDict())
-        vars(self).update(_watch=Watch())
+        vars(self).update(_backward_hooks=OrderedDict(), _watch=Watch())
 
     # Calling
 
@@ -72,15 +75,23 @@ class Module:
                 args, kwargs = hook(self, args, kwargs) or (args, kwargs)
             elif (changed := hook(self, args)) is not None:
                 args = changed if isinstance(changed, tuple) else (changed,)
+        taps = self._taps() if self._backward_hooks and is_grad_enabled() else None
+        args = taps.inputs(args) if taps else args
         output = naming.run(self, args, kwargs)
         for hook, with_kwargs in tuple(self._hooks.values()):
             changed = hook(self, args, kwargs, output) if with_kwargs else hook(self, args, output)
             output = output if changed is None else changed
-        return output
+        return taps.outputs(output) if taps else output
+
+    def _taps(self) -> Taps:
+        hooks = self._backward_hooks.values()
+        before = [hook for hook, is_before in hooks if is_before]
+        return Taps(self, before, [hook for hook, is_before in hooks if not is_before])
 
     def _calls(self) -> list[object]:
         """For `jit`: what of the program's a call may run."""
-        hooks = (hook for hook, _ in (*self._pre_hooks.values(), *self._hooks.values()))
+        tables = self._pre_hooks, self._hooks, self._backward_hooks
+        hooks = (hook for table in tables for hook, _ in table.values())
         return [*self._modules.values(), *hooks, *filter(callable, vars(self).values())]
 
     def register_forward_pre_hook(
@@ -95,11 +106,25 @@ class Module:
         """`hook(module, args, output)` may return a new output. Otherwise as a pre-hook."""
         return self._add_hook(self._hooks, hook, prepend, with_kwargs)
 
+    def register_full_backward_pre_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
+        """`hook(module, grad_output)` may return new gradients of the outputs."""
+        return self._add_hook(self._backward_hooks, hook, prepend, True)
+
+    def register_full_backward_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
+        """`hook(module, grad_input, grad_output)` may return new gradients of the inputs."""
+        return self._add_hook(self._backward_hooks, hook, prepend, False)
+
+    def register_backward_hook(self, hook: Hook) -> NoReturn:
+        raise NotImplementedError(
+            "register_backward_hook depends on how PyTorch splits a layer into operations; "
+            "use register_full_backward_hook"
+        )
+
     def _add_hook(
-        self, hooks: OrderedDict[RemovableHandle, Any], hook: Hook, prepend: bool, with_kwargs: bool
+        self, hooks: OrderedDict[RemovableHandle, Any], hook: Hook, prepend: bool, flag: bool
     ) -> RemovableHandle:
         handle = RemovableHandle(hooks, self._watch)
-        hooks[handle] = hook, with_kwargs
+        hooks[handle] = hook, flag
         hooks.move_to_end(handle, last=not prepend)
         self._watch.version += 1
         return handle
@@ -126,6 +151,11 @@ class Module:
                 if registry or name in vars(self):
                     delattr(self, name)
                 registry = wanted
+        elif isinstance(value, Buffer) and registry != "_parameters":
+            if registry != "_buffers" and (registry or name in vars(self)):
+                delattr(self, name)
+            self.register_buffer(name, value, value.persistent)
+            return
         if registry:
             self._register(registry, name, value)
             return
@@ -347,6 +377,10 @@ class Module:
             for name, buffer in module._members("_buffers"):
                 module._register("_buffers", name, buffers[id(buffer)][1])
         return self
+
+    def to_empty(self, *, device: DeviceLike) -> Self:
+        """Give all tensors new memory on the device, as a module made on "meta" needs."""
+        return self._convert(lambda tensor, _: empty_like(tensor, device=device))
 
     def cpu(self) -> Self:
         return self.to("cpu")

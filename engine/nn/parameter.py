@@ -32,3 +32,15 @@ class Parameter(Tensor):
 
     def __repr__(self) -> str:
         return f"Parameter containing:\n{super().__repr__()}"
+
+
+class Buffer(Tensor):
+    """A tensor that a module registers as a buffer when it becomes an attribute."""
+
+    def __init__(self, data: Tensor | None = None, *, persistent: bool = True) -> None:
+        data = empty(0) if data is None else data
+        if not isinstance(data, Tensor):
+            raise TypeError(f"Buffer expects a Tensor, but got {type(data).__name__}")
+        self._start(detached(data._outline))
+        self._alias(data)
+        self.persistent = persistent

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from engine.autograd import no_grad
 from engine.base.errors import ShapeError
+from engine.base.placement import no_values
 from engine.frontend.cell import detached
 from engine.frontend.tensor import Tensor
 from engine.graph.primitives import transfer
@@ -61,6 +62,8 @@ def load(
             f"the state does not fit this {owner}:{''.join(lines)}\n"
             "Check that it was saved from the same model; strict=False skips keys that differ"
         )
+    if not assign and any(target.is_meta for target in found.values()):
+        raise no_values()
     sources = [values[key].detach() if assign else values[key] for key in found]
     nodes = [detached(source._node) for source in sources]  # before any write, as they may alias
     with no_grad():

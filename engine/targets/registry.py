@@ -7,7 +7,7 @@ from typing import Any
 
 from engine.base import settings
 from engine.base.errors import DeviceError
-from engine.base.placement import is_group, members
+from engine.base.placement import META, is_group, members, no_values
 from engine.passes.backend import Backend
 from engine.passes.options import Options
 from engine.runtime.device import Device
@@ -39,6 +39,8 @@ def canonical(name: str) -> str:
 
     cuda:0.1 and up are further logical devices on that card. See `placement` for groups' names.
     """
+    if name == META:
+        return name
     if is_group(name):
         return _canonical_group(members(name))
     match = re.fullmatch(r"([a-z]+)(?::([0-9]{1,4})(?:\.([0-9]{1,4}))?)?", name)
@@ -90,6 +92,8 @@ def get(name: str) -> Device:
 
 @functools.cache
 def _open(name: str) -> Device:
+    if name == META:
+        raise no_values()
     kind, _, index = name.partition(".")[0].partition(":")
     if (limit := settings.target_limit()) and limit not in (known := baselines()):
         raise DeviceError(f"ENGINE_TARGET is {limit!r}; unset it, or use one of {', '.join(known)}")

@@ -149,6 +149,6 @@ def test_switches_are_accepted_and_missing_names_explained():
     with engine.cuda.amp.autocast():
         assert engine.is_autocast_enabled("cuda")
     with pytest.raises(AttributeError, match=r"Module\.shard"):
-        nn.DataParallel(model)
+        nn.SyncBatchNorm(model)
     with pytest.raises(AttributeError, match=r"porting\.md"):
         engine.optim.LBFGS(model.parameters())

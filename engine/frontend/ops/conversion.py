@@ -120,8 +120,8 @@ def item(input: Tensor) -> Any:
 def describe(input: Tensor) -> str:
     """What `repr` shows. Under `jit` there are no values yet, so it gives the shape."""
     node, notes = input._node, []
-    if state.tracer or not node.numel:
-        body = "<traced>" if state.tracer else "[]"
+    if state.tracer or not node.numel or input.is_meta:
+        body = "<traced>" if state.tracer else "..." if node.numel else "[]"
         notes.append(f"size={node.shape}")
     else:
         options: dict[str, Any] = {"precision": 4, "floatmode": "maxprec_equal"}

@@ -29,6 +29,12 @@ class TensorType:
     def __call__(self, *data: Any) -> Tensor:
         return of_data_or_sizes(data, self.dtype, "cpu")
 
+    def __or__(self, other: Any) -> Any:
+        """For annotations, such as `FloatTensor | None`."""
+        return Cell._tensor_type | (Cell._tensor_type if isinstance(other, TensorType) else other)
+
+    __ror__ = __or__
+
     def __instancecheck__(self, value: object) -> bool:
         return isinstance(value, Cell) and (value._dtype, value._device) == (self.dtype, "cpu")
 

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+from engine.backends import cudnn as cudnn
 from engine.frontend.modes import modes
 
-cudnn = SimpleNamespace(enabled=False, benchmark=False, deterministic=True, allow_tf32=False)
 cuda = SimpleNamespace(matmul=SimpleNamespace(allow_tf32=False))
 mps = SimpleNamespace(is_available=lambda: False, is_built=lambda: False)
 
