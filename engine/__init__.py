@@ -16,6 +16,8 @@ from engine import (
     nn,
     onnx,
     optim,
+    signal,
+    special,
     utils,
 )
 from engine.amp import autocast, get_autocast_dtype, is_autocast_enabled
@@ -108,6 +110,35 @@ from engine.frontend.ops.arithmetic import (
     where,
     xlogy,
 )
+from engine.frontend.ops.assembly import (
+    atleast_3d,
+    block_diag,
+    cartesian_prod,
+    column_stack,
+    combinations,
+    diagflat,
+    diagonal_copy,
+    diagonal_scatter,
+    dsplit,
+    dstack,
+    expand_copy,
+    fill,
+    hsplit,
+    narrow_copy,
+    permute_copy,
+    select_scatter,
+    slice_scatter,
+    split_with_sizes,
+    split_with_sizes_copy,
+    squeeze_copy,
+    t_copy,
+    transpose_copy,
+    unbind_copy,
+    unfold_copy,
+    unsqueeze_copy,
+    view_copy,
+    vsplit,
+)
 from engine.frontend.ops.comparisons import (
     allclose,
     eq,
@@ -146,10 +177,12 @@ from engine.frontend.ops.creation import (
     ones,
     ones_like,
     runtime_scalar,
+    scalar_tensor,
     tensor,
     zeros,
     zeros_like,
 )
+from engine.frontend.ops.gamma import digamma, lgamma, mvlgamma, polygamma
 from engine.frontend.ops.generator import (
     Generator,
     default_generator,
@@ -177,7 +210,30 @@ from engine.frontend.ops.joining import (
     triu,
     vstack,
 )
+from engine.frontend.ops.numbers import (
+    angle,
+    float_power,
+    frexp,
+    gcd,
+    heaviside,
+    isreal,
+    lcm,
+    ldexp,
+    logaddexp2,
+    nextafter,
+    real,
+    rsub,
+    sinc,
+)
 from engine.frontend.ops.operands import broadcast_shapes, can_cast, result_type
+from engine.frontend.ops.places import (
+    index_reduce,
+    nonzero_static,
+    put,
+    tril_indices,
+    triu_indices,
+    unravel_index,
+)
 from engine.frontend.ops.pointwise import (
     abs,
     acos,
@@ -222,10 +278,13 @@ from engine.frontend.ops.pointwise import (
     trunc,
 )
 from engine.frontend.ops.products import (
+    addbmm,
     addmm,
     addmv,
+    addr,
     baddbmm,
     bmm,
+    cross,
     dot,
     einsum,
     inner,
@@ -321,6 +380,20 @@ from engine.frontend.ops.statistics import (
     var,
     var_mean,
 )
+from engine.frontend.ops.summaries import (
+    corrcoef,
+    cov,
+    cumulative_trapezoid,
+    gradient,
+    histc,
+    logcumsumexp,
+    mode,
+    msort,
+    nanmedian,
+    renorm,
+    trapezoid,
+    unique_consecutive,
+)
 from engine.frontend.ops.typed import (
     BoolTensor,
     ByteTensor,
@@ -333,8 +406,12 @@ from engine.frontend.tensor import Tensor, is_tensor, realize
 from engine.frontend.tracing import guard, is_tracing
 from engine.frontend.tuning import tune
 from engine.graph.node import label
+from engine.linalg.products import matrix_power
+from engine.linalg.systems import cholesky_inverse, cholesky_solve, det, logdet, slogdet
 from engine.runtime.profiling import profile
 from engine.serialization import load, read_safetensors_header, save
+from engine.signal.windows import hamming_window, hann_window
+from engine.special import i0
 from engine.targets.registry import devices, missing_devices
 
 short, int, long = int16, int32, int64
@@ -344,6 +421,9 @@ channels_last, channels_last_3d = memory_format.channels_last, memory_format.cha
 numel, is_floating_point = Tensor.numel, Tensor.is_floating_point
 clip, multiply, divide, subtract, negative, absolute = clamp, mul, div, sub, neg, abs
 swapaxes, moveaxis, concat, concatenate = transpose, movedim, cat, cat
+conj = conj_physical = resolve_conj = resolve_neg = real
+sgn, vdot, trapz, inverse = sign, dot, trapezoid, linalg.inv
+unsafe_chunk, unsafe_split = chunk, split
 
 # fmt: off
 __all__ = [  # noqa: RUF022 (by subject)
@@ -358,7 +438,7 @@ __all__ = [  # noqa: RUF022 (by subject)
     "autograd", "cuda", "linalg", "nn", "utils", "no_grad", "enable_grad", "set_grad_enabled",
     "inference_mode", "is_grad_enabled", "autocast", "is_autocast_enabled", "get_autocast_dtype",
     "save", "load", "read_safetensors_header", "accelerator", "amp", "distributions", "optim",
-    "onnx", "multiprocessing",
+    "onnx", "multiprocessing", "signal", "special",
     # Switches that change nothing
     "backends", "compile", "set_float32_matmul_precision", "use_deterministic_algorithms",
     # Tensors and their attributes
@@ -421,7 +501,28 @@ __all__ = [  # noqa: RUF022 (by subject)
     "full", "zeros", "ones", "empty", "full_like",
     "zeros_like", "ones_like", "empty_like", "arange", "linspace", "logspace", "eye",
     "BoolTensor", "ByteTensor", "IntTensor", "LongTensor", "FloatTensor", "DoubleTensor",
+    # Indices
+    "tril_indices", "triu_indices", "unravel_index", "put", "index_reduce", "nonzero_static",
+    # Assembling and cutting
+    "atleast_3d", "dstack", "column_stack", "hsplit", "vsplit", "dsplit", "split_with_sizes",
+    "block_diag", "diagflat", "cartesian_prod", "combinations", "select_scatter", "slice_scatter",
+    "diagonal_scatter", "fill", "expand_copy", "narrow_copy", "permute_copy", "transpose_copy",
+    "squeeze_copy", "unsqueeze_copy", "diagonal_copy", "unfold_copy", "view_copy", "unbind_copy",
+    "t_copy", "split_with_sizes_copy",
+    # Further elementwise functions
+    "real", "isreal", "angle", "rsub", "float_power", "heaviside", "logaddexp2", "sinc", "ldexp",
+    "frexp", "nextafter", "gcd", "lcm", "lgamma", "digamma", "polygamma", "mvlgamma", "i0",
+    # Summaries
+    "msort", "cov", "corrcoef", "mode", "nanmedian", "histc", "unique_consecutive", "renorm",
+    "logcumsumexp", "trapezoid", "cumulative_trapezoid", "gradient",
+    # Linear algebra
+    "addbmm", "addr", "cross", "det", "slogdet", "logdet", "cholesky_solve", "cholesky_inverse",
+    "matrix_power",
+    # Windows and scalars
+    "hann_window", "hamming_window", "scalar_tensor",
     # Other spellings
+    "conj", "conj_physical", "resolve_conj", "resolve_neg", "sgn", "vdot", "trapz", "inverse",
+    "unsafe_chunk", "unsafe_split",
     "clip", "multiply", "divide", "subtract", "negative", "absolute", "swapaxes", "moveaxis",
     "broadcast_to", "concat", "concatenate",
 ]

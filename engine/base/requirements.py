@@ -39,6 +39,14 @@ class Requirement(Enum):
         "with a window, a row's positions must be consecutive, and its page table must hold them "
         "and the first one's window; give the table more pages, or attend to fewer tokens at once",
     )
+    VARIANCE = ShapeError, "a variance must not be negative"
+    BAGS = ShapeError, "offsets must start at 0, never fall, and lie within the input"
+    LENGTHS = ShapeError, "a length must lie from 0 to the size of the dimension that it cuts"
+    SINGULAR = ShapeError, "the matrix is singular; add a small multiple of the identity to it"
+    DEFINITE = (
+        ShapeError,
+        "the matrix is not positive-definite; add a small multiple of the identity to it",
+    )
     BCE_INPUT = (
         ShapeError,
         "binary_cross_entropy expects an input from 0 to 1, with no NaN; "

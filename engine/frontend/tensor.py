@@ -23,12 +23,16 @@ from engine.frontend.backward import retained
 from engine.frontend.cell import Cell, detached
 from engine.frontend.ops import (
     arithmetic,
+    assembly,
     comparisons,
     conversion,
     creation,
     differentiation,
+    gamma,
     indexing,
     joining,
+    numbers,
+    places,
     pointwise,
     products,
     random,
@@ -38,6 +42,7 @@ from engine.frontend.ops import (
     sharding,
     sorting,
     statistics,
+    summaries,
     typed,
     writes,
 )
@@ -354,6 +359,32 @@ class Tensor(Cell):
     sort, argsort, topk = sorting.sort, sorting.argsort, sorting.topk
     unique = sorting.unique
 
+    hsplit, vsplit = assembly.hsplit, assembly.vsplit
+    dsplit, split_with_sizes = assembly.dsplit, assembly.split_with_sizes
+    diagflat, sum_to_size = assembly.diagflat, assembly.sum_to_size
+    select_scatter, slice_scatter = assembly.select_scatter, assembly.slice_scatter
+    diagonal_scatter, narrow_copy = assembly.diagonal_scatter, assembly.narrow_copy
+
+    isreal, angle = numbers.isreal, numbers.angle
+    float_power, heaviside = numbers.float_power, numbers.heaviside
+    logaddexp2, sinc = numbers.logaddexp2, numbers.sinc
+    ldexp, frexp = numbers.ldexp, numbers.frexp
+    nextafter, gcd = numbers.nextafter, numbers.gcd
+    lcm = numbers.lcm
+    conj, real = numbers.real, property(numbers.real)
+    lgamma, digamma = gamma.lgamma, gamma.digamma
+    mvlgamma = gamma.mvlgamma
+
+    msort, cov = summaries.msort, summaries.cov
+    corrcoef, mode = summaries.corrcoef, summaries.mode
+    nanmedian, histc = summaries.nanmedian, summaries.histc
+    unique_consecutive, renorm = summaries.unique_consecutive, summaries.renorm
+    logcumsumexp = summaries.logcumsumexp
+
+    put, index_reduce = places.put, places.index_reduce
+    addbmm, addr = products.addbmm, products.addr
+    cross = products.cross
+
     shard, shards = sharding.shard, sharding.shards
 
     detach, reshape, flatten = views.detach, views.reshape, views.flatten
@@ -405,6 +436,7 @@ class Tensor(Cell):
     clip, multiply, divide = clamp, mul, div
     subtract, negative, absolute = sub, neg, abs
     swapaxes, moveaxis, broadcast_to = transpose, movedim, expand
+    sgn, vdot, H, mH = sign, dot, T, mT
     nelement, ndimension = numel, dim
 
     # In place
@@ -436,6 +468,7 @@ class Tensor(Cell):
     index_add_, index_copy_ = in_place(index_add), in_place(index_copy)
     index_fill_, addmm_, addmv_ = in_place(index_fill), in_place(addmm), in_place(addmv)
     baddbmm_, clip_ = in_place(baddbmm), clamp_
+    put_, renorm_, lgamma_ = in_place(put), in_place(renorm), in_place(lgamma)
     squeeze_, unsqueeze_ = rearranging(squeeze), rearranging(unsqueeze)
     transpose_, t_ = rearranging(transpose), rearranging(t)
 

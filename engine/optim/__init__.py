@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from engine.frontend import absent
-from engine.optim import lr_scheduler
+from engine.optim import lr_scheduler, swa_utils
 from engine.optim.adam import Adam, AdamW
 from engine.optim.adaptive import Adadelta, Adagrad, RMSprop
 from engine.optim.layerwise import LAMB, LARS
@@ -23,6 +23,7 @@ __all__ = [
     "Optimizer",
     "RMSprop",
     "lr_scheduler",
+    "swa_utils",
 ]
 
 if not TYPE_CHECKING:

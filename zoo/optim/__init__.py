@@ -1,6 +1,18 @@
 """`engine.optim`'s classes, and the names by which a recipe chooses among them."""
 
-from engine.optim import LAMB, LARS, SGD, Adadelta, Adagrad, Adam, AdamW, Muon, Optimizer, RMSprop
+from engine.optim import (
+    LAMB,
+    LARS,
+    SGD,
+    Adadelta,
+    Adagrad,
+    Adam,
+    AdamW,
+    Muon,
+    Optimizer,
+    RMSprop,
+    swa_utils,
+)
 from zoo.optim import lr_scheduler
 
 __all__ = [
@@ -15,6 +27,7 @@ __all__ = [
     "Optimizer",
     "RMSprop",
     "lr_scheduler",
+    "swa_utils",
 ]
 
 OPTIMIZERS: dict[str, type[Optimizer]] = {

@@ -351,3 +351,7 @@ def eye(
     shape, name = new_shape([n, n if m is None else m]), device_name(device)
     diagonal = iota(shape, 0, name).eq(iota(shape, 1, name))
     return created(diagonal.cast(chosen(dtype)), requires_grad)
+
+
+def scalar_tensor(value: Scalar, *, dtype: DType | None = None, **options: Any) -> Tensor:
+    return full((), value, dtype=chosen(dtype), **options)

@@ -231,3 +231,22 @@ def einsum(equation: str, *operands: Any) -> Tensor:
         current = _product(current, term, kept), kept
     x, labels = _without(current, set(current[1]) - set(result))
     return wrap(permute(x, [labels.index(label) for label in result]))
+
+
+def addbmm(
+    input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, alpha: float = 1
+) -> Tensor:
+    return _added(input, bmm(batch1, batch2).sum(0, dtype=batch1._dtype), beta, alpha)
+
+
+def addr(input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    return _added(input, outer(vec1, vec2), beta, alpha)
+
+
+def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
+    """Without `dim`, it takes the first of size 3."""
+    dim = (input._shape.index(3) if 3 in input._shape else -1) if dim is None else dim
+    if input.ndim != other.ndim or input.size(dim) != 3 or other.size(dim) != 3:
+        shapes = f"{list(input.shape)} and {list(other.shape)}"
+        raise ShapeError(f"cross needs a size of 3 at dimension {dim}, but got {shapes}")
+    return input.roll(-1, dim) * other.roll(1, dim) - input.roll(1, dim) * other.roll(-1, dim)

@@ -8,6 +8,8 @@ from engine.nn.functional.activations import (
     elu,
     gelu,
     glu,
+    gumbel_softmax,
+    hardshrink,
     hardsigmoid,
     hardswish,
     hardtanh,
@@ -24,11 +26,14 @@ from engine.nn.functional.activations import (
     softmax,
     softmin,
     softplus,
+    softshrink,
     softsign,
     tanh,
+    tanhshrink,
     threshold,
 )
 from engine.nn.functional.attention import scaled_dot_product_attention
+from engine.nn.functional.bags import embedding_bag
 from engine.nn.functional.classification import cross_entropy, nll_loss
 from engine.nn.functional.convolution import (
     conv1d,
@@ -38,10 +43,12 @@ from engine.nn.functional.convolution import (
     conv_transpose2d,
     conv_transpose3d,
 )
-from engine.nn.functional.dense import embedding, linear, one_hot
-from engine.nn.functional.distances import cosine_similarity, pairwise_distance
+from engine.nn.functional.dense import bilinear, embedding, linear, one_hot
+from engine.nn.functional.distances import cosine_similarity, pairwise_distance, pdist
 from engine.nn.functional.dropouts import dropout, dropout1d, dropout2d, dropout3d
+from engine.nn.functional.grids import affine_grid, grid_sample
 from engine.nn.functional.grouped import grouped_mm
+from engine.nn.functional.likelihoods import ctc_loss, gaussian_nll_loss, poisson_nll_loss
 from engine.nn.functional.losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
@@ -51,16 +58,29 @@ from engine.nn.functional.losses import (
     mse_loss,
     smooth_l1_loss,
 )
+from engine.nn.functional.margins import (
+    cosine_embedding_loss,
+    hinge_embedding_loss,
+    margin_ranking_loss,
+    multi_margin_loss,
+    multilabel_margin_loss,
+    multilabel_soft_margin_loss,
+    soft_margin_loss,
+    triplet_margin_loss,
+    triplet_margin_with_distance_loss,
+)
 from engine.nn.functional.norms import (
     batch_norm,
     group_norm,
     instance_norm,
     layer_norm,
+    local_response_norm,
     normalize,
     rms_norm,
 )
 from engine.nn.functional.padding import pad
-from engine.nn.functional.pixels import pixel_shuffle, pixel_unshuffle
+from engine.nn.functional.patches import fold, max_unpool1d, max_unpool2d, max_unpool3d, unfold
+from engine.nn.functional.pixels import channel_shuffle, pixel_shuffle, pixel_unshuffle
 from engine.nn.functional.pooling import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
@@ -75,7 +95,7 @@ from engine.nn.functional.pooling import (
     max_pool2d,
     max_pool3d,
 )
-from engine.nn.functional.resampling import interpolate
+from engine.nn.functional.resampling import interpolate, upsample_bilinear, upsample_nearest
 
 __all__ = [
     "adaptive_avg_pool1d",
@@ -84,34 +104,46 @@ __all__ = [
     "adaptive_max_pool1d",
     "adaptive_max_pool2d",
     "adaptive_max_pool3d",
+    "affine_grid",
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
     "batch_norm",
+    "bilinear",
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
     "celu",
+    "channel_shuffle",
     "conv1d",
     "conv2d",
     "conv3d",
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
+    "cosine_embedding_loss",
     "cosine_similarity",
     "cross_entropy",
+    "ctc_loss",
     "dropout",
     "dropout1d",
     "dropout2d",
     "dropout3d",
     "elu",
     "embedding",
+    "embedding_bag",
+    "fold",
+    "gaussian_nll_loss",
     "gelu",
     "glu",
+    "grid_sample",
     "group_norm",
     "grouped_mm",
+    "gumbel_softmax",
+    "hardshrink",
     "hardsigmoid",
     "hardswish",
     "hardtanh",
+    "hinge_embedding_loss",
     "huber_loss",
     "instance_norm",
     "interpolate",
@@ -120,20 +152,30 @@ __all__ = [
     "layer_norm",
     "leaky_relu",
     "linear",
+    "local_response_norm",
     "log_softmax",
     "logsigmoid",
+    "margin_ranking_loss",
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",
+    "max_unpool1d",
+    "max_unpool2d",
+    "max_unpool3d",
     "mish",
     "mse_loss",
+    "multi_margin_loss",
+    "multilabel_margin_loss",
+    "multilabel_soft_margin_loss",
     "nll_loss",
     "normalize",
     "one_hot",
     "pad",
     "pairwise_distance",
+    "pdist",
     "pixel_shuffle",
     "pixel_unshuffle",
+    "poisson_nll_loss",
     "prelu",
     "relu",
     "relu6",
@@ -143,12 +185,20 @@ __all__ = [
     "sigmoid",
     "silu",
     "smooth_l1_loss",
+    "soft_margin_loss",
     "softmax",
     "softmin",
     "softplus",
+    "softshrink",
     "softsign",
     "tanh",
+    "tanhshrink",
     "threshold",
+    "triplet_margin_loss",
+    "triplet_margin_with_distance_loss",
+    "unfold",
+    "upsample_bilinear",
+    "upsample_nearest",
 ]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from engine.base.dtypes import DType
+from engine.base.dtypes import DType, widened
 from engine.base.errors import ShapeError
 from engine.base.opcodes import Op
 from engine.frontend.ops.operands import unwrap, wrap, wrap_like
@@ -252,3 +252,28 @@ def softmin(input: Tensor, dim: int | None = None, *, dtype: DType | None = None
 
 def log_softmax(input: Tensor, dim: int | None = None, *, dtype: DType | None = None) -> Tensor:
     return input.log_softmax(_class_dim(input, dim), dtype=dtype)
+
+
+def tanhshrink(input: Tensor) -> Tensor:
+    return input - input.tanh()
+
+
+def hardshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
+    return input.masked_fill(input.abs() <= lambd, 0)
+
+
+def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
+    if lambd < 0:
+        raise ShapeError(f"lambd is {lambd}; use 0 or more")
+    return (input - input.detach().sign() * lambd).masked_fill(input.abs() <= lambd, 0)
+
+
+@recorded
+def gumbel_softmax(logits: Tensor, tau: float = 1, hard: bool = False, *, dim: int = -1) -> Tensor:
+    """With `hard`, the values are one-hot and the gradient is the soft sample's."""
+    x = logits.to(widened(floating(logits, "gumbel_softmax").dtype))
+    soft = ((x - x.new_empty(x.shape).exponential_().log()) / tau).softmax(dim).to(logits.dtype)
+    if not hard:
+        return soft
+    chosen = soft.new_zeros(soft.shape).scatter(dim, soft.argmax(dim, keepdim=True), 1)
+    return chosen + (soft - soft.detach())

@@ -110,3 +110,13 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     shape = (*labels.shape, num_classes)
     classes = iota(shape, labels.ndim, labels.device)
     return wrap(classes.eq(spread(checked(labels, num_classes), 0, shape)).cast(int64))
+
+
+def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    sizes = input1.shape[-1:] + input2.shape[-1:]
+    if weight.ndim != 3 or weight.shape[1:] != sizes or input1.shape[:-1] != input2.shape[:-1]:
+        shapes = [list(x.shape) for x in (input1, input2, weight)]
+        raise ShapeError(f"bilinear expects [..., a], [..., b] and [out, a, b], but got {shapes}")
+    return linear(
+        (input1.unsqueeze(-1) * input2.unsqueeze(-2)).flatten(-2), weight.flatten(1), bias
+    )

@@ -22,6 +22,7 @@ from engine.nn.functional.operands import (
     wide,
     with_gradient,
 )
+from engine.nn.functional.padding import pad
 
 
 class _Statistics:
@@ -257,3 +258,16 @@ def normalize(input: Tensor, p: float = 2.0, dim: Sizes = 1, eps: float = 1e-12)
     """Divide by the p-norm along `dim`, or by `eps` where that is larger."""
     x = input.to(widened(floating(input, "normalize").dtype))
     return (x / x.norm(p, dim=dim, keepdim=True).clamp(min=eps)).to(input.dtype)
+
+
+def local_response_norm(
+    input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
+) -> Tensor:
+    if input.ndim < 3:
+        raise ShapeError(f"expected [batch, channels, ...], but got {list(input.shape)}")
+    squares = pad((input * input).movedim(1, -1), (size // 2, (size - 1) // 2))
+    if not input.numel():
+        return input.clone()
+    rounding = None if input.is_floating_point() else "trunc"
+    means = squares.unfold(-1, size, 1).sum(-1).div(size, rounding_mode=rounding)
+    return input / (means.movedim(-1, 1) * alpha + k) ** beta

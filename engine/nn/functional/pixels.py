@@ -26,3 +26,10 @@ def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
         )
     blocks = input.unflatten(-2, (-1, factor)).unflatten(-1, (-1, factor))
     return blocks.movedim((-3, -1), (-4, -3)).flatten(-5, -3).clone()
+
+
+def channel_shuffle(input: Tensor, groups: int) -> Tensor:
+    if input.ndim < 3 or groups < 1 or input.shape[1] % groups:
+        raise ShapeError(f"the channels of {list(input.shape)} do not make {groups} equal groups")
+    grouped = input.unflatten(1, (groups, input.shape[1] // groups))
+    return grouped.transpose(1, 2).flatten(1, 2).clone()

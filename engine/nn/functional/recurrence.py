@@ -32,14 +32,14 @@ def _alias(x: Node) -> Node:
     return x.derive(Op.RESHAPE, None, x.shape)
 
 
-def _step_numbers(count: int, device: str) -> list[Node]:
+def step_numbers(count: int, device: str) -> list[Node]:
     numbers = [_stored(const(0, (), int64, device))]
     while len(numbers) < count:
         numbers.append(_stored(numbers[-1] + 1))
     return numbers
 
 
-def _stacked(parts: Sequence[Node], numbers: Sequence[Node]) -> Node:
+def stacked_steps(parts: Sequence[Node], numbers: Sequence[Node]) -> Node:
     """Each part is written into its place as soon as it is made."""
     first = parts[0]
     whole = const(0, (len(parts), *first.shape), first.dtype, first.device)
@@ -78,7 +78,7 @@ def recur(
     which `active`, a boolean [time, batch], is true.
     """
     count = projected.shape[0]
-    numbers = _step_numbers(count, projected.device)
+    numbers = step_numbers(count, projected.device)
     initial, others = [_alias(x) for x in initial], [_alias(x) for x in others]
     state: State = initial
     inputs, products, outputs = [], [], []
@@ -94,7 +94,7 @@ def recur(
             ]
         state = new
         outputs.append(state[0])
-    stacked = _stacked(outputs, numbers)
+    stacked = stacked_steps(outputs, numbers)
 
     def backward(gradients: list[Node | None]) -> Sequence[Node | None]:
         whole, *last = gradients
@@ -105,7 +105,7 @@ def recur(
         found = differentiate([x for x, _ in pairs], [g for _, g in pairs], targets)
 
         def of_all(steps: Sequence[Node]) -> Node:
-            return _stacked([found.get(x) or x.full_like(0) for x in steps], numbers)
+            return stacked_steps([found.get(x) or x.full_like(0) for x in steps], numbers)
 
         each = of_all(products)
         first = reshape(initial[0], (1, *initial[0].shape))

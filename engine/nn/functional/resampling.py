@@ -6,6 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 from engine.base.dtypes import float32, int64
 from engine.base.errors import ShapeError
@@ -124,3 +125,11 @@ def interpolate(
         elif count != x.shape[dim] or (mode == "bicubic" and step != 1):
             x = _smooth(x, dim, count, step, bool(align_corners), mode == "bicubic")
     return wrap(distinct(x.cast(input.dtype)))
+
+
+def upsample_nearest(input: Tensor, size: Any = None, scale_factor: Any = None) -> Tensor:
+    return interpolate(input, size, scale_factor, "nearest")
+
+
+def upsample_bilinear(input: Tensor, size: Any = None, scale_factor: Any = None) -> Tensor:
+    return interpolate(input, size, scale_factor, "bilinear", align_corners=True)
