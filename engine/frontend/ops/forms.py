@@ -67,7 +67,7 @@ def with_out(namespace: Mapping[str, Any]) -> dict[str, Function]:
 def _over_lists(method: str) -> Function:
     def each(tensors: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
         if method.startswith("addc") and len(args) == 3:  # the methods take it by name
-            args, kwargs = args[:2], {"value": args[2]}
+            kwargs["value"], args = args[-1], args[:-1]
         if method == "norm" and "ord" in kwargs:
             kwargs["p"] = kwargs.pop("ord")
         lists = [x for x in (*args, *kwargs.values()) if isinstance(x, list | tuple)]
