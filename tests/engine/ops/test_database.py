@@ -8,9 +8,12 @@ import torch
 import engine
 from tests.engine.ops import database
 
+# Averages of integers, and the gradients of scattered products
+REFUSED = ("nn.functional.avg_pool", "index_reduce.prod", "scatter_reduce.prod")
+
 
 def _slice(count):
-    names = sorted(database.operators())
+    names = sorted(name for name in database.operators() if not name.startswith(REFUSED))
     random.Random(0).shuffle(names)
     found = (x for x in names if database.function_in(engine, database.operators()[x].name))
     return [next(found) for _ in range(count)]
