@@ -13,7 +13,7 @@ import engine
 from engine.base.opcodes import Op
 from engine.frontend import tree, views
 from engine.frontend.cell import Cell
-from engine.frontend.ops import shape
+from engine.frontend.ops import indexing, shape
 from engine.frontend.tracer import Alias, Tracer
 from engine.graph.movement import inverse
 from engine.graph.node import Node
@@ -38,6 +38,7 @@ _STEPS: dict[type, Any] = {
     views.Unfold: lambda x, step: x.unfold(step.dim, step.size, step.step).movedim(
         -1, step.dim + 1
     ),
+    indexing.Pick: lambda x, step: x.select(step.dim, int(step.index)),
     shape.Reinterpret: lambda x, step: x.view(torch_dtype(step.dtype)),
     shape.Diagonal: lambda x, step: x.diagonal(step.offset, -2, -1),
 }
@@ -118,7 +119,11 @@ class _Trace:
                     tensors[place].detach().copy_(new.detach())
             fresh = zip(outputs[len(self._written) :], self._fresh_orders, strict=True)
             tensors += (x.permute(inverse(order)) if order else x for x, order in fresh)
-            leaves = [_found(x, tensors) if isinstance(x, Alias) else x for x in recording.results]
+            indices = {node: tensors[len(given) + n] for node, n in recording.indices.items()}
+            leaves = [
+                _found(x, tensors, indices) if isinstance(x, Alias) else x
+                for x in recording.results
+            ]
         results: list[Any] = tree.unflatten(recording.structure, iter(leaves))
         return results
 
@@ -140,9 +145,11 @@ def _plain(x: Any) -> Any:
     return torch.Size(x) if isinstance(x, engine.Size) else x
 
 
-def _found(alias: Alias, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+def _found(
+    alias: Alias, tensors: Sequence[torch.Tensor], indices: dict[Node, torch.Tensor]
+) -> torch.Tensor:
     assert isinstance(alias.place.base, int)
     tensor = tensors[alias.place.base]
     for step in alias.path or ():
-        tensor = _STEPS[type(step)](tensor, step)
+        tensor = _STEPS[type(step)](tensor, step.with_index(indices.__getitem__))
     return tensor

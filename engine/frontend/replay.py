@@ -21,6 +21,7 @@ from engine.frontend.modes import modes
 from engine.frontend.realize import allocating, buffer_node
 from engine.frontend.tracer import Alias, Recording
 from engine.frontend.tuning import tune_job
+from engine.frontend.views import Step
 from engine.graph.flat import storage_of
 from engine.graph.node import Node, is_at_hand, tracking
 from engine.runtime.device import Buffer
@@ -67,6 +68,7 @@ class Replay:
         recording, job = self._recording, self._job
         written = [place.find(arguments) for place, _ in recording.writes]
         kept = [(stand_in, place.find(arguments)) for stand_in, place in recording.kept]
+        given = {n: place.find(arguments) for n, place in recording.given_gradients.items()}
         inputs = self._inputs.buffers(arguments, written)
         values = {node: inputs.pop() for node in reversed(self._passed_on)}
         if job and self._is_untuned:
@@ -92,6 +94,8 @@ class Replay:
             earlier = [owner._gradient for owner in owners]
             for owner, (_, new) in zip(owners, recording.new_gradients, strict=True):
                 owner._gradient = None if new is None else Cell._tensor_type._of(computed(new))
+            for n, gradient in given.items():
+                owners[n]._gradient = gradient
             for cell in recording.escaped:
                 _assign(cell, computed(cell._value))
             if job:
@@ -115,7 +119,14 @@ class Replay:
             value.requires_grad = node.requires_grad  # so that `backward` can say why it fails
             tensors.append(Cell._tensor_type._of(value))
             tensors[-1]._strides = strides
-        leaves = (_found(x, tensors) if isinstance(x, Alias) else x for x in recording.results)
+        fresh = tensors[len(arguments) + len(earlier) :]
+        indices = {node: fresh[n]._node for node, n in recording.indices.items()}
+        while recording.views:  # they are the first call's
+            view = recording.views.pop()
+            view._path = _at(view._path, indices)
+        leaves = (
+            _found(x, tensors, indices) if isinstance(x, Alias) else x for x in recording.results
+        )
         return tree.unflatten(recording.structure, leaves)
 
     def _allocate_outputs(
@@ -137,12 +148,16 @@ class Replay:
         return reused
 
 
-def _found(alias: Alias, tensors: Sequence[Any]) -> Any:
+def _found(alias: Alias, tensors: Sequence[Any], indices: dict[Node, Node]) -> Any:
     tensor = alias.place.find(tensors)
     if alias.path is None:
         return tensor
-    tensor._view_into(view := object.__new__(Cell._tensor_type), *alias.path)
+    tensor._view_into(view := object.__new__(Cell._tensor_type), *_at(alias.path, indices))
     return view
+
+
+def _at(path: Sequence[Step], indices: dict[Node, Node]) -> tuple[Step, ...]:
+    return tuple(step.with_index(indices.__getitem__) for step in path)
 
 
 def _release(inputs: list[Buffer], reused: dict[int, int], outputs: Sequence[Buffer]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -83,11 +84,18 @@ class Recording:
     without_gradient: list[Place]  # whose `.grad` was read as None
     writes: list[tuple[Place, Node]] = field(default_factory=list)
     new_gradients: list[tuple[Place, Node | None]] = field(default_factory=list)
+    given_gradients: dict[int, Place] = field(default_factory=dict)  # those that others hold too
     structure: tree.Structure = None
     results: list[Any] = field(default_factory=list)  # an `Alias` for each tensor
     fresh: list[Fresh] = field(default_factory=list)
     escaped: list[Cell] = field(default_factory=list)  # made inside, and kept by someone outside
     kept: list[tuple[Cell, Place]] = field(default_factory=list)  # the stand-ins among those
+    views: list[Cell] = field(default_factory=list)  # that have escaped too
+    indices: dict[Node, int] = field(default_factory=dict)  # in views' paths: which of the fresh
+
+    def note_index(self, index: Node) -> None:
+        if self.indices.setdefault(index, len(self.fresh)) == len(self.fresh):
+            self.fresh.append(Fresh(index, None))
 
 
 @dataclass
@@ -168,20 +176,37 @@ class Tracer:
             self._collect_effects(recording)
             roots = self._collect_results(recording, len(tensors))
             places = {id(x.cell): x.place for x in self._touched.values() if x.original is None}
-            del stand_ins
+            gradients = [x._gradient for x, _ in self._replaced()]
+            origins = {
+                n: places.get(id(x)) or weakref.ref(x)
+                for n, x in enumerate(gradients)
+                if x is not None
+            }
+            del stand_ins, gradients
         finally:
             tracing.state.tracer = None
             self._restore()
-        if any(reference() is not None for reference in self.born):
-            gc.collect()
-        alive = (reference() for reference in self.born)
-        recording.escaped = [cell for cell in alive if cell is not None and cell._root is None]
-        kept = (x for x in recording.escaped if x._born_in is not self.token)
-        recording.kept = [(stand_in, places[id(stand_in)]) for stand_in in kept]
+        self._collect_escaped(recording, places)
+        for n, origin in origins.items():
+            if isinstance(origin, Place):
+                recording.given_gradients[n] = origin
+            elif (gradient := origin()) is not None:
+                recording.given_gradients[n] = Place(gradient)
         for n, (reference, path) in roots.items():
             if (root := reference()) is not None:  # it has escaped
                 recording.results[n] = Alias(Place(root), path)
+        paths = [x.path or () for x in recording.results if isinstance(x, Alias)]
+        for step in itertools.chain(*paths, *(view._path for view in recording.views)):
+            step.with_index(recording.note_index)
         return recording
+
+    def _collect_escaped(self, recording: Recording, stand_ins: dict[int, Place]) -> None:
+        if any(reference() is not None for reference in self.born):
+            gc.collect()
+        alive = [cell for reference in self.born if (cell := reference()) is not None]
+        recording.escaped = [cell for cell in alive if cell._root is None]
+        recording.views = [cell for cell in alive if cell._root is not None]
+        recording.kept = [(x, stand_ins[id(x)]) for x in alive if x._born_in is not self.token]
 
     def _collect_results(
         self, recording: Recording, arguments: int

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +36,10 @@ class Step:
     def of_array(self, array: NDArray[Any]) -> NDArray[Any] | None:
         """The same view of a NumPy array, or None where that would be a copy."""
         return array
+
+    def with_index(self, convert: Callable[[Node], Any]) -> Step:
+        """With another in place of the node, if any, that says where the view lies."""
+        return self
 
 
 @dataclass(frozen=True)

@@ -134,6 +134,11 @@ def test_a_copy_of_a_slice_is_no_alias():
     assert compiled(lambda x: x.contiguous().add_(1))(x[:, :2]).sum() == x.sum() == 8
 
 
+def test_a_row_that_a_tensor_picks():
+    pick, x = compiled(lambda x, i: x[i]), torch.eye(2)
+    assert [pick(x, torch.tensor(n)).tolist() for n in (1, 0)] == [[0, 1], [1, 0]]
+
+
 def test_a_gradient_penalty_is_refused():
     x = torch.ones(2, requires_grad=True)
     with pytest.raises(RuntimeError, match="second-order"):

@@ -7,7 +7,7 @@ tensors, lists and masks then gather from that view, or scatter into it.
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -62,6 +62,9 @@ class Pick(Step):
         key: Any = (*[slice(None)] * self.dim, to_storage(self.index).item(), ...)
         part: NDArray[Any] = array[key]
         return part
+
+    def with_index(self, convert: Callable[[Node], Any]) -> Step:
+        return Pick(self.dim, convert(self.index))
 
 
 def _true_positions(mask: Node) -> list[Node]:

@@ -277,12 +277,32 @@ def test_it_returns_the_gradient_that_it_replaces(new, device):
         assert old is first and last is w.grad and (old.item(), fresh.item()) == (n, 2)
 
 
+def test_a_gradient_that_it_is_given_or_keeps_is_that_tensor(device):
+    w, kept = engine.ones(1, device=device, requires_grad=True), []
+    give = engine.jit(lambda x: setattr(w, "grad", x))
+    for n in (1, 2, 3):
+        give(x := numbers(device, n))
+        assert w.grad is x
+    w.grad = None
+    engine.jit(lambda x: (w * x).sum().backward() or kept.append(w.grad))(x)
+    assert kept[0] is w.grad and w.grad.item() == 3
+
+
 def test_an_argument_that_it_keeps_stays_an_alias(device):
     kept, x = [], numbers(device, 1)
     engine.jit(lambda x: kept.append(x))(x)
     x.add_(1)
     kept[0].mul_(3)
     assert x.item() == kept[0].item() == 6
+
+
+def test_a_row_that_a_tensor_picks_is_a_view_of_each_calls_row(device):
+    table, kept = numbers(device, 1, 2, 3), []
+    pick, keep = engine.jit(lambda i: table[i]), engine.jit(lambda i: kept.append(table[i]))
+    places = [engine.tensor(n, device=device) for n in (2, 0, 1)]
+    rows = [keep(i) or pick(i) for i in places]
+    table.mul_(10)
+    assert [x.item() for x in rows] == [x.item() for x in kept] == [30, 10, 20]
 
 
 def test_a_transposed_result_has_its_strides(device):
