@@ -23,6 +23,8 @@ MODES = {
     torch._C._set_grad_enabled,
     torch.amp.autocast_mode._enter_autocast,
     torch.amp.autocast_mode._exit_autocast,
+    torch.autograd.grad_mode._enter_inference_mode,
+    torch.autograd.grad_mode._exit_inference_mode,
 }
 _NAMED = (torch.dtype, torch.memory_format)
 _ON_NUMBERS = {"_operator", "math"}  # modules whose functions serve both libraries

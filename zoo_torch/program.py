@@ -49,6 +49,8 @@ class Program:
         self._device = str(engine.empty(0, device=device or str(self._home)).device)
         self._modes: dict[Node, Modes] = {}
         self._lacking: set[Node] = set()
+        # A run ends at each, so that its whole gradient passes through PyTorch's autograd.
+        self._hooked = {x.args[0] for x in calls if name_of(x).endswith("register_hook")}
         self._runs: dict[int, tuple[_Run, int]] = {}  # by their first call, with the next one
 
     def run(self, arguments: Sequence[Any]) -> Any:
@@ -84,7 +86,9 @@ class Program:
     def _run_from(self, start: int) -> tuple[_Run, int]:
         if start not in self._runs:
             calls = self._calls
-            end = next((n for n in range(start, len(calls)) if calls[n] in self._lacking), None)
+            later = range(start + 1, len(calls))
+            ends = (n for n in later if calls[n] in self._lacking or calls[n - 1] in self._hooked)
+            end = next(ends, None)
             inside = set(nodes := calls[start:end])
             needed = (source for node in nodes for source in node.all_input_nodes)
             inputs = [node for node in dict.fromkeys(needed) if node not in inside]

@@ -38,7 +38,9 @@ def writing(m, x):
 def without_gradients(m, x):
     with torch.no_grad():
         target = m.second(x)
-    return m.first(x) * target
+    with torch.inference_mode():
+        shift = m.second(x)
+    return m.first(x) * target + shift
 
 
 def constrained(m, x):
@@ -137,6 +139,15 @@ def test_a_copy_of_a_slice_is_no_alias():
 def test_a_row_that_a_tensor_picks():
     pick, x = compiled(lambda x, i: x[i]), torch.eye(2)
     assert [pick(x, torch.tensor(n)).tolist() for n in (1, 0)] == [[0, 1], [1, 0]]
+
+
+def test_a_hook_sees_the_uses_before_it(agree):
+    def function(m, x):
+        earlier = (y := m.first(x)) * 5
+        y.register_hook(lambda gradient: gradient * 2)
+        return y + earlier
+
+    agree(Function(function), torch.randn(3, 4))
 
 
 def test_a_gradient_penalty_is_refused():
