@@ -15,7 +15,7 @@ def cifar(*assignments, **others):
     return override(read_config(find_recipe("cifar")), Overrides(assignments, **others))
 
 
-NEED_A_MODEL = {"sft", "classify", "dpo", "distill", "grpo"}
+NEED_A_MODEL = {"sft", "classify", "dpo", "distill", "grpo", "embed"}
 
 
 @pytest.mark.parametrize("name", sorted(built_in_recipes().keys() - {"quickstart", *NEED_A_MODEL}))

@@ -33,6 +33,7 @@ TASKS = {
     "dpo": "zoo.tasks.dpo:DPO",
     "distill": "zoo.tasks.distill:Distillation",
     "grpo": "zoo.tasks.grpo:GRPO",
+    "embed": "zoo.tasks.embedding:Embedding",
     # Each of these becomes one of the others, by the model and the data.
     "detect": "zoo.tasks.choices:AnyEncoderTask",
     "classify": "zoo.tasks.choices:AnyClassifier",

@@ -14,7 +14,7 @@ from engine import Tensor, nn
 from zoo.errors import ZooError
 from zoo.models.base import Model
 from zoo.models.encoders.interface import Encoder
-from zoo.models.origin import origin_of
+from zoo.models.origin import Origin, origin_of
 from zoo.models.settings import as_table, refuse_variants
 
 
@@ -58,7 +58,7 @@ class Embedder(nn.Module):
     language model those of the last.
     """
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, origin: Origin | None = None) -> None:
         super().__init__()
         self.model, self.steps = model, nn.Sequential()
         self.poolings = ["mean" if isinstance(model, Encoder) else "lasttoken"]
@@ -67,7 +67,7 @@ class Embedder(nn.Module):
         self.size: int | None = None  # The vectors may be cut to this.
         self.prompts: Mapping[str, str] = {}  # by name
         self.default_prompt = ""
-        self._files = (origin := origin_of(model)).files
+        self._files = (origin := origin or origin_of(model)).files
         try:
             if "modules.json" in self._files:
                 self._read_modules()
@@ -156,6 +156,17 @@ class Embedder(nn.Module):
         if not isinstance(value, kind):
             raise ValueError(f"{name} must hold a JSON {'list' if kind is list else 'object'}")
         return value
+
+
+def mean_pooling_files(width: int) -> dict[str, bytes]:
+    """Those by which sentence-transformers takes the mean of an encoder's tokens."""
+    modules = [
+        {"idx": n, "name": str(n), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for n, (kind, path) in enumerate([("Transformer", ""), ("Pooling", "1_Pooling")])
+    ]
+    pooling = {"word_embedding_dimension": width, "pooling_mode_mean_tokens": True}
+    tables = {"modules.json": modules, "1_Pooling/config.json": pooling}
+    return {name: json.dumps(table, indent=2).encode() for name, table in tables.items()}
 
 
 def _count(table: Mapping[str, Any], key: str) -> int | None:

@@ -35,6 +35,7 @@ _FORMS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "precision": ("precision", _percent),
     "recall": ("recall", _percent),
     "reward_accuracy": ("chosen reply preferred", _percent),
+    **{f"recall_at_{most}": (f"recall at {most}", _percent) for most in (1, 10)},
     "dice": ("Dice", number),
     "mse": ("mean squared error", number),
     "mae": ("mean absolute error", number),

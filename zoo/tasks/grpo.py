@@ -248,7 +248,7 @@ class GRPO(PolicyTask[Question]):
         """The rollout, for a checkpoint between two of its iterations."""
         shape = self.config.train.examples_per_step, self.context
         blank = {name: np.zeros(shape, np.int32) for name in ("tokens", "targets", "real")}
-        sums = {"sampled_logps": np.zeros(shape, np.float32)}
+        sums: Arrays = {"sampled_logps": np.zeros(shape, np.float32)}
         sums["advantages"] = np.zeros(shape[0], np.float32)
         return {name: engine.tensor(x, device="cpu") for name, x in {**blank, **sums}.items()}
 

@@ -1,7 +1,7 @@
 """Builds what a run trains: its architecture, and any tokenizer and adapters."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -82,10 +82,14 @@ class ModelBuilder:
         is_local = os.path.exists(os.path.expanduser(self._config.finetune.model))
         return self._folder.name if self._folder and not is_local else ""
 
-    def describe(self, folder: Path) -> None:
+    @cached_property
+    def origin(self) -> Origin:
+        return hub.read_origin(self._folder) if self._folder else Origin()
+
+    def describe(self, folder: Path, files: Mapping[str, bytes] | None = None) -> None:
+        """`files` go with the model's own side files, into the run and its exports."""
         tokenizer = self.tokenizer if self._takes_text else None
-        source = self._folder
-        origin = hub.read_origin(source) if source else Origin()
+        origin = replace(self.origin, files={**self.origin.files, **(files or {})})
         hub.describe_run(self.architecture, tokenizer, origin, folder)
 
     @cached_property

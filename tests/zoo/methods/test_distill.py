@@ -39,6 +39,7 @@ def test_it_nears_the_teacher_and_resumes(zoo, models, flags, monkeypatch):
     assert zoo("eval", ".", "--json").json["val_loss"] == pytest.approx(results["val_loss"])
 
 
+@pytest.mark.exhaustive
 def test_a_model_has_nothing_to_learn_from_itself(models):
     assert train("distill", "run", *FLAGS, "--teacher=base", "--steps=1", *PLAIN_SGD).code == 0
     assert logged("run", "train_loss") == [pytest.approx(0, abs=1e-6)]

@@ -1,0 +1,99 @@
+import copy
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+from tests.zoo.agreement import assert_close
+from tests.zoo.encoders import samples
+from tests.zoo.methods.conftest import (
+    PLAIN_SGD,
+    assert_devices_agree,
+    assert_resumes,
+    assert_same_update,
+    logged,
+    train,
+    write_rows,
+)
+from zoo.tasks.embedding import _ranks
+
+WORDS = ["".join(each) for each in itertools.permutations("aeio", 2)]
+ROWS = [{"anchor": x, "positive": f"{x} a", "negative": f"{x[::-1]} e"} for x in WORDS]
+NO_DROPOUT = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+
+
+@pytest.fixture
+def base():
+    write_rows(ROWS)
+    samples.save("base", "bert", "tokens", **NO_DROPOUT)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("flags", [[], ["--lora=2", "--dtype=bf16"]], ids=["full", "lora"])
+def test_it_learns_and_resumes_with_dropout(zoo, base, flags):
+    own = "--batch-size=12", "--set=task.mini_batch_size=8", "--set=model.dropout=0.01"
+    results = assert_resumes(
+        "embed", *own, "--validation=rows.jsonl", "--lr=0.01", *flags, steps=12
+    )
+    assert results["val_loss"] < results["initial_val_loss"] and results["searched"] == 24
+    assert results["recall_at_1"] >= results["initial_recall_at_1"]
+    scores = zoo("eval", "whole", "--json").json
+    assert scores["val_loss"] == pytest.approx(results["val_loss"], rel=0.1)
+
+
+@pytest.mark.exhaustive
+def test_copies_of_a_positive_are_not_its_negatives(base):
+    write_rows({"anchor": word, "positive": "a"} for word in WORDS[:4])
+    assert train("embed", "run", "--steps=1", "--batch-size=4", *PLAIN_SGD).code == 0
+    assert logged("run", "train_loss") == [pytest.approx(0, abs=1e-6)]
+
+
+def test_what_it_cannot_train_is_refused(base):
+    assert train("embed", "run", "--lora=2", "--quantize=int8").refused("for language models")
+    write_rows([ROWS[0] | {"label": 0}])
+    assert train("embed", "run").refused("line 1", "'label'")
+
+
+def test_an_anchor_is_ranked_by_its_nearest_positive_and_ties_count_against_it():
+    corpus = np.array([[1.0], [2.0], [2.0], [3.0]])
+    assert _ranks(np.ones((3, 1)), corpus, [[0], [1], [0, 3]]).tolist() == [4, 3, 1]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("strategy", ["data", "fsdp"])
+def test_devices_agree(base, strategy):
+    assert_devices_agree("embed", strategy, "--batch-size=5", "--set=task.mini_batch_size=4")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("mini", "pooling"), [(32, "mean"), (5, "cls")])
+def test_a_step_is_sentence_transformers_which_loads_the_export(zoo, base, mini, pooling):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import losses, modules
+
+    encoder = modules.Transformer("base")
+    theirs = SentenceTransformer(
+        modules=[encoder, modules.Pooling(encoder.get_embedding_dimension(), pooling)], device="cpu"
+    )
+    if pooling != "mean":
+        theirs.save("embedder")
+    flags = "--steps=1", "--batch-size=12", "--lr=0.1", f"--set=task.mini_batch_size={mini}"
+    source = "--from=base" if pooling == "mean" else "--from=embedder"
+    assert train("embed", "run", source, *flags, *PLAIN_SGD).code == 0
+    before = copy.deepcopy(theirs.state_dict())
+    columns = [theirs.preprocess([row[name] for row in ROWS]) for name in ROWS[0]]
+    (loss := losses.MultipleNegativesRankingLoss(theirs)(columns, None)).backward()
+    torch.optim.SGD(theirs.parameters(), lr=0.1).step()
+    assert logged("run", "train_loss") == [pytest.approx(loss.item(), rel=1e-4)]
+
+    def load(folder):
+        model = SentenceTransformer(folder, device="cpu")
+        model[0].auto_model.pooler = None  # It is new each time, and nothing reads it.
+        return model
+
+    assert_same_update("run", before, theirs.state_dict(), load)
+    assert_close(
+        np.array(zoo("embed", "run", *WORDS, "--json").json["embeddings"]),
+        load("exported").encode(WORDS),
+    )
