@@ -173,8 +173,11 @@ def _pictures(name: str, path: Path, reading: Reading) -> Iterator[Input]:
     from zoo.data.images.tables import PictureTable
 
     file = DataFile(path, mapping=reading.mapping(_column_names(path)))
-    for line, fields, shown, found in PictureTable.open(file, labelled=False).pictures():
+    table = PictureTable.open(file, labelled=False)
+    for line, fields, shown, found in table.pictures():
         fault = found if isinstance(found, ZooError) else None
+        if isinstance(fields.get(table.picture), bytes | dict):  # Its name, or its row's number.
+            fields = fields | {table.picture: shown}
         yield Input(shown, str(found), None, name, line, fault, fields)
 
 

@@ -133,6 +133,10 @@ def test_pictures_come_from_a_folder_a_list_or_parquet(zoo):
     ]
     assert found[0] == found[1] == found[2]
     assert len(set(found[0])) == 3
+    rows[1]["image"]["path"] = None
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "rows.parquet")
+    table = read_table(zoo("predict", "model", "rows.parquet", "--format=csv").out)
+    assert [row["image"] for row in table] == [paths[0].name, "row 2", paths[2].name]
 
 
 @pytest.mark.exhaustive
