@@ -18,6 +18,7 @@ from engine.frontend.modes import modes
 from engine.frontend.tracer import Tracer
 from engine.frontend.tracing import scalar_node, state
 from engine.frontend.views import dense_strides
+from engine.graph.gradients import history
 from engine.graph.node import Node, Shape, grad_mode
 from engine.graph.subgraph import Subgraph
 
@@ -158,6 +159,9 @@ def _recording(
             is_dense = tensor._strides == dense_strides(tensor._shape)
             results.append(_Result(len(outputs), None, None if is_dense else tensor._strides))
             outputs.append(tensor._node)
+    tracked = [node for node in outputs if node.requires_grad]
+    if len(tracked) > 1 and any(len({*history([x])} & {*tracked}) > 1 for x in tracked):
+        return None  # one result's gradient flows on through another, which a program can ask for
     draws = [(read, node.dtype, node.device) for read, node in tracer.scalars]
     graph = Subgraph([*inputs, *(node for _, node in tracer.scalars)], outputs)
     if any(node.op is Op.TRANSFER or node.buffer for node in graph.steps):

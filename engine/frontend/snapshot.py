@@ -38,7 +38,7 @@ Test = Callable[[str, object], bool]  # of an attribute's name and value
 _ABSENT = object()
 _CONSTANTS = (
     *(type(None), type(...), numbers.Number, str, bytes, range, slice, enum.Enum, re.Pattern),
-    *(DType, np.bool_, np.dtype, types.UnionType, types.GenericAlias, dataclasses.Field),
+    *(DType, np.bool_, np.dtype, types.UnionType, types.GenericAlias),
     *(types.MemberDescriptorType, types.GetSetDescriptorType, types.MethodDescriptorType),
     *(types.WrapperDescriptorType, types.ClassMethodDescriptorType, np.ufunc),
     type(collections.namedtuple("Pair", "first").first),  # type: ignore[attr-defined]
@@ -76,7 +76,7 @@ _REFLECTION = {
 
 
 def _is_constant(value: object) -> bool:
-    return isinstance(value, _CONSTANTS)
+    return isinstance(value, _CONSTANTS) or type(value).__module__ == "dataclasses"  # its markers
 
 
 def argument_key(value: object) -> object:

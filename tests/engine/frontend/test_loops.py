@@ -175,3 +175,12 @@ def test_an_optimizer_that_has_stepped_is_copied_and_freed():
         assert [reference() for reference in references] == [None, None]
     finally:
         gc.enable()
+
+
+def test_a_result_gets_the_gradient_that_flows_to_it_from_another_of_the_same_call():
+    cell = nn.LSTMCell(4, 3)
+    for _ in range(2):
+        output, memory = cell(engine.tensor(DATA))
+        (gradient,) = engine.autograd.grad(output.sum(), memory)
+        expected = output / memory.tanh() * (1 - memory.tanh() ** 2)
+        np.testing.assert_allclose(gradient.tolist(), expected.tolist(), 1e-3)

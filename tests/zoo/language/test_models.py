@@ -37,6 +37,7 @@ def test_greedy_tokens(saved, kind, device):
     assert len(set(ours)) > 4
 
 
+@pytest.mark.filterwarnings("error:.*traced again")
 def test_adamw_steps(saved, kind, rng):
     folder, _ = saved[kind]
     batches = rng.integers(0, 16, (20, 2, 25))

@@ -65,7 +65,8 @@ def test_export_overwrites_nothing(folder, tmp_path):
     assert {file: file.read_bytes() for file in folder.iterdir()} == before
     (tmp_path / "empty").mkdir()
     assert invoke("export", folder, "--out", "empty").code == 0
-    assert {file.name for file in (tmp_path / "empty").iterdir()} == {file.name for file in before}
+    written = {file.name for file in (tmp_path / "empty").iterdir()}
+    assert written == {"README.md", *(file.name for file in before)}
 
 
 def test_a_failed_export_leaves_nothing(folder, tmp_path, monkeypatch):
