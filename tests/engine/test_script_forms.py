@@ -81,6 +81,7 @@ def test_out_and_lists():
         x, grid, grown = lib.arange(3.0), lib.zeros(2, 3), lib.empty(0)
         assert lib.add(x, 1, out=(row := grid[1])) is row
         lib.cat([x, x], out=grown)
+        assert lib.ones(2, out=lib.empty(0, dtype=lib.long)).tolist() == [1, 1]
         best = lib.max(grid, 0, out=(lib.empty(3), lib.empty(3, dtype=lib.long)))
         lists = [x.clone(), grown.clone()]
         lib._foreach_mul_(lists, [2, 3])

@@ -49,6 +49,14 @@ def test_every_truncation_is_an_error(is_zip):
             engine.load(io.BytesIO(content[:length]))
 
 
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_a_file_with_a_wrong_shape_is_an_error(is_zip):
+    content = saved({"x": torch.ones(40)[30:37]}, is_zip)
+    assert content.count(b"K\x07\x85") == 1  # the shape, (7,)
+    with pytest.raises(engine.EngineError, match="damaged"):
+        engine.load(io.BytesIO(content.replace(b"K\x07\x85", b"K\x11\x85")))
+
+
 def test_a_whole_module_and_a_circle_are_refused():
     with pytest.raises(engine.EngineError, match=r"needs torch\.nn\.modules\.linear\.Linear"):
         engine.load(io.BytesIO(saved(torch.nn.Linear(1, 1))))

@@ -14,7 +14,7 @@ from engine.graph.node import grad_mode, same_device
 
 Function = Callable[..., Any]
 _WITHOUT_OUT = ("generator", "operands", "shape")  # the modules whose results are no new tensors
-_FACTORIES = ("creation", "random")
+_FACTORIES = "arange empty eye full linspace logspace ones rand randint randn randperm zeros"
 _OVER_LISTS = """abs acos add addcdiv addcmul asin atan ceil clamp_max clamp_min copy cos cosh div
 erf erfc exp expm1 floor frac lerp lgamma log log10 log1p log2 max maximum minimum mul neg norm pow
 reciprocal round rsqrt sigmoid sign sin sinh sqrt sub tan tanh trunc zero"""
@@ -40,7 +40,7 @@ def _with_out(name: str, function: Function, is_factory: bool) -> Function:
     def writing(*args: Any, out: Any = None, **kwargs: Any) -> Any:
         if out is None:
             return function(*args, **kwargs)
-        if is_factory and "device" in inspect.signature(function).parameters:
+        if is_factory:
             kwargs = {"dtype": out.dtype, "device": out.device} | kwargs
         if isinstance(result := function(*args, **kwargs), tuple):
             for part, target in zip(result, out, strict=True):
@@ -60,7 +60,7 @@ def with_out(namespace: Mapping[str, Any]) -> dict[str, Function]:
         if inspect.isfunction(value):
             package, _, module = value.__module__.rpartition(".")
             if package == __package__ and module not in _WITHOUT_OUT:
-                found[name] = _with_out(name, value, module in _FACTORIES)
+                found[name] = _with_out(name, value, name in _FACTORIES.split())
     return found
 
 
