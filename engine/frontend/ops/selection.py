@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from engine.base.dtypes import bool_, float32, float64, int32, int64, uint8
-from engine.base.errors import ShapeError
+from engine.base.errors import GradientError, ShapeError
 from engine.base.opcodes import Op, neutral
 from engine.frontend import arrays, checks
 from engine.frontend.cell import Cell
@@ -23,7 +23,8 @@ from engine.frontend.ops.operands import (
 )
 from engine.graph import movement, primitives
 from engine.graph.movement import expand, replaced, reshape
-from engine.graph.node import Node, const, iota, where
+from engine.graph.node import Node, const, grad_mode, iota, where
+from engine.graph.primitives import call
 
 if TYPE_CHECKING:
     from engine.frontend.tensor import Tensor
@@ -169,6 +170,28 @@ def _scatter_extreme(x: Node, dim: int, index: Node, values: Node, combine: Op) 
     return with_gradient("scatter_reduce", shared, best, lambda g, x, y: g)
 
 
+def _scatter_product(x: Node, dim: int, index: Node, values: Node, combine: Op) -> Node:
+    """Each factor's slope is the product of the others, which holds at zeros too."""
+    product = scatter_along(x.detach(), dim, index, values.detach(), combine)
+
+    def backward(gradients: list[Node | None]) -> list[Node | None]:
+        if grad_mode.enabled:
+            raise GradientError("a scattered product has first-order gradients only")
+        counts = [each.eq(0).cast(int64) for each in (x, values)]
+        factors = [where(each.eq(0), 1, each) for each in (x, values)]
+        zeros = scatter_along(counts[0], dim, index, counts[1], Op.ADD)
+        assert gradients[0] is not None
+        scaled = gradients[0] * scatter_along(factors[0], dim, index, factors[1], combine)
+        met, share = (gather_along(_cropped(y, index, dim), dim, index) for y in (zeros, scaled))
+        return [
+            where(zeros.eq(counts[0]), scaled / factors[0], 0),
+            where(met.eq(counts[1]), share / factors[1], 0),
+        ]
+
+    is_tracked = x.requires_grad or values.requires_grad
+    return call("scatter_reduce", [x, values], [product], backward)[0] if is_tracked else product
+
+
 def scatter_reduce(
     input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
@@ -178,7 +201,8 @@ def scatter_reduce(
     x, dim, where_to, values = _scattered(input, dim, index, src)
     if not include_self:
         x = scatter_along(x, dim, where_to, values.full_like(neutral(combine, x.dtype)), None)
-    scatterer = _scatter_extreme if combine in (Op.MAX, Op.MIN) else scatter_along
+    others = _scatter_product if combine is Op.MUL else _scatter_extreme
+    scatterer = scatter_along if combine is Op.ADD else others
     result = wrap(reshape(scatterer(x, dim, where_to, values, combine), input._shape))
     if reduce != "mean":
         return result

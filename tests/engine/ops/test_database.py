@@ -8,8 +8,7 @@ import torch
 import engine
 from tests.engine.ops import database
 
-# Averages of integers, and the gradients of scattered products
-REFUSED = ("nn.functional.avg_pool", "index_reduce.prod", "scatter_reduce.prod")
+REFUSED = "nn.functional.avg_pool"  # of integers
 
 
 def _slice(count):

@@ -41,3 +41,13 @@ def test_singular_matrices_are_named():
         engine.linalg.inv(engine.ones(2, 2)).tolist()
     with pytest.raises(engine.ShapeError, match="not positive-definite"):
         engine.linalg.cholesky(-engine.eye(2)).tolist()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("include_self", [True, False])
+def test_a_scattered_product_with_zeros(device, include_self):
+    def program(lib, base, index, values):
+        return base.scatter_reduce(0, index, values, "prod", include_self=include_self)
+
+    base, values = torch.tensor([2.0, 0, 3, 4, 5]), torch.tensor([0.0, 2, 3, 0, 0, 6, 7])
+    agree(device, program, base, torch.tensor([0, 0, 1, 2, 2, 3, 3]), values)
