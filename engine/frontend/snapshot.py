@@ -62,7 +62,7 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
 # Their functions and classes depend on nothing but their arguments, but for those named next.
 _PURE_MODULES = re.compile(
     r"_?(builtins|abc|bisect|c?math|collections|contextlib|copy|dataclasses|enum|fractions|"
-    r"functools|heapq|itertools|numbers|operator|re|namedtuple_\w+|statistics|string|types|typing)(\..*)?|"
+    r"functools|heapq|itertools|numbers|operator|re|namedtuple_\w+|statistics|string|struct|types|typing)(\..*)?|"
     r"numpy(\.(_core|lib|linalg|fft).*)?"
 )
 _IMPURE_NAMES = re.compile(
