@@ -56,8 +56,9 @@ class Report:
     def _write(self, status: Status) -> None:
         start, records = time.monotonic(), status.history()
         if self._began is None:
-            note = read_note(status.folder) if status.step else {"began": time.time()}
-            self._began, earlier = note.get("began", 0.0), note.get("results", {})
+            note = read_note(status.folder) if status.step else {}
+            self._began = note.get("began", 0.0) if status.step else time.time()
+            earlier = note.get("results", {})
             self._costs = {name: earlier[name] for name in _MEASURED if name in earlier}
         so_far = {} if status.state == "finished" else latest_scores(records)
         account = Account(
