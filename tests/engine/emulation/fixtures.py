@@ -4,6 +4,7 @@ from collections import OrderedDict
 
 import pytest
 
+from engine.frontend import repeats
 from engine.passes import plans
 from engine.targets import registry
 from tests.engine.emulation import device
@@ -16,6 +17,7 @@ def install(monkeypatch, cache_folder):
     monkeypatch.setitem(registry.BACKENDS, "emulated", "tests.engine.emulation")
     monkeypatch.setenv("ENGINE_CACHE", str(cache_folder))
     monkeypatch.setattr(plans, "_known", OrderedDict())
+    monkeypatch.setattr(repeats, "_own", repeats._Known())
     monkeypatch.setattr(device, "kernels", {})
 
 

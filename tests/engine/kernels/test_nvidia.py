@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import engine
+from engine.frontend import repeats
 from engine.passes import plans
 from engine.targets import registry
 from engine.targets.nvidia import kernels
@@ -45,6 +46,7 @@ def variant(request, rng, monkeypatch, tmp_path):
     monkeypatch.setattr(kernels, "candidates", one_candidate)
     monkeypatch.setattr(kernels, "_known", {})
     monkeypatch.setattr(plans, "_known", OrderedDict())
+    monkeypatch.setattr(repeats, "_own", repeats._Known())
     monkeypatch.setenv("ENGINE_CACHE", str(tmp_path))
 
 

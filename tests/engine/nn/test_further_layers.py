@@ -19,6 +19,8 @@ LAYERS = [
     ("Fold", ((4, 5), (2, 3), (2, 1), 1, (1, 2)), [(2, 12, 12)]),
     ("Unfold", ((2, 3), (2, 1), 1, (1, 2)), [(2, 2, 4, 5)]),
     ("MaxUnpool1d", (2,), [(1, 1, 3), torch.tensor([[[1, 2, 5]]])]),
+    ("MaxUnpool2d", (2,), [(1, 1, 1, 2), torch.tensor([[[[4, 3]]]])]),
+    ("MaxUnpool3d", (2,), [(1, 1, 1, 1, 2), torch.tensor([[[[[12, 3]]]]])]),
     ("ChannelShuffle", (2,), [(1, 6, 2)]),
     ("LocalResponseNorm", (2, 0.5), [(1, 5, 2)]),
     ("Softshrink", (1.0,), [ROWS]),

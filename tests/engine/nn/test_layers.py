@@ -10,6 +10,7 @@ import torch
 import engine
 from engine import nn
 from tests.engine.nn.agreement import assert_close, pair, seeded, values
+from tests.engine.nn.test_further_layers import LAYERS as FURTHER_LAYERS
 
 VECTORS, SERIES, IMAGES, VOLUMES = (4, 6), (2, 6, 7), (2, 6, 7, 5), (2, 6, 4, 5, 4)
 LABELS = np.array([1, 0, 5, 2])
@@ -37,6 +38,7 @@ LAYERS = [
     ("CosineSimilarity", (), {}, [VECTORS, CHANCES[:1]]),
     ("PairwiseDistance", (), {"keepdim": True}, [VECTORS, CHANCES]),
     ("Linear", (6, 3), {}, [VECTORS]),
+    ("Bilinear", (6, 6, 3), {}, [VECTORS, VECTORS]),
     ("Linear", (6, 3, False), {}, [VECTORS]),
     ("Embedding", (6, 3, -1), {}, [LABELS]),
     ("Conv1d", (6, 4, 4), {"padding": "same", "padding_mode": "circular"}, [SERIES]),
@@ -94,10 +96,10 @@ OUR_OWN = {"BlockFormat", "Cut", "PagedCache", "QuantizedMatrix"}  # PyTorch has
 
 def test_the_table_has_every_layer():
     others = {"Module", "ModuleDict", "ModuleList", "Parameter", "ParameterList", "Sequential"}
-    elsewhere = "RNN|LSTM|GRU|Multihead|Transformer|ParameterDict"
+    elsewhere = "RNN|LSTM|GRU|Multihead|Transformer|ParameterDict|Buffer|CTC|DataPar|EmbeddingBag"
     others |= {name for name in nn.__all__ if re.match(elsewhere, name)}
     assert {name for name in nn.__all__ if name[0].isupper()} == OUR_OWN | others | {
-        r[0] for r in LAYERS
+        r[0] for r in (*LAYERS, *FURTHER_LAYERS)
     }
 
 

@@ -100,12 +100,6 @@ def trained(recipes):
     return run
 
 
-@pytest.fixture
-def thorough(request):
-    if not request.config.getoption("device"):
-        pytest.skip("each count of devices compiles its own kernels; pass --device to run all")
-
-
 @pytest.fixture(scope="session")
 def mpirun(recipes):
     """Runs `zoo` on so many ranks."""

@@ -70,7 +70,8 @@ def test_serve_splits_the_model_and_its_cache(zoo, trained, monkeypatch):
 
 
 @pytest.mark.parametrize("strategy", ["fsdp", "tensor"])
-def test_quantized_weights_on_two_devices(thorough, trained, recipes, strategy):
+@pytest.mark.exhaustive
+def test_quantized_weights_on_two_devices(trained, recipes, strategy):
     folder = recipes / f"wide-{strategy}"
     engine.manual_seed(0)
     hub.write_model(

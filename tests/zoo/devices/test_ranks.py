@@ -42,12 +42,14 @@ def test_ranks_have_one_devices_losses(mpirun, trained, recipes, compiled):
 @pytest.mark.parametrize(
     "run", ["cifar data", "cifar fsdp", "llama data", "llama fsdp", "llama tensor"]
 )
-def test_every_strategy_on_ranks(thorough, mpirun, trained, recipes, run, count):
+@pytest.mark.exhaustive
+def test_every_strategy_on_ranks(mpirun, trained, recipes, run, count):
     agree(mpirun, trained, recipes, run.split()[0], count, run.split()[1])
 
 
 @pytest.mark.parametrize("strategy", ["fsdp", "tensor"])
-def test_adapters_and_samples_on_ranks(thorough, mpirun, trained, recipes, strategy):
+@pytest.mark.exhaustive
+def test_adapters_and_samples_on_ranks(mpirun, trained, recipes, strategy):
     flags = "--from", trained("llama")[0], "--lora=2", "--set=eval.samples=1"
     one, expected = trained("llama", *flags, "--steps=4")
     arguments = "train", recipes / "llama.toml", *flags, "--strategy", strategy, "--out=run"
@@ -138,7 +140,8 @@ def test_a_hosts_ranks_share_its_cores(monkeypatch, given, expected):
     assert os.environ["ENGINE_THREADS"] == expected
 
 
-def test_two_hosts_train_fail_and_resume(thorough, mpirun, recipes):
+@pytest.mark.exhaustive
+def test_two_hosts_train_fail_and_resume(mpirun, recipes):
     if not shutil.which("ip") or subprocess.run(["unshare", "-n", "true"]).returncode:
         pytest.skip("network namespaces need root and iproute2")
     command = [ROOT / "scripts" / "two-hosts", recipes / "cifar.toml", "--steps=400"]

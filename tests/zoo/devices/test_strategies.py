@@ -49,13 +49,15 @@ def test_twenty_steps_have_one_devices_losses(trained, recipe, strategy, count):
 
 
 @pytest.mark.parametrize(("recipe", "strategy", "count"), EVERY)
-def test_every_strategy_and_count(thorough, trained, device, recipe, strategy, count):
+@pytest.mark.exhaustive
+def test_every_strategy_and_count(trained, device, recipe, strategy, count):
     agree(trained, recipe, device, count, strategy)
 
 
 @pytest.mark.parametrize(("strategy", "count"), [("data", 2), ("fsdp", 3)])
+@pytest.mark.exhaustive
 def test_muon_strays_no_more_than_with_a_batch_in_another_order(
-    thorough, trained, device, monkeypatch, strategy, count
+    trained, device, monkeypatch, strategy, count
 ):
     def shuffled(*arguments):
         batches = views.training_views(*arguments).reshape(-1, 12, 4)
@@ -82,7 +84,8 @@ def test_muon_strays_no_more_than_with_a_batch_in_another_order(
     ],
     ids=["fp16", "lora", "lamb"],
 )
-def test_the_trainers_options(thorough, trained, device, strategy, flags, later):
+@pytest.mark.exhaustive
+def test_the_trainers_options(trained, device, strategy, flags, later):
     start = ["--from", trained("llama")[0]] if "lora" in flags else []
     arguments = "llama", *start, *flags.split(), "--steps=4"
     one, expected = trained(*arguments, f"--device={device}")
@@ -108,7 +111,8 @@ def other_recipes(recipes):
 
 
 @pytest.mark.parametrize("recipe", ["resnet", "unet3d", "bert"])
-def test_the_other_recipes(thorough, trained, other_recipes, recipes, mpirun, recipe):
+@pytest.mark.exhaustive
+def test_the_other_recipes(trained, other_recipes, recipes, mpirun, recipe):
     _, expected = agree(trained, recipe, "cpu", 3, "fsdp", "--steps=3")
     found = mpirun(3, "train", recipes / f"{recipe}.toml", "--steps=3", "--out=run", "--json").json
     assert_same_losses(Path("run"), trained(recipe, "--steps=3")[0], LATER[recipe])
@@ -167,7 +171,8 @@ def test_a_dry_run_foretells_what_is_held_and_sent(recipes, recipe, strategy, co
         "llama tensor --set=train.checkpoint_activations=true",
     ],
 )
-def test_the_bytes_follow_the_trainers_options(thorough, zoo, recipes, run):
+@pytest.mark.exhaustive
+def test_the_bytes_follow_the_trainers_options(zoo, recipes, run):
     recipe, strategy, *flags = run.split()
     arguments = "train", recipes / f"{recipe}.toml", *spread("cpu", 2, strategy), *flags
     foretold, counts = zoo(*arguments, "--dry-run", "--json").json["sent_bytes_per_step"], []
