@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from engine.base.errors import OutOfMemoryError
 from engine.frontend.modes import modes
 from engine.graph.flat import FlatGraph
 from engine.graph.node import Node
@@ -90,11 +91,14 @@ class DeviceJob:
     def allocate(self, output: int) -> Memory:
         return self.device.allocate(self._sizes[output])
 
+    def _drop_padding(self) -> None:
+        self._is_dynamic = False
+        self.compile(self.flat, self.options)
+
     def _fit(self, room: int) -> None:
         """Change to a plan that needs no more, if there is one: with no padding, or recomputing."""
         if self._member and self.plan.workspace > room - self._output_bytes:
-            self._is_dynamic = False
-            self.compile(self.flat, self.options)
+            self._drop_padding()
         if self.plan.workspace > (room := room - self._output_bytes):
             budget = int(2 ** (math.floor(8 * math.log2(max(room, 1))) / 8) * _SHARE_OF_ROOM)
             if self.options.budget is None or budget < self.options.budget:
@@ -118,7 +122,11 @@ class DeviceJob:
         self._count_run()
         self._fit(self.device.room_for(self.plan.workspace))
         self.device.reserve(self.plan, link)
-        padded = {n: self.device.allocate(nbytes) for n, nbytes in self._longer.items()}
+        try:
+            padded = {n: self.device.allocate(nbytes) for n, nbytes in self._longer.items()}
+        except OutOfMemoryError:
+            self._drop_padding()
+            return self.prepare(link)
         return Prepared(self._upload_scalars(), padded)
 
     def run(

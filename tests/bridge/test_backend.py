@@ -101,6 +101,7 @@ def test_an_operation_that_the_engine_lacks_runs_in_pytorch_and_is_named_once(ag
     assert caplog.text.count("runs in PyTorch") == 1
 
 
+@pytest.mark.exhaustive
 def test_lengths_that_vary_soon_compile_nothing(agree, cold):
     forget_plans()
     model = Function(lambda m, x: (m.first(x) @ x.t()).softmax(-1) @ x / len(x) ** 0.5)

@@ -41,6 +41,7 @@ def test_an_unchanged_tree_has_the_same_kernels(repository):
     assert int(done.stdout.removeprefix("llama on sm_90: ").split()[0]) > 10
 
 
+@pytest.mark.exhaustive
 def test_a_change_to_one_back_end_shows_only_there(repository):
     printer = repository / "engine" / "targets" / "opencl" / "printer.py"
     printer.write_text(printer.read_text().replace("FP_CONTRACT OFF", "FP_CONTRACT ON"))
@@ -52,6 +53,7 @@ def test_a_change_to_one_back_end_shows_only_there(repository):
     assert "+#pragma OPENCL FP_CONTRACT ON" in done.stdout
 
 
+@pytest.mark.exhaustive
 def test_mistakes_are_explained(repository):
     (repository / "engine" / "passes" / "pipeline.py").write_text("raise KeyError('planted')")
     for arguments, message in [

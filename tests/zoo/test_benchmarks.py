@@ -11,6 +11,7 @@ OPTIONS = Options("cpu", "fp32", 1, compiled=False, batch_size=8, sizes=[(17, 9,
 
 
 @pytest.mark.parametrize("name", ["gemm", "mnist"])
+@pytest.mark.exhaustive
 def test_a_workload_agrees_with_pytorch(name, capsys):
     assert run_workload(name, OPTIONS)
     assert " ok" in capsys.readouterr().out

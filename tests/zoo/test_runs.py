@@ -289,6 +289,7 @@ def test_too_high_a_rate_is_reported_as_divergence(zoo, recipe):
     assert zoo("train", recipe, "--lr", 1e9).refused("diverged at step", "lower --lr")
 
 
+@pytest.mark.exhaustive
 def test_the_mnist_recipe_learns_real_digits(zoo, real_data):
     limit = ["--set", "data.test_limit=1000"]
     data = real_data("mnist")

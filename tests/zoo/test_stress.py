@@ -39,6 +39,7 @@ def test_the_fuzzer_notices_a_reader_that_trusts_its_file(monkeypatch):
         ("model", "model/tokenizer.json", "limit of 268,435,456 bytes"),
     ],
 )
+@pytest.mark.exhaustive
 def test_a_file_past_its_limit_is_refused_unread(name, file, phrase):
     path = READERS[name].write(Path(), 500 if name == "squad.json" else 1)
     os.truncate(file, 2**30)  # It is sparse, so it takes no room.

@@ -35,7 +35,9 @@ def random_problem(rng, case, transposed):
     return lambda F, *tensors: getattr(F, name)(*tensors, **settings), shapes
 
 
-@pytest.mark.parametrize("case", range(20))
+@pytest.mark.parametrize(
+    "case", [*range(8), *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(8, 20))]
+)
 def test_random_convolutions(device, rng, case):
     dtype = ("float32", "float32", "bfloat16", "float64", "float16", "float32", "float32")[case % 7]
     check(*random_problem(rng, case, False), device, dtype, view=case % 3 == 0, jit=case % 2 == 1)

@@ -16,6 +16,7 @@ import sys
 import textwrap
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -38,7 +39,8 @@ ORDERS |= dict.fromkeys(["nn.functional.embedding_bag", "polygamma", "special.po
 @functools.cache
 def operators():
     """By name, and variant if any. The import takes seconds, so it waits until it is needed."""
-    from torch.testing._internal.common_methods_invocations import op_db
+    with mock.patch("torch.backends.disable_global_flags"):  # It would freeze them for other tests.
+        from torch.testing._internal.common_methods_invocations import op_db
 
     usable = (op for op in op_db if set(DTYPES) & op.supported_dtypes("cpu"))
     return {op.full_name: op for op in usable if not op.name.startswith(UNREPEATABLE)}

@@ -205,6 +205,15 @@ def test_deterministic_algorithms_give_each_shape_a_plan(plans):
     assert len(plans) == 4
 
 
+def test_a_result_that_fits_only_without_padding_is_computed():
+    doubled(7), doubled(9)
+    engine.set_memory_limit(engine.memory_allocated() + 8 * 70_000 * 2.3)  # The bound is 98,304.
+    try:
+        doubled(70_000)
+    finally:
+        engine.set_memory_limit(None)
+
+
 def test_a_graph_that_fits_only_without_padding_runs():
     def run(length):
         x = engine.ones(length, 8).realize()

@@ -139,6 +139,7 @@ def chain(x, length):
     return y
 
 
+@pytest.mark.exhaustive
 def test_a_chain_of_20000_additions_runs_and_differentiates_under_jit():
     x = engine.ones(3, requires_grad=True)
     assert engine.jit(chain)(x, 20_000).tolist() == x.grad.tolist() == [20_001] * 3
@@ -176,6 +177,7 @@ def test_a_long_chain_of_views():
 @pytest.mark.parametrize(
     "diamond", [lambda x: x.sin() + x.cos(), lambda x: (x.roll(1) + x.flip(0)) / 2]
 )
+@pytest.mark.exhaustive
 def test_a_chain_of_diamonds_does_linear_work(diamond):
     def flops(length):
         x = randn(64)
@@ -240,6 +242,7 @@ def test_results_do_not_depend_on_fusion(device, rng):
         assert engine.equal((a * b + a).exp(), ((a * b).realize() + a).realize().exp())
 
 
+@pytest.mark.exhaustive
 def test_a_tensor_of_more_than_2_to_the_31_elements(device):
     count = 2**31 + 5
     x = (engine.arange(count, device=device) >> 29).to(engine.uint8).realize()

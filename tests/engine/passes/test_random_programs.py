@@ -99,6 +99,7 @@ def test_either_side_of_a_discontinuity_is_right():
     assert reference.difference([result + 9])
 
 
+@pytest.mark.exhaustive
 def test_a_saved_script_runs(tmp_path):
     path = tmp_path / "failure.py"
     path.write_text(script(one_input((3,), ("x0 * 0 + 7", Kind.ROUNDED)), Setting("cpu", "jit")))
@@ -115,6 +116,7 @@ class Fragile(Checker):
         return Outcome()
 
 
+@pytest.mark.exhaustive
 def test_a_crash_and_a_hang_are_findings():
     with closing(Worker(2, Fragile)) as worker:
         symptoms = [worker.check(None, Setting("cpu", variant=n)).symptom for n in (1, 0, 2)]

@@ -48,5 +48,6 @@ def test_each_kind_of_kernel_is_clean(tmp_path):
     assert reports(tmp_path) == ""
 
 
+@pytest.mark.exhaustive
 def test_a_planted_race_is_reported(tmp_path):
     assert "data race at local memory" in reports(tmp_path, "without barriers")

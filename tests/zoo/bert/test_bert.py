@@ -152,6 +152,7 @@ def test_a_new_classifier_keeps_the_pretrained_pooler(zoo, classifier, tiny_bert
     np.testing.assert_array_equal(after["pooler.weight"], before["bert.pooler.dense.weight"])
 
 
+@pytest.mark.exhaustive
 def test_pretraining_with_lamb_learns_and_fills_in_a_mask(zoo, tiny_bert):
     Path("book.txt").write_text("the film is fine . " * 400)
     flags = "--from", tiny_bert, "--data", "book.txt", "--steps", 150, "--lr", 0.05, "--out", "run"

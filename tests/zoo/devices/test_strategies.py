@@ -120,6 +120,7 @@ def test_the_other_recipes(trained, other_recipes, recipes, mpirun, recipe):
 
 
 @pytest.mark.parametrize(("count", "strategy"), [(3, "fsdp"), (1, "data"), (2, "tensor")])
+@pytest.mark.exhaustive
 def test_a_checkpoint_of_four_devices_resumes_on_any(zoo, trained, count, strategy):
     run = shutil.copytree(trained("llama", *spread("cpu", 4, "fsdp"))[0], Path("run"))
     (run / "checkpoints" / "step-00000020.safetensors").unlink()

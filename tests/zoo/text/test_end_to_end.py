@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 
@@ -33,6 +34,7 @@ def messy():
 
 
 @posix
+@pytest.mark.exhaustive
 def test_chats_are_trained_on_killed_resumed_moved_exported_and_served(zoo):
     recipe = write(Path("tiny.toml"), RECIPE.replace("steps = 12", "steps = 100"))
     rows = [{"prompt": q, "completion": a} for q, a in ANSWERS.items() for _ in range(3)]
