@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import engine
+from engine.frontend.repeats import forget_plans
 from engine.frontend.tracer import Tracer
 
 
@@ -55,6 +56,7 @@ def pytest_collection_finish():
 def _frozen_heap():
     """Or each collection would walk all of PyTorch, and all the plans of earlier modules."""
     yield
+    forget_plans()  # The sizes that one module met must not decide which plans the next one gets.
     gc.collect()
     gc.freeze()
 
