@@ -47,11 +47,15 @@ def memory_needed(model: nn.Module, config: Config, task: Task | None = None) ->
     return {**parts, "total": sum(parts.values())}
 
 
-def check_room(model: nn.Module, config: Config, placement: Placement, refuse: bool) -> None:
+def at_its_leanest(config: Config) -> Config:
     """But under FSDP, a step that would not fit recomputes its activations by itself."""
-    if config.train.strategy != "fsdp":
-        config = replace(config, train=replace(config.train, checkpoint_activations=True))
-    train, room, memory = config.train, placement.memory()[1], memory_needed(model, config)
+    recomputes = config.train.checkpoint_activations or config.train.strategy != "fsdp"
+    return replace(config, train=replace(config.train, checkpoint_activations=recomputes))
+
+
+def check_room(memory: dict[str, int], config: Config, placement: Placement, refuse: bool) -> None:
+    """It takes no model, which its error would keep alive for the next plan to initialize."""
+    train, room = config.train, placement.memory()[1]
     if memory["total"] <= room:
         return
     if memory["total"] - memory["activations"] > room:

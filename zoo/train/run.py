@@ -25,7 +25,7 @@ from zoo.tasks import make_task
 from zoo.tasks.task import DatasetInfo, Task
 from zoo.train.audience import Audience
 from zoo.train.loop import Loop
-from zoo.train.memory import check_room, memory_needed
+from zoo.train.memory import at_its_leanest, check_room, memory_needed
 from zoo.train.pretrained import changing_weights, keep_base
 from zoo.train.signals import StopRequest
 from zoo.train.step_schedule import StepSchedule, check_step
@@ -85,7 +85,8 @@ def _prepare(
     config = replace(config, train=replace(config.train, dtype=dtype))
     task = task.attach(config, home, placement) if task else make_task(config, home, placement)
     if config.model.kind == "decoder":  # Before the data is read. A dry run is only warned.
-        check_room(task.build_model(), config, placement, refuse=download)
+        lean = at_its_leanest(config)
+        check_room(memory_needed(task.build_model(), lean), lean, placement, refuse=download)
     if config.data.is_missing and not download:
         dataset_info = DatasetInfo("none yet: pass --data", 0, 0, config.train.examples_per_step)
     else:
