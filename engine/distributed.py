@@ -12,9 +12,10 @@ from engine.base.placement import Split, is_group
 from engine.frontend.attributes import DeviceLike, device_name
 from engine.frontend.ops.operands import axis, unwrap
 from engine.frontend.ops.sharding import Devices, group_name
-from engine.frontend.realize import buffer_node, realize
+from engine.frontend.realize import realize
 from engine.frontend.tensor import Tensor
 from engine.frontend.tracing import forbid
+from engine.graph.node import buffer_node
 from engine.graph.primitives import transfer
 from engine.runtime.device import Buffer
 from engine.runtime.group import mpi

@@ -12,7 +12,7 @@ from engine.frontend.paused import PausedJob
 from engine.frontend.tracer import Recording
 from engine.graph.gradients import differentiate
 from engine.graph.movement import permute
-from engine.graph.node import Node, Shape, tracking
+from engine.graph.node import Node, Shape, placeholder, tracking
 from engine.runtime.device import Memory
 from zoo_torch.memory import Shared
 from zoo_torch.operations import torch_dtype
@@ -27,7 +27,7 @@ class _Compiled:
         roots = [kernels.outputs[n] for n in seeded]
         with tracking(False):
             results = [_own(node) for node in kernels.outputs]
-            seeds = [Node(Op.INPUT, (), None, x.shape, x.dtype, x.device) for x in roots]
+            seeds = [placeholder(x.shape, x.dtype, x.device) for x in roots]
             found = differentiate(roots, seeds, [x for x in kernels.inputs if x.requires_grad])
             self.outputs = [*results, *map(_own, found.values())]
         self.job = PausedJob(kernels.memory.device, self.outputs, seeds)

@@ -10,13 +10,12 @@ import torch
 from torch.utils import _pytree as pytree
 
 import engine
-from engine.base.opcodes import Op
 from engine.frontend import tree, views
 from engine.frontend.cell import Cell
 from engine.frontend.ops import indexing, shape
 from engine.frontend.tracer import Alias, Tracer
 from engine.graph.movement import inverse
-from engine.graph.node import Node
+from engine.graph.node import Node, placeholder
 from engine.targets import registry
 from zoo_torch.interpreter import Interpreter
 from zoo_torch.kernels import Kernels
@@ -96,8 +95,9 @@ class _Trace:
     def _described(self, tensor: torch.Tensor, device: str) -> Cell:
         if tensor.layout is not torch.strided or tensor.is_complex() or tensor.is_quantized:
             raise Unsupported(self._first, "the engine has no such tensors")
-        node = Node(Op.INPUT, (), None, tuple(tensor.shape), dtype_of(tensor.dtype), device)
-        node.requires_grad = tensor.requires_grad
+        node = placeholder(
+            tuple(tensor.shape), dtype_of(tensor.dtype), device, tensor.requires_grad
+        )
         described = engine.Tensor._of(node)
         described._strides = None if tensor.is_contiguous() else tensor.stride()  # it has gaps
         return described

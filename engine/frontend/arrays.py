@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 from engine.base.dtypes import int32, int64
 from engine.base.errors import EngineError, OutOfRangeError
 from engine.frontend.cell import Cell, Link
-from engine.frontend.realize import buffer_node, from_storage, realize, to_storage
+from engine.frontend.realize import from_storage, realize, to_storage
 from engine.frontend.tracing import forbid, state
 from engine.frontend.views import Detach, Step
 from engine.graph.movement import reshape
-from engine.graph.node import Node, iota
+from engine.graph.node import Node, buffer_node, iota
 
 _PIECE_BYTES = 128 << 10  # compared at a time. An array of one piece is always read whole.
 

@@ -17,10 +17,10 @@ from engine.base.dtypes import DType, bool_
 from engine.base.errors import GradientError, ShapeError
 from engine.base.opcodes import Op
 from engine.frontend import backlog, faults, pending, saved
-from engine.frontend.realize import buffer_node, realize, work_off
+from engine.frontend.realize import realize, work_off
 from engine.frontend.tracing import forbid, guard, state
 from engine.frontend.views import Detach, Step, dense_strides
-from engine.graph.node import Node, Shape, const, grad_mode, tracking, where
+from engine.graph.node import Node, Shape, buffer_node, const, grad_mode, tracking, where
 from engine.graph.placing import placed, placement_of
 from engine.graph.primitives import call
 

@@ -14,16 +14,10 @@ from engine.frontend import backlog, faults, pending, repeats
 from engine.frontend.repeats import shares_buffer
 from engine.frontend.tracing import forbid, state
 from engine.graph.flat import uncomputed
-from engine.graph.node import Node, Shape, const
+from engine.graph.node import Node, buffer_node, const
 from engine.graph.placing import within_reach
 from engine.runtime.device import Buffer
 from engine.targets import registry
-
-
-def buffer_node(buffer: Buffer, shape: Shape, dtype: DType, device: str) -> Node:
-    node = Node(Op.BUFFER, (), None, shape, dtype, device)
-    node.buffer = buffer
-    return node
 
 
 def from_storage(array: NDArray[Any], dtype: DType, device: str) -> Node:

@@ -19,7 +19,7 @@ from engine.frontend.tracer import Tracer
 from engine.frontend.tracing import scalar_node, state
 from engine.frontend.views import dense_strides
 from engine.graph.gradients import history
-from engine.graph.node import Node, Shape, grad_mode
+from engine.graph.node import Node, Shape, grad_mode, placeholder
 from engine.graph.subgraph import Subgraph
 
 P = ParamSpec("P")
@@ -134,8 +134,7 @@ def _rebuilt(kind: Any, value: Any, cells: dict[int, Cell]) -> Any:
         return value if kind in _PLAIN else kind(value)
     place, (shape, dtype, device, requires_grad, strides) = value
     if place not in cells:
-        node = Node(Op.INPUT, (), None, shape, dtype, device)
-        node.requires_grad = requires_grad and grad_mode.enabled
+        node = placeholder(shape, dtype, device, requires_grad and grad_mode.enabled)
         cells[place] = Cell._tensor_type._of(node)
         cells[place]._strides = strides
     return cells[place]

@@ -20,7 +20,7 @@ from engine.frontend.outline import Outline, followed, outline
 from engine.frontend.tracing import Slot
 from engine.graph.flat import storage_of
 from engine.graph.movement import expand
-from engine.graph.node import Node, is_at_hand, tracking
+from engine.graph.node import Node, buffer_node, is_at_hand, tracking
 from engine.graph.placing import placement_of
 from engine.graph.primitives import moving_slice
 from engine.passes import plans
@@ -38,12 +38,6 @@ class Derivation(NamedTuple):
 
 
 Derive = Callable[[Sequence[Node], Sequence[Node]], Derivation]  # from roots and their seeds
-
-
-def buffer_like(buffer: Buffer, like: Node) -> Node:
-    node = Node(Op.BUFFER, (), None, like.shape, like.dtype, like.device)
-    node.buffer = buffer
-    return node
 
 
 def shares_buffer(node: Node) -> bool:
@@ -125,7 +119,8 @@ class _Repeat:
             nodes[place].settle(buffers[output])
         for place in self._sharing:
             shares_buffer(nodes[place])
-        gradients = {nodes[n]: buffer_like(buffers[at], nodes[n]) for n, at in self._gradients}
+        leaves = ((nodes[place], buffers[output]) for place, output in self._gradients)
+        gradients = {x: buffer_node(buffer, x.shape, x.dtype, x.device) for x, buffer in leaves}
         return Derivation(gradients, [nodes[place] for place in self._users])
 
 

@@ -18,12 +18,12 @@ from engine.frontend.device_job import Estimate
 from engine.frontend.inputs import Inputs
 from engine.frontend.jobs import Job, job_for
 from engine.frontend.modes import modes
-from engine.frontend.realize import allocating, buffer_node
+from engine.frontend.realize import allocating
 from engine.frontend.tracer import Alias, Recording
 from engine.frontend.tuning import tune_job
 from engine.frontend.views import Step
 from engine.graph.flat import storage_of
-from engine.graph.node import Node, is_at_hand, tracking
+from engine.graph.node import Node, buffer_node, is_at_hand, tracking
 from engine.runtime.device import Buffer
 
 _MEMORY = attrgetter("memory")

@@ -13,9 +13,9 @@ from engine.base.opcodes import ROUNDINGS, Op
 from engine.graph import grouped, movement
 from engine.graph.contraction import left_gradient, right_gradient
 from engine.graph.movement import expand, flip, inverse, replaced, reshape, take
-from engine.graph.node import Node, ancestors, apply, grad_mode, label, where
+from engine.graph.node import Node, ancestors, apply, grad_mode, label, placeholder, where
 from engine.graph.primitives import gather, join_indices, reduce, scan, scatter, transfer
-from engine.graph.subgraph import Subgraph, placeholder
+from engine.graph.subgraph import Subgraph
 
 # From the result's gradient g, the result y and the sources, to one source's gradient.
 Rule = Callable[..., Node]
@@ -158,7 +158,7 @@ def _of_call(
     needed = tuple(source in relevant for source in sources)
     key = needed, is_tracked, *((output, seed.requires_grad) for output, seed in seeds.items())
     if key not in forward.gradients:
-        given = list(map(placeholder, seeds.values()))
+        given = [placeholder(x.shape, x.dtype, x.device, x.requires_grad) for x in seeds.values()]
         targets = list(itertools.compress(forward.inputs, needed))
         found = differentiate([forward.outputs[output] for output in seeds], given, targets)
         parts = [x if is_tracked else x.detach() for x in found.values()]

@@ -225,6 +225,19 @@ def iota(shape: Sequence[int], dim: int, device: str, dtype: DType = int64) -> N
     return Node(Op.IOTA, (), dim, tuple(shape), dtype, device)
 
 
+def buffer_node(buffer: Any, shape: Shape, dtype: DType, device: str) -> Node:
+    node = Node(Op.BUFFER, (), None, shape, dtype, device)
+    node.buffer = buffer
+    return node
+
+
+def placeholder(shape: Shape, dtype: DType, device: str, requires_grad: bool = False) -> Node:
+    """An input whose value each call brings."""
+    node = Node(Op.INPUT, (), None, shape, dtype, device)
+    node.requires_grad = requires_grad
+    return node
+
+
 def is_at_hand(node: Node) -> bool:
     """Whether a plan takes it as an input."""
     return node.buffer is not None or node.op in (Op.INPUT, Op.TRANSFER)

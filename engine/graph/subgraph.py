@@ -38,9 +38,3 @@ class Recorded(NamedTuple):
 
     graph: Subgraph
     output: int
-
-
-def placeholder(like: Node) -> Node:
-    node = Node(Op.INPUT, (), None, like.shape, like.dtype, like.device)
-    node.requires_grad = like.requires_grad
-    return node

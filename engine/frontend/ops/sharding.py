@@ -9,9 +9,9 @@ from engine.base.errors import DeviceError
 from engine.base.placement import REPLICATED, Placement, Split, is_group, local_shape, members
 from engine.frontend.attributes import DeviceLike, device_name
 from engine.frontend.ops.operands import axis, unwrap, wrap
-from engine.frontend.realize import buffer_node, realize
+from engine.frontend.realize import realize
 from engine.frontend.tracing import forbid
-from engine.graph.node import Node
+from engine.graph.node import Node, buffer_node
 from engine.graph.placing import placed
 from engine.graph.primitives import transfer
 from engine.runtime.device import Buffer

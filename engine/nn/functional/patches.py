@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from engine.base.errors import ShapeError
@@ -12,7 +12,7 @@ from engine.frontend.recorded import recorded
 from engine.frontend.tensor import Tensor
 from engine.graph.gradients import differentiate
 from engine.graph.node import tracking
-from engine.nn.functional.operands import Sizes, check_spatial, floating, per_dimension
+from engine.nn.functional.operands import Sizes, check_spatial, floating, named, per_dimension
 from engine.nn.functional.padding import pad
 
 
@@ -93,34 +93,18 @@ def _unpool(
     return blank.scatter(-1, indices.flatten(-rank), input.flatten(-rank)).unflatten(-1, sides)
 
 
-def max_unpool1d(
-    input: Tensor,
-    indices: Tensor,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
-    output_size: Sequence[int] | None = None,
-) -> Tensor:
-    return _unpool(1, input, indices, kernel_size, stride, padding, output_size)
+def _max_unpool(rank: int) -> Callable[..., Tensor]:
+    def max_unpool(
+        input: Tensor,
+        indices: Tensor,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Sizes = 0,
+        output_size: Sequence[int] | None = None,
+    ) -> Tensor:
+        return _unpool(rank, input, indices, kernel_size, stride, padding, output_size)
+
+    return named(f"max_unpool{rank}d", max_unpool)
 
 
-def max_unpool2d(
-    input: Tensor,
-    indices: Tensor,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
-    output_size: Sequence[int] | None = None,
-) -> Tensor:
-    return _unpool(2, input, indices, kernel_size, stride, padding, output_size)
-
-
-def max_unpool3d(
-    input: Tensor,
-    indices: Tensor,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
-    output_size: Sequence[int] | None = None,
-) -> Tensor:
-    return _unpool(3, input, indices, kernel_size, stride, padding, output_size)
+max_unpool1d, max_unpool2d, max_unpool3d = map(_max_unpool, (1, 2, 3))

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from engine.base.dtypes import Scalar
 from engine.base.opcodes import Op
 from engine.graph.flat import FlatGraph, Line
-from engine.graph.node import Node, Shape
+from engine.graph.node import Shape, placeholder
 from engine.passes.extents.axes import Analysis, Extent, analyse, varies
 from engine.passes.plans import Fixed
 
@@ -139,7 +139,7 @@ class _Example(NamedTuple):
 
 class _Family:
     def __init__(self, flat: FlatGraph) -> None:
-        blanks = [Node(Op.INPUT, (), None, x.shape, x.dtype, x.device) for x in flat.inputs]
+        blanks = [placeholder(x.shape, x.dtype, x.device) for x in flat.inputs]
         self.model = replace(flat, inputs=blanks)
         self.examples: list[_Example] = []
         self.form: _Form | None = None

@@ -10,9 +10,9 @@ import pytest
 
 import engine
 import engine.nn.functional as F
-from engine.frontend.realize import buffer_node
 from engine.graph.flat import FlatGraph, storage_of
 from engine.graph.grouped import by_rows, over_rows
+from engine.graph.node import buffer_node
 from engine.passes.options import Options
 from engine.passes.pipeline import compile_plan
 from engine.targets import registry
