@@ -11,6 +11,7 @@ import torch
 import transformers
 
 import zoo_torch
+from benchmarks.kernels import print_slowest_kernels
 from benchmarks.race import Contender, Options, disagreement, race
 from benchmarks.reference import TORCH_DTYPES
 from benchmarks.tables import duration, print_table, verdict
@@ -85,6 +86,9 @@ def torch_backend(options: Options) -> bool:
         errors.append(disagreement(*pair))
         times = [duration(x) for each in pair for x in (each.seconds, each.first_seconds)]
         rows.append([name, *times, f"{ratios[-1]:.2f}", verdict(errors[-1], TOLERANCE)])
+        print(*rows[-1], sep="  ", flush=True)
+        if options.model and options.kernels:
+            print_slowest_kernels(pair[0].run, options)
     print("\nA training step under torch.compile")
     print_table(
         ["", "zoo", "its first", "Inductor", "its first", "speed ratio", "difference"], rows

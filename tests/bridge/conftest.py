@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 import zoo_torch
 from zoo_torch import program
@@ -15,13 +16,21 @@ def _fresh(monkeypatch):
 
 
 @pytest.fixture
-def agree():
+def home(device):
+    """PyTorch's device for the tensors."""
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield device if device.startswith("cuda") else "cpu"
+
+
+@pytest.fixture
+def agree(device, home):
     """Holds a compiled model to its eager twin: in outputs, gradients and buffers."""
 
     def check(model, *batches, call=lambda model, batch: model(batch), tolerance=1e-4, **options):
-        twin = copy.deepcopy(model)
+        twin = copy.deepcopy(model.to(home))
+        options.setdefault("options", {"device": device})
         compiled = torch.compile(model, backend=zoo_torch.backend, **options)
-        for batch in batches:
+        for batch in tree_map_only(torch.Tensor, lambda x: x.to(home), batches):
             found = []
             for module, function in ((model, compiled), (twin, twin)):
                 module.zero_grad()

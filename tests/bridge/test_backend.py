@@ -72,20 +72,20 @@ def test_a_function(function, agree):
     assert zoo_torch.left_to_pytorch() == ["Tensor.mul_"] * (function is broken)
 
 
-def test_running_statistics_and_channels_last(agree):
+def test_running_statistics_and_channels_last(agree, home):
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(inplace=True))
-    x = torch.randn(2, 3, 6, 6).contiguous(memory_format=torch.channels_last)
+    x = torch.randn(2, 3, 6, 6, device=home).contiguous(memory_format=torch.channels_last)
     agree(model, x, x + 1)
     assert compiled(model)(x).stride() == model(x).stride()
 
 
 def test_autocast(agree):
     def call(model, x):
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(x.device.type, torch.bfloat16):
             return model(x)
 
     def function(m, x):
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast(x.device.type, enabled=False):
             y = m.first(x)
         return m.second(y)
 
@@ -111,8 +111,8 @@ def test_lengths_that_vary_soon_compile_nothing(agree, cold):
     assert (profile.compiled, profile.kernels > 0) == (0, True)
 
 
-def test_dropout_follows_the_seed_and_its_gradient_uses_its_mask():
-    dropout, x = compiled(nn.Dropout(0.5)), torch.ones(64, requires_grad=True)
+def test_dropout_follows_the_seed_and_its_gradient_uses_its_mask(home):
+    dropout, x = compiled(nn.Dropout(0.5)), torch.ones(64, device=home, requires_grad=True)
     results = [torch.manual_seed(seed) and dropout(x) for seed in (1, 1, 2)]
     assert results[0].equal(results[1]) and not results[0].equal(results[2])
     for _ in range(2):  # The second runs the forward pass again.
@@ -127,7 +127,8 @@ def test_an_output_with_no_gradient_gives_its_weights_none():
 
 def test_a_loss_in_pieces_does_not_wait_for_its_gradient(agree, monkeypatch, cold):
     monkeypatch.setitem(pieces.LIMITS, False, pieces.Limits(4096, 4, 4))
-    model = Function(lambda m, x: nn.functional.cross_entropy(m.first(x), torch.arange(32)))
+    model = Function(lambda m, x: nn.functional.cross_entropy(m.first(x), m.count))
+    model.count = torch.arange(32)
     model.first = nn.Linear(4, 64)
     agree(model, torch.randn(32, 4))
 
