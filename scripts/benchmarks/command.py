@@ -39,8 +39,8 @@ WORKLOADS = QUICK | {
         name: ("model_steps:model_step", name)
         for name in ("resnet18", "resnet50", "bert", "unet3d")
     },
-    **{name: ("outside:outside_step", name) for name in ("vit", "mobilenet", "lstm")},
-    "plain": ("plain:plain_loops",),
+    "outside": ("outside:compiled_steps",),
+    "plain": ("outside:plain_steps",),
     "backend": ("backend:torch_backend",),
     "lengths": ("long_loops:varied_lengths",),
     "growth": ("long_loops:memory_growth",),
@@ -85,7 +85,7 @@ def bench(
     epochs: Annotated[float | None, Option(help="For recipe and finetune.")] = None,
     model: Annotated[
         str | None,
-        Option(help="A model, a size such as 8b or Qwen3:8b, or for plain a row."),
+        Option(help="A model, a size such as 8b or Qwen3:8b, or a row of outside or plain."),
     ] = None,
     quantize: Annotated[str | None, Option(help="For those: int8, int4 or nf4.")] = None,
     llama_bench: Annotated[

@@ -1,6 +1,7 @@
-"""One training step of a model from outside the zoo, on a random batch, from the same weights."""
+"""Training steps of models from outside the zoo: one source, and the same weights."""
 
-from collections.abc import Callable
+import statistics
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
@@ -10,56 +11,56 @@ import numpy as np
 import torch
 
 import engine
-from benchmarks import outside_models
+from benchmarks import outside_models as published
+from benchmarks import varied_models as varied
 from benchmarks.kernels import print_slowest_kernels
-from benchmarks.model_steps import TOLERANCES
-from benchmarks.race import Contender, Options, race
+from benchmarks.race import Contender, Options, disagreement, race
 from benchmarks.reference import TORCH_DTYPES
-from benchmarks.steps import CHECKED_STEPS
-from benchmarks.tables import print_race
-from engine import optim
+from benchmarks.tables import duration, print_table, verdict
+from benchmarks.varied_models import CLASSES, ITEMS, TOKENS
+from zoo.config.values import choose
 from zoo.devices.hardware import DTYPES
 
-# Small rates, as in a run's first steps. Larger ones magnify rounding from step to step.
-ADAMW, SGD = ("AdamW", {"lr": 1e-4}), ("SGD", {"lr": 1e-4, "momentum": 0.9, "weight_decay": 4e-5})
+CHECKED_STEPS = 4
+TOLERANCE = 0.05  # The libraries draw different dropout masks.
+PICTURE = (3, 224, 224)
 
 
 @dataclass(frozen=True)
 class Work:
-    title: str
-    model: Callable[[ModuleType], Any]
-    inputs: np.ndarray
-    labels: np.ndarray
-    optimizer: tuple[str, dict[str, float]]
+    make: Callable[[ModuleType], Any]
+    rows: tuple[int, int]  # on a CPU and on a GPU
+    shape: tuple[int, ...]  # of a row
+    ids: int = 0  # how many there are, if it takes ids
+    labels_each_id: bool = False
+
+    def batch(self, options: Options) -> tuple[np.ndarray, np.ndarray]:
+        random, rows = np.random.default_rng(0), options.batch_size or self.rows[options.on_gpu]
+        shape = (rows, *self.shape)
+        if not self.ids:
+            return random.standard_normal(shape, np.float32), random.integers(0, CLASSES, rows)
+        ids = random.zipf(1.1, shape) % self.ids
+        return ids, random.integers(0, CLASSES, ids.size if self.labels_each_id else rows)
 
 
-def _images(rows: int, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    images = random.standard_normal((rows, 3, 224, 224), np.float32)
-    return images, random.integers(0, outside_models.CLASSES, rows)
-
-
-def _vit(options: Options, random: np.random.Generator) -> Work:
-    rows = options.batch_size or (128 if options.on_gpu else 8)
-    model = partial(outside_models.vision_transformer, width=384, heads=6, layers=12)
-    return Work(f"ViT-S/16 step, {rows} images of 224×224", model, *_images(rows, random), ADAMW)
-
-
-def _mobilenet(options: Options, random: np.random.Generator) -> Work:
-    rows = options.batch_size or (128 if options.on_gpu else 16)
-    title = f"MobileNetV2 step, {rows} images of 224×224"
-    return Work(title, outside_models.mobilenet, *_images(rows, random), SGD)
-
-
-def _lstm(options: Options, random: np.random.Generator) -> Work:
-    width, steps, rows = (1024, 128, 128) if options.on_gpu else (512, 64, 32)
-    rows, vocabulary = options.batch_size or rows, options.vocabulary or 10_000
-    tokens = random.integers(0, vocabulary, (steps + 1, rows))
-    title = f"LSTM step, 2 layers of {width}, {rows}×{steps} tokens of {vocabulary:,} kinds"
-    model = partial(outside_models.language_model, vocabulary=vocabulary, width=width)
-    return Work(title, model, tokens[:-1], tokens[1:].ravel(), ADAMW)
-
-
-_WORK = {"vit": _vit, "mobilenet": _mobilenet, "lstm": _lstm}
+VARIED = {
+    "encoder": Work(varied.encoder, (4, 32), (256,), TOKENS),
+    "recommender": Work(varied.recommender, (1024, 8192), (26,), ITEMS),
+    "windows": Work(varied.shifted_windows, (4, 64), PICTURE),
+    "depthwise": Work(varied.depthwise, (4, 64), PICTURE),
+    "decoder": Work(varied.decoder, (1, 4), (512,), TOKENS, True),
+    "unet": Work(varied.unet, (2, 32), (3, 64, 64)),
+    "sound": Work(varied.sound, (4, 32), (1, 16_000)),
+}
+OUTSIDE = VARIED | {
+    "vit": Work(published.vision_transformer, (4, 128), PICTURE),
+    "mobilenet": Work(published.mobilenet, (8, 128), PICTURE),
+    "resnext": Work(published.resnext, (4, 128), PICTURE),
+    "lstm": Work(published.lstm, (8, 128), (64,), TOKENS, True),
+    "translator": Work(published.translator, (4, 64), (128,), TOKENS, True),
+    "gpt": Work(published.gpt, (4, 64), (256,), TOKENS, True),
+}
+PLAIN = VARIED | {"tiny": Work(partial(varied.encoder, width=16, heads=2), (4, 4), (8,), TOKENS)}
 
 
 def _loss(library: ModuleType, model: Any, dtype: Any, inputs: Any, labels: Any) -> Any:
@@ -68,48 +69,66 @@ def _loss(library: ModuleType, model: Any, dtype: Any, inputs: Any, labels: Any)
 
 
 def _step(loss_of: Callable[..., Any], optimizer: Any, *batch: Any) -> Any:
+    optimizer.zero_grad()
     loss = loss_of(*batch)
     loss.backward()
     optimizer.step()
-    optimizer.zero_grad()
     return loss.detach()
 
 
-def _peer(work: Work, weights: dict[str, np.ndarray], options: Options, name: str) -> Contender:
-    """With autocast, channels last, tuned cuDNN and a fused optimizer."""
+def _contender(title: str, work: Work, weights: dict[str, Any], options: Options) -> Contender:
+    """PyTorch gets channels last, tuned cuDNN and a fused optimizer."""
+    ours = title.startswith("zoo")
+    library: Any = engine if ours else torch
+    device, dtypes = (options.device, DTYPES) if ours else (options.peer, TORCH_DTYPES)
+    model = work.make(library)
+    model.load_state_dict({key: library.tensor(value) for key, value in weights.items()})
+    model.to(device)
+    inputs, labels = (library.tensor(x, device=device) for x in work.batch(options))
+    if not ours and inputs.ndim == 4:
+        model.to(memory_format=torch.channels_last)
+        inputs = inputs.to(memory_format=torch.channels_last)
+    optimizer = library.optim.AdamW(model.parameters(), 1e-4, fused=True)
+    loss_of = partial(_loss, library, model, dtypes[options.dtype])
+    loss_of = torch.compile(loss_of, dynamic=False) if title == "compiled" else loss_of
+    step = partial(_step, loss_of, optimizer)
+    step = engine.jit(step) if title == "zoo jit" else step
+    return Contender(title if ours else f"torch {title}", lambda: step(inputs, labels).item())
+
+
+def _races(
+    table: dict[str, Work], titles: list[str], options: Options
+) -> Iterator[tuple[str, list[Contender]]]:
     torch.backends.cudnn.benchmark = True
-    layout = torch.channels_last if work.inputs.ndim == 4 else torch.preserve_format
-    model = work.model(torch)
-    model.load_state_dict({key: torch.tensor(value) for key, value in weights.items()})
-    model.to(options.peer, memory_format=layout)
-    kind, settings = work.optimizer
-    optimizer = getattr(torch.optim, kind)(model.parameters(), **settings, fused=True)
-    inputs, labels = (torch.tensor(x, device=options.peer) for x in (work.inputs, work.labels))
-    loss_of = partial(_loss, torch, model, TORCH_DTYPES[options.dtype])
-    loss_of = torch.compile(loss_of, dynamic=False) if name == "compiled" else loss_of
-    run = partial(_step, loss_of, optimizer, inputs.to(memory_format=layout), labels)
-    return Contender(f"torch {name}", run)
+    for name in [choose(options.model, table, "--model")] if options.model else table:
+        torch.manual_seed(0)
+        torch.compiler.reset()
+        weights = {key: x.numpy() for key, x in table[name].make(torch).state_dict().items()}
+        contenders = [_contender(title, table[name], weights, options) for title in titles]
+        race(contenders, options, CHECKED_STEPS)
+        if options.model and options.kernels:
+            print_slowest_kernels(contenders[0].run, options)
+        yield name, contenders
 
 
-def outside_step(name: str, options: Options) -> bool:
-    engine.manual_seed(0)
-    work = _WORK[name](options, np.random.default_rng(0))
-    model = work.model(engine).to(options.device)
-    kind, settings = work.optimizer
-    optimizer = getattr(optim, kind)(model.parameters(), **settings)
-    batch = [engine.tensor(x, device=options.device) for x in (work.inputs, work.labels)]
-    state = [x for each in optimizer.state.values() for x in each.values()]
-    engine.realize(*batch, *model.state_dict().values(), *state)
-    weights = {key: value.clone().numpy() for key, value in model.state_dict().items()}
-    loss_of = partial(_loss, engine, model, DTYPES[options.dtype])
-    step = engine.jit(lambda *batch: _step(loss_of, optimizer, *batch))
+def _compare(table: dict[str, Work], titles: list[str], options: Options) -> bool:
+    """The first contender is set against the fastest of PyTorch's."""
+    rows, ratios, errors = [], [], []
+    for name, contenders in _races(table, titles, options):
+        ours, peers = contenders[0], [x for x in contenders if x.name.startswith("torch")]
+        ratios.append(min(peer.seconds for peer in peers) / ours.seconds)
+        errors.append(max(disagreement(ours, other) for other in contenders))
+        times = [duration(each.seconds) for each in contenders]
+        rows.append([name, *times, f"{ratios[-1]:.2f}", verdict(errors[-1], TOLERANCE)])
+    print(f"\nA step that reads its loss; the losses of {CHECKED_STEPS} steps are compared")
+    print_table(["", *titles, "speed ratio", "difference"], rows)
+    print(f"  geometric mean {statistics.geometric_mean(ratios):.2f}")
+    return max(errors) <= TOLERANCE
 
-    peers = ["eager", *(["compiled"] if options.compiled else [])]
-    contenders = [Contender("zoo", partial(step, *batch))]
-    contenders += [_peer(work, weights, options, peer) for peer in peers]
-    race(contenders, options, CHECKED_STEPS)
-    title = f"{work.title}; the losses of {CHECKED_STEPS} steps are compared"
-    agree = print_race(title, contenders, TOLERANCES[options.dtype])
-    if options.kernels:
-        print_slowest_kernels(contenders[0].run, options)
-    return agree
+
+def plain_steps(options: Options) -> bool:
+    return _compare(PLAIN, ["zoo", "zoo jit", "eager"], options)
+
+
+def compiled_steps(options: Options) -> bool:
+    return _compare(OUTSIDE, ["zoo jit", "eager", *["compiled"] * options.compiled], options)

@@ -56,7 +56,7 @@ def shifted_windows(torch: ModuleType, width: int = 96, heads: int = 3, size: in
             self.shift, self.norm = shift, nn.LayerNorm(width)
             self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
             self.bias = nn.Parameter(torch.zeros(heads, cells, cells))
-            self.mlp = _mlp(nn, width)
+            self.mlp = mlp(nn, width)
 
         def forward(self, x):
             batch, count = len(x), x.shape[1] // size
@@ -82,7 +82,7 @@ def depthwise(torch: ModuleType, width: int = 96) -> Any:
         def __init__(self):
             super().__init__()
             self.filter = nn.Conv2d(width, width, 7, padding=3, groups=width)
-            self.mlp, self.scale = _mlp(nn, width), nn.Parameter(torch.full((width,), 0.1))
+            self.mlp, self.scale = mlp(nn, width), nn.Parameter(torch.full((width,), 0.1))
 
         def forward(self, x):
             y = self.filter(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
@@ -180,7 +180,7 @@ def sound(torch: ModuleType, width: int = 128) -> Any:
     return nn.Sequential(*layers, nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(width, CLASSES))
 
 
-def _mlp(nn: ModuleType, width: int) -> Any:
+def mlp(nn: ModuleType, width: int) -> Any:
     return nn.Sequential(
         nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
     )
