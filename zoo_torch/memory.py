@@ -9,9 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from engine.runtime.device import Borrowed, Device, Memory
-
-_ALIGNMENT = 64  # bytes, which PyTorch's own blocks have on every device
+from engine.runtime.device import BORROWED_ALIGNMENT, Borrowed, Device, Memory
 
 
 def order_of(strides: Sequence[int]) -> tuple[int, ...]:
@@ -28,7 +26,7 @@ class Shared:
     def of(self, tensor: torch.Tensor) -> Memory:
         if tensor.device != self.home or not tensor.is_contiguous():
             tensor = tensor.to(self.home).contiguous()
-        if tensor.data_ptr() % _ALIGNMENT:
+        if tensor.data_ptr() % BORROWED_ALIGNMENT:
             tensor = tensor.clone()
         return self.device.borrow(tensor.data_ptr(), tensor.nbytes, tensor)
 

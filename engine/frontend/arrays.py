@@ -53,11 +53,14 @@ class ArrayLink(Link):
             owner = owner.base
         return True
 
+    def as_array(self) -> NDArray[Any]:
+        return self.array
+
     def can_wait(self, cell: Cell) -> bool:
         return self.array.nbytes > _PIECE_BYTES and _is_plain(cell)
 
     def read_part(self, view: Cell) -> Node | None:
-        part = _part(self.array, view._path) if self.can_wait(view) else None
+        part = part_of(self.array, view._path) if self.can_wait(view) else None
         if part is None or part.size >= self.array.size:
             return None
         last = view._value
@@ -70,7 +73,7 @@ class ArrayLink(Link):
             return False
         if self.array.nbytes <= _PIECE_BYTES and not self.is_needed():
             return False
-        part = _part(self.array, view._path)
+        part = part_of(self.array, view._path)
         if part is None or not part.flags.writeable:
             return False
         _store(node, part)
@@ -88,12 +91,12 @@ def array_of(cell: Cell) -> NDArray[Any]:
     """An alias of a CPU tensor."""
     forbid("reading a tensor's values", "return the tensor and read it outside")
     root, path = cell._storage()
-    if not isinstance(root._link, ArrayLink):
+    if (array := root._link.as_array() if root._link else None) is None:
         array = to_storage(node := root._node)
         if root._strides is not None:
             array = _laid_out(array, root._strides)
         root._link = ArrayLink(array, _computed(node))
-    part = _part(root._link.array, path)
+    part = part_of(array, path)
     if part is None:  # a view that no strides describe, which PyTorch refuses to make
         part = to_storage(cell._node)
         part.flags.writeable = False
@@ -108,7 +111,7 @@ def rows_of(cell: Cell, dim: int, index: Node, wrap: bool = False) -> tuple[Node
     link, size = cell._whole._link, cell._shape[dim]
     if not isinstance(link, ArrayLink) or not link.can_wait(cell) or not 0 < index.numel < size:
         return cell._node, index
-    array = _part(link.array, cell._path)
+    array = part_of(link.array, cell._path)
     if array is None or index.device != "cpu" or index.dtype not in (int32, int64):
         return cell._node, index
     rows = to_storage(index).reshape(-1)
@@ -121,11 +124,11 @@ def rows_of(cell: Cell, dim: int, index: Node, wrap: bool = False) -> tuple[Node
 
 def overlaps_another(cell: Cell, others: Sequence[Cell]) -> bool:
     """Whether it shares an array's memory with one of them by a different link."""
-    if not isinstance(own := cell._storage()[0]._link, ArrayLink):
+    if not (own := cell._storage()[0]._link) or (array := own.as_array()) is None:
         return False
     links = (other._storage()[0]._link for other in others)
-    arrays = (x.array for x in links if isinstance(x, ArrayLink) and x is not own)
-    return any(np.shares_memory(own.array, array) for array in arrays)
+    arrays = (x.as_array() for x in links if x and x is not own)
+    return any(x is not None and np.shares_memory(array, x) for x in arrays)
 
 
 def _is_plain(cell: Cell) -> bool:
@@ -134,7 +137,7 @@ def _is_plain(cell: Cell) -> bool:
     return not state.tracer and (not root._value.requires_grad or Detach() in cell._path)
 
 
-def _part(array: NDArray[Any], path: Sequence[Step]) -> NDArray[Any] | None:
+def part_of(array: NDArray[Any], path: Sequence[Step]) -> NDArray[Any] | None:
     part = array.view()
     for step in path:
         if (found := step.of_array(part)) is None:

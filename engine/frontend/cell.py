@@ -13,10 +13,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
+from numpy.typing import NDArray
+
 from engine.base.dtypes import DType, bool_
 from engine.base.errors import GradientError, ShapeError
 from engine.base.opcodes import Op
-from engine.frontend import backlog, faults, pending, saved
+from engine.frontend import backlog, faults, lent, pending, saved
 from engine.frontend.realize import realize, work_off
 from engine.frontend.tracing import forbid, guard, state
 from engine.frontend.views import Detach, Step, dense_strides
@@ -58,6 +60,10 @@ class Link(ABC):
     @abstractmethod
     def is_needed(self) -> bool:
         """Whether anybody else can still reach the memory."""
+
+    def as_array(self) -> NDArray[Any] | None:
+        """The memory, if it is another library's too."""
+        return None
 
     def can_wait(self, cell: Cell) -> bool:
         """Whether the root, or a view of it, is better left unread until its values are needed."""
@@ -123,7 +129,9 @@ class Cell:
         if Cell in cls.__bases__:
             Cell._tensor_type = cls
 
-    def _start(self, node: Node) -> None:
+    def _start(self, node: Node, is_view: bool = False) -> None:
+        if lent.blocks and not (is_view or state.tracer):
+            node = lent.apart(node)
         self._root = self._strides = self._read_from = self._views = self._gradient = None
         self._path, self._link, self._hooks = (), None, None
         tracer = state.tracer
@@ -228,7 +236,7 @@ class Cell:
         if node is self._value and node.requires_grad:  # a view that changes nothing
             node = distinct(node)
         holder = node.holder
-        view._start(node)
+        view._start(node, is_view=strides is not None)
         if strides is not None:
             node.holder = holder  # a view is cheap to read again, so it keeps nothing in memory
             view._path, view._strides = self._path + steps, strides
@@ -291,6 +299,8 @@ class Cell:
         for step, base in reversed(list(zip(self._path, bases, strict=False))):
             node = step.write(base, node)
         node = placed(node, placement_of(old))
+        if lent.blocks and not state.tracer:
+            node = lent.apart(node)
         if root._is_outside:
             node = faults.guarded(old if tracked else old.detach(), node)
         if root._link and not root._is_outside:
@@ -337,6 +347,8 @@ class Cell:
         is_leaf = self._outline.op is Op.LEAF and node.dtype.is_floating_point
         if self._is_outside:
             node = faults.guarded(self._node, node)
+        elif lent.blocks and not state.tracer:
+            node = lent.apart(node)
         self._leave_views()
         self._root, self._path, self._strides, self._read_from = None, (), None, None
         self._link = self._link if self._is_outside else None
@@ -395,6 +407,9 @@ class Cell:
     def _drop_history(self) -> None:
         """Of a root that only detached views reach. They keep no earlier reading of it."""
         self._bind(detached(self._value))
+        self._reread_views()
+
+    def _reread_views(self) -> None:
         for view in list((self._views or {}).values()):
             if view._root is self:
                 view._value = view._node

@@ -24,7 +24,7 @@ from engine.frontend.tuning import tune_job
 from engine.frontend.views import Step
 from engine.graph.flat import storage_of
 from engine.graph.node import Node, buffer_node, is_at_hand, tracking
-from engine.runtime.device import Buffer
+from engine.runtime.device import Borrowed, Buffer
 
 _MEMORY = attrgetter("memory")
 
@@ -70,7 +70,7 @@ class Replay:
         kept = [(stand_in, place.find(arguments)) for stand_in, place in recording.kept]
         given = {n: place.find(arguments) for n, place in recording.given_gradients.items()}
         inputs = self._inputs.buffers(arguments, written)
-        values = {node: inputs.pop() for node in reversed(self._passed_on)}
+        values = {node: _own(inputs.pop()) for node in reversed(self._passed_on)}
         if job and self._is_untuned:
             tune_job(job, list(map(_MEMORY, inputs)))
             self._is_untuned = False
@@ -141,11 +141,15 @@ class Replay:
             else:
                 reused[source] = position
                 memory = inputs[source].memory
-                if id(memory) in taken:  # two tensors with one value
+                if id(memory) in taken or isinstance(memory, Borrowed):  # another has it too
                     memory = memory.copy()
                 taken.add(id(memory))
             values[self._outputs[position]] = Buffer(memory)
         return reused
+
+
+def _own(buffer: Buffer) -> Buffer:
+    return Buffer(buffer.memory.copy()) if isinstance(buffer.memory, Borrowed) else buffer
 
 
 def _found(alias: Alias, tensors: Sequence[Any], indices: dict[Node, Node]) -> Any:

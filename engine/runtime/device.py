@@ -24,6 +24,7 @@ from engine.runtime.plan import ALIGNMENT, Plan
 if TYPE_CHECKING:
     from engine.runtime.group.link import Link
 
+BORROWED_ALIGNMENT = 64  # bytes, that kernels take for granted of any block
 _POOL_FLOOR = 64 << 20  # bytes that the pool may keep even when little is in use
 
 
@@ -48,7 +49,7 @@ class Memory:
 class Borrowed(Memory):
     """Another library's block, which lasts as long as its `owner`."""
 
-    __slots__ = ("owner",)
+    __slots__ = ("__weakref__", "owner")
 
     def __init__(self, device: Device, handle: Any, nbytes: int, owner: Any) -> None:
         super().__init__(device, handle, nbytes)
@@ -98,6 +99,7 @@ class Device(ABC):
     """Work on a device happens in the order in which it is asked for."""
 
     is_host = False  # whether its memory is the process's own, and a plan is done when `run` is
+    stream: int | None = None  # as other libraries know the queue of its work
 
     def __init__(self, name: str, target: Target) -> None:
         self.name, self.target = name, target
@@ -153,6 +155,10 @@ class Device(ABC):
     def borrow(self, address: int, nbytes: int, owner: Any) -> Borrowed:
         """Another library's memory on this device, where a handle is an address."""
         return Borrowed(self, address, nbytes, owner)
+
+    def address_of(self, memory: Memory) -> int:
+        """For another library, on a device that can `borrow`."""
+        return int(memory.handle)
 
     def wait_for(self, stream: int) -> None:  # noqa: B027 (most have no streams)
         """Later work here waits for what another library has queued on its stream."""

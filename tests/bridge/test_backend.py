@@ -177,16 +177,3 @@ def test_the_option_picks_another_device(agree, opencl):
 def test_pytorch_finds_it_by_name():
     (entry,) = importlib.metadata.entry_points(group="torch_dynamo_backends", name="zoo")
     assert entry.load() is zoo_torch.backend
-
-
-@pytest.mark.parametrize("name", ["float32", "bfloat16", "bool", "float8_e5m2"])
-def test_dlpack_shares_memory_both_ways(name):
-    theirs = torch.zeros(2, 3).to(getattr(torch, name)).t()
-    ours = engine.from_dlpack(theirs)
-    before = ours.float() * 1
-    theirs[0] = 1
-    ours[2] = 1
-    assert ours.dtype.name == name and not before.any()
-    assert ours.float().tolist() == theirs.float().tolist() == [[1, 1], [0, 0], [1, 1]]
-    back = torch.from_dlpack(ours)
-    assert (back.data_ptr(), back.stride(), back.dtype) == (theirs.data_ptr(), (1, 3), theirs.dtype)

@@ -114,6 +114,9 @@ class CpuDevice(Device):
     def borrow(self, address: int, nbytes: int, owner: Any) -> Borrowed:
         return Borrowed(self, SimpleNamespace(address=address), nbytes, owner)
 
+    def address_of(self, memory: Memory) -> int:
+        return int(memory.handle.address)
+
     def join_group(self, count: int) -> None:
         use_own_pool(max(settings.threads() // count, 1))
 

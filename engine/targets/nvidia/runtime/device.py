@@ -60,6 +60,7 @@ class CudaDevice(Device):
         )
         super().__init__(name, target_of(capability, cores, shared_bytes))
         self.context = Context(driver, card)
+        self.stream = self.context.stream
         self._peers: set[int] = set()  # the contexts that this one has asked to reach
         self._modules = Modules(self.context, self._card_name, shared_bytes)
         with self.context:

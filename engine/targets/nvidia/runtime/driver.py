@@ -161,7 +161,8 @@ class Context:
         self.driver = driver
         self.handle = driver.create("cuDevicePrimaryCtxRetain", card)
         with self:
-            self.stream = driver.create("cuStreamCreate", 1)  # independent of the default stream
+            # It keeps in order with the default stream, where others write what DLPack shares.
+            self.stream = driver.create("cuStreamCreate", 0)
 
     def __enter__(self) -> Driver:
         self.driver.call("cuCtxPushCurrent_v2", self.handle)
