@@ -11,6 +11,7 @@ from zoo.models.decoders import (
     granite,
     llama,
     mistral,
+    nanochat,
     olmo2,
     phi3,
     qwen,
@@ -70,6 +71,7 @@ FAMILIES: dict[str, Family] = {
         olmo2.OLMO_2,
         granite.GRANITE,
         gpt_oss.GPT_OSS,
+        nanochat.NANOCHAT,
         # Encoders
         bert.FAMILY,
         distilbert.FAMILY,

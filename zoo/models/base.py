@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, ClassVar, Self
 
 import engine
@@ -68,7 +69,10 @@ class Model(nn.Module):
 
     @property
     def _vector(self) -> Tensor:
-        return next(each for each in self.parameters() if each.ndim == 1)
+        """A model with none has its first matrix, the embedding, as it computes."""
+        tensors = chain(self.parameters(), self.buffers())
+        vectors = (each for each in tensors if each.ndim == 1 and each.is_floating_point())
+        return next(chain(vectors, self.parameters()))
 
     def example(self, length: int) -> tuple[Tensor | None, ...]:
         """The arguments for one example, for estimates. `length` is a text's, in tokens."""

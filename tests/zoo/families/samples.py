@@ -120,6 +120,7 @@ SAMPLES = {
             "rope_parameters": rope("yarn", factor=16.0, truncate=False, **ORIGINAL),
         },
     ),
+    "NanoChat": ("nanochat", {"final_logit_softcapping": 3.0, "rope_parameters": rope()}),
 }
 
 

@@ -14,9 +14,11 @@ from tests.zoo.families import llama_cpp, samples
 from tests.zoo.families.samples import ORIGINAL, SAMPLES, SCALINGS, each, logits_of, rope
 from tests.zoo.language.gguf_files import TEXTS
 from zoo.gguf.splitters import SPLITTERS
+from zoo.models import FAMILIES
 from zoo.quantize.models import packed_matrices
 
 TEXT = "The quick brown fox jumps over the lazy dog, twice or more."
+KNOWN = [name for name in SAMPLES if FAMILIES[name.split()[0]].gguf]
 # Without what llama.cpp has no place for, or does not follow.
 HELD = {
     "GPT2": {"n_inner": 64},
@@ -45,20 +47,20 @@ def our_logits(path):
         return zoo.load(path)(engine.tensor([list(TEXT.encode())])).numpy()
 
 
-@pytest.mark.parametrize("name", each(SAMPLES, ["Gemma3"]))
+@pytest.mark.parametrize("name", each(KNOWN, ["Gemma3"]))
 def test_a_file_reads_back_as_the_model(exported):
     wanted = logits_of(exported, [list(TEXT.encode())])
     np.testing.assert_allclose(our_logits("m.gguf"), wanted, atol=2e-4)
 
 
-@pytest.mark.parametrize("name", each(SAMPLES, ["Gemma3", "Mixtral"]))
+@pytest.mark.parametrize("name", each(KNOWN, ["Gemma3", "Mixtral"]))
 def test_llama_cpp_computes_what_transformers_does(exported):
     """It looks GELU up in a table of float16."""
     wanted = logits_of(exported, [list(TEXT.encode())])[0, -1]
     np.testing.assert_allclose(llama_cpp.last_logits("m.gguf", TEXT), wanted, rtol=0.01, atol=0.01)
 
 
-@pytest.mark.parametrize("name", each(SAMPLES))
+@pytest.mark.parametrize("name", each(KNOWN))
 def test_what_llama_cpp_has_quantized_loads(exported, name):
     llama_cpp.run(
         "llama-quantize", "m.gguf", "q.gguf", "MXFP4_MOE" if name == "GptOss" else "Q8_0", 1
@@ -83,6 +85,11 @@ def test_what_llama_cpp_would_compute_otherwise_is_refused(name, changes, phrase
     samples.save(samples.configure(name, **changes), tmp_path / "model")
     assert invoke("export", "model", "--out", "m.gguf").refused("no place", phrase)
     assert not (tmp_path / "m.gguf").exists()
+
+
+def test_a_family_that_llama_cpp_lacks_is_refused():
+    samples.save(samples.configure("NanoChat"), "model")
+    assert invoke("export", "model", "--out", "m.gguf").refused("NanoChat", "a folder")
 
 
 @pytest.mark.parametrize("kind", each(["linear", "llama3", "longrope", "proportional"]))

@@ -21,6 +21,7 @@ from zoo.models.decoders.rotary import (
 from zoo.models.decoders.transformer import (
     OffsetRMSNorm,
     Transformer,
+    capped,
 )
 from zoo.models.decoders.transformer_config import (
     FULL,
@@ -166,8 +167,7 @@ class Gemma(Transformer):
         return scaled_by_root(self.embedding(tokens), self.config.width)
 
     def logits(self, features: Tensor) -> Tensor:
-        logits, cap = self.head(features), self.config.logit_cap
-        return (cap * (logits.float() / cap).tanh()).to(logits.dtype) if cap else logits
+        return capped(self.head(features), self.config.logit_cap)
 
 
 _KEYS = {"window": (WINDOW, int), "logit_cap": ("final_logit_softcapping", float)}

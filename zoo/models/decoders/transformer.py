@@ -19,6 +19,10 @@ from zoo.models.decoders.transformer_config import Layout, TransformerConfig
 MakeNorm = Callable[[int], nn.Module]  # for features of this width
 
 
+def capped(logits: Tensor, cap: float | None) -> Tensor:
+    return (cap * (logits.float() / cap).tanh()).to(logits.dtype) if cap else logits
+
+
 class OffsetRMSNorm(nn.Module):
     """Its gain is 1 + weight, so that weight decay draws the gain to 1."""
 
@@ -153,7 +157,10 @@ class Transformer(LanguageModel):
         self.head = nn.Linear(config.width, config.vocabulary, bias=False)
         if config.tied:
             self.head.weight = self.embedding.weight
-        initialize(self, config.layers)
+        self.initialize()
+
+    def initialize(self) -> None:
+        initialize(self, self.config.layers)
 
     def make_norm(self, width: int) -> nn.Module:
         return nn.RMSNorm(width, self.config.norm_epsilon)
