@@ -47,6 +47,8 @@ WORKLOADS = QUICK | {
     "ranks": ("ranks:two_ranks",),
     "loader": ("loader:image_loader",),
     "finetune": ("fine_tuning:fine_tune",),
+    "speedrun": ("speedrun:speedrun",),
+    **{name: (f"policy_steps:{name}_step",) for name in ("dpo", "grpo")},
     "decode": ("decode:decode",),
     "serve": ("serving:serve",),
     "soak": ("serving_soak:soak",),

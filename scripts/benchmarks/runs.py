@@ -1,0 +1,44 @@
+"""A recipe's training loop, for the workloads that drive it themselves."""
+
+import gc
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import engine
+from benchmarks.race import Options
+from zoo.config.code import Code, name_of
+from zoo.config.overrides import Overrides
+from zoo.train.launch import plan
+from zoo.train.loop import Loop
+from zoo.train.run import prepare
+
+
+@contextmanager
+def begun(
+    recipe: str, settings: Mapping[str, Any], options: Options, *rewards: Callable[..., Any]
+) -> Iterator[Loop]:
+    """With its weights in place, which are given back at the end. It writes no run folder."""
+    flags = {"train.device": options.device, "train.dtype": options.dtype, **settings}
+    flags |= {"task.reward": list(map(name_of, rewards))} if rewards else {}
+    overrides = Overrides(flags=flags, code=Code(given=rewards))
+    loop = prepare(plan(recipe, None, overrides, resume=False).config)[0]
+    loop.start()
+    yield loop
+    vars(loop).clear()
+    gc.collect()
+    engine.empty_cache(options.device)
+
+
+def finish(loop: Loop) -> float:
+    """Takes the steps that are left, and returns their seconds."""
+    began = time.perf_counter()
+    while not loop.is_over:
+        loop.advance()
+    engine.synchronize(loop.placement.device)
+    return time.perf_counter() - began
+
+
+def scores(loop: Loop) -> dict[str, float]:
+    return loop.validation.evaluate(final=False).metrics

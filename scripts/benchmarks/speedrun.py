@@ -1,0 +1,80 @@
+"""Trains `gpt2` for a time, and `speedrun` for a third of it, on the same tokens."""
+
+import json
+import random
+import sysconfig
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers, trainers
+
+from benchmarks.race import Contender, Options, race
+from benchmarks.runs import begun, finish, scores
+from benchmarks.tables import duration, print_table
+from zoo.errors import ZooError
+from zoo.quantize.models import count_weights
+from zoo.tokenizer import Tokenizer
+
+END = "<|endoftext|>"
+SECONDS = 120  # Of gpt2.
+LONGEST_FILE = 200_000  # Longer ones are mostly tables.
+# On the CPU and on a GPU: the models' size, the text's bytes and the vocabulary.
+SIZES = (("tiny", 8_000_000, 512), ("124m", 128_000_000, 32_768))
+# gpt2's own batch and rate at 124m are for a run of hours.
+TUNED = {"gpt2": {"train.batch_size": 16, "train.accumulate": 1, "optimizer.all.lr": 1e-3}}
+
+
+def speedrun(options: Options) -> bool:
+    """Whether speedrun ends at a loss that is no higher."""
+    size, text_bytes, vocabulary = SIZES[options.on_gpu]
+    rows, losses, seconds = [], [], SECONDS
+    with tempfile.TemporaryDirectory() as scratch:
+        shared = write_text(Path(scratch), text_bytes, vocabulary) | {"model.size": size}
+        for recipe in ("gpt2", "speedrun"):
+            settings = shared | (TUNED.get(recipe, {}) if options.on_gpu else {})
+            with begun(recipe, settings | {"train.steps": 10_000}, options) as loop:
+                race([step := Contender("zoo", loop.advance)], options)
+            steps = options.steps if options.steps and not rows else int(seconds / step.seconds)
+            with begun(recipe, settings | {"train.steps": steps}, options) as loop:
+                loop.advance().item()  # It traces the step.
+                taken = finish(loop) + step.seconds
+                losses.append(scores(loop)["val_loss"])
+                tokens = steps * loop.config.train.examples_per_step * loop.config.data.context
+                counts = (f"{x:,}" for x in (count_weights(loop.model), steps, tokens))
+            times = map(duration, (step.seconds, taken))
+            rows.append([recipe, *counts, *times, f"{losses[-1]:.4f}"])
+            seconds = steps * step.seconds / 3
+    print(f"\n{text_bytes / 1e6:,.0f} MB of Python, in a learned vocabulary of {vocabulary:,}")
+    print_table(["", "weights", "steps", "tokens", "a step", "in all", "validation loss"], rows)
+    return losses[1] <= losses[0]
+
+
+def write_text(folder: Path, size: int, vocabulary: int) -> dict[str, Any]:
+    """Installed Python source in a random order, and a tokenizer learned from its first tenth.
+
+    Returns the settings that name them.
+    """
+    paths = sorted(Path(sysconfig.get_path("purelib")).rglob("*.py"))
+    random.Random(0).shuffle(paths)
+    texts, total = dict[str, None](), 0
+    for path in paths:
+        text = path.read_text("utf-8", "ignore")
+        if text.strip() and len(text) < LONGEST_FILE and text not in texts:
+            texts[text], total = None, total + len(text)
+        if total >= size:
+            break
+    else:
+        raise ZooError(f"this Python has {total:,} bytes of packages, and {size:,} are needed.")
+    with (folder / "text.jsonl").open("w") as file:
+        file.writelines(json.dumps({"text": text}) + "\n" for text in texts)
+    learner = tokenizers.Tokenizer(models.BPE())
+    learner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    learner.decoder = decoders.ByteLevel()
+    given = {"special_tokens": [END], "initial_alphabet": pre_tokenizers.ByteLevel.alphabet()}
+    trainer = trainers.BpeTrainer(vocab_size=vocabulary, show_progress=False, **given)
+    learner.train_from_iterator(list(texts)[: len(texts) // 10], trainer)
+    (folder / "tokenizer").mkdir()
+    Tokenizer(learner.to_str(), {"eos_token": END}).save(folder / "tokenizer")
+    return {"data.path": str(folder / "text.jsonl"), "data.tokenizer": str(folder / "tokenizer")}
