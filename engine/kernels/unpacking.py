@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from engine.base.dtypes import float32, uint32
+from engine.base.dtypes import float16, float32, uint8, uint16, uint32
 from engine.base.expr import ceil_div
 from engine.base.quantized import PANEL, STEP, BlockFormat, panel_words, sections
 from engine.graph.movement import permute, take
@@ -18,6 +18,20 @@ from engine.kernels.routine import Formula, Launcher, Routine
 
 _MANTISSA = 23  # bits of a float32
 _LINE = 16  # words
+FLOAT8_GAIN = 256.0  # what `float8_pairs` lack
+
+
+def as_float32(stored: Value) -> Value:
+    """Floats as they lie in memory, where bytes are float8_e4m3fn."""
+    if stored.dtype is not uint8:
+        return stored.cast(float32)
+    bits = stored.cast(uint16)
+    return ((bits & 0x80) << 8 | (bits & 0x7F) << 7).bitcast(float16).cast(float32) * FLOAT8_GAIN
+
+
+def float8_pairs(word: Value) -> list[Value]:
+    """Four float8_e4m3fn as two pairs of float16, the even bytes and the odd. Only bits move."""
+    return [x & 0x80008000 | x >> 1 & 0x3F803F80 for x in (word << 8, word)]
 
 
 class Group(NamedTuple):

@@ -27,6 +27,8 @@ def on_bytes(like: Node, dtypes: Sequence[DType]) -> Node:
 
     if op is Op.CONST:
         return const(int(encode(arg, dtype)), shape, uint8, like.device)
+    if op is Op.BITCAST and like.sources[0].dtype is carrier(dtype):
+        return like.sources[0]
     if op in _ON_BYTES or (op is Op.RESULT and like.sources[0].op is Op.COLLECTIVE):
         return made(like.sources, carrier(dtype))
     wide = float32 if op in ELEMENTWISE else bfloat16  # which holds each of them exactly

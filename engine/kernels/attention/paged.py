@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from engine.base.dtypes import float32, int32
+from engine.base.dtypes import DType, float32, int32
 from engine.base.opcodes import Op
 from engine.graph.attention import Results, Scores, across, with_sinks
 from engine.graph.movement import expand, permute, reshape
@@ -119,16 +119,28 @@ class Split(Protocol):
 
 def attend_in_parts(problem: Paged, split: Split, launcher: Launcher) -> Node:
     query = permute(problem.query, HEADS_SECOND).cast(float32) * problem.scores.scale
-    rows = (*query.shape[:3], split.parts)
-    shapes = (rows, float32), (rows, float32), ((*rows, problem.features), float32)
-    name = f"paged_attention {math.prod(query.shape[:2])}"
-    routine = Routine(name, shapes, 0, lambda k, operands, out, _: split.emit(k, operands, out))
+    name, kinds = (
+        f"paged_attention {math.prod(query.shape[:2])}",
+        kinds_of_parts(query.shape, split.parts),
+    )
+    routine = Routine(name, kinds, 0, lambda k, operands, out, _: split.emit(k, operands, out))
     pieces = launcher.launch(routine, (query, problem.pages, problem.table, problem.counts))
-    join = functools.partial(_join, query.shape, split.parts)
-    results = ((query.shape, problem.query.dtype),)
-    pieces += [problem.sinks] if problem.sinks else []
-    (output,) = launcher.launch(Routine(f"join {split.parts}", results, 0, join), pieces)
-    return permute(output, HEADS_SECOND)
+    return permute(join_parts(problem, pieces, launcher), HEADS_SECOND)
+
+
+def kinds_of_parts(query: Shape, parts: int) -> tuple[tuple[Shape, DType], ...]:
+    """Of a `Split`'s results."""
+    rows = (*query[:3], parts)
+    return (rows, float32), (rows, float32), ((*rows, query[3]), float32)
+
+
+def join_parts(problem: Paged, pieces: Sequence[Node], launcher: Launcher) -> Node:
+    """[batch, queries, heads, features]"""
+    *rows, parts, features = pieces[2].shape
+    shape, operands = (*rows, features), [*pieces, *filter(None, [problem.sinks])]
+    join = functools.partial(_join, shape, parts)
+    routine = Routine(f"join {parts}", ((shape, problem.query.dtype),), 0, join)
+    return launcher.launch(routine, operands)[0]
 
 
 def _join(
@@ -162,7 +174,7 @@ def joined(
     """The pieces of one softmax from those in a range of places, for a vector of features."""
     peaks, totals, vectors = pieces
     peak, total = (k.variable(k.const(x, float32)) for x in (-math.inf, 0))
-    sums, unroll = k.variable(k.const(0, float32, lanes)), 8 if k.target.simt else 1
+    sums, unroll = k.variable(k.const(0, float32, lanes)), MOST_PARTS if k.target.simt else 1
     with k.loop(*places, unroll) as at:
         peak.set(k.maximum(peak.get(), k.load(peaks, at)))
     shift = k.where(peak.get().eq(-math.inf), 0, peak.get())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from engine.base.dtypes import float32
+from engine.base.dtypes import float16, float32, uint8, uint16
 from engine.base.expr import ceil_div
 from engine.base.opcodes import Op
 from engine.graph import attention
@@ -17,8 +17,10 @@ from engine.ir.functions import approximate
 from engine.ir.launch import block_size
 from engine.ir.program import Array, Value, Variable
 from engine.ir.target import Target
+from engine.kernels.attention import paged_products
 from engine.kernels.attention.paged import MOST_PARTS, Paged, attend_in_parts, joined
 from engine.kernels.routine import Launcher
+from engine.kernels.unpacking import FLOAT8_GAIN, as_float32
 
 _THREADS = 128
 _MOST_HEADS = 4  # of a group, that share one read of the keys and values
@@ -80,7 +82,7 @@ class _Decoding:
         features, lanes = self.problem.features, self.lanes
         dots = [k.variable(k.const(0, float32)) for _ in range(self.heads)]
         with k.loop(0, features, lanes, unroll=16 if self.heads == 1 else 8) as column:
-            key = k.load(pages, start + column, lanes, lanes).cast(float32)
+            key = as_float32(k.load(pages, start + column, lanes, lanes))
             for member, dot in enumerate(dots):
                 x = k.load(query, (first_head + member) * features + column, lanes, lanes)
                 for lane in range(lanes):
@@ -111,7 +113,7 @@ class _Decoding:
                 score = k.load(scores, member * self.threads + key)
                 weight = approximate.apply(Op.EXP, score - shift)
                 total.set(total.get() + weight)
-                sums.set(k.fma(weight, value.cast(float32), sums.get()))
+                sums.set(k.fma(weight, as_float32(value), sums.get()))
 
     def _finish(
         self,
@@ -140,6 +142,10 @@ class _Decoding:
 
 
 def attend(problem: Paged, launcher: Launcher, target: Target) -> Node:
+    kinds = problem.query.dtype, problem.pages.dtype, problem.features
+    instruction = paged_products.instruction_for(target, *kinds)
+    if instruction and problem.query.shape[2] <= paged_products.MOST_QUERIES:
+        return paged_products.attend(problem, instruction, launcher, target)
     if not problem.has_few_queries:
         return _prefill(problem)
     return attend_in_parts(problem, _Decoding(problem, target), launcher)
@@ -152,7 +158,11 @@ def _prefill(problem: Paged) -> Node:
     pages = reshape(problem.table, (batch, 1, 1, width, 1, 1))
     pages = expand(pages, (batch, heads, 2, width, page, features))
     shape = batch, heads, 2, width * page, features
-    rows = reshape(gather(problem.pages, [pages, 1, 2, 4, 5]), shape).cast(problem.query.dtype)
+    rows = reshape(gather(problem.pages, [pages, 1, 2, 4, 5]), shape)
+    if rows.dtype is uint8:
+        bits = rows.cast(uint16)
+        rows = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).bitcast(float16) * FLOAT8_GAIN
+    rows = rows.cast(problem.query.dtype)
     first, end = reduce(problem.firsts(), Op.MIN, [1]), reduce(problem.counts, Op.MAX, [1])
     seen = problem.between(reshape(first, (batch,)), reshape(end, (batch,)), (batch, width * page))
     seen = expand(reshape(seen, (batch, 1, 1, width * page, 1)), shape)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from engine.base.dtypes import DType, float32, float64, int32, int64
+from engine.base.dtypes import DType, float8_e4m3fn, float32, float64, int32, int64, uint8
 from engine.base.errors import ShapeError
 from engine.base.expr import ceil_div
 from engine.base.opcodes import Op
+from engine.base.placement import members
 from engine.base.requirements import Requirement
 from engine.frontend.attributes import DeviceLike
 from engine.frontend.checks import required
@@ -18,12 +19,14 @@ from engine.graph.attention import attend_pages
 from engine.graph.movement import concatenate, expand, permute, reshape
 from engine.graph.node import Node, apply, iota, same_device, where
 from engine.graph.primitives import checked, gather, reduce, scatter
+from engine.kernels.attention.paged_products import MOST_QUERIES, instruction_for
 from engine.kernels.attention.problem import HEADS_SECOND
 from engine.nn.functional.attention import described, sink_scores
 from engine.nn.functional.dense import integer_indices
 from engine.nn.functional.operands import floating, spread
 from engine.nn.module import Module
 from engine.nn.strategies import Cut
+from engine.targets import registry
 
 MAX_FEATURES = 512
 
@@ -94,7 +97,19 @@ class PagedCache(Module):
             page = gather(pages, [0, apply(Op.DIV, places, self.PAGE)])
             self._store(new, where(is_padding, self.pages, page), apply(Op.REM, places, self.PAGE))
         counts = where(is_padding, 0, places + 1).cast(int32)
-        return wrap(attend_pages(scores, query, self.memory._node, pages, counts, extra))
+        return wrap(attend_pages(scores, query, self._as_stored(), pages, counts, extra))
+
+    def reads_in_place(self, dtype: DType, time: int) -> bool:
+        """Whether a GPU attends from rows of so many queries without a copy of their pages."""
+        memory = self._as_stored()
+        target = registry.get(members(memory.device)[0]).target
+        found = instruction_for(target, dtype, memory.dtype, self.head_size)
+        return found is not None and time <= MOST_QUERIES
+
+    def _as_stored(self) -> Node:
+        """Kernels take 8-bit floats as bytes."""
+        memory = self.memory._node
+        return memory.bitcast(uint8) if memory.dtype.is_float8 else memory
 
     def _store(self, keys_and_values: Sequence[Node], page: Node, slot: Node) -> None:
         one = (*page.shape, self.heads, 1, self.head_size)
@@ -135,10 +150,12 @@ class PagedCache(Module):
                 f"width] and positions [batch, time], but got {[list(x.shape) for x in nodes]}"
             )
         dtypes = query.dtype, *(x.dtype for x in new), self.memory.dtype
+        computed = dtypes[:-1] if dtypes[-1] is float8_e4m3fn else dtypes
         if len({x.dtype for x in new}) > 1 or any(
-            x is float64 or x.kind != "float" for x in dtypes
+            x is float64 or x.kind != "float" for x in computed
         ):
             raise ShapeError(
                 "a paged cache takes float32, float16 or bfloat16, with keys and values alike, "
+                "and may hold them as float8_e4m3fn; "
                 f"but the queries, keys, values and cache are {list(dtypes)}"
             )

@@ -148,6 +148,11 @@ def store_matrices(k: Builder, line: Value, matrices: Sequence[Value]) -> None:
     k.assembly(text, [line, *matrices])
 
 
+def fma_pairs(k: Builder, a: Value, b: Value | int, c: Value | int, dtype: DType) -> Value:
+    """a × b + c, on words that each hold two 16-bit floats."""
+    return k.assembly(f"fma.rn.{_TYPES[dtype]}x2 $0, $1, $2, $3;", [a, b, c], [int32])[0]
+
+
 # Tensor cores
 
 

@@ -113,6 +113,26 @@ def test_a_quantized_matrix_on_16_bit_inputs(rng, device, dtype):
     check_quantized(rng, device, FORMATS["4"], (1, 41), dtype)
 
 
+@pytest.mark.parametrize(
+    ("name", "rows", "inputs", "dtype"),
+    [
+        ("4", 1, 160, torch.bfloat16),
+        ("4+ span", 11, 256, torch.float16),
+        *(
+            pytest.param(name, rows, 1280, dtype, marks=pytest.mark.exhaustive)
+            for name in FORMATS
+            for rows, dtype in [(2, torch.float16), (5, torch.bfloat16), (70, torch.bfloat16)]
+        ),
+    ],
+)
+def test_a_quantized_matrix_on_the_tensor_cores(rng, card, name, rows, inputs, dtype):  # noqa: F811
+    matrix, weights = quantized(rng, FORMATS[name], (36 + rows % 2, inputs), "cpu")
+    matrix, x = matrix.to(card), sample(rng, (rows, inputs), dtype) / 64
+    kernels = kernels_of(lambda: matrix(to_engine(x, card)))
+    assert "mma_quantized" in kernels and "unpack" not in kernels
+    close(matrix(to_engine(x, card)), x.float() @ weights.T, dtype)
+
+
 def test_a_quantized_matrix_deeper_than_a_block(rng, device):
     matrix, weights = quantized(rng, FORMATS["4"], (70, 32 * 291), device)
     x = sample(rng, (20, 32 * 291))
@@ -159,18 +179,19 @@ def test_misuse_of_a_quantized_matrix_is_explained(rng):
         matrix.rows(engine.tensor([53])).numpy()
 
 
-def check_paged(rng, device, heads, shared, size, dtype, chunks, **options):
+def check_paged(rng, device, heads, shared, size, dtype, chunks, stored=None, **options):
     """Two rows grow by the chunks, the second 5 tokens behind, in pages that held NaN.
 
     With a window, the table is the narrowest ring that will do.
     """
     length, window = sum(chunks), options.get("window")
     width = -(-(window + max(chunks) - 1) // PAGE) if window else length // PAGE + 2
-    cache = PagedCache(2 * width, shared, size, to_engine(dtype), device)
+    cache = PagedCache(2 * width, shared, size, to_engine(stored or dtype), device)
     cache.memory.fill_(float("nan"))
     table = to_engine(torch.from_numpy(rng.permutation(2 * width)).view(2, width), device)
     parts = [sample(rng, (2, count, length, size), dtype) for count in (heads, shared, shared)]
-    expected = written_out(*(x.float() for x in parts), is_causal=True, **options)
+    held = [parts[0], *(x.to(stored or dtype) for x in parts[1:])]
+    expected = written_out(*(x.float() for x in held), is_causal=True, **options)
     options = {name: to_engine(x, device) for name, x in options.items()}
     attend, start = engine.jit(lambda *given: cache.attend(*given, **options)), 0
     for chunk in chunks:
@@ -191,6 +212,31 @@ def test_a_ring_of_pages_with_every_option(rng, device):
 
 def test_a_ring_of_pages_on_a_card(rng, card):  # noqa: F811
     check_paged(rng, card, 4, 2, 16, torch.bfloat16, (12, 12, 12, 1), **EVERY_OPTION)
+
+
+@pytest.mark.parametrize(
+    ("heads", "shared", "size", "dtype", "chunks", "stored", "options"),
+    [
+        (4, 1, 64, torch.bfloat16, (20, 20, 1), None, {}),
+        (4, 2, 32, torch.float16, (7, 7, 7, 7, 7, 1), torch.float8_e4m3fn, EVERY_OPTION),
+        *(
+            pytest.param(*each, marks=pytest.mark.exhaustive)
+            for each in [
+                (7, 1, 128, torch.bfloat16, (32, 32, 32, 3, 1), torch.float8_e4m3fn, {}),
+                (3, 3, 96, torch.float16, (32, 600, 1), None, {"window": 500}),
+                (2, 1, 128, torch.bfloat16, (600, 1), None, {}),
+                (2, 1, 64, torch.bfloat16, (40, 1), torch.float8_e4m3fn, {}),
+            ]
+        ),
+    ],
+)
+def test_pages_on_the_tensor_cores(rng, card, heads, shared, size, dtype, chunks, stored, options):  # noqa: F811
+    check_paged(rng, card, heads, shared, size, dtype, chunks, stored, **options)
+    assert PagedCache(1, shared, size, to_engine(dtype), card).reads_in_place(to_engine(dtype), 32)
+
+
+def test_a_cache_of_8_bit_floats(rng, device):
+    check_paged(rng, device, 4, 2, 32, torch.float32, (40, 1), torch.float8_e4m3fn)
 
 
 def test_a_window_needs_no_page_before_it_and_a_ring_that_holds_it(device):

@@ -22,6 +22,7 @@ from engine.kernels import scratch
 from engine.kernels.attention.problem import HEADS_SECOND, Extras, Problem, Scoring, Vector
 from engine.kernels.routine import Formula, Launcher, Routine, Strided
 from engine.kernels.scratch import Matrix
+from engine.kernels.unpacking import as_float32
 
 _KEYS = 64  # in a block, unless there are fewer in all
 _VECTORS = 4  # of queries in a block
@@ -91,7 +92,7 @@ class Task:
             start = start_of(row)
             for column in range(0, features, self.lanes):
                 lanes = min(self.lanes, features - column)
-                part = k.load(array, start + column, lanes).cast(float32)
+                part = as_float32(k.load(array, start + column, lanes))
                 whole = k.filled_up(part, self.lanes)
                 k.store(to, row * self.features[side] + column, whole, self.lanes)
 

@@ -17,6 +17,7 @@ from engine.ir.target import Target
 from engine.kernels.attention.paged import MOST_PARTS, Paged, attend_in_parts
 from engine.kernels.attention.problem import Problem
 from engine.kernels.routine import Formula, Launcher, Routine
+from engine.kernels.unpacking import as_float32
 from engine.targets.cpu.kernels.attention import (
     Sizes,
     Task,
@@ -104,7 +105,7 @@ class _Decoding:
                 k.store(sums, at + column, part_sum.get(), lanes)
 
     def _vector(self, array: Array, at: Value) -> Value:
-        return at.builder.load(array, at, self.lanes, self.lanes).cast(float32)
+        return as_float32(at.builder.load(array, at, self.lanes, self.lanes))
 
     def _dots(self, pages: Array, keys: Value, query: Array, at: Value) -> list[Value]:
         """For each key of a page, a vector whose lanes add up to its score."""

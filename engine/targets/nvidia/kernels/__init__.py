@@ -10,6 +10,7 @@ from engine.kernels.gemm.epilogues import EpilogueCost, measure
 from engine.kernels.gemm.gemv import for_few_rows
 from engine.kernels.gemm.problem import Problem, arrange
 from engine.kernels.gemm.template import MOST_VARIANTS, Epilogue, Product, Template
+from engine.targets.nvidia.kernels import quantized
 from engine.targets.nvidia.kernels.candidates import Candidate, candidates
 from engine.targets.nvidia.kernels.cost import cycles
 from engine.targets.nvidia.kernels.sizes import VECTOR
@@ -47,7 +48,7 @@ def ranked(product: Product, target: Target) -> Sequence[Template]:
 
     if product.bounds:
         return grouped.ranked(product, target, VECTOR, by_cost)
-    if found := for_few_rows(product, target, _FEW_ROWS):
+    if found := quantized.ranked(product, target) or for_few_rows(product, target, _FEW_ROWS):
         return found
     groups = product.rows, product.columns, product.depth
     if not all(groups) or product.size(sum(groups, ())) < _LEAST_PRODUCTS:

@@ -63,6 +63,16 @@ def _round_pair(result, high, low, *, name):
     return step
 
 
+def _fma_pairs(result, *operands, name):
+    results, words, dtype = Words(result, 1), Words(list(operands), 3), layouts.TYPES[name]
+
+    def step(warp, registers):
+        a, b, c = layouts.numbers(words.read(registers, dtype.storage), dtype).reshape(3, -1)
+        results.write(registers, encode(a.astype(np.float64) * b + c, dtype))
+
+    return step
+
+
 def _multiply(d, a, b, c, *, depth, total, left, right):
     d, a, b, c = Words(d, 4), Words(a, 4), Words(b, 2), Words(c, 4)
     a_type, b_type = layouts.TYPES[left], layouts.TYPES[right]
@@ -87,6 +97,7 @@ RULES = {
     "ldmatrix" + _MATRICES: _load_matrices,
     r"st\.shared(\.v(?P<count>[24]))?\.[bfsu]32": _store_shared,
     r"cvt\.rn\.(?P<name>b?f16)x2\.f32": _round_pair,
+    r"fma\.rn\.(?P<name>b?f16)x2": _fma_pairs,
     r"mma\.sync\.aligned\.m16n8k(?P<depth>\d+)\.row\.col\.(?P<total>[fs]32)"
     r"\.(?P<left>b?f16|[su]8)\.(?P<right>b?f16|[su]8)\.(?P=total)": _multiply,
 }
