@@ -134,6 +134,7 @@ class _Entry(NamedTuple):
     shape: tuple[int, ...]
     dtype: str  # as the format spells it
     span: range  # of its bytes in the file
+    strides: tuple[int, ...] | None = None  # in elements; None is row-major
 
 
 def read_safetensors_header(
@@ -159,6 +160,14 @@ def read_safetensors_header(
             raise ValueError(
                 f"{path} is truncated, damaged or not a safetensors file ({error})"
             ) from None
+
+
+def read_torch_header(path: str | os.PathLike[str]) -> dict[str, _Entry]:
+    """The same for the state dict in a file from torch.save, of which no code is run."""
+    spellings = {dtype: spelling for spelling, dtype in _DTYPES.items()}
+    with open(path, "rb") as file:
+        found = torch_files.place_weights(file, path)
+    return {key: _Entry(x.shape, spellings[x.dtype], x.span, x.strides) for key, x in found.items()}
 
 
 def _ties(path: Path, metadata: Mapping[str, str], stored: Mapping[str, Any]) -> dict[str, str]:
@@ -213,7 +222,7 @@ def _load(path: Path, target: str) -> Any:
         raise EngineError(f"{path} uses {unknown[0]}, from a newer version; upgrade zoo to read it")
     ties = _ties(path, notes, entries)
     tensors = {}
-    for name, (shape, spelling, span) in entries.items():
+    for name, (shape, spelling, span, _) in entries.items():
         if (dtype := _DTYPES.get(spelling)) is None:
             raise EngineError(
                 f"{name} in {path} has the dtype {spelling}; "

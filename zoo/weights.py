@@ -1,4 +1,4 @@
-"""Moves a model's weights from and to safetensors files that use the hub's names."""
+"""Moves a model's weights from and to files that use the hub's names."""
 
 import re
 import reprlib
@@ -12,10 +12,9 @@ from zoo.errors import ZooError
 from zoo.files.json_file import read_object, write_object
 from zoo.files.tensor_file import (
     DamagedFileError,
-    PickleFileError,
     Shapes,
     Stored,
-    read_header,
+    read_any_header,
     summarize,
 )
 from zoo.models import family_of
@@ -27,9 +26,16 @@ from zoo.quantize.models import discard, fill, own_tensors
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+TORCH_FILE = "pytorch_model.bin"
+# Of these, the first that a folder has is read.
+WEIGHT_FILES = (
+    *(SINGLE_FILE, INDEX_FILE, TORCH_FILE, f"{TORCH_FILE}.index.json"),
+    *("model.pt", "model.pth", "model.bin"),
+)
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 SHARD_BYTES = 2**31  # Writing a file takes this much memory beside the model.
 
+_SHARD_NAME = re.compile(r"[^/\\:*?\[\0]+\.(safetensors|bin)")
 _HEAD = "lm_head.weight"
 _COUNTER = ".num_batches_tracked"  # It changes no result, and older files lack it.
 _FLOATS = ("F16", "BF16", "F32", "F64")
@@ -92,19 +98,22 @@ def weight_files(folder: Path) -> list[Path]:
     """`folder` may itself be one."""
     if folder.is_file():
         return [folder]
-    if (folder / SINGLE_FILE).exists():
-        return [folder / SINGLE_FILE]
-    if (folder / INDEX_FILE).exists():
-        return [folder / name for name in shard_names(folder / INDEX_FILE)]
-    if pickles := sorted(path.name for path in folder.iterdir() if path.suffix in PICKLE_SUFFIXES):
-        raise pickle_error(folder, pickles[0])
-    raise ZooError(f"{folder} has no {SINGLE_FILE} and no {INDEX_FILE}. Copy the weights in.")
+    if not (listed := _listed(folder)):
+        raise ZooError(f"{folder} has no {SINGLE_FILE} and no {TORCH_FILE}. Copy the weights in.")
+    return [folder / name for name in shard_names(listed)] if is_index(listed.name) else [listed]
+
+
+def _listed(folder: Path) -> Path | None:
+    return next((folder / name for name in WEIGHT_FILES if (folder / name).exists()), None)
+
+
+def is_index(name: str) -> bool:
+    return name.endswith(".index.json")
 
 
 def has_weights(folder: Path) -> bool:
     """Whether they are all there, which they are not before a download has ended."""
-    is_listed = any((folder / name).exists() for name in (SINGLE_FILE, INDEX_FILE))
-    return is_listed and all(path.exists() for path in weight_files(folder))
+    return _listed(folder) is not None and all(path.exists() for path in weight_files(folder))
 
 
 def shard_names(index: Path) -> list[str]:
@@ -112,20 +121,12 @@ def shard_names(index: Path) -> list[str]:
     if not isinstance(files, dict) or not files:
         raise ZooError(f"{index} has no weight_map. Download it again.")
     for name in files.values():
-        if not isinstance(name, str) or not re.fullmatch(r"[^/\\:*?\[\0]+\.safetensors", name):
+        if not isinstance(name, str) or not _SHARD_NAME.fullmatch(name):
             raise ZooError(
-                f"{index} lists {reprlib.repr(name)}, which is not the name of a safetensors "
-                "file beside it. Download it again."
+                f"{index} lists {reprlib.repr(name)}, which is not the name of a file of weights "
+                "beside it. Download it again."
             )
     return sorted(set(files.values()))
-
-
-def pickle_error(source: object, file: str) -> ZooError:
-    return ZooError(
-        f"{source} has its weights only as a pickle ({file}). Loading one can run any code, so it "
-        "is refused. If you trust it, load it in transformers and call save_pretrained, which "
-        "writes safetensors."
-    )
 
 
 def read_weights(
@@ -238,9 +239,7 @@ def _stored_in(path: Path) -> list[Stored]:
     if not path.is_file():
         raise ZooError(f"{path} is missing. Copy it in, or download the model again.")
     try:
-        return list(read_header(path)[0].values())
-    except PickleFileError as error:
-        raise pickle_error(path.parent, path.name) from error
+        return list(read_any_header(path).values())
     except DamagedFileError as error:
         raise ZooError(f"{error} Download it again.") from error
 

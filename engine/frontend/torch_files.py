@@ -8,11 +8,14 @@ from __future__ import annotations
 
 import argparse
 import collections
+import contextlib
 import functools
 import math
+import os
 import pickle
+import struct
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -25,6 +28,8 @@ from engine.frontend.tensor import Tensor
 from engine.frontend.tree import MAX_DEPTH
 
 _OLD_MAGIC = 0x1950A86A20F9469CFC6C
+_MEMBER_HEADER = struct.Struct("<26xHH")  # in a zip file; the lengths of the two fields after it
+_STATE_KEYS = ("state_dict", "model_state_dict", "model", "net")  # in a training checkpoint
 _DTYPES = {dtype.name: dtype for dtype in dtypes.ALL}
 _STORAGES = {
     **{"Float": "float32", "Double": "float64", "Half": "float16", "BFloat16": "bfloat16"},
@@ -119,10 +124,13 @@ class _Unpickler(pickle.Unpickler):
         return self.storages.setdefault(key, _Storage(key, kind.name, length))
 
 
-Reader = Callable[[_Storage], bytes]
+class _Contents(NamedTuple):
+    state: Any
+    read: Callable[[_Storage], bytes]
+    start: Callable[[_Storage], int]  # of its bytes in the file
 
 
-def _from_archive(file: BinaryIO) -> tuple[Any, Reader]:
+def _from_archive(file: BinaryIO) -> _Contents:
     archive = zipfile.ZipFile(file)
     folder = archive.namelist()[0].partition("/")[0]
     if (order := f"{folder}/byteorder") in archive.namelist() and archive.read(order) != b"little":
@@ -132,11 +140,19 @@ def _from_archive(file: BinaryIO) -> tuple[Any, Reader]:
         with archive.open(f"{folder}/data/{storage.key}") as member:
             return member.read(storage.nbytes)
 
+    def start(storage: _Storage) -> int:
+        member = archive.getinfo(f"{folder}/data/{storage.key}")
+        if member.compress_type != zipfile.ZIP_STORED or member.file_size < storage.nbytes:
+            raise ValueError("a storage is compressed or cut short")
+        file.seek(member.header_offset)
+        lengths = _MEMBER_HEADER.unpack(file.read(_MEMBER_HEADER.size))
+        return file.tell() + int(sum(lengths))
+
     with archive.open(f"{folder}/data.pkl") as member:
-        return _Unpickler(member).load(), read
+        return _Contents(_Unpickler(member).load(), read, start)
 
 
-def _from_stream(file: BinaryIO) -> tuple[Any, Reader]:
+def _from_stream(file: BinaryIO) -> _Contents:
     """Five pickles, and then each storage after its length."""
     if _Unpickler(file).load() != _OLD_MAGIC:
         raise ValueError("it is a plain pickle")
@@ -154,7 +170,7 @@ def _from_stream(file: BinaryIO) -> tuple[Any, Reader]:
         file.seek(starts[storage.key])
         return file.read(storage.nbytes)
 
-    return state, read
+    return _Contents(state, read, lambda storage: starts[storage.key])
 
 
 def _tensor(view: _View, content: bytes, device: str) -> Tensor:
@@ -173,7 +189,7 @@ def _tensor(view: _View, content: bytes, device: str) -> Tensor:
     return tensor.requires_grad_(view.requires_grad)
 
 
-def _built(state: Any, read: Reader, device: str) -> Any:
+def _built(state: Any, read: Callable[[_Storage], bytes], device: str) -> Any:
     """The state with tensors for its records. What the file holds once is built once."""
     read = functools.lru_cache(1)(read)
     tensor = functools.cache(lambda view: _tensor(view, read(view.storage), device))
@@ -204,11 +220,12 @@ def _built(state: Any, read: Reader, device: str) -> Any:
     return build(state, 0)
 
 
-def read(file: BinaryIO, name: object, device: str) -> Any:
+@contextlib.contextmanager
+def _opened(file: BinaryIO, name: object) -> Iterator[_Contents]:
     try:
         is_archive = file.read(2) == b"PK"
         file.seek(0)
-        return _built(*(_from_archive if is_archive else _from_stream)(file), device)
+        yield (_from_archive if is_archive else _from_stream)(file)
     except Exception as error:  # a damaged pickle can raise nearly anything
         if type(error) is EngineError:
             raise EngineError(f"{name} {error}") from None
@@ -218,3 +235,45 @@ def read(file: BinaryIO, name: object, device: str) -> Any:
             f"{name} is truncated, damaged or not from torch.save ({error}); "
             "download or save it again"
         ) from error
+
+
+def read(file: BinaryIO, name: object, device: str) -> Any:
+    with _opened(file, name) as contents:
+        return _built(contents.state, contents.read, device)
+
+
+class Placed(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: DType
+    span: range  # of the file's bytes, from its first element to its last
+    strides: tuple[int, ...]  # in elements
+
+
+def _is_state_dict(state: Any) -> bool:
+    entries = state.items() if isinstance(state, dict) else ()
+    return bool(entries) and all(type(key) is str and type(x) is _View for key, x in entries)
+
+
+def _placed(view: _View, start: int, file_size: int) -> Placed:
+    dtype, numbers = _DTYPES[view.dtype], (view.offset, *view.shape, *view.strides)
+    if not all(type(number) is int and number >= 0 for number in numbers):
+        raise ValueError("a tensor has a size or a stride that is no count")
+    last = sum((size - 1) * step for size, step in zip(view.shape, view.strides, strict=True))
+    first, count = view.offset * dtype.itemsize, last + 1 if all(view.shape) else 0
+    if (end := first + count * dtype.itemsize) > min(view.storage.nbytes, file_size - start):
+        raise ValueError("a tensor is larger than its storage")
+    return Placed(view.shape, dtype, range(start + first, start + end), view.strides)
+
+
+def place_weights(file: BinaryIO, name: object) -> dict[str, Placed]:
+    """Where each tensor of its state dict lies. That may be one entry of a training checkpoint."""
+    with _opened(file, name) as contents:
+        whole = contents.state
+        parts = [whole.get(key) for key in _STATE_KEYS] if isinstance(whole, dict) else []
+        if not (state := next(filter(_is_state_dict, [whole, *parts]), None)):
+            raise EngineError(
+                f"holds no state dict, by itself or under one of {', '.join(_STATE_KEYS)}; "
+                "in PyTorch, save model.state_dict()"
+            )
+        size = file.seek(0, os.SEEK_END)
+        return {key: _placed(x, contents.start(x.storage), size) for key, x in state.items()}

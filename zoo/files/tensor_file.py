@@ -1,6 +1,7 @@
-"""Reads a safetensors file one tensor at a time, so that the whole is never in memory."""
+"""Reads a file of weights one tensor at a time, so that the whole is never in memory."""
 
 import pickle
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,9 @@ _STORAGE = {
     **{"F16": "<f2", "BF16": "<i2", "F32": "<f4", "F64": "<f8"},
     **{"U8": "u1", "I32": "<i4", "I64": "<i8"},
 }
+
+# What DistributedDataParallel and torch.compile put into the names of a state dict.
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -38,6 +42,7 @@ class Stored:
     shape: tuple[int, ...]
     dtype: str
     span: range  # of its bytes
+    strides: tuple[int, ...] | None = None  # in elements; None is row-major
 
     def read(self, device: str) -> Tensor:
         if self.dtype not in _STORAGE:
@@ -46,6 +51,10 @@ class Stored:
                 f"{', '.join(_STORAGE)}."
             )
         content = np.fromfile(self.path, np.uint8, len(self.span), offset=self.span.start)
+        if self.strides:
+            steps = [step * np.dtype(_STORAGE[self.dtype]).itemsize for step in self.strides]
+            elements = np.ndarray(self.shape, _STORAGE[self.dtype], content, 0, steps)
+            content = np.ascontiguousarray(elements).view(np.uint8)
         return from_bytes(content, self.dtype, self.shape, device)
 
 
@@ -63,6 +72,19 @@ def read_header(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
     except ValueError as error:
         raise DamagedFileError(f"{error}.") from error
     return {key: Stored(path, key, *entry) for key, entry in entries.items()}, metadata
+
+
+def read_any_header(path: Path) -> dict[str, Stored]:
+    """Also of what torch.save writes, whose code is never run."""
+    try:
+        return read_header(path)[0]
+    except PickleFileError:
+        pass
+    try:
+        entries = engine.read_torch_header(path)
+    except engine.EngineError as error:
+        raise ZooError(f"{error}.") from error
+    return {key: Stored(path, _WRAPPERS.sub("", key), *entry) for key, entry in entries.items()}
 
 
 def from_bytes(content: NDArray[np.uint8], dtype: str, shape: Sequence[int], device: str) -> Tensor:

@@ -14,7 +14,13 @@ from zoo.errors import ZooError
 from zoo.files.json_file import read_object
 from zoo.files.tensor_file import Stored, summarize
 from zoo.hub import architectures, download, names
-from zoo.hub.architectures import ADAPTER_FILE, ADAPTER_MODEL_FILE, ADAPTER_WEIGHTS, outline
+from zoo.hub.architectures import (
+    ADAPTER_FILE,
+    ADAPTER_MODEL_FILE,
+    ADAPTER_WEIGHT_FILES,
+    ADAPTER_WEIGHTS,
+    outline,
+)
 from zoo.lora.layers import LoraSettings, is_adaptable
 from zoo.lora.peft_config import PeftConfig
 from zoo.models import family_of
@@ -25,7 +31,7 @@ from zoo.models.images.interface import PICTURE, ImageSettings
 from zoo.models.labels import unnamed_classes
 from zoo.models.weight_names import WeightNames
 from zoo.quantize.models import discard
-from zoo.weights import has_weights, pickle_error, stored_tensors
+from zoo.weights import has_weights, stored_tensors
 
 MAX_DEPTH = 8  # of adapters whose base is an adapter
 PREFIX = "base_model.model."
@@ -57,13 +63,11 @@ def read_adapter(folder: Path) -> Adapter:
     peft, base = _read_settings(folder), find_base(folder)
     is_beside = base == folder
     source = architectures.read_config(base) if is_beside else read_config(base)
-    if not (folder / ADAPTER_WEIGHTS).exists():
-        if (folder / "adapter_model.bin").exists():
-            raise pickle_error(folder, "adapter_model.bin")
+    if not (files := [folder / x for x in ADAPTER_WEIGHT_FILES if (folder / x).exists()]):
         raise ZooError(f"{folder} has no {ADAPTER_WEIGHTS}. Copy it in, or download it again.")
     stored = {
         each.key.removeprefix(PREFIX).replace(".base_layer.", "."): each
-        for each in stored_tensors(folder / ADAPTER_WEIGHTS)
+        for each in stored_tensors(files[0])
     }
     try:
         config = _adapted_config(source, peft, stored, None if is_beside else _described(folder))

@@ -16,9 +16,10 @@ from zoo.gguf.file import GGUFFile, is_gguf
 from zoo.models import FAMILIES, family_of
 from zoo.models.base import Model, Settings
 from zoo.models.family import Family
-from zoo.weights import SINGLE_FILE, has_weights, stored_shapes
+from zoo.weights import SINGLE_FILE, TORCH_FILE, has_weights, stored_shapes
 
 ADAPTER_FILE, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_WEIGHT_FILES = (ADAPTER_WEIGHTS, "adapter_model.bin")  # the first that is there is read
 ADAPTER_MODEL_FILE = "model_config.json"  # beside an adapter, the config.json of what it makes
 PREPROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 # What a model with several parts says for all of them.
@@ -95,13 +96,16 @@ def _read_preprocessor(folder: Path) -> Any:
 
 def _config_from_weights(folder: Path) -> Settings:
     """torchvision's ResNets come as a file alone."""
-    if folder.is_file() or (folder / SINGLE_FILE).exists():
+    if folder.is_file() or has_weights(folder):
         shapes = stored_shapes(folder)
         for family in FAMILIES.values():
             with suppress(ValueError):
                 return family.config.from_shapes(shapes)
     if folder.is_file():
-        raise ZooError(f"{folder} is a file, and not a ResNet's weights. Instead, {LOCAL_REMEDY}.")
+        raise ZooError(
+            f"{folder} is a file, and not a ResNet's weights. Instead, {LOCAL_REMEDY}. There, "
+            f"name the weights {SINGLE_FILE if folder.suffix == '.safetensors' else TORCH_FILE}."
+        )
     if files := sorted(folder.glob("*.gguf")):
         raise ZooError(f"{folder} holds GGUF files. Name one of them, such as {files[0]}.")
     raise ZooError(

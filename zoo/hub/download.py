@@ -10,6 +10,7 @@ from zoo.files.hub_client import snapshot
 from zoo.hub.architectures import (
     ADAPTER_FILE,
     ADAPTER_MODEL_FILE,
+    ADAPTER_WEIGHT_FILES,
     ADAPTER_WEIGHTS,
     LOCAL_REMEDY,
     PREPROCESSOR_FILES,
@@ -17,7 +18,7 @@ from zoo.hub.architectures import (
 )
 from zoo.hub.origins import DESCRIPTION, choose_side_files
 from zoo.models.base import Settings
-from zoo.weights import INDEX_FILE, PICKLE_SUFFIXES, SINGLE_FILE, pickle_error, shard_names
+from zoo.weights import SINGLE_FILE, TORCH_FILE, WEIGHT_FILES, is_index, shard_names
 
 Vet = Callable[[Settings], None]
 
@@ -83,16 +84,15 @@ def _fetch(repository: str, revision: str | None, vet: Vet, with_weights: bool) 
         except errors.IncompleteSnapshotError:
             return snapshot(repository, revision, wanted)
 
-    if SINGLE_FILE in sizes:
-        folder = add([SINGLE_FILE])
-    elif INDEX_FILE in sizes:
-        folder = add(shard_names(add([INDEX_FILE]) / INDEX_FILE))
-    elif is_adapter and ADAPTER_WEIGHTS in sizes:
-        return folder
-    elif pickles := sorted(file for file in sizes if file.endswith(PICKLE_SUFFIXES)):
-        raise pickle_error(repository, pickles[0])
+    if listed := next((name for name in WEIGHT_FILES if name in sizes), None):
+        folder = add([listed])
+        folder = add(shard_names(folder / listed)) if is_index(listed) else folder
+    elif is_adapter and (own := [name for name in ADAPTER_WEIGHT_FILES if name in sizes]):
+        return add(own[:1])
     else:
-        raise ZooError(f"{repository} has no {SINGLE_FILE}. Choose a model that has safetensors.")
+        raise ZooError(
+            f"{repository} has no {SINGLE_FILE} and no {TORCH_FILE}. Choose a model that has one."
+        )
     side_files = [name for name in choose_side_files(sizes)[0] if not name.endswith(".py")]
     try:
         return add(side_files)

@@ -8,8 +8,8 @@ from zoo.aliases import ALIASES
 from zoo.errors import ZooError, suggest
 from zoo.gguf.file import is_gguf
 from zoo.hub import download
-from zoo.hub.architectures import ADAPTER_FILE, ADAPTER_WEIGHTS, LOCAL_REMEDY
-from zoo.weights import INDEX_FILE, PICKLE_SUFFIXES, SINGLE_FILE, pickle_error
+from zoo.hub.architectures import ADAPTER_FILE, ADAPTER_WEIGHT_FILES, LOCAL_REMEDY
+from zoo.weights import INDEX_FILE, PICKLE_SUFFIXES, SINGLE_FILE, WEIGHT_FILES, weight_files
 
 _ID = re.compile(r"(?!runs/)\w[\w.-]*/\w[\w.-]*", re.ASCII)  # A mistyped run stays private.
 _REVISION = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")  # such as main, v1.0, refs/pr/3 or a commit
@@ -52,13 +52,20 @@ def run_around(file: Path) -> Path | None:
 
 
 def _model_of(file: Path) -> Path:
-    if file.suffix in PICKLE_SUFFIXES:
-        raise pickle_error(file.parent, file.name)
     if run := run_around(file):
         return run
-    if file.name in (SINGLE_FILE, INDEX_FILE, "config.json", ADAPTER_FILE, ADAPTER_WEIGHTS):
-        return file.parent
-    if file.suffix != ".safetensors":
+    folder, is_weights = file.parent, file.suffix in (".safetensors", *PICKLE_SUFFIXES)
+    if file.name in ("config.json", ADAPTER_FILE, *ADAPTER_WEIGHT_FILES, SINGLE_FILE, INDEX_FILE):
+        return folder
+    if file.name in WEIGHT_FILES or (is_weights and "-of-" in file.name):
+        if not (folder / "config.json").exists():
+            return file
+        if is_weights and file not in (chosen := weight_files(folder)):
+            raise ZooError(
+                f"{folder} also has {chosen[0].name}, which is what would be read. To use "
+                f"{file.name}, put it in a folder of its own with config.json and the tokenizer."
+            )
+        return folder
+    if not is_weights:
         raise ZooError(f"{file} is a file. Instead, {LOCAL_REMEDY}.")
-    is_shard = "-of-" in file.name and (file.parent / "config.json").exists()
-    return file.parent if is_shard else file
+    return file

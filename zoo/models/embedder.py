@@ -1,12 +1,10 @@
 """One vector for a text, made as sentence-transformers' files say (Reimers and Gurevych, 2019)."""
 
+import io
 import json
 import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any
-
-import numpy as np
-import safetensors.numpy
 
 import engine
 import engine.nn.functional as F
@@ -116,16 +114,17 @@ class Embedder(nn.Module):
 
     def _read_dense(self, path: str, inputs: int) -> nn.Sequential:
         table, file = self._json(f"{path}/config.json", dict), f"{path}/model.safetensors"
+        if file not in self._files and (older := f"{path}/pytorch_model.bin") in self._files:
+            file = older
         activation = str(table.get("activation_function", "Tanh")).rpartition(".")[2]
         variants = {"activation_function": tuple(_DENSE_ACTIVATIONS), "use_residual": (False,)}
         refuse_variants({**table, "activation_function": activation}, variants | _OF_THE_SENTENCE)
         try:
-            stored = safetensors.numpy.load(self._file(file))
+            stored = engine.load(io.BytesIO(self._file(file)))
             outputs = len(stored["linear.weight"])
             layer = nn.Linear(inputs, outputs, "linear.bias" in stored, device=self.model.device)
-            weights = {n.removeprefix("linear."): x.astype(np.float32) for n, x in stored.items()}
-            layer.load_state_dict({name: engine.tensor(x) for name, x in weights.items()})
-        except (safetensors.SafetensorError, KeyError, TypeError, RuntimeError) as error:
+            layer.load_state_dict({name.removeprefix("linear."): x for name, x in stored.items()})
+        except (engine.EngineError, KeyError, TypeError, RuntimeError) as error:
             raise ValueError(f"{file} is not a dense layer of {inputs} inputs") from error
         return nn.Sequential(layer, _DENSE_ACTIVATIONS[activation]())
 

@@ -14,7 +14,7 @@ from zoo.files.json_file import read_object, write_object
 from zoo.hub import holds_adapter
 from zoo.hub.architectures import PREPROCESSOR_FILES
 from zoo.runs.checksum import checksum_of
-from zoo.weights import INDEX_FILE, has_weights, weight_files
+from zoo.weights import WEIGHT_FILES, has_weights, is_index, weight_files
 
 FORMAT = 1
 CHECKSUMS = "checksums.json"
@@ -31,7 +31,7 @@ def is_published(source: Path) -> bool:
 def keep(source: Path, target: Path) -> None:
     weights = weight_files(source)
     with new_folder(target) as scratch:
-        for name in ("config.json", INDEX_FILE, *PREPROCESSOR_FILES):
+        for name in ("config.json", *filter(is_index, WEIGHT_FILES), *PREPROCESSOR_FILES):
             if (source / name).exists():
                 shutil.copyfile(source / name, scratch / name)
         for file in weights:

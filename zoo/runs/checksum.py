@@ -11,7 +11,13 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from zoo.files.tensor_file import DamagedFileError, Stored, read_header
+from zoo.files.tensor_file import (
+    DamagedFileError,
+    PickleFileError,
+    Stored,
+    read_any_header,
+    read_header,
+)
 
 KEY = "zoo.checksum"
 BLANK = "-" * 64  # It holds the place until the file is written.
@@ -39,7 +45,10 @@ def verify(path: Path, stored: Mapping[str, Stored], metadata: Mapping[str, str]
 
 def checksum_of(path: Path) -> str:
     """Of a file that is not ours to write one into."""
-    return _checksum(*read_header(path))
+    try:
+        return _checksum(*read_header(path))
+    except PickleFileError:
+        return _checksum(read_any_header(path), {})
 
 
 def _checksum(stored: Mapping[str, Stored], metadata: Mapping[str, str]) -> str:

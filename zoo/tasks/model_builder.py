@@ -14,7 +14,6 @@ from zoo.config.schema import Config
 from zoo.config.sections import ModelConfig, TextData
 from zoo.devices.hardware import choose_placement
 from zoo.errors import ContextError, ZooError
-from zoo.files.tensor_file import read_header
 from zoo.files.text import read_text
 from zoo.models import FAMILIES, family_of
 from zoo.models.decoders.experts import ExpertLinear
@@ -25,6 +24,7 @@ from zoo.quantize.models import discard, outline_packed
 from zoo.tokenizer import Tokenizer
 from zoo.tokenizer.chat_template import MAX_CHARACTERS
 from zoo.tokenizer.pairs import PairTokenizer
+from zoo.weights import stored_tensors
 
 _TITLES = {
     "decoder": "language models",
@@ -174,18 +174,18 @@ class ModelBuilder:
         """A damaged file counts as not. Reading its weights will name it."""
         assert self._folder
         if self._home and (own := self._home / "base.safetensors").exists():
-            paths = [own]
+            source = own
         elif self._home:
-            paths = list(self._home.glob("base/*.safetensors"))
+            source = self._home / "base"
         elif (self._folder / "config.toml").exists() or hub.holds_adapter(self._folder):
             return False  # Another run's weights are float32, and adapters are merged in that.
         else:
-            paths = list(self._folder.glob("*.safetensors"))
+            source = self._folder
         try:
-            kinds = {each.dtype for path in paths for each in read_header(path)[0].values()}
+            kinds = {each.dtype for each in stored_tensors(source)}
         except ZooError:
             return False
-        return kinds == {"BF16"} or ("BF16" in kinds and paths[0].name == "base.safetensors")
+        return kinds == {"BF16"} or ("BF16" in kinds and source.name == "base.safetensors")
 
 
 def _chat_template(given: str) -> str:

@@ -71,11 +71,15 @@ def to(
     return formatted(wrap(transfer(input._node, name).cast(dtype)), input, memory_format)
 
 
-def caster(dtype: DType) -> Callable[[Tensor], Tensor]:
+def caster(dtype: DType) -> Callable[..., Tensor]:
     """The method, such as `float`, that converts to `dtype`."""
-    return lambda input: (
-        input if input._dtype is dtype else wrap_like(input._node.cast(dtype), input)
-    )
+
+    def convert(input: Tensor, memory_format: attributes.memory_format | None = None) -> Tensor:
+        if memory_format is not None:
+            return to(input, dtype, memory_format=memory_format)
+        return input if input._dtype is dtype else wrap_like(input._node.cast(dtype), input)
+
+    return convert
 
 
 def type_as(input: Tensor, other: Tensor) -> Tensor:

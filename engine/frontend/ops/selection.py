@@ -79,6 +79,8 @@ def _cropped(x: Node, like: Node, free: int | None = None) -> Node:
 
 def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     x, dim = along(input, dim)
+    if not unwrap(index).numel:  # PyTorch then asks nothing more of it
+        return input.flatten()[:0].reshape(index._shape).clone()
     where_from = checked(index, x.shape[dim])
     _require_fit(where_from, x, "the input", dim)
     return wrap(reshape(gather_along(_cropped(x, where_from, dim), dim, where_from), index._shape))

@@ -279,9 +279,11 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
 
 
 def tensor_split(
-    input: Tensor, indices_or_sections: int | Sequence[int], dim: int = 0
+    input: Tensor, indices_or_sections: int | Sequence[int] | Tensor, dim: int = 0
 ) -> tuple[Tensor, ...]:
     dim, size = _dim_and_size("tensor_split", input, dim)
+    if isinstance(indices_or_sections, Cell):
+        return tensor_split(input, indices_or_sections.tolist(), dim)
     if isinstance(indices_or_sections, Sequence):
         cuts = itertools.pairwise([0, *indices_or_sections, size])
         spans = [range(size)[start:end] for start, end in cuts]

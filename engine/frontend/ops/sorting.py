@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any
 
 from engine.base.dtypes import bool_, int32, int64, uint8
@@ -74,8 +75,11 @@ def searchsorted(
     out_int32: bool = False,
     right: bool = False,
     side: str | None = None,
+    sorter: Tensor | None = None,
 ) -> Tensor:
     """A binary search, which settles one bit of each position at a time."""
+    if sorter is not None:
+        sorted_sequence = sorted_sequence.gather(-1, sorter)
     if side not in (None, "left", "right") or (right and side == "left"):
         raise ShapeError(f'side is {side!r} and right is {right}; use side="left" or "right"')
     dtype = result_type(sorted_sequence, input)
@@ -106,16 +110,26 @@ def bucketize(
 
 
 def unique(
-    input: Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False
+    input: Tensor,
+    sorted: bool = True,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    dim: int | None = None,
 ) -> Any:
-    """The distinct values in order. It reads how many there are, so `jit` refuses it."""
-    values, order = sort(input.detach().flatten())
-    starts = creation.ones_like(values, dtype=bool_)
-    starts[1:] = values[1:] != values[:-1]
+    """The distinct values, or slices along `dim`, in order. It reads how many there are, so `jit`
+    refuses it."""
+    items = input.detach().flatten() if dim is None else input.detach().movedim(dim, 0)
+    rows = items.reshape(len(items), math.prod(items._shape[1:]))
+    order = creation.arange(len(rows), device=input._device)
+    for column in reversed(range(rows._shape[1])):  # stable sorts, from the last key to the first
+        order = order[argsort(rows[:, column][order])]
+    rows, starts = rows[order], creation.ones_like(order, dtype=bool_)
+    starts[1:] = (rows[1:] != rows[:-1]).any(1)
     (firsts,) = indexing.nonzero(starts, as_tuple=True)
-    results = [values[firsts]]
+    results = [items[order[firsts]].movedim(0, dim or 0)]
     if return_inverse:
-        results.append(order.scatter(0, order, starts.cumsum(0) - 1).reshape(input._shape))
+        inverse = order.scatter(0, order, starts.cumsum(0) - 1)
+        results.append(inverse.reshape(input._shape) if dim is None else inverse)
     if return_counts:
-        results.append(firsts.diff(append=firsts.new_full((1,), input.numel())))
+        results.append(firsts.diff(append=firsts.new_full((1,), len(rows))))
     return results[0] if len(results) == 1 else tuple(results)

@@ -164,7 +164,8 @@ def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
     return vector_norm(input - other, p)
 
 
-def cdist(x1: Tensor, x2: Tensor, p: float = 2.0) -> Tensor:
+def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str | None = None) -> Tensor:
+    """It sums the differences themselves, whatever the `compute_mode`."""
     if min(x1.ndim, x2.ndim) < 2 or x1._shape[-1] != x2._shape[-1]:
         shapes = f"{list(x1._shape)} and {list(x2._shape)}"
         raise ShapeError(f"cdist takes matrices with rows of one length, but got {shapes}")

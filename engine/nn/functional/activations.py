@@ -213,6 +213,7 @@ def logsigmoid(input: Tensor) -> Tensor:
 
 
 def softsign(input: Tensor) -> Tensor:
+    input = input if input.is_floating_point() else input / 1
     return _activate("softsign", input, lambda x: x / (apply(Op.ABS, x) + 1))
 
 

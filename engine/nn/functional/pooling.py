@@ -272,8 +272,9 @@ def _avg_pool(rank: int) -> Callable[..., Tensor]:
         count_include_pad: bool = True,
         divisor_override: int | None = None,
     ) -> Tensor:
-        """Each window's mean."""
-        check_spatial(x := floating(input, name), rank, name)
+        """Each window's mean. That of int64 is rounded toward zero."""
+        x = unwrap(input)
+        check_spatial(x if x.dtype is int64 else floating(input, name), rank, name)
         if divisor_override == 0:
             raise ShapeError("divisor_override is 0; give another number, or None")
         axes = _sliding_axes(name, x.shape[-rank:], kernel_size, stride, padding, 1, ceil_mode)

@@ -8,11 +8,9 @@ import torch
 import engine
 from tests.engine.ops import database
 
-REFUSED = "nn.functional.avg_pool"  # of integers
-
 
 def _slice(count):
-    names = sorted(name for name in database.operators() if not name.startswith(REFUSED))
+    names = sorted(database.operators())
     random.Random(0).shuffle(names)
     found = (x for x in names if database.function_in(engine, database.operators()[x].name))
     return [next(found) for _ in range(count)]

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from huggingface_hub import constants
 
 import zoo
@@ -119,7 +120,7 @@ def test_a_folder_comes_before_an_alias(server, folder):
 
 def test_models_that_cannot_be_had(server, folder):
     files = files_of(folder)
-    server.models["some/pickle"] = {"config.json": files["config.json"], "pytorch_model.bin": b""}
+    server.models["some/keras"] = {"config.json": files["config.json"], "tf_model.h5": b""}
     server.models["some/other"] = files | {"config.json": b'{"model_type": "mamba"}'}
     server.models["some/empty"] = {"README.md": b""}
     server.models["some/vast"] = files | {
@@ -129,13 +130,25 @@ def test_models_that_cannot_be_had(server, folder):
         ("some/gated", "is gated", "https://huggingface.co/some/gated", "HF_TOKEN"),
         ("some/absent", "neither a folder here nor a model on the hub"),
         ("some/two--dashes", "neither a folder here nor a model on the hub"),
-        ("some/pickle", "pickle (pytorch_model.bin)"),
+        ("some/keras", "no model.safetensors and no pytorch_model.bin"),
         ("some/other", "'mamba'"),
         ("some/empty", "lacks config.json"),
         ("some/vast", "GiB free", "smaller model"),
     ):
         assert invoke("generate", name, "Hello").refused(*phrases)
-    assert not {"pytorch_model.bin", "model.safetensors"} & set(server.requests)
+    assert not {"tf_model.h5", "model.safetensors"} & set(server.requests)
+
+
+def test_a_model_in_shards_from_torch_save(server, folder, tokens):
+    state, files = list((reference := references.load(folder)).state_dict().items()), {}
+    for number in (1, 2):
+        name = f"pytorch_model-0000{number}-of-00002.bin"
+        torch.save(shard := dict(state[number - 1 :: 2]), folder / name)
+        files |= dict.fromkeys(shard, name)
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
+    (folder / "model.safetensors").unlink()
+    server.models["some/older"] = files_of(folder)
+    assert references.logit_error(zoo.load("some/older"), reference, tokens) < 1e-4
 
 
 def test_offline_the_error_says_how_to_name_a_folder(monkeypatch):

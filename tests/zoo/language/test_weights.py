@@ -184,7 +184,7 @@ def test_a_damaged_file_is_named(folder, file, change, phrase):
 
 
 @pytest.mark.parametrize("file", ["pytorch_model.bin", "model.safetensors"])
-def test_a_pickle_is_never_loaded(folder, tmp_path, file):
+def test_a_pickles_code_is_never_run(folder, tmp_path, file):
     class Marker:
         def __reduce__(self):
             return open, (str(tmp_path / "unpickled"), "w")
@@ -192,8 +192,24 @@ def test_a_pickle_is_never_loaded(folder, tmp_path, file):
     (folder / "model.safetensors").unlink()
     (folder / file).write_bytes(pickle.dumps(Marker()))
     for name in (folder, folder / file):
-        assert invoke("generate", name, "Hello").refused(file, "pickle", "save_pretrained")
+        assert invoke("generate", name, "Hello").refused(file, "pickle", "runs no code")
     assert not (tmp_path / "unpickled").exists()
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_a_checkpoint_from_torch_save(folder, tokens, is_zip):
+    reference = references.load(folder)
+    state = {  # as a compiled model's, with its matrices by columns
+        f"_orig_mod.{name}": each.t().contiguous().t()
+        for name, each in reference.state_dict().items()
+    }
+    file = folder / "model.pt"
+    torch.save({"epoch": 3, "model": state}, file, _use_new_zipfile_serialization=is_zip)
+    assert invoke("generate", file, "Hello").refused("also has model.safetensors")
+    (folder / "model.safetensors").unlink()
+    assert logit_error(zoo.load(file), reference, tokens) < 1e-4
+    file.write_bytes(file.read_bytes()[:-200])
+    assert invoke("generate", folder, "Hello").refused("model.pt is truncated")
 
 
 def test_settings_saved_by_notepad(folder):
