@@ -1,7 +1,6 @@
 """One step of DPO or GRPO in zoo's trainer and in trl's, from the same random weights."""
 
 import gc
-import json
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator
@@ -25,7 +24,7 @@ from benchmarks.decode_models import language_model
 from benchmarks.kernels import print_slowest_kernels
 from benchmarks.llama import RANK
 from benchmarks.race import Contender, Options, race
-from benchmarks.runs import begun
+from benchmarks.runs import begun, write_rows
 from benchmarks.tables import print_race
 
 TOLERANCE = 0.05  # The losses are of small differences between large sums, in bf16.
@@ -46,10 +45,9 @@ class Work:
     def ours(
         self, recipe: str, settings: dict[str, Any], *rewards: Any, outcome: Callable = float
     ) -> Contender:
-        options, data = self.options, self.folder / "rows.jsonl"
-        data.write_text("".join(json.dumps(row) + "\n" for row in self.rows))
+        options, data = self.options, write_rows(self.folder.parent, self.rows)
         settings |= {"finetune.model": str(self.folder), "finetune.lora_rank": RANK * options.lora}
-        settings |= {"data.path": str(data), "data.validation_share": 0, "train.steps": STEPS}
+        settings |= {"data.path": data, "data.validation_share": 0, "train.steps": STEPS}
         with begun(recipe, settings, options, *rewards) as loop:
             held = engine.memory_allocated(options.device)
             ours = Contender("zoo", lambda: outcome(loop.advance().item()))

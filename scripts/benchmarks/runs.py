@@ -1,9 +1,11 @@
 """A recipe's training loop, for the workloads that drive it themselves."""
 
 import gc
+import json
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import engine
@@ -42,3 +44,9 @@ def finish(loop: Loop) -> float:
 
 def scores(loop: Loop) -> dict[str, float]:
     return loop.validation.evaluate(final=False).metrics
+
+
+def write_rows(folder: Path, rows: Iterable[Mapping[str, Any]], name: str = "rows") -> str:
+    with (path := folder / f"{name}.jsonl").open("w") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
+    return str(path)

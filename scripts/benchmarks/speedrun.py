@@ -1,6 +1,5 @@
 """Trains `gpt2` for a time, and `speedrun` for a third of it, on the same tokens."""
 
-import json
 import random
 import sysconfig
 import tempfile
@@ -11,7 +10,7 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from benchmarks.race import Contender, Options, race
-from benchmarks.runs import begun, finish, scores
+from benchmarks.runs import begun, finish, scores, write_rows
 from benchmarks.tables import duration, print_table
 from zoo.errors import ZooError
 from zoo.quantize.models import count_weights
@@ -67,8 +66,7 @@ def write_text(folder: Path, size: int, vocabulary: int) -> dict[str, Any]:
             break
     else:
         raise ZooError(f"this Python has {total:,} bytes of packages, and {size:,} are needed.")
-    with (folder / "text.jsonl").open("w") as file:
-        file.writelines(json.dumps({"text": text}) + "\n" for text in texts)
+    data = write_rows(folder, ({"text": text} for text in texts))
     learner = tokenizers.Tokenizer(models.BPE())
     learner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     learner.decoder = decoders.ByteLevel()
@@ -77,4 +75,4 @@ def write_text(folder: Path, size: int, vocabulary: int) -> dict[str, Any]:
     learner.train_from_iterator(list(texts)[: len(texts) // 10], trainer)
     (folder / "tokenizer").mkdir()
     Tokenizer(learner.to_str(), {"eos_token": END}).save(folder / "tokenizer")
-    return {"data.path": str(folder / "text.jsonl"), "data.tokenizer": str(folder / "tokenizer")}
+    return {"data.path": data, "data.tokenizer": str(folder / "tokenizer")}

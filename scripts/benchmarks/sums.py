@@ -1,0 +1,88 @@
+"""Teaches a small chat model by GRPO to add in a fixed form, and scores it on other sums."""
+
+import itertools
+import random
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from benchmarks.race import Options
+from benchmarks.runs import begun, finish, write_rows
+from benchmarks.tables import duration, print_table
+from zoo.decoding.groups import GroupSampler
+from zoo.decoding.sampling import Sampling
+from zoo.devices.hardware import precision
+from zoo.train.loop import Loop
+
+HELD_OUT = 256
+STEPS = 150
+GAIN = 0.3  # The least, in the share of replies that are right and in form.
+SETTINGS = {
+    "train.batch_size": 256,
+    "task.slots": 256,
+    "task.max_completion_length": 20,
+    "optimizer.all.lr": 2e-5,
+}
+ROOM = 96  # The tokens of a scored reply, so that a wordy one gets to its answer.
+
+
+def in_form(completions: list[Any], answer: list[str]) -> list[float]:
+    forms = (re.escape(each.partition("=")[0]) + r"= \d+" for each in answer)
+    return [bool(re.fullmatch(*pair)) for pair in zip(forms, _texts(completions), strict=True)]
+
+
+def right(completions: list[Any], answer: list[str]) -> list[float]:
+    return [text == wanted for text, wanted in zip(_texts(completions), answer, strict=True)]
+
+
+def right_in_any_form(completions: list[Any], answer: list[str]) -> list[float]:
+    """Whether the sum stands anywhere in the reply. It is no reward."""
+    pairs = zip(_texts(completions), answer, strict=True)
+    return [wanted.split()[-1] in re.findall(r"\d+", text) for text, wanted in pairs]
+
+
+def _texts(completions: list[Any]) -> list[str]:
+    return [each[0]["content"].strip().removesuffix(".") for each in completions]
+
+
+def make_rows() -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """To train on, and held out. Two numbers come in one order only."""
+    draws, rows = random.Random(0), []
+    for pair in itertools.combinations(range(10, 100), 2):
+        a, b = draws.sample(pair, 2)
+        asked = {"role": "user", "content": f"Add {a} and {b}. Answer in the form a + b = c."}
+        rows.append({"prompt": [asked], "answer": f"{a} + {b} = {a + b}"})
+    draws.shuffle(rows)
+    return rows[HELD_OUT:], rows[:HELD_OUT]
+
+
+def sums(options: Options) -> bool:
+    train, held_out = make_rows()
+    model, steps = options.model or "smollm2", options.steps or STEPS
+    settings = SETTINGS | {"finetune.model": model, "train.steps": steps}
+    settings |= {"train.batch_size": options.batch_size} if options.batch_size else {}
+    with tempfile.TemporaryDirectory() as scratch:
+        settings |= {"data.path": write_rows(Path(scratch), train), "data.validation_share": 0}
+        with begun("grpo", settings, options, in_form, right) as loop:
+            sampler = GroupSampler(loop.model, loop.task.tokenizer, 2 * ROOM, HELD_OUT)
+            before = _shares(loop, sampler, held_out)
+            seconds = finish(loop)
+            after = _shares(loop, sampler, held_out)
+    print(f"\n{model} on {HELD_OUT} held-out sums; {steps} steps took {duration(seconds)}")
+    rows = [[name, f"{before[name]:.1%}", f"{after[name]:.1%}"] for name in before]
+    print_table(["", "before", "after"], rows)
+    return after["greedy, right"] - before["greedy, right"] >= GAIN
+
+
+def _shares(loop: Loop, sampler: GroupSampler, rows: list[dict[str, Any]]) -> dict[str, float]:
+    prompts = [(loop.task.tokenizer.encode_chat(row["prompt"], True), ()) for row in rows]
+    answers, shares = [row["answer"] for row in rows], {}
+    for manner, temperature in (("greedy", 0), ("sampled", 1)):
+        with precision(loop.config.train.device, loop.config.train.dtype):
+            replies = sampler.sample(prompts, 1, ROOM, Sampling(temperature, seed=0))
+        completions = [[{"content": reply.text}] for reply in replies]
+        for check in (right, in_form, right_in_any_form):
+            name = f"{manner}, {check.__name__.replace('_', ' ')}"
+            shares[name] = sum(check(completions, answers)) / len(rows)
+    return shares
