@@ -22,7 +22,12 @@ from engine import (
 )
 from engine.amp import autocast, get_autocast_dtype, is_autocast_enabled
 from engine.autograd import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
-from engine.backends import compile, set_float32_matmul_precision, use_deterministic_algorithms
+from engine.backends import (
+    compile,
+    get_float32_matmul_precision,
+    set_float32_matmul_precision,
+    use_deterministic_algorithms,
+)
 from engine.base.dtypes import DType as dtype
 from engine.base.dtypes import (
     bfloat16,
@@ -210,6 +215,7 @@ from engine.frontend.ops.joining import (
     triu,
     vstack,
 )
+from engine.frontend.ops.narrow_products import _int_mm, _scaled_mm
 from engine.frontend.ops.numbers import (
     angle,
     float_power,
@@ -450,7 +456,7 @@ __all__ = [  # noqa: RUF022 (by subject)
     # Dtypes and constants
     "bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64", "float16",
     "bfloat16", "float32", "float64", "short", "int", "long", "half", "float", "double", "e", "inf",
-    "float8_e4m3fn", "float8_e5m2",
+    "float8_e4m3fn", "float8_e5m2", "_int_mm", "_scaled_mm", "get_float32_matmul_precision",
     "nan", "pi",
     # Arithmetic
     "add", "sub", "mul", "div", "true_divide", "floor_divide", "fmod", "remainder", "pow",

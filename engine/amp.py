@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import ContextDecorator
 from typing import Any, Self
 
-from engine.base.dtypes import DType, bfloat16, float16, float32, int32
+from engine.base.dtypes import DType, bfloat16, float8_e4m3fn, float16, float32, int32
 from engine.base.errors import DeviceError, GradientError, ShapeError
 from engine.frontend.attributes import DeviceLike, finfo
 from engine.frontend.modes import modes
@@ -23,6 +23,7 @@ class autocast(ContextDecorator):
     """Run matrix products and convolutions in a 16-bit `dtype`, and losses in float32.
 
     It applies to this thread's tensors on devices of `device_type`, and leaves float64 alone.
+    `float8_e4m3fn` is bfloat16, but for linear layers of 128 inputs and outputs or more.
     `cache_enabled` changes nothing: the compiler merges repeated casts of a weight.
     """
 
@@ -34,8 +35,8 @@ class autocast(ContextDecorator):
         cache_enabled: bool | None = None,
     ) -> None:
         self._device_type = _known(device_type)
-        if enabled and dtype not in (None, float16, bfloat16, float32):
-            raise ShapeError(f"cannot autocast to {dtype}; use bfloat16 or float16")
+        if enabled and dtype not in (None, float16, bfloat16, float32, float8_e4m3fn):
+            raise ShapeError(f"cannot autocast to {dtype}; use bfloat16, float16 or float8_e4m3fn")
         self._dtype, self._enabled = dtype, enabled
         self._outer: list[tuple[tuple[str, DType], ...]] = []
 
@@ -71,7 +72,8 @@ def is_autocast_enabled(device_type: str = "cuda") -> bool:
 def get_autocast_dtype(device_type: str) -> DType:
     """The dtype in use for `device_type`, or else the one that `autocast` would choose."""
     kind = _known(device_type)
-    return dict(modes.autocast).get(kind, bfloat16 if kind == "cpu" else float16)
+    dtype = dict(modes.autocast).get(kind, bfloat16 if kind == "cpu" else float16)
+    return bfloat16 if dtype.is_float8 else dtype  # which results have
 
 
 class GradScaler:

@@ -28,15 +28,13 @@ from engine.graph.node import Node
 from engine.ir.target import Target
 from engine.kernels.gemm import epilogues
 from engine.kernels.gemm.epilogues import EpilogueCost
-from engine.kernels.gemm.problem import arrange
 from engine.kernels.gemm.template import Template
 from engine.passes.options import Options
 from engine.passes.pipeline import compile_plan, run_passes
 from engine.targets import registry
-from engine.targets.nvidia import BACKEND
+from engine.targets.nvidia import BACKEND, kernels
 from engine.targets.nvidia.kernels.candidates import Candidate, candidates
 from engine.targets.nvidia.kernels.cost import RATES, Rates, cycles
-from engine.targets.nvidia.kernels.sizes import VECTOR
 from engine.targets.nvidia.target import is_hopper, target_of
 
 _RUNS = 7
@@ -84,14 +82,14 @@ def _graph_and_tilings(number: int, target: Target) -> tuple[FlatGraph, list[Can
     flat = FlatGraph.of([storage_of(PRODUCTS[number]()._node)])
     nodes = run_passes(flat, [], Options(BACKEND, target)).nodes
     (product,) = (node.arg.product for node in nodes if node.op is Op.TEMPLATE)
-    return flat, list(candidates(arrange(product, VECTOR), target))
+    return flat, list(candidates(kernels.arranged(product, target), target))
 
 
 class _Observed(Template):
     """One tiling, which notes what its epilogue costs."""
 
-    def __init__(self, tiling: Candidate, product: Any) -> None:
-        problem = arrange(product, VECTOR)
+    def __init__(self, tiling: Candidate, product: Any, target: Target) -> None:
+        problem = kernels.arranged(product, target)
         self._tiling, self.name, self.splits = tiling, tiling.name, tiling.splits
         self.operands, self.cost = (problem.left.node, problem.right.node), EpilogueCost()
 
@@ -104,7 +102,7 @@ def _time(device: Any, flat: FlatGraph, tiling: Candidate) -> tuple[EpilogueCost
     made: list[_Observed] = []
 
     def products(product: Any, target: Target) -> list[_Observed]:
-        made.append(_Observed(tiling, product))
+        made.append(_Observed(tiling, product, target))
         return made[-1:]
 
     backend = dataclasses.replace(registry.backend(device.name), products=products)

@@ -1,7 +1,6 @@
 """PyTorch's switches for speed and repeatability, most of which have nothing to switch here.
 
-All work is compiled, computes in its full precision, and repeats exactly. They exist so that a
-script that sets them still runs.
+All work is compiled and repeats exactly. They exist so that a script that sets them still runs.
 """
 
 from collections.abc import Callable
@@ -9,9 +8,23 @@ from types import SimpleNamespace
 from typing import Any
 
 from engine.backends import cudnn as cudnn
+from engine.base.errors import ShapeError
 from engine.frontend.modes import modes
 
-cuda = SimpleNamespace(matmul=SimpleNamespace(allow_tf32=False))
+_PRECISIONS = "highest", "high", "medium"
+
+
+class _Matmul:
+    @property
+    def allow_tf32(self) -> bool:
+        return modes.matmul_precision != "highest"
+
+    @allow_tf32.setter
+    def allow_tf32(self, allowed: bool) -> None:
+        set_float32_matmul_precision("high" if allowed else "highest")
+
+
+cuda = SimpleNamespace(matmul=_Matmul())
 mps = SimpleNamespace(is_available=lambda: False, is_built=lambda: False)
 
 
@@ -21,7 +34,14 @@ def compile(model: Callable[..., Any] | None = None, **options: Any) -> Any:
 
 
 def set_float32_matmul_precision(precision: str) -> None:
-    """Products of float32 always have the "highest"."""
+    """Below "highest", tensor cores may take float32 products and convolutions as TF32."""
+    if precision not in _PRECISIONS:
+        raise ShapeError(f"{precision!r} is no precision; use one of {', '.join(_PRECISIONS)}")
+    type(modes).matmul_precision = precision
+
+
+def get_float32_matmul_precision() -> str:
+    return modes.matmul_precision
 
 
 def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None:

@@ -84,6 +84,8 @@ int32, int64 = DType("int32", "signed", 4), DType("int64", "signed", 8)
 float8_e4m3fn, float8_e5m2 = DType("float8_e4m3fn", "float", 1), DType("float8_e5m2", "float", 1)
 float16, bfloat16 = DType("float16", "float", 2), DType("bfloat16", "float", 2)
 float32, float64 = DType("float32", "float", 4), DType("float64", "float", 8)
+# No tensor's, but what matrix units make of a float32: they drop its last 13 bits.
+tfloat32 = DType("tfloat32", "float", 4)
 
 SIGNED = {t.itemsize: t for t in (int8, int16, int32, int64)}
 UNSIGNED = {t.itemsize: t for t in (uint8, uint16, uint32, uint64)}
@@ -102,6 +104,11 @@ def named(name: str) -> DType:
 def widened(dtype: DType) -> DType:
     """The type in which arithmetic on `dtype` is carried out."""
     return float32 if dtype.is_half or dtype.is_float8 else dtype
+
+
+def carrier(dtype: DType) -> DType:
+    """What the passes and the kernels see in its place."""
+    return uint8 if dtype.is_float8 else float32 if dtype is tfloat32 else dtype
 
 
 def promote_types(a: DType, b: DType) -> DType:

@@ -86,6 +86,8 @@ class Op(StrEnum):
     CALL = auto()
     BUNDLE = auto()
     # Made by the compiler
+    ENCODE = auto()  # a float32 as the byte of the 8-bit float that the arg names
+    DECODE = auto()
     VIEW = auto()
     DENSE = auto()
     MERGE = auto()
@@ -102,7 +104,7 @@ ROUNDINGS = frozenset({Op.FLOOR, Op.CEIL, Op.TRUNC, Op.ROUND})
 BITWISE = frozenset({Op.AND, Op.OR, Op.XOR, Op.SHL, Op.SHR})
 ELEMENTWISE = (TRANSCENDENTAL | COMPARISONS | ROUNDINGS | BITWISE) | {
     *(Op.CAST, Op.BITCAST, Op.NEG, Op.ABS, Op.SQRT, Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.REM),
-    *(Op.MAX, Op.MIN, Op.WHERE, Op.FMA, Op.CHECK, Op.THREEFRY),
+    *(Op.MAX, Op.MIN, Op.WHERE, Op.FMA, Op.CHECK, Op.THREEFRY, Op.ENCODE, Op.DECODE),
 }
 MOVEMENT = frozenset({Op.RESHAPE, Op.PERMUTE, Op.EXPAND, Op.SLICE, Op.UNFOLD, Op.SKEW, Op.VIEW})
 APPROXIMATE = "approximate"  # as the arg of EXP, DIV or ERF; see `ir.functions.approximate`

@@ -46,7 +46,7 @@ def setups(used: TileMachine, target: Target) -> Iterator[Setup]:
     def suits(instruction: MatrixInstruction) -> bool:
         depths = [depth for dtype, depth in used.dots if dtype is instruction.operand]
         fits = not height % instruction.sums.rows.size and not math.gcd(*depths) % instruction.depth
-        return bool(depths) and fits
+        return bool(depths) and fits and instruction.transposes
 
     threads = (4, 8) if target.max_threads >= 32 else (1, 1)
     plain = multiply_add(float32, *threads, 2 if width % 32 else 4)

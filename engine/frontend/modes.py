@@ -15,6 +15,7 @@ class _Modes(threading.local):
     variant: int = 0  # which of each product's templates to use; for tests and the fuzzer
     anomalies: bool = False  # whether backward passes look for NaN
     dynamic: bool = True  # whether plans may take extents at run time; set on the class, for all
+    matmul_precision: str = "highest"  # likewise for all
 
 
 modes = _Modes()
@@ -23,5 +24,5 @@ modes = _Modes()
 def snapshot() -> tuple[object, ...]:
     return (
         *(grad_mode.enabled, modes.autocast, modes.default_dtype, modes.default_device),
-        *(modes.tuning, modes.variant, modes.dynamic, modes.anomalies),
+        *(modes.tuning, modes.variant, modes.dynamic, modes.anomalies, modes.matmul_precision),
     )

@@ -55,7 +55,12 @@ def recorded(function: Callable[P, R]) -> Callable[P, R]:
         if not (state.tracer or modes.anomalies):  # an anomaly names the operation inside
             cells: list[Cell] = []
             if described := _described((*args, *kwargs.values()) if kwargs else args, cells):
-                settings = grad_mode.enabled, modes.autocast, modes.default_dtype
+                settings = (
+                    grad_mode.enabled,
+                    modes.autocast,
+                    modes.default_dtype,
+                    modes.matmul_precision,
+                )
                 if kind := _kind(function, settings, tuple(kwargs), described):
                     result: R = _called(kind, cells)
                     return result

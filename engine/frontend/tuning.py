@@ -83,13 +83,13 @@ def _remembered(device: Device, subject: object, measure: Callable[..., Any]) ->
 def _fastest(product: Product, device: Device) -> int:
     """Each template is timed with the copies that it needs of its operands, which must be plain."""
     backend = registry.backend(device.name)
-    is_narrow = product.packed or product.stored_right is not product.right
+    is_narrow = product.packed or product.widens_to or product.stored_right is not product.right
     if is_narrow or product.bounds or (count := len(backend.templates(product, device.target))) < 2:
         return 0
     left, right = (_random_like(x, device) for x in (product.left, product.right))
     labels = (*product.batch, *product.rows, *product.columns)
     sizes = {label: product.sizes[label] for label in labels}
-    result = contract(left, product.left_axes, right, product.right_labels, sizes)
+    result = contract(left, product.left_axes, right, product.right_labels, sizes, product.fast)
     flat, inputs = FlatGraph.of([result]), [left.buffer.memory, right.buffer.memory]
     rivals = [Options(backend, device.target, variant=choice) for choice in range(count)]
 

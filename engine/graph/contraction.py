@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from engine.base.dtypes import DType
 from engine.base.errors import ShapeError
 from engine.base.expr import ceil_div
 from engine.base.opcodes import Op
@@ -39,6 +40,9 @@ class Contraction:
     left: tuple[str | Window, ...]
     right: tuple[str, ...]
     result: tuple[str, ...]
+    # Whether matrix units may lose bits: of float32 operands (TF32), or of sums of 8-bit floats.
+    fast: bool = False
+    formats: tuple[DType, ...] = ()  # in the passes: the 8-bit floats that the operands' bytes are
 
     @property
     def windows(self) -> list[Window]:
@@ -51,10 +55,15 @@ def contract(
     right: Node,
     right_labels: Sequence[str],
     result: Mapping[str, int],
+    fast: bool = False,
+    dtype: DType | None = None,
 ) -> Node:
-    """`result` maps the result's labels, in order, to their sizes. 16-bit floats add in float32."""
+    """`result` maps the result's labels, in order, to their sizes. 16-bit floats add in float32.
+
+    With a wider `dtype` than the operands', the result is that of operands cast to it.
+    """
     same_device(left, right)
-    if left.dtype is not right.dtype:
+    if left.dtype is not right.dtype and not (dtype and left.dtype.is_float8):
         raise ShapeError(
             f"expected operands of one dtype, but got {left.dtype} and {right.dtype}; "
             "cast one, or use autocast"
@@ -66,15 +75,17 @@ def contract(
                 f"shapes {list(left.shape)} and {list(right.shape)} cannot be multiplied: "
                 f"a shared dimension has the sizes {sizes[axis]} and {size}"
             )
-    spec = Contraction(tuple(left_axes), tuple(right_labels), tuple(result))
-    return left.derive(Op.CONTRACT, spec, tuple(result.values()), right)
+    spec = Contraction(tuple(left_axes), tuple(right_labels), tuple(result), fast)
+    shape = tuple(result.values())
+    return Node(Op.CONTRACT, (left, right), spec, shape, dtype or left.dtype, left.device)
 
 
 def right_gradient(node: Node, gradient: Node) -> Node:
     spec, (left, right) = node.arg, node.sources
     axes = [axis.swapped() if isinstance(axis, Window) else axis for axis in spec.left]
     sizes = dict(zip(spec.right, right.shape, strict=True))
-    return contract(left, axes, gradient, spec.result, sizes)
+    wide = left.cast(gradient.dtype)
+    return contract(wide, axes, gradient, spec.result, sizes, spec.fast).cast(right.dtype)
 
 
 @dataclass(frozen=True)
@@ -87,17 +98,19 @@ class _Transposed:
     tap_labels: tuple[str, ...]
     axes: tuple[str | Window, ...]  # of the result; windows are those still to be solved
     shape: tuple[int, ...]
+    fast: bool
 
 
 def left_gradient(node: Node, gradient: Node) -> Node:
     spec, (left, right) = node.arg, node.sources
-    problem = _Transposed(gradient, spec.result, right, spec.right, spec.left, left.shape)
+    right, rest = right.cast(gradient.dtype), (left.shape, spec.fast)
+    problem = _Transposed(gradient, spec.result, right, spec.right, spec.left, *rest)
     outer = math.prod(gradient.shape[spec.result.index(w.outer)] for w in spec.windows)
     inner = math.prod(right.shape[spec.right.index(w.inner)] for w in spec.windows)
     if inner > outer:  # sum over the shorter of the two
         axes = tuple(axis.swapped() if isinstance(axis, Window) else axis for axis in spec.left)
-        problem = _Transposed(right, spec.right, gradient, spec.result, axes, left.shape)
-    return _solve(problem)
+        problem = _Transposed(right, spec.right, gradient, spec.result, axes, *rest)
+    return _solve(problem).cast(left.dtype)
 
 
 def _solve(problem: _Transposed) -> Node:
@@ -105,7 +118,8 @@ def _solve(problem: _Transposed) -> Node:
     found = [(d, axis) for d, axis in enumerate(problem.axes) if isinstance(axis, Window)]
     if not found:
         result = dict(zip(map(str, problem.axes), problem.shape, strict=True))
-        return contract(problem.slid, problem.slid_axes, problem.taps, problem.tap_labels, result)
+        operands = problem.slid, problem.slid_axes, problem.taps, problem.tap_labels
+        return contract(*operands, result, problem.fast)
     dim, window = found[0]
     size, stride = problem.shape[dim], abs(window.outer_step)
     count = ceil_div(size, stride)

@@ -366,13 +366,14 @@ class Builder:
         operands: Sequence[Value | int] = (),
         results: Sequence[DType] = (),
         tied: int = 0,
+        pure: bool = False,
     ) -> tuple[Value, ...]:
         """Inline PTX on scalars. $0, $1, ... name the results and then the operands.
 
         The first `tied` operands share the registers of the first results. A Python integer is an
-        int32. It stays in order with memory accesses and with its like.
+        int32. Unless it is `pure`, it stays in order with memory accesses and with its like.
         """
         args = tuple(x if isinstance(x, Value) else self.const(x, int32) for x in operands)
         made = tuple(Value(self, dtype, 1, next(self._numbers)) for dtype in results)
-        self.append(Instruction(Kind.ASSEMBLY, made, args, (text, tied)))
+        self.append(Instruction(Kind.ASSEMBLY, made, args, (text, tied, pure)))
         return made

@@ -34,7 +34,7 @@ class Kind(StrEnum):
     EXCHANGE = auto()  # (32-bit scalar); detail: mask. The value of the thread at lane ^ mask
     APPROXIMATE = auto()  # (float32 scalar); detail: exp2, log2 or reciprocal
     ADDRESS = auto()  # detail: array or tensor map number. NVIDIA only
-    ASSEMBLY = auto()  # (operands); detail: (text, tied operands). NVIDIA only
+    ASSEMBLY = auto()  # (operands); detail: (text, tied operands, pure). NVIDIA only
     DOT_PAIRS = auto()  # (sums, two uint32 of 16-bit pairs). x86 CPUs; see `dot_pairs`
     LOOKUP = auto()  # (uint32 indices); detail: 16 floats. x86 CPUs, from AVX2
     PREFETCH = auto()  # (offset); detail: array. A hint: any offset is safe

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from engine.ir.functions.float8 import Conversions
 from engine.ir.tiles.instructions import AsynchronousCopies, MatrixInstruction
 
 
@@ -28,6 +29,7 @@ class Target:
     approximates: bool = False  # whether it has the instructions of `functions.approximate`
     instructions: tuple[MatrixInstruction, ...] = ()  # besides multiply-add, the best first
     copies: AsynchronousCopies | None = None
+    float8: Conversions | None = None
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")

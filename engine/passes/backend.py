@@ -34,6 +34,8 @@ class Backend:
     attention: Callable[[Problem, Launcher, Target], Results | None]
     attention_backward: Callable[[Problem, Saved, Launcher, Target], Sequence[Node] | None]
     paged_attention: Callable[[Paged, Launcher, Target], Node]
+    # Whether `products` also takes those that widen their operands, or else gives none for them.
+    narrow_operands: bool = False
     compiler: Compiler | None = None  # without one, the source goes to the device as it is
     connect: Connect | None = None  # a group's links, if it has better ones than copies and MPI
 
@@ -42,5 +44,5 @@ class Backend:
 
     def templates(self, product: Product, target: Target) -> Sequence[Template]:
         """None leaves the product to the general kernels, as a multiplication and a sum."""
-        floats = product.dtype.is_floating_point
-        return self.products(product, target)[:MOST_VARIANTS] if floats else ()
+        takes = self.narrow_operands if product.widens_to else product.dtype.is_floating_point
+        return self.products(product, target)[:MOST_VARIANTS] if takes else ()

@@ -52,7 +52,7 @@ def _wider(node: Node) -> Node | None:
         for x, sizes in zip(node.sources, sides, strict=True)
     )
     shape = replaced(node.shape, last, columns + extra)
-    return take(first.derive(Op.CONTRACT, spec, shape, second), last, 0, columns)
+    return take(Node(Op.CONTRACT, (first, second), spec, shape, node.dtype, ""), last, 0, columns)
 
 
 class _PaddedRows:

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from engine.base.dtypes import widened
+from engine.base.dtypes import bfloat16, int8, int32, widened
 from engine.base.opcodes import Op
 from engine.graph.contraction import Window
 from engine.graph.movement import Affine, move_dim, permute, reshape, take, view
 from engine.graph.node import Node
 from engine.graph.primitives import reduce
 from engine.kernels.gemm.template import Packed, Product, Template, Templated
+from engine.passes.float8 import decoded
 from engine.passes.layout import Layouts
 from engine.passes.options import Options
 
@@ -25,12 +26,25 @@ def lower(
     if product.windows and options.target.free_row_order:  # a filter's gradient keeps its taps last
         product = replace(product, rows=tuple(x for x in node.arg.result if x in product.rows))
     labels = (*product.batch, *product.rows, *product.columns)
-    if not (templates := options.backend.templates(product, options.target)):
-        result = _multiply_and_sum(product, labels).cast(node.dtype)
+    if templates := options.backend.templates(product, options.target):
+        result = templated(product, templates, layouts, options, add).cast(node.dtype)
+    elif node.dtype is not node.sources[0].dtype:
+        return _widened(node)
     else:
-        result = templated(product, templates, layouts, options, add)
+        result = _multiply_and_sum(replace(product, widens_to=None), labels).cast(node.dtype)
     order = [labels.index(label) for label in node.arg.result if label in labels]
     return reshape(permute(reshape(result, product.shape(labels)), order), node.shape)
+
+
+def _widened(node: Node) -> Node:
+    """The same product of the next wider operands, which is then lowered in its turn."""
+    if formats := node.arg.formats:
+        pairs = zip(node.sources, formats, strict=True)
+        sources = [decoded(x, kind).cast(bfloat16) for x, kind in pairs]
+    else:
+        sources = [x.cast(node.dtype) for x in node.sources]
+    spec = replace(node.arg, fast=False, formats=())
+    return Node(Op.CONTRACT, tuple(sources), spec, node.shape, node.dtype, "")
 
 
 def templated(
@@ -60,10 +74,11 @@ def describe(
     every = dict(zip((*spec.result, *spec.right), node.shape + right.shape, strict=True))
     sizes = {label: size for label, size in every.items() if size > 1}
     result = [label for label in spec.result if label in sizes]
-    left_axes, right_axes = spec.left, spec.right
+    left_axes, right_axes, formats = spec.left, spec.right, spec.formats
     if not spec.windows and result and result[-1] not in right_axes:
         # The columns are innermost, so let them hold the result's last dimension.
         left, left_axes, right, right_axes = right, right_axes, left, left_axes
+        formats = formats[::-1]
 
     words, (*outputs, inputs) = packed.get(right), right_axes or ("",)
 
@@ -79,6 +94,7 @@ def describe(
         for axis in left_axes
         for label in ((axis.outer, axis.inner) if isinstance(axis, Window) else (axis,))
     ]
+    total = int32 if node.dtype is int8 else node.dtype  # whose low byte is the same
     product = Product(
         left=left,
         left_axes=tuple(left_axes),
@@ -89,6 +105,9 @@ def describe(
         rows=tuple(x for x in in_left if x in result and x not in right_axes),
         columns=tuple(x for x in in_right if x in result and x not in in_left),
         depth=tuple(x for x in in_left if x not in result),
+        widens_to=None if total is left.dtype else total,
+        formats=formats,
+        fast=spec.fast,
     )
     is_layer = (product.columns, product.depth) == (tuple(outputs), (inputs,))
     return replace(product, packed=words) if is_layer and not product.windows else product

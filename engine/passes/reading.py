@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from engine.base.dtypes import UNSIGNED, DType, bool_, int64
+from engine.base.dtypes import UNSIGNED, DType, bool_, carrier, int64
 from engine.base.opcodes import Op
 from engine.graph.arguments import Copy
 from engine.graph.flat import FlatGraph
@@ -12,7 +12,7 @@ from engine.graph.movement import expand, reshape, take
 from engine.graph.node import Node, label
 from engine.graph.primitives import moving_slice
 from engine.graph.threefry import Words, rounds
-from engine.passes.float8 import carrier, on_bytes
+from engine.passes.float8 import on_bytes
 from engine.passes.graph import DEVICE, Graph
 
 

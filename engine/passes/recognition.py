@@ -162,7 +162,7 @@ def _path(
 
 
 def _is_product(node: Node) -> bool:
-    return node.op is Op.CONTRACT and not node.arg.windows
+    return node.op is Op.CONTRACT and not node.arg.windows and node.dtype is node.sources[0].dtype
 
 
 def _looks_like_softmax(node: Node) -> bool:

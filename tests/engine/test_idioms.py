@@ -140,8 +140,10 @@ def test_checkpoints_as_scripts_write_them(tmp_path):
 
 
 def test_switches_are_accepted_and_missing_names_explained():
-    engine.backends.cuda.matmul.allow_tf32 = False
     engine.set_float32_matmul_precision("high")
+    assert engine.backends.cuda.matmul.allow_tf32
+    engine.backends.cuda.matmul.allow_tf32 = False
+    assert engine.get_float32_matmul_precision() == "highest"
     assert not engine.backends.mps.is_available()
     assert engine.accelerator.is_available() == engine.cuda.is_available()
     model = nn.ReLU()

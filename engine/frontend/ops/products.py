@@ -48,7 +48,8 @@ def _product(left: Labelled, right: Labelled, result: Sequence[str]) -> Node:
     left = _without(left, set(left[1]) - {*right[1], *result})
     right = _without(right, set(right[1]) - {*left[1], *result})
     sizes = dict(zip(left[1] + right[1], left[0].shape + right[0].shape, strict=True))
-    return contract(*left, *right, {label: sizes[label] for label in result})
+    kept = {label: sizes[label] for label in result}
+    return contract(*left, *right, kept, precision.allows_tf32(left[0]))
 
 
 def _operands(*tensors: Tensor) -> Sequence[Node]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from engine.base.dtypes import DType
+from engine.ir.builder import Builder
 from engine.ir.program import Value
-from engine.ir.tiles.instructions import Grid, MatrixInstruction, Sums
+from engine.ir.tiles.instructions import Asynchrony, Grid, MatrixInstruction, Sums
 from engine.ir.tiles.layout import Digit, Dimension, Layout
 from engine.ir.tiles.memory import SharedTile
 from engine.ir.tiles.registers import ThreadBlock, Tile, TileVariable
@@ -34,19 +36,11 @@ def dot(
     """
     instruction = block.instruction
     if instruction.asynchrony:
-        _asynchronously(block, sums, left, right, depth, adds)
+        (_in_parts if instruction.promoted else _asynchronously)(
+            block, sums, left, right, depth, adds
+        )
         return
-    rows = _in_place_of(sums.layout.rows, instruction.sums.rows, instruction.left.rows)
-    columns = _in_place_of(sums.layout.columns, instruction.sums.columns, instruction.right.rows)
-
-    def operands(at: Value | int, step: int) -> tuple[Grid, Rows]:
-        if isinstance(left, Tile):
-            assert isinstance(at, int)
-            lefts = _words(instruction, left, at)
-        else:
-            lefts = list(_fragment(block, left.at(0, at), rows, step, True))
-        return lefts, _fragment(block, right.T.at(0, at), columns, step, False)
-
+    operands = functools.partial(operands_at, block, sums.layout, left, right)
     if instruction.depth == 1:  # a loop, whose turns are a vector long if an operand lies so
         assert not isinstance(left, Tile)
         step = 1 if left.transposed and not right.transposed else 4
@@ -54,12 +48,32 @@ def dot(
             meanwhile()
         unroll = min(depth, _UNROLLED if step == 1 else _UNROLLED // 2) // step
         with block.k.loop(block.k.const(0, block.thread.dtype), depth, step, unroll) as at:
-            _multiply(instruction, sums.grid, *operands(at, step))
+            multiply(instruction, sums.grid, *operands(at, step))
         return
     fragments: Iterable[tuple[Grid, Rows]]
     fragments = (operands(at, instruction.depth) for at in range(0, depth, instruction.depth))
     for lefts, rights in _ahead(fragments, meanwhile) if meanwhile else fragments:
-        _multiply(instruction, sums.grid, lefts, rights)
+        multiply(instruction, sums.grid, lefts, rights)
+
+
+def operands_at(
+    block: ThreadBlock,
+    sums: Layout,
+    left: Tile | Memory,
+    right: Memory,
+    at: Value | int,
+    depth: int,
+) -> tuple[Grid, Rows]:
+    """What `multiply` takes for some of the depth. The right one is loaded as it is needed."""
+    instruction = block.instruction
+    rows = _in_place_of(sums.rows, instruction.sums.rows, instruction.left.rows)
+    columns = _in_place_of(sums.columns, instruction.sums.columns, instruction.right.rows)
+    if isinstance(left, Tile):
+        assert isinstance(at, int)
+        lefts = _words(instruction, left, at)
+    else:
+        lefts = list(_fragment(block, left.at(0, at), rows, depth, True))
+    return lefts, _fragment(block, right.T.at(0, at), columns, depth, False)
 
 
 def _ahead(
@@ -93,10 +107,10 @@ def _fragment(
             return rows
     along = (instruction.left if is_left else instruction.right).columns
     layout = Layout(outer, along.inside(Digit(depth // instruction.depth)))
-    return load(block, memory, layout, instruction.operand).packed(instruction.operand).grid
+    return load(block, memory, layout, instruction.element).packed(instruction.element).grid
 
 
-def _multiply(instruction: MatrixInstruction, sums: Sums, lefts: Grid, rights: Rows) -> None:
+def multiply(instruction: MatrixInstruction, sums: Sums, lefts: Grid, rights: Rows) -> None:
     k, rights = sums[0][0].builder, iter(rights)
     down, across = (len(dimension.offsets) for dimension in instruction.sums)
     words = max(len(instruction.left.columns.offsets) // instruction.packing, 1)
@@ -106,9 +120,41 @@ def _multiply(instruction: MatrixInstruction, sums: Sums, lefts: Grid, rights: R
         for n, row in itertools.product(range(len(lefts[0]) // words), range(0, len(sums), down)):
             totals = [x[column : column + across] for x in sums[row : row + down]]
             a = [x[n * words :][:words] for x in lefts[row : row + down]]
-            instruction.multiply(
-                k, totals, a, [x[n * right_words :][:right_words] for x in right], True
-            )
+            b = [x[n * right_words :][:right_words] for x in right]
+            parts = _zeros_like(totals) if instruction.promoted else totals
+            instruction.multiply(k, parts, a, b, True)
+            if instruction.promoted:
+                _add(totals, parts)
+
+
+def _zeros_like(sums: Sums) -> Sums:
+    return [[x.builder.variable(x.builder.const(0, x.dtype)) for x in row] for row in sums]
+
+
+def _add(totals: Sums, parts: Sums) -> None:
+    for total, part in zip(itertools.chain(*totals), itertools.chain(*parts), strict=True):
+        total.set(total.get() + part.get())
+
+
+def _in_parts(
+    block: ThreadBlock,
+    sums: TileVariable,
+    left: Tile | Memory,
+    right: Memory,
+    depth: int,
+    adds: bool,
+) -> None:
+    """One instruction's rows at a time, so that their short sums take few more registers."""
+    assert adds and not isinstance(left, Tile)
+    down = len(block.instruction.sums.rows.offsets)
+    for row in range(0, len(sums.grid), down):
+        totals, own = sums.grid[row : row + down], left.at(sums.layout.rows.offsets[row], 0)
+        parts = TileVariable(sums.layout, _zeros_like(totals))
+        with _grouped(block.k, block.instruction.asynchrony):
+            _asynchronously(block, parts, own, right, depth, adds=False)
+        wait(block, 0, parts)
+        _add(totals, parts.grid)
+        sums.set(pinned(block, sums.get()))  # or the next products would start first
 
 
 def _asynchronously(
@@ -157,14 +203,18 @@ def held(block: ThreadBlock, memory: Memory, rows: Dimension, depth: int) -> Til
     return Tile(Layout(rows), [list(itertools.chain(*row)) for row in zip(*parts, strict=True)])
 
 
+def products(block: ThreadBlock) -> contextlib.AbstractContextManager[None]:
+    """Makes the products inside it one group, which `wait` counts. Promoted ones end at once."""
+    return _grouped(block.k, None if block.instruction.promoted else block.instruction.asynchrony)
+
+
 @contextlib.contextmanager
-def products(block: ThreadBlock) -> Iterator[None]:
-    """Makes the products inside it one group, which `wait` counts."""
-    if asynchrony := block.instruction.asynchrony:
-        asynchrony.begin(block.k)
+def _grouped(k: Builder, asynchrony: Asynchrony | None) -> Iterator[None]:
+    if asynchrony:
+        asynchrony.begin(k)
     yield
     if asynchrony:
-        asynchrony.commit(block.k)
+        asynchrony.commit(k)
 
 
 def wait(block: ThreadBlock, pending: int, *finished: TileVariable) -> None:

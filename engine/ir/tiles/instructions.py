@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from engine.base.dtypes import DType
+from engine.base.dtypes import DType, carrier
 from engine.ir.program import Value, Variable
 from engine.ir.tiles.layout import Digit, Dimension, Layout, layout_of
 
@@ -54,9 +54,22 @@ class MatrixInstruction:
         Callable[[Value, SharedTile, Sequence[int], bool], Iterator[Sequence[Value]] | None] | None
     ) = None
     store: Callable[[Value, SharedTile, Grid], None] | None = None  # one instruction's rows, packed
+    right_operand: DType | None = None  # where it is another than the left one
+    transposes: bool = True  # whether it can read an operand that is not contiguous along the depth
+    rough: bool = False  # whether it adds with fewer bits than its sums have
+    promoted: bool = False  # whether `dot` makes up for that, by adding short sums itself
 
     def __repr__(self) -> str:
-        return f"{self.name}.{self.operand.name}"
+        return ".".join([self.name, *dict.fromkeys(x.name for x in self.operand_types)])
+
+    @property
+    def operand_types(self) -> tuple[DType, DType]:
+        return self.operand, self.right_operand or self.operand
+
+    @property
+    def element(self) -> DType:
+        """What a kernel holds an operand in."""
+        return carrier(self.operand)
 
     @property
     def depth(self) -> int:

@@ -12,6 +12,8 @@ from engine.ir.tiles.memory import VECTOR_BYTES, Access, GlobalTile, SharedTile,
 from engine.ir.tiles.registers import ThreadBlock
 from engine.ir.tiles.transfers import Memory, fetch
 
+_ALL = slice(None)
+
 
 def is_plain(to: SharedTile, source: GlobalTile) -> bool:
     """Whether a copy moves whole vectors as they are, which a target may do asynchronously."""
@@ -27,8 +29,8 @@ class Copies:
         self.asynchronous = block.k.target.copies if plain else None
         self._fetched: list[Callable[[], None]] = []
 
-    def start(self, to: SharedTile, source: GlobalTile) -> None:
-        """Neighbouring threads take neighbouring vectors of a line."""
+    def start(self, to: SharedTile, source: GlobalTile, share: slice = _ALL) -> None:
+        """Neighbouring threads take neighbouring vectors of a line, each a `share` of its own."""
         k, block, arrangement = self.k, self.block, to.arrangement
         turns = to.transposed != source.transposed
         lines, length = (arrangement.lines, arrangement.length)[:: -1 if turns else 1]
@@ -49,7 +51,7 @@ class Copies:
                 else:
                     k.store(to.array, offset(down, move), vector, lanes)
 
-        for down, move, access in source.accesses(line, along, downs, moves):
+        for down, move, access in list(source.accesses(line, along, downs, moves))[share]:
             tests = [line < lines - down] if down + downs.step > lines else []
             tests += [along < length - move] if move + moves.step > length else []
             wanted = all_of(tests)
@@ -118,22 +120,25 @@ class Pipeline:
             self.copies.wait(max(self.ahead - 1, 0))
         return self.tiles(step)
 
-    def refill(self, step: Value) -> None:
-        if self.ahead:
+    def refill(self, step: Value, part: int = 0, parts: int = 1) -> None:
+        """Asynchronous copies can start in `parts`, between other work. Others start at once."""
+        if self.ahead and self.copies.asynchronous:
+            self._fill(step + self.ahead, slice(part, None, parts))
+        elif self.ahead and not part:
             self._fill(step + self.ahead)
 
     def commit(self) -> None:
         if self.ahead:
             self.copies.commit()
 
-    def _fill(self, step: Value) -> None:
+    def _fill(self, step: Value, share: slice = _ALL) -> None:
         k = self.copies.k
         if self.copies.asynchronous:
             with k.when(step < self._steps):
-                self._copy(step, step)
+                self._copy(step, step, share)
         else:  # past the end it fetches the last tiles again, which is cheaper than a branch
             self._copy(step, k.minimum(step, self._steps - 1))
 
-    def _copy(self, turn: Value, step: Value) -> None:
+    def _copy(self, turn: Value, step: Value, share: slice = _ALL) -> None:
         for tile, source in zip(self._slots, self._sources(step), strict=True):
-            self.copies.start(tile.slot(turn % self._stages), source)
+            self.copies.start(tile.slot(turn % self._stages), source, share)

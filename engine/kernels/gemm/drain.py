@@ -139,7 +139,7 @@ class Drain:
         self.k: Builder = block.k
         arrangement = Swizzled(pieces.dtype, pieces.lines, pieces.columns)
         self.area = SharedTile(array=area.viewed_as(pieces.dtype), arrangement=arrangement)
-        self.cost = epilogues.measure(self.k, epilogue, pieces.lanes)
+        self.cost = epilogues.measure(self.k, epilogue, pieces.lanes, block.instruction.total)
         self.shares = pieces.rounds // pieces.rounds_at_once(self.cost)  # of a piece
 
     def run(self, tile: WorkTile, sums: TileVariable) -> None:
@@ -165,7 +165,7 @@ class Drain:
             repeats = Digit(len(values[0]) // len(columns.offsets))
             part = Tile(Layout(own_rows, columns.inside(repeats)), values)
             to = self.area.slot(slot).at(slab * pieces.slab, 0)
-            if block.instruction.store and pieces.dtype is block.instruction.operand:
+            if block.instruction.store and pieces.dtype.is_half:
                 block.instruction.store(block.lane, to, part.packed(pieces.dtype).grid)
             else:
                 store_shared(block, to, part)
@@ -194,7 +194,8 @@ class Drain:
             along = lane // pieces.lines * (pieces.vectors - 1) * pieces.lanes  # both ends
             warp, piece = number // pieces.count, number % pieces.count
             with self._result(tile, warp, piece, lane % pieces.lines, along) as (row, column):
-                epilogues.prefetch(k, self.epilogue, row, column, pieces.lanes)
+                total = self.block.instruction.total
+                epilogues.prefetch(k, self.epilogue, row, column, pieces.lanes, dtype=total)
 
     def _result(
         self, tile: WorkTile, warp: Value, piece: Value, line: Value, along: Value

@@ -46,13 +46,13 @@ def _streaming_loads(body: Sequence[Instruction], row: Value) -> list[Instructio
     return loads
 
 
-def measure(k: Builder, epilogue: Epilogue, lanes: int) -> EpilogueCost:
+def measure(k: Builder, epilogue: Epilogue, lanes: int, dtype: DType = float32) -> EpilogueCost:
     def nbytes(value: Value) -> int:
         return value.lanes * value.dtype.itemsize
 
     with k.draft() as body:
         row, column = k.thread(), k.thread()
-        epilogue(row, column, k.fit(k.thread().cast(float32), float32, lanes), lanes)
+        epilogue(row, column, k.fit(k.thread().cast(dtype), dtype, lanes), lanes)
     every = list(_flattened(body))
     work = sum(
         _INSTRUCTIONS.get(x.op, 1) * x.results[0].lanes for x in every if isinstance(x.op, Op)

@@ -180,16 +180,19 @@ def _slides_along_rows(product: Product) -> bool:
     return pixels >= taps
 
 
-def arrange(product: Product, vector: int) -> Problem:
-    """The contiguous dimensions are padded to multiples of `vector`."""
+def arrange(product: Product, vector: int, transposes: bool = True) -> Problem:
+    """The contiguous dimensions are padded to multiples of `vector`.
+
+    Unless the template `transposes`, they are the depth wherever windows allow.
+    """
     left = _Source(product, product.left, product.left_axes)
     right = _Source(product, product.right, product.right_labels)
-    batch, windows = product.batch, product.windows
+    batch, windows, choices = product.batch, product.windows, 1 + transposes
     inner = [window.inner for window in windows]
     sizes = {str(label): product.size(members) for label, members in left.groups.items()}
-    right_order = right.nearest_order([*batch, *inner, DEPTH, COLUMN], [DEPTH, COLUMN])
+    right_order = right.nearest_order([*batch, *inner, DEPTH, COLUMN], [DEPTH, COLUMN][:choices])
     if not windows:
-        left_order = left.nearest_order([*batch, ROW, DEPTH], [DEPTH, ROW])
+        left_order = left.nearest_order([*batch, ROW, DEPTH], [DEPTH, ROW][:choices])
     elif _slides_along_rows(product):
         left_order = [ROW, *windows, *batch, DEPTH]
     else:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from engine.base.dtypes import DType, float32
+from engine.base.dtypes import DType, float32, tfloat32
 from engine.base.opcodes import Op
 from engine.base.quantized import BlockFormat
 from engine.graph.contraction import Window
@@ -54,10 +54,20 @@ class Product:
     depth: tuple[str, ...]
     packed: Packed | None = None  # what the right operand [columns, depth] is unpacked from
     bounds: Node | None = None
+    widens_to: DType | None = None  # the result's type, if that is wider than the operands'
+    formats: tuple[DType, ...] = ()  # the 8-bit floats that the left's and the right's bytes are
+    fast: bool = False  # see `Contraction`
 
     @property
     def dtype(self) -> DType:
-        return self.left.dtype
+        return self.widens_to or self.left.dtype
+
+    @property
+    def operand_types(self) -> tuple[DType, ...]:
+        """Those of a matrix instruction that may compute it."""
+        if self.fast and self.left.dtype is float32:
+            return tfloat32, tfloat32
+        return self.formats or (self.left.dtype, self.right.dtype)
 
     @property
     def windows(self) -> list[Window]:
@@ -72,7 +82,7 @@ class Product:
     @property
     def signature(self) -> str:
         """Equal for products that get the same templates."""
-        left = self.dtype, self.left.shape, self.left_axes
+        left = self.dtype, self.operand_types, self.fast, self.left.shape, self.left_axes
         right = self.packed.form if self.packed else self.stored_right.dtype, self.right_labels
         return repr((*left, *right, self.sizes, *([GROUP] if self.bounds else [])))
 
@@ -109,7 +119,7 @@ class Epilogue(Protocol):
         """Apply the fused operations to finished sums, and store the results.
 
         `row` is the row-major position in [splits, *batch, *rows], and `column` in `columns`.
-        `sums` holds consecutive columns, all in range, in float32 (float64 for float64).
+        `sums` holds consecutive columns, all in range, in float32, float64 or int32.
         `column` is a constant or a multiple of `aligned`; that widens the accesses.
         Each call emits the whole epilogue again, so call it from inside a loop.
         """

@@ -15,15 +15,30 @@ from engine.base.dtypes import uint8
 from engine.base.expr import round_up
 from engine.ir.builder import Builder
 from engine.ir.program import Array, Value
+from engine.ir.target import Target
 from engine.ir.tiles.dot import dot, products, wait
 from engine.ir.tiles.memory import GlobalTile, SharedTile, allocate
 from engine.ir.tiles.pipeline import Copies, Pipeline, is_plain
 from engine.ir.tiles.registers import ThreadBlock, TileVariable, full
+from engine.ir.tiles.streaming import stream
 from engine.kernels.gemm import drain
 from engine.kernels.gemm.operands import arrangement, source
 from engine.kernels.gemm.problem import Problem
 from engine.kernels.gemm.template import Epilogue, Template
 from engine.kernels.gemm.tiling import Schedule, Tiling, WorkTile
+
+
+def _step_by_step(
+    block: ThreadBlock, sums: TileVariable, pipeline: Pipeline, steps: Value, depth: int
+) -> None:
+    with block.k.loop(0, steps) as step:
+        left, right = pipeline.take(step)
+        with products(block):
+            dot(block, sums, left, right.T, depth, meanwhile=lambda: pipeline.refill(step))
+        if block.instruction.asynchrony:
+            pipeline.refill(step)
+        pipeline.commit()
+        wait(block, 0)
 
 
 class TiledProduct(Template):
@@ -72,20 +87,22 @@ class TiledProduct(Template):
         )
         sums = TileVariable.of(full(tiling.layout, k.const(0, instruction.total)))
         depth = min(round_up(problem.depth.size, instruction.depth), tiling.depth)
-        with k.loop(0, steps) as step:
-            left, right = pipeline.take(step)
-            with products(block):
-                dot(block, sums, left, right.T, depth, meanwhile=lambda: pipeline.refill(step))
-            if instruction.asynchrony:
-                pipeline.refill(step)
-            pipeline.commit()
-            wait(block, 0)
+        (stream if self.streams else _step_by_step)(block, sums, pipeline, steps, depth)
         finish(sums)
 
+    @property
+    def streams(self) -> bool:
+        instruction = self.tiling.instruction
+        is_long = self.schedule.steps >= self.tiling.stages > 1
+        return is_long and self.tiling.depth > instruction.depth > 1 and not instruction.asynchrony
+
+    def stages_used(self, target: Target) -> int:
+        """Those beyond the steps take no memory, where nothing is fetched past the end."""
+        return min(self.tiling.stages, self.schedule.steps) if target.copies else self.tiling.stages
+
     def _slots(self, k: Builder) -> list[SharedTile]:
-        """Stages beyond the steps take no memory, where nothing is fetched past the end."""
         is_direct = self.tiling.instruction.depth == 1
-        used = self.tiling.stages if is_direct else min(self.tiling.stages, self.schedule.steps)
+        used = self.tiling.stages if is_direct else self.stages_used(k.target)
         sides = zip(self.arrangements, (self.problem.left, self.problem.right), strict=True)
         return [
             replace(allocate(k, x, used), transposed=is_direct or side.transposed)

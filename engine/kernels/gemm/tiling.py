@@ -36,6 +36,13 @@ class Tiling(NamedTuple):
         return self.rows * self.columns // self.threads
 
     @property
+    def short_sums(self) -> int:
+        """That a thread has beside those while it multiplies, if they are promoted."""
+        instruction = self.instruction
+        columns = self.columns if instruction.asynchrony else instruction.sums.columns.size
+        return instruction.promoted * instruction.sums.rows.size * columns // instruction.threads
+
+    @property
     def layout(self) -> Layout:
         return self.instruction.tiled(self.rows, self.columns, self.down, self.across)
 

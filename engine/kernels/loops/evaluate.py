@@ -9,7 +9,7 @@ from engine.base.expr import Atom, Expr
 from engine.base.opcodes import APPROXIMATE, Op
 from engine.graph.node import Node
 from engine.ir.builder import Builder
-from engine.ir.functions import approximate
+from engine.ir.functions import approximate, float8
 from engine.ir.program import Array, Value
 from engine.kernels.loops.addressing import Addressing, checked
 from engine.kernels.loops.nest import Member, Nest
@@ -130,6 +130,10 @@ class Evaluator:
                 return args[0].cast(term.dtype)
             case Op.BITCAST:
                 return args[0].bitcast(term.dtype)
+            case Op.ENCODE:
+                return float8.encode(args[0], term.arg)
+            case Op.DECODE:
+                return float8.decode(args[0], term.arg)
             case Op.WHERE:
                 return k.where(*args)
             case Op.CHECK:

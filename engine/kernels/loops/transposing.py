@@ -6,8 +6,10 @@ through registers into the scratch space.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+from engine.base.dtypes import DType
 from engine.base.expr import Atom, Expr, ceil_div
 from engine.ir.builder import Builder
 from engine.ir.launch import each
@@ -30,7 +32,9 @@ class Crossing(NamedTuple):
     loads: list[Term]
 
 
-def find_crossing(nest: Nest) -> Crossing | None:
+def find_crossing(
+    nest: Nest, suits: Callable[[DType], bool] = lambda dtype: dtype.is_floating_point
+) -> Crossing | None:
     if size_of(nest.axes) < _AREA or nest.axes[-1].size < _BLOCK:
         return None
     *outer, inner = nest.axes
@@ -39,7 +43,7 @@ def find_crossing(nest: Nest) -> Crossing | None:
     jumping = [
         term
         for term in nest.terms()
-        if term.op is TermKind.LOAD and term.arg in outside and term.dtype.is_floating_point
+        if term.op is TermKind.LOAD and term.arg in outside and suits(term.dtype)
         if not term.arg.unsure and set(term.arg.offset.terms) <= atoms
         if term.arg.offset.terms.get(inner.atom, 0) >= _BLOCK
     ]

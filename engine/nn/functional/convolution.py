@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from engine.base.errors import ShapeError
 from engine.frontend.ops.operands import keeps_channels_last, unwrap, wrap
-from engine.frontend.ops.precision import lower_precision
+from engine.frontend.ops.precision import allows_tf32, lower_precision
 from engine.frontend.recorded import recorded
 from engine.frontend.tensor import Tensor
 from engine.graph.contraction import Window, contract, left_gradient, right_gradient
@@ -47,6 +47,7 @@ class _Geometry:
             filters,
             [*group, "out", "in", *(window.inner for window in windows)],
             {**batch, **group, "out": filters.shape[len(group)], **positions},
+            allows_tf32(x),
         )
 
     def split(self, x: Node, dim: int) -> Node:

@@ -7,9 +7,10 @@ from engine.base.errors import GradientError, OutOfRangeError, ShapeError
 from engine.base.opcodes import Op
 from engine.frontend.checks import checked
 from engine.frontend.ops.operands import unwrap, wrap
-from engine.frontend.ops.precision import lower_precision
+from engine.frontend.ops.precision import allows_tf32, lower_precision, wants_float8
 from engine.frontend.recorded import recorded
 from engine.frontend.tensor import Tensor
+from engine.graph import float8
 from engine.graph.contraction import contract
 from engine.graph.movement import expand
 from engine.graph.node import Node, const, iota, where
@@ -37,9 +38,11 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             "linear expects an input [..., in_features] and a weight [out_features, in_features], "
             f"but got {list(x.shape)} and {list(matrix.shape)}"
         )
+    if wants_float8(weight._node) and x.dtype is matrix.dtype and x.numel:
+        return wrap(add_bias(float8.linear(x, weight._node), bias))
     rows = {f"row{dim}": size for dim, size in enumerate(x.shape[:-1])}
     columns = {"out": matrix.shape[0]} if matrix.ndim == 2 else {}
-    y = contract(x, [*rows, "in"], matrix, [*columns, "in"], rows | columns)
+    y = contract(x, [*rows, "in"], matrix, [*columns, "in"], rows | columns, allows_tf32(x))
     return wrap(add_bias(y, bias))
 
 

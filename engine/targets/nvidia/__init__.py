@@ -15,6 +15,7 @@ BACKEND = Backend(
     open_device=runtime.open_device,
     baselines=BASELINES,
     print=lambda kernel, target: NvptxPrinter(kernel, target).module(),
+    narrow_operands=True,
     compiler=CompilePool,
     products=kernels.ranked,
     attention=FLASH.forward,

@@ -4,10 +4,27 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
-from engine.base.dtypes import DType, bfloat16, bool_, float16, float32, int8, int32, int64
+from engine.base.dtypes import (
+    DType,
+    bfloat16,
+    bool_,
+    float8_e4m3fn,
+    float8_e5m2,
+    float16,
+    float32,
+    int8,
+    int16,
+    int32,
+    int64,
+    tfloat32,
+    uint8,
+)
+from engine.base.expr import round_up
 from engine.ir.builder import Builder
+from engine.ir.functions.float8 import Conversions
 from engine.ir.program import Value
 from engine.ir.tiles.instructions import (
     AsynchronousCopies,
@@ -16,7 +33,7 @@ from engine.ir.tiles.instructions import (
     MatrixInstruction,
     Sums,
 )
-from engine.ir.tiles.layout import Digit, Layout, layout_of
+from engine.ir.tiles.layout import Digit, Dimension, Layout, layout_of
 from engine.ir.tiles.memory import (
     LINE_BYTES,
     SWIZZLE_BYTES,
@@ -28,8 +45,10 @@ from engine.ir.tiles.memory import (
 from engine.targets.nvidia import ptx
 
 T = TypeVar("T")
+Types = tuple[DType, DType]  # of the left operand and the right one
 WARP, WARPGROUP = 32, 128  # threads
 _SWIZZLE_OF_128_BYTES = 1 << 30
+_BEYOND_E5M2 = 61440.0  # from which a number rounds to infinity
 _QUADS, _QUAD = Digit(8, 4), Digit(4, 1)  # four neighbouring lanes share a row
 _ROWS = [Digit(2), _QUADS]
 
@@ -75,8 +94,8 @@ def _store(lane: Value, tile: SharedTile, words: Grid) -> None:
         ptx.store_matrices(k, address(0, 4 * n), ordered[n : n + 4])
 
 
-def _mma(dtype: DType, k: Builder, sums: Sums, left: Grid, right: Grid, adds: bool) -> None:
-    ptx.multiply_in_warp(k, _in_order(sums, 2), _in_order(left), _in_order(right), dtype)
+def _mma(types: Types, k: Builder, sums: Sums, left: Grid, right: Grid, adds: bool) -> None:
+    ptx.multiply_in_warp(k, _in_order(sums, 2), _in_order(left), _in_order(right), types)
 
 
 def _descriptor(k: Builder, tile: SharedTile) -> Value:
@@ -89,12 +108,14 @@ def _descriptor(k: Builder, tile: SharedTile) -> Value:
     return k.pack([low, k.const(SWIZZLE_BYTES // 16 | _SWIZZLE_OF_128_BYTES, int32)]).bitcast(int64)
 
 
-def _wgmma(k: Builder, sums: Sums, left: Grid | SharedTile, right: SharedTile, adds: bool) -> None:
+def _wgmma(
+    types: Types, k: Builder, sums: Sums, left: Grid | SharedTile, right: SharedTile, adds: bool
+) -> None:
     tiles = [x for x in (left, right) if isinstance(x, SharedTile)]
     words = [] if isinstance(left, SharedTile) else _in_order(left)
     operands = [*words, *(_descriptor(k, tile) for tile in tiles)]
     transposed = [tile.transposed for tile in tiles]
-    ptx.multiply_in_group(k, _in_order(sums, 2), operands, transposed, right.array.dtype, adds)
+    ptx.multiply_in_group(k, _in_order(sums, 2), operands, transposed, types, adds)
 
 
 _WARPGROUPS = Asynchrony(
@@ -104,33 +125,67 @@ _WARPGROUPS = Asynchrony(
     ptx.wait_for_group_products,
     ptx.pin,
 )
-MMA = {
-    dtype: MatrixInstruction(
-        "mma",
-        dtype,
-        total,
-        WARP,
-        WARP,
-        *_layouts(_ROWS, dtype),
-        functools.partial(_mma, dtype),
-        load=_load,
-    )
-    for dtype, total in ((float16, float32), (bfloat16, float32), (int8, int32))
+_FLOAT8 = float8_e4m3fn, float8_e5m2
+# The operands' types, and the first compute capability that multiplies them.
+_SINCE: dict[Types, int] = {
+    (float16, float16): 75,
+    (bfloat16, bfloat16): 80,
+    (tfloat32, tfloat32): 80,
+    (int8, int8): 80,
+    **{(left, right): 89 for left in _FLOAT8 for right in _FLOAT8},
 }
-WGMMA = {
-    dtype: MatrixInstruction(
-        "wgmma",
-        dtype,
-        float32,
-        WARPGROUP,
-        WARP,
-        *_layouts([Digit(4, WARP), *_ROWS], dtype),
-        _wgmma,
-        _WARPGROUPS,
-        store=_store,
+
+
+def _instruction(name: str, types: Types, rows: list[Digit], **own: Any) -> MatrixInstruction:
+    left, right = types
+    total = int32 if left.is_integer else float32
+    threads = WARP * Dimension(tuple(rows)).size // 16
+    shared = {"right_operand": right, "rough": left.is_float8}
+    return MatrixInstruction(
+        name, left, total, threads, WARP, *_layouts(rows, left), **(shared | own)
     )
-    for dtype in (float16, bfloat16)
-}
+
+
+@functools.cache
+def tensor_cores(capability: int) -> tuple[MatrixInstruction, ...]:
+    """The best first."""
+    known = [types for types, since in _SINCE.items() if capability >= since]
+    in_warps = [
+        _instruction("mma", types, _ROWS, multiply=partial(_mma, types), load=_load)
+        for types in known
+    ]
+    in_groups = [
+        _instruction(
+            "wgmma",
+            types,
+            [Digit(4, WARP), *_ROWS],
+            multiply=partial(_wgmma, types),
+            asynchrony=_WARPGROUPS,
+            store=_store,
+            transposes=types[0].is_half,
+        )
+        for types in known
+    ]
+    return (*(in_groups if capability == 90 else ()), *in_warps)
+
+
+def _encode(x: Value, dtype: DType) -> Value:
+    k, even = x.builder, x.builder.filled_up(x, round_up(x.lanes, 2))
+    pairs = [ptx.encode_pair(k, even[n], even[n + 1], dtype) for n in range(0, x.lanes, 2)]
+    codes = k.pack(pairs).bitcast(uint8)[: x.lanes]
+    if dtype is float8_e4m3fn:
+        return codes
+    return k.where(abs(x) >= _BEYOND_E5M2, codes + 1, codes)  # infinity follows the largest
+
+
+def _decode(codes: Value, dtype: DType) -> Value:
+    k = codes.builder
+    pairs = k.filled_up(codes, round_up(codes.lanes, 2)).bitcast(int16)
+    words = [ptx.decode_pair(k, pairs[n], dtype) for n in range(pairs.lanes)]
+    return k.pack(words).bitcast(float16)[: codes.lanes].cast(float32)
+
+
+FLOAT8_CONVERSIONS = Conversions(_encode, _decode)
 
 
 def _copy(to: Value, source: GlobalTile, access: Access) -> None:

@@ -11,6 +11,7 @@ from engine.ir.program import Array, Instruction, Kernel, Kind, Value
 from engine.ir.target import Target
 from engine.runtime.plan import ENTRY
 from engine.targets.llvm.printer import Printer, name, type_of, typed, vector
+from engine.targets.nvidia.ptx import is_turing
 
 _GLOBAL, _SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
 _FLOAT_REGISTERS, _REGISTERS = {float32: "f", float64: "d"}, {1: "b", 2: "h", 4: "r", 8: "l"}
@@ -78,16 +79,17 @@ class NvptxPrinter(Printer):
         raise CompileError(f"{self.target.processor} has no instruction for {instruction.op}")
 
     def assembly(self, instruction: Instruction) -> None:
-        (text, tied), results = instruction.detail, instruction.results
+        (text, tied, pure), results = instruction.detail, instruction.results
         constraints = [
             *(f"={_register_class(result)}" for result in results),
             *(str(n) if n < tied else _register_class(x) for n, x in enumerate(instruction.args)),
-            "~{memory}",
+            *([] if pure else ["~{memory}"]),
         ]
         types = ", ".join(map(type_of, results))
         returns = f"{{{types}}}" if len(results) > 1 else types or "void"
         code = f'"{text}", "{",".join(constraints)}"({", ".join(map(typed, instruction.args))})'
-        call = f"call {returns} asm sideeffect {code} {_ORDERED}"
+        effects = f"{code} nounwind memory(none)" if pure else f"sideeffect {code} {_ORDERED}"
+        call = f"call {returns} asm {effects}"
         if len(results) <= 1:
             self.lines.append(f"{name(results[0])} = {call}" if results else call)
             return
@@ -115,7 +117,7 @@ class NvptxPrinter(Printer):
 
     def convert_bfloat16(self, value: Value, narrowing: bool) -> str:
         """By pairs. LLVM would often take single lanes, which round at an eighth of the rate."""
-        if value.lanes % 2:
+        if value.lanes % 2 or (narrowing and is_turing(self.target)):  # which has none
             return self.convert_half(value, "bfloat", narrowing)
         pairs = value.lanes // 2
         if narrowing:

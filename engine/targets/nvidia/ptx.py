@@ -8,11 +8,31 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from engine.base.dtypes import DType, bfloat16, bool_, float16, float32, int8, int16, int32
+from engine.base.dtypes import (
+    DType,
+    bfloat16,
+    bool_,
+    float8_e4m3fn,
+    float8_e5m2,
+    float16,
+    float32,
+    int8,
+    int16,
+    int32,
+    tfloat32,
+)
 from engine.ir.builder import Builder
 from engine.ir.program import Value, Variable
+from engine.ir.target import Target
 
-_TYPES = {bfloat16: "bf16", float16: "f16", int8: "s8", float32: "f32", int32: "s32"}
+_TYPES = {
+    **{bfloat16: "bf16", float16: "f16", float32: "f32", tfloat32: "tf32"},
+    **{float8_e4m3fn: "e4m3", float8_e5m2: "e5m2", int8: "s8", int32: "s32"},
+}
+
+
+def is_turing(target: Target) -> bool:
+    return target.processor == "sm_75"
 
 
 def _registers(first: int, count: int) -> str:
@@ -153,7 +173,28 @@ def fma_pairs(k: Builder, a: Value, b: Value | int, c: Value | int, dtype: DType
     return k.assembly(f"fma.rn.{_TYPES[dtype]}x2 $0, $1, $2, $3;", [a, b, c], [int32])[0]
 
 
-# Tensor cores
+# 8-bit floats, in pairs that are an int16
+
+
+def encode_pair(k: Builder, low: Value, high: Value, dtype: DType) -> Value:
+    """Too large a number, or an infinity, becomes the largest one."""
+    text = f"cvt.rn.satfinite.{_TYPES[dtype]}x2.f32 $0, $1, $2;"
+    return k.assembly(text, [high, low], [int16], pure=True)[0]
+
+
+def decode_pair(k: Builder, pair: Value, dtype: DType) -> Value:
+    """Two float16, as an int32."""
+    return k.assembly(f"cvt.rn.f16x2.{_TYPES[dtype]}x2 $0, $1;", [pair], [int32], pure=True)[0]
+
+
+# Tensor cores. `types` are those of the left operand and the right one.
+
+
+def _shape_and_types(
+    depth_bytes: int, total: DType, types: Sequence[DType], order: str = ""
+) -> str:
+    names = ".".join(_TYPES[dtype] for dtype in (total, *types))
+    return f"k{depth_bytes // types[0].itemsize}{order}.{names}"
 
 
 def _accumulate(
@@ -170,12 +211,17 @@ def multiply_in_warp(
     sums: Sequence[Variable],
     left: Sequence[Value],
     right: Sequence[Value],
-    dtype: DType,
+    types: Sequence[DType],
 ) -> None:
-    """Add the product of 16 rows and 8 columns, each 32 bytes deep, to four sums."""
-    name, total, results = _TYPES[dtype], _TYPES[sums[0].dtype], _registers(0, 4)
-    text = f"mma.sync.aligned.m16n8k{256 // dtype.bits}.row.col.{total}.{name}.{name}.{total} "
-    text += f"{results}, {_registers(8, 4)}, {_registers(12, 2)}, {results};"
+    """Add the product of 16 rows and 8 columns to four sums. Each of `right` is 16 bytes deep."""
+    if is_turing(k.target) and len(right) > 1:  # its instruction is half as deep
+        multiply_in_warp(k, sums, left[:2], right[:1], types)
+        multiply_in_warp(k, sums, left[2:], right[1:], types)
+        return
+    total, results = sums[0].dtype, _registers(0, 4)
+    kind = _shape_and_types(16 * len(right), total, types, ".row.col")
+    operands = f"{_registers(8, len(left))}, {_registers(8 + len(left), len(right))}"
+    text = f"mma.sync.aligned.m16n8{kind}.{_TYPES[total]} {results}, {operands}, {results};"
     _accumulate(k, text, sums, [*left, *right])
 
 
@@ -184,19 +230,21 @@ def multiply_in_group(
     sums: Sequence[Variable],
     operands: Sequence[Value],
     transposed: Sequence[bool],
-    dtype: DType,
+    types: Sequence[DType],
     adds: bool = True,
 ) -> None:
-    """Start adding a 64×16 matrix times a 16×n one to n / 2 sums, or else replacing them.
+    """Start adding 64 rows times n columns, each 32 bytes deep, to n / 2 sums, or replacing them.
 
     The operands are a descriptor or four registers, and then a descriptor. `transposed` has a flag
-    for each descriptor.
+    for each descriptor, which only 16-bit floats may set.
     """
-    name, count = _TYPES[dtype], len(sums)
+    total, count = sums[0].dtype, len(sums)
+    assert types[0].is_half or not any(transposed)
     first, words = 2 * count if adds else count, len(operands) - 1
     left = f"${first}" if words == 1 else _registers(first, words)
-    flags = ", ".join(f"{flag:d}" for flag in (adds, 1, 1, *transposed))
-    text = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{name}.{name} "
+    signs, orders = [1, 1] * total.is_floating_point, [*transposed] * types[0].is_half
+    flags = ", ".join(f"{flag:d}" for flag in (adds, *signs, *orders))
+    text = f"wgmma.mma_async.sync.aligned.m64n{2 * count}{_shape_and_types(32, total, types)} "
     text += f"{_registers(0, count)}, {left}, ${first + words}, {flags};"
     _accumulate(k, text, sums, operands, adds)
 

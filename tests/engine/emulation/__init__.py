@@ -1,4 +1,4 @@
-"""NVIDIA's back end on NumPy: emulated:0 is an sm_80 card, and emulated:1 an sm_90 one.
+"""NVIDIA's back end on NumPy: a card of each generation.
 
 Tests take the fixture `card` from `fixtures`. The warps of a block run in one order of many, so
 a race may go unseen. So does all that the assembler decides, such as the use of registers.

@@ -12,7 +12,10 @@ from tests.engine.emulation.interpreter import Program
 from tests.engine.emulation.memory import POISON, Fault
 
 # Few cores, so that blocks which stay take several tiles of a small problem.
-TARGETS = target_of(80, 3, 163 * 1024), target_of(90, 2, 227 * 1024)
+TARGETS = (
+    *(target_of(80, 3, 163 * 1024), target_of(90, 2, 227 * 1024)),
+    *(target_of(75, 3, 64 * 1024), target_of(89, 3, 99 * 1024)),
+)
 _CAPACITY = 1 << 30  # bytes
 
 kernels = {}

@@ -9,7 +9,7 @@ from engine.passes import plans
 from engine.targets import registry
 from tests.engine.emulation import device
 
-CARDS = {"sm_80": "emulated:0", "sm_90": "emulated:1"}
+CARDS = {"sm_80": "emulated:0", "sm_90": "emulated:1", "sm_75": "emulated:2", "sm_89": "emulated:3"}
 
 
 def install(monkeypatch, cache_folder):
@@ -21,9 +21,9 @@ def install(monkeypatch, cache_folder):
     monkeypatch.setattr(device, "kernels", {})
 
 
-@pytest.fixture(params=CARDS)
+@pytest.fixture(params=["sm_80", "sm_90"])
 def card(request, monkeypatch, tmp_path):
-    """The name of each emulated card in turn."""
+    """The name of each emulated card in turn. A test asks for Turing or Ada by name."""
     install(monkeypatch, tmp_path / "cache")
     yield CARDS[request.param]
     registry.canonical.cache_clear()

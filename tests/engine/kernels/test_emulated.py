@@ -223,7 +223,7 @@ def test_a_wrong_fragment_order_is_caught(card, variant, prefer, rng, monkeypatc
 @on("mma", "wgmma")
 def test_a_dropped_barrier_is_caught(card, variant, prefer, rng, monkeypatch):
     """Each warp keeps a barrier of its own, so that only the race between warps is left."""
-    within_warp = Instruction(Kind.ASSEMBLY, (), (), ("bar.warp.sync -1;", 0))
+    within_warp = Instruction(Kind.ASSEMBLY, (), (), ("bar.warp.sync -1;", 0, False))
     prefer(variant)
     plant(monkeypatch, "^BARRIER", lambda instruction: within_warp)
     assert_caught(card, rng, "Mismatched|changed while a wgmma")

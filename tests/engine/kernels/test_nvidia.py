@@ -13,6 +13,7 @@ from engine.targets.nvidia import kernels
 from engine.targets.nvidia.kernels.candidates import candidates
 from engine.targets.nvidia.kernels.specialized import Specialized
 from engine.targets.nvidia.target import is_hopper, target_of
+from tests.engine.kernels import narrow_cases
 
 CARD = "cuda:0"
 pytestmark = pytest.mark.skipif(CARD not in engine.devices(), reason="there is no NVIDIA GPU")
@@ -33,7 +34,8 @@ def variant(request, rng, monkeypatch, tmp_path):
     """Products take a random tiling of this variant, or of any where it does not apply."""
     device = registry.get(CARD)
     if request.param == "mma":
-        older = target_of(80, device.target.cores, device.target.shared_bytes)
+        generation = min(int(device.target.processor[3:5]), 89)
+        older = target_of(generation, device.target.cores, device.target.shared_bytes)
         monkeypatch.setattr(device, "target", older)
     elif request.param != "split" and not is_hopper(device.target):
         pytest.skip("this variant needs a Hopper card")
@@ -115,3 +117,31 @@ def test_an_epilogue_with_inputs_of_its_own(variant, rng):
         return lib.nn.functional.linear(x, weight, bias).relu() + residual
 
     assert_exact(rng, layer, (300, 40), (200, 40), (200,), (300, 200))
+
+
+@pytest.mark.parametrize("kind", narrow_cases.KINDS)
+def test_narrow_products(variant, rng, kind):
+    sizes = (int(rng.integers(least, 2 * least)) for least in (2000, 1100, 600))
+    assert narrow_cases.assert_exact(CARD, rng, kind, *sizes)
+
+
+def test_narrow_sums_keep_their_small_terms(variant):
+    narrow_cases.assert_long_sums_keep_their_small_terms(CARD)
+
+
+@pytest.mark.parametrize("name", [narrow_cases.E4, narrow_cases.E5])
+def test_narrow_floats_convert_as_on_the_cpu(name):
+    narrow_cases.assert_conversions(CARD, name)
+
+
+def test_a_convolution_of_narrowed_float32(variant, rng):
+    def convolve(lib, x, weight):
+        return lib.nn.functional.conv2d(x, weight, padding=1)
+
+    with narrow_cases.matmul_precision("high"):
+        assert_exact(rng, convolve, (30, 40, 15, 15), (72, 40, 3, 3), dtype="float32")
+
+
+@pytest.mark.parametrize("types", [("uint8", "uint8"), ("float16", "float32"), ("int32", "int8")])
+def test_transposed_copies(rng, types):
+    narrow_cases.assert_transposes(CARD, rng, *types)

@@ -58,7 +58,7 @@ def test_a_missing_driver_is_named(monkeypatch):
     [
         ({"version": 10020}, r"supports CUDA 10\.2.*install a newer"),
         ({"version": 12000}, r"needs 12\.3"),
-        ({"capability": (7, 5)}, r"capability 7\.5.*needs 8\.0"),
+        ({"capability": (7, 0)}, r"capability 7\.0.*needs 7\.5"),
         ({"start": 100}, "CUDA_VISIBLE_DEVICES"),
         ({"start": 803}, "does not start"),
     ],
@@ -90,17 +90,20 @@ class Cards(Library):
 
 
 def test_a_card_that_is_too_old_is_not_offered(monkeypatch):
-    monkeypatch.setattr(runtime, "load_driver", lambda: driver.Driver(Cards((7, 5))))
+    monkeypatch.setattr(runtime, "load_driver", lambda: driver.Driver(Cards((7, 0))))
     assert not engine.cuda.is_available() and CARD not in engine.devices()
-    assert "capability 7.5" in engine.missing_devices()["cuda"]
-    monkeypatch.setattr(runtime, "load_driver", lambda: driver.Driver(Cards((7, 5), (8, 6))))
+    assert "capability 7.0" in engine.missing_devices()["cuda"]
+    monkeypatch.setattr(runtime, "load_driver", lambda: driver.Driver(Cards((7, 0), (8, 6))))
     assert engine.cuda.device_count() == 1
     assert runtime.open_device(CARD, 0).describe()["compute capability"] == "8.6"
 
 
 @pytest.mark.parametrize(
     ("capability", "limit", "processor"),
-    [((9, 0), "", "sm_90a"), ((9, 0), "sm_80", "sm_80"), ((12, 0), "", "sm_80")],
+    [
+        *(((9, 0), "", "sm_90a"), ((9, 0), "sm_80", "sm_80"), ((9, 0), "sm_75", "sm_75")),
+        *(((7, 5), "", "sm_75"), ((8, 6), "sm_89", "sm_80"), ((12, 0), "", "sm_89")),
+    ],
 )
 def test_the_instructions_follow_the_card_and_the_limit(monkeypatch, capability, limit, processor):
     monkeypatch.setenv("ENGINE_TARGET", limit)

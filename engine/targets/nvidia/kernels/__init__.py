@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from engine.ir.builder import Builder
 from engine.ir.program import Array
 from engine.ir.target import Target
+from engine.ir.tiles.memory import VECTOR_BYTES
 from engine.kernels.gemm import grouped, multiply_add
 from engine.kernels.gemm.epilogues import EpilogueCost, measure
 from engine.kernels.gemm.gemv import for_few_rows
 from engine.kernels.gemm.problem import Problem, arrange
 from engine.kernels.gemm.template import MOST_VARIANTS, Epilogue, Product, Template
 from engine.targets.nvidia.kernels import quantized
-from engine.targets.nvidia.kernels.candidates import Candidate, candidates
+from engine.targets.nvidia.kernels.candidates import Candidate, candidates, instructions_for
 from engine.targets.nvidia.kernels.cost import cycles
-from engine.targets.nvidia.kernels.sizes import VECTOR
 
 _LEAST_PRODUCTS = 512  # in one batch entry; fewer leave even the smallest tile nearly empty
 _FEW_ROWS = 4  # up to which ordinary arithmetic keeps up with memory
@@ -31,7 +31,8 @@ class _Choice(Template):
         self.operands = problem.left.node, problem.right.node
 
     def emit(self, k: Builder, operands: Sequence[Array], epilogue: Epilogue) -> None:
-        cost = measure(k, epilogue, self._rivals[0].pieces.lanes)
+        first = self._rivals[0]
+        cost = measure(k, epilogue, first.pieces.lanes, first.tiling.instruction.total)
         chosen = sorted(self._rivals, key=lambda rival: cycles(rival, k.target, cost))[self._place]
         k.kernel.name = chosen.name
         chosen.emit(k, operands, epilogue)
@@ -39,21 +40,40 @@ class _Choice(Template):
 
 def ranked(product: Product, target: Target) -> Sequence[Template]:
     """The cheapest first. None for products so small or thin that tensor cores would not help."""
-    if not product.dtype.is_half:
-        return multiply_add.ranked(product, target)
+    if found := _on_tensor_cores(product, target):
+        return found
+    is_slower = product.widens_to or (product.dtype.is_half and instructions_for(product, target))
+    return [] if is_slower else multiply_add.ranked(product, target)
+
+
+def arranged(product: Product, target: Target) -> Problem:
+    """Only 16-bit floats can be transposed as they leave shared memory.
+
+    A step's worth of float32 is few enough to be read one by one, where that saves a copy.
+    """
+    best = instructions_for(product, target)[0]
+    transposes = best.transposes and best.operand.itemsize > 1
+    return arrange(product, VECTOR_BYTES // best.operand.itemsize, transposes)
+
+
+def _on_tensor_cores(product: Product, target: Target) -> Sequence[Template]:
+    if not instructions_for(product, target) or (product.windows and product.widens_to):
+        return []
 
     def by_cost(problem: Problem) -> list[Candidate]:
         plain = EpilogueCost()
         return sorted(candidates(problem, target), key=lambda x: cycles(x, target, plain))
 
     if product.bounds:
-        return grouped.ranked(product, target, VECTOR, by_cost)
-    if found := quantized.ranked(product, target) or for_few_rows(product, target, _FEW_ROWS):
+        return grouped.ranked(product, target, VECTOR_BYTES // product.dtype.itemsize, by_cost)
+    if found := quantized.ranked(product, target):
+        return found
+    if not product.widens_to and (found := for_few_rows(product, target, _FEW_ROWS)):
         return found
     groups = product.rows, product.columns, product.depth
     if not all(groups) or product.size(sum(groups, ())) < _LEAST_PRODUCTS:
         return []
-    problem = arrange(product, VECTOR)
+    problem = arranged(product, target)
     if (every := _known.get(key := (product.signature, product.batch, target))) is None:
         if len(_known) >= _MOST_KNOWN:
             _known.clear()

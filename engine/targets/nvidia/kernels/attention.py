@@ -9,13 +9,12 @@ from functools import partial
 from engine.base.expr import ceil_div
 from engine.ir.launch import power_of_two
 from engine.ir.target import Target
+from engine.ir.tiles.instructions import MatrixInstruction
 from engine.kernels.attention.feed import Feed
 from engine.kernels.attention.launches import FlashAttention, multiply_add_tilings
 from engine.kernels.attention.problem import Problem
 from engine.kernels.attention.work import FORWARD, TO_KEY, TO_QUERY, Role, Tiling
-from engine.targets.nvidia.instructions import MMA, WGMMA
 from engine.targets.nvidia.kernels.attention_feed import BulkFeed
-from engine.targets.nvidia.target import is_hopper
 
 # With few features the softmax outlasts the products, so a third warpgroup pays. Its taller tiles
 # waste more on the diagonal and at the end, which only long sequences make up for.
@@ -28,9 +27,9 @@ def _holds_more(problem: Problem) -> bool:
     return bool(problem.operands.factors or problem.operands.gates or problem.scores.cap)
 
 
-def _hopper(problem: Problem, role: Role, size: int) -> Iterator[Tiling]:
+def _hopper(wgmma: MatrixInstruction, problem: Problem, role: Role, size: int) -> Iterator[Tiling]:
     """Own rows are never held in registers, which the assembler may overwrite in the loop."""
-    plain = partial(Tiling, WGMMA[problem.query.dtype])
+    plain = partial(Tiling, wgmma)
     lagged = partial(plain, lagged=True)
     tiling = {
         FORWARD: (lagged(2, 128, 4, 2), lagged(2, 128, 2, 2), lagged(2, 64, 2)),
@@ -49,8 +48,8 @@ def _hopper(problem: Problem, role: Role, size: int) -> Iterator[Tiling]:
     yield tiling
 
 
-def _ampere(problem: Problem, role: Role, size: int) -> Iterator[Tiling]:
-    plain = partial(Tiling, MMA[problem.query.dtype], stages=2)
+def _ampere(mma: MatrixInstruction, problem: Problem, role: Role, size: int) -> Iterator[Tiling]:
+    plain = partial(Tiling, mma, stages=2)
     if size == 2 and _holds_more(problem):  # or it spills, for more blocks than shared memory holds
         plain = partial(plain, resident=1)
     is_light = not (problem.operands.factors or problem.scores.keeps_peaks)
@@ -62,11 +61,11 @@ def _ampere(problem: Problem, role: Role, size: int) -> Iterator[Tiling]:
     yield from (plain(4, 16), plain(2, 16))  # for cards with less shared memory
 
 
-def _short(problem: Problem, role: Role, size: int) -> Iterator[Tiling]:
+def _short(mma: MatrixInstruction, problem: Problem, role: Role, size: int) -> Iterator[Tiling]:
     """Small blocks, of which many share a multiprocessor, with no more warps than have rows."""
     rows, columns = (problem.queries, problem.keys)[:: -1 if role.owns_keys else 1]
     most = 32 if _holds_more(problem) else _SHORT
-    for tiling in _ampere(problem, role, size):
+    for tiling in _ampere(mma, problem, role, size):
         groups = min(tiling.groups, power_of_two(ceil_div(rows, 16)))
         step = min(tiling.columns, most, 16 * power_of_two(ceil_div(columns, 16)))
         yield replace(tiling, groups=groups, slabs=1, columns=step)
@@ -74,12 +73,12 @@ def _short(problem: Problem, role: Role, size: int) -> Iterator[Tiling]:
 
 def _tilings(problem: Problem, role: Role, target: Target) -> Iterator[Tiling]:
     """Each table has a tiling for up to 64 features, one for 128 and one for 256."""
-    if not problem.query.dtype.is_half:
+    if not (fitting := [x for x in target.instructions if x.operand is problem.query.dtype]):
         return multiply_add_tilings(problem, role, target)
     size = (max(problem.widths) > 64) + (max(problem.widths) > 128)
     if max(problem.queries, problem.keys) <= _SHORT:
-        return _short(problem, role, size)
-    return (_hopper if is_hopper(target) else _ampere)(problem, role, size)
+        return _short(fitting[-1], problem, role, size)
+    return (_hopper if fitting[0].asynchrony else _ampere)(fitting[0], problem, role, size)
 
 
 FLASH = FlashAttention(_tilings, lambda tiling: BulkFeed if tiling.instruction.asynchrony else Feed)

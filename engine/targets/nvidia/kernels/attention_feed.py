@@ -20,7 +20,7 @@ from engine.kernels.attention.work import Bundle, Matrix, Place, Work, WorkTile
 from engine.targets.nvidia import ptx
 from engine.targets.nvidia.instructions import WARP, WARPGROUP
 from engine.targets.nvidia.kernels.ring import BARRIER_BYTES, Ring
-from engine.targets.nvidia.kernels.sizes import LINE
+from engine.targets.nvidia.kernels.sizes import line_of
 
 # By the number of consumer warpgroups: a thread's at the launch, a consumer's and the producer's.
 _REGISTERS = {2: (168, 240, 24), 3: (128, 160, 32)}
@@ -32,7 +32,7 @@ def _tensor_map(matrix: Matrix, lines: int) -> TensorMap:
     sizes = shape[3], *(shape[dim] if strides[dim] else 1 for dim in outer)
     steps = tuple(2 * strides[dim] or VECTOR_BYTES for dim in outer)
     tensor = array.position, 2 * offset, array.dtype.name, sizes, steps
-    return TensorMap(*tensor, (LINE, lines, 1, 1), (1,) * 4, LINE_BYTES)
+    return TensorMap(*tensor, (line_of(array.dtype), lines, 1, 1), (1,) * 4, LINE_BYTES)
 
 
 class BulkFeed(Feed):
@@ -102,7 +102,10 @@ class BulkFeed(Feed):
         k, ring, lines = self.k, self.rings[stream], self.lines[stream]
         matrices, numbers = self.bundles[stream]
         slot = ring.take(filled=False)
-        barrier, panels = ring.full(slot), [range(0, x.shape[3], LINE) for x in matrices]
+        barrier, panels = (
+            ring.full(slot),
+            [range(0, x.shape[3], line_of(x.array.dtype)) for x in matrices],
+        )
         number_bytes, panel_bytes = 4 * lines if numbers else 0, lines * LINE_BYTES
         nbytes = sum(map(len, panels)) * panel_bytes + number_bytes
         ptx.arrive_expecting(k, barrier, k.const(nbytes, int32))

@@ -9,19 +9,22 @@ from typing import NamedTuple
 
 from engine.base.expr import ceil_div, round_up
 from engine.graph.contraction import Window
+from engine.graph.node import Shape
 from engine.ir.builder import Builder
 from engine.ir.program import Array, TensorMap, Value
 from engine.ir.tiles.memory import LINE_BYTES
 from engine.kernels.gemm.problem import COLUMN, DEPTH, ROW, Axis, Operand, Problem
 from engine.targets.nvidia import ptx
-from engine.targets.nvidia.kernels.sizes import LINE, PANEL_BYTES
+from engine.targets.nvidia.kernels.sizes import line_of
 
 _MOST_DIMENSIONS, _LONGEST_BOX, _LONGEST_STEP = 5, 256, 8
 _CORNER_BITS = {1: 16, 2: 8, 3: 5}  # of an im2col map's corners and shifts, by number of windows
 
 
-def _strides(sizes: list[int]) -> tuple[int, ...]:
-    return tuple(2 * math.prod(sizes[:count]) for count in range(1, len(sizes)))
+def _tensor(array: Array, sizes: list[int]) -> tuple[int, int, str, Shape, Shape]:
+    """The first fields of a tensor map."""
+    strides = (array.dtype.itemsize * math.prod(sizes[:count]) for count in range(1, len(sizes)))
+    return array.position, 0, array.dtype.name, tuple(sizes), tuple(strides)
 
 
 def _dimensions(problem: Problem, operand: Operand) -> list[tuple[str, Axis]]:
@@ -44,26 +47,23 @@ class Box(NamedTuple):
     outer: int
     depth: int
 
-    @property
-    def nbytes(self) -> int:
-        return 2 * self.outer * self.depth
-
 
 def box_of(problem: Problem, operand: Operand, extent: int) -> Box:
+    line = line_of(operand.node.dtype)
     if problem.windows and operand is problem.left:
-        width = min(operand.node.shape[-1], LINE)
+        width = min(operand.node.shape[-1], line)
         return (
-            Box(ceil_div(extent, LINE) * width, LINE) if operand.transposed else Box(extent, width)
+            Box(ceil_div(extent, line) * width, line) if operand.transposed else Box(extent, width)
         )
     sizes = {role: axis.size for role, axis in _dimensions(problem, operand)}
     outer = min(extent, sizes["outer"])
-    if operand.transposed and sizes["outer"] > LINE:
-        outer = round_up(outer, LINE)
+    if operand.transposed and sizes["outer"] > line:
+        outer = round_up(outer, line)
     elif operand.transposed:
         outer = sizes["outer"]
     elif outer > _LONGEST_BOX:
         outer = extent  # in two halves
-    return Box(outer, min(sizes["depth"], LINE))
+    return Box(outer, min(sizes["depth"], line))
 
 
 class BoxLoader:
@@ -75,12 +75,12 @@ class BoxLoader:
         self.k, self.dimensions = k, _dimensions(problem, operand)
         box = box_of(problem, operand, extent)
         # One instruction takes a panel, or as many lines as a box can have.
-        side = min(box.outer, LINE) if operand.transposed else box.outer
+        side = min(box.outer, line_of(array.dtype)) if operand.transposed else box.outer
         side //= ceil_div(side, _LONGEST_BOX)
         self.parts = {move: move * LINE_BYTES for move in range(0, box.outer, side)}
         sides = {"outer": side, "depth": box.depth, "fixed": 1}
         sizes = [axis.size for _, axis in self.dimensions]
-        tensor = array.position, 0, array.dtype.name, tuple(sizes), _strides(sizes)
+        tensor = _tensor(array, sizes)
         shape = tuple(sides[role] for role, _ in self.dimensions)
         self.map = k.tensor_map(TensorMap(*tensor, shape, (1,) * len(sizes), LINE_BYTES))
 
@@ -137,14 +137,15 @@ class PixelLoader:
     """A left operand with windows, in im2col mode: a line of channels for each pixel of a run."""
 
     def __init__(self, k: Builder, problem: Problem, array: Array, extent: int) -> None:
-        self.k, self.problem, self.panels = k, problem, ceil_div(extent, LINE)
+        self.line = line = line_of(array.dtype)
+        self.k, self.problem, self.panels = k, problem, ceil_div(extent, line)
         self.slides = slides(problem)[::-1]
         left, rank = problem.left, len(self.slides) + 2
         self.image, self.channel = str(left.axes[0]), str(left.axes[-1])
         self.channels = problem.axis(*problem.batch.labels, self.channel)
         sizes = [math.prod(left.node.shape[rank - 1 :]), *left.node.shape[rank - 2 :: -1]]
-        tensor = array.position, 0, array.dtype.name, tuple(sizes), _strides(sizes)
-        box = min(left.node.shape[-1], LINE), LINE if left.transposed else extent
+        tensor = _tensor(array, sizes)
+        box = min(left.node.shape[-1], line), line if left.transposed else extent
         steps = 1, *(slide.stride for slide in self.slides), 1
         corners = zip(*(s.corners(problem.sizes[s.pixel]) for s in self.slides), strict=True)
         self.map = k.tensor_map(TensorMap(*tensor, box, steps, LINE_BYTES, tuple(corners)))
@@ -153,10 +154,12 @@ class PixelLoader:
         if not self.problem.left.transposed:
             self._load_run(shared, barrier, indices)
             return
-        rows = self.problem.rows
+        rows, line = self.problem.rows, self.line
         for panel in range(self.panels):  # those past the end repeat the last, unused
-            row = self.k.minimum(rows.join(indices) + panel * LINE, rows.size - LINE)
-            self._load_run(shared + panel * PANEL_BYTES, barrier, {**indices, **rows.split(row)})
+            row = self.k.minimum(rows.join(indices) + panel * line, rows.size - line)
+            self._load_run(
+                shared + panel * line * LINE_BYTES, barrier, {**indices, **rows.split(row)}
+            )
 
     def _load_run(self, shared: Value, barrier: Value, indices: Mapping[str, Value]) -> None:
         pixel = [indices[slide.pixel] * slide.stride + slide.lowest for slide in self.slides]
@@ -180,7 +183,7 @@ def can_load(problem: Problem) -> bool:
         return True
     if len(problem.windows) not in _CORNER_BITS:
         return False
-    if problem.batch.size > 1 and problem.left.node.shape[-1] % LINE:
+    if problem.batch.size > 1 and problem.left.node.shape[-1] % line_of(problem.left.node.dtype):
         return False  # a line would run into the next group's channels
     limit = 1 << _CORNER_BITS[len(problem.windows)] - 1
     return all(

@@ -9,9 +9,9 @@ from engine.base.expr import ceil_div
 from engine.ir.target import Target
 from engine.kernels.gemm.epilogues import EpilogueCost
 from engine.kernels.gemm.tiled import TiledProduct
-from engine.targets.nvidia.instructions import WARP
+from engine.targets.nvidia.instructions import WARP, WARPGROUP
 from engine.targets.nvidia.kernels.candidates import Candidate, spare_registers
-from engine.targets.nvidia.kernels.sizes import AMPLE_REGISTERS, GROUP_ROWS, LINE
+from engine.targets.nvidia.kernels.sizes import AMPLE_REGISTERS, GROUP_ROWS
 from engine.targets.nvidia.kernels.specialized import Specialized
 
 _SHORT = 12  # steps of a tile, up to which its epilogue weighs fully
@@ -51,6 +51,7 @@ class Rates:
     short_ring: float = 1.06  # the slowing of a specialized block with at most three stages
     exposed_epilogue: float = 1.08  # and of a block whose multiplying warps run its epilogue
     long_gather: float = 1.05  # and of a tiled block with many steps, which draws more power
+    lone_promotion: float = 1.6
     overlap: float = 2.1  # units that work side by side take this norm of their times
 
     def together(self, *times: float) -> float:
@@ -62,14 +63,14 @@ RATES = Rates()
 
 def _bulk_loads(template: Specialized, rates: Rates) -> float:
     """The copy engine's time for a stage. It goes line by line, whatever their length."""
-    time, problem = 0.0, template.problem
+    time, problem, line = 0.0, template.problem, template.tiling.depth
     counts = 1, 0 if template.keeps_right else len(template.shifts)
     for operand, box, count in zip(
         (problem.left, problem.right), template.boxes, counts, strict=True
     ):
         width = operand.node.shape[-1]
-        lines = count * box.outer * box.depth / min(width, LINE)
-        ragged = 1 / ceil_div(width, LINE) if width > LINE and width % LINE else 0
+        lines = count * box.outer * box.depth / min(width, line)
+        ragged = 1 / ceil_div(width, line) if width > line and width % line else 0
         time += lines * (rates.line_delay + ragged * rates.ragged_delay)
     return time
 
@@ -80,8 +81,12 @@ def _step(template: Candidate, rates: Rates) -> tuple[float, float]:
     if isinstance(template, Specialized):
         depth, loads = template.filled * len(template.shifts), _bulk_loads(template, rates)
     else:
-        depth, loads = min(problem.depth.size, LINE), template.stage_bytes / rates.gathered_bytes
+        depth, loads = (
+            min(problem.depth.size, tiling.depth),
+            template.stage_bytes / rates.gathered_bytes,
+        )
         loads += tiling.threads // WARP * len(problem.windows) * rates.window_delay
+    depth = depth * tiling.instruction.operand.itemsize // 2  # all types take a byte in one time
     products = tiling.rows * tiling.columns * depth
     if tiling.instruction.asynchrony:
         tensor = products / rates.group_products
@@ -89,6 +94,8 @@ def _step(template: Candidate, rates: Rates) -> tuple[float, float]:
     else:
         tensor = products / rates.warp_products
         read = tiling.rows * tiling.across + tiling.columns * tiling.down
+    if tiling.short_sums:  # a lone warpgroup leaves the tensor cores idle while it adds them
+        tensor *= rates.lone_promotion if tiling.threads * tiling.resident <= WARPGROUP else 1
     shared = 2 * read * depth / rates.shared_bytes
     wait = (rates.load_delay + rates.load_share * loads) / (tiling.stages - 1)
     return rates.together(tensor, shared, loads), wait

@@ -21,7 +21,7 @@ from engine.ir.target import Target
 from engine.kernels.gemm.template import Epilogue, Product, Template
 from engine.kernels.unpacking import Group, Step, Unpacker
 from engine.targets.nvidia import ptx
-from engine.targets.nvidia.instructions import MMA, WARP
+from engine.targets.nvidia.instructions import WARP
 
 MOST_ROWS = 256  # More repay unpacking the matrix for the large tiles of a plain product.
 _TILE, _QUAD, _VECTOR = 8, 4, 8  # rows of the inputs; threads; inputs in 16 bytes
@@ -40,7 +40,7 @@ class Shape(NamedTuple):
 
 def ranked(product: Product, target: Target) -> list[Template]:
     rows, columns, depth = map(product.size, (product.rows, product.columns, product.depth))
-    if not product.packed or rows > MOST_ROWS or MMA[product.dtype] not in target.instructions:
+    if not product.packed or rows > MOST_ROWS or not product.dtype.is_half:
         return []
     tiles, turns = min(power_of_two(ceil_div(rows, _TILE)), 8), ceil_div(depth, _TURN)
     if tiles == 1:
@@ -99,7 +99,7 @@ class QuantizedProduct(Template):
                             for n in (0, 2):
                                 a = [*pairs[4 * vector + n], *pairs[4 * vector + n + 1]]
                                 ptx.multiply_in_warp(
-                                    k, totals[tile], a, [x[n], x[n + 1]], left.dtype
+                                    k, totals[tile], a, [x[n], x[n + 1]], [left.dtype] * 2
                                 )
 
         shown, pitch = min(height, self._rows), width + 4

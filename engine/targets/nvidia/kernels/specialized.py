@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from engine.base.dtypes import bool_, float32, int32, uint8
+from engine.base.dtypes import bool_, int32, uint8
 from engine.base.expr import round_up
 from engine.ir.builder import Builder
 from engine.ir.program import Array, Value
@@ -31,9 +31,8 @@ from engine.targets.nvidia.kernels.ring import BARRIER_BYTES, Ring
 from engine.targets.nvidia.kernels.sizes import (
     AMPLE_REGISTERS,
     LEAST_SPARE_REGISTERS,
-    LINE,
     REGISTER_FILE,
-    SLAB,
+    line_of,
 )
 
 _PRODUCER_REGISTERS, _MOST_REGISTERS = 40, 232  # of a thread
@@ -66,7 +65,9 @@ def runs(problem: Problem) -> Iterator[Run]:
         yield Run(problem)
         return
     channel = str(problem.left.axes[-1])  # a line holds the channels of one tap alone
-    problem = problem.resized({channel: round_up(problem.sizes[channel], LINE)})
+    problem = problem.resized(
+        {channel: round_up(problem.sizes[channel], line_of(problem.left.node.dtype))}
+    )
     yield Run(problem)
     slide = slides(problem)[-1]
     if problem.left.transposed or slide.stride != 1 or slide.reach >= problem.sizes[slide.pixel]:
@@ -115,7 +116,7 @@ class Specialized(Template):
     @cached_property
     def filled(self) -> int:
         """The depth that a step multiplies."""
-        return round_up(min(box.depth for box in self.boxes), SLAB)
+        return round_up(min(box.depth for box in self.boxes), self.tiling.instruction.depth)
 
     @property
     def has_one_right_tile(self) -> bool:
@@ -141,13 +142,14 @@ class Specialized(Template):
 
         at_launch = share(REGISTER_FILE // WARPGROUP, self.groups)
         wanted = _BESIDE_SUMS if self.epilogue_warps else AMPLE_REGISTERS
-        if at_launch - self.tiling.sums >= wanted:
+        busy = self.tiling.sums + self.tiling.short_sums + _BESIDE_SUMS
+        if at_launch - self.tiling.sums >= wanted and at_launch >= busy:
             return Registers(at_launch, at_launch, at_launch)
         pool = at_launch * self.groups
         if not self.epilogue_warps:
             consumer = share(pool - _PRODUCER_REGISTERS, self.consumers)
             return Registers(at_launch, consumer, _PRODUCER_REGISTERS)
-        consumer = round_up(self.tiling.sums + _BESIDE_SUMS, 8)
+        consumer = round_up(busy, 8)
         other = share(pool - self.consumers * consumer, self.groups - self.consumers)
         return Registers(at_launch, consumer, other)
 
@@ -161,7 +163,10 @@ class Specialized(Template):
     def fits_registers(self) -> bool:
         """The assembler also wants each single wgmma to fit the count at the launch."""
         widest = self.tiling.columns // 2 + _BESIDE_SUMS
-        return self.spare_registers >= LEAST_SPARE_REGISTERS and widest <= self.registers.at_launch
+        busy = self.tiling.sums + self.tiling.short_sums + _BESIDE_SUMS
+        at_launch, consumer, _ = self.registers
+        has_room = widest <= at_launch and busy <= consumer <= _MOST_REGISTERS
+        return has_room and self.spare_registers >= LEAST_SPARE_REGISTERS
 
     def emit(self, k: Builder, operands: Sequence[Array], epilogue: Epilogue) -> None:
         block, registers = _Roles(k, self, operands, epilogue), self.registers
@@ -233,11 +238,12 @@ class _Roles:
 
     def produce(self) -> None:
         k, problem, template = self.k, self.problem, self.template
-        left_bytes, right_bytes = (k.const(box.nbytes, int32) for box in template.boxes)
+        size = self.tiling.instruction.operand.itemsize
+        left_bytes, right_bytes = (k.const(x.outer * x.depth * size, int32) for x in template.boxes)
         taps = len(template.shifts)
         with self._tiles() as tile, k.loop(tile.first_step, tile.stop_step) as step:
             indices = {**tile.batch, **problem.rows.split(tile.row), COLUMN: tile.column}
-            indices |= problem.depth.split(step * LINE)
+            indices |= problem.depth.split(step * self.tiling.depth)
             needs_right = self.stages.is_first_lap() if template.keeps_right else k.const(1, bool_)
             slot = self.stages.take(filled=False)
             (left, rights), barrier = self._stage(slot), self.stages.full(slot)
@@ -262,9 +268,10 @@ class _Roles:
 
     def consume(self) -> None:
         k, template, drain = self.k, self.template, self.drain
-        depth = min(round_up(self.problem.depth.size, SLAB), template.filled)
+        instruction = self.tiling.instruction
+        depth = min(round_up(self.problem.depth.size, instruction.depth), template.filled)
         with self._tiles() as tile:
-            sums = TileVariable.of(full(self.tiling.layout, k.const(0, float32)))
+            sums = TileVariable.of(full(self.tiling.layout, k.const(0, instruction.total)))
             count = template.pieces.count
             if not template.epilogue_warps:
                 drain.prefetch(tile, self.warp * count, (self.warp + 1) * count)
@@ -275,12 +282,16 @@ class _Roles:
                 with products(self.threads):
                     for shift, right in zip(template.shifts, rights, strict=True):
                         dot(self.threads, sums, left.at(shift, 0), right.T, depth)
-                wait(self.threads, 1)  # the step before, while this one runs
-                with k.when(step > tile.first_step):
-                    self._release(previous.get())
-                previous.set(slot)
-            wait(self.threads, 0)
-            self._release(previous.get())
+                if instruction.promoted:  # its products have ended
+                    self._release(slot)
+                else:
+                    wait(self.threads, 1)  # the step before, while this one runs
+                    with k.when(step > tile.first_step):
+                        self._release(previous.get())
+                    previous.set(slot)
+            if not instruction.promoted:
+                wait(self.threads, 0)
+                self._release(previous.get())
             if template.epilogue_warps:
                 self.results.take(filled=False)
                 for piece in range(count):

@@ -19,24 +19,28 @@ from engine.targets.nvidia.runtime.driver import Context, Driver, version_text
 from engine.targets.nvidia.runtime.executable import CudaExecutable
 from engine.targets.nvidia.runtime.modules import Modules
 from engine.targets.nvidia.runtime.transfers import UNTIMED, RecentRuns, UploadRing
-from engine.targets.nvidia.target import target_of
+from engine.targets.nvidia.target import BASELINES, GENERATIONS, generation_of, target_of
 
 _MULTIPROCESSORS, _MAJOR, _MINOR, _SHARED_BYTES = 16, 75, 76, 97  # CUdevice_attribute
-_HOPPER_VERSION = 12030  # the first driver that reads PTX 8.3
+_LEAST_DRIVERS = {89: 12040, 90: 12030}  # the first that read the PTX of these generations
 
 
 def usable_capability(driver: Driver, index: int) -> int:
     """What to compile for, as in 90. It raises for a card that cannot be used, and opens none."""
     name, major, minor = _identify(driver, driver.integer("cuDeviceGet", index))
-    if major < 8:
+    if (capability := 10 * major + minor) < min(GENERATIONS):
         raise DeviceError(
-            f"{name} has compute capability {major}.{minor}, but the engine needs 8.0 or later "
-            "(A100, RTX 30 series and newer); use its OpenCL driver, or another device"
+            f"{name} has compute capability {major}.{minor}, but the engine needs 7.5 or later "
+            "(T4, RTX 20 series and newer); use its OpenCL driver, or another device"
         )
-    capability = 80 if settings.target_limit() == "sm_80" else 10 * major + minor
-    if capability == 90:
-        driver.require(_HOPPER_VERSION, f"{name} (unless ENGINE_TARGET=sm_80)")
-    return capability
+    if (limit := settings.target_limit()) in BASELINES:
+        capability = min(capability, int(limit.removeprefix("sm_")))
+    generation = generation_of(capability)
+    if generation == 89 and driver.version < _LEAST_DRIVERS[89]:
+        return 80  # which lacks only the instructions for 8-bit floats
+    if generation == 90:
+        driver.require(_LEAST_DRIVERS[90], f"{name} (unless ENGINE_TARGET=sm_80)")
+    return generation
 
 
 def _identify(driver: Driver, card: int) -> tuple[str, int, int]:
@@ -58,6 +62,8 @@ class CudaDevice(Device):
             driver.integer("cuDeviceGetAttribute", attribute, card)
             for attribute in (_MULTIPROCESSORS, _SHARED_BYTES)
         )
+        if capability == 75:  # so that a later card stands in for one
+            shared_bytes = min(shared_bytes, BASELINES["sm_75"].shared_bytes)
         super().__init__(name, target_of(capability, cores, shared_bytes))
         self.context = Context(driver, card)
         self.stream = self.context.stream
@@ -80,6 +86,9 @@ class CudaDevice(Device):
             "name": self._card_name,
             "compute capability": self._capability,
             "instructions": self.target.processor,
+            "matrix units": ", ".join(
+                dict.fromkeys(x.operand.name for x in self.target.instructions)
+            ),
             "multiprocessors": str(self.target.cores),
             "memory": f"{self.memory()[1] / 2**30:.1f} GiB",
             "driver": f"CUDA {version}",

@@ -13,7 +13,7 @@ from engine.runtime.plan import Launch
 from engine.targets.nvidia.runtime.driver import Driver
 
 _MAP_BYTES = 128  # of an encoded tensor map, and its alignment
-_MAP_TYPES = {"uint8": 0, "float16": 6, "float32": 7, "bfloat16": 9}
+_MAP_TYPES = {"uint8": 0, "int8": 0, "float16": 6, "float32": 7, "bfloat16": 9}
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _NOT_INTERLEAVED, _FETCH_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
 

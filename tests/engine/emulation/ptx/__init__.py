@@ -7,14 +7,16 @@ as keywords, after the parsed operands, and gives a step of the interpreter.
 import inspect
 import re
 
-from engine.targets.nvidia.target import is_hopper
 from tests.engine.emulation.memory import Fault
 from tests.engine.emulation.ptx import bulk, copies, fragments, mbarriers, warps, wgmma
 from tests.engine.emulation.ptx.operands import Register, parse
 
-_AMPERE = warps.RULES | copies.RULES | fragments.RULES
-_HOPPER = _AMPERE | warps.HOPPER_RULES | fragments.HOPPER_RULES
+_TURING = warps.RULES | fragments.RULES
+_AMPERE = _TURING | copies.RULES | fragments.AMPERE_RULES
+_ADA = _AMPERE | fragments.ADA_RULES
+_HOPPER = _ADA | warps.HOPPER_RULES | fragments.HOPPER_RULES
 _HOPPER |= mbarriers.RULES | bulk.RULES | wgmma.RULES
+_RULES = {"sm_75": _TURING, "sm_80": _AMPERE, "sm_89": _ADA, "sm_90a": _HOPPER}
 # A loop that polls until a predicate is true. The instruction in it then counts as one that waits.
 _POLL = re.compile(
     r"\{ *\.reg \.pred (?P<flag>\w+); *(?P<label>\w+\$\{:uid\}): *"
@@ -24,7 +26,7 @@ _POLL = re.compile(
 
 
 def step_of(instruction, registers, target):
-    text, tied = instruction.detail
+    text, tied, _ = instruction.detail
     values = *instruction.results, *instruction.args
     named = [Register(registers.slot(x), x.dtype, x.literal) for x in values]
     ties = [(named[n].slot, named[len(instruction.results) + n].slot) for n in range(tied)]
@@ -47,7 +49,7 @@ def _statement(text, named, registers, target):
         opcode, operands = single.groups()
     else:
         raise Fault(f"unknown PTX: {text!r}")
-    for pattern, rule in (_HOPPER if is_hopper(target) else _AMPERE).items():
+    for pattern, rule in _RULES[target.processor].items():
         if match := re.fullmatch(pattern, opcode):
             parsed = parse(operands, named, registers)
             try:

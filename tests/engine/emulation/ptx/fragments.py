@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from engine.base.dtypes import encode
+from engine import finfo
+from engine.base.dtypes import decode, encode
 from tests.engine.emulation import visibility
 from tests.engine.emulation.machine import LANES, WARP
-from tests.engine.emulation.memory import Fault
 from tests.engine.emulation.ptx import layouts
 from tests.engine.emulation.ptx.operands import Words
 
@@ -73,32 +73,70 @@ def _fma_pairs(result, *operands, name):
     return step
 
 
+def _encode_pair(result, high, low, *, name):
+    halves, dtype = Words([low, high], 2), layouts.TYPES[name]
+    largest = finfo(dtype).max
+
+    def step(warp, registers):
+        pairs = halves.read(registers, np.float32).reshape(2, WARP).T.clip(-largest, largest)
+        registers[result.slot] = encode(pairs, dtype).view(result.dtype.storage)
+
+    return step
+
+
+def _decode_pair(result, pair, *, name):
+    results, dtype = Words(result, 1), layouts.TYPES[name]
+
+    def step(warp, registers):
+        numbers = decode(np.ascontiguousarray(registers[pair.slot]).view(np.uint8), dtype)
+        results.write(registers, numbers.astype(np.float16))
+
+    return step
+
+
 def _multiply(d, a, b, c, *, depth, total, left, right):
-    d, a, b, c = Words(d, 4), Words(a, 4), Words(b, 2), Words(c, 4)
-    a_type, b_type = layouts.TYPES[left], layouts.TYPES[right]
-    known = ("16", "f32", left) if a_type.is_floating_point else ("32", "s32", f"{right[0]}8")
-    if (depth, total, right) != known:
-        raise Fault(f"unknown PTX: mma of depth {depth} from {left} and {right} to {total}")
+    words = 1 if (depth, left) == ("8", "f16") else 2  # of B
+    d, a, b, c = Words(d, 4), Words(a, 2 * words), Words(b, words), Words(c, 4)
+    a_type, b_type = layouts.check(16 * words, depth, total, left, right)
     per_word, total_type = 4 // a_type.itemsize, np.float32 if total == "f32" else np.int32
-    a_order, b_order, c_order = layouts.left(per_word), layouts.right(per_word), layouts.sums(8)
-    a_storage, b_storage, d_order = a_type.storage, b_type.storage, c_order.argsort(None)
+    a_order, b_order = (
+        layouts.left(per_word)[:, : int(depth)],
+        layouts.right(per_word)[: int(depth)],
+    )
+    a_storage, b_storage, d_order = a_type.storage, b_type.storage, layouts.sums(8).argsort(None)
 
     def step(warp, registers):
         warp.require_convergence()
         rows = layouts.numbers(a.read(registers, a_storage)[a_order], a_type)
         columns = layouts.numbers(b.read(registers, b_storage)[b_order], b_type)
-        d.write(registers, rows.dot(columns).take(d_order) + c.read(registers, total_type))
+        sums = rows.dot(columns).take(d_order) + c.read(registers, total_type)
+        d.write(registers, layouts.as_summed(sums, a_type))
 
     return step
+
+
+def _mma(depth, types):
+    return (
+        rf"mma\.sync\.aligned\.m16n8k(?P<depth>{depth})\.row\.col\.(?P<total>[fs]32)"
+        rf"\.(?P<left>{types})\.(?P<right>{types})\.(?P=total)"
+    )
 
 
 _MATRICES = r"\.sync\.aligned\.m8n8\.x(?P<count>[124])(?P<transposed>\.trans)?\.shared(::cta)?\.b16"
 RULES = {
     "ldmatrix" + _MATRICES: _load_matrices,
     r"st\.shared(\.v(?P<count>[24]))?\.[bfsu]32": _store_shared,
+    r"fma\.rn\.(?P<name>f16)x2": _fma_pairs,
+    _mma("8", "f16"): _multiply,
+}
+AMPERE_RULES = {
     r"cvt\.rn\.(?P<name>b?f16)x2\.f32": _round_pair,
-    r"fma\.rn\.(?P<name>b?f16)x2": _fma_pairs,
-    r"mma\.sync\.aligned\.m16n8k(?P<depth>\d+)\.row\.col\.(?P<total>[fs]32)"
-    r"\.(?P<left>b?f16|[su]8)\.(?P<right>b?f16|[su]8)\.(?P=total)": _multiply,
+    r"fma\.rn\.(?P<name>bf16)x2": _fma_pairs,
+    _mma(r"\d+", "b?f16|[su]8|tf32"): _multiply,
+}
+ADA_RULES = {
+    r"cvt\.rn\.satfinite\.(?P<name>e4m3|e5m2)x2\.f32": _encode_pair,
+    r"cvt\.rn\.f16x2\.(?P<name>e4m3|e5m2)x2": _decode_pair,
+    _mma("32", "e4m3|e5m2"): _multiply,
 }
 HOPPER_RULES = {"stmatrix" + _MATRICES: _store_matrices}

@@ -7,14 +7,46 @@ import functools
 
 import numpy as np
 
-from engine.base.dtypes import bfloat16, decode, float16, int8, uint8
+from engine.base.dtypes import (
+    bfloat16,
+    decode,
+    float8_e4m3fn,
+    float8_e5m2,
+    float16,
+    float32,
+    int8,
+    uint8,
+)
 from tests.engine.emulation.machine import WARP
+from tests.engine.emulation.memory import Fault
 
 TYPES = {"f16": float16, "bf16": bfloat16, "s8": int8, "u8": uint8}
+TYPES |= {"e4m3": float8_e4m3fn, "e5m2": float8_e5m2, "tf32": float32}
+
+
+def check(depth_bytes, depth, total, left, right):
+    """The types of a product's operands, if they go together."""
+    a, b = TYPES[left], TYPES[right]
+    mixes = a.itemsize == b.itemsize == 1 and a.is_floating_point == b.is_floating_point
+    expected = depth_bytes // a.itemsize, "f32" if a.is_floating_point else "s32"
+    if (int(depth), total) != expected or not (a is b or mixes):
+        raise Fault(f"unknown PTX: a product of depth {depth} from {left} and {right} to {total}")
+    return a, b
+
+
+def _truncated(x, fraction):
+    return (x.view(np.int32) & -1 << 23 - fraction).view(np.float32)
+
+
+def as_summed(sums, dtype):
+    """Tensor cores keep 13 bits of the fraction of a sum of 8-bit floats (DeepSeek-V3's report)."""
+    return _truncated(sums, 13) if dtype.is_float8 else sums
 
 
 def numbers(stored, dtype):
     """In the type in which tensor cores add them."""
+    if dtype is float32:  # TF32 has 10 bits of fraction
+        return _truncated(stored, 10)
     wide = np.float32 if dtype.is_floating_point else np.int32
     return decode(stored, dtype).astype(wide, copy=False)
 

@@ -5,6 +5,7 @@ operands in shared memory must stay as they are.
 """
 
 import functools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from tests.engine.emulation.memory import SHARED_START, Fault, swizzled
 from tests.engine.emulation.ptx import layouts
 from tests.engine.emulation.ptx.operands import Words
 
-_ROWS, _DEPTH, _GROUP_WARPS = 16, 16, 4
+_ROWS, _DEPTH, _GROUP_WARPS = 16, 16, 4  # the depth is in pairs of bytes
 _SPANS = {1: 128, 2: 64, 3: 32}  # bytes of the swizzle, by a descriptor's top two bits
 _KNOWN_BITS = 0xC000_3FFF_3FFF_3FFF  # of a descriptor: all fields but the base offset
 
@@ -29,7 +30,7 @@ class _Product(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def _positions(descriptor, first, count, transposed):
-    """Of the 16-bit elements [rows or columns, depth] in shared memory."""
+    """Of the pairs of bytes [rows or columns, depth] in shared memory."""
     descriptor %= 1 << 64
     if descriptor & ~_KNOWN_BITS or descriptor >> 62 not in _SPANS:
         raise Fault(f"the descriptor {descriptor:#018x} has no swizzle, or bits that are unknown")
@@ -55,11 +56,16 @@ def _elements(warp, positions):
         raise Fault(f"an operand at {reach} is out of range of {len(data)} shared bytes") from None
 
 
-def _multiply(d, a, b, adds, a_sign, b_sign, *flags, columns, name):
-    columns, dtype, in_registers = int(columns), layouts.TYPES[name], isinstance(a, list)
-    flags, sign = [flag.literal for flag in flags], a_sign.literal * b_sign.literal
-    if columns not in range(8, 257, 8) or len(flags) != 2 - in_registers or abs(sign) != 1:
-        raise Fault(f"unknown PTX: wgmma of {columns} columns, sign {sign} and flags {flags}")
+def _multiply(d, a, b, adds, *flags, columns, depth, total, names):
+    """Floats have a sign for each operand, and only 16-bit ones flags to transpose them."""
+    columns, in_registers, flags = int(columns), isinstance(a, list), [x.literal for x in flags]
+    dtype, right_type = layouts.check(2 * _DEPTH, depth, total, *names.split("."))
+    count = 2 * dtype.is_floating_point
+    signs, flags, unit = flags[:count], flags[count:], 8 if count or columns <= 32 else 16
+    is_whole = len(signs) == count and len(flags) == dtype.is_half * (2 - in_registers)
+    if columns not in range(unit, 257, unit) or not is_whole or abs(sign := math.prod(signs)) != 1:
+        raise Fault(f"unknown PTX: wgmma of {columns} columns, signs {signs} and flags {flags}")
+    flags = flags or [0]
     d, left = Words(d, columns // 2), Words(a, 4) if in_registers else None
     d_order = layouts.sums(columns).argsort(None)
 
@@ -75,10 +81,12 @@ def _multiply(d, a, b, adds, a_sign, b_sign, *flags, columns, name):
         for positions in places:
             visibility.require_fenced(warp.block, 2 * positions)
         stored = read[0], left.read(registers, np.uint16)[layouts.left(2)] if left else read[1]
-        right, rows = (layouts.numbers(x.view(dtype.storage), dtype) for x in stored)
+        pairs = zip(stored, (right_type, dtype), strict=True)
+        right, rows = (layouts.numbers(x.view(kind.storage), kind) for x, kind in pairs)
         sums = (sign * rows).dot(right.T).take(d_order)
         if warp.uniform(adds.slot):
-            sums += _sums_so_far(warp, d)
+            sums += _sums_so_far(warp, d).view(sums.dtype)
+        sums = layouts.as_summed(sums, dtype).view(np.float32)
         _start(warp, d, list(zip(places, read, strict=True)), sums)
 
     return step
@@ -125,8 +133,8 @@ def _finish(warp, product):
 
 
 RULES = {
-    r"wgmma\.mma_async\.sync\.aligned\.m64n(?P<columns>\d+)k16"
-    r"\.f32\.(?P<name>b?f16)\.(?P=name)": _multiply,
+    r"wgmma\.mma_async\.sync\.aligned\.m64n(?P<columns>\d+)k(?P<depth>\d+)"
+    r"\.(?P<total>[fs]32)\.(?P<names>\w+\.\w+)": _multiply,
     r"wgmma\.fence\.sync\.aligned": lambda: lambda warp, registers: warp.require_convergence(),
     r"wgmma\.commit_group\.sync\.aligned": lambda: _commit,
     r"wgmma\.wait_group\.sync\.aligned": _wait,
