@@ -14,6 +14,7 @@ from engine.passes.fusion import fuse, split_reductions
 from engine.passes.graph import Graph, Rewriter
 from engine.passes.lowering import lower
 from engine.passes.memory import assign_slots, share_memory, workspace
+from engine.passes.merged_groups import merge_groups
 from engine.passes.options import Options
 from engine.passes.padding import pad_rows
 from engine.passes.pieces import compute_in_pieces
@@ -34,6 +35,7 @@ PASSES: Sequence[Callable[[Graph, Options], Graph]] = (
     recognize_attention,
     compute_in_pieces,
     sort_scatters,
+    merge_groups,
     pad_rows,
     lower,
     choose_storage,

@@ -11,6 +11,7 @@ from engine.graph.contraction import Window
 from engine.graph.movement import Affine, move_dim, permute, reshape, take, view
 from engine.graph.node import Node
 from engine.graph.primitives import reduce
+from engine.kernels.gemm.depthwise import Depthwise, as_depthwise
 from engine.kernels.gemm.template import Packed, Product, Template, Templated
 from engine.passes.float8 import decoded
 from engine.passes.layout import Layouts
@@ -25,8 +26,13 @@ def lower(
     """`add` enters a node into the program, which gives it a layout."""
     if product.windows and options.target.free_row_order:  # a filter's gradient keeps its taps last
         product = replace(product, rows=tuple(x for x in node.arg.result if x in product.rows))
+    templates: Sequence[Template]
+    if by_channel := as_depthwise(product):
+        product, templates = by_channel, [Depthwise(by_channel, options.target)]
+    else:
+        templates = options.backend.templates(product, options.target)
     labels = (*product.batch, *product.rows, *product.columns)
-    if templates := options.backend.templates(product, options.target):
+    if templates:
         result = templated(product, templates, layouts, options, add).cast(node.dtype)
     elif node.dtype is not node.sources[0].dtype:
         return _widened(node)

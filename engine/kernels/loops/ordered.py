@@ -19,7 +19,7 @@ from engine.kernels.loops.terms import TermKind, reachable
 
 def _lanes(k: Builder, nest: Nest) -> int:
     """Vectors serve where the innermost axis is independent and lies in a row in the result."""
-    if k.target.simt or not nest.axes or nest.axes[-1].reduced:
+    if not nest.axes or nest.axes[-1].reduced:
         return 1
     last = nest.axes[-1]
     variable = last.atom
@@ -46,7 +46,7 @@ def _in_order(k: Builder, nest: Nest) -> Iterator[Bindings]:
 
 
 def emit_scan(k: Builder, nest: Nest, buffers: Buffers) -> None:
-    (member,), lanes = nest.members, _lanes(k, nest)
+    (member,), lanes = nest.members, 1 if k.target.simt else _lanes(k, nest)
     dtype = member.node.dtype
     with _independent(k, nest, lanes) as kept:
         total = k.variable(k.const(neutral(member.combine, dtype), dtype, lanes))
@@ -58,7 +58,7 @@ def emit_scan(k: Builder, nest: Nest, buffers: Buffers) -> None:
 
 def emit_scatter(k: Builder, nest: Nest, buffers: Buffers) -> None:
     """Axes that run along the base never collide, so they go in parallel; the rest in order."""
-    (member,), lanes = nest.members, _lanes(k, nest)
+    (member,), lanes = nest.members, 1 if k.target.simt else _lanes(k, nest)
     combine, (new, old, *ends) = member.node.arg.combine, member.term.sources
     if ends:
         _emit_segments(k, nest, buffers)
@@ -72,20 +72,22 @@ def emit_scatter(k: Builder, nest: Nest, buffers: Buffers) -> None:
 
 
 def _emit_segments(k: Builder, nest: Nest, buffers: Buffers) -> None:
-    """Each segment writes one place, so all go in parallel. See `compiler.segments`."""
-    (member,), (axis,), count = nest.members, nest.reduced, size_of(nest.kept)
+    """Each segment writes one place, so all go in parallel. See `passes.segments`."""
+    (member,), (axis,), lanes = nest.members, nest.reduced, _lanes(k, nest)
+    count = size_of(nest.kept) // lanes
     combine, (new, old, ends) = member.node.arg.combine, member.term.sources
     with each(k, axis.size * count, 1) as item:
-        kept, first = bind(nest.kept, known(item % count, count)), item // count
+        kept = bind(nest.kept, known(item % count, count) * lanes + lane(lanes))
+        first = item // count
 
         def at(step: Value) -> Evaluator:
-            return Evaluator(k, buffers, nest, {**kept, axis.atom: known(step, axis.size)}, 1)
+            return Evaluator(k, buffers, nest, {**kept, axis.atom: known(step, axis.size)}, lanes)
 
         end = at(first).value(ends).cast(k.index)
         with k.when(first < end):
-            total = k.variable(at(first).value(old))
-            with k.loop(first if combine else end - 1, end, unroll=16) as step:
-                value = at(step).value(new)
+            total = k.variable(at(first).vector(old))
+            with k.loop(first, end, unroll=8) as step:
+                value = at(step).vector(new)
                 total.set(k.apply(combine, total.get(), value) if combine else value)
             at(first).store(member.node, member.offset, total.get())
 
