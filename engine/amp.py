@@ -13,10 +13,17 @@ from engine.base.errors import DeviceError, GradientError, ShapeError
 from engine.frontend.attributes import DeviceLike, finfo
 from engine.frontend.modes import modes
 from engine.frontend.ops import creation, joining
+from engine.frontend.ops.precision import LEAST_FLOAT8_SIDE
 from engine.frontend.tensor import Tensor
 from engine.targets import registry
 
-__all__ = ["GradScaler", "autocast", "get_autocast_dtype", "is_autocast_enabled"]
+__all__ = [
+    "LEAST_FLOAT8_SIDE",
+    "GradScaler",
+    "autocast",
+    "get_autocast_dtype",
+    "is_autocast_enabled",
+]
 
 
 class autocast(ContextDecorator):

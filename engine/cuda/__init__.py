@@ -40,7 +40,9 @@ def is_available() -> bool:
 
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:
-    return is_available() and (including_emulation or get_device_capability() >= (8, 0))
+    if not is_available() or including_emulation:
+        return is_available()
+    return "bfloat16" in hardware.device_info(_or_first(None))["matrix units"]
 
 
 def get_device_name(device: DeviceLike = None) -> str:

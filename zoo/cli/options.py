@@ -29,7 +29,8 @@ Dtype = Annotated[
     str | None,
     Option(
         metavar="auto|fp32|bf16|fp16",
-        help="The precision to compute in. The default is auto: bf16 on a GPU that has it.",
+        help="The precision to compute in. The default is auto: bf16 on a GPU that has it. "
+        "Training also takes fp8.",
     ),
 ]
 Quantize = Annotated[

@@ -19,7 +19,7 @@ Amount = Annotated[float, Range(0)]
 Fraction = Annotated[float, Range(0, 1)]
 WhiteLevel = Annotated[float, Range(0, 2**32 - 1)]
 WorkerCount = Annotated[int, Range(0, 256)]
-Precision = Literal["auto", "fp32", "bf16", "fp16"]
+Precision = Literal["auto", "fp32", "bf16", "fp16", "fp8"]
 Paths = str | tuple[str, ...]  # One, or a list of several.
 
 

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -13,6 +14,8 @@ from zoo.devices.placement import Placement
 from zoo.errors import ZooError, suggest
 
 DTYPES = {"fp32": engine.float32, "bf16": engine.bfloat16, "fp16": engine.float16}
+# What a training run computes in, outside the products that fp8 narrows.
+TRAINING_DTYPES = DTYPES | {"fp8": engine.bfloat16}
 CPU_DEVICES = 16  # A host stands in for so many devices, or for one a core if that is more.
 
 log = logging.getLogger(__name__)
@@ -102,24 +105,29 @@ def _candidates(names: list[str]) -> list[str]:
     return [each for each in following if engine.device_info(each)["type"] == kind]
 
 
-def choose_dtype(name: str | None, device: str) -> str:
-    """A key of DTYPES. "auto", or no name, is the fast one of a device that has been chosen.
+def choose_dtype(name: str | None, device: str, known: Collection[str] = DTYPES) -> str:
+    """One of `known`. "auto", or no name, is the fast one of a device that has been chosen.
 
-    That is bf16 on NVIDIA's cards, since each that the engine runs on has it. Others emulate it.
+    That is bf16 on NVIDIA's cards, but fp16 on those that lack it. Other devices emulate both.
     """
     name = (name or "auto").lower()
     if name == "auto":
-        return "bf16" if _kind(device) == "cuda" else "fp32"
-    if name not in DTYPES:
-        raise ZooError(f"there is no dtype {name!r}. {suggest(name, ['auto', *DTYPES])}")
+        if _kind(device) != "cuda":
+            return "fp32"
+        lacks = engine.cuda.is_available() and not engine.cuda.is_bf16_supported(False)
+        return "fp16" if lacks else "bf16"
+    if name in TRAINING_DTYPES and name not in known:
+        raise ZooError(f"{name} is a dtype for training only. Use bf16.")
+    if name not in known:
+        raise ZooError(f"there is no dtype {name!r}. {suggest(name, ['auto', *known])}")
     return name
 
 
 def precision(device: str, dtype: str) -> AbstractContextManager[Any]:
     """The context in which a model with float32 weights computes in `dtype`."""
-    if (dtype := choose_dtype(dtype, device)) == "fp32":
+    if (dtype := choose_dtype(dtype, device, TRAINING_DTYPES)) == "fp32":
         return nullcontext()
-    return engine.autocast(_kind(device), dtype=DTYPES[dtype])
+    return engine.autocast(_kind(device), dtype=TRAINING_DTYPES[dtype])
 
 
 def _kind(device: str) -> str:

@@ -56,7 +56,7 @@ class Distillation(LanguageModelling):
         return replace(scores, metrics=scores.metrics | {"val_loss": total / (count or 1)})
 
     def frozen_models(self) -> dict[str, NamedModel]:
-        dtype = "bf16" if self.config.train.dtype == "bf16" else "fp32"
+        dtype = "bf16" if self.config.train.dtype in ("bf16", "fp8") else "fp32"
         self._check_teacher()
         return {"teacher": NamedModel(self.settings.teacher, dtype)}
 

@@ -148,7 +148,7 @@ class ModelBuilder:
         dropout, is_stabilized = finetune.lora_dropout, finetune.lora_rslora
         given = finetune.lora_rank, alpha, finetune.lora_layers
         lora.adapt(model, *given, dropout=dropout, rank_stabilized=is_stabilized)
-        may_narrow = self._config.train.dtype == "bf16" and not finetune.packing
+        may_narrow = self._config.train.dtype in ("bf16", "fp8") and not finetune.packing
         if may_narrow and self._blocks_are_stored_in_bf16():
             experts = (each for each in model.modules() if isinstance(each, ExpertLinear))
             for layer in (*lora.adapted_layers(model).values(), *experts):

@@ -19,7 +19,7 @@ from zoo.config.overrides import (
 from zoo.config.recipes import built_in_recipes, find_recipe
 from zoo.config.schema import Choice, Config
 from zoo.devices import ranks
-from zoo.devices.hardware import choose_devices, choose_dtype
+from zoo.devices.hardware import TRAINING_DTYPES, choose_devices, choose_dtype
 from zoo.errors import ZooError
 from zoo.runs.folder import SHARE_THE_FOLDER, RunFolder
 from zoo.tasks.model_builder import settle
@@ -128,7 +128,9 @@ def _on_devices(config: Config, dry_run: bool) -> tuple[Config, str]:
             raise
         log.info("%s is not usable here, so this host's memory is taken as a device's.", wanted)
         config = with_train(config, device="cpu")
-    return with_train(config, dtype=choose_dtype(config.train.dtype, wanted)), wanted
+    return with_train(
+        config, dtype=choose_dtype(config.train.dtype, wanted, TRAINING_DTYPES)
+    ), wanted
 
 
 def _check_strategy(config: Config) -> None:

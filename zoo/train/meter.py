@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import engine
 from engine import distributed
 from zoo.config.sections import TrainConfig
-from zoo.devices.hardware import DTYPES
+from zoo.devices.hardware import TRAINING_DTYPES
 from zoo.devices.placement import Placement
 
 LAP_SECONDS = 1.0  # The speed is logged at most so often.
@@ -135,7 +135,7 @@ class Meter:
 def _product_flops(device: str, dtype: str) -> float:
     """The FLOP/s of a large matrix product, at best."""
     side = _PRODUCT_SIDES.get(engine.device(device).type, _PRODUCT_SIDE)
-    matrix = engine.eye(side, dtype=DTYPES[dtype], device=device).realize()
+    matrix = engine.eye(side, dtype=TRAINING_DTYPES[dtype], device=device).realize()
     square = engine.jit(lambda x: x @ x, pure=True)
     best = 0.0
     for run in range(_PRODUCT_RUNS):

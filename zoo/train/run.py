@@ -13,7 +13,7 @@ from engine import distributed, nn
 from zoo.config.schema import Config
 from zoo.config.sections import Precision
 from zoo.devices import ranks
-from zoo.devices.hardware import choose_dtype, choose_placement, job_placement
+from zoo.devices.hardware import TRAINING_DTYPES, choose_dtype, choose_placement, job_placement
 from zoo.devices.placement import Placement
 from zoo.errors import NotFiniteError, SharedError, ZooError
 from zoo.loading.frozen import note_frozen
@@ -81,7 +81,7 @@ def _prepare(
     download: bool,
     task: Task | None = None,
 ) -> tuple[Loop, dict[str, Any]]:
-    dtype = cast(Precision, choose_dtype(config.train.dtype, placement.device))
+    dtype = cast(Precision, choose_dtype(config.train.dtype, placement.device, TRAINING_DTYPES))
     config = replace(config, train=replace(config.train, dtype=dtype))
     task = task.attach(config, home, placement) if task else make_task(config, home, placement)
     if config.model.kind == "decoder":  # Before the data is read. A dry run is only warned.

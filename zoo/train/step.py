@@ -13,6 +13,7 @@ from zoo.devices.hardware import precision
 from zoo.errors import ZooError
 from zoo.optim import Optimizer
 from zoo.tasks.losses import Loss
+from zoo.train.float8 import check_float8, float8_blocks
 from zoo.train.recompute import blocks_of, recomputing_blocks
 
 MAX_LOSS_SCALE = 2.0**24
@@ -56,6 +57,8 @@ class TrainStep:
                 "nn.Sequential again, and this model has none. Leave it out."
             )
         device = str(self._parameters[0].device)
+        if train.dtype == "fp8":
+            check_float8(model, device)
         is_scaled = train.dtype == "fp16"  # Its small gradients would round to zero.
         self.scaler = engine.amp.GradScaler(device, max_scale=MAX_LOSS_SCALE) if is_scaled else None
         self._halted = engine.zeros((), dtype=engine.bool, device=device)
@@ -101,7 +104,9 @@ class TrainStep:
         """The batch's summed loss, its number of items and the sum's gradients; and its logs."""
         recompute = self._train.checkpoint_activations
         blocks = recomputing_blocks(self._model) if recompute else nullcontext()
-        with blocks, precision(self._train.device, self._train.dtype):
+        device, dtype = self._train.device, self._train.dtype
+        narrow = float8_blocks(self._model, device) if dtype == "fp8" else nullcontext()
+        with blocks, narrow, precision(device, dtype):
             total, items, logs = Loss(*self._loss(self._model, batch))
         if self.scaler is None:
             gradients = self._gradients(total)

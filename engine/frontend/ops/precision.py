@@ -6,7 +6,7 @@ from engine.base.dtypes import DType, bfloat16, float32, float64
 from engine.frontend.modes import modes
 from engine.graph.node import Node
 
-_LEAST_FLOAT8_SIDE = 128  # of a weight; a thinner one's product is bound by memory
+LEAST_FLOAT8_SIDE = 128  # of a weight; a thinner one's product is bound by memory
 
 
 def _asked(node: Node) -> DType | None:
@@ -23,7 +23,7 @@ def _autocast_dtype(node: Node) -> DType | None:
 
 def wants_float8(weight: Node) -> bool:
     """Whether autocast gives a linear layer with this weight products of 8-bit floats."""
-    is_wide = weight.ndim == 2 and min(weight.shape) >= _LEAST_FLOAT8_SIDE
+    is_wide = weight.ndim == 2 and min(weight.shape) >= LEAST_FLOAT8_SIDE
     return is_wide and _autocast_dtype(weight) is bfloat16 and _asked(weight) is not bfloat16
 
 

@@ -7,7 +7,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from engine.base.dtypes import DType
+from engine.base.dtypes import DType, int32
 from engine.ir.builder import Builder
 from engine.ir.program import Value
 from engine.ir.tiles.instructions import Asynchrony, Grid, MatrixInstruction, Sums
@@ -144,17 +144,22 @@ def _in_parts(
     depth: int,
     adds: bool,
 ) -> None:
-    """One instruction's rows at a time, so that their short sums take few more registers."""
+    """One instruction's rows at a time, so that their short sums take few more registers.
+
+    It is a loop, or the assembler would give each part registers of its own.
+    """
     assert adds and not isinstance(left, Tile)
-    down = len(block.instruction.sums.rows.offsets)
-    for row in range(0, len(sums.grid), down):
-        totals, own = sums.grid[row : row + down], left.at(sums.layout.rows.offsets[row], 0)
-        parts = TileVariable(sums.layout, _zeros_like(totals))
-        with _grouped(block.k, block.instruction.asynchrony):
-            _asynchronously(block, parts, own, right, depth, adds=False)
+    k, rows = block.k, block.instruction.sums.rows
+    down = len(rows.offsets)
+    count = len(sums.grid) // down
+    with k.loop(k.const(0, int32), count) as number:
+        parts = TileVariable(sums.layout, _zeros_like(sums.grid[:down]))
+        with _grouped(k, block.instruction.asynchrony):
+            _asynchronously(block, parts, left.at(number * rows.size, 0), right, depth, False)
         wait(block, 0, parts)
-        _add(totals, parts.grid)
-        sums.set(pinned(block, sums.get()))  # or the next products would start first
+        for n in range(count):
+            with k.when(count == 1 or number.eq(n)):
+                _add(sums.grid[n * down :][:down], parts.grid)
 
 
 def _asynchronously(

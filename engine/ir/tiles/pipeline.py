@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
+from engine.base.dtypes import int32
 from engine.base.expr import ceil_div
 from engine.ir.launch import power_of_two
 from engine.ir.program import Value
@@ -97,6 +99,7 @@ class Pipeline:
     ) -> None:
         self.copies, self._slots, self._sources = copies, slots, sources
         self._steps, self._stages, self.ahead = steps, stages, max(stages - 1 - lag, 0)
+        self._counted: dict[int, Value] = {}  # the slots of steps, by their values' numbers
 
     def start(self) -> None:
         k = self.copies.k
@@ -108,7 +111,22 @@ class Pipeline:
     def tiles(self, step: Value) -> Sequence[Memory]:
         if not self._stages:
             return self._sources(step)
-        return [tile.slot(step % self._stages) for tile in self._slots]
+        return [tile.slot(self._slot(step)) for tile in self._slots]
+
+    @contextlib.contextmanager
+    def loop(self) -> Iterator[Value]:
+        """Over the steps. It counts round the ring beside them, which saves the divisions."""
+        k = self.copies.k
+        slots = [k.variable(k.const(n, int32)) for n in range(self._stages)]
+        with k.loop(0, self._steps) as step:
+            turns = [slot.get() for slot in slots]
+            self._counted = {(step + n).number: turn for n, turn in enumerate(turns)}
+            yield step
+            for slot, turn in zip(slots, [*turns[1:], turns[0]], strict=True):
+                slot.set(turn)
+
+    def _slot(self, step: Value) -> Value:
+        return self._counted[step.number] if step.number in self._counted else step % self._stages
 
     def take(self, step: Value) -> Sequence[Memory]:
         """Waits until this step's slots are full, and the last one's are free."""
@@ -141,4 +159,4 @@ class Pipeline:
 
     def _copy(self, turn: Value, step: Value, share: slice = _ALL) -> None:
         for tile, source in zip(self._slots, self._sources(step), strict=True):
-            self.copies.start(tile.slot(turn % self._stages), source, share)
+            self.copies.start(tile.slot(self._slot(turn)), source, share)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from engine.ir.program import Value
 from engine.ir.tiles.dot import multiply, operands_at
 from engine.ir.tiles.instructions import Grid
 from engine.ir.tiles.pipeline import Pipeline
@@ -16,9 +15,7 @@ from engine.ir.tiles.registers import ThreadBlock, Tile, TileVariable
 from engine.ir.tiles.transfers import Memory
 
 
-def stream(
-    block: ThreadBlock, sums: TileVariable, pipeline: Pipeline, steps: Value, depth: int
-) -> None:
+def stream(block: ThreadBlock, sums: TileVariable, pipeline: Pipeline, depth: int) -> None:
     """The pipeline has been started, and its tiles are [rows, depth] and [columns, depth]."""
     k, instruction = block.k, block.instruction
     count = depth // instruction.depth
@@ -28,9 +25,9 @@ def stream(
         lefts, rights = operands_at(block, sums.layout, left, right.T, at, instruction.depth)
         return lefts, list(rights)
 
-    first = operands(pipeline.take(k.const(0, steps.dtype)), 0)
+    first = operands(pipeline.take(k.const(0, k.index)), 0)
     carried = [TileVariable.of(Tile(sums.layout, grid)) for grid in first]
-    with k.loop(0, steps) as step:
+    with pipeline.loop() as step:
         current = carried[0].get().grid, carried[1].get().grid
         for number in range(1, count):
             coming = operands(pipeline.tiles(step), number)

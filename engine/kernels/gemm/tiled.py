@@ -28,10 +28,8 @@ from engine.kernels.gemm.template import Epilogue, Template
 from engine.kernels.gemm.tiling import Schedule, Tiling, WorkTile
 
 
-def _step_by_step(
-    block: ThreadBlock, sums: TileVariable, pipeline: Pipeline, steps: Value, depth: int
-) -> None:
-    with block.k.loop(0, steps) as step:
+def _step_by_step(block: ThreadBlock, sums: TileVariable, pipeline: Pipeline, depth: int) -> None:
+    with pipeline.loop() as step:
         left, right = pipeline.take(step)
         with products(block):
             dot(block, sums, left, right.T, depth, meanwhile=lambda: pipeline.refill(step))
@@ -87,7 +85,7 @@ class TiledProduct(Template):
         )
         sums = TileVariable.of(full(tiling.layout, k.const(0, instruction.total)))
         depth = min(round_up(problem.depth.size, instruction.depth), tiling.depth)
-        (stream if self.streams else _step_by_step)(block, sums, pipeline, steps, depth)
+        (stream if self.streams else _step_by_step)(block, sums, pipeline, depth)
         finish(sums)
 
     @property

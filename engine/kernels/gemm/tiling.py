@@ -39,8 +39,8 @@ class Tiling(NamedTuple):
     def short_sums(self) -> int:
         """That a thread has beside those while it multiplies, if they are promoted."""
         instruction = self.instruction
-        columns = self.columns if instruction.asynchrony else instruction.sums.columns.size
-        return instruction.promoted * instruction.sums.rows.size * columns // instruction.threads
+        slab = instruction.sums.rows.size * self.columns // (self.across * instruction.threads)
+        return slab if instruction.promoted else 0
 
     @property
     def layout(self) -> Layout:
