@@ -26,7 +26,7 @@ from engine.kernels.loops.nest import (
     split,
 )
 from engine.kernels.loops.schedule import crossing_parts, parts_for
-from engine.kernels.loops.terms import load_term, reachable
+from engine.kernels.loops.terms import TermKind, load_term, reachable
 from engine.passes.formulas import Formulas
 from engine.passes.graph import Graph
 from engine.passes.options import Options
@@ -89,6 +89,8 @@ class _Fuser:
             self._home[node] = self._home[node.sources[0]]
             self._home[node].results[node.arg] = node
             return
+        if self._join_turned(node):
+            return
         alone = self._alone(node)
         self._place(node, alone)
         if parts := self._parts.pop(node, None):
@@ -121,6 +123,28 @@ class _Fuser:
         for read in reads:
             if self._home.get(read) is not nest:
                 self.readers[read].append(nest)
+
+    def _join_turned(self, node: Node) -> bool:
+        """A transposed copy of bytes, which is their last use, is made along with them."""
+        is_copy = node.op is Op.DENSE and node.arg.purpose == "layout" and node.dtype.itemsize == 1
+        if not (is_copy and self.target.simt) or node in self.overwrites:
+            return False
+        if len(axes := axes_of(self.layouts.shape(node))) != 2:
+            return False
+        term = self.formulas.definition(node, self.layouts.index(node, [x.variable for x in axes]))
+        if term.op is not TermKind.LOAD or term.arg.offset != position(axes[::-1]):
+            return False
+        nest, (columns, rows) = self._home.get(source := term.arg.node), axes
+        if not nest or nest.head or nest.reduced or self.rematerializer.lives_on(source, node):
+            return False
+        if size_of(nest.axes) != node.numel or nest.axes[-1].size != columns.size:
+            return False
+        if not any(m.node is source and m.role == "full" for m in nest.members):
+            return False
+        offset = nest.axes[-1].variable * rows.size + position(nest.axes[:-1])
+        nest.members.append(Member(node, "turned", load_term(source, position(nest.axes)), offset))
+        self._home[node] = nest
+        return True
 
     def _cannot_wait(self, nest: Nest) -> bool:
         """A sum of large temporaries, such as a bias's gradient, would keep them all that time."""
@@ -204,6 +228,8 @@ class _Fuser:
             return False
         if nest.head and (nest.head.op is not Op.TEMPLATE or alone.reduced):
             return False
+        if alone.reduced and nest.turned:
+            return False
         if alone.reduced and nest.reduced and nest.axes != alone.axes:
             crosses = [axis._replace(reduced=not axis.reduced) for axis in axes] == alone.axes
             has_room = len(nest.crossing) < _MAX_CROSSING
@@ -224,7 +250,11 @@ class _Fuser:
         inside = {other.node: other for other in nest.members}
         for load in member.loads:
             if other := inside.get(load.node):
-                if load.offset != other.offset or load.unsure or other.role == "crossing":
+                if (
+                    load.offset != other.offset
+                    or load.unsure
+                    or other.role in ("crossing", "turned")
+                ):
                     return False
                 if (member.role, other.role) == ("kept", "full"):
                     return False

@@ -35,6 +35,9 @@ class Rematerializer:
             return term
         return Formulas(self._formulas.layouts, self._stored - spared).definition(node, index)
 
+    def lives_on(self, source: Node, user: Node) -> bool:
+        return self._last_use[source] > user.serial
+
     def _is_spared(self, source: Node, now: int) -> bool:
         """Whether this is its last use, and all that it is cheaply made from lives on."""
         if source.op not in ELEMENTWISE - {Op.CHECK} or self._last_use[source] > now:

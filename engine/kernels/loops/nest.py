@@ -16,8 +16,9 @@ from engine.kernels.loops.terms import Load, Term, load_term, loads, reachable
 
 # A full member has an element at each index, a reduced one combines its term over the reduced
 # axes, and a kept one is computed from reduced ones. A crossing one combines its term over a part
-# of the kept axes, and has an element for each part and each reduced index.
-Role = Literal["full", "reduced", "kept", "crossing"]
+# of the kept axes, and has an element for each part and each reduced index. A turned one is a
+# full one that is stored transposed.
+Role = Literal["full", "reduced", "kept", "crossing", "turned"]
 
 
 def operands_of(node: Node) -> Sequence[Node]:
@@ -85,6 +86,10 @@ class Nest:
     @property
     def crossing(self) -> list[Member]:
         return [member for member in self.members if member.role == "crossing"]
+
+    @property
+    def turned(self) -> list[Member]:
+        return [member for member in self.members if member.role == "turned"]
 
     @property
     def last_stage(self) -> int:

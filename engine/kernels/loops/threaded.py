@@ -10,7 +10,7 @@ from engine.ir.builder import Builder
 from engine.ir.butterfly import Butterfly
 from engine.ir.launch import each
 from engine.ir.program import Value
-from engine.kernels.loops import crossing
+from engine.kernels.loops import blocks
 from engine.kernels.loops.addressing import known, lane
 from engine.kernels.loops.evaluate import Buffers, Evaluator
 from engine.kernels.loops.nest import Nest, bind, part_variable
@@ -28,8 +28,8 @@ def emit(k: Builder, nest: Nest, buffers: Buffers) -> None:
     if nest.reduced:
         _emit_reduction(k, nest, buffers)
         return
-    if blocks := crossing.blocks_of(nest):
-        crossing.emit(k, nest, buffers, blocks)
+    if found := blocks.blocks_of(nest):
+        blocks.emit(k, nest, buffers, found)
         return
     lanes, _, _, vectors, _ = gpu_tiling(nest, k.target)
     with each(k, vectors, lanes) as vector:

@@ -91,3 +91,29 @@ def assert_transposes(device, rng, old, new):
     x = engine.tensor(array).to(getattr(engine, old)).to(device).realize()
     found = x.mT.to(getattr(engine, new)).contiguous().realize().cpu().long().numpy()
     np.testing.assert_array_equal(found, array.transpose(0, 2, 1))
+
+
+def assert_float8_layer(device, rng, rows, inputs, outputs):
+    """Against PyTorch's roundings, with each scale the least power of two that fits."""
+
+    def rounded(x):
+        scale = 2 ** (x.abs().max() / 448).log2().ceil()
+        return (x / scale).to(torch.float8_e4m3fn).float() * scale
+
+    shapes = (*rows, inputs), (outputs, inputs), (*rows, outputs)
+    arrays = [
+        rng.standard_normal(x, "float32") * n
+        for x, n in zip(shapes, (900, 0.02, 1e-7), strict=True)
+    ]
+    x, weight, seed = (engine.tensor(each, device=device) for each in arrays)
+    with engine.autocast(device, engine.float8_e4m3fn):
+        y = engine.nn.functional.linear(x.requires_grad_(), weight.requires_grad_())
+    ours = [y, *engine.autograd.grad(y, [x, weight], seed.bfloat16())]
+    engine.realize(*ours)
+    a, b, g = map(torch.tensor, arrays)
+    a, b, g = rounded(a.bfloat16().float()), rounded(b), rounded(g.bfloat16().float())
+    theirs = a @ b.T, g @ b, g.flatten(0, -2).T @ a.flatten(0, -2)
+    assert [each.dtype for each in ours] == [engine.bfloat16, engine.float32, engine.float32]
+    for actual, expected in zip(ours, theirs, strict=True):
+        found = torch.tensor(actual.detach().cpu().float().numpy())
+        torch.testing.assert_close(found, expected, rtol=2**-8, atol=2e-3 * expected.abs().max())

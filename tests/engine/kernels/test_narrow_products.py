@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import engine
-from engine.kernels.loops import crossing
+from engine.kernels.loops import blocks
 from tests.engine.emulation.fixtures import card  # noqa: F401
 from tests.engine.kernels import narrow_cases, test_emulated
 from tests.engine.kernels.narrow_cases import E4, E5, KINDS, computed, matmul_precision
@@ -76,7 +76,7 @@ def test_the_instructions_convert_float8_as_the_cpu_does(card, variant, name):
 @on(("sm_80", "mma"))
 @pytest.mark.parametrize("types", [("uint8", "uint8"), ("float16", "float32"), ("int32", "int8")])
 def test_transposed_copies_go_in_blocks(card, variant, rng, types):
-    with mock.patch.object(crossing, "emit", side_effect=crossing.emit) as spy:
+    with mock.patch.object(blocks, "emit", side_effect=blocks.emit) as spy:
         narrow_cases.assert_transposes(card, rng, *types)
     assert spy.called
 
@@ -100,3 +100,12 @@ def test_turing_multiplies_bfloat16_by_multiply_adds(card, variant, rng):
     found, on_tensor_cores = computed(a @ b)
     assert not on_tensor_cores
     np.testing.assert_array_equal(found, arrays[0] @ arrays[1])
+
+
+@on(("sm_90", "specialized"), slow=[("sm_89", "mma")])
+def test_a_float8_layer_writes_its_transposed_operands_as_it_rounds_them(card, variant, rng):
+    with engine.profile(timed=True) as profile:
+        narrow_cases.assert_float8_layer(card, rng, (2, 136), 256, 256)
+    names = [record.name for record in profile.records]
+    assert sum("mma" in name for name in names) == 3
+    assert "map 256x272" not in names

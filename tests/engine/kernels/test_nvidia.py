@@ -145,3 +145,7 @@ def test_a_convolution_of_narrowed_float32(variant, rng):
 @pytest.mark.parametrize("types", [("uint8", "uint8"), ("float16", "float32"), ("int32", "int8")])
 def test_transposed_copies(rng, types):
     narrow_cases.assert_transposes(CARD, rng, *types)
+
+
+def test_a_layer_of_narrow_floats(rng):
+    narrow_cases.assert_float8_layer(CARD, rng, (3, 1000), 520, 1096)
