@@ -56,6 +56,7 @@ WORKLOADS = QUICK | {
     "serve": ("serving:serve",),
     "soak": ("serving_soak:soak",),
 }
+FURTHER_DTYPES = {"fp8": {"gemm", "llama"}, "int8": {"gemm"}, "tf32": {"gemm"}}  # and their takers
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -68,7 +69,10 @@ def bench(
     ] = None,
     device: Annotated[str, Option(help="cpu, cuda:N or opencl:N.")] = "auto",
     dtype: Annotated[
-        str | None, Option(help="fp32, bf16 or fp16. The default is bf16 on CUDA, else fp32.")
+        str | None,
+        Option(
+            help="fp32, bf16 (CUDA's default) or fp16; fp8 for gemm and llama; gemm's int8, tf32."
+        ),
     ] = None,
     compiled: Annotated[
         bool, Option("--compile/--no-compile", help="Time torch.compile too.")
@@ -107,7 +111,8 @@ def bench(
     on_gpu = device.startswith("cuda")
     if on_gpu and not torch.cuda.is_available():
         raise ZooError(f"this PyTorch cannot use {device}, so there is nothing to compare with.")
-    dtype = choose(dtype or ("bf16" if on_gpu else "fp32"), DTYPES, "--dtype")
+    further = [x for x, takers in FURTHER_DTYPES.items() if names and takers.issuperset(names)]
+    dtype = choose(dtype or ("bf16" if on_gpu else "fp32"), [*DTYPES, *further], "--dtype")
     sizes = [_parse_size(text) for text in size or []]
     options = Options(
         *(device, dtype, rounds, compiled, batch_size, epochs, data, sizes, kernels, vocabulary),

@@ -3,12 +3,13 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
 import engine
-from benchmarks.gemm import contenders_for
+from benchmarks.gemm import byte_contenders, contenders_for
 from benchmarks.race import Contender, Options, race
 from benchmarks.tables import duration, print_table
 
@@ -19,7 +20,8 @@ def measure_limits(options: Options) -> tuple[float, float]:
     """The best FLOP/s of any library on a large product, and the bytes/s of a large copy."""
     options = replace(options, rounds=3)
     size = 8192 if options.on_gpu else 1536
-    products = contenders_for((size,) * 3, options)
+    make = partial(byte_contenders, fast=True) if options.dtype == "fp8" else contenders_for
+    products = make((size,) * 3, options)
     source, target = torch.ones(2, COPY_BYTES, dtype=torch.uint8, device=options.peer)
     copy = Contender("torch", lambda: target.copy_(source)[0])
     race([*products, copy], options)

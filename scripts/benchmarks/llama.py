@@ -31,7 +31,7 @@ from zoo.train.groups import OptimizerGroups
 from zoo.train.step import TrainStep
 from zoo.train.step_schedule import StepSchedule
 
-TOLERANCES = {"fp32": 1e-3, "bf16": 1e-2, "fp16": 1e-2}  # Of the losses.
+TOLERANCES = {"fp32": 1e-3, "bf16": 1e-2, "fp16": 1e-2, "fp8": 1e-2}  # Of the losses.
 RANK = 16
 PERIOD = 262_147  # A prime, so that the rows of a matrix that repeats this many numbers differ.
 # On the CPU and on a GPU: the size, the changes to it, and the batch.
@@ -59,7 +59,11 @@ class Work:
         value = library.tensor(run, device=device).repeat(-(-size // PERIOD))[:size].reshape(shape)
         # The trainer leaves the frozen matrices of a published Llama in bf16.
         is_frozen = self.rank and name.startswith("blocks.") and not lora.is_adapter(name)
-        return value.to(library.bfloat16) if is_frozen and self.options.dtype == "bf16" else value
+        return (
+            value.to(library.bfloat16)
+            if is_frozen and self.options.dtype in ("bf16", "fp8")
+            else value
+        )
 
     def ours(self) -> Contender:
         model, device = self.outline(), self.options.device
@@ -98,6 +102,9 @@ def llama_step(options: Options) -> bool:
     )
 
     makers = [partial(work.peer, each) for each in (False, True)[: 1 + options.compiled]]
+    if options.dtype == "fp8":  # Its peer is our own bf16.
+        wide = replace(work, config=override(work.config, Overrides(flags={"train.dtype": "bf16"})))
+        makers = [lambda: replace(wide.ours(), name="zoo in bf16")]
     if options.on_gpu:  # Three sets of weights, moments and activations would not fit 80 GB.
         peers = [race_alone(make, options) for make in makers]
         race([ours := work.ours()], options, CHECKED_STEPS)

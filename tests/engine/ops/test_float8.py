@@ -56,3 +56,37 @@ def test_safetensors_reads_them(name, tmp_path):
     engine.save({"x": every(engine, name)}, path := tmp_path / "x.safetensors")
     assert safetensors.torch.load_file(path)["x"].view(torch.uint8).tolist() == list(range(256))
     same(engine.load(path)["x"], every(torch, name))
+
+
+@pytest.mark.parametrize(
+    ("result", "by_row"), [("bfloat16", False), ("float32", True), (None, False)]
+)
+def test_a_scaled_product(name, device, rng, result, by_row):
+    a, b, bias = (rng.standard_normal(shape, "float32") for shape in ((24, 64), (16, 64), 16))
+    scales = [
+        rng.uniform(0.1, 2, x if by_row else ()).astype("float32") for x in ((24, 1), (1, 16))
+    ]
+
+    def product(lib, device):
+        x, y, offsets, *factors = (
+            lib.tensor(each, device=device) for each in (a, b, bias, *scales)
+        )
+        x, y = x.to(lib.float8_e4m3fn), y.to(getattr(lib, name)).T
+        return lib._scaled_mm(x, y, *factors, offsets, out_dtype=result and getattr(lib, result))
+
+    ours, theirs = product(engine, device), product(torch, "cpu")
+    assert str(ours.dtype).split(".")[1] == str(theirs.dtype).split(".")[1]
+    tolerance = max(torch.finfo(theirs.dtype).eps, 1e-3)
+    found, wanted = ours.float().tolist(), theirs.float().tolist()
+    np.testing.assert_allclose(found, wanted, rtol=tolerance, atol=min(10 * tolerance, 0.05))
+
+
+def test_a_scaled_product_says_what_it_needs(name):
+    x, one = engine.ones(4, 8).to(getattr(engine, name)), engine.ones(())
+    for operands, message in (
+        ((x.float(), x.T, one, one), "divide each by its scale"),
+        ((x, x, one, one), r"shapes \[4, 8\] and \[4, 8\]"),
+        ((x, x.T, engine.ones(4), one), r"scale_a has the shape \[4\]; give \[4, 1\]"),
+    ):
+        with pytest.raises(engine.ShapeError, match=message):
+            engine._scaled_mm(*operands)

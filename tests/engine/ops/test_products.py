@@ -6,6 +6,7 @@ import torch
 import engine
 from engine.base.opcodes import Op
 from engine.graph.flat import FlatGraph
+from tests.engine.kernels import narrow_cases
 from tests.engine.oracle import agree, random_shape, sample
 
 
@@ -118,3 +119,14 @@ def test_autocast_lowers_products():
 def test_mistakes(mistake, message):
     with pytest.raises(engine.ShapeError, match=message):
         mistake(engine.ones(2, 3))
+
+
+def test_a_product_of_int8_is_exact_in_int32(device, rng):
+    a, b = (rng.integers(-128, 128, shape).astype("int8") for shape in ((40, 300), (300, 24)))
+    found = engine._int_mm(*(engine.tensor(x, device=device) for x in (a, b)))
+    assert found.dtype is engine.int32
+    assert found.tolist() == torch._int_mm(torch.tensor(a), torch.tensor(b)).tolist()
+
+
+def test_a_linear_layer_under_float8_autocast(device, rng):
+    narrow_cases.assert_float8_layer(device, rng, (3, 5), 128, 136)
