@@ -11,6 +11,8 @@ import engine
 from engine.frontend.repeats import forget_plans
 from engine.frontend.tracer import Tracer
 
+_SLOW_TO_COMPILE = ("opencl", "vulkan")
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -18,7 +20,7 @@ def pytest_addoption(parser):
         action="append",
         metavar="NAME",
         help="test only this device, such as cpu or opencl:0 (default: every usable one, but "
-        "OpenCL only in the tests that ask for it, as its drivers compile slowly)",
+        "OpenCL and Vulkan only in the tests that ask for them, as their drivers compile slowly)",
     )
     parser.addoption(
         "--rounds",
@@ -77,11 +79,11 @@ def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames and "device" not in own:
         names = _devices(metafunc.config)
         if not metafunc.config.getoption("device"):
-            names = [name for name in names if not name.startswith("opencl")]
+            names = [name for name in names if not name.startswith(_SLOW_TO_COMPILE)]
         metafunc.parametrize("device", names, indirect=True)
-    if "opencl" in metafunc.fixturenames:
-        names = [name for name in _devices(metafunc.config) if name.startswith("opencl")]
-        metafunc.parametrize("opencl", names, indirect=True)
+    for kind in set(_SLOW_TO_COMPILE) & set(metafunc.fixturenames):
+        names = [name for name in _devices(metafunc.config) if name.startswith(kind)]
+        metafunc.parametrize(kind, names, indirect=True)
     if "rng" in metafunc.fixturenames and (rounds := metafunc.config.getoption("rounds")) > 1:
         metafunc.parametrize("round_number", range(rounds))
 
@@ -99,6 +101,12 @@ def device(request):
 @pytest.fixture
 def opencl(request):
     """The name of each OpenCL device. Tests that take this are the slice that a default run has."""
+    return request.param
+
+
+@pytest.fixture
+def vulkan(request):
+    """Likewise, of each Vulkan device."""
     return request.param
 
 

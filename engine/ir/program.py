@@ -33,8 +33,8 @@ class Kind(StrEnum):
     UNIFORM = auto()  # (int32 scalar) that all of a warp has, which the assembler then knows
     EXCHANGE = auto()  # (32-bit scalar); detail: mask. The value of the thread at lane ^ mask
     APPROXIMATE = auto()  # (float32 scalar); detail: exp2, log2 or reciprocal
-    ADDRESS = auto()  # detail: array or tensor map number. NVIDIA only
-    ASSEMBLY = auto()  # (operands); detail: (text, tied operands, pure). NVIDIA only
+    ADDRESS = auto()  # detail: array or tensor map number. For ASSEMBLY
+    ASSEMBLY = auto()  # (operands); detail: (text, tied operands, pure). The target's own
     DOT_PAIRS = auto()  # (sums, two uint32 of 16-bit pairs). x86 CPUs; see `dot_pairs`
     LOOKUP = auto()  # (uint32 indices); detail: 16 floats. x86 CPUs, from AVX2
     PREFETCH = auto()  # (offset); detail: array. A hint: any offset is safe

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from engine.base.errors import CompileError
 from engine.ir.functions.float8 import Conversions
 from engine.ir.tiles.instructions import AsynchronousCopies, MatrixInstruction
 
@@ -15,11 +16,12 @@ class Target:
     features: str = ""  # of the instruction set, as LLVM lists them: +avx2,+fma
     cores: int = 1  # multiprocessors of a GPU; on a CPU results must not depend on it, so it is 1
     vector_bytes: int = 16
-    registers: int = 16  # vector registers of a CPU
+    registers: int = 16  # vector registers of a CPU, or words that a GPU's thread can keep
     simt: bool = False  # whether a kernel runs as blocks of threads, and not as tasks of vectors
     max_threads: int = 1  # in a block
     warp: int = 0  # threads that can exchange registers; 0 where none can
     shared_bytes: int = 0  # that a block can have
+    max_allocation: int = 1 << 62  # bytes; a larger workspace is several pieces of that size
     narrow_indices: bool = False  # whether 32-bit indices are faster than 64-bit ones
     gather_gap: int = 4  # elements up to this far apart are picked from one loaded vector
     aligned_rows: bool = False  # whether rows that start off a vector's boundary are much slower
@@ -33,6 +35,13 @@ class Target:
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
+
+    def check_block(self, threads: int, shared_bytes: int) -> None:
+        if threads > self.max_threads or shared_bytes > self.shared_bytes:
+            raise CompileError(
+                f"a block of {threads} threads and {shared_bytes:,} shared bytes is too large for "
+                f"{self.processor}, which allows {self.max_threads} and {self.shared_bytes:,}"
+            )
 
 
 # What a GPU's target starts from.

@@ -11,6 +11,7 @@ from engine.base.expr import round_up
 from engine.base.opcodes import Op
 from engine.graph.flat import storage_of
 from engine.graph.node import Node
+from engine.ir.target import Target
 from engine.kernels.loops.nest import Member, Nest
 from engine.passes.graph import Graph
 from engine.passes.options import Options
@@ -89,7 +90,7 @@ def workspace(graph: Graph) -> int:
 
 
 def assign_slots(
-    graph: Graph, launches: Sequence[tuple[Launch, list[Node | None]]], overlapping: bool
+    graph: Graph, launches: Sequence[tuple[Launch, list[Node | None]]], target: Target
 ) -> Plan:
     """The plan, but for its binaries. Each launch comes with the nodes behind its buffers."""
     given = [*graph.inputs, *graph.outputs, None]
@@ -111,7 +112,9 @@ def assign_slots(
 
     sizes, lives = [node.nbytes for node in turns], list(turns.values())
     offsets, total = place_temporaries(
-        sizes, _keep_small_apart(sizes, lives) if overlapping else lives
+        sizes,
+        _keep_small_apart(sizes, lives) if target.overlapping_launches else lives,
+        target.max_allocation,
     )
     reused = {node: old.arg for node, old in graph.aliases.items()}
     outputs = tuple(Output(node.nbytes, reused.get(node)) for node in graph.outputs)
@@ -119,9 +122,12 @@ def assign_slots(
 
 
 def place_temporaries(
-    sizes: Sequence[int], lifetimes: Sequence[tuple[int, int]]
+    sizes: Sequence[int], lifetimes: Sequence[tuple[int, int]], piece: int = 1 << 62
 ) -> tuple[list[int], int]:
-    """Offsets, and the bytes in all. The largest go first, each into the lowest gap that fits."""
+    """Offsets, and the bytes in all. The largest go first, each into the lowest gap that fits.
+
+    None lies across a multiple of `piece` bytes, unless it is larger than that.
+    """
     padded = np.array([round_up(size, ALIGNMENT) for size in sizes], np.int64)
     first, last = np.array(lifetimes, np.int64).reshape(-1, 2).T
     offsets = np.full(len(sizes), -1, np.int64)
@@ -129,6 +135,7 @@ def place_temporaries(
         (rivals,) = np.nonzero((offsets >= 0) & (first <= last[item]) & (last >= first[item]))
         rivals = rivals[np.argsort(offsets[rivals])]
         free = np.maximum.accumulate(np.concatenate([[0], offsets[rivals] + padded[rivals]]))
+        free += np.where(free % piece + padded[item] > piece, -free % piece, 0)
         offsets[item] = free[
             np.argmax(np.append(offsets[rivals] - free[:-1] >= padded[item], True))
         ]

@@ -87,5 +87,5 @@ def compile_plan(
     graph = run_passes(flat, varying, options)
     with building(options.backend, options.target, ready) as (build, binaries):
         launches = codegen.generate(graph, options, build)
-        plan = assign_slots(graph, launches, options.target.overlapping_launches)
+        plan = assign_slots(graph, launches, options.target)
     return replace(plan, binaries=tuple(binaries))

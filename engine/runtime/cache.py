@@ -15,7 +15,8 @@ _DIGEST_BYTES = 32
 _BLOCK, _TRIMS_PER_FILL = 4096, 32
 _ENTRY = re.compile(r"[0-9a-f]{64}")
 _FROM_GRAPHS = ("base", "graph", "passes", "kernels", "ir", "targets", "runtime")
-FROM_SOURCE = ("targets/llvm",)  # all that a kernel's text goes through, so it outlives the rest
+# All that a kernel's text goes through, so that its binary outlives a change of the rest.
+FROM_SOURCE = ("targets/llvm", "targets/vulkan/spirv")
 
 
 def digest(*parts: object) -> str:

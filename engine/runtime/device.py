@@ -215,6 +215,10 @@ class Device(ABC):
         profiling.note_bytes(size)
         return Memory(self, handle, size)
 
+    def allocate_workspace(self, nbytes: int) -> Memory:
+        """Unlike a tensor, it may be in pieces; see `Target.max_allocation`."""
+        return self.allocate(nbytes)
+
     def _full(self, nbytes: int) -> OutOfMemoryError:
         limit = "" if self.limit is None else f" and a limit of {self.limit:,}"
         return OutOfMemoryError(
@@ -285,7 +289,7 @@ class Device(ABC):
             with self._lock:
                 if self._workspace is None or self._workspace.nbytes < plan.workspace:
                     self.empty_cache()
-                    self._workspace = self.allocate(plan.workspace)
+                    self._workspace = self.allocate_workspace(plan.workspace)
                     profiling.note_bytes(-self._workspace.nbytes)
                 return loaded[link], self._workspace
 

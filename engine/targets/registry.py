@@ -17,6 +17,7 @@ from engine.runtime.group.group import Group
 BACKENDS = {
     "cpu": "engine.targets.cpu",
     "cuda": "engine.targets.nvidia",
+    "vulkan": "engine.targets.vulkan",
     "opencl": "engine.targets.opencl",
 }
 

@@ -67,7 +67,7 @@ def bench(
         list[str] | None,
         Argument(help=f"Any of: {', '.join(WORKLOADS)}. The default: {', '.join(QUICK)}."),
     ] = None,
-    device: Annotated[str, Option(help="cpu, cuda:N or opencl:N.")] = "auto",
+    device: Annotated[str, Option(help="cpu, cuda:N, vulkan:N or opencl:N.")] = "auto",
     dtype: Annotated[
         str | None,
         Option(

@@ -45,7 +45,7 @@ class Options:
     @cached_property
     def peer(self) -> str:
         """PyTorch's name for the same hardware."""
-        if not self.device.startswith("opencl"):
+        if not self.device.startswith(("opencl", "vulkan")):
             return self.device
         facts = engine.device_info(self.device)
         if facts["type"] == "CPU":

@@ -124,7 +124,9 @@ def _on_devices(config: Config, dry_run: bool) -> tuple[Config, str]:
     try:
         config = with_train(config, device=(wanted := choose_devices(wanted)))
     except ZooError:
-        if not (dry_run and config.train.devices > 1 and wanted.startswith(("cuda", "opencl"))):
+        if not (
+            dry_run and config.train.devices > 1 and wanted.startswith(("cuda", "vulkan", "opencl"))
+        ):
             raise
         log.info("%s is not usable here, so this host's memory is taken as a device's.", wanted)
         config = with_train(config, device="cpu")

@@ -188,12 +188,9 @@ def _asynchronously(
 
 def as_operand(block: ThreadBlock, tile: Tile, dtype: DType) -> Tile | Memory:
     """A left operand of `dtype` from a tile of sums. It stays in registers if the two lie alike."""
-    instruction = block.instruction
-    own, wanted = tile.layout.columns, instruction.left.columns
-    threads = [[x for x in dimension.digits if x.stride] for dimension in (own, wanted)]
-    if instruction.depth > 1 and threads[0] == threads[1] and own.run == wanted.run:
+    if block.instruction.chains:
         return tile.packed(dtype)
-    arrangement = arrangement_for(instruction, dtype, tile.layout.rows.size, own.size)
+    arrangement = arrangement_for(block.instruction, dtype, *(x.size for x in tile.layout))
     array = block.scratch(arrangement.nbytes, arrangement.alignment).viewed_as(dtype)
     block.k.barrier()
     store_shared(block, memory := SharedTile(array=array, arrangement=arrangement), tile)

@@ -48,6 +48,7 @@ class MatrixInstruction:
     right: Layout  # [columns, depth]
     multiply: Callable[[Builder, Sums, Any, Any, bool], None]
     asynchrony: Asynchrony | None = None
+    swizzles: bool = True  # whether it reads swizzled tiles, or else lines that are equally apart
     # Faster ways than plain accesses, for a warp and a swizzled tile, where they apply. `load`
     # takes the lane, the tile, the `offsets` of its rows, and whether it is the left operand.
     load: (
@@ -79,6 +80,13 @@ class MatrixInstruction:
     def packing(self) -> int:
         """Elements in a register."""
         return max(32 // self.operand.bits, 1)
+
+    @property
+    def chains(self) -> bool:
+        """Whether sums lie as its left operand does, and so can become one in registers."""
+        own, wanted = self.sums.columns, self.left.columns
+        threads = [[x for x in dimension.digits if x.stride] for dimension in (own, wanted)]
+        return self.depth > 1 and threads[0] == threads[1] and own.run == wanted.run
 
     def tiled(self, rows: int, columns: int, down: int, across: int = 1) -> Layout:
         """For a larger tile of sums, cut among `down` × `across` groups of its threads."""

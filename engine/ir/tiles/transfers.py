@@ -20,10 +20,10 @@ def arrangement_for(
     instruction: MatrixInstruction, dtype: DType, lines: int, length: int
 ) -> Swizzled | Padded:
     """The one from which the instruction reads best."""
-    if instruction.depth > 1:
+    if instruction.depth > 1 and instruction.swizzles:
         return Swizzled(dtype, lines, length)
-    run = instruction.sums.columns.run
-    return Padded(dtype, lines, length, run, VECTOR_BYTES // dtype.itemsize)
+    period = instruction.sums.columns.run if instruction.depth == 1 else 1
+    return Padded(dtype, lines, length, period, VECTOR_BYTES // dtype.itemsize)
 
 
 def fetch(k: Builder, array: Array, access: Access, lanes: int) -> Value:

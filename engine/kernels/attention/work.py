@@ -10,7 +10,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from engine.base.dtypes import float32
 from engine.base.expr import ceil_div, round_up
 from engine.ir.builder import Builder
 from engine.ir.program import Array, Value
@@ -136,9 +135,10 @@ class Work:
         streams = sum(self.arrangement(tiling.columns, side).nbytes for side in (0, 1))
         streams += 8 * tiling.columns * role.owns_keys
         total = tiling.own_stages * own + tiling.stages * streams + _SPARE_BYTES
-        if tiling.instruction.depth == 1:  # weights and rows' totals pass through shared memory too
-            weights = arrangement_for(tiling.instruction, float32, tiling.rows, tiling.columns)
-            total += weights.nbytes + tiling.rows * tiling.instruction.sums.columns.size
+        if not (instruction := tiling.instruction).chains:
+            # The weights pass through shared memory too, and without warps the rows' totals.
+            weights = arrangement_for(instruction, instruction.operand, tiling.rows, tiling.columns)
+            total += weights.nbytes + tiling.rows * instruction.sums.columns.size
         return total
 
     @property

@@ -71,10 +71,10 @@ def candidates(problem: Problem, target: Target) -> Iterator[TiledProduct]:
             and tiling.sums * dtype.itemsize <= _MOST_SUM_BYTES
         ):
             resident = _REGISTERS // (min(_registers(whole), 255) * tiling.threads)
-            yield from (whole.retiled(resident=resident, splits=n) for n in _splits(whole, target))
+            yield from (whole.retiled(resident=resident, splits=n) for n in splits(whole, target))
 
 
-def _splits(whole: TiledProduct, target: Target) -> list[int]:
+def splits(whole: TiledProduct, target: Target) -> list[int]:
     """One part, and the counts that give every multiprocessor the same number of blocks."""
     tiles, steps = whole.schedule.count, whole.schedule.steps
     wished = (max(blocks * target.cores // tiles, 1) for blocks in (0, 1, 2, 3, 4, 6, 8, 16))

@@ -15,11 +15,12 @@ from engine.graph.contraction import Window
 from engine.ir.program import Array, Value
 from engine.ir.tiles import memory
 from engine.ir.tiles.memory import LINE_BYTES, VECTOR_BYTES, GlobalTile, Padded, Part, Swizzled
+from engine.ir.tiles.transfers import arrangement_for
 from engine.kernels.gemm.problem import Axis, Operand, Problem
 from engine.kernels.gemm.tiling import Tiling, WorkTile
 
 _SMALL_BYTES = 32 << 10  # of an operand that stays in the first-level cache from tile to tile
-_swizzled = functools.cache(Swizzled)  # thousands of candidates share a few
+_arranged = functools.cache(arrangement_for)  # thousands of candidates share a few
 
 
 def lanes_of(operand: Operand, tiling: Tiling) -> int:
@@ -30,7 +31,8 @@ def arrangement(operand: Operand, extent: int, tiling: Tiling) -> Swizzled | Pad
     """Matrix units take an operand as it lies. Multiply-adds want lines of rows or columns."""
     dtype, depth = operand.node.dtype, tiling.depth
     if tiling.instruction.depth > 1:
-        return _swizzled(dtype, *((depth, extent) if operand.transposed else (extent, depth)))
+        sizes = (depth, extent) if operand.transposed else (extent, depth)
+        return _arranged(tiling.instruction, dtype, *sizes)
     dtype, lanes = widened(dtype), lanes_of(operand, tiling)
     # Threads that transpose a vector write to lines `lanes` apart; those start in other banks.
     gap = max(LINE_BYTES // 4 * lanes // depth, VECTOR_BYTES // dtype.itemsize)

@@ -138,7 +138,7 @@ class OpenClPrinter:
 
     def module(self) -> str:
         kernel = self.kernel
-        self.check_limits()
+        self.target.check_block(kernel.threads, kernel.shared_bytes)
         buffers = range(len(kernel.buffers))
         parameters = [
             *(f"__global uchar *restrict b{n}" for n in buffers),
@@ -157,15 +157,6 @@ class OpenClPrinter:
             f"void {ENTRY}({', '.join(parameters)}) {{",
         ]
         return "\n".join([*self._preamble, *header, *self.lines, "}", ""])
-
-    def check_limits(self) -> None:
-        kernel, target = self.kernel, self.target
-        if kernel.threads > target.max_threads or kernel.shared_bytes > target.shared_bytes:
-            raise CompileError(
-                f"a block of {kernel.threads} threads and {kernel.shared_bytes:,} shared bytes is "
-                f"too large for {target.processor}, which allows {target.max_threads} and "
-                f"{target.shared_bytes:,}"
-            )
 
     def add(self, line: str) -> None:
         self.lines.append("  " * self._depth + line)

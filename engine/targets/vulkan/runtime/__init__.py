@@ -1,0 +1,1 @@
+"""Memory, kernels and commands on a Vulkan device."""

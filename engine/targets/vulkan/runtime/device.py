@@ -1,0 +1,115 @@
+"""One open Vulkan device."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.base.errors import OutOfMemoryError
+from engine.ir.target import Target
+from engine.runtime.device import Device, Executable, Memory, Span
+from engine.runtime.plan import Plan
+from engine.targets.vulkan.runtime import loader
+from engine.targets.vulkan.runtime.adapters import Adapter, open_device
+from engine.targets.vulkan.runtime.executable import VulkanExecutable
+from engine.targets.vulkan.runtime.memory import LOCAL, Block, Heap
+from engine.targets.vulkan.runtime.pipelines import Pipelines
+from engine.targets.vulkan.runtime.queue import Queue
+
+
+class VulkanDevice(Device):
+    """A handle is a list of blocks. Only a workspace reaches beyond the first."""
+
+    def __init__(self, name: str, adapter: Adapter, target: Target) -> None:
+        super().__init__(name, target)
+        self.adapter, handle = adapter, open_device(adapter)
+        vk = loader.of_device(handle, f"{name} ({adapter.name})")
+        self.queue, self.heap = Queue(vk, handle, adapter), Heap(vk, handle, adapter, LOCAL)
+        self.pipelines = Pipelines(self.queue, adapter)
+
+    def describe(self) -> dict[str, str]:
+        adapter, target = self.adapter, self.target
+        units = (
+            f"{x.operand.name} {x.sums.rows.size}x{x.sums.columns.size}x{x.depth}"
+            for x in target.instructions
+        )
+        return {
+            "name": adapter.name,
+            "type": adapter.kind,
+            "driver": adapter.driver,
+            "memory": f"{self.heap.total / 2**30:.1f} GiB",
+            "float64": "yes" if target.has("fp64") else "no",
+            "subnormal numbers": "kept" if target.has("DenormPreserve32") else "may become zero",
+            "matrix units": ", ".join(units) or "none",
+        }
+
+    def memory(self) -> tuple[int, int]:
+        return self.heap.room(), self.heap.total
+
+    def check_size(self, nbytes: int) -> None:
+        """Of a tensor."""
+        if nbytes > (largest := self.target.max_allocation):
+            raise OutOfMemoryError(
+                f"{self.name} cannot allocate {nbytes:,} bytes, as its driver allows {largest:,} "
+                "in one piece; use a smaller batch or model"
+            )
+
+    def allocate(self, nbytes: int) -> Memory:
+        self.check_size(nbytes)
+        return super().allocate(nbytes)
+
+    def allocate_workspace(self, nbytes: int) -> Memory:
+        return super().allocate(nbytes)
+
+    def acquire(self, nbytes: int) -> list[Block] | None:
+        blocks, piece = list[Block](), self.target.max_allocation
+        with self.queue.lock:
+            for start in range(0, nbytes, piece):
+                if not (block := self.heap.take(min(nbytes - start, piece))):
+                    self.free(blocks)
+                    return None
+                blocks.append(block)
+        return blocks
+
+    def own_block(self, nbytes: int) -> Block:
+        """One for the runtime itself, which does not count as in use."""
+        if not (blocks := self.acquire(nbytes)):
+            self.empty_cache()
+            if not (blocks := self.acquire(nbytes)):
+                raise self._full(nbytes)
+        return blocks[0]
+
+    def free(self, handle: list[Block]) -> None:
+        with self.queue.lock:
+            self.queue.synchronize()
+            for block in handle:
+                self.heap.give_back(block)
+
+    def write(self, memory: Memory, array: NDArray[Any], offset: int = 0) -> None:
+        with self.queue.lock:
+            self.queue.write(memory.handle[0], offset, array)
+
+    def read(self, memory: Memory, array: NDArray[Any], offset: int = 0) -> None:
+        with self.queue.lock:
+            self.queue.read(memory.handle[0], offset, array)
+
+    def copy(self, destination: Span, source: Span) -> None:
+        if not (nbytes := min(source.nbytes, self.target.max_allocation)):  # the pool rounds up
+            return
+        if (other := source.memory.device) is not self:
+            other.read(source.memory, staged := np.empty(nbytes, np.uint8), source.offset)
+            self.write(destination.memory, staged, destination.offset)
+            return
+        with self.queue.lock:
+            places = destination.memory.handle[0], destination.offset, source.memory.handle[0]
+            self.queue.copy(*places, source.offset, nbytes)
+
+    def synchronize(self) -> None:
+        with self.queue.lock:
+            self.queue.synchronize()
+
+    def load(self, plan: Plan) -> Executable:
+        self.check_size(max(plan.sizes, default=0))
+        return VulkanExecutable(self, plan)
