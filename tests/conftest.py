@@ -11,7 +11,8 @@ import engine
 from engine.frontend.repeats import forget_plans
 from engine.frontend.tracer import Tracer
 
-_SLOW_TO_COMPILE = ("opencl", "vulkan")
+# Fixtures that give the devices whose drivers compile slowly, and their kinds.
+_SLOW = {"opencl": ("opencl",), "vulkan": ("vulkan",), "portable": ("opencl", "vulkan")}
 
 
 def pytest_addoption(parser):
@@ -79,11 +80,11 @@ def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames and "device" not in own:
         names = _devices(metafunc.config)
         if not metafunc.config.getoption("device"):
-            names = [name for name in names if not name.startswith(_SLOW_TO_COMPILE)]
+            names = [name for name in names if not name.startswith(_SLOW["portable"])]
         metafunc.parametrize("device", names, indirect=True)
-    for kind in set(_SLOW_TO_COMPILE) & set(metafunc.fixturenames):
-        names = [name for name in _devices(metafunc.config) if name.startswith(kind)]
-        metafunc.parametrize(kind, names, indirect=True)
+    for fixture in _SLOW.keys() & metafunc.fixturenames:
+        names = [name for name in _devices(metafunc.config) if name.startswith(_SLOW[fixture])]
+        metafunc.parametrize(fixture, names, indirect=True)
     if "rng" in metafunc.fixturenames and (rounds := metafunc.config.getoption("rounds")) > 1:
         metafunc.parametrize("round_number", range(rounds))
 
@@ -107,6 +108,12 @@ def opencl(request):
 @pytest.fixture
 def vulkan(request):
     """Likewise, of each Vulkan device."""
+    return request.param
+
+
+@pytest.fixture
+def portable(request):
+    """Likewise, of both kinds."""
     return request.param
 
 

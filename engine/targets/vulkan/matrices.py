@@ -157,7 +157,8 @@ def instruction(shape: Shape, sums: Places, left: Places | None) -> MatrixInstru
         return tuple((down.index(row), across.index(column)) for row, column in places[0])
 
     opaque = Dimension((Digit(depth // 2), Digit(2)))
-    operands, left_order = [Layout(dimension, opaque) for dimension in layout], ()
+    operands = [Layout(dimension, opaque) for dimension in layout]
+    left_order: tuple[tuple[int, int], ...] = ()
     if left and layout.columns.run > 1 and layout_from(left, rows, depth) == layout:
         operands[LEFT], left_order = layout, order(left)
     grids = tuple((len(x.rows.offsets), len(x.columns.offsets) // 2) for x in operands)

@@ -38,7 +38,8 @@ def _write(k: Builder, shape: Shape) -> int:
                 k.store(array, place, number.cast(dtype))
             k.barrier()
             operands.append(fragment.load(k.address(array), line * dtype.itemsize, by_columns))
-        product = sums.multiply(*operands, sums.join([k.const(0, float32)] * sums.length))
+        zeros = sums.join([k.const(0, float32)] * sums.length)
+        product = sums.multiply(operands[0], operands[1], zeros)
         report += [sums.true_length(product), left.true_length(operands[0])]
         report += [*sums.split(product), *left.split(operands[0])]
     k.store(k.buffer(int32), k.thread() * len(report), k.pack([x.cast(int32) for x in report]))

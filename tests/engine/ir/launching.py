@@ -27,6 +27,16 @@ def launch(device, k, inputs, outputs):
     ]
 
 
+def clear_of_subnormals(device, *arrays):
+    """Where the device must be right. One that flushes may do so to a step's rounding error too."""
+    clear = np.ones(len(arrays[0]), bool)
+    if registry.get(device).describe().get("subnormal numbers", "kept") != "kept":
+        for array in arrays:
+            limits = np.finfo(array.dtype)
+            clear &= ~((array != 0) & (abs(array) < limits.smallest_normal / limits.eps))
+    return clear
+
+
 def mapped(device, function, arrays, lanes=1):
     """Apply `function(k, *vectors)`, which returns a list of vectors, along equally long arrays."""
     k, length = Builder(registry.get(device).target), len(arrays[0])

@@ -10,7 +10,7 @@ from engine.base.dtypes import float32, float64
 from engine.base.opcodes import TRANSCENDENTAL, Op
 from engine.ir.builder import Builder
 from tests.engine.baselines import TARGETS
-from tests.engine.ir.launching import mapped
+from tests.engine.ir.launching import clear_of_subnormals, mapped
 
 UNARY = {
     Op.EXP: np.exp,
@@ -52,12 +52,13 @@ def apply(device, op, *arrays, lanes=4):
     return mapped(device, lambda k, *values: [k.apply(op, *values)], arrays, lanes)[0]
 
 
-def assert_within(bound, actual, exact, *arguments):
+def assert_within(device, bound, actual, exact, *arguments):
     nearest = exact.astype(actual.dtype)
     unit = np.spacing(np.minimum(abs(nearest), np.finfo(actual.dtype).max * 0.75))
     right = (abs(actual - exact) <= bound * unit.astype(float)) | (actual == nearest)
     right &= np.signbit(actual) == np.signbit(nearest)
     right |= np.isnan(actual) & np.isnan(nearest)
+    right |= ~clear_of_subnormals(device, nearest, *arguments)
     first = right.argmin()
     assert right.all(), f"{actual[first]} for {exact[first]} at {[x[first] for x in arguments]}"
 
@@ -67,7 +68,9 @@ def assert_within(bound, actual, exact, *arguments):
 @pytest.mark.parametrize("op", UNARY)
 def test_error_over_the_whole_range(device, op, dtype, lanes):
     x = np.concatenate([special_values(dtype), samples(dtype)])
-    assert_within(BOUNDS[dtype], apply(device, op, x, lanes=lanes), UNARY[op](x.astype(float)), x)
+    assert_within(
+        device, BOUNDS[dtype], apply(device, op, x, lanes=lanes), UNARY[op](x.astype(float)), x
+    )
 
 
 def pairs(dtype):
@@ -86,14 +89,14 @@ def test_pow(device, dtype, lanes):
     x = np.concatenate([x, near_one, -near_one], dtype=dtype)
     y = np.concatenate([y, large, large.round()], dtype=dtype)
     exact = np.power(x.astype(float), y.astype(float))
-    assert_within(BOUNDS[dtype], apply(device, Op.POW, x, y, lanes=lanes), exact, x, y)
+    assert_within(device, BOUNDS[dtype], apply(device, Op.POW, x, y, lanes=lanes), exact, x, y)
 
 
 @each_width
 @each_format
 def test_fmod_is_exact(device, dtype, lanes):
     x, y = pairs(dtype)
-    assert_within(0, apply(device, Op.REM, x, y, lanes=lanes), np.fmod(x, y), x, y)
+    assert_within(device, 0, apply(device, Op.REM, x, y, lanes=lanes), np.fmod(x, y), x, y)
 
 
 @each_format
@@ -104,7 +107,7 @@ def test_arguments_nearest_to_multiples_of_a_quarter_turn(device, op, function, 
     x = np.array([worst, *multiples], dtype)
     with mpmath.workprec(1200):
         exact = np.array([float(function(float(value))) for value in x])
-    assert_within(4, apply(device, op, x), exact, x)
+    assert_within(device, 4, apply(device, op, x), exact, x)
 
 
 @each_format
@@ -121,7 +124,9 @@ def test_arguments_nearest_to_multiples_of_a_quarter_turn(device, op, function, 
     ],
 )
 def test_results_that_must_be_exact(device, op, arguments, results, dtype):
-    np.testing.assert_array_equal(apply(device, op, np.array(arguments, dtype)), list(results))
+    x, expected = np.array(arguments, dtype), np.array(results, dtype)
+    clear = clear_of_subnormals(device, x, expected)
+    np.testing.assert_array_equal(apply(device, op, x)[clear], expected[clear])
 
 
 @each_format

@@ -52,7 +52,9 @@ def _fused_in_halves(a: Value, b: Value, c: Value) -> Value:
 
     def halves(x: Value) -> tuple[Value, Value]:
         low_bits = format_of(x).fraction_bits // 2 + 1
-        high = (bits_of(x) + (1 << low_bits - 1) & -(1 << low_bits)).bitcast(x.dtype)
+        bits = bits_of(x), bits_of(x) + (1 << low_bits - 1)
+        cut, rounded = ((each & -(1 << low_bits)).bitcast(x.dtype) for each in bits)
+        high = x.builder.where(abs(rounded) < math.inf, rounded, cut)
         return high, x - high
 
     (a_high, a_low), (b_high, b_low), product = halves(a), halves(b), a * b
@@ -89,6 +91,7 @@ def _to_float16(x: Value) -> Value:
     return (size | x.bitcast(uint32) >> 16 & 0x8000).bitcast(float16)[::2]
 
 
+_CORRECTED: dict[str, Callable[..., Value]] = {Op.DIV: _divide, Op.SQRT: _square_root}
 _CASTS: dict[tuple[DType, DType], Callable[[Value], Value]] = {
     (bfloat16, float32): _from_bfloat16,
     (float32, bfloat16): _to_bfloat16,
@@ -108,4 +111,4 @@ def replacement(instruction: Instruction, target: Target) -> Callable[..., Value
         can_widen = new is float32 and target.has("fp64")
         fused = _fused_in_float64 if can_widen else _fused_in_halves
         return fused if target.has("unfused") else None
-    return {Op.DIV: _divide, Op.SQRT: _square_root}.get(op) if isinstance(op, Op) else None
+    return _CORRECTED.get(op)

@@ -1,4 +1,4 @@
-"""OpenCL C computes the same bits as LLVM's code for the CPU, from the same kernel IR."""
+"""OpenCL C and SPIR-V compute the same bits as LLVM's code for the CPU, from the same kernel IR."""
 
 from dataclasses import replace
 
@@ -11,8 +11,8 @@ from engine.base.errors import CompileError, DeviceError
 from engine.base.opcodes import COMPARISONS, ROUNDINGS, Op
 from engine.ir.builder import Builder
 from engine.ir.target import GPU
-from engine.targets.opencl import BACKEND
-from tests.engine.ir.launching import mapped
+from engine.targets import registry
+from tests.engine.ir.launching import clear_of_subnormals, mapped
 
 NUMBERS = [dtype for dtype in dtypes.ALL if dtype is not bool_ and not dtype.is_float8]
 INTEGERS = [dtype for dtype in NUMBERS if dtype.is_integer]
@@ -35,14 +35,17 @@ def patterns(dtype, seed):
     return np.concatenate([np.meshgrid(edges, edges)[seed].ravel(), noise])
 
 
-def assert_same_as_cpu(opencl, function, arrays, lanes):
-    results = [mapped(device, function, arrays, lanes) for device in (opencl, "cpu")]
+def assert_same_as_cpu(portable, function, arrays, lanes, floats=()):
+    """`floats` are the values that the arrays stand for."""
+    results = [mapped(device, function, arrays, lanes) for device in (portable, "cpu")]
     for number, (actual, expected) in enumerate(zip(*results, strict=True)):
-        np.testing.assert_array_equal(actual, expected, f"result {number}")
+        rounded = [expected] if expected.dtype.kind == "f" else []
+        clear = clear_of_subnormals(portable, *floats, *rounded) if floats else ...
+        np.testing.assert_array_equal(actual[clear], expected[clear], f"result {number}")
 
 
 @pytest.mark.parametrize("dtype", INTEGERS, ids=by_name)
-def test_integer_arithmetic_wraps(opencl, dtype):
+def test_integer_arithmetic_wraps(portable, dtype):
     def function(k, a, b):
         binary = [*COMMON, Op.REM, Op.AND, Op.OR, Op.XOR, Op.SHL, Op.SHR]
         overflowed = k.apply(Op.ADD, a, 1) < a  # which a C compiler would fold to false
@@ -50,11 +53,11 @@ def test_integer_arithmetic_wraps(opencl, dtype):
         casts = [a.cast(other) for other in (*INTEGERS, bool_, float32, float64)]
         return [*(k.apply(op, a, b) for op in binary), -a, abs(a), overflowed, *extremes, *casts]
 
-    assert_same_as_cpu(opencl, function, [patterns(dtype, 0), patterns(dtype, 1)], lanes=1)
+    assert_same_as_cpu(portable, function, [patterns(dtype, 0), patterns(dtype, 1)], lanes=1)
 
 
 @pytest.mark.parametrize("dtype", [float16, bfloat16, float32, float64], ids=by_name)
-def test_float_arithmetic_rounds_each_step(opencl, dtype):
+def test_float_arithmetic_rounds_each_step(portable, dtype):
     def function(k, a, b):
         a, b = a.bitcast(dtype), b.bitcast(dtype)
         unary = [k.apply(op, a) for op in (Op.NEG, Op.ABS, Op.SQRT, *sorted(ROUNDINGS))]
@@ -64,11 +67,13 @@ def test_float_arithmetic_rounds_each_step(opencl, dtype):
         results += [a * b + a, k.fma(a, b, a)]
         return [x.cast(float32) if x.dtype.is_half else x for x in results]  # NaNs compare equal
 
-    assert_same_as_cpu(opencl, function, [patterns(dtype, 0), patterns(dtype, 1)], lanes=2)
+    arrays = [patterns(dtype, 0), patterns(dtype, 1)]
+    floats = [dtypes.decode(x, dtype).astype(dtypes.widened(dtype).name) for x in arrays]
+    assert_same_as_cpu(portable, function, arrays, 2, floats)
 
 
 @pytest.mark.parametrize("lanes", [3, 8, 24])
-def test_vectors_of_any_length(opencl, lanes):
+def test_vectors_of_any_length(portable, lanes):
     def function(k, small, medium, large):
         odd = (small & 1).eq(1)
         steps = k.const(tuple(range(lanes)), uint16)
@@ -82,22 +87,24 @@ def test_vectors_of_any_length(opencl, lanes):
         ]
 
     arrays = [patterns(dtype, 0) for dtype in (uint8, uint16, float64)]
-    assert_same_as_cpu(opencl, function, arrays, lanes)
+    assert_same_as_cpu(portable, function, arrays, lanes)
 
 
-def test_float64_is_refused_where_the_device_lacks_it():
+@pytest.mark.parametrize(("kind", "extension"), [("opencl", "cl_khr_fp64"), ("vulkan", "Float64")])
+def test_float64_is_refused_where_the_device_lacks_it(kind, extension):
     k = Builder(MODEST)
     array = k.buffer(float32)
     k.store(array, 0, k.load(array, 1).cast(float64).cast(float32))
     with pytest.raises(DeviceError, match="A modest card has no float64"):
-        BACKEND.print(k.kernel, MODEST)
-    assert "cl_khr_fp64" in BACKEND.print(k.kernel, replace(MODEST, features="+fp64"))
+        registry.backend(kind).print(k.kernel, MODEST)
+    assert extension in registry.backend(kind).print(k.kernel, replace(MODEST, features="+fp64"))
 
 
 @pytest.mark.parametrize(("threads", "shared"), [(256, 0), (128, 1 << 15)])
-def test_a_block_above_the_limits_is_refused(threads, shared):
+@pytest.mark.parametrize("kind", ["opencl", "vulkan"])
+def test_a_block_above_the_limits_is_refused(kind, threads, shared):
     k = Builder(MODEST)
     k.grid(1, threads)
     k.shared(uint8, shared)
     with pytest.raises(CompileError, match="allows 128 and 16,384"):
-        BACKEND.print(k.kernel, MODEST)
+        registry.backend(kind).print(k.kernel, MODEST)
