@@ -143,10 +143,12 @@ class OpenClDevice(Device):
         return {
             "name": self.target.processor,
             "type": _kind(device),
+            "discrete": "no" if _slowness(device) else "yes",
             "driver": f"{device.platform.name.strip()} {device.driver_version.strip()}",
             "compute units": str(self.target.cores),
             "memory": f"{device.global_mem_size / 2**30:.1f} GiB",
             "float64": "yes" if self.target.has("fp64") else "no",
+            "matrix units": "none",
         }
 
     def memory(self) -> tuple[int, int]:

@@ -72,6 +72,10 @@ class Adapter:
     handle: int = 0
 
     @property
+    def is_card(self) -> bool:
+        return self.kind == "discrete GPU"
+
+    @property
     def has_budget(self) -> bool:
         return _BUDGET in self.extensions
 

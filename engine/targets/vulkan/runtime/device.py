@@ -37,7 +37,8 @@ class VulkanDevice(Device):
         )
         return {
             "name": adapter.name,
-            "type": adapter.kind,
+            "type": adapter.kind.split()[-1],
+            "discrete": "yes" if adapter.is_card else "no",
             "driver": adapter.driver,
             "memory": f"{self.heap.total / 2**30:.1f} GiB",
             "float64": "yes" if target.has("fp64") else "no",

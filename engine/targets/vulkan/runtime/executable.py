@@ -35,7 +35,7 @@ class VulkanExecutable(Executable):
         self._pipelines = device.pipelines.of(
             [(plan.binaries[launch.binary], launch.threads) for launch in plan.launches]
         )
-        self._submissions = submissions(plan, adapter.kind == "discrete GPU", adapter.max_blocks)
+        self._submissions = submissions(plan, adapter.is_card, adapter.max_blocks)
         pieces, self._offsets = np.divmod(
             np.array(plan.offsets, np.int64), device.target.max_allocation
         )

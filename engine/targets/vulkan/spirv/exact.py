@@ -52,16 +52,20 @@ def _fused_in_halves(a: Value, b: Value, c: Value) -> Value:
 
     def halves(x: Value) -> tuple[Value, Value]:
         low_bits = format_of(x).fraction_bits // 2 + 1
-        bits = bits_of(x), bits_of(x) + (1 << low_bits - 1)
-        cut, rounded = ((each & -(1 << low_bits)).bitcast(x.dtype) for each in bits)
-        high = x.builder.where(abs(rounded) < math.inf, rounded, cut)
+        high = (bits_of(x) + (1 << low_bits - 1) & -(1 << low_bits)).bitcast(x.dtype)
         return high, x - high
 
+    k = a.builder
+    scale = k.where(
+        abs(a * b) > 2.0 ** (format_of(a).bias - 8), 0.25, number(1, a)
+    )  # or it overflows
+    a, b, c = a * scale, b * scale, c * (scale * scale)
     (a_high, a_low), (b_high, b_low), product = halves(a), halves(b), a * b
     error = a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
     total = product + c
     error += (product - (total - (total - product))) + (c - (total - product))
-    return a.builder.where((abs(error) > 0.0) & (abs(error) < math.inf), total + error, total)
+    total = k.where((abs(error) > 0.0) & (abs(error) < math.inf), total + error, total)
+    return total * k.where(scale.eq(1.0), scale, 16.0)
 
 
 def _from_bfloat16(x: Value) -> Value:
