@@ -4,12 +4,14 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from zoo.decoding.capacity import Capacity, pages_for
+from zoo.decoding.capacity import Capacity, chunking, pages_for
 from zoo.decoding.continuation import Continuation
 from zoo.decoding.defaults import Defaults
+from zoo.decoding.drafts import Draft, drafter_for
 from zoo.decoding.runner import Runner
 from zoo.decoding.sampling import Chooser, Sampling
 from zoo.decoding.scheduler import Scheduler
+from zoo.decoding.speculation import drafted_rows
 from zoo.decoding.stops import StopFilter
 from zoo.errors import ContextError, ZooError
 from zoo.models.decoders.interface import LanguageModel
@@ -66,11 +68,14 @@ class Decoder:
     """Keeps a model's plans and cache between generations, which it runs one after another.
 
     A prompt that starts as an earlier sequence did costs only its new part. So make a new
-    decoder when the weights change.
+    decoder when the weights change. A `draft`, which is "lookup" or a smaller model with the same
+    tokenizer, guesses tokens ahead. It changes only the speed.
     """
 
-    def __init__(self, model: LanguageModel, tokenizer: Tokenizer) -> None:
-        self.model, self.tokenizer = model, tokenizer
+    def __init__(
+        self, model: LanguageModel, tokenizer: Tokenizer, draft: Draft | None = None
+    ) -> None:
+        self.model, self.tokenizer, self._draft = model, tokenizer, draft
         self._scheduler: Scheduler | None = None
         self._current: Continuation | None = None
 
@@ -128,17 +133,17 @@ class Decoder:
         ends = self.tokenizer.end_tokens
         self._current = sequence = Continuation(list(prompt), count, Chooser(sampling), ends)
         scheduler = self._schedule(sequence, len(prompt) + min(count, RESERVED_TOKENS))
-        for _ in range(count):
+        for place in range(len(prompt), len(prompt) + count):
             if self._current is not sequence:
                 raise ZooError("this decoder has begun another generation. Use one for each.")
-            if len(sequence.tokens) > scheduler.runner.capacity.context:
-                scheduler = self._schedule(sequence, len(sequence.tokens))
-            with self._evaluating():
-                while not scheduler.step():
-                    pass
-            if sequence.error:
-                raise sequence.error
-            yield sequence.tokens[-1]
+            while len(sequence.tokens) <= place:
+                if sequence.error:
+                    raise sequence.error
+                if len(sequence.tokens) > scheduler.runner.capacity.context:
+                    scheduler = self._schedule(sequence, len(sequence.tokens))
+                with self._evaluating():
+                    scheduler.step()
+            yield sequence.tokens[place]
 
     def _schedule(self, sequence: Continuation, length: int) -> Scheduler:
         """A whole context's cache may be larger than the model, so it grows in powers of two."""
@@ -146,8 +151,12 @@ class Decoder:
             max(LEAST_CAPACITY, 1 << (length - 1).bit_length()), self.model.config.context
         )
         if not self._scheduler or self._scheduler.runner.capacity.context < context:
-            capacity = Capacity(context, pages_for(context))
-            self._scheduler = Scheduler(Runner(self.model, self.tokenizer.vocabulary, capacity))
+            drafted = drafted_rows(self.model, slots=1) if self._draft else 0
+            capacity = Capacity(
+                context, pages_for(context), 1, *chunking(self.model), None, drafted
+            )
+            runner = Runner(self.model, self.tokenizer.vocabulary, capacity)
+            self._scheduler = Scheduler(runner, drafter_for(self._draft, runner))
         self._scheduler.add(sequence)
         return self._scheduler
 

@@ -53,6 +53,7 @@ WORKLOADS = QUICK | {
     "speedrun": ("speedrun:speedrun",),
     **{name: (f"policy_steps:{name}_step",) for name in ("dpo", "grpo")},
     "decode": ("decode:decode",),
+    "draft": ("drafting:drafting",),
     "serve": ("serving:serve",),
     "soak": ("serving_soak:soak",),
 }
@@ -104,6 +105,10 @@ def bench(
     requests: Annotated[int | None, Option(min=1, help="For soak.")] = None,
     lora: Annotated[bool, Option("--lora", help="For llama: train adapters only.")] = False,
     steps: Annotated[int | None, Option(min=20, help="For lengths and growth.")] = None,
+    prompt_tokens: Annotated[int | None, Option(min=1, help="For serve.")] = None,
+    new_tokens: Annotated[int | None, Option(min=1, help="For serve and draft.")] = None,
+    kv_cache_dtype: Annotated[str, Option(metavar="auto|fp8", help="For serve.")] = "auto",
+    draft: Annotated[str | None, Option(metavar="lookup|MODEL", help="For draft.")] = None,
 ) -> None:
     """Time the same work in zoo and in PyTorch, in turns, and check that the results agree."""
     names = [choose(name, WORKLOADS, "a workload") for name in workloads or []]
@@ -117,6 +122,7 @@ def bench(
     options = Options(
         *(device, dtype, rounds, compiled, batch_size, epochs, data, sizes, kernels, vocabulary),
         *(model, quantize, llama_bench, clients, requests, lora, steps),
+        *(prompt_tokens, new_tokens, kv_cache_dtype, draft),
     )
     torch.backends.cudnn.allow_tf32 = False  # So that fp32 means the same on both sides.
     if not on_gpu:

@@ -13,7 +13,7 @@ from benchmarks.decode_models import language_model
 from benchmarks.kernels import COPY_BYTES, print_slowest_kernels
 from benchmarks.race import Contender, Options, race
 from benchmarks.tables import duration, print_table, verdict
-from zoo.decoding.capacity import Capacity, pages_for
+from zoo.decoding.capacity import Capacity, chunking, pages_for
 from zoo.decoding.continuation import Continuation
 from zoo.decoding.runner import Runner
 from zoo.decoding.sampling import Chooser, Sampling
@@ -34,9 +34,8 @@ def decode(options: Options) -> bool:
         raise ZooError("--llama-bench needs --model to be a GGUF file, which both then run.")
     model, tokenizer = language_model(name, options.device, options.dtype, options.quantize)
     context = min(2 * PROMPT_TOKENS, model.config.context)
-    scheduler = Scheduler(
-        Runner(model, tokenizer.vocabulary, Capacity(context, pages_for(context)))
-    )
+    capacity = Capacity(context, pages_for(context), 1, *chunking(model))
+    scheduler = Scheduler(Runner(model, tokenizer.vocabulary, capacity))
     works = {"prefill": (min(PROMPT_TOKENS, context - 1), 1), "decode": (1, NEW_TOKENS)}
     ours, theirs = {work: [] for work in works}, {work: [] for work in works}
     for prompt, count in works.values():

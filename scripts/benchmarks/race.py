@@ -41,6 +41,10 @@ class Options:
     requests: int | None = None
     lora: bool = False
     steps: int | None = None
+    prompt_tokens: int | None = None
+    new_tokens: int | None = None
+    kv_cache_dtype: str = "auto"
+    draft: str | None = None
 
     @cached_property
     def peer(self) -> str:

@@ -12,55 +12,63 @@ import aiohttp
 from benchmarks.race import Options
 from benchmarks.serving_process import running_server
 from benchmarks.tables import duration, print_table
-from zoo.serve.server import CPU_SLOTS, GPU_SLOTS, Settings
+from zoo.decoding.sizing import Wishes
+from zoo.serve.server import Settings
 
 PROMPT_TOKENS, NEW_TOKENS = 32, 128
+CPU_CLIENTS, GPU_CLIENTS = 8, 256
 
 
 @dataclass(frozen=True)
 class Timing:
     first_token: float  # seconds
+    between: float  # later tokens, on average
     tokens: int
 
 
 def serve(options: Options) -> bool:
     name = options.model or ("8b" if options.on_gpu else "135m")
-    many = options.clients or (GPU_SLOTS if options.on_gpu else CPU_SLOTS)
+    many = options.clients or (GPU_CLIENTS if options.on_gpu else CPU_CLIENTS)
+    prompt, new = options.prompt_tokens or PROMPT_TOKENS, options.new_tokens or NEW_TOKENS
+    settings = Settings(wishes=Wishes(cache_dtype=options.kv_cache_dtype), queue=many)
     rates, timings = {1: [], many: []}, {1: [], many: []}
     how = options.device, options.dtype, options.quantize
-    with running_server(name, *how, Settings(slots=many)) as url:
-        asyncio.run(_burst(url, 1, tokens=2))
+    with running_server(name, *how, settings) as url:
+        asyncio.run(burst(url, 1, prompt, 2))
         for _ in range(options.rounds):
             for clients in rates:
-                seconds, found = asyncio.run(_burst(url, clients, NEW_TOKENS))
+                seconds, found = asyncio.run(burst(url, clients, prompt, new))
                 rates[clients].append(sum(each.tokens for each in found) / seconds)
                 timings[clients] += found
     rows = [
         [
             str(clients),
             f"{statistics.median(rates[clients]):,.1f}",
+            f"{statistics.median(1 / each.between for each in timings[clients]):,.1f}",
             f"{statistics.median(rates[clients]) / statistics.median(rates[1]):.2f}x",
             duration(statistics.median(each.first_token for each in timings[clients])),
             duration(max(each.first_token for each in timings[clients])),
         ]
         for clients in rates
     ]
-    print(f"\n{name}: streams of {NEW_TOKENS} sampled tokens after {PROMPT_TOKENS} new ones")
-    print_table(["clients", "tokens a second", "over one client", "first token", "worst"], rows)
-    return all(each.tokens == NEW_TOKENS for found in timings.values() for each in found)
+    print(f"\n{name}: streams of {new} sampled tokens after {prompt} new ones")
+    header = "clients", "tokens a second", "of one, once begun", "over one client", "first token"
+    print_table([*header, "worst"], rows)
+    return all(each.tokens == new for found in timings.values() for each in found)
 
 
-async def _burst(url: str, clients: int, tokens: int) -> tuple[float, list[Timing]]:
+async def burst(url: str, clients: int, prompt: int, tokens: int) -> tuple[float, list[Timing]]:
     """All clients ask at once. The time includes reading their prompts."""
     async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as session:
+        prompts = [random.choices(range(256), k=prompt) for _ in range(clients)]
         start = time.perf_counter()
-        timings = await asyncio.gather(*(_ask(session, tokens) for _ in range(clients)))
+        timings = await asyncio.gather(*(_ask(session, each, tokens) for each in prompts))
         return time.perf_counter() - start, timings
 
 
-async def _ask(session: aiohttp.ClientSession, tokens: int) -> Timing:
+async def _ask(session: aiohttp.ClientSession, prompt: list[int], tokens: int) -> Timing:
     body = {
-        "prompt": random.choices(range(256), k=PROMPT_TOKENS),
+        "prompt": prompt,
         "max_tokens": tokens,
         "temperature": 0.8,
         "ignore_eos": True,
@@ -72,4 +80,5 @@ async def _ask(session: aiohttp.ClientSession, tokens: int) -> Timing:
         await response.content.readline()
         first_token = time.perf_counter() - start
         last = (await response.content.read()).split(b"data: ")[-2]
-    return Timing(first_token, json.loads(last)["usage"]["completion_tokens"])
+    between = (time.perf_counter() - start - first_token) / max(tokens - 1, 1)
+    return Timing(first_token, between, json.loads(last)["usage"]["completion_tokens"])

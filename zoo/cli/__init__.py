@@ -19,6 +19,7 @@ from zoo.cli.options import (
     DataSettings,
     Device,
     Devices,
+    Draft,
     Dtype,
     Format,
     Inputs,
@@ -325,6 +326,7 @@ def generate(
     model_defaults: ModelDefaults = True,
     dtype: Dtype = None,
     quantize: Quantize = None,
+    draft: Draft = None,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
@@ -334,7 +336,9 @@ def generate(
     sampling = SamplingFlags(
         temperature, top_k, top_p, min_p, repetition_penalty, seed, model_defaults
     )
-    generate_command(model, prompt, as_chat, max_tokens, sampling, device, dtype, quantize, as_json)
+    generate_command(
+        model, prompt, as_chat, max_tokens, sampling, device, dtype, quantize, draft, as_json
+    )
 
 
 @app.command()
@@ -354,6 +358,7 @@ def chat(
     model_defaults: ModelDefaults = True,
     dtype: Dtype = None,
     quantize: Quantize = None,
+    draft: Draft = None,
     device: Device = None,
 ) -> None:
     """Talk with a language model, a line a message."""
@@ -362,7 +367,7 @@ def chat(
     sampling = SamplingFlags(
         temperature, top_k, top_p, min_p, repetition_penalty, seed, model_defaults
     )
-    chat_command(model, system, max_tokens, sampling, device, dtype, quantize)
+    chat_command(model, system, max_tokens, sampling, device, dtype, quantize, draft)
 
 
 app.command()(compare)

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, replace
 
 from zoo.cli.console import print_json
 from zoo.decoding.defaults import Defaults
+from zoo.decoding.drafts import load_draft
 from zoo.decoding.sampling import Sampling
 from zoo.errors import ContextError, ZooError
 from zoo.files.text import decode_text
@@ -59,12 +60,14 @@ def generate_command(
     device: str | None,
     dtype: str | None,
     quantize: str | None,
+    draft: str | None,
     as_json: bool,
 ) -> None:
     if prompt == "-":
         prompt = _read_prompt()
     model, tokenizer = load_language(name, device or "auto", dtype, quantize)
-    decoder, settings = Decoder(model, tokenizer), flags.resolve(model)
+    settings = flags.resolve(model)
+    decoder = Decoder(model, tokenizer, load_draft(draft, model, tokenizer))
     if as_chat:
         tokens = tokenizer.encode_chat([{"role": "user", "content": prompt}])
     else:  # With no start token, a text begins where another has ended.
@@ -99,13 +102,15 @@ def chat_command(
     device: str | None,
     dtype: str | None,
     quantize: str | None,
+    draft: str | None,
 ) -> None:
     model, tokenizer = load_language(name, device or "auto", dtype, quantize)
     settings = flags.resolve(model)
     stops = settings.stops + tokenizer.stop_texts
     opening = [] if system is None else [{"role": "system", "content": system}]
     tokenizer.encode_chat([*opening, {"role": "user", "content": "Hello"}])  # Fail before typing.
-    decoder, messages = Decoder(model, tokenizer), list(opening)
+    guesser = load_draft(draft, model, tokenizer)
+    decoder, messages = Decoder(model, tokenizer, guesser), list(opening)
     for line in _read_turns():
         if line == "/reset":
             messages = list(opening)
@@ -126,7 +131,7 @@ def chat_command(
         except KeyboardInterrupt:
             if not sys.stdin.isatty():
                 raise
-            decoder = Decoder(model, tokenizer)  # The cache may be half written.
+            decoder = Decoder(model, tokenizer, guesser)  # The cache may be half written.
         messages += [question, {"role": "assistant", "content": "".join(pieces)}]
 
 

@@ -37,6 +37,13 @@ Quantize = Annotated[
     str | None,
     Option(metavar="int8|int4|nf4", help="Keep a language model's matrices in 8 or 4 bits."),
 ]
+Draft = Annotated[
+    str | None,
+    Option(
+        metavar="lookup|MODEL",
+        help="Guess tokens ahead, from the text so far or by a smaller model. Only speed changes.",
+    ),
+]
 Device = Annotated[
     str | None,
     Option(metavar="NAME", help="Such as cpu or cuda:0. The default is the fastest usable one."),

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from zoo.cli.options import Device, Devices, Dtype, Model, ModelDefaults, Quantize
+from zoo.cli.options import Device, Devices, Draft, Dtype, Model, ModelDefaults, Quantize
 
 
 def serve(
@@ -23,7 +23,7 @@ def serve(
     name: Annotated[str | None, Option(help="The model's name in the API.")] = None,
     slots: Annotated[
         int | None,
-        Option(min=1, max=256, help="Replies decoded at once: 8 on a CPU, 32 on a GPU."),
+        Option(min=1, max=1024, help="Replies decoded at once. The default follows the memory."),
     ] = None,
     queue: Annotated[int, Option(min=0, help="Requests that may wait for a slot.")] = 256,
     context: Annotated[
@@ -33,6 +33,11 @@ def serve(
     cache_tokens: Annotated[
         int | None, Option(min=2, metavar="TOKENS", help="The size of the cache that slots share.")
     ] = None,
+    kv_cache_dtype: Annotated[
+        str,
+        Option(metavar="auto|fp8", help="Of the cache. fp8 halves it, and rounds what it holds."),
+    ] = "auto",
+    draft: Draft = None,
     model_defaults: ModelDefaults = True,
     quantize: Quantize = None,
     dtype: Dtype = None,
@@ -40,16 +45,19 @@ def serve(
     devices: Devices = None,
 ) -> None:
     """Serve a language model with OpenAI's API, and a chat page."""
+    from zoo.decoding.drafts import load_draft
+    from zoo.decoding.sizing import Wishes
     from zoo.devices.hardware import choose_placement
     from zoo.loading import load_language
     from zoo.serve.guards import Access
     from zoo.serve.server import Server, Settings, bind
 
     access = Access(api_key or (), [origin.lower().rstrip("/") for origin in allow_origin or ()])
-    settings = Settings(access, slots, context, cache_tokens, queue, model_defaults=model_defaults)
+    wishes = Wishes(slots, context, cache_tokens, kv_cache_dtype)
+    settings = Settings(access, wishes, queue, model_defaults=model_defaults)
     if os.path.exists(path := os.path.expanduser(model)):  # Clients need not learn where it lies.
         name = name or os.path.basename(os.path.abspath(path))
     with bind(host, port) as listener:
         placement = choose_placement(device or "auto", devices, "tensor")
         loaded = load_language(model, placement, dtype, quantize)
-        Server(name or model, *loaded, settings).run(listener)
+        Server(name or model, *loaded, settings, load_draft(draft, *loaded)).run(listener)

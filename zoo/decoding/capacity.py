@@ -7,12 +7,15 @@ recurrent state needs only its recent pages, which are numbered apart from the o
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+import engine
 from engine import nn
 from zoo.models.decoders.caches import CacheShape, Keys, State
 from zoo.models.decoders.interface import LanguageModel
 
 PAGE = nn.PagedCache.PAGE
 CHUNKS = (16, 64, 256)
+PACKED_CHUNKS = (64, 256, 512, 1024, 1536, 2048)  # where one chunk holds several prompts
+PIECE = 32  # tokens of one prompt, of which those are made
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,9 @@ class Capacity:
     pages: int  # of the whole cache
     slots: int = 1  # sequences decoded at once
     chunks: tuple[int, ...] = CHUNKS  # the sizes in which prompts are read, in rising order
+    piece: int | None = None  # With one, a chunk is rows of so many tokens, of any sequences.
+    dtype: engine.dtype | None = None  # of the keys and values, if not the model's
+    drafted: int = 0  # rows of a step, up to which it may check drafts
 
     def __post_init__(self) -> None:
         if self.pages < pages_for(self.context):
@@ -55,7 +61,7 @@ class RecentKeys:
 class RecentStates:
     """Page n is the state after the latest token that was read of the sequence's nth 16."""
 
-    count: int
+    count: int  # which is also the number of a spare page
     width: int = 2
 
     def needed(self, start: int, end: int) -> Collection[int]:
@@ -101,4 +107,28 @@ def page_count(shape: CacheShape, capacity: Capacity, recent: Recent | None) -> 
 def cache_bytes(model: LanguageModel, capacity: Capacity, devices: int = 1) -> int:
     """On the fullest device."""
     recent, shapes = recent_pages(model, capacity), filter(None, model.config.caches())
-    return sum(page_count(x, capacity, recent) * x.page_bytes(model.dtype, devices) for x in shapes)
+    dtype = capacity.dtype or model.dtype
+    return sum(page_count(x, capacity, recent) * x.page_bytes(dtype, devices) for x in shapes)
+
+
+def computed_dtype(model: LanguageModel) -> engine.dtype:
+    kind = model.device.type
+    return engine.get_autocast_dtype(kind) if engine.is_autocast_enabled(kind) else model.dtype
+
+
+def chunking(
+    model: LanguageModel, dtype: engine.dtype | None = None
+) -> tuple[tuple[int, ...], int | None]:
+    """The best `chunks` and `piece`. The pieces of one prompt are read side by side, which a state
+    does not allow, and which is fast only where attention makes no copy of each row's pages."""
+
+    computed = computed_dtype(model)
+
+    def can_pack(shape: CacheShape) -> bool:
+        if not isinstance(shape, Keys):
+            return False
+        page = shape.allocate(1, dtype or computed, model.device)
+        return page.reads_in_place(computed, PIECE)
+
+    packs = all(map(can_pack, set(filter(None, model.config.caches()))))
+    return (PACKED_CHUNKS, PIECE) if packs else (CHUNKS, None)

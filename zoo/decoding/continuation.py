@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from zoo.decoding.pages import Lease
 from zoo.decoding.sampling import Chooser, Score
 from zoo.errors import ZooError
+from zoo.lora.switched import BASE
 
 
 @dataclass(eq=False)
@@ -22,12 +23,12 @@ class Continuation:
     client: Hashable = None  # Slots are shared among clients, and then among a client's requests.
     request: Hashable = None
     salt: bytes = b""  # Only sequences with one salt share pages.
+    adapter: int = BASE  # as `zoo.lora.switched` numbers them
     scores: list[Score] = field(default_factory=list)  # of the generated tokens
     finish_reason: str | None = None  # "stop" at an end token, "length", or "error"
     error: ZooError | None = None
     reused: int | None = None  # tokens of the prompt that were found in the cache
     cached: int = 0  # tokens whose keys and values the pages hold
-    read_length: int = 0  # its length when it was last admitted, and read
     lease: Lease = field(default_factory=Lease)
     turn_end: int = 0  # the length from which it gives way to a client that has no slot
     is_late: bool = False  # whether a step has gone on without it, for want of its mask

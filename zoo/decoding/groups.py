@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from zoo.decoding.capacity import Capacity, pages_for
+from zoo.decoding.capacity import Capacity, chunking, computed_dtype, pages_for
 from zoo.decoding.continuation import Continuation
 from zoo.decoding.runner import Runner
 from zoo.decoding.sampling import Chooser, Sampling
@@ -25,7 +25,8 @@ class GroupSampler:
         self, model: LanguageModel, tokenizer: Tokenizer, context: int, slots: int
     ) -> None:
         self._tokenizer, self._context = tokenizer, context
-        capacity = Capacity(context, slots * (pages_for(context) + 1), slots)
+        pages, dtype = slots * (pages_for(context) + 1), computed_dtype(model)
+        capacity = Capacity(context, pages, slots, *chunking(model), dtype)
         self._runner = Runner(model, tokenizer.vocabulary, capacity)
 
     def sample(

@@ -1,13 +1,14 @@
 """Runs a language model as a few plans: one for each size of a chunk of prompt, and of a batch."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 import engine
+import engine.nn.functional as F
 from engine import Tensor, nn
 from zoo.decoding.capacity import PAGE, Capacity, is_recent, page_count, pages_for, recent_pages
 from zoo.decoding.sampling import (
@@ -20,31 +21,52 @@ from zoo.decoding.sampling import (
     score,
 )
 from zoo.devices.placement import Placement, replicated
+from zoo.lora.switched import BASE, choosing
 from zoo.models.decoders.caches import Cache, CacheShape, Keys, LayerCache
 from zoo.models.decoders.interface import LanguageModel
 
 PADDING = -1  # as a position
+OWN = -1  # as a row's source
+MOST_SCORED = 256  # tokens of a chunk that is scored, which each have a row of logits
 
 _GREEDY = Chooser(Sampling(temperature=0))
 _LEAST_WIDTH = 32  # pages
+_DOUBLED = 128  # rows, up to which each batch is twice the last. The next are this many apart.
+
+
+class Place(NamedTuple):
+    """Where a sequence is cached."""
+
+    pages: "array[int]"
+    recent: Sequence[int] = ()  # the table of its recent pages
+    adapter: int = BASE
+
+
+class Chunk(NamedTuple):
+    """Tokens from the position `start` of a sequence of `length`."""
+
+    tokens: Sequence[int]
+    start: int
+    length: int
+    place: Place
 
 
 class Row(NamedTuple):
-    """A sequence's last token, which is not in the cache yet."""
+    """A token that is not in the cache yet. Rows of one sequence see each other's keys."""
 
     token: int
     position: int
-    pages: Sequence[int]
-    recent: Sequence[int] = ()  # the table of its recent pages
+    place: Place
+    source: int = OWN  # or else the row of the step before, whose choice is its token
 
 
 class Decoded(NamedTuple):
     logits: Tensor
-    likeliest: Tensor
+    likeliest: Tensor  # as long as the largest batch, as all choices are
 
 
 class Runner:
-    """Owns the cache, but not the choice of pages. A step uploads a few small arrays."""
+    """Owns the cache, but not the choice of pages. A plan gets one array from the host."""
 
     def __init__(self, model: LanguageModel, vocabulary: int, capacity: Capacity) -> None:
         """Logits beyond `vocabulary`, which pad some models' heads, are dropped."""
@@ -53,71 +75,69 @@ class Runner:
         self.recent = recent_pages(model, capacity)
         self._recent_width = self.recent.width if self.recent else 0
         self._layers = [self._allocate(shape) if shape else None for shape in model.config.caches()]
-        self._width = pages_for(capacity.context)
-        self._batches = _ladder(1, 2, capacity.slots)
-        # On a GPU a chunk's time follows the width of its table, and hardly its own size.
+        self._width, rows = pages_for(capacity.context), max(capacity.slots, capacity.drafted)
+        self._batches = _ladder(1, 2, min(rows, _DOUBLED))
+        self._batches += [*range(2 * _DOUBLED, rows, _DOUBLED), rows] if rows > _DOUBLED else []
+        # On a GPU a whole chunk's time follows the width of its table, and hardly its own size.
         self._on_cpu = self._device.type == "cpu"
-        self._widths = [self._width] if self._on_cpu else _ladder(_LEAST_WIDTH, 4, self._width)
+        follows_width = not (self._on_cpu or capacity.piece)
+        self._widths = _ladder(_LEAST_WIDTH, 4, self._width) if follows_width else [self._width]
         self.runs_ahead = self._device.type == "cuda"  # Whether the host is free during a step.
-        self._sampler = Sampler()
-        self._read = engine.jit(self._read_chunk, pure=True)
+        self._sampler, self._no_choices = Sampler(), self._upload(np.zeros(rows, np.int64))
+        self._read = engine.jit(self._read_chunks, pure=True)
         self._step = engine.jit(self._step_rows, pure=True)
         self._score = engine.jit(self._score_chunk, pure=True)
+        self._predict = engine.jit(self._predict_chunk, pure=True)
 
-    def chunk_size(self, remaining: int) -> int:
-        """For the next piece of a prompt."""
+    def chunk_size(self, remaining: int, room: int) -> int:
+        """The room that the next part of a prompt takes. Pieces keep within the `room` given."""
+        if piece := self.capacity.piece:
+            return min(remaining + -remaining % piece, room - room % piece or piece)
         *smaller, size = self.capacity.chunks
         while smaller and remaining <= max(smaller[-1], size // 2 if self._on_cpu else 0):
             size = smaller.pop()
         return size
 
-    def prefill(
-        self,
-        tokens: Sequence[int],
-        start: int,
-        length: int,
-        pages: Sequence[int],
-        recent: Sequence[int] = (),
-    ) -> Tensor:
-        """Caches tokens from the position `start` of a sequence of `length` tokens, and returns
-        their features, with padding."""
-        size, used = _least(self.capacity.chunks, len(tokens)), pages_for(start + len(tokens))
-        packed = np.zeros(2 * size + 1 + self._recent_width + _least(self._widths, used), np.int32)
-        packed[: len(tokens)] = tokens
-        packed[size : 2 * size] = PADDING
-        packed[size : size + len(tokens)] = range(start, start + len(tokens))
-        self._describe(packed[2 * size :], length, recent, pages[:used])
-        with engine.no_grad():
-            return self._read(self._upload(packed), size)
+    def prefill(self, chunks: Sequence[Chunk]) -> Tensor:
+        """Caches their tokens, and returns the features, with padding after each chunk's.
 
-    def score(self, features: Tensor, following: Sequence[int], alternatives: int) -> list[Score]:
-        """Of the token that follows each of a chunk's."""
-        targets = np.zeros(len(features), np.int32)
-        targets[: len(following)] = following
+        Only with a `piece` may there be several.
+        """
+        piece, count = self.capacity.piece, len(chunks[0].tokens)
+        rows = [row for chunk in chunks for row in _cut(chunk, piece or count)]
+        size = _least(self.capacity.chunks, len(rows) * (piece or count))
+        time, width = piece or size, _least(self._widths, pages_for(chunks[0].start + count))
+        places = [row.place for row in rows]
+        packed = self._table(size // time, 2 * time, width, places, [row.length for row in rows])
+        packed[:, time : 2 * time] = PADDING
+        for line, (tokens, start, _, _) in zip(packed, rows, strict=False):
+            line[: len(tokens)] = tokens
+            line[time : time + len(tokens)] = np.arange(start, start + len(tokens))
         with engine.no_grad():
-            scores = self._score(features, self._upload(targets))
+            return self._read(self._upload(packed), time)
+
+    def score(
+        self, features: Tensor, following: Sequence[int], alternatives: int, adapter: int = BASE
+    ) -> list[Score]:
+        """Of the token that follows each of a chunk's."""
+        packed = np.zeros(len(features) + 1, np.int32)
+        packed[: len(following)], packed[-1] = following, adapter
+        with engine.no_grad():
+            scores = self._score(features, self._upload(packed))
         return read_scores(scores, [alternatives] * len(following))
 
-    def batch_size(self, rows: int) -> int:
-        """With padding."""
-        return _least(self._batches, rows)
+    def predict(self, chunk: Chunk) -> Decoded:
+        """As `decode` for each of its tokens, also where those must go through a state in turn.
 
-    def decode(self, rows: Sequence[Row | None], chosen: Tensor | None = None) -> Decoded:
-        """Starts a step, and does not wait for it. None is padding.
-
-        `chosen` has tokens from the step before, still on the device, in place of the rows' own.
+        They must fit the least of the capacity's chunks, and that its `drafted`.
         """
-        packed = np.zeros(
-            (self.batch_size(len(rows)), 2 + self._recent_width + self._width), np.int32
-        )
-        packed[:, 0], tokens = PADDING, np.zeros(len(packed), np.int64)
-        for number, row in enumerate(rows):
-            if row:
-                tokens[number], packed[number, 0] = row.token, row.position
-                self._describe(packed[number, 1:], row.position + 1, row.recent, row.pages)
-        chosen = self._upload(tokens) if chosen is None else chosen
+        features, adapter = self.prefill([chunk]), np.array([chunk.place.adapter], np.int32)
         with engine.no_grad():
-            return Decoded(*self._step(self._upload(packed), chosen))
+            return Decoded(*self._predict(features, self._upload(adapter)))
+
+    def decode(self, rows: Sequence[Row], chosen: Tensor | None = None) -> Decoded:
+        """Starts a step, and does not wait for it. `chosen` is the step before's, on the device."""
+        return self._decode(rows, _least(self._batches, len(rows)), chosen)
 
     def choose(self, step: Decoded, choosers: Sequence[Chooser | None]) -> Tensor:
         """Each row's next token, on the device."""
@@ -130,19 +150,32 @@ class Runner:
 
     def compile(self) -> None:
         """Runs every plan once. It writes the first page, so it comes before any sequence."""
+        context = self.capacity.context
         for size in self.capacity.chunks:
             for width in self._widths:
-                start = max(min(width * PAGE, self.capacity.context) - size, 0)
-                count = min(size, self.capacity.context)
-                features = self.prefill([0] * count, start, start + count, array("i", [0]) * width)
-            self.score(features, [0], 0)
+                start, count = max(min(width * PAGE, context) - size, 0), min(size, context)
+                chunk = Chunk([0] * count, start, start + count, Place(array("i", [0]) * width))
+                copies = size // self.chunk_size(count, size) if self.capacity.piece else 1
+                features = self.prefill([chunk] * copies)
+            if size <= MOST_SCORED:
+                self.score(features, [0], 0)
         demanding = Chooser(
             Sampling(top_k=1, top_p=0.5, logit_bias={0: 0.0}, min_p=0.5, repetition_penalty=2.0)
         )
         demanding.mask = b"\xff" * (self.vocabulary // 8 + 4)
         for size in self._batches:
-            step = self.decode([None] * size)
-            self.score_choices(step, self.choose(step, [demanding] * size))[0].tolist()
+            step = self._decode([], size, None)
+            self.score_choices(step, chosen := self.choose(step, [demanding] * size))[0].tolist()
+            self._decode([], size, chosen)
+
+    def _decode(self, rows: Sequence[Row], size: int, chosen: Tensor | None) -> Decoded:
+        tokens, positions, places, sources = zip(*rows, strict=True) if rows else [()] * 4
+        packed = self._table(size, 3, self._width, places, [each + 1 for each in positions])
+        packed[len(rows) :, 1] = PADDING
+        packed[: len(rows), :3].T[:] = tokens, positions, sources
+        chosen = self._no_choices if chosen is None else chosen
+        with engine.no_grad():
+            return Decoded(*self._step(self._upload(packed), chosen))
 
     def _upload(self, values: Any) -> Tensor:
         return engine.tensor(values, device=self._device)
@@ -150,39 +183,63 @@ class Runner:
     def _allocate(self, shape: CacheShape) -> tuple[nn.Module, bool]:
         """A block's memory, and whether it has only recent pages."""
         count = page_count(shape, self.capacity, self.recent)
-        memory = shape.allocate(count, self.model.dtype, self._device)
+        memory = shape.allocate(count, self.capacity.dtype or self.model.dtype, self._device)
         if isinstance(shape, Keys):  # On several devices, each caches its own heads.
             Placement(str(self._device), "tensor").place(memory)
         return memory, is_recent(shape, self.recent)
 
-    def _describe(
-        self, row: NDArray[np.int32], length: int, recent: Sequence[int], pages: Sequence[int]
-    ) -> None:
-        """Writes what `_features` reads of a sequence."""
-        row[0], row[1 : 1 + len(recent)] = length, recent
-        row[1 + self._recent_width :][: len(pages)] = pages
+    def _table(
+        self, rows: int, spare: int, width: int, places: Sequence[Place], lengths: Sequence[int]
+    ) -> NDArray[np.int32]:
+        """What `_features` reads of each row's sequence, after some spare columns."""
+        first = spare + 2 + self._recent_width
+        table = np.zeros((rows, first + width), np.int32)
+        table[: len(places), spare : spare + 2].T[:] = [x.adapter for x in places], lengths
+        flat = table.reshape(-1).data  # NumPy takes several times as long for a row.
+        for start, (pages, _, _) in zip(range(first, table.size, first + width), places):  # noqa: B905
+            flat[start : start + min(len(pages), width)] = pages[:width]
+        for row, place in enumerate(places if self.recent else ()):
+            table[row, spare + 2 :][: len(place.recent)] = place.recent
+        return table
 
     def _features(self, tokens: Tensor, positions: Tensor, sequences: Tensor) -> Tensor:
-        middle = 1 + self._recent_width
-        lengths, recent, whole = sequences[:, :1], sequences[:, 1:middle], sequences[:, middle:]
+        middle = 2 + self._recent_width
+        lengths, recent, whole = sequences[:, 1:2], sequences[:, 2:middle], sequences[:, middle:]
         layers = [x and LayerCache(x[0], recent if x[1] else whole) for x in self._layers]
-        return self.model.features(tokens, positions, cache=Cache(layers, lengths))
+        with choosing(self.model, sequences[:, 0]):
+            return self.model.features(tokens, positions, cache=Cache(layers, lengths))
 
-    def _logits(self, features: Tensor) -> Tensor:
-        logits: Tensor = replicated(self.model.logits(features))
+    def _logits(self, features: Tensor, adapters: Tensor) -> Tensor:
+        with choosing(self.model, adapters):
+            logits: Tensor = replicated(self.model.logits(features))
         return logits[:, : self.vocabulary].float()
 
-    def _read_chunk(self, packed: Tensor, size: int) -> Tensor:
-        row = packed[None]
-        return self._features(row[:, :size], row[:, size : 2 * size], row[:, 2 * size :])[0]
+    def _read_chunks(self, packed: Tensor, time: int) -> Tensor:
+        parts = packed[:, :time], packed[:, time : 2 * time], packed[:, 2 * time :]
+        return self._features(*parts).flatten(0, 1)
 
-    def _score_chunk(self, features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return score(self._logits(features), targets)
+    def _score_chunk(self, features: Tensor, packed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return score(self._logits(features, packed[-1:]), packed[:-1])
 
-    def _step_rows(self, packed: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        tokens = tokens.clamp(min=0)[:, None]  # The host may not have seen NOT_FINITE yet.
-        logits = self._logits(self._features(tokens, packed[:, :1], packed[:, 1:])[:, 0])
-        return logits, greedy(logits)
+    def _predict_chunk(self, features: Tensor, adapters: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self._logits(features, adapters)
+        return logits, F.pad(greedy(logits), (0, self._batches[-1] - len(logits)))
+
+    def _step_rows(self, packed: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
+        sources = packed[:, 2]
+        earlier = chosen[sources.clamp(min=0)].clamp(
+            min=0
+        )  # The host may not have seen NOT_FINITE.
+        tokens = engine.where(sources == OWN, packed[:, 0], earlier)[:, None]
+        features = self._features(tokens, packed[:, 1:2], packed[:, 3:])
+        return self._predict_chunk(features[:, 0], packed[:, 3])
+
+
+def _cut(chunk: Chunk, size: int) -> Iterator[Chunk]:
+    tokens, start, length, place = chunk
+    return (
+        Chunk(tokens[n : n + size], start + n, length, place) for n in range(0, len(tokens), size)
+    )
 
 
 def _ladder(first: int, factor: int, last: int) -> list[int]:

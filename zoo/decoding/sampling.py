@@ -4,6 +4,7 @@ Every setting is a row's own and arrives as data, so one plan serves all request
 the stages that one of its rows needs, and a stage leaves the other rows as they were.
 """
 
+import copy
 import math
 import random
 import struct
@@ -11,6 +12,7 @@ from array import array
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -97,6 +99,7 @@ class Chooser:
         self._barred: Collection[int] = ()
         self._generated = 0
         self._random = random.Random(None if sampling.seed is None else f"{sampling.seed} {number}")
+        self._keys = array("i")  # two for each token, which its forks share
         temperature = sampling.temperature and max(sampling.temperature, _TINY)
         cuts = min(sampling.top_k or 0, 2**31), max(sampling.top_p, _TINY), sampling.min_p
         self._settings = struct.unpack("4i", struct.pack("4f", temperature, *cuts))
@@ -115,8 +118,22 @@ class Chooser:
         return self._history[0 if window is None else max(len(self._history) - window, 0) :]
 
     def next_settings(self) -> tuple[int, ...]:
-        """The SETTINGS columns for one token."""
-        return *self._settings, self._random.getrandbits(31), self._random.getrandbits(31)
+        """The SETTINGS columns for the next token. Its key depends only on its place."""
+        keys, place = self._keys, 2 * self._generated
+        while len(keys) < place + 2:
+            keys.append(self._random.getrandbits(31))
+        return *self._settings, keys[place], keys[place + 1]
+
+    def after(self, token: int | None) -> "Chooser":
+        """As it would be after this token. None stands for one that no penalty counts."""
+        fork = copy.copy(self)
+        if token is None:
+            fork._generated += 1
+        else:
+            fork.offsets, fork._counts = self.offsets.copy(), self._counts.copy()
+            fork._history = self._history[:]
+            fork.accept(token)
+        return fork
 
     def update_mask(self, seconds: float) -> bool:
         """Whether the next token can be chosen, after a wait of at most `seconds`."""
@@ -147,13 +164,14 @@ class Sampler:
         self._add = engine.jit(_add_offsets, pure=True)
         self._mask = engine.jit(_apply_mask, pure=True)
         self._cut = engine.jit(cut, pure=True)
-        self._draw = engine.jit(draw, pure=True)
+        self._draw = engine.jit(_draw_padded, pure=True)
         self._score = engine.jit(score, pure=True)
         self._penalize = engine.jit(_penalize, pure=True)
         self._cut_rare = engine.jit(cut_rare, pure=True)
 
     def choose(self, logits: Tensor, likeliest: Tensor, choosers: Sequence[Chooser]) -> Tensor:
-        """`likeliest` is `greedy(logits)`, which is the answer if no row asks for more."""
+        """`likeliest` is `greedy(logits)`, which is the answer if no row asks for more. It may be
+        padded, and then the answer is too."""
         given = logits
         if any(chooser.sampling.repetition_penalty != 1 for chooser in choosers):
             repeats = _pack_repeats(choosers, *logits.shape)
@@ -168,7 +186,8 @@ class Sampler:
         if not drawn and logits is given:
             return likeliest
         settings = np.zeros((len(logits), SETTINGS), np.int32)
-        settings[: len(choosers)] = [chooser.next_settings() for chooser in choosers]
+        columns = array("i", chain.from_iterable(each.next_settings() for each in choosers))
+        settings.reshape(-1)[: len(columns)] = columns
         packed = engine.tensor(settings, device=logits.device)
         if any(sampling.top_k for sampling in drawn):
             logits = self._cut(logits, packed, True)
@@ -176,7 +195,7 @@ class Sampler:
             logits = self._cut(logits, packed, False)
         if any(sampling.min_p for sampling in drawn):
             logits = self._cut_rare(logits, packed)
-        return self._draw(logits, packed)
+        return self._draw(logits, packed, len(likeliest))
 
     def score(self, logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         scores: tuple[Tensor, Tensor, Tensor] = self._score(logits, tokens)
@@ -201,6 +220,10 @@ def draw(logits: Tensor, packed: Tensor) -> Tensor:
     drawn = block * _BLOCK + (weights / waits[:, count:]).argmax(-1)
     likeliest = greedy(logits)
     return engine.where((packed[:, 0] == 0) | (likeliest == NOT_FINITE), likeliest, drawn)
+
+
+def _draw_padded(logits: Tensor, packed: Tensor, size: int) -> Tensor:
+    return F.pad(draw(logits, packed), (0, size - len(logits)))
 
 
 def cut(logits: Tensor, packed: Tensor, by_count: bool) -> Tensor:
@@ -234,7 +257,7 @@ def score(logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     candidates = blocks.gather(1, best[:, :, None].expand(-1, -1, _BLOCK)).flatten(1)
     values, places = candidates.topk(min(MAX_ALTERNATIVES, logits.shape[1]))
     alternatives = best.gather(1, places // _BLOCK) * _BLOCK + places % _BLOCK
-    chosen = logits.gather(1, tokens.long().clamp(min=0)[:, None])
+    chosen = logits.gather(1, tokens[: len(logits), None].long().clamp(min=0))
     return (chosen - total)[:, 0], alternatives, values - total
 
 

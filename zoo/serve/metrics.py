@@ -41,6 +41,9 @@ class Metrics:
         gauge("cache_pages", "Pages of the cache.", lambda: worker.scheduler.pages.count)
         gauge("available_pages", "Pages not in use.", lambda: worker.scheduler.pages.available)
         gauge("preemptions", "Times that pages ran out.", lambda: worker.scheduler.preemptions)
+        if worker.scheduler.speculation:
+            gauge("draft_tokens", "Tokens guessed.", lambda: worker.drafted[0])
+            gauge("accepted_draft_tokens", "Guesses that were right.", lambda: worker.drafted[1])
 
     def record(self, job: Job, arrival: float) -> None:
         usage = job.usage()

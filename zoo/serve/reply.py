@@ -40,17 +40,20 @@ class Reply:
         self._options = options
         self._stops = StopFilter(options.stops, options.keeps_stop)
         self._decoded = self._certain = 0  # characters; the certain are no part of a stop string
+        self._read = 0  # tokens
         self._unsent: list[str] = []
         self._scored: list[Scored] = []
 
     def advance(self) -> Delta | None:
-        """Call it after each step that changed the sequence."""
+        """Call it when the sequence has changed. Any tokens after a stop string are taken back."""
         self.first_token_time = self.first_token_time or time.monotonic()
         sequence = self.sequence
-        if piece := self._read_token() if sequence.generated else "":
-            self._unsent.append(piece)
-            self._certain += len(piece)
+        while self._read < sequence.generated and not self._stops.has_stopped:
+            if piece := self._read_token():
+                self._unsent.append(piece)
+                self._certain += len(piece)
         if self._stops.has_stopped:
+            del sequence.tokens[sequence.prompt_length + self._read :]
             return self._release("stop")
         if sequence.finish_reason:
             text = "".join(self._unsent) + self._stops.flush()
@@ -58,17 +61,18 @@ class Reply:
         return self._release(None) if self._options.stream and self._unsent else None
 
     def _read_token(self) -> str:
-        """The text that the last token makes certain."""
+        """The text that the next token makes certain."""
         sequence, options = self.sequence, self._options
-        token = sequence.tokens[-1]
+        token = sequence.tokens[sequence.prompt_length + self._read]
         if sequence.alternatives is not None:
-            self._scored.append(Scored(token, self._decoded, sequence.scores[-1]))
-        if sequence.finish_reason == "stop" and not options.keeps_stop:
+            self._scored.append(Scored(token, self._decoded, sequence.scores[self._read]))
+        self._read += 1
+        is_end = sequence.finish_reason == "stop" and self._read == sequence.generated
+        if is_end and not options.keeps_stop:
             return ""
         piece = self._stream.push(token) + options.shown.get(token, "")
         self._decoded += len(piece)
-        is_early = sequence.generated <= options.sampling.min_tokens
-        return piece if is_early else self._stops.push(piece)
+        return piece if self._read <= options.sampling.min_tokens else self._stops.push(piece)
 
     def _release(self, finish_reason: str | None) -> Delta:
         text, self._unsent = "".join(self._unsent), []

@@ -1,7 +1,6 @@
-"""Sizes the cache, compiles the plans, listens, and shuts down."""
+"""Compiles the plans, listens, and shuts down."""
 
 import asyncio
-import bisect
 import gc
 import logging
 import signal
@@ -14,12 +13,12 @@ from dataclasses import dataclass, field
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-import engine
-from zoo.decoding.capacity import CHUNKS, PAGE, Capacity, cache_bytes, pages_for
+from zoo.decoding.capacity import PAGE, cache_bytes
 from zoo.decoding.defaults import Defaults
+from zoo.decoding.drafts import Draft, drafter_for
 from zoo.decoding.runner import Runner
 from zoo.decoding.scheduler import Scheduler
-from zoo.devices.placement import Placement
+from zoo.decoding.sizing import Wishes, choose_capacity
 from zoo.errors import ZooError
 from zoo.models.decoders.interface import LanguageModel
 from zoo.serve.exchanges import Exchanges
@@ -31,9 +30,6 @@ from zoo.serve.spelling import Spelling
 from zoo.serve.worker import Worker
 from zoo.tokenizer import Tokenizer
 
-DEFAULT_CONTEXT = 8192  # tokens, unless the model has fewer
-TOKENS_FOR_A_SLOT = 2048  # in the default cache, which the slots share
-CPU_SLOTS, GPU_SLOTS = 8, 32
 IDLE_SECONDS = 75  # of a connection with no request; a proxy keeps one for 60
 
 log = logging.getLogger(__name__)
@@ -51,48 +47,10 @@ log.addFilter(_is_our_fault)
 @dataclass(frozen=True)
 class Settings:
     access: Access = field(default_factory=Access)
-    slots: int | None = None
-    context: int | None = None
-    cache_tokens: int | None = None
+    wishes: Wishes = field(default_factory=Wishes)
     queue: int = 256  # requests beyond the slots
     grace_seconds: float = 3.0  # for requests to finish in, after a signal
-    chunks: tuple[int, ...] = CHUNKS
     model_defaults: bool = True  # whether the checkpoint's sampling settings apply
-
-
-def choose_capacity(model: LanguageModel, settings: Settings) -> Capacity:
-    """By default the cache takes at most half of the free memory."""
-    device, longest = model.device, model.config.context
-    if (settings.context or 0) > longest:
-        raise ZooError(f"--context is {settings.context:,}, but the model's is only {longest:,}.")
-    slots = settings.slots or (CPU_SLOTS if device.type == "cpu" else GPU_SLOTS)
-    context = settings.context or min(longest, DEFAULT_CONTEXT)
-    engine.empty_cache(device)
-    placement = Placement(str(device), "tensor")
-
-    def with_pages(pages: int) -> Capacity:
-        return Capacity(min(context, pages * PAGE), pages, slots, settings.chunks)
-
-    def most_pages(free: int, limit: int) -> int:
-        def size(pages: int) -> int:
-            return cache_bytes(model, with_pages(pages), placement.count)
-
-        return bisect.bisect(range(1, limit + 1), free, key=size)
-
-    free = placement.memory()[0]
-    wanted = pages_for(max(context, slots * min(context, TOKENS_FOR_A_SLOT)))
-    pages = max(most_pages(free // 2, wanted), pages_for(settings.context or 1))
-    if settings.cache_tokens:
-        pages = pages_for(settings.cache_tokens)
-    room = most_pages(free, pages)
-    if pages > room:
-        raise ZooError(
-            f"{device} has room to cache {room * PAGE:,} tokens, not {pages * PAGE:,}. Lower "
-            "--context, --cache-tokens or --slots, or pass --quantize int8."
-        )
-    if settings.context and pages < pages_for(context):
-        raise ZooError(f"--cache-tokens must be at least the --context of {context:,}.")
-    return with_pages(pages)
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -131,17 +89,24 @@ class Server:
     """Making one compiles every plan that a request could need."""
 
     def __init__(
-        self, name: str, model: LanguageModel, tokenizer: Tokenizer, settings: Settings
+        self,
+        name: str,
+        model: LanguageModel,
+        tokenizer: Tokenizer,
+        settings: Settings,
+        draft: Draft | None = None,
     ) -> None:
         defaults = Defaults.of(model) if settings.model_defaults else Defaults()
-        self.settings, capacity = settings, choose_capacity(model, settings)
+        self.settings, capacity = settings, choose_capacity(model, settings.wishes, draft)
         log.info(
             f"Compiling for {model.device}: {capacity.slots} slots, a context of "
             f"{capacity.context:,} tokens, and a cache of {capacity.pages * PAGE:,} "
             f"({cache_bytes(model, capacity) / 2**20:,.0f} MiB)."
         )
         self.runner = runner = Runner(model, tokenizer.vocabulary, capacity)
-        runner.compile()
+        self.drafter = drafter_for(draft, runner)
+        for each in filter(None, (runner, self.drafter)):
+            each.compile()
         helpers = Spelling(tokenizer), Grammars(tokenizer), defaults
         self.served = Served(name, tokenizer, *helpers, runner.vocabulary, capacity.context)
 
@@ -152,7 +117,8 @@ class Server:
         settings, loopback = self.settings, is_loopback(host)
         if not loopback and not settings.access.api_keys:
             log.warning("Anyone who can reach this machine can use the model. Pass --api-key.")
-        worker = Worker(Scheduler(self.runner), asyncio.get_running_loop().call_soon_threadsafe)
+        scheduler = Scheduler(self.runner, self.drafter)
+        worker = Worker(scheduler, asyncio.get_running_loop().call_soon_threadsafe)
         most_requests = self.runner.capacity.slots + settings.queue
         exchanges = Exchanges(self.served, worker, most_requests)
         routes = Routes(self.served, exchanges, settings.access, loopback)

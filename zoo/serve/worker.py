@@ -3,8 +3,10 @@
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import islice
 
 from zoo.decoding.continuation import Continuation
 from zoo.decoding.scheduler import Scheduler
@@ -13,6 +15,10 @@ from zoo.serve.reply import Delta, Reply
 
 Event = Delta | ApiError
 Listener = Callable[[Event], None]
+
+# A delta costs the interpreter far more than a token does. Under load, replies take turns to make
+# one, so that the device is not kept waiting.
+_SECONDS_FOR_A_DELTA, _LEAST_DELTAS = 150e-6, 16  # of a step
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +33,8 @@ class Worker:
         self.scheduler, self._post = scheduler, post
         self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._replies: dict[Continuation, tuple[Reply, Listener]] = {}
+        self._behind: dict[Continuation, None] = {}  # whose text lags, the longest first
+        self._last_step = time.perf_counter()
         self.paused: set[Reply] = set()  # the first of each request that is paused
         self._thread = threading.Thread(target=self._run, name="model", daemon=True)
         self._thread.start()
@@ -34,6 +42,12 @@ class Worker:
     @property
     def is_alive(self) -> bool:
         return self._thread.is_alive()
+
+    @property
+    def drafted(self) -> tuple[int, int]:
+        """The tokens guessed, and those of them that were right."""
+        speculation = self.scheduler.speculation
+        return (speculation.guessed, speculation.right) if speculation else (0, 0)
 
     def submit(self, replies: Sequence[Reply], listener: Listener) -> None:
         self._orders.put(partial(self._add, replies, listener))
@@ -75,6 +89,7 @@ class Worker:
         for reply in replies:
             if self._replies.pop(reply.sequence, None):
                 self.scheduler.remove(reply.sequence)
+                self._behind.pop(reply.sequence, None)
 
     def _cancel(self, replies: Sequence[Reply]) -> None:
         self.paused.discard(replies[0])
@@ -94,7 +109,7 @@ class Worker:
     def _step(self) -> list[tuple[Listener, Event]]:
         events: list[tuple[Listener, Event]] = []
         ended = []
-        for sequence in self.scheduler.step():
+        for sequence in self._due(self.scheduler.step()):
             reply, listener = self._replies[sequence]
             if event := _next_event(reply):
                 events.append((listener, event))
@@ -103,10 +118,22 @@ class Worker:
         self._remove(ended)
         return events
 
+    def _due(self, changed: Sequence[Continuation]) -> list[Continuation]:
+        """A reply's start and its end never wait."""
+        before, self._last_step = self._last_step, time.perf_counter()
+        count = max(int((self._last_step - before) / _SECONDS_FOR_A_DELTA), _LEAST_DELTAS)
+        self._behind.update(dict.fromkeys(changed))
+        urgent = [x for x in changed if x.finish_reason or len(x.tokens) == x.prompt_length + 1]
+        turns = islice(self._behind, None if self.scheduler.is_idle else count)
+        due = list(dict.fromkeys([*urgent, *turns]))
+        for sequence in due:
+            del self._behind[sequence]
+        return due
+
     def _abandon(self, error: ApiError) -> list[tuple[Listener, Event]]:
         """The cache may be half written, so nothing in it is trusted again."""
-        self.scheduler = Scheduler(self.scheduler.runner)
-        replies, self._replies = self._replies, {}
+        self.scheduler = self.scheduler.afresh()
+        replies, self._replies, self._behind = self._replies, {}, {}
         return [(listener, error) for _, listener in replies.values()]
 
 

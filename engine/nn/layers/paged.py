@@ -14,6 +14,7 @@ from engine.frontend.attributes import DeviceLike
 from engine.frontend.checks import required
 from engine.frontend.ops.creation import zeros
 from engine.frontend.ops.operands import wrap
+from engine.frontend.ops.precision import lower_precision
 from engine.frontend.tensor import Tensor
 from engine.graph.attention import attend_pages
 from engine.graph.movement import concatenate, expand, permute, reshape
@@ -82,7 +83,7 @@ class PagedCache(Module):
         With a `window` the table is a ring, with p in `table[b, p // PAGE % width]`. A row's
         positions must be consecutive, and the ring must hold them and the first one's window.
         """
-        query = floating(queries, "attend").detach()
+        (query,) = lower_precision(floating(queries, "attend").detach())
         new = [floating(x, "attend").detach() for x in (keys, values) if x is not None]
         pages, places = (integer_indices(x, "attend") for x in (table, positions))
         self._check(query, new, pages, places)

@@ -223,8 +223,8 @@ def test_a_ring_of_pages_on_a_card(rng, card):  # noqa: F811
             pytest.param(*each, marks=pytest.mark.exhaustive)
             for each in [
                 (7, 1, 128, torch.bfloat16, (32, 32, 32, 3, 1), torch.float8_e4m3fn, {}),
-                (3, 3, 96, torch.float16, (32, 600, 1), None, {"window": 500}),
-                (2, 1, 128, torch.bfloat16, (600, 1), None, {}),
+                (3, 3, 96, torch.float16, (32, 32, 1), None, {"window": 50}),
+                (1, 1, 64, torch.bfloat16, (*[32] * 17, 1), None, {}),
                 (2, 1, 64, torch.bfloat16, (40, 1), torch.float8_e4m3fn, {}),
             ]
         ),

@@ -64,7 +64,7 @@ def test_tokens_are_drawn_by_their_chances():
     chances = np.zeros(257, np.float32)
     chances[[0, 1, 127, 128, 256]] = 0.1, 0.3, 0.2, 0.25, 0.15
     logits = np.tile(0.5 * np.log(chances, where=chances > 0, out=chances - np.inf), (20_000, 1))
-    tokens = choose(logits, [Chooser(Sampling(0.5, seed=1))] * 20_000)
+    tokens = choose(logits, [Chooser(Sampling(0.5, seed=1), n) for n in range(20_000)])
     np.testing.assert_allclose(np.bincount(tokens) / 20_000, chances, rtol=0.06)
 
 

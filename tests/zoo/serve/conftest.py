@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.zoo.serve import servers
+from zoo.decoding.sizing import Wishes
 from zoo.loading import load_language
 from zoo.serve.server import Server, Settings
 
@@ -31,7 +32,9 @@ def loaded(tiny):
 
 @pytest.fixture(scope="session")
 def server(loaded):
-    return Server("tiny", *loaded, Settings(slots=3, chunks=(16, 64), grace_seconds=0))
+    return Server(
+        "tiny", *loaded, Settings(wishes=Wishes(slots=3, chunks=(16, 64)), grace_seconds=0)
+    )
 
 
 @pytest.fixture

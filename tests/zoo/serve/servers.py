@@ -77,10 +77,10 @@ class Actor:
     def says(self, text, *tokens):
         self.lines = [*text.encode(), *(tokens or [END_OF_TURN])]
 
-    def chunk_size(self, remaining):
+    def chunk_size(self, remaining, room):
         return remaining
 
-    def prefill(self, tokens, start, length, pages, recent):
+    def prefill(self, chunks):
         pass
 
     def decode(self, rows):

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from tests.zoo.language import references
 from tests.zoo.serve import servers
 from zoo import hub
+from zoo.decoding.sizing import Wishes
 from zoo.loading import load_language
 from zoo.serve.server import Server, Settings
 
@@ -27,7 +28,7 @@ def smol(request):
     if not request.config.getoption("hub"):
         pytest.skip("pass --hub to download published models")
     folder = hub.resolve("smollm2")
-    server = Server("smollm2", *load_language(folder, "cpu"), Settings(slots=2, context=512))
+    server = Server("smollm2", *load_language(folder, "cpu"), Settings(wishes=Wishes(2, 512)))
     with servers.running(server) as site:
         yield site, references.load(folder), transformers.AutoTokenizer.from_pretrained(folder)
 

@@ -13,9 +13,9 @@ from tests.zoo.conftest import invoke
 from tests.zoo.serve import servers
 from tests.zoo.serve.servers import CHAT, COMPLETIONS, HELLO, error_of, finish, schema_format
 from zoo.decoding.capacity import Capacity, cache_bytes
+from zoo.decoding.sizing import Wishes, choose_capacity
 from zoo.serve.exchanges import MAX_BODY_BYTES
 from zoo.serve.guards import Access
-from zoo.serve.server import Settings, choose_capacity
 
 SHORT = {"messages": HELLO, "prompt": "Hello", "max_tokens": 3}
 ENDLESS = SHORT | {"max_tokens": 900}
@@ -216,7 +216,7 @@ def test_the_cache_fits_the_memory(loaded, monkeypatch):
     monkeypatch.setattr(
         "engine.memory_info", lambda _: (40 * cache_bytes(model, Capacity(1, 1)), 2**40)
     )
-    capacity = choose_capacity(model, settings := Settings())
+    capacity = choose_capacity(model, settings := Wishes())
     assert (capacity.pages, capacity.context) == (20, 320)
     assert choose_capacity(model, replace(settings, context=480)).pages == 30
     with pytest.raises(zoo.ZooError, match="room to cache 640 tokens, not 1,024"):

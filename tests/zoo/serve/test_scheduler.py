@@ -7,18 +7,27 @@ import numpy as np
 import pytest
 import torch
 
-from zoo.decoding.capacity import PAGE
+from zoo.decoding.capacity import PAGE, Capacity
 from zoo.decoding.continuation import Continuation
 from zoo.decoding.pages import Pages
+from zoo.decoding.runner import Row, Runner
 from zoo.decoding.sampling import Chooser, Sampling
 from zoo.decoding.scheduler import TURN, Scheduler
 from zoo.errors import ZooError
 
 
+@pytest.fixture(scope="module")
+def packing(loaded):
+    """A runner that reads several prompts at once."""
+    return Runner(loaded[0], loaded[1].vocabulary, Capacity(1024, 192, 3, (64,), piece=8))
+
+
 @pytest.fixture(params=["in turn", "ahead"])
 def server(server, request, monkeypatch):
     """Also as on a GPU, where each step starts before the last one's tokens are read."""
-    monkeypatch.setattr(server.runner, "runs_ahead", request.param == "ahead")
+    if request.param == "ahead":
+        monkeypatch.setattr(server, "runner", request.getfixturevalue("packing"))
+        server.runner.runs_ahead = True
     return server
 
 
@@ -125,6 +134,19 @@ def test_choices_of_one_prompt_read_it_once(server, rng):
     first, *others = run(Scheduler(server.runner), sequences)
     assert others == [first, first]
     assert [each.reused for each in sequences] == [0, 4 * PAGE, 4 * PAGE]
+
+
+def test_under_load_each_step_is_under_way_before_it_is_asked_for(packing, monkeypatch, rng):
+    """Prompts that wait are read together, and newcomers join a step without stopping it."""
+    scheduler, calls = Scheduler(packing), []
+    monkeypatch.setattr(packing, "runs_ahead", True)
+    for name in ("prefill", "decode"):
+        real = getattr(packing, name)
+        monkeypatch.setattr(packing, name, lambda *x, real=real: calls.append(x) or real(*x))
+    run(scheduler, [sequence(rng.integers(0, 256, 9).tolist(), 5 + n) for n in range(8)])
+    (first,), (_,), *later = calls
+    steps = [call for call in later if isinstance(call[0][0], Row)]
+    assert len(first) == 3 and len(steps) > 20 and all(len(call) == 2 for call in steps)
 
 
 @pytest.mark.parametrize("method", ["allowed", "accept"])
