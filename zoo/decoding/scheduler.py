@@ -1,5 +1,6 @@
 """Continuous batching: decides which sequences each step reads and decodes, and in which pages."""
 
+import functools
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -56,6 +57,7 @@ class Scheduler:
         self._reading: deque[Continuation] = deque()  # those that run, and take turns to be read
         self._ahead: _Step | None = None  # that is under way. A newcomer joins the next.
         self._patience = _LEAST_PATIENCE
+        self._outgrows = functools.cache(runner.model.config.outgrows_cache)
         self._gathered: dict[Continuation, Chunk] = {}  # that will be read together
 
     @property
@@ -334,7 +336,7 @@ class Scheduler:
             self._finish(sequence, "stop")
         elif sequence.generated == sequence.max_tokens:
             self._finish(sequence, "length")
-        elif self.runner.model.config.outgrows_cache(len(sequence.tokens)):
+        elif self._outgrows(len(sequence.tokens)):
             self._preempt(sequence)
         else:
             return True

@@ -41,6 +41,7 @@ class Reply:
         self._stops = StopFilter(options.stops, options.keeps_stop)
         self._decoded = self._certain = 0  # characters; the certain are no part of a stop string
         self._read = 0  # tokens
+        self._is_plain = not (options.stops or options.shown) and sequence.alternatives is None
         self._unsent: list[str] = []
         self._scored: list[Scored] = []
 
@@ -49,7 +50,7 @@ class Reply:
         self.first_token_time = self.first_token_time or time.monotonic()
         sequence = self.sequence
         while self._read < sequence.generated and not self._stops.has_stopped:
-            if piece := self._read_token():
+            if piece := self._read_all() if self._is_plain else self._read_token():
                 self._unsent.append(piece)
                 self._certain += len(piece)
         if self._stops.has_stopped:
@@ -59,6 +60,14 @@ class Reply:
             text = "".join(self._unsent) + self._stops.flush()
             return Delta(self.index, text, self._scored, sequence.finish_reason)
         return self._release(None) if self._options.stream and self._unsent else None
+
+    def _read_all(self) -> str:
+        """The text of all new tokens, where none needs a look of its own."""
+        sequence = self.sequence
+        hides_end = sequence.finish_reason == "stop" and not self._options.keeps_stop
+        tokens = sequence.tokens[sequence.prompt_length + self._read : -1 if hides_end else None]
+        self._read = sequence.generated
+        return self._stream.push_all(tokens)
 
     def _read_token(self) -> str:
         """The text that the next token makes certain."""

@@ -175,6 +175,14 @@ class Tokenizer:
         }
         return next(n for n in range(self.vocabulary, 0, -1) if n - 1 not in spare)
 
+    def are_ordinary(self, tokens: Sequence[int]) -> bool:
+        """Whether all are in the vocabulary, and none was added to it."""
+        return max(tokens) < self.vocabulary and self._added.isdisjoint(tokens)
+
+    @cached_property
+    def _added(self) -> frozenset[int]:
+        return frozenset(self.added_tokens.values())
+
     def has_text(self, token: int) -> bool:
         """Whether it adds anything to a text that is decoded without special tokens."""
         return 0 <= token < self.vocabulary and self.spelling(token) not in self._markers.ids

@@ -15,6 +15,10 @@ class Channels:
         self._header: str | None = None  # while one is being read
         self._is_thinking = False
 
+    @property
+    def is_in_header(self) -> bool:
+        return self._header is not None
+
     def push(self, spelling: str, text: str) -> str:
         """What to show of a token's `text`. A header that says more than a channel stays."""
         if spelling in _OPENINGS or (spelling == "<|start|>" and self._is_thinking):

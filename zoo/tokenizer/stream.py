@@ -36,6 +36,14 @@ class TextStream:
             return text
         return self._channels.push(self._tokenizer.spelling(token), text)
 
+    def push_all(self, tokens: Sequence[int]) -> str:
+        """As `push` for each. Ordinary tokens are decoded together, which takes far less time."""
+        in_header = self._channels is not None and self._channels.is_in_header
+        if in_header or not tokens or not self._tokenizer.are_ordinary(tokens):
+            return "".join(map(self.push, tokens))
+        self._window += tokens[:-1]
+        return self._push(tokens[-1])
+
     def _push(self, token: int) -> str:
         if not self._tokenizer.has_text(token):
             return ""
