@@ -80,7 +80,7 @@ def choose_capacity(model: LanguageModel, wishes: Wishes, draft: Draft | None = 
         return bisect.bisect(range(1, limit + 1), room, key=size)
 
     for slots in (wishes.slots,) if wishes.slots else policy.slots:
-        room = min(free * policy.share, free - _working_bytes(model, sized(slots, 1)))
+        room = max(free * policy.share - _working_bytes(model, sized(slots, 1)), free / 2)
         wanted = pages_for(max(context, slots * min(context, policy.most_tokens or context)))
         pages = most_pages(slots, room, pages_for(wishes.cache_tokens or 0) or wanted)
         if pages * PAGE >= max(slots * min(context, _LEAST_TOKENS), context):

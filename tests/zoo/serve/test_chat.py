@@ -28,7 +28,7 @@ def user(content):
 
 def prompt_of(stage, actor, messages):
     seen, decode = [], actor.decode
-    actor.prefill = lambda tokens, *_: seen.extend(tokens)
+    actor.prefill = lambda chunks: seen.extend(chunks[0].tokens)
     actor.decode = lambda rows: (seen.append(rows[0].token), decode(rows))[1]
     stage.chat(messages, max_tokens=1)
     return seen
