@@ -8,11 +8,11 @@ import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, wraps
-from typing import ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar, cast
 
 import engine
 from engine import distributed
-from zoo.errors import SharedError
+from zoo.errors import SharedError, ZooError
 
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
@@ -36,6 +36,17 @@ def on_first(action: Callable[Arguments, None]) -> Callable[Arguments, None]:
 
 def from_first(value: Value) -> Value:
     return distributed.all_gather_object(value)[0]
+
+
+def by_first(work: Callable[[], Value]) -> Value:
+    """The first rank alone does the work. All get its result, or raise its ZooError together."""
+    try:
+        result = work() if is_first() else None
+    except ZooError as error:
+        raise SharedError(from_any(str(error))) from error
+    if (fault := from_any(None)) is not None:
+        raise SharedError(fault)
+    return cast(Value, from_first(result))
 
 
 def from_any(value: Value | None) -> Value | None:

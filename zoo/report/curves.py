@@ -38,6 +38,10 @@ _SCORES = {
     "mae": Meaning("Mean absolute error", "Lower is better.", may_be_logarithmic=True),
     "pearson": Meaning("Pearson's correlation", "Of the predictions with the labels."),
     "spearman": Meaning("Spearman's correlation", "Of the predictions' ranks with the labels'."),
+    "reward": Meaning("Reward", "The mean of the replies' weighted sums."),
+    "completions/mean_length": Meaning("Length of a reply", "The mean, in tokens."),
+    "completions/clipped_ratio": Meaning("Cut replies", "Those that have no end token.", True),
+    "rewards/accuracies": Meaning("Reward accuracy", "The chosen reply has gained more.", True),
 }
 _OF_STEPS = {
     "lr": Meaning("Learning rate", "Of the first optimizer group."),

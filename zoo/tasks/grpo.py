@@ -82,7 +82,7 @@ class GRPO(PolicyTask[Question]):
     def __init__(self) -> None:
         super().__init__()
         self._rollout: Arrays = {}  # Each has a row for each reply.
-        self._columns: dict[str, None] = {}  # Of all rows, as an ordered set.
+        self._columns: dict[str, str] = {}  # Of all rows: each one's spelling, by its name.
 
     @classmethod
     def settle(cls, config: Any) -> Any:
@@ -151,7 +151,7 @@ class GRPO(PolicyTask[Question]):
 
     def read(self, row: Row) -> Question | None:
         prompt = read_prompt(row.fields, self.ledger)
-        self._columns |= dict.fromkeys(name for name in row.fields if name != "prompt")
+        self._columns |= {name.lower(): name for name in row.spellings if name.lower() != "prompt"}
         tokens = self.encode(prompt)
         return Question(row, prompt, tokens) if len(tokens) < self.context else None
 
@@ -225,10 +225,10 @@ class GRPO(PolicyTask[Question]):
         return [(questions[place // group], reply) for place, reply in enumerate(replies)]
 
     def _score(self, attempts: list[Attempt], seed: list[int]) -> tuple[Scores, dict[str, Scores]]:
-        """Every rank has sampled the same replies, and must take the same rewards."""
+        """Every rank has sampled the same replies, and the first scores them."""
+        columns, group = list(self._columns.values()), self.settings.num_generations
         with seeded(seed):
-            found = self._rewards(attempts, self.settings.num_generations, list(self._columns))
-        return ranks.from_first(found)
+            return ranks.by_first(lambda: self._rewards(attempts, group, columns))
 
     @cached_property
     def _rewards(self) -> Rewards:
@@ -274,6 +274,7 @@ def _summary(
         "frac_reward_zero_std": (np.ptp(rewards.reshape(-1, group), 1) == 0).mean(),
         **{f"rewards/{name}/mean": np.nanmean(each) for name, each in applied.items()},
         "completions/mean_length": np.mean(lengths),
+        "completions/max_length": max(lengths),
         "completions/clipped_ratio": np.mean([reply.is_cut for _, reply in attempts]),
     }
     return {name: float(value) for name, value in values.items()}

@@ -5,9 +5,11 @@ import copy
 import inspect
 import math
 import reprlib
+import threading
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -86,7 +88,7 @@ class Rewards:
 def _call(
     function: Callable[..., Any], attempts: Sequence[Attempt], columns: Sequence[str]
 ) -> Scores:
-    given = {name: [question.row.fields.get(name) for question, _ in attempts] for name in columns}
+    given = {x: [question.row.fields.get(x.lower()) for question, _ in attempts] for x in columns}
     given["prompts"] = [question.prompt.content for question, _ in attempts]
     given["completion_ids"] = [reply.tokens for _, reply in attempts]
     given["completions"] = [
@@ -95,7 +97,8 @@ def _call(
     ]
     try:
         values = function(**copy.deepcopy(_taken(function, given)))
-        values = asyncio.run(values) if inspect.iscoroutine(values) else values
+        if inspect.iscoroutine(values):
+            values = asyncio.run_coroutine_threadsafe(values, _event_loop()).result()
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)[1:]
         where = f" (line {frames[-1].lineno} of {frames[-1].filename})" if frames else ""
@@ -106,10 +109,21 @@ def _call(
     return np.array([_number(*each) for each in zip(values, attempts, strict=True)])
 
 
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, as a reward may keep a connection. A notebook's thread has its own."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
 def _taken(function: Callable[..., Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """A parameter gets the column of its name, in whatever case either is."""
     parameters = inspect.signature(function).parameters
     takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    return {name: value for name, value in given.items() if takes_all or name in parameters}
+    own = {name.lower(): name for name in parameters}
+    taken = (name for name in given if takes_all or name.lower() in own)
+    return {own.get(name.lower(), name): given[name] for name in taken}
 
 
 def _number(value: Any, attempt: Attempt) -> float:

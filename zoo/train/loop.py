@@ -14,7 +14,7 @@ from engine import Tensor, distributed
 from zoo.config.schema import Config
 from zoo.devices import ranks
 from zoo.devices.placement import Placement
-from zoo.errors import NotFiniteError, ZooError
+from zoo.errors import NotFiniteError, SharedError, ZooError
 from zoo.loading.frozen import place_frozen
 from zoo.loading.runs import restore_base
 from zoo.models.decoders.experts import sort_in_parts
@@ -167,7 +167,7 @@ class Loop:
                     self.advance()
                 except Exception as error:  # If it is a batch's, the steps before it are sound.
                     if self._is_reading or isinstance(error, ZooError):
-                        self._keep_steps(folder)
+                        self._keep_steps(folder, error)
                     raise
                 trace.after_step()
                 self._between_steps(folder, stop, bar)
@@ -195,8 +195,8 @@ class Loop:
                 self._record(folder, validating, bar)
             except NotFiniteError:
                 raise
-            except Exception:  # Of the evaluation or a logger: the steps are sound.
-                self._keep_steps(folder)
+            except Exception as error:  # Of the evaluation or a logger: the steps are sound.
+                self._keep_steps(folder, error)
                 raise
             if saving or self.is_over:
                 self._save(folder)
@@ -210,9 +210,10 @@ class Loop:
         self._is_reading = False
         return batch
 
-    def _keep_steps(self, folder: RunFolder) -> None:
-        """Before an error ends the run. Under MPI, the other ranks would not join in."""
-        if distributed.get_world_size() == 1 and self.step > self.saved_step:
+    def _keep_steps(self, folder: RunFolder, error: Exception) -> None:
+        """Before an error ends the run. Under MPI, only ranks that have met it would join in."""
+        all_join = distributed.get_world_size() == 1 or isinstance(error, SharedError)
+        if all_join and self.step > self.saved_step:
             if self._unread:
                 self.meter.mark(self.step)
                 self._record(folder, validating=False)

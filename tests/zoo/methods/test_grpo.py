@@ -1,3 +1,4 @@
+import asyncio
 import copy
 import json
 from pathlib import Path
@@ -35,8 +36,8 @@ import json, os
 def low(completion_ids):
     return [-sum(each) / 256 for each in completion_ids]
 
-def side(completion_ids, is_high, **others):
-    return [float((each[0] >= 128) == high) for each, high in zip(completion_ids, is_high)]
+def side(completion_ids, **row):
+    return [float((each[0] >= 128) == high) for each, high in zip(completion_ids, row["isHigh"])]
 
 def noted(completion_ids):
     with open("sampled.jsonl", "a") as file:
@@ -56,7 +57,7 @@ LOW = "--reward=code/rewards.py:low", *SHORT
 def base():
     Path("code").mkdir()
     Path("code/rewards.py").write_text(REWARDS)
-    write_rows({"prompt": f"{n:02}{'ab'[n % 2]}", "is_high": bool(n % 2)} for n in range(40))
+    write_rows({"prompt": f"{n:02}{'ab'[n % 2]}", "isHigh": bool(n % 2)} for n in range(40))
     return decoder()
 
 
@@ -146,6 +147,32 @@ def test_a_bad_reward_names_the_row(give, phrase):
     attempts = [(Question(row, Prompt("Q"), [1]), Sampled([2], "A", False)) for row in rows]
     with pytest.raises(ZooError, match=phrase):
         Rewards([name_of(reward)], (), Code(given=(reward,)))(attempts, 2, ["n"])
+
+
+def _rewarded(reward, **fields):
+    row = Row(DataFile(Path("rows.jsonl")), 1, {name.lower(): x for name, x in fields.items()})
+    attempts = [(Question(row, Prompt("Q"), [1]), Sampled([2], "A", False))]
+    return Rewards([name_of(reward)], (), Code(given=(reward,)))(attempts, 1, list(fields))[0]
+
+
+def test_a_reward_gets_columns_as_the_file_or_its_parameters_spell_them():
+    def reward(answer, LEVEL, **others):
+        return [answer[0] + LEVEL[0] + others["groundTruth"][0]]
+
+    assert _rewarded(reward, Answer=1, level=2, groundTruth=4) == [7]
+
+
+def test_an_async_reward_keeps_its_loop_even_if_the_caller_has_one():
+    loops = set()
+
+    async def reward():
+        loops.add(asyncio.get_running_loop())
+        return [len(loops)]
+
+    async def notebook():
+        return _rewarded(reward)
+
+    assert _rewarded(reward) == asyncio.run(notebook()) == [1]
 
 
 def test_equal_rewards_give_no_advantage():

@@ -182,6 +182,7 @@ class Row:
     file: DataFile
     line: int
     fields: dict[str, Any]  # By their names in lower case.
+    spellings: tuple[str, ...] = ()  # Those names, as the file has them.
 
     def blamed(self) -> Any:
         """A context in which a RowError gets this row's file and line."""
@@ -208,4 +209,4 @@ def read_rows(files: Sequence[DataFile], needs: Collection[str]) -> Iterator[Row
                         f"it has no {missing[0]!r}, only {listed(fields)}. If that has another "
                         f"name, add --column {missing[0]}=COLUMN"
                     )
-            yield Row(file, line, fields)
+            yield Row(file, line, fields, tuple(str(name).strip() for name in value))
