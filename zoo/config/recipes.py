@@ -62,7 +62,10 @@ def read_recipe(path: Path, conditions: Sequence[str] = ()) -> Table:
 
 
 def _lay_over(base: Table, changes: Table) -> Table:
-    """A group that gets another optimizer loses the old one's arguments, all but the rate."""
+    """A group that gets another optimizer loses the old one's arguments, all but the rate.
+
+    One that is left with no parameters is dropped.
+    """
     merged = merge(base, changes)
     if is_code(name_in(changes, "model")):  # The arguments of the base's model are not its own.
         merged["model"] = changes["model"]
@@ -72,6 +75,8 @@ def _lay_over(base: Table, changes: Table) -> Table:
         if str(new[label].get("name", before)).lower() != before:
             for key in _arguments_of(before) - {"lr", *new[label]}:
                 merged["optimizer"][label].pop(key, None)
+        if new[label].get("parameters") == []:
+            del merged["optimizer"][label]
     return merged
 
 
