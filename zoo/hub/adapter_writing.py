@@ -11,11 +11,12 @@ from zoo.errors import ZooError
 from zoo.files.atomic import new_folder, write_atomically
 from zoo.files.json_file import write_object
 from zoo.gguf.file import is_gguf
+from zoo.hub import expert_adapters
 from zoo.hub.adapters import PREFIX, TASKS
 from zoo.hub.architectures import ADAPTER_FILE, ADAPTER_MODEL_FILE, ADAPTER_WEIGHTS
 from zoo.hub.cards import Lineage, card_files
 from zoo.hub.writing import check_destination, describe
-from zoo.lora.layers import is_adaptable
+from zoo.lora.layers import LoraExperts, LoraLayer, LoraSettings, is_adaptable
 from zoo.lora.peft_config import write_peft_config
 from zoo.models import family_of
 from zoo.models.base import Model, Settings
@@ -49,8 +50,10 @@ def write_adapter(
     if origin.adapts_part:
         names = replace(names, modules=names.whole_modules)
     tensors, whole = _tensors(model, names)
+    factors, parameters = expert_adapters.store(model, names)
+    tensors = {PREFIX + name: each.detach().clone() for name, each in (tensors | factors).items()}
     try:
-        settings = _settings(model, names, whole) | _task(named)
+        settings = _settings(model, names, whole, parameters) | _task(named)
     except ValueError as error:
         raise ZooError(f"{error}. Save the model merged instead.") from error
     if origin.adapts_part:
@@ -68,9 +71,14 @@ def write_adapter(
         engine.save(cast, scratch / ADAPTER_WEIGHTS, metadata={"format": "pt"})
 
 
+def _adapted_modules(model: Model) -> dict[str, LoraLayer]:
+    """To peft, experts are parameters."""
+    return {n: x for n, x in lora.adapted_layers(model).items() if not isinstance(x, LoraExperts)}
+
+
 def _tensors(model: Model, names: WeightNames) -> tuple[dict[str, Tensor], list[str]]:
     """By peft's names, and the modules that are saved whole."""
-    adapted, weights = lora.adapted_layers(model), model.state_dict(keep_vars=True)
+    adapted, weights = _adapted_modules(model), model.state_dict(keep_vars=True)
     tensors: dict[str, Tensor] = {}
     for name, layer in adapted.items():
         tensors[f"{names.module(name)}.lora_A.weight"] = layer.lora_a
@@ -86,12 +94,13 @@ def _tensors(model: Model, names: WeightNames) -> tuple[dict[str, Tensor], list[
         module = names.module(path) + (".base_layer" if path in adapted else "")
         is_turned = names.tensor(name).endswith(names.transposed)
         tensors[f"{module}.{part}"] = tensor.t() if is_turned else tensor
-    saved = {PREFIX + name: each.detach().clone() for name, each in tensors.items()}
-    return saved, [names.module(path) for path in whole]
+    return tensors, [names.module(path) for path in whole]
 
 
-def _settings(model: Model, names: WeightNames, whole: list[str]) -> dict[str, Any]:
-    adapted = lora.adapted_layers(model)
+def _settings(
+    model: Model, names: WeightNames, whole: list[str], parameters: dict[str, LoraSettings]
+) -> dict[str, Any]:
+    adapted = _adapted_modules(model)
     others = [
         names.module(name)
         for name, layer in model.named_modules()
@@ -100,7 +109,9 @@ def _settings(model: Model, names: WeightNames, whole: list[str]) -> dict[str, A
     modules = {names.module(name): layer.settings for name, layer in adapted.items()}
     # peft wraps a classifier itself, and then cannot wrap its parts.
     wrapped = ("classifier" if name.startswith("classifier.") else name for name in whole)
-    return write_peft_config(modules, others, isinstance(model, LanguageModel)) | {
+    # Given a dense layer's short name, peft would also adapt the experts.
+    abbreviates = isinstance(model, LanguageModel) and not names.groups
+    return write_peft_config(modules, parameters, others, abbreviates) | {
         "fan_in_fan_out": any(f"{name}.weight".endswith(names.transposed) for name in modules),
         "modules_to_save": list(dict.fromkeys(wrapped)) or None,
     }

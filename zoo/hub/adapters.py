@@ -13,7 +13,7 @@ from zoo.aliases import ALIASES
 from zoo.errors import ZooError
 from zoo.files.json_file import read_object
 from zoo.files.tensor_file import Stored, summarize
-from zoo.hub import architectures, download, names
+from zoo.hub import architectures, download, expert_adapters, names
 from zoo.hub.architectures import (
     ADAPTER_FILE,
     ADAPTER_MODEL_FILE,
@@ -24,7 +24,7 @@ from zoo.hub.architectures import (
 from zoo.lora.layers import LoraSettings, is_adaptable
 from zoo.lora.peft_config import PeftConfig
 from zoo.models import family_of
-from zoo.models.base import Settings
+from zoo.models.base import Model, Settings
 from zoo.models.decoders.interface import LanguageSettings
 from zoo.models.encoders.interface import HEADS, EncoderSettings
 from zoo.models.images.interface import PICTURE, ImageSettings
@@ -40,6 +40,7 @@ TASKS = {
     **dict.fromkeys(("classes", "multilabel", "scores"), "SEQ_CLS"),
     **{"tags": "TOKEN_CLS", "spans": "QUESTION_ANS", "none": "FEATURE_EXTRACTION"},
 }
+_BASE_LAYER = re.compile(r"\.base_layer(?=\.(weight|bias)$)")
 _FACTOR = re.compile(r"(.+)\.lora_([AB])\.weight")
 
 
@@ -50,7 +51,7 @@ class Adapter:
     base: Path  # the adapter's own folder, if the weights lie beside it
     config: Settings  # of the adapted model, whose head may not be the base's
     layers: Mapping[str, LoraSettings]
-    factors: Mapping[str, Stored]  # each layer's lora_a and lora_b
+    factors: Mapping[str, expert_adapters.Read]  # each layer's lora_a and lora_b
     whole: Mapping[str, Stored]  # what stands in for the base's tensors, or is new
 
 
@@ -66,7 +67,7 @@ def read_adapter(folder: Path) -> Adapter:
     if not (files := [folder / x for x in ADAPTER_WEIGHT_FILES if (folder / x).exists()]):
         raise ZooError(f"{folder} has no {ADAPTER_WEIGHTS}. Copy it in, or download it again.")
     stored = {
-        each.key.removeprefix(PREFIX).replace(".base_layer.", "."): each
+        _BASE_LAYER.sub("", each.key.removeprefix(PREFIX)): each
         for each in stored_tensors(files[0])
     }
     try:
@@ -222,23 +223,23 @@ def _find(stored: Mapping[str, Stored], config: Settings, ours: str) -> Stored |
     return next((x for key, x in stored.items() if names.usual(key) == names.tensor(ours)), None)
 
 
-def _shapes(config: Settings) -> tuple[dict[str, tuple[int, ...]], list[str]]:
-    """Of each tensor, and the layers that can have an adapter."""
-    model = outline(config)
+def _take_shapes(model: Model) -> dict[str, tuple[int, ...]]:
+    """Of each tensor of an outline, which is left empty."""
     shapes = {name: tuple(each.shape) for name, each in model.state_dict().items()}
     discard(model)
-    return shapes, [name for name, layer in model.named_modules() if is_adaptable(layer)]
+    return shapes
 
 
 def _match(
     base: Path, config: Settings, source: Settings, peft: PeftConfig, stored: Mapping[str, Stored]
 ) -> tuple[Adapter, list[str]]:
     """The adapter by our names, and what is wrong with it."""
-    names, (shapes, adaptable) = _names_of(config), _shapes(config)
+    names, model = _names_of(config), outline(config)
+    experts, shapes = expert_adapters.find(model, names, peft, stored), _take_shapes(model)
+    adaptable = [name for name, layer in model.named_modules() if is_adaptable(layer)]
     ours = {names.tensor(name): name for name in shapes if names.has(name)}
-    layers: dict[str, LoraSettings] = {}
-    factors, whole, problems = {}, {}, []
-    for key, entry in stored.items():
+    layers, factors, whole, problems = experts.layers, experts.factors, {}, experts.problems
+    for key, entry in ((key, x) for key, x in stored.items() if key not in experts.keys):
         factor = _FACTOR.fullmatch(key)
         name = ours.get(theirs := names.usual(f"{factor[1]}.weight" if factor else key), "")
         layer = name.removesuffix(".weight")
@@ -257,7 +258,7 @@ def _match(
             rank = layers.setdefault(layer, peft.settings_of(factor[1])).rank
             window = [1] * len(wanted[2:])
             wanted = (rank, *wanted[1:]) if factor[2] == "A" else (wanted[0], rank, *window)
-            factors[f"{layer}.lora_{factor[2].lower()}"] = entry
+            factors[f"{layer}.lora_{factor[2].lower()}"] = entry.read
         else:
             problems.append(f"{factor[1]} has weights, but target_modules leaves it out")
             continue
@@ -271,7 +272,7 @@ def _match(
         for side in "AB"
         if f"{layer}.lora_{side.lower()}" not in factors
     ]
-    kept, new = _shapes(source)[0], config.layers_unlike(source)
+    kept, new = _take_shapes(outline(source)), config.layers_unlike(source)
     problems += [
         f"{names.tensor(name)} is missing"
         for name, shape in shapes.items()

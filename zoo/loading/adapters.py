@@ -37,7 +37,8 @@ def apply_adapter(adapter: Adapter, base: Model, placement: Placement) -> Model:
         for name, settings in adapter.layers.items():
             replace_layer(model, name, with_adapter(model.get_submodule(name), settings).to(dtype))
     factors = {n: p for n, p in model.named_parameters() if n in adapter.factors}
-    checkpoint.restore(factors, adapter.factors, adapter.base)
+    stored = {name: read(placement.staging) for name, read in adapter.factors.items()}
+    checkpoint.restore(factors, stored, adapter.base)
     return model.eval()
 
 

@@ -11,7 +11,9 @@ from zoo.errors import ZooError
 from zoo.lora.layers import LoraLayer, LoraSettings, is_adaptable, with_adapter
 from zoo.models import family_of
 from zoo.models.base import Model
+from zoo.models.decoders.experts import ExpertLinear
 from zoo.models.images.interface import ImageModel
+from zoo.models.weight_names import WeightNames
 from zoo.quantize.layers import dense, replace_layer
 
 __all__ = ["adapt", "merge"]
@@ -68,7 +70,7 @@ def choose_layers(
     elif isinstance(model, Model):
         names = family_of(model.config).weight_names(model.config)
         for name, each in spellings.items():
-            parts = names.module(name).split(".")
+            parts = _peft_name(model, name, names).split(".")
             each += [".".join(parts[start:]) for start in range(len(parts))]
 
     def matches(pattern: str) -> list[str]:
@@ -82,6 +84,14 @@ def choose_layers(
             f"They have names such as {', '.join(list(spellings)[:4])}."
         )
     return [name for name in spellings if name in chosen]
+
+
+def _peft_name(model: nn.Module, name: str, names: WeightNames) -> str:
+    """Experts go by the names of a dense block's layers."""
+    if isinstance(model.get_submodule(name), ExpertLinear):
+        block, _, part = name.rpartition(".")
+        return f"{names.module(block)}.{part}_proj"
+    return names.module(name)
 
 
 def whole_layers(model: nn.Module) -> list[str]:

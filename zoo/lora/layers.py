@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
+from zoo.models.decoders.experts import ExpertLinear, Routing
 from zoo.quantize.layers import CompactLinear, Matrix, dense, device_of, multiply
 
 
@@ -28,13 +29,15 @@ class LoraSettings:
 class LoraLayer(nn.Module):
     is_enabled = True
 
-    def __init__(self, layer: nn.Module, settings: LoraSettings) -> None:
+    def __init__(self, layer: nn.Module, settings: LoraSettings, experts: int = 1) -> None:
+        """The factors of several `experts` lie one below another, as their weights do."""
         super().__init__()
+        self.experts = experts
         self.settings, self.scale, rank = settings, settings.scale, settings.rank
         self.weight = layer.weight
         self.register_parameter("bias", layer.bias)
         (outputs, *inputs), device = layer.weight.shape, device_of(layer.weight)
-        self.lora_a = nn.Parameter(engine.empty(rank, *inputs, device=device))
+        self.lora_a = nn.Parameter(engine.empty(experts * rank, *inputs, device=device))
         window = [1] * len(inputs[1:])
         self.lora_b = nn.Parameter(engine.zeros(outputs, rank, *window, device=device))
         self.dropout = nn.Dropout(settings.dropout)
@@ -42,10 +45,14 @@ class LoraLayer(nn.Module):
         nn.init.uniform_(self.lora_a, -bound, bound)
         self.train(layer.training)
 
+    def by_expert(self, factor: Tensor) -> Tensor:
+        """As [experts, outputs, inputs]."""
+        return factor.flatten(1).unflatten(0, (self.experts, -1))
+
     def total(self, weight: Matrix, lora_a: Tensor, lora_b: Tensor) -> Tensor:
         """A weight with its adapter added, in float32."""
         with engine.no_grad():
-            change = lora_b.float().flatten(1) @ lora_a.float().flatten(1)
+            change = self.by_expert(lora_b.float()) @ self.by_expert(lora_a.float())
             return dense(weight).float() + self.scale * change.reshape(weight.shape)
 
     def merged(self) -> nn.Module:
@@ -101,13 +108,34 @@ class LoraConv2d(LoraLayer):
         return layer
 
 
+class LoraExperts(LoraLayer):
+    """Each expert has an adapter of its own, which sees only that expert's rows."""
+
+    def __init__(self, layer: ExpertLinear, settings: LoraSettings) -> None:
+        super().__init__(layer, settings, layer.experts)
+
+    def forward(self, rows: Tensor, routing: Routing) -> Tensor:
+        result = routing.multiply(rows, self.weight, self.bias)
+        if not self.is_enabled:
+            return result
+        narrow = routing.multiply(self.dropout(rows), self.lora_a)
+        return result + routing.multiply(narrow * self.scale, self.lora_b)
+
+    def _plain(self, weight: nn.Parameter) -> nn.Module:
+        layer = ExpertLinear(self.experts, 0, 0, bias=False)
+        layer.weight, layer.bias = weight, self.bias
+        return layer
+
+
 def is_adaptable(layer: nn.Module) -> bool:
     if isinstance(layer, nn.Conv2d):
         return layer.groups == 1 and layer.padding_mode == "zeros"
-    return isinstance(layer, nn.Linear | CompactLinear)
+    return isinstance(layer, nn.Linear | CompactLinear | ExpertLinear)
 
 
 def with_adapter(layer: nn.Module, settings: LoraSettings) -> LoraLayer:
     if isinstance(layer, nn.Conv2d):
         return LoraConv2d(layer, settings)
+    if isinstance(layer, ExpertLinear):
+        return LoraExperts(layer, settings)
     return LoraLinear(layer, settings)

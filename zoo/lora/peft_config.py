@@ -22,7 +22,7 @@ _VARIANTS: dict[str, tuple[Any, ...]] = {
 _HONOURED = (
     *("r", "lora_alpha", "lora_dropout", "rank_pattern", "alpha_pattern", "modules_to_save"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    *("base_model_name_or_path", "revision", "auto_mapping"),
+    *("base_model_name_or_path", "revision", "auto_mapping", "target_parameters"),
 )
 # These change no result, or only together with a setting that is refused.
 _IDLE = (
@@ -42,6 +42,7 @@ class PeftConfig:
     ranks: Mapping[str, Any]  # by patterns of names
     alphas: Mapping[str, Any]
     targets: Names
+    parameters: Names  # targets that are no modules, as the experts are in transformers 5
     excluded: Names
     whole: tuple[str, ...]  # the modules that were trained and saved whole
     blocks: tuple[int, ...]  # If there are any, only these have adapters.
@@ -69,6 +70,7 @@ class PeftConfig:
             _by_pattern(table, "rank_pattern", _rank),
             _by_pattern(table, "alpha_pattern", _alpha),
             _names(table, "target_modules"),
+            _names(table, "target_parameters"),
             _names(table, "exclude_modules"),
             (whole,) if isinstance(whole, str) else whole,
             _blocks(table.get("layers_to_transform")),
@@ -87,6 +89,9 @@ class PeftConfig:
         number = re.search(r"\.(\d+)\.", module)
         return _selects(self.targets, module) and bool(number and int(number[1]) in self.blocks)
 
+    def is_target_parameter(self, name: str) -> bool:
+        return _selects(self.parameters, name)
+
     def settings_of(self, module: str) -> LoraSettings:
         def first(patterns: Mapping[str, Any], usual: Any) -> Any:
             found = (v for key, v in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", module))
@@ -98,26 +103,31 @@ class PeftConfig:
 
 
 def write_peft_config(
-    adapted: Mapping[str, LoraSettings], others: Collection[str], abbreviate: bool
+    modules: Mapping[str, LoraSettings],
+    parameters: Mapping[str, LoraSettings],
+    others: Collection[str],
+    abbreviate: bool,
 ) -> dict[str, Any]:
-    """The keys that tell of the `adapted` modules, and that leave the `others` alone. To
-    `abbreviate` is to give the names' last parts, if those select the same ones."""
+    """The keys that tell of the adapted `modules` and `parameters`, and that leave the `others`
+    alone. To `abbreviate` is to give the names' last parts, if those select the same ones."""
+    adapted = {**modules, **parameters}
     usual = Counter(adapted.values()).most_common(1)[0][0]
     if len({(each.dropout, each.rank_stabilized) for each in adapted.values()}) > 1:
         raise ValueError("peft has one lora_dropout and one use_rslora for all the adapters")
-    endings = tuple(dict.fromkeys(name.rpartition(".")[2] for name in adapted))
+    endings = tuple(dict.fromkeys(name.rpartition(".")[2] for name in modules))
     is_exact = abbreviate and not any(_selects(endings, name) for name in others)
-    targets = endings if is_exact else tuple(adapted)
+    targets = endings if is_exact else tuple(modules)
     excluded = [name for name in others if _selects(targets, name)]
     return {
         "peft_type": "LORA",
         "r": usual.rank,
         "lora_alpha": int(usual.alpha) if usual.alpha == int(usual.alpha) else usual.alpha,
-        "lora_dropout": usual.dropout,
+        "lora_dropout": 0.0 if parameters else usual.dropout,  # peft has none for those
         "use_rslora": usual.rank_stabilized,
         "rank_pattern": {f"^{n}": s.rank for n, s in adapted.items() if s.rank != usual.rank},
         "alpha_pattern": {f"^{n}": s.alpha for n, s in adapted.items() if s.alpha != usual.alpha},
         "target_modules": targets,
+        **({"target_parameters": sorted(parameters)} if parameters else {}),
         **({"exclude_modules": excluded} if excluded else {}),
         "bias": "none",
         "inference_mode": True,

@@ -12,6 +12,7 @@ import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
 from zoo.models.base import Model
+from zoo.models.decoders.experts import ExpertLinear, Routing
 from zoo.quantize.layers import replace_layer
 
 BASE = 0  # the number of no adapter
@@ -20,7 +21,7 @@ _RANK_STEP = 16  # The ranks' sum is padded to whole matrix instructions.
 
 
 class Factors(NamedTuple):
-    """They add `b @ a` to a layer's weight."""
+    """They add `b @ a` to a layer's weight. Those of experts lie one below another."""
 
     a: Tensor  # [rank, inputs]
     b: Tensor  # [outputs, rank], with the adapter's scale in it
@@ -34,9 +35,10 @@ class SwitchedLinear(nn.Module):
     ) -> None:
         super().__init__()
         self.layer = layer
-        owners = [number for number, each in adapters.items() for _ in range(len(each.a))]
+        owners = [number for number, each in adapters.items() for _ in range(each.b.shape[1])]
         spare = -len(owners) % _RANK_STEP
-        a = F.pad(engine.cat([each.a for each in adapters.values()]), (0, 0, 0, spare))
+        by_expert = [each.a.unflatten(0, (-1, each.b.shape[1])) for each in adapters.values()]
+        a = F.pad(engine.cat(by_expert, dim=1), (0, 0, 0, spare)).flatten(0, 1)
         b = F.pad(engine.cat([each.b for each in adapters.values()], dim=1), (0, spare))
         numbers = engine.tensor(owners + [-1] * spare, dtype=engine.int32, device=a.device)
         for name, value in (("a", a.to(dtype)), ("b", b.to(dtype)), ("owners", numbers)):
@@ -49,12 +51,23 @@ class SwitchedLinear(nn.Module):
         return self.layer(x) + F.linear(engine.where(is_own, F.linear(x, self.a), 0.0), self.b)
 
 
+class SwitchedExperts(SwitchedLinear):
+    def forward(self, rows: Tensor, routing: Routing) -> Tensor:  # type: ignore[override]
+        if (numbers := self.numbers) is None:
+            return self.layer(rows, routing)
+        is_own = routing.rows_of(numbers.reshape(len(numbers), -1, 1)) == self.owners
+        narrow = engine.where(is_own, routing.multiply(rows, self.a), 0.0)
+        return self.layer(rows, routing) + routing.multiply(narrow, self.b)
+
+
 def install(model: Model, adapters: Sequence[Mapping[str, Factors]]) -> None:
     """Each adapter has its factors by the layers' names. The first gets the number 1."""
     dtype, device = model.dtype, str(model.device)
     for name in dict.fromkeys(name for adapter in adapters for name in adapter):
         own = {number: each[name] for number, each in enumerate(adapters, 1) if name in each}
-        replace_layer(model, name, SwitchedLinear(model.get_submodule(name), own, dtype, device))
+        layer = model.get_submodule(name)
+        kind = SwitchedExperts if isinstance(layer, ExpertLinear) else SwitchedLinear
+        replace_layer(model, name, kind(layer, own, dtype, device))
 
 
 @contextmanager

@@ -6,12 +6,14 @@ follow the routing, so one plan serves them all.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
 from zoo.models.decoders.cuts import Cuts, by_inputs, by_outputs
 
+Matrix = Tensor | nn.QuantizedMatrix
 Activation = Callable[[Tensor, Tensor], Tensor]  # of the gate's outputs and the up projection's
 
 
@@ -31,6 +33,28 @@ class Mixture:
             )
 
 
+class Routing(NamedTuple):
+    """Which token each row is of. The rows [parts, rows, width] are sorted by expert."""
+
+    ends: Tensor  # [parts, experts], of each one's rows
+    sources: Tensor  # [parts, rows], among the part's tokens
+    tokens: tuple[int, int]  # the batch's rows, and their length
+
+    def rows_of(self, values: Tensor) -> Tensor:
+        """Of values [batch, time, width], or of such as broadcast to that."""
+        by_part = values.expand(*self.tokens, -1).reshape(len(self.ends), -1, values.shape[2])
+        return by_part.take_along_dim(self.sources[..., None], 1)
+
+    def multiply(self, rows: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+        """As `F.linear` with each row's own expert's part of the matrix and the bias."""
+        by_expert = self.ends.shape[1], -1
+        bias = None if bias is None else bias.unflatten(0, by_expert)
+        if isinstance(matrix, nn.QuantizedMatrix):
+            return matrix.grouped(rows, self.ends, bias)
+        matrices = matrix.to(rows.dtype).unflatten(0, by_expert).transpose(1, 2)
+        return F.grouped_mm(rows, matrices, offs=self.ends, bias=bias)
+
+
 class ExpertLinear(nn.Module):
     """A linear layer for each expert. Their matrices lie one below another, so that they are
     stored, packed and sharded as one matrix is."""
@@ -38,18 +62,11 @@ class ExpertLinear(nn.Module):
     def __init__(self, experts: int, inputs: int, outputs: int, bias: bool) -> None:
         super().__init__()
         self.experts = experts
-        self.weight: Tensor | nn.QuantizedMatrix = nn.Parameter(
-            engine.empty(experts * outputs, inputs)
-        )
+        self.weight: Matrix = nn.Parameter(engine.empty(experts * outputs, inputs))
         self.bias = nn.Parameter(engine.empty(experts * outputs)) if bias else None
 
-    def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
-        """`rows` [parts, rows, inputs] are sorted by expert, and `ends` has each one's end."""
-        bias = None if self.bias is None else self.bias.unflatten(0, (self.experts, -1))
-        if isinstance(self.weight, nn.QuantizedMatrix):
-            return self.weight.grouped(rows, ends, bias)
-        matrices = self.weight.to(rows.dtype).unflatten(0, (self.experts, -1)).transpose(1, 2)
-        return F.grouped_mm(rows, matrices, offs=ends, bias=bias)
+    def forward(self, rows: Tensor, routing: Routing) -> Tensor:
+        return routing.multiply(rows, self.weight, self.bias)
 
 
 class Experts(nn.Module):
@@ -69,14 +86,13 @@ class Experts(nn.Module):
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """`chosen` and `weights` are [batch, time, chosen experts]."""
         parts = 1 if len(x) % self.parts else self.parts
-        tokens, chosen, weights = (
-            each.reshape(parts, -1, each.shape[2]) for each in (x, chosen, weights)
-        )
+        chosen, weights = (each.reshape(parts, -1, each.shape[2]) for each in (chosen, weights))
         places, ends = _sort_by_expert(chosen, self.count)
         choices = engine.arange(places.shape[1], device=x.device).expand_as(places)
         sources = engine.zeros_like(places).scatter(1, places, choices // chosen.shape[2])
-        rows = tokens.take_along_dim(sources[..., None], 1)
-        rows = self.down(self.activation(self.gate(rows, ends), self.up(rows, ends)), ends)
+        routing = Routing(ends, sources, (x.shape[0], x.shape[1]))
+        rows = routing.rows_of(x)
+        rows = self.down(self.activation(self.gate(rows, routing), self.up(rows, routing)), routing)
         rows = rows.take_along_dim(places[..., None], 1).unflatten(1, chosen.shape[1:])
         return (rows * weights[..., None]).sum(2).to(rows.dtype).reshape(x.shape)
 

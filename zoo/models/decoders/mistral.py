@@ -72,6 +72,7 @@ _MIXTRAL_NAMES = hub_names(
         "feed_forward.experts": "block_sparse_moe.experts",
     },
     renamed={r"\.mlp\.": ".block_sparse_moe."},
+    modules={r"\.block_sparse_moe\.": ".mlp."},
     groups={"experts": (Apart("w1", "w3", "w2"), Stacked())},
 )
 _WINDOW = {"window": (WINDOW, int)}

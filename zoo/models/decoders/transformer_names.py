@@ -40,6 +40,7 @@ def hub_names(
     outer: Mapping[str, str] = {},
     renamed: Mapping[str, str] = {},
     groups: Mapping[str, tuple[GroupForm, ...]] = {},
+    modules: Mapping[str, str] = {},
 ) -> WeightNames:
     """With a family's own names for what lies in a `block`, and for what lies outside them."""
     inner = {f"blocks.{{}}.{k}": f"model.layers.{{}}.{v}" for k, v in {**_BLOCK, **block}.items()}
@@ -50,6 +51,7 @@ def hub_names(
         renamed={**_RENAMED, **renamed},
         ignored=(".rotary_emb.inv_freq",),  # follows from the settings
         skipped=_NOT_OF_THE_TEXT_MODEL,
-        whole_modules={r"^model\.": "model.language_model."},
+        modules=modules,
+        whole_modules={**modules, r"^model\.": "model.language_model."},
         groups=groups,
     )
