@@ -24,8 +24,8 @@ retained: weakref.WeakKeyDictionary[Node, weakref.ref[Cell]] = weakref.WeakKeyDi
 # A write to a very deep tensor is computed at once. Gradients this deep are computed together, or
 # clipping would repeat the whole backward pass for each.
 _DEEP = 1024
-# A loss's depth, and its gradients and their users if they were computed with it.
-_Reading = tuple[int | None, dict[Node, Node] | None, list[weakref.ref[Node]]]
+# A loss's depth, and the parts of its derivation if that was computed with it.
+_Reading = tuple[int | None, dict[Node, Node] | None, list[list[weakref.ref[Node]]]]
 
 
 class _Losses(threading.local):
@@ -108,7 +108,7 @@ def gradients(
     retain_graph: bool,
 ) -> dict[Node, Node]:
     """The gradients of those targets that the roots depend on."""
-    found, users = _derive(roots, seeds, targets, create_graph)
+    found, users, _ = _derive(roots, seeds, targets, create_graph)
     saved.use(users, retain_graph)
     if not state.tracer and faults.open_checks(roots):  # so that a bad batch reaches no `.grad`
         realize([*roots, *found.values()])
@@ -129,17 +129,19 @@ def before_reading(number: Node) -> None:
         if depth in _losses.expected:
             _losses.expected.remove(depth)
             derivation = _looked_up([number], [number.full_like(1)])
-        users = [weakref.ref(node) for node in derivation.users] if derivation else []
-        _losses.read[number] = depth, derivation and derivation.gradients, users
+        parts = (derivation.users, derivation.ends) if derivation else ()
+        references = [list(map(weakref.ref, nodes)) for nodes in parts]
+        _losses.read[number] = depth, derivation and derivation.gradients, references
 
 
 def _computed(roots: Sequence[Node], seeds: Sequence[Node]) -> Derivation | None:
     if len(roots) == 1 and (seeds[0].op, seeds[0].arg) == (Op.CONST, 1):
-        depth, found, users = _losses.read.pop(roots[0], (None, None, []))
+        depth, found, references = _losses.read.pop(roots[0], (None, None, []))
         if depth is not None:
             _losses.expected.add(depth)
         if found is not None:
-            return Derivation(found, [node for user in users if (node := user())])
+            users, ends = ([node for x in some if (node := x())] for some in references)
+            return Derivation(found, users, ends)
     return _looked_up(roots, seeds)
 
 
@@ -158,6 +160,7 @@ def accumulate(
     owners: dict[Node, Cell | None]
     if is_usual and (derivation := _computed(roots, seeds)):
         saved.use(derivation.users, retain_graph)
+        saved.release(() if retain_graph else derivation.ends)
         found = derivation.gradients
         owners = {leaf: leaf.arg() for leaf in found}
     else:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from engine.base.dtypes import int64
 from engine.base.opcodes import Op
 from engine.base.placement import is_group
-from engine.frontend import backlog, faults
+from engine.frontend import backlog, faults, saved
 from engine.frontend.jobs import job_for
 from engine.frontend.modes import modes
 from engine.frontend.outline import Outline, followed, outline
@@ -35,6 +35,7 @@ _MAX_SIZE, _LEAST_SIZE = 1 << 19, 500  # in nodes and lines, of all that are kep
 class Derivation(NamedTuple):
     gradients: dict[Node, Node]  # by leaf
     users: list[Node]  # those that PyTorch would have saved values for
+    ends: Sequence[Node] = ()  # computed nodes whose gradients flow through some of those
 
 
 Derive = Callable[[Sequence[Node], Sequence[Node]], Derivation]  # from roots and their seeds
@@ -66,9 +67,10 @@ class _Repeat:
         copies = self._copies(nodes, history=derive is not None)
         places = {copies[node]: n for n, node in enumerate(nodes)}
         kept = [copies[node] for node in (*wanted, *(nodes[n] for n in graph.held))]
-        gradients, users = Derivation({}, [])
+        gradients, users, ends = Derivation({}, [])
         if derive:
-            gradients, users = derive(kept[: len(seeds)], [copies[seed] for seed in seeds])
+            gradients, users, _ = derive(kept[: len(seeds)], [copies[seed] for seed in seeds])
+            ends = saved.following(users, kept[: len(seeds)])
         stored = {leaf: _stored(gradient) for leaf, gradient in gradients.items()}
         own = [node for node in map(storage_of, kept) if node.buffer is None]
         outputs = {node: n for n, node in enumerate(dict.fromkeys([*own, *stored.values()]))}
@@ -79,6 +81,7 @@ class _Repeat:
         # A detached value lets go of its history, or a state carried along would keep it all.
         self._sharing = [places[x] for x in (*kept, *(x for x in places if x.op is Op.DETACH))]
         self._users = [places[node] for node in users]
+        self._ends = [places[x] for x in ends if x in places and (x.buffer or x in outputs)]
         self._nbytes = sum(node.nbytes for node in outputs)
         self.size = _LEAST_SIZE + len(nodes) + (job.lines if job else 0)
         for node in job.inputs if job else ():
@@ -121,7 +124,8 @@ class _Repeat:
             shares_buffer(nodes[place])
         leaves = ((nodes[place], buffers[output]) for place, output in self._gradients)
         gradients = {x: buffer_node(buffer, x.shape, x.dtype, x.device) for x, buffer in leaves}
-        return Derivation(gradients, [nodes[place] for place in self._users])
+        users, ends = ([nodes[place] for place in some] for some in (self._users, self._ends))
+        return Derivation(gradients, users, ends)
 
 
 def _stored(gradient: Node) -> Node:

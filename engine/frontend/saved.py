@@ -114,3 +114,18 @@ def use(users: Sequence[Node], retain: bool) -> None:
                 )
     if not retain:
         _spent.update(users)
+
+
+def following(users: Sequence[Node], roots: Sequence[Node]) -> list[Node]:
+    """The users, and those in the roots' history whose gradients flow through one."""
+    found = dict.fromkeys(users)
+    for node in history(roots):
+        if any(source in found for source in node.sources):
+            found[node] = None
+    return list(found)
+
+
+def release(computed: Sequence[Node]) -> None:
+    """No second pass may go through them, so a kept output need not hold the old weights."""
+    for node in computed:
+        node.op, node.sources, node.arg = Op.DETACH, (), None

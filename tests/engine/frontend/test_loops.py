@@ -184,3 +184,20 @@ def test_a_result_gets_the_gradient_that_flows_to_it_from_another_of_the_same_ca
         (gradient,) = engine.autograd.grad(output.sum(), memory)
         expected = output / memory.tanh() * (1 - memory.tanh() ** 2)
         np.testing.assert_allclose(gradient.tolist(), expected.tolist(), 1e-3)
+
+
+@pytest.mark.parametrize("reads_first", [False, True])
+def test_an_output_that_is_still_held_makes_the_optimizer_copy_no_weight(reads_first):
+    model = nn.Sequential(nn.Linear(4, 512), nn.Tanh(), nn.Linear(512, 512))
+    optimizer = engine.optim.SGD(model.parameters(), 0.1)
+    for _ in range(3):
+        output = model(rows(engine, model)) + 1
+        loss = output.square().mean()
+        assert not reads_first or loss.item()
+        optimizer.zero_grad()
+        loss.backward()
+        with engine.profile() as profile:
+            optimizer.step()
+    assert profile.peak_bytes < model[2].weight.nbytes / 8
+    with pytest.raises(RuntimeError, match="retain_graph"):
+        output.sum().backward()
