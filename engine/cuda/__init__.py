@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from engine.base.dtypes import bfloat16
 from engine.cuda import amp
 from engine.frontend import absent, hardware
 from engine.frontend.attributes import DeviceLike
@@ -39,10 +40,12 @@ def is_available() -> bool:
     return device_count() > 0
 
 
-def is_bf16_supported(including_emulation: bool = True) -> bool:
+def is_bf16_supported(including_emulation: bool = True, index: int = 0) -> bool:
+    """It does not open the card, which may be another process's."""
     if not is_available() or including_emulation:
         return is_available()
-    return "bfloat16" in hardware.device_info(_or_first(None))["matrix units"]
+    target = registry.backend("cuda").target
+    return bool(target and any(x.operand is bfloat16 for x in target(index).instructions))
 
 
 def get_device_name(device: DeviceLike = None) -> str:

@@ -42,3 +42,17 @@ def test_auto_is_bf16_where_the_hardware_has_it(name, device, expected):
 def test_an_unknown_dtype_is_refused():
     with pytest.raises(ZooError, match="Did you mean bf16"):
         choose_dtype("bfloat16", "cpu")
+
+
+@pytest.mark.parametrize(
+    ("device", "expected"), [("cuda:0", "bf16"), ("cuda:1", "fp16"), ("cuda:0,cuda:1", "fp16")]
+)
+def test_auto_is_fp16_if_a_card_lacks_bf16(monkeypatch, device, expected):
+    monkeypatch.setattr(engine.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(engine.cuda, "is_bf16_supported", lambda emulated, index: index == 0)
+    assert choose_dtype("auto", device) == expected
+
+
+def test_fp8_is_for_training_only():
+    with pytest.raises(ZooError, match="for training only"):
+        choose_dtype("fp8", "cpu")

@@ -8,6 +8,7 @@ import engine
 from engine import nn
 from zoo import optim
 from zoo.config.sections import TrainConfig
+from zoo.errors import ZooError
 from zoo.runs import checkpoint
 from zoo.train.step import TrainStep
 
@@ -114,3 +115,20 @@ def test_fp16s_scale_stops_growing_at_its_limit(tmp_path):
     step, state = resumed_fp16(tmp_path / "step.safetensors", 2**24, 1999)
     step([batch()])
     assert state() == (1, 2**24, 0)
+
+
+@pytest.mark.parametrize("recompute", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+def test_fp8_narrows_the_blocks_and_not_the_head(recompute):
+    """1 + 1/32 is a bfloat16, and as an 8-bit float it is 1."""
+    model = nn.Sequential(nn.Sequential(nn.Linear(128, 128, False)), nn.Linear(128, 128, False))
+    for weight in model.parameters():
+        weight.data = engine.eye(128) * (1 + 1 / 32)
+    config = TrainConfig(device="cpu", dtype="fp8", checkpoint_activations=recompute)
+    step = TrainStep(model, masked_outputs, [optim.SGD(model.parameters(), lr=0.5)], config)
+    assert step([(engine.ones(1, 128), engine.ones(1, 128))]).item() == 1 + 1 / 32
+    assert [each[0, 1].item() for each in model.parameters()] == [-1 / 256] * 2
+
+
+def test_fp8_refuses_a_model_that_it_would_not_change():
+    with pytest.raises(ZooError, match="128 inputs and outputs or more"):
+        make(dtype="fp8")

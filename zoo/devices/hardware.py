@@ -114,7 +114,9 @@ def choose_dtype(name: str | None, device: str, known: Collection[str] = DTYPES)
     if name == "auto":
         if _kind(device) != "cuda":
             return "fp32"
-        lacks = engine.cuda.is_available() and not engine.cuda.is_bf16_supported(False)
+        cards = map(int, re.findall(r"cuda:(\d+)", device) or [0])
+        present = (index for index in cards if index < engine.cuda.device_count())
+        lacks = not all(engine.cuda.is_bf16_supported(False, index) for index in present)
         return "fp16" if lacks else "bf16"
     if name in TRAINING_DTYPES and name not in known:
         raise ZooError(f"{name} is a dtype for training only. Use bf16.")

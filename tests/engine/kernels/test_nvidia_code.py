@@ -49,12 +49,26 @@ def compiled(result, target, *others):
         return compile_plan(flat, sorted(flat.scalars), Options(backend, target))
 
 
-def assert_assembles_well(ptxas, folder, ptx, target):
+def assembled(ptxas, folder, ptx, card):
+    """The assembler's report."""
     (source := folder / "kernel.ptx").write_text(ptx)
-    command = [ptxas, "-v", "-arch", target.processor, source, "-o", folder / "kernel.cubin"]
+    command = [
+        ptxas,
+        "-v",
+        "-arch",
+        card,
+        source,
+        "-o",
+        folder / "kernel.cubin",
+    ]
     report = subprocess.run(command, capture_output=True, text=True, check=False).stderr
+    assert not re.search("error|fatal|serialized|ignored", report), report
+    return report
+
+
+def assert_assembles_well(ptxas, folder, ptx, target):
+    report = assembled(ptxas, folder, ptx, target.processor)
     assert " 0 bytes stack frame, 0 bytes spill stores" in report
-    assert not re.search("serialized|ignored", report), report
 
 
 def gradient(which, x, weight):

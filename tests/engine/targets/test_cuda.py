@@ -228,3 +228,9 @@ def test_kernels_that_no_plan_has_are_unloaded_after_they_ran(monkeypatch):
         forget_plans()
     assert [each.item() for each in results] == [2048] * 4
     assert len(registry.get(CARD)._modules._unused) < 8
+
+
+def test_bfloat16_is_known_of_each_card_without_opening_it(monkeypatch):
+    monkeypatch.setattr(runtime, "load_driver", lambda: driver.Driver(Cards((7, 5), (8, 6))))
+    monkeypatch.delenv("ENGINE_TARGET", raising=False)
+    assert [engine.cuda.is_bf16_supported(False, index) for index in (0, 1)] == [False, True]

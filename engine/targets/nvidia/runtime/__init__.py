@@ -1,7 +1,8 @@
 """The cards that the driver offers, their memory, and plans as CUDA graphs."""
 
 from engine.base.errors import DeviceError
-from engine.targets.nvidia.runtime.device import CudaDevice, usable_capability
+from engine.ir.target import Target
+from engine.targets.nvidia.runtime.device import CudaDevice, card_target, usable_capability
 from engine.targets.nvidia.runtime.driver import Driver, load_driver
 
 
@@ -11,6 +12,13 @@ def count() -> int:
 
 def open_device(name: str, index: int) -> CudaDevice:
     return CudaDevice(name, _usable_cards(driver := load_driver())[index], driver)
+
+
+def target(index: int) -> Target:
+    cards = _usable_cards(driver := load_driver())
+    if index >= len(cards):
+        raise DeviceError(f"there is no cuda:{index}: this machine has {len(cards)} cuda devices")
+    return card_target(driver, cards[index])
 
 
 def _usable_cards(driver: Driver) -> list[int]:

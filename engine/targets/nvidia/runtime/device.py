@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from engine.base import settings
 from engine.base.errors import DeviceError, OutOfMemoryError
+from engine.ir.target import Target
 from engine.runtime.device import Device, Memory, Span
 from engine.runtime.plan import Plan
 from engine.targets.nvidia.runtime.driver import Context, Driver, version_text
@@ -43,6 +44,17 @@ def usable_capability(driver: Driver, index: int) -> int:
     return generation
 
 
+def card_target(driver: Driver, index: int) -> Target:
+    capability, card = usable_capability(driver, index), driver.integer("cuDeviceGet", index)
+    cores, shared_bytes = (
+        driver.integer("cuDeviceGetAttribute", attribute, card)
+        for attribute in (_MULTIPROCESSORS, _SHARED_BYTES)
+    )
+    if capability == 75:  # so that a later card can stand in for one
+        shared_bytes = min(shared_bytes, BASELINES["sm_75"].shared_bytes)
+    return target_of(capability, cores, shared_bytes)
+
+
 def _identify(driver: Driver, card: int) -> tuple[str, int, int]:
     """The card's name, and the two numbers of its compute capability."""
     driver.call("cuDeviceGetName", text := ctypes.create_string_buffer(256), len(text), card)
@@ -57,18 +69,11 @@ class CudaDevice(Device):
         card = self._card = driver.integer("cuDeviceGet", index)
         self._card_name, major, minor = _identify(driver, card)
         self._capability = f"{major}.{minor}"
-        capability = usable_capability(driver, index)
-        cores, shared_bytes = (
-            driver.integer("cuDeviceGetAttribute", attribute, card)
-            for attribute in (_MULTIPROCESSORS, _SHARED_BYTES)
-        )
-        if capability == 75:  # so that a later card stands in for one
-            shared_bytes = min(shared_bytes, BASELINES["sm_75"].shared_bytes)
-        super().__init__(name, target_of(capability, cores, shared_bytes))
+        super().__init__(name, card_target(driver, index))
         self.context = Context(driver, card)
         self.stream = self.context.stream
         self._peers: set[int] = set()  # the contexts that this one has asked to reach
-        self._modules = Modules(self.context, self._card_name, shared_bytes)
+        self._modules = Modules(self.context, self._card_name, self.target.shared_bytes)
         with self.context:
             self._uploads, self._recent = UploadRing(self.context), RecentRuns(self.context)
             self._handover = driver.create("cuEventCreate", UNTIMED)
