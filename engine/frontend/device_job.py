@@ -76,7 +76,8 @@ class DeviceJob:
         self.options, self._member = options, None
         self._flat = running = flat
         if self._is_dynamic and not plans.is_known(flat, options):
-            self._member = families.member(flat, [output for output, _ in options.donations])
+            written = [output for output, _ in options.donations]
+            self._member = families.member(flat, written, options.target)
         if self._member:  # a loop keeps a job for each of its lengths, so they share their lines
             running = self._member.padded(flat)
             self._flat = replace(flat, lines=(), labels=self._member.form.model.labels)

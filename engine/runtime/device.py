@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import heapq
+import itertools
 import sys
 import threading
 import time
@@ -26,15 +28,17 @@ if TYPE_CHECKING:
 
 BORROWED_ALIGNMENT = 64  # bytes, that kernels take for granted of any block
 _POOL_FLOOR = 64 << 20  # bytes that the pool may keep even when little is in use
+_serials = itertools.count(1)
 
 
 class Memory:
     """A block of a device's memory. It returns to the pool with its last reference."""
 
-    __slots__ = ("device", "handle", "nbytes", "turn")
+    __slots__ = ("device", "handle", "nbytes", "serial", "turn")
 
-    def __init__(self, device: Device, handle: Any, nbytes: int) -> None:
+    def __init__(self, device: Device, handle: Any, nbytes: int, serial: int = 0) -> None:
         self.device, self.handle, self.nbytes = device, handle, nbytes
+        self.serial = serial or next(_serials)  # of the block, which it keeps when it is reused
         self.turn = 0  # of the plan that last wrote it, on a device that counts them
 
     def copy(self) -> Memory:
@@ -43,7 +47,7 @@ class Memory:
         return copy
 
     def __del__(self) -> None:
-        self.device.release(self.handle, self.nbytes)
+        self.device.release(self.handle, self.nbytes, self.serial)
 
 
 class Borrowed(Memory):
@@ -105,7 +109,8 @@ class Device(ABC):
         self.name, self.target = name, target
         self.used_bytes = self._pooled_bytes = 0
         self.limit: int | None = None  # on the bytes in use
-        self._pool: defaultdict[int, list[Any]] = defaultdict(list)
+        # The oldest block goes first, so that a loop's tensors get the same addresses at each step.
+        self._pool: defaultdict[int, list[tuple[int, Any]]] = defaultdict(list)
         self._workspace: Memory | None = None  # shared by all plans, as they run in turn
         self._faults: Memory | None = None
         self._may_have_faulted = False
@@ -194,14 +199,14 @@ class Device(ABC):
             return room if self.limit is None else min(room, self.limit - self.used_bytes + held)
 
     def allocate(self, nbytes: int) -> Memory:
-        size = _block_size(nbytes)
+        size, serial = _block_size(nbytes), 0
         with self._lock:
             if self.limit is not None and self.used_bytes + size > self.limit:
                 self._drop_workspace()
                 if self.used_bytes + size > self.limit:
                     raise self._full(nbytes)
             if self._pool.get(size):
-                handle = self._pool[size].pop()
+                serial, handle = heapq.heappop(self._pool[size])
                 self._pooled_bytes -= size
             else:
                 if self._pooled_bytes > max(self.used_bytes, _POOL_FLOOR):
@@ -213,7 +218,7 @@ class Device(ABC):
                     raise self._full(nbytes)
             self.used_bytes += size
         profiling.note_bytes(size)
-        return Memory(self, handle, size)
+        return Memory(self, handle, size, serial)
 
     def allocate_workspace(self, nbytes: int) -> Memory:
         """Unlike a tensor, it may be in pieces; see `Target.max_allocation`."""
@@ -226,19 +231,19 @@ class Device(ABC):
             f"engine{limit}; use a smaller batch or model, or free tensors"
         )
 
-    def release(self, handle: Any, size: int) -> None:
+    def release(self, handle: Any, size: int, serial: int) -> None:
         if sys is None or sys.is_finalizing():
             return
         with self._lock:
-            self._pool[size].append(handle)
+            heapq.heappush(self._pool[size], (serial, handle))
             self._pooled_bytes += size
             self.used_bytes -= size
         profiling.note_bytes(-size)
 
     def _drain_pool(self) -> None:
         pool, self._pool, self._pooled_bytes = self._pool, defaultdict(list), 0
-        for handles in pool.values():
-            for handle in handles:
+        for blocks in pool.values():
+            for _, handle in blocks:
                 self.free(handle)
 
     def empty_cache(self) -> None:

@@ -6,6 +6,7 @@ Only the order of the calls decides, never a clock or the disk, so a program rep
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
@@ -16,13 +17,15 @@ from engine.base.dtypes import Scalar
 from engine.base.opcodes import Op
 from engine.graph.flat import FlatGraph, Line
 from engine.graph.node import Shape, placeholder
+from engine.ir.target import Target
 from engine.passes.extents.axes import Analysis, Extent, analyse, varies
 from engine.passes.plans import Fixed
 
 _MAX_FAMILIES = 256
 _LONG = 200  # lines, from which a graph is slow to compile
 _OWN_PLANS, _OWN_PLANS_IF_SHORT = 2, 8  # sizes, before any is bounded
-_SMALL = 1 << 14  # a volume below which padding costs nothing
+# Volumes below which padding costs nothing. A GPU does so much while the host prepares its step.
+_SMALL, _SMALL_FOR_A_MULTIPROCESSOR = 1 << 14, 5 << 16
 _WASTE = 2.25  # the most that borrowing a larger plan may multiply the volume by
 _LOAN = 256  # runs on a larger plan, after which the nearest bounds get one
 _HABIT, _SHARE = 16, 8  # so many runs of one size earn it a plan, if they are 1 in so many of all
@@ -66,9 +69,10 @@ class Member(NamedTuple):
 class _Form:
     """What varies in a family, as far as its examples show, and its graphs at some bounds."""
 
-    def __init__(self, model: FlatGraph, examples: Sequence[_Example]) -> None:
-        self.model = model
+    def __init__(self, model: FlatGraph, examples: Sequence[_Example], small: int) -> None:
+        self.model, self._small = model, small
         self.analysis: Analysis = analyse(model.lines, [x.shapes for x in examples])
+        self._volume = functools.lru_cache(_MAX_FAMILIES)(self.analysis.volume)
         self.fixed = {
             line: value
             for line, value in examples[0].numbers.items()
@@ -87,8 +91,8 @@ class _Form:
         """Those of the graph to run, which is then at hand. None if the exact one is better."""
         if extents in self.habits or not self.is_possible:
             return None
-        volume = self.analysis.volume
-        most = max(_WASTE * volume(extents), _SMALL, volume(nearest))
+        volume = self._volume
+        most = max(_WASTE * volume(extents), self._small, volume(nearest))
         ample = [x for x in self.graphs if all(map(int.__le__, extents, x)) and volume(x) <= most]
         if ample and self._loans[nearest] < _LOAN:
             return min(ample, key=volume)
@@ -109,8 +113,8 @@ class _Form:
     def nearest(self, extents: Shape) -> Shape:
         """Extents that are nearly equal, as a length and the next, step up together."""
         bounds = tuple(_rung(max(y for y in extents if y <= x + x // 8 + 1)) for x in extents)
-        while self.analysis.volume(doubled := tuple(2 * x for x in bounds)) <= _SMALL:
-            bounds = doubled
+        while self._volume(larger := tuple(_rung(x + 1) for x in bounds)) <= self._small:
+            bounds = larger
         return bounds
 
     def count(self, member: Member) -> bool:
@@ -138,7 +142,8 @@ class _Example(NamedTuple):
 
 
 class _Family:
-    def __init__(self, flat: FlatGraph) -> None:
+    def __init__(self, flat: FlatGraph, target: Target) -> None:
+        self._small = target.cores * _SMALL_FOR_A_MULTIPROCESSOR if target.simt else _SMALL
         blanks = [placeholder(x.shape, x.dtype, x.device) for x in flat.inputs]
         self.model = replace(flat, inputs=blanks)
         self.examples: list[_Example] = []
@@ -158,7 +163,7 @@ class _Family:
             self.examples += [example] * all(x.shapes != example.shapes for x in self.examples)
             return None
         self.examples.append(example)
-        self.form = _Form(self.model, self.examples)
+        self.form = _Form(self.model, self.examples, self._small)
         return self.member(example)
 
 
@@ -170,7 +175,7 @@ class _Families(threading.local):
 _own = _Families()
 
 
-def member(flat: FlatGraph, written: Sequence[int]) -> Member | None:
+def member(flat: FlatGraph, written: Sequence[int], target: Target) -> Member | None:
     """None if the graph is to have its own plan. The `written` outputs overwrite inputs."""
     shapes = [line.shape for line in flat.lines]
     if any(0 in shape for shape in set(shapes)):
@@ -178,7 +183,7 @@ def member(flat: FlatGraph, written: Sequence[int]) -> Member | None:
     checks = {n: line.arg.size for n, line in enumerate(flat.lines) if line.op is Op.CHECK}
     example, known = _Example(shapes, flat.literals | checks), _own.by_skeleton
     family = known.pop(key := _skeleton(flat), None)
-    family = known[key] = family if family and family.is_for(flat) else _Family(flat)
+    family = known[key] = family if family and family.is_for(flat) else _Family(flat, target)
     if len(known) > _MAX_FAMILIES:
         known.popitem(last=False)
     if not (found := family.member(example)):

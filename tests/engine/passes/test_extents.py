@@ -65,6 +65,7 @@ PROGRAMS = {
 def fresh(monkeypatch):
     monkeypatch.setattr(families, "_OWN_PLANS_IF_SHORT", 2)
     monkeypatch.setattr(families, "_SMALL", 0)
+    monkeypatch.setattr(families, "_SMALL_FOR_A_MULTIPROCESSOR", 0)
     forget_plans()
 
 
