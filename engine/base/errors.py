@@ -31,3 +31,11 @@ class OutOfMemoryError(DeviceError, MemoryError):
 
 class CompileError(EngineError):
     """A kernel that cannot be built."""
+
+
+class BlockSizeError(CompileError):
+    """A kernel whose driver, having built it, allows only smaller blocks of threads."""
+
+    def __init__(self, message: str, allowed: int = 0) -> None:
+        super().__init__(message)
+        self.allowed = allowed

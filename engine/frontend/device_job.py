@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from engine.base.errors import OutOfMemoryError
+from engine.base.errors import BlockSizeError, OutOfMemoryError
 from engine.frontend.modes import modes
 from engine.graph.flat import FlatGraph
 from engine.graph.node import Node
@@ -122,7 +122,14 @@ class DeviceJob:
     def prepare(self, link: Any = None) -> Prepared:
         self._count_run()
         self._fit(self.device.room_for(self.plan.workspace))
-        self.device.reserve(self.plan, link)
+        try:
+            self.device.reserve(self.plan, link)
+        except BlockSizeError as error:
+            if not 0 < error.allowed < (target := self.options.target).max_threads:
+                raise
+            smaller = replace(target, max_threads=error.allowed)
+            self.compile(self.flat, replace(self.options, target=smaller))
+            return self.prepare(link)
         try:
             padded = {n: self.device.allocate(nbytes) for n, nbytes in self._longer.items()}
         except OutOfMemoryError:

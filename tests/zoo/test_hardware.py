@@ -7,21 +7,47 @@ from zoo.devices.hardware import choose_device, choose_dtype
 from zoo.errors import ZooError
 
 
+def facts(kind, discrete="no", units="none"):
+    return {"type": kind, "discrete": discrete, "matrix units": units}
+
+
+BUILT_IN, CARD = facts("GPU"), facts("GPU", "yes")
+RENDERER = facts("CPU", units="float16 8x8x8")
+RADEON = facts("GPU", "yes", "float16 16x16x16")
+ARC = facts("GPU", units="float16 8x16x16, bfloat16 8x16x16")
+
+
+def pretend(monkeypatch, kinds):
+    monkeypatch.setattr(engine, "devices", lambda: ["cpu", *kinds])
+    monkeypatch.setattr(engine, "missing_devices", dict)
+    monkeypatch.setattr(engine, "device_info", kinds.get)
+    monkeypatch.setattr(engine.cuda, "is_available", lambda: "cuda:0" in kinds)
+
+
 @pytest.mark.parametrize(
     ("kinds", "expected"),
     [
         ({}, "cpu"),
-        ({"opencl:0": "CPU"}, "cpu"),
-        ({"opencl:0": "accelerator"}, "cpu"),
-        ({"opencl:0": "CPU", "opencl:1": "GPU"}, "opencl:1"),
-        ({"cuda:0": "GPU", "opencl:0": "GPU"}, "cuda:0"),
+        ({"vulkan:0": RENDERER, "opencl:0": facts("CPU")}, "cpu"),
+        ({"opencl:0": facts("accelerator")}, "cpu"),
+        ({"vulkan:0": RENDERER, "opencl:0": facts("CPU"), "opencl:1": BUILT_IN}, "opencl:1"),
+        ({"vulkan:0": ARC, "opencl:0": CARD}, "opencl:0"),
+        ({"vulkan:0": CARD, "vulkan:1": RADEON, "opencl:0": CARD}, "vulkan:1"),
+        ({"vulkan:0": BUILT_IN, "opencl:0": BUILT_IN}, "vulkan:0"),
+        ({"cuda:0": CARD, "vulkan:0": RADEON}, "cuda:0"),
     ],
 )
-def test_a_gpu_comes_first_and_opencl_on_a_cpu_never(monkeypatch, kinds, expected):
-    monkeypatch.setattr(engine, "devices", lambda: ["cpu", *kinds])
-    monkeypatch.setattr(engine, "device_info", lambda name: {"type": kinds[name]})
-    monkeypatch.setattr(engine.cuda, "is_available", lambda: "cuda:0" in kinds)
+def test_a_card_comes_first_and_a_software_renderer_never(monkeypatch, kinds, expected):
+    pretend(monkeypatch, kinds)
     assert choose_device("auto") == expected
+
+
+@pytest.mark.parametrize(
+    ("device", "expected"), [(RENDERER, "fp32"), (CARD, "fp32"), (RADEON, "fp16"), (ARC, "bf16")]
+)
+def test_auto_follows_the_matrix_units_of_a_vulkan_gpu(monkeypatch, device, expected):
+    pretend(monkeypatch, {"vulkan:0": device})
+    assert choose_dtype("auto", "vulkan:0") == expected
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,7 @@ class Runner:
         self._on_cpu = self._device.type == "cpu"
         follows_width = not (self._on_cpu or capacity.piece)
         self._widths = _ladder(_LEAST_WIDTH, 4, self._width) if follows_width else [self._width]
-        self.runs_ahead = self._device.type == "cuda"  # Whether the host is free during a step.
+        self.runs_ahead = self._device.type in ("cuda", "vulkan")  # The host is free in a step.
         self._sampler, self._no_choices = Sampler(), self._upload(np.zeros(rows, np.int64))
         self._read = engine.jit(self._read_chunks, pure=True)
         self._step = engine.jit(self._step_rows, pure=True)

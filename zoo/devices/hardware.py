@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def choose_device(name: str) -> str:
-    """The full name of a usable device. "auto" is an NVIDIA card, an OpenCL GPU, or the CPU."""
+    """The full name of a usable device. "auto" is an NVIDIA card, another GPU, or the CPU."""
     if re.fullmatch(r"cpu(:\d{1,3})?", name):
         return name
     if name in ("auto", "cuda", "cuda:0") and engine.cuda.is_available():
@@ -30,9 +30,8 @@ def choose_device(name: str) -> str:
     if logical := re.fullmatch(r"(\w+:\d+)(\.\d{1,3})", name):  # A further device on that card.
         return choose_device(logical[1]) + logical[2]
     usable = engine.devices()  # Slow, since it opens every back end.
-    if name == "auto":  # OpenCL on a CPU is slower than our own code for it.
-        others = (each for each in usable if each.startswith("opencl"))
-        return next(filter(_is_working_gpu, others), "cpu")
+    if name == "auto":
+        return _best_gpu(usable) or "cpu"
     for candidate in (name, f"{name}:0"):
         if candidate in usable:
             return candidate
@@ -44,12 +43,21 @@ def choose_device(name: str) -> str:
     )
 
 
-def _is_working_gpu(name: str) -> bool:
-    try:
-        return engine.device_info(name)["type"] == "GPU"
-    except engine.DeviceError as error:
-        log.warning("Passing over a device that does not start: %s", error)
-        return False
+def _best_gpu(names: list[str]) -> str | None:
+    """A discrete card, then one with matrix units, then the first.
+
+    Never a driver that runs on the CPU, which is slower than our own code for it.
+    """
+    merits = {}
+    for name in (name for name in names if _kind(name) != "cpu"):
+        try:
+            facts = engine.device_info(name)
+        except engine.DeviceError as error:
+            log.warning("Passing over a device that does not start: %s", error)
+            continue
+        if facts["type"] == "GPU":
+            merits[name] = facts["discrete"] == "yes", facts["matrix units"] != "none"
+    return max(merits, key=merits.__getitem__, default=None)
 
 
 def choose_devices(names: str) -> str:
@@ -100,29 +108,44 @@ def _candidates(names: list[str]) -> list[str]:
         return [f"cpu:{(first.index or 0) + number}" for number in range(most)]
     if first.type == "cuda":
         return [f"cuda:{index}" for index in range(first.index or 0, engine.cuda.device_count())]
-    usable, kind = engine.devices(), engine.device_info(names[0])["type"]
+    usable, kind = engine.devices(), _make(names[0])
     following = (each for each in usable[usable.index(names[0]) :] if each.startswith(first.type))
-    return [each for each in following if engine.device_info(each)["type"] == kind]
+    return [each for each in following if _make(each) == kind]
+
+
+def _make(name: str) -> tuple[str, ...]:
+    """Equal for devices that can share a run."""
+    facts = engine.device_info(name)
+    return facts["type"], facts["discrete"], facts["matrix units"]
 
 
 def choose_dtype(name: str | None, device: str, known: Collection[str] = DTYPES) -> str:
     """One of `known`. "auto", or no name, is the fast one of a device that has been chosen.
 
-    That is bf16 on NVIDIA's cards, but fp16 on those that lack it. Other devices emulate both.
+    That is bf16 or else fp16, if its matrix units take one. Other devices emulate both.
     """
     name = (name or "auto").lower()
     if name == "auto":
-        if _kind(device) != "cuda":
-            return "fp32"
-        cards = map(int, re.findall(r"cuda:(\d+)", device) or [0])
-        present = (index for index in cards if index < engine.cuda.device_count())
-        lacks = not all(engine.cuda.is_bf16_supported(False, index) for index in present)
-        return "fp16" if lacks else "bf16"
+        return _fast_dtype(device)
     if name in TRAINING_DTYPES and name not in known:
         raise ZooError(f"{name} is a dtype for training only. Use bf16.")
     if name not in known:
         raise ZooError(f"there is no dtype {name!r}. {suggest(name, ['auto', *known])}")
     return name
+
+
+def _fast_dtype(device: str) -> str:
+    """A dry run may name a card that this machine lacks."""
+    if _kind(device) == "cuda":
+        cards = map(int, re.findall(r"cuda:(\d+)", device) or [0])
+        present = (index for index in cards if index < engine.cuda.device_count())
+        lacks = not all(engine.cuda.is_bf16_supported(False, index) for index in present)
+        return "fp16" if lacks else "bf16"
+    if _kind(device) != "vulkan" or "vulkan" in engine.missing_devices():
+        return "fp32"
+    facts = engine.device_info(device)
+    units = facts["matrix units"] if facts["type"] == "GPU" else ""
+    return "bf16" if "bfloat16" in units else "fp16" if "float16" in units else "fp32"
 
 
 def precision(device: str, dtype: str) -> AbstractContextManager[Any]:

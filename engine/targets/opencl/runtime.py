@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.base import settings
-from engine.base.errors import CompileError, DeviceError, OutOfMemoryError
+from engine.base.errors import BlockSizeError, CompileError, DeviceError, OutOfMemoryError
 from engine.ir.target import GPU, Target
 from engine.runtime import cache
 from engine.runtime.device import Device, Executable, Memory, Span
@@ -219,6 +219,11 @@ class OpenClDevice(Device):
         with self.reporting():
             return _Launches(self, plan)
 
+    def largest_block(self, kernel: Any) -> int:
+        """A kernel that takes many registers gets fewer threads than the device has."""
+        question = self.cl.kernel_work_group_info.WORK_GROUP_SIZE
+        return int(kernel.get_work_group_info(question, self.device))
+
     def programs(self, sources: Sequence[bytes]) -> list[_Built]:
         """Those that are new are built side by side."""
         found = {x: known for x in sources if (known := self._programs.get(x))}
@@ -287,6 +292,12 @@ class _Launches(Executable):
             )
         built = self._programs[launch.binary]
         kernel = device.cl.Kernel(built.program, built.name)
+        if (allowed := device.largest_block(kernel)) < launch.threads:
+            raise BlockSizeError(
+                f"{launch.name} has blocks of {launch.threads} threads, but {device.name} allows "
+                f"this kernel {allowed}",
+                allowed,
+            )
         for position, number in enumerate(numbers, start=len(launch.slots)):
             kernel.set_arg(position, number)
         return kernel

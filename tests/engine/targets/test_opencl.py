@@ -57,6 +57,15 @@ def test_replay_follows_new_inputs_and_a_moved_workspace(opencl):
         engine.empty_cache(opencl)
 
 
+def test_a_plan_is_made_again_with_the_blocks_that_its_kernels_are_allowed(opencl, monkeypatch):
+    device, asked = registry.get(opencl), []
+    monkeypatch.setattr(device, "largest_block", lambda kernel: asked.append(kernel) or 64)
+    x = np.arange(61 * 67, dtype=np.float32)
+    doubled = engine.tensor(x, device=opencl) * 2
+    np.testing.assert_array_equal(doubled.cpu().numpy(), x * 2)
+    assert len(asked) == 2
+
+
 def test_an_index_out_of_range_is_reported(opencl):
     values = engine.tensor([1.0, 2.0, 3.0], device=opencl)
     with pytest.raises(engine.OutOfRangeError, match="1000000"):

@@ -68,7 +68,8 @@ class Adapter:
     uniform_alignment: int = 256  # bytes
     tick: float = 0  # seconds, of a timestamp
     timestamp_bits: int = 0
-    family: int = 0  # of the queue
+    family: int = 0  # of queues
+    queues: int = 1  # of that family, at most two
     handle: int = 0
 
     @property
@@ -140,7 +141,7 @@ def _read(handle: int) -> Adapter:
         facts[s.AllocationProperties].maxMemoryAllocationSize,
     )
     largest = min(largest, facts[s.BufferProperties].maxBufferSize or largest)
-    family, timestamp_bits = _queue_family(handle, name)
+    family, queues = _queue_family(handle, name)
     told = facts[s.NvidiaProperties].shaderSMCount or facts[s.AmdProperties].activeComputeUnitCount
     return Adapter(
         name=name,
@@ -159,8 +160,9 @@ def _read(handle: int) -> Adapter:
         max_allocation=min(largest, _VAST) // ALIGNMENT * ALIGNMENT,
         uniform_alignment=limits.minUniformBufferOffsetAlignment,
         tick=limits.timestampPeriod * 1e-9,
-        timestamp_bits=timestamp_bits,
+        timestamp_bits=queues.timestampValidBits,
         family=family,
+        queues=min(queues.queueCount, 2),
         handle=handle,
     )
 
@@ -195,14 +197,14 @@ def _matrices(handle: int) -> Iterator[tuple[str, int, int, int]]:
             yield _ELEMENTS[x.AType], x.MSize, x.NSize, x.KSize
 
 
-def _queue_family(handle: int, name: str) -> tuple[int, int]:
+def _queue_family(handle: int, name: str) -> tuple[int, Any]:
     """One without graphics if there is any, so that the desktop goes on drawing."""
     function = "GetPhysicalDeviceQueueFamilyProperties"
     families = loader.instance()[0].listed(function, s.QueueFamilyProperties, handle)
     if not (able := [n for n, x in enumerate(families) if x.queueFlags & _COMPUTE_QUEUE]):
         raise DeviceError(f"{name} has no queue that computes")
     best = min(able, key=lambda n: families[n].queueFlags & _GRAPHICS_QUEUE)
-    return best, families[best].timestampValidBits
+    return best, families[best]
 
 
 def open_device(adapter: Adapter) -> int:
@@ -215,7 +217,9 @@ def open_device(adapter: Adapter) -> int:
             others.append(record(**dict.fromkeys(names, 1)))
             extensions |= {extension} - {""}
     queue = s.QueueInfo(
-        queueFamilyIndex=adapter.family, queueCount=1, pQueuePriorities=c_float(0.5)
+        queueFamilyIndex=adapter.family,
+        queueCount=adapter.queues,
+        pQueuePriorities=(c_float * 2)(0.5, 0.5),
     )
     info = s.DeviceInfo(
         queueCreateInfoCount=1, pQueueCreateInfos=queue, **loader.strings(sorted(extensions))

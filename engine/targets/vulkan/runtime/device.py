@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from engine.targets.vulkan.runtime.memory import LOCAL, Block, Heap
 from engine.targets.vulkan.runtime.pipelines import Pipelines
 from engine.targets.vulkan.runtime.queue import Queue
 
+_STAGING, _ASIDE = 32 << 20, 1 << 20  # bytes
+
 
 class VulkanDevice(Device):
     """A handle is a list of blocks. Only a workspace reaches beyond the first."""
@@ -26,7 +29,9 @@ class VulkanDevice(Device):
         super().__init__(name, target)
         self.adapter, handle = adapter, open_device(adapter)
         vk = loader.of_device(handle, f"{name} ({adapter.name})")
-        self.queue, self.heap = Queue(vk, handle, adapter), Heap(vk, handle, adapter, LOCAL)
+        self.queue = Queue(vk, handle, adapter, 0, _STAGING)
+        self._aside = Queue(vk, handle, adapter, adapter.queues - 1, _ASIDE)  # under the same lock
+        self.heap = Heap(vk, handle, adapter, LOCAL)
         self.pipelines = Pipelines(self.queue, adapter)
 
     def describe(self) -> dict[str, str]:
@@ -91,10 +96,27 @@ class VulkanDevice(Device):
     def write(self, memory: Memory, array: NDArray[Any], offset: int = 0) -> None:
         with self.queue.lock:
             self.queue.write(memory.handle[0], offset, array)
+            memory.turn = 0
 
     def read(self, memory: Memory, array: NDArray[Any], offset: int = 0) -> None:
         with self.queue.lock:
             self.queue.read(memory.handle[0], offset, array)
+
+    def note_results(self, results: Sequence[Memory]) -> None:
+        for memory in results:
+            memory.turn = self.queue.submitted
+
+    def download(self, memory: Memory, shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
+        """A small result does not wait for the plans that were queued after its own."""
+        array, record = np.empty(shape, dtype), np.zeros(2, np.int64)
+        with self.queue.lock:
+            is_overtaken = 0 < memory.turn < self.queue.submitted
+            if is_aside := is_overtaken and 0 < array.nbytes < _ASIDE:
+                self.queue.wait(memory.turn)
+                self._aside.read(memory.handle[0], 0, array)
+                if self._faults and self._may_have_faulted:
+                    self._aside.read(self._faults.handle[0], 0, record)
+        return array if is_aside and not record[0] else super().download(memory, shape, dtype)
 
     def copy(self, destination: Span, source: Span) -> None:
         if not (nbytes := min(source.nbytes, self.target.max_allocation)):  # the pool rounds up
@@ -106,6 +128,7 @@ class VulkanDevice(Device):
         with self.queue.lock:
             places = destination.memory.handle[0], destination.offset, source.memory.handle[0]
             self.queue.copy(*places, source.offset, nbytes)
+            destination.memory.turn = 0
 
     def synchronize(self) -> None:
         with self.queue.lock:

@@ -1,4 +1,4 @@
-"""The one queue of a device, on which all work is in order, and copies to and from the host.
+"""A queue of a device, on which all work is in order, and copies to and from the host.
 
 Each submission has a number, which a timeline semaphore reaches when it is done.
 """
@@ -30,7 +30,6 @@ _WRITES = {KERNELS: 0x40, _COPIES: 0x1000}
 _ACCESSES = {KERNELS: 0x8 | 0x20 | 0x40, _COPIES: 0x800 | 0x1000, _HOST: 0x2000}
 ONCE, REPEATEDLY = 0x1, 0x4  # how commands are submitted
 _RESETTABLE, _TIMELINE = 0x2, 1
-_STAGING = 32 << 20  # bytes, in two halves: the host fills one while the device reads the other
 _MOST_AHEAD = 64  # submissions that are not done
 _PATIENCE = 10**8  # nanoseconds of a wait, after which Python can take a Ctrl-C
 
@@ -38,28 +37,31 @@ _PATIENCE = 10**8  # nanoseconds of a wait, after which Python can take a Ctrl-C
 class Queue:
     """Hold its `lock` for any call, and to record any commands."""
 
-    def __init__(self, vk: loader.Functions, device: int, adapter: Adapter) -> None:
+    def __init__(
+        self, vk: loader.Functions, device: int, adapter: Adapter, number: int, staging: int
+    ) -> None:
+        """Copies go through `staging` bytes: the host fills one half while the other is read."""
         self.vk, self.device, self.lock = vk, device, threading.RLock()
-        self._queue = vk.make("GetDeviceQueue", device, adapter.family, 0)
+        self._queue = vk.make("GetDeviceQueue", device, adapter.family, number)
         pool = s.CommandPoolInfo(flags=_RESETTABLE, queueFamilyIndex=adapter.family)
         self._pool = vk.make("CreateCommandPool", device, pool, None)
         timeline = s.SemaphoreInfo(pNext=s.SemaphoreType(semaphoreType=_TIMELINE))
         self._semaphore = c_uint64(vk.make("CreateSemaphore", device, timeline, None))
-        self._submitted = self._done = 0
+        self.submitted = self._done = 0
         self._open = 0  # commands that go with the next submission
         self._idle: list[int] = []  # such commands, that are done
         self._retired: deque[tuple[int, Callable[[], object]]] = deque()
 
-        self._staging = Allocation(Heap(vk, device, adapter, VISIBLE | COHERENT, CACHED), _STAGING)
-        start = vk.make("MapMemory", device, self._staging.memory, 0, _STAGING, 0)
-        self._staged = np.ctypeslib.as_array((ctypes.c_uint8 * _STAGING).from_address(start))
-        self._half, self._filled, self._last_uses = 0, 0, [0, 0]
+        self._staging = Allocation(Heap(vk, device, adapter, VISIBLE | COHERENT, CACHED), staging)
+        start = vk.make("MapMemory", device, self._staging.memory, 0, staging, 0)
+        self._staged = np.ctypeslib.as_array((ctypes.c_uint8 * staging).from_address(start))
+        self._half_bytes, self._half, self._filled, self._last_uses = staging // 2, 0, 0, [0, 0]
         atexit.register(self._finish)
 
     def _finish(self) -> None:
         """A driver that is unloaded while it works may crash."""
         with contextlib.suppress(DeviceError), self.lock:
-            self.wait(self._submitted)
+            self.wait(self.submitted)
 
     # Commands
 
@@ -88,7 +90,7 @@ class Queue:
             return
         for commands in opened:
             self.vk.EndCommandBuffer(commands)
-        number = c_uint64(self._submitted + 1)
+        number = c_uint64(self.submitted + 1)
         info = s.SubmitInfo(
             pNext=s.TimelineInfo(signalSemaphoreValueCount=1, pSignalSemaphoreValues=number),
             commandBufferCount=len(every),
@@ -97,10 +99,10 @@ class Queue:
             pSignalSemaphores=self._semaphore,
         )
         self.vk.QueueSubmit(self._queue, 1, info, 0)
-        self._submitted += 1
-        self._retired.append((self._submitted, partial(self._idle.extend, opened)))
-        if self._submitted > self._done + _MOST_AHEAD:
-            self.wait(self._submitted - _MOST_AHEAD // 2)
+        self.submitted += 1
+        self._retired.append((self.submitted, partial(self._idle.extend, opened)))
+        if self.submitted > self._done + _MOST_AHEAD:
+            self.wait(self.submitted - _MOST_AHEAD // 2)
 
     def wait(self, number: int) -> None:
         if number > self._done:
@@ -115,11 +117,11 @@ class Queue:
 
     def synchronize(self) -> None:
         self.submit()
-        self.wait(self._submitted)
+        self.wait(self.submitted)
 
     def retire(self, destroy: Callable[[], object]) -> None:
         """Call it once all work so far is done. This needs no lock, and so suits a finalizer."""
-        self._retired.append((self._submitted + bool(self._open), destroy))
+        self._retired.append((self.submitted + bool(self._open), destroy))
 
     # Copies
 
@@ -134,27 +136,27 @@ class Queue:
 
     def _stage(self, nbytes: int) -> tuple[Block, NDArray[np.uint8]]:
         """Host memory for a copy that is recorded next, and the same as an array."""
-        if self._filled + nbytes > _STAGING // 2:
+        if self._filled + nbytes > self._half_bytes:
             self.submit()
-            self._last_uses[self._half] = self._submitted
+            self._last_uses[self._half] = self.submitted
             self._half, self._filled = 1 - self._half, 0
             self.wait(self._last_uses[self._half])
-        start = self._half * _STAGING // 2 + self._filled
+        start = self._half * self._half_bytes + self._filled
         self._filled += round_up(nbytes, 64)
         return Block(self._staging, start, nbytes), self._staged[start : start + nbytes]
 
     def write(self, block: Block, offset: int, array: NDArray[Any]) -> None:
         data = array.reshape(-1).view(np.uint8)
-        for start in range(0, data.size, _STAGING // 2):
-            part = data[start : start + _STAGING // 2]
+        for start in range(0, data.size, self._half_bytes):
+            part = data[start : start + self._half_bytes]
             staged, memory = self._stage(part.size)
             memory[:] = part
             self.copy(block, offset + start, staged, 0, part.size)
 
     def read(self, block: Block, offset: int, array: NDArray[Any]) -> None:
         data = array.reshape(-1).view(np.uint8)
-        for start in range(0, data.size, _STAGING // 2):
-            part = data[start : start + _STAGING // 2]
+        for start in range(0, data.size, self._half_bytes):
+            part = data[start : start + self._half_bytes]
             staged, memory = self._stage(part.size)
             self.copy(staged, 0, block, offset + start, part.size)
             self.barrier(self._open, _HOST)
