@@ -14,7 +14,7 @@ from zoo.config.recipes import built_in_recipes
 from zoo.errors import suggest
 
 ROOT = Path(__file__).resolve().parents[2]
-TARGETS = ("avx2", "avx512", "avx512_bf16", "neon", "sm_80", "sm_90", "opencl")
+TARGETS = ("avx2", "avx512", "avx512_bf16", "neon", "sm_80", "sm_90", "opencl", "moltenvk")
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 

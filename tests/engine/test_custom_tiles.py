@@ -20,7 +20,7 @@ def example(name):
     return runpy.run_path(str(EXAMPLES / f"{name}.py"))[name]
 
 
-@pytest.fixture(params=["cpu", "opencl:0", "cuda:0", *CARDS])
+@pytest.fixture(params=["cpu", "opencl:0", "vulkan:0", "cuda:0", *CARDS])
 def place(request, monkeypatch, tmp_path):
     if request.param in CARDS:
         install(monkeypatch, tmp_path / "cache")

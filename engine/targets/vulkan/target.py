@@ -12,7 +12,7 @@ from engine.targets.vulkan.runtime.adapters import AMD, NVIDIA, REQUIRED, Adapte
 from engine.targets.vulkan.spirv.module import FLOAT_MODES
 
 # Each of the target's features, and those of Vulkan's that it takes.
-_FEATURES = {
+FEATURES = {
     "fp16": {
         *("shaderFloat16", "shaderSignedZeroInfNanPreserveFloat16"),
         *("shaderDenormPreserveFloat16", "shaderRoundingModeRTEFloat16"),
@@ -25,7 +25,7 @@ _FEATURES = {
         *("workgroupMemoryExplicitLayout8BitAccess", "workgroupMemoryExplicitLayout16BitAccess"),
     },
 }
-_FOR_MATRICES = {"cooperativeMatrix", *_FEATURES["memory_model"], *_FEATURES["shared_views"]}
+_FOR_MATRICES = {"cooperativeMatrix", *FEATURES["memory_model"], *FEATURES["shared_views"]}
 _FOR_ELEMENTS = {
     "float16": {"shaderFloat16"},
     "bfloat16": {"shaderBFloat16Type", "shaderBFloat16CooperativeMatrix"},
@@ -35,10 +35,10 @@ _FEW_REGISTERS = 64  # Intel's have that many, in subgroups of 16
 _HELD_THREADS = 512  # that kernels give a block where it has warps
 
 # Apple's M1 through MoltenVK, which has none of the extensions that are optional.
-_MOLTENVK = Adapter(
+MOLTENVK = Adapter(
     name="MoltenVK",
     kind="integrated GPU",
-    features=frozenset({*REQUIRED, *_FEATURES["fp16"], "computeFullSubgroups"}),
+    features=frozenset({*REQUIRED, *FEATURES["fp16"], "computeFullSubgroups"}),
     cores=8,
     max_threads=512,
     shared_bytes=32 << 10,
@@ -52,9 +52,9 @@ def limited(adapter: Adapter) -> Adapter:
         return adapter
     return replace(
         adapter,
-        features=adapter.features & _MOLTENVK.features,
-        max_threads=min(adapter.max_threads, _MOLTENVK.max_threads),
-        shared_bytes=min(adapter.shared_bytes, _MOLTENVK.shared_bytes),
+        features=adapter.features & MOLTENVK.features,
+        max_threads=min(adapter.max_threads, MOLTENVK.max_threads),
+        shared_bytes=min(adapter.shared_bytes, MOLTENVK.shared_bytes),
         subgroup=0 if adapter.pins_subgroups else adapter.subgroup,
         pins_subgroups=False,
     )
@@ -66,7 +66,7 @@ def _warp(adapter: Adapter) -> int:
 
 def target_of(adapter: Adapter) -> Target:
     """But for its matrix units, which are measured on the open device."""
-    features = [name for name, needed in _FEATURES.items() if needed <= adapter.features]
+    features = [name for name, needed in FEATURES.items() if needed <= adapter.features]
     if adapter.kind == "CPU":  # whose multiply-add rounds twice, as Vulkan allows and no GPU's does
         features.append("unfused")
     return replace(
@@ -94,4 +94,4 @@ def shapes_of(adapter: Adapter) -> list[Shape]:
     return shapes
 
 
-BASELINES = {"moltenvk": target_of(_MOLTENVK)}
+BASELINES = {"moltenvk": target_of(MOLTENVK)}

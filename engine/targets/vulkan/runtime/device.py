@@ -104,7 +104,7 @@ class VulkanDevice(Device):
 
     def note_results(self, results: Sequence[Memory]) -> None:
         for memory in results:
-            memory.turn = self.queue.submitted
+            memory.turn = self.queue.latest
 
     def download(self, memory: Memory, shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
         """A small result does not wait for the plans that were queued after its own."""

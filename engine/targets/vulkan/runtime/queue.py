@@ -63,6 +63,11 @@ class Queue:
         with contextlib.suppress(DeviceError), self.lock:
             self.wait(self.submitted)
 
+    @property
+    def latest(self) -> int:
+        """The number of the submission with which all work so far is done."""
+        return self.submitted + bool(self._open)
+
     # Commands
 
     def begin(self, usage: int) -> int:
@@ -121,7 +126,7 @@ class Queue:
 
     def retire(self, destroy: Callable[[], object]) -> None:
         """Call it once all work so far is done. This needs no lock, and so suits a finalizer."""
-        self._retired.append((self.submitted + bool(self._open), destroy))
+        self._retired.append((self.latest, destroy))
 
     # Copies
 
