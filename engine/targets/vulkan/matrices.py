@@ -164,7 +164,7 @@ def instruction(shape: Shape, sums: Places, left: Places | None) -> MatrixInstru
     grids = tuple((len(x.rows.offsets), len(x.columns.offsets) // 2) for x in operands)
     unit = _Unit(tuple(shape.fragments(warp := len(sums))), grids, order(sums), left_order)
     return _Instruction(
-        "matrix",
+        "coop_mma",
         dtype,
         float32,
         warp,

@@ -17,6 +17,7 @@ from engine.targets import registry
 from engine.targets.vulkan import target
 from engine.targets.vulkan.runtime import adapters, schedule, structures
 from engine.targets.vulkan.runtime.memory import Allocation
+from engine.targets.vulkan.spirv.assembler import assemble
 
 
 @pytest.fixture
@@ -119,18 +120,21 @@ def test_blocks_of_an_allocation_never_overlap_and_join_again(rng):
     assert slab.gaps == [(0, 1000)]
 
 
-def plan_of(*launches):
+def plan_of(*launches, capability="Shader"):
     """Each launch is (blocks, flops, the slot that it reads, the one that it writes)."""
     every = (
         Launch("", 0, n, 64, 0, (a, b), (), (), flops, 0, (), (b,)) for n, flops, a, b in launches
     )
-    return Plan((), tuple(every), 9, (), (), 0)
+    return Plan((assemble(f"OpCapability {capability}"),), tuple(every), 9, (), (), 0)
 
 
-@pytest.mark.parametrize(("is_card", "most"), [(True, 5e11), (False, 2.5e10)])
-def test_no_submission_outlasts_the_watchdog(is_card, most):
+@pytest.mark.parametrize(
+    ("is_card", "capability", "most"),
+    [(True, "Shader", 5e11), (False, "Shader", 2.5e10), (True, "Float64", 3.2e10)],
+)
+def test_no_submission_outlasts_the_watchdog(is_card, capability, most):
     launches = [(10, 10**6, 0, 1), (4096, 2 * 16384**3, 1, 2), *[(512, 10**10, 2, 3)] * 200]
-    submissions = schedule.submissions(plan_of(*launches), is_card, 1000)
+    submissions = schedule.submissions(plan_of(*launches, capability=capability), is_card, 1000)
     for dispatches in submissions:
         work = sum(launches[x.launch][1] * x.blocks / launches[x.launch][0] for x in dispatches)
         assert work <= 1.1 * most

@@ -7,6 +7,7 @@ as much work as the slowest device of its kind does in a quarter of that.
 from __future__ import annotations
 
 import math
+import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from engine.runtime.plan import Launch, Plan
 
 _SECONDS = 0.5
 _SLOW_CARD, _SLOW_CHIP = (1e12, 50e9), (50e9, 8e9)  # (FLOP, bytes) in a second
+_FLOAT64, _FLOAT64_SLOWNESS = struct.pack("<HHI", 17, 2, 10), 16  # a binary's OpCapability Float64
 
 
 class Dispatch(NamedTuple):
@@ -43,7 +45,8 @@ def submissions(plan: Plan, is_card: bool, max_blocks: int) -> list[list[Dispatc
     flops, nbytes = _SLOW_CARD if is_card else _SLOW_CHIP
 
     def seconds(launch: Launch) -> float:
-        return launch.flops / flops + launch.bytes / nbytes
+        slowness = _FLOAT64_SLOWNESS if _FLOAT64 in plan.binaries[launch.binary][:256] else 1
+        return slowness * launch.flops / flops + launch.bytes / nbytes
 
     found: list[list[Dispatch]] = []
     left = 0.0  # of the last one's time
