@@ -13,7 +13,7 @@ from zoo.cli.console import print_json, print_table
 from zoo.devices.hardware import DTYPES
 from zoo.errors import ZooError
 
-_TOLERANCES = {"fp32": 1e-4, "bf16": 3e-2}
+_TOLERANCES = {"fp32": 1e-4, "bf16": 3e-2, "fp16": 4e-3}
 _MARK = "self-test:"  # A driver may print too.
 _APART = (
     "import sys; sys.path[:] = sys.argv[2:]; from zoo.cli.doctor import self_test; "

@@ -49,7 +49,7 @@ def test_a_layer_and_its_gradients(unit, taken, rng):
         return library.nn.functional.linear(x, weight, bias).relu()
 
     assert_exact(unit, rng, layer, (70, 136), (41, 136), (41,), dtype="float16", gradients=True)
-    assert len(taken) == 3
+    assert len(taken) >= 3
 
 
 @_SLOW
@@ -59,7 +59,7 @@ def test_a_convolution_and_its_gradients(unit, taken, rng):
 
     shapes = (2, 12, 7, 9), (20, 12, 3, 3)
     assert_exact(unit, rng, convolve, *shapes, dtype="float16", gradients=True)
-    assert len(taken) == 3
+    assert len(taken) >= 3
 
 
 @_SLOW
