@@ -91,7 +91,7 @@ class _Observed(Template):
     def __init__(self, tiling: Candidate, product: Any, target: Target) -> None:
         problem = kernels.arranged(product, target)
         self._tiling, self.name, self.splits = tiling, tiling.name, tiling.splits
-        self.operands, self.cost = (problem.left.node, problem.right.node), EpilogueCost()
+        self.operands, self.cost = problem.nodes, EpilogueCost()
 
     def emit(self, k: Any, operands: Any, epilogue: Any) -> None:
         self.cost = epilogues.measure(k, epilogue, self._tiling.pieces.lanes)

@@ -83,7 +83,12 @@ def _remembered(device: Device, subject: object, measure: Callable[..., Any]) ->
 def _fastest(product: Product, device: Device) -> int:
     """Each template is timed with the copies that it needs of its operands, which must be plain."""
     backend = registry.backend(device.name)
-    is_narrow = product.packed or product.widens_to or product.stored_right is not product.right
+    is_narrow = (
+        product.packed
+        or product.widens_to
+        or product.tail
+        or product.stored_right is not product.right
+    )
     if is_narrow or product.bounds or (count := len(backend.templates(product, device.target))) < 2:
         return 0
     left, right = (_random_like(x, device) for x in (product.left, product.right))

@@ -36,6 +36,7 @@ class Backend:
     paged_attention: Callable[[Paged, Launcher, Target], Node]
     # Whether `products` also takes those that widen their operands, or else gives none for them.
     narrow_operands: bool = False
+    tails: bool = False  # whether it takes those that have a tail, or else gives none for them
     target: Callable[[int], Target] | None = None  # of a device that need not be opened for it
     compiler: Compiler | None = None  # without one, the source goes to the device as it is
     connect: Connect | None = None  # a group's links, if it has better ones than copies and MPI

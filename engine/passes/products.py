@@ -34,6 +34,8 @@ def lower(
     labels = (*product.batch, *product.rows, *product.columns)
     if templates:
         result = templated(product, templates, layouts, options, add).cast(node.dtype)
+    elif product.tail:
+        return node.over(node.sources[:2]) + node.over(node.sources[2:])
     elif node.dtype is not node.sources[0].dtype:
         return _widened(node)
     else:
@@ -76,7 +78,7 @@ def templated(
 def describe(
     node: Node, layouts: Layouts, add: Callable[[Node], Node], packed: Mapping[Node, Packed]
 ) -> Product:
-    spec, (left, right) = node.arg, node.sources
+    spec, (left, right, *tail) = node.arg, node.sources
     every = dict(zip((*spec.result, *spec.right), node.shape + right.shape, strict=True))
     sizes = {label: size for label, size in every.items() if size > 1}
     result = [label for label in spec.result if label in sizes]
@@ -84,16 +86,19 @@ def describe(
     if not spec.windows and result and result[-1] not in right_axes:
         # The columns are innermost, so let them hold the result's last dimension.
         left, left_axes, right, right_axes = right, right_axes, left, left_axes
-        formats = formats[::-1]
+        formats, tail = formats[::-1], tail[::-1]
 
     words, (*outputs, inputs) = packed.get(right), right_axes or ("",)
 
-    def arranged(operand: Node, axes: Axes) -> tuple[Node, Axes]:
-        operand, axes = _without_trivial_axes(operand, axes, every)
-        order = layouts.order[operand := add(operand)]
-        return permute(operand, order), [axes[dim] for dim in order]
+    def arranged(operands: Sequence[Node], axes: Axes) -> tuple[list[Node], Axes]:
+        """In the order in which the first lies."""
+        found = [_without_trivial_axes(operand, axes, every) for operand in operands]
+        nodes, axes = [add(operand) for operand, _ in found], found[0][1]
+        order = layouts.order[nodes[0]]
+        return [permute(x, order) for x in nodes], [axes[dim] for dim in order]
 
-    (left, left_axes), (right, right_axes) = arranged(left, left_axes), arranged(right, right_axes)
+    (left, *left_tail), left_axes = arranged([left, *tail[:1]], left_axes)
+    (right, *right_tail), right_axes = arranged([right, *tail[1:]], right_axes)
     in_right = tuple(map(str, right_axes))  # it has no windows
     in_left = [
         label
@@ -114,6 +119,7 @@ def describe(
         widens_to=None if total is left.dtype else total,
         formats=formats,
         fast=spec.fast,
+        tail=(*left_tail, *right_tail),
     )
     is_layer = (product.columns, product.depth) == (tuple(outputs), (inputs,))
     return replace(product, packed=words) if is_layer and not product.windows else product

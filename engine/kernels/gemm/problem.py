@@ -80,6 +80,12 @@ class Problem:
     left: Operand
     right: Operand
     sizes: Mapping[str, int]  # how far each label is run through, padding included
+    tail: Problem | None = None  # whose operands lie as these do
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        """A template's operands."""
+        return self.left.node, self.right.node, *(self.tail.nodes if self.tail else ())
 
     @cached_property
     def windows(self) -> list[Window]:
@@ -201,4 +207,6 @@ def arrange(product: Product, vector: int, transposes: bool = True) -> Problem:
     operands = left.arranged(left_order, vector), right.arranged(right_order, vector)
     for label in {str(operand.axes[-1]) for operand in operands}:
         sizes[label] = round_up(sizes[label], vector)
-    return Problem(product, *operands, {**product.sizes, **sizes})
+    # A matrix instruction is two vectors deep.
+    tail = arrange(product.of_tail(2 * vector), vector, transposes) if product.tail else None
+    return Problem(product, *operands, {**product.sizes, **sizes}, tail)

@@ -5,14 +5,15 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 from engine.base.dtypes import DType, float32, tfloat32
+from engine.base.expr import round_up
 from engine.base.opcodes import Op
 from engine.base.quantized import BlockFormat
 from engine.graph.contraction import Window
-from engine.graph.movement import permute, reshape
+from engine.graph.movement import permute, reshape, take
 from engine.graph.node import Node
 from engine.ir.builder import Builder
 from engine.ir.program import Array, Value
@@ -57,6 +58,7 @@ class Product:
     widens_to: DType | None = None  # the result's type, if that is wider than the operands'
     formats: tuple[DType, ...] = ()  # the 8-bit floats that the left's and the right's bytes are
     fast: bool = False  # see `Contraction`
+    tail: tuple[Node, ...] = ()  # two more operands, alike but for their depth, whose product adds
 
     @property
     def dtype(self) -> DType:
@@ -84,7 +86,15 @@ class Product:
         """Equal for products that get the same templates."""
         left = self.dtype, self.operand_types, self.fast, self.left.shape, self.left_axes
         right = self.packed.form if self.packed else self.stored_right.dtype, self.right_labels
-        return repr((*left, *right, self.sizes, *([GROUP] if self.bounds else [])))
+        return repr(
+            (
+                *left,
+                *right,
+                self.sizes,
+                *(x.shape for x in self.tail),
+                *([GROUP] if self.bounds else []),
+            )
+        )
 
     @property
     def stored_right(self) -> Node:
@@ -111,7 +121,17 @@ class Product:
 
     @property
     def flops(self) -> int:
-        return 2 * self.size(self.sizes) // (self.sizes[GROUP] if self.bounds else 1)
+        own = 2 * self.size(self.sizes) // (self.sizes[GROUP] if self.bounds else 1)
+        return own + (self.of_tail(1).flops if self.tail else 0)
+
+    def of_tail(self, unit: int) -> Product:
+        """The tail's own product, with its depth padded to a multiple of `unit`."""
+        (label,), axes = self.depth, (self.left_axes, self.right_labels)
+        dims = [each.index(label) for each in axes]
+        depth = round_up(self.tail[0].shape[dims[0]], unit)
+        left, right = (take(x, dim, 0, depth) for x, dim in zip(self.tail, dims, strict=True))
+        sizes = {**self.sizes, label: depth}
+        return replace(self, left=left, right=right, sizes=sizes, packed=None, tail=())
 
 
 class Epilogue(Protocol):

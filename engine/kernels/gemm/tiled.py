@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from engine.base.dtypes import uint8
-from engine.base.expr import round_up
+from engine.base.expr import ceil_div, round_up
 from engine.ir.builder import Builder
 from engine.ir.program import Array, Value
 from engine.ir.target import Target
@@ -43,7 +43,7 @@ class TiledProduct(Template):
     def __init__(self, problem: Problem, tiling: Tiling) -> None:
         self.problem, self.tiling, self.schedule = problem, tiling, Schedule(problem, tiling)
         self.name = f"{tiling.instruction.name}_{tiling.rows}x{tiling.columns}x{tiling.depth}"
-        self.operands, self.splits = (problem.left.node, problem.right.node), tiling.splits
+        self.operands, self.splits = problem.nodes, tiling.splits
         self.arrangements = (
             arrangement(problem.left, tiling.rows, tiling),
             arrangement(problem.right, tiling.columns, tiling),
@@ -71,11 +71,12 @@ class TiledProduct(Template):
         k.kernel.resident_blocks = tiling.resident
         block, steps = ThreadBlock(k, instruction, tiling.threads), tile.stop_step - tile.first_step
 
-        def sources(step: Value) -> list[GlobalTile]:
+        def sources_of(own: Problem, arrays: Sequence[Array], step: Value) -> list[GlobalTile]:
             depth = self.depth_of(tile, step)
-            sides = zip((problem.left, problem.right), operands, strict=True)
-            return [source(problem, x, array, tiling, tile, depth) for x, array in sides]
+            sides = zip((own.left, own.right), arrays, strict=True)
+            return [source(own, x, array, tiling, tile, depth) for x, array in sides]
 
+        sources = partial(sources_of, problem, operands[:2])
         slots = self._slots(k)
         copies = Copies(block, all(map(is_plain, slots, sources(steps))))
         pipeline = Pipeline(copies, slots, sources, steps, tiling.stages)
@@ -86,6 +87,10 @@ class TiledProduct(Template):
         sums = TileVariable.of(full(tiling.layout, k.const(0, instruction.total)))
         depth = min(round_up(problem.depth.size, instruction.depth), tiling.depth)
         (stream if self.streams else _step_by_step)(block, sums, pipeline, depth)
+        if tail := problem.tail:
+            steps = k.const(ceil_div(tail.depth.size, tiling.depth), k.index)
+            pipeline = Pipeline(copies, slots, partial(sources_of, tail, operands[2:]), steps, 1)
+            _step_by_step(block, sums, pipeline, min(tail.depth.size, tiling.depth))
         finish(sums)
 
     @property

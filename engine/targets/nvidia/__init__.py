@@ -16,6 +16,7 @@ BACKEND = Backend(
     baselines=BASELINES,
     print=lambda kernel, target: NvptxPrinter(kernel, target).module(),
     narrow_operands=True,
+    tails=True,
     target=runtime.target,
     compiler=CompilePool,
     products=kernels.ranked,

@@ -149,3 +149,17 @@ def test_transposed_copies(rng, types):
 
 def test_a_layer_of_narrow_floats(rng):
     narrow_cases.assert_float8_layer(CARD, rng, (3, 1000), 520, 1096)
+
+
+@pytest.mark.parametrize("rank", [8, 16, 100])
+def test_an_adapted_layer(variant, rng, rank):
+    arrays = [
+        rng.integers(-1, 2, x) for x in ((3, 700, 600), (1100, 600), (3, 700, rank), (1100, rank))
+    ]
+
+    def layer(lib, device, dtype):
+        x, weight, thin, up = (lib.tensor(each, device=device).to(dtype) for each in arrays)
+        return lib.nn.functional.linear(x, weight) + thin @ up.T
+
+    found, products = narrow_cases.computed(layer(engine, CARD, engine.float16))
+    assert len(products) == 1 and (found == layer(torch, "cpu", torch.float32).numpy()).all()

@@ -28,7 +28,7 @@ class _Choice(Template):
         """It is the one of `rivals`, which have equal splits, that comes at `place` by cost."""
         self._rivals, self._place = rivals, place
         self.name, self.splits = rivals[place].name, rivals[place].splits
-        self.operands = problem.left.node, problem.right.node
+        self.operands = problem.nodes
 
     def emit(self, k: Builder, operands: Sequence[Array], epilogue: Epilogue) -> None:
         first = self._rivals[0]
@@ -42,8 +42,10 @@ def ranked(product: Product, target: Target) -> Sequence[Template]:
     """The cheapest first. None for products so small or thin that tensor cores would not help."""
     if found := _on_tensor_cores(product, target):
         return found
-    is_slower = product.widens_to or (product.dtype.is_half and instructions_for(product, target))
-    return [] if is_slower else multiply_add.ranked(product, target)
+    is_tiny = product.dtype.is_half and instructions_for(product, target)
+    return (
+        [] if product.widens_to or product.tail or is_tiny else multiply_add.ranked(product, target)
+    )
 
 
 def arranged(product: Product, target: Target) -> Problem:

@@ -85,6 +85,8 @@ def _group_tilings(problem: Problem, wgmma: MatrixInstruction) -> Iterator[Tilin
 
 def _splits(template: Candidate, target: Target) -> set[int]:
     """One, and the numbers that just fill the card or half of it. No split is empty."""
+    if template.problem.tail:
+        return {1}
     tiling, steps = template.tiling, template.schedule.all_steps
     room = target.cores * tiling.resident // template.schedule.count
     wishes = (max(min(count, steps // _LEAST_SPLIT_STEPS), 1) for count in (1, room, room // 2))

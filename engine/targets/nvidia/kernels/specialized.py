@@ -87,7 +87,7 @@ class Specialized(Template):
         problem, self.shifts = run
         self.tiling, self.cores, self.epilogue_warps = tiling, cores, epilogue_warps
         self.name = f"wgmma_tma_{tiling.rows}x{tiling.columns}"
-        self.operands, self.splits = (problem.left.node, problem.right.node), tiling.splits
+        self.operands, self.splits = problem.nodes, tiling.splits
         self.problem, self.schedule = problem, Schedule(problem, tiling)
         self.blocks = min(self.schedule.count, cores)
         self.extents = tiling.rows + max(self.shifts), tiling.columns
@@ -103,6 +103,12 @@ class Specialized(Template):
     @cached_property
     def pieces(self) -> Pieces:
         return Pieces(self.problem, self.tiling)
+
+    @cached_property
+    def tail(self) -> Specialized | None:
+        """For the sizes of a tile's last steps."""
+        tail = self.problem.tail
+        return Specialized(Run(tail), self.tiling, self.cores, 0) if tail else None
 
     @property
     def area_bytes(self) -> int:
@@ -120,7 +126,7 @@ class Specialized(Template):
 
     @property
     def has_one_right_tile(self) -> bool:
-        return self.schedule.count == self.schedule.down
+        return self.schedule.count == self.schedule.down and not self.problem.tail
 
     @property
     def keeps_right(self) -> bool:
@@ -185,6 +191,24 @@ class Specialized(Template):
                     block.finish()
 
 
+class _Part(NamedTuple):
+    """Of the depth: the product's own, or its tail."""
+
+    template: Specialized
+    left: PixelLoader | BoxLoader
+    right: BoxLoader
+
+    @staticmethod
+    def of(k: Builder, template: Specialized, arrays: Sequence[Array]) -> _Part:
+        problem, (rows, columns) = template.problem, template.extents
+        left = (
+            PixelLoader(k, problem, arrays[0], rows)
+            if problem.windows
+            else BoxLoader(k, problem, problem.left, arrays[0], rows)
+        )
+        return _Part(template, left, BoxLoader(k, problem, problem.right, arrays[1], columns))
+
+
 class _Roles:
     """The roles of one block, and the memory and barriers between them."""
 
@@ -204,16 +228,13 @@ class _Roles:
         area = k.shared(uint8, template.area_bytes, SWIZZLE_BYTES)
         self.drain = Drain(self.threads, problem, template.pieces, area, epilogue)
         self.stages, self.results = Ring(k, tiling.stages), Ring(k, 1)
-        self.left = (
-            PixelLoader(k, problem, operands[0], template.extents[0])
-            if problem.windows
-            else BoxLoader(k, problem, problem.left, operands[0], template.extents[0])
-        )
-        self.right = BoxLoader(k, problem, problem.right, operands[1], template.extents[1])
+        self.parts = [_Part.of(k, template, operands[:2])]
+        self.parts += [_Part.of(k, template.tail, operands[2:])] if template.tail else []
         self.warp, self.lane = self.threads.warp, self.threads.lane
         with k.when(self.threads.thread.eq(0)):
-            ptx.prefetch_tensor_map(k, self.left.map)
-            ptx.prefetch_tensor_map(k, self.right.map)
+            for part in self.parts:
+                ptx.prefetch_tensor_map(k, part.left.map)
+                ptx.prefetch_tensor_map(k, part.right.map)
             self.stages.initialize(1, self.warps)
             self.results.initialize(self.warps, max(template.epilogue_warps, 1))
         if any(box.depth < template.filled for box in template.boxes):
@@ -236,26 +257,35 @@ class _Roles:
         taps = len(self.template.shifts)
         return self.lefts.slot(slot), [self.rights.slot(slot * taps + n) for n in range(taps)]
 
+    def _steps(self, tile: WorkTile, part: _Part) -> contextlib.AbstractContextManager[Value]:
+        if part is self.parts[0]:
+            return self.k.loop(tile.first_step, tile.stop_step)
+        return self.k.loop(0, part.template.schedule.steps)
+
     def produce(self) -> None:
-        k, problem, template = self.k, self.problem, self.template
-        size = self.tiling.instruction.operand.itemsize
-        left_bytes, right_bytes = (k.const(x.outer * x.depth * size, int32) for x in template.boxes)
-        taps = len(template.shifts)
-        with self._tiles() as tile, k.loop(tile.first_step, tile.stop_step) as step:
-            indices = {**tile.batch, **problem.rows.split(tile.row), COLUMN: tile.column}
-            indices |= problem.depth.split(step * self.tiling.depth)
-            needs_right = self.stages.is_first_lap() if template.keeps_right else k.const(1, bool_)
-            slot = self.stages.take(filled=False)
-            (left, rights), barrier = self._stage(slot), self.stages.full(slot)
-            ptx.arrive_expecting(
-                k, barrier, left_bytes + k.where(needs_right, right_bytes * taps, 0)
-            )
-            self.left.load(left.address(k), barrier, indices)
-            with k.when(needs_right):
-                for tap, right in enumerate(rights):
-                    if tap:
-                        indices[problem.windows[-1].inner] = k.const(tap, k.index)
-                    self.right.load(right.address(k), barrier, indices)
+        with self._tiles() as tile:
+            for part in self.parts:
+                with self._steps(tile, part) as step:
+                    self._load(tile, part, step)
+
+    def _load(self, tile: WorkTile, part: _Part, step: Value) -> None:
+        k, problem, taps = self.k, part.template.problem, len(part.template.shifts)
+        size, keeps_right = self.tiling.instruction.operand.itemsize, self.template.keeps_right
+        left_bytes, right_bytes = (
+            k.const(box.outer * box.depth * size, int32) for box in part.template.boxes
+        )
+        indices = {**tile.batch, **problem.rows.split(tile.row), COLUMN: tile.column}
+        indices |= problem.depth.split(step * self.tiling.depth)
+        needs_right = self.stages.is_first_lap() if keeps_right else k.const(1, bool_)
+        slot = self.stages.take(filled=False)
+        (left, rights), barrier = self._stage(slot), self.stages.full(slot)
+        ptx.arrive_expecting(k, barrier, left_bytes + k.where(needs_right, right_bytes * taps, 0))
+        part.left.load(left.address(k), barrier, indices)
+        with k.when(needs_right):
+            for tap, right in enumerate(rights):
+                if tap:
+                    indices[problem.windows[-1].inner] = k.const(tap, k.index)
+                part.right.load(right.address(k), barrier, indices)
 
     def _release(self, slot: Value) -> None:
         with self.k.when(self.lane.eq(0)):
@@ -269,29 +299,12 @@ class _Roles:
     def consume(self) -> None:
         k, template, drain = self.k, self.template, self.drain
         instruction = self.tiling.instruction
-        depth = min(round_up(self.problem.depth.size, instruction.depth), template.filled)
         with self._tiles() as tile:
             sums = TileVariable.of(full(self.tiling.layout, k.const(0, instruction.total)))
             count = template.pieces.count
             if not template.epilogue_warps:
                 drain.prefetch(tile, self.warp * count, (self.warp + 1) * count)
-            previous = k.variable(k.const(0, int32))
-            with k.loop(tile.first_step, tile.stop_step) as step:
-                slot = self.stages.take(filled=True)
-                left, rights = self._stage(slot)
-                with products(self.threads):
-                    for shift, right in zip(template.shifts, rights, strict=True):
-                        dot(self.threads, sums, left.at(shift, 0), right.T, depth)
-                if instruction.promoted:  # its products have ended
-                    self._release(slot)
-                else:
-                    wait(self.threads, 1)  # the step before, while this one runs
-                    with k.when(step > tile.first_step):
-                        self._release(previous.get())
-                    previous.set(slot)
-            if not instruction.promoted:
-                wait(self.threads, 0)
-                self._release(previous.get())
+            self._multiply(tile, sums)
             if template.epilogue_warps:
                 self.results.take(filled=False)
                 for piece in range(count):
@@ -299,6 +312,29 @@ class _Roles:
                 self._arrive_as_warp(self.results.full(0))
             else:
                 drain.run(tile, sums)
+
+    def _multiply(self, tile: WorkTile, sums: TileVariable) -> None:
+        k, instruction = self.k, self.tiling.instruction
+        previous = k.variable(k.const(0, int32))
+        for part in self.parts:
+            own = part.template
+            depth = min(round_up(own.problem.depth.size, instruction.depth), own.filled)
+            with self._steps(tile, part) as step:
+                slot = self.stages.take(filled=True)
+                left, rights = self._stage(slot)
+                with products(self.threads):
+                    for shift, right in zip(own.shifts, rights, strict=True):
+                        dot(self.threads, sums, left.at(shift, 0), right.T, depth)
+                if instruction.promoted:  # its products have ended
+                    self._release(slot)
+                else:
+                    wait(self.threads, 1)  # the step before, while this one runs
+                    with k.when(own is not self.template or step > tile.first_step):
+                        self._release(previous.get())
+                    previous.set(slot)
+        if not instruction.promoted:
+            wait(self.threads, 0)
+            self._release(previous.get())
 
     def finish(self) -> None:
         drain, epilogue_warps = self.drain, self.template.epilogue_warps
