@@ -10,6 +10,7 @@ from engine.base.errors import DeviceError
 from engine.ir.target import Target
 from engine.runtime.plan import ENTRY
 
+WORKGROUP, SUBGROUP = 2, 3  # scopes
 # Integers have no sign, which is each instruction's business. 16-bit floats are carried as bits.
 _SCALARS = {
     "%bool": ("OpTypeBool",),

@@ -1,25 +1,23 @@
-"""A kernel's control flow, threads and cooperative matrices; its other parts are printed beside."""
+"""A kernel's control flow, threads and variables. The modules beside this one print the rest."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from engine.base.dtypes import bfloat16, bool_, float16, float32, int32, uint32
+from engine.base.dtypes import bool_, float32, uint32
 from engine.base.errors import CompileError
 from engine.base.opcodes import Op
-from engine.ir.program import Instruction, Kernel, Kind, Value, Variable
+from engine.ir.program import Instruction, Kernel, Kind, Variable
 from engine.ir.target import Target
-from engine.targets.vulkan.matrices import Fragment
 from engine.targets.vulkan.spirv import exact
 from engine.targets.vulkan.spirv.arithmetic import Arithmetic
+from engine.targets.vulkan.spirv.cooperative import Matrices
 from engine.targets.vulkan.spirv.lanes import Lanes
-from engine.targets.vulkan.spirv.memory import WIDEST, Memory, flattened, stored_buffers
-from engine.targets.vulkan.spirv.module import Module
+from engine.targets.vulkan.spirv.memory import Memory, flattened, stored_buffers
+from engine.targets.vulkan.spirv.module import SUBGROUP, WORKGROUP, Module
 
-_WORKGROUP, _SUBGROUP = 2, 3  # scopes
 _ACQUIRE_RELEASE, _BUFFERS, _SHARED, _AVAILABLE_AND_VISIBLE = 0x8, 0x40, 0x100, 0x6000  # semantics
 _IN_SUBGROUPS = Kind.EXCHANGE, Kind.WARP_BARRIER, Kind.ASSEMBLY
-_ELEMENTS = {float16: "%f16", bfloat16: "%bf16", float32: "%f32"}
 
 
 class SpirvPrinter:
@@ -30,7 +28,7 @@ class SpirvPrinter:
         self._lanes = Lanes(m)
         self._arithmetic, self._memory = Arithmetic(m, self._lanes), Memory(m, self._lanes, kernel)
         self._variables: dict[Variable, tuple[str, list[str]]] = {}  # a lane's type, and pointers
-        self._matrices: dict[str, str] = {}  # the types of those scalars that are matrices
+        self._matrices = Matrices(m, self._lanes, self._memory)
         self._thread = self._thread_number()
         self._has_stored = False  # to a buffer, by this point
 
@@ -107,19 +105,19 @@ class SpirvPrinter:
             case Kind.WHEN:
                 self._when(lanes.scalar(args[0]), instruction.bodies)
             case Kind.BARRIER:
-                self._barrier(_WORKGROUP, _SHARED | _BUFFERS * self._has_stored)
+                self._barrier(WORKGROUP, _SHARED | _BUFFERS * self._has_stored)
             case Kind.WARP_BARRIER:
-                self._barrier(_SUBGROUP, _SHARED)
+                self._barrier(SUBGROUP, _SHARED)
             case Kind.EXCHANGE:
                 m.capabilities.add("GroupNonUniformShuffle")
-                operands = m.constant(_SUBGROUP), lanes.scalar(args[0]), m.constant(detail)
+                operands = m.constant(SUBGROUP), lanes.scalar(args[0]), m.constant(detail)
                 lanes[results[0]] = [m.compute("GroupNonUniformShuffleXor", "%u32", *operands)]
             case Kind.APPROXIMATE:
                 lanes[results[0]] = [self._approximate(detail, lanes.scalar(args[0]))]
             case Kind.ADDRESS if detail.space == "shared":
                 lanes[results[0]] = [m.constant(detail.position)]
             case Kind.ASSEMBLY:
-                for result, name in zip(results, self._matrix(detail[0], args), strict=True):
+                for result, name in zip(results, self._matrices(detail[0], args), strict=True):
                     lanes[result] = [name]
             case Kind.PREFETCH:
                 pass
@@ -129,7 +127,7 @@ class SpirvPrinter:
     def _set(self, variable: Variable, scalars: Sequence[str]) -> None:
         m = self._m
         if variable not in self._variables:
-            kind = self._matrices.get(scalars[0]) or m.type(variable.dtype)
+            kind = self._matrices.types.get(scalars[0]) or m.type(variable.dtype)
             self._variables[variable] = kind, [m.local(kind) for _ in scalars]
         for pointer, scalar in zip(self._variables[variable][1], scalars, strict=True):
             m.add(f"OpStore {pointer} {scalar}")
@@ -206,38 +204,3 @@ class SpirvPrinter:
             self._block(loop.bodies[0])
             now = m.compute("IAdd", kind, now, self._scalar(loop, 2), decoration=promise)
         m.add(f"OpStore {counter} {now}")
-
-    def _matrix(self, text: str, args: Sequence[Value]) -> list[str]:
-        """One of the instructions that `Fragment` describes."""
-        m, (verb, fragment) = self._m, Fragment.parse(text)
-        m.capabilities.add("CooperativeMatrixKHR")
-        element = m.scalar(_ELEMENTS[fragment.dtype])
-        use, _, rows, columns, count = fragment
-        sizes = " ".join(map(m.constant, (_SUBGROUP, rows, columns, use)))
-        kind = m.declare(
-            f"{element}_matrix{use}_{rows}x{columns}",
-            f"OpTypeCooperativeMatrixKHR {element} {sizes}",
-        )
-        if verb == "load":
-            address, stride, by_columns = args
-            pointer = self._memory.shared(address, 1, 0, WIDEST)
-            layout = m.constant(by_columns.literal), m.constant(stride.literal // WIDEST)
-            matrix = m.compute(
-                "CooperativeMatrixLoadKHR", kind, pointer, *layout, "NonPrivatePointer"
-            )
-            self._matrices[matrix] = kind
-            return [matrix]
-        if verb == "length":
-            return [m.compute("CooperativeMatrixLengthKHR", m.type(int32), kind)]
-        operands = [self._lanes.scalar(x) for x in args]
-        if verb == "multiply":
-            return [m.compute("CooperativeMatrixMulAddKHR", kind, *operands)]
-        is_half = fragment.dtype.is_half
-        if verb == "split":
-            parts = [m.compute("CompositeExtract", element, *operands, n) for n in range(count)]
-            return [m.compute("Bitcast", m.scalar("%u16"), x) for x in parts] if is_half else parts
-        matrix = m.declare(f"{kind}_zeros", f"OpConstantNull {kind}")
-        for n, operand in enumerate(operands):
-            part = m.compute("Bitcast", element, operand) if is_half else operand
-            matrix = m.compute("CompositeInsert", kind, part, matrix, n)
-        return [matrix]
