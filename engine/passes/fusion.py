@@ -7,7 +7,7 @@ large one, provided that it needs from that nest only what is at hand at the sam
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -69,6 +69,21 @@ def _stands_alone(node: Node) -> bool:
     return node.op is Op.DENSE and node.arg.purpose in ("fence", "scatter")
 
 
+def _extremes(graph: Graph) -> dict[Node, Node]:
+    """For a maximum or a minimum that is only on the way to one number, that number."""
+    uses = Counter(source for node in graph.nodes for source in node.sources)
+    found: dict[Node, Node] = {}
+    for node in graph.nodes:
+        if node.op is Op.REDUCE and node.arg.combine in (Op.MAX, Op.MIN) and node.numel == 1:
+            (source,) = node.sources
+            if source.op is Op.RESHAPE and uses[source] == 1 and source not in graph.stored:
+                (source,) = source.sources
+            is_step = source.op is Op.REDUCE and source.arg.combine is node.arg.combine
+            is_step &= uses[source] == 1 and source not in graph.outputs
+            found[source if is_step and node in graph.stored else node] = node
+    return found
+
+
 class _Fuser:
     def __init__(self, graph: Graph, options: Options) -> None:
         self.formulas = Formulas(graph.layouts, graph.stored)
@@ -80,6 +95,7 @@ class _Fuser:
         self._home: dict[Node, Nest] = {}
         self._pinned: set[Nest] = set()  # that a later nest waits for
         self._parts: dict[Node, Node] = {}  # that a nest computes of a reduction across its rows
+        self._extremes = _extremes(graph)
         self._turns = itertools.count()
         self._late = {graph.inputs[number] for number in options.late}
         self._closed: set[Nest] | None = None  # those before the first to read a late input
@@ -89,7 +105,7 @@ class _Fuser:
             self._home[node] = self._home[node.sources[0]]
             self._home[node].results[node.arg] = node
             return
-        if self._join_turned(node):
+        if node in self._home or self._join_turned(node) or self._join_extreme(node):
             return
         alone = self._alone(node)
         self._place(node, alone)
@@ -144,6 +160,28 @@ class _Fuser:
         offset = nest.axes[-1].variable * rows.size + position(nest.axes[:-1])
         nest.members.append(Member(node, "turned", load_term(source, position(nest.axes)), offset))
         self._home[node] = nest
+        return True
+
+    def _join_extreme(self, node: Node) -> bool:
+        """A product's epilogue finds the extreme of each warp, and a small nest that of those."""
+        if not (whole := self._extremes.get(node)) or is_unrolled(node) or whole in self.overwrites:
+            return False
+        reads = (alone := self._alone(node)).reads()
+        homes = [self._home[read] for read in reads if read in self._home]
+        nest = max(homes, key=self.turn.__getitem__, default=alone)
+        if not (nest.head and nest.head.op is Op.TEMPLATE and self._late.isdisjoint(reads)):
+            return False
+        if not (warps := nest.head.arg.template.warps):
+            return False
+        member = replace(alone.members[0], node=whole, offset=position([]))
+        parts = replace(in_parts(member, warps), role="crossing")
+        if not self._join(nest, parts.node, Nest(axes_of(alone.shape), [parts])):
+            return False
+        self._pinned.update(home for home in homes if home is not nest)
+        for read in (x for x in reads if self._home.get(x) is not nest):
+            self.readers[read].append(nest)
+        self._home[parts.node] = nest
+        self._place(whole, combining(Nest([], [member]), {whole: parts.node}))
         return True
 
     def _cannot_wait(self, nest: Nest) -> bool:
@@ -272,6 +310,6 @@ class _Fuser:
         if len(terms) > _MAX_TERMS or len(joined.reads()) + len(joined.members) > _MAX_BUFFERS:
             return False
         nest.axes, nest.members = axes, joined.members
-        if member.role == "crossing":
+        if member.role == "crossing" and not nest.head:
             self._parts[node] = member.node
         return True

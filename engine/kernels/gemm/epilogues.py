@@ -74,8 +74,9 @@ def prefetch(
 ) -> None:
     """Ask the cache for what the epilogue streams at one place; with `stores`, outwards too.
 
-    This is the epilogue without its stores, so the optimizer leaves only the addresses.
+    This is the epilogue without its stores and totals, so the optimizer leaves only the addresses.
     """
+    totals = set(k.kernel.variables)
     with k.draft() as body:
         epilogue(row, column, k.const(0, dtype, lanes), lanes)
     streaming = {id(load) for load in _streaming_loads(body, row)}
@@ -84,7 +85,8 @@ def prefetch(
         for instruction in instructions:
             if id(instruction) in streaming or (stores and instruction.op is Kind.STORE):
                 yield Instruction(Kind.PREFETCH, (), instruction.args[:1], instruction.detail[0])
-            if instruction.op is not Kind.STORE:
+            adds = instruction.op is Kind.SET and instruction.detail in totals
+            if instruction.op is not Kind.STORE and not adds:
                 yield replace(instruction, bodies=[list(hints(x)) for x in instruction.bodies])
 
     for instruction in hints(body):

@@ -153,6 +153,7 @@ class Template(ABC):
     # provides in row-major order. One that must be copied is fused with whatever computes it.
     operands: tuple[Node, ...]
     splits: int = 1  # parts of the depth, whose partial sums the compiler adds in a fixed order
+    warps: int = 0  # at most, if all of them reach the kernel's end; its epilogue can then reduce
 
     @abstractmethod
     def emit(self, k: Builder, operands: Sequence[Array], epilogue: Epilogue) -> None:

@@ -54,6 +54,10 @@ class TiledProduct(Template):
     def pieces(self) -> drain.Pieces:
         return drain.Pieces(self.problem, self.tiling)
 
+    @property
+    def launched_warps(self) -> int:
+        return self.schedule.count * self.tiling.threads // self.tiling.instruction.warp
+
     def retiled(self, **changes: Any) -> TiledProduct:
         return TiledProduct(self.problem, self.tiling._replace(**changes))
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from engine.base import expr
 from engine.base.expr import ceil_div
+from engine.base.opcodes import neutral
 from engine.ir.builder import Builder
-from engine.ir.program import Value
+from engine.ir.butterfly import Butterfly
+from engine.ir.program import Array, Value
 from engine.kernels.loops.addressing import known, lane
 from engine.kernels.loops.evaluate import Buffers, Evaluator
-from engine.kernels.loops.nest import Nest, bind
+from engine.kernels.loops.nest import Member, Nest, bind
 
 
 def emit_template(k: Builder, nest: Nest, buffers: Buffers) -> None:
@@ -19,13 +21,31 @@ def emit_template(k: Builder, nest: Nest, buffers: Buffers) -> None:
     first_column_axis = len(nest.axes) - len(product.columns)
     row_axes = nest.collapse(nest.axes[:first_column_axis])
     column_axes = nest.collapse(nest.axes[first_column_axis:])
+    totals = [
+        k.variable(k.const(neutral(m.combine, m.node.dtype), m.node.dtype)) for m in nest.crossing
+    ]
 
     def epilogue(row: Value, column: Value, sums: Value, aligned: int) -> None:
         starts = ceil_div(columns - sums.lanes + 1, aligned)
         start = known(column // aligned, starts) * aligned
         at = (start if column.literal is None else expr.constant(column.literal)) + lane(sums.lanes)
         bindings = bind(row_axes, known(row, head.numel // columns)) | bind(column_axes, at)
-        Evaluator(k, buffers, nest, bindings, sums.lanes, {head: sums}).store_all(nest.members)
+        evaluator = Evaluator(k, buffers, nest, bindings, sums.lanes, {head: sums})
+        for member, total in zip(nest.crossing, totals, strict=True):
+            own = k.fold(member.combine, evaluator.vector(member.term))
+            total.set(k.apply(member.combine, total.get(), own))
+        evaluator.store_all(member for member in nest.members if member.role == "full")
 
     k.kernel.name = template.name
     template.emit(k, [buffers[source] for source in head.sources], epilogue)
+    for member, total in zip(nest.crossing, totals, strict=True):
+        _store_extreme(k, member, buffers[member.node], total.get())
+
+
+def _store_extreme(k: Builder, member: Member, parts: Array, own: Value) -> None:
+    """Each warp's is one of the parts. Where there are more parts than warps, they repeat."""
+    size, blocks, threads = k.target.warp, k.kernel.blocks, k.kernel.threads
+    thread, warps = k.grid(blocks, threads) * threads + k.thread(), blocks * threads // size
+    extreme = Butterfly(k, 1, size)(member.combine, own)
+    with k.loop(thread % size * warps + thread // size, member.node.numel, size * warps) as part:
+        k.store(parts, part, extreme)

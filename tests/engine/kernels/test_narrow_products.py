@@ -109,3 +109,9 @@ def test_a_float8_layer_writes_its_transposed_operands_as_it_rounds_them(card, v
     names = [record.name for record in profile.records]
     assert sum("mma" in name for name in names) == 3
     assert "map 256x272" not in names
+
+
+@on(("sm_90", "epilogue_warps"), ("sm_80", "mma"), slow=[("sm_90", "specialized")])
+def test_an_epilogue_finds_the_extremes_of_its_results(card, variant, prefer, rng):
+    prefer(variant)
+    narrow_cases.assert_extremes(card, rng, 300, 44, 40)

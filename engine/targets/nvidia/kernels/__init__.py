@@ -28,7 +28,7 @@ class _Choice(Template):
         """It is the one of `rivals`, which have equal splits, that comes at `place` by cost."""
         self._rivals, self._place = rivals, place
         self.name, self.splits = rivals[place].name, rivals[place].splits
-        self.operands = problem.nodes
+        self.operands, self.warps = problem.nodes, max(rival.launched_warps for rival in rivals)
 
     def emit(self, k: Builder, operands: Sequence[Array], epilogue: Epilogue) -> None:
         first = self._rivals[0]

@@ -135,7 +135,9 @@ def _tiled(template: TiledProduct, tiles: int, cost: EpilogueCost, rates: Rates)
 def _specialized(template: Specialized, tiles: int, cost: EpilogueCost, rates: Rates) -> float:
     step = rates.together(*_step(template, rates)) + rates.turn_delay / template.consumers
     products = template.schedule.steps * step
-    busy, epilogue = _epilogue(template, cost, template.epilogue_warps or template.warps, rates)
+    busy, epilogue = _epilogue(
+        template, cost, template.epilogue_warps or template.consumer_warps, rates
+    )
     if template.tiling.stages <= 3 < template.schedule.steps and busy < 0.4 * products:
         products *= rates.short_ring  # A heavier epilogue leaves the loads time to catch up.
     alone = products + epilogue

@@ -96,9 +96,10 @@ class Specialized(Template):
             arrangement(problem.right, self.extents[1], tiling),
         )
         self.stage_bytes = left.nbytes + len(self.shifts) * right.nbytes
-        self.warps = tiling.threads // WARP
+        self.consumer_warps = tiling.threads // WARP
         self.consumers = tiling.down
         self.groups = self.consumers + 1 + epilogue_warps // _GROUP_WARPS
+        self.launched_warps = self.blocks * self.groups * _GROUP_WARPS
 
     @cached_property
     def pieces(self) -> Pieces:
@@ -112,7 +113,11 @@ class Specialized(Template):
 
     @property
     def area_bytes(self) -> int:
-        return self.warps * self.pieces.nbytes * (self.pieces.count if self.epilogue_warps else 1)
+        return (
+            self.consumer_warps
+            * self.pieces.nbytes
+            * (self.pieces.count if self.epilogue_warps else 1)
+        )
 
     @cached_property
     def boxes(self) -> tuple[Box, Box]:
@@ -177,14 +182,14 @@ class Specialized(Template):
     def emit(self, k: Builder, operands: Sequence[Array], epilogue: Epilogue) -> None:
         block, registers = _Roles(k, self, operands, epilogue), self.registers
         trades = registers.consumer != registers.at_launch
-        with k.when(block.threads.warp < self.warps):
+        with k.when(block.threads.warp < self.consumer_warps):
             if trades:
                 ptx.set_registers(k, registers.consumer, registers.at_launch)
             block.consume()
         with k.otherwise():
             if trades:
                 ptx.set_registers(k, registers.other, registers.at_launch)
-            with k.when(block.threads.warp.eq(self.warps)), k.when(ptx.elect(k)):
+            with k.when(block.threads.warp.eq(self.consumer_warps)), k.when(ptx.elect(k)):
                 block.produce()
             if self.epilogue_warps:
                 with k.otherwise():
@@ -218,7 +223,7 @@ class _Roles:
         self.k, self.template = k, template
         problem, tiling = self.problem, self.tiling = template.problem, template.tiling
         self.number = k.grid(template.blocks, template.groups * WARPGROUP)
-        k.kernel.resident_blocks, self.warps = 1, template.warps
+        k.kernel.resident_blocks, self.warps = 1, template.consumer_warps
         self.threads = ThreadBlock(k, tiling.instruction, tiling.threads)
         (left, right), taps = template.arrangements, len(template.shifts)
         self.lefts = replace(allocate(k, left, tiling.stages), transposed=problem.left.transposed)
