@@ -1,4 +1,4 @@
-"""Every environment variable that the engine reads."""
+"""Every environment variable that the engine reads, but for those of `launchers`."""
 
 import math
 import os
@@ -10,7 +10,7 @@ from engine.base import cgroups
 from engine.base.errors import EngineError
 
 
-def _whole_number(name: str, default: int, least: int) -> int:
+def whole_number(name: str, default: int, least: int) -> int:
     text = os.environ.get(name, "").strip()
     if not text:
         return default
@@ -27,18 +27,17 @@ def usable_cores() -> int:
 
 def threads() -> int:
     """ENGINE_THREADS: the CPU's worker count."""
-    return _whole_number("ENGINE_THREADS", 0, least=1) or usable_cores()
+    return whole_number("ENGINE_THREADS", 0, least=1) or usable_cores()
 
 
-def launched_processes() -> int:
-    """How many a launcher started. Slurm's count is that of srun's step, not of a batch job."""
-    names = "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"
-    return next((_whole_number(name, 1, least=1) for name in names if name in os.environ), 1)
+def timeout() -> int:
+    """ENGINE_TIMEOUT: the seconds after which a silent rank or a stuck exchange ends a job."""
+    return whole_number("ENGINE_TIMEOUT", 120, least=1)
 
 
 def debug_level() -> int:
     """ENGINE_DEBUG: 1 traces each kernel with its rates, 2 adds its source, 3 every stage."""
-    return _whole_number("ENGINE_DEBUG", 0, least=0)
+    return whole_number("ENGINE_DEBUG", 0, least=0)
 
 
 def default_device() -> str:
@@ -53,7 +52,7 @@ def target_limit() -> str:
 
 def cache_bytes() -> int:
     """ENGINE_CACHE_MB: about how large the cache on disk may grow."""
-    return _whole_number("ENGINE_CACHE_MB", 2048, least=1) << 20
+    return whole_number("ENGINE_CACHE_MB", 2048, least=1) << 20
 
 
 def cache_folder() -> Path:

@@ -11,7 +11,7 @@ from typing import Any, SupportsIndex, overload
 from engine.base import dtypes, settings
 from engine.base.dtypes import DType
 from engine.base.errors import DeviceError, ShapeError
-from engine.base.placement import META, is_group
+from engine.base.placement import DRY, META, is_group
 from engine.frontend.modes import modes
 from engine.targets import registry
 
@@ -53,7 +53,7 @@ class device:
             name = f"{name}:{index}"
         spelled = registry.canonical(name)
         kind, _, number = (spelled if is_group(name) else name).partition(":")
-        number = "" if is_group(name) else number.partition(".")[0]
+        number = "" if is_group(name) else number.rstrip(DRY).partition(".")[0]
         object.__setattr__(self, "type", kind)
         object.__setattr__(self, "index", int(number) if number else None)
         object.__setattr__(self, "_name", name if spelled == "cpu" or name == kind else spelled)
@@ -72,7 +72,7 @@ class device:
         return self._name
 
     def __repr__(self) -> str:
-        if is_group(self._name) or "." in self._name:
+        if is_group(self._name) or "." in self._name or DRY in self._name:
             return f"device({self._name!r})"
         index = "" if self.index is None else f", index={self.index}"
         return f"device(type={self.type!r}{index})"

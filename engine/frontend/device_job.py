@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from engine.base.errors import BlockSizeError, OutOfMemoryError
+from engine.base.placement import is_dry
 from engine.frontend.modes import modes
 from engine.graph.flat import FlatGraph
 from engine.graph.node import Node
@@ -29,6 +30,7 @@ class Estimate(NamedTuple):
     kernels: int
     flops: int
     recomputes: bool  # whether it had to, for lack of memory
+    sent_bytes: int = 0  # to the others of its group
 
     @property
     def total_bytes(self) -> int:
@@ -64,7 +66,13 @@ class DeviceJob:
         self._is_dynamic = dynamic and modes.dynamic and not modes.tuning
         backend = registry.backend(device.name)
         options = Options(
-            backend, device.target, donations, variant=modes.variant, rank=rank, late=late
+            backend,
+            device.target,
+            donations,
+            variant=modes.variant,
+            rank=rank,
+            late=late,
+            dry=is_dry(device.name),
         )
         self.compile(flat, options)
 
@@ -110,7 +118,7 @@ class DeviceJob:
         self._fit(self.device.memory_within_limit()[1] - inputs)
         plan, recomputes = self.plan, self.options.budget is not None
         memory = inputs, self._output_bytes, plan.workspace
-        return Estimate(*memory, len(plan.launches), plan.flops, recomputes)
+        return Estimate(*memory, len(plan.launches), plan.flops, recomputes, plan.sent_bytes)
 
     def _count_run(self) -> None:
         if self._member and self._member.is_outgrown():

@@ -20,22 +20,23 @@ class GroupJob:
     def __init__(self, outputs: Sequence[Node], overwrites: Mapping[Node, Node]) -> None:
         self._group, whole = registry.group(outputs[0].device), Propagation(outputs)
         self.inputs = whole.inputs
-        self._placements = [whole.placements[node] for node in whole.outputs]
+        self._shardings = [whole.shardings[node] for node in whole.outputs]
+        self._stamp = whole.stamp()
         position = {node: n for n, node in enumerate(self.inputs)}
         donated = {
             n: position[old]
             for n, node in enumerate(outputs)
             if (old := overwrites.get(node)) in position
             and old
-            and (old.shape, placement_of(old)) == (node.shape, self._placements[n])
+            and (old.shape, placement_of(old)) == (node.shape, self._shardings[n])
         }
         self._jobs: list[DeviceJob] = []
-        for link in self._group.links:
-            local = Localization(whole, Member(link.rank, link.count, link.sums))
+        for rank, links in zip(self._group.ranks, self._group.links, strict=True):
+            local = Localization(whole, [Member(x.rank, x.count, x.sums) for x in links.axes])
             flat = FlatGraph.of(local.outputs, also=local.collectives)
             inputs = {node.arg: node for node in flat.inputs}
             olds = {local.outputs[n]: inputs[old] for n, old in donated.items() if old in inputs}
-            self._jobs.append(DeviceJob(link.device, flat, local.outputs, olds, rank=link.rank))
+            self._jobs.append(DeviceJob(links.device, flat, local.outputs, olds, rank=rank))
         self.lines = sum(job.lines for job in self._jobs)
         self.reuses = [
             donated[n] if any(job.reuses[n] is not None for job in self._jobs) else None
@@ -43,11 +44,13 @@ class GroupJob:
         ]
 
     def estimate(self) -> Estimate:
-        return max((job.estimate() for job in self._jobs), key=lambda each: each.total_bytes)
+        estimates = [job.estimate() for job in self._jobs]
+        fullest = max(estimates, key=lambda each: each.total_bytes)
+        return fullest._replace(sent_bytes=max(each.sent_bytes for each in estimates))
 
     def allocate(self, output: int) -> Spread:
         parts = [job.allocate(output) for job in self._jobs]
-        return Spread(self._group, parts, self._placements[output])
+        return Spread(self._group, parts, self._shardings[output])
 
     def prepare(self) -> list[tuple[Prepared, dict[int, Memory]]]:
         """For each device: its scalars, and new parts for what only the others update in place."""
@@ -73,4 +76,4 @@ class GroupJob:
             wanted = [output.parts[number] for output in outputs]
             job.run(given, wanted, scalars, links[number])
 
-        self._group.side_by_side(work)
+        self._group.run(work, self._stamp)

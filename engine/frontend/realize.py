@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,15 +10,27 @@ from numpy.typing import NDArray
 
 from engine.base.dtypes import DType, decode, encode
 from engine.base.opcodes import Op
-from engine.base.placement import META, is_group, no_values
+from engine.base.placement import (
+    META,
+    Split,
+    is_dry,
+    is_group,
+    no_values,
+    part_shape,
+    spans_processes,
+)
 from engine.frontend import backlog, faults, pending, repeats
 from engine.frontend.repeats import shares_buffer
 from engine.frontend.tracing import forbid, state
 from engine.graph.flat import uncomputed
-from engine.graph.node import Node, buffer_node, const
+from engine.graph.node import Node, buffer_node, const, tracking
 from engine.graph.placing import within_reach
+from engine.graph.primitives import transfer
 from engine.runtime.device import Buffer
+from engine.runtime.group.group import Spread
 from engine.targets import registry
+
+_PART_WORTH_A_PLAN = 1 << 20  # bytes
 
 
 def from_storage(array: NDArray[Any], dtype: DType, device: str) -> Node:
@@ -52,7 +65,10 @@ def to_values(node: Node) -> NDArray[Any]:
 
 def moved(buffer: Buffer, like: Node) -> Buffer:
     """A copy of the buffer where the TRANSFER `like` wants it."""
-    array = buffer.memory.device.download(buffer.memory, like.shape, like.dtype.storage)
+    source, layout = buffer.memory.device, (buffer.memory, like.shape, like.dtype.storage)
+    if source.is_host:
+        source.raise_faults()
+    array = source.view(*layout) if source.is_host and like.numel else source.download(*layout)
     if is_group(like.device):
         return Buffer(registry.holder(like.device).upload(array, like.arg))
     return Buffer(registry.get(like.device).upload(array))
@@ -107,6 +123,35 @@ def finish_transfers(wanted: Sequence[Node]) -> None:
     # Only the transfers are listed, so that each source is freed once it has moved.
     for node in [x for x in uncomputed(wanted, across_devices=True) if x.op is Op.TRANSFER]:
         if node.buffer is None:
-            if not shares_buffer(node.sources[0]):
-                repeats.compute([node.sources[0]])
-            node.settle(moved(node.sources[0].buffer, node))
+            node.settle(_imagined(node) if is_dry(node.device) else _arrived(node))
+
+
+def _arrived(node: Node) -> Buffer:
+    """A process computes only its own part of a large value, such as a new model's matrix."""
+    (source,) = node.sources
+    is_shared_out = spans_processes(node.device) and any(isinstance(x, Split) for x in node.arg)
+    if not shares_buffer(source):
+        if is_shared_out and node.nbytes >= _PART_WORTH_A_PLAN and not is_group(source.device):
+            return _own_part(node)
+        repeats.compute([source])
+    return moved(source.buffer, node)
+
+
+def _own_part(node: Node) -> Buffer:
+    from engine.passes.sharding.collectives import own_part  # few programs need those passes
+
+    group = registry.group(node.device)
+    with tracking(False):
+        part = own_part(node.sources[0], node.arg, group.places[0]).copy()
+    repeats.compute([part])
+    memory = moved(part.buffer, transfer(part, group.devices[0].name)).memory
+    return Buffer(Spread(group, [memory], node.arg))
+
+
+def _imagined(node: Node) -> Buffer:
+    """Its source is not computed."""
+    if not is_group(node.device):
+        return Buffer(registry.get(node.device).allocate(node.nbytes))
+    group = registry.group(node.device)
+    nbytes = math.prod(part_shape(node.shape, node.arg, group.places[0])) * node.dtype.itemsize
+    return Buffer(Spread(group, [group.devices[0].allocate(nbytes)], node.arg))

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from engine.base.dtypes import Scalar
 from engine.base.errors import JitError
 from engine.base.opcodes import Op
-from engine.base.placement import Placement, is_group
+from engine.base.placement import Sharding, is_group
 from engine.frontend import hooks, tracing, tree
 from engine.frontend.cell import Cell
 from engine.frontend.checks import Check
@@ -37,13 +37,13 @@ class Place(NamedTuple):
         return cell
 
 
-def signature(node: Node, placement: Placement | None) -> tuple[object, ...]:
+def signature(node: Node, placement: Sharding | None) -> tuple[object, ...]:
     """What a trace assumes of a tensor."""
     as_leaf = hooks.fingerprint(node) if node.op is Op.LEAF else None
     return node.shape, node.dtype, node.device, placement, node.requires_grad, as_leaf
 
 
-def foreseen_placement(value: Node) -> Placement | None:
+def foreseen_placement(value: Node) -> Sharding | None:
     if (known := placement_of(value)) or not is_group(value.device):
         return known
     from engine.passes.sharding.propagation import (

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from engine.base.dtypes import int64, widened
 from engine.base.errors import OutOfRangeError, ShapeError
 from engine.base.opcodes import Op
-from engine.base.placement import META, REPLICATED, is_group, no_values
+from engine.base.placement import META, is_group, no_values, replicated
 from engine.graph.arguments import Bounds, Reduction, Scanning, Scattering, Sorting
 from engine.graph.movement import replaced
 from engine.graph.node import Node, apply, const, iota, same_device, where
@@ -146,5 +146,5 @@ def transfer(x: Node, device: str) -> Node:
         return const(x.arg, x.shape, x.dtype, device)
     if x.op is Op.SCALAR:
         return Node(Op.SCALAR, (), x.arg, x.shape, x.dtype, device)
-    placement = REPLICATED if is_group(device) else None
+    placement = replicated(device) if is_group(device) else None
     return Node(Op.TRANSFER, (within_reach(x),), placement, x.shape, x.dtype, device)

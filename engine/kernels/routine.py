@@ -48,6 +48,8 @@ class Collective(NamedTuple):
     name: str  # see `plan.Exchange`
     results: tuple[tuple[Shape, DType], ...]
     number: int  # keeps equal ones apart
+    axis: int
+    devices: int
 
 
 class Launched(NamedTuple):

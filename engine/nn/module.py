@@ -12,7 +12,7 @@ from engine.autograd import is_grad_enabled, no_grad
 from engine.base import dtypes
 from engine.base.dtypes import DType
 from engine.base.errors import ShapeError
-from engine.base.placement import members
+from engine.base.placement import mesh_of
 from engine.frontend import attributes
 from engine.frontend.attributes import DeviceLike
 from engine.frontend.cell import detached
@@ -350,13 +350,14 @@ class Module:
         """Spread all tensors over the devices, in place. Shard the inputs over the same ones.
 
         "data" replicates them, and "fsdp" splits the parameters and gathers each where it is used.
-        "tensor" splits those that `tensor_cuts` names, and computes with the parts.
+        "tensor" splits those that `tensor_cuts` names, and computes with the parts. The rows of
+        a mesh take "tensor", and the strategy that is given goes across them.
         """
         group = group_name(devices)
-        placements = strategies.placements(self, strategy, len(members(group)))
+        shardings = strategies.shardings(self, strategy, mesh_of(group))
 
         def convert(tensor: Tensor, owner: Tensor) -> Tensor:
-            spread = Tensor._of(distributed(detached(tensor._node), group, placements[id(owner)]))
+            spread = Tensor._of(distributed(detached(tensor._node), group, shardings[id(owner)]))
             return spread if tensor._node.buffer is None else spread.realize()
 
         return self._convert(convert)
@@ -364,6 +365,10 @@ class Module:
     def tensor_cuts(self) -> Iterable[tuple[Tensor, strategies.Cut]]:
         """Which of its own or its children's tensors the "tensor" strategy splits, and how."""
         return ()
+
+    def _weights(self) -> Iterable[Tensor]:
+        """Its own tensors that "fsdp" splits."""
+        return self.parameters(recurse=False)
 
     def _convert(self, convert: Callable[[Tensor, Tensor], Tensor]) -> Self:
         """`convert` also gets the parameter whose gradient a tensor is, or else that tensor."""

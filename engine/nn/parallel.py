@@ -11,7 +11,7 @@ from engine.frontend import tree
 from engine.frontend.attributes import DeviceLike
 from engine.frontend.tensor import Tensor
 from engine.nn.module import Module
-from engine.runtime.group import mpi
+from engine.runtime.group import job
 
 __all__ = ["DataParallel", "DistributedDataParallel"]
 
@@ -54,7 +54,7 @@ class DistributedDataParallel(DataParallel):
         dim: int = 0,
         **exchange_options: Any,
     ) -> None:
-        if (world := mpi.world()) and world.size > 1:
+        if (world := job.world()) and world.size > 1:
             raise DeviceError(
                 "DistributedDataParallel runs in one process; for several, use Module.shard, "
                 "as in docs/devices.md"

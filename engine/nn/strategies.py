@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from engine.base.errors import ShapeError
-from engine.base.placement import REPLICATED, Placement, Split
+from engine.base.placement import REPLICATED, Placement, Sharding, Split
 from engine.frontend.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -27,29 +27,41 @@ class Cut:
     runs: int = 1
 
 
-def placements(module: Module, strategy: str, count: int) -> dict[int, Placement]:
-    """By the id of each parameter and buffer."""
+def shardings(module: Module, strategy: str, mesh: tuple[int, ...]) -> dict[int, Sharding]:
+    """By the id of each parameter and buffer. A mesh's second axis takes the "tensor" strategy."""
     if strategy not in STRATEGIES:
         raise ShapeError(f"the strategy is {strategy!r}; use one of {', '.join(STRATEGIES)}")
-    tensors = (*module.parameters(), *module.buffers())
-    chosen: dict[int, Placement] = dict.fromkeys(map(id, tensors), REPLICATED)
-    if strategy == "fsdp":
-        chosen |= {id(x): _stored_apart(x, count) for x in module.parameters() if x.ndim}
-    if strategy == "tensor":
-        cuts = [pair for child in module.modules() for pair in child.tensor_cuts()]
-        if not cuts:
-            raise ShapeError(
-                f"{type(module).__name__} does not say how to split its layers; use the strategy "
-                "data or fsdp, or define tensor_cuts in it"
-            )
-        chosen |= {id(x): _as_cut(x, cut, count) for x, cut in cuts}
-    return chosen
+    if strategy == "tensor" and mesh[1:]:
+        raise ShapeError("a mesh's rows split tensors already; use data or fsdp across the rows")
+    cut = _cut(module, mesh[-1]) if strategy == "tensor" or mesh[1:] else {}
+    weights = {id(x) for child in module.modules() for x in child._weights()}
+
+    def sharding(x: Tensor) -> Sharding:
+        inner = cut.get(id(x), REPLICATED)
+        if strategy == "tensor":
+            return (inner,)
+        is_apart = strategy == "fsdp" and id(x) in weights
+        return (_stored_apart(x, mesh[0], inner) if is_apart else REPLICATED, inner)[: len(mesh)]
+
+    return {id(x): sharding(x) for x in (*module.parameters(), *module.buffers())}
 
 
-def _stored_apart(tensor: Tensor, count: int) -> Split:
-    """Along the first dimension that divides evenly, or else the longest."""
+def _cut(module: Module, count: int) -> dict[int, Placement]:
+    if not (cuts := [pair for child in module.modules() for pair in child.tensor_cuts()]):
+        raise ShapeError(
+            f"{type(module).__name__} does not say how to split its layers; use the strategy "
+            "data or fsdp, or define tensor_cuts in it"
+        )
+    return {id(x): _as_cut(x, cut, count) for x, cut in cuts}
+
+
+def _stored_apart(tensor: Tensor, count: int, cut: Placement) -> Placement:
+    """Along the first dimension that is not cut and divides evenly, or else the longest."""
     shape = tensor.shape
-    dim = min(range(tensor.ndim), key=lambda d: -shape[d] if shape[d] % count else -tensor.numel())
+    free = [dim for dim in range(tensor.ndim) if not (isinstance(cut, Split) and cut.dim == dim)]
+    if not free:
+        return REPLICATED
+    dim = min(free, key=lambda d: -shape[d] if shape[d] % count else -tensor.numel())
     return replace(Split.even(dim, shape[dim], count), weak=True)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
+from engine.base.dtypes import DType
 from engine.graph.attention import Results, Saved
 from engine.graph.node import Node
 from engine.ir.program import Kernel
@@ -15,6 +16,7 @@ from engine.kernels.attention.problem import Problem
 from engine.kernels.gemm.template import MOST_VARIANTS, Product, Template
 from engine.kernels.routine import Launcher
 from engine.runtime.device import Device
+from engine.runtime.dry import Hardware
 from engine.runtime.group.group import Connect
 
 Keep = Callable[[str, bytes], None]  # takes a source's key and its binary, on any thread
@@ -39,7 +41,9 @@ class Backend:
     tails: bool = False  # whether it takes those that have a tail, or else gives none for them
     target: Callable[[int], Target] | None = None  # of a device that need not be opened for it
     compiler: Compiler | None = None  # without one, the source goes to the device as it is
-    connect: Connect | None = None  # a group's links, if it has better ones than copies and MPI
+    connect: Connect | None = None  # a group's links, if it has better ones than copies
+    link_sums: frozenset[DType] = frozenset()  # the dtypes that those add up
+    typical: Hardware | None = None  # what a dry device stands for, if the machine has none
 
     def __repr__(self) -> str:
         return self.name

@@ -19,6 +19,7 @@ from engine.kernels.loops.schedule import index_type
 from engine.kernels.routine import Collective
 from engine.passes.graph import Graph
 from engine.passes.kernel_key import kernel_key
+from engine.passes.memory import buffers_of
 from engine.passes.options import Options
 from engine.runtime.plan import Exchange, Launch
 
@@ -42,6 +43,7 @@ class _Emitter:
     def __init__(self, graph: Graph, options: Options, build: Callable[[str], int]) -> None:
         self._backend, self._target, self._build = options.backend, options.target, build
         self._aliases, self._scalars = graph.aliases, graph.inputs[-1] if graph.scalars else None
+        self._is_dry = options.dry
         self._emitted: dict[object, tuple[Kernel, int, list[int | None]]] = {}
 
     def launch(self, nest: Nest) -> tuple[Launch, list[Node | None]]:
@@ -49,8 +51,11 @@ class _Emitter:
         if head and head.op is Op.KERNEL and isinstance(head.arg.routine, Collective):
             nodes = [aliases.get(x, x) for x in (*head.sources, *nest.results.values())]
             sizes = tuple(node.nbytes for node in nodes)
-            exchange = Exchange(head.arg.routine.name, head.sources[0].dtype.name, sizes)
+            kind, _, _, axis, devices = head.arg.routine
+            exchange = Exchange(kind, head.sources[0].dtype.name, sizes, axis, devices)
             kernel, binary, used = Kernel(), -1, list[Node | None](nodes)
+        elif self._is_dry:
+            kernel, binary, used = Kernel(), -1, [aliases.get(x, x) for x in buffers_of(nest)]
         else:
             kernel, binary, used = self._kernel(nest)
         # A buffer that it reads is written only as the alias of what it computes.

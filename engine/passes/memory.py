@@ -72,13 +72,18 @@ def _can_overwrite(nest: Nest, member: Member, old: Node) -> bool:
     return not offsets or (offsets == {member.offset} and member.stage == nest.last_stage)
 
 
+def buffers_of(nest: Nest) -> list[Node]:
+    """What its kernel will read and write."""
+    written = [member.node for member in nest.members if member.stored]
+    written += [nest.head] if nest.head and nest.head.op is Op.MERGE else []
+    return [*nest.reads(), *written, *nest.results.values()]
+
+
 def lifetimes(graph: Graph) -> dict[Node, tuple[int, int]]:
     """The first and the last nest that use each temporary, as known before any kernel is."""
     given, found = {*graph.inputs, *graph.outputs}, dict[Node, tuple[int, int]]()
     for turn, nest in enumerate(graph.nests):
-        written = [member.node for member in nest.members if member.stored]
-        written += [nest.head] if nest.head and nest.head.op is Op.MERGE else []
-        for used in (*nest.reads(), *written, *nest.results.values()):
+        for used in buffers_of(nest):
             if (node := graph.aliases.get(used, used)) not in given:
                 found[node] = found.get(node, (turn,))[0], turn
     return found

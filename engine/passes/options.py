@@ -15,4 +15,5 @@ class Options:
     variant: int = 0  # for all other products, modulo their count; 0 is the cost model's choice
     budget: int | None = None  # bytes of workspace, to recompute for
     late: tuple[int, ...] = ()  # inputs that arrive only once all earlier lines have run
+    dry: bool = False  # whether launches and memory are all that is wanted, with no kernels
     rank: int = 0  # in a group. Members' offsets differ, and must not pass for varying literals

@@ -17,14 +17,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.base import settings
-from engine.base.errors import OutOfMemoryError
+from engine.base.errors import DeviceError, OutOfMemoryError
 from engine.base.requirements import fault_error
 from engine.ir.target import Target
 from engine.runtime import profiling
 from engine.runtime.plan import ALIGNMENT, Plan
 
 if TYPE_CHECKING:
-    from engine.runtime.group.link import Link
+    from engine.runtime.group.link import Links
 
 BORROWED_ALIGNMENT = 64  # bytes, that kernels take for granted of any block
 _POOL_FLOOR = 64 << 20  # bytes that the pool may keep even when little is in use
@@ -108,13 +108,14 @@ class Device(ABC):
     def __init__(self, name: str, target: Target) -> None:
         self.name, self.target = name, target
         self.used_bytes = self._pooled_bytes = 0
+        self.failure = ""  # why none of its values can be trusted any more
         self.limit: int | None = None  # on the bytes in use
         # The oldest block goes first, so that a loop's tensors get the same addresses at each step.
         self._pool: defaultdict[int, list[tuple[int, Any]]] = defaultdict(list)
         self._workspace: Memory | None = None  # shared by all plans, as they run in turn
         self._faults: Memory | None = None
         self._may_have_faulted = False
-        self._loaded: weakref.WeakKeyDictionary[Plan, dict[Link | None, Executable]]
+        self._loaded: weakref.WeakKeyDictionary[Plan, dict[Links | None, Executable]]
         self._loaded = weakref.WeakKeyDictionary()
         # Memory is released from any thread, also while a plan here waits for that thread's.
         self._lock, self._turn = threading.RLock(), threading.RLock()
@@ -272,6 +273,8 @@ class Device(ABC):
         return array
 
     def raise_faults(self) -> None:
+        if self.failure:
+            raise DeviceError(self.failure)
         if not (self._may_have_faulted and self._faults):
             return
         self._may_have_faulted = False
@@ -281,7 +284,7 @@ class Device(ABC):
             self.write(self._faults, np.zeros(2, np.int64))
             raise fault_error(int(record[1]), int(record[0]))
 
-    def reserve(self, plan: Plan, link: Link | None = None) -> tuple[Executable, Memory]:
+    def reserve(self, plan: Plan, link: Links | None = None) -> tuple[Executable, Memory]:
         """Load the plan and make the workspace: all that can fail before a run writes memory.
 
         A plan with collectives needs this device's `link` to the others.
@@ -309,7 +312,7 @@ class Device(ABC):
         self,
         plan: Plan,
         inputs_and_outputs: Sequence[Memory],
-        link: Link | None = None,
+        link: Links | None = None,
         labels: Sequence[str] = (),
         workspace: Memory | None = None,
     ) -> None:

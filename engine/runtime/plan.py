@@ -26,6 +26,16 @@ class Exchange(NamedTuple):
     kind: str
     dtype: str
     sizes: tuple[int, ...]  # of the slots, in bytes
+    axis: int  # of the mesh
+    devices: int  # along it
+
+    @property
+    def sent_bytes(self) -> int:
+        """By each device, on a ring. What NCCL sends cannot be seen."""
+        half, count = len(self.sizes) // 2, self.devices
+        whole = max(sum(self.sizes[:half]), sum(self.sizes[half:]))
+        passes = 1 + (self.kind == "all_reduce")
+        return whole if self.kind == "shift" else passes * whole * (count - 1) // count
 
 
 @dataclass(frozen=True)
@@ -81,6 +91,10 @@ class Plan:
     @cached_property
     def flops(self) -> int:
         return sum(launch.flops for launch in self.launches)
+
+    @cached_property
+    def sent_bytes(self) -> int:
+        return sum(launch.exchange.sent_bytes for launch in self.launches if launch.exchange)
 
     def extent(self, slot: int) -> tuple[int, int]:
         """Its bytes in the workspace. Each of the caller's blocks stands for one byte below."""

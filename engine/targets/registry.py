@@ -7,10 +7,11 @@ from typing import Any
 
 from engine.base import settings
 from engine.base.errors import DeviceError
-from engine.base.placement import META, is_group, members, no_values
+from engine.base.placement import DRY, META, is_dry, is_group, members, no_values
 from engine.passes.backend import Backend
 from engine.passes.options import Options
 from engine.runtime.device import Device
+from engine.runtime.dry import DryDevice, Hardware
 from engine.runtime.group.group import Group
 
 # Each module exports a `BACKEND`, and is imported on first use.
@@ -43,8 +44,10 @@ def canonical(name: str) -> str:
     if name == META:
         return name
     if is_group(name):
-        return _canonical_group(members(name))
-    match = re.fullmatch(r"([a-z]+)(?::([0-9]{1,4})(?:\.([0-9]{1,4}))?)?", name)
+        return _canonical_group(members(name)) + _canonical_rows(name)
+    if name.endswith(DRY):
+        return ("cpu:0" if (real := canonical(name.rstrip(DRY))) == "cpu" else real) + DRY
+    match = re.fullmatch(r"([a-z]+)(?::([0-9]{1,7})(?:\.([0-9]{1,4}))?)?", name)
     if not match or match[1] not in BACKENDS:
         kinds = ", ".join(BACKENDS)
         raise DeviceError(f"{name!r} is not a device; use one of {kinds}, or an index as in cuda:0")
@@ -57,7 +60,7 @@ def _canonical_group(names: list[str]) -> str:
     """Every member has its index, so that a group's kind too is what precedes the first colon."""
     devices, _, ranks = zip(*(name.partition("@") for name in names), strict=True)
     spelled = ["cpu:0" if canonical(name) == "cpu" else canonical(name) for name in devices]
-    if len({name.partition(":")[0] for name in spelled}) > 1:
+    if len({(name.partition(":")[0], is_dry(name)) for name in spelled}) > 1:
         raise DeviceError(f"cannot shard over {names}; use devices of one kind")
     if any(ranks):
         if ranks != tuple(map(str, range(len(names)))):
@@ -69,6 +72,14 @@ def _canonical_group(names: list[str]) -> str:
             "use names such as cuda:0 and cuda:0.1"
         )
     return ",".join(spelled)
+
+
+def _canonical_rows(name: str) -> str:
+    """A single row, or rows of one, are no mesh."""
+    count, width = len(members(name)), name.partition("/")[2] or "1"
+    if not re.fullmatch("[1-9][0-9]{0,6}", width) or count % int(width):
+        raise DeviceError(f"{count} devices make no rows of {width}; give a number that divides it")
+    return f"/{width}" if 1 < int(width) < count else ""
 
 
 def own(name: str) -> list[Device]:
@@ -84,7 +95,7 @@ def holder(name: str) -> Any:
 @functools.cache
 def group(name: str) -> Group:
     """By its canonical name."""
-    return Group(name, get, backend(name).connect)
+    return Group(name, get, backend(name).connect, backend(name).link_sums)
 
 
 def get(name: str) -> Device:
@@ -98,9 +109,24 @@ def _open(name: str) -> Device:
     kind, _, index = name.partition(".")[0].partition(":")
     if (limit := settings.target_limit()) and limit not in (known := baselines()):
         raise DeviceError(f"ENGINE_TARGET is {limit!r}; unset it, or use one of {', '.join(known)}")
+    if is_dry(name):
+        return DryDevice(name, _stood_for(kind, name.rstrip(DRY)))
     if kind != "cpu" and int(index) >= (found := backend(kind).count()):
         raise DeviceError(f"there is no {name}: this machine has {found} {kind} devices")
     return backend(kind).open_device(name, int(index or 0))
+
+
+def _stood_for(kind: str, name: str) -> Hardware:
+    """That device; or if it is absent, the first of its kind, or else a typical one."""
+    if not (found := count(kind)):
+        if typical := backend(kind).typical:
+            return typical
+        target = next(iter(backend(kind).baselines.values()))
+        return Hardware(
+            {"name": "ordinary GPU with this host's memory"}, target, get("cpu").memory()[1]
+        )
+    real = get(name if int(re.split("[:.]", name)[1]) < found else kind)
+    return Hardware(real.describe(), real.target, real.memory_within_limit()[1])
 
 
 def _probe() -> tuple[list[str], dict[str, str]]:

@@ -11,7 +11,7 @@ import engine
 import engine.nn.functional as F
 from engine import nn
 from engine.runtime.device import Span
-from engine.runtime.group.link import LocalLink
+from engine.runtime.group.link import Links, LocalLink
 from engine.targets import registry
 from tests.engine.oracle import sample, to_engine, to_torch
 
@@ -135,7 +135,7 @@ def network(lib):
     )
 
 
-def train_beside_torch(rng, devices, strategy, rows):
+def train_beside_torch(rng, devices, strategy, rows, timed=True):
     torch.manual_seed(0)
     theirs, ours = network(torch), network(engine).shard(devices, strategy)
     ours.load_state_dict({name: to_engine(x) for name, x in theirs.state_dict().items()})
@@ -153,7 +153,7 @@ def train_beside_torch(rng, devices, strategy, rows):
     jitted, profiles = engine.jit(lambda x, y: step(engine, ours, x, y)), []
     for _ in range(3):
         x, y = sample(rng, (rows, 3, 6, 6)), torch.from_numpy(rng.integers(0, 10, rows))
-        with engine.profile(timed=True) as profile:
+        with engine.profile(timed=timed) as profile:
             loss = jitted(to_engine(x).shard(devices, 0), to_engine(y).shard(devices, 0))
         close(loss, step(torch, theirs, x, y))
         profiles.append(profile)
@@ -242,7 +242,7 @@ def test_a_link_that_adds_by_itself_while_kernels_run(rng, monkeypatch, strategy
     monkeypatch.setattr("engine.passes.sharding.localization.BUCKET_BYTES", 1)
     devices, ring = ["cpu:7", "cpu:8"], []
     ring += (LateLink(registry.get(name), rank, 2, ring) for rank, name in enumerate(devices))
-    monkeypatch.setattr(registry.group(",".join(devices)), "links", ring)
+    monkeypatch.setattr(registry.group(",".join(devices)), "links", [Links([x]) for x in ring])
     train_beside_torch(rng, devices, strategy, 6)
     assert ring[0].overlapped
 

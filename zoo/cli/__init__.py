@@ -67,11 +67,18 @@ def list_recipes(as_json: Json = False) -> None:
 
 
 @app.command()
-def doctor(as_json: Json = False) -> None:
+def doctor(
+    devices: Annotated[
+        int | None,
+        Option(min=1, metavar="N", help="Test and time the exchanges between so many devices."),
+    ] = None,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
     """List the devices, test each, and say how to mend what is missing."""
     from zoo.cli.doctor import doctor_command
 
-    doctor_command(as_json)
+    doctor_command(devices, device, as_json)
 
 
 @app.command()
@@ -90,6 +97,13 @@ def train(
         str | None,
         Option(metavar="data|fsdp|tensor", help="How the devices share the work. Default: data."),
     ] = None,
+    tensor_parallel: Annotated[
+        int | None,
+        Option(min=1, metavar="N", help="Split each layer over N devices, inside data or fsdp."),
+    ] = None,
+    expert_parallel: Annotated[
+        bool, Option("--expert-parallel", help="Give each of those devices whole experts.")
+    ] = False,
     data: Data = None,
     validation: Annotated[
         list[str] | None, Option(metavar="PATH", help="Held-out data. Repeatable.")
@@ -187,7 +201,6 @@ def train(
     from zoo.config.code import Code
     from zoo.config.overrides import FLAGS, Overrides
     from zoo.config.values import Typed
-    from zoo.train.job import as_one_job
 
     given = locals() | {
         "from_model": start,
@@ -198,8 +211,7 @@ def train(
     }
     flags = {key: given[name] for name, key in FLAGS.items() if given[name] is not False}
     overrides = Overrides(assignments or (), flags, lr, Code().with_files(code or ()))
-    with as_one_job():
-        train_command(recipe, out, overrides, resume, dry_run, profile, as_json)
+    train_command(recipe, out, overrides, resume, dry_run, profile, as_json)
 
 
 @app.command("eval")

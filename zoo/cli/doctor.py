@@ -1,17 +1,21 @@
-"""`zoo doctor`: lists the devices, and checks on each that compiled kernels give right answers."""
+"""`zoo doctor`: lists the devices and checks their kernels' answers, or their exchanges."""
 
 import platform
 import subprocess
 import sys
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 import engine
 import engine.nn.functional as F
+from engine import distributed
 from zoo.cli.console import print_json, print_table
-from zoo.devices.hardware import DTYPES
-from zoo.errors import ZooError
+from zoo.devices.exchanges import check_exchanges
+from zoo.devices.hardware import DTYPES, choose_devices, choose_placement, job_placement
+from zoo.errors import SharedError, ZooError
+from zoo.train.job import as_one_job
 
 _TOLERANCES = {"fp32": 1e-4, "bf16": 3e-2, "fp16": 4e-3}
 _MARK = "self-test:"  # A driver may print too.
@@ -21,10 +25,58 @@ _APART = (
 )
 
 
-def doctor_command(as_json: bool) -> None:
-    devices = {
-        name: {**engine.device_info(name), "self-test": _verdict(name)} for name in engine.devices()
+def doctor_command(count: int | None, device: str | None, as_json: bool) -> None:
+    with as_one_job():
+        if (count or 1) > 1 or "," in (device or "") or distributed.get_world_size() > 1:
+            _examine_group(count, device or "auto", as_json)
+        else:
+            _examine_devices([choose_devices(device)] if device else engine.devices(), as_json)
+
+
+def _examine_group(count: int | None, device: str, as_json: bool) -> None:
+    if (ranks := distributed.get_world_size()) > 1 and count not in (None, ranks):
+        raise SharedError(
+            f"--devices is {count}, but {ranks} ranks were started, and each takes one device. "
+            "Leave --devices out, or start a rank for each device."
+        )
+    placement = job_placement(device, "data") if ranks > 1 else choose_placement(device, count)
+    hosts = list(dict.fromkeys(distributed.all_gather_object(platform.node())))
+    facts: dict[str, Any] = {
+        "devices": placement.count,
+        "kind": engine.device(placement.device).type,
     }
+    facts |= {"hosts": hosts, "link": distributed.link_name(placement.device)}
+    if not as_json:  # Before the exchanges, which may fail.
+        print_table({**facts, "hosts": ", ".join(hosts)})
+    checked = check_exchanges(placement)
+    if as_json:
+        exchanges = {
+            name: {"passed": not wrong, "bytes_per_second": sent / seconds, "seconds": seconds}
+            for name, (wrong, seconds, sent) in checked.items()
+        }
+        print_json({**facts, "exchanges": exchanges})
+    else:
+        print()
+        print_table({name: _in_words(*each) for name, each in checked.items()})
+    if failed := {name: each.wrong_ranks for name, each in checked.items() if each.wrong_ranks}:
+        name, wrong = next(iter(failed.items()))
+        raise SharedError(
+            f"{name} gave wrong values on rank {', '.join(map(str, wrong))}. Do not train on these "
+            "devices. Try NCCL_P2P_DISABLE=1, and have their links checked."
+        )
+
+
+def _in_words(wrong: list[int], seconds: float, sent: int) -> str:
+    return (
+        f"{'WRONG' if wrong else 'passed'}, {sent / seconds / 1e9:,.2f} GB/s "
+        f"({sent / 2**20:,.1f} MiB from each device in {1000 * seconds:,.1f} ms)"
+    )
+
+
+def _examine_devices(names: list[str], as_json: bool) -> None:
+    devices = {name: {**engine.device_info(name), "self-test": _verdict(name)} for name in names}
+    for name in filter(lambda name: name.startswith("cuda"), names):
+        devices[name]["link to other cards"] = distributed.nccl_status()
     missing = engine.missing_devices()
     if as_json:
         print_json({"python": platform.python_version(), "devices": devices, "missing": missing})

@@ -1,8 +1,10 @@
 """`zoo train`: trains, or only describes the run."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from engine import distributed
 from zoo.cli.console import print_json, print_results, print_table
 from zoo.config.overrides import Overrides
 from zoo.config.schema import Config
@@ -10,6 +12,7 @@ from zoo.config.toml import format_toml
 from zoo.files.text import printable
 from zoo.report.summary import describe
 from zoo.runs.folder import RunFolder
+from zoo.train.job import as_one_job
 from zoo.train.launch import plan, with_train
 from zoo.train.run import outline, run
 
@@ -25,14 +28,27 @@ def train_command(
     profile: bool,
     as_json: bool,
 ) -> None:
-    launch = plan(recipe, out, overrides, resume, dry_run)
-    config, folder = launch.config, launch.folder
     if dry_run:
-        folder = RunFolder.unused(folder) if isinstance(folder, str) else folder
-        facts = outline(config, folder.path if resume else None) | {"device": launch.device}
-        _print_outline(with_train(config, device=launch.device), facts, folder, as_json)
-    else:
-        print_results(run(config, folder, resume, profile)[1], as_json)
+        _dry_run(recipe, out, overrides, resume, as_json)
+        return
+    with as_one_job():
+        launch = plan(recipe, out, overrides, resume)
+        print_results(run(launch.config, launch.folder, resume, profile)[1], as_json)
+
+
+def _dry_run(
+    recipe: str | None, out: Path | None, overrides: Overrides, resume: bool, as_json: bool
+) -> None:
+    """Under a launcher the first rank does it alone, for as many devices as there are ranks."""
+    rank, ranks = distributed.stay_alone()
+    if rank:
+        return
+    if ranks > 1 and not overrides.sets("train.devices"):
+        overrides = replace(overrides, flags={**overrides.flags, "train.devices": ranks})
+    launch = plan(recipe, out, overrides, resume, dry_run=True)
+    folder = RunFolder.unused(launch.folder) if isinstance(launch.folder, str) else launch.folder
+    facts = outline(launch.config, folder.path if resume else None) | {"device": launch.device}
+    _print_outline(with_train(launch.config, device=launch.device), facts, folder, as_json)
 
 
 def _print_outline(config: Config, facts: dict[str, Any], folder: RunFolder, as_json: bool) -> None:

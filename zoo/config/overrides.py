@@ -41,6 +41,7 @@ FLAGS = {
         for name in (
             *("dtype", "device", "devices", "strategy", "epochs", "steps", "batch_size"),
             *("accumulate", "seed", "checkpoint_every", "keep_best", "patience", "log", "tune"),
+            *("tensor_parallel", "expert_parallel"),
         )
     },
 }

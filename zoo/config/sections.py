@@ -98,7 +98,6 @@ class TextData(OwnData):
 
     # The usual length of a sequence. A model's own may be far more than there is room to train at.
     CONTEXT: ClassVar[int] = 1024
-    SEQUENCES: ClassVar[int] = 1  # Of an example, for estimates of memory.
 
 
 @dataclass(frozen=True)
@@ -146,6 +145,8 @@ class TrainConfig(Section):
     device: str = "auto"
     devices: Annotated[int, Range(1, 2**20)] = 1
     strategy: Literal["data", "fsdp", "tensor"] = "data"
+    tensor_parallel: Annotated[int, Range(1, 2**20)] = 1
+    expert_parallel: bool = False
     checkpoint_every: Count = 0
     checkpoint_seconds: Count = 60
     keep_checkpoints: Count = 2
@@ -160,7 +161,7 @@ class TrainConfig(Section):
     RESUMABLE: ClassVar[Collection[str]] = (
         *("epochs", "steps", "device", "devices", "strategy", "keep_best", "patience"),
         *("checkpoint_every", "checkpoint_seconds", "keep_checkpoints"),
-        *("log_every", "log", "peak_tflops"),
+        *("log_every", "log", "peak_tflops", "tensor_parallel", "expert_parallel"),
     )
 
     @property
@@ -174,11 +175,14 @@ class TrainConfig(Section):
     @property
     def spread(self) -> Table:
         """What results say of the devices, if there are several."""
-        return {"devices": self.devices, "strategy": self.strategy} if self.devices > 1 else {}
+        if self.devices == 1:
+            return {}
+        inner = {"tensor_parallel": self.tensor_parallel} if self.tensor_parallel > 1 else {}
+        return {"devices": self.devices, "strategy": self.strategy, **inner}
 
     @property
     def weight_parts(self) -> int:
-        return 1 if self.strategy == "data" else self.devices
+        return self.tensor_parallel if self.strategy == "data" else self.devices
 
 
 @dataclass(frozen=True)

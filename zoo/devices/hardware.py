@@ -67,6 +67,8 @@ def choose_devices(names: str) -> str:
 
 def choose_placement(device: str, count: int | None = None, strategy: str = "data") -> Placement:
     """On `count` devices of this process: those from `device` on, or the first of a list."""
+    if Placement(device).is_dry:
+        return Placement(",".join(distributed.dry_devices(device, count or 1)), strategy)
     names = choose_devices(device).split(",")
     if count not in (None, len(names)):
         names = _take(names, count, f"--devices is {count}", "Lower it")

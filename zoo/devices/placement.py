@@ -1,7 +1,7 @@
 """Where a model and its batches lie: on one device, or spread over several by a strategy."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from numpy.typing import NDArray
@@ -34,7 +34,27 @@ class Placement:
     @property
     def weight_parts(self) -> int:
         """Into how many parts the weights are split."""
-        return 1 if self.strategy == "data" else self.count
+        return self.width if self.strategy == "data" else self.count
+
+    @property
+    def width(self) -> int:
+        """Over how many devices each layer is split. They all see the same rows of a batch."""
+        return self.count if self.strategy == "tensor" else int(self.device.partition("/")[2] or 1)
+
+    @property
+    def batch_parts(self) -> int:
+        return self.count // self.width
+
+    @property
+    def is_dry(self) -> bool:
+        return "?" in self.device
+
+    def in_rows(self, width: int) -> "Placement":
+        """With the "tensor" strategy over each `width` devices, and its own across those rows."""
+        if width == 1:
+            return self
+        strategy = "tensor" if width == self.count else self.strategy
+        return replace(self, device=distributed.mesh(self.device, width), strategy=strategy)
 
     @property
     def staging(self) -> str:
@@ -44,9 +64,10 @@ class Placement:
     @property
     def title(self) -> str:
         if self.count == 1:
-            return self.device
+            return self.device.rstrip("?")
         members = "ranks" if self._spans_ranks else "devices"
-        return f"{self.count} {engine.device(self.device).type} {members} ({self.strategy})"
+        rows = f" {self.batch_parts} × tensor {self.width}" if "/" in self.device else ""
+        return f"{self.count} {engine.device(self.device).type} {members} ({self.strategy}{rows})"
 
     def memory(self) -> tuple[int, int]:
         """The free and the total bytes of each device. A host's CPU devices share its memory."""

@@ -31,7 +31,7 @@ def place_frozen(task: Task) -> dict[str, str]:
                 model = load(given.name, placement, given.dtype)
         else:
             model = placement.place(given)
-        sort_in_parts(model, 1 if placement.strategy == "tensor" else placement.count)
+        sort_in_parts(model, placement.batch_parts)
         task.frozen[role] = model.eval().requires_grad_(False)
     return checksums
 

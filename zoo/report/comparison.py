@@ -18,7 +18,7 @@ from zoo.report.summary import describe, with_f1_alone
 
 ABSENT = "-"
 CELL_CHARACTERS = 36  # In the terminal, a longer text takes several lines.
-_SETTINGS_TOO = ("device", "devices", "strategy", "dtype", "steps")
+_SETTINGS_TOO = ("device", "devices", "strategy", "tensor_parallel", "dtype", "steps")
 _OTHER_DATA = "The runs differ in their data, so their scores may not compare."
 # Settings that decide what is validated on, or in which units.
 _OF_VALIDATION = (

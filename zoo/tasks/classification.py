@@ -121,6 +121,9 @@ class ImageClassification(Task):
         self._training_images.seek(index * train.batch_size)
         return self._views[1]
 
+    def example_batch(self) -> Tensor | None:
+        return self.batch(0, 0) if self.config.data.path or self._data_set.is_cached() else None
+
     def loss(self, model: nn.Module, batch: Tensor) -> tuple[Tensor, int]:
         size, smoothing = self.config.train.batch_size, self.config.loss.label_smoothing
         images, labels = self._training_images.batch(batch, size)

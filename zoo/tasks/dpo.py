@@ -29,7 +29,6 @@ class Pair(NamedTuple):
 @dataclass(frozen=True)
 class PreferenceData(PolicyData):
     WANTED = "rows of prompt, chosen and rejected"
-    SEQUENCES = 2
 
 
 @dataclass(frozen=True)
@@ -101,6 +100,11 @@ class DPO(PolicyTask[Pair]):
 
     def subject(self, example: Pair) -> bytes:
         return example.chosen.tokens[: example.chosen.start].tobytes()
+
+    def example_batch(self) -> Batch:
+        longest = Reply(np.zeros(self.context, np.int32), 1)
+        pairs = [Pair(longest, longest)] * self.config.train.batch_size
+        return self.placement.batch(self.collate(pairs))
 
     def collate(self, rows: list[Pair]) -> Arrays:
         replies = [reply for pair in rows for reply in pair]

@@ -131,6 +131,12 @@ class GRPO(PolicyTask[Question]):
             self._rollout = {name: each.numpy() for name, each in self._kept.items()}
         return self.placement.batch(self._part(self._rollout, part))
 
+    def example_batch(self) -> Batch:
+        """The longest, with nothing sampled."""
+        size = self.config.train.batch_size
+        arrays = pad_replies([Reply(np.zeros(self.context, np.int32), 1)] * size, self.context)
+        return self.placement.batch({**arrays, "advantages": np.zeros(size, np.float32)})
+
     def evaluate(self, model: nn.Module, final: bool) -> Evaluation:
         """It samples as training does, with the same random numbers each time."""
         questions = [self.validation_data()[n] for n in self._validation_examples.indices]

@@ -115,6 +115,12 @@ class LanguageModelling(HubTask):
         shape = train.batch_size, self._context
         return read_batch(sequences, indices, shape, self.placement, shift)
 
+    def example_batch(self) -> Batch:
+        if not self.config.data.is_missing:
+            return self.batch(0, 0)
+        tokens = np.zeros((self.config.train.batch_size, self._context), np.int32)
+        return self.placement.batch({"tokens": tokens, "targets": tokens})
+
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
         total, count, penalty = penalized_loss(model, batch, self.config.loss.label_smoothing)
         if penalty is None:

@@ -68,7 +68,8 @@ class ModelBuilder:
             architecture = self._stored() if self._folder else self._preset()
         except ValueError as error:
             raise ZooError(f"model: {error}.") from error
-        if self._takes_text and architecture.vocabulary < (tokens := self._needed_rows):
+        is_checked = self._takes_text and not self._is_only_outlined
+        if is_checked and architecture.vocabulary < (tokens := self._needed_rows):
             raise ZooError(
                 f"the tokenizer has {tokens:,} tokens, and the model's vocabulary only "
                 f"{architecture.vocabulary:,}. Use the model's own tokenizer, or raise "
@@ -103,6 +104,16 @@ class ModelBuilder:
         return self._kind in ("decoder", "encoder")
 
     @property
+    def _is_only_outlined(self) -> bool:
+        """A dry run with no data fetches no tokenizer for a published size of a decoder."""
+        config = self._config
+        is_named = getattr(config.data, "tokenizer", "bytes") != "bytes" and self._kind == "decoder"
+        if self._folder or not (is_named and config.data.is_missing and "?" in config.train.device):
+            return False
+        presets = FAMILIES[config.model.name].config.PRESETS
+        return "vocabulary" in presets.get(str(config.model.arguments.get("size")), {})
+
+    @property
     def _needed_rows(self) -> int:
         """An encoder is also given tokens that are drawn from the whole vocabulary."""
         is_decoder = not isinstance(self.tokenizer, PairTokenizer)
@@ -112,7 +123,8 @@ class ModelBuilder:
         if not self._config.model.name:
             raise ZooError("pass --from with the model to start from. `zoo list` has some.")
         kind = FAMILIES[self._config.model.name].config
-        tokens = {"vocabulary": self.tokenizer.vocabulary} if self._takes_text else {}
+        counts_tokens = self._takes_text and not self._is_only_outlined
+        tokens = {"vocabulary": self.tokenizer.vocabulary} if counts_tokens else {}
         size = "tiny" if "tiny" in kind.PRESETS else next(iter(kind.PRESETS))
         return kind.preset(**{"size": size, **tokens, **self._config.model.arguments})
 

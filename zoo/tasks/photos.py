@@ -104,6 +104,9 @@ class PhotoClassification(HubTask):
             arrays["shares"] = np.full(len(labels), share, np.float32)
         return self.placement.batch(arrays, self.config.train.batch_size)
 
+    def example_batch(self) -> None:
+        """The pictures may not have been downloaded."""
+
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | int]:
         """Mixup (Zhang et al., 2018) blends the batch with itself in reverse."""
         images, labels, shares = (

@@ -181,6 +181,10 @@ class Task(TaskForm):
         chosen = self._train_examples.chosen(train, epoch, index)
         return self._train_examples.batch(chosen, (train.seed, epoch, index))
 
+    def example_batch(self) -> Any:
+        """The batch that a dry run plans its step for. With None, it plans for the model alone."""
+        return None if self.config.data.is_missing else self.batch(0, 0)
+
     def name_batch(self, epoch: int, index: int) -> str:
         """For the message of a run that diverges."""
         name = f"batch {index + 1:,} of epoch {epoch + 1:,}"

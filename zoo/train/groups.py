@@ -9,7 +9,7 @@ from engine import Tensor, nn
 from zoo.config.schema import Config
 from zoo.config.sections import GroupConfig
 from zoo.errors import ZooError
-from zoo.optim import OPTIMIZERS, Muon, Optimizer
+from zoo.optim import OPTIMIZERS, Optimizer
 from zoo.train.step_schedule import StepSchedule
 
 # How much of the rate is left, by the share of the decay that has passed.
@@ -46,11 +46,6 @@ class OptimizerGroups:
             for name, parameter in members.items()
             for slot, tensor in self.optimizers[label].state[parameter].items()
         }
-
-    def needed_whole(self) -> list[Tensor]:
-        """The parameters that cannot be updated in parts."""
-        labels = (label for label, each in self.optimizers.items() if isinstance(each, Muon))
-        return [each for label in labels for each in self._members[label].values()]
 
     def _build(self, label: str) -> Optimizer:
         entry = self._config.optimizer[label]

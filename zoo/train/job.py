@@ -1,4 +1,4 @@
-"""Makes the processes that mpirun or srun started act as one command."""
+"""Makes the processes that mpirun, srun or torchrun started act as one command."""
 
 import os
 import platform
@@ -17,7 +17,6 @@ from zoo.messages import explanation
 
 # A mistake in the command fails on every rank. The others wait so long for the first to say it.
 DEFERENCE_SECONDS = 3.0
-_RELAY_SECONDS = 0.3  # The launcher drops output that it has not passed on when a job is aborted.
 
 
 @contextmanager
@@ -52,6 +51,5 @@ def _abort(message: str, status: int) -> NoReturn:
             time.sleep(DEFERENCE_SECONDS)
             message = f"rank {distributed.get_rank()} on {platform.node()}: {message}"
         print(f"zoo: {message}", file=sys.stderr, flush=True)
-        time.sleep(_RELAY_SECONDS)
     finally:
         distributed.abort(status)

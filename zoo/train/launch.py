@@ -1,11 +1,13 @@
 """Settles a run's config and folder, from a recipe or a saved run, and what the user adds."""
 
 import logging
+import math
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import engine
 from engine import distributed
 from zoo.config.code import is_code, not_named
 from zoo.config.overrides import (
@@ -18,6 +20,7 @@ from zoo.config.overrides import (
 )
 from zoo.config.recipes import built_in_recipes, find_recipe
 from zoo.config.schema import Choice, Config
+from zoo.config.sections import TrainConfig
 from zoo.devices import ranks
 from zoo.devices.hardware import TRAINING_DTYPES, choose_devices, choose_dtype
 from zoo.errors import ZooError
@@ -32,7 +35,7 @@ log = logging.getLogger(__name__)
 class Launch:
     config: Config
     folder: RunFolder | str  # Or the name of one to make, once the run's inputs are checked.
-    device: str  # As it was asked for. A dry run stands the host in for devices that are absent.
+    device: str  # As it was asked for. The config of a dry run has a dry device.
 
 
 def plan(
@@ -56,7 +59,12 @@ def plan(
         if out:
             folder = RunFolder(ranks.from_first(out.expanduser()))
             folder.check_free()
-    config, device = _on_devices(_for_the_job(config, overrides), dry_run)
+    config = _for_the_job(config, overrides)
+    if resume and not overrides.sets("train.tensor_parallel"):
+        config = _with_rows_that_fit(config)
+    config, device = _on_devices(config, dry_run)
+    if overrides.sets("train.expert_parallel"):
+        _check_experts(config.train)
     if not resume and task_class(config).kinds:
         with ranks.first_ahead():
             config = settle(config)
@@ -106,7 +114,7 @@ def _may_have_begun(recipe: Config, saved: Config) -> bool:
 
 
 def _for_the_job(config: Config, overrides: Overrides) -> Config:
-    """Under MPI there is a device for each rank, whatever the recipe or the run had."""
+    """Under a launcher there is a device for each rank, whatever the recipe or the run had."""
     if (count := distributed.get_world_size()) == 1:
         return config
     if overrides.sets("train.devices") and config.train.devices != count:
@@ -117,35 +125,63 @@ def _for_the_job(config: Config, overrides: Overrides) -> Config:
     return with_train(config, devices=count)
 
 
+def _with_rows_that_fit(config: Config) -> Config:
+    """A run may be resumed on a number of devices that its own settings do not suit."""
+    train = config.train
+    width = 1 if train.strategy == "tensor" else math.gcd(train.tensor_parallel, train.devices)
+    if width == train.tensor_parallel:
+        return config
+    log.info(f"On {train.devices:,} devices, --tensor-parallel becomes {width}.")
+    return with_train(config, tensor_parallel=width)
+
+
 def _on_devices(config: Config, dry_run: bool) -> tuple[Config, str]:
     _check_strategy(config)
     check_step(config.train)
-    wanted = config.train.device
+    wanted, is_absent = config.train.device, False
     try:
-        config = with_train(config, device=(wanted := choose_devices(wanted)))
+        wanted = choose_devices(wanted)
     except ZooError:
-        if not (
-            dry_run and config.train.devices > 1 and wanted.startswith(("cuda", "vulkan", "opencl"))
-        ):
+        if not (is_absent := dry_run and wanted.startswith(("cuda", "opencl", "vulkan"))):
             raise
-        log.info("%s is not usable here, so this host's memory is taken as a device's.", wanted)
-        config = with_train(config, device="cpu")
-    return with_train(
-        config, dtype=choose_dtype(config.train.dtype, wanted, TRAINING_DTYPES)
-    ), wanted
+    device = distributed.dry_devices(wanted.partition(",")[0])[0] if dry_run else wanted
+    if is_absent:
+        stand_in = engine.device_info(device)["name"]
+        log.info(f"{wanted} is not usable here, so the plan is for an {stand_in}.")
+    dtype = choose_dtype(config.train.dtype, device, TRAINING_DTYPES)
+    return with_train(config, device=device, dtype=dtype), wanted
+
+
+def _check_experts(train: TrainConfig) -> None:
+    if train.expert_parallel and train.strategy != "tensor" and train.tensor_parallel == 1:
+        raise ZooError(
+            "--expert-parallel shares the experts out among the devices that split a layer. "
+            "Pass it with --tensor-parallel or --strategy tensor."
+        )
 
 
 def _check_strategy(config: Config) -> None:
     train, task = config.train, task_class(config)
-    if train.strategy == "tensor" and "decoder" not in task.kinds:
+    width = train.devices if train.strategy == "tensor" else train.tensor_parallel
+    flag = "--strategy tensor" if train.strategy == "tensor" else "--tensor-parallel"
+    if (train.strategy == "tensor" or width > 1) and "decoder" not in task.kinds:
         raise ZooError(
-            f"--strategy tensor splits language models, not {config.title}. Use data or fsdp."
+            f"{flag} splits language models, not {config.title}. Use data or fsdp alone."
+        )
+    if train.tensor_parallel not in (1, width):
+        raise ZooError(
+            f"--strategy tensor splits each layer over all {train.devices:,} devices. With "
+            f"--tensor-parallel {train.tensor_parallel}, pass --strategy fsdp or data."
+        )
+    if train.devices % width:
+        raise ZooError(
+            f"--tensor-parallel is {width}, which does not divide the {train.devices:,} devices. "
+            f"Pass --devices with a multiple of {width}, or start as many ranks."
         )
     if train.tune and train.devices > 1:
         raise ZooError("--tune works on one device only. Leave out either it or --devices.")
-    if train.strategy != "tensor" and train.batch_size < train.devices:
+    if (spare := train.devices - train.batch_size * width) > 0:
         log.warning(
-            f"A batch of {train.batch_size} leaves {train.devices - train.batch_size:,} of "
-            f"{train.devices:,} devices with no example. Raise --batch-size, and lower "
-            "--accumulate to match."
+            f"A batch of {train.batch_size} leaves {spare:,} of {train.devices:,} devices with no "
+            "example. Raise --batch-size, and lower --accumulate to match."
         )

@@ -10,25 +10,26 @@ from typing import Any
 import numpy as np
 
 import engine
-from engine import Tensor, distributed
+from engine import Tensor, distributed, nn
 from zoo.config.schema import Config
 from zoo.devices import ranks
 from zoo.devices.placement import Placement
 from zoo.errors import NotFiniteError, SharedError, ZooError
 from zoo.loading.frozen import place_frozen
 from zoo.loading.runs import restore_base
-from zoo.models.decoders.experts import sort_in_parts
+from zoo.models.decoders.experts import keep_experts_whole, sort_in_parts
 from zoo.runs import checkpoint, timing
 from zoo.runs.folder import SHARE_THE_FOLDER, Record, RunFolder
 from zoo.tasks.task import DatasetInfo, Task
 from zoo.train import notes
 from zoo.train.diagnosis import diagnose, diagnose_update
 from zoo.train.groups import OptimizerGroups
+from zoo.train.memory import blank_batch, summed_outputs
 from zoo.train.meter import Meter
 from zoo.train.pretrained import changing_weights, frozen_weights, load_pretrained
 from zoo.train.progress import ProgressBar
 from zoo.train.signals import StopRequest
-from zoo.train.step import TrainStep
+from zoo.train.step import Needs, TrainStep
 from zoo.train.step_schedule import StepSchedule
 from zoo.train.tracing import StepTrace
 from zoo.train.validation import Validation
@@ -65,9 +66,10 @@ class Loop:
     ) -> None:
         self.config, self.task, self.schedule = config, task, schedule
         self.placement, self._dataset = placement, dataset_info
+        is_linked = placement.count > 1 and not placement.is_dry
+        self.link = {"link": distributed.link_name(placement.device)} if is_linked else {}
         engine.manual_seed(config.train.seed)
-        self.model = placement.place(task.build_model())
-        sort_in_parts(self.model, 1 if placement.strategy == "tensor" else placement.count)
+        self.model = placed_model(task)
         if not task.kinds:  # It may be, or hold, a model that was loaded in eval mode.
             self.model.train()
         self.frozen_checksums = place_frozen(task)
@@ -80,6 +82,7 @@ class Loop:
             config.train,
             config.loss.reduction,
             task.is_pure,
+            placement,
         )
         self.validation = Validation(config, task, self.model, schedule, dataset_info)
         self.meter = Meter(config.train, placement, dataset_info.example_tokens)
@@ -104,6 +107,14 @@ class Loop:
             **checkpoint.with_prefix("loss_scale", scaler.tensors() if scaler else {}),
             **checkpoint.with_prefix("task", self.task.state()),
         }
+
+    def needs(self) -> Needs:
+        """For a dry run, in place of `start`."""
+        self.task.begin(self.model)
+        if (batch := self.task.example_batch()) is not None:
+            return self._train_step.needs(batch)
+        blank = blank_batch(self.model, self.config, self.placement)
+        return self._train_step.needs(blank, summed_outputs)
 
     def start(self, folder: RunFolder | None = None) -> None:
         """Continues from the folder's newest checkpoint if there is one, or else begins."""
@@ -180,6 +191,7 @@ class Loop:
             **self.meter.results(),
             "device": self.config.train.device,
             **self.config.train.spread,
+            **self.link,
             "dtype": self.config.train.dtype,
         }
         return {name: value for name, value in results.items() if value is not None}
@@ -300,6 +312,15 @@ class Loop:
         }
         folder.save_checkpoint(self.step, tensors, seconds, kept, **note)
         self.saved_step, self._saved_seconds = self.step, seconds
+
+
+def placed_model(task: Task) -> nn.Module:
+    """With new weights, which are not computed yet."""
+    model, placement = task.build_model(), task.placement
+    if task.config.train.expert_parallel:
+        keep_experts_whole(model, placement.width)
+    sort_in_parts(model, placement.batch_parts)
+    return placement.place(model)
 
 
 def _is_finite(tensor: Tensor) -> bool:

@@ -4,14 +4,12 @@ import logging
 import signal
 import time
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from engine import distributed, nn
 from zoo.config.schema import Config
-from zoo.config.sections import Precision
 from zoo.devices import ranks
 from zoo.devices.hardware import TRAINING_DTYPES, choose_dtype, choose_placement, job_placement
 from zoo.devices.placement import Placement
@@ -24,16 +22,17 @@ from zoo.runs.folder import RunFolder
 from zoo.tasks import make_task
 from zoo.tasks.task import DatasetInfo, Task
 from zoo.train.audience import Audience
-from zoo.train.loop import Loop
-from zoo.train.memory import at_its_leanest, check_room, memory_needed
+from zoo.train.groups import OptimizerGroups
+from zoo.train.launch import with_train
+from zoo.train.loop import Loop, placed_model
+from zoo.train.memory import lack_of_room, state_memory
 from zoo.train.pretrained import changing_weights, keep_base
 from zoo.train.signals import StopRequest
 from zoo.train.step_schedule import StepSchedule, check_step
-from zoo.train.traffic import bytes_sent
 
 _NOT_OF_DATA = (
     *("parameters", "steps", "steps_per_epoch", "examples_per_step", "example"),
-    *("device", "devices", "strategy", "dtype"),
+    *("device", "devices", "strategy", "tensor_parallel", "link", "dtype"),
 )
 
 SHARE_FOR_THE_BEST = "To end with the best weights, put the run folder on a shared file system."
@@ -62,16 +61,32 @@ def prepare(
 
 
 def outline(config: Config, home: Path | None = None) -> dict[str, Any]:
-    """The facts of a run and what it needs. It takes one device, and downloads no data."""
-    loop, facts = _prepare(config, home, choose_placement(config.train.device, 1), False)
-    model, config = loop.model, loop.config
-    facts["trained_parameters"] = sum(p.numel() for p in model.parameters() if p.requires_grad)
-    facts |= {
-        f"memory_{use}": size for use, size in memory_needed(model, config, loop.task).items()
+    """The facts of a run, and what its plan needs. It takes no device, and downloads no data."""
+    train = config.train
+    device = distributed.dry_devices(train.device.partition(",")[0])[0]
+    placement = choose_placement(device, train.devices, train.strategy)
+    loop, facts = _prepare(with_train(config, device=device), home, placement, download=False)
+    model, needs = loop.model, loop.needs()
+    memory = state_memory(model, loop.groups, loop.task.frozen)
+    memory |= {"gradients": needs.gradients} if needs.gradients else {}
+    memory["activations"] = needs.activations
+    if problem := lack_of_room(memory, loop.config, loop.placement):
+        log.warning("It would not fit: %s", problem)
+    return {
+        **facts,
+        "trained_parameters": sum(p.numel() for p in model.parameters() if p.requires_grad),
+        **{f"memory_{use}": size for use, size in memory.items()},
+        "memory_total": sum(memory.values()),
+        "recomputes": needs.recomputes,
+        **({"sent_bytes_per_step": needs.sent} if train.devices > 1 else {}),
     }
-    if config.train.devices > 1:
-        facts["sent_bytes_per_step"] = bytes_sent(model, config, loop.groups.needed_whole())
-    return facts
+
+
+def _least_memory(task: Task) -> dict[str, int]:
+    """It gives no model, which an error would keep alive for the next plan to initialize."""
+    model, train = placed_model(task), task.config.train
+    schedule = StepSchedule.of(train, train.examples_per_step)
+    return state_memory(model, OptimizerGroups(model, task.config, schedule))
 
 
 def _prepare(
@@ -81,12 +96,14 @@ def _prepare(
     download: bool,
     task: Task | None = None,
 ) -> tuple[Loop, dict[str, Any]]:
-    dtype = cast(Precision, choose_dtype(config.train.dtype, placement.device, TRAINING_DTYPES))
-    config = replace(config, train=replace(config.train, dtype=dtype))
+    placement = placement.in_rows(config.train.tensor_parallel)
+    config = with_train(
+        config, dtype=choose_dtype(config.train.dtype, placement.device, TRAINING_DTYPES)
+    )
     task = task.attach(config, home, placement) if task else make_task(config, home, placement)
-    if config.model.kind == "decoder":  # Before the data is read. A dry run is only warned.
-        lean = at_its_leanest(config)
-        check_room(memory_needed(task.build_model(), lean), lean, placement, refuse=download)
+    is_vetted = download and config.model.kind == "decoder"  # Before the data is read.
+    if is_vetted and (problem := lack_of_room(_least_memory(task), config, placement)):
+        raise ZooError(problem)
     if config.data.is_missing and not download:
         dataset_info = DatasetInfo("none yet: pass --data", 0, 0, config.train.examples_per_step)
     else:
@@ -112,6 +129,7 @@ def _prepare(
         "examples_per_step": config.train.examples_per_step,
         "device": config.train.device,
         **config.train.spread,
+        **loop.link,
         "dtype": config.train.dtype,
         **dataset_info.details,
     }
@@ -160,7 +178,7 @@ def _begin(loop: Loop, facts: dict[str, Any], folder: RunFolder, resume: bool) -
     log.info(
         f"Training {config.title} ({facts['parameters']:,} parameters) on "
         f"{loop.placement.title} in {config.train.dtype} for {facts['steps']:,} steps, "
-        f"into {folder.path}"
+        f"into {folder.path}" + (f". Link: {loop.link['link']}" if loop.link else "")
     )
     _say_what_was_taken(facts)
 

@@ -1,27 +1,47 @@
 """One training step as jitted plans: forward, backward, loss scaling, clipping and the update."""
 
+import itertools
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import engine
-from engine import Tensor, nn
+from engine import Tensor, distributed, nn
 from zoo.config.sections import TrainConfig
 from zoo.data.layout import some
 from zoo.devices.hardware import precision
+from zoo.devices.placement import Placement
 from zoo.errors import ZooError
 from zoo.optim import Optimizer
 from zoo.tasks.losses import Loss
 from zoo.train.float8 import check_float8, float8_blocks
+from zoo.train.memory import held_bytes
 from zoo.train.recompute import blocks_of, recomputing_blocks
 
 MAX_LOSS_SCALE = 2.0**24
+SHARE_OF_MEMORY = 0.9  # That a step may plan on. NCCL and the driver take some too.
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 Logs = Mapping[str, Tensor]
 
 log = logging.getLogger(__name__)
+
+
+class Manner(NamedTuple):
+    """How a step trades memory for time."""
+
+    recomputes: bool  # Each block, in the backward pass.
+    exchanges_once: bool = False  # Each device sums its own batches' whole gradients first.
+
+
+class Needs(NamedTuple):
+    """The bytes of a step, on the fullest device."""
+
+    gradients: int  # That are kept from batch to batch.
+    activations: int  # And all else that a step makes or reads, gradients too.
+    sent: int
+    recomputes: bool
 
 
 class TrainStep:
@@ -43,6 +63,7 @@ class TrainStep:
         train: TrainConfig,
         reduction: str = "mean",
         pure: bool = True,
+        placement: Placement | None = None,
     ) -> None:
         self._model, self._loss, self._optimizers = model, loss, optimizers
         self._train, self._reduction = train, reduction
@@ -59,6 +80,7 @@ class TrainStep:
         device = str(self._parameters[0].device)
         if train.dtype == "fp8":
             check_float8(model, device)
+        self._placement = placement or Placement(device)
         is_scaled = train.dtype == "fp16"  # Its small gradients would round to zero.
         self.scaler = engine.amp.GradScaler(device, max_scale=MAX_LOSS_SCALE) if is_scaled else None
         self._halted = engine.zeros((), dtype=engine.bool, device=device)
@@ -74,20 +96,77 @@ class TrainStep:
         self._copy_statistics = engine.jit(
             lambda: [each.clone() for each in self._statistics], pure=True
         )
+        self._manners = self._list_manners()  # Those still open to it, the fastest first.
         # The loss, the number of items and the gradients, over the batches of a step so far.
         self._sums: list[Tensor] = []
-        if train.accumulate > 1:
-            self._sums = [engine.zeros((), device=device) for _ in range(2)]
-            self._sums += [engine.zeros_like(p, dtype=engine.float32) for p in self._parameters]
 
     def __call__(self, batches: Iterable[Any]) -> Tensor:
-        engine.realize(self._halted, *self._sums)  # Only now: a dry run takes no memory.
+        if self._manners[1:]:
+            batches = iter(batches)
+            self._choose_manner(first := next(batches))
+            batches = itertools.chain([first], batches)
+        self._make_sums()
+        engine.realize(self._halted, *self._sums)
         loss: Tensor
         loss, self.logs = self._accumulate(batches) if self._sums else self._whole(*batches)
         if self._unused and not self._has_warned:  # Logging inside `jit` would stop it replaying.
             self._has_warned = True
             log.warning("The loss does not depend on %s, which will not learn.", some(self._unused))
         return loss
+
+    def needs(self, batch: Any, loss: Callable[[nn.Module, Any], Any] | None = None) -> Needs:
+        """From the plans of a step with such batches, perhaps with another loss. None is taken."""
+        self._loss, count = loss or self._loss, self._train.accumulate
+        step = self._choose_manner(batch)
+        last = self._finish.estimate([]) if self._sums else step
+        peak = max(each.output_bytes + each.workspace_bytes for each in (step, last))
+        gradients = held_bytes(self._sums[2:])
+        state = self._model_bytes() + (gradients if self._sums else self._optimizer_bytes())
+        sent = count * step.sent_bytes + (last.sent_bytes if self._sums else 0)
+        recomputes = step.recomputes or self._manners[0].recomputes
+        return Needs(gradients, peak + max(step.input_bytes - state, 0), sent, recomputes)
+
+    def _list_manners(self) -> list[Manner]:
+        """The engine recomputes by itself, but it cannot gather a weight again to do so."""
+        train, is_shared_out = self._train, self._placement.batch_parts > 1
+        asked = train.checkpoint_activations
+        manners = [Manner(asked, True)] * (is_shared_out and train.accumulate > 1) + [Manner(asked)]
+        may_gather = is_shared_out and self._placement.strategy == "fsdp"
+        return manners + [Manner(True)] * bool(may_gather and not asked and blocks_of(self._model))
+
+    def _choose_manner(self, batch: Any) -> Any:
+        """The first that fits on all ranks, or else the last. Returns its estimate for a batch."""
+        room = SHARE_OF_MEMORY * self._placement.memory()[1]
+        while True:
+            self._make_sums()
+            step = (self._add if self._sums else self._whole).estimate(batch)
+            needed = step.total_bytes + (self._optimizer_bytes() if self._sums else 0)
+            is_worse = self._manners[0].exchanges_once and step.recomputes
+            fits = all(distributed.all_gather_object(needed <= room and not is_worse))
+            if fits or not self._manners[1:]:
+                del self._manners[1:]
+                return step
+            dropped, self._sums = self._manners.pop(0), []
+            if dropped.exchanges_once:
+                log.info("Each batch's gradients are exchanged, as whole ones would not fit.")
+            else:
+                log.info("Each block is computed again in the backward pass, to fit the memory.")
+
+    def _model_bytes(self) -> int:
+        return held_bytes((*self._model.parameters(), *self._model.buffers()))
+
+    def _optimizer_bytes(self) -> int:
+        states = (state for each in self._optimizers for state in each.state.values())
+        return held_bytes(tensor for state in states for tensor in state.values())
+
+    def _make_sums(self) -> None:
+        if self._train.accumulate > 1 and not self._sums:
+            like = engine.zeros_like
+            zeros_like = (
+                distributed.unreduced_zeros_like if self._manners[0].exchanges_once else like
+            )
+            self._sums = [engine.zeros((), device=self._placement.device) for _ in range(2)]
+            self._sums += [zeros_like(each, dtype=engine.float32) for each in self._parameters]
 
     def _accumulate(self, batches: Iterable[Any]) -> tuple[Tensor, Logs]:
         random, statistics = engine.get_rng_state(), self._statistics and self._copy_statistics()
@@ -102,7 +181,7 @@ class TrainStep:
 
     def _differentiate(self, batch: Any) -> tuple[list[Any], Logs]:
         """The batch's summed loss, its number of items and the sum's gradients; and its logs."""
-        recompute = self._train.checkpoint_activations
+        recompute = self._manners[0].recomputes
         blocks = recomputing_blocks(self._model) if recompute else nullcontext()
         device, dtype = self._train.device, self._train.dtype
         narrow = float8_blocks(self._model, device) if dtype == "fp8" else nullcontext()
@@ -157,7 +236,9 @@ class TrainStep:
     def _apply_sums(self, logs: Sequence[Logs]) -> tuple[Tensor, Logs]:
         names = dict.fromkeys(name for each in logs for name in each)
         summed = {n: engine.stack([each[n] for each in logs if n in each]).sum() for n in names}
-        outcome = self._apply([running.clone() for running in self._sums], summed)
+        likes = zip([*self._sums[:2], *self._parameters], self._sums, strict=True)
+        sums = [engine.zeros_like(like, dtype=engine.float32).copy_(x) for like, x in likes]
+        outcome = self._apply(sums, summed)
         for running in self._sums:
             running.zero_()
         return outcome

@@ -6,12 +6,20 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from engine.base.errors import DeviceError
-from engine.base.placement import REPLICATED, Placement, Split, is_group, local_shape, members
+from engine.base.placement import (
+    REPLICATED,
+    Sharding,
+    Split,
+    is_group,
+    mesh_of,
+    part_shape,
+    place_in,
+)
 from engine.frontend.attributes import DeviceLike, device_name
 from engine.frontend.ops.operands import axis, unwrap, wrap
 from engine.frontend.realize import realize
 from engine.frontend.tracing import forbid
-from engine.graph.node import Node, buffer_node
+from engine.graph.node import Node, Shape, buffer_node
 from engine.graph.placing import placed
 from engine.graph.primitives import transfer
 from engine.runtime.device import Buffer
@@ -36,23 +44,33 @@ def group_name(devices: Devices) -> str:
     return device_name(",".join(names))
 
 
-def distributed(x: Node, group: str, placement: Placement) -> Node:
+def distributed(x: Node, group: str, placement: Sharding) -> Node:
     return placed(transfer(x, group), placement if is_group(group) else None)
 
 
-def shard(input: Tensor, devices: Devices, dim: int | None = None) -> Tensor:
+def splitting(shape: Shape, group: str, dim: int | Sequence[int | None] | None) -> Sharding:
+    """See `shard`."""
+    mesh, dims = mesh_of(group), [*dim] if isinstance(dim, Sequence) else [dim]
+    if not shape and any(each is not None for each in dims):
+        raise DeviceError("a 0-d tensor has nothing to split; replicate it, with dim=None")
+    split = {axis(each, len(shape)): n for n, each in enumerate(dims) if each is not None}
+    if len(dims) > len(mesh) or len(split) < len(dims) - dims.count(None):
+        raise DeviceError(
+            f"cannot split along {dims} on a mesh of {list(mesh)}; give each of its axes a "
+            "dimension of its own, or None"
+        )
+    found = {n: Split.even(each, shape[each], mesh[n]) for each, n in split.items()}
+    return tuple(found.get(n, REPLICATED) for n in range(len(mesh)))
+
+
+def shard(input: Tensor, devices: Devices, dim: int | Sequence[int | None] | None = None) -> Tensor:
     """The same value, replicated on the devices or split over them along `dim`.
 
-    The first devices get any rows that are left over. Gradients flow back through it.
+    On a mesh that is over its first axis, unless `dim` has an entry for each. The first devices
+    get any rows that are left over. Gradients flow back through it.
     """
     x, group = unwrap(input), group_name(devices)
-    placement: Placement = REPLICATED
-    if dim is not None:
-        if not x.ndim:
-            raise DeviceError("a 0-d tensor has nothing to split; replicate it, with dim=None")
-        dim = axis(dim, x.ndim)
-        placement = Split.even(dim, x.shape[dim], len(members(group)))
-    return wrap(distributed(x, group, placement))
+    return wrap(distributed(x, group, splitting(x.shape, group, dim)))
 
 
 def shards(input: Tensor) -> list[Tensor]:
@@ -63,6 +81,6 @@ def shards(input: Tensor) -> list[Tensor]:
         return [input.detach()]
     spread, found = x.buffer.memory, []
     for rank, part in zip(spread.device.ranks, spread.parts, strict=True):
-        shape = local_shape(x.shape, spread.placement, rank)
+        shape = part_shape(x.shape, spread.sharding, place_in(spread.device.mesh, rank))
         found.append(wrap(buffer_node(Buffer(part.copy()), shape, x.dtype, part.device.name)))
     return found

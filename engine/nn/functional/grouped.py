@@ -53,11 +53,15 @@ def add_group_bias(y: Node, bias: Tensor | None, bounds: Node) -> Node:
     if bias is None:
         return y
     (parts, rows, columns), groups = y.shape, bounds.shape[1] - 1
-    table = expand(floating(bias, _NAME).cast(y.dtype), (groups, columns))
+    table = floating(bias, _NAME).cast(y.dtype)
     ends = expand(reshape(take(bounds, 1, 1, groups), (parts, 1, groups)), (parts, rows, groups))
     passed = (ends <= iota(ends.shape, 1, y.device, int32)).cast(int64)
     group = reshape(reduce(passed, Op.ADD, [2]), (parts, rows))
-    own = select(table, 0, apply(Op.MIN, group, groups - 1))
+    last = apply(Op.MIN, group, groups - 1)
+    if table.ndim == 3:  # each part has its own
+        own = wrap(table).take_along_dim(wrap(last)[..., None], 1)._node
+    else:
+        own = select(expand(table, (groups, columns)), 0, last)
     return y + where(spread(group < groups, 0, y.shape), own, 0)
 
 
@@ -80,10 +84,16 @@ def grouped_mm(
 
     What lies past the last group is never read, and gives zeros. Beyond PyTorch, `mat_a` [P, M, K]
     with `offs` [P, G] is P parts of the first form, which a group of devices can share out.
+    Each part may have its own `mat_b` [P, G, K, N] and `bias` [P, G, N].
     """
     a, b = lower_precision(*(floating(x, _NAME) for x in (mat_a, mat_b)))
     same_device(a, b)
     ranks = a.ndim, b.ndim
+    if ranks == (3, 4) and offs is not None and (a.shape[::2], a.dtype) == (b.shape[::2], b.dtype):
+        bounds = group_bounds(offs, b.shape[1], a)
+        wide = promote_types(a.dtype, out_dtype or a.dtype)
+        y = by_rows(a.cast(wide), b.cast(wide), bounds)
+        return wrap(add_group_bias(y, bias, bounds).cast(out_dtype or a.dtype))
     has_parts = ranks == (3, 3) and offs is not None and offs.ndim == 2
     is_batch = ranks == (3, 3) and not has_parts
     fits = set(ranks) <= {2, 3} and a.dtype is b.dtype and a.shape[-1] == b.shape[-2]

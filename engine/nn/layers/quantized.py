@@ -81,6 +81,9 @@ class QuantizedMatrix(Module):
         """Always by outputs, in whole panels: the words of one row cannot be parted."""
         return [] if self.shape[0] % PANEL else [(self.words, Cut(0))]
 
+    def _weights(self) -> list[Tensor]:
+        return [self.words]
+
     def dequantize(self, dtype: DType = float32) -> Tensor:
         return wrap(unpack(self.words._node, self.format, self.shape, _supported(dtype)))
 

@@ -6,22 +6,23 @@ and sends the sum on. Where the link reduces by itself, as NCCL does, it is left
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 from engine.base.dtypes import DType, int32
 from engine.base.expr import ceil_div
 from engine.base.opcodes import Op
-from engine.base.placement import Split, local_shape
+from engine.base.placement import Sharding, Split, local_shape
 from engine.graph.movement import concatenate, move_dim, reshape, take
 from engine.graph.node import Node, Shape, apply
 from engine.kernels.routine import Collective
 
 
 class Member(NamedTuple):
+    """A device, among those with which it exchanges along one axis of the mesh."""
+
     rank: int
-    devices: int  # in the group
+    devices: int
     sums: Set[DType]  # the dtypes that its link adds up
 
 
@@ -29,6 +30,18 @@ def part_of(x: Node, split: Split, rank: int) -> Node:
     runs = reshape(x, split.runs(x.shape, split.bounds[-1]))
     part = take(runs, split.dim + 1, split.bounds[rank], split.lengths[rank])
     return reshape(part, local_shape(x.shape, split, rank))
+
+
+def own_part(x: Node, sharding: Sharding, place: Sequence[int]) -> Node:
+    """What the device at that place in the mesh has of a whole value."""
+    taken: list[tuple[Split, int]] = []
+    for split, rank in zip(sharding, place, strict=True):
+        if isinstance(split, Split):
+            for earlier in taken:
+                split = split.within(*earlier)
+            x = part_of(x, split, rank)
+            taken.append((split, rank))
+    return x
 
 
 def _stacked(x: Node, split: Split) -> Node:
@@ -41,7 +54,7 @@ def _stacked(x: Node, split: Split) -> Node:
     return move_dim(reshape(runs, split.runs(x.shape, len(lengths), max(lengths))), dim, 0)
 
 
-def _unstacked(stack: Node, split: Split, shape: Shape) -> Node:
+def unstacked(stack: Node, split: Split, shape: Shape) -> Node:
     lengths, dim = split.lengths, split.dim + 1
     runs = reshape(move_dim(stack, 0, dim), split.runs(shape, len(lengths) * max(lengths)))
     if len(set(lengths)) > 1:
@@ -55,15 +68,14 @@ def _chunk(stack: Node, number: int) -> Node:
 
 
 class Collectives:
-    def __init__(self, member: Member) -> None:
-        self.member = member
-        self.nodes: list[Node] = []  # all must run, as the others may need what this one does not
-        self._numbers = itertools.count()
+    def __init__(self, member: Member, axis: int, nodes: list[Node]) -> None:
+        """Each joins `nodes`. All must run, as the others may need what this device does not."""
+        self.member, self._axis, self._nodes = member, axis, nodes
 
     def _exchange(self, kind: str, operands: Sequence[Node], shapes: Sequence[Shape]) -> list[Node]:
         results = tuple((shape, x.dtype) for shape, x in zip(shapes, operands, strict=True))
-        spec = Collective(kind, results, next(self._numbers))
-        self.nodes.append(node := Node(Op.COLLECTIVE, tuple(operands), spec, (), int32, ""))
+        spec = Collective(kind, results, len(self._nodes), self._axis, self.member.devices)
+        self._nodes.append(node := Node(Op.COLLECTIVE, tuple(operands), spec, (), int32, ""))
         return [Node(Op.RESULT, (node,), n, *result, "") for n, result in enumerate(results)]
 
     def _is_native(self, values: Sequence[Node], combine: Op) -> bool:
@@ -107,11 +119,10 @@ class Collectives:
             for y, x, split in zip(chunks, values, splits, strict=True)
         ]
 
-    def all_gather(
-        self, parts: Sequence[Node], splits: Sequence[Split], shapes: Sequence[Shape]
-    ) -> list[Node]:
+    def all_gather(self, parts: Sequence[Node], splits: Sequence[Split]) -> list[Node]:
+        """Each result has yet to be `unstacked`."""
         chunks = []
         for x, split in zip(parts, splits, strict=True):
             runs = reshape(x, split.runs(x.shape, split.lengths[self.member.rank]))
             chunks.append(take(runs, split.dim + 1, 0, max(split.lengths)))
-        return list(map(_unstacked, self._gathered(chunks), splits, shapes))
+        return self._gathered(chunks)

@@ -110,7 +110,7 @@ def _unpack(node: Node) -> list[Labels]:
 
 
 _RULES: dict[Op, Callable[[Node], list[Labels]]] = {
-    **dict.fromkeys([*ELEMENTWISE, Op.DENSE], _elementwise),
+    **dict.fromkeys([*ELEMENTWISE, Op.DENSE, Op.SHARD], _elementwise),
     **dict.fromkeys(MOVEMENT, _movement),
     Op.REDUCE: lambda node: [range(node.ndim), _but(node.ndim, *node.arg.axes)],
     Op.SCAN: lambda node: [_but(node.ndim, node.arg.dim)] * 2,

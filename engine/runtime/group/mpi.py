@@ -1,101 +1,107 @@
-"""The processes of an MPI job, through mpi4py, and the ring between them."""
+"""The processes of a job that mpirun or srun started, through mpi4py."""
 
 from __future__ import annotations
 
-import functools
-import itertools
+import contextlib
+import os
 import sys
-from collections.abc import Sequence
-from typing import Any
+import threading
+import time
+from typing import Any, NoReturn, TypeVar
 
-import numpy as np
+from numpy.typing import NDArray
 
-from engine.base import settings
 from engine.base.errors import DeviceError
-from engine.runtime.device import Device, Span
-from engine.runtime.group.link import Link
+from engine.runtime.group.world import World
 
+T = TypeVar("T")
 _MESSAGE_BYTES = 1 << 30  # counts are 32-bit before MPI 4
-_TAGS = 32768  # that every MPI allows
+_BEAT, _LAST_BEAT = 0, 1  # tags
+_RELAY_SECONDS = 0.3  # A launcher drops output that it has not passed on when a job is aborted.
+_ABORT_SECONDS = 5  # MPI_Abort needs the network too.
+_OTHER_WAYS = "Without MPI, use torchrun, or give srun's tasks MASTER_ADDR and MASTER_PORT"
 
 
-def _is_running(module: Any | None) -> bool:
+def is_running() -> bool:
     """At any other time, a call to MPI ends the process."""
+    module = sys.modules.get("mpi4py.MPI")
     return bool(module and module.Is_initialized() and not module.Is_finalized())
 
 
-@functools.cache
-def library() -> Any:
-    """mpi4py's MPI, started. An error that ends this process then ends the whole job."""
+def join(launched: int) -> World | None:
+    """None if MPI has just this process."""
     try:
-        from mpi4py import MPI, run
+        from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise DeviceError(
             f"running on several processes needs mpi4py and an MPI library ({error}); "
             "run `pip install mpi4py`, and install MPICH or Open MPI. Debian's MPICH also "
-            "needs `ln -s libmpich.so.12 libmpi.so.12` in the folder of that library"
+            "needs `ln -s libmpich.so.12 libmpi.so.12` in the folder of that library. "
+            f"{_OTHER_WAYS}"
         ) from error
-    if not _is_running(MPI):
+    if not is_running():
         raise DeviceError(
             "MPI has not been started, or has been ended; with mpi4py.rc.initialize off, call "
             "MPI.Init() before using several processes, and MPI.Finalize() only afterwards"
         )
-    if (found := MPI.COMM_WORLD.size) == 1 and settings.launched_processes() > 1:
+    if MPI.COMM_WORLD.size > 1:
+        return _MpiWorld(MPI)
+    if launched > 1:
         raise DeviceError(
-            f"{settings.launched_processes()} processes were launched, but MPI sees {found}; "
-            "use the mpirun of the MPI library that mpi4py loads, or srun with --mpi=pmi2 or pmix"
+            f"{launched} processes were launched, but MPI sees 1; use the mpirun of the MPI "
+            f"library that mpi4py loads, or srun with --mpi=pmi2 or pmix. {_OTHER_WAYS}"
         )
-    report = sys.excepthook
-
-    def abort_at_exit(*exception: Any) -> None:
-        run.set_abort_status(1)  # or this process would wait for the others, and they for it
-        report(*exception)
-
-    sys.excepthook = abort_at_exit
-    return MPI
+    return None
 
 
-@functools.cache
-def world() -> Any | None:
-    """A communicator of the engine's own over the job. None if this process is alone."""
-    if settings.launched_processes() == 1 and not _is_running(sys.modules.get("mpi4py.MPI")):
-        return None
-    return library().COMM_WORLD.Dup() if library().COMM_WORLD.size > 1 else None
+class _MpiWorld(World):
+    """It has communicators of its own, so a program may use MPI beside it."""
 
+    name = "MPI"
 
-@functools.cache
-def place_on_host() -> tuple[int, int]:
-    """This process's rank among those that share its memory, and their count. All must call it."""
-    if (everyone := world()) is None:
-        return 0, 1
-    host = everyone.Split_type(library().COMM_TYPE_SHARED)
-    return host.rank, host.size
+    def __init__(self, library: Any) -> None:
+        self._mpi = library
+        self._all, self._beats = library.COMM_WORLD.Dup(), library.COMM_WORLD.Dup()
+        super().__init__(self._all.rank, self._all.size)
+        self._ring = (self.rank + 1) % self.size, (self.rank - 1) % self.size
+        self._on_host = self._all.Split_type(library.COMM_TYPE_SHARED).allgather(self.rank)
+        # MPI.Finalize() begins by deleting this attribute.
+        ending = library.Comm.Create_keyval(delete_fn=lambda *_: self.end())
+        library.COMM_SELF.Set_attr(ending, None)
+        self.begin(watches=library.Query_thread() == library.THREAD_MULTIPLE)
 
+    def neighbours(self) -> list[int]:
+        return list(self._on_host)
 
-class MpiLink(Link):
-    """A bucket travels as one message, through the host's memory."""
+    def _all_gather(self, value: T) -> list[T]:
+        return list(self._all.allgather(value))
 
-    def __init__(self, device: Device, communicator: Any) -> None:
-        super().__init__(device, communicator.rank, communicator.size)
-        self._communicator = communicator
+    def shift(self, outgoing: NDArray[Any], incoming: NDArray[Any], to: int, source: int) -> None:
+        for start in range(0, len(outgoing), _MESSAGE_BYTES):
+            part = slice(start, start + _MESSAGE_BYTES)
+            self._all.Sendrecv(outgoing[part], to, recvbuf=incoming[part], source=source)
 
-    def shift(self, sent: Sequence[Span], received: Sequence[Span]) -> None:
-        ends = list(itertools.accumulate(span.nbytes for span in sent))
-        outgoing, incoming = np.empty((2, ends[-1]), np.uint8)
-        for span, piece in zip(sent, np.split(outgoing, ends[:-1]), strict=True):
-            self.device.read(span.memory, piece, span.offset)
-        mpi, tag = library(), self.stamp % _TAGS
-        following, before = (self.rank + 1) % self.count, (self.rank - 1) % self.count
-        for start in range(0, ends[-1], _MESSAGE_BYTES):
-            part, status = np.s_[start : start + _MESSAGE_BYTES], mpi.Status()
-            sending = self._communicator.Isend(outgoing[part], following, tag)
-            self._communicator.Probe(before, mpi.ANY_TAG, status)
-            if status.tag != tag:
-                raise DeviceError(
-                    f"ranks {before} and {self.rank} are computing different things; every rank "
-                    "must run the same operations on sharded tensors, and read the same results"
-                )
-            self._communicator.Recv(incoming[part], before, tag)
-            sending.Wait()
-        for span, piece in zip(received, np.split(incoming, ends[:-1]), strict=True):
-            self.device.write(span.memory, piece, span.offset)
+    def _beat(self, seconds: float) -> bool:
+        (following, before), heard = self._ring, False
+        self._stop.wait(seconds)
+        with contextlib.suppress(self._mpi.Exception):  # which is as good as silence
+            self._beats.Isend(b"", following, _BEAT).Free()
+            while self._beats.Iprobe(before, _BEAT):
+                self._beats.Recv(bytearray(), before, _BEAT)
+                heard = True
+        return heard
+
+    def _disconnect(self) -> None:
+        """MPI wants every message received before it ends."""
+        (following, before), status = self._ring, self._mpi.Status()
+        last = self._beats.Isend(b"", following, _LAST_BEAT)
+        while status.tag != _LAST_BEAT:
+            self._beats.Recv(bytearray(), before, self._mpi.ANY_TAG, status)
+        last.Wait()
+
+    def abort(self, status: int) -> NoReturn:
+        time.sleep(_RELAY_SECONDS)
+        with contextlib.suppress(RuntimeError):  # no thread starts while Python exits
+            threading.Timer(_ABORT_SECONDS, os._exit, [status]).start()
+        self._all.Abort(status)
+        os._exit(status)

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import itertools
 import time
-import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from engine.runtime import profiling
 from engine.runtime.device import Device, Executable, Memory, Span
 from engine.runtime.plan import Launch, Plan
 
 if TYPE_CHECKING:
-    from engine.runtime.group.link import Link
+    from engine.runtime.group.link import Link, Links
 
 
 class _Run(NamedTuple):
@@ -22,15 +22,13 @@ class _Run(NamedTuple):
 
 
 class Segments(Executable):
-    def __init__(self, plan: Plan, link: Link) -> None:
-        self._link, self._offsets = link, plan.offsets
+    def __init__(self, plan: Plan, links: Links) -> None:
+        self._links, self._offsets = links.axes, plan.offsets
         launches = plan.launches
         exchanges = [n for n, launch in enumerate(launches) if launch.exchange]
-        self._stamp = zlib.crc32(repr([launches[n].exchange for n in exchanges]).encode())
+        overlaps = all(link.overlaps for link in links.axes)
         # By exchange, the launch that must wait for it.
-        self._deadlines = {
-            n: _first_conflict(plan, n) if link.overlaps else n + 1 for n in exchanges
-        }
+        self._deadlines = {n: _first_conflict(plan, n) if overlaps else n + 1 for n in exchanges}
         cuts = {
             0,
             len(launches),
@@ -41,7 +39,7 @@ class Segments(Executable):
         self._steps: dict[int, Launch | _Run] = {
             start: launches[start]
             if start in self._deadlines
-            else _run(link.device, plan, start, stop)
+            else _run(links.device, plan, start, stop)
             for start, stop in itertools.pairwise(sorted(cuts))
         }
 
@@ -53,10 +51,9 @@ class Segments(Executable):
         return times
 
     def _go(self, slots: Sequence[Memory], workspace: Memory, times: list[float] | None) -> None:
-        link, due = self._link, dict[int, list[Any]]()
-        link.stamp = self._stamp
+        due: dict[int, list[tuple[Link, Any]]] = {}
         for position, step in self._steps.items():
-            for ticket in due.pop(position, ()):
+            for link, ticket in due.pop(position, ()):
                 link.wait(ticket)
             if isinstance(step, _Run):
                 used = [slots[slot] for slot in step.slots]
@@ -73,11 +70,13 @@ class Segments(Executable):
                 for slot, nbytes in zip(step.slots, step.exchange.sizes, strict=True)
             ]
             began, half = time.perf_counter(), len(spans) // 2
+            link = self._links[step.exchange.axis]
+            profiling.note_sent(link.device.name, step.exchange.sent_bytes)
             ticket = link.start(step.exchange, spans[:half], spans[half:])
-            due.setdefault(self._deadlines[position], []).append(ticket)
+            due.setdefault(self._deadlines[position], []).append((link, ticket))
             if times is not None:
                 times.append(time.perf_counter() - began)
-        for ticket in itertools.chain(*due.values()):
+        for link, ticket in itertools.chain(*due.values()):
             link.wait(ticket)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sized
 
 import numpy as np
 
-from engine.runtime.group import mpi
+from engine.runtime.group import job
 from engine.utils.data.sampler import Sampler, count_batches
 
 __all__ = ["DistributedSampler"]
@@ -24,7 +24,7 @@ class DistributedSampler(Sampler[int]):
         seed: int = 0,
         drop_last: bool = False,
     ) -> None:
-        size, own = (world.size, world.rank) if (world := mpi.world()) else (1, 0)
+        size, own = (world.size, world.rank) if (world := job.world()) else (1, 0)
         self.num_replicas = size if num_replicas is None else num_replicas
         self.rank = own if rank is None else rank
         if not 0 <= self.rank < self.num_replicas:

@@ -10,10 +10,11 @@ import torch
 import engine
 from engine.frontend.repeats import forget_plans
 from engine.runtime.device import Span
+from engine.runtime.group.group import Group
 from engine.runtime.plan import Exchange, Launch, Output, Plan
 from engine.targets import registry
 from engine.targets.nvidia import runtime
-from engine.targets.nvidia.runtime import driver, nccl
+from engine.targets.nvidia.runtime import driver, links
 from engine.targets.nvidia.runtime.device import CudaDevice
 from engine.targets.nvidia.runtime.hazards import predecessors
 from engine.targets.nvidia.runtime.modules import Modules
@@ -172,9 +173,12 @@ def test_machine_code_is_assembled_once(monkeypatch, tmp_path):
 @pytest.mark.parametrize("kind", ["all_reduce", "reduce_scatter", "all_gather", "shift"])
 def test_nccl_with_one_rank_gives_back_what_it_gets(kind):
     card, values = registry.get(CARD), np.arange(1000, dtype=np.float32)
-    (link,) = nccl.connect([card], None) or pytest.skip("NCCL is absent; install zoo[nccl]")
+    ends = links.connect(Group(CARD, registry.get, None, links.SUMS))
+    (link,) = (ends or pytest.skip("NCCL is absent; install zoo[nccl]"))[0].axes
     operand, result = (Span(card.upload(x), 0, values.nbytes) for x in (values, values * 0))
-    link.wait(link.start(Exchange(kind, "float32", (values.nbytes,) * 2), [operand], [result]))
+    link.wait(
+        link.start(Exchange(kind, "float32", (values.nbytes,) * 2, 0, 1), [operand], [result])
+    )
     assert (card.download(result.memory, values.shape, values.dtype) == values).all()
 
 

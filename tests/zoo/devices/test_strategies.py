@@ -159,9 +159,22 @@ def test_a_dry_run_foretells_what_is_held_and_sent(recipes, recipe, strategy, co
     trainer.start()
     with engine.profile() as profile:
         trainer.advance().item()
-    assert facts["sent_bytes_per_step"] == pytest.approx(max(profile.sent_bytes.values()), rel=0.1)
+    assert facts["sent_bytes_per_step"] == max(profile.sent_bytes.values())
     tensors = *trainer.model.parameters(), *trainer.model.buffers()
     assert facts["memory_weights"] == sum(each.shards()[0].nbytes for each in tensors)
+
+
+@pytest.mark.parametrize("recipe", ["llama", "cifar"])
+def test_a_dry_run_foretells_the_memory_of_a_step(recipes, recipe):
+    config = settings(recipes, recipe, 1, "data")
+    facts, (trainer, _) = outline(config), prepare(config)
+    trainer.start()
+    trainer.advance().item()
+    with engine.profile() as profile:
+        trainer.advance().item()
+    pictures = 120 * 3 * 32 * 32 if recipe == "cifar" else 0  # They stay on the device.
+    print(facts["memory_activations"], pictures, profile.peak_bytes)
+    assert facts["memory_activations"] == pytest.approx(profile.peak_bytes + pictures, rel=0.1)
 
 
 @pytest.mark.parametrize(
@@ -182,12 +195,12 @@ def test_the_bytes_follow_the_trainers_options(zoo, recipes, run):
         with engine.profile() as profile:
             assert zoo(*arguments, f"--steps={steps}").code == 0
         counts.append(max(profile.sent_bytes.values()))
-    assert foretold == pytest.approx(counts[1] - counts[0], rel=0.1)
+    assert foretold == pytest.approx(counts[1] - counts[0], rel=0.01)
 
 
 def test_a_dry_run_needs_none_of_the_devices(zoo, recipes):
     flags = "--device=cuda:90", "--devices=64", "--strategy=fsdp", "--batch-size=64", "--dry-run"
-    large = "train", "llama", "--set=model.size=1b", "--set=data.tokenizer=bytes", *flags
+    large = "train", "llama", "--set=model.size=1b", *flags
     facts = zoo(*large, "--set=model.layers=2", "--json").json
     assert (facts["device"], facts["devices"]) == ("cuda:90", 64)
     assert facts["memory_optimizer"] == 8 * facts["parameters"] // 64

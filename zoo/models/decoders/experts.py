@@ -11,6 +11,7 @@ from typing import NamedTuple
 import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
+from zoo.errors import ZooError
 from zoo.models.decoders.cuts import Cuts, by_inputs, by_outputs
 
 Matrix = Tensor | nn.QuantizedMatrix
@@ -39,20 +40,33 @@ class Routing(NamedTuple):
     ends: Tensor  # [parts, experts], of each one's rows
     sources: Tensor  # [parts, rows], among the part's tokens
     tokens: tuple[int, int]  # the batch's rows, and their length
+    sets: int = 1  # So many parts in a row have the same tokens, and each a share of the experts.
 
     def rows_of(self, values: Tensor) -> Tensor:
         """Of values [batch, time, width], or of such as broadcast to that."""
-        by_part = values.expand(*self.tokens, -1).reshape(len(self.ends), -1, values.shape[2])
+        shape = len(self.ends) // self.sets, -1, values.shape[2]
+        by_part = _for_each(values.expand(*self.tokens, -1).reshape(shape), self.sets)
         return by_part.take_along_dim(self.sources[..., None], 1)
 
     def multiply(self, rows: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
         """As `F.linear` with each row's own expert's part of the matrix and the bias."""
-        by_expert = self.ends.shape[1], -1
+        by_expert = self.sets * self.ends.shape[1], -1
         bias = None if bias is None else bias.unflatten(0, by_expert)
         if isinstance(matrix, nn.QuantizedMatrix):
             return matrix.grouped(rows, self.ends, bias)
         matrices = matrix.to(rows.dtype).unflatten(0, by_expert).transpose(1, 2)
+        if self.sets > 1:
+            matrices, bias = self._in_turn(matrices), None if bias is None else self._in_turn(bias)
         return F.grouped_mm(rows, matrices, offs=self.ends, bias=bias)
+
+    def _in_turn(self, by_expert: Tensor) -> Tensor:
+        """For each part, those of its own set."""
+        sets = by_expert.unflatten(0, (self.sets, -1))
+        return sets.expand(len(self.ends) // self.sets, *sets.shape).flatten(0, 1)
+
+
+def _for_each(parts: Tensor, sets: int) -> Tensor:
+    return parts if sets == 1 else parts[:, None].expand(-1, sets, -1, -1).flatten(0, 1)
 
 
 class ExpertLinear(nn.Module):
@@ -74,12 +88,19 @@ class Experts(nn.Module):
         super().__init__()
         self.count, self.activation = mixture.experts, activation
         self.parts = 1  # of a batch, each of which is sorted by itself
+        self.sets = 1  # of experts, each of which takes its own tokens from every part
         self.gate = ExpertLinear(self.count, width, mixture.hidden, mixture.bias)
         self.up = ExpertLinear(self.count, width, mixture.hidden, mixture.bias)
         self.down = ExpertLinear(self.count, mixture.hidden, width, mixture.bias)
 
     def tensor_cuts(self) -> Cuts:
-        """Each device has a part of every expert, so they share the work under any routing."""
+        """Unless each device has a set of whole experts, it has a part of every one, so that they
+        share the work under any routing."""
+        if self.sets > 1:
+            layers = self.gate, self.up, self.down
+            return [
+                x for layer in layers for x in by_outputs(layer, layer.weight.shape[0] // self.sets)
+            ]
         widening = by_outputs(self.gate, runs=self.count) + by_outputs(self.up, runs=self.count)
         return widening + by_inputs(self.down)
 
@@ -87,14 +108,21 @@ class Experts(nn.Module):
         """`chosen` and `weights` are [batch, time, chosen experts]."""
         parts = 1 if len(x) % self.parts else self.parts
         chosen, weights = (each.reshape(parts, -1, each.shape[2]) for each in (chosen, weights))
-        places, ends = _sort_by_expert(chosen, self.count)
+        own = self.count // self.sets
+        if self.sets > 1:  # Another set's choice becomes `own`, which sorts last and gives zeros.
+            chosen, weights = _for_each(chosen, self.sets), _for_each(weights, self.sets)
+            firsts = engine.arange(len(chosen), device=x.device) % self.sets * own
+            chosen = chosen - firsts[:, None, None]
+            chosen = chosen.masked_fill((chosen < 0) | (chosen >= own), own)
+        places, ends = _sort_by_expert(chosen, own + (self.sets > 1))
         choices = engine.arange(places.shape[1], device=x.device).expand_as(places)
         sources = engine.zeros_like(places).scatter(1, places, choices // chosen.shape[2])
-        routing = Routing(ends, sources, (x.shape[0], x.shape[1]))
+        routing = Routing(ends[:, :own], sources, (x.shape[0], x.shape[1]), self.sets)
         rows = routing.rows_of(x)
         rows = self.down(self.activation(self.gate(rows, routing), self.up(rows, routing)), routing)
         rows = rows.take_along_dim(places[..., None], 1).unflatten(1, chosen.shape[1:])
-        return (rows * weights[..., None]).sum(2).to(rows.dtype).reshape(x.shape)
+        mixed = (rows * weights[..., None]).sum(2).to(rows.dtype)
+        return (mixed.unflatten(0, (parts, -1)).sum(1) if self.sets > 1 else mixed).reshape(x.shape)
 
 
 def sort_in_parts(model: nn.Module, parts: int) -> None:
@@ -102,6 +130,19 @@ def sort_in_parts(model: nn.Module, parts: int) -> None:
     for layer in model.modules():
         if isinstance(layer, Experts):
             layer.parts = parts
+
+
+def keep_experts_whole(model: nn.Module, devices: int) -> None:
+    """Before it is sharded. Packed experts are split by whole ones anyway."""
+    if not (layers := [each for each in model.modules() if isinstance(each, Experts)]):
+        raise ZooError("this model has no experts to share out. Leave out --expert-parallel.")
+    for layer in layers:
+        if layer.count % devices:
+            raise ZooError(
+                f"{layer.count} experts cannot be shared equally by {devices} devices. Choose "
+                "another --tensor-parallel, or leave out --expert-parallel."
+            )
+        layer.sets = devices if isinstance(layer.gate.weight, Tensor) else 1
 
 
 def _sort_by_expert(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor]:

@@ -17,7 +17,7 @@ from zoo.models.decoders.experts import Experts, Mixture, Router
 from zoo.models.decoders.gemma import Gemma, TwoRopesConfig, scaled_by_root
 from zoo.models.decoders.gguf.gemma4 import FORM
 from zoo.models.decoders.initialization import initialize
-from zoo.models.decoders.interface import BlockSizes, Hidden
+from zoo.models.decoders.interface import Hidden
 from zoo.models.decoders.rotary import (
     Proportional,
     Rope,
@@ -117,10 +117,6 @@ class Gemma4Config(TwoRopesConfig):
     def caches(self) -> tuple[CacheShape | None, ...]:
         own = self.layers - self.reusing_layers
         return *super().caches()[:own], *[None] * self.reusing_layers
-
-    def sizes_of(self, number: int) -> BlockSizes:
-        sizes, layout = super().sizes_of(number), self.layouts[number]
-        return sizes._replace(hidden=sizes.hidden + layout.hidden) if layout.mixture else sizes
 
     @classmethod
     def usual_form(cls, table: Mapping[str, Any]) -> Mapping[str, Any]:

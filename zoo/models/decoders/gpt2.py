@@ -13,7 +13,7 @@ from zoo.models.decoders.gguf.form import (
     GGUFForm,
 )
 from zoo.models.decoders.initialization import initialize
-from zoo.models.decoders.interface import BlockSizes, Hidden, LanguageModel, LanguageSettings
+from zoo.models.decoders.interface import Hidden, LanguageModel, LanguageSettings
 from zoo.models.family import Family
 from zoo.models.settings import check_settings, read_settings, refuse_variants, write_settings
 from zoo.models.weight_names import WeightNames
@@ -82,10 +82,6 @@ class GPT2Config(LanguageSettings):
 
     def caches(self) -> tuple[Keys, ...]:
         return (Keys(*self.key_shape),) * self.layers
-
-    def block_sizes(self) -> tuple[BlockSizes, ...]:
-        hidden = self.hidden or 4 * self.width
-        return (BlockSizes(4 * self.width, self.heads, hidden, gated=False),) * self.layers
 
     @property
     def embedding_rate(self) -> float:

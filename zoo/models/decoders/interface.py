@@ -13,16 +13,6 @@ from zoo.models.decoders.cuts import Cuts, by_outputs
 from zoo.models.settings import COMMON_VARIANTS, refuse_variants
 
 
-class BlockSizes(NamedTuple):
-    """How many values a block makes of a token, for estimates of memory and traffic."""
-
-    attention: int  # queries, keys, values and outputs
-    key_value_heads: int  # among which devices share those out
-    hidden: int  # of the feed-forward layer, or of the token's experts together
-    gated: bool  # whether two products feed its activation
-    other: int = 0  # such as the operands of further norms, and the token's copies for experts
-
-
 @dataclass(frozen=True)
 class LanguageSettings(Settings):
     vocabulary: int
@@ -34,9 +24,6 @@ class LanguageSettings(Settings):
 
     def caches(self) -> tuple[CacheShape | None, ...]:
         """What each block keeps while decoding. None if it reads another block's."""
-        raise NotImplementedError
-
-    def block_sizes(self) -> tuple[BlockSizes, ...]:
         raise NotImplementedError
 
     def cache_regime(self, length: int) -> int:

@@ -9,7 +9,6 @@ from engine import Tensor, nn
 from zoo.models.decoders.attention import Positions
 from zoo.models.decoders.caches import Cache
 from zoo.models.decoders.cuts import Cuts, by_inputs, by_outputs
-from zoo.models.decoders.interface import BlockSizes
 from zoo.models.decoders.rotary import Rotation
 from zoo.models.decoders.transformer import Transformer, capped
 from zoo.models.decoders.transformer_config import Layout, Presets, TransformerConfig, Variants
@@ -50,9 +49,6 @@ class NanoChatConfig(TransformerConfig):
     def layout(self, number: int) -> Layout:
         layout, bias = super().layout(number), self.attention_bias
         return replace(layout, query_key_norm="each head", input_bias=bias, output_bias=bias)
-
-    def sizes_of(self, number: int) -> BlockSizes:
-        return super().sizes_of(number)._replace(gated=False)
 
 
 class SquaredReLU(nn.Module):

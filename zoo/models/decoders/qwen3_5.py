@@ -13,7 +13,6 @@ from zoo.models.decoders.attention import Positions
 from zoo.models.decoders.caches import CacheShape, LayerCache, State
 from zoo.models.decoders.cuts import Cuts, by_inputs, by_outputs
 from zoo.models.decoders.gguf.qwen3_5 import FORM
-from zoo.models.decoders.interface import BlockSizes
 from zoo.models.decoders.transformer import (
     Attention,
     OffsetRMSNorm,
@@ -97,16 +96,6 @@ class Qwen35Config(TransformerConfig):
     def caches(self) -> tuple[CacheShape | None, ...]:
         pairs = zip(self.layer_kinds(), super().caches(), strict=True)
         return tuple(self.state if kind == LINEAR else keys for kind, keys in pairs)
-
-    def sizes_of(self, number: int) -> BlockSizes:
-        """The delta rule keeps a state for each chunk, a few rows of each of its square matrices,
-        and its operands. Those are float32, so they count twice."""
-        if self.layer_kinds()[number] != LINEAR:
-            return super().sizes_of(number)
-        keys, values, chunk = self.linear_key_size, self.linear_value_size, delta_rule.CHUNK
-        head = keys * values // chunk + 14 * chunk + 5 * keys + 4 * values
-        other = 2 * (self.linear_value_heads * head + sum(self.linear_widths))
-        return BlockSizes(0, 1, self.hidden, gated=True, other=other)
 
     @classmethod
     def usual_form(cls, table: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -11,7 +11,7 @@ import engine.nn.functional as F
 from engine import Tensor
 from zoo.models.decoders.caches import CacheShape, Keys
 from zoo.models.decoders.experts import Activation, Mixture
-from zoo.models.decoders.interface import BlockSizes, LanguageSettings
+from zoo.models.decoders.interface import LanguageSettings
 from zoo.models.decoders.rotary import SHARE, DynamicScaling, LongRope, Rope, Scaling, read_rope
 from zoo.models.settings import MAX_SIZE, check_settings, refuse_variants, write_settings
 
@@ -160,18 +160,6 @@ class TransformerConfig(LanguageSettings):
 
     def caches(self) -> tuple[CacheShape | None, ...]:
         return tuple(Keys(x.key_value_heads, x.head_size, x.window) for x in self.layouts)
-
-    def block_sizes(self) -> tuple[BlockSizes, ...]:
-        return tuple(map(self.sizes_of, range(self.layers)))
-
-    def sizes_of(self, number: int) -> BlockSizes:
-        layout = self.layouts[number]
-        shared, hidden, mixture = layout.key_value_heads, layout.hidden, layout.mixture
-        normed = (self.heads + shared) * layout.head_size  # the queries and keys
-        other = 2 * self.width * layout.norm_after + normed * bool(layout.query_key_norm)
-        if mixture:
-            hidden, other = mixture.chosen * mixture.hidden, other + 2 * mixture.chosen * self.width
-        return BlockSizes(2 * normed, shared, hidden, gated=True, other=other)
 
     def cache_regime(self, length: int) -> int:
         return sum(rope.scaling.regime(length) for rope in self.ropes if rope.scaling)

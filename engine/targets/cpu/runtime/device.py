@@ -19,6 +19,7 @@ from engine.targets.cpu.runtime import code, host
 from engine.targets.cpu.runtime.memory import Allocation, host_memory
 from engine.targets.cpu.runtime.pool import SCRATCH_BYTES, current_pool, use_own_pool
 
+_WORTH_ASKING = 64 << 20  # bytes
 _NOTABLE = ("avx2", "fma", "f16c", "avx512f", "avx512bf16", "neon", "bf16")
 
 
@@ -89,6 +90,8 @@ class CpuDevice(Device):
         return host_memory()
 
     def acquire(self, nbytes: int) -> Allocation | None:
+        if nbytes > _WORTH_ASKING and self.used_bytes + nbytes > self.memory()[1]:
+            return None  # the system would agree, and kill the process later
         try:
             return Allocation(nbytes)
         except (MemoryError, OSError, OverflowError):

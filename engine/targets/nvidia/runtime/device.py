@@ -130,7 +130,7 @@ class CudaDevice(Device):
         array, record = np.empty(shape, dtype), np.zeros(2, np.int64)
         with self.context:
             self._recent.read(memory.turn, [(memory, array), (self._faults, record)])
-        if record[0]:
+        if record[0] or self.failure:
             self.raise_faults()
         return array
 

@@ -35,6 +35,7 @@ _SIGNATURES = {
     "cuStreamWaitEvent": "ppu",
     "cuEventCreate": "pu",
     "cuEventRecord": "pp",
+    "cuEventQuery": "p",
     "cuEventSynchronize": "p",
     "cuEventElapsedTime": "ppp",
     "cuEventDestroy_v2": "p",

@@ -1,0 +1,115 @@
+"""How processes find that they are a job, and what they do when one of them goes."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import pytest
+
+from engine import EngineError
+from engine.base import launchers
+from tests.engine.cluster.launching import ROOT, launch
+
+SRUN = "SLURM_NTASKS=4 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_ID=0 SLURM_PROCID="
+MASTER = "MASTER_ADDR=first MASTER_PORT=29500"
+TORCHRUN = f"TORCHELASTIC_RUN_ID=a {MASTER} RANK=9 WORLD_SIZE=16"
+
+
+def launched(monkeypatch, variables):
+    monkeypatch.setattr(os, "environ", dict(each.split("=") for each in variables.split()))
+    rank, size, meeting = launchers.launch()
+    return rank, size, meeting and meeting[:2]
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ("", (0, 1, None)),
+        ("SLURM_NTASKS=4 SLURM_PROCID=0", (0, 1, None)),  # sbatch
+        (f"{SRUN}0 SLURM_PTY_PORT=1 PMI_SIZE=4", (0, 1, None)),  # srun --pty bash
+        (f"{SRUN}0 SLURM_STEP_ID=4294967290 PMIX_RANK=0", (0, 1, None)),  # salloc
+        (f"{SRUN}0 SLURM_PTY_PORT=1 OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_RANK=1", (1, 2, None)),
+        (f"{SRUN}3 PMIX_RANK=3", (3, 4, None)),
+        (f"{SRUN}3 {MASTER}", (3, 4, ("first", 29500))),
+        (f"{SRUN}1 PMI_SIZE=4 {TORCHRUN}", (9, 16, ("first", 29500))),
+        (f"{MASTER} RANK=0 WORLD_SIZE=1 MPI_LOCALNRANKS=2 PMI_RANK=1 PMI_SIZE=2", (1, 2, None)),
+        ("WORLD_SIZE=8", (0, 1, None)),
+    ],
+)
+def test_the_innermost_launcher_counts(monkeypatch, variables, expected):
+    assert launched(monkeypatch, variables) == expected
+
+
+def test_of_tasks_that_cannot_meet_only_the_first_runs(monkeypatch):
+    with pytest.warns(UserWarning, match="the first runs alone"):
+        assert launched(monkeypatch, f"{SRUN}0") == (0, 1, None)
+    with pytest.raises(EngineError, match=r"task 2 cannot reach.*--mpi=pmix"):
+        launched(monkeypatch, f"{SRUN}2")
+
+
+@pytest.mark.parametrize("wrong", ["RANK=16", "RANK=x", "MASTER_PORT=70000", "WORLD_SIZE=0"])
+def test_a_variable_that_makes_no_sense_is_named(monkeypatch, wrong):
+    with pytest.raises(EngineError, match=wrong.partition("=")[0]):
+        launched(monkeypatch, f"{TORCHRUN} {wrong}")
+
+
+BEGIN = """
+import os, signal, sys, time
+from engine import distributed
+rank = distributed.get_rank()
+distributed.barrier()
+"""
+GATHER = "print(distributed.all_gather_object(rank))"
+FREEZE = f"rank == 1 and os.kill(os.getpid(), signal.SIGSTOP)\n{GATHER}"
+
+
+def test_a_rank_that_dies_is_named_once():
+    ended = launch(3, f"{BEGIN}rank == 1 and os.kill(os.getpid(), signal.SIGKILL)\n{GATHER}")
+    assert (ended.codes, ended.out) == ([1, -9, 1], "")
+    assert re.fullmatch(r"rank 1 on \S+ has died, so rank 2 on \S+ ends the job\n", ended.err)
+
+
+@pytest.mark.exhaustive
+def test_a_rank_that_is_only_busy_is_waited_for():
+    ended = launch(2, f"{BEGIN}time.sleep(8 * rank)\n{GATHER}", ENGINE_TIMEOUT=5)
+    assert ended == ([0, 0], "[0, 1]\n" * 2, "")
+
+
+@pytest.mark.parametrize(
+    ("lines", "setting", "message"),
+    [
+        (FREEZE, {"frozen": [1]}, r"rank 1 on \S+ has not been heard for 5 s"),
+        (GATHER, {"absent": [1]}, "rank 1 of 3 did not join the job within 5 s"),
+        (GATHER, {"absent": [0]}, "rank 2 cannot reach rank 0 within 5 s"),
+        (f"rank == 1 and sys.exit(3)\n{GATHER}", {}, r"rank 1 on \S+ has ended, but"),
+        (f"1 / (rank - 1)\n{GATHER}", {}, "ZeroDivisionError"),
+    ],
+    ids=["frozen", "absent", "no first", "exit", "error"],
+)
+@pytest.mark.exhaustive
+def test_no_rank_waits_without_end(lines, setting, message):
+    ended = launch(3, BEGIN + lines, ENGINE_TIMEOUT=5, **setting)
+    assert all(ended.codes)
+    assert re.search(message, ended.err), ended.err
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        (FREEZE, "has not been heard for 5 s"),
+        (f"rank and sys.exit(3)\n{GATHER}", "has ended, but"),
+        ("from mpi4py import MPI; MPI.Finalize(); time.sleep(1)", ""),
+    ],
+    ids=["frozen", "exit", "finalize"],
+)
+@pytest.mark.exhaustive
+def test_nor_does_one_under_mpi(lines, message):
+    if not (shutil.which("mpirun") and find_spec("mpi4py")):
+        pytest.skip("it needs mpirun and mpi4py")
+    settings = {"PYTHONPATH": str(ROOT), "ENGINE_TIMEOUT": "5", "MPIEXEC_TIMEOUT": "300"}
+    command = ["mpirun", "-n", "2", sys.executable, "-c", BEGIN + lines]
+    ended = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+    assert (message in ended.stderr, bool(ended.returncode)) == (True, bool(message)), ended.stderr
