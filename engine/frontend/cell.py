@@ -357,9 +357,12 @@ class Cell:
     def _alias(self, other: Cell) -> None:
         """Leave all aliases, and share the values of `other` instead: `.data = other`."""
         if self._is_outside:  # a replay repeats only the change of value
-            if guard(self._alias_watcher()):
+            source, _ = other._storage()
+            if guard(self._alias_watcher()) or (source._is_outside and source is not self):
                 forbid("changing what shares memory with a tensor from outside", "use copy_")
             self._replace(other._node)
+            if other is source and other is not self:
+                other._link = TensorLink(self)
             return
         link = TensorLink(other)
         self._replace(link.seen)

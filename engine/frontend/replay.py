@@ -121,6 +121,8 @@ class Replay:
             tensors[-1]._strides = strides
         fresh = tensors[len(arguments) + len(earlier) :]
         indices = {node: fresh[n]._node for node, n in recording.indices.items()}
+        for place, alias in recording.links:
+            place.find(tensors)._link = TensorLink(_found(alias, tensors, indices))
         while recording.views:  # they are the first call's
             view = recording.views.pop()
             view._path = _at(view._path, indices)

@@ -88,6 +88,9 @@ class Recording:
     structure: tree.Structure = None
     results: list[Any] = field(default_factory=list)  # an `Alias` for each tensor
     fresh: list[Fresh] = field(default_factory=list)
+    links: list[tuple[Place, Alias]] = field(
+        default_factory=list
+    )  # of the fresh, to what they share
     escaped: list[Cell] = field(default_factory=list)  # made inside, and kept by someone outside
     kept: list[tuple[Cell, Place]] = field(default_factory=list)  # the stand-ins among those
     views: list[Cell] = field(default_factory=list)  # that have escaped too
@@ -195,7 +198,8 @@ class Tracer:
         for n, (reference, path) in roots.items():
             if (root := reference()) is not None:  # it has escaped
                 recording.results[n] = Alias(Place(root), path)
-        paths = [x.path or () for x in recording.results if isinstance(x, Alias)]
+        aliases = (*recording.results, *(alias for _, alias in recording.links))
+        paths = [x.path or () for x in aliases if isinstance(x, Alias)]
         for step in itertools.chain(*paths, *(view._path for view in recording.views)):
             step.with_index(recording.note_index)
         return recording
@@ -220,6 +224,7 @@ class Tracer:
             places.setdefault(id(cell._gradient), Place(base, depth + 1))
             places[id(start)] = Place(number)
         counts, roots = Counter(id(cell._whole) for cell in cells.values()), {}
+        linked: list[tuple[Place, Cell]] = []
         for n, cell in cells.items():
             root, path = cell._whole, None if cell._root is None else cell._path
             if root._born_in is self.token:
@@ -232,7 +237,12 @@ class Tracer:
                 else:
                     whole = Fresh(root._node, root._strides)
                 recording.fresh.append(whole)
+                linked += [(place, cell if path is None else root)] * bool(root._link)
             recording.results[n] = Alias(place, path)
+        for place, cell in linked:
+            root, path = cell._storage()
+            if places.get(id(root), place) is not place:
+                recording.links.append((place, Alias(places[id(root)], path)))
         return roots
 
     def _replaced(self) -> list[tuple[Cell, object]]:

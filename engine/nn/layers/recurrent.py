@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +11,7 @@ from engine.base.dtypes import DType
 from engine.base.errors import ShapeError
 from engine.frontend import pending
 from engine.frontend.attributes import DeviceLike
+from engine.frontend.modes import modes
 from engine.frontend.ops.creation import arange, empty
 from engine.frontend.ops.joining import cat, stack
 from engine.frontend.ops.operands import wrap
@@ -16,7 +19,7 @@ from engine.frontend.ops.precision import lower_precision
 from engine.frontend.recorded import recorded
 from engine.frontend.tensor import Tensor
 from engine.frontend.tracing import is_tracing
-from engine.graph.movement import reshape
+from engine.graph.movement import reshape, take
 from engine.graph.node import Node
 from engine.nn import functional as F
 from engine.nn import init
@@ -29,6 +32,9 @@ from engine.nn.parameter import Parameter
 from engine.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 Hidden = Tensor | Sequence[Tensor] | None
+_OWN_LENGTHS, _SHORT = 3, 4  # a layer pads none of its first lengths, and none that is short
+_HABIT = 16  # calls, after which a length that has a quarter of them all is not padded either
+_lengths: weakref.WeakKeyDictionary[Module, Counter[int]] = weakref.WeakKeyDictionary()
 
 
 def _plain_mode(nonlinearity: str) -> str:
@@ -220,6 +226,11 @@ class RNNBase(_Recurrent):
         if x.ndim == 2:
             x, state = self._layers(x.unsqueeze(1), [part.unsqueeze(1) for part in initial], None)
             return x.squeeze(1), [part.squeeze(1).clone() for part in state]
+        count = len(x)
+        if (steps := self._steps(count)) is not None:
+            if active is None:
+                active = (arange(steps, device=x.device) < count)[:, None].expand(-1, x.shape[1])
+            x, active = (wrap(take(each._node, 0, 0, steps)) for each in (x, active))
         finals: list[list[Tensor]] = []
         for layer in range(self.num_layers):
             x, outputs = F.dropout(x, self.dropout, self.training and layer > 0), []
@@ -230,7 +241,17 @@ class RNNBase(_Recurrent):
                 outputs.append(output)
                 finals.append(state)
             x = cat(outputs, 2)
+        x = x if steps is None else x[:count].clone()
         return x, [stack(parts) for parts in zip(*finals, strict=True)]
+
+    def _steps(self, count: int) -> int | None:
+        """Each count of steps is another graph, so once they vary they go up to a few bounds."""
+        seen = _lengths.setdefault(self, Counter())
+        seen[count] += 1
+        if len(seen) <= _OWN_LENGTHS or count <= _SHORT or not modes.dynamic:
+            return None
+        is_habit = seen[count] >= max(_HABIT, seen.total() / 4)
+        return None if is_habit else 1 << (count - 1).bit_length()
 
 
 class RNN(RNNBase):

@@ -150,9 +150,10 @@ class _Family:
         self.form: _Form | None = None
 
     def is_for(self, flat: FlatGraph) -> bool:
-        """Not if most inputs differ: then it is another model, and not other data."""
+        """Not if most floats differ: then it is another model, and not other data."""
         pairs = zip(flat.inputs, self.model.inputs, strict=True)
-        return sum(a.shape != b.shape for a, b in pairs) <= max(4, len(flat.inputs) // 3)
+        differing = sum(a.shape != b.shape and a.dtype.is_floating_point for a, b in pairs)
+        return differing <= max(4, len(flat.inputs) // 3)
 
     def member(self, example: _Example) -> tuple[_Form, Shape] | None:
         if self.form and (extents := self.form.extents(example)) is not None:

@@ -318,3 +318,28 @@ def test_the_results_of_a_jitted_function_alias_what_the_plain_ones_do(device):
         return seen
 
     assert run(engine.jit) == run(lambda function: function)
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, engine.jit], ids=["plain", "jit"])
+def test_links_that_a_function_makes_hold_after_it(wrap):
+    weight = engine.nn.Parameter(engine.zeros(2))
+
+    @wrap
+    def step(x):
+        weight.data = doubled = x * 2
+        weight.data.add_(1)
+        return doubled, engine.nn.Parameter(x[1:])
+
+    for start in (1.0, 2.0, 3.0):
+        x = engine.full((2,), start)
+        doubled, shared = step(x)
+        x.zero_()
+        doubled.mul_(10)
+        assert (weight.tolist(), shared.tolist()) == ([20 * start + 10] * 2, [0])
+        del doubled
+
+
+def test_jit_refuses_to_tie_two_tensors_from_outside():
+    weight = engine.zeros(2)
+    with pytest.raises(engine.JitError, match="copy_"):
+        engine.jit(lambda x: setattr(weight, "data", x))(engine.ones(2))

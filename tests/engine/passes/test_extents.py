@@ -226,3 +226,25 @@ def test_a_graph_that_fits_only_without_padding_runs():
         run(1100)
     finally:
         engine.set_memory_limit(None)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_recurrent_layer_shares_its_plans_between_lengths(packed, plans):
+    theirs, ours = (x.nn.LSTM(3, 4, batch_first=True, bidirectional=True) for x in (torch, engine))
+    ours.load_state_dict({name: engine.tensor(x) for name, x in theirs.state_dict().items()})
+
+    def run(library, layer, length):
+        x = library.tensor(np.random.default_rng(length).standard_normal((2, length, 3), "f"))
+        rnn = library.nn.utils.rnn
+        y, (h, c) = layer(rnn.pack_padded_sequence(x, [length, 1], True) if packed else x)
+        y = rnn.pad_packed_sequence(y)[0] if packed else y
+        layer.zero_grad()
+        (y.sin().sum() + h.sum() + c.cos().sum()).backward()
+        return np.concatenate([p.grad.numpy().ravel() for p in layer.parameters()])
+
+    for step, length in enumerate((1, 2, 3, 15, 13, 14, 9, 10, 11)):
+        known = len(plans)
+        found, wanted = run(engine, ours, length), run(torch, theirs, length)
+        np.testing.assert_allclose(found, wanted, 1e-4, 1e-5)
+        assert step < 7 or len(plans) == known
