@@ -15,16 +15,11 @@ from zoo.decoding.sampling import Sampling
 from zoo.devices.hardware import precision
 from zoo.train.loop import Loop
 
-HELD_OUT = 256
-STEPS = 150
-GAIN = 0.3  # The least, in the share of replies that are right and in form.
-SETTINGS = {
-    "train.batch_size": 256,
-    "task.slots": 256,
-    "task.max_completion_length": 20,
-    "optimizer.all.lr": 2e-5,
-}
-ROOM = 96  # The tokens of a scored reply, so that a wordy one gets to its answer.
+HELD_OUT = 128
+SIZES = ((30, 32), (150, 256))  # On the CPU and on a GPU: the steps, and the replies of each.
+SETTINGS = {"task.slots": 256, "task.max_completion_length": 14, "optimizer.all.lr": 2e-5}
+ROOM = 64  # The tokens of a scored reply, so that a wordy one gets to its answer.
+GAIN = 0.3  # The least, in the share of sampled replies that are right and in form.
 
 
 def in_form(completions: list[Any], answer: list[str]) -> list[float]:
@@ -59,9 +54,10 @@ def make_rows() -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
 
 def sums(options: Options) -> bool:
     train, held_out = make_rows()
-    model, steps = options.model or "smollm2", options.steps or STEPS
+    steps, size = SIZES[options.on_gpu]
+    model, steps = options.model or "smollm2", options.steps or steps
     settings = SETTINGS | {"finetune.model": model, "train.steps": steps}
-    settings |= {"train.batch_size": options.batch_size} if options.batch_size else {}
+    settings |= {"train.batch_size": options.batch_size or size}
     with tempfile.TemporaryDirectory() as scratch:
         settings |= {"data.path": write_rows(Path(scratch), train), "data.validation_share": 0}
         with begun("grpo", settings, options, in_form, right) as loop:
@@ -69,10 +65,11 @@ def sums(options: Options) -> bool:
             before = _shares(loop, sampler, held_out)
             seconds = finish(loop)
             after = _shares(loop, sampler, held_out)
-    print(f"\n{model} on {HELD_OUT} held-out sums; {steps} steps took {duration(seconds)}")
+    taken = f"{steps} steps of {settings['train.batch_size']} replies took {duration(seconds)}"
+    print(f"\n{model} on {HELD_OUT} held-out sums; {taken}")
     rows = [[name, f"{before[name]:.1%}", f"{after[name]:.1%}"] for name in before]
     print_table(["", "before", "after"], rows)
-    return after["greedy, right"] - before["greedy, right"] >= GAIN
+    return after["sampled, right"] - before["sampled, right"] >= GAIN
 
 
 def _shares(loop: Loop, sampler: GroupSampler, rows: list[dict[str, Any]]) -> dict[str, float]:

@@ -96,6 +96,16 @@ def test_under_adapters_the_reference_is_the_model_itself(flags):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["GPT2", "GptOss", "Qwen3.5"])
+def test_in_bf16_a_narrow_reference_is_the_model_at_first(name):
+    samples.save(samples.configure(name), "base")
+    write_rows(PLAIN)
+    flags = "--steps=1", "--batch-size=4", "--dtype=bf16", "--set=data.validation_share=0"
+    assert train("dpo", "run", *flags).code == 0
+    assert logged("run", "rewards/margins") == [pytest.approx(0, abs=2e-3)]
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_devices_agree(strategy):
     decoder()

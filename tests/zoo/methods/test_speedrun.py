@@ -16,10 +16,10 @@ SMALL = [f"--set=model.{x}" for x in ("layers=1", "width=32", "hidden=64", "cont
 def test_it_starts_from_an_even_guess_and_learns_faster_than_gpt2(zoo):
     Path("text.txt").write_text(inspect.getsource(os))
     flags = "--data=text.txt", "--set=eval.samples=0", "--json", *SMALL
-    slow = zoo("train", "gpt2", "--steps=90", *flags).json
+    slow = zoo("train", "gpt2", "--steps=30", *flags).json
     fast = zoo("train", "speedrun", "--steps=30", *flags).json
     assert logged("runs/speedrun", "train_loss")[0] == pytest.approx(math.log(257), abs=1e-4)
-    assert fast["val_loss"] < slow["val_loss"]
+    assert fast["val_loss"] < slow["val_loss"] - 0.2
 
 
 @pytest.mark.parametrize(("rank", "rate"), [(0, 3e-5), (8, 3e-4)])
