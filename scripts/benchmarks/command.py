@@ -90,9 +90,9 @@ def bench(
     vocabulary: Annotated[int | None, Option(min=2, help="For gpt, gpt2 and llama.")] = None,
     data: Annotated[
         str | None,
-        Option(help="CIFAR-10's files for recipe and ranks; pictures for loader and finetune."),
+        Option(help="For recipe, ranks, loader, finetune, distill and embed; see the manual."),
     ] = None,
-    epochs: Annotated[float | None, Option(help="For recipe and finetune.")] = None,
+    epochs: Annotated[float | None, Option(help="For recipe, finetune and embed.")] = None,
     model: Annotated[
         str | None,
         Option(help="A model, a size such as 8b or Qwen3:8b, or a row of outside or plain."),
@@ -103,8 +103,8 @@ def bench(
     ] = None,
     clients: Annotated[int | None, Option(min=1, help="For serve and soak.")] = None,
     requests: Annotated[int | None, Option(min=1, help="For soak.")] = None,
-    lora: Annotated[bool, Option("--lora", help="For llama: train adapters only.")] = False,
-    steps: Annotated[int | None, Option(min=20, help="For lengths and growth.")] = None,
+    lora: Annotated[bool, Option("--lora", help="Adapters, for llama, dpo and grpo.")] = False,
+    steps: Annotated[int | None, Option(min=20, help="For the long loops and runs.")] = None,
     prompt_tokens: Annotated[int | None, Option(min=1, help="For serve.")] = None,
     new_tokens: Annotated[int | None, Option(min=1, help="For serve and draft.")] = None,
     kv_cache_dtype: Annotated[str, Option(metavar="auto|fp8", help="For serve.")] = "auto",
