@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import signal
+import sys
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
@@ -24,7 +25,7 @@ from engine.frontend.tuning import tune_job
 from engine.frontend.views import Step
 from engine.graph.flat import storage_of
 from engine.graph.node import Node, buffer_node, is_at_hand, tracking
-from engine.runtime.device import Borrowed, Buffer
+from engine.runtime.device import Borrowed, Buffer, Memory
 
 _MEMORY = attrgetter("memory")
 
@@ -88,7 +89,7 @@ class Replay:
             for cell, (_, node) in zip(written, recording.writes, strict=True):
                 if cell._whole._link:
                     linked.append((cell, node))
-                else:
+                elif not _renewed(cell, node, values[self._storage[node]]):
                     _assign(cell, computed(node))
             owners = [place.find(arguments) for place, _ in recording.new_gradients]
             earlier = [owner._gradient for owner in owners]
@@ -195,6 +196,31 @@ def _uninterrupted() -> Iterator[None]:
 def _identity(place: Any) -> tuple[object, int]:
     """Tensors compare elementwise, so they cannot be parts of keys."""
     return (place.base,) if isinstance(place.base, int) else id(place.base), place.gradients
+
+
+def _renewed(cell: Cell, like: Node, buffer: Buffer) -> bool:
+    """Give the tensor's node the new value, if nothing else can see that node.
+
+    Most of an optimizer's tensors are such, and new nodes for them would take most of its time.
+    """
+    old = cell._value
+    if sys.getrefcount(old) > _UNSHARED or weakref.getweakrefcount(old) or cell._root is not None:
+        return False
+    if old.buffer is None or old.sources or old.requires_grad is not (old.op is Op.LEAF):
+        return False
+    is_alike = old.shape == like.shape and old.dtype is like.dtype and old.device == like.device
+    if is_alike := is_alike and type(buffer.memory) is Memory:
+        old.buffer = buffer
+    return is_alike
+
+
+def _references_to_an_unshared_value() -> int:
+    owner = [object()]
+    value = owner[0]
+    return sys.getrefcount(value)
+
+
+_UNSHARED = _references_to_an_unshared_value()
 
 
 def _assign(cell: Cell, node: Node) -> None:

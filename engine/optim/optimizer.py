@@ -31,6 +31,7 @@ class Settings:
     def __init__(self, group: Group, like: Tensor) -> None:
         self._group, self._device, self._dtype = group, like.device, _state_dtype(like)
         self._scalars: dict[str, Tensor] = {}
+        self._guarded: dict[tuple[str, bool], Any] = {}  # each guard is read at every step
 
     def scalar(self, name: str, derive: Callable[[Group], float] | None = None) -> Tensor:
         """The setting `name`, or the number that `derive` computes, read anew at every step."""
@@ -46,12 +47,16 @@ class Settings:
     def choice(self, name: str) -> Any:
         """A setting that selects code. A jitted step is traced again when it changes."""
         group = self._group  # a guard outlives the step, so it must not hold the step's scalars
-        return guard(lambda: group[name])
+        if (name, False) not in self._guarded:
+            self._guarded[name, False] = guard(lambda: group[name])
+        return self._guarded[name, False]
 
     def enabled(self, name: str) -> bool:
         """Whether a setting is there, and true or nonzero."""
         group = self._group
-        return guard(lambda: bool(group.get(name)))
+        if (name, True) not in self._guarded:
+            self._guarded[name, True] = guard(lambda: bool(group.get(name)))
+        return bool(self._guarded[name, True])
 
 
 class Optimizer:
