@@ -50,6 +50,16 @@ def pytest_configure(config):
             os.environ.setdefault(name, "1")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except engine.EngineError as error:
+        if "has no float64" in str(error):  # as on a Mac
+            pytest.skip(str(error))
+        raise
+
+
 def pytest_collection_finish():
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)  # Tracing makes many objects, and few that are in cycles.

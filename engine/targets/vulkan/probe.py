@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -52,7 +53,9 @@ def measure(device: Device, shape: Shape) -> MatrixInstruction | None:
     count, binary = _write(k, shape), assemble(SpirvPrinter(k.kernel, device.target).module())
     launch = Launch("probe", 0, 1, warp, k.kernel.shared_bytes, (0,), (), (), 0, 0)
     memory = device.allocate(nbytes := 4 * warp * count)
-    device.measure(Plan((binary,), (launch,), 0, (Output(nbytes, None),), (), 0), [memory])
+    plan = Plan((binary,), (launch,), 0, (Output(nbytes, None),), (), 0)
+    executable, workspace = device.reserve(plan)
+    executable.run([memory, memory], workspace)  # unseen by a profile, and with no fault record
     reports = device.download(memory, (warp, 2, count // 2), np.dtype(np.int32))
     left, _, sums = shape.fragments(warp)
 
@@ -68,6 +71,12 @@ def measure(device: Device, shape: Shape) -> MatrixInstruction | None:
 
 
 def add_matrix_units(device: Device, shapes: list[Shape]) -> None:
-    found = filter(None, (measure(device, shape) for shape in shapes))
-    device.target = replace(device.target, instructions=tuple(found))
+    found = {shape: measure(device, shape) for shape in shapes}
+    for shape in (shape for shape, unit in found.items() if not unit):
+        warnings.warn(
+            f"{device.name} will not use its matrix units for {shape.dtype.name}, as their results "
+            "lie in no known order; please report this, with what `zoo doctor` prints",
+            stacklevel=2,
+        )
+    device.target = replace(device.target, instructions=tuple(filter(None, found.values())))
     device.empty_cache()

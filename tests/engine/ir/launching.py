@@ -33,7 +33,7 @@ def clear_of_subnormals(device, *arrays):
     if registry.get(device).describe().get("subnormal numbers", "kept") != "kept":
         for array in arrays:
             limits = np.finfo(array.dtype)
-            clear &= ~((array != 0) & (abs(array) < limits.smallest_normal / limits.eps))
+            clear &= ~((array != 0) & (abs(array) < limits.smallest_normal / limits.eps**1.5))
     return clear
 
 

@@ -46,11 +46,13 @@ def assert_same_as_cpu(portable, function, arrays, lanes, floats=()):
 
 @pytest.mark.parametrize("dtype", INTEGERS, ids=by_name)
 def test_integer_arithmetic_wraps(portable, dtype):
+    floats = [float32, *[float64] * registry.get(portable).target.has("fp64")]
+
     def function(k, a, b):
         binary = [*COMMON, Op.REM, Op.AND, Op.OR, Op.XOR, Op.SHL, Op.SHR]
         overflowed = k.apply(Op.ADD, a, 1) < a  # which a C compiler would fold to false
         extremes = [k.apply(Op.ADD, a, bound) for bound in (dtype.lowest, dtype.highest)]
-        casts = [a.cast(other) for other in (*INTEGERS, bool_, float32, float64)]
+        casts = [a.cast(other) for other in (*INTEGERS, bool_, *floats)]
         return [*(k.apply(op, a, b) for op in binary), -a, abs(a), overflowed, *extremes, *casts]
 
     assert_same_as_cpu(portable, function, [patterns(dtype, 0), patterns(dtype, 1)], lanes=1)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from engine.base.errors import OutOfMemoryError
 from engine.ir.target import Target
 from engine.runtime.device import Device, Executable, Memory, Span
+from engine.runtime.group.link import Link
 from engine.runtime.plan import Plan
 from engine.targets.vulkan.runtime import loader
 from engine.targets.vulkan.runtime.adapters import Adapter, open_device
@@ -64,10 +65,22 @@ class VulkanDevice(Device):
 
     def allocate(self, nbytes: int) -> Memory:
         self.check_size(nbytes)
-        return super().allocate(nbytes)
+        return self.allocate_workspace(nbytes)
+
+    # Whoever has the queue's lock may collect garbage, and so take the pool's. These three take
+    # the pool's and may then need the queue's, so they keep to that order.
 
     def allocate_workspace(self, nbytes: int) -> Memory:
-        return super().allocate(nbytes)
+        with self.queue.lock:
+            return super().allocate(nbytes)
+
+    def empty_cache(self) -> None:
+        with self.queue.lock:
+            super().empty_cache()
+
+    def reserve(self, plan: Plan, link: Link | None = None) -> tuple[Executable, Memory]:
+        with self._turn, self.queue.lock:
+            return super().reserve(plan, link)
 
     def acquire(self, nbytes: int) -> list[Block] | None:
         blocks, piece = list[Block](), self.target.max_allocation
