@@ -29,6 +29,7 @@ from tests.zoo.serve import servers
 from zoo.cli import app
 from zoo.config.overrides import Overrides, first_reading, resolve
 from zoo.config.recipes import find_recipe
+from zoo.decoding.sizing import Wishes
 from zoo.loading import load_language
 from zoo.models import FAMILIES, Bert, BertConfig, CifarNet
 from zoo.serve.server import Server, Settings
@@ -257,11 +258,11 @@ def test_the_recipes_are_sound():
 
 
 def test_the_client_gets_a_reply(run_examples, tiny):
-    settings = Settings(slots=1, context=64, chunks=(16,), grace_seconds=0)
+    settings = Settings(wishes=Wishes(slots=1, context=64, chunks=(16,)), grace_seconds=0)
     with servers.running(Server("tiny", *load_language(tiny, "cpu"), settings)) as site:
 
         def at_this_server(source):
-            assert "http://127.0.0.1:8000" in source
+            assert "http://127.0.0.1:8000" in source or "OpenAI(" not in source
             return source.replace("http://127.0.0.1:8000", site.url)
 
         run_examples("docs/serving.md", at_this_server)

@@ -10,6 +10,10 @@ from zoo.cli.options import Device, Devices, Draft, Dtype, Model, ModelDefaults,
 
 def serve(
     model: Model,
+    adapter: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=PATH", help="Also serve this LoRA adapter, by name. Repeatable."),
+    ] = None,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     api_key: Annotated[
@@ -44,13 +48,11 @@ def serve(
     device: Device = None,
     devices: Devices = None,
 ) -> None:
-    """Serve a language model with OpenAI's API, and a chat page."""
-    from zoo.decoding.drafts import load_draft
+    """Serve a language model, an encoder or an image model, with OpenAI's API."""
+    from zoo.cli.servers import Loading, make_server
     from zoo.decoding.sizing import Wishes
-    from zoo.devices.hardware import choose_placement
-    from zoo.loading import load_language
     from zoo.serve.guards import Access
-    from zoo.serve.server import Server, Settings, bind
+    from zoo.serve.server import Settings, bind
 
     access = Access(api_key or (), [origin.lower().rstrip("/") for origin in allow_origin or ()])
     wishes = Wishes(slots, context, cache_tokens, kv_cache_dtype)
@@ -58,6 +60,5 @@ def serve(
     if os.path.exists(path := os.path.expanduser(model)):  # Clients need not learn where it lies.
         name = name or os.path.basename(os.path.abspath(path))
     with bind(host, port) as listener:
-        placement = choose_placement(device or "auto", devices, "tensor")
-        loaded = load_language(model, placement, dtype, quantize)
-        Server(name or model, *loaded, settings, load_draft(draft, *loaded)).run(listener)
+        loading = Loading(model, adapter or (), draft, quantize, dtype, device, devices)
+        make_server(name or model, loading, settings).run(listener)

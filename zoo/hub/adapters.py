@@ -59,9 +59,12 @@ def holds_adapter(folder: Path) -> bool:
     return os.path.exists(folder / ADAPTER_FILE)
 
 
-def read_adapter(folder: Path) -> Adapter:
-    """Only the files' headers are read. Whatever does not fit the base is refused here."""
-    peft, base = _read_settings(folder), find_base(folder)
+def read_adapter(folder: Path, base: Path | None = None) -> Adapter:
+    """Only the files' headers are read. Whatever does not fit the base is refused here.
+
+    A `base` stands in for the one that the adapter names.
+    """
+    peft, base = _read_settings(folder), base or find_base(folder)
     is_beside = base == folder
     source = architectures.read_config(base) if is_beside else read_config(base)
     if not (files := [folder / x for x in ADAPTER_WEIGHT_FILES if (folder / x).exists()]):

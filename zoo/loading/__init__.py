@@ -92,6 +92,11 @@ def find_for_export(name: str) -> RunFolder:
     return find_run(name, _Request.of("cpu", "auto", None).vet)
 
 
+def find_for_use(name: str, device: Any, dtype: Any, quantize: str | None) -> RunFolder:
+    """As `load_language` finds it, so one that would not fit is refused before its download."""
+    return find_run(name, _Request.of(device, dtype or "auto", quantize).vet)
+
+
 def load_language(
     name: str | os.PathLike[str], device: Any = None, dtype: Any = None, quantize: str | None = None
 ) -> tuple[LanguageModel, Tokenizer]:

@@ -76,6 +76,10 @@ class Embedder(nn.Module):
                 "model."
             ) from error
 
+    @property
+    def normalizes(self) -> bool:
+        return len(self.steps) > 0 and isinstance(self.steps[-1], Normalize)
+
     def forward(self, tokens: Tensor, mask: Tensor, pooled: Tensor | None = None) -> Tensor:
         """`pooled` is another mask, which may leave a prompt out of the pooling."""
         model = self.model

@@ -1,56 +1,50 @@
 """POST /v1/chat/completions."""
 
 import secrets
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from zoo.decoding.sampling import MAX_ALTERNATIVES
-from zoo.serve.call_forms import call_form
-from zoo.serve.calls import CallPiece, make_reader
 from zoo.serve.errors import ApiError
 from zoo.serve.fields import Fields
-from zoo.serve.formats import compile_format, read_format
-from zoo.serve.job import Job, Json, Served, finite
+from zoo.serve.formats import read_format
+from zoo.serve.job import ChoicesJob, Json
 from zoo.serve.messages import read_messages
-from zoo.serve.options import fit_context, read_limit
-from zoo.serve.prompts import read_prompt
+from zoo.serve.prompts import Conversation
 from zoo.serve.reply import Delta
+from zoo.serve.served import Served
 from zoo.serve.tools import read_tools
+from zoo.serve.turns import Turn
 from zoo.serve.unsupported import IN_CHATS
 
+_FIELDS = {"content": "content", "reasoning": "reasoning_content"}
 
-class ChatJob(Job):
-    ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+class ChatJob(ChoicesJob):
+    ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, body: Fields, served: Served, client: bytes) -> None:
         super().__init__(body, served, client)
         body.refuse_all(IN_CHATS)
         tools, form, alternatives = read_tools(body), read_format(body), _read_alternatives(body)
-        asked, usual = read_limit(body, 1), served.defaults.max_tokens
-        messages, tokenizer = read_messages(body, served.context), served.tokenizer
-        calls = call_form(tools, tokenizer)
-        prompt = read_prompt(body, messages, tools, tokenizer, served.context)
-        max_tokens = fit_context(len(prompt), asked, usual, served.context, "messages")
-        stops = () if tools.required else self.options.stops  # They could only cut the call.
-        marks = {} if calls.is_bare else calls.tokens
-        shown = {token: text for text, token in marks.items() if not tokenizer.has_text(token)}
-        self.options = replace(self.options, stops=stops + tokenizer.stop_texts, shown=shown)
-        grammar = compile_format(form, self.compile, tools, calls)
-        self.add_replies(prompt, max_tokens, alternatives, grammar)
-        self._readers = [make_reader(tools, calls) for _ in self.replies]
+        messages = read_messages(body, served.context)
+        chat = Conversation(messages, tools, "messages", (body, "reasoning_effort"))
+        self._turn = Turn(self, body, chat, form, alternatives)
         self._opened: set[int] = set()
+        self._calls: Counter[int] = Counter()  # of each choice
 
     def choice(self, delta: Delta) -> Json:
-        content, pieces = self._readers[delta.index].push(delta.text, last=True)
-        calls: list[Json] = []
-        for piece in pieces:
-            if piece.name:
-                calls.append(_open_call(piece))
+        message: Json = {"role": "assistant", "content": "", "refusal": None}
+        for kind, text in self._turn.read(delta):
+            if kind == "call":
+                message.setdefault("tool_calls", []).append(_open_call(text))
+            elif kind == "arguments":
+                message["tool_calls"][-1]["function"]["arguments"] += text
             else:
-                calls[-1]["function"]["arguments"] += piece.arguments
-        message: Json = {"role": "assistant", "content": content, "refusal": None}
-        if calls:
-            message |= {"content": content or None, "tool_calls": calls}
+                message[_FIELDS[kind]] = message.get(_FIELDS[kind], "") + text
+        if "tool_calls" in message:
+            message["content"] = message["content"] or None
         return {
             "index": delta.index,
             "message": message,
@@ -58,48 +52,41 @@ class ChatJob(Job):
             "finish_reason": self._finish_reason(delta),
         }
 
-    def chunk_choices(self, delta: Delta) -> list[Json]:
+    def chunk_choices(self, delta: Delta) -> Iterator[Json]:
         def choice(change: Json, **rest: Any) -> Json:
             plain = {"index": delta.index, "delta": change, "logprobs": None, "finish_reason": None}
             return plain | rest
 
-        choices = []
         if delta.index not in self._opened:
             self._opened.add(delta.index)
-            choices.append(choice({"role": "assistant", "content": ""}))
-        content, pieces = self._readers[delta.index].push(delta.text, bool(delta.finish_reason))
-        for piece in pieces:
-            call = _open_call(piece) if piece.name else {"function": {"arguments": piece.arguments}}
-            choices.append(choice({"tool_calls": [{"index": piece.index, **call}]}))
+            yield choice({"role": "assistant", "content": ""})
+        changes = [self._change(delta.index, *piece) for piece in self._turn.read(delta)]
         ends = self.replies[delta.index].sequence.end_tokens
-        if content or any(each.token not in ends for each in delta.scored):
-            choices.append(choice({"content": content}, logprobs=self._logprobs(delta)))
+        if any(each.token not in ends for each in delta.scored):
+            first = changes.pop(0) if changes else {"content": ""}
+            yield choice(first, logprobs=self._logprobs(delta))
+        yield from map(choice, changes)
         if delta.finish_reason:
-            choices.append(choice({}, finish_reason=self._finish_reason(delta)))
-        return choices
+            yield choice({}, finish_reason=self._finish_reason(delta))
+
+    def _change(self, index: int, kind: str, text: str) -> Json:
+        if kind in _FIELDS:
+            return {_FIELDS[kind]: text}
+        self._calls[index] += kind == "call"
+        call = _open_call(text) if kind == "call" else {"function": {"arguments": text}}
+        return {"tool_calls": [{"index": self._calls[index] - 1, **call}]}
 
     def _finish_reason(self, delta: Delta) -> str | None:
-        has_calls = self._readers[delta.index].is_whole and delta.finish_reason == "stop"
-        return "tool_calls" if has_calls else delta.finish_reason
+        return "tool_calls" if self._turn.ends_in_calls(delta) else delta.finish_reason
 
     def _logprobs(self, delta: Delta) -> Json | None:
-        def entry(token: int, logprob: float) -> Json:
-            name, content = self.served.spelling.spell(token)
-            return {"token": name, "logprob": finite(logprob), "bytes": list(content)}
-
-        sequence = self.replies[delta.index].sequence
-        if sequence.alternatives is None:
+        if self.replies[delta.index].sequence.alternatives is None:
             return None
-        content = (
-            entry(token, score.logprob) | {"top_logprobs": [entry(*x) for x in score.alternatives]}
-            for token, _, score in delta.scored
-            if token not in sequence.end_tokens
-        )
-        return {"content": content, "refusal": None}
+        return {"content": self.token_logprobs(delta), "refusal": None}
 
 
-def _open_call(piece: CallPiece) -> Json:
-    function = {"name": piece.name, "arguments": piece.arguments}
+def _open_call(name: str) -> Json:
+    function = {"name": name, "arguments": ""}
     return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
 
 

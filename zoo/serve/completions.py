@@ -11,9 +11,18 @@ from zoo.errors import ZooError
 from zoo.serve.errors import ApiError
 from zoo.serve.fields import Fields, mismatch
 from zoo.serve.formats import compile_format, read_format
-from zoo.serve.job import Job, Json, Served, finite
-from zoo.serve.options import MAX_CHOICES, check_characters, fit_context, read_limit
+from zoo.serve.job import ChoicesJob, Json, finite
+from zoo.serve.options import (
+    MAX_CHOICES,
+    check_characters,
+    fit_context,
+    most_characters,
+    read_limit,
+    truncated,
+)
 from zoo.serve.reply import Delta
+from zoo.serve.served import Served
+from zoo.serve.tokenizing import read_tokens
 from zoo.serve.unsupported import IN_COMPLETIONS
 
 DEFAULT_TOKENS = 16  # as OpenAI's
@@ -26,8 +35,8 @@ class _Prompt:
     implied: int = 0  # leading tokens that the text does not spell
 
 
-class CompletionJob(Job):
-    ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
+class CompletionJob(ChoicesJob):
+    ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl-", "text_completion", "text_completion"
 
     def __init__(self, body: Fields, served: Served, client: bytes) -> None:
         super().__init__(body, served, client)
@@ -38,7 +47,7 @@ class CompletionJob(Job):
         alternatives = body.integer("logprobs", 0, MAX_ALTERNATIVES)
         scores_prompt = self._echo and alternatives is not None
         asked, usual = read_limit(body, 0), served.defaults.max_tokens or DEFAULT_TOKENS
-        grammar = compile_format(read_format(body), self.compile)
+        grammar = compile_format(read_format(body), self)
         for prompt in _read_prompts(body, served, MAX_CHOICES // self.options.n):
             max_tokens = fit_context(len(prompt.tokens), asked, usual, served.context, "prompt")
             self._prompts.append(prompt)
@@ -102,7 +111,10 @@ def _read_prompts(body: Fields, served: Served, most: int) -> Iterator[_Prompt]:
             "prompt",
         )
     adds_special = body.get("add_special_tokens", bool, True)
-    return (_read_prompt(prompt, served, adds_special) for prompt in prompts)
+    for each in prompts:
+        prompt = _read_prompt(each, served, adds_special)
+        kept = truncated(prompt.tokens, body, served.context)
+        yield prompt if kept == prompt.tokens else _Prompt(served.tokenizer.decode(kept), kept)
 
 
 def _read_prompt(given: Any, served: Served, adds_special: bool) -> _Prompt:
@@ -120,8 +132,6 @@ def _read_prompt(given: Any, served: Served, adds_special: bool) -> _Prompt:
         return _Prompt(given, tokens, int(is_implied))
     if not isinstance(given, list) or not given:
         raise mismatch("prompt", "a string, an array of token ids, or an array of those", given)
-    fit_context(len(given), 0, None, served.context, "prompt")  # before millions are decoded
-    for token in given:
-        if type(token) is not int or not 0 <= token < served.vocabulary:
-            raise mismatch("prompt", f"of token ids from 0 to {served.vocabulary - 1}", token)
-    return _Prompt(tokenizer.decode(given), given)
+    if len(given) > most_characters(served.context):  # before millions are decoded
+        fit_context(len(given), 0, None, served.context, "prompt")
+    return _Prompt(tokenizer.decode(read_tokens(given, served.vocabulary, "prompt")), given)

@@ -1,5 +1,7 @@
 """Errors as OpenAI's API reports them."""
 
+import reprlib
+from collections.abc import Sequence
 from typing import Any
 
 from zoo.errors import ZooError
@@ -22,6 +24,11 @@ class ApiError(ZooError):
 
 def server_failed() -> ApiError:
     return ApiError("the server failed. Its log has the cause.", status=500)
+
+
+def model_not_found(name: str, known: Sequence[str]) -> ApiError:
+    message = f"the model {reprlib.repr(name)} is not served here. Ask for {' or '.join(known)}."
+    return ApiError(message, "model", "model_not_found", 404)
 
 
 def shutting_down() -> ApiError:

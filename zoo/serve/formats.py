@@ -1,59 +1,63 @@
-"""Reads the form that a request demands of its replies, and writes it as llguidance's grammar."""
+"""Reads the form that a request demands of its replies, and compiles its grammar."""
 
-import json
-import re
 import time
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from llguidance import regex_to_lark
 
-from zoo.serve.call_forms import PYTHON_TAG, CallForm
+from zoo.serve.dialects.dialect import Dialect
+from zoo.serve.dialects.rules import json_rule, plain_grammar, quoted, reply_grammar
 from zoo.serve.errors import ApiError
 from zoo.serve.fields import Fields, mismatch
 from zoo.serve.grammar import SECONDS, Grammar
 from zoo.serve.tools import Schema, Tools, arguments_schema
-from zoo.tokenizer.markers import any_of
 
-Compile = Callable[[str, str], Grammar]  # of a grammar's text, and the field that it is from
-
-# With free white space, a weak model fills its reply with nothing else.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# Forced text would be tokenized, and a special token's spelling in it would become that token.
-_OPTIONS = '%llguidance {"no_forcing": true}'
-_PROSE = r"/\s*[^{\s](?s:.*)/"  # any text that could not be taken for a call
 _LITERAL_KEYS = ("const", "enum")  # whose values are data, and no schemas
+
+
+class Compiler(Protocol):
+    """`param` is the field that a text is from."""
+
+    def compile(self, text: str, param: str) -> Grammar: ...
+
+    def translate(self, text: str, param: str) -> str:
+        """From GBNF or Lark's syntax, into Lark's."""
 
 
 @dataclass(frozen=True)
 class Format:
-    """Either a JSON schema, or a rule's right side in Lark's syntax."""
+    """A JSON schema, or a rule's right side in Lark's syntax, or a whole grammar."""
 
     param: str
     schema: Schema | None = None
     rule: str = ""
+    grammar: str = ""
 
 
-def read_format(body: Fields) -> Format | None:
-    """In OpenAI's, vLLM's or llama.cpp's words."""
+def read_format(body: Fields, text: Fields | None = None) -> Format | None:
+    """In OpenAI's, vLLM's, SGLang's or llama.cpp's words. `text` is the Responses API's object."""
     outputs = body.child("structured_outputs")
-    for name in ("grammar", "structural_tag", "whitespace_pattern"):
-        outputs.refuse(name, "Give json, regex or choice.", "")
+    for name in ("structural_tag", "whitespace_pattern"):
+        outputs.refuse(name, "Give json, regex, choice or grammar.", "")
     outputs.refuse("disable_additional_properties", "Say so in the schema.", False)
     found = [
-        _read_response_format(body.child("response_format")),
+        text and _read_response_format(text, "format"),
+        _read_response_format(body, "response_format"),
         *(_read_schema(body, name) for name in ("json_schema", "guided_json")),
         _read_schema(outputs, "json"),
         _read_regex(body, "guided_regex"),
+        _read_regex(body, "regex") if body.get("regex", str) else None,
         _read_regex(outputs, "regex"),
         _read_choice(body, "guided_choice"),
         _read_choice(outputs, "choice"),
+        *(_read_grammar(body, name) for name in ("grammar", "guided_grammar", "ebnf")),
+        _read_grammar(outputs, "grammar"),
     ]
     if outputs.get("json_object", bool):
         found.append(Format(outputs.path("json_object"), {"type": "object"}))
     if outputs.table and not any(each and each.param.startswith("structured_") for each in found):
-        wanted = "an object with json, json_object, regex or choice"
+        wanted = "an object with json, json_object, regex, choice or grammar"
         raise mismatch("structured_outputs", wanted, outputs.table)
     if len(given := [each for each in found if each]) > 1:
         first, second = given[0].param, given[1].param
@@ -61,82 +65,49 @@ def read_format(body: Fields) -> Format | None:
     return given[0] if given else None
 
 
+def is_enforced(form: Format | None, tools: Tools) -> bool:
+    return bool(form or tools.required or tools.strict)
+
+
 def compile_format(
-    form: Format | None,
-    compile_text: Compile,
-    tools: Tools | None = None,
-    calls: CallForm | None = None,
+    form: Format | None, compiler: Compiler, dialect: Dialect | None = None
 ) -> Grammar | None:
-    """For a reply in the form, or a call."""
-    if not (tools and calls and tools.functions and (tools.required or tools.strict or form)):
-        return compile_text(_grammar(form), form.param) if form else None
-    if form:  # By itself, so that its faults are told as its own, and none is passed over.
-        compile_text(_grammar(form), form.param)
+    """For a reply in the form. In a `dialect`, it may reason first, or be calls."""
+    answer = _answer(form, compiler) if form else None
+    if form and not (dialect and dialect.calls is None):
+        # By itself, so that its faults are told as its own, and none is passed over.
+        rule = answer if isinstance(answer, str) else json_rule(answer or {})
+        alone = compiler.compile(plain_grammar(rule), form.param)
+        if dialect is None:
+            return alone
+    if dialect is None or not is_enforced(form, dialect.tools):
+        return None
     # Whatever must be enforced whole compiles with no leniency first.
-    arguments = _argument_schemas(tools, compile_text)
-    write = _bare_calls if calls.is_bare else _marked_calls
-    return compile_text(write(arguments, calls, tools.required, form), "tools")
+    arguments = _argument_schemas(dialect.tools, compiler)
+    param = form.param if form and not arguments else "tools"
+    return compiler.compile(reply_grammar(dialect, answer, arguments), param)
 
 
-def _bare_calls(
-    arguments: Mapping[str, Schema], calls: CallForm, required: bool, form: Format | None
-) -> str:
-    """A call and a reply in JSON begin alike, so they must be parts of one schema."""
-    schemas: list[Schema] = [
-        {
-            "type": "object",
-            "properties": {"name": {"const": name}, "parameters": schema},
-            "required": ["name", "parameters"],
-            "additionalProperties": False,
-        }
-        for name, schema in arguments.items()
-    ]
-    start = f"<[{calls.tokens[PYTHON_TAG]}]>? value" if PYTHON_TAG in calls.tokens else "value"
-    if not required and form and form.schema is not None:
-        schemas.append({"$id": "urn:zoo:reply"} | form.schema)  # Its references stay within it.
-    elif not required:
-        start += f" | {form.rule if form else _PROSE}"
-    return f"{_OPTIONS}\nstart: {start}\nvalue: {_json({'anyOf': schemas}, lenient=True)}"
+def _answer(form: Format, compiler: Compiler) -> Schema | str:
+    if form.grammar:
+        return f"%lark {{\n{compiler.translate(form.grammar, form.param)}\n}}"
+    return form.rule if form.schema is None else form.schema
 
 
-def _marked_calls(
-    arguments: Mapping[str, Schema], calls: CallForm, required: bool, form: Format | None
-) -> str:
-    def literal(text: str) -> str:
-        parts = filter(None, re.split(f"({any_of(calls.tokens).pattern})", text))
-        return " ".join(
-            f"<[{calls.tokens[part]}]>"
-            if part in calls.tokens
-            else json.dumps(part, ensure_ascii=False)
-            for part in parts
-        )
-
-    rules, starts = [], []
-    for number, (name, schema) in enumerate(arguments.items()):
-        opening = literal(calls.opening + name + calls.middle)
-        starts.append(f"{opening} arguments_{number} {literal(calls.closing)}")
-        rules.append(f"arguments_{number}: {_json(schema, lenient=True)}")
-    if not required:
-        trigger = json.dumps(calls.trigger, ensure_ascii=False)
-        rules.append(f"PROSE: /(?s:.+)/ & ~(/(?s:.*)/ {trigger} /(?s:.*)/)")
-        rules.append(f"reply: {_rule(form) if form else 'PROSE'}")
-        starts.append("reply")
-    return "\n".join([_OPTIONS, f"start: {' | '.join(starts)}", *rules])
-
-
-def _read_response_format(form: Fields) -> Format | None:
+def _read_response_format(fields: Fields, name: str) -> Format | None:
+    form = fields.child(name)
     if not form.table:
         return None
     kind = form.choice("type", ("text", "json_object", "json_schema"))
     if kind == "text":
         return None
-    holder = form  # llama.cpp takes the schema beside the type.
+    holder = form  # llama.cpp and the Responses API take the schema beside the type.
     if kind == "json_schema" and form.get("schema", dict) is None:
-        form.require("json_schema")
+        form.require("json_schema" if name == "response_format" else "schema")
         holder = form.child("json_schema")
         if "schema" not in holder.table and holder.table.keys() & {"type", "properties", "$ref"}:
             holder.require("schema")  # The schema has been put one level too high.
-    return Format("response_format", holder.get("schema", dict, {"type": "object"}))
+    return Format(fields.path(name), holder.get("schema", dict, {"type": "object"}))
 
 
 def _read_schema(fields: Fields, name: str) -> Format | None:
@@ -159,23 +130,27 @@ def _read_choice(fields: Fields, name: str) -> Format | None:
         return None
     if not choices or not all(isinstance(choice, str) for choice in choices):
         raise mismatch(fields.path(name), "an array of one or more strings", choices)
-    rule = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices)
-    return Format(fields.path(name), rule=rule.replace("\x7f", r"\u007f"))
+    return Format(fields.path(name), rule=" | ".join(map(quoted, choices)))
 
 
-def _argument_schemas(tools: Tools, compile_text: Compile) -> dict[str, Schema]:
+def _read_grammar(fields: Fields, name: str) -> Format | None:
+    grammar = fields.get(name, str)
+    return Format(fields.path(name), grammar=grammar) if grammar else None
+
+
+def _argument_schemas(tools: Tools, compiler: Compiler) -> dict[str, Schema]:
     """A tool that is not strict only advises, so it may have keywords that cannot be enforced."""
     schemas, deadline = {}, time.monotonic() + 4 * SECONDS
     for name, function in tools.functions.items():
         schema = arguments_schema(name, function.get("parameters"))
         is_strict = function.get("strict", False)
         try:
-            compile_text(_grammar(Format("tools", schema), lenient=not is_strict), "tools")
+            compiler.compile(plain_grammar(json_rule(schema, lenient=not is_strict)), "tools")
         except ApiError as error:
             if is_strict or error.code == "too_complex":
                 raise
             schema = _without_patterns(schema)
-            compile_text(_grammar(Format("tools", schema), lenient=True), "tools")
+            compiler.compile(plain_grammar(json_rule(schema, lenient=True)), "tools")
         if time.monotonic() > deadline:
             message = f"tools take over {4 * SECONDS:g} seconds to compile. Send fewer."
             raise ApiError(message, "tools", "too_complex")
@@ -194,15 +169,3 @@ def _without_patterns(value: Any) -> Any:
         for key, item in value.items()
         if key != "pattern" or not isinstance(item, str)
     }
-
-
-def _grammar(form: Format, lenient: bool = False) -> str:
-    return f"{_OPTIONS}\nstart: {_rule(form, lenient)}"
-
-
-def _rule(form: Format, lenient: bool = False) -> str:
-    return form.rule if form.schema is None else _json(form.schema, lenient)
-
-
-def _json(schema: Schema, lenient: bool) -> str:
-    return "%json " + json.dumps(schema | {"x-guidance": _LAYOUT | {"lenient": lenient}})

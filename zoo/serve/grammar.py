@@ -46,17 +46,24 @@ class Grammars:
 
     def compile(self, text: str, param: str, client: Hashable) -> "Grammar":
         """Blocks, so call it off the event loop. `param` is the field that the grammar is from."""
+        grammar = self._lodge(text, param, client)
+        grammar.host.thread.submit(grammar.attempt, grammar.load).result()
+        return grammar
 
+    def translate(self, text: str, param: str, client: Hashable) -> str:
+        """From GBNF or Lark's syntax, into Lark's. It blocks too."""
+        grammar = self._lodge(text, param, client)
+        call = grammar.host.sandbox.call, SECONDS, "translate", text
+        return str(grammar.host.thread.submit(grammar.attempt, *call).result())
+
+    def _lodge(self, text: str, param: str, client: Hashable) -> "Grammar":
         def crowding(host: _Host) -> tuple[bool, bool, int]:
             residents = host.residents()
             has_strangers = any(each.client != client for each in residents)
             return has_strangers, any(each.is_slow for each in residents), len(residents)
 
         with self._choosing:
-            host = min(self._hosts, key=crowding)
-            grammar = Grammar(host, next(self._keys), text, param, client)
-        host.thread.submit(grammar.attempt, grammar.load).result()
-        return grammar
+            return Grammar(min(self._hosts, key=crowding), next(self._keys), text, param, client)
 
 
 class Grammar:

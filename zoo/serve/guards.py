@@ -55,9 +55,14 @@ class Access:
         origin = request.headers.get("Origin")
         if origin is None or self.allows(origin):
             return
+        # Behind a proxy that changes the Host, only the browser knows. It says so over HTTPS and on
+        # localhost, where no other site can pose as this one, and no page can forge the header.
+        if request.headers.get("Sec-Fetch-Site") == "same-origin":
+            return
         if origin.partition("://")[2] != request.headers.get("Host"):
             raise ApiError(
-                f"pages from {origin!r} may not use this server. Start it with --allow-origin.",
+                f"pages from {origin!r} may not use this server. If that is your own site or "
+                "proxy, start the server with --allow-origin and that address.",
                 code="origin_not_allowed",
                 status=403,
             )
@@ -89,7 +94,7 @@ class Access:
         headers = {"Access-Control-Allow-Origin": origin if origin in self.origins else "*"}
         if request.method == "OPTIONS":
             asked = request.headers.get("Access-Control-Request-Headers", "")
-            headers["Access-Control-Allow-Methods"] = "GET, POST"
+            headers["Access-Control-Allow-Methods"] = "GET, POST, DELETE"
             headers["Access-Control-Allow-Headers"] = ", ".join(
                 re.findall(r"[A-Za-z0-9_-]+", asked)
             )

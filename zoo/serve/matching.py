@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 
 import llguidance
+from llguidance.gbnf_to_lark import any_to_lark
 
 _MAX_REASON = 400  # characters
 
@@ -23,6 +24,14 @@ class Matchers:
             )
         except ValueError as error:
             self._tokenizer = f"the model's tokenizer is not supported: {error}"
+
+    def translate(self, grammar: str) -> str:
+        try:
+            return any_to_lark(grammar)
+        except MemoryError:
+            raise
+        except Exception as error:  # The library raises nothing narrower.
+            raise ValueError(f"it is not GBNF: {error}"[:_MAX_REASON]) from None
 
     def compile(self, key: int, grammar: str, living: Collection[int]) -> None:
         """Also forgets all grammars but the `living`."""

@@ -7,24 +7,40 @@ from zoo.serve.fields import Fields, mismatch, parse_json
 from zoo.serve.tools import Message
 from zoo.tokenizer.conversation import REASONING_FIELDS
 
-_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
+ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
 
 
 def read_messages(body: Fields, context: int) -> list[Message]:
     if not (count := len(body.require("messages", list))):
         raise ApiError("messages is empty. Give at least one message.", "messages", "empty_array")
+    check_count(count, context, "messages")
+    return list(map(_read_message, body.children("messages")))
+
+
+def check_count(count: int, context: int, param: str) -> None:
     if count > context:
         raise ApiError(
             f"This model's maximum context length is {context} tokens. There are {count} messages. "
             "Send fewer.",
-            "messages",
+            param,
             "context_length_exceeded",
         )
-    return list(map(_read_message, body.children("messages")))
+
+
+def read_arguments(function: Fields) -> Any:
+    """A template wants an object, but a model may have written none."""
+    arguments = function.table.get("arguments") or {}
+    try:
+        if isinstance(arguments, str):
+            return parse_json(arguments, function.path("arguments"))
+    except ApiError as error:
+        if error.code != "invalid_json":
+            raise
+    return arguments
 
 
 def _read_message(message: Fields) -> Message:
-    role = _ROLES[message.choice("role", _ROLES)]
+    role = ROLES[message.choice("role", ROLES)]
     if role != "assistant":
         message.require("content")
         message.refuse("tool_calls", "Only the assistant makes calls.", [])
@@ -58,12 +74,5 @@ def _read_content(message: Fields) -> str:
 def _read_call(call: Fields) -> dict[str, Any]:
     call.choice("type", ["function"], "function")
     function = call.child("function")
-    arguments = function.table.get("arguments") or {}
-    if isinstance(arguments, str):  # A template wants an object, but a model may have written none.
-        try:
-            arguments = parse_json(arguments, function.path("arguments"))
-        except ApiError as error:
-            if error.code != "invalid_json":
-                raise
-    described = {"name": function.require("name", str), "arguments": arguments}
+    described = {"name": function.require("name", str), "arguments": read_arguments(function)}
     return {"id": call.get("id", str, ""), "type": "function", "function": described}

@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 import prometheus_client as prometheus
 
-from zoo.serve.job import Job
 from zoo.serve.worker import Worker
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -14,7 +13,7 @@ _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300
 
 
 class Metrics:
-    def __init__(self, worker: Worker, count_requests: Callable[[], int]) -> None:
+    def __init__(self, count_requests: Callable[[], int]) -> None:
         self._registry = registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=registry)
 
@@ -24,9 +23,6 @@ class Metrics:
         def histogram(name: str, meaning: str) -> prometheus.Histogram:
             return prometheus.Histogram(f"zoo_{name}", meaning, registry=registry, buckets=_SECONDS)
 
-        def gauge(name: str, meaning: str, read: Callable[[], float]) -> None:
-            prometheus.Gauge(f"zoo_{name}", meaning, registry=registry).set_function(read)
-
         self.requests = counter("requests", "Requests answered.", "route", "status")
         self.cancelled = counter("cancelled_requests", "Requests whose client left.")
         self._prompt = counter("prompt_tokens", "Tokens of prompts.")
@@ -34,7 +30,11 @@ class Metrics:
         self._generated = counter("generated_tokens", "Tokens generated.")
         self._first = histogram("first_token_seconds", "From a request to its first token.")
         self._whole = histogram("request_seconds", "From a request to its end.")
-        gauge("active_requests", "Requests under way or queued.", count_requests)
+        self._gauge("active_requests", "Requests under way or queued.", count_requests)
+
+    def watch(self, worker: Worker) -> None:
+        """Adds those of a language model."""
+        gauge = self._gauge
         gauge("paused_requests", "Streams that nobody reads.", lambda: len(worker.paused))
         gauge("running_sequences", "Choices in a slot.", lambda: len(worker.scheduler.running))
         gauge("waiting_sequences", "Choices in the queue.", lambda: len(worker.scheduler.waiting))
@@ -45,14 +45,24 @@ class Metrics:
             gauge("draft_tokens", "Tokens guessed.", lambda: worker.drafted[0])
             gauge("accepted_draft_tokens", "Guesses that were right.", lambda: worker.drafted[1])
 
-    def record(self, job: Job, arrival: float) -> None:
-        usage = job.usage()
-        self._prompt.inc(usage["prompt_tokens"])
-        self._cached.inc(usage["prompt_tokens_details"]["cached_tokens"])
-        self._generated.inc(usage["completion_tokens"])
+    def record(
+        self,
+        arrival: float,
+        prompt: int,
+        cached: int = 0,
+        generated: int = 0,
+        first_token_time: float | None = None,
+    ) -> None:
+        """Of a request that has ended. Its times are by time.monotonic."""
+        self._prompt.inc(prompt)
+        self._cached.inc(cached)
+        self._generated.inc(generated)
         self._whole.observe(time.monotonic() - arrival)
-        if first := job.replies[0].first_token_time:
-            self._first.observe(first - arrival)
+        if first_token_time:
+            self._first.observe(first_token_time - arrival)
+
+    def _gauge(self, name: str, meaning: str, read: Callable[[], float]) -> None:
+        prometheus.Gauge(f"zoo_{name}", meaning, registry=self._registry).set_function(read)
 
     def render(self) -> bytes:
         return prometheus.generate_latest(self._registry)

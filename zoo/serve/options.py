@@ -11,6 +11,7 @@ from zoo.decoding.sampling import BARRED, Sampling
 from zoo.serve.errors import ApiError
 from zoo.serve.fields import Fields, mismatch, read_number
 from zoo.serve.unsupported import EVERYWHERE
+from zoo.tokenizer import Tokenizer
 
 MAX_CHOICES = 128  # of one request: `n` times its prompts
 MAX_STOPS = 16
@@ -22,7 +23,8 @@ REPEAT_WINDOW = 64  # tokens, as llama.cpp's for its repeat_penalty
 MAX_CHARACTERS = 2**19  # of a prompt, unless the context could hold more
 CHARACTERS_FOR_A_TOKEN = 32  # far more than any text averages
 
-_LIMITS = ("max_completion_tokens", "max_tokens", "n_predict")  # The first that is given holds.
+# The first that is given holds.
+_LIMITS = ("max_output_tokens", "max_completion_tokens", "max_tokens", "n_predict")
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,9 @@ class Options:
     shown: Mapping[int, str] = field(default_factory=dict)  # special tokens that a reply spells
 
 
-def read_options(body: Fields, vocabulary: int, defaults: Defaults) -> Options:
-    body.get("model", str)  # Any name will do, so that a program needs only a new base URL.
+def read_options(
+    body: Fields, tokenizer: Tokenizer, vocabulary: int, defaults: Defaults
+) -> Options:
     body.refuse_all(EVERYWHERE)
     n = body.integer(body.spelling("n", "n_cmpl"), 1, MAX_CHOICES) or 1
     body.refuse("best_of", "Ask for n choices with logprobs, and pick one.", 1, n)
@@ -57,6 +60,7 @@ def read_options(body: Fields, vocabulary: int, defaults: Defaults) -> Options:
         continuous_usage=streaming.get("continuous_usage_stats", bool, False),
         ignore_eos=body.get("ignore_eos", bool, False),
         salt=_read_salt(body),
+        shown={} if body.get("skip_special_tokens", bool, True) else _special_tokens(tokenizer),
     )
 
 
@@ -67,6 +71,17 @@ def read_limit(body: Fields, least: int) -> int | None:
         if limit is not None and 0 <= limit < least:
             raise mismatch(name, f"at least {least}, or -1 for all that fit", limit)
     return next((limit for _, limit in limits if limit is not None), None)
+
+
+def truncated(prompt: list[int], body: Fields, context: int) -> list[int]:
+    """As in vLLM, a prompt keeps its end, and -1 keeps what leaves room for the reply."""
+    if (count := body.integer("truncate_prompt_tokens", -1)) == 0:
+        raise mismatch("truncate_prompt_tokens", "at least 1, or -1 for all that fit", count)
+    if count == -1:
+        count = max(context - max(read_limit(body, 0) or 1, 1), 1)
+    if body.choice("truncation_side", ("left", "right"), "left") == "right":
+        return prompt[:count]
+    return prompt if count is None else prompt[-count:]
 
 
 def most_characters(context: int) -> int:
@@ -120,6 +135,10 @@ def _read_sampling(body: Fields, vocabulary: int, defaults: Defaults) -> Samplin
         min_tokens=body.integer("min_tokens", 0),
         logit_bias=_read_biases(body, vocabulary),
     )
+
+
+def _special_tokens(tokenizer: Tokenizer) -> dict[int, str]:
+    return {n: text for text, n in tokenizer.added_tokens.items() if not tokenizer.has_text(n)}
 
 
 def _read_salt(body: Fields) -> bytes:

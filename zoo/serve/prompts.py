@@ -1,10 +1,11 @@
 """Turns a chat request's messages, tools and template settings into the prompt's tokens."""
 
 import json
+from dataclasses import dataclass
 from typing import Any
 
 from zoo.errors import ContextError, ZooError
-from zoo.serve.call_forms import with_whole_turns
+from zoo.serve.dialects.calls import with_whole_turns
 from zoo.serve.errors import ApiError
 from zoo.serve.fields import Fields
 from zoo.serve.options import check_characters, most_characters
@@ -13,29 +14,38 @@ from zoo.tokenizer import Tokenizer
 from zoo.tokenizer.chat_template import RESERVED_VARIABLES
 
 
-def read_prompt(
-    body: Fields, messages: list[Message], tools: Tools, tokenizer: Tokenizer, context: int
-) -> list[int]:
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    tools: Tools
+    param: str  # the field that the messages came in
+    effort: tuple[Fields, str]  # the object and the field that say how hard to reason
+
+
+def read_prompt(body: Fields, chat: Conversation, tokenizer: Tokenizer, context: int) -> list[int]:
+    messages, tools, param = chat.messages, chat.tools, chat.param
     if tokenizer.chat_template is None:
         raise ApiError(
             "this model has no chat template: it continues text. Use /v1/completions, or serve "
             "an instruction-tuned model.",
-            "messages",
+            param,
             "no_chat_template",
         )
     template = tokenizer.template_for(tools.functions)
-    variables, ending = _read_variables(body, template), _read_ending(body, messages[-1])
+    variables = _read_variables(body, template, *chat.effort)
+    ending = _read_ending(body, messages[-1])
     text = json.dumps([messages, tools.functions, variables], ensure_ascii=False)
-    check_characters(len(text), context, "messages")
-    variables |= {"tools": tools.described() or None, "max_characters": most_characters(context)}
+    check_characters(len(text), context, param)
     try:
+        described = tools.functions and tools.described(tokenizer.tool_format.wants_whole_tools)
+        variables |= {"tools": described or None, "max_characters": most_characters(context)}
         messages = with_whole_turns(messages, tokenizer)
         prompt = tokenizer.encode_chat(messages, *ending, fit_tools=True, **variables)
     except ZooError as error:
         code = "context_length_exceeded" if isinstance(error, ContextError) else None
-        raise ApiError(f"messages: {error}", "messages", code) from error
+        raise ApiError(f"{param}: {error}", param, code) from error
     if not prompt:
-        raise ApiError("the model's template makes no tokens of these messages.", "messages")
+        raise ApiError("the model's template makes no tokens of these messages.", param)
     return prompt
 
 
@@ -52,7 +62,7 @@ def _read_ending(body: Fields, last: Message) -> tuple[bool, bool]:
     return opens, continues
 
 
-def _read_variables(body: Fields, template: str) -> dict[str, Any]:
+def _read_variables(body: Fields, template: str, holder: Fields, field: str) -> dict[str, Any]:
     given = body.child("chat_template_kwargs")
     for name in (*RESERVED_VARIABLES, "tools"):
         if name in given.table:
@@ -63,11 +73,11 @@ def _read_variables(body: Fields, template: str) -> dict[str, Any]:
         body.refuse("documents", "The model's template has no place for them.", [])
     elif documents := body.get("documents", list):
         variables["documents"] = documents
-    effort = body.get("reasoning_effort", str)
+    effort = holder.get(field, str)
     if effort and "reasoning_effort" in template:
         variables["reasoning_effort"] = effort
     else:
-        body.refuse("reasoning_effort", "The model's template has no such setting.", "none")
+        holder.refuse(field, "The model's template has no such setting.", "none")
     if effort:
         variables["enable_thinking"] = effort != "none"
     if (thinks := body.get("enable_thinking", bool)) is not None:  # as Qwen's own API takes it

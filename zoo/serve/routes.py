@@ -1,31 +1,38 @@
 """The HTTP routes, and the guards before them."""
 
+import base64
+import hashlib
 import logging
+import re
 import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from importlib.resources import files
+from pathlib import PurePath
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from zoo.serve.chat import ChatJob
-from zoo.serve.completions import CompletionJob
-from zoo.serve.errors import ApiError, server_failed, shutting_down
-from zoo.serve.exchanges import Exchanges
-from zoo.serve.guards import Access
-from zoo.serve.job import Json, Served
+from zoo.serve.errors import ApiError, model_not_found, server_failed, shutting_down
+from zoo.serve.intake import Intake
+from zoo.serve.job import Json
 from zoo.serve.metrics import CONTENT_TYPE
 
-_PAGE = {
-    "/": ("chat.html", "text/html"),
-    "/chat.js": ("chat.js", "text/javascript"),
-    "/chat.css": ("chat.css", "text/css"),
-}
+_FOLDER = files("zoo.serve").joinpath("page")
+_PAGE = {"/": "chat.html"} | {f"/{each.name}": each.name for each in _FOLDER.iterdir()}
+_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css"}
 _WITHOUT_KEY = {*_PAGE, "/health"}
+_OF_SOME_MODELS = (
+    *("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings"),
+    *("/v1/rerank", "/v1/classify", "/tokenize", "/detokenize"),
+)
+(_INLINE,) = re.findall(rb"<script>(.*?)</script>", _FOLDER.joinpath("chat.html").read_bytes())
+_INLINE_HASH = base64.b64encode(hashlib.sha256(_INLINE).digest()).decode()
 _HEADERS = {
     "Cache-Control": "no-store",
     "X-Content-Type-Options": "nosniff",
-    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
-    "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; "
+    "Content-Security-Policy": f"default-src 'none'; script-src 'self' 'sha256-{_INLINE_HASH}'; "
+    "style-src 'self'; connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; "
     "frame-ancestors 'none'",
 }
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -33,18 +40,28 @@ _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Api:
+    """What a kind of model brings to a server."""
+
+    routes: Sequence[web.RouteDef]
+    models: Mapping[str, Json]  # what /v1/models says of each name
+    is_alive: Callable[[], bool] = lambda: True
+
+    @property
+    def paths(self) -> list[str]:
+        return [path for path in _OF_SOME_MODELS if any(x.path == path for x in self.routes)]
+
+
 class Routes:
-    def __init__(
-        self, served: Served, exchanges: Exchanges, access: Access, loopback: bool
-    ) -> None:
-        self._served, self._exchanges, self._access = served, exchanges, access
-        self._metrics, self._loopback, self._started = exchanges.metrics, loopback, int(time.time())
+    def __init__(self, api: Api, intake: Intake, loopback: bool) -> None:
+        self._api, self._intake, self._access = api, intake, intake.access
+        self._metrics, self._loopback, self._started = intake.metrics, loopback, int(time.time())
 
     def application(self) -> web.Application:
         app = web.Application(middlewares=[self._guard])
         app.on_response_prepare.append(self._add_headers)
-        app.router.add_post("/v1/chat/completions", self._chat)
-        app.router.add_post("/v1/completions", self._complete)
+        app.add_routes(self._api.routes)
         app.router.add_get("/v1/models", self._list_models)
         app.router.add_get("/v1/models/{name:.+}", self._show_model)
         app.router.add_get("/health", self._health)
@@ -72,9 +89,7 @@ class Routes:
             response.headers["Allow"] = error.headers["Allow"]
             return response
         except web.HTTPNotFound:
-            routes = "/v1/chat/completions, /v1/completions and /v1/models"
-            message = f"there is no {request.path}. The API's routes are {routes}."
-            return _refusal(ApiError(message, code="unknown_url", status=404))
+            return _refusal(self._no_route(request.path))
         except Exception:
             log.exception("A request failed.")
             return _refusal(server_failed())
@@ -85,33 +100,28 @@ class Routes:
         route = resource.canonical if resource else "other"
         self._metrics.requests.labels(route, response.status).inc()
 
-    async def _chat(self, request: web.Request) -> web.StreamResponse:
-        return await self._exchanges.answer(request, ChatJob, self._access.identify(request))
-
-    async def _complete(self, request: web.Request) -> web.StreamResponse:
-        return await self._exchanges.answer(request, CompletionJob, self._access.identify(request))
+    def _no_route(self, path: str) -> ApiError:
+        routes = f"Its routes are {', '.join(self._api.paths)} and /v1/models."
+        if path in _OF_SOME_MODELS:
+            return ApiError(f"this kind of model has no {path}. {routes}", code="unsupported_route")
+        return ApiError(f"this server has no {path}. {routes}", code="unknown_url", status=404)
 
     async def _list_models(self, request: web.Request) -> web.Response:
-        return web.json_response({"object": "list", "data": [self._model()]})
+        return web.json_response(
+            {"object": "list", "data": list(map(self._card, self._api.models))}
+        )
 
     async def _show_model(self, request: web.Request) -> web.Response:
-        if (name := request.match_info["name"]) != self._served.name:
-            message = f"the model {name!r} is not served here, but {self._served.name!r} is."
-            raise ApiError(message, "model", "model_not_found", 404)
-        return web.json_response(self._model())
+        if (name := request.match_info["name"]) not in self._api.models:
+            raise model_not_found(name, list(self._api.models))
+        return web.json_response(self._card(name))
 
-    def _model(self) -> Json:
-        return {
-            "id": self._served.name,
-            "object": "model",
-            "created": self._started,
-            "owned_by": "zoo",
-            "max_model_len": self._served.context,
-            "chat": self._served.tokenizer.chat_template is not None,
-        }
+    def _card(self, name: str) -> Json:
+        usual = {"id": name, "object": "model", "created": self._started, "owned_by": "zoo"}
+        return usual | self._api.models[name] | {"routes": self._api.paths}
 
     async def _health(self, request: web.Request) -> web.Response:
-        if not self._exchanges.is_open:
+        if self._intake.is_closing or not self._api.is_alive():
             raise shutting_down()
         return web.json_response({"status": "ok"})
 
@@ -120,8 +130,8 @@ class Routes:
 
 
 async def _show_page(request: web.Request) -> web.Response:
-    name, kind = _PAGE[request.path]
-    content = files("zoo.serve").joinpath("page", name).read_bytes()
+    name = _PAGE[request.path]
+    content, kind = _FOLDER.joinpath(name).read_bytes(), _TYPES[PurePath(name).suffix]
     return web.Response(body=content, content_type=kind, charset="utf-8")
 
 

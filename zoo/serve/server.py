@@ -1,14 +1,16 @@
 """Compiles the plans, listens, and shuts down."""
 
 import asyncio
+import copy
 import gc
 import logging
 import signal
 import socket
 import sys
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -20,15 +22,21 @@ from zoo.decoding.runner import Runner
 from zoo.decoding.scheduler import Scheduler
 from zoo.decoding.sizing import Wishes, choose_capacity
 from zoo.errors import ZooError
+from zoo.loading.switched import SwitchedAdapter
+from zoo.lora.switched import install
 from zoo.models.decoders.interface import LanguageModel
-from zoo.serve.exchanges import Exchanges
+from zoo.models.origin import origin_of
 from zoo.serve.grammar import Grammars
 from zoo.serve.guards import Access, is_loopback
-from zoo.serve.job import Served
-from zoo.serve.routes import Routes
+from zoo.serve.intake import Intake
+from zoo.serve.language import language_api
+from zoo.serve.pooling.models import Abilities, TextEmbedder
+from zoo.serve.routes import Api, Routes
+from zoo.serve.served import Served
 from zoo.serve.spelling import Spelling
 from zoo.serve.worker import Worker
 from zoo.tokenizer import Tokenizer
+from zoo.vectors import TextVectors
 
 IDLE_SECONDS = 75  # of a connection with no request; a proxy keeps one for 60
 
@@ -85,60 +93,44 @@ def _allow_many_files() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
 
 
-class Server:
-    """Making one compiles every plan that a request could need."""
+class BaseServer(ABC):
+    """Listens for a model of any kind."""
 
-    def __init__(
-        self,
-        name: str,
-        model: LanguageModel,
-        tokenizer: Tokenizer,
-        settings: Settings,
-        draft: Draft | None = None,
-    ) -> None:
-        defaults = Defaults.of(model) if settings.model_defaults else Defaults()
-        self.settings, capacity = settings, choose_capacity(model, settings.wishes, draft)
-        log.info(
-            f"Compiling for {model.device}: {capacity.slots} slots, a context of "
-            f"{capacity.context:,} tokens, and a cache of {capacity.pages * PAGE:,} "
-            f"({cache_bytes(model, capacity) / 2**20:,.0f} MiB)."
-        )
-        self.runner = runner = Runner(model, tokenizer.vocabulary, capacity)
-        self.drafter = drafter_for(draft, runner)
-        for each in filter(None, (runner, self.drafter)):
-            each.compile()
-        helpers = Spelling(tokenizer), Grammars(tokenizer), defaults
-        self.served = Served(name, tokenizer, *helpers, runner.vocabulary, capacity.context)
+    name: str
+    settings: Settings
+
+    @abstractmethod
+    def make_intake(self) -> Intake: ...
+
+    @abstractmethod
+    def api(self, intake: Intake) -> AbstractContextManager[Api]:
+        """The model's thread runs inside the block."""
 
     @asynccontextmanager
     async def listening(self, listener: socket.socket) -> AsyncIterator[str]:
         """Serves inside the block, and gives the address."""
         host, port = listener.getsockname()[:2]
-        settings, loopback = self.settings, is_loopback(host)
-        if not loopback and not settings.access.api_keys:
+        intake, loopback = self.make_intake(), is_loopback(host)
+        if not loopback and not self.settings.access.api_keys:
             log.warning("Anyone who can reach this machine can use the model. Pass --api-key.")
-        scheduler = Scheduler(self.runner, self.drafter)
-        worker = Worker(scheduler, asyncio.get_running_loop().call_soon_threadsafe)
-        most_requests = self.runner.capacity.slots + settings.queue
-        exchanges = Exchanges(self.served, worker, most_requests)
-        routes = Routes(self.served, exchanges, settings.access, loopback)
-        # A handler is cancelled when its client leaves, which frees the slot.
-        http = web.AppRunner(
-            routes.application(),
-            handler_cancellation=True,
-            logger=log,
-            access_log=None,
-            shutdown_timeout=1,
-            keepalive_timeout=IDLE_SECONDS,
-        )
-        try:
-            await http.setup()
-            await web.SockSite(http, listener, backlog=1024).start()
-            yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        finally:
-            await exchanges.drain(settings.grace_seconds)
-            await http.cleanup()
-            worker.close()
+        with self.api(intake) as api:
+            self._paths = api.paths
+            # A handler is cancelled when its client leaves, which frees the slot.
+            http = web.AppRunner(
+                Routes(api, intake, loopback).application(),
+                handler_cancellation=True,
+                logger=log,
+                access_log=None,
+                shutdown_timeout=1,
+                keepalive_timeout=IDLE_SECONDS,
+            )
+            try:
+                await http.setup()
+                await web.SockSite(http, listener, backlog=1024).start()
+                yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+            finally:
+                await intake.drain(self.settings.grace_seconds)
+                await http.cleanup()
 
     def run(self, listener: socket.socket) -> None:
         """Until SIGTERM or Ctrl-C."""
@@ -153,6 +145,79 @@ class Server:
             with suppress(NotImplementedError):  # On Windows, Ctrl-C cancels this task.
                 asyncio.get_running_loop().add_signal_handler(number, stop.set)
         async with self.listening(listener) as url:
-            log.info("Ready: %s is at %s/v1, and its chat page at %s/", self.served.name, url, url)
+            can_chat = "/v1/chat/completions" in self._paths
+            more = f"and its chat page at {url}/" if can_chat else f"with {', '.join(self._paths)}"
+            log.info("Ready: %s is at %s/v1, %s", self.name, url, more)
             await stop.wait()
             log.info("Shutting down.")
+
+
+class Server(BaseServer):
+    """Of a language model. Making one compiles every plan that a reply could need."""
+
+    def __init__(
+        self,
+        name: str,
+        model: LanguageModel,
+        tokenizer: Tokenizer,
+        settings: Settings,
+        draft: Draft | None = None,
+        adapters: Sequence[SwitchedAdapter] = (),
+    ) -> None:
+        defaults = Defaults.of(model) if settings.model_defaults else Defaults()
+        install(model, [each.factors for each in adapters])
+        self.name, self.settings = name, settings
+        capacity = choose_capacity(model, settings.wishes, draft)
+        log.info(
+            f"Compiling for {model.device}: {capacity.slots} slots, a context of "
+            f"{capacity.context:,} tokens, and a cache of {capacity.pages * PAGE:,} "
+            f"({cache_bytes(model, capacity) / 2**20:,.0f} MiB)."
+        )
+        self.runner = runner = Runner(model, tokenizer.vocabulary, capacity)
+        helpers = Spelling(tokenizer), Grammars(tokenizer), defaults
+        self.served = Served(name, tokenizer, *helpers, runner.vocabulary, capacity.context)
+        self.adapted = [self._with_adapter(model, *each) for each in enumerate(adapters, 1)]
+        self.abilities = _abilities(model, tokenizer, capacity.context)
+        self.drafter = drafter_for(draft, runner)
+        for each in filter(None, (runner, self.drafter)):
+            each.compile()
+
+    def make_intake(self) -> Intake:
+        return Intake(self.settings.access, self.runner.capacity.slots + self.settings.queue)
+
+    @contextmanager
+    def api(self, intake: Intake) -> Iterator[Api]:
+        scheduler = Scheduler(self.runner, self.drafter)
+        worker = Worker(scheduler, asyncio.get_running_loop().call_soon_threadsafe)
+        intake.metrics.watch(worker)
+        try:
+            yield language_api([self.served, *self.adapted], self.abilities, intake, worker)
+        finally:
+            worker.close()
+
+    def _with_adapter(self, model: LanguageModel, number: int, adapter: SwitchedAdapter) -> Served:
+        """It may bring its own chat template, end tokens and sampling settings."""
+        served, own = replace(self.served, name=adapter.name, adapter=number), adapter.tokenizer
+        if adapter.generation and self.settings.model_defaults:
+            tuned = copy.copy(model)
+            vars(tuned)["origin"] = replace(origin_of(model), generation=adapter.generation)
+            served = replace(served, defaults=Defaults.of(tuned))
+        if own is None or own.fingerprint == served.tokenizer.fingerprint:
+            return served
+        if own.vocabulary != served.tokenizer.vocabulary:
+            raise ZooError(
+                f"the adapter {adapter.name} has a tokenizer of {own.vocabulary:,} tokens, and the "
+                f"model's has {served.tokenizer.vocabulary:,}. Serve it as a model of its own."
+            )
+        return replace(served, tokenizer=own, spelling=Spelling(own), grammars=Grammars(own))
+
+
+def _abilities(model: LanguageModel, tokenizer: Tokenizer, context: int) -> Abilities:
+    try:
+        vectors = TextVectors(model, tokenizer, "fp32")  # That casts nothing, whatever its dtype.
+    except ZooError as error:
+        log.warning(f"There is no /v1/embeddings: {error}")
+        return Abilities(model.device.type == "cpu")
+    vectors.context = min(vectors.context, context)
+    is_embedder = "modules.json" in origin_of(model).files
+    return Abilities(model.device.type == "cpu", TextEmbedder(vectors), None, is_embedder)

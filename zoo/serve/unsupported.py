@@ -10,20 +10,18 @@ Table = dict[str, tuple[Any, ...]]
 
 _SAMPLER = "Sample with temperature, top_k, top_p and min_p."
 _REPEATS = "Use repetition_penalty, presence_penalty or frequency_penalty."
-_GRAMMAR = "Use response_format, or structured_outputs with json, regex or choice."
+_GRAMMAR = "Use response_format, or structured_outputs with json, regex, choice or grammar."
 _TOKENS = "Ask for logprobs, which names each token."
 _TEXT = "The model reads and writes only text."
 _LIMIT = "Use max_tokens."
+_ADAPTER = "Serve it with --adapter, and name it as the model."
 _OMIT = "Leave it out."
 _CHAT = "Use /v1/chat/completions."
 _COMPLETIONS = "Use /v1/completions."
 
 EVERYWHERE: Table = {
     # vLLM's
-    "allowed_token_ids": ("Use logit_bias, or structured_outputs with choice.",),
-    "bad_words": ("Use logit_bias.", []),
     "ec_transfer_params": (_OMIT, {}),
-    "guided_grammar": (_GRAMMAR, ""),
     "guided_whitespace_pattern": (_OMIT, ""),
     "kv_transfer_params": (_OMIT, {}),
     "length_penalty": ("There is no beam search.", 1),
@@ -36,10 +34,7 @@ EVERYWHERE: Table = {
     "return_prompt_text": (_OMIT, False),
     "return_token_ids": (_TOKENS, False),
     "return_tokens_as_token_ids": (_TOKENS, False),
-    "skip_special_tokens": (_TOKENS, True),
     "structural_tag": (_GRAMMAR, ""),
-    "thinking_token_budget": (_LIMIT, -1),
-    "truncate_prompt_tokens": ("Shorten the prompt.",),
     "use_beam_search": ("Ask for n choices with logprobs, and pick one.", False),
     "vllm_xargs": (_OMIT, {}),
     "watermarking": (_OMIT, False),
@@ -47,26 +42,22 @@ EVERYWHERE: Table = {
     "adaptive_target": (_SAMPLER, -1),
     "dry_multiplier": (_REPEATS, 0),
     "dynatemp_range": (_SAMPLER, 0),
-    "grammar": (_GRAMMAR, ""),
     "grammar_lazy": (_OMIT, False),
     "grammar_triggers": (_OMIT, []),
     "image_data": (_TEXT, []),
-    "lora": ("Serve the run that has the adapters.", []),
+    "lora": (_ADAPTER, []),
     "min_keep": (_SAMPLER, 0, 1),
     "mirostat": (_SAMPLER, 0),
     "n_indent": (_OMIT, 0),
     "n_probs": ("Use logprobs.", 0),
     "post_sampling_probs": ("logprobs are the model's own, before any setting.", False),
     "preserved_tokens": (_TOKENS, []),
-    "reasoning_budget": (_LIMIT, -1),
-    "reasoning_budget_tokens": (_LIMIT, -1),
     "response_fields": (_OMIT, []),
     "return_progress": (_OMIT, False),
     "return_tokens": (_TOKENS, False),
     "samplers": ("Their order is fixed: penalties, temperature, top_k, top_p and min_p.", []),
     "t_max_predict_ms": (_LIMIT, 0, -1),
     "tfs_z": (_SAMPLER, 1),
-    "thinking_budget_tokens": (_LIMIT, -1),
     "timings_per_token": ("See /metrics.", False),
     "top_n_sigma": (_SAMPLER, 0, -1),
     "typical_p": (_SAMPLER, 1),
@@ -81,10 +72,8 @@ EVERYWHERE: Table = {
     "top_a": (_SAMPLER, 0),
     # SGLang's
     "custom_logit_processor": (_OMIT, ""),
-    "ebnf": (_GRAMMAR, ""),
-    "lora_path": ("Serve the run that has the adapters.", ""),
+    "lora_path": (_ADAPTER, ""),
     "no_stop_trim": ("Use include_stop_str_in_output.", False),
-    "regex": (_GRAMMAR, ""),
     "stop_regex": ("Use stop.", "", []),
     # Ollama's and Anthropic's
     "format": (_GRAMMAR, ""),
@@ -95,7 +84,6 @@ EVERYWHERE: Table = {
     "audio": (_TEXT,),
     "function_call": ("Use tool_choice.", "none"),
     "functions": ("Use tools.", []),
-    "max_output_tokens": (_LIMIT,),
     "modalities": (_TEXT, ["text"], []),
     "moderation": (_OMIT,),
     "suffix": ("The model only continues a text.", ""),
@@ -108,13 +96,25 @@ IN_CHATS: Table = {
     "chat_template": ("Put the template in the model's folder, as chat_template.jinja.",),
     "echo": (_COMPLETIONS, False),
     "generation_prompt": ("Use continue_final_message.", ""),
-    "include_reasoning": ("Reasoning is part of the content.", True),
     "parse_tool_calls": ('Use a tool_choice of "none".', True),
     "reasoning": ("Use reasoning_effort.", {}),
-    "reasoning_format": ("Reasoning is part of the content.", "none", "auto"),
+}
+
+IN_RESPONSES: Table = {
+    **{name: details for name, details in IN_CHATS.items() if name != "reasoning"},
+    "background": ("Use stream.", False),
+    "context_management": (_OMIT, []),
+    "conversation": ("Use previous_response_id.",),
+    "logprobs": ("Use top_logprobs, or include.", False),
+    "messages": ("Use input.",),
+    "prompt": ("Use instructions and input.",),
+    "reasoning_effort": ("Use reasoning.effort.",),
+    "truncation": ("Shorten the input.", "disabled"),
 }
 
 IN_COMPLETIONS: Table = {
+    **dict.fromkeys(("reasoning_budget", "reasoning_budget_tokens"), (_CHAT, -1)),
+    **dict.fromkeys(("thinking_token_budget", "thinking_budget_tokens"), (_CHAT, -1)),
     "chat_template": (_CHAT,),
     "chat_template_kwargs": (_CHAT, {}),
     "documents": (_CHAT, []),

@@ -62,6 +62,10 @@ class Worker:
     def resume(self, replies: Sequence[Reply]) -> None:
         self._orders.put(partial(self._resume, replies))
 
+    def call(self, work: Callable[[], None]) -> None:
+        """Runs it between two steps. It must raise nothing."""
+        self._orders.put(work)
+
     def close(self) -> None:
         self._orders.put(None)
         self._thread.join()

@@ -54,6 +54,8 @@ class ToolFormat:
     wants_short_ids: bool = False  # of nine letters and digits, as Mistral's
     wraps_results: bool = False  # in <tool_response> tags
     takes_system: bool = True
+    wants_whole_tools: bool = False  # Whether it fails on a tool with no description or parameters.
+    asks_for_tags: bool = False  # It writes no calls, but asks for them in <tool_call> tags.
 
 
 def find_turn_format(renderer: Renderer, ends: Collection[str]) -> TurnFormat:
@@ -109,7 +111,10 @@ def _turn_format(renderer: Renderer, asked: str, ends: Collection[str]) -> TurnF
 
 def find_tool_format(renderer: Renderer) -> ToolFormat:
     """The renderer offers `PROBE_TOOLS`."""
-    lists_tools = _OFFERED in _try(renderer, _CHAT[:1], True)
+    lists_tools = _OFFERED in (offer := _try(renderer, _CHAT[:1], True))
+    bare = {"tools": [{"type": "function", "function": {"name": _OFFERED}}]}
+    is_picky = not _try(replace(renderer, variables=renderer.variables | bare), _CHAT[:1], True)
+    usual = ToolFormat(lists_tools=lists_tools, wants_whole_tools=lists_tools and is_picky)
     for wants_json, no_content, identity in product((False, True), ("", None), _IDENTITIES):
         encode: Callable[[Any], Any] = json.dumps if wants_json else dict
         function = {"name": _CALLED, "arguments": encode({"x": _VALUE})}
@@ -119,9 +124,17 @@ def find_tool_format(renderer: Renderer) -> ToolFormat:
         text = _try(renderer, [_CHAT[0], asked, result], True)
         if all(word in text for word in (_CALLED, _VALUE, _RESULT)):
             wraps = "<tool_response>" in text.partition(_VALUE)[2]
-            return ToolFormat(True, lists_tools, no_content, wants_json, len(identity) == 9, wraps)
+            return replace(
+                usual,
+                writes_calls=True,
+                no_content=no_content,
+                wraps_results=wraps,
+                wants_json=wants_json,
+                wants_short_ids=len(identity) == 9,
+            )
     system = _try(renderer, [{"role": "system", "content": _VALUE}, _CHAT[0]], True)
-    return ToolFormat(lists_tools=lists_tools, takes_system=_VALUE in system)
+    tags = lists_tools and "<tool_call>" in offer
+    return replace(usual, takes_system=_VALUE in system, asks_for_tags=tags)
 
 
 def _try(renderer: Renderer, messages: Sequence[Message], prompt: bool = False) -> str:

@@ -21,7 +21,7 @@ _WRAPPED = re.compile(r"<tool_response>(.*)</tool_response>", re.DOTALL)
 def fit_tools(messages: Sequence[Message], tools: Any, form: ToolFormat) -> list[Message]:
     unlisted = None if form.lists_tools else tools
     if not form.writes_calls:
-        return _spell_out(messages, unlisted, form.takes_system)
+        return _spell_out(messages, unlisted, form)
     return [_fitted(message, form) for message in _with_tools_listed(messages, unlisted)]
 
 
@@ -56,7 +56,7 @@ def _short_id(given: str | None) -> str:
 
 
 def _spell_out(
-    messages: Sequence[Message], tools: Sequence[Any] | None, takes_system: bool
+    messages: Sequence[Message], tools: Sequence[Any] | None, form: ToolFormat
 ) -> list[Message]:
     """Roles may have to alternate. So a turn's calls stay one turn, and their results become one,
     with the user's next words. Unless the template `takes_system`, the user offers the tools."""
@@ -67,9 +67,9 @@ def _spell_out(
             turns[-1].append(message)
         else:
             turns.append([message])
-    plain = list(map(_joined, turns))
+    plain = [_joined(turn, form.asks_for_tags) for turn in turns]
     listed = _with_tools_listed(plain, tools, f"{_OFFER} {_FORM}")
-    if takes_system or len(listed) == len(plain):
+    if form.takes_system or len(listed) == len(plain):
         return listed
     offer = {"role": "user", "content": listed[0]["content"]}
     if plain and plain[0]["role"] == "user":
@@ -89,14 +89,17 @@ def _with_tools_listed(
     return [listing, *messages[len(system) :]]
 
 
-def with_calls_as_text(message: Message) -> Message:
+def with_calls_as_text(message: Message, in_tags: bool = False) -> Message:
     rest = dict(message)
     if not (calls := rest.pop("tool_calls", None)):
         return rest
     lines = [message["content"]] if message.get("content") else []
     for function in (call["function"] for call in calls):
-        written = {"name": function["name"], "parameters": function["arguments"]}
-        lines.append(json.dumps(written, ensure_ascii=False))
+        key = "arguments" if in_tags else "parameters"
+        call = json.dumps(
+            {"name": function["name"], key: function["arguments"]}, ensure_ascii=False
+        )
+        lines.append(f"<tool_call>\n{call}\n</tool_call>" if in_tags else call)
     return rest | {"content": "\n".join(lines)}
 
 
@@ -111,11 +114,11 @@ def _role(message: Message) -> str:
     return "user" if message["role"] == "tool" else str(message["role"])
 
 
-def _joined(turn: Sequence[Message]) -> Message:
+def _joined(turn: Sequence[Message], in_tags: bool = False) -> Message:
     parts = [
         {"role": "user", "content": f"The function returned: {message['content']}"}
         if message["role"] == "tool"
-        else with_calls_as_text(message)
+        else with_calls_as_text(message, in_tags)
         for message in turn
     ]
     return {**parts[0], "content": "\n".join(part["content"] for part in parts)}

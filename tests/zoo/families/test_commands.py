@@ -13,6 +13,7 @@ from tests.zoo.conftest import invoke
 from tests.zoo.families import samples
 from tests.zoo.serve import servers
 from zoo import load
+from zoo.decoding.sizing import Wishes
 from zoo.generate import generate
 from zoo.loading import load_language
 from zoo.models import FAMILIES, families_of, family_of
@@ -78,7 +79,7 @@ def test_it_generates_and_serves():
     flags = "--max-tokens", 12, "--temperature", 0, "--json"
     made = invoke("generate", "run", PROMPT, *flags).json
     assert made["tokens"] == wanted
-    settings = Settings(slots=1, context=64, chunks=(16,), grace_seconds=0)
+    settings = Settings(wishes=Wishes(slots=1, context=64, chunks=(16,)), grace_seconds=0)
     with servers.running(Server("tiny", *load_language("model", "cpu"), settings)) as site:
         reply = site.client.completions.create(
             model="tiny", prompt=PROMPT, max_tokens=12, temperature=0

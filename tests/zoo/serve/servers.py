@@ -18,10 +18,11 @@ import tokenizers
 import torch
 
 from benchmarks.serving_soak import read_metrics
+from tests.zoo.conftest import invoke
 from tests.zoo.language import references
 from zoo.decoding.capacity import Capacity
 from zoo.models import GPT2Config
-from zoo.serve.server import bind
+from zoo.serve.server import BaseServer, bind
 from zoo.tokenizer import Tokenizer
 
 SPECIALS = ["<|begin_of_text|>", "<|header|>", "<|eot_id|>", "<|eom_id|>", "<|python_tag|>"]
@@ -35,7 +36,7 @@ TEMPLATE = (
     "{% else %}{{ message.content }}{% endif %}<|eot_id|>{% endfor %}<|header|>assistant:"
 )
 HELLO = [{"role": "user", "content": "Hello"}]
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 _NO_AUTHORITIES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Reading the system's takes long.
 PATIENCE = 300  # seconds, after which a test fails and does not hang
 
@@ -171,13 +172,30 @@ def schema_format(schema):
     return {"type": "json_schema", "json_schema": {"schema": schema}}
 
 
-@contextmanager
-def running(server, runner=None, tokenizer=None, defaults=None, **settings):
-    """A copy of the server, with changes, which compiles nothing more."""
+def of_command(monkeypatch, *arguments):
+    """The server that `zoo serve` would run."""
+    made = []
+    monkeypatch.setattr(BaseServer, "run", lambda server, listener: made.append(server))
+    outcome = invoke("serve", *arguments, "--port=0", "--device=cpu")
+    assert outcome.code == 0, outcome.err
+    return made[0]
+
+
+def running(server, runner=None, tokenizer=None, defaults=None, context=None, **settings):
+    """A copy of the server, with changes, which compiles nothing more. Only an actor can take a
+    longer `context`."""
     server = copy.copy(server)
     server.runner, server.settings = runner or server.runner, replace(server.settings, **settings)
     tokenizer, defaults = tokenizer or server.served.tokenizer, defaults or server.served.defaults
     server.served = replace(server.served, tokenizer=tokenizer, defaults=defaults)
+    if context:
+        runner.capacity = replace(runner.capacity, context=context, pages=context // 8)
+        server.served = replace(server.served, context=context)
+    return listening(server)
+
+
+@contextmanager
+def listening(server):
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
@@ -186,12 +204,12 @@ def running(server, runner=None, tokenizer=None, defaults=None, **settings):
         return asyncio.run_coroutine_threadsafe(coroutine, loop).result(PATIENCE)
 
     with bind("127.0.0.1", 0) as listener:
-        listening = server.listening(listener)
-        site = Site(run(listening.__aenter__()))
+        serving = server.listening(listener)
+        site = Site(run(serving.__aenter__()))
         try:
             yield site
         finally:
-            run(listening.__aexit__(None, None, None))
+            run(serving.__aexit__(None, None, None))
             site.client.close()
             loop.call_soon_threadsafe(loop.stop)
             thread.join()

@@ -29,9 +29,9 @@ def text(site, route=COMPLETIONS, **fields):
 
 def test_what_cannot_be_done_is_refused_unless_it_asks_for_nothing(stage):
     for name, asking, idle in [
-        ("grammar", 'root ::= "a"', ""),
-        ("guided_grammar", 'start: "a"', ""),
-        ("regex", "a+", ""),
+        ("grammar", "root ::= absent", ""),
+        ("guided_grammar", "start: (", ""),
+        ("regex", "(", ""),
         ("format", "json", ""),
         ("max_new_tokens", 1, None),
         ("mirostat", 2, 0),
@@ -39,11 +39,11 @@ def test_what_cannot_be_done_is_refused_unless_it_asks_for_nothing(stage):
         ("dry_multiplier", 0.8, 0.0),
         ("xtc_probability", 0.5, 0),
         ("use_beam_search", True, False),
-        ("bad_words", ["a"], []),
-        ("allowed_token_ids", [1], None),
-        ("truncate_prompt_tokens", 3, None),
+        ("bad_words", [" "], []),
+        ("allowed_token_ids", [262], None),
+        ("truncate_prompt_tokens", 0, None),
         ("prompt_logprobs", 0, None),
-        ("skip_special_tokens", False, True),
+        ("return_token_ids", True, False),
         ("chat_template", "{{ 1 }}", None),
         ("documents", [{"text": "a"}], []),
         ("reasoning_effort", "high", "none"),
@@ -121,6 +121,10 @@ def test_each_way_to_demand_a_form_is_enforced(site, route):
         ({"structured_outputs": {"choice": ["yes", "no"]}}, "yes|no"),
         ({"guided_regex": r"[a/]{3}-[0-9]"}, r"[a/]{3}-[0-9]"),
         ({"structured_outputs": {"regex": digits}}, digits),
+        ({"regex": digits}, digits),
+        ({"grammar": 'root ::= "(" root ")" | "x" # a comment\n'}, r"\(*(x\)*)?"),
+        ({"guided_grammar": 'start: WORD "!"\nWORD: "12" | "34"'}, "(12|34)!"),
+        ({"structured_outputs": {"grammar": 'root ::= [ab]{2} "猫"'}}, "[ab]{2}猫"),
         ({"guided_json": json.dumps(schema)}, digits),
         ({"structured_outputs": {"json": schema}}, digits),
         ({"json_schema": schema}, digits),
@@ -130,6 +134,26 @@ def test_each_way_to_demand_a_form_is_enforced(site, route):
         for seed in range(3):
             found = text(site, route, **fields, temperature=2, seed=seed, max_tokens=20)
             assert re.fullmatch(pattern, found), fields
+
+
+def test_tokens_and_words_can_be_ruled_out(site):
+    few = {"allowed_token_ids": list(b"ab "), "temperature": 2, "seed": 0, "max_tokens": 120}
+    assert "ab" in (free := text(site, **few)) and set(free) == set("ab ")
+    assert "ab" not in (found := text(site, **few, bad_words=["ab"])) and "ba" in found
+    assert set(text(site, CHAT, **few, bad_words=["a"], guided_regex="[a-z]+")) == {"b"}
+    error = error_of(site.fetch(CHAT, SHORT | few | {"guided_choice": ["c"]}))
+    assert "no token may come next" in error["message"]
+
+
+def test_a_prompt_can_be_cut_and_special_tokens_shown(stage, actor):
+    echo = {"prompt": "abcdef", "echo": True, "max_tokens": 0, "add_special_tokens": False}
+    assert text(stage, **echo, truncate_prompt_tokens=2) == "ef"
+    assert text(stage, **echo, truncate_prompt_tokens=2, truncation_side="right") == "ab"
+    long = {"messages": [{"role": "user", "content": "x" * 2000}], "truncate_prompt_tokens": -1}
+    assert answer(stage, CHAT, **long)["usage"]["total_tokens"] == CONTEXT
+    actor.lines = [65, servers.HEADER, END_OF_TURN]
+    for route in (CHAT, COMPLETIONS):
+        assert text(stage, route, skip_special_tokens=False) == "A<|header|>" != text(stage, route)
 
 
 def test_a_chat_is_written_as_transformers_writes_it(server, actor, tiny):

@@ -14,8 +14,8 @@ from tests.zoo.serve import servers
 from tests.zoo.serve.servers import CHAT, COMPLETIONS, HELLO, error_of, finish, schema_format
 from zoo.decoding.capacity import Capacity, cache_bytes
 from zoo.decoding.sizing import Wishes, choose_capacity
-from zoo.serve.exchanges import MAX_BODY_BYTES
 from zoo.serve.guards import Access
+from zoo.serve.intake import MAX_BODY_BYTES
 
 SHORT = {"messages": HELLO, "prompt": "Hello", "max_tokens": 3}
 ENDLESS = SHORT | {"max_tokens": 900}
@@ -97,7 +97,7 @@ def test_the_other_routes(stage):
     (model,) = stage.client.models.list()
     assert stage.client.models.retrieve("tiny") == model
     assert error_of(stage.fetch("/v1/models/a/b"), 404)["code"] == "model_not_found"
-    error_of(stage.fetch("/v1/embeddings", {}), 404)
+    error_of(stage.fetch("/v1/images", {}), 404)
     error_of(response := stage.fetch(CHAT), 405)
     assert response.headers["Allow"] == "POST"
     stage.chat(max_tokens=7)

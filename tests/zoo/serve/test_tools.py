@@ -14,7 +14,7 @@ from tests.zoo.language.test_chat_templates import pair
 from tests.zoo.language.test_chat_templates import source as real_template
 from tests.zoo.serve import servers
 from tests.zoo.serve.servers import CHAT, HELLO
-from zoo.serve.call_forms import PYTHON_TAG
+from zoo.serve.dialects.calls import PYTHON_TAG
 from zoo.serve.grammar import Grammars
 from zoo.tokenizer import Tokenizer
 from zoo.tokenizer.chat_template import PLAIN_TEMPLATE
@@ -155,10 +155,7 @@ def test_the_calls_that_training_teaches_are_asked_for_and_read(server, actor, n
     tokens, marks = tokenizer.encode_chat_marked([*HELLO, turn], tools=tools)
     actor.lines = [*tokens[marks.index(True) :], tokenizer.end_token]
     wanted = [[x["name"], json.dumps(x["arguments"])] for x in functions]
-    actor.capacity = replace(actor.capacity, context=4096, pages=512)
-    wide = copy.copy(server)
-    wide.served = replace(server.served, context=4096)
-    with servers.running(wide, actor, tokenizer) as site:
+    with servers.running(server, actor, tokenizer, context=4096) as site:
         assert ask(site, tools=tools, max_tokens=400) == (None, wanted, "tool_calls")
         asked = site.chat(tools=tools, max_tokens=1).usage.prompt_tokens
         assert 0 <= asked - marks.index(True) <= len("<think>\n")  # R1's prompt opens a thought.
@@ -174,20 +171,23 @@ def test_a_grammar_holds_a_call_to_the_templates_own_form(server, name):
     own = copy.copy(server)
     own.served = replace(server.served, grammars=Grammars(tokenizer))
     first = servers.PYTHON_TAG if name == "arrays" else ord("<")
-    tools = offering(PLACE, strict=True)
+    tools, once = offering(PLACE, strict=True), {"parallel_tool_calls": False}
     with servers.running(own, tokenizer=tokenizer) as site:
         for options in [
             {"tool_choice": "required"},
             {"response_format": {"type": "json_object"}, "logit_bias": {first: 100}},
         ]:
-            content, ((_, arguments),), reason = ask(site, tools=tools, max_tokens=200, **options)
+            content, ((_, arguments),), reason = ask(
+                site, tools=tools, max_tokens=200, **options | once
+            )
             jsonschema.validate(json.loads(arguments), PLACE)
             assert (content, reason) == (None, "tool_calls")
         assert ask(site, tools=tools, logit_bias={"65": 100}, max_tokens=3) == ("AAA", [], "length")
 
 
 def test_a_form_that_cannot_be_read_is_refused_by_name(server, actor):
-    with servers.running(server, actor, pair(real_template("qwen3_coder"))[0]) as site:
+    template = ARRAYS.replace("(call.function | tojson)[:-1]", "call.function")  # Python's repr
+    with servers.running(server, actor, pair(template)[0]) as site:
         error = servers.error_of(site.fetch(CHAT, {"messages": HELLO, "tools": TOOLS}))
         assert (error["param"], error["code"]) == ("tools", "unsupported_parameter")
         assert site.say(max_tokens=1) == "A"

@@ -1,0 +1,106 @@
+"""Loads what `zoo serve` was given, and makes the server for its kind."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import cast
+
+from zoo import hub
+from zoo.cli.scoring import on_device, stored_config
+from zoo.decoding.drafts import load_draft
+from zoo.devices.hardware import choose_device, choose_dtype, choose_placement
+from zoo.errors import ZooError
+from zoo.loading import find_for_use, load, load_language, load_tokenizer
+from zoo.loading.switched import read_switched
+from zoo.models import family_of
+from zoo.runs.folder import RunFolder
+from zoo.serve.pooling.server import PoolingServer
+from zoo.serve.server import BaseServer, Server, Settings
+from zoo.tasks import make_task
+from zoo.tasks.task import Task
+from zoo.tokenizer.pairs import PairTokenizer
+
+_SMALL_IMAGES = (
+    "small_images"  # the task of the MNIST and CIFAR recipes, whose models have no family
+)
+
+
+@dataclass(frozen=True)
+class Loading:
+    """The flags that say what is loaded, and how."""
+
+    model: str
+    adapters: Sequence[str]
+    draft: str | None
+    quantize: str | None
+    dtype: str | None
+    device: str | None
+    devices: int | None
+
+
+def make_server(name: str, loading: Loading, settings: Settings) -> BaseServer:
+    sources = _adapter_sources(loading.adapters, name)
+    placement = choose_placement(loading.device or "auto", loading.devices, "tensor")
+    how = placement, loading.dtype, loading.quantize
+    folder = find_for_use(loading.model, *how)
+    if (kind := _kind(folder)) != "decoder":
+        return _pooling_server(name, folder, kind, loading, settings)
+    adapters = [read_switched(*each, loading.model) for each in sources.items()]
+    loaded = load_language(loading.model, *how)
+    return Server(name, *loaded, settings, load_draft(loading.draft, *loaded), adapters)
+
+
+def _adapter_sources(flags: Sequence[str], base: str) -> dict[str, str]:
+    sources: dict[str, str] = {}
+    for flag in flags:
+        name, _, source = flag.partition("=")
+        if not (name and source):
+            raise ZooError(f"--adapter takes NAME=PATH, as in sql=runs/sql; not {flag!r}.")
+        if name == base or name in sources:
+            raise ZooError(f"two models would have the name {name}. Give the adapter another.")
+        sources[name] = source
+    return sources
+
+
+def _kind(folder: RunFolder) -> str | None:
+    if not folder.config.exists():
+        return family_of(hub.read_config(folder.path)).kind
+    config = folder.read_config()
+    return "image" if config.task.name == _SMALL_IMAGES else config.model.kind
+
+
+def _pooling_server(
+    name: str, folder: RunFolder, kind: str | None, loading: Loading, settings: Settings
+) -> PoolingServer:
+    if kind not in ("encoder", "image"):
+        raise ZooError(
+            f"{loading.model} is no language model, encoder or image model, so it cannot be "
+            "served. Use it with `zoo predict`."
+        )
+    wishes = settings.wishes
+    of_language = {
+        "--adapter": loading.adapters,
+        "--draft": loading.draft,
+        "--quantize": loading.quantize,
+        "--devices": (loading.devices or 1) > 1,
+        "--slots": wishes.slots,
+        "--context": wishes.context,
+        "--cache-tokens": wishes.cache_tokens,
+        "--kv-cache-dtype": wishes.cache_dtype != "auto",
+    }
+    if flag := next(filter(of_language.get, of_language), None):
+        raise ZooError(f"{flag} is for language models, and {loading.model} is not one. Drop it.")
+    device = choose_device(loading.device or "auto")
+    dtype = choose_dtype(loading.dtype, device)
+    tokenizer = cast(PairTokenizer, load_tokenizer(folder.path)) if kind == "encoder" else None
+    model = load(folder.chosen or folder.path, device)
+    return PoolingServer(
+        name, model, tokenizer, _task(folder, model, device, dtype), dtype, settings
+    )
+
+
+def _task(folder: RunFolder, model: object, device: str, dtype: str) -> Task | None:
+    """That which reads the model's head, if it has one."""
+    config = getattr(model, "config", None)
+    if getattr(config, "head", "") == "none" or getattr(config, "classes", None) == 0:
+        return None
+    return make_task(on_device(stored_config(folder), device, {"train.dtype": dtype}), folder.path)
