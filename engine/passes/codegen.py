@@ -55,7 +55,8 @@ class _Emitter:
             exchange = Exchange(kind, head.sources[0].dtype.name, sizes, axis, devices)
             kernel, binary, used = Kernel(), -1, list[Node | None](nodes)
         elif self._is_dry:
-            kernel, binary, used = Kernel(), -1, [aliases.get(x, x) for x in buffers_of(nest)]
+            kernel, binary = Kernel(), -1
+            used = list(dict.fromkeys(aliases.get(x, x) for x in buffers_of(nest)))
         else:
             kernel, binary, used = self._kernel(nest)
         # A buffer that it reads is written only as the alias of what it computes.

@@ -97,6 +97,7 @@ class _Fuser:
         self._parts: dict[Node, Node] = {}  # that a nest computes of a reduction across its rows
         self._extremes = _extremes(graph)
         self._turns = itertools.count()
+        self._of_scalars: Nest | None = None  # the last such; unrelated ones can share its launch
         self._late = {graph.inputs[number] for number in options.late}
         self._closed: set[Nest] | None = None  # those before the first to read a late input
 
@@ -134,6 +135,8 @@ class _Fuser:
                 break
         if nest is alone:
             self.turn[nest] = next(self._turns)
+            if may_join and not nest.axes and self.target.costly_launches:
+                self._of_scalars = nest
         self._home[node] = nest
         self._pinned.update(other for other in before if other is not nest)
         for read in reads:
@@ -201,6 +204,8 @@ class _Fuser:
             now = next(self._turns)
             siblings = {nest for nest in siblings if now - self.turn[nest] <= _RECENT}
         yield from sorted((s for s in siblings if not s.head), key=lambda nest: -self.turn[nest])
+        if self._of_scalars and not alone.axes:
+            yield self._of_scalars
 
     def _alone(self, node: Node) -> Nest:
         """The nest that would compute just this node."""

@@ -293,15 +293,8 @@ def _described(
                 gates, keeps_peaks = where(shows, gates or ones, 0), True
     for step in after:
         if step.node.op is Op.MUL:
-            factor = term(_drawn_once(step.other))
+            factor = term(step.other)
             factors = factors * factor if factors else factor
     scores = Scores(scale) if capped is None else Scores(capped * scale, cap=scale)
     terms = operands._replace(bias=bias, gates=gates, factors=factors)
     return scores._replace(keeps_peaks=keeps_peaks), terms
-
-
-def _drawn_once(factor: Node) -> Node:
-    """The draws of an ordinary dropout cost more to repeat than a byte for each does to keep."""
-    if factor.op is not Op.WHERE or factor.sources[0].op is Op.EXPAND:
-        return factor
-    return factor.over([factor.sources[0].copy(), *factor.sources[1:]])

@@ -46,6 +46,8 @@ from engine.graph.threefry import Words, counters, random_words
 if TYPE_CHECKING:
     from engine.frontend.tensor import Tensor
 
+_MIXERS = 0x7FEB352D, 0x846CA68B  # from Chris Wellons's search for hashes of low bias
+
 
 def _draw(shape: Shape, device: str, generator: Generator | None) -> Words:
     key = scalar_node((generator or default_generator).next_key, int64, device)
@@ -80,15 +82,24 @@ def _normal_node(shape: Shape, dtype: DType, device: str, generator: Generator |
     return radius * apply(Op.COS, second * math.tau)
 
 
-def randomly_rounded(input: Tensor) -> Tensor:
-    """As bfloat16, up or down with the odds that keep its mean, so that small changes add up.
+def quick_bits(shape: Shape, device: str) -> Node:
+    """A uint32 whose leading bits are random, by a hash that costs less than storing a byte does.
 
-    The elements of one call share a key, by multiply-shift hashing, which costs next to nothing.
+    The key picks a progression of the indices, which two rounds of a shift and a product then mix.
     """
+    key = scalar_node(default_generator.next_key, int64, device)
+    start, step = (expand(word.cast(uint32), shape) for word in (key, key >> 32))
+    low, high = counters(shape, device)
+    bits = low * (step | 1) + start
+    bits = (bits ^ bits >> 16) * _MIXERS[0]
+    bits = bits if high.op is Op.CONST else bits + high * step
+    return (bits ^ bits >> 15) * _MIXERS[1]
+
+
+def randomly_rounded(input: Tensor) -> Tensor:
+    """As bfloat16, up or down with the odds that keep its mean, so that small changes add up."""
     x = unwrap(input).cast(float32)
-    key = scalar_node(default_generator.next_key, int64, x.device)
-    start, step = (expand(word.cast(uint32), x.shape) for word in (key, key >> 32))
-    noise = (counters(x.shape, x.device)[0] * (step | 1) + start) >> 16
+    noise = quick_bits(x.shape, x.device) >> 16
     rounded = ((x.bitcast(uint32) + noise) & 0xFFFF0000).bitcast(float32)
     return wrap(where(x.eq(x), rounded, x).cast(bfloat16))
 

@@ -26,7 +26,7 @@ from engine.ir.target import Target
 from engine.kernels.gemm.problem import Axis, Operand
 from engine.kernels.gemm.template import Epilogue, Product, Template
 
-_FEW_TAPS = 16  # a sum of so few is elementwise code, which fuses with what follows
+_FEW_TAPS = 8  # a sum of so few is elementwise code, which fuses with what follows
 _LONG_RUN, _SHORT_RUN = 14, 8
 _THREAD_LANES, _THREADS = 4, 512  # the second, for each multiprocessor
 _LEAST_STEPS, _TASK_STEPS = 4, 64  # in one part of a split depth

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from engine.base.dtypes import float32
 from engine.base.errors import ShapeError
-from engine.frontend.ops.random import uniform_node
+from engine.frontend.ops.random import quick_bits
 from engine.frontend.recorded import recorded
 from engine.frontend.tensor import Tensor
 from engine.graph.movement import expand
@@ -25,7 +24,7 @@ def _drop(input: Tensor, p: float, training: bool, inplace: bool, drawn: int) ->
         return input
     x = wide(floating(input, "dropout"))
     shape = x.shape[:drawn] + (1,) * (x.ndim - drawn)
-    kept = uniform_node(shape, float32, x.device, None) >= p
+    kept = quick_bits(shape, x.device) >= min(round(p * 2**32), 2**32 - 1)
     scale = const(1 / (1 - p) if p < 1 else 0, x.shape, x.dtype, x.device)
     return result(input, (x * where(expand(kept, x.shape), scale, 0)).cast(input.dtype), inplace)
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
-from engine.base.dtypes import float64, widened
+from engine.base.dtypes import bfloat16, float64, widened
 from engine.base.errors import ShapeError
 from engine.base.opcodes import Op
 from engine.frontend.ops.operands import integers, keeps_channels_last, wrap
 from engine.frontend.recorded import recorded
 from engine.frontend.tensor import Tensor
 from engine.graph.movement import expand, replaced, reshape
-from engine.graph.node import Node, Shape, apply, same_device
+from engine.graph.node import Node, Shape, apply, same_device, where
 from engine.graph.primitives import reduce
 from engine.nn.functional.operands import (
     Sizes,
@@ -26,14 +26,24 @@ from engine.nn.functional.padding import pad
 
 
 class _Statistics:
-    """The mean and the biased variance over `dims`, in two passes. Uncentred, the mean is zero."""
+    """The mean and the biased variance over `dims`. Uncentred, the mean is zero.
 
-    def __init__(self, x: Node, dims: Iterable[int], centred: bool = True) -> None:
+    Where a second pass would read memory again, `coarse` values do with one: the mean square less
+    the squared mean loses no more in float32 than their rounding to bfloat16 already has.
+    """
+
+    def __init__(
+        self, x: Node, dims: Iterable[int], centred: bool = True, coarse: bool = False
+    ) -> None:
         self.x, self.dims, self.centred = x, tuple(dims), centred
         self.count = math.prod(x.shape[dim] for dim in self.dims)
         self.mean = self.average(self.sum(x))
         self.deviation = x - expand(self.mean, x.shape) if centred else x
-        self.variance = self.average(self.sum(self.deviation * self.deviation))
+        if coarse:
+            difference = self.average(self.sum(x * x)) - self.mean * self.mean
+            self.variance = where(difference < 0, 0, difference)
+        else:
+            self.variance = self.average(self.sum(self.deviation * self.deviation))
 
     def sum(self, values: Node) -> Node:
         return reduce(values, Op.ADD, self.dims)
@@ -132,7 +142,7 @@ def _channel_norm(
             factor * scale if scale else factor, x.shape
         )
         return wrap((y + expand(shift, x.shape) if shift else y).cast(input.dtype))
-    statistics = _Statistics(x, dims)
+    statistics = _Statistics(x, dims, coarse=input.dtype is bfloat16)
     if statistics.count == 1:
         raise ShapeError(
             f"{name} needs more than one value per channel to train, but got shape "
@@ -200,7 +210,7 @@ def group_norm(
         return reshape(node, replaced(node.shape, 1, num_groups, x.shape[1] // num_groups))
 
     scale, shift = (factor and grouped(factor) for factor in factors)
-    statistics = _Statistics(grouped(x), range(2, x.ndim + 1))
+    statistics = _Statistics(grouped(x), range(2, x.ndim + 1), coarse=input.dtype is bfloat16)
     y = _normalized("group_norm", statistics, scale, shift, eps)
     return wrap(reshape(y.cast(input.dtype), x.shape))
 
