@@ -19,6 +19,8 @@ def on_bytes(like: Node, dtypes: Sequence[DType]) -> Node:
     def made(sources: Sequence[Node], dtype: DType) -> Node:
         return Node(op, tuple(sources), arg, shape, dtype, like.device)
 
+    if op is Op.COLLECTIVE:
+        arg = arg._replace(results=tuple((sizes, carrier(kind)) for sizes, kind in arg.results))
     if op is Op.CONST:
         return const(int(encode(arg, dtype)), shape, uint8, like.device)
     if op is Op.BITCAST and like.sources[0].dtype is carrier(dtype):

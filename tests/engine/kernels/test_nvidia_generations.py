@@ -36,6 +36,16 @@ def layer():
     return with_gradients(F.gelu(F.linear(F.layer_norm(x, [1024]), weight)), x, weight)
 
 
+def adapted_layer():
+    x, weight, down, up = (
+        half(8192, 2048),
+        half(2048, 2048).detach(),
+        half(16, 2048),
+        half(2048, 16),
+    )
+    return with_gradients(F.linear(x, weight) + F.linear(F.linear(x, down), up), x)
+
+
 def convolution():
     x, weight = half(256, 15, 15, 64), half(128, 3, 3, 64)
     return with_gradients(F.conv2d(x.movedim(-1, 1), weight.movedim(-1, 1), padding=1), x, weight)
@@ -68,6 +78,7 @@ def int8_and_tf32():
 
 WORK = {
     "layer": layer,
+    "adapted layer": adapted_layer,
     "convolution": convolution,
     "attention": lambda: attention(64),
     "wide attention": lambda: attention(128),

@@ -81,7 +81,7 @@ def test_muon_strays_no_more_than_with_a_batch_in_another_order(
         ("--accumulate=2 --dtype=fp16 --set=train.checkpoint_activations=true", 1e-2),
         ("--lora=2 --set=eval.samples=1 --set=eval.sample_tokens=5", 1e-4),
         ("--set=optimizer.all.name=lamb", 1e-4),
-        ("--dtype=fp8 --set=model.width=128 --set=model.hidden=128", 2e-2),
+        ("--dtype=fp8 --set=model.width=144 --set=model.hidden=128", 2e-2),
     ],
     ids=["fp16", "lora", "lamb", "fp8"],
 )
