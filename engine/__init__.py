@@ -24,8 +24,11 @@ from engine.amp import autocast, get_autocast_dtype, is_autocast_enabled
 from engine.autograd import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
 from engine.backends import (
     compile,
+    compiler,
     get_float32_matmul_precision,
+    get_num_threads,
     set_float32_matmul_precision,
+    set_num_threads,
     use_deterministic_algorithms,
 )
 from engine.base.dtypes import DType as dtype
@@ -428,8 +431,17 @@ numel, is_floating_point = Tensor.numel, Tensor.is_floating_point
 clip, multiply, divide, subtract, negative, absolute = clamp, mul, div, sub, neg, abs
 swapaxes, moveaxis, concat, concatenate = transpose, movedim, cat, cat
 conj = conj_physical = resolve_conj = resolve_neg = real
+greater, greater_equal, less, less_equal, not_equal = gt, ge, lt, le, ne
 sgn, vdot, trapz, inverse = sign, dot, trapezoid, linalg.inv
 unsafe_chunk, unsafe_split = chunk, split
+is_complex, cosine_similarity = Tensor.is_complex, nn.functional.cosine_similarity
+__version__ = "2.14.0+engine"  # of the PyTorch whose names it follows, which scripts ask for
+
+
+def _assert(condition: object, message: str) -> None:
+    if not condition:
+        raise AssertionError(message)
+
 
 # fmt: off
 __all__ = [  # noqa: RUF022 (by subject)
@@ -447,6 +459,7 @@ __all__ = [  # noqa: RUF022 (by subject)
     "accelerator", "amp", "distributions", "optim",
     "onnx", "multiprocessing", "signal", "special",
     # Switches that change nothing
+    "compiler", "get_num_threads", "set_num_threads", "is_complex", "cosine_similarity", "_assert",
     "backends", "compile", "set_float32_matmul_precision", "use_deterministic_algorithms",
     # Tensors and their attributes
     "Tensor", "Size", "device", "dtype", "finfo", "iinfo", "is_tensor", "is_floating_point",
@@ -529,7 +542,7 @@ __all__ = [  # noqa: RUF022 (by subject)
     "hann_window", "hamming_window", "scalar_tensor",
     # Other spellings
     "conj", "conj_physical", "resolve_conj", "resolve_neg", "sgn", "vdot", "trapz", "inverse",
-    "unsafe_chunk", "unsafe_split",
+    "greater", "greater_equal", "less", "less_equal", "not_equal", "unsafe_chunk", "unsafe_split",
     "clip", "multiply", "divide", "subtract", "negative", "absolute", "swapaxes", "moveaxis",
     "broadcast_to", "concat", "concatenate",
 ]

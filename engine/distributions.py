@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Sequence
 
 from engine.base.errors import ShapeError
@@ -196,3 +197,8 @@ def kl_divergence(p: Distribution, q: Distribution) -> Tensor:
         names = f"{type(p).__name__} and {type(q).__name__}"
         raise NotImplementedError(f"kl_divergence needs two of one kind, but got {names}")
     return p._divergence(q)
+
+
+# Scripts also import each from a module of its own, as `distributions.normal`.
+for _name in ("bernoulli", "categorical", "distribution", "kl", "normal"):
+    globals()[_name] = sys.modules[f"{__name__}.{_name}"] = sys.modules[__name__]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import os
@@ -9,7 +10,7 @@ import pickle
 import secrets
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -23,6 +24,7 @@ from engine.frontend.attributes import DeviceLike, device_name
 from engine.frontend.realize import from_storage, realize, to_storage
 from engine.frontend.tensor import Tensor
 from engine.frontend.tracing import forbid
+from engine.nn import whole
 
 _LETTERS = {"unsigned": "U", "signed": "I", "float": "F"}
 _DTYPES = {
@@ -61,8 +63,8 @@ def save(
     if not _maps_strings_to(notes, str):
         raise TypeError(f"the metadata must map strings to strings, but it is {metadata!r}")
     if not _maps_strings_to(state, Tensor):
-        whole, state = state, {}
-        notes[_NESTED] = json.dumps(nesting.describe(whole, state))
+        nested, state = state, {}
+        notes[_NESTED] = json.dumps(nesting.describe(nested, state, whole.Writer()))
     if "__metadata__" in state or any(name.startswith(_OURS) for name in metadata or {}):
         raise EngineError(f"the names __metadata__ and {_OURS}* are reserved; choose others")
     first_names: dict[object, str] = {}
@@ -180,6 +182,12 @@ def _ties(path: Path, metadata: Mapping[str, str], stored: Mapping[str, Any]) ->
     raise EngineError(f"{path} has a damaged list of tied tensors; download or save it again")
 
 
+@contextlib.contextmanager
+def safe_globals(allowed: object) -> Iterator[None]:
+    """PyTorch's list of what a file may name. Here that is any module that is defined."""
+    yield
+
+
 def load(
     path: str | os.PathLike[str] | BinaryIO,
     device: DeviceLike = None,
@@ -231,7 +239,9 @@ def _load(path: Path, target: str) -> Any:
         array = np.fromfile(path, dtype.storage, math.prod(shape), offset=span.start)
         tensors[name] = Tensor._of(from_storage(array.reshape(shape), dtype, target))
     tensors = {name: tensors[holder] for name, holder in ties.items()} | tensors
+    if _NESTED not in notes:
+        return tensors
     try:
-        return nesting.rebuild(json.loads(notes[_NESTED]), tensors) if _NESTED in notes else tensors
-    except (TypeError, ValueError, KeyError, RecursionError):
+        return nesting.rebuild(json.loads(notes[_NESTED]), tensors, whole.Reader(path))
+    except (TypeError, ValueError, LookupError, AttributeError, RecursionError):
         raise EngineError(f"{path} has a damaged structure; download or save it again") from None

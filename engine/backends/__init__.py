@@ -8,8 +8,11 @@ from types import SimpleNamespace
 from typing import Any
 
 from engine.backends import cudnn as cudnn
+from engine.backends.scripting import compiler as compiler
+from engine.base import settings
 from engine.base.errors import ShapeError
 from engine.frontend.modes import modes
+from engine.nn.attention import sdpa_kernel
 
 _PRECISIONS = "highest", "high", "medium"
 
@@ -24,7 +27,11 @@ class _Matmul:
         set_float32_matmul_precision("high" if allowed else "highest")
 
 
-cuda = SimpleNamespace(matmul=_Matmul())
+cuda = SimpleNamespace(
+    **{f"enable_{x}_sdp": lambda on: None for x in ("flash", "mem_efficient", "math", "cudnn")},
+    matmul=_Matmul(),
+    sdp_kernel=sdpa_kernel,
+)
 mps = SimpleNamespace(is_available=lambda: False, is_built=lambda: False)
 
 
@@ -42,6 +49,21 @@ def set_float32_matmul_precision(precision: str) -> None:
 
 def get_float32_matmul_precision() -> str:
     return modes.matmul_precision
+
+
+def get_num_threads() -> int:
+    return settings.threads()
+
+
+def set_num_threads(count: int) -> None:
+    """For the CPU's kernels, from now on."""
+    from engine.targets.cpu.runtime.pool import shared_pool
+
+    if count < 1:
+        raise ValueError(f"the number of threads must be 1 or more, not {count}")
+    if count != settings.threads():
+        settings.set_threads(count)
+        shared_pool.cache_clear()
 
 
 def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None:

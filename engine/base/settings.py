@@ -35,6 +35,10 @@ def timeout() -> int:
     return whole_number("ENGINE_TIMEOUT", 120, least=1)
 
 
+def set_threads(count: int) -> None:
+    os.environ["ENGINE_THREADS"] = str(count)
+
+
 def debug_level() -> int:
     """ENGINE_DEBUG: 1 traces each kernel with its rates, 2 adds its source, 3 every stage."""
     return whole_number("ENGINE_DEBUG", 0, least=0)

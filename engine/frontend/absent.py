@@ -6,13 +6,7 @@ from typing import NoReturn
 _SHARD = "use Module.shard, as in docs/devices.md"
 _EXPORT = "save the state_dict, which is a safetensors file that other libraries read"
 _ADVICE = {
-    "engine.set_num_threads": "set the environment variable ENGINE_THREADS",
-    "engine.get_num_threads": "the environment variable ENGINE_THREADS sets them",
-    "engine.__version__": 'use importlib.metadata.version("zoo")',
     "engine.random": "use engine.manual_seed and its relatives",
-    "engine.cuda.set_device": 'name the device, as in "cuda:1"',
-    "engine.cuda.current_device": '"cuda" always means "cuda:0"',
-    "engine.cuda.max_memory_allocated": "use engine.profile, as in docs/profiling.md",
     "engine.export": _EXPORT,
     "engine.hub": "use zoo.load",
     "engine.profiler": "use engine.profile, as in docs/profiling.md",

@@ -148,6 +148,9 @@ class Tensor(Cell):
     def element_size(self) -> builtins.int:
         return self.itemsize
 
+    def is_complex(self) -> builtins.bool:
+        return False
+
     def is_floating_point(self) -> builtins.bool:
         return self._dtype.is_floating_point
 
@@ -437,6 +440,8 @@ class Tensor(Cell):
     subtract, negative, absolute = sub, neg, abs
     swapaxes, moveaxis, broadcast_to = transpose, movedim, expand
     sgn, vdot, H, mH = sign, dot, T, mT
+    greater, greater_equal, less, less_equal, not_equal = gt, ge, lt, le, ne
+    is_sparse = False
     nelement, ndimension = numel, dim
 
     # In place
@@ -469,6 +474,8 @@ class Tensor(Cell):
     index_fill_, addmm_, addmv_ = in_place(index_fill), in_place(addmm), in_place(addmv)
     baddbmm_, clip_ = in_place(baddbmm), clamp_
     put_, renorm_, lgamma_ = in_place(put), in_place(renorm), in_place(lgamma)
+    tan_, atan2_, copysign_ = in_place(tan), in_place(atan2), in_place(copysign)
+    sgn_, multiply_, divide_, true_divide_, subtract_ = sign_, mul_, div_, div_, sub_
     squeeze_, unsqueeze_ = rearranging(squeeze), rearranging(unsqueeze)
     transpose_, t_ = rearranging(transpose), rearranging(t)
 

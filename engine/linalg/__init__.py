@@ -6,7 +6,7 @@ from engine.frontend import absent
 from engine.frontend.ops.products import matmul
 from engine.frontend.ops.statistics import vector_norm
 from engine.linalg.eigen import eigh, eigvalsh
-from engine.linalg.norms import matrix_norm, norm
+from engine.linalg.norms import matrix_norm, norm, svdvals
 from engine.linalg.products import cross, diagonal, matrix_power, multi_dot, vander, vecdot
 from engine.linalg.systems import (
     cholesky,
@@ -37,6 +37,7 @@ __all__ = [
     "slogdet",
     "solve",
     "solve_triangular",
+    "svdvals",
     "tensorinv",
     "tensorsolve",
     "vander",

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from engine.base.quantized import BlockFormat
 from engine.frontend import absent
-from engine.nn import functional, init, modules, parallel, utils
+from engine.nn import attention, functional, init, modules, parallel, utils
 from engine.nn.containers import ModuleDict, ModuleList, ParameterDict, ParameterList, Sequential
 from engine.nn.layers.activations import (
     CELU,
@@ -46,6 +46,15 @@ from engine.nn.layers.convolution import (
 from engine.nn.layers.dense import Bilinear, Embedding, EmbeddingBag, Linear
 from engine.nn.layers.distances import CosineSimilarity, PairwiseDistance
 from engine.nn.layers.dropouts import Dropout, Dropout1d, Dropout2d, Dropout3d
+from engine.nn.layers.lazy import (
+    LazyBatchNorm1d,
+    LazyBatchNorm2d,
+    LazyBatchNorm3d,
+    LazyConv1d,
+    LazyConv2d,
+    LazyConv3d,
+    LazyLinear,
+)
 from engine.nn.layers.losses import (
     BCELoss,
     BCEWithLogitsLoss,
@@ -196,6 +205,13 @@ __all__ = [
     "L1Loss",
     "LSTMCell",
     "LayerNorm",
+    "LazyBatchNorm1d",
+    "LazyBatchNorm2d",
+    "LazyBatchNorm3d",
+    "LazyConv1d",
+    "LazyConv2d",
+    "LazyConv3d",
+    "LazyLinear",
     "LeakyReLU",
     "Linear",
     "LocalResponseNorm",
@@ -262,6 +278,7 @@ __all__ = [
     "Upsample",
     "ZeroPad1d",
     "ZeroPad2d",
+    "attention",
     "functional",
     "init",
     "modules",

@@ -144,6 +144,11 @@ def _fans(tensor: Tensor) -> dict[str, int]:
     return {"fan_in": max(inputs * taps, 1), "fan_out": max(outputs * taps, 1)}
 
 
+def _calculate_fan_in_and_fan_out(tensor: Tensor) -> tuple[int, ...]:
+    """Private in PyTorch, but many layers of people's own call it."""
+    return tuple(_fans(tensor).values())
+
+
 def _xavier_deviation(tensor: Tensor, gain: float) -> float:
     return gain * math.sqrt(2 / sum(_fans(tensor).values()))
 

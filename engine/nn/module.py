@@ -428,6 +428,8 @@ class Module:
         """
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"expected names mapped to tensors, not a {type(state_dict).__name__}")
+        for path, module in self.named_modules():
+            module._expect(state_dict, f"{path}." if path else "")
         optional = {
             _joined(path, name)
             for path, module in self.named_modules(remove_duplicate=False)
@@ -435,6 +437,9 @@ class Module:
         }
         targets = {k: t for k, t in self._state() if k not in optional or k in state_dict}
         return state.load(type(self).__name__, targets, state_dict, strict, assign)
+
+    def _expect(self, state: Mapping[str, Tensor], prefix: str) -> None:
+        """Before a state is loaded, for a layer that takes its sizes from there."""
 
     # Printing
 

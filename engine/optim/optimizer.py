@@ -208,7 +208,7 @@ class Optimizer:
         """The parameter's state, made or moved if the settings or the parameter have changed."""
         state = self.state[param]
         for slot in self._slots(group):
-            if slot not in state:
+            if slot not in state or (param.numel() and not state[slot].numel()):  # a lazy layer's
                 state[slot] = _new_slot(slot, param, group)
             elif state[slot].device != param.device:
                 state[slot] = _new_slot(slot, param, group).copy_(state[slot])

@@ -107,7 +107,7 @@ class Device(ABC):
 
     def __init__(self, name: str, target: Target) -> None:
         self.name, self.target = name, target
-        self.used_bytes = self._pooled_bytes = 0
+        self.used_bytes = self.peak_bytes = self._pooled_bytes = 0
         self.failure = ""  # why none of its values can be trusted any more
         self.limit: int | None = None  # on the bytes in use
         # The oldest block goes first, so that a loop's tensors get the same addresses at each step.
@@ -218,6 +218,7 @@ class Device(ABC):
                 if handle is None:
                     raise self._full(nbytes)
             self.used_bytes += size
+            self.peak_bytes = max(self.peak_bytes, self.used_bytes)
         profiling.note_bytes(size)
         return Memory(self, handle, size, serial)
 

@@ -135,8 +135,47 @@ def test_clipping_a_deep_graphs_gradients_runs_the_backward_pass_once():
 def test_checkpoints_as_scripts_write_them(tmp_path):
     engine.save({"accuracy": np.float32(0.5), "epoch": np.int64(3)}, path := tmp_path / "last.pt")
     assert engine.load(path, map_location=lambda x, _: x) == {"accuracy": 0.5, "epoch": 3}
-    with pytest.raises(TypeError, match=r"model is a ReLU; save its state_dict\(\)"):
-        engine.save({"model": nn.ReLU()}, path)
+    with pytest.raises(TypeError, match=r"solver is a SGD; save its state_dict\(\)"):
+        engine.save({"solver": engine.optim.SGD(nn.Linear(1, 1).parameters())}, path)
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(5, 4), nn.Linear(4, 5)
+        self.head.weight, self.head.bias.requires_grad = self.embedding.weight, False
+        self.layers = nn.ModuleList([nn.TransformerEncoderLayer(4, 2, 8)] * 2).eval()
+        self.register_buffer("scale", engine.tensor(2.0), persistent=False)
+
+
+def test_a_whole_model_is_saved_and_loading_imports_nothing(tmp_path):
+    engine.save(model := Tied(), path := tmp_path / "model.pt")
+    loaded = engine.load(path)
+    assert type(loaded) is Tied and repr(loaded) == repr(model) and loaded.scale == 2
+    assert loaded.head.weight is loaded.embedding.weight and loaded.layers[0] is loaded.layers[1]
+    assert loaded.training and not (loaded.layers[0].training or loaded.head.bias.requires_grad)
+    assert loaded.layers[0].activation is model.layers[0].activation
+    for name, value in model.state_dict().items():
+        assert loaded.state_dict()[name].equal(value)
+    path.write_bytes(path.read_bytes().replace(b".Tied", b".Died"))
+    with pytest.raises(engine.EngineError, match="Died, and loading runs no code"):
+        engine.load(path)
+
+
+def test_lazy_layers_take_their_sizes_from_a_call_or_a_state():
+    def made():
+        return nn.Sequential(
+            nn.LazyConv2d(4, 3, groups=2), nn.LazyBatchNorm2d(), nn.Flatten(), nn.LazyLinear(2)
+        )
+
+    model, other, x = made(), made(), engine.randn(2, 6, 4, 4)
+    optimizer = engine.optim.Adam(parameters := list(model.parameters()))
+    model(x).sum().backward()
+    optimizer.step()
+    assert [tuple(p.grad.shape) for p in parameters[::2]] == [(4, 3, 3, 3), (4,), (2, 16)]
+    other.load_state_dict(model.state_dict())
+    assert type(other[3]) is nn.Linear and other[3].in_features == 16
+    assert other(x).equal(model(x))
 
 
 def test_switches_are_accepted_and_missing_names_explained():

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from engine.base.dtypes import DType, bool_, int64
+from engine.base.dtypes import DType, bool_, int64, uint8
 from engine.base.errors import ShapeError
 from engine.base.opcodes import Op
 from engine.base.requirements import Requirement
@@ -219,6 +219,8 @@ def where(condition: Tensor, input: Operand | None = None, other: Operand | None
         return indexing.nonzero(condition, as_tuple=True)
     if input is None or other is None:
         raise TypeError("where takes a condition alone, or with both of its branches")
+    if unwrap(condition).dtype is uint8:  # as masks were before PyTorch had bool
+        condition = condition != 0
     if unwrap(condition).dtype is not bool_:
         raise ShapeError(f"the condition must be bool, not {condition._dtype}; compare it with 0")
     shape, device = common_frame((condition, input, other))

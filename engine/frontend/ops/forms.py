@@ -91,4 +91,6 @@ def _over_lists(method: str) -> Function:
 def over_lists() -> dict[str, Function]:
     """`_foreach_add`, `_foreach_add_` and the rest. The compiler fuses them as any others."""
     methods = (name + suffix for name in _OVER_LISTS.split() for suffix in ("", "_"))
-    return {f"_foreach_{x}": _over_lists(x) for x in methods if hasattr(Cell._tensor_type, x)}
+    found = {x: x for x in methods if hasattr(Cell._tensor_type, x)}
+    found |= {"maximum_": "clamp_min_", "minimum_": "clamp_max_"}
+    return {f"_foreach_{name}": _over_lists(method) for name, method in found.items()}

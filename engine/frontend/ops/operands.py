@@ -152,7 +152,8 @@ def full_under_autocast(input: Tensor) -> Tensor:
     return wrap(precision.full_precision(unwrap(input))[0]) if modes.autocast else input
 
 
-def broadcast_shapes(*shapes: Sequence[int]) -> Size:
+def broadcast_shapes(*given: Sequence[int] | int) -> Size:
+    shapes = [(x,) if isinstance(x, int) else x for x in given]
     result = [1] * max(map(len, shapes), default=0)
     for shape in shapes:
         for dim, size in enumerate(shape, len(result) - len(shape)):

@@ -155,7 +155,7 @@ def norm(
     dtype: DType | None = None,
 ) -> Tensor:
     if isinstance(p, str) and p != "fro":
-        raise ShapeError(f'the {p!r} norm is not supported; p is a number or "fro"')
+        raise ShapeError(f"the {p!r} norm is not one of vectors; use linalg.matrix_norm")
     order = 2 if p is None or isinstance(p, str) else p
     return vector_norm(input, order, dim, keepdim, dtype=dtype)
 

@@ -49,5 +49,6 @@ def _classes(sources: Iterable[str]) -> dict[str, Any]:
 
 for _name, _sources in _PATHS.items():
     _publish(_name, _classes(_sources))
+vars(globals()["linear"])["NonDynamicallyQuantizableLinear"] = globals()["linear"].Linear
 _TUPLES = {"_single": 1, "_pair": 2, "_triple": 3, "_quadruple": 4}
 _publish("utils", {"_ntuple": _ntuple} | {name: _ntuple(n) for name, n in _TUPLES.items()})

@@ -34,6 +34,8 @@ UNREPEATABLE = (
 # Where the database's order of arguments is not the function's: the place of each
 ORDERS = {"where": (1, 0), "einsum": (1, 0), "nn.functional.embedding": (1, 0)}
 ORDERS |= dict.fromkeys(["nn.functional.embedding_bag", "polygamma", "special.polygamma"], (1, 0))
+# Among equal integers these may give any one's index. Nor is an eigenvector's sign compared.
+PICKS = ("kthvalue", "median", "mode", "nanmedian", "topk")
 
 
 @functools.cache
@@ -87,7 +89,10 @@ def _call(lib, op, sample):
     args, kwargs = _given_to(lib, [[sample.input, *sample.args], sample.kwargs], tensors)
     if len(args) >= len(order := ORDERS.get(op.name, ())):
         args[: len(order)] = [args[place] for place in order]
-    return _leaves(function_in(lib, op.name)(*args, **kwargs)), tensors
+    results = _leaves(function_in(lib, op.name)(*args, **kwargs))
+    if op.name in PICKS and not results[0].is_floating_point():
+        return results[:1], tensors
+    return ([results[0], results[1].square()] if op.name == "linalg.eigh" else results), tensors
 
 
 def _gradients(lib, results, tensors, weights):

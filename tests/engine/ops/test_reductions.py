@@ -152,7 +152,7 @@ def test_unique(device, rng):
         (lambda x: x[:0].max(), "no max of no elements"),
         (lambda x: x[:0].argmin(0), "no min of no elements"),
         (lambda x: x.topk(4), "k is 4"),
-        (lambda x: x.norm("nuc"), "not supported"),
+        (lambda x: x.norm("nuc"), "use linalg.matrix_norm"),
     ],
 )
 def test_mistakes(mistake, message):
