@@ -418,7 +418,7 @@ from engine.graph.node import label
 from engine.linalg.products import matrix_power
 from engine.linalg.systems import cholesky_inverse, cholesky_solve, det, logdet, slogdet
 from engine.runtime.profiling import profile
-from engine.serialization import load, read_safetensors_header, read_torch_header, save
+from engine.serialization import load, read_safetensors_header, read_torch_header, save, save_shards
 from engine.signal.windows import hamming_window, hann_window
 from engine.special import i0
 from engine.targets.registry import devices, missing_devices
@@ -455,7 +455,7 @@ __all__ = [  # noqa: RUF022 (by subject)
     # Modules, modes and files
     "autograd", "cuda", "linalg", "nn", "utils", "no_grad", "enable_grad", "set_grad_enabled",
     "inference_mode", "is_grad_enabled", "autocast", "is_autocast_enabled", "get_autocast_dtype",
-    "save", "load", "read_safetensors_header", "read_torch_header",
+    "save", "save_shards", "load", "read_safetensors_header", "read_torch_header",
     "accelerator", "amp", "distributions", "optim",
     "onnx", "multiprocessing", "signal", "special",
     # Switches that change nothing

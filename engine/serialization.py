@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import math
 import os
@@ -21,9 +22,12 @@ from engine.base import dtypes
 from engine.base.errors import EngineError
 from engine.frontend import nesting, torch_files
 from engine.frontend.attributes import DeviceLike, device_name
+from engine.frontend.ops.sharding import first_part
 from engine.frontend.realize import from_storage, realize, to_storage
 from engine.frontend.tensor import Tensor
 from engine.frontend.tracing import forbid
+from engine.graph.node import Node
+from engine.graph.placing import within_reach
 from engine.nn import whole
 
 _LETTERS = {"unsigned": "U", "signed": "I", "float": "F"}
@@ -48,12 +52,13 @@ _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x
 
 def save(
     state: Any,
-    path: str | os.PathLike[str] | BinaryIO,
+    path: str | os.PathLike[str] | BinaryIO | None,
     metadata: Mapping[str, str] | None = None,
 ) -> None:
     """Write the tensors to `path`, which holds either its old content or all of the new.
 
-    An open file may stand for the path.
+    An open file may stand for the path. Sharded tensors are gathered and written one at a time,
+    and a rank that is only to help with that gives None.
     A tensor that has several names is stored once, under the first; `load` restores the others.
     A state that is more than a dict of tensors, as an optimizer's is, has its structure and its
     plain values stored in the metadata. Equal states give equal bytes.
@@ -72,24 +77,47 @@ def save(
     tied = {name: holder for name, holder in holders.items() if name != holder}
     nodes = {name: state[name]._node for name in first_names.values()}
     realize(nodes.values())
-    arrays = {name: to_storage(node) for name, node in nodes.items()}  # the specs point into these
-    specs = {
-        name: safetensors.TensorSpec(
-            dtype=nodes[name].dtype.name,
-            shape=array.shape,
-            data_ptr=array.ctypes.data,
-            data_len=array.nbytes,
-        )
-        for name, array in arrays.items()
-    }
+    if path is None:
+        for node in _in_file_order(nodes).values():
+            realize([within_reach(node)])
+        return
     notes |= {_TIED: json.dumps(tied)} if tied else {}
     if isinstance(path, str | os.PathLike):
-        _write_atomically(Path(path), specs, notes)
+        _write_atomically(Path(path), nodes, notes)
         return
-    with tempfile.TemporaryDirectory() as folder:  # the library writes by name
-        _write_atomically(whole_file := Path(folder, "state"), specs, notes)
+    with tempfile.TemporaryDirectory() as folder:
+        _write_atomically(whole_file := Path(folder, "state"), nodes, notes)
         with whole_file.open("rb") as written:
             shutil.copyfileobj(written, path)
+
+
+def save_shards(
+    state: Mapping[str, Tensor], path: str | os.PathLike[str], metadata: Mapping[str, str] = {}
+) -> None:
+    """Write what this process's first device holds of each tensor. No other process takes part."""
+    nodes = {name: tensor._node for name, tensor in state.items()}
+    realize(nodes.values())
+    with open(path, "wb") as file:
+        _stream(file, {name: first_part(node) for name, node in nodes.items()}, metadata)
+
+
+def _in_file_order(nodes: Mapping[str, Node]) -> dict[str, Node]:
+    """The widest elements first, so that every tensor is aligned."""
+    return dict(sorted(nodes.items(), key=lambda item: (-item[1].dtype.itemsize, item[0])))
+
+
+def _stream(file: BinaryIO, nodes: Mapping[str, Node], metadata: Mapping[str, str]) -> None:
+    """One tensor at a time, where the library wants all of them in the host's memory at once."""
+    nodes, spellings = _in_file_order(nodes), {dtype: name for name, dtype in _DTYPES.items()}
+    header: dict[str, Any] = {"__metadata__": dict(sorted(metadata.items()))} if metadata else {}
+    spans = itertools.pairwise(itertools.accumulate((x.nbytes for x in nodes.values()), initial=0))
+    for (name, node), span in zip(nodes.items(), spans, strict=True):
+        header[name] = {"dtype": spellings[node.dtype], "shape": node.shape, "data_offsets": span}
+    text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % _LENGTH_BYTES)
+    file.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
+    for node in nodes.values():
+        file.write(to_storage(node).reshape(-1).view(np.uint8).data)
 
 
 def _maps_strings_to(entries: object, kind: type) -> bool:
@@ -98,38 +126,22 @@ def _maps_strings_to(entries: object, kind: type) -> bool:
     )
 
 
-def _write_atomically(path: Path, specs: dict[str, Any], metadata: dict[str, str]) -> None:
+def _write_atomically(path: Path, nodes: Mapping[str, Node], metadata: dict[str, str]) -> None:
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
-        partial.touch(exist_ok=False)
         try:
-            mode = partial.stat().st_mode  # as the umask has it; the library's files are private
-            safetensors.serialize_file(specs, partial, metadata=metadata or None)
-            partial.chmod(mode)
-            with partial.open("r+b") as file:
-                _order_metadata(file)
+            with partial.open("xb") as file:
+                _stream(file, nodes, metadata)
+                file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
-    except (OSError, safetensors.SafetensorError) as error:
+    except OSError as error:
         raise EngineError(
-            f"cannot write {path}: {getattr(error, 'strerror', None) or error}; "
+            f"cannot write {path}: {error.strerror or error}; "
             "check that its folder exists, is writable and has room"
         ) from error
-
-
-def _order_metadata(file: BinaryIO) -> None:
-    """The library writes it in a new order each time, so that equal files would differ."""
-    length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
-    header = json.loads(file.read(length))
-    if len(metadata := header.get("__metadata__", {})) > 1:
-        header["__metadata__"] = dict(sorted(metadata.items()))
-        # No JSON for it is shorter, so it fits where the library's was.
-        text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
-        file.seek(_LENGTH_BYTES)
-        file.write(text.ljust(length))
-        file.flush()
 
 
 class _Entry(NamedTuple):

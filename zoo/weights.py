@@ -136,7 +136,7 @@ def read_weights(
     dtype: engine.dtype,
     quantize: str | None,
     keep_narrow: bool = False,
-    change: Callable[[str, Matrix], Matrix] = lambda name, weight: weight,
+    change: Callable[[str, Matrix], Matrix] | None = None,
 ) -> None:
     """Gives a new model the folder's weights, once all their names and shapes are found right.
 
@@ -155,6 +155,8 @@ def read_weights(
         stored[embedding], copy = copy, None
     _check(wanted, stored, folder)
     del wanted
+    blanks = own_tensors(placement.place(model)) if placement.count > 1 else {}
+    blanks = {name: engine.zeros_like(each) for name, each in blanks.items()}
 
     def read(parameter: str) -> Matrix:
         if found := _group_of(names, parameter):
@@ -165,6 +167,8 @@ def read_weights(
                 lambda name: stored[f"{prefix}.{name}"].read(placement.staging),
             )
         name = names.tensor(parameter)
+        if blanks and not (quantize or change or (copy and name == embedding)):
+            return stored[name].read_like(blanks[parameter], name.endswith(names.transposed))
         weight = stored[name].read(placement.staging)
         if copy and name == embedding and not _is_copy(copy, weight):
             raise ZooError(
@@ -174,13 +178,21 @@ def read_weights(
         return _turned(names, name, weight)
 
     if isinstance(model, LanguageModel):
-        fill(model, lambda name: change(name, read(name)), dtype, quantize, keep_narrow, placement)
+        fill(
+            model,
+            (lambda name: change(name, read(name))) if change else read,
+            dtype,
+            quantize,
+            keep_narrow,
+            placement,
+        )
         return
     discard(model)
-    for name, tensor in own_tensors(model.to(placement.staging, dtype)).items():
+    for name, tensor in own_tensors(model.to(None if blanks else placement.device, dtype)).items():
         if not name.endswith(_COUNTER):
-            tensor.data = dense(read(name)).to(dtype).contiguous().realize()
-    placement.place(model)
+            value = dense(read(name)).to(dtype)
+            value = engine.zeros_like(blanks[name], dtype=dtype).copy_(value) if blanks else value
+            tensor.data = value.contiguous().realize()
 
 
 def _find_forms(model: Model, stored: Mapping[str, Stored]) -> dict[str, GroupForm]:

@@ -9,7 +9,7 @@ import torch
 
 import engine
 import engine.nn.functional as F
-from engine import nn
+from engine import distributed, nn
 from engine.runtime.device import Span
 from engine.runtime.group.link import Links, LocalLink
 from engine.targets import registry
@@ -85,6 +85,54 @@ def test_attention(rng, device, dim):
 
     operands = [(sample(rng, (3, heads, 5, 8), low=-1, high=1), dim) for heads in (4, 2, 2)]
     agree(several(device, 2), function, *operands)
+
+
+def mesh(device, rows=2, width=2):
+    return distributed.mesh(several(device, rows * width), width)
+
+
+def merging(lib, x):
+    """Both axes come to split one dimension."""
+    return (x.reshape(-1) * 2).reshape(x.shape).sum(1), x.reshape(-1).amax(), x.reshape(-1) + 1
+
+
+def test_a_mesh_splits_two_dimensions(rng, device):
+    agree(mesh(device), merging, (sample(rng, (3, 5)), (0, 1)), jit=True)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dims"), [((5, 6), (0, 1)), ((1, 2), (1, 0)), ((4, 6), (None, 0))]
+)
+@pytest.mark.parametrize("function", [reductions, movement, merging])
+@pytest.mark.exhaustive
+def test_any_split_on_a_mesh(rng, device, function, shape, dims):
+    shape = (2, 2) if function is reductions and shape[0] == 1 else shape  # for the variance
+    agree(mesh(device, 2, 3), function, (sample(rng, shape), dims))
+
+
+@pytest.mark.parametrize("left", [(0, 1), (1, 0), (0, None)])
+@pytest.mark.parametrize("right", [(0, 1), (1, 0), (None, 0)])
+@pytest.mark.exhaustive
+def test_products_and_indexing_on_a_mesh(rng, device, left, right):
+    def function(lib, a, b, index):
+        return a @ b, b[index], b[index, index % 5]
+
+    operands = (sample(rng, (7, 10)), left), (sample(rng, (10, 5)), right)
+    agree(mesh(device), function, *operands, (torch.from_numpy(rng.integers(0, 10, 6)), 0))
+
+
+def test_an_unreduced_total_is_exchanged_only_when_it_is_used():
+    devices = several("cpu", 2)
+    x = engine.ones(4, 6).shard(devices, 0).realize()
+    weight = engine.ones(6).shard(devices).realize().requires_grad_()
+    total = distributed.unreduced_zeros_like(weight).realize()
+    add = engine.jit(lambda: total.add_(engine.autograd.grad((x * weight).sum(), weight)[0] / 2))
+    with engine.profile() as profile:
+        for _ in range(3):
+            add()
+    assert not profile.sent_bytes
+    assert [part.tolist() for part in total.shards()] == [[3] * 6] * 2
+    assert total.tolist() == (total + 0).tolist() == [6] * 6
 
 
 def test_random_numbers_do_not_depend_on_the_devices(device):
@@ -172,15 +220,18 @@ def test_training_with_the_whole_batchs_statistics(rng, device, strategy, count,
     assert strategy == "fsdp" or len(gathers) // count <= 6  # 8 gradients and 5 sums, in buckets
 
 
-def test_fsdp_keeps_one_layer_gathered_at_a_time():
+def test_fsdp_gathers_one_layer_ahead_and_no_more():
     devices = several("cpu", 4)
     model = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(16)))
     engine.realize(*model.shard(devices, "fsdp").parameters())
     x = engine.ones(8, 256).shard(devices, 0).requires_grad_()
     (gradient,) = engine.autograd.grad(model(x).square().sum(), [x])
-    with engine.profile() as profile:
+    with engine.profile(timed=True) as profile:
         gradient.realize()
     assert profile.peak_bytes < 4 * model[0].weight.nbytes
+    own = [record for record in profile.records if record.device == "cpu"]
+    order = "".join("g" if x.name == "all_gather" else "p" * (x.flops > 1e5) for x in own)
+    assert order == "g" + "gp" * 31 + "p"
 
 
 class Pair(nn.Module):
@@ -288,6 +339,9 @@ def test_shards_join_and_move(tmp_path):
         (lambda x: x.shard(["cpu@0", "cpu@1"]), "mpirun -n 2"),
         (lambda x: x.shard(["cpu", "cpu:1"], 2), "dimension"),
         (lambda x: nn.Linear(2, 2).shard(["cpu", "cpu:1"], "tensor"), "does not say how"),
+        (lambda x: x.shard(mesh("cpu"), (0, 0)), "a dimension of its own"),
+        (lambda x: distributed.mesh(several("cpu", 4), 3), "no rows of 3"),
+        (lambda x: Pair().shard(mesh("cpu"), "tensor"), "data or fsdp across the rows"),
         (lambda x: nn.Linear(2, 2).shard(["cpu", "cpu:1"], "zero"), "data, fsdp, tensor"),
     ],
 )

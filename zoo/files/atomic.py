@@ -11,7 +11,7 @@ from pathlib import Path
 
 from zoo.errors import ZooError
 
-_PARTIAL = ".partial"
+PARTIAL = ".partial"
 
 
 @contextmanager
@@ -45,7 +45,7 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 def remove_leftovers(folder: Path, pattern: str = "*", idle_seconds: float = -math.inf) -> None:
     """What killed writers of files so named have left, if it has not changed for so long."""
-    for scratch in folder.glob(f".{pattern}.*{_PARTIAL}"):
+    for scratch in folder.glob(f".{pattern}.*{PARTIAL}"):
         with suppress(OSError):
             changed = max(each.stat().st_mtime for each in (scratch, *scratch.iterdir()))
             if time.time() - changed > idle_seconds:
@@ -73,7 +73,7 @@ def write_error(path: Path, error: Exception) -> ZooError:
 @contextmanager
 def _scratch_folder(parent: Path, path: Path) -> Iterator[Path]:
     """Named at random: in containers, a killed process and the next often have the same id."""
-    scratch = parent / f".{path.name}.{secrets.token_hex(4)}{_PARTIAL}"
+    scratch = parent / f".{path.name}.{secrets.token_hex(4)}{PARTIAL}"
     try:
         scratch.mkdir(parents=True)
         yield scratch

@@ -5,12 +5,14 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 import engine
 from engine import Tensor
+from engine.distributed import Region, from_regions, region_index
 from zoo.errors import ZooError
 
 # NumPy has no bfloat16, so its bits travel as integers.
@@ -44,18 +46,36 @@ class Stored:
     span: range  # of its bytes
     strides: tuple[int, ...] | None = None  # in elements; None is row-major
 
-    def read(self, device: str) -> Tensor:
+    @property
+    def storage(self) -> np.dtype[Any]:
         if self.dtype not in _STORAGE:
             raise ZooError(
                 f"{self.key} in {self.path} is {self.dtype}. Save it as one of "
                 f"{', '.join(_STORAGE)}."
             )
-        content = np.fromfile(self.path, np.uint8, len(self.span), offset=self.span.start)
-        if self.strides:
-            steps = [step * np.dtype(_STORAGE[self.dtype]).itemsize for step in self.strides]
-            elements = np.ndarray(self.shape, _STORAGE[self.dtype], content, 0, steps)
-            content = np.ascontiguousarray(elements).view(np.uint8)
-        return from_bytes(content, self.dtype, self.shape, device)
+        return np.dtype(_STORAGE[self.dtype])
+
+    def elements(self, region: Region | None = None) -> NDArray[Any]:
+        """Of a region, only the pages that hold it are read."""
+        storage, span = self.storage, self.span
+        content: NDArray[np.uint8]
+        if region and span:
+            content = np.memmap(self.path, np.uint8, "r", span.start, len(span))
+        else:
+            content = np.fromfile(self.path, np.uint8, len(span), offset=span.start)
+        steps = [step * storage.itemsize for step in self.strides] if self.strides else None
+        whole = np.ndarray(self.shape, storage, content, 0, steps)
+        return np.require(whole[region_index(region)] if region else whole, requirements="C")
+
+    def read(self, device: str, region: Region | None = None) -> Tensor:
+        elements = self.elements(region)
+        return from_bytes(elements.reshape(-1).view(np.uint8), self.dtype, elements.shape, device)
+
+    def read_like(self, like: Tensor, transposed: bool = False) -> Tensor:
+        """Onto the devices of a tensor of its shape, for each of which only its part is read."""
+        if transposed:
+            return from_regions(like, lambda region: self.read("cpu", region[::-1]).t())
+        return from_regions(like, lambda region: self.read("cpu", region))
 
 
 def read_header(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:

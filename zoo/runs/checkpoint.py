@@ -5,10 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-
 import engine
-from engine import Tensor, distributed
+from engine import Tensor
 from zoo.devices import ranks
 from zoo.devices.placement import is_sharded
 from zoo.errors import ZooError, check_format
@@ -21,7 +19,7 @@ from zoo.files.tensor_file import (
     read_header,
     summarize,
 )
-from zoo.runs import checksum
+from zoo.runs import checksum, parts
 
 FORMAT = 1
 _NOTE_KEY = "zoo"
@@ -30,43 +28,41 @@ Tensors = dict[str, Tensor]
 
 
 def save(path: Path, tensors: Mapping[str, Tensor], **note: Any) -> None:
-    """Whole tensors, however they are sharded. Every rank calls it, and the first writes."""
-    if distributed.get_world_size() > 1:
-        tensors = _gathered(tensors)
-    _write(path, tensors, note)
-
-
-def _gathered(tensors: Mapping[str, Tensor]) -> Tensors:
-    """One at a time, and kept only by the first rank. Tied ones stay one."""
-    wholes = {}
-    for key, tensor in {id(each): each for each in tensors.values()}.items():
-        whole = tensor.detach().cpu().realize()
-        if ranks.is_first():
-            wholes[key] = whole
-    return {name: wholes[id(each)] for name, each in tensors.items() if wholes}
-
-
-@ranks.on_first
-def _write(path: Path, tensors: Mapping[str, Tensor], note: Mapping[str, Any]) -> None:
+    """Whole tensors, gathered one at a time. Every rank calls it, and the first writes."""
     metadata = {_NOTE_KEY: json.dumps({"format": FORMAT, **note}), checksum.KEY: checksum.BLANK}
     engine.realize(*tensors.values())  # So that what fails below is the writing.
+    if not ranks.is_first():
+        engine.save(dict(tensors), None)
+        return
     with replacing(path) as scratch:
         try:
             engine.save(dict(tensors), scratch, metadata=metadata)
-        except (SafetensorError, engine.EngineError) as error:
+        except engine.DeviceError:
+            raise
+        except engine.EngineError as error:
             raise write_error(path, error) from error
         checksum.fill_in(scratch)
 
 
-def load(path: Path) -> tuple[dict[str, Stored], dict[str, Any]]:
+def save_in_parts(path: Path, tensors: Mapping[str, Tensor], **note: Any) -> None:
+    """As `save`, but each rank writes what it holds of the split tensors, beside that file."""
+    engine.realize(*tensors.values())
+    if split := parts.split_ones(tensors):
+        note["parts"], written = parts.write(path, split), set(map(id, split.values()))
+        tensors = {name: each for name, each in tensors.items() if id(each) not in written}
+    save(path, tensors, **note)
+
+
+def load(path: Path, checked: slice = slice(None)) -> tuple[dict[str, Stored], dict[str, Any]]:
     """The tensors, to read one at a time, and the note, which other tools' weights lack.
 
-    A tied tensor has only its first name. The whole file is checked against its checksum first.
+    A tied tensor has only its first name. The whole file is checked against its checksum first,
+    and so are the `checked` ones of any parts.
     """
     stored, metadata = read_header(path)
     note = read_note(path, metadata)
     checksum.verify(path, stored, metadata)
-    return stored, note
+    return stored | (parts.read(path, note["parts"], checked) if "parts" in note else {}), note
 
 
 def read_note(path: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
@@ -95,7 +91,9 @@ def restore(
             target.zero_()  # Or filling the first would draw the random weights of all the rest.
         for name, target in targets.items():
             if isinstance(value := saved[name], Stored):
-                value = value.read("cpu" if name in staged else str(target.device))
+                value = (
+                    value.read_like(target) if name in staged else value.read(str(target.device))
+                )
             target.copy_(value.to(target.dtype))
             if name in staged:
                 target.realize()

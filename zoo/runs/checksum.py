@@ -24,7 +24,7 @@ BLANK = "-" * 64  # It holds the place until the file is written.
 _CHUNK_BYTES = 1 << 20
 
 
-def fill_in(path: Path) -> None:
+def fill_in(path: Path) -> str:
     """In a file that was written with BLANK for its KEY."""
     stored, metadata = read_header(path)
     checksum, entry = _checksum(stored, metadata), f'"{KEY}":"'.encode()
@@ -32,6 +32,7 @@ def fill_in(path: Path) -> None:
         header = file.read(length := int.from_bytes(file.read(8), "little"))
         file.seek(header.index(entry + BLANK.encode()) + len(entry) - length, os.SEEK_CUR)
         file.write(checksum.encode())
+    return checksum
 
 
 def verify(path: Path, stored: Mapping[str, Stored], metadata: Mapping[str, str]) -> None:

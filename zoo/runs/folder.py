@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import re
+import secrets
 import shlex
 import shutil
 import subprocess
@@ -11,11 +12,12 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
-from engine import Tensor
+from engine import Tensor, distributed
 from zoo.config.code import Code
 from zoo.config.overrides import read_config
 from zoo.config.schema import Config
@@ -24,10 +26,10 @@ from zoo.config.toml import format_toml, read_toml
 from zoo.data.former import FORMER
 from zoo.devices import ranks
 from zoo.errors import ZooError
-from zoo.files.atomic import remove_leftovers, write_atomically, write_error
+from zoo.files.atomic import PARTIAL, remove_leftovers, write_atomically, write_error
 from zoo.files.tensor_file import DamagedFileError, Stored, read_header
 from zoo.report.account import NOTE_FILE, PAGE_FILE
-from zoo.runs import checkpoint, timing
+from zoo.runs import checkpoint, parts, timing
 from zoo.tokenizer import files as tokenizer_files
 
 SHARE_THE_FOLDER = (
@@ -47,7 +49,7 @@ log = logging.getLogger(__name__)
 
 
 class RunFolder:
-    """In an MPI job only the first rank changes it, and the others' calls do nothing."""
+    """Only a job's first rank changes it, but for the others' parts of a checkpoint."""
 
     def __init__(self, path: Path, code: Code | None = None, chosen: Path | None = None) -> None:
         """`code` is all that its config may run. `chosen` has weights to take for the model's."""
@@ -121,6 +123,7 @@ class RunFolder:
                 raise write_error(self.path, error) from error
             for file in (*self.files, self._checkpoint("*")):
                 remove_leftovers(file.parent, file.name)
+            self._remove_stray_parts()
             yield
 
     def is_busy(self) -> bool:
@@ -186,7 +189,8 @@ class RunFolder:
         """All but the `kept` newest are removed once this one is on the disk. 0 keeps all."""
         path = self._checkpoint(f"{step:08d}")
         timing.record(self.timing, step, seconds, kept)
-        checkpoint.save(path, tensors, step=step, **note)
+        save = checkpoint.save_in_parts if self.is_shared else checkpoint.save
+        save(path, tensors, step=step, **note)
         self._remove_others(path, kept)
 
     @ranks.on_first
@@ -202,6 +206,30 @@ class RunFolder:
         saved = self.list_checkpoints()
         for other in set(saved) - set(saved[saved.index(path) :][: kept or None]):
             other.unlink()
+        self._remove_stray_parts()
+
+    def _remove_stray_parts(self) -> None:
+        """Those of a checkpoint that has been removed, or that some rank did not finish."""
+        for folder in self.checkpoints.glob(f"step-*{parts.SUFFIX}"):
+            if not folder.with_suffix(".safetensors").exists():
+                shutil.rmtree(folder, ignore_errors=True)
+
+    @cached_property
+    def is_shared(self) -> bool:
+        """Whether it is one and the same folder to several ranks. All must ask."""
+        if distributed.get_world_size() == 1:
+            return False
+        with ExitStack() as stack:
+            probe = self.path / f".{self.config.name}.{secrets.token_hex(8)}{PARTIAL}"
+            if ranks.is_first():
+                probe.mkdir()
+                stack.callback(probe.rmdir)
+            is_seen = (self.path / ranks.from_first(probe.name)).exists()
+            if not (is_shared := all(distributed.all_gather_object(is_seen))):
+                log.warning(
+                    f"Not every rank sees {self.path}, so the first writes whole checkpoints."
+                )
+        return is_shared
 
     def list_checkpoints(self) -> list[Path]:
         """The newest first."""
@@ -213,12 +241,19 @@ class RunFolder:
         }
         return [steps[step] for step in sorted(steps, reverse=True)]
 
-    def load_checkpoint(self) -> tuple[Path, dict[str, Stored], Record] | None:
-        """The newest checkpoint that can be read, or None if the run has not saved one."""
+    def load_checkpoint(
+        self, together: bool = False
+    ) -> tuple[Path, dict[str, Stored], Record] | None:
+        """The newest checkpoint that can be read, or None if the run has not saved one.
+
+        If all ranks ask `together`, each checks only some of its parts.
+        """
         paths = self.list_checkpoints()
+        if together := together and self.is_shared:
+            paths = [self.checkpoints / path.name for path in ranks.from_first(paths)]
         for path in paths:
             try:
-                return path, *checkpoint.load(path)
+                return path, *(_load_together if together else checkpoint.load)(path)
             except DamagedFileError as error:
                 if path == paths[-1]:
                     raise ZooError(
@@ -262,6 +297,17 @@ class RunFolder:
 
     def _checkpoint(self, number: str) -> Path:
         return self.checkpoints / f"step-{number}.safetensors"
+
+
+def _load_together(path: Path) -> tuple[dict[str, Stored], Record]:
+    own, fault = slice(distributed.get_rank(), None, distributed.get_world_size()), None
+    try:
+        found = checkpoint.load(path, own)
+    except DamagedFileError as error:
+        fault = str(error)
+    if fault := ranks.from_any(fault):
+        raise DamagedFileError(fault)
+    return found
 
 
 def _read_records(path: Path) -> list[Record]:

@@ -118,7 +118,7 @@ class Loop:
 
     def start(self, folder: RunFolder | None = None) -> None:
         """Continues from the folder's newest checkpoint if there is one, or else begins."""
-        newest = folder and folder.load_checkpoint()
+        newest = folder and folder.load_checkpoint(together=True)
         frozen = frozen_weights(self.model, self.config)
         has_base = bool(frozen and folder and folder.has_base())
         ranks.check_alike((newest and newest[2], has_base), "checkpoint", SHARE_THE_FOLDER)

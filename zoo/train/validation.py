@@ -11,6 +11,7 @@ import engine
 from engine import nn
 from zoo.config.schema import Config
 from zoo.devices import ranks
+from zoo.devices.placement import is_sharded
 from zoo.errors import NotFiniteError, ZooError, suggest
 from zoo.files.tensor_file import DamagedFileError
 from zoo.report.summary import number
@@ -191,7 +192,8 @@ class Validation:
 
     @contextmanager
     def _weights_put_back(self) -> Iterator[None]:
-        copies = {name: each.detach().cpu().clone() for name, each in self._weights().items()}
+        weights = {name: each.detach() for name, each in self._weights().items()}
+        copies = {n: (x if is_sharded(x) else x.cpu()).clone() for n, x in weights.items()}
         engine.realize(*copies.values())
         yield
         checkpoint.restore(self._weights(), copies, "the model")

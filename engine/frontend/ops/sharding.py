@@ -13,7 +13,6 @@ from engine.base.placement import (
     is_group,
     mesh_of,
     part_shape,
-    place_in,
 )
 from engine.frontend.attributes import DeviceLike, device_name
 from engine.frontend.ops.operands import axis, unwrap, wrap
@@ -73,6 +72,15 @@ def shard(input: Tensor, devices: Devices, dim: int | Sequence[int | None] | Non
     return wrap(distributed(x, group, splitting(x.shape, group, dim)))
 
 
+def first_part(x: Node) -> Node:
+    """Of a computed node. It shares the memory, so it is only to be read, and at once."""
+    if not is_group(x.device):
+        return x
+    spread = x.buffer.memory
+    shape, part = part_shape(x.shape, spread.sharding, spread.device.places[0]), spread.parts[0]
+    return buffer_node(Buffer(part), shape, x.dtype, part.device.name)
+
+
 def shards(input: Tensor) -> list[Tensor]:
     """What each of this process's devices holds, as a tensor there, with no history."""
     forbid("looking at a tensor's shards", "return the tensor and look outside")
@@ -80,7 +88,7 @@ def shards(input: Tensor) -> list[Tensor]:
     if not is_group(x.device):
         return [input.detach()]
     spread, found = x.buffer.memory, []
-    for rank, part in zip(spread.device.ranks, spread.parts, strict=True):
-        shape = part_shape(x.shape, spread.sharding, place_in(spread.device.mesh, rank))
+    for place, part in zip(spread.device.places, spread.parts, strict=True):
+        shape = part_shape(x.shape, spread.sharding, place)
         found.append(wrap(buffer_node(Buffer(part.copy()), shape, x.dtype, part.device.name)))
     return found

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.engine.cluster.launching import launch
 from tests.zoo import samples
 from tests.zoo.conftest import Outcome, invoke
 from tests.zoo.text.texts import TEXT, write
@@ -31,6 +32,9 @@ RECIPES = {
     "model = { layers = 1, heads = 9, key_value_heads = 3, width = 36, hidden = 48 }\n",
     "gpt2": f'base = "gpt2"\n{LANGUAGE}'
     "model = { layers = 1, heads = 3, width = 12, context = 16, dropout = 0.1 }\n",
+    "mixtral": f'base = "llama"\n{LANGUAGE}'
+    'model = { name = "Mixtral", layers = 1, heads = 2, key_value_heads = 2, width = 16, '
+    "hidden = 24, experts = 4 }\n",
     "muon": CIFAR,
     # Muon rounds to bfloat16, which magnifies last bits until they would hide a real fault.
     "cifar": f'{CIFAR}optimizer.filters = {{ name = "sgd", lr = 0.01, momentum = 0.6 }}\n',
@@ -96,6 +100,18 @@ def trained(recipes):
         out = recipes / f"run-{next(numbers)}"
         arguments = *flags, "--checkpoint-every=10", "--out", out, "--json"
         return out, invoke("train", recipes / f"{recipe}.toml", *arguments).json
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def on_ranks(recipes):
+    """Runs `zoo` on so many ranks, which wait for each other without taking a core as MPI's do."""
+
+    def run(count, *arguments, lines="", **variables):
+        script = RANK.format(cache=str(recipes / "cache"), lines=lines)
+        codes, out, err = launch(count, script, *arguments, **variables)
+        return Outcome(max(codes, key=abs), out, err)
 
     return run
 

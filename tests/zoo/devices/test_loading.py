@@ -12,6 +12,7 @@ from zoo.files.tensor_file import Stored
 from zoo.generate import generate
 from zoo.loading import load_language
 from zoo.models import GPT2, GPT2Config, Llama, LlamaConfig
+from zoo.quantize.models import packed_matrices
 from zoo.serve.server import Server
 from zoo.tokenizer import Tokenizer
 
@@ -38,9 +39,9 @@ def test_a_model_goes_straight_into_its_shards(zoo, trained, monkeypatch, source
         assert zoo("export", run, "--out", source).code == 0
     expected = {name: each.numpy() for name, each in library.load(run).state_dict().items()}
 
-    def read(self, device, original=Stored.read):
+    def read(self, *where, original=Stored.read):
         on_host.append(engine.memory_allocated("cpu"))
-        return original(self, device)
+        return original(self, *where)
 
     monkeypatch.setattr(Stored, "read", read)
     gc.collect()
@@ -80,6 +81,8 @@ def test_quantized_weights_on_two_devices(trained, recipes, strategy):
     tokenizer, whole = hub.read_tokenizer(folder), library.load(folder, quantize="int4")
     split = library.load(folder, PAIR, quantize="int4", strategy=strategy)
     assert greedy(split, tokenizer) == greedy(whole, tokenizer)
+    words = [each.words for each in packed_matrices(split)]
+    assert sum(each.shards()[0].nbytes for each in words) < 0.7 * sum(each.nbytes for each in words)
     flags = "llama", "--from", folder, "--lora=2", "--quantize=nf4", "--steps=3"
     expected = trained(*flags)[1]["val_loss"]
     found = trained(*flags, "--devices=2", f"--strategy={strategy}")[1]["val_loss"]

@@ -173,8 +173,7 @@ def test_a_dry_run_foretells_the_memory_of_a_step(recipes, recipe):
     with engine.profile() as profile:
         trainer.advance().item()
     pictures = 120 * 3 * 32 * 32 if recipe == "cifar" else 0  # They stay on the device.
-    print(facts["memory_activations"], pictures, profile.peak_bytes)
-    assert facts["memory_activations"] == pytest.approx(profile.peak_bytes + pictures, rel=0.1)
+    assert facts["memory_activations"] == pytest.approx(profile.peak_bytes + pictures, rel=0.02)
 
 
 @pytest.mark.parametrize(
@@ -218,6 +217,7 @@ def test_a_dry_run_needs_none_of_the_devices(zoo, recipes):
         ("--device=cuda:90 --devices=2", "not usable"),
         ("--devices=2 --strategy=tensor", "splits language models"),
         ("--devices=2 --strategy=fdsp", "fsdp"),
+        ("--devices=2 --tensor-parallel=2", "splits language models"),
         ("--devices=2 --tune", "one device only"),
     ],
 )
