@@ -2,8 +2,9 @@
 
 import re
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
+from typing import Any, cast
 
 import engine
 from engine import Tensor
@@ -21,8 +22,9 @@ from zoo.models import family_of
 from zoo.models.base import Model
 from zoo.models.decoders.interface import LanguageModel
 from zoo.models.weight_names import GroupForm, WeightNames
+from zoo.quantize import published
 from zoo.quantize.layers import Matrix, dense
-from zoo.quantize.models import discard, fill, own_tensors
+from zoo.quantize.models import discard, fill, own_tensors, stack
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -142,12 +144,17 @@ def read_weights(
 
     A language model's go through `change` first, with their names.
     """
-    names, stored = _names(model), _list_tensors(_names(model), folder)
+    names, listed = _names(model), _list_tensors(_names(model), folder)
+    stored = published.join_matrices(listed, _names(model).transposed, read_packing(folder))
     own = {name: each for name, each in own_tensors(model).items() if not name.endswith(_COUNTER)}
     forms = _find_forms(model, stored)
     wanted = hub_tensors(model, own, forms)
     ignored = (_COUNTER, *names.ignored)
     stored = {name: x for name, x in stored.items() if name in wanted or not name.endswith(ignored)}
+    for name in [name for name in stored if name not in wanted and name.endswith(".bias")]:
+        is_packed = isinstance(stored.get(f"{name[:-4]}weight"), published.StoredMatrix)
+        if is_packed and not dense(stored[name].read("cpu")).any():  # AutoGPTQ always writes one.
+            del stored[name]
     tied = getattr(model.config, "tied", False)
     embedding = names.tensor("embedding.weight") if tied else ""
     copy = stored.pop(_HEAD, None) if tied else None
@@ -161,15 +168,18 @@ def read_weights(
     def read(parameter: str) -> Matrix:
         if found := _group_of(names, parameter):
             (path, part), prefix = found, names.layer(found[0])
-            return forms[path].load(
+            loaded = forms[path].load(
                 model.get_submodule(path),
                 part,
-                lambda name: stored[f"{prefix}.{name}"].read(placement.staging),
+                lambda name: cast(Tensor, stored[f"{prefix}.{name}"].read(placement.staging)),
             )
+            return stack(loaded) if isinstance(loaded, list) else loaded
         name = names.tensor(parameter)
         if blanks and not (quantize or change or (copy and name == embedding)):
             return stored[name].read_like(blanks[parameter], name.endswith(names.transposed))
         weight = stored[name].read(placement.staging)
+        if not isinstance(weight, Tensor):
+            return weight
         if copy and name == embedding and not _is_copy(copy, weight):
             raise ZooError(
                 f"{copy.path} has a {_HEAD} of its own, but config.json ties it to the embedding. "
@@ -195,7 +205,14 @@ def read_weights(
             tensor.data = value.contiguous().realize()
 
 
-def _find_forms(model: Model, stored: Mapping[str, Stored]) -> dict[str, GroupForm]:
+def read_packing(folder: Path) -> Mapping[str, Any] | None:
+    """How the folder's config.json says that its matrices are quantized, if it does."""
+    table = read_object(folder / "config.json", optional=True) if folder.is_dir() else {}
+    tables = (each for each in (table, table.get("text_config")) if isinstance(each, dict))
+    return next(filter(None, (each.get("quantization_config") for each in tables)), None)
+
+
+def _find_forms(model: Model, stored: Collection[str]) -> dict[str, GroupForm]:
     """For each grouped layer, the form that the files have most names of."""
     names, found = _names(model), {}
     for path, layer in model.named_modules():
@@ -209,9 +226,11 @@ def _find_forms(model: Model, stored: Mapping[str, Stored]) -> dict[str, GroupFo
     return found
 
 
-def _is_copy(entry: Stored, weight: Tensor) -> bool:
+def _is_copy(entry: published.Entry, weight: Tensor) -> bool:
     device = str(weight.device)
-    return entry.dtype in _FLOATS and engine.equal(entry.read(device).to(weight.dtype), weight)
+    return entry.dtype in _FLOATS and engine.equal(
+        dense(entry.read(device)).to(weight.dtype), weight
+    )
 
 
 def write_weights(model: Model, weights: Mapping[str, Tensor], folder: Path) -> None:
@@ -256,7 +275,9 @@ def _stored_in(path: Path) -> list[Stored]:
         raise ZooError(f"{error} Download it again.") from error
 
 
-def _check(wanted: Mapping[str, Tensor], stored: Mapping[str, Stored], folder: Path) -> None:
+def _check(
+    wanted: Mapping[str, Tensor], stored: Mapping[str, published.Entry], folder: Path
+) -> None:
     problems = [f"{name} is missing" for name in wanted if name not in stored]
     for name, entry in stored.items():
         if name not in wanted:

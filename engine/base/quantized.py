@@ -38,7 +38,8 @@ class BlockFormat:
     """A weight is `scale * (level - zero) + offset`, with a scale for each `group` inputs of a row.
 
     Its level is its unsigned code of `bits` bits, or that entry of `levels`. With a `span`, scales
-    and offsets are themselves int8, times a float16 factor for each `span` inputs.
+    and offsets are themselves int8, times a float16 factor for each `span` inputs. With `floats`,
+    a code is a float8_e4m3fn, and its level a 256th of that, which keeps scales in float16's range.
     """
 
     bits: int
@@ -47,18 +48,26 @@ class BlockFormat:
     levels: tuple[float, ...] | None = None
     offsets: bool = False
     span: int | None = None
+    floats: bool = False
 
     def __post_init__(self) -> None:
-        allowed = {"bits": (4, 5, 6, 8), "group": (16, 32, 64), "span": (None, 256)}
+        allowed = {"bits": (4, 5, 6, 8), "group": (16, 32, 64, 128), "span": (None, 256)}
         for name, choices in allowed.items():
             if getattr(self, name) not in choices:
                 raise ShapeError(f"{name} is {getattr(self, name)!r}; use one of {choices}")
         if self.zero not in range(1 << self.bits):
             raise ShapeError(f"zero is {self.zero!r}; use a code, from 0 to {2**self.bits - 1}")
+        if self.floats and (self.bits, self.zero, self.levels) != (8, 0, None):
+            raise ShapeError("codes that are floats have 8 bits, and no zero or table of levels")
         if self.levels is not None:
             if (self.bits, len(self.levels)) != (4, 16):
                 raise ShapeError("a table of levels has 16 entries, for codes of 4 bits")
             object.__setattr__(self, "levels", tuple(map(float, self.levels)))
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether a level is its code."""
+        return not (self.levels or self.floats)
 
     @property
     def multiple(self) -> int:

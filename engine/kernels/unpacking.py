@@ -23,10 +23,13 @@ FLOAT8_GAIN = 256.0  # what `float8_pairs` lack
 
 def as_float32(stored: Value) -> Value:
     """Floats as they lie in memory, where bytes are float8_e4m3fn."""
-    if stored.dtype is not uint8:
-        return stored.cast(float32)
-    bits = stored.cast(uint16)
-    return ((bits & 0x80) << 8 | (bits & 0x7F) << 7).bitcast(float16).cast(float32) * FLOAT8_GAIN
+    return _small_float8(stored) * FLOAT8_GAIN if stored.dtype is uint8 else stored.cast(float32)
+
+
+def _small_float8(codes: Value) -> Value:
+    """Of the lowest bytes, without their gain. It takes no NaN for one, and so needs no test."""
+    bits = codes.cast(uint16)
+    return ((bits & 0x80) << 8 | (bits & 0x7F) << 7).bitcast(float16).cast(float32)
 
 
 def float8_pairs(word: Value) -> list[Value]:
@@ -129,6 +132,8 @@ class Step:
             code = self._words[word] >> place % 2 * 16 + start - kept
         if form.levels:
             return self._unpacker.look_up(code)
+        if form.floats:
+            return _small_float8(code)
         power = _MANTISSA - kept
         number = code & ((1 << form.bits) - 1) << kept | (127 + power) << _MANTISSA
         return number.bitcast(float32) - float(2**power + form.zero)

@@ -97,7 +97,7 @@ def bench(
         str | None,
         Option(help="A model, a size such as 8b or Qwen3:8b, or a row of outside or plain."),
     ] = None,
-    quantize: Annotated[str | None, Option(help="For those: int8, int4 or nf4.")] = None,
+    quantize: Annotated[str | None, Option(help="For those, as zoo's own.")] = None,
     llama_bench: Annotated[
         str | None, Option(metavar="PATH", help="For decode: llama.cpp's program, as the peer.")
     ] = None,

@@ -395,6 +395,10 @@ def export(
         str | None,
         Option(metavar="auto|fp32|bf16|fp16", help="Of the weights. auto keeps the stored one."),
     ] = None,
+    quantize: Annotated[
+        str | None,
+        Option(metavar="q8_0|q4_0|q4_k_m", help="Of a GGUF file, as llama-quantize names them."),
+    ] = None,
     adapter: Annotated[
         bool, Option("--adapter", help="Write a LoRA run's adapters alone, for peft.")
     ] = False,
@@ -403,7 +407,7 @@ def export(
     """Write a model as a folder that transformers, timm or peft loads, or as a GGUF file."""
     from zoo.cli.exporting import export_command
 
-    export_command(model, out, dtype, adapter, as_json)
+    export_command(model, out, dtype, quantize, adapter, as_json)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

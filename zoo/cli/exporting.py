@@ -3,6 +3,7 @@
 import logging
 import os
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import engine
@@ -24,9 +25,13 @@ from zoo.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 
-def export_command(name: str, out: Path, dtype: str | None, adapter: bool, as_json: bool) -> None:
-    hub.check_destination(out)
-    write = _write_adapter if adapter else _write_model
+def export_command(
+    name: str, out: Path, dtype: str | None, quantize: str | None, adapter: bool, as_json: bool
+) -> None:
+    if quantize and adapter:
+        raise ZooError("adapters are not written quantized. Leave out --quantize or --adapter.")
+    hub.check_destination(out, quantize)
+    write = _write_adapter if adapter else partial(_write_model, quantize=quantize)
     count = write(name, find_for_export(name), out, dtype)
     files = [each for each in out.rglob("*") if each.is_file()] if out.is_dir() else [out]
     size = sum(file.stat().st_size for file in files)
@@ -34,13 +39,16 @@ def export_command(name: str, out: Path, dtype: str | None, adapter: bool, as_js
     print_results({place: str(out), "weights": count, "bytes": size}, as_json)
 
 
-def _write_model(name: str, source: RunFolder, out: Path, dtype: str | None) -> int:
+def _write_model(
+    name: str, source: RunFolder, out: Path, dtype: str | None, quantize: str | None
+) -> int:
     """Returns the number of weights."""
     model = _portable(name, load_for_export(source, dtype))
     if packed_matrices(model):
-        log.info("The quantized weights are written unpacked, which takes more room.")
+        fate = "rounded again, and lose more" if quantize else "written unpacked, in more room"
+        log.info(f"The quantized weights are {fate}.")
         hub.check_room(model.config, "cpu", model.dtype)
-    hub.write_model(model, _tokenizer(model, source), out, lineage_of(source))
+    hub.write_model(model, _tokenizer(model, source), out, lineage_of(source), quantize)
     return count_weights(model)
 
 

@@ -25,7 +25,9 @@ def migrate(table: Table) -> None:
     """In place. A recipe with no `format` may be of either, and one that names a task is new."""
     if table.get("format", 1) != 1 or isinstance(table.get("format"), bool):
         return
-    table.pop("format", None)
+    finetune, is_stated = table.get("finetune"), table.pop("format", None)
+    if is_stated and isinstance(finetune, dict) and finetune.get("quantize") == "int4":
+        finetune["quantize_format"] = 1
     cases = table.get("when")
     if isinstance(cases, dict) and "text" in cases:
         cases.setdefault("language", cases.pop("text"))

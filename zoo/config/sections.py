@@ -110,7 +110,8 @@ class FinetuneConfig(Section):
     lora_dropout: Annotated[float, Range(0, 0.99)] = 0.0
     lora_rslora: bool = False
     freeze_backbone: bool = False
-    quantize: Literal["none", "int8", "int4", "nf4"] = "none"
+    quantize: Literal["none", "int8", "int4", "nf4", "q4_0"] = "none"
+    quantize_format: Literal[1, 2] = 2  # In format 1, int4 is what q4_0 is now.
 
     @property
     def source(self) -> str:
@@ -120,6 +121,8 @@ class FinetuneConfig(Section):
     @property
     def packing(self) -> str | None:
         """How the frozen matrices are quantized, if they are."""
+        if (self.quantize, self.quantize_format) == ("int4", 1):
+            return "q4_0"
         return None if self.quantize == "none" else self.quantize
 
 

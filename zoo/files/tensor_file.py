@@ -15,10 +15,11 @@ from engine import Tensor
 from engine.distributed import Region, from_regions, region_index
 from zoo.errors import ZooError
 
-# NumPy has no bfloat16, so its bits travel as integers.
+# NumPy lacks these, so their bits travel as integers.
+_AS_BITS = {"BF16": engine.bfloat16, "F8_E4M3": engine.float8_e4m3fn}
 _STORAGE = {
     **{"F16": "<f2", "BF16": "<i2", "F32": "<f4", "F64": "<f8"},
-    **{"U8": "u1", "I32": "<i4", "I64": "<i8"},
+    **{"F8_E4M3": "u1", "I8": "i1", "U8": "u1", "I32": "<i4", "I64": "<i8"},
 }
 
 # What DistributedDataParallel and torch.compile put into the names of a state dict.
@@ -109,7 +110,7 @@ def read_any_header(path: Path) -> dict[str, Stored]:
 
 def from_bytes(content: NDArray[np.uint8], dtype: str, shape: Sequence[int], device: str) -> Tensor:
     tensor = engine.tensor(content.reshape(-1).view(_STORAGE[dtype]).reshape(shape), device=device)
-    return tensor.view(engine.bfloat16) if dtype == "BF16" else tensor
+    return tensor.view(_AS_BITS[dtype]) if dtype in _AS_BITS else tensor
 
 
 def list_misfits(wanted: Shapes, found: Shapes) -> list[str]:

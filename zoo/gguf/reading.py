@@ -16,9 +16,9 @@ from zoo.gguf.blocks import LAYOUTS, repack
 from zoo.gguf.file import GGUFFile
 from zoo.gguf.tensors import stored_tensors
 from zoo.models.decoders.interface import LanguageModel
+from zoo.quantize.kinds import INT8
 from zoo.quantize.layers import Matrix
 from zoo.quantize.models import fill, own_tensors
-from zoo.quantize.rounding import FORMATS, round_matrix
 
 _FLOATS = ("F32", "F16", "BF16")
 
@@ -58,7 +58,7 @@ def read_weights(
             return _with_columns(weight, order) if dim == 1 else weight
         packed = repack(rows, stored, placement.staging)
         if dim == 1:  # The blocks of a row cannot be parted, so it is rounded again, finely.
-            return round_matrix(_with_columns(packed.dequantize(), order), FORMATS["int8"])
+            return INT8.apply(_with_columns(packed.dequantize(), order))
         return packed
 
     _check(model, file)

@@ -16,6 +16,7 @@ from zoo.gguf.file import GGUFFile, is_gguf
 from zoo.models import FAMILIES, family_of
 from zoo.models.base import Model, Settings
 from zoo.models.family import Family
+from zoo.quantize import published
 from zoo.weights import SINGLE_FILE, TORCH_FILE, has_weights, stored_shapes
 
 ADAPTER_FILE, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -49,7 +50,7 @@ def read_settings_file(path: Path) -> Settings:
     packing = table.get("quantization_config")
     method = packing.get("quant_method") if isinstance(packing, dict) else None
     if packing and not family.config.reads_quantized(method):
-        raise ZooError(f"{path} describes quantized weights. Choose the model's 16-bit original.")
+        published.refuse_unknown(packing, path)
     table["preprocessor"] = _read_preprocessor(path.parent)
     try:
         return family.config.from_hub(table)

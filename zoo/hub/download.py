@@ -18,7 +18,7 @@ from zoo.hub.architectures import (
 )
 from zoo.hub.origins import DESCRIPTION, choose_side_files
 from zoo.models.base import Settings
-from zoo.weights import SINGLE_FILE, TORCH_FILE, WEIGHT_FILES, is_index, shard_names
+from zoo.weights import SINGLE_FILE, TORCH_FILE, WEIGHT_FILES, is_index, read_packing, shard_names
 
 Vet = Callable[[Settings], None]
 
@@ -66,7 +66,9 @@ def _fetch(repository: str, revision: str | None, vet: Vet, with_weights: bool) 
     if not any((folder / name).exists() for name in ("config.json", ADAPTER_FILE)):
         raise ZooError(f"{repository} lacks config.json. Choose a model in transformers' format.")
     if not (is_adapter := (folder / ADAPTER_FILE).exists()):
-        vet(read_config(folder))
+        config = read_config(folder)
+        if not read_packing(folder):  # Its settings do not tell how much room it takes.
+            vet(config)
     if not with_weights:
         return folder
     try:

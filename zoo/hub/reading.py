@@ -18,7 +18,7 @@ from zoo.models.decoders.interface import LanguageSettings
 from zoo.models.origin import Origin
 from zoo.tokenizer import Tokenizer
 from zoo.tokenizer.files import has_vocabulary
-from zoo.weights import read_weights, stored_tensors
+from zoo.weights import read_packing, read_weights, stored_tensors
 
 _NARROW = {"F16": engine.float16, "BF16": engine.bfloat16}
 
@@ -51,6 +51,8 @@ def read_model(
     if file:
         dtype = None if keep_narrow else dtype
         size = None if quantize else reading.stored_bytes(file, dtype)
+    elif not quantize and read_packing(folder):
+        size = sum(len(each.span) for each in stored_tensors(folder))
     elif keep_narrow and isinstance(config, LanguageSettings):
         held = stored_dtype(folder)
     check_room(config, placement, held, quantize, size)

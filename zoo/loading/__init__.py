@@ -22,7 +22,7 @@ from zoo.loading.runs import load_language_run, load_model
 from zoo.models.base import Model, Settings
 from zoo.models.decoders.interface import LanguageModel, LanguageSettings
 from zoo.models.encoders.interface import EncoderSettings
-from zoo.quantize.rounding import FORMATS
+from zoo.quantize.kinds import KINDS
 from zoo.runs.folder import RunFolder
 from zoo.tokenizer import Tokenizer
 from zoo.tokenizer.pairs import PairTokenizer
@@ -138,7 +138,7 @@ class _Request:
     def of(cls, device: Any, dtype: Any, quantize: str | None, strategy: str = "data") -> Self:
         if dtype and not (isinstance(dtype, engine.dtype) and dtype.is_floating_point):
             dtype = choose(dtype, ("auto", *DTYPES), "dtype")
-        kind = None if quantize is None else choose(quantize, FORMATS, "quantize")
+        kind = None if quantize is None else choose(quantize, KINDS, "quantize")
         if device and not isinstance(device, Placement):
             names = ",".join(map(str, device)) if isinstance(device, list | tuple) else str(device)
             strategy = choose(strategy, STRATEGIES, "strategy")
@@ -165,7 +165,11 @@ class _Request:
         if not run.config.exists():
             return self._read(run.path)
         config, dtype = run.read_config(), self.dtype or engine.float32
-        is_requantized = self.quantize and self.quantize != config.finetune.packing
+        is_requantized = self.quantize not in (
+            None,
+            config.finetune.quantize,
+            config.finetune.packing,
+        )
         if is_requantized or (
             merge and config.model.kind == "decoder" and not config.finetune.packing
         ):

@@ -1,5 +1,6 @@
 """Low-rank adaptation (Hu et al., 2021), applied from outside to a model's layers."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
@@ -144,7 +145,8 @@ def plain_weights(model: nn.Module, dtype: engine.dtype) -> dict[str, Tensor]:
     for name, tensor in model.state_dict(keep_vars=True).items():
         if not is_adapter(name) and id(tensor) not in seen:
             seen.add(id(tensor))
-            path, _, part = (name := name.removesuffix(".words")).rpartition(".")
+            name = re.sub(r"(?<=\.weight)\.\w+$", "", name)  # A packed one has parts.
+            path, _, part = name.rpartition(".")
             weights[name] = _plain_weight(model.get_submodule(path), part, dtype)
     return weights
 

@@ -58,7 +58,7 @@ class LoraLayer(nn.Module):
     def merged(self) -> nn.Module:
         """The sum is rounded once to the weight's dtype. Packed weights would round the adapter
         away, so over those it stays apart."""
-        if isinstance(self.weight, nn.QuantizedMatrix):
+        if not isinstance(self.weight, Tensor):
             return self
         total = self.total(self.weight, self.lora_a, self.lora_b)
         return self._plain(nn.Parameter(total.to(self.weight.dtype))).train(self.training)

@@ -18,8 +18,8 @@ class GroupForm(Protocol):
 
     def load(
         self, layer: nn.Module, part: str, read: Callable[[str], Tensor]
-    ) -> Tensor | nn.QuantizedMatrix:
-        """One of ours, from the file's."""
+    ) -> Tensor | nn.QuantizedMatrix | list[Tensor]:
+        """One of ours, from the file's. A list is its parts from the top, which may be packed."""
 
 
 @dataclass(frozen=True)

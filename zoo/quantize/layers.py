@@ -3,8 +3,25 @@
 import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
+from zoo.quantize.float8 import Float8Matrix
 
-Matrix = Tensor | nn.QuantizedMatrix
+Packed = nn.QuantizedMatrix | Float8Matrix
+Matrix = Tensor | Packed
+
+
+class Reordered(nn.QuantizedMatrix):
+    """Its groups are not of neighbouring inputs: column n of its words is the input `order[n]`."""
+
+    order: Tensor
+
+    def forward(self, input: Tensor, bias: Tensor | None = None) -> Tensor:
+        return super().forward(input[..., self.order], bias)
+
+    def dequantize(self, dtype: engine.dtype = engine.float32) -> Tensor:
+        return super().dequantize(dtype)[:, self.order.argsort()]
+
+    def rows(self, indices: Tensor, dtype: engine.dtype = engine.float32) -> Tensor:
+        return super().rows(indices, dtype)[..., self.order.argsort()]
 
 
 class CompactLinear(nn.Module):
@@ -18,7 +35,7 @@ class CompactLinear(nn.Module):
 
 
 class CompactEmbedding(nn.Module):
-    def __init__(self, weight: Matrix, dtype: engine.dtype) -> None:
+    def __init__(self, weight: Tensor | nn.QuantizedMatrix, dtype: engine.dtype) -> None:
         super().__init__()
         self.weight = weight
         # A tensor, so that casting the model changes the dtype of the rows too.

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import engine
@@ -10,12 +10,22 @@ from engine import Tensor, nn
 from zoo.devices.placement import Placement
 from zoo.models.decoders.experts import ExpertLinear
 from zoo.models.decoders.interface import LanguageModel
-from zoo.quantize.layers import CompactEmbedding, CompactLinear, Matrix, dense, replace_layer
-from zoo.quantize.rounding import FORMATS, SMALLEST_GROUP, choose_format, round_matrix
+from zoo.quantize import float8
+from zoo.quantize.kinds import INT8, KINDS, SMALLEST_GROUP, Role, Rounding
+from zoo.quantize.layers import (
+    CompactEmbedding,
+    CompactLinear,
+    Matrix,
+    Packed,
+    Reordered,
+    dense,
+    replace_layer,
+)
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _EMBEDDING, _HEAD = "embedding.weight", "head.weight"
+_LEAST_IMPORTANCE = 0.05  # beside a mean of 1
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +43,8 @@ def fill(
     What comes packed stays so, as do 16-bit matrices with `keep_narrow`. The rest become `dtype`.
     With a `placement` of several devices, each goes to its shards before the next is read.
     """
-    formats, parameters = _choose_formats(model, kind), own_tensors(model)
-    if unfit := [name for name, form in formats.items() if form is None]:
+    roundings, parameters = _choose_roundings(model, kind), own_tensors(model)
+    if unfit := [x for x, shape in _matrices(model).items() if kind and shape[1] % SMALLEST_GROUP]:
         log.warning(
             f"Not quantized, as their rows are no multiple of {SMALLEST_GROUP} long: "
             f"{len(unfit)} matrices, such as {unfit[0]}."
@@ -49,14 +59,22 @@ def fill(
         return value.contiguous().realize()
 
     discard(model)
-    for name, parameter in parameters.items():
+    for name, parameter in sorted(parameters.items(), key=lambda item: item[0] in roundings):
         layer = model.get_submodule(name.rpartition(".")[0])
         may_be_compact = isinstance(layer, nn.Linear | nn.Embedding | ExpertLinear)
         value = read(name) if may_be_compact else dense(read(name))
-        if form := formats.get(name):
-            value = round_matrix(dense(value), form)
-        if isinstance(value, nn.QuantizedMatrix):
-            if spread:  # One whose rows cannot be parted stays whole on each device.
+        if rounding := roundings.get(name):
+            weight = dense(value)
+            norm = model.norm_before(_user(model, name)) if rounding.by_importance else None
+            value = rounding.apply(weight, norm and _importance(norm, weight, dtype))
+            del weight
+        if isinstance(value, float8.Float8Matrix):
+            is_plain = isinstance(layer, nn.Linear) and dtype != engine.float32 and not spread
+            if not (is_plain and float8.has_units(str(value.words.device))):
+                value = float8.as_blocks(value)
+        if isinstance(value, Packed):
+            if spread and isinstance(value, nn.QuantizedMatrix):
+                # One whose rows cannot be parted stays whole on each device.
                 value.shard(spread.device, spread.strategy if value.tensor_cuts() else "data")
             stored = value.words.realize()
             _install(model, name, value, dtype)
@@ -67,6 +85,35 @@ def fill(
             stored = parameter.data = store(name, value.to(dtype))
         del value
         engine.empty_cache(stored.device)
+
+
+def _importance(norm: nn.Module, weight: Tensor, dtype: engine.dtype) -> Tensor:
+    """How large each of a matrix's inputs tends to be, as far as the norm before it tells.
+
+    It is the mean square of what the norm makes of two opposite rows of signs.
+    """
+    signs = (engine.arange(weight.shape[1])[None] + engine.arange(2)[:, None]) % 2 * 2 - 1
+    device = next((each.device for each in norm.parameters()), weight.device)
+    with engine.no_grad():
+        squares = norm(signs.to(device, dtype)).to(weight.device).float().square().mean(0)
+    return (squares / squares.mean().clamp(min=1e-20) + _LEAST_IMPORTANCE).realize()
+
+
+def stack(matrices: Sequence[Matrix]) -> Matrix:
+    """One below another. Packed ones stay as they are if they can, and else are rounded finely."""
+    if all(isinstance(each, Tensor) for each in matrices):
+        return engine.cat(list(map(dense, matrices)))
+    packed = [float8.as_blocks(x) if isinstance(x, float8.Float8Matrix) else x for x in matrices]
+    plain = [
+        x for x in packed if isinstance(x, nn.QuantizedMatrix) and not isinstance(x, Reordered)
+    ]
+    forms = {each.format for each in plain}
+    if len(plain) < len(packed) or len(forms) > 1 or not plain[0].tensor_cuts():
+        return INT8.apply(engine.cat(list(map(dense, packed))))
+    (rows, inputs), words = plain[0].shape, engine.cat([each.words for each in plain])
+    whole = nn.QuantizedMatrix(forms.pop(), (rows * len(plain), inputs), words.device)
+    whole.words = words
+    return whole
 
 
 def own_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -84,18 +131,17 @@ def discard(model: nn.Module) -> None:
 
 def outline_packed(model: LanguageModel, kind: str) -> None:
     """Gives a new model unfilled matrices of this kind, for a state dict to be loaded into."""
-    for name, form in _choose_formats(model, kind).items():
-        if form:
-            parameter = model.get_parameter(name)
-            (rows, inputs), parameter.data = parameter.shape, engine.empty(0)
-            _install(model, name, nn.QuantizedMatrix(form, (rows, inputs)), model.dtype)
+    for name, rounding in _choose_roundings(model, kind).items():
+        parameter = model.get_parameter(name)
+        (rows, inputs), parameter.data = parameter.shape, engine.empty(0)
+        _install(model, name, nn.QuantizedMatrix(rounding.form, (rows, inputs)), model.dtype)
 
 
 def unpack(model: Model, dtype: engine.dtype) -> Model:
     """Turns each packed matrix into a parameter with the same values, in place."""
-    users: dict[nn.QuantizedMatrix, list[nn.Module]] = {}
+    users: dict[Packed, list[nn.Module]] = {}
     for layer in model.modules():
-        if isinstance(matrix := getattr(layer, "weight", None), nn.QuantizedMatrix):
+        if isinstance(matrix := getattr(layer, "weight", None), Packed):
             users.setdefault(matrix, []).append(layer)
     while users:
         matrix, layers = users.popitem()
@@ -105,8 +151,8 @@ def unpack(model: Model, dtype: engine.dtype) -> Model:
     return model
 
 
-def packed_matrices(model: nn.Module) -> list[nn.QuantizedMatrix]:
-    return [each for each in model.modules() if isinstance(each, nn.QuantizedMatrix)]
+def packed_matrices(model: nn.Module) -> list[Packed]:
+    return [each for each in model.modules() if isinstance(each, Packed)]
 
 
 def count_weights(model: nn.Module) -> int:
@@ -131,7 +177,8 @@ def plan_weights(model: nn.Module) -> list[Planned]:
     formats: dict[str | None, dict[str, nn.BlockFormat | None]] = {}
     parameters = dict(model.named_parameters())
     if isinstance(model, LanguageModel):
-        formats = {kind: _choose_formats(model, kind) for kind in FORMATS}
+        for kind in KINDS:
+            formats[kind] = {name: x.form for name, x in _choose_roundings(model, kind).items()}
         formats[None] = {name: model.published_format(name) for name in parameters}
     return [
         Planned(tuple(each.shape), {kind: forms.get(name) for kind, forms in formats.items()})
@@ -139,14 +186,32 @@ def plan_weights(model: nn.Module) -> list[Planned]:
     ]
 
 
-def _choose_formats(model: LanguageModel, kind: str | None) -> dict[str, nn.BlockFormat | None]:
-    """The head keeps 8 bits, because its errors go straight into the logits."""
-    head = _EMBEDDING if model.config.tied else _HEAD
-    return {
-        name: choose_format("int8" if name == head else kind, parameter.shape[1])
-        for name, parameter in model.named_parameters()
-        if kind and parameter.ndim == 2 and not model.keeps_whole(name)
+def _matrices(model: LanguageModel) -> dict[str, tuple[int, ...]]:
+    """The shapes of those that may be quantized."""
+    shapes = {name: tuple(each.shape) for name, each in model.named_parameters()}
+    return {name: x for name, x in shapes.items() if len(x) == 2 and not model.keeps_whole(name)}
+
+
+def _choose_roundings(model: LanguageModel, kind: str | None) -> dict[str, Rounding]:
+    chosen = {
+        name: KINDS[kind](_role(model, name), inputs)
+        for name, (_, inputs) in _matrices(model).items()
+        if kind and not inputs % SMALLEST_GROUP
     }
+    return {name: rounding for name, rounding in chosen.items() if rounding}
+
+
+def _user(model: LanguageModel, name: str) -> str:
+    """The layer that multiplies by this matrix."""
+    return (_HEAD if name == _EMBEDDING and model.config.tied else name).removesuffix(".weight")
+
+
+def _role(model: LanguageModel, name: str) -> Role:
+    if (path := _user(model, name)) == "head":
+        return "head"
+    if isinstance(model.get_submodule(path), nn.Embedding):
+        return "embedding"
+    return "values" if path.endswith(".value") else "other"
 
 
 def _install(model: LanguageModel, name: str, matrix: Matrix, dtype: engine.dtype) -> None:
@@ -154,8 +219,10 @@ def _install(model: LanguageModel, name: str, matrix: Matrix, dtype: engine.dtyp
         path = each.removesuffix(".weight")
         old = model.get_submodule(path)
         if isinstance(old, nn.Embedding):
+            assert not isinstance(matrix, float8.Float8Matrix)
             replace_layer(model, path, CompactEmbedding(matrix, dtype))
         elif isinstance(old, ExpertLinear):
+            assert not isinstance(matrix, float8.Float8Matrix)
             del old.weight
             old.weight = matrix
         else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from engine.base.dtypes import float16, float32, uint8, uint16
+from engine.base.dtypes import float8_e4m3fn, float32, uint8
 from engine.base.expr import ceil_div
 from engine.base.opcodes import Op
 from engine.graph import attention
@@ -20,7 +20,7 @@ from engine.ir.target import Target
 from engine.kernels.attention import paged_products
 from engine.kernels.attention.paged import MOST_PARTS, Paged, attend_in_parts, joined
 from engine.kernels.routine import Launcher
-from engine.kernels.unpacking import FLOAT8_GAIN, as_float32
+from engine.kernels.unpacking import as_float32
 
 _THREADS = 128
 _MOST_HEADS = 4  # of a group, that share one read of the keys and values
@@ -160,8 +160,7 @@ def _prefill(problem: Paged) -> Node:
     shape = batch, heads, 2, width * page, features
     rows = reshape(gather(problem.pages, [pages, 1, 2, 4, 5]), shape)
     if rows.dtype is uint8:
-        bits = rows.cast(uint16)
-        rows = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).bitcast(float16) * FLOAT8_GAIN
+        rows = Node(Op.DECODE, (rows,), float8_e4m3fn, shape, float32, rows.device)
     rows = rows.cast(problem.query.dtype)
     first, end = reduce(problem.firsts(), Op.MIN, [1]), reduce(problem.counts, Op.MAX, [1])
     seen = problem.between(reshape(first, (batch,)), reshape(end, (batch,)), (batch, width * page))

@@ -22,6 +22,7 @@ FORMATS = {
     "5+": BlockFormat(5, offsets=True),
     "table": BlockFormat(4, group=64, levels=LEVELS),
     "4+ span": BlockFormat(4, offsets=True, span=256),
+    "floats": BlockFormat(8, group=128, floats=True),
     "6 span": BlockFormat(6, group=16, zero=32, span=256),
 }
 ROUNDED = 1e-4  # x86 rounds a quantized layer's inputs to 16-bit integers
@@ -47,6 +48,9 @@ def quantized(rng, form, shape, device):
             parts[f"{kind}_factors"] = factors
             settings[kind] *= factors.float().repeat_interleave(form.span, 1)
     levels = torch.tensor(form.levels)[codes.long()] if form.levels else codes.float()
+    if form.floats:
+        codes[codes % 128 == 127] = 0
+        levels = codes.view(torch.float8_e4m3fn).float() / 256
     parts = {name: to_engine(part, device) for name, part in parts.items()}
     matrix = QuantizedMatrix.from_codes(form, to_engine(codes, device), **parts)
     return matrix, settings["scale"] * (levels - form.zero) + settings["offset"]

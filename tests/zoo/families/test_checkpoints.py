@@ -209,7 +209,7 @@ def test_older_spellings_of_rotary_settings(sample, tmp_path):
         ("Gemma4", {"num_kv_shared_layers": 3}, "num_kv_shared_layers"),
         ("Phi3", {"rope_parameters": samples.long_rope(2)}, "short_factor"),
         ("Phi3", {"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "auto_map"),
-        ("GptOss", {"quantization_config": {"quant_method": "awq"}}, "quantized weights"),
+        ("GptOss", {"quantization_config": {"quant_method": "hqq"}}, "quantized weights"),
         ("Llama", {"model_type": "mamba"}, "'mamba'.* qwen3, .*gemma3"),
     ],
 )

@@ -10,12 +10,16 @@ import torch
 from gguf import GGMLQuantizationType as Kind
 
 import engine
+from engine import nn
 from tests.zoo.conftest import invoke
 from tests.zoo.language import references
 from zoo import ZooError, hub, load
+from zoo.config.migration import migrate
+from zoo.config.sections import FinetuneConfig
 from zoo.loading import load_language
 from zoo.models import LlamaConfig
-from zoo.quantize import rounding
+from zoo.quantize import float8, rounding
+from zoo.quantize.kinds import KINDS
 from zoo.quantize.models import packed_matrices, unpack
 from zoo.weights import hub_tensors
 
@@ -29,9 +33,9 @@ def weight(rng):
     return values
 
 
-def rounded(weight, kind):
-    form = rounding.choose_format(kind, weight.shape[1])
-    return rounding.round_matrix(engine.tensor(weight), form).dequantize().numpy()
+def rounded(weight, kind, importance=None):
+    chosen = KINDS[kind]("other", weight.shape[1])
+    return chosen.apply(engine.tensor(weight), importance).dequantize().numpy()
 
 
 def by_llama_cpp(weight, kind):
@@ -44,13 +48,43 @@ def test_int8_is_as_close_as_q8_0(weight):
     assert not ours[3].any()
 
 
-def test_int4_fits_large_weights_closer_than_q4_0_in_every_group(weight):
+def test_q4_0_fits_large_weights_closer_than_llama_cpps_in_every_group(weight):
     ours, theirs = (
         np.square((each - weight) * weight).reshape(-1, 32).sum(1)
-        for each in (rounded(weight, "int4"), by_llama_cpp(weight, Kind.Q4_0))
+        for each in (rounded(weight, "q4_0"), by_llama_cpp(weight, Kind.Q4_0))
     )
     assert (ours <= 1.02 * theirs).all()  # Scales are rounded to float16.
     assert ours.sum() < 0.9 * theirs.sum()
+
+
+def test_int4_is_closer_than_q4_1_and_closest_where_inputs_are_large(weight):
+    plain, theirs = rounded(weight, "int4") - weight, by_llama_cpp(weight, Kind.Q4_1) - weight
+    assert np.square(plain).sum() < 0.9 * np.square(theirs).sum() and not plain[3].any()
+    importance = engine.tensor([1000.0, *[1.0] * 31] * 2)
+    guided = rounded(weight, "int4", importance) - weight
+    assert np.square(guided[:, ::32]).sum() < 0.05 * np.square(plain[:, ::32]).sum()
+
+
+def test_a_run_of_the_first_format_keeps_its_int4():
+    table = {"format": 1, "finetune": {"quantize": "int4"}}
+    migrate(table)
+    assert FinetuneConfig(**table["finetune"]).packing == "q4_0"
+    assert KINDS["q4_0"]("other", 256).form == nn.BlockFormat(4, group=32, zero=8)
+    assert KINDS["q4_0"]("head", 256).form == nn.BlockFormat(8, group=32, zero=128)
+
+
+def test_fp8_is_the_same_matrix_with_tensor_cores_and_without(weight, rng):
+    rows, x = torch.tensor(weight), rng.standard_normal((5, 64)).astype(np.float32)
+
+    def as_float8(rows):
+        scales = rows.abs().amax(1, keepdim=True).clamp(min=1e-20) / 448
+        return (rows * (1 / scales)).to(torch.float8_e4m3fn).float() * scales
+
+    matrix, wanted = KINDS["fp8"]("other", 64).apply(engine.tensor(weight)), as_float8(rows)
+    np.testing.assert_allclose(matrix.dequantize().numpy(), wanted, rtol=1e-6)
+    np.testing.assert_allclose(float8.as_blocks(matrix).dequantize().numpy(), wanted, rtol=5e-4)
+    found = matrix.to(engine.float32)(engine.tensor(x)).numpy()
+    np.testing.assert_allclose(found, as_float8(torch.tensor(x)) @ wanted.T, atol=1e-5)
 
 
 def test_nf4_takes_the_nearest_of_qloras_levels(weight):
@@ -65,9 +99,9 @@ def test_nf4_takes_the_nearest_of_qloras_levels(weight):
 
 
 def test_a_large_matrix_is_rounded_in_pieces_alike(weight, monkeypatch):
-    whole = rounded(weight, "int4")
+    whole = rounded(weight, "q4_0")
     monkeypatch.setattr(rounding, "_PIECE", weight.size)
-    np.testing.assert_array_equal(rounded(np.vstack([weight, -weight]), "int4"), [*whole, *-whole])
+    np.testing.assert_array_equal(rounded(np.vstack([weight, -weight]), "q4_0"), [*whole, *-whole])
 
 
 def with_weights_of(model, reference):
@@ -87,7 +121,7 @@ def test_a_quantized_llama_computes_with_its_rounded_weights(narrow_llama, token
     folder, original = narrow_llama
     model = load(folder, quantize="int4")
     assert model.head.weight is model.embedding.weight
-    assert [matrix.format.bits for matrix in packed_matrices(model)] == [8] + [4] * 7
+    assert [matrix.format.bits for matrix in packed_matrices(model)] == [6, 4, 4, 6, 4, 4, 4, 4]
     assert all(parameter.ndim == 1 for parameter in model.parameters())
     held = sum(t.numel() * t.element_size() for t in (*model.parameters(), *model.buffers()))
     assert held == pytest.approx(hub.count_bytes(model.config, engine.float32, "int4"), abs=4)

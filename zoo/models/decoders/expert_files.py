@@ -31,8 +31,8 @@ class Apart:
             for number, each in enumerate(whole.chunk(layer.count))
         }
 
-    def load(self, layer: nn.Module, part: str, read: Read) -> Tensor:
-        return engine.cat([read(self._name(part, number)) for number in range(layer.count)])
+    def load(self, layer: nn.Module, part: str, read: Read) -> list[Tensor]:
+        return [read(self._name(part, number)) for number in range(layer.count)]
 
     def _name(self, part: str, number: int) -> str:
         return f"{number}.{getattr(self, part.removesuffix('.weight'))}.weight"

@@ -21,7 +21,7 @@ def ranked(product: Product, target: Target) -> list[Template]:
     if product.bounds and not goes_row_by_row(product, _FEW_GROUPED_ROWS):
         return [GroupedGemm(product, target)]
     rows = 1 if product.bounds else product.size(product.rows)
-    if product.packed and not product.packed.form.levels and target.has("avx2"):
+    if product.packed and product.packed.form.is_uniform and target.has("avx2"):
         return [IntegerProduct(product, target)]
     if product.packed and rows <= _FEW_QUANTIZED_ROWS:
         return [QuantizedGemv(product, target)]

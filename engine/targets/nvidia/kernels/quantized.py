@@ -148,7 +148,7 @@ def _weights(
         return k.pack([low, high]).cast(dtype).bitcast(int32)
 
     mantissa, found = 7 if dtype is bfloat16 else 10, []
-    if form.levels or form.bits > mantissa:
+    if not form.is_uniform or form.bits > mantissa:
         for group in groups:
             for place in group.places[::2]:
                 low, high = step.weight(group, place), step.weight(group, place + 1)
