@@ -1,6 +1,6 @@
 """The engine against the database of operators with which PyTorch tests itself.
 
-    python -m tests.engine.ops.database [NAME ...] [--samples 3] [--seed 0]
+    python -m tests.engine.ops.database [NAME ...] [--samples 3] [--seed 0] [--jobs 1]
     python -m tests.engine.ops.database --write-missing
 
 Each sample runs in both libraries. Shapes, dtypes, values, writes to the arguments and gradients
@@ -11,10 +11,12 @@ if the engine lacks its name. The second form writes the absent ones into the ma
 import argparse
 import collections
 import functools
+import multiprocessing
 import random
 import sys
 import textwrap
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -184,6 +186,7 @@ def main():
     parser.add_argument("names", nargs="*", metavar="NAME", help="such as div, or max.binary")
     parser.add_argument("--samples", type=int, default=3, help="for each operator and dtype")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--jobs", type=int, default=1, help="processes")
     parser.add_argument("--write-missing", action="store_true")
     options = parser.parse_args()
     if options.write_missing:
@@ -193,9 +196,11 @@ def main():
     if unknown := set(options.names) - {*known, *(op.name for op in known.values())}:
         parser.error(f"the database has no {', '.join(sorted(unknown))}")
     counts = collections.Counter()
-    for name, op in known.items():
-        if not options.names or {name, op.name} & set(options.names):
-            kind, remark = verdict(name, options.samples, options.seed)
+    names = [x for x, op in known.items() if not options.names or {x, op.name} & {*options.names}]
+    judge = functools.partial(verdict, count=options.samples, seed=options.seed)
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        verdicts = (pool.map if options.jobs > 1 else map)(judge, names)
+        for name, (kind, remark) in zip(names, verdicts, strict=True):
             counts[kind] += 1
             remark = " ".join(remark.split()) if kind in ("wrong", "refused") else ""
             print(kind, name, remark, flush=True)
