@@ -5,8 +5,9 @@ import statistics
 from benchmarks.decode_models import language_model
 from benchmarks.race import Options
 from benchmarks.tables import print_table
-from zoo.decoding.drafts import LOOKUP, load_draft
+from zoo.decoding.drafts import LOOKUP
 from zoo.generate import Decoder, Sampling
+from zoo.loading.drafts import load_draft
 
 NEW_TOKENS = 160
 _CODE = """def total_price(items, tax):

@@ -13,6 +13,8 @@ from zoo.cli.console import print_results
 from zoo.config.values import choose
 from zoo.devices.hardware import DTYPES
 from zoo.errors import ZooError
+from zoo.gguf.file import is_gguf
+from zoo.gguf.quantizing import MIXTURES
 from zoo.loading import find_for_export, load_for_export, load_tokenizer
 from zoo.loading.lineage import lineage_of
 from zoo.loading.runs import load_adapters
@@ -30,7 +32,10 @@ def export_command(
 ) -> None:
     if quantize and adapter:
         raise ZooError("adapters are not written quantized. Leave out --quantize or --adapter.")
-    hub.check_destination(out, quantize)
+    if quantize and not is_gguf(out):
+        raise ZooError(f"only GGUF files are written quantized. Pass --out {out}.gguf.")
+    quantize = quantize and choose(quantize, MIXTURES, "quantize")
+    hub.check_destination(out)
     write = _write_adapter if adapter else partial(_write_model, quantize=quantize)
     count = write(name, find_for_export(name), out, dtype)
     files = [each for each in out.rglob("*") if each.is_file()] if out.is_dir() else [out]

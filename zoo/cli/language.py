@@ -9,12 +9,12 @@ from dataclasses import asdict, dataclass, replace
 
 from zoo.cli.console import print_json
 from zoo.decoding.defaults import Defaults
-from zoo.decoding.drafts import load_draft
 from zoo.decoding.sampling import Sampling
 from zoo.errors import ContextError, ZooError
 from zoo.files.text import decode_text
 from zoo.generate import Decoder, Generation
 from zoo.loading import load_language
+from zoo.loading.drafts import load_draft
 from zoo.models.decoders.interface import LanguageModel
 
 DEFAULT_TOKENS, DEFAULT_TEMPERATURE = 256, 0.8  # where the checkpoint names none

@@ -6,10 +6,10 @@ from typing import cast
 
 from zoo import hub
 from zoo.cli.scoring import on_device, stored_config
-from zoo.decoding.drafts import load_draft
 from zoo.devices.hardware import choose_device, choose_dtype, choose_placement
 from zoo.errors import ZooError
 from zoo.loading import find_for_use, load, load_language, load_tokenizer
+from zoo.loading.drafts import load_draft
 from zoo.loading.switched import read_switched
 from zoo.models import family_of
 from zoo.runs.folder import RunFolder

@@ -5,27 +5,23 @@ A guess changes no result, only how many tokens a step gives; see `speculation`.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal, Protocol
+from typing import Final, Literal, Protocol
 
 from engine import nn
 from zoo.decoding.capacity import PAGE, Capacity, RecentStates, chunking
 from zoo.decoding.continuation import Continuation
 from zoo.decoding.pages import Lease, Pages
 from zoo.decoding.runner import Chunk, Place, Row, Runner
-from zoo.devices.placement import Placement
 from zoo.errors import ZooError
-from zoo.loading import load_language
 from zoo.models.decoders.interface import LanguageModel
-from zoo.tokenizer import Tokenizer
 
-LOOKUP = "lookup"
+LOOKUP: Final = "lookup"
 Draft = LanguageModel | Literal["lookup"]
 
 _MEMORY = 0.95  # the weight that a guess keeps with each later one
 _KEY = 2  # last tokens, by which an earlier place is found
 _PLACES = 8  # the latest with those tokens, that are compared
 _LONG = 16  # tokens, beyond which a match is no more promising
-_OTHER_TOKENS = 0.01  # the share that two tokenizers may spell differently, as special ones
 _LEAST_GPU_COST = 0.15  # of a small model's step beside a large one's: launches do not shrink
 
 
@@ -100,7 +96,8 @@ def _common(tokens: list[int], first: int, second: int) -> int:
 class Lookup:
     """Guesses that the text goes on as it did where its last tokens came before."""
 
-    cost, most_sequences = 0.0, None
+    cost = 0.0
+    most_sequences: int | None = None
 
     def __init__(self) -> None:
         self._indices: dict[Continuation, _Index] = {}
@@ -241,20 +238,6 @@ class SmallModel:
         """A prompt may use the rows that pad the main model's embedding."""
         last = self.runner.vocabulary - 1
         return [min(token, last) for token in sequence.tokens[start:end]]
-
-
-def load_draft(name: str | None, main: LanguageModel, tokenizer: Tokenizer) -> Draft | None:
-    """What `--draft` names. A model goes where the main one is, in its dtype."""
-    if name is None or name == LOOKUP:
-        return LOOKUP if name else None
-    model, own = load_language(name, Placement(str(main.device), "tensor"), main.dtype)
-    shared = range(min(own.vocabulary, tokenizer.vocabulary))
-    if sum(own.spelling(n) != tokenizer.spelling(n) for n in shared) > _OTHER_TOKENS * len(shared):
-        raise ZooError(
-            f"{name} has another tokenizer than the main model, so its guesses would be wrong. "
-            "Take a smaller model of the same family, or pass --draft lookup."
-        )
-    return model
 
 
 def drafter_for(draft: Draft | None, main: Runner) -> Drafter | None:

@@ -66,7 +66,9 @@ class Scheduler:
 
     def afresh(self) -> "Scheduler":
         """With the same plans, but no sequences and no trust in the caches."""
-        return Scheduler(self.runner, self.speculation and self.speculation.drafter.afresh())
+        return Scheduler(
+            self.runner, self.speculation.drafter.afresh() if self.speculation else None
+        )
 
     def add(self, sequence: Continuation) -> None:
         self.waiting.add(sequence)
@@ -262,7 +264,7 @@ class Scheduler:
         """Chooses a token after each start of each draft, just as a plain step would after those
         tokens. A choice counts if the draft was right up to there."""
         assert self.speculation
-        owners, choosers = list[Continuation | None](), list[Chooser | None]()
+        owners, choosers = list[Continuation | None](), list[Chooser]()
         for sequence in ready:
             draft = drafts.get(sequence, [])
             owners += [sequence] * (1 + len(draft))

@@ -72,7 +72,7 @@ def to_blocks(weight: NDArray[np.float32], kind: str) -> Bytes:
     return np.hstack([x.view(np.uint8) for x in join(blocks)]).reshape(*weight.shape[:-1], -1)
 
 
-def _packed(values: Bytes, bits: int, run: int) -> Bytes:
+def _packed(values: NDArray[Any], bits: int, run: int) -> Bytes:
     """The lowest bits of each, as `blocks._fields` reads them."""
     shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
     fields = (values & 2**bits - 1).reshape(len(values), -1, len(shifts), run) << shifts

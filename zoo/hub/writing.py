@@ -7,13 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from zoo import lora
-from zoo.config.values import choose
 from zoo.errors import ZooError
 from zoo.files.atomic import check_unused, new_folder, write_atomically
 from zoo.files.json_file import write_object
 from zoo.gguf import writing
 from zoo.gguf.file import is_gguf
-from zoo.gguf.quantizing import MIXTURES
 from zoo.hub.architectures import PREPROCESSOR_FILES
 from zoo.hub.cards import Lineage, card_files
 from zoo.hub.origins import MAX_SIDE_BYTES, PART_KEY, RUN_SIDE_FILES, WEIGHT_SUFFIXES
@@ -32,11 +30,7 @@ _END = "eos_token_id"
 log = logging.getLogger(__name__)
 
 
-def check_destination(path: Path, quantize: str | None = None) -> None:
-    if quantize and not is_gguf(path):
-        raise ZooError(f"only GGUF files are written quantized. Pass --out {path}.gguf.")
-    if quantize:
-        choose(quantize, MIXTURES, "quantize")
+def check_destination(path: Path) -> None:
     if is_gguf(path):
         if os.path.lexists(path):
             raise ZooError(f"{path} already exists. Choose another --out.")
@@ -54,12 +48,13 @@ def write_model(
     tokenizer: Tokenizer | None,
     path: str | os.PathLike[str],
     lineage: Lineage | None = None,
-    quantize: str | None = None,
+    mixture: str | None = None,
 ) -> None:
     """Makes a folder that transformers or timm loads, or a GGUF file if the name ends in .gguf. It
     appears whole or not at all, and only where there is nothing to lose.
 
     Adapters are written merged and quantized matrices unpacked. The model itself stays as it is.
+    `mixture` is for a GGUF file, and one of `zoo.gguf.quantizing.MIXTURES`.
     """
     path, origin = Path(path), origin_of(model)
     if not isinstance(model, Model):
@@ -67,7 +62,7 @@ def write_model(
             f"a {type(model).__name__} has no format that other libraries read. Save its "
             "state_dict() with engine.save."
         )
-    check_destination(path, quantize)
+    check_destination(path)
     dtype = model.dtype
     weights = lora.plain_weights(model, dtype)
     if is_gguf(path):
@@ -75,7 +70,6 @@ def write_model(
             raise ZooError("only language models are written as GGUF. Pass --out with a folder.")
         if not tokenizer:
             raise ZooError("a GGUF file holds the tokenizer too. Pass it to zoo.save.")
-        mixture = quantize and choose(quantize, MIXTURES, "quantize")
         writing.write_model(model, weights, tokenizer, path, mixture)
         return
     precision = dict.fromkeys(("dtype", "torch_dtype"), str(dtype).rpartition(".")[2])

@@ -28,7 +28,7 @@ _SIX_BITS = Search((0.0, -3.0, -2.0, -1.5, -1.0, -0.5, 0.5, 1.0), by_size)
 class Rounding(NamedTuple):
     form: nn.BlockFormat
     search: Search | None = None
-    by_importance: bool = False
+    is_probed: bool = False  # whether it asks for the importance of each input
 
     def apply(self, weight: Tensor, importance: Tensor | None = None) -> Packed:
         if self.form.floats:

@@ -19,13 +19,14 @@ from zoo.quantize.layers import (
     Packed,
     Reordered,
     dense,
+    device_of,
     replace_layer,
 )
+from zoo.quantize.probing import probe
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _EMBEDDING, _HEAD = "embedding.weight", "head.weight"
-_LEAST_IMPORTANCE = 0.05  # beside a mean of 1
 
 log = logging.getLogger(__name__)
 
@@ -58,45 +59,56 @@ def fill(
             value = engine.zeros_like(blanks[name], dtype=value.dtype).copy_(value)
         return value.contiguous().realize()
 
-    discard(model)
-    for name, parameter in sorted(parameters.items(), key=lambda item: item[0] in roundings):
-        layer = model.get_submodule(name.rpartition(".")[0])
+    def put(name: str, value: Matrix, importance: Tensor | None = None) -> str:
+        """Returns the device that it is on."""
+        layer, parameter = model.get_submodule(name.rpartition(".")[0]), parameters[name]
         may_be_compact = isinstance(layer, nn.Linear | nn.Embedding | ExpertLinear)
-        value = read(name) if may_be_compact else dense(read(name))
         if rounding := roundings.get(name):
-            weight = dense(value)
-            norm = model.norm_before(_user(model, name)) if rounding.by_importance else None
-            value = rounding.apply(weight, norm and _importance(norm, weight, dtype))
-            del weight
+            value = rounding.apply(dense(value), importance)
         if isinstance(value, float8.Float8Matrix):
             is_plain = isinstance(layer, nn.Linear) and dtype != engine.float32 and not spread
-            if not (is_plain and float8.has_units(str(value.words.device))):
+            if not (is_plain and float8.has_units(device_of(value))):
                 value = float8.as_blocks(value)
-        if isinstance(value, Packed):
+        if isinstance(value, Packed) and may_be_compact:
             if spread and isinstance(value, nn.QuantizedMatrix):
                 # One whose rows cannot be parted stays whole on each device.
                 value.shard(spread.device, spread.strategy if value.tensor_cuts() else "data")
             stored = value.words.realize()
             _install(model, name, value, dtype)
-        elif keep_narrow and may_be_compact and value.ndim == 2 and value.element_size() == 2:
-            stored = parameter.data = store(name, value)
+        elif keep_narrow and may_be_compact and _is_narrow(weight := dense(value)):
+            stored = parameter.data = store(name, weight)
             _install(model, name, parameter, dtype)
         else:
-            stored = parameter.data = store(name, value.to(dtype))
-        del value
-        engine.empty_cache(stored.device)
+            stored = parameter.data = store(name, dense(value).to(dtype))
+        return str(stored.device)
+
+    def take(name: str, importance: Tensor | None = None) -> str:
+        engine.empty_cache(device := put(name, read(name), importance))
+        return device
+
+    discard(model)
+    head = _EMBEDDING if model.config.tied else _HEAD
+    layers = {name: model.get_submodule(name.rpartition(".")[0]) for name in roundings}
+    probed = [x for x in roundings if roundings[x].is_probed and isinstance(layers[x], nn.Linear)]
+    waits = [*probed, head] if head in roundings and roundings[head].is_probed else probed
+    devices = [take(name) for name in parameters if name not in waits]
+    if not waits:
+        return
+    # The probe begins with a tied embedding, and ends by telling how to round it.
+    if is_tied := _EMBEDDING in waits:
+        parameters[head].data = store(head, dense(read(head)).to(dtype))
+    paths = [name.removesuffix(".weight") for name in probed if name != head]
+    device = devices[0] if devices else device_of(parameters[head])
+    importance = probe(model, paths, lambda path, x: take(f"{path}.weight", x), device)
+    if is_tied:
+        weight, parameters[head].data = parameters[head].detach(), engine.empty(0)
+        put(head, weight.to("cpu" if spread else device), importance)
+    elif head in waits:
+        take(head, importance)
 
 
-def _importance(norm: nn.Module, weight: Tensor, dtype: engine.dtype) -> Tensor:
-    """How large each of a matrix's inputs tends to be, as far as the norm before it tells.
-
-    It is the mean square of what the norm makes of two opposite rows of signs.
-    """
-    signs = (engine.arange(weight.shape[1])[None] + engine.arange(2)[:, None]) % 2 * 2 - 1
-    device = next((each.device for each in norm.parameters()), weight.device)
-    with engine.no_grad():
-        squares = norm(signs.to(device, dtype)).to(weight.device).float().square().mean(0)
-    return (squares / squares.mean().clamp(min=1e-20) + _LEAST_IMPORTANCE).realize()
+def _is_narrow(weight: Tensor) -> bool:
+    return weight.ndim == 2 and weight.element_size() == 2
 
 
 def stack(matrices: Sequence[Matrix]) -> Matrix:
@@ -201,15 +213,10 @@ def _choose_roundings(model: LanguageModel, kind: str | None) -> dict[str, Round
     return {name: rounding for name, rounding in chosen.items() if rounding}
 
 
-def _user(model: LanguageModel, name: str) -> str:
-    """The layer that multiplies by this matrix."""
-    return (_HEAD if name == _EMBEDDING and model.config.tied else name).removesuffix(".weight")
-
-
 def _role(model: LanguageModel, name: str) -> Role:
-    if (path := _user(model, name)) == "head":
+    if name == (_EMBEDDING if model.config.tied else _HEAD):
         return "head"
-    if isinstance(model.get_submodule(path), nn.Embedding):
+    if isinstance(model.get_submodule(path := name.removesuffix(".weight")), nn.Embedding):
         return "embedding"
     return "values" if path.endswith(".value") else "other"
 

@@ -196,7 +196,7 @@ def _int8(layer: _Layer) -> Reading:
         def by_rows(x: Tensor) -> Tensor:
             return x.reshape(1, 1).expand(outputs, 1) if x.numel() == 1 else x
 
-        zeros = zero and by_rows(zero.read(device).int() + 128)
+        zeros = by_rows(zero.read(device).int() + 128) if zero else None
         return _integers(8, weight.read(device).int() + 128, by_rows(scale.read(device)), zeros)
 
     return (outputs, inputs), read
@@ -214,8 +214,8 @@ def _packed(layer: _Layer) -> Reading:
     index = layer.maybe("weight_g_idx", ("I32", "I64"), inputs)
 
     def read(device: str) -> Matrix:
-        zeros = zero and _fields(zero.read(device).T, bits).T[:outputs]
-        order = index and _order(layer, index.read(device), groups)
+        zeros = _fields(zero.read(device).T, bits).T[:outputs] if zero else None
+        order = _order(layer, index.read(device), groups) if index else None
         return _integers(bits, _fields(packed.read(device), bits), scale.read(device), zeros, order)
 
     return (outputs, inputs), read
@@ -249,7 +249,7 @@ def _gptq(layer: _Layer) -> Reading:
 
     def read(device: str) -> Matrix:
         zeros = _fields(zero.read(device), bits).T + int(is_first) & 2**bits - 1
-        order = index and _order(layer, index.read(device), groups)
+        order = _order(layer, index.read(device), groups) if index else None
         codes = _fields(packed.read(device).T, bits)
         return _integers(bits, codes, scale.read(device).T, zeros, order)
 

@@ -50,7 +50,11 @@ def round_parts(
     """With no `search`, a scale fits the group's largest weight. `importance` has a factor for the
     errors of each input's weights."""
     pieces, inputs = [], weight.shape[1]
-    factors = weight.new_ones(inputs, dtype=engine.float32) if importance is None else importance
+    factors = (
+        weight.new_ones(inputs, dtype=engine.float32)
+        if importance is None
+        else importance.to(weight.device)
+    )
     for rows in weight.detach().split(max(_PIECE // inputs, 1)):
         groups = rows.float().unflatten(1, (-1, form.group)).contiguous().realize()
         if search:
@@ -58,7 +62,7 @@ def round_parts(
             found = (_search_both if form.offsets else _search_scales)(groups, errors, form, search)
         else:
             found = {"scale": groups.abs().amax(-1) / (1 if form.levels else form.zero - 1)}
-        parts, values = {}, {"offset": groups.new_zeros(())}
+        parts, values = Parts(), {"offset": groups.new_zeros(())}
         for kind, exact in found.items():
             stored, values[kind] = _stored(kind, exact, form, search.largest if search else 127)
             parts |= stored

@@ -121,16 +121,6 @@ class LanguageModel(Model):
         """Whether the matrix of this name is too small or too delicate to be quantized."""
         return False
 
-    def norm_before(self, layer: str) -> nn.Module | None:
-        """The norm whose result is the input of the linear layer of this name, if one's is."""
-        if layer == "head":
-            return self.norm
-        match layer.split("."):
-            case ["blocks", number, "attention" | "feed_forward" as branch, *_, last]:
-                norm = getattr(self.blocks[int(number)], f"{branch}_norm", None)
-                return None if last in ("output", "down") else norm
-        return None
-
     def published_format(self, name: str) -> nn.BlockFormat | None:
         """If the checkpoint has this matrix packed, for estimates made before its download."""
         return None

@@ -7,6 +7,7 @@ rows to a tile.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -72,6 +73,7 @@ class QuantizedProduct(Template):
         height, width = tiles * _TILE, across * panels * PANEL
         stacks, strips = ceil_div(self._rows, height), ceil_div(self._columns, width)
         block, thread = k.grid(stacks * strips * splits, across * along * WARP), k.thread()
+        k.kernel.resident_blocks = 4 if tiles * panels == 1 else 2
         top, split = block % stacks * height, block // (stacks * strips)
         first, warp = block // stacks % strips * width, thread // WARP
         quad, place = thread % WARP // _QUAD, thread % _QUAD
@@ -89,27 +91,34 @@ class QuantizedProduct(Template):
                 parts = [unpacker.step(column, number) for column in columns]
                 real = wanted < steps if is_ragged else True
                 loaded.append((number, real, [(part, list(part.groups())) for part in parts]))
-            for number, real, parts in loaded:
-                weights = [_weights(k, *part, self._form, left.dtype) for part in parts]
-                for vector in range(STEP // _VECTOR):
-                    for tile in range(tiles):
-                        x = self._inputs(k, left, top + tile * _TILE, quad, number, vector)
-                        x = k.where(real, x.bitcast(int32), 0)
-                        for pairs, totals in zip(weights, sums, strict=True):
-                            for n in (0, 2):
-                                a = [*pairs[4 * vector + n], *pairs[4 * vector + n + 1]]
-                                ptx.multiply_in_warp(
-                                    k, totals[tile], a, [x[n], x[n + 1]], [left.dtype] * 2
-                                )
+            for number, real, grouped in loaded:
+                weights = [_weights(k, x, groups, self._form, left.dtype) for x, groups in grouped]
+                for vector, tile in itertools.product(range(STEP // _VECTOR), range(tiles)):
+                    x = self._inputs(k, left, top + tile * _TILE, quad, number, vector)
+                    x, types = k.where(real, x.bitcast(int32), 0), [left.dtype] * 2
+                    for pairs, totals in zip(weights, sums, strict=True):
+                        for n in (0, 2):
+                            a = [*pairs[4 * vector + n], *pairs[4 * vector + n + 1]]
+                            ptx.multiply_in_warp(k, totals[tile], a, [x[n], x[n + 1]], types)
+        self._finish(k, sums, own, (split, top, first), epilogue)
 
-        shown, pitch = min(height, self._rows), width + 4
-        board = k.shared(float32, along * shown * pitch)
+    def _finish(
+        self,
+        k: Builder,
+        sums: Sequence[Sequence[list[Variable]]],
+        own: Sequence[Value],
+        corner: tuple[Value, Value, Value],
+        epilogue: Epilogue,
+    ) -> None:
+        """Add up the warps that share the depth. `own` has this thread's columns in the block."""
+        (tiles, panels, across, along, *_), (split, top, first) = self._shape, corner
+        shown, width, thread = min(tiles * _TILE, self._rows), across * panels * PANEL, k.thread()
+        board = k.shared(float32, along * shown * (pitch := width + 4))
         for column, by_tiles in zip(own, sums, strict=True):
-            for tile, totals in enumerate(by_tiles):
-                for n in (0, 1):
-                    with k.when((row := 2 * place + (tile * _TILE + n)) < shown):
-                        at = (warp // across * shown + row) * pitch + column
-                        k.store(board, at, k.pack([x.get() for x in totals[n::2]]), 2)
+            for (tile, totals), n in itertools.product(enumerate(by_tiles), (0, 1)):
+                with k.when((row := 2 * (thread % _QUAD) + (tile * _TILE + n)) < shown):
+                    at = (thread // WARP // across * shown + row) * pitch + column
+                    k.store(board, at, k.pack([x.get() for x in totals[n::2]]), 2)
         k.barrier()
         lanes = min(self._columns & -self._columns, 4 if shown * width > k.kernel.threads else 1)
         end = k.minimum(self._rows - top, shown) * width
@@ -165,5 +174,5 @@ def _weights(
             codes = (step.pair(place // 2) | power).bitcast(int32)
             levels = (ptx.fma_pairs(k, codes[row], one, shift, dtype) for row in (0, 1))
             pairs = zip(levels, settings, strict=True)
-            found.append([ptx.fma_pairs(k, level, *setting, dtype) for level, setting in pairs])
+            found.append([ptx.fma_pairs(k, level, a, b, dtype) for level, (a, b) in pairs])
     return found
