@@ -26,12 +26,12 @@ def usable_cores() -> int:
 
 
 def threads() -> int:
-    """ENGINE_THREADS: the CPU's worker count."""
+    """ENGINE_THREADS: the CPU's threads. The default is every core that the process may use."""
     return whole_number("ENGINE_THREADS", 0, least=1) or usable_cores()
 
 
 def timeout() -> int:
-    """ENGINE_TIMEOUT: the seconds after which a silent rank or a stuck exchange ends a job."""
+    """ENGINE_TIMEOUT: the seconds (120) after which a silent rank or an exchange ends a job."""
     return whole_number("ENGINE_TIMEOUT", 120, least=1)
 
 
@@ -45,22 +45,25 @@ def debug_level() -> int:
 
 
 def default_device() -> str:
-    """ENGINE_DEVICE: where new tensors go."""
+    """ENGINE_DEVICE: where new tensors go. The default is cpu."""
     return os.environ.get("ENGINE_DEVICE") or "cpu"
 
 
 def target_limit() -> str:
-    """ENGINE_TARGET: an older instruction set to compile for, such as avx2 or sm_80."""
+    """ENGINE_TARGET: older features to compile for, such as avx2, sm_80 or moltenvk."""
     return os.environ.get("ENGINE_TARGET", "")
 
 
 def cache_bytes() -> int:
-    """ENGINE_CACHE_MB: about how large the cache on disk may grow."""
+    """ENGINE_CACHE_MB: about how many MiB (2048) the kernel cache may hold."""
     return whole_number("ENGINE_CACHE_MB", 2048, least=1) << 20
 
 
 def cache_folder() -> Path:
-    """ENGINE_CACHE: where plans and machine code are kept. OSError if there is no such place."""
+    """ENGINE_CACHE: the folder of the kernel cache.
+
+    OSError if there is no such place.
+    """
     try:
         if chosen := os.environ.get("ENGINE_CACHE"):
             return Path(chosen).expanduser()

@@ -1,6 +1,7 @@
-"""The sections of a recipe, with each setting's type, range and default. See docs/recipes.md.
+"""The sections of a recipe, with each setting's type, range and default.
 
 A task adds its own settings to [data], [eval] and [loss] in subclasses, which lie beside it.
+A `#:` comment is a setting's entry in docs/settings.md, which scripts/write_settings.py writes.
 """
 
 from collections.abc import Collection
@@ -53,10 +54,15 @@ class ModelConfig(Named):
 
 @dataclass(frozen=True)
 class DataConfig(Section):
-    name: str = ""  # Of a standard data set.
+    #: A standard data set: `cifar10`, `mnist`, or `stdlib` for a language model.
+    name: str = ""
+    #: One or a list. In a recipe, a relative path starts at the recipe's folder.
     path: Paths = ""
+    #: Held-out data, in place of a split or a share.
     validation_path: Paths = ""
+    #: Train on only so many examples. 0 is all.
     train_limit: Count = 0
+    #: Validate on only so many. 0 is all.
     test_limit: Count = 0
 
     NAMES: ClassVar[Collection[str]] = ("",)  # What `name` may be.
@@ -86,6 +92,7 @@ class DataConfig(Section):
 class OwnData(Sources, DataConfig):
     """The user's files, of which a share may have to be held out."""
 
+    #: What is held out if nothing else is. 0 is no validation.
     validation_share: Annotated[float, Range(0, 0.5)] = 0.05
 
     RESUMABLE: ClassVar[Collection[str]] = ("validation_split", "files")
@@ -93,7 +100,9 @@ class OwnData(Sources, DataConfig):
 
 @dataclass(frozen=True)
 class TextData(OwnData):
+    #: Or a model whose tokenizer to use.
     tokenizer: str = "bytes"
+    #: Tokens in a sequence. 0 is the task's usual length, at most 1,024.
     context: Count = 0
 
     # The usual length of a sequence. A model's own may be far more than there is room to train at.
@@ -102,16 +111,26 @@ class TextData(OwnData):
 
 @dataclass(frozen=True)
 class FinetuneConfig(Section):
+    #: The model to start from.
     model: str = ""
-    commit: str = ""  # Of a model on the hub, as the run found it.
+    #: Set by zoo: that model's commit on the hub.
+    commit: str = ""
+    #: 0 trains in full.
     lora_rank: Count = 0
+    #: An adapter is scaled by this over the rank. 0 is twice the rank.
     lora_alpha: Amount = 0.0
-    lora_layers: tuple[str, ...] = ()  # With none, the family's usual ones.
+    #: Layers to adapt: peft's names, as `q_proj`, or patterns, as `*.attention.*`.
+    lora_layers: tuple[str, ...] = ()
+    #: Of an adapter's input.
     lora_dropout: Annotated[float, Range(0, 0.99)] = 0.0
+    #: Divide by the rank's square root instead.
     lora_rslora: bool = False
+    #: Train only the head. Batch norm's statistics stay too.
     freeze_backbone: bool = False
+    #: How the matrices beside the adapters are kept.
     quantize: Literal["none", "int8", "int4", "nf4", "q4_0"] = "none"
-    quantize_format: Literal[1, 2] = 2  # In format 1, int4 is what q4_0 is now.
+    #: Set by zoo. In format 1, `int4` is what `q4_0` is now.
+    quantize_format: Literal[1, 2] = 2
 
     @property
     def source(self) -> str:
@@ -128,37 +147,61 @@ class FinetuneConfig(Section):
 
 @dataclass(frozen=True)
 class LossConfig(Section):
+    #: Which the gradients are of. The mean is logged either way.
     reduction: Literal["mean", "sum"] = "mean"
 
 
 @dataclass(frozen=True)
 class SmoothedLoss(LossConfig):
+    #: As PyTorch's.
     label_smoothing: Fraction = 0.0
 
 
 @dataclass(frozen=True)
 class TrainConfig(Section):
+    #: May be fractional.
     epochs: Amount = 1.0
+    #: Updates. If set, it replaces the epochs.
     steps: Count = 0
+    #: Examples in a forward pass, over all devices.
     batch_size: Positive = 128
+    #: Batches in an update.
     accumulate: Positive = 1
+    #: The largest norm of all gradients. 0 is no clipping.
     clip_norm: Amount = 0.0
+    #: Of the weights, the order and the augmentation.
     seed: Annotated[int, Range(0, 2**63 - 1)] = 0
+    #: The precision to compute in.
     dtype: Precision = "auto"
+    #: Such as `cpu` or `cuda:0`.
     device: str = "auto"
+    #: How many.
     devices: Annotated[int, Range(1, 2**20)] = 1
+    #: How they share the work.
     strategy: Literal["data", "fsdp", "tensor"] = "data"
+    #: Devices that split each layer.
     tensor_parallel: Annotated[int, Range(1, 2**20)] = 1
+    #: Give each of those whole experts.
     expert_parallel: bool = False
+    #: Steps between checkpoints. 0 is off.
     checkpoint_every: Count = 0
+    #: Seconds between checkpoints. 0 is off.
     checkpoint_seconds: Count = 60
+    #: How many of the newest stay. 0 is all.
     keep_checkpoints: Count = 2
+    #: End with the weights that validated best.
     keep_best: bool = False
+    #: Stop after so many validations that are no better. 0 is never.
     patience: Count = 0
+    #: Steps between lines of `metrics.jsonl`.
     log_every: Positive = 1
+    #: Further loggers.
     log: tuple[Literal["tensorboard", "wandb"], ...] = ()
+    #: A device's peak, for `peak_flops_share`. 0 measures it.
     peak_tflops: Amount = 0.0
+    #: Time each product's kernels, and use the fastest.
     tune: bool = False
+    #: Keep only each block's input, and recompute the rest.
     checkpoint_activations: bool = False
 
     RESUMABLE: ClassVar[Collection[str]] = (
@@ -190,11 +233,17 @@ class TrainConfig(Section):
 
 @dataclass(frozen=True)
 class EvalConfig(Section):
+    #: A new run takes `train.batch_size` unless this is given.
     batch_size: Positive = 500
+    #: Steps between validations. If set, it replaces the next two.
     every_steps: Count = 0
+    #: Epochs between validations. 0 is only at the end.
     every_epochs: Amount = 1.0
+    #: Also validate so many times, spread over the run.
     times: Count = 0
+    #: The score that chooses the best weights. Empty is `val_loss`.
     monitor: str = ""
+    #: `auto` minimizes a loss, error or perplexity, and maximizes the rest.
     goal: Literal["auto", "min", "max"] = "auto"
 
     RESUMABLE: ClassVar[Collection[str]] = ("batch_size", "every_steps", "every_epochs", "times")
@@ -204,13 +253,21 @@ class EvalConfig(Section):
 class GroupConfig:
     """What the trainer adds to an optimizer's own arguments."""
 
+    #: Patterns of names. `[]` drops an inherited group.
     parameters: tuple[str, ...] = ("*",)
+    #: The shape of the rate's decay.
     schedule: Literal["constant", "linear", "quadratic", "cosine"] = "constant"
+    #: Its length. 0 is the whole run.
     schedule_epochs: Amount = 0.0
+    #: The share of that length over which the rate rises.
     warmup: Fraction = 0.0
+    #: The share of `lr` at which the decay ends.
     final_factor: Fraction = 0.0
+    #: If set, `weight_decay` is this times a step's examples, over `lr`.
     decay_per_example: Amount = 0.0
+    #: Whether biases and norms get weight decay.
     decay_vectors: bool = True
+    #: Multiplies the rate of a classifier's head.
     head_factor: Amount = 1.0
 
 

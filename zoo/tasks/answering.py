@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class QuestionData(TableData):
+    #: Whether the model may say `(no answer)`.
     unanswerable: bool = False
 
     WANTED = "questions in SQuAD's format"

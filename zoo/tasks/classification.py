@@ -37,8 +37,11 @@ VIEWS = ((0, False, 2), (0, True, 2), (-1, False, 1), (-1, True, 1), (1, False, 
 
 @dataclass(frozen=True)
 class SmallImageData(DataConfig):
+    #: Mirror pictures at random.
     flip: bool = False
+    #: Move each by up to so many pixels.
     shift: Annotated[int, Range(0, 16)] = 0
+    #: The value of white in pictures of over 8 bits. 0 is the format's.
     white_level: WhiteLevel = 0.0
 
     NAMES = DATA_SETS
@@ -47,6 +50,7 @@ class SmallImageData(DataConfig):
 
 @dataclass(frozen=True)
 class ViewEval(EvalConfig):
+    #: In the final test, 2 adds the mirror image, and 6 also shifts both.
     views: Literal[1, 2, 6] = 1
 
 

@@ -39,8 +39,11 @@ class PreferenceRecipe(RowRecipe):
 class DPO(PolicyTask[Pair]):
     @dataclass(frozen=True)
     class Settings:
+        #: The higher, the nearer the model stays to the reference.
         beta: Annotated[float, Range(1e-6, 1e6)] = 0.1
+        #: A list adds up. `sft` is the chosen replies' cross-entropy.
         loss_type: LossType | tuple[LossType, ...] = "sigmoid"
+        #: Of those losses; 1 each if empty.
         loss_weights: tuple[Amount, ...] = ()
 
         def terms(self) -> list[tuple[str, float]]:

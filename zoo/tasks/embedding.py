@@ -57,7 +57,9 @@ class MatchRecipe(RowRecipe):
 class Embedding(RowTask[Match]):
     @dataclass(frozen=True)
     class Settings:
-        scale: Annotated[float, Range(1e-3, 1e3)] = 20.0  # Of the cosines.
+        #: Multiplies the cosines.
+        scale: Annotated[float, Range(1e-3, 1e3)] = 20.0
+        #: Texts whose activations are held at once. It changes no gradient.
         mini_batch_size: Positive = 32
 
     Recipe = MatchRecipe

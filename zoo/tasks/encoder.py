@@ -25,7 +25,9 @@ SHORTEST_CONTEXT = 8
 
 @dataclass(frozen=True)
 class TableData(TextData):
+    #: The column of texts.
     text_column: str = ""
+    #: That of a pair's second texts.
     pair_column: str = ""
 
 

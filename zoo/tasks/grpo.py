@@ -40,6 +40,7 @@ class PromptData(PolicyData):
 
 @dataclass(frozen=True)
 class RewardEval(EvalConfig):
+    #: Samples in the report.
     samples: Annotated[int, Range(0, 50)] = 5
 
     RESUMABLE = ("samples",)
@@ -57,20 +58,35 @@ class GRPO(PolicyTask[Question]):
 
     @dataclass(frozen=True)
     class Settings:
+        #: Functions, as `FILE.py:NAME`.
         reward: str | tuple[str, ...] = ()
+        #: Of those; 1 each if empty.
         reward_weights: tuple[float, ...] = ()
+        #: Replies in a group.
         num_generations: Annotated[int, Range(2)] = 8
+        #: Tokens at which a reply is cut.
         max_completion_length: Positive = 512
+        #: Of the sampling.
         temperature: Annotated[float, Range(0.01, 100)] = 1.0
+        #: Likewise.
         top_p: Annotated[float, Range(1e-6, 1)] = 1.0
+        #: Likewise. 0 is all.
         top_k: Count = 0
-        slots: Positive = 64  # Replies that are decoded at once.
+        #: Replies decoded at once. `--dry-run` does not count their cache.
+        slots: Positive = 64
+        #: Steps on the same replies.
         num_iterations: Positive = 1
+        #: How far below 1 a token's ratio is clipped.
         epsilon: Fraction = 0.2
+        #: How far above, if that differs.
         epsilon_high: Amount | None = None
+        #: The weight of the KL divergence. With 0, no reference is loaded.
         beta: Amount = 0.0
+        #: Average over a step's tokens, over each reply's, or by the length limit.
         loss_type: Literal["dapo", "grpo", "dr_grpo"] = "dapo"
+        #: Whose deviation divides the advantages.
         scale_rewards: Literal["group", "batch", "none"] = "group"
+        #: Leave cut replies out of the loss.
         mask_truncated_completions: bool = False
 
     Recipe = RewardRecipe

@@ -37,7 +37,9 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class LabelData(TableData):
+    #: The column of labels.
     label_column: str = ""
+    #: Whether `M` and `m` are two classes.
     label_case: Literal["auto", "distinct", "merged"] = "auto"
 
     WANTED = "a table of texts and labels"
@@ -50,6 +52,7 @@ class LabelData(TableData):
 
 @dataclass(frozen=True)
 class SeveralLabelsData(LabelData):
+    #: A column for each class or amount.
     label_columns: tuple[str, ...] = ()
 
     @property

@@ -39,9 +39,12 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class LanguageData(TextData):
+    #: Whether attention stops at a document's start.
     separate_documents: bool = True
+    #: Whether a special token's spelling in a document is that token.
     special_tokens: bool = True
-    chat_template: str = ""  # A file of Jinja, or a model that has one.
+    #: A `.jinja` file, or a model, whose chat template replaces the model's own.
+    chat_template: str = ""
 
     NAMES = ("", "stdlib")  # With no path, Python's standard library.
     WANTED = "a file or a folder of text or chats"

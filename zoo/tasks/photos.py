@@ -40,12 +40,19 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class PhotoData(OwnData):
+    #: Mirror pictures at random.
     flip: bool = False
+    #: In pixels. 0 is the model's own, or 224.
     image_size: Annotated[int, Range(0, 4096)] = 0
+    #: The least share of a picture that a random crop covers.
     least_area: Fraction = 0.08
+    #: The alpha of mixup. 0 is off.
     mixup: Amount = 0.0
+    #: `classes` looks for no splits or tables.
     top_folders: Literal["auto", "classes"] = "auto"
+    #: The value of white in pictures of over 8 bits. 0 is the format's.
     white_level: WhiteLevel = 0.0
+    #: Processes that prepare the data. 0 is one for each core, up to 16.
     workers: WorkerCount = 0
 
     RESUMABLE = ("white_level", "workers")

@@ -28,7 +28,8 @@ from zoo.tokenizer.chat_template import PLAIN_TEMPLATE
 
 @dataclass(frozen=True)
 class PolicyData(TextData):
-    chat_template: str = ""  # A file of Jinja, or a model that has one.
+    #: A `.jinja` file, or a model, whose chat template replaces the model's own.
+    chat_template: str = ""
 
 
 class Reply(NamedTuple):

@@ -24,8 +24,11 @@ SEARCHED_PACKS = 50  # For chats with short prompts.
 
 @dataclass(frozen=True)
 class SampleEval(EvalConfig):
+    #: Samples in the report.
     samples: Annotated[int, Range(0, 50)] = 3
+    #: Their length.
     sample_tokens: Positive = 120
+    #: What they continue, in place of validation data.
     prompts: tuple[str, ...] = ()
 
     RESUMABLE = ("samples", "sample_tokens", "prompts")

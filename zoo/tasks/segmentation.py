@@ -46,7 +46,9 @@ def dice_and_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class VolumeData(OwnData):
+    #: Mirror pictures at random.
     flip: bool = False
+    #: Processes that prepare the data. 0 is one for each core, up to 16.
     workers: WorkerCount = 0
 
     WANTED = "a folder of cases in KiTS19's layout"
@@ -59,6 +61,7 @@ class VolumeData(OwnData):
 
 @dataclass(frozen=True)
 class WindowEval(EvalConfig):
+    #: The least share of a window that the next one covers.
     overlap: Annotated[float, Range(0, 0.9)] = 0.5
 
     RESUMABLE = ("overlap",)

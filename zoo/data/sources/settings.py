@@ -21,14 +21,23 @@ Each = str | tuple[str, ...]  # One value for all sources, or a list with one fo
 class Sources:
     path: Each = ""
     validation_path: Each = ""
+    #: Patterns that choose among a folder's files.
     files: tuple[str, ...] = ("*",)
+    #: Of a data set.
     subset: Each = ""
+    #: To train on. `train+extra` joins two.
     split: Each = ""
+    #: To validate on.
     validation_split: Each = ""
+    #: Each source's share of the examples.
     weights: tuple[float, ...] = ()
-    columns: dict[str, Each] = field(default_factory=dict)  # By the field that a task reads.
-    template: str | dict[str, Each] = ""  # Likewise. One with no field makes the text.
+    #: For a field that the task reads, the column that holds it.
+    columns: dict[str, Each] = field(default_factory=dict)
+    #: For such a field, a text with `{columns}`. With no field it makes `text`.
+    template: str | dict[str, Each] = ""
+    #: Columns to leave out.
     ignore_columns: tuple[str, ...] = ()
+    #: Set by zoo: the version of the rules that found the files and splits.
     rules: int = CURRENT
 
     def __post_init__(self) -> None:
