@@ -39,10 +39,13 @@ class TextStream:
     def push_all(self, tokens: Sequence[int]) -> str:
         """As `push` for each. Ordinary tokens are decoded together, which takes far less time."""
         in_header = self._channels is not None and self._channels.is_in_header
-        if in_header or not tokens or not self._tokenizer.are_ordinary(tokens):
-            return "".join(map(self.push, tokens))
-        self._window += tokens[:-1]
-        return self._push(tokens[-1])
+        if tokens and not in_header and self._tokenizer.are_ordinary(tokens):
+            text, last = self._decode([*self._window, *tokens]), self._decode(tokens[-1:])
+            if _BROKEN not in last:  # Or it may spoil a whole run of bytes, as in Llama 2's.
+                piece = text[self._sent :]
+                self._window, self._settled, self._sent = [tokens[-1]], 1, len(last)
+                return piece
+        return "".join(map(self.push, tokens))
 
     def _push(self, token: int) -> str:
         if not self._tokenizer.has_text(token):

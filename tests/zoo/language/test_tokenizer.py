@@ -146,6 +146,16 @@ def test_streamed_text_has_no_broken_characters(pieces):
             assert "🐈" in streamed
 
 
+@pytest.mark.parametrize("size", [1, 2, 5, 11, 40])
+def test_tokens_may_come_in_batches_that_end_inside_characters(pieces, size):
+    text = f"a cat {'猫🐈' * 12}\n é  and that"
+    for tokenizer in (Tokenizer.from_folder(pieces), Tokenizer.byte_level()):
+        tokens = tokenizer.encode(text, start=False)
+        stream = TextStream(tokenizer, tokens[:1])
+        batches = [tokens[n : n + size] for n in range(1, len(tokens), size)]
+        assert "".join(map(stream.push_all, batches)) == text[1:]
+
+
 @pytest.mark.parametrize("token", [256, 0xFF, 0xE7])
 def test_tokens_that_give_no_text_do_not_pile_up(token, monkeypatch):
     tokenizer, lengths = Tokenizer.byte_level(), []
