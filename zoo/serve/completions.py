@@ -30,7 +30,7 @@ DEFAULT_TOKENS = 16  # as OpenAI's
 
 @dataclass(frozen=True)
 class _Prompt:
-    text: str
+    text: str  # empty if it came as tokens, and the response will not need it
     tokens: list[int]
     implied: int = 0  # leading tokens that the text does not spell
 
@@ -48,7 +48,10 @@ class CompletionJob(ChoicesJob):
         scores_prompt = self._echo and alternatives is not None
         asked, usual = read_limit(body, 0), served.defaults.max_tokens or DEFAULT_TOKENS
         grammar = compile_format(read_format(body), self)
+        needs_text = self._echo or alternatives is not None
         for prompt in _read_prompts(body, served, MAX_CHOICES // self.options.n):
+            if needs_text and not prompt.text and not prompt.implied:
+                prompt = _Prompt(served.tokenizer.decode(prompt.tokens), prompt.tokens)
             max_tokens = fit_context(len(prompt.tokens), asked, usual, served.context, "prompt")
             self._prompts.append(prompt)
             self.add_replies(prompt.tokens, max_tokens, alternatives, grammar, scores_prompt)
@@ -114,7 +117,7 @@ def _read_prompts(body: Fields, served: Served, most: int) -> Iterator[_Prompt]:
     for each in prompts:
         prompt = _read_prompt(each, served, adds_special)
         kept = truncated(prompt.tokens, body, served.context)
-        yield prompt if kept == prompt.tokens else _Prompt(served.tokenizer.decode(kept), kept)
+        yield prompt if kept == prompt.tokens else _Prompt("", kept)
 
 
 def _read_prompt(given: Any, served: Served, adds_special: bool) -> _Prompt:
@@ -132,6 +135,6 @@ def _read_prompt(given: Any, served: Served, adds_special: bool) -> _Prompt:
         return _Prompt(given, tokens, int(is_implied))
     if not isinstance(given, list) or not given:
         raise mismatch("prompt", "a string, an array of token ids, or an array of those", given)
-    if len(given) > most_characters(served.context):  # before millions are decoded
+    if len(given) > most_characters(served.context):  # before millions are checked
         fit_context(len(given), 0, None, served.context, "prompt")
-    return _Prompt(tokenizer.decode(read_tokens(given, served.vocabulary, "prompt")), given)
+    return _Prompt("", read_tokens(given, served.vocabulary, "prompt"))

@@ -17,7 +17,7 @@ def parse_json(content: bytes | str, param: str | None = None) -> Any:
     subject = param or "the body"
     too_deep = ApiError(f"{subject} nests deeper than the limit of {MAX_NESTING} levels.", param)
     octets = content if isinstance(content, bytes) else content.encode(errors="replace")
-    if octets.count(b"[") + octets.count(b"{") > MAX_BRACKETS:
+    if (brackets := octets.count(b"[") + octets.count(b"{")) > MAX_BRACKETS:
         raise ApiError(f"{subject} has over {MAX_BRACKETS} opening brackets. Shorten it.", param)
     try:
         value = json.loads(content, parse_constant=_refuse_constant)
@@ -25,9 +25,9 @@ def parse_json(content: bytes | str, param: str | None = None) -> Any:
         raise too_deep from None
     except ValueError as error:
         raise ApiError(f"{subject} is not valid JSON: {error}.", param, "invalid_json") from None
-    level = [value]
+    level = [value] if brackets > MAX_NESTING else []
     for _ in range(MAX_NESTING):
-        level = [item for each in level for item in _items(each) if isinstance(item, list | dict)]
+        level = [item for each in level for item in _items(each) if type(item) in (list, dict)]
     if level:
         raise too_deep
     return value
@@ -127,5 +127,5 @@ class Fields:
             raise ApiError(f"{path} is not supported here. {remedy}", path, "unsupported_parameter")
 
     def refuse_all(self, table: Mapping[str, tuple[Any, ...]]) -> None:
-        for name, details in table.items():
-            self.refuse(name, *details)
+        for name in sorted(table.keys() & self.table.keys()):
+            self.refuse(name, *table[name])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from aiohttp import web
 
@@ -63,8 +64,8 @@ def _detokenize(body: Fields, tokenizer: Tokenizer, context: int) -> Json:
     return {"prompt": text, "content": text}
 
 
-def read_tokens(given: list[object], vocabulary: int, param: str) -> list[int]:
+def read_tokens(given: list[Any], vocabulary: int, param: str) -> list[int]:
     for token in given:
         if type(token) is not int or not 0 <= token < vocabulary:
             raise mismatch(param, f"of token ids from 0 to {vocabulary - 1}", token)
-    return [token for token in given if isinstance(token, int)]
+    return given

@@ -16,9 +16,9 @@ from zoo.serve.reply import Delta, Reply
 Event = Delta | ApiError
 Listener = Callable[[Event], None]
 
-# A delta costs the interpreter far more than a token does. Under load, replies take turns to make
-# one, so that the device is not kept waiting.
-_SECONDS_FOR_A_DELTA, _LEAST_DELTAS = 150e-6, 16  # of a step
+# Making and sending a delta holds the interpreter for about 60 microseconds, however many tokens it
+# has. Under load, replies take turns to make one, so that the device is not kept waiting.
+_DELTAS_A_SECOND, _LEAST_DELTAS_A_STEP = 2560, 3
 
 log = logging.getLogger(__name__)
 
@@ -125,7 +125,7 @@ class Worker:
     def _due(self, changed: Sequence[Continuation]) -> list[Continuation]:
         """A reply's start and its end never wait."""
         before, self._last_step = self._last_step, time.perf_counter()
-        count = max(int((self._last_step - before) / _SECONDS_FOR_A_DELTA), _LEAST_DELTAS)
+        count = max(int((self._last_step - before) * _DELTAS_A_SECOND), _LEAST_DELTAS_A_STEP)
         self._behind.update(dict.fromkeys(changed))
         urgent = [x for x in changed if x.finish_reason or len(x.tokens) == x.prompt_length + 1]
         turns = islice(self._behind, None if self.scheduler.is_idle else count)

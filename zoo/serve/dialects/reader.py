@@ -219,11 +219,12 @@ class Reader:
     def _read_until(self, marks: Collection[str], kind: Kind) -> str:
         """Passes on the text before the first mark, and returns that if it has come whole."""
         held, end, first = self._held, len(self._held), ""
+        if not (marks := [mark for mark in marks if mark[0] in held]):
+            self._emit(kind, self._take(end))
+            return ""
         if not self._is_last:  # A longer mark may still come of a whole one.
-            end = min((earliest_start(held, mark) for mark in marks), default=end)
-        hits = (
-            (place, -len(mark), mark) for mark in marks if 0 <= (place := held.find(mark)) < end
-        )
+            end = min(earliest_start(held, mark) for mark in marks)
+        hits = [(at, -len(mark), mark) for mark in marks if 0 <= (at := held.find(mark)) < end]
         if hit := min(hits, default=None):
             end, _, first = hit
         self._emit(kind, self._take(end))
