@@ -105,7 +105,7 @@ def bench(
     requests: Annotated[int | None, Option(min=1, help="For soak.")] = None,
     lora: Annotated[bool, Option("--lora", help="Adapters, for llama, dpo and grpo.")] = False,
     steps: Annotated[int | None, Option(min=20, help="For the long loops and runs.")] = None,
-    prompt_tokens: Annotated[int | None, Option(min=1, help="For serve.")] = None,
+    prompt_tokens: Annotated[int | None, Option(min=1, help="For serve and decode.")] = None,
     new_tokens: Annotated[int | None, Option(min=1, help="For serve and draft.")] = None,
     kv_cache_dtype: Annotated[str, Option(metavar="auto|fp8", help="For serve.")] = "auto",
     draft: Annotated[str | None, Option(metavar="lookup|MODEL", help="For draft.")] = None,

@@ -33,10 +33,11 @@ def decode(options: Options) -> bool:
     if options.llama_bench and not name.lower().endswith(".gguf"):
         raise ZooError("--llama-bench needs --model to be a GGUF file, which both then run.")
     model, tokenizer = language_model(name, options.device, options.dtype, options.quantize)
-    context = min(2 * PROMPT_TOKENS, model.config.context)
+    before = options.prompt_tokens or 1  # the decoded tokens
+    context = min(max(2 * PROMPT_TOKENS, before + NEW_TOKENS), model.config.context)
     capacity = Capacity(context, pages_for(context), 1, *chunking(model))
     scheduler = Scheduler(Runner(model, tokenizer.vocabulary, capacity))
-    works = {"prefill": (min(PROMPT_TOKENS, context - 1), 1), "decode": (1, NEW_TOKENS)}
+    works = {"prefill": (min(PROMPT_TOKENS, context - 1), 1), "decode": (before, NEW_TOKENS)}
     ours, theirs = {work: [] for work in works}, {work: [] for work in works}
     for prompt, count in works.values():
         _rate(scheduler, prompt, min(count, 2))  # compiles
@@ -46,13 +47,14 @@ def decode(options: Options) -> bool:
             theirs[work] += [_llama_rate(name, *sizes, options)] if options.llama_bench else []
     print(f"\n{name}{f' in {options.quantize}' if options.quantize else ''}, in tokens a second")
     header = ["", "median", "best", "llama.cpp's median", "best", "ours / theirs"]
-    rows = [[f"{work} {max(works[work])}", *_cells(ours[work], theirs[work])] for work in works]
+    titles = f"prefill {works['prefill'][0]}", f"decode {NEW_TOKENS} after {before}"
+    rows = [[x, *_cells(ours[work], theirs[work])] for x, work in zip(titles, works, strict=True)]
     print_table(header[: len(rows[0])], rows)
     _print_bandwidth(model, statistics.median(ours["decode"]), options)
     error = _disagreement(model, scheduler)
     print(f"  log-probabilities beside a pass with no cache: {verdict(error, TOLERANCE)}")
     if options.kernels:
-        scheduler.add(sequence := _sequence(scheduler, NEW_TOKENS // 2, 3))
+        scheduler.add(sequence := _sequence(scheduler, max(before, NEW_TOKENS // 2), 3))
         while not sequence.generated:
             scheduler.step()
         print_slowest_kernels(scheduler.step, options)
@@ -81,14 +83,20 @@ def _finish(scheduler: Scheduler, sequence: Continuation) -> None:
 
 
 def _rate(scheduler: Scheduler, prompt: int, count: int) -> float:
-    sequence, start = _sequence(scheduler, prompt, count), time.perf_counter()
-    _finish(scheduler, sequence)
-    return max(prompt, count) / (time.perf_counter() - start)
+    """Of the prompt if one token follows it, and else of the tokens after the first."""
+    scheduler.add(sequence := _sequence(scheduler, prompt, count))
+    times = [time.perf_counter()]
+    while not sequence.finish_reason:
+        if scheduler.step():
+            times.append(time.perf_counter())
+    if sequence.error:
+        raise sequence.error
+    return (count - 1) / (times[-1] - times[1]) if count > 1 else prompt / (times[1] - times[0])
 
 
 def _llama_rate(file: str, prompt: int, count: int, options: Options) -> float:
     """llama-bench warms up by itself, and chooses no tokens."""
-    work = ("-p", prompt, "-n", 0) if prompt > count else ("-p", 0, "-n", count)
+    work = ("-p", prompt, "-n", 0) if count == 1 else ("-p", 0, "-n", count, "-d", prompt - 1)
     machine = ("-t", engine.device_info("cpu")["threads"], "-ngl", 999 if options.on_gpu else 0)
     command = [options.llama_bench, "-m", file, "-r", 1, "-o", "json", *work, *machine]
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 import aiohttp
 
+from benchmarks.occupancy import Report
 from benchmarks.race import Options
-from benchmarks.serving_process import running_server
+from benchmarks.serving_process import Running, running_server
 from benchmarks.tables import duration, print_table
 from zoo.decoding.sizing import Wishes
 from zoo.serve.server import Settings
@@ -33,13 +34,16 @@ def serve(options: Options) -> bool:
     settings = Settings(wishes=Wishes(cache_dtype=options.kv_cache_dtype), queue=many)
     rates, timings = {1: [], many: []}, {1: [], many: []}
     how = options.device, options.dtype, options.quantize
-    with running_server(name, *how, settings) as url:
-        asyncio.run(burst(url, 1, prompt, 2))
+    with running_server(name, *how, settings) as server:
+        asyncio.run(burst(server.url, 1, prompt, 2))
         for _ in range(options.rounds):
             for clients in rates:
-                seconds, found = asyncio.run(burst(url, clients, prompt, new))
+                seconds, found = asyncio.run(burst(server.url, clients, prompt, new))
                 rates[clients].append(sum(each.tokens for each in found) / seconds)
                 timings[clients] += found
+        if options.kernels and options.device.startswith("cuda"):
+            for clients in rates:
+                _explain(server, clients, prompt, new, options.kernels)
     rows = [
         [
             str(clients),
@@ -55,6 +59,15 @@ def serve(options: Options) -> bool:
     header = "clients", "tokens a second", "of one, once begun", "over one client", "first token"
     print_table([*header, "worst"], rows)
     return all(each.tokens == new for found in timings.values() for each in found)
+
+
+def _explain(server: Running, clients: int, prompt: int, new: int, count: int) -> None:
+    """Two more rounds: one that times the plans, and one their kernels."""
+    print(f"\nWith {clients} at once:")
+    for samples, show in ((False, Report.print_plans), (True, Report.print_kernels)):
+        server.watch("start", samples)
+        asyncio.run(burst(server.url, clients, prompt, new))
+        show(server.watch("report"), count)
 
 
 async def burst(url: str, clients: int, prompt: int, tokens: int) -> tuple[float, list[Timing]]:

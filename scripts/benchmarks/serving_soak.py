@@ -70,7 +70,8 @@ _FAULTS = [
 def soak(options: Options) -> bool:
     name, count = options.model or "tiny", options.requests or 2000
     clients, outcomes, readings = options.clients or 32, Counter(), []
-    with running_server(name, options.device, options.dtype, options.quantize, Settings()) as url:
+    how = options.device, options.dtype, options.quantize
+    with running_server(name, *how, Settings()) as (url, _):
         for stage in range(STAGES):
             numbers = range(count * stage // STAGES, count * (stage + 1) // STAGES)
             found, metrics = asyncio.run(run_mix(url, numbers, clients))

@@ -9,7 +9,7 @@ OPTIONS = Options("cpu", "fp32", rounds=1, compiled=False, kernels=0, clients=2)
 
 
 def test_the_serve_workload(stage, monkeypatch, capsys):
-    monkeypatch.setattr(serving, "running_server", lambda *_: nullcontext(stage.url))
+    monkeypatch.setattr(serving, "running_server", lambda *_: nullcontext(stage))
     assert serving.serve(OPTIONS)
     assert "first token" in capsys.readouterr().out
     assert stage.metrics()["zoo_generated_tokens_total"] == 2 + 3 * serving.NEW_TOKENS
