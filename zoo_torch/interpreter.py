@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch.fx.node import map_aggregate, map_arg
 
 import engine
 from engine import Tensor
+from engine.frontend.modes import modes
 from engine.utils.checkpoint import checkpoint
 from zoo_torch.operations import MODES, Unsupported, dtype_of, function_of, translated
 
@@ -20,6 +22,7 @@ _CHECKPOINT = torch.ops.higher_order.tag_activation_checkpoint
 class Modes(NamedTuple):
     gradients: bool
     autocast: torch.dtype | None
+    tf32: bool = False
 
 
 class Interpreter(NamedTuple):
@@ -36,9 +39,9 @@ class Interpreter(NamedTuple):
         values = dict(zip(self.inputs, arguments, strict=True))
         with engine.device(self.device):
             for node in self.nodes:
-                gradients, narrow = self.modes[node]
+                gradients, narrow, tf32 = self.modes[node]
                 autocast = engine.autocast(self.device, narrow and dtype_of(narrow), bool(narrow))
-                with engine.set_grad_enabled(gradients), autocast:
+                with engine.set_grad_enabled(gradients), autocast, _precision(tf32):
                     values[node] = self._value(node, values)
         return [values[node] for node in self.outputs]
 
@@ -80,6 +83,15 @@ class Interpreter(NamedTuple):
             sizes = zip(result.shape, wanted.shape, strict=True)
             if any(type(theirs) is int and ours != theirs for ours, theirs in sizes):
                 raise Unsupported(node, f"the engine's result has the shape {list(result.shape)}")
+
+
+@contextlib.contextmanager
+def _precision(tf32: bool) -> Iterator[None]:
+    modes.matmul_precision = "high" if tf32 else "highest"  # for this thread alone
+    try:
+        yield
+    finally:
+        del modes.matmul_precision
 
 
 def _is_half(x: Any) -> bool:

@@ -3,18 +3,52 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from engine.runtime.device import BORROWED_ALIGNMENT, Borrowed, Device, Memory
+from engine.frontend.views import dense_strides
+from engine.graph.movement import inverse
+from engine.graph.node import Node, Shape
+from engine.runtime.device import BORROWED_ALIGNMENT, Device, Memory
+from zoo_torch.operations import torch_dtype
+
+Order = Shape | None  # the dimensions from the outermost in memory to the innermost, unless in turn
+Block = Any  # a tensor whose elements start at its address and have no gaps, or a copy's `Memory`
+_KNOWN_ADDRESSES = 1 << 14
 
 
-def order_of(strides: Sequence[int]) -> tuple[int, ...]:
-    """The dimensions from the outermost in memory to the innermost."""
+def order_of(strides: Sequence[int]) -> Shape:
     return tuple(sorted(range(len(strides)), key=lambda dim: -strides[dim]))
+
+
+def in_order(tensor: torch.Tensor, order: Order) -> torch.Tensor:
+    return tensor if order is None else tensor.permute(order)
+
+
+def without_gaps(tensor: torch.Tensor, order: Order) -> torch.Tensor:
+    """A copy, unless its elements already lie one after another in that order."""
+    return in_order(in_order(tensor, order).contiguous(), order and inverse(order))
+
+
+class Layout(NamedTuple):
+    shape: Shape
+    strides: Shape
+    dtype: torch.dtype
+    nbytes: int
+
+    @staticmethod
+    def of(node: Node, order: Order) -> Layout:
+        """Of the tensor that is the node when `in_order`."""
+        back = inverse(order) if order else range(node.ndim)
+        shape, strides = (
+            tuple(sizes[dim] for dim in back) for sizes in (node.shape, dense_strides(node.shape))
+        )
+        return Layout(shape, strides, torch_dtype(node.dtype), node.nbytes)
 
 
 class Shared:
@@ -22,26 +56,42 @@ class Shared:
 
     def __init__(self, device: Device, home: torch.device) -> None:
         self.device, self.home = device, home
+        self.is_queued = device.stream is not None  # whether its results come later
+        # A block's tensor is kept by the caller, and a loop's addresses repeat.
+        self._at = functools.lru_cache(_KNOWN_ADDRESSES)(lambda at: device.borrow(at, 0, None))
 
-    def of(self, tensor: torch.Tensor) -> Memory:
-        if tensor.device != self.home or not tensor.is_contiguous():
-            tensor = tensor.to(self.home).contiguous()
-        if tensor.data_ptr() % BORROWED_ALIGNMENT:
-            tensor = tensor.clone()
-        return self.device.borrow(tensor.data_ptr(), tensor.nbytes, tensor)
+    def block(self, dense: torch.Tensor) -> Block:
+        return dense.clone() if dense.data_ptr() % BORROWED_ALIGNMENT else dense
 
-    def new(self, nbytes: int, dtype: torch.dtype = torch.uint8) -> Memory:
-        return self.of(torch.empty(max(nbytes // dtype.itemsize, 1), dtype=dtype, device=self.home))
+    def new(self, layout: Layout, nbytes: int) -> Block:
+        """A plan that pads its sizes asks for more bytes than the layout has."""
+        shape, strides, dtype, own = layout
+        if nbytes <= own:
+            return torch.empty_strided(shape, strides, dtype=dtype, device=self.home)
+        whole = torch.empty(nbytes // dtype.itemsize, dtype=dtype, device=self.home)
+        return whole.set_(whole.untyped_storage(), 0, shape, strides)
 
-    def tensor(self, memory: Memory, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        """The value at the start of a block from `new`."""
-        assert isinstance(memory, Borrowed)
-        return memory.owner.new_empty(0).set_(memory.owner.untyped_storage(), 0, shape)
+    def workspace(self, nbytes: int) -> Block:
+        """PyTorch pools each stream's blocks apart. In ours, no lasting tensor can split this one.
+
+        So it comes back at the same address, and PyTorch can free all of it when it needs room.
+        """
+        queue = self.device.stream
+        own = torch.cuda.stream(torch.cuda.ExternalStream(queue, self.home)) if queue else None
+        with own or contextlib.nullcontext():
+            return torch.empty(max(nbytes, 1), dtype=torch.uint8, device=self.home)
+
+    def memory(self, block: Block) -> Memory:
+        return self._at(block.data_ptr())
+
+    def tensor(self, block: Block, layout: Layout) -> torch.Tensor:
+        result: torch.Tensor = block
+        return result
 
     @contextlib.contextmanager
     def in_turn(self) -> Iterator[None]:
         """The engine's work in the block comes between PyTorch's before and after it."""
-        stream = torch.cuda.current_stream(self.home).cuda_stream if self.home.type == "cuda" else 0
+        stream = torch.cuda.current_stream(self.home).cuda_stream if self.is_queued else 0
         self.device.wait_for(stream)
         try:
             yield
@@ -52,19 +102,35 @@ class Shared:
 class Copied(Shared):
     """For a device that PyTorch does not have its tensors on."""
 
-    def of(self, tensor: torch.Tensor) -> Memory:
-        flat = tensor.detach().cpu().contiguous().reshape(-1)
+    def __init__(self, device: Device, home: torch.device) -> None:
+        self.device, self.home, self.is_queued = device, home, False
+
+    def block(self, dense: torch.Tensor) -> Block:
+        flat = dense.detach().as_strided([dense.numel()], [1]).cpu()
         return self.device.upload(flat.view(torch.uint8).numpy())
 
-    def new(self, nbytes: int, dtype: torch.dtype = torch.uint8) -> Memory:
+    def new(self, layout: Layout, nbytes: int) -> Block:
         return self.device.allocate(nbytes)
 
-    def tensor(self, memory: Memory, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        array = self.device.download(memory, [math.prod(shape) * dtype.itemsize], np.dtype("uint8"))
-        result = torch.empty(shape, dtype=dtype)
-        result.reshape(-1).view(torch.uint8).copy_(torch.from_numpy(array))
+    def workspace(self, nbytes: int) -> Block:
+        return self.device.allocate_workspace(nbytes)
+
+    def memory(self, block: Block) -> Memory:
+        memory: Memory = block
+        return memory
+
+    def tensor(self, block: Block, layout: Layout) -> torch.Tensor:
+        array = self.device.download(block, [layout.nbytes], np.dtype("uint8"))
+        result = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device="cpu")
+        flat = result.as_strided([math.prod(layout.shape)], [1])
+        flat.view(torch.uint8).copy_(torch.from_numpy(array))
         return result.to(self.home)
 
     @contextlib.contextmanager
     def in_turn(self) -> Iterator[None]:
         yield
+
+
+@functools.cache
+def memory_for(device: Device, home: torch.device) -> Shared:
+    return (Shared if device.name == str(home) else Copied)(device, home)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 from torch.fx.node import map_aggregate
+from torch.nn import attention
 
 import engine
 from engine import Tensor
@@ -25,6 +26,8 @@ MODES = {
     torch.amp.autocast_mode._exit_autocast,
     torch.autograd.grad_mode._enter_inference_mode,
     torch.autograd.grad_mode._exit_inference_mode,
+    attention._backend_from_string,
+    attention._sdpa_kernel,
 }
 _NAMED = (torch.dtype, torch.memory_format)
 _ON_NUMBERS = {"_operator", "math"}  # modules whose functions serve both libraries
@@ -42,6 +45,10 @@ def name_of(node: Node) -> str:
     if isinstance(node.target, str):
         return f"Tensor.{node.target}"
     return str(getattr(node.target, "__name__", node.target))
+
+
+def has_dtype(dtype: torch.dtype) -> bool:
+    return isinstance(getattr(engine, str(dtype).removeprefix("torch."), None), engine.dtype)
 
 
 def dtype_of(dtype: torch.dtype) -> engine.dtype:
@@ -93,6 +100,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch._grouped_mm: lambda a, b, offs=None, **rest: F.grouped_mm(a, b, offs=offs, **rest),
     torch._weight_norm: _weight_norm,
     torch._C._nn.pad: F.pad,
+    torch._C._autograd._get_data_attr: Tensor.detach,
     torch._assert: _checked,
     torch._check: _checked,
     torch._C._log_api_usage_once: lambda name: None,

@@ -25,6 +25,25 @@ def left_to_pytorch() -> list[str]:
     return sorted(_reported)
 
 
+def _report(name: str, why: str) -> None:
+    if name not in _reported:
+        _reported.add(name)
+        log.warning("%s runs in PyTorch: %s", name, why)
+
+
+def _is_number(node: Node) -> bool:
+    """Dynamo gives a float that varies as a tensor, which the graph only reads."""
+    if node.target != "item" or (source := node.all_input_nodes[0]).op != "placeholder":
+        return False
+    return all(user.target == "item" for user in source.users)
+
+
+def _is_static(placeholder: Node) -> bool:
+    x = placeholder.meta.get("example_value")
+    is_dense = isinstance(x, torch.Tensor) and x.layout is torch.strided
+    return is_dense and all(type(n) is int for n in (*x.shape, *x.stride()))
+
+
 class _Run(NamedTuple):
     segment: Segment
     inputs: list[Node]
@@ -42,7 +61,9 @@ class Program:
         }
         calls = [node for node in nodes if node.op.startswith("call")]
         self._switches = [node for node in calls if node.target in MODES]
-        self._calls, self._output = [x for x in calls if x.target not in MODES], nodes[-1]
+        self._numbers = list(filter(_is_number, calls))
+        self._calls = [x for x in calls if x.target not in MODES and not _is_number(x)]
+        self._output = nodes[-1]
         found = (node.meta.get("example_value") for node in nodes)
         places = [x.device for x in found if isinstance(x, torch.Tensor)]
         self._home = max(places, key=lambda x: x.type != "cpu", default=torch.device("cpu"))
@@ -55,11 +76,15 @@ class Program:
 
     def run(self, arguments: Sequence[Any]) -> Any:
         values = dict(zip(self._placeholders, arguments, strict=True)) | self._constants
+        values |= {node: values[node.args[0]].item() for node in self._numbers}
         if not self._modes:
             self._find_modes()
         position = 0
         while position < len(self._calls):
-            if (node := self._calls[position]) in self._lacking:
+            node = self._calls[position]
+            if is_transformed := torch._C._are_functorch_transforms_active():
+                _report("torch.func", "the engine has no vmap, grad or their like")
+            if is_transformed or node in self._lacking:
                 with self._in_modes(self._modes[node]):
                     values[node] = self._in_pytorch(node, values)
                 position += 1
@@ -68,20 +93,15 @@ class Program:
             try:
                 results = segment([values[node] for node in inputs])
             except Unsupported as error:
-                self._leave(error)
+                _report(name_of(error.node), str(error))
+                self._lacking.add(error.node)
+                del self._runs[position]
                 continue
             values.update(zip(outputs, results, strict=True))
             position = end
         for node in self._switches:  # Any that the graph does not undo must outlast it.
             values[node] = self._in_pytorch(node, values)
         return map_arg(self._output.args[0], values.__getitem__)
-
-    def _leave(self, error: Unsupported) -> None:
-        self._lacking.add(error.node)
-        self._runs.clear()
-        if (name := name_of(error.node)) not in _reported:
-            _reported.add(name)
-            log.warning("%s runs in PyTorch: %s", name, error)
 
     def _run_from(self, start: int) -> tuple[_Run, int]:
         if start not in self._runs:
@@ -94,7 +114,8 @@ class Program:
             inputs = [node for node in dict.fromkeys(needed) if node not in inside]
             outputs = [node for node in nodes if not inside.issuperset(node.users)]
             function = Interpreter(nodes, inputs, outputs, self._modes, self._home, self._device)
-            self._runs[start] = _Run(Segment(function), inputs, outputs), start + len(nodes)
+            steady = set() if start else set(filter(_is_static, self._placeholders))
+            self._runs[start] = _Run(Segment(function, steady), inputs, outputs), start + len(nodes)
         return self._runs[start]
 
     def _in_pytorch(self, node: Node, values: dict[Node, Any]) -> Any:
@@ -106,12 +127,17 @@ class Program:
         autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         return Modes(torch.is_grad_enabled(), autocast)
 
+    def _allows_tf32(self, node: Node) -> bool:
+        is_convolution = name_of(node).startswith("conv")
+        switch = torch.backends.cudnn.conv if is_convolution else torch.backends.cuda.matmul
+        return self._home.type == "cuda" and switch.fp32_precision == "tf32"
+
     def _find_modes(self) -> None:
         """PyTorch compiles a graph again if the modes around it change."""
         values: dict[Node, Any] = {}
         with self._in_modes(self._present_modes()):
             for node in self._module.graph.nodes:
-                self._modes[node] = self._present_modes()
+                self._modes[node] = self._present_modes()._replace(tf32=self._allows_tf32(node))
                 if node.op == "call_function" and node.target in MODES:
                     values[node] = self._in_pytorch(node, values)
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from collections.abc import Sequence
-from typing import Any, cast
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
@@ -16,11 +16,12 @@ from engine.frontend.ops import indexing, shape
 from engine.frontend.tracer import Alias, Tracer
 from engine.graph.movement import inverse
 from engine.graph.node import Node, placeholder
+from engine.passes.plans import uncollected
 from engine.targets import registry
 from zoo_torch.interpreter import Interpreter
 from zoo_torch.kernels import Kernels
-from zoo_torch.memory import Copied, Shared, order_of
-from zoo_torch.operations import Unsupported, dtype_of, torch_dtype
+from zoo_torch.memory import Order, in_order, memory_for, order_of
+from zoo_torch.operations import Unsupported, dtype_of, has_dtype, torch_dtype
 
 _MAX_TRACES = 512
 _STEPS: dict[type, Any] = {
@@ -44,26 +45,33 @@ _STEPS: dict[type, Any] = {
 
 
 class Segment:
-    def __init__(self, function: Interpreter) -> None:
+    def __init__(self, function: Interpreter, steady: Collection[Any]) -> None:
+        """The `steady` inputs are tensors whose sizes and strides Dynamo's guards hold fixed."""
         self._function = function
+        self._steady = [n for n, node in enumerate(function.inputs) if node in steady]
+        self._varying = [n for n, node in enumerate(function.inputs) if node not in steady]
         self._traces: OrderedDict[object, _Trace] = OrderedDict()  # latest use last
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
-        tensors: dict[int, tuple[int, torch.Tensor]] = {}
-
-        def described(x: Any) -> object:
-            if isinstance(x, torch.Tensor):
-                place, _ = tensors.setdefault(id(x), (len(tensors), x))
-                return place, x.shape, x.stride(), x.dtype, x.requires_grad
-            return type(x), *(map(described, x) if isinstance(x, tuple | list) else [repr(x)])
-
-        key = tuple(map(described, arguments))
-        given = [tensor for _, tensor in tensors.values()]
+        given = [arguments[n] for n in self._steady]
+        places: dict[int, int] = {}
+        key = tuple(_described(arguments[n], given, places) for n in self._varying)
         trace = self._traces.pop(key, None) or _Trace(self._function, arguments, given)
         self._traces[key] = trace
         if len(self._traces) > _MAX_TRACES:
             self._traces.popitem(last=False)
         return trace(given)
+
+
+def _described(x: Any, tensors: list[torch.Tensor], places: dict[int, int]) -> object:
+    """A tensor that is new to `places` joins the `tensors`."""
+    if isinstance(x, torch.Tensor):
+        if (place := places.setdefault(id(x), len(tensors))) == len(tensors):
+            tensors.append(x)
+        return place, x.shape, x.stride(), x.dtype, x.requires_grad
+    if isinstance(x, tuple | list):
+        return type(x), *(_described(part, tensors, places) for part in x)
+    return type(x), repr(x)
 
 
 class _Trace:
@@ -73,66 +81,83 @@ class _Trace:
         self, function: Interpreter, arguments: list[Any], tensors: Sequence[torch.Tensor]
     ) -> None:
         self._first = function.nodes[0]
-        self._orders = [None if x.is_contiguous() else order_of(x.stride()) for x in tensors]
+        if not all(map(_is_plain, tensors)):
+            raise Unsupported(self._first, "the engine has no such tensors")
+        orders = [None if x.is_contiguous() else order_of(x.stride()) for x in tensors]
 
         def call(stand_ins: list[Any]) -> list[Any]:
             own = {
                 id(tensor): x if order is None else x.permute(inverse(order))
-                for tensor, x, order in zip(tensors, stand_ins, self._orders, strict=True)
+                for tensor, x, order in zip(tensors, stand_ins, orders, strict=True)
             }
             results = function(*pytree.tree_map(lambda x: own.get(id(x), x), arguments))
             return pytree.tree_map(_plain, results, is_leaf=lambda x: isinstance(x, engine.Size))
 
-        with engine.enable_grad():
-            given = [self._described(x, function.device) for x in self._in_order(tensors)]
+        with engine.enable_grad(), uncollected():
+            given = [
+                _stand_in(*pair, function.device) for pair in zip(tensors, orders, strict=True)
+            ]
             self._recording = recording = Tracer(draws=False).record(call, given)
-        self._written = [cast(int, place.base) for place, _ in recording.writes]
-        self._fresh_orders = [strides and order_of(strides) for _, strides in recording.fresh]
-        device = registry.get(function.device)
-        kind = Shared if function.device == str(function.home) else Copied
-        self._kernels = Kernels(recording, self._fresh_orders, kind(device, function.home))
+        memory = memory_for(registry.get(function.device), function.home)
+        self._kernels = Kernels(recording, tensors, orders, memory)
+        self._orders = [*orders, *[None] * len(recording.fresh)]
 
-    def _described(self, tensor: torch.Tensor, device: str) -> Cell:
-        if tensor.layout is not torch.strided or tensor.is_complex() or tensor.is_quantized:
-            raise Unsupported(self._first, "the engine has no such tensors")
-        node = placeholder(
-            tuple(tensor.shape), dtype_of(tensor.dtype), device, tensor.requires_grad
-        )
-        described = engine.Tensor._of(node)
-        described._strides = None if tensor.is_contiguous() else tensor.stride()  # it has gaps
-        return described
-
-    def _in_order(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        pairs = zip(tensors, self._orders, strict=True)
-        return [x if order is None else x.permute(order) for x, order in pairs]
-
-    def __call__(self, given: Sequence[torch.Tensor]) -> list[Any]:
-        recording = self._recording
+    def __call__(self, tensors: list[torch.Tensor]) -> list[Any]:
+        recording, written, count = self._recording, self._kernels.written, len(tensors)
+        if written:
+            blocks = [x.untyped_storage().data_ptr() for x in tensors]
+            users = Counter(blocks)
+            if any(users[blocks[place]] > 1 and blocks[place] for place in written):
+                raise Unsupported(self._first, "it writes a tensor that shares memory with another")
         with torch.enable_grad():  # The trace has each node's own mode.
-            tensors = self._in_order(given)
-            inputs = self._spared(tensors) if self._written else tensors
-            outputs = self._kernels(inputs)
-            for place, new in zip(self._written, outputs, strict=False):
-                if new.requires_grad and not _is_of_leaf(tensors[place]):
-                    tensors[place].copy_(new)
-                else:
-                    tensors[place].detach().copy_(new.detach())
-            fresh = zip(outputs[len(self._written) :], self._fresh_orders, strict=True)
-            tensors += (x.permute(inverse(order)) if order else x for x, order in fresh)
-            indices = {node: tensors[len(given) + n] for node, n in recording.indices.items()}
+            outputs = self._kernels(tensors)
+            _write([tensors[place] for place in written], outputs)
+            tensors = [*tensors, *outputs[len(written) :]]
+            indices = {node: tensors[count + n] for node, n in recording.indices.items()}
             leaves = [
-                _found(x, tensors, indices) if isinstance(x, Alias) else x
+                self._found(x, tensors, indices) if isinstance(x, Alias) else x
                 for x in recording.results
             ]
         results: list[Any] = tree.unflatten(recording.structure, iter(leaves))
         return results
 
-    def _spared(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        """With copies of those that are written, as the backward pass may read their old values."""
-        blocks = [x.untyped_storage().data_ptr() for x in tensors]
-        if any(blocks.count(blocks[place]) > 1 for place in self._written):
-            raise Unsupported(self._first, "it writes a tensor that shares memory with another")
-        return [x.clone() if n in self._written else x for n, x in enumerate(tensors)]
+    def _found(
+        self, alias: Alias, tensors: Sequence[torch.Tensor], indices: dict[Node, torch.Tensor]
+    ) -> torch.Tensor:
+        place = alias.place.base
+        assert isinstance(place, int)
+        tensor = in_order(tensors[place], self._orders[place])
+        for step in alias.path or ():
+            tensor = _STEPS[type(step)](tensor, step.with_index(indices.__getitem__))
+        return tensor
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its values lie at its address, in a dtype of the engine's."""
+    is_wrapper = torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+    is_odd = tensor.is_nested or tensor.is_meta or tensor.is_neg() or is_wrapper
+    return tensor.layout is torch.strided and has_dtype(tensor.dtype) and not is_odd
+
+
+def _stand_in(tensor: torch.Tensor, order: Order, device: str) -> Cell:
+    ordered = in_order(tensor.detach(), order)
+    node = placeholder(tuple(ordered.shape), dtype_of(tensor.dtype), device, tensor.requires_grad)
+    cell = engine.Tensor._of(node)
+    cell._strides = None if ordered.is_contiguous() else ordered.stride()  # it has gaps
+    return cell
+
+
+def _write(targets: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -> None:
+    """Untracked writes of one dtype share a launch."""
+    untracked: defaultdict[torch.dtype, list[Any]] = defaultdict(list)
+    for target, value in zip(targets, values, strict=False):
+        if value.requires_grad and not _is_of_leaf(target):
+            target.copy_(value)
+        else:
+            untracked[target.dtype].append((target, value))
+    with torch.no_grad():
+        for pairs in untracked.values():
+            torch._foreach_copy_(*zip(*pairs, strict=True))
 
 
 def _is_of_leaf(tensor: torch.Tensor) -> bool:
@@ -143,13 +168,3 @@ def _is_of_leaf(tensor: torch.Tensor) -> bool:
 
 def _plain(x: Any) -> Any:
     return torch.Size(x) if isinstance(x, engine.Size) else x
-
-
-def _found(
-    alias: Alias, tensors: Sequence[torch.Tensor], indices: dict[Node, torch.Tensor]
-) -> torch.Tensor:
-    assert isinstance(alias.place.base, int)
-    tensor = tensors[alias.place.base]
-    for step in alias.path or ():
-        tensor = _STEPS[type(step)](tensor, step.with_index(indices.__getitem__))
-    return tensor

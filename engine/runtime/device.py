@@ -280,10 +280,13 @@ class Device(ABC):
             return
         self._may_have_faulted = False
         record = np.zeros(2, np.int64)
-        self.read(self._faults, record)
+        self._read_faults(self._faults, record)
         if record[0]:
             self.write(self._faults, np.zeros(2, np.int64))
             raise fault_error(int(record[1]), int(record[0]))
+
+    def _read_faults(self, faults: Memory, record: NDArray[Any]) -> None:
+        self.read(faults, record)
 
     def reserve(self, plan: Plan, link: Links | None = None) -> tuple[Executable, Memory]:
         """Load the plan and make the workspace: all that can fail before a run writes memory.
@@ -331,7 +334,7 @@ class Device(ABC):
                 _report(plan, labels, self.name, start, times, tracing)
             else:
                 executable.run(slots, workspace)
-            self.note_results(inputs_and_outputs[plan.inputs :])
+            self.note_results(slots[plan.inputs : plan.fault_slot + plan.checks])
         for profile in profiling.active:
             profile.kernels += len(plan.launches)
             profile.flops += plan.flops

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import logging
+import weakref
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import engine
 import zoo_torch
 from engine.frontend.repeats import forget_plans
 from engine.passes import pieces
+from engine.passes.plans import uncollected
 
 
 class Function(nn.Module):
@@ -150,6 +152,56 @@ def test_a_hook_sees_the_uses_before_it(agree):
         return y + earlier
 
     agree(Function(function), torch.randn(3, 4))
+
+
+def test_an_input_that_no_gradient_reads_may_change():
+    x = torch.ones(2, requires_grad=True)
+    y = compiled(lambda h: (h + 1) * 3)(h := x * 2)
+    h.add_(y).sum().backward(retain_graph=True)
+    assert x.grad.tolist() == [8, 8]
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_a_checkpoint_around_it_frees_the_workspace():
+    function, x = compiled(lambda x: x.exp().t()), torch.eye(2, 3).t().requires_grad_()
+    y = checkpoint(function, x, use_reentrant=False)
+    assert y.grad_fn.held.call is None
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda x: x):
+        y = y + function(x)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], 2 * x.exp())
+
+
+def test_a_result_is_freed_with_no_collection():
+    function = compiled(torch.exp)
+    with uncollected():
+        result = weakref.ref(function(torch.ones(2, requires_grad=True)))
+        assert result() is None
+
+
+def test_a_float_that_varies_leaves_nothing_to_pytorch():
+    scaled = compiled(lambda x, factor: x * factor)
+    assert [scaled(torch.ones(()), x).item() for x in (1.5, 2.5, 3.5)] == [1.5, 2.5, 3.5]
+    assert not zoo_torch.left_to_pytorch()
+
+
+def test_a_transform_runs_in_pytorch():
+    gradient = compiled(torch.vmap(torch.func.grad(lambda x: x * x)))
+    assert gradient(torch.arange(2.0)).tolist() == [0, 2]
+    assert "torch.func" in zoo_torch.left_to_pytorch()
+
+
+@pytest.mark.exhaustive
+def test_pytorchs_own_attention_layer(agree):
+    agree(nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True), torch.randn(2, 4, 8))
+    assert not zoo_torch.left_to_pytorch()
+
+
+def test_a_bad_label_is_an_error_before_it_gives_a_gradient(home):
+    x = torch.ones(1, 3, device=home, requires_grad=True)
+    with pytest.raises(IndexError):
+        compiled(nn.functional.cross_entropy)(x, torch.tensor([3], device=home)).backward()
+    assert x.grad is None
 
 
 def test_a_gradient_penalty_is_refused():

@@ -69,6 +69,7 @@ from engine.nn.functional.margins import (
     triplet_margin_loss,
     triplet_margin_with_distance_loss,
 )
+from engine.nn.functional.multihead import multi_head_attention_forward
 from engine.nn.functional.norms import (
     batch_norm,
     group_norm,
@@ -164,6 +165,7 @@ __all__ = [
     "max_unpool3d",
     "mish",
     "mse_loss",
+    "multi_head_attention_forward",
     "multi_margin_loss",
     "multilabel_margin_loss",
     "multilabel_soft_margin_loss",

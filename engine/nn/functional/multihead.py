@@ -86,6 +86,11 @@ def multi_head(
     averaged: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """All but the last projection. The first three have one `joined` weight, or else one each."""
+    if is_causal and attn_mask is None:
+        raise ShapeError(
+            "is_causal only says that attn_mask is causal, so give the mask too; "
+            "nn.Transformer.generate_square_subsequent_mask makes one"
+        )
 
     def rows_first(x: Tensor) -> Tensor:
         """Of three dimensions, it is its own inverse."""
@@ -117,3 +122,49 @@ def multi_head(
         weights = weights.mean(1) if averaged else weights
         weights = weights if batched else weights[0]
     return rows_first(mixed) if batched else mixed[0], weights
+
+
+def multi_head_attention_forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    embed_dim_to_check: int,
+    num_heads: int,
+    in_proj_weight: Tensor | None,
+    in_proj_bias: Tensor | None,
+    bias_k: Tensor | None,
+    bias_v: Tensor | None,
+    add_zero_attn: bool,
+    dropout_p: float,
+    out_proj_weight: Tensor,
+    out_proj_bias: Tensor | None,
+    training: bool = True,
+    key_padding_mask: Tensor | None = None,
+    need_weights: bool = True,
+    attn_mask: Tensor | None = None,
+    use_separate_proj_weight: bool = False,
+    q_proj_weight: Tensor | None = None,
+    k_proj_weight: Tensor | None = None,
+    v_proj_weight: Tensor | None = None,
+    static_k: None = None,
+    static_v: None = None,
+    average_attn_weights: bool = True,
+    is_causal: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    if static_k is not None or static_v is not None:
+        raise ShapeError("static_k and static_v are not taken; use scaled_dot_product_attention")
+    if query.shape[-1] != embed_dim_to_check:
+        raise ShapeError(f"the query has {query.shape[-1]} features, not {embed_dim_to_check}")
+    joined = None if use_separate_proj_weight else in_proj_weight
+    mixed, weights = multi_head(
+        *(query, key, value, joined, q_proj_weight, k_proj_weight, v_proj_weight, in_proj_bias),
+        *(bias_k, bias_v, key_padding_mask, attn_mask),
+        heads=num_heads,
+        batch_first=False,
+        add_zero=add_zero_attn,
+        dropout_p=dropout_p if training else 0.0,
+        is_causal=is_causal,
+        weighed=need_weights,
+        averaged=average_attn_weights,
+    )
+    return linear(mixed, out_proj_weight, out_proj_bias), weights

@@ -77,11 +77,6 @@ class MultiheadAttention(Module):
     ) -> tuple[Tensor, Any]:
         """With `need_weights=False` and no dropout, memory is linear in the length."""
         self._check(query, key, value)
-        if is_causal and attn_mask is None:
-            raise ShapeError(
-                "is_causal only says that attn_mask is causal, so give the mask too; "
-                "nn.Transformer.generate_square_subsequent_mask makes one"
-            )
         apart = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
         mixed, weights = multi_head(
             *(query, key, value, self.in_proj_weight, *apart, self.in_proj_bias),

@@ -118,11 +118,13 @@ def _expected(op, sample):
 
 def check(op, sample):
     """The verdict, with a remark. None if PyTorch itself cannot run the sample repeatably."""
+    if op.name.endswith("multi_head_attention_forward"):
+        sample.args = (*sample.args[:9], 0.0, *sample.args[10:])  # no dropout
+    if sample.kwargs.get("dropout_p"):
+        return None
     try:
         expected, weights = _expected(op, sample)
     except Exception:
-        return None
-    if sample.kwargs.get("dropout_p"):
         return None
     try:
         results, tensors = _call(engine, op, sample)

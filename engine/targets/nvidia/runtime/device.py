@@ -134,6 +134,13 @@ class CudaDevice(Device):
             self.raise_faults()
         return array
 
+    def _read_faults(self, faults: Memory, record: NDArray[Any]) -> None:
+        """It does not wait for later plans that check nothing."""
+        if not self._recent.is_overtaken(faults):
+            return self.read(faults, record)
+        with self.context:
+            self._recent.read(faults.turn, [(faults, record)])
+
     def copy(self, destination: Span, source: Span) -> None:
         to, start = (span.memory.handle + span.offset for span in (destination, source))
         own, other = self.context.handle, cast(CudaDevice, source.memory.device).context.handle
