@@ -21,8 +21,6 @@ __all__ = [
     "LEAST_FLOAT8_SIDE",
     "GradScaler",
     "autocast",
-    "get_autocast_dtype",
-    "is_autocast_enabled",
 ]
 
 

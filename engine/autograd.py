@@ -21,15 +21,12 @@ from engine.graph.primitives import call, reduce
 
 __all__ = [
     "Function",
-    "FunctionContext",
     "Variable",
     "backward",
     "detect_anomaly",
     "enable_grad",
     "grad",
     "inference_mode",
-    "is_anomaly_enabled",
-    "is_grad_enabled",
     "no_grad",
     "set_detect_anomaly",
     "set_grad_enabled",

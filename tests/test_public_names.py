@@ -1,11 +1,13 @@
 """The public names are a promise, so a change to them must be meant.
 
-After adding one, write the list anew with `python tests/test_public_names.py`.
+Each is one of PyTorch's, or is shown in the manual. After adding one, write the list
+anew with `python tests/test_public_names.py`.
 """
 
 import re
 from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 
@@ -26,6 +28,23 @@ def public_names():
 
 def test_the_public_names_are_the_listed_ones():
     assert public_names() == LIST.read_text("utf-8").split()
+
+
+def is_pytorchs(name):
+    if not name.startswith(("engine.", "zoo.optim")):
+        return False
+    try:
+        resolve_name(f"torch.{name.partition('.')[2]}")
+    except (AttributeError, ImportError):
+        return False
+    return True
+
+
+def test_the_manual_shows_each_name_that_pytorch_lacks():
+    manual = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/*.md"))
+    shown = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`.*?`", manual, re.DOTALL))))
+    ours = [name for name in public_names() if not is_pytorchs(name)]
+    assert [name for name in ours if name.rpartition(".")[2] not in shown] == []
 
 
 def test_each_public_name_exists():

@@ -209,5 +209,5 @@ def _call_with(function: Callable[..., Any], values: Sequence[Any], names: Seque
 
 
 def kernel(function: Callable[..., Any]) -> CustomKernel:
-    """Turn `function(k, *arguments)` into a kernel for every back end. See docs/kernels.md."""
+    """Turn `function(k, *arguments)` into a kernel for every back end. See docs/engine.md."""
     return CustomKernel(function)

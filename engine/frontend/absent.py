@@ -9,7 +9,7 @@ _ADVICE = {
     "engine.random": "use engine.manual_seed and its relatives",
     "engine.export": _EXPORT,
     "engine.hub": "use zoo.load",
-    "engine.profiler": "use engine.profile, as in docs/profiling.md",
+    "engine.profiler": "use engine.profile, as in docs/engine.md",
     "engine.nn.SyncBatchNorm": f"{_SHARD}; batch norm then sees the whole batch",
 }
 

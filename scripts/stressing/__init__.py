@@ -1,1 +1,1 @@
-"""Checks that damaged files, much data and sudden kills do no harm. See docs/data.md."""
+"""Checks that damaged files, much data and sudden kills do no harm. See docs/development.md."""

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 import typer
+import write_settings
 from PIL import Image
 
 import engine
@@ -39,6 +40,7 @@ PAGES = {
     page.relative_to(ROOT).as_posix(): page.read_text(encoding="utf-8")
     for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 }
+MANUAL = [page for page in PAGES if page.startswith("docs/")]
 EXAMPLES = (
     "zoo/models/perceptron.py",
     "engine/frontend/ops/softsign.py",
@@ -79,9 +81,30 @@ def test_links_and_paths_lead_somewhere(page):
     assert missing <= {"zoo/engine", *EXAMPLES}  # the first is a cache folder
 
 
-def test_the_index_lists_every_page():
-    listed = {path.name for path, _ in links("docs/README.md")}
-    assert {page.name for page in ROOT.glob("docs/*.md")} - listed == {"README.md"}
+def test_the_readme_lists_every_page():
+    assert {ROOT / page for page in MANUAL} <= {path for path, _ in links("README.md")}
+
+
+def test_the_manual_is_short():
+    assert len(MANUAL) <= 16
+    assert sum(len(PAGES[page].split()) for page in MANUAL) <= 25_000
+
+
+def test_the_code_names_only_pages_that_exist():
+    folders = ("engine", "zoo", "zoo_torch", "scripts", "configs")
+    files = (x for f in folders for x in (ROOT / f).rglob("*") if x.suffix in (".py", ".toml"))
+    named = {x for file in files for x in re.findall(r"docs/[\w-]+\.md", file.read_text("utf-8"))}
+    assert named and named <= set(MANUAL)
+
+
+def test_the_settings_are_those_of_the_code():
+    assert PAGES["docs/settings.md"] == write_settings.page(), "run scripts/write_settings.py"
+
+
+def test_the_settings_that_pages_name_exist():
+    key = r"(?<![\w./-])(?:train|eval|data|finetune|loss|task)\.[a-z_]+(?![\w(])"
+    named = {x for page in MANUAL for x in re.findall(rf"`(?:--set )?({key})", PAGES[page])}
+    assert named and named <= set(re.findall(key, PAGES["docs/settings.md"]))
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if any(commands(page))])
@@ -114,22 +137,20 @@ def run_examples(monkeypatch, tmp_path):
     return run
 
 
-def _step(*_):
+def _engine_inputs(_):
     x = engine.ones(4, 4).realize()
     scheduler = zoo.optim.lr_scheduler.StepLR(zoo.optim.SGD([nn.Parameter(x)], lr=0.1), 1)
-    step = engine.jit(lambda x, y: x @ y)
-    return {"step": step, "x": x, "y": x, "batches": [(x, x)], "scheduler": scheduler}
-
-
-def _matrix(*_):
-    shapes = {"queries": (1, 8, 1, 128), "keys": (1, 8, 1, 128), "values": (1, 8, 1, 128)}
+    heads = engine.ones(1, 8, 1, 128, dtype=engine.bfloat16)
     return {
-        **{name: engine.ones(shape, dtype=engine.bfloat16) for name, shape in shapes.items()},
-        **dict.fromkeys(("tokens", "table", "positions"), engine.tensor([[0]])),
+        **{"step": engine.jit(lambda x, y: x @ y), "batches": [(x, x)], "scheduler": scheduler},
+        **dict.fromkeys(("queries", "keys", "values"), heads),
+        **dict.fromkeys(("table", "positions"), engine.tensor([[0]])),
+        "settings": {"rate": 0.1, "nesterov": True},
         "codes": engine.ones(8, 32, dtype=engine.uint8),
         "scales": engine.ones(8, 1, dtype=engine.float16),
-        "x": engine.ones(1, 32),
+        "inputs": engine.ones(1, 32),
         "bias": engine.ones(8),
+        "weight": engine.ones(4),
     }
 
 
@@ -154,30 +175,28 @@ def _tokens():
 
 # What each page's examples take for granted.
 GIVEN = {
-    "docs/bert.md": _loading(
+    "docs/devices.md": _language_model,
+    "docs/engine.md": _engine_inputs,
+    "docs/generating.md": _language_model,
+    "docs/models.md": _loading(
         lambda: Bert(BertConfig.preset("tiny")),
         tokens=_tokens,
         segments=_tokens,
         mask=lambda: _tokens() == 0,
     ),
-    "docs/decoding.md": _matrix,
-    "docs/devices.md": _language_model,
-    "docs/jit.md": lambda _: {"settings": {"rate": 0.1, "nesterov": True}},
-    "docs/language-models.md": _language_model,
-    "docs/optimizers.md": _step,
-    "docs/profiling.md": _step,
-    "docs/run-folder.md": _loading(CifarNet, images=lambda: engine.zeros(1, 3, 32, 32)),
+    "docs/training.md": _loading(CifarNet, images=lambda: engine.zeros(1, 3, 32, 32)),
 }
-CHECKED_BELOW = (
-    "README.md",
-    "docs/architecture.md",
-    "docs/extending.md",
-    "docs/kernels.md",
-    "docs/serving.md",
+CHECKED_BELOW = ("README.md", "docs/architecture.md", "docs/development.md", "docs/serving.md")
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.exhaustive] * (page == "docs/devices.md"))
+        for page in pages_with("python")
+        if page not in CHECKED_BELOW
+    ],
 )
-
-
-@pytest.mark.parametrize("page", [x for x in pages_with("python") if x not in CHECKED_BELOW])
 def test_python_examples_run(page, run_examples, request):
     run_examples(page, **GIVEN.get(page, lambda _: {})(request))
 
@@ -191,7 +210,7 @@ def test_the_readmes_example_learns(run_examples, capsys):
 def test_the_custom_kernel_is_right(run_examples, rng):
     x, weight = sample(rng, (3, 8)), sample(rng, (8,))
     given = {"x": engine.tensor(x.numpy()), "weight": engine.tensor(weight.numpy())}
-    page = run_examples("docs/kernels.md", **given)
+    page = run_examples("docs/engine.md", lambda code: code * ("@engine.kernel" in code), **given)
     found = page.y.numpy()
     np.testing.assert_allclose(page.matmul(given["x"], given["x"].T).numpy(), x @ x.T, rtol=1e-5)
     np.testing.assert_allclose(found, torch.rms_norm(x, (8,), weight, 1e-6), rtol=1e-5)
@@ -212,9 +231,10 @@ def test_the_architectures_dumps_are_true(run_examples, monkeypatch, capsys):
         position = printed.index("\n".join(lines(stretch)) + "\n", position)
 
 
+@pytest.mark.exhaustive
 def test_an_operation_is_added_as_the_page_says(tmp_path):
     root = shutil.copytree(ROOT / "engine", tmp_path / "copy" / "engine").parent
-    (root / EXAMPLES[1]).write_text(blocks("docs/extending.md", "python")[2], encoding="utf-8")
+    (root / EXAMPLES[1]).write_text(blocks("docs/development.md", "python")[2], encoding="utf-8")
     imported = "from engine.frontend.ops.softsign import softsign\n"
     for name, mark, addition in [
         ("__init__.py", "__all__ = [", imported + '__all__ = ["softsign",'),
@@ -231,9 +251,10 @@ def test_an_operation_is_added_as_the_page_says(tmp_path):
     assert found == [[-0.75, 0, 0.5], [1 / 16, 1, 1 / 4]]
 
 
+@pytest.mark.exhaustive
 def test_the_added_model_works(run_examples, digits):
-    run_examples("docs/extending.md")
-    Path("mine.toml").write_text(*blocks("docs/extending.md", "toml"))
+    run_examples("docs/development.md")
+    Path("mine.toml").write_text(*blocks("docs/development.md", "toml"))
     listed = "import example_0, zoo.models as m; m.MODELS['Perceptron'] = example_0.Perceptron"
     command = [sys.executable, "-c", f"{listed}; import zoo.__main__", "train", "mine.toml"]
     outline = json.loads(
@@ -243,7 +264,7 @@ def test_the_added_model_works(run_examples, digits):
 
 
 def test_the_added_family_works(monkeypatch):
-    exec(blocks("docs/extending.md", "python")[1], names := {"__name__": __name__})
+    exec(blocks("docs/development.md", "python")[1], names := {"__name__": __name__})
     monkeypatch.setitem(FAMILIES, "SeedOss", names["SEED_OSS"])
     monkeypatch.setitem(families.SAMPLES, "SeedOss", ("seed_oss", {"attention_out_bias": True}))
     reference = families.save(families.configure("SeedOss"), Path("model"))
@@ -253,8 +274,10 @@ def test_the_added_family_works(monkeypatch):
 
 
 def test_the_recipes_are_sound():
-    Path("mine.toml").write_text("\n".join(blocks("docs/recipes.md", "toml")))
+    Path("mine.toml").write_text(*blocks("docs/training.md", "toml"))
     assert resolve(Path("mine.toml"), Overrides()).train.epochs == 16
+    Path("mixed.toml").write_text(*blocks("docs/data.md", "toml"))
+    assert first_reading(Path("mixed.toml"), Overrides()).data.weights == (1, 4)
 
 
 def test_the_client_gets_a_reply(run_examples, tiny):

@@ -56,7 +56,7 @@ class ModelConfig(Named):
 class DataConfig(Section):
     #: A standard data set: `cifar10`, `mnist`, or `stdlib` for a language model.
     name: str = ""
-    #: One or a list. In a recipe, a relative path starts at the recipe's folder.
+    #: The data, or a list of sources. In a recipe, a relative path starts at its folder.
     path: Paths = ""
     #: Held-out data, in place of a split or a share.
     validation_path: Paths = ""
@@ -92,7 +92,7 @@ class DataConfig(Section):
 class OwnData(Sources, DataConfig):
     """The user's files, of which a share may have to be held out."""
 
-    #: What is held out if nothing else is. 0 is no validation.
+    #: The share to hold out if nothing else is. 0 is no validation.
     validation_share: Annotated[float, Range(0, 0.5)] = 0.05
 
     RESUMABLE: ClassVar[Collection[str]] = ("validation_split", "files")
@@ -100,7 +100,7 @@ class OwnData(Sources, DataConfig):
 
 @dataclass(frozen=True)
 class TextData(OwnData):
-    #: Or a model whose tokenizer to use.
+    #: The tokenizer when training from scratch: `bytes`, or a model's name.
     tokenizer: str = "bytes"
     #: Tokens in a sequence. 0 is the task's usual length, at most 1,024.
     context: Count = 0
@@ -115,19 +115,19 @@ class FinetuneConfig(Section):
     model: str = ""
     #: Set by zoo: that model's commit on the hub.
     commit: str = ""
-    #: 0 trains in full.
+    #: The rank of the adapters. 0 trains in full.
     lora_rank: Count = 0
     #: An adapter is scaled by this over the rank. 0 is twice the rank.
     lora_alpha: Amount = 0.0
     #: Layers to adapt: peft's names, as `q_proj`, or patterns, as `*.attention.*`.
     lora_layers: tuple[str, ...] = ()
-    #: Of an adapter's input.
+    #: Dropout on an adapter's input.
     lora_dropout: Annotated[float, Range(0, 0.99)] = 0.0
-    #: Divide by the rank's square root instead.
+    #: Divide alpha by the rank's square root instead.
     lora_rslora: bool = False
     #: Train only the head. Batch norm's statistics stay too.
     freeze_backbone: bool = False
-    #: How the matrices beside the adapters are kept.
+    #: How the frozen matrices are quantized.
     quantize: Literal["none", "int8", "int4", "nf4", "q4_0"] = "none"
     #: Set by zoo. In format 1, `int4` is what `q4_0` is now.
     quantize_format: Literal[1, 2] = 2
@@ -147,19 +147,19 @@ class FinetuneConfig(Section):
 
 @dataclass(frozen=True)
 class LossConfig(Section):
-    #: Which the gradients are of. The mean is logged either way.
+    #: How a step's losses combine for the gradients. The mean is logged either way.
     reduction: Literal["mean", "sum"] = "mean"
 
 
 @dataclass(frozen=True)
 class SmoothedLoss(LossConfig):
-    #: As PyTorch's.
+    #: The share of each target that is spread over all classes.
     label_smoothing: Fraction = 0.0
 
 
 @dataclass(frozen=True)
 class TrainConfig(Section):
-    #: May be fractional.
+    #: Passes over the data, which may be fractional.
     epochs: Amount = 1.0
     #: Updates. If set, it replaces the epochs.
     steps: Count = 0
@@ -169,25 +169,25 @@ class TrainConfig(Section):
     accumulate: Positive = 1
     #: The largest norm of all gradients. 0 is no clipping.
     clip_norm: Amount = 0.0
-    #: Of the weights, the order and the augmentation.
+    #: Seeds the weights, the order and the augmentation.
     seed: Annotated[int, Range(0, 2**63 - 1)] = 0
     #: The precision to compute in.
     dtype: Precision = "auto"
     #: Such as `cpu` or `cuda:0`.
     device: str = "auto"
-    #: How many.
+    #: How many devices to use.
     devices: Annotated[int, Range(1, 2**20)] = 1
     #: How they share the work.
     strategy: Literal["data", "fsdp", "tensor"] = "data"
     #: Devices that split each layer.
     tensor_parallel: Annotated[int, Range(1, 2**20)] = 1
-    #: Give each of those whole experts.
+    #: Give each of those devices whole experts.
     expert_parallel: bool = False
     #: Steps between checkpoints. 0 is off.
     checkpoint_every: Count = 0
     #: Seconds between checkpoints. 0 is off.
     checkpoint_seconds: Count = 60
-    #: How many of the newest stay. 0 is all.
+    #: How many of the newest checkpoints stay. 0 is all.
     keep_checkpoints: Count = 2
     #: End with the weights that validated best.
     keep_best: bool = False
@@ -233,7 +233,7 @@ class TrainConfig(Section):
 
 @dataclass(frozen=True)
 class EvalConfig(Section):
-    #: A new run takes `train.batch_size` unless this is given.
+    #: Examples in a batch. A new run takes `train.batch_size` unless this is given.
     batch_size: Positive = 500
     #: Steps between validations. If set, it replaces the next two.
     every_steps: Count = 0
@@ -243,7 +243,7 @@ class EvalConfig(Section):
     times: Count = 0
     #: The score that chooses the best weights. Empty is `val_loss`.
     monitor: str = ""
-    #: `auto` minimizes a loss, error or perplexity, and maximizes the rest.
+    #: `auto` minimizes a loss, error or perplexity, and maximizes other scores.
     goal: Literal["auto", "min", "max"] = "auto"
 
     RESUMABLE: ClassVar[Collection[str]] = ("batch_size", "every_steps", "every_epochs", "times")
@@ -253,11 +253,11 @@ class EvalConfig(Section):
 class GroupConfig:
     """What the trainer adds to an optimizer's own arguments."""
 
-    #: Patterns of names. `[]` drops an inherited group.
+    #: Patterns of parameters' names. `[]` drops an inherited group.
     parameters: tuple[str, ...] = ("*",)
     #: The shape of the rate's decay.
     schedule: Literal["constant", "linear", "quadratic", "cosine"] = "constant"
-    #: Its length. 0 is the whole run.
+    #: The schedule's length. 0 is the whole run.
     schedule_epochs: Amount = 0.0
     #: The share of that length over which the rate rises.
     warmup: Fraction = 0.0

@@ -1,1 +1,1 @@
-"""Keeps a language model's matrices in 8 or 4 bits. See docs/quantization.md."""
+"""Keeps a language model's matrices in 8 or 4 bits. See docs/generating.md."""

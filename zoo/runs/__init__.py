@@ -1,1 +1,1 @@
-"""What a run leaves on the disk. See docs/run-folder.md."""
+"""What a run leaves on the disk. See docs/training.md."""

@@ -1,4 +1,4 @@
-"""The files of a run, and the lock that keeps two writers apart. See docs/run-folder.md."""
+"""The files of a run, and the lock that keeps two writers apart. See docs/training.md."""
 
 import json
 import logging

@@ -14,7 +14,7 @@ from zoo.errors import ZooError, suggest
 
 @dataclass(frozen=True)
 class WeightedLoss(LossConfig):
-    #: Or a weight for each class, in order or by name. `val_loss` is not weighted.
+    #: A weight for each class, in order or by name.
     class_weights: Literal["none", "balanced"] | tuple[Amount, ...] | dict[str, Amount] = "none"
 
     def weights(self, classes: Sequence[str], balanced: NDArray[Any]) -> NDArray[np.float32] | None:

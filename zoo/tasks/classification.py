@@ -39,7 +39,7 @@ VIEWS = ((0, False, 2), (0, True, 2), (-1, False, 1), (-1, True, 1), (1, False, 
 class SmallImageData(DataConfig):
     #: Mirror pictures at random.
     flip: bool = False
-    #: Move each by up to so many pixels.
+    #: Shift each picture by up to so many pixels.
     shift: Annotated[int, Range(0, 16)] = 0
     #: The value of white in pictures of over 8 bits. 0 is the format's.
     white_level: WhiteLevel = 0.0

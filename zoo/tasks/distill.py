@@ -20,11 +20,11 @@ from zoo.tasks.task import Batch, DatasetInfo, Evaluation, NamedModel, scoring
 class Distillation(LanguageModelling):
     @dataclass(frozen=True)
     class Settings:
-        #: Any model or run.
+        #: The model to learn from.
         teacher: str = ""
         #: Divides both models' logits. As in trl, it does not scale the loss.
         temperature: Annotated[float, Range(0.01, 100)] = 1.0
-        #: 0 is KL(teacher, student), 1 the reverse, and between is trl's Jensen-Shannon.
+        #: 0 is forward KL and 1 reverse KL. Between is trl's generalized Jensen-Shannon.
         beta: Fraction = 0.0
 
     @classmethod

@@ -41,9 +41,9 @@ class DPO(PolicyTask[Pair]):
     class Settings:
         #: The higher, the nearer the model stays to the reference.
         beta: Annotated[float, Range(1e-6, 1e6)] = 0.1
-        #: A list adds up. `sft` is the chosen replies' cross-entropy.
+        #: The loss, or a list to add up. `sft` is the chosen replies' cross-entropy.
         loss_type: LossType | tuple[LossType, ...] = "sigmoid"
-        #: Of those losses; 1 each if empty.
+        #: A weight for each loss. The default is 1.
         loss_weights: tuple[Amount, ...] = ()
 
         def terms(self) -> list[tuple[str, float]]:

@@ -27,7 +27,7 @@ SHORTEST_CONTEXT = 8
 class TableData(TextData):
     #: The column of texts.
     text_column: str = ""
-    #: That of a pair's second texts.
+    #: The column of a pair's second texts.
     pair_column: str = ""
 
 

@@ -58,19 +58,19 @@ class GRPO(PolicyTask[Question]):
 
     @dataclass(frozen=True)
     class Settings:
-        #: Functions, as `FILE.py:NAME`.
+        #: Reward functions, as `FILE.py:NAME`.
         reward: str | tuple[str, ...] = ()
-        #: Of those; 1 each if empty.
+        #: A weight for each reward. The default is 1.
         reward_weights: tuple[float, ...] = ()
         #: Replies in a group.
         num_generations: Annotated[int, Range(2)] = 8
         #: Tokens at which a reply is cut.
         max_completion_length: Positive = 512
-        #: Of the sampling.
+        #: The temperature of sampling.
         temperature: Annotated[float, Range(0.01, 100)] = 1.0
-        #: Likewise.
+        #: Sample from the likeliest tokens that make up this share.
         top_p: Annotated[float, Range(1e-6, 1)] = 1.0
-        #: Likewise. 0 is all.
+        #: Sample from so many of the likeliest tokens. 0 is all.
         top_k: Count = 0
         #: Replies decoded at once. `--dry-run` does not count their cache.
         slots: Positive = 64
@@ -82,9 +82,9 @@ class GRPO(PolicyTask[Question]):
         epsilon_high: Amount | None = None
         #: The weight of the KL divergence. With 0, no reference is loaded.
         beta: Amount = 0.0
-        #: Average over a step's tokens, over each reply's, or by the length limit.
+        #: `dapo` averages a step's tokens and `grpo` each reply's; `dr_grpo` uses the limit.
         loss_type: Literal["dapo", "grpo", "dr_grpo"] = "dapo"
-        #: Whose deviation divides the advantages.
+        #: The rewards whose standard deviation divides the advantages.
         scale_rewards: Literal["group", "batch", "none"] = "group"
         #: Leave cut replies out of the loss.
         mask_truncated_completions: bool = False

@@ -42,13 +42,13 @@ log = logging.getLogger(__name__)
 class PhotoData(OwnData):
     #: Mirror pictures at random.
     flip: bool = False
-    #: In pixels. 0 is the model's own, or 224.
+    #: The input's side in pixels. 0 is the model's own, or 224.
     image_size: Annotated[int, Range(0, 4096)] = 0
     #: The least share of a picture that a random crop covers.
     least_area: Fraction = 0.08
     #: The alpha of mixup. 0 is off.
     mixup: Amount = 0.0
-    #: `classes` looks for no splits or tables.
+    #: Whether a folder's top folders may be splits, or are always classes.
     top_folders: Literal["auto", "classes"] = "auto"
     #: The value of white in pictures of over 8 bits. 0 is the format's.
     white_level: WhiteLevel = 0.0

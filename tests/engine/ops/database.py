@@ -25,7 +25,7 @@ import torch
 import engine
 from tests.engine.oracle import dtype_in, to_engine, to_torch
 
-MANUAL = Path(__file__).parents[3] / "docs" / "missing-operators.md"
+MANUAL = Path(__file__).parents[3] / "docs" / "porting.md"
 DTYPES = (torch.float32, torch.int64)
 # Their results are random or uninitialized, so they have tests of their own.
 UNREPEATABLE = (
@@ -166,20 +166,22 @@ def verdict(name, count=3, seed=0):
 
 
 def missing_page():
+    """The manual's page, with its last section written anew."""
     groups = collections.defaultdict(set)
     for op in operators().values():
         module, _, name = op.name.rpartition(".")
         if function_in(engine, op.name) is None and not op.name.startswith(("_", "torch.")):
             groups[module].add(name)
-    page = (
-        "# Missing operators\n\nThese are the public names in PyTorch's own database of operators "
-        "that the engine lacks, but for\nthe random ones. `python -m tests.engine.ops.database "
-        "--write-missing` writes this page.\n"
-        "[Porting](porting.md#missing) lists what else is missing.\n"
+    heading = "### Missing operators\n\n"
+    page = MANUAL.read_text("utf-8").partition(heading)[0] + heading
+    page += (
+        "These are in PyTorch's own database of operators, but not in the engine.\n"
+        "`python -m tests.engine.ops.database --write-missing` writes this list.\n\n"
     )
     for module, names in sorted(groups.items()):
-        listed = textwrap.fill(", ".join(f"`{name}`" for name in sorted(names)), 110)
-        page += f"\n## {module or 'Functions and methods'}\n\n{listed}\n"
+        listed = ", ".join(f"`{name}`" for name in sorted(names))
+        entry = f"- **{module or 'Functions and methods'}:** {listed}"
+        page += textwrap.fill(entry, 110, subsequent_indent="  ") + "\n"
     return page
 
 

@@ -23,11 +23,11 @@ class Sources:
     validation_path: Each = ""
     #: Patterns that choose among a folder's files.
     files: tuple[str, ...] = ("*",)
-    #: Of a data set.
+    #: The subset of a data set.
     subset: Each = ""
-    #: To train on. `train+extra` joins two.
+    #: The split to train on. `train+extra` joins two.
     split: Each = ""
-    #: To validate on.
+    #: The split to validate on.
     validation_split: Each = ""
     #: Each source's share of the examples.
     weights: tuple[float, ...] = ()
