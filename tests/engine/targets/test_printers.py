@@ -66,7 +66,7 @@ def test_float_arithmetic_rounds_each_step(portable, dtype):
         chosen = [k.where(a < b, a, number) for number in (-np.inf, np.nan, 0.1, -2.0)]
         casts = [a.cast(float16), a.cast(bfloat16), k.where(abs(a) < 100.0, a, 0.0).cast(int32)]
         results = [*(k.apply(op, a, b) for op in COMMON), *unary, *chosen, *casts]
-        results += [a * b + a, k.fma(a, b, a)]
+        results += [a * b + a, k.fma(a, b, a), k.where(a > 1.0, a, 0.0).cast(float32).cast(dtype)]
         return [x.cast(float32) if x.dtype.is_half else x for x in results]  # NaNs compare equal
 
     arrays = [patterns(dtype, 0), patterns(dtype, 1)]

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from engine.base.dtypes import DType, bool_, float16, uint32
+from engine.base.dtypes import DType, bool_, float16, float32, float64, uint32
 from engine.base.errors import CompileError
 from engine.base.opcodes import Op
 from engine.ir.program import Instruction, Value
 from engine.targets.vulkan.spirv.lanes import Lane, Lanes, Part
-from engine.targets.vulkan.spirv.module import Module
+from engine.targets.vulkan.spirv.module import ELEMENTS, Module
 
 # An instruction, or with a dot before it one of GLSL's functions.
 _FLOAT = {
@@ -39,8 +39,9 @@ _WRAPPING = {"IAdd", "ISub", "IMul"}
 
 
 class Arithmetic:
-    def __init__(self, module: Module, lanes: Lanes) -> None:
-        self._m, self._lanes = module, lanes
+    def __init__(self, module: Module, lanes: Lanes, zero: str) -> None:
+        """`zero` is a word whose value the driver cannot know."""
+        self._m, self._lanes, self._zero = module, lanes, zero
 
     def __call__(self, op: Op, instruction: Instruction) -> Sequence[Lane]:
         (result,), args, lanes = instruction.results, instruction.args, self._lanes
@@ -92,8 +93,12 @@ class Arithmetic:
         m, lanes, old = self._m, self._lanes, value.dtype
         if old is float16:
             return [m.compute("FConvert", m.type(new), self._half(lane)) for lane in lanes[value]]
-        if new is float16:
-            return self._to_halves(lanes.scalars(value))
+        if new.is_half:
+            return self._to_halves(lanes.scalars(value), new)
+        if (old, new) == (float64, float32):
+            singles = [m.compute("FConvert", m.type(new), x) for x in lanes.scalars(value)]
+            words = [self._hidden(m.compute("Bitcast", "%u32", x)) for x in singles]
+            return lanes.regrouped(words, uint32, new)
         if old is bool_:
             numbers = m.constant(1, new), m.constant(0, new)
             return [m.compute("Select", m.type(new), lane, *numbers) for lane in lanes[value]]
@@ -116,11 +121,16 @@ class Arithmetic:
         pair = m.compute("Bitcast", m.vector("%f16", 2), lane.word)
         return m.compute("CompositeExtract", "%f16", pair, lane.start // 16)
 
-    def _to_halves(self, floats: Sequence[str]) -> Sequence[Lane]:
+    def _hidden(self, word: str) -> str:
+        """NVIDIA's driver would drop a narrowing that a widening follows, and so its rounding."""
+        return self._m.compute("BitwiseOr", "%u32", word, self._zero)
+
+    def _to_halves(self, floats: Sequence[str], dtype: DType) -> Sequence[Lane]:
         """By pairs, each of which is one instruction."""
         m, words = self._m, []
         for pair in zip(floats[::2], [*floats[1::2], floats[-1]], strict=False):
             wide = m.compute("CompositeConstruct", m.vector("%f32", 2), *pair)
-            narrow = m.compute("FConvert", m.vector("%f16", 2), wide)
-            words.append(m.compute("Bitcast", m.type(uint32), narrow))
-        return self._lanes.regrouped(words, uint32, float16)[: len(floats)]
+            narrow = m.compute("FConvert", m.vector(ELEMENTS[dtype], 2), wide)
+            word = m.compute("Bitcast", m.type(uint32), narrow)
+            words.append(self._hidden(word) if dtype is float16 else word)  # a shift widens others
+        return self._lanes.regrouped(words, uint32, dtype)[: len(floats)]

@@ -26,7 +26,10 @@ class SpirvPrinter:
         self._kernel, self._target = kernel, target
         self._m = m = Module(target)
         self._lanes = Lanes(m)
-        self._arithmetic, self._memory = Arithmetic(m, self._lanes), Memory(m, self._lanes, kernel)
+        self._first = self._first_block()
+        zero = m.compute("ShiftRightLogical", "%u32", self._first, m.constant(31))
+        self._arithmetic = Arithmetic(m, self._lanes, zero)
+        self._memory = Memory(m, self._lanes, kernel)
         self._variables: dict[Variable, tuple[str, list[str]]] = {}  # a lane's type, and pointers
         self._matrices = Matrices(m, self._lanes, self._memory)
         self._thread = self._thread_number()
@@ -56,14 +59,12 @@ class SpirvPrinter:
         )
         return m.compute("IAdd", "%u32", m.compute("IMul", "%u32", group, m.constant(warp)), lane)
 
-    def _block_number(self) -> str:
+    def _first_block(self) -> str:
         """A launch may be several dispatches, each of which is told its first block."""
         m = self._m
         kind = m.declare("%Part", f"OpTypeStruct {m.type(uint32)}", "Block", "0 Offset 0")
         part = m.variable("%part", "PushConstant", kind)
-        first = m.compute("Load", "%u32", m.element("PushConstant", "%u32", part, m.constant(0)))
-        own = m.compute("CompositeExtract", "%u32", self._built_in("WorkgroupId", 3), 0)
-        return m.compute("IAdd", "%u32", first, own)
+        return m.compute("Load", "%u32", m.element("PushConstant", "%u32", part, m.constant(0)))
 
     def _block(self, body: Sequence[Instruction]) -> None:
         for each in body:
@@ -82,7 +83,8 @@ class SpirvPrinter:
         results, args, detail = instruction.results, instruction.args, instruction.detail
         match instruction.op:
             case Kind.BLOCK:
-                lanes[results[0]] = [self._block_number()]
+                own = m.compute("CompositeExtract", "%u32", self._built_in("WorkgroupId", 3), 0)
+                lanes[results[0]] = [m.compute("IAdd", "%u32", self._first, own)]
             case Kind.THREAD:
                 lanes[results[0]] = [self._thread]
             case Kind.PARAMETER:
