@@ -91,7 +91,7 @@ def moments(
     new = {"step": step, "exp_avg": mean, "exp_avg_sq": square}
     if settings.enabled("amsgrad"):
         square = new["max_exp_avg_sq"] = maximum(state["max_exp_avg_sq"], square)
-    return mean, mean_bias, square.sqrt() / square_bias.sqrt() + settings.scalar("eps"), new
+    return mean, mean_bias, square.sqrt() * square_bias.rsqrt() + settings.scalar("eps"), new
 
 
 def _average(

@@ -34,6 +34,7 @@ from engine.passes.rematerialization import Rematerializer
 from engine.passes.storage import HEADS, is_unrolled
 
 _MAX_BUFFERS, _MAX_TERMS, _MAX_STAGES, _MAX_CROSSING = 64, 400, 4, 3
+_PLAIN_SUM = 6  # terms, with the loads and casts
 _RECENT = 8  # turns
 _LARGE = 1 << 20  # bytes
 
@@ -90,6 +91,7 @@ class _Fuser:
         self.rematerializer = Rematerializer(graph.nodes, graph.stored, self.formulas)
         self.layouts, self.target = graph.layouts, options.target
         self.overwrites = graph.donations(options)
+        self._state = set(self.overwrites.values())
         self.turn: dict[Nest, int] = {}
         self.readers: defaultdict[Node, list[Nest]] = defaultdict(list)  # other than its own nest
         self._home: dict[Node, Nest] = {}
@@ -264,12 +266,20 @@ class _Fuser:
         terms = (self.formulas.value(source, index) for source in node.sources[operands:])
         return Nest(axes, [Member(node, "full", x, position(axes)) for x in terms], node, results)
 
+    def _updates_state(self, member: Member) -> bool:
+        """As an optimizer does. A GPU's few epilogue threads would wait for each of its loads."""
+        loaded = (load.node for load in member.loads if load.node.numel == member.node.numel)
+        is_sum = len(reachable([member.term])) <= _PLAIN_SUM
+        return self.target.simt and not is_sum and not self._state.isdisjoint(loaded)
+
     def _join(self, nest: Nest, node: Node, alone: Nest) -> bool:
         """Add the node to the nest if it fits there."""
         member, axes = alone.members[0], nest.axes
         if nest.members and _stands_alone(nest.members[0].node):
             return False
         if nest.head and (nest.head.op is not Op.TEMPLATE or alone.reduced):
+            return False
+        if nest.head and self._updates_state(member):
             return False
         if alone.reduced and nest.turned:
             return False

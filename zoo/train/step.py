@@ -208,7 +208,8 @@ class TrainStep:
         items = _not_zero(items)
         overflow = self.scaler.update_from(gradients) if self.scaler else None
         if self._reduction == "mean":
-            gradients = [gradient / items for gradient in gradients]
+            share = 1 / items  # A division would cost more than a gradient's memory does.
+            gradients = [gradient * share for gradient in gradients]
         for parameter, gradient in zip(self._parameters, gradients, strict=True):
             parameter.grad = gradient
         with engine.label("optimizer"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Mapping
 
 from engine.base.dtypes import int64
@@ -13,7 +14,7 @@ from engine.ir.functions import approximate, float8
 from engine.ir.program import Array, Value
 from engine.kernels.loops.addressing import Addressing, checked
 from engine.kernels.loops.nest import Member, Nest
-from engine.kernels.loops.terms import Load, Term, TermKind
+from engine.kernels.loops.terms import Load, Term, TermKind, index_test
 
 _MAX_PARAMETERS = 24  # beside 64 buffers, in the 1,024 bytes that every OpenCL device takes
 
@@ -63,6 +64,12 @@ class Evaluator:
     def provide(self, values: Mapping[Term, Value]) -> None:
         """Terms that the caller has computed in a better way."""
         self._values.update(values)
+
+    def assuming(self, node: Node, value: Value) -> Evaluator:
+        """The same place, with a value for a node that is not yet computed."""
+        other = copy.copy(self)
+        other._at_hand, other._values = {**self._at_hand, node: value}, dict(self._values)
+        return other
 
     def vector(self, term: Term) -> Value:
         return self._k.fit(self.value(term), term.dtype, self.lanes)
@@ -120,8 +127,14 @@ class Evaluator:
                 place, size = term.arg[0].substitute(self._bindings), term.arg[1]
                 if size is not None and place.low >= 0 and place.high < size:
                     return k.const(True, term.dtype)
+                if size is not None and (place.high < 0 or place.low >= size):
+                    return k.const(False, term.dtype)
                 value = self._addressing.index(place)
                 return value.cast(term.dtype) if size is None else k.below(value, size)
+            case Op.LT if test := index_test(term):
+                place, bound = test[0].substitute(self._bindings), test[1]
+                if place.high < bound or place.low >= bound:
+                    return k.const(place.high < bound, term.dtype)
             case Op.EQ if args[1].lanes == 1 and self._counts_lanes(term.sources[0]):
                 # As with a one-hot label: one subtraction, and then each lane meets a constant.
                 steps = k.const(tuple(range(self.lanes)), args[0].dtype)

@@ -8,13 +8,15 @@ from collections.abc import Iterator
 from engine.base.expr import ceil_div
 from engine.base.opcodes import Op, neutral
 from engine.ir.builder import Builder
-from engine.ir.launch import each
+from engine.ir.launch import block_size, each
 from engine.ir.program import Value
 from engine.kernels.loops.addressing import known, lane
 from engine.kernels.loops.evaluate import Buffers, Evaluator
 from engine.kernels.loops.nest import Nest, bind, size_of
 from engine.kernels.loops.sweeps import Bindings
 from engine.kernels.loops.terms import TermKind, reachable
+
+_STRETCHES = 4
 
 
 def _lanes(k: Builder, nest: Nest) -> int:
@@ -48,12 +50,49 @@ def _in_order(k: Builder, nest: Nest) -> Iterator[Bindings]:
 def emit_scan(k: Builder, nest: Nest, buffers: Buffers) -> None:
     (member,), lanes = nest.members, 1 if k.target.simt else _lanes(k, nest)
     dtype = member.node.dtype
+    if _suits_warps(k, nest):
+        _emit_warp_scan(k, nest, buffers)
+        return
     with _independent(k, nest, lanes) as kept:
         total = k.variable(k.const(neutral(member.combine, dtype), dtype, lanes))
         with _in_order(k, nest) as step:
             at = Evaluator(k, buffers, nest, {**kept, **step}, lanes)
             total.set(k.apply(member.combine, total.get(), at.value(member.term)))
             at.store(member.node, member.offset, total.get())
+
+
+def _suits_warps(k: Builder, nest: Nest) -> bool:
+    """Sums of floats stay in order, so that they never fall and a zero never changes them."""
+    (member,), warp = nest.members, k.target.warp
+    is_exact = member.combine in (Op.MAX, Op.MIN) or not member.node.dtype.is_floating_point
+    is_idle = size_of(nest.kept) < k.target.cores * block_size(k.target)
+    is_long = bool(warp) and size_of(nest.reduced) >= warp
+    return is_exact and is_long and (is_idle or nest.axes[-1].reduced)
+
+
+def _emit_warp_scan(k: Builder, nest: Nest, buffers: Buffers) -> None:
+    """A warp takes a row. It loads several stretches at once, and scans each among its lanes."""
+    (member,), warp = nest.members, k.target.warp
+    rows, length, combine = size_of(nest.kept), size_of(nest.reduced), member.combine
+    start = k.const(neutral(combine, member.node.dtype), member.node.dtype)
+    kept = bind(nest.kept, known(k.grid(rows, warp), rows))
+    carried, stretches = k.variable(start), min(ceil_div(length, warp), _STRETCHES)
+
+    def at(place: Value) -> Evaluator:
+        step = bind(nest.reduced, known(k.minimum(place, length - 1), length))
+        return Evaluator(k, buffers, nest, {**kept, **step}, 1)
+
+    with k.loop(0, length, stretches * warp) as first:
+        places = [first + n * warp + k.thread() for n in range(stretches)]
+        for place, value in [(x, at(x).vector(member.term)) for x in places]:
+            prefix = total = value  # What lies past the row's end reaches none of it.
+            for distance in (1 << n for n in range(warp.bit_length() - 1)):
+                other, is_later = k.exchange(total, distance), (k.thread() & distance).ne(0)
+                prefix = k.where(is_later, k.apply(combine, other, prefix), prefix)
+                total = k.apply(combine, total, other)
+            with k.when(place < length):
+                at(place).store(member.node, member.offset, k.apply(combine, carried.get(), prefix))
+            carried.set(k.apply(combine, carried.get(), total))
 
 
 def emit_scatter(k: Builder, nest: Nest, buffers: Buffers) -> None:

@@ -52,7 +52,9 @@ def gpu_tiling(nest: Nest, target: Target) -> Tiling:
     threads, total, inner = block_size(target), size_of(nest.axes), nest.inner_size()
     widths = [t.dtype.itemsize for t in nest.terms() if t.op is TermKind.LOAD]
     narrowest = min([*widths, *(member.node.dtype.itemsize for member in nest.members)])
-    lanes = min(16 // max(narrowest, 2), inner & -inner)
+    # A store of two vectors would fill half of each sector of memory at a time.
+    written = [min(m.node.dtype.itemsize, 4) for m in nest.members if m.role == "full" and m.stored]
+    lanes = min(16 // max(narrowest, 2, *written), inner & -inner)
     while lanes > 1 and total // lanes < target.cores * 4 * threads:
         lanes //= 2
     results, extent = size_of(nest.kept), size_of(nest.reduced)

@@ -12,6 +12,7 @@ from engine.ir.builder import Builder
 from engine.ir.program import Value, Variable
 from engine.kernels.loops.evaluate import Buffers, Evaluator
 from engine.kernels.loops.nest import Nest
+from engine.kernels.loops.online import RunningSoftmax, find_softmax
 
 Bindings = Mapping[Atom, Expr]
 # Opens the loops over the reduced axes, and yields their bindings and lanes from inside them.
@@ -37,22 +38,28 @@ def emit_sweeps(
     `active` is false in threads that have no result. `begin` comes first in each step of a pass.
     """
     results: dict[Node, Value] = {}
+    softmax = find_softmax(nest) if k.target.simt and kept_lanes == 1 else None
+    online = {softmax.peak.node, softmax.total.node} if softmax else ()
     for stage in range(nest.last_stage + 1):
         members = [member for member in nest.members if member.stage == stage]
-        reduced = [member for member in members if member.role == "reduced"]
+        reduced = [m for m in members if m.role == "reduced" and m.node not in online]
+        running = RunningSoftmax(k, softmax) if softmax and not stage else None
         lanes = max(kept_lanes, walk_lanes)
         totals: list[Variable] = [
             k.variable(k.const(neutral(m.combine, m.node.dtype), m.node.dtype, lanes))
             for m in reduced
         ]
-        for bindings, width in walk():
+        for bindings, width in () if softmax and stage == 1 else walk():
             at = Evaluator(k, buffers, nest, {**kept, **bindings}, max(width, kept_lanes), results)
             begin(at, stage)
             for member, total in zip(reduced, totals, strict=True):
                 filler = neutral(member.combine, member.term.dtype)
                 value = k.filled_up(at.vector(member.term), lanes, filler)
                 total.set(k.apply(member.combine, total.get(), value))
+            if running:
+                running.step(at)
             at.store_all(member for member in members if member.role == "full")
+        results.update(running.finish(share) if running else {})
         for member, total in zip(reduced, totals, strict=True):
             value = k.fold(member.combine, total.get()) if walk_lanes > 1 else total.get()
             results[member.node] = share(member.combine, value)

@@ -72,6 +72,16 @@ def loads(roots: Iterable[Term]) -> list[Load]:
     return [term.arg for term in reachable(roots) if term.op is TermKind.LOAD]
 
 
+def index_test(term: Term) -> tuple[Expr, int] | None:
+    """The index and the bound, if the term asks whether an index is below a constant."""
+    if term.op is Op.LT and (index := term.sources[0]).op is TermKind.INDEX:
+        bound = term.sources[1]
+        return (
+            (index.arg[0], bound.arg) if bound.op is Op.CONST and index.dtype.is_integer else None
+        )
+    return term.arg if term.op is TermKind.INDEX and term.arg[1] is not None else None
+
+
 def computed_in(expression: Expr) -> tuple[Term, ...]:
     names = (variable.operand for variable in expression.variables)
     found = sorted((name for name in names if isinstance(name, Computed)), key=str)

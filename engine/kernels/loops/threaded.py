@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Iterator
 from functools import partial
 
-from engine.base.expr import ceil_div
+from engine.base.expr import Atom, ceil_div
 from engine.ir.builder import Builder
 from engine.ir.butterfly import Butterfly
 from engine.ir.launch import each
@@ -13,12 +15,15 @@ from engine.ir.program import Value
 from engine.kernels.loops import blocks
 from engine.kernels.loops.addressing import known, lane
 from engine.kernels.loops.evaluate import Buffers, Evaluator
-from engine.kernels.loops.nest import Nest, bind, part_variable
+from engine.kernels.loops.nest import Axis, Nest, bind, part_variable, size_of
 from engine.kernels.loops.rows import emit_rows
 from engine.kernels.loops.schedule import gpu_tiling, held_tiling, is_row_wise, weight
 from engine.kernels.loops.stash import Stash
 from engine.kernels.loops.sweeps import Bindings, emit_sweeps
-from engine.kernels.loops.terms import TermKind
+from engine.kernels.loops.terms import TermKind, index_test
+
+_MOST_JOINED, _MOST_JOINED_WEIGHT = 4, 100  # parts, and the instructions that each repeats
+_LEAST_JOINED_RUN = 16  # elements, so that a warp takes whole sectors of memory
 
 
 def emit(k: Builder, nest: Nest, buffers: Buffers) -> None:
@@ -31,10 +36,40 @@ def emit(k: Builder, nest: Nest, buffers: Buffers) -> None:
     if found := blocks.blocks_of(nest):
         blocks.emit(k, nest, buffers, found)
         return
-    lanes, _, _, vectors, _ = gpu_tiling(nest, k.target)
-    with each(k, vectors, lanes) as vector:
-        bindings = bind(nest.axes, known(vector, vectors) * lanes + lane(lanes))
-        Evaluator(k, buffers, nest, bindings, lanes).store_all(nest.members)
+    _emit_map(k, nest, buffers)
+
+
+def _emit_map(k: Builder, nest: Nest, buffers: Buffers) -> None:
+    """Of a concatenation, a thread takes the same vector of each part.
+
+    It then computes only that part's formula, and the parts share what they load.
+    """
+    axes, shifts = nest.axes, [dict[Atom, int]()]
+    if found := _joined_axis(nest):
+        axis, length = found
+        axes = [x._replace(size=length) if x is axis else x for x in axes]
+        shifts = [{axis.atom: start} for start in range(0, axis.size, length)]
+    lanes = math.gcd(gpu_tiling(nest, k.target).lanes, axes[-1].size if axes else 1)
+    with each(k, vectors := size_of(axes) // lanes, lanes) as vector:
+        first = bind(axes, known(vector, vectors) * lanes + lane(lanes))
+        bindings = (first | {x: first[x] + n for x, n in shift.items()} for shift in shifts)
+        places = [Evaluator(k, buffers, nest, each, lanes) for each in bindings]
+        for at, member in itertools.product(places, nest.members):  # A store would end the sharing.
+            at.of(member)
+        for at in places:
+            at.store_all(nest.members)
+
+
+def _joined_axis(nest: Nest) -> tuple[Axis, int] | None:
+    """An axis that the nest's tests cut into a few equal parts, and their length."""
+    tests = [test for term in nest.terms() if (test := index_test(term))]
+    for axis in reversed(nest.axes) if weight(nest) <= _MOST_JOINED_WEIGHT else ():
+        own = [(x.constant, bound) for x, bound in tests if x.terms == {axis.atom: 1}]
+        length = math.gcd(axis.size, *itertools.chain(*own))
+        is_wide = axis is not nest.axes[-1] or not length % _LEAST_JOINED_RUN
+        if 1 < axis.size // length <= _MOST_JOINED and is_wide:
+            return axis, length
+    return None
 
 
 def _emit_reduction(k: Builder, nest: Nest, buffers: Buffers) -> None:

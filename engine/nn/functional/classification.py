@@ -53,10 +53,11 @@ class _Scores:
     def weighted(self, values: Node) -> Node:
         return values * spread(self.weights, self.dim, self.x.shape) if self.weights else values
 
-    def shifted(self) -> tuple[Node, Node]:
-        """The logits less their maximum, and the logarithm of the sum of their exponentials."""
-        shifted = self.x - self.for_each_class(self.over_classes(self.x.detach(), Op.MAX))
-        return shifted, apply(Op.LOG, self.over_classes(approximately(Op.EXP, shifted)))
+    def shifted(self) -> tuple[Node, Node, Node]:
+        """The largest logit, the logits less it, and the log of the sum of their exponentials."""
+        peak = self.over_classes(self.x.detach(), Op.MAX)
+        shifted = self.x - self.for_each_class(peak)
+        return peak, shifted, apply(Op.LOG, self.over_classes(approximately(Op.EXP, shifted)))
 
 
 class _Labels:
@@ -136,14 +137,15 @@ def cross_entropy(
 def _of_probabilities(scores: _Scores, probabilities: Node, smoothing: float) -> Node:
     if smoothing:
         probabilities = probabilities * (1 - smoothing) + smoothing / scores.classes
-    shifted, log_sum = scores.shifted()
+    _, shifted, log_sum = scores.shifted()
     surprise = scores.for_each_class(log_sum) - shifted
     return scores.over_classes(scores.weighted(probabilities) * surprise)
 
 
 def _of_labels(scores: _Scores, labels: _Labels, smoothing: float) -> Node:
-    shifted, log_sum = scores.shifted()
-    losses = labels.weighted(log_sum - scores.over_classes(where(labels.chosen, shifted, 0)))
+    peak, shifted, log_sum = scores.shifted()
+    chosen = scores.over_classes(where(labels.chosen, scores.x, 0))  # need not wait for the peak
+    losses = labels.weighted(log_sum - (chosen - peak))
     share = smoothing / max(scores.classes, 1)  # of the target's mass, for every class
     all_weights: Operand = scores.classes
     if scores.weights:

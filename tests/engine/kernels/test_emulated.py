@@ -246,3 +246,12 @@ def test_a_dropped_wait_is_caught(card, variant, prefer, rng, monkeypatch, dropp
     prefer(variant)
     plant(monkeypatch, dropped, lambda instruction: None)
     assert_caught(card, rng, sign)
+
+
+@pytest.mark.parametrize("card", ["sm_90"], indirect=True)
+@pytest.mark.parametrize(("shape", "dim"), [((3, 32), 1), ((2, 173), 1), ((45, 3), 0)])
+def test_a_warp_scans_a_row(card, rng, shape, dim):
+    x = rng.integers(-99, 99, shape)
+    ours, theirs = engine.tensor(x, device=card), torch.tensor(x)
+    assert ours.cumsum(dim).tolist() == theirs.cumsum(dim).tolist()
+    assert ours.float().cummin(dim).values.tolist() == theirs.cummin(dim).values.tolist()

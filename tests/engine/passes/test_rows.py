@@ -1,5 +1,6 @@
 """What a GPU does with rows: holding them in registers, summing across them, and padding them."""
 
+import math
 from unittest import mock
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 import engine
 import engine.nn.functional as F
 from engine.kernels.loops.evaluate import Evaluator
+from engine.kernels.loops.online import RunningSoftmax
 from engine.targets import registry
 from tests.engine.oracle import agree, sample, to_engine
 
@@ -107,3 +109,42 @@ def test_a_loss_and_its_gradient_share_one_pass_over_padded_logits(gpu, rng):
     passes = [name for name in names if name.startswith(("reduce 512x[", "map 512x6"))]
     assert passes == ["reduce 512x[640]"] or not gpu.startswith("cuda")
     assert any(name.endswith(" 512x640x16") for name in names)
+
+
+@pytest.mark.parametrize("classes", [16_384, 16_391])
+def test_a_long_softmax_sums_while_it_looks_for_the_maximum(gpu, rng, cold, classes):
+    x = 30 * sample(rng, (6, classes))
+    x[0, :-3], x[1, 5:], x[2] = -math.inf, -math.inf, torch.finfo(torch.float32).min
+    x[3] = x[3].sort().values
+    labels = torch.tensor([classes - 1, 2, 0, 7, -100, 9])
+
+    def loss(lib, x, labels):
+        return lib.nn.functional.cross_entropy(x, labels, reduction="none")
+
+    step = RunningSoftmax.step
+    with mock.patch.object(RunningSoftmax, "step", autospec=True, side_effect=step) as spy:
+        agree(gpu, loss, x.repeat(24, 1).requires_grad_(), labels.repeat(24))
+    assert spy.called
+
+
+def test_a_sum_of_powers_waits_for_the_maximum_of_something_else(gpu, rng):
+    x, seen = 9 * sample(rng, (140, 16_384)), torch.arange(16_384) >= 16_000
+
+    def total(lib, x, seen):
+        return (x - lib.where(seen, x, -math.inf).amax(1, keepdim=True)).exp().sum(1)
+
+    agree(gpu, total, x, seen, order=0)
+
+
+@pytest.mark.parametrize(("sizes", "dim"), [((16, 16), 2), ((32, 16, 16), 2), ((1, 2), 1)])
+def test_a_thread_takes_every_part_of_a_concatenation(gpu, rng, sizes, dim):
+    shape = [5, 3, 7]
+    shape[dim] = sum(sizes)
+
+    def turned(lib, x, factor):
+        return (
+            lib.cat([part * (n + 2) for n, part in enumerate(x.split(sizes, dim)[::-1])], dim)
+            * factor
+        )
+
+    agree(gpu, turned, sample(rng, shape).requires_grad_(), sample(rng, shape[-1:]))
