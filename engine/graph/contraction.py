@@ -43,6 +43,8 @@ class Contraction:
     # Whether matrix units may lose bits: of float32 operands (TF32), or of sums of 8-bit floats.
     fast: bool = False
     formats: tuple[DType, ...] = ()  # in the passes: the 8-bit floats that the operands' bytes are
+    # In the passes: a label whose indices, from a third source's count on, need not be computed.
+    bounded: str = ""
 
     @property
     def windows(self) -> list[Window]:

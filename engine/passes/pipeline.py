@@ -12,6 +12,7 @@ from engine.passes import codegen, inspection
 from engine.passes.binaries import building
 from engine.passes.fusion import fuse, split_reductions
 from engine.passes.graph import Graph, Rewriter
+from engine.passes.ignored_rows import bound_products, sort_rows
 from engine.passes.lowering import lower
 from engine.passes.memory import assign_slots, share_memory, workspace
 from engine.passes.merged_groups import merge_groups
@@ -34,11 +35,13 @@ def simplify(graph: Graph, options: Options) -> Graph:
 PASSES: Sequence[Callable[[Graph, Options], Graph]] = (
     simplify,
     recognize_attention,
+    sort_rows,
     compute_in_pieces,
     sort_scatters,
     merge_groups,
     pad_rows,
     join_thin_products,
+    bound_products,
     lower,
     choose_storage,
     fuse,

@@ -12,7 +12,7 @@ from engine.graph.movement import Affine, move_dim, permute, reshape, take, view
 from engine.graph.node import Node
 from engine.graph.primitives import reduce
 from engine.kernels.gemm.depthwise import Depthwise, as_depthwise
-from engine.kernels.gemm.template import Packed, Product, Template, Templated
+from engine.kernels.gemm.template import Bound, Packed, Product, Template, Templated
 from engine.passes.float8 import decoded
 from engine.passes.layout import Layouts
 from engine.passes.options import Options
@@ -79,6 +79,7 @@ def describe(
     node: Node, layouts: Layouts, add: Callable[[Node], Node], packed: Mapping[Node, Packed]
 ) -> Product:
     spec, (left, right, *tail) = node.arg, node.sources
+    stop = tail.pop() if spec.bounded else None
     every = dict(zip((*spec.result, *spec.right), node.shape + right.shape, strict=True))
     sizes = {label: size for label, size in every.items() if size > 1}
     result = [label for label in spec.result if label in sizes]
@@ -121,6 +122,8 @@ def describe(
         fast=spec.fast,
         tail=(*left_tail, *right_tail),
     )
+    if stop and (spec.bounded,) in (product.rows, product.depth) and not product.batch:
+        product = replace(product, bound=Bound(stop, spec.bounded in product.rows))
     is_layer = (product.columns, product.depth) == (tuple(outputs), (inputs,))
     return replace(product, packed=words) if is_layer and not product.windows else product
 

@@ -85,7 +85,8 @@ class Problem:
     @property
     def nodes(self) -> tuple[Node, ...]:
         """A template's operands."""
-        return self.left.node, self.right.node, *(self.tail.nodes if self.tail else ())
+        more = self.tail.nodes if self.tail else bound[:1] if (bound := self.product.bound) else ()
+        return self.left.node, self.right.node, *more
 
     @cached_property
     def windows(self) -> list[Window]:

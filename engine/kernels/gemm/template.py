@@ -27,6 +27,11 @@ class Packed(NamedTuple):
     form: BlockFormat
 
 
+class Bound(NamedTuple):
+    stop: Node
+    of_rows: bool  # or else of the depth
+
+
 @dataclass(frozen=True, eq=False)
 class Product:
     """A contraction seen as batched GEMM: left[batch, rows, depth] × right[batch, depth, columns].
@@ -59,6 +64,8 @@ class Product:
     formats: tuple[DType, ...] = ()  # the 8-bit floats that the left's and the right's bytes are
     fast: bool = False  # see `Contraction`
     tail: tuple[Node, ...] = ()  # two more operands, alike but for their depth, whose product adds
+    # A template may stop its rows or its depth here. It may leave out any of the sum past that.
+    bound: Bound | None = None
 
     @property
     def dtype(self) -> DType:
@@ -92,6 +99,7 @@ class Product:
                 *right,
                 self.sizes,
                 *(x.shape for x in self.tail),
+                *(self.bound[1:] if self.bound else ()),
                 *([GROUP] if self.bounds else []),
             )
         )

@@ -62,7 +62,8 @@ class TiledProduct(Template):
         return TiledProduct(self.problem, self.tiling._replace(**changes))
 
     def emit(self, k: Builder, operands: Sequence[Array], epilogue: Epilogue) -> None:
-        tile = self.schedule.tile(k, k.grid(self.schedule.count, self.tiling.threads))
+        number = k.grid(self.schedule.count, self.tiling.threads)
+        tile = self.schedule.tile(k, number, self.schedule.stop(k, operands))
         self.multiply(k, tile, operands, epilogue)
 
     def depth_of(self, tile: WorkTile, step: Value) -> Value:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from engine.base.expr import ceil_div
 from engine.ir.builder import Builder
-from engine.ir.program import Value
+from engine.ir.program import Array, Value
 from engine.ir.tiles.instructions import MatrixInstruction
 from engine.ir.tiles.layout import Layout
 from engine.kernels.gemm.problem import Problem
@@ -73,7 +74,11 @@ class Schedule:
         self.all_steps = ceil_div(problem.depth.size, tiling.depth)
         self.steps = ceil_div(self.all_steps, tiling.splits)  # of every split but perhaps the last
 
-    def tile(self, k: Builder, number: Value) -> WorkTile:
+    def stop(self, k: Builder, operands: Sequence[Array]) -> Value | None:
+        return k.load(operands[2], 0).cast(k.index) if self.problem.product.bound else None
+
+    def tile(self, k: Builder, number: Value, stop: Value | None = None) -> WorkTile:
+        """Past the product's bound, which is `stop`, a tile takes just one step."""
         problem, tiling = self.problem, self.tiling
         number %= self.count  # tells the optimizer its range
         part, within = number // (self.down * self.across), number % (self.down * self.across)
@@ -85,11 +90,16 @@ class Schedule:
             down = k.where(is_last, place // rest, down)
             across = k.where(is_last, place % rest, across)
         start = part // problem.batch.size * self.steps
+        end = k.minimum(start + self.steps, self.all_steps)
+        if stop is not None and (bound := problem.product.bound):
+            of_rows = k.where(down * tiling.rows < stop, end, 0)
+            needed = of_rows if bound.of_rows else (stop + tiling.depth - 1) // tiling.depth
+            end = k.minimum(end, k.maximum(needed, start + 1))
         return WorkTile(
             part,
             problem.batch.split(part % problem.batch.size),
             down * tiling.rows,
             (first + across) * tiling.columns,
             start,
-            k.minimum(start + self.steps, self.all_steps),
+            end,
         )

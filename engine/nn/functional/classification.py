@@ -131,6 +131,8 @@ def cross_entropy(
         return reduced(losses, reduction, dtype)
     scores = _Scores(name, wide(x), weight)
     labels = _Labels(scores, truth, ignore_index)
+    # The compiler then sees that the ignored examples' logits and gradients need no computing.
+    scores.x = wide(where(scores.for_each_class(labels.kept), x, 0))
     return labels.reduced(_of_labels(scores, labels, label_smoothing), reduction, x.dtype)
 
 

@@ -78,7 +78,7 @@ class Gemm(Template):
         left, self._axes = pack_left(product, tile)
         self.name = "convolution" if product.windows else "gemm"
         right = product.packed.words if product.packed else pack_right(product, tile)
-        self.operands, self.splits = (left, right), self.blocks.splits
+        self.operands, self.splits = (left, right, *(product.bound or ())[:1]), self.blocks.splits
         # Pairs that lie side by side already are read as one element.
         self._shape = left.shape
         if tile.paired and left.dtype is not uint32:
@@ -115,9 +115,20 @@ class Gemm(Template):
             outer=at["split"] * batches + at["batch"],
         )
 
+    def _bounded(self, k: Builder, task: _Task, bound: Array) -> _Task:
+        """Past the bound, a task takes just one step."""
+        stop, (first, length) = k.load(bound, 0).cast(k.index), task.steps
+        if self.product.bound and self.product.bound.of_rows:
+            needed = k.where(task.tiles.first * self.tile.height < stop, length, 0)
+        else:
+            depth = self.blocks.chunk * (1 + self.tile.paired)
+            needed = k.minimum((stop + depth - 1) // depth - first, length)
+        return task._replace(steps=_Span(first, k.maximum(needed, 1)))
+
     def emit(self, k: Builder, operands: Sequence[Array], epilogue: Epilogue) -> None:
         tile, blocks, task = self.tile, self.blocks, self._task(k)
-        left, right = (x.viewed_as(uint32) for x in operands) if tile.paired else operands
+        left, right = (x.viewed_as(uint32) if tile.paired else x for x in operands[:2])
+        task = self._bounded(k, task, operands[2]) if self.product.bound else task
         batch = _unravel(task.batch, self._sizes(self.product.batch))
         across, end = blocks.task_panels * tile.width, task.steps.first + task.steps.length
         scratch = k.shared(tile.dtype, blocks.task_tiles * tile.height * across)

@@ -131,7 +131,8 @@ class Specialized(Template):
 
     @property
     def has_one_right_tile(self) -> bool:
-        return self.schedule.count == self.schedule.down and not self.problem.tail
+        takes_all_steps = not (self.problem.tail or self.problem.product.bound)
+        return self.schedule.count == self.schedule.down and takes_all_steps
 
     @property
     def keeps_right(self) -> bool:
@@ -235,6 +236,7 @@ class _Roles:
         self.stages, self.results = Ring(k, tiling.stages), Ring(k, 1)
         self.parts = [_Part.of(k, template, operands[:2])]
         self.parts += [_Part.of(k, template.tail, operands[2:])] if template.tail else []
+        self.stop = template.schedule.stop(k, operands)
         self.warp, self.lane = self.threads.warp, self.threads.lane
         with k.when(self.threads.thread.eq(0)):
             for part in self.parts:
@@ -256,7 +258,7 @@ class _Roles:
     def _tiles(self) -> Iterator[WorkTile]:
         schedule = self.template.schedule
         with self.k.loop(self.number, schedule.count, self.template.blocks) as number:
-            yield schedule.tile(self.k, number)
+            yield schedule.tile(self.k, number, self.stop)
 
     def _stage(self, slot: Value) -> tuple[SharedTile, list[SharedTile]]:
         taps = len(self.template.shifts)
