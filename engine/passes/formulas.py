@@ -30,6 +30,12 @@ class Formulas:
         self._values: dict[tuple[Node, Index], Term] = {}
         self._names: dict[Term, Computed] = {}
 
+    def without(self, nodes: Set[Node]) -> Formulas:
+        """The same, but that these nodes are computed and not loaded. Equal terms stay one."""
+        other = Formulas(self.layouts, self._stored - nodes)
+        other._terms, other._names = self._terms, self._names
+        return other
+
     def _term(
         self, op: Op | TermKind, dtype: DType, sources: Sequence[Term] = (), arg: Any = None
     ) -> Term:

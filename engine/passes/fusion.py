@@ -221,7 +221,8 @@ class _Fuser:
         axes = [axis._replace(reduced=dim in node.arg.axes) for axis, dim in dims]
         index = self.layouts.index(source, [axis.variable for axis in axes])
         offset = position([axis for axis in axes if not axis.reduced])
-        return Nest(axes, [Member(node, "reduced", self.formulas.value(source, index), offset)])
+        term = self.rematerializer.summand(node, index)
+        return Nest(axes, [Member(node, "reduced", term, offset)])
 
     def _elementwise(self, node: Node, role: Role, axes: Sequence[Axis]) -> Member:
         index = self.layouts.index(node, [axis.variable for axis in axes])

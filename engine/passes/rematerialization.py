@@ -1,12 +1,13 @@
-"""Letting a late copy compute its source again, so that the source need not live until then.
+"""Computing a stored value again, from a source that is at hand anyway.
 
-A backward pass copies a norm's output into a template's layout. The norm's input is kept for its
-own gradient anyway, and to normalize it again costs less than the copy does.
+A backward pass keeps a norm's input for the norm's own gradient. So a copy of the norm's output
+can be made from that input, and the output need not live until then. And an activation's gradient
+can find its mask from that input, which its kernel loads anyway, and need not load the output.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 
 from engine.base.opcodes import ELEMENTWISE, TRANSCENDENTAL, Op
 from engine.graph.node import Node
@@ -19,32 +20,57 @@ _LARGE, _CHEAP = 1 << 16, 16  # elements, and terms
 
 class Rematerializer:
     def __init__(self, nodes: Sequence[Node], stored: Set[Node], formulas: Formulas) -> None:
-        self._stored, self._formulas = stored, formulas
+        self._formulas = formulas
+        self._others: dict[frozenset[Node], Formulas] = {}
+        self._origins: dict[Node, Node | None] = {}
         self._last_use: dict[Node, int] = {}  # the serial of the last stored node that needs it
+        self._stretch: dict[int, int] = {}  # by serial, how many products come later
+        products = 0
         for node in reversed(nodes):
+            self._stretch[node.serial] = products = products + (node.op is Op.TEMPLATE)
             when = node.serial if node in stored else self._last_use.get(node, 0)
             for source in node.sources:
                 self._last_use[source] = max(when, self._last_use.get(source, 0))
 
     def definition(self, node: Node, index: Index) -> Term:
-        term = self._formulas.definition(node, index)
-        if node.op is not Op.DENSE or node.numel < _LARGE:
+        return self._term(node, lambda formulas: formulas.definition(node, index))
+
+    def summand(self, node: Node, index: Index) -> Term:
+        """Of a reduction, at an index of its source."""
+        return self._term(node, lambda formulas: formulas.value(node.sources[0], index))
+
+    def _term(self, node: Node, make: Callable[[Formulas], Term]) -> Term:
+        term = make(self._formulas)
+        if max(x.numel for x in (node, *node.sources)) < _LARGE:
             return term
-        spared = {x.node for x in loads([term]) if self._is_spared(x.node, node.serial)}
-        if not spared:
+        loaded = {x.node for x in loads([term])}
+        if not (spared := frozenset(x for x in loaded if self._is_spared(x, node))):
             return term
-        return Formulas(self._formulas.layouts, self._stored - spared).definition(node, index)
+        if spared not in self._others:
+            self._others[spared] = self._formulas.without(spared)
+        return make(self._others[spared])
 
     def lives_on(self, source: Node, user: Node) -> bool:
         return self._last_use[source] > user.serial
 
-    def _is_spared(self, source: Node, now: int) -> bool:
-        """Whether this is its last use, and all that it is cheaply made from lives on."""
-        if source.op not in ELEMENTWISE - {Op.CHECK} or self._last_use[source] > now:
+    def _is_spared(self, source: Node, user: Node) -> bool:
+        if source.numel < _LARGE or not (origin := self._origin(source)):
             return False
-        layouts = self._formulas.layouts
-        index = layouts.index(source, [axis.variable for axis in axes_of(layouts.shape(source))])
-        terms = reachable([self._formulas.definition(source, index)])
-        large = [x.node for x in loads(terms[:1]) if x.node.numel >= source.numel]
-        cheap = len(terms) <= _CHEAP and not any(term.op in TRANSCENDENTAL for term in terms)
-        return cheap and len(large) == 1 and self._last_use[large[0]] > now
+        now, last = user.serial, self._last_use[origin]
+        if user.op is Op.DENSE and self._last_use[source] <= now < last:
+            return True
+        # The origin is last read by the kernels around this one, long after the source was made.
+        is_late = self._stretch[source.serial] > self._stretch[now] == self._stretch[last]
+        return is_late and origin.dtype.itemsize <= source.dtype.itemsize
+
+    def _origin(self, source: Node) -> Node | None:
+        """The one large node from which it is cheaply made, if there is one."""
+        if source not in self._origins and source.op in ELEMENTWISE - {Op.CHECK}:
+            layouts = self._formulas.layouts
+            index = layouts.index(source, [x.variable for x in axes_of(layouts.shape(source))])
+            terms = reachable([self._formulas.definition(source, index)])
+            large = [x.node for x in loads(terms[:1]) if x.node.numel >= source.numel]
+            work = [x for x in terms if x.op is not Op.CONST]
+            is_cheap = len(work) <= _CHEAP and not any(x.op in TRANSCENDENTAL for x in work)
+            self._origins[source] = large[0] if is_cheap and len(large) == 1 else None
+        return self._origins.get(source)

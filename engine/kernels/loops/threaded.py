@@ -7,23 +7,20 @@ import math
 from collections.abc import Iterator
 from functools import partial
 
-from engine.base.expr import Atom, ceil_div
+from engine.base.expr import ceil_div
 from engine.ir.builder import Builder
 from engine.ir.butterfly import Butterfly
 from engine.ir.launch import each
 from engine.ir.program import Value
-from engine.kernels.loops import blocks
+from engine.kernels.loops import blocks, unrolling
 from engine.kernels.loops.addressing import known, lane
 from engine.kernels.loops.evaluate import Buffers, Evaluator
-from engine.kernels.loops.nest import Axis, Nest, bind, part_variable, size_of
+from engine.kernels.loops.nest import Nest, bind, part_variable, size_of
 from engine.kernels.loops.rows import emit_rows
 from engine.kernels.loops.schedule import gpu_tiling, held_tiling, is_row_wise, weight
 from engine.kernels.loops.stash import Stash
 from engine.kernels.loops.sweeps import Bindings, emit_sweeps
-from engine.kernels.loops.terms import TermKind, index_test
-
-_MOST_JOINED, _MOST_JOINED_WEIGHT = 4, 100  # parts, and the instructions that each repeats
-_LEAST_JOINED_RUN = 16  # elements, so that a warp takes whole sectors of memory
+from engine.kernels.loops.terms import TermKind
 
 
 def emit(k: Builder, nest: Nest, buffers: Buffers) -> None:
@@ -40,42 +37,23 @@ def emit(k: Builder, nest: Nest, buffers: Buffers) -> None:
 
 
 def _emit_map(k: Builder, nest: Nest, buffers: Buffers) -> None:
-    """Of a concatenation, a thread takes the same vector of each part.
-
-    It then computes only that part's formula, and the parts share what they load.
-    """
-    axes, shifts = nest.axes, [dict[Atom, int]()]
-    if found := _joined_axis(nest):
-        axis, length = found
-        axes = [x._replace(size=length) if x is axis else x for x in axes]
-        shifts = [{axis.atom: start} for start in range(0, axis.size, length)]
+    axes = (unrolled := unrolling.for_map(nest, k.target)).axes
     lanes = math.gcd(gpu_tiling(nest, k.target).lanes, axes[-1].size if axes else 1)
     with each(k, vectors := size_of(axes) // lanes, lanes) as vector:
         first = bind(axes, known(vector, vectors) * lanes + lane(lanes))
-        bindings = (first | {x: first[x] + n for x, n in shift.items()} for shift in shifts)
-        places = [Evaluator(k, buffers, nest, each, lanes) for each in bindings]
+        places = [Evaluator(k, buffers, nest, x, lanes) for x in unrolled.places(first)]
         for at, member in itertools.product(places, nest.members):  # A store would end the sharing.
             at.of(member)
         for at in places:
             at.store_all(nest.members)
 
 
-def _joined_axis(nest: Nest) -> tuple[Axis, int] | None:
-    """An axis that the nest's tests cut into a few equal parts, and their length."""
-    tests = [test for term in nest.terms() if (test := index_test(term))]
-    for axis in reversed(nest.axes) if weight(nest) <= _MOST_JOINED_WEIGHT else ():
-        own = [(x.constant, bound) for x, bound in tests if x.terms == {axis.atom: 1}]
-        length = math.gcd(axis.size, *itertools.chain(*own))
-        is_wide = axis is not nest.axes[-1] or not length % _LEAST_JOINED_RUN
-        if 1 < axis.size // length <= _MOST_JOINED and is_wide:
-            return axis, length
-    return None
-
-
 def _emit_reduction(k: Builder, nest: Nest, buffers: Buffers) -> None:
     lanes, across, along, results, extent = gpu_tiling(nest, k.target)
     row_wise, groups = is_row_wise(nest), ceil_div(results, across)
     kept_lanes, walk_lanes = (1, lanes) if row_wise else (lanes, 1)
+    unrolled = unrolling.for_reduction(nest)
+    extent //= unrolled.count
     block, thread = k.grid(groups * nest.parts, across * along), k.thread()
     slot, turn = (
         (thread // along, thread % along) if row_wise else (thread % across, thread // across)
@@ -89,17 +67,19 @@ def _emit_reduction(k: Builder, nest: Nest, buffers: Buffers) -> None:
     kept |= {atom: known(part, nest.parts) for atom in part_variable(nest.parts).variables}
     length = ceil_div(ceil_div(extent, nest.parts), along) * along
     stop = k.where(active, k.minimum((part + 1) * length, extent), 0)
-    is_light = weight(nest) * lanes < 200 * (nest.last_stage + 1) ** 2
+    is_light = weight(nest) * lanes * unrolled.count < 200 * (nest.last_stage + 1) ** 2
     unroll = 4 if is_light and length >= 4 * along else 1
 
     def stretch(
         first: Value, end: Value, bound: int, unroll: int
     ) -> Iterator[tuple[Bindings, int]]:
         with k.loop(first, end, along, unroll) as step:
-            yield bind(nest.reduced, known(step, bound) * walk_lanes + lane(walk_lanes)), walk_lanes
+            at = bind(unrolled.axes, known(step, bound) * walk_lanes + lane(walk_lanes))
+            yield from ((place, walk_lanes) for place in unrolled.places(at))
 
     def walk() -> Iterator[tuple[Bindings, int]]:
-        if unpadded := _unpadded(nest) // walk_lanes:  # whose tests for padding then fall away
+        # The tests for padding fall away in the first stretch.
+        if unrolled.count == 1 and (unpadded := _unpadded(nest) // walk_lanes):
             yield from stretch(turn, k.minimum(stop, unpadded), unpadded, unroll)
             yield from stretch(turn + unpadded, stop, extent, 1)
         else:

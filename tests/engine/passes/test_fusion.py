@@ -280,3 +280,17 @@ def test_memory_is_flat_without_the_cycle_collector(device, jit):
         gc.enable()
     assert seen[-1][0] == seen[1][0]
     assert seen[-1][1] < seen[1][1] + 100
+
+
+def test_an_activations_mask_comes_from_the_input_that_the_norms_gradient_loads(rng):
+    x, first, second = (engine.randn(*x, requires_grad=True) for x in ((2048, 64), *[(64, 64)] * 2))
+    engine.realize(x, first, second)
+
+    def gradient(x):
+        y = engine.nn.functional.batch_norm(x @ first, None, None, training=True).relu()
+        return engine.autograd.grad((y @ second).square().sum(), x)[0]
+
+    with engine.profile(timed=True) as profile:
+        engine.jit(gradient)(x)
+    moved = [record.bytes // x.nbytes for record in profile.records if "map" in record.name]
+    assert max(moved) == 3  # the norm's input, and the gradients on both of its sides

@@ -68,7 +68,8 @@ def test_on_opencl(opencl, rng, bounded):
 @on("mma", "wgmma", "specialized", "split")
 def test_on_an_emulated_card(card, variant, prefer, rng, bounded):
     taken = prefer(variant)
-    check(card, summed, deep_inputs(rng, torch.bfloat16, 70, 512), 2e-2)
+    sizes = (1024, 32, 256) if variant == "split" else ()
+    check(card, summed, deep_inputs(rng, torch.bfloat16, 70, *sizes), 2e-2)
     assert taken and len(bounded) == 3
 
 

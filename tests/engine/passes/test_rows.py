@@ -148,3 +148,18 @@ def test_a_thread_takes_every_part_of_a_concatenation(gpu, rng, sizes, dim):
         )
 
     agree(gpu, turned, sample(rng, shape).requires_grad_(), sample(rng, shape[-1:]))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("side", [40, 41])
+def test_a_norm_between_a_stride_and_its_gradient(gpu, rng, side):
+    """Its threads take the four phases together, and share the channels' factors among rows."""
+    x = sample(rng, (8, side, side, 24)).requires_grad_()
+    others = [sample(rng, x).requires_grad_() for x in ((24,), (24,), (24, 1, 3, 3))]
+
+    def block(lib, x, weight, bias, taps):
+        F = lib.nn.functional
+        y = F.batch_norm(x.permute(0, 3, 1, 2), None, None, weight, bias, training=True).relu()
+        return F.conv2d(y, taps, None, 2, 1, groups=24) + F.max_pool2d(y, 3, 2, 1)
+
+    agree(gpu, block, x, *others)
