@@ -46,13 +46,18 @@ def compute_in_pieces(graph: Graph, options: Options) -> Graph:
     while seeds:
         late = {graph.inputs[number] for number in options.late}
         regions = filter(None, (_region(graph, seeds, x, limits, late) for x in _dims(seeds[0])))
-        if not (region := max(regions, key=lambda region: region.count, default=None)):
+        if not (region := max(regions, key=_merit, default=None)):
             seeds.pop(0)
             continue
         graph = (pieces := _Pieces(region)).graph(graph)
         seeds = [pieces.new.made[seed] for seed in seeds if seed not in region.seeds]
         seeds = list(filter(_is_seed, seeds))
     return graph
+
+
+def _merit(region: _Region) -> tuple[int, bool]:
+    """Attention's heads can each finish their part of a bias's gradient, and its batch cannot."""
+    return region.count, not region.sums
 
 
 def _is_seed(node: Node) -> bool:
@@ -82,7 +87,7 @@ def _huge(seed: Node) -> tuple[int, int]:
 
 
 def _dims(seed: Node) -> range:
-    return range(1 if seed.op is Op.ATTENTION else seed.ndim - 1)
+    return range(2 if seed.op is Op.ATTENTION else seed.ndim - 1)
 
 
 def _region(

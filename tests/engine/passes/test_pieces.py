@@ -132,12 +132,12 @@ def test_logits_that_are_wanted_whole_stay_whole(device, rng):
 
 
 @slow
-def test_the_gradient_of_a_bias_is_not_kept_for_the_whole_batch(device, rng):
+@pytest.mark.parametrize(("batch", "heads"), [(8, 2), (6, 8)])
+def test_the_gradient_of_a_bias_is_not_kept_for_the_whole_batch(device, rng, batch, heads):
     def loss(t, x, y, bias):
         return t.nn.functional.scaled_dot_product_attention(x, y, y, bias).sin().sum()
 
-    inputs = [
-        sample(rng, shape, low=-1, high=1) for shape in [(8, 2, 256, 4)] * 2 + [(2, 256, 256)]
-    ]
+    shapes = [(batch, heads, 256, 4)] * 2 + [(heads, 256, 256)]
+    inputs = [sample(rng, shape, low=-1, high=1) for shape in shapes]
     profile = check(loss, inputs, to_engine(inputs, device))
     assert profile.peak_bytes < 5 * inputs[2].nbytes
