@@ -22,6 +22,7 @@ from engine.passes.graph import DEVICE, Graph, Rewriter
 from engine.passes.options import Options
 from engine.passes.sharding.collectives import part_of
 from engine.passes.sharding.rules import RESULT, Strategy, following
+from engine.passes.storage import is_unrolled
 
 
 class Limits(NamedTuple):
@@ -240,6 +241,8 @@ class _Pieces:
                     piece = apply(result.combine, pieces.pop(), piece) if number else piece
                     # It is added now, by a product's epilogue or a kernel of its own.
                     piece = piece.copy(Copy("layout" if node.op is Op.CONTRACT else "fence"))
+                elif is_unrolled(piece):  # or it would wait for its user, and keep what it sums
+                    piece = piece.copy(Copy("fence"))
                 pieces.append(new.add(piece))
         for node, pieces in found.items():
             split = region.split_of(node)

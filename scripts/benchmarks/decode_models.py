@@ -30,17 +30,26 @@ def language_model(
     if not (config := preset(name, context=CONTEXT)):  # A GGUF file's 16-bit matrices stay so.
         return load_language(name, device, None if dtype == "fp32" else dtype, quantize)
     hub.check_room(config, device, DTYPES[dtype], quantize)
+    return random_model(config, device, dtype, quantize).eval(), _padded_tokenizer(
+        config.vocabulary
+    )
+
+
+def random_model(
+    config: Any, device: str, dtype: str, quantize: str | None = None, adapted: bool = False
+) -> LanguageModel:
+    """One to be `adapted` is as the trainer loads it: only its matrices have the dtype."""
     model = hub.outline(config)
     shapes = {key: parameter.shape for key, parameter in own_tensors(model).items()}
 
     def make(key: str) -> engine.Tensor:
         if len(shapes[key]) == 1:
             return engine.ones(shapes[key], device=device)
-        return engine.randn(shapes[key], device=device) * DEVIATION
+        return (engine.randn(shapes[key], device=device) * DEVIATION).to(DTYPES[dtype])
 
     engine.manual_seed(0)
-    fill(model, make, DTYPES[dtype], quantize)
-    return model.eval(), _padded_tokenizer(config.vocabulary)
+    fill(model, make, engine.float32 if adapted else DTYPES[dtype], quantize, keep_narrow=adapted)
+    return model
 
 
 def _padded_tokenizer(vocabulary: int) -> Tokenizer:
