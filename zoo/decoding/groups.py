@@ -1,10 +1,11 @@
 """Samples groups of replies to prompts, from weights that change between the calls."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from zoo.decoding.capacity import Capacity, chunking, computed_dtype, pages_for
 from zoo.decoding.continuation import Continuation
+from zoo.decoding.rounded import Rounded
 from zoo.decoding.runner import Runner
 from zoo.decoding.sampling import Chooser, Sampling
 from zoo.decoding.scheduler import Scheduler
@@ -19,7 +20,7 @@ class Sampled(NamedTuple):
 
 
 class GroupSampler:
-    """Its plans read the model's own parameters, and last from call to call."""
+    """Its plans last from call to call, and it holds no weights in between."""
 
     def __init__(
         self, model: LanguageModel, tokenizer: Tokenizer, context: int, slots: int
@@ -27,7 +28,8 @@ class GroupSampler:
         self._tokenizer, self._context = tokenizer, context
         pages, dtype = slots * (pages_for(context) + 1), computed_dtype(model)
         capacity = Capacity(context, pages, slots, *chunking(model), dtype)
-        self._runner = Runner(model, tokenizer.vocabulary, capacity)
+        self._rounded = Rounded(model, dtype)
+        self._runner = Runner(self._rounded.model, tokenizer.vocabulary, capacity)
 
     def sample(
         self,
@@ -47,7 +49,15 @@ class GroupSampler:
             for _ in range(size):
                 sequence = Continuation(list(prompt), limit, Chooser(sampling, len(stops)), ends)
                 stops[sequence] = texts
-                scheduler.add(sequence)
+        # The groups' first replies go ahead, so that their prompts are read together.
+        slots, sequences = self._runner.capacity.slots, list(stops)
+        for number in sorted(range(len(stops)), key=lambda n: (n // slots, n % size > 0)):
+            scheduler.add(sequences[number])
+        with self._rounded.current():
+            self._finish(scheduler, stops)
+        return [self._reply(sequence, texts) for sequence, texts in stops.items()]
+
+    def _finish(self, scheduler: Scheduler, stops: Mapping[Continuation, Sequence[str]]) -> None:
         while not scheduler.is_idle:
             for sequence in scheduler.step():
                 if sequence.error:
@@ -57,7 +67,6 @@ class GroupSampler:
                 ):
                     sequence.finish_reason = "stop"
                     scheduler.remove(sequence)
-        return [self._reply(sequence, texts) for sequence, texts in stops.items()]
 
     def _tail(self, sequence: Continuation, count: int) -> str:
         return self._tokenizer.decode(sequence.tokens[-min(count + 1, sequence.generated) :])

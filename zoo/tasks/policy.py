@@ -17,8 +17,8 @@ from zoo.config.sections import TextData
 from zoo.data.text.padding import Arrays
 from zoo.data.text.prompts import PICTURES, Prompt
 from zoo.data.text.sequences import IGNORED
+from zoo.decoding.rounded import rounded_layers
 from zoo.errors import ZooError
-from zoo.models.decoders.experts import ExpertLinear
 from zoo.models.settings import DROPOUTS
 from zoo.tasks.language import first_day, keep_day
 from zoo.tasks.rows import Example, RowTask
@@ -61,7 +61,7 @@ class PolicyTask(RowTask[Example]):
     def begin(self, model: nn.Module) -> None:
         model.eval()
         if self.config.train.dtype == "bf16" and "reference" in self.frozen:
-            _narrow_blocks(self.frozen["reference"])
+            _round_blocks(self.frozen["reference"])
 
     def describe(self, folder: Path) -> None:
         super().describe(folder)
@@ -90,12 +90,11 @@ class PolicyTask(RowTask[Example]):
             return token_logps(reference, batch, temperature)[0]
 
 
-def _narrow_blocks(model: nn.Module) -> None:
-    """Rounds their matrices once, as autocast would at each use."""
-    for name, layer in model.blocks.named_modules(prefix="blocks"):
-        if isinstance(layer, nn.Linear | ExpertLinear) and not model.keeps_whole(f"{name}.weight"):
-            for weight in (each for each in layer.parameters(recurse=False) if each.ndim > 1):
-                weight.data = weight.to(engine.bfloat16).realize()
+def _round_blocks(model: Any) -> None:
+    """Not the head, whose weight may be the embedding's too."""
+    for name, layer in rounded_layers(model, engine.bfloat16).items():
+        if name.startswith("blocks."):
+            layer.weight.data = layer.weight.to(engine.bfloat16).realize()
     engine.empty_cache(model.device)
 
 

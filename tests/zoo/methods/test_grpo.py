@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import transformers
 
+import engine
 import zoo as library
 from tests.zoo.families import samples
 from tests.zoo.methods.conftest import (
@@ -26,6 +27,7 @@ from zoo.config.code import Code, name_of
 from zoo.data.sources import DataFile, Row
 from zoo.data.text.prompts import Prompt
 from zoo.decoding.groups import Sampled
+from zoo.decoding.rounded import Rounded
 from zoo.errors import ZooError
 from zoo.tasks.grpo import advantages
 from zoo.tasks.rewards import Question, Rewards
@@ -81,7 +83,7 @@ def test_it_learns_a_skill_that_depends_on_the_prompt(zoo, base):
 @pytest.mark.parametrize(
     "flags",
     [
-        ["--batch-size=2", "--accumulate=2"],
+        ["--batch-size=2", "--accumulate=2", "--dtype=bf16"],
         ["--set=task.num_iterations=2", "--set=task.beta=0.1"],
         ["--lora=2", "--quantize=int8", "--set=task.beta=0.1", "--dtype=bf16"],
     ],
@@ -193,6 +195,30 @@ def test_every_family_learns(base, name):
     samples.save(samples.configure(name), "other")
     flags = "--from=other", "--steps=2", "--lr=0.01", "--set=data.validation_share=0"
     assert train("grpo", "run", *LOW, *flags).code == 0
+    assert min(logged("run", "grad_norm")) > 0
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", samples.SAMPLES)
+def test_matrices_rounded_once_follow_the_weights_and_then_take_no_memory(name):
+    samples.save(samples.configure(name), "other")
+    model, tokens = library.load("other", device="cpu"), engine.tensor([[1, 2, 3]], device="cpu")
+    rounded = Rounded(model, engine.bfloat16)
+    with engine.no_grad(), engine.autocast("cpu", dtype=engine.bfloat16):
+        for parameter in model.parameters():
+            parameter.mul_(1.1).realize()
+        held = engine.memory_allocated("cpu")
+        with rounded.current():
+            assert engine.memory_allocated("cpu") > held
+            assert rounded.model(tokens).tolist() == model(tokens).tolist()
+    assert sum(x.numel() for x in rounded.model.parameters() if x.dtype is engine.bfloat16) == 0
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_devices_sample_in_bf16(base, strategy):
+    flags = "--steps=2", "--dtype=bf16", "--set=data.validation_share=0"
+    assert train("grpo", "run", *LOW, *flags, "--devices=2", "--strategy", strategy).code == 0
     assert min(logged("run", "grad_norm")) > 0
 
 
