@@ -16,6 +16,8 @@ from zoo.train.launch import plan
 from zoo.train.loop import Loop
 from zoo.train.run import prepare
 
+REPORTS = 10  # Of a run's progress.
+
 
 @contextmanager
 def begun(
@@ -34,10 +36,13 @@ def begun(
 
 
 def finish(loop: Loop) -> float:
-    """Takes the steps that are left, and returns their seconds."""
-    began = time.perf_counter()
+    """Takes the steps that are left, says how they go, and returns their seconds."""
+    began, steps = time.perf_counter(), loop.schedule.steps
     while not loop.is_over:
-        loop.advance()
+        loss = loop.advance()
+        if loop.step % max(steps // REPORTS, 1) == 0:
+            taken = time.perf_counter() - began
+            print(f"  step {loop.step} of {steps}: loss {loss.item():.4f} after {taken:.0f} s")
     engine.synchronize(loop.placement.device)
     return time.perf_counter() - began
 

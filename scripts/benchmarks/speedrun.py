@@ -9,45 +9,59 @@ from typing import Any
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
+from benchmarks.kernels import print_slowest_kernels
 from benchmarks.race import Contender, Options, race
 from benchmarks.runs import begun, finish, scores, write_rows
 from benchmarks.tables import duration, print_table
+from zoo.config.values import choose
 from zoo.errors import ZooError
 from zoo.quantize.models import count_weights
 from zoo.tokenizer import Tokenizer
 
 END = "<|endoftext|>"
-SECONDS = 120  # Of gpt2.
+SECONDS = {"speedrun": 40, "gpt2": 120}
 LONGEST_FILE = 200_000  # Longer ones are mostly tables.
 # On the CPU and on a GPU: the models' size, the text's bytes and the vocabulary.
-SIZES = (("tiny", 8_000_000, 512), ("124m", 128_000_000, 32_768))
-# gpt2's own batch and rate at 124m are for a run of hours.
-TUNED = {"gpt2": {"train.batch_size": 16, "train.accumulate": 1, "optimizer.all.lr": 1e-3}}
+SIZES = (("tiny", 8_000_000, 512), ("124m", 105_000_000, 32_768))
+# The recipes' own batches and rates at 124m are for runs of hours.
+TUNED: dict[str, dict[str, float]] = {
+    "speedrun": {
+        "train.batch_size": 24,
+        "optimizer.matrices.lr": 0.015,
+        "optimizer.embedding.lr": 0.15,
+        "optimizer.others.lr": 2e-3,
+    },
+    "gpt2": {"train.batch_size": 16, "train.accumulate": 1, "optimizer.all.lr": 1e-3},
+}
 
 
 def speedrun(options: Options) -> bool:
-    """Whether speedrun ends at a loss that is no higher."""
+    """Whether speedrun ends at a loss that is no higher. `--model` chooses one of the two."""
     size, text_bytes, vocabulary = SIZES[options.on_gpu]
-    rows, losses, seconds = [], [], SECONDS
+    recipes = [choose(options.model, SECONDS, "--model")] if options.model else list(SECONDS)
     with tempfile.TemporaryDirectory() as scratch:
         shared = write_text(Path(scratch), text_bytes, vocabulary) | {"model.size": size}
-        for recipe in ("gpt2", "speedrun"):
-            settings = shared | (TUNED.get(recipe, {}) if options.on_gpu else {})
-            with begun(recipe, settings | {"train.steps": 10_000}, options) as loop:
-                race([step := Contender("zoo", loop.advance)], options)
-            steps = options.steps if options.steps and not rows else int(seconds / step.seconds)
-            with begun(recipe, settings | {"train.steps": steps}, options) as loop:
-                loop.advance().item()  # It traces the step.
-                taken = finish(loop) + step.seconds
-                losses.append(scores(loop)["val_loss"])
-                tokens = steps * loop.config.train.examples_per_step * loop.config.data.context
-                counts = (f"{x:,}" for x in (count_weights(loop.model), steps, tokens))
-            times = map(duration, (step.seconds, taken))
-            rows.append([recipe, *counts, *times, f"{losses[-1]:.4f}"])
-            seconds = steps * step.seconds / 3
-    print(f"\n{text_bytes / 1e6:,.0f} MB of Python, in a learned vocabulary of {vocabulary:,}")
-    print_table(["", "weights", "steps", "tokens", "a step", "in all", "validation loss"], rows)
-    return losses[1] <= losses[0]
+        print(f"\n{text_bytes / 1e6:,.0f} MB of Python, in a learned vocabulary of {vocabulary:,}")
+        tuned = TUNED if options.on_gpu else {}
+        losses = [_train(x, shared | tuned.get(x, {}), options) for x in recipes]
+    return losses[0] <= losses[-1]
+
+
+def _train(recipe: str, settings: dict[str, Any], options: Options) -> float:
+    """As many steps as fit into its seconds, by the time of the first few."""
+    with begun(recipe, settings | {"train.steps": 10_000}, options) as loop:
+        race([step := Contender("zoo", loop.advance)], options)
+        if options.kernels:
+            print_slowest_kernels(step.run, options)
+    steps = int(SECONDS[recipe] / step.seconds)
+    with begun(recipe, settings | {"train.steps": steps}, options) as loop:
+        loop.advance().item()  # It traces the step.
+        taken, loss = finish(loop) + step.seconds, scores(loop)["val_loss"]
+        tokens = steps * loop.config.train.examples_per_step * loop.config.data.context
+        counts = (f"{x:,}" for x in (count_weights(loop.model), steps, tokens))
+    row = [recipe, *counts, *map(duration, (step.seconds, taken)), f"{loss:.4f}"]
+    print_table(["", "weights", "steps", "tokens", "a step", "in all", "validation loss"], [row])
+    return loss
 
 
 def write_text(folder: Path, size: int, vocabulary: int) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import itertools
 import random
 import re
+import statistics
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,8 @@ from zoo.devices.hardware import precision
 from zoo.train.loop import Loop
 
 HELD_OUT = 128
-SIZES = ((30, 32), (150, 256))  # On the CPU and on a GPU: the steps, and the replies of each.
-SETTINGS = {"task.slots": 256, "task.max_completion_length": 14, "optimizer.all.lr": 2e-5}
+SIZES = ((30, 32), (100, 256))  # On the CPU and on a GPU: the steps, and the replies of each.
+SETTINGS = {"task.slots": 256, "task.max_completion_length": 14, "optimizer.all.lr": 1e-5}
 ROOM = 64  # The tokens of a scored reply, so that a wordy one gets to its answer.
 GAIN = 0.3  # The least, in the share of sampled replies that are right and in form.
 
@@ -63,6 +64,7 @@ def sums(options: Options) -> bool:
         with begun("grpo", settings, options, in_form, right) as loop:
             sampler = GroupSampler(loop.model, loop.task.tokenizer, 2 * ROOM, HELD_OUT)
             before = _shares(loop, sampler, held_out)
+            print("before:", ", ".join(f"{name} {x:.1%}" for name, x in before.items()))
             seconds = finish(loop)
             after = _shares(loop, sampler, held_out)
     taken = f"{steps} steps of {settings['train.batch_size']} replies took {duration(seconds)}"
@@ -73,13 +75,25 @@ def sums(options: Options) -> bool:
 
 
 def _shares(loop: Loop, sampler: GroupSampler, rows: list[dict[str, Any]]) -> dict[str, float]:
-    prompts = [(loop.task.tokenizer.encode_chat(row["prompt"], True), ()) for row in rows]
-    answers, shares = [row["answer"] for row in rows], {}
-    for manner, temperature in (("greedy", 0), ("sampled", 1)):
+    """A reply that is begun for the model, up to the equals sign, shows its arithmetic alone."""
+    tokenizer, answers, shares = loop.task.tokenizer, [row["answer"] for row in rows], {}
+
+    def complete(starts: list[str], sampling: Sampling) -> list[Any]:
+        prompts = [
+            (tokenizer.encode_chat(row["prompt"], True) + tokenizer.encode(start, start=False), ())
+            for row, start in zip(rows, starts, strict=True)
+        ]
         with precision(loop.config.train.device, loop.config.train.dtype):
-            replies = sampler.sample(prompts, 1, ROOM, Sampling(temperature, seed=0))
-        completions = [[{"content": reply.text}] for reply in replies]
+            replies = sampler.sample(prompts, 1, ROOM, sampling)
+        return [[{"content": x + y.text}] for x, y in zip(starts, replies, strict=True)]
+
+    for manner, sampling in (("greedy", Sampling(0)), ("sampled", Sampling(1, seed=0))):
+        completions = complete([""] * len(rows), sampling)
         for check in (right, in_form, right_in_any_form):
             name = f"{manner}, {check.__name__.replace('_', ' ')}"
-            shares[name] = sum(check(completions, answers)) / len(rows)
+            shares[name] = statistics.fmean(check(completions, answers))
+        begun_for_it = _texts(complete([x.rpartition(" ")[0] for x in answers], sampling))
+        pairs = zip(answers, begun_for_it, strict=True)
+        found = (bool(re.match(re.escape(answer) + r"\b", text)) for answer, text in pairs)
+        shares[f"{manner}, right when begun for it"] = statistics.fmean(found)
     return shares
