@@ -1,4 +1,4 @@
-"""Widening the groups of a grouped convolution until they fill a matrix instruction's tiles.
+"""Widening the groups of a grouped convolution until they fill a matrix unit or a vector.
 
 Neighbouring groups become one, whose filter is zero outside the blocks on its diagonal. That is
 more arithmetic, but whole lines of memory in place of a few channels from each.
@@ -7,28 +7,36 @@ more arithmetic, but whole lines of memory in place of a few channels from each.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
+from engine.base.dtypes import DType, widened
 from engine.base.opcodes import Op
 from engine.graph.contraction import Window, contract
 from engine.graph.movement import expand, replaced, reshape
 from engine.graph.node import Node, iota, where
 from engine.graph.primitives import reduce
+from engine.ir.target import Target
 from engine.passes.graph import Graph, Rewriter
 from engine.passes.options import Options
 
-_WIDTH = 64  # channels of a merged group
+_WIDTH = 64  # channels of a merged group, for a matrix unit
 
 Axes = Sequence[str | Window]
 
 
 def merge_groups(graph: Graph, options: Options) -> Graph:
-    if options.target.instructions and any(map(_merged, graph.nodes)):
-        return Rewriter(_merged).graph(graph)
-    return graph
+    merged = partial(_merged, options.target)
+    return Rewriter(merged).graph(graph) if any(map(merged, graph.nodes)) else graph
 
 
-def _merged(node: Node) -> Node | None:
-    if node.op is not Op.CONTRACT or not node.arg.windows or not node.sources[0].dtype.is_half:
+def _width(target: Target, dtype: DType) -> int:
+    if not target.simt:
+        return target.vector_bytes // widened(dtype).itemsize * dtype.is_floating_point
+    return _WIDTH if target.instructions and dtype.is_half else 0
+
+
+def _merged(target: Target, node: Node) -> Node | None:
+    if node.op is not Op.CONTRACT or not node.arg.windows:
         return None
     spec, (left, right) = node.arg, node.sources
     tensors = [(left, spec.left), (right, spec.right), (node, spec.result)]
@@ -42,7 +50,7 @@ def _merged(node: Node) -> Node | None:
     if len(pair) != 2 or group in pair or not all(isinstance(label, str) for label in pair):
         return None
     widest = max(sizes[label] for label in pair)
-    most = _WIDTH // widest
+    most = _width(target, node.sources[0].dtype) // max(widest, 1)
     count = max((n for n in range(1, most + 1) if sizes[group] % n == 0), default=1)
     has_both = [set(pair) <= set(axes) for _, axes in tensors]
     if widest == 1 or count == 1 or sum(has_both) != 1:
