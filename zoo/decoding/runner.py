@@ -12,10 +12,12 @@ import engine.nn.functional as F
 from engine import Tensor, nn
 from zoo.decoding.capacity import PAGE, Capacity, is_recent, page_count, pages_for, recent_pages
 from zoo.decoding.sampling import (
+    SETTINGS,
     Chooser,
     Sampler,
     Sampling,
     Score,
+    draw,
     greedy,
     read_scores,
     score,
@@ -30,7 +32,9 @@ OWN = -1  # as a row's source
 MOST_SCORED = 256  # tokens of a chunk that is scored, which each have a row of logits
 
 _GREEDY = Chooser(Sampling(temperature=0))
+_ROW = 3 + SETTINGS  # columns before its table: a token, its position and its source, and those
 _LEAST_WIDTH = 32  # pages
+_DRAWING = 4  # rows, up to which a step also draws: a second plan would cost more than the work
 _DOUBLED = 128  # rows, up to which each batch is twice the last. The next are this many apart.
 
 
@@ -58,11 +62,13 @@ class Row(NamedTuple):
     position: int
     place: Place
     source: int = OWN  # or else the row of the step before, whose choice is its token
+    chooser: Chooser | None = None  # of the token after it. All of a step's rows have one, or none.
 
 
 class Decoded(NamedTuple):
     logits: Tensor
-    likeliest: Tensor  # as long as the largest batch, as all choices are
+    plain: Tensor  # see `Sampler.choose`; as long as the largest batch, as all choices are
+    is_drawn: bool = False
 
 
 class Runner:
@@ -169,13 +175,16 @@ class Runner:
             self._decode([], size, chosen)
 
     def _decode(self, rows: Sequence[Row], size: int, chosen: Tensor | None) -> Decoded:
-        tokens, positions, places, sources = zip(*rows, strict=True) if rows else [()] * 4
-        packed = self._table(size, 3, self._width, places, [each + 1 for each in positions])
+        tokens, positions, places, sources, choosers = zip(*rows, strict=True) if rows else [()] * 5
+        packed = self._table(size, _ROW, self._width, places, [each + 1 for each in positions])
         packed[len(rows) :, 1] = PADDING
         packed[: len(rows), :3].T[:] = tokens, positions, sources
+        is_drawn = size <= _DRAWING and any(choosers)
+        for number, chooser in enumerate(choosers if is_drawn else ()):
+            packed[number, 3:_ROW] = chooser.next_settings(int(sources[number] != OWN))
         chosen = self._no_choices if chosen is None else chosen
         with engine.no_grad():
-            return Decoded(*self._step(self._upload(packed), chosen))
+            return Decoded(*self._step(self._upload(packed), chosen), is_drawn)
 
     def _upload(self, values: Any) -> Tensor:
         return engine.tensor(values, device=self._device)
@@ -223,16 +232,20 @@ class Runner:
 
     def _predict_chunk(self, features: Tensor, adapters: Tensor) -> tuple[Tensor, Tensor]:
         logits = self._logits(features, adapters)
-        return logits, F.pad(greedy(logits), (0, self._batches[-1] - len(logits)))
+        return logits, self._padded(greedy(logits))
 
     def _step_rows(self, packed: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
+        """The host may not yet have seen that a choice is NOT_FINITE."""
         sources = packed[:, 2]
-        earlier = chosen[sources.clamp(min=0)].clamp(
-            min=0
-        )  # The host may not have seen NOT_FINITE.
+        earlier = chosen[sources.clamp(min=0)].clamp(min=0)
         tokens = engine.where(sources == OWN, packed[:, 0], earlier)[:, None]
-        features = self._features(tokens, packed[:, 1:2], packed[:, 3:])
-        return self._predict_chunk(features[:, 0], packed[:, 3])
+        features = self._features(tokens, packed[:, 1:2], packed[:, _ROW:])
+        logits = self._logits(features[:, 0], packed[:, _ROW])
+        plain = draw(logits, packed[:, 3:_ROW]) if len(packed) <= _DRAWING else greedy(logits)
+        return logits, self._padded(plain)
+
+    def _padded(self, tokens: Tensor) -> Tensor:
+        return F.pad(tokens, (0, self._batches[-1] - len(tokens)))
 
 
 def _cut(chunk: Chunk, size: int) -> Iterator[Chunk]:

@@ -117,9 +117,9 @@ class Chooser:
         window = self.sampling.repetition_window
         return self._history[0 if window is None else max(len(self._history) - window, 0) :]
 
-    def next_settings(self) -> tuple[int, ...]:
-        """The SETTINGS columns for the next token. Its key depends only on its place."""
-        keys, place = self._keys, 2 * self._generated
+    def next_settings(self, skipped: int = 0) -> tuple[int, ...]:
+        """The SETTINGS columns for a coming token. Its key depends only on its place."""
+        keys, place = self._keys, 2 * (self._generated + skipped)
         while len(keys) < place + 2:
             keys.append(self._random.getrandbits(31))
         return *self._settings, keys[place], keys[place + 1]
@@ -169,9 +169,11 @@ class Sampler:
         self._penalize = engine.jit(_penalize, pure=True)
         self._cut_rare = engine.jit(cut_rare, pure=True)
 
-    def choose(self, logits: Tensor, likeliest: Tensor, choosers: Sequence[Chooser]) -> Tensor:
-        """`likeliest` is `greedy(logits)`, which is the answer if no row asks for more. It may be
-        padded, and then the answer is too."""
+    def choose(
+        self, logits: Tensor, plain: Tensor, is_drawn: bool, choosers: Sequence[Chooser]
+    ) -> Tensor:
+        """`plain` is what `greedy` gives, or `draw` if it `is_drawn`. It is the answer if no row
+        asks for more. It may be padded, and then the answer is too."""
         given = logits
         if any(chooser.sampling.repetition_penalty != 1 for chooser in choosers):
             repeats = _pack_repeats(choosers, *logits.shape)
@@ -183,8 +185,9 @@ class Sampler:
             masks = _pack_masks(choosers, *logits.shape)
             logits = self._mask(logits, engine.tensor(masks, device=logits.device))
         drawn = [chooser.sampling for chooser in choosers if chooser.sampling.temperature]
-        if not drawn and logits is given:
-            return likeliest
+        is_cut = any(x.top_k or x.top_p < 1 or x.min_p for x in drawn)
+        if logits is given and not (is_cut if is_drawn else drawn):
+            return plain
         settings = np.zeros((len(logits), SETTINGS), np.int32)
         columns = array("i", chain.from_iterable(each.next_settings() for each in choosers))
         settings.reshape(-1)[: len(columns)] = columns
@@ -195,7 +198,7 @@ class Sampler:
             logits = self._cut(logits, packed, False)
         if any(sampling.min_p for sampling in drawn):
             logits = self._cut_rare(logits, packed)
-        return self._draw(logits, packed, len(likeliest))
+        return self._draw(logits, packed, len(plain))
 
     def score(self, logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         scores: tuple[Tensor, Tensor, Tensor] = self._score(logits, tokens)

@@ -256,7 +256,7 @@ class Scheduler:
     def _row(self, sequence: Continuation, source: int = OWN) -> Row:
         position = sequence.cached + (source != OWN)
         place = self._place(sequence, position, position + 1)
-        return Row(sequence.tokens[-1], position, place, source)
+        return Row(sequence.tokens[-1], position, place, source, sequence.chooser)
 
     def _check(
         self, ready: Sequence[Continuation], drafts: Mapping[Continuation, list[int]]

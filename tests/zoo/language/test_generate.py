@@ -34,7 +34,7 @@ def llama(saved):
 
 def choose(logits, choosers, device="cpu"):
     logits = engine.tensor(logits, device=device)
-    return Sampler().choose(logits, greedy(logits), choosers).tolist()
+    return Sampler().choose(logits, greedy(logits), False, choosers).tolist()
 
 
 def test_each_row_is_cut_as_transformers_cuts_it(rng, device):

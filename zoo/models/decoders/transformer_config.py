@@ -149,7 +149,7 @@ class TransformerConfig(LanguageSettings):
     def layouts(self) -> tuple[Layout, ...]:
         return tuple(map(self.layout, range(self.layers)))
 
-    @property
+    @cached_property
     def ropes(self) -> tuple[Rope, ...]:
         return tuple(dict.fromkeys(layout.rope for layout in self.layouts if layout.rope))
 
