@@ -102,6 +102,9 @@ def bench(
     llama_bench: Annotated[
         str | None, Option(metavar="PATH", help="For decode: llama.cpp's program, as the peer.")
     ] = None,
+    llama_server: Annotated[
+        str | None, Option(metavar="PATH", help="For serve: llama.cpp's server, as the peer.")
+    ] = None,
     clients: Annotated[int | None, Option(min=1, help="For serve and soak.")] = None,
     requests: Annotated[int | None, Option(min=1, help="For soak.")] = None,
     lora: Annotated[bool, Option("--lora", help="For llama, decoders, dpo and grpo.")] = False,
@@ -123,7 +126,7 @@ def bench(
     options = Options(
         *(device, dtype, rounds, compiled, batch_size, epochs, data, sizes, kernels, vocabulary),
         *(model, quantize, llama_bench, clients, requests, lora, steps),
-        *(prompt_tokens, new_tokens, kv_cache_dtype, draft),
+        *(prompt_tokens, new_tokens, kv_cache_dtype, draft, llama_server),
     )
     torch.backends.cudnn.allow_tf32 = False  # So that fp32 means the same on both sides.
     if not on_gpu:

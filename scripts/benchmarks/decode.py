@@ -39,8 +39,8 @@ def decode(options: Options) -> bool:
     scheduler = Scheduler(Runner(model, tokenizer.vocabulary, capacity))
     works = {"prefill": (min(PROMPT_TOKENS, context - 1), 1), "decode": (before, NEW_TOKENS)}
     ours, theirs = {work: [] for work in works}, {work: [] for work in works}
-    for prompt, count in works.values():
-        _rate(scheduler, prompt, min(count, 2))  # compiles
+    for prompt, count in [*works.values()] * 2:
+        _rate(scheduler, prompt, min(count, 2))  # compiles, and then makes the card's graphs
     for _ in range(options.rounds):
         for work, sizes in works.items():
             ours[work].append(_rate(scheduler, *sizes))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from benchmarks.tables import duration, print_table
 from engine.runtime.device import Memory
+from engine.targets.nvidia.runtime.device import CudaDevice
 from engine.targets.nvidia.runtime.executable import CudaExecutable
 
 _SAMPLED = 32  # runs of a plan, of which one has its kernels timed
@@ -18,7 +19,7 @@ class Report(NamedTuple):
     plans: dict[str, list[float]]  # the seconds of each run
     waits: list[float]  # between two plans
     kernels: dict[tuple[str, str], list[float]]  # by plan and name, where they were sampled
-    host_seconds: float  # of all threads
+    blocked: float  # seconds, that the host waited for results
 
     def print_plans(self, count: int) -> None:
         total = sum(map(sum, self.plans.values())) + sum(self.waits)
@@ -26,7 +27,7 @@ class Report(NamedTuple):
         print(
             f"  In {duration(total)} the card waited {sum(self.waits) / total:.0%} of the time for "
             f"the host: {sum(long) / total:.0%} in {len(long)} waits over {duration(_LONG_WAIT)}. "
-            f"The host computed for {duration(self.host_seconds)}."
+            f"The host waited {self.blocked / total:.0%} for the card."
         )
         slowest = sorted(self.plans.items(), key=lambda item: -sum(item[1]))[:count]
         rows = [
@@ -53,12 +54,12 @@ class Watch:
         self._runs: list[tuple[Any, str, int, int]] = []
         self._names: dict[CudaExecutable, str] = {}
         self.start(False)
-        plain = CudaExecutable.run
+        plain, read = CudaExecutable.run, CudaDevice.download
 
         def run(executable: Any, slots: Sequence[Memory], workspace: Memory) -> None:
             name, context = self._name(executable), executable._context
             self._counts[name] += 1
-            if self._samples and self._counts[name] % _SAMPLED == 2:
+            if self._samples and self._counts[name] % _SAMPLED == 1:
                 times = executable.run_timed(slots, workspace)
                 for launch, seconds in zip(executable._plan.launches, times, strict=True):
                     self._kernels[name, launch.name].append(seconds)
@@ -70,20 +71,25 @@ class Watch:
                 driver.call("cuEventRecord", after, context.stream)
             self._runs.append((context, name, before, after))
 
-        CudaExecutable.run = run
+        def download(*arguments: Any) -> Any:
+            start, result = time.perf_counter(), read(*arguments)
+            self._blocked += time.perf_counter() - start
+            return result
+
+        CudaExecutable.run, CudaDevice.download = run, download
 
     def start(self, samples: bool) -> None:
         """Sampling the kernels makes the card wait."""
         self._samples, self._counts, self._kernels = samples, Counter(), defaultdict(list)
-        self._runs, self._began = [], time.process_time()
+        self._runs, self._blocked = [], 0.0
 
     def report(self) -> Report:
-        plans, waits, last, host = defaultdict(list), [], None, time.process_time() - self._began
+        plans, waits, last = defaultdict(list), [], None
         for context, name, before, after in self._runs:
             plans[name].append(_between(context, before, after))
             waits += [_between(context, last, before)] if last else []
             last = after
-        return Report(dict(plans), waits, dict(self._kernels), host)
+        return Report(dict(plans), waits, dict(self._kernels), self._blocked)
 
     def _name(self, executable: Any) -> str:
         if executable not in self._names:

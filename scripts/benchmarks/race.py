@@ -45,6 +45,7 @@ class Options:
     new_tokens: int | None = None
     kv_cache_dtype: str = "auto"
     draft: str | None = None
+    llama_server: str | None = None
 
     @cached_property
     def peer(self) -> str:

@@ -1,12 +1,17 @@
 """A server in a process of its own, so that it shares no interpreter lock with its clients."""
 
 import multiprocessing
+import subprocess
+import tempfile
 import threading
+import time
+import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
+import engine
 from benchmarks.decode_models import language_model
 from benchmarks.occupancy import Watch
 from zoo.cli.console import explain_errors
@@ -43,6 +48,35 @@ def running_server(
     finally:
         process.terminate()
         process.join()
+
+
+@contextmanager
+def running_llama(program: str, file: str, slots: int, tokens: int, on_gpu: bool) -> Iterator[str]:
+    """llama.cpp's server with as many threads as ours, and `tokens` of cache for each slot."""
+    with bind("127.0.0.1", 0) as listener:
+        port = listener.getsockname()[1]
+    machine = "-t", engine.device_info("cpu")["threads"], "-ngl", 999 if on_gpu else 0
+    room = "-np", slots, "-c", slots * tokens
+    command = program, "-m", file, "--host", "127.0.0.1", "--port", port, *machine, *room
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
+        try:
+            while not _is_ready(url := f"http://127.0.0.1:{port}"):
+                if process.poll() is not None:
+                    log.seek(0)
+                    raise ZooError(f"{program} did not start: {log.read().strip()[-500:]}")
+                time.sleep(0.2)
+            yield url
+        finally:
+            process.terminate()
+            process.wait()
+
+
+def _is_ready(url: str) -> bool:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with suppress(OSError), direct.open(f"{url}/health", timeout=5):
+        return True
+    return False
 
 
 def _serve(parent: Connection, settings: Settings, name: str, *how: str) -> None:
