@@ -55,6 +55,9 @@ class Interpreter(NamedTuple):
             if _is_narrower(result, wanted):  # On a GPU, PyTorch's autocast widens more operations.
                 widened = map_aggregate(args, lambda x: x.float() if _is_half(x) else x)
                 result = function_of(node)(*widened, **kwargs)
+            same = (x for x in node.all_input_nodes if values[x] is result)
+            if isinstance(result, Tensor) and any(device_of(x) != device_of(node) for x in same):
+                result = result.clone()  # as a move makes a copy
             self._check(node, result, wanted)
         except Unsupported as error:
             raise Unsupported(node, str(error)) from None
@@ -71,12 +74,20 @@ class Interpreter(NamedTuple):
             values[node] = self._value(node, values)
         return map_arg(output.args[0], values.__getitem__)
 
+    def _is_made_on_the_side(self, node: Node) -> bool:
+        """Models work out masks and positions on the CPU. What lives there is not fetched."""
+        given = (x.meta.get("example_value") for x in node.all_input_nodes if x in self.inputs)
+        fetches = any(isinstance(x, torch.Tensor) and x.ndim and x.is_cpu for x in given)
+        if (place := device_of(node)) is None:  # it has several results
+            return not fetches and node not in self.outputs
+        return place.type == "cpu" and not fetches
+
     def _check(self, node: Node, result: Any, wanted: Any) -> None:
         if isinstance(wanted, tuple | list) and isinstance(result, tuple | list):
             for pair in zip(result, wanted, strict=True):
                 self._check(node, *pair)
         elif isinstance(wanted, torch.Tensor):
-            if wanted.device != self.home:
+            if wanted.device != self.home and not self._is_made_on_the_side(node):
                 raise Unsupported(node, f"it is on {wanted.device}, and the graph on {self.home}")
             if not isinstance(result, Tensor) or result.dtype is not dtype_of(wanted.dtype):
                 raise Unsupported(node, f"the engine's result is not {wanted.dtype}")
@@ -92,6 +103,11 @@ def _precision(tf32: bool) -> Iterator[None]:
         yield
     finally:
         del modes.matmul_precision
+
+
+def device_of(node: Node) -> torch.device | None:
+    value = node.meta.get("example_value")
+    return value.device if isinstance(value, torch.Tensor) else None
 
 
 def _is_half(x: Any) -> bool:

@@ -9,10 +9,11 @@ import torch
 
 from engine.base.opcodes import Op
 from engine.frontend.paused import PausedJob
-from engine.frontend.tracer import Recording
+from engine.frontend.tracer import Recording, Tracer
 from engine.graph.gradients import differentiate
 from engine.graph.movement import permute
 from engine.graph.node import Node, ancestors, placeholder, tracking
+from engine.passes.plans import uncollected
 from zoo_torch.memory import Block, Layout, Order, Shared, in_order, order_of, without_gaps
 
 Seeded = tuple[int, ...]  # the outputs that get a gradient
@@ -24,10 +25,14 @@ class _Compiled:
 
     def __init__(self, kernels: Kernels, seeded: Seeded) -> None:
         roots = [kernels.outputs[n] for n in seeded]
-        with tracking(False):
+        with tracking(False), uncollected():
             results = [_own(node) for node in kernels.outputs]
             seeds = [placeholder(x.shape, x.dtype, x.device) for x in roots]
-            found = differentiate(roots, seeds, [x for x in kernels.inputs if x.requires_grad])
+            found, weights = dict[Node, Node](), [x for x in kernels.inputs if x.requires_grad]
+            # A rule may call a jitted function, which must be traced too, and not run.
+            Tracer(draws=False).record(
+                lambda _: found.update(differentiate(roots, seeds, weights)), []
+            )
             outputs = [*results, *map(_own, found.values())]
         self.job = PausedJob(kernels.memory.device, outputs, seeds)
         places = {node: n for n, node in enumerate([*kernels.inputs, *seeds])}

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import builtins
 import functools
+import inspect
 import math
 import operator
 from collections.abc import Callable
@@ -83,9 +83,28 @@ def _checked(condition: object, message: object = None) -> None:
         raise RuntimeError(message() if callable(message) else message)
 
 
+def _by_name(theirs: Any, ours: Callable[..., Any]) -> Callable[..., Any]:
+    """PyTorch's layers also pass arguments that the engine's function lacks, at their defaults."""
+    if not inspect.isfunction(theirs) or theirs.__module__ != "torch.nn.functional":
+        return ours
+    given, taken = inspect.signature(theirs), inspect.signature(ours).parameters
+    if given.parameters.keys() <= taken.keys() or "args" in given.parameters:
+        return ours
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        named = given.bind(*args, **kwargs).arguments
+        for name in named.keys() - taken.keys():
+            if name == "_stacklevel" or named[name] is given.parameters[name].default:
+                del named[name]
+        return ours(**named)
+
+    return call
+
+
 def _same_names(theirs: ModuleType, ours: ModuleType) -> dict[Any, Callable[..., Any]]:
     pairs = ((getattr(theirs, name, None), getattr(ours, name)) for name in ours.__all__)
-    return {known: own for known, own in pairs if callable(known) and not isinstance(known, type)}
+    functions = (pair for pair in pairs if callable(pair[0]) and not isinstance(pair[0], type))
+    return {known: _by_name(known, own) for known, own in functions}
 
 
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
@@ -96,6 +115,9 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch.layer_norm: lambda *given: F.layer_norm(*given[:5]),
     torch.group_norm: lambda *given: F.group_norm(*given[:5]),
     torch.rms_norm: F.rms_norm,
+    torch.split: lambda tensor, split_size_or_sections, dim=0: tensor.split(
+        split_size_or_sections, dim
+    ),
     torch.histc: _histc,
     torch._grouped_mm: lambda a, b, offs=None, **rest: F.grouped_mm(a, b, offs=offs, **rest),
     torch._weight_norm: _weight_norm,
@@ -111,7 +133,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch.sym_min: min,
     torch.sym_sum: sum,
     torch._sym_sqrt: math.sqrt,
-    **{each: each for each in (builtins.getattr, builtins.len, builtins.abs, builtins.round)},
+    **{each: each for each in (getattr, len, abs, round, slice)},
 }
 # Registered operators, by name, as their libraries may not be imported.
 _OPERATORS: dict[str, Callable[..., Any]] = {
@@ -121,6 +143,8 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
 
 
 def function_of(node: Node) -> Callable[..., Any]:
+    if node.target in ("cpu", "cuda"):  # All is on the engine's one device.
+        return lambda x, *place, **how: x
     if isinstance(name := node.target, str):
         return lambda x, *args, **kwargs: getattr(x, name)(*args, **kwargs)
     if found := _FUNCTIONS.get(node.target) or _OPERATORS.get(str(node.target)):
@@ -131,13 +155,14 @@ def function_of(node: Node) -> Callable[..., Any]:
 
 
 def translated(node: Node, values: dict[Node, Any], home: torch.device, device: str) -> Any:
-    """Its arguments and keywords. PyTorch's `home` stands for the engine's `device`."""
+    """Its arguments and keywords. The engine's `device` stands for `home` and the CPU."""
 
     def convert(x: Any, is_device: bool = False) -> Any:
         if isinstance(x, Node):
             x = values[x]
         if isinstance(x, torch.device) or (is_device and isinstance(x, str | int)):
-            if torch.device(x).type != home.type or torch.device(x).index not in (None, home.index):
+            place = torch.device(x)
+            if place.type != "cpu" and place not in (home, torch.device(home.type)):
                 raise Unsupported(node, f"it uses {x}, and the rest of the graph {home}")
             return device
         return getattr(engine, str(x).removeprefix("torch.")) if isinstance(x, _NAMED) else x

@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 import engine
-from zoo_torch.interpreter import Interpreter, Modes
+from zoo_torch.interpreter import Interpreter, Modes, device_of
 from zoo_torch.operations import MODES, Unsupported, name_of
 from zoo_torch.segment import Segment
 
@@ -64,8 +64,7 @@ class Program:
         self._numbers = list(filter(_is_number, calls))
         self._calls = [x for x in calls if x.target not in MODES and not _is_number(x)]
         self._output = nodes[-1]
-        found = (node.meta.get("example_value") for node in nodes)
-        places = [x.device for x in found if isinstance(x, torch.Tensor)]
+        places = filter(None, map(device_of, nodes))
         self._home = max(places, key=lambda x: x.type != "cpu", default=torch.device("cpu"))
         self._device = str(engine.empty(0, device=device or str(self._home)).device)
         self._modes: dict[Node, Modes] = {}
@@ -97,7 +96,9 @@ class Program:
                 self._lacking.add(error.node)
                 del self._runs[position]
                 continue
-            values.update(zip(outputs, results, strict=True))
+            for node, result in zip(outputs, results, strict=True):
+                place = device_of(node)  # A GPU's graph may give a tensor on the CPU.
+                values[node] = result.to(place) if place and place != self._home else result
             position = end
         for node in self._switches:  # Any that the graph does not undo must outlast it.
             values[node] = self._in_pytorch(node, values)

@@ -92,13 +92,24 @@ def _tracked_solution(a: Node, b: Node, value: Node) -> Node:
     return call("solve", [a, b], [value], backward)[0]
 
 
+def _by_halves(A: Tensor, B: Tensor) -> Tensor:
+    """For a triangular A. Each step doubles the blocks along its diagonal that are inverted."""
+    places, width = arange(A.size(-1), device=A.device), 1
+    inverse = (1 / A.diagonal(0, -2, -1)).diag_embed()
+    while width < A.size(-1):
+        blocks = (places // width).unsqueeze(1) ^ (places // width)
+        inverse, width = inverse - inverse @ A.where(blocks == 1, 0) @ inverse, 2 * width
+    return inverse @ B
+
+
 def _solve(name: str, A: Tensor, B: Tensor, left: bool) -> Tensor:
     a, b = square(name, A), B.double()
     if b.ndim < 2 or b.size(-2 if left else -1) != a.size(-1):
         raise ShapeError(f"{name} cannot match A {list(A.shape)} with B {list(B.shape)}")
     a, b = (a, b) if left else (a.mT, b.mT)
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    x = _solved(a.expand(*batch, -1, -1), b.expand(*batch, -1, -1), is_checked=name == "solve")
+    a, b = a.expand(*batch, -1, -1), b.expand(*batch, -1, -1)
+    x = _by_halves(a, b) if name == "solve_triangular" else _solved(a, b, name == "solve")
     return (x if left else x.mT).to(A.dtype)
 
 

@@ -51,6 +51,13 @@ def constrained(m, x):
     return m.first(x)
 
 
+def on_the_side(m, x):
+    steps = torch.arange(4.0) * torch.tensor(2.0)
+    y = m.first(x) + steps.to(x.device).add_(1)
+    torch._dynamo.graph_break()
+    return y * sum(steps.tolist()) * steps.is_cpu
+
+
 def broken(m, x):
     y = m.first(x).t()
     view = y[1:]
@@ -66,6 +73,7 @@ def broken(m, x):
         without_gradients,
         constrained,
         broken,
+        on_the_side,
         lambda m, x: checkpoint(m.first, x, use_reentrant=False),
     ],
 )
@@ -189,6 +197,28 @@ def test_a_transform_runs_in_pytorch():
     gradient = compiled(torch.vmap(torch.func.grad(lambda x: x * x)))
     assert gradient(torch.arange(2.0)).tolist() == [0, 2]
     assert "torch.func" in zoo_torch.left_to_pytorch()
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.Softmax(1),
+        nn.LogSoftmax(1),
+        nn.Upsample(scale_factor=2),
+        nn.CrossEntropyLoss(),
+        nn.L1Loss(),
+    ],
+)
+def test_the_arguments_that_layers_pass(layer):
+    given = torch.rand(1 + ("Loss" in str(layer)), 1, 2, 2).unbind()
+    torch.testing.assert_close(compiled(lambda *x: layer(*x))(*given), layer(*given))
+    assert not zoo_torch.left_to_pytorch()
+
+
+@pytest.mark.exhaustive
+def test_a_gradient_that_is_jitted_itself(agree):
+    agree(Function(lambda m, x: torch.linalg.solve(m.first.weight, x)), torch.randn(4, 2))
+    assert not zoo_torch.left_to_pytorch()
 
 
 @pytest.mark.exhaustive
