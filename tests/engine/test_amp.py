@@ -53,7 +53,8 @@ def test_results_have_the_dtypes_of_pytorch_on_a_cpu(device, name, given, weight
         )
         with library.autocast(kind(place), dtype=getattr(library, low)):
             found.append(str(OPERATIONS[name](library.nn.functional, x, w).dtype).split(".")[1])
-    assert found[0] == found[1]
+    is_widened = name == "layer norm" and kind(device) != "cpu" and given != "float64"
+    assert found[0] == ("float32" if is_widened else found[1])
 
 
 @pytest.mark.parametrize("low", ["bfloat16", "float16"])

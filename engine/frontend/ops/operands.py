@@ -129,9 +129,16 @@ def floating(dtype: DType) -> DType:
 
 def wide_range(input: Tensor) -> Tensor:
     """The input of a sum, a power or the like: on a GPU, PyTorch's autocast makes it float32."""
-    if not modes.autocast or unwrap(input).device.startswith("cpu"):
-        return input
-    return wrap(precision.full_precision(input._node)[0])
+    return wrap(input._node.cast(wide_dtype(input._node))) if _widens(unwrap(input)) else input
+
+
+def wide_dtype(x: Node) -> DType:
+    """Of the result of such an operation, or of a norm."""
+    return precision.full_precision(x)[0].dtype if _widens(x) else x.dtype
+
+
+def _widens(x: Node) -> bool:
+    return bool(modes.autocast) and not x.device.startswith("cpu")
 
 
 def require_floating(name: str, dtype: DType) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from engine.base.dtypes import DType, widened
 from engine.base.errors import ShapeError
 from engine.base.opcodes import Op
-from engine.frontend.ops.operands import unwrap, wrap, wrap_like
+from engine.frontend.ops.operands import unwrap, wide_range, wrap, wrap_like
 from engine.frontend.ops.precision import lower_precision
 from engine.frontend.recorded import recorded
 from engine.frontend.tensor import Tensor
@@ -204,7 +204,7 @@ def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tenso
     def value(x: Node) -> Node:
         return where(x * beta > threshold, x, log_logistic(x * -beta) / -beta)
 
-    return _activate("softplus", input, value)
+    return _activate("softplus", wide_range(input), value)
 
 
 @recorded

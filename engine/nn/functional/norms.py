@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from engine.base.dtypes import bfloat16, float64, widened
 from engine.base.errors import ShapeError
 from engine.base.opcodes import Op
-from engine.frontend.ops.operands import integers, keeps_channels_last, wrap
+from engine.frontend.ops.operands import integers, keeps_channels_last, wide_dtype, wrap
 from engine.frontend.recorded import recorded
 from engine.frontend.tensor import Tensor
 from engine.graph.movement import expand, replaced, reshape
@@ -212,7 +212,7 @@ def group_norm(
     scale, shift = (factor and grouped(factor) for factor in factors)
     statistics = _Statistics(grouped(x), range(2, x.ndim + 1), coarse=input.dtype is bfloat16)
     y = _normalized("group_norm", statistics, scale, shift, eps)
-    return wrap(reshape(y.cast(input.dtype), x.shape))
+    return wrap(reshape(y.cast(wide_dtype(input._node)), x.shape))
 
 
 def check_groups(channels: int, groups: int) -> None:
@@ -237,7 +237,7 @@ def _trailing_norm(
     first = x.ndim - len(shape)
     scale, shift = (_factor(name, tensor, x, first, shape) for tensor in (weight, bias))
     statistics = _Statistics(wide(x), range(first, x.ndim), centred)
-    return wrap(_normalized(name, statistics, scale, shift, eps).cast(x.dtype))
+    return wrap(_normalized(name, statistics, scale, shift, eps).cast(wide_dtype(x)))
 
 
 @recorded
@@ -267,7 +267,7 @@ def rms_norm(
 def normalize(input: Tensor, p: float = 2.0, dim: Sizes = 1, eps: float = 1e-12) -> Tensor:
     """Divide by the p-norm along `dim`, or by `eps` where that is larger."""
     x = input.to(widened(floating(input, "normalize").dtype))
-    return (x / x.norm(p, dim=dim, keepdim=True).clamp(min=eps)).to(input.dtype)
+    return (x / x.norm(p, dim=dim, keepdim=True).clamp(min=eps)).to(wide_dtype(input._node))
 
 
 def local_response_norm(

@@ -12,7 +12,7 @@ from engine.base.dtypes import float32, int64
 from engine.base.errors import ShapeError
 from engine.base.opcodes import Op
 from engine.frontend.cell import distinct
-from engine.frontend.ops.operands import keeps_channels_last, unwrap, wrap
+from engine.frontend.ops.operands import keeps_channels_last, unwrap, wide_dtype, wrap
 from engine.frontend.recorded import recorded
 from engine.frontend.tensor import Tensor
 from engine.graph.movement import expand, replaced, reshape
@@ -124,7 +124,7 @@ def interpolate(
             x = _nearest(x, dim, count, step, _NEAREST[mode])
         elif count != x.shape[dim] or (mode == "bicubic" and step != 1):
             x = _smooth(x, dim, count, step, bool(align_corners), mode == "bicubic")
-    return wrap(distinct(x.cast(input.dtype)))
+    return wrap(distinct(x.cast(wide_dtype(input._node) if mode in _SMOOTH else input.dtype)))
 
 
 def upsample_nearest(input: Tensor, size: Any = None, scale_factor: Any = None) -> Tensor:

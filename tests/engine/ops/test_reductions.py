@@ -123,6 +123,9 @@ def test_on_a_gpu_autocast_widens_what_could_overflow(device):
     x = engine.full((2,), 60_000, dtype=engine.float16, device=device)
     with engine.autocast(x.device.type, dtype=engine.float16):
         results = x.sum(), x.cumsum(0), x.norm(), x.softmax(0), x.logsumexp(0), x**2, x.exp()
+        F, rows = engine.nn.functional, x.expand(1, 2, 2)
+        results += F.layer_norm(x, 2), F.rms_norm(x, 2), F.group_norm(rows, 1), F.normalize(rows)
+        results += F.softplus(x), F.interpolate(rows, 4, mode="linear")
         assert x.mean().dtype is x.sum(dtype=x.dtype).dtype is x.dtype
     assert {y.dtype for y in results} == {x.dtype if x.is_cpu else engine.float32}
 
