@@ -6,7 +6,7 @@ A name is public if `__all__` lists it, here or in a module listed here. All els
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 
 if TYPE_CHECKING:
     from zoo import generate, lora, models, optim

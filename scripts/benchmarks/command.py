@@ -11,11 +11,11 @@ from typer import Argument, Option
 
 import engine
 from benchmarks.race import Options, keep_freed_memory
+from zoo.base.errors import ZooError
+from zoo.base.logs import show_logs
 from zoo.cli.console import explain_errors
 from zoo.config.values import choose
 from zoo.devices.hardware import DTYPES, choose_device
-from zoo.errors import ZooError
-from zoo.messages import show_logs
 
 # A function, imported when it is wanted, and any arguments before the options. Each prints its
 # results, and returns whether the contenders agreed.

@@ -13,12 +13,12 @@ from benchmarks.decode_models import language_model
 from benchmarks.kernels import COPY_BYTES, print_slowest_kernels
 from benchmarks.race import Contender, Options, race
 from benchmarks.tables import duration, print_table, verdict
+from zoo.base.errors import ZooError
 from zoo.decoding.capacity import Capacity, chunking, pages_for
 from zoo.decoding.continuation import Continuation
 from zoo.decoding.runner import Runner
 from zoo.decoding.sampling import Chooser, Sampling
 from zoo.decoding.scheduler import Scheduler
-from zoo.errors import ZooError
 from zoo.models.decoders.interface import LanguageModel
 
 PROMPT_TOKENS, NEW_TOKENS = 512, 128  # as llama-bench's defaults

@@ -27,11 +27,11 @@ from benchmarks.reference_steps import StepReference
 from benchmarks.steps import CHECKED_STEPS
 from benchmarks.tables import print_race
 from zoo import lora
+from zoo.base.errors import ZooError
 from zoo.config.overrides import Overrides, override, read_config
 from zoo.config.recipes import find_recipe
 from zoo.config.schema import Config
 from zoo.devices.placement import Placement
-from zoo.errors import ZooError
 from zoo.tasks.perplexity import penalized_loss
 from zoo.train.groups import OptimizerGroups
 from zoo.train.step import TrainStep

@@ -3,7 +3,7 @@
 from benchmarks.race import Options
 from benchmarks.runs import begun, finish
 from benchmarks.tables import print_table
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 
 STEPS = 40
 SETTINGS = {"finetune.model": "smollm2", "data.context": 128, "data.test_limit": 16}

@@ -14,13 +14,13 @@ from benchmarks.race import Options
 from benchmarks.reference_models import ResNet
 from benchmarks.reference_steps import StepReference
 from benchmarks.tables import duration, print_table
+from zoo.base.errors import ZooError
 from zoo.config.overrides import Overrides, resolve
 from zoo.config.recipes import find_recipe
 from zoo.data.images.class_folders import image_folders
 from zoo.data.images.folders import list_images
 from zoo.data.images.loader import Framing, scoring_images
 from zoo.data.workers import shared_workers
-from zoo.errors import ZooError
 from zoo.tasks.model_builder import settle
 from zoo.train.loop import Loop
 from zoo.train.run import prepare

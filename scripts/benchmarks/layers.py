@@ -13,8 +13,8 @@ from benchmarks.gemm import TOLERANCES
 from benchmarks.race import Contender, Options, race
 from benchmarks.reference import TORCH_DTYPES
 from benchmarks.tables import print_table, verdict
+from zoo.base.errors import ZooError
 from zoo.devices.hardware import DTYPES
-from zoo.errors import ZooError
 
 # Rows, and (inputs, outputs) for each layer. Vocabularies are padded, as cuBLAS is slow otherwise.
 LAYERS = {

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 import engine
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 
 SAMPLE_SECONDS = 0.1
 # Thread pools spin for a while after their work, on the cores that the next contender needs.

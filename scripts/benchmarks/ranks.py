@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.race import Options
 from benchmarks.tables import print_table, verdict
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 from zoo.runs.folder import RunFolder
 
 STEPS = 8  # The first compiles, and is not timed.

@@ -15,8 +15,8 @@ from benchmarks.race import Options
 from benchmarks.runs import begun, finish, scores, write_rows
 from benchmarks.tables import print_table
 from zoo import hub
+from zoo.base.errors import ZooError
 from zoo.config.schema import Config
-from zoo.errors import ZooError
 
 HELD_OUT = 0.4  # Of the passages.
 CONTEXT = 128

@@ -16,8 +16,8 @@ from benchmarks.occupancy import Report
 from benchmarks.race import Options
 from benchmarks.serving_process import Running, running_llama, running_server
 from benchmarks.tables import duration, print_table
+from zoo.base.errors import ZooError
 from zoo.decoding.sizing import Wishes
-from zoo.errors import ZooError
 from zoo.serve.server import Settings
 
 PROMPT_TOKENS, NEW_TOKENS = 32, 128

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import engine
 from benchmarks.decode_models import language_model
 from benchmarks.occupancy import Watch
+from zoo.base.errors import ZooError
+from zoo.base.logs import show_logs
 from zoo.cli.console import explain_errors
-from zoo.errors import ZooError
-from zoo.messages import show_logs
 from zoo.serve.server import Server, Settings, bind
 
 

@@ -13,8 +13,8 @@ from benchmarks.kernels import print_slowest_kernels
 from benchmarks.race import Contender, Options, race
 from benchmarks.runs import begun, finish, scores, write_rows
 from benchmarks.tables import duration, print_table
+from zoo.base.errors import ZooError
 from zoo.config.values import choose
-from zoo.errors import ZooError
 from zoo.quantize.models import count_weights
 from zoo.tokenizer import Tokenizer
 

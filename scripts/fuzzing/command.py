@@ -19,10 +19,10 @@ from fuzzing.campaign import Campaign
 from fuzzing.native import MAX_ELEMENTS
 from fuzzing.program import MODES
 from fuzzing.worker import Worker
+from zoo.base.errors import ZooError
 from zoo.cli.console import explain_errors
 from zoo.config.values import choose
 from zoo.devices.hardware import choose_device
-from zoo.errors import ZooError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 

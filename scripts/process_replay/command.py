@@ -9,9 +9,9 @@ from typer import Argument, Option
 
 from process_replay.comparison import VERDICTS, match
 from process_replay.trees import ReplayError, find_commit, record_commit, record_tree
+from zoo.base.errors import suggest
 from zoo.cli.console import explain_errors
 from zoo.config.recipes import built_in_recipes
-from zoo.errors import suggest
 
 ROOT = Path(__file__).resolve().parents[2]
 TARGETS = ("avx2", "avx512", "avx512_bf16", "neon", "sm_80", "sm_90", "opencl", "moltenvk")

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 
 Steps = dict[str, list[tuple[str, str]]]  # each kernel's name and text, by "recipe on target"
 _RECORDER = Path("scripts", "process_replay", "recording.py")

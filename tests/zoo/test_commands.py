@@ -17,10 +17,10 @@ import engine
 from benchmarks.reference import MnistNet
 from tests.zoo import samples
 from zoo import load
+from zoo.base.logs import show_logs
 from zoo.data.images.cifar import CIFAR10
 from zoo.data.images.mnist import MNIST
 from zoo.data.images.pictures import read_picture
-from zoo.messages import show_logs
 
 PIXELS, LABELS = samples.bars(samples.TEST_COUNT, 1)
 IMAGES = ((PIXELS[:, None] / 255 - 0.1307) / 0.3081).astype(np.float32)

@@ -3,8 +3,8 @@
 import pytest
 
 import engine
+from zoo.base.errors import ZooError
 from zoo.devices.hardware import choose_device, choose_dtype
-from zoo.errors import ZooError
 
 
 def facts(kind, discrete="no", units="none"):

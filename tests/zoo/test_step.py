@@ -7,8 +7,8 @@ from safetensors.numpy import save_file
 import engine
 from engine import nn
 from zoo import optim
+from zoo.base.errors import ZooError
 from zoo.config.sections import TrainConfig
-from zoo.errors import ZooError
 from zoo.runs import checkpoint
 from zoo.train.step import TrainStep
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from zoo.base.logs import show_logs
 from zoo.cli.console import explain_errors
 from zoo.cli.ending import orderly_end
 from zoo.cli.options import (
@@ -40,7 +41,6 @@ from zoo.cli.options import (
 from zoo.cli.reporting import compare, report
 from zoo.cli.serving import serve
 from zoo.cli.streams import end_with_the_reader, lasting_streams
-from zoo.messages import show_logs
 
 app = typer.Typer(
     help="Train, evaluate and use models, on zoo's own tensor compiler.",

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from zoo.files.text import printable
-from zoo.messages import explanation
+from zoo.base.logs import explanation, printable
 from zoo.report.summary import describe, with_f1_alone
 
 

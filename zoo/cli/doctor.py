@@ -11,10 +11,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 import engine
 import engine.nn.functional as F
 from engine import distributed
+from zoo.base.errors import SharedError, ZooError
 from zoo.cli.console import print_json, print_table
 from zoo.devices.exchanges import check_exchanges
 from zoo.devices.hardware import DTYPES, choose_devices, choose_placement, job_placement
-from zoo.errors import SharedError, ZooError
 from zoo.train.job import as_one_job
 
 _TOLERANCES = {"fp32": 1e-4, "bf16": 3e-2, "fp16": 4e-3}

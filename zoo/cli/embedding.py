@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 
 from zoo import hub
+from zoo.base.errors import ZooError
 from zoo.cli.console import print_json
 from zoo.cli.inputs import Input, Reading, read_inputs
 from zoo.cli.outputs import Destination, check_new
 from zoo.data.text.padding import scoring_batches
 from zoo.devices.hardware import choose_device, choose_dtype
-from zoo.errors import ZooError
+from zoo.embed import PictureVectors, TextVectors, Vectors
 from zoo.files.atomic import write_atomically
 from zoo.loading import find_run, load, load_tokenizer
 from zoo.models import family_of
 from zoo.tasks.task import scoring
-from zoo.vectors import PictureVectors, TextVectors, Vectors
 
 BATCH_SIZE = 32
 

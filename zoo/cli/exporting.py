@@ -9,10 +9,10 @@ from pathlib import Path
 import engine
 from engine import nn
 from zoo import hub, lora
+from zoo.base.errors import ZooError
 from zoo.cli.console import print_results
 from zoo.config.values import choose
 from zoo.devices.hardware import DTYPES
-from zoo.errors import ZooError
 from zoo.gguf.file import is_gguf
 from zoo.gguf.quantizing import MIXTURES
 from zoo.loading import find_for_export, load_for_export, load_tokenizer

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from engine import nn
+from zoo.base.errors import ZooError
+from zoo.base.logs import printable
 from zoo.cli.console import print_json
 from zoo.cli.inputs import Input, Reading, read_inputs, read_passage
 from zoo.cli.outputs import Destination, raise_for_faults
 from zoo.cli.scoring import on_device, stored_config
 from zoo.config.schema import Config
 from zoo.devices.placement import Placement
-from zoo.errors import ZooError
-from zoo.files.text import printable
 from zoo.loading import find_run, load
 from zoo.loading.runs import load_model
 from zoo.runs.folder import RunFolder

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
+from zoo.base.errors import ZooError
 from zoo.config.sections import TextData
 from zoo.data.former import CURRENT
 from zoo.data.layout import some, walk
@@ -21,7 +22,6 @@ from zoo.data.text.columns import Columns
 from zoo.data.text.files import holds_rows
 from zoo.data.text.labelled import row_texts
 from zoo.data.text.tagged import WORD_COLUMNS
-from zoo.errors import ZooError
 from zoo.files.text import first_line, other_format, read_text
 
 STANDARD_INPUT = "-"

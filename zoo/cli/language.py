@@ -7,10 +7,10 @@ import sys
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 
+from zoo.base.errors import ContextError, ZooError
 from zoo.cli.console import print_json
 from zoo.decoding.defaults import Defaults
 from zoo.decoding.sampling import Sampling
-from zoo.errors import ContextError, ZooError
 from zoo.files.text import decode_text
 from zoo.generate import Decoder, Generation
 from zoo.loading import load_language

@@ -1,6 +1,6 @@
 """`zoo list`."""
 
-from zoo.aliases import ALIASES
+from zoo.base.aliases import ALIASES
 from zoo.cli.console import print_json, print_table
 from zoo.config.recipes import built_in_recipes, read_recipe
 

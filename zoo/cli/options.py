@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 
 Model = Annotated[
     str,

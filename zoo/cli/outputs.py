@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from zoo.base.errors import ZooError
+from zoo.base.logs import printable
 from zoo.cli.inputs import Input
 from zoo.config.values import choose
-from zoo.errors import ZooError
 from zoo.files.atomic import write_atomically
-from zoo.files.text import printable
 
 FORMATS = {".csv": "csv", ".tsv": "tsv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from zoo.base.errors import ZooError
 from zoo.cli.options import Json
-from zoo.errors import ZooError
 
 
 def report(
@@ -17,9 +17,9 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Write a run's report, also of one that was killed."""
+    from zoo.base.logs import printable
     from zoo.cli.console import print_json
     from zoo.files.atomic import write_atomically
-    from zoo.files.text import printable
     from zoo.report.page import render_report
     from zoo.runs.accounts import read_account
     from zoo.runs.folder import RunFolder
@@ -44,9 +44,9 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Show runs' results side by side, and the settings that differ."""
+    from zoo.base.logs import printable
     from zoo.cli.console import print_json
     from zoo.files.atomic import write_atomically
-    from zoo.files.text import printable
     from zoo.report.comparison import Comparison
     from zoo.runs.accounts import read_account
     from zoo.runs.folder import RunFolder

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from zoo import hub
+from zoo.base.errors import ZooError
 from zoo.cli.console import print_columns, print_json, print_results
 from zoo.config.overrides import Overrides, override
 from zoo.config.schema import Config
@@ -14,7 +15,6 @@ from zoo.data.text.corpus import load_corpus
 from zoo.data.text.splits import whole
 from zoo.devices.hardware import choose_device, choose_dtype
 from zoo.devices.placement import Placement
-from zoo.errors import ZooError
 from zoo.loading import find_run, load
 from zoo.loading.frozen import place_frozen
 from zoo.loading.runs import load_model

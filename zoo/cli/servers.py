@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import cast
 
 from zoo import hub
+from zoo.base.errors import ZooError
 from zoo.cli.scoring import on_device, stored_config
 from zoo.devices.hardware import choose_device, choose_dtype, choose_placement
-from zoo.errors import ZooError
 from zoo.loading import find_for_use, load, load_language, load_tokenizer
 from zoo.loading.drafts import load_draft
 from zoo.loading.switched import read_switched

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, TextIO, cast
 
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 
 # A terminal that has hung up gives EIO, and a closed pipe on Windows EINVAL.
 _READER_GONE = errno.EPIPE, errno.ECONNRESET, errno.EIO, errno.EINVAL

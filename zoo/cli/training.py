@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from engine import distributed
+from zoo.base.logs import printable
 from zoo.cli.console import print_json, print_results, print_table
 from zoo.config.overrides import Overrides
 from zoo.config.schema import Config
 from zoo.config.toml import format_toml
-from zoo.files.text import printable
 from zoo.report.summary import describe
 from zoo.runs.folder import RunFolder
 from zoo.train.job import as_one_job

@@ -16,7 +16,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
 
-from zoo.errors import ZooError, suggest
+from zoo.base.errors import ZooError, suggest
 
 # Imported when they are used, so that no command waits for another task's libraries.
 TASKS = {

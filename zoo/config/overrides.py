@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from zoo.base.errors import ZooError
 from zoo.config.code import CODE_KEYS, TASKS, Code, code_in, file_of, is_code, name_of, not_named
 from zoo.config.migration import FORMER_NAMES
 from zoo.config.recipes import anchor_paths, files_named, merge, name_in, read_recipe
@@ -13,7 +14,6 @@ from zoo.config.sections import Amount, OwnData
 from zoo.config.toml import MAX_DEPTH, MAX_LINE_LENGTH, Table, read_toml
 from zoo.config.values import Typed, check_keys, convert
 from zoo.data.former import CURRENT
-from zoo.errors import ZooError
 from zoo.models import FAMILIES
 from zoo.models.settings import TUNABLE
 

@@ -5,11 +5,11 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from zoo.base.errors import ZooError, suggest
 from zoo.config.code import CODE_KEYS, code_in, file_of, is_code
 from zoo.config.migration import migrate
 from zoo.config.toml import Table, read_toml
 from zoo.data.on_hub import anchored
-from zoo.errors import ZooError, suggest
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the folder inside the package; a checkout keeps it beside it.

@@ -7,6 +7,7 @@ from pkgutil import resolve_name
 from typing import Any, ClassVar, cast, get_type_hints
 
 from engine import nn
+from zoo.base.errors import ZooError, check_format
 from zoo.config.code import TASKS, Code, code_in, is_code, short_name
 from zoo.config.migration import FORMER_NAMES
 from zoo.config.sections import (
@@ -22,7 +23,6 @@ from zoo.config.sections import (
 )
 from zoo.config.toml import Table
 from zoo.config.values import as_table, check_keys, choose, convert, read_arguments
-from zoo.errors import ZooError, check_format
 from zoo.models import FAMILIES, families_of
 from zoo.models.settings import NOT_IN_RECIPES, TUNABLE
 from zoo.optim import OPTIMIZERS

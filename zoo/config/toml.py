@@ -7,7 +7,7 @@ from typing import Any
 
 import tomli_w
 
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 from zoo.files.text import read_text
 
 MAX_BYTES = 64 << 10

@@ -11,8 +11,8 @@ from dataclasses import MISSING, dataclass, fields, is_dataclass
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
+from zoo.base.errors import ZooError, suggest
 from zoo.config.toml import Table, parse_toml
-from zoo.errors import ZooError, suggest
 
 _KINDS = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
 

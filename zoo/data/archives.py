@@ -17,8 +17,8 @@ from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import IO
 
+from zoo.base.errors import ZooError
 from zoo.data.layout import visible
-from zoo.errors import ZooError
 from zoo.files.atomic import new_folder
 
 MAX_FILE_BYTES = 256 << 20

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import platformdirs
 
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 
 
 def root() -> Path:

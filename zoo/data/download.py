@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 from zoo.files.atomic import replacing
 
 TIMEOUT_SECONDS = 20

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 
 TRAIN, UNLABELLED = "train", "unlabelled"
 HELD_OUT = ("valid", "validation", "val", "dev", "eval", "test")  # The first that is there is used.

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 from zoo.files.hub_client import snapshot
 
 PREFIX = "hf://datasets/"

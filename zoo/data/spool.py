@@ -10,8 +10,8 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from zoo.base.errors import ZooError
 from zoo.data.order import Indices
-from zoo.errors import ZooError
 
 IN_MEMORY_BYTES = 1 << 20
 

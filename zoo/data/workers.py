@@ -22,7 +22,7 @@ from contextlib import suppress
 from functools import cache
 from typing import Any, TypeVar
 
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 
 MAX_DEFAULT_WORKERS = 16
 

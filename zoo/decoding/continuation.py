@@ -3,9 +3,9 @@
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 
+from zoo.base.errors import ZooError
 from zoo.decoding.pages import Lease
 from zoo.decoding.sampling import Chooser, Score
-from zoo.errors import ZooError
 from zoo.lora.switched import BASE
 
 

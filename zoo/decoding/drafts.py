@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, replace
 from typing import Final, Literal, Protocol
 
 from engine import nn
+from zoo.base.errors import ZooError
 from zoo.decoding.capacity import PAGE, Capacity, RecentStates, chunking
 from zoo.decoding.continuation import Continuation
 from zoo.decoding.pages import Lease, Pages
 from zoo.decoding.runner import Chunk, Place, Row, Runner
-from zoo.errors import ZooError
 from zoo.models.decoders.interface import LanguageModel
 
 LOOKUP: Final = "lookup"

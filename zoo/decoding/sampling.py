@@ -20,7 +20,7 @@ import numpy as np
 import engine
 import engine.nn.functional as F
 from engine import Tensor
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 
 NOT_FINITE = -1  # chosen from a row with a NaN or an infinite peak
 MAX_ALTERNATIVES = 20

@@ -8,6 +8,7 @@ from itertools import accumulate, islice
 from typing import NamedTuple
 
 from engine import Tensor
+from zoo.base.errors import NotFiniteError, ZooError
 from zoo.decoding.capacity import PAGE, RecentStates
 from zoo.decoding.continuation import Continuation
 from zoo.decoding.drafts import Drafter
@@ -16,7 +17,6 @@ from zoo.decoding.pages import Lease, Pages
 from zoo.decoding.runner import MOST_SCORED, OWN, Chunk, Decoded, Place, Row, Runner
 from zoo.decoding.sampling import NOT_FINITE, Chooser, Score, read_scores
 from zoo.decoding.speculation import Speculation
-from zoo.errors import NotFiniteError, ZooError
 
 TURN = 256  # the least tokens that a sequence decodes before it gives way to a client with no slot
 

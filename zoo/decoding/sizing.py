@@ -4,12 +4,12 @@ import bisect
 from dataclasses import dataclass
 
 import engine
+from zoo.base.errors import ZooError
 from zoo.decoding.capacity import PAGE, Capacity, cache_bytes, chunking, pages_for
 from zoo.decoding.drafts import Draft, capacity_for
 from zoo.decoding.runner import MOST_SCORED
 from zoo.decoding.speculation import drafted_rows
 from zoo.devices.placement import Placement
-from zoo.errors import ZooError
 from zoo.models.decoders.interface import LanguageModel
 
 DEFAULT_CONTEXT = 8192  # tokens, unless the model has fewer

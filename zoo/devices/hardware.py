@@ -9,9 +9,9 @@ from typing import Any
 
 import engine
 from engine import distributed
+from zoo.base.errors import ZooError, suggest
 from zoo.devices import ranks
 from zoo.devices.placement import Placement
-from zoo.errors import ZooError, suggest
 
 DTYPES = {"fp32": engine.float32, "bf16": engine.bfloat16, "fp16": engine.float16}
 # What a training run computes in, outside the products that fp8 narrows.

@@ -12,7 +12,7 @@ from typing import ParamSpec, TypeVar, cast
 
 import engine
 from engine import distributed
-from zoo.errors import SharedError, ZooError
+from zoo.base.errors import SharedError, ZooError
 
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")

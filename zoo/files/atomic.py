@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 
 PARTIAL = ".partial"
 

@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from zoo.errors import ZooError
-from zoo.extras import require
+from zoo.base.errors import ZooError
+from zoo.base.extras import require
 from zoo.files import mapped
 from zoo.files.text import other_format
 

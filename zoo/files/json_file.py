@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 from zoo.files.atomic import write_atomically
 from zoo.files.text import read_text
 

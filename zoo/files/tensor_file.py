@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 import engine
 from engine import Tensor
 from engine.distributed import Region, from_regions, region_index
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 
 # NumPy lacks these, so their bits travel as integers.
 _AS_BITS = {"BF16": engine.bfloat16, "F8_E4M3": engine.float8_e4m3fn}

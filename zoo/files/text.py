@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 
 BLOCK_CHARACTERS = 1 << 16
 HEAD_BYTES = 1 << 20
@@ -86,11 +86,6 @@ def other_format(path: Path) -> str:
     text = head.decode(_encoding(head), "replace")
     is_odd = len(re.findall("[\0-\x08\ufffd]", text)) > len(text) / 20
     return "binary" if "\0" in text and is_odd else ""
-
-
-def printable(text: str) -> str:
-    """With control characters spelt out, so that they cannot steer a terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
 @contextmanager

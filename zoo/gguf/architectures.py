@@ -7,7 +7,7 @@ from typing import Any
 import gguf
 import numpy as np
 
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 from zoo.gguf.file import GGUFFile
 from zoo.models import FAMILIES, family_of
 from zoo.models.base import Settings

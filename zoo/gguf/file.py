@@ -12,7 +12,7 @@ import numpy as np
 from gguf import GGUFValueType
 from numpy.typing import NDArray
 
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 
 MAX_ENTRIES = 2**16  # of settings, and of tensors
 MAX_LIST = 2**22  # items in one setting

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 import engine
 from engine import Tensor
+from zoo.base.errors import ZooError
 from zoo.devices.placement import Placement
-from zoo.errors import ZooError
 from zoo.files.tensor_file import from_bytes, list_misfits, summarize
 from zoo.gguf.architectures import ROTARY_TENSORS, form_of
 from zoo.gguf.blocks import LAYOUTS, repack

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from tokenizers import pre_tokenizers
 
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 from zoo.tokenizer.layouts import QWEN_2_WORDS, QWEN_3_5_WORDS, SPACE, by_pattern
 
 

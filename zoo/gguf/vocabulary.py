@@ -11,7 +11,7 @@ import tokenizers
 from gguf import TokenType
 from tokenizers import AddedToken, decoders, models, normalizers
 
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 from zoo.gguf.file import GGUFFile
 from zoo.gguf.splitters import SPLITTERS, Splitter, cannot_write, find_splitter, has_space_prefix
 from zoo.tokenizer import Tokenizer, layouts

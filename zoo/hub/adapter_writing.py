@@ -7,7 +7,7 @@ from typing import Any
 import engine
 from engine import Tensor
 from zoo import lora
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 from zoo.files.atomic import new_folder, write_atomically
 from zoo.files.json_file import write_object
 from zoo.gguf.file import is_gguf

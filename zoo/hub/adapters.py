@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from zoo import lora
-from zoo.aliases import ALIASES
-from zoo.errors import ZooError
+from zoo.base.aliases import ALIASES
+from zoo.base.errors import ZooError
 from zoo.files.json_file import read_object
 from zoo.files.tensor_file import Stored, summarize
 from zoo.hub import architectures, download, expert_adapters, names
@@ -21,6 +21,7 @@ from zoo.hub.architectures import (
     ADAPTER_WEIGHTS,
     outline,
 )
+from zoo.hub.weights import has_weights, stored_tensors
 from zoo.lora.layers import LoraSettings, is_adaptable
 from zoo.lora.peft_config import PeftConfig
 from zoo.models import family_of
@@ -31,7 +32,6 @@ from zoo.models.images.interface import PICTURE, ImageSettings
 from zoo.models.labels import unnamed_classes
 from zoo.models.weight_names import WeightNames
 from zoo.quantize.models import discard
-from zoo.weights import has_weights, stored_tensors
 
 MAX_DEPTH = 8  # of adapters whose base is an adapter
 PREFIX = "base_model.model."

@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import engine
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 from zoo.files.json_file import read_object
 from zoo.gguf import architectures
 from zoo.gguf.file import GGUFFile, is_gguf
+from zoo.hub.weights import SINGLE_FILE, TORCH_FILE, has_weights, stored_shapes
 from zoo.models import FAMILIES, family_of
 from zoo.models.base import Model, Settings
 from zoo.models.family import Family
 from zoo.quantize import published
-from zoo.weights import SINGLE_FILE, TORCH_FILE, has_weights, stored_shapes
 
 ADAPTER_FILE, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 ADAPTER_WEIGHT_FILES = (ADAPTER_WEIGHTS, "adapter_model.bin")  # the first that is there is read

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 from zoo.files.hub_client import snapshot
 from zoo.hub.architectures import (
     ADAPTER_FILE,
@@ -17,8 +17,15 @@ from zoo.hub.architectures import (
     read_config,
 )
 from zoo.hub.origins import DESCRIPTION, choose_side_files
+from zoo.hub.weights import (
+    SINGLE_FILE,
+    TORCH_FILE,
+    WEIGHT_FILES,
+    is_index,
+    read_packing,
+    shard_names,
+)
 from zoo.models.base import Settings
-from zoo.weights import SINGLE_FILE, TORCH_FILE, WEIGHT_FILES, is_index, read_packing, shard_names
 
 Vet = Callable[[Settings], None]
 

@@ -5,8 +5,8 @@ import math
 from typing import Any
 
 import engine
+from zoo.base.errors import ZooError
 from zoo.devices.placement import Placement
-from zoo.errors import ZooError
 from zoo.hub.architectures import model_name, outline
 from zoo.models.base import Settings
 from zoo.models.decoders.interface import LanguageSettings

@@ -4,12 +4,12 @@ import os
 import re
 from pathlib import Path
 
-from zoo.aliases import ALIASES
-from zoo.errors import ZooError, suggest
+from zoo.base.aliases import ALIASES
+from zoo.base.errors import ZooError, suggest
 from zoo.gguf.file import is_gguf
 from zoo.hub import download
 from zoo.hub.architectures import ADAPTER_FILE, ADAPTER_WEIGHT_FILES, LOCAL_REMEDY
-from zoo.weights import INDEX_FILE, PICKLE_SUFFIXES, SINGLE_FILE, WEIGHT_FILES, weight_files
+from zoo.hub.weights import INDEX_FILE, PICKLE_SUFFIXES, SINGLE_FILE, WEIGHT_FILES, weight_files
 
 _ID = re.compile(r"(?!runs/)\w[\w.-]*/\w[\w.-]*", re.ASCII)  # A mistyped run stays private.
 _REVISION = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")  # such as main, v1.0, refs/pr/3 or a commit

@@ -4,18 +4,18 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 from zoo.files.json_file import read_object
 from zoo.gguf.file import GGUFFile, is_gguf
 from zoo.gguf.sampling import read_sampling
 from zoo.hub.architectures import ADAPTER_FILE, text_model
+from zoo.hub.weights import PICKLE_SUFFIXES
 from zoo.models import family_of
 from zoo.models.base import Settings
 from zoo.models.decoders.generation import generation_in
 from zoo.models.decoders.interface import LanguageSettings
 from zoo.models.origin import Origin
 from zoo.tokenizer.files import FILES, TEMPLATE_FOLDER
-from zoo.weights import PICKLE_SUFFIXES
 
 MAX_SIDE_BYTES = 2**26  # of a model's side files together, which it holds in memory
 RUN_SIDE_FILES = "side_files"  # In a run folder they lie apart, where they overwrite nothing.

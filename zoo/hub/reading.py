@@ -14,11 +14,11 @@ from zoo.gguf.file import GGUFFile, is_gguf
 from zoo.hub import adapters, origins
 from zoo.hub.architectures import outline, read_config
 from zoo.hub.memory import check_room
+from zoo.hub.weights import read_packing, read_weights, stored_tensors
 from zoo.models.decoders.interface import LanguageSettings
 from zoo.models.origin import Origin
 from zoo.tokenizer import Tokenizer
 from zoo.tokenizer.files import has_vocabulary
-from zoo.weights import read_packing, read_weights, stored_tensors
 
 _NARROW = {"F16": engine.float16, "BF16": engine.bfloat16}
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from zoo import lora
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 from zoo.files.atomic import check_unused, new_folder, write_atomically
 from zoo.files.json_file import write_object
 from zoo.gguf import writing
@@ -15,6 +15,7 @@ from zoo.gguf.file import is_gguf
 from zoo.hub.architectures import PREPROCESSOR_FILES
 from zoo.hub.cards import Lineage, card_files
 from zoo.hub.origins import MAX_SIDE_BYTES, PART_KEY, RUN_SIDE_FILES, WEIGHT_SUFFIXES
+from zoo.hub.weights import write_weights
 from zoo.models.base import Model, Settings
 from zoo.models.decoders.interface import LanguageModel, LanguageSettings
 from zoo.models.images.interface import ImageModel, ImageSettings
@@ -22,7 +23,6 @@ from zoo.models.images.preprocessor import write_preprocessor
 from zoo.models.origin import Origin, origin_of
 from zoo.models.settings import RUN_MARK, WEIGHTS_KEY, updated_settings
 from zoo.tokenizer import Tokenizer
-from zoo.weights import write_weights
 
 _OTHER_SUFFIXES = (".zip", ".tar", ".gz", ".tgz", ".7z", ".xz", ".zst", ".bz2", ".json")
 _END = "eos_token_id"

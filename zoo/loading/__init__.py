@@ -9,13 +9,13 @@ from typing import Any, Self, cast
 import engine
 from engine import nn
 from zoo import hub, lora
-from zoo.aliases import ALIASES
+from zoo.base.aliases import ALIASES
+from zoo.base.errors import ZooError
 from zoo.config.code import Code
 from zoo.config.recipes import built_in_recipes
 from zoo.config.values import choose
 from zoo.devices.hardware import DTYPES, choose_dtype, choose_placement
 from zoo.devices.placement import STRATEGIES, Placement
-from zoo.errors import ZooError
 from zoo.loading.adapters import apply_adapter
 from zoo.loading.lineage import begun_from
 from zoo.loading.runs import load_language_run, load_model

@@ -1,9 +1,9 @@
 """Loads what `--draft` names."""
 
 import engine
+from zoo.base.errors import ZooError
 from zoo.decoding.drafts import LOOKUP, Draft
 from zoo.devices.placement import Placement
-from zoo.errors import ZooError
 from zoo.loading import load_language
 from zoo.models.decoders.interface import LanguageModel
 from zoo.tokenizer import Tokenizer

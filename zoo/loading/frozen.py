@@ -5,12 +5,12 @@ from pathlib import Path
 
 from engine import nn
 from zoo import hub
-from zoo.errors import ZooError, check_format
+from zoo.base.errors import ZooError, check_format
 from zoo.files.json_file import read_object, write_object
+from zoo.hub.weights import PICKLE_SUFFIXES
 from zoo.loading import find_run, load
 from zoo.models.decoders.experts import sort_in_parts
 from zoo.tasks.task import NamedModel, Task
-from zoo.weights import PICKLE_SUFFIXES
 
 CHECKSUMS = "frozen_models.json"
 

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from zoo.aliases import ALIASES
+from zoo.base.aliases import ALIASES
 from zoo.config.schema import Config
 from zoo.data.on_hub import PREFIX, HubDataSet
 from zoo.hub.adapters import base_name, holds_adapter

@@ -7,10 +7,11 @@ from pathlib import Path
 import engine
 from engine import Tensor, nn
 from zoo import hub, lora
+from zoo.base.errors import ZooError
 from zoo.config.schema import Config
 from zoo.devices.placement import Placement
-from zoo.errors import ZooError
 from zoo.files.tensor_file import Stored
+from zoo.hub.weights import read_weights
 from zoo.models.decoders.interface import LanguageModel
 from zoo.quantize.layers import Matrix
 from zoo.quantize.models import discard, fill, unpack
@@ -18,7 +19,6 @@ from zoo.runs import base_model, checkpoint
 from zoo.runs.folder import RunFolder
 from zoo.tasks import make_task
 from zoo.tasks.model_builder import ModelBuilder
-from zoo.weights import read_weights
 
 log = logging.getLogger(__name__)
 

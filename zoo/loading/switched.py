@@ -8,9 +8,10 @@ from typing import Any
 
 from engine import Tensor
 from zoo import hub, lora
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 from zoo.files.json_file import read_object
 from zoo.hub import adapters, names
+from zoo.hub.weights import stored_tensors
 from zoo.loading import find_run
 from zoo.loading.lineage import begun_from
 from zoo.loading.runs import load_adapters
@@ -21,7 +22,6 @@ from zoo.quantize.models import discard
 from zoo.runs.folder import RunFolder
 from zoo.tokenizer import Tokenizer
 from zoo.tokenizer.files import has_vocabulary
-from zoo.weights import stored_tensors
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import engine
 from engine import Tensor, nn
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 from zoo.lora.layers import LoraLayer, LoraSettings, is_adaptable, with_adapter
 from zoo.models import family_of
 from zoo.models.base import Model

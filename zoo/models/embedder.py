@@ -9,7 +9,7 @@ from typing import Any
 import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 from zoo.models.base import Model
 from zoo.models.encoders.interface import Encoder
 from zoo.models.origin import Origin, origin_of

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from engine import Tensor, nn
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 
 
 class GroupForm(Protocol):

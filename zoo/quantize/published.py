@@ -11,7 +11,7 @@ from typing import Any
 
 import engine
 from engine import Tensor, nn
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 from zoo.files.tensor_file import Stored
 from zoo.quantize import float8
 from zoo.quantize.layers import Matrix, Reordered

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from zoo.errors import ZooError, check_format
+from zoo.base.errors import ZooError, check_format
 from zoo.files.atomic import write_atomically
 
 FORMAT = 1

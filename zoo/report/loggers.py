@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from zoo.base.errors import ZooError
+from zoo.base.extras import require
 from zoo.config.toml import format_toml
-from zoo.errors import ZooError
-from zoo.extras import require
 from zoo.files.atomic import write_error
 from zoo.report.account import Record
 from zoo.report.status import Status, Watcher

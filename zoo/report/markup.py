@@ -5,7 +5,7 @@ from html import escape
 from pathlib import Path
 from string import Template
 
-from zoo.files.text import printable
+from zoo.base.logs import printable
 
 
 def as_html(text: object) -> str:

@@ -5,8 +5,8 @@ import math
 import time
 from collections.abc import Sequence
 
+from zoo.base.errors import ZooError
 from zoo.config.schema import Config
-from zoo.errors import ZooError
 from zoo.files.atomic import write_atomically
 from zoo.report.account import PAGE_FILE, Account, Record, read_note
 from zoo.report.curves import latest_scores

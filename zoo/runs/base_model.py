@@ -7,14 +7,14 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from zoo.base.errors import ZooError, check_format
 from zoo.devices import ranks
-from zoo.errors import ZooError, check_format
 from zoo.files.atomic import new_folder
 from zoo.files.json_file import read_object, write_object
 from zoo.hub import holds_adapter
 from zoo.hub.architectures import PREPROCESSOR_FILES
+from zoo.hub.weights import WEIGHT_FILES, has_weights, is_index, weight_files
 from zoo.runs.checksum import checksum_of
-from zoo.weights import WEIGHT_FILES, has_weights, is_index, weight_files
 
 FORMAT = 1
 CHECKSUMS = "checksums.json"

@@ -7,9 +7,9 @@ from typing import Any
 
 import engine
 from engine import Tensor
+from zoo.base.errors import ZooError, check_format
 from zoo.devices import ranks
 from zoo.devices.placement import is_sharded
-from zoo.errors import ZooError, check_format
 from zoo.files.atomic import replacing, write_error
 from zoo.files.tensor_file import (
     DamagedFileError,

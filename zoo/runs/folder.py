@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from engine import Tensor, distributed
+from zoo.base.errors import ZooError
 from zoo.config.code import Code
 from zoo.config.overrides import read_config
 from zoo.config.schema import Config
@@ -25,7 +26,6 @@ from zoo.config.sections import OwnData
 from zoo.config.toml import format_toml, read_toml
 from zoo.data.former import FORMER
 from zoo.devices import ranks
-from zoo.errors import ZooError
 from zoo.files.atomic import PARTIAL, remove_leftovers, write_atomically, write_error
 from zoo.files.tensor_file import DamagedFileError, Stored, read_header
 from zoo.report.account import NOTE_FILE, PAGE_FILE

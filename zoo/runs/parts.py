@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 import engine
 from engine import Tensor, distributed
 from engine.distributed import Region, region_index
-from zoo.errors import check_format
+from zoo.base.errors import check_format
 from zoo.files.atomic import replacing, write_error
 from zoo.files.tensor_file import DamagedFileError, Stored, read_header
 from zoo.runs import checksum

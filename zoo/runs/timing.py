@@ -4,8 +4,8 @@ import json
 import math
 from pathlib import Path
 
+from zoo.base.errors import ZooError, check_format
 from zoo.devices import ranks
-from zoo.errors import ZooError, check_format
 from zoo.files.atomic import write_atomically
 from zoo.files.json_file import read_object
 

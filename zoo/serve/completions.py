@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import chain, repeat
 from typing import Any
 
+from zoo.base.errors import ZooError
 from zoo.decoding.sampling import MAX_ALTERNATIVES, Score
-from zoo.errors import ZooError
 from zoo.serve.errors import ApiError
 from zoo.serve.fields import Fields, mismatch
 from zoo.serve.formats import compile_format, read_format

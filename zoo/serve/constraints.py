@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from zoo.base.errors import ZooError
 from zoo.decoding.sampling import Constraint
-from zoo.errors import ZooError
 from zoo.serve.errors import ApiError
 from zoo.serve.fields import Fields, mismatch
 from zoo.tokenizer import Tokenizer

@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Sequence
 from typing import Any
 
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 

@@ -11,7 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from zoo.sandbox import Lost, Sandbox
+from zoo.base.sandbox import Lost, Sandbox
 from zoo.serve.errors import ApiError, server_failed
 from zoo.serve.matching import Matchers
 from zoo.tokenizer import Tokenizer

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 from zoo.serve.errors import ApiError
 
 _AUTHORITY = r"(\[[0-9a-f:.]+\]|[\w.-]+)(?::[0-9]{1,5})?"  # It captures the host.

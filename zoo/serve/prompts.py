@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from zoo.errors import ContextError, ZooError
+from zoo.base.errors import ContextError, ZooError
 from zoo.serve.dialects.calls import with_whole_turns
 from zoo.serve.errors import ApiError
 from zoo.serve.fields import Fields

@@ -15,13 +15,14 @@ from dataclasses import dataclass, field, replace
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from zoo.base.errors import ZooError
 from zoo.decoding.capacity import PAGE, cache_bytes
 from zoo.decoding.defaults import Defaults
 from zoo.decoding.drafts import Draft, drafter_for
 from zoo.decoding.runner import Runner
 from zoo.decoding.scheduler import Scheduler
 from zoo.decoding.sizing import Wishes, choose_capacity
-from zoo.errors import ZooError
+from zoo.embed import TextVectors
 from zoo.loading.switched import SwitchedAdapter
 from zoo.lora.switched import install
 from zoo.models.decoders.interface import LanguageModel
@@ -36,7 +37,6 @@ from zoo.serve.served import Served
 from zoo.serve.spelling import Spelling
 from zoo.serve.worker import Worker
 from zoo.tokenizer import Tokenizer
-from zoo.vectors import TextVectors
 
 IDLE_SECONDS = 75  # of a connection with no request; a proxy keeps one for 60
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from aiohttp import web
 
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 from zoo.serve.errors import ApiError
 from zoo.serve.fields import Fields, mismatch
 from zoo.serve.intake import Intake

@@ -3,10 +3,10 @@
 import inspect
 from pathlib import Path
 
+from zoo.base.errors import ZooError
 from zoo.config.overrides import task_class
 from zoo.config.schema import Config
 from zoo.devices.placement import Placement
-from zoo.errors import ZooError
 from zoo.tasks.task import Task
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
+from zoo.base.errors import ZooError
 from zoo.config.schema import Config
 from zoo.data.former import FORMER
 from zoo.data.order import filled, sample, stratified
@@ -19,7 +20,6 @@ from zoo.data.text.fields import Ledger
 from zoo.data.text.padding import Row, pad_rows
 from zoo.data.text.questions import Question, digest, read_questions
 from zoo.data.text.spans import Window, best_spans, make_windows, score_answer
-from zoo.errors import ZooError
 from zoo.models.encoders.interface import EncoderSettings
 from zoo.report.samples import sample_section
 from zoo.tasks.encoder import EncoderRecipe, EncoderTask, TableData, run_encoder

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from zoo import hub
+from zoo.base.errors import ZooError
 from zoo.config.overrides import Overrides, resolve
 from zoo.config.recipes import find_recipe
 from zoo.config.schema import Choice, Config
 from zoo.data.text.detection import detect_kind, label_kind
-from zoo.errors import ZooError
 from zoo.models import family_of
 from zoo.tasks.labelled import SeveralLabelsData
 

@@ -8,8 +8,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from zoo.base.errors import ZooError, suggest
 from zoo.config.sections import Amount, LossConfig, SmoothedLoss
-from zoo.errors import ZooError, suggest
 
 
 @dataclass(frozen=True)

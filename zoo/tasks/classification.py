@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
+from zoo.base.errors import NotFiniteError, ZooError
 from zoo.config.code import not_named
 from zoo.config.schema import Config
 from zoo.config.sections import DataConfig, EvalConfig, SmoothedLoss, WhiteLevel
@@ -23,7 +24,6 @@ from zoo.data.images.views import DeviceImages, fixed_views, training_views
 from zoo.data.order import filled
 from zoo.devices.hardware import precision
 from zoo.devices.placement import Placement
-from zoo.errors import NotFiniteError, ZooError
 from zoo.models import MODELS
 from zoo.report.guesses import Guesses
 from zoo.tasks.scores import classifier_evaluation

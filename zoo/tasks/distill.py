@@ -7,10 +7,10 @@ from typing import Annotated, Any
 import engine
 from engine import Tensor, nn
 from zoo import hub
+from zoo.base.errors import ZooError
 from zoo.config.sections import Fraction
 from zoo.config.values import Range
 from zoo.data.text.sequences import IGNORED
-from zoo.errors import ZooError
 from zoo.models.decoders.interface import Hidden, LanguageSettings
 from zoo.tasks.language import LanguageModelling
 from zoo.tasks.perplexity import read_batch

@@ -7,13 +7,13 @@ import numpy as np
 
 import engine.nn.functional as F
 from engine import Tensor, nn
+from zoo.base.errors import ZooError
 from zoo.config.sections import Amount
 from zoo.config.values import Range
 from zoo.data.sources import Row
 from zoo.data.text.padding import Arrays, padded_length
 from zoo.data.text.prompts import SIDES, read_preference, shared_length
 from zoo.data.text.sequences import IGNORED
-from zoo.errors import ZooError
 from zoo.tasks.policy import PolicyData, PolicyTask, Reply, pad_replies, token_logps
 from zoo.tasks.rows import RowRecipe
 from zoo.tasks.task import Batch, Evaluation

@@ -17,6 +17,7 @@ import engine.nn.functional as F
 from engine import Tensor, nn
 from engine.utils.checkpoint import checkpoint
 from zoo import hub
+from zoo.base.errors import ZooError
 from zoo.config.sections import Positive, TextData
 from zoo.config.values import Range
 from zoo.data.sources import Row
@@ -24,7 +25,6 @@ from zoo.data.text import padding
 from zoo.data.text.fields import is_blank
 from zoo.data.text.rows import RowError, cell_text
 from zoo.devices.placement import replicated
-from zoo.errors import ZooError
 from zoo.models.embedder import Embedder, mean_pooling_files
 from zoo.models.origin import Origin
 from zoo.quantize.models import discard

@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine import Tensor, nn
+from zoo.base.errors import ZooError
 from zoo.config.schema import Config
 from zoo.config.sections import TextData
 from zoo.data.order import Indices
 from zoo.data.sources import DataFile, Found
 from zoo.data.text.padding import Row, pad_rows, scoring_batches, training_batches
-from zoo.errors import ZooError
 from zoo.tasks.hub_task import HubTask
 from zoo.tasks.model_builder import sequence_length
 from zoo.tasks.task import Batch, scoring

@@ -11,10 +11,10 @@ import numpy as np
 import engine
 from engine import Tensor
 from engine.utils.data import default_collate
+from zoo.base.errors import ZooError
 from zoo.config.sections import TrainConfig
 from zoo.data.order import Indices, epoch_order, sample
 from zoo.devices.placement import Placement
-from zoo.errors import ZooError
 from zoo.tasks.losses import tensors_in
 
 DIGESTED_EXAMPLES = 64  # Reading all could take as long as an epoch.

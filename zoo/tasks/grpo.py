@@ -10,6 +10,7 @@ import numpy as np
 
 import engine
 from engine import Tensor, nn
+from zoo.base.errors import ZooError
 from zoo.config.sections import Amount, Count, EvalConfig, Fraction, Positive
 from zoo.config.values import Range
 from zoo.data.order import epoch_order, filled
@@ -21,7 +22,6 @@ from zoo.decoding.groups import GroupSampler
 from zoo.decoding.sampling import Sampling
 from zoo.devices import ranks
 from zoo.devices.hardware import precision
-from zoo.errors import ZooError
 from zoo.models.decoders.interface import LanguageModel
 from zoo.report.samples import sample_section
 from zoo.tasks.examples import seeded

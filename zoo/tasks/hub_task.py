@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 import engine
 from engine import Tensor, nn
+from zoo.base.errors import NotFiniteError, ZooError
 from zoo.devices.hardware import precision
-from zoo.errors import NotFiniteError, ZooError
 from zoo.tasks.task import Batch, Task
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine import nn
+from zoo.base.errors import ZooError
 from zoo.config.schema import Config
 from zoo.data.former import FORMER
 from zoo.data.layout import UNLABELLED, some, split_named
@@ -21,7 +22,6 @@ from zoo.data.text.detection import with_score_column
 from zoo.data.text.labelled import LabelledTexts, lacks_labels
 from zoo.data.text.padding import Row, marked_row, pad_rows
 from zoo.data.text.tagged import TaggedTexts
-from zoo.errors import ZooError
 from zoo.models.encoders.interface import EncoderSettings
 from zoo.models.labels import same_classes
 from zoo.tasks import class_weights

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine import Tensor, nn
+from zoo.base.errors import ZooError, check_format
 from zoo.config.overrides import read_config
 from zoo.config.schema import Config
 from zoo.config.sections import SmoothedLoss, TextData
@@ -21,7 +22,6 @@ from zoo.data.text.corpus import load_corpus
 from zoo.data.text.files import standard_library
 from zoo.data.text.splits import Split, load_splits
 from zoo.data.text.token_cache import Corpus
-from zoo.errors import ZooError, check_format
 from zoo.files.json_file import read_object, write_object
 from zoo.report.samples import sample_section
 from zoo.tasks.hub_task import HubTask

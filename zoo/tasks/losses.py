@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from engine import Tensor
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 
 
 class Loss(NamedTuple):

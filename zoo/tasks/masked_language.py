@@ -9,6 +9,7 @@ import numpy as np
 import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
+from zoo.base.errors import ZooError
 from zoo.config.sections import SmoothedLoss, TextData
 from zoo.data.order import Indices, epoch_order, filled
 from zoo.data.sources import DataFile
@@ -18,7 +19,6 @@ from zoo.data.text.padding import marked_row, pad_rows
 from zoo.data.text.sequences import IGNORED
 from zoo.data.text.splits import Split, load_splits, whole
 from zoo.data.text.token_cache import Corpus
-from zoo.errors import ZooError
 from zoo.models.encoders.interface import EncoderSettings
 from zoo.tasks.encoder import EncoderRecipe, EncoderTask, run_encoder
 from zoo.tasks.task import Batch, DatasetInfo, Evaluation, Prediction, Query, scoring

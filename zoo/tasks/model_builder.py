@@ -10,11 +10,12 @@ from typing import Any
 import engine
 from engine import nn
 from zoo import hub, lora
+from zoo.base.errors import ContextError, ZooError
 from zoo.config.schema import Config
 from zoo.config.sections import ModelConfig, TextData
 from zoo.devices.hardware import choose_placement
-from zoo.errors import ContextError, ZooError
 from zoo.files.text import read_text
+from zoo.hub.weights import stored_tensors
 from zoo.models import FAMILIES, family_of
 from zoo.models.decoders.experts import ExpertLinear
 from zoo.models.decoders.interface import LanguageModel
@@ -24,7 +25,6 @@ from zoo.quantize.models import discard, outline_packed
 from zoo.tokenizer import Tokenizer
 from zoo.tokenizer.chat_template import MAX_CHARACTERS
 from zoo.tokenizer.pairs import PairTokenizer
-from zoo.weights import stored_tensors
 
 _TITLES = {
     "decoder": "language models",

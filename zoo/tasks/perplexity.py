@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
+from zoo.base.errors import NotFiniteError
 from zoo.data.text.sequences import IGNORED, Sequences, make_batch
 from zoo.data.text.splits import Split
 from zoo.devices.hardware import precision
 from zoo.devices.placement import Placement
-from zoo.errors import NotFiniteError
 from zoo.tasks.task import Batch, scoring
 
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
+from zoo.base.errors import ZooError
 from zoo.config.schema import Config
 from zoo.config.sections import Amount, Fraction, OwnData, WhiteLevel, WorkerCount
 from zoo.config.values import Range
@@ -22,7 +23,6 @@ from zoo.data.images.pictures import fault_of
 from zoo.data.images.sets import PictureSet
 from zoo.data.order import filled, sample, stratified
 from zoo.data.workers import Workers, shared_workers
-from zoo.errors import ZooError
 from zoo.models.images.interface import ImageSettings, normalized
 from zoo.models.labels import same_classes
 from zoo.report.classifier import picture

@@ -12,13 +12,13 @@ import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
 from zoo import lora
+from zoo.base.errors import ZooError
 from zoo.config.schema import Config
 from zoo.config.sections import TextData
 from zoo.data.text.padding import Arrays
 from zoo.data.text.prompts import PICTURES, Prompt
 from zoo.data.text.sequences import IGNORED
 from zoo.decoding.rounded import rounded_layers
-from zoo.errors import ZooError
 from zoo.models.settings import DROPOUTS
 from zoo.tasks.language import first_day, keep_day
 from zoo.tasks.rows import Example, RowTask

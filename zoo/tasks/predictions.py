@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 
 Fields = dict[str, Any]
 

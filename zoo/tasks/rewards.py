@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from zoo.base.errors import ZooError
 from zoo.config.code import Code, is_code
 from zoo.data.sources import Row
 from zoo.data.text.prompts import Prompt
 from zoo.decoding.groups import Sampled
-from zoo.errors import ZooError
 
 Scores = NDArray[np.float64]
 

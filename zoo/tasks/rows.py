@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Generic, TypeVar
 
+from zoo.base.errors import ZooError
 from zoo.config.schema import Config
 from zoo.config.sections import TextData
 from zoo.data.order import filled, sample
 from zoo.data.sources import DataFile, Found, Row, read_rows
 from zoo.data.text.fields import Ledger
-from zoo.errors import ZooError
 from zoo.tasks.hub_task import HubTask
 from zoo.tasks.model_builder import sequence_length
 from zoo.tasks.task import DatasetInfo

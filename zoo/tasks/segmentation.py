@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
+from zoo.base.errors import ZooError
 from zoo.config.schema import Config
 from zoo.config.sections import EvalConfig, OwnData, WorkerCount
 from zoo.config.values import Range
@@ -24,7 +25,6 @@ from zoo.data.volumes.cases import Case, prepare_cases, scan_file, split_cases
 from zoo.data.volumes.patches import cut, random_patch, region, window_corners
 from zoo.data.volumes.scans import Preparation, read_scan, write_labels
 from zoo.data.workers import shared_workers
-from zoo.errors import ZooError
 from zoo.report.slices import CASES_SHOWN, slice_figure, slice_section
 from zoo.tasks.hub_task import HubTask
 from zoo.tasks.task import Batch, DatasetInfo, Evaluation, Prediction, Query, scoring

@@ -16,13 +16,13 @@ from numpy.typing import NDArray
 
 import engine.nn.functional as F
 from engine import Tensor, nn
+from zoo.base.errors import ZooError
 from zoo.data.sources import DataFile
 from zoo.data.spool import Spool
 from zoo.data.text.padding import Row, pad_rows
 from zoo.data.text.sequences import IGNORED
 from zoo.data.text.tagged import TaggedTexts, read_tagged
 from zoo.data.text.words import word_places
-from zoo.errors import ZooError
 from zoo.tasks.class_weights import balanced
 from zoo.tasks.encoder import run_encoder
 from zoo.tasks.labelled import TOKENIZED_AT_ONCE, LabelledTask, spooled_rows

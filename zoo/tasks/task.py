@@ -12,13 +12,13 @@ from tqdm import tqdm
 
 import engine
 from engine import Tensor, nn
+from zoo.base.errors import ZooError
 from zoo.config.code import not_named
 from zoo.config.schema import Config, TaskForm
 from zoo.data.layout import some
 from zoo.data.order import filled
 from zoo.devices.hardware import precision
 from zoo.devices.placement import Placement
-from zoo.errors import ZooError
 from zoo.tasks import examples
 from zoo.tasks.examples import Examples
 from zoo.tasks.losses import Loss, summed

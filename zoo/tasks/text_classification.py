@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
+from zoo.base.errors import ZooError
 from zoo.data.sources import DataFile
 from zoo.data.text.labelled import LabelledTexts, read_labelled, read_multilabel, read_scored
-from zoo.errors import ZooError
 from zoo.models.encoders.interface import HEADS
 from zoo.models.labels import told_apart
 from zoo.report.classifier import quotation

@@ -10,7 +10,7 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 from zoo.tokenizer.chat_format import TurnFormat
 from zoo.tokenizer.conversation import (
     END_THINK,

@@ -15,7 +15,7 @@ from typing import Any, ClassVar, Self
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 from zoo.files.json_file import write_object
 from zoo.tokenizer import answers, chat_format, files, layouts, tool_text
 from zoo.tokenizer.chat_format import ToolFormat, TurnFormat

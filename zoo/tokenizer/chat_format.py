@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 from zoo.tokenizer.chat_template import TemplateLimitError
 from zoo.tokenizer.conversation import END_THINK, THINK, Message, Renderer
 from zoo.tokenizer.markers import any_of

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
-from zoo.errors import ContextError, ZooError
-from zoo.sandbox import MEMORY, Lost, Sandbox
+from zoo.base.errors import ContextError, ZooError
+from zoo.base.sandbox import MEMORY, Lost, Sandbox
 from zoo.tokenizer.rendering import Templates
 
 MAX_CHARACTERS = 2**23  # of a rendered conversation

@@ -8,7 +8,7 @@ from datetime import datetime
 from itertools import accumulate
 from typing import Any
 
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 from zoo.tokenizer.chat_template import MAX_CHARACTERS, render
 from zoo.tokenizer.markers import Markers
 

@@ -10,7 +10,7 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, decoders, models
 
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 from zoo.files.atomic import write_atomically
 from zoo.files.json_file import read_object, write_object
 from zoo.files.text import read_text

@@ -13,7 +13,7 @@ from typing import Any
 
 from tokenizers import AddedToken
 
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 
 MAX_NESTING = 32  # of the lists and objects in a conversation
 

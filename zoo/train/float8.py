@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 import engine
 from engine import nn
 from engine.amp import LEAST_FLOAT8_SIDE
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 from zoo.train.recompute import around_blocks, blocks_of
 
 log = logging.getLogger(__name__)

@@ -6,9 +6,9 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from engine import Tensor, nn
+from zoo.base.errors import ZooError
 from zoo.config.schema import Config
 from zoo.config.sections import GroupConfig
-from zoo.errors import ZooError
 from zoo.optim import OPTIMIZERS, Optimizer
 from zoo.train.step_schedule import StepSchedule
 

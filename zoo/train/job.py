@@ -11,9 +11,9 @@ from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdo
 from typing import NoReturn
 
 from engine import distributed
+from zoo.base.errors import SharedError
+from zoo.base.logs import explanation
 from zoo.devices import ranks
-from zoo.errors import SharedError
-from zoo.messages import explanation
 
 # A mistake in the command fails on every rank. The others wait so long for the first to say it.
 DEFERENCE_SECONDS = 3.0

@@ -9,6 +9,7 @@ from typing import Any
 
 import engine
 from engine import distributed
+from zoo.base.errors import ZooError
 from zoo.config.code import is_code, not_named
 from zoo.config.overrides import (
     Overrides,
@@ -23,7 +24,6 @@ from zoo.config.schema import Choice, Config
 from zoo.config.sections import TrainConfig
 from zoo.devices import ranks
 from zoo.devices.hardware import TRAINING_DTYPES, choose_devices, choose_dtype
-from zoo.errors import ZooError
 from zoo.runs.folder import SHARE_THE_FOLDER, RunFolder
 from zoo.tasks.model_builder import settle
 from zoo.train.step_schedule import check_step

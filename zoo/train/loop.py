@@ -11,10 +11,10 @@ import numpy as np
 
 import engine
 from engine import Tensor, distributed, nn
+from zoo.base.errors import NotFiniteError, SharedError, ZooError
 from zoo.config.schema import Config
 from zoo.devices import ranks
 from zoo.devices.placement import Placement
-from zoo.errors import NotFiniteError, SharedError, ZooError
 from zoo.loading.frozen import place_frozen
 from zoo.loading.runs import restore_base
 from zoo.models.decoders.experts import keep_experts_whole, sort_in_parts

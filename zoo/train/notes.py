@@ -4,8 +4,8 @@ import logging
 import math
 from pathlib import Path
 
+from zoo.base.errors import ZooError
 from zoo.config.sections import DataConfig
-from zoo.errors import ZooError
 from zoo.runs.folder import Record
 from zoo.tasks.task import DatasetInfo
 

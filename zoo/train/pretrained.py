@@ -6,9 +6,9 @@ from functools import partial
 import engine
 from engine import Tensor, nn
 from zoo import hub, lora
+from zoo.base.errors import ZooError
 from zoo.config.schema import Config
 from zoo.devices.placement import Placement
-from zoo.errors import ZooError
 from zoo.loading import load
 from zoo.loading.runs import take_weights
 from zoo.models.decoders.interface import LanguageModel

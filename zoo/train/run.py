@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from engine import distributed, nn
+from zoo.base.errors import NotFiniteError, SharedError, ZooError
 from zoo.config.schema import Config
 from zoo.devices import ranks
 from zoo.devices.hardware import TRAINING_DTYPES, choose_dtype, choose_placement, job_placement
 from zoo.devices.placement import Placement
-from zoo.errors import NotFiniteError, SharedError, ZooError
 from zoo.loading.frozen import note_frozen
 from zoo.quantize.models import count_weights
 from zoo.report.summary import describe

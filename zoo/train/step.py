@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import engine
 from engine import Tensor, distributed, nn
+from zoo.base.errors import ZooError
 from zoo.config.sections import TrainConfig
 from zoo.data.layout import some
 from zoo.devices.hardware import precision
 from zoo.devices.placement import Placement
-from zoo.errors import ZooError
 from zoo.optim import Optimizer
 from zoo.tasks.losses import Loss
 from zoo.train.float8 import check_float8, float8_blocks

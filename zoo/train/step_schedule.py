@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from zoo.base.errors import ZooError
 from zoo.config.sections import TrainConfig
-from zoo.errors import ZooError
 
 MAX_STEP_EXAMPLES = 2**20
 MAX_SPARE_BATCHES = 1024  # Small data is filled up to a step of a recipe that is meant for more.

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from engine import nn
+from zoo.base.errors import ZooError, suggest
+from zoo.base.logs import show_logs
 from zoo.config.code import Code, name_of
 from zoo.config.overrides import FLAGS, Overrides
 from zoo.devices import ranks
-from zoo.errors import ZooError, suggest
-from zoo.messages import show_logs
 from zoo.runs.folder import RunFolder
 from zoo.tasks.task import Task
 from zoo.train.job import as_one_job

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import engine
 from engine import nn
+from zoo.base.errors import NotFiniteError, ZooError, suggest
 from zoo.config.schema import Config
 from zoo.devices import ranks
 from zoo.devices.placement import is_sharded
-from zoo.errors import NotFiniteError, ZooError, suggest
 from zoo.files.tensor_file import DamagedFileError
 from zoo.report.summary import number
 from zoo.runs import checkpoint

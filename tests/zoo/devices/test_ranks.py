@@ -11,11 +11,11 @@ import pytest
 
 from tests.zoo.devices.conftest import LATER, ROOT, assert_same_losses, losses, spread
 from tests.zoo.images.conftest import write_photos
+from zoo.base.errors import ZooError
 from zoo.data.images.folders import list_images
 from zoo.data.images.loader import Framing, TrainingImages
 from zoo.data.workers import shared_workers
 from zoo.devices import hardware, ranks
-from zoo.errors import ZooError
 
 
 def agree(mpirun, trained, recipes, recipe, count, strategy):

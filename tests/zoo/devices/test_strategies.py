@@ -13,10 +13,10 @@ from engine import nn
 from tests.zoo.devices.conftest import LATER, assert_same_losses, losses, several, spread
 from tests.zoo.images import conftest as images
 from tests.zoo.text.texts import TEXT, write
+from zoo.base.errors import ZooError
 from zoo.config.overrides import Overrides, resolve
 from zoo.data.images import views
 from zoo.devices.hardware import choose_placement
-from zoo.errors import ZooError
 from zoo.optim import AdamW, Muon
 from zoo.train.run import outline, prepare
 

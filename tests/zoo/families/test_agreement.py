@@ -11,9 +11,9 @@ from tests.zoo.families import samples
 from tests.zoo.families.samples import SAMPLES, each, logits_of
 from zoo import hub
 from zoo.generate import generate
+from zoo.hub.weights import hub_tensors
 from zoo.models import FAMILIES, families_of
 from zoo.tokenizer import Tokenizer
-from zoo.weights import hub_tensors
 
 LENGTH = 70  # beyond each sample's window and original context, and a chunk of linear attention
 

@@ -9,13 +9,13 @@ import zoo
 from tests.zoo.families import samples
 from tests.zoo.families.samples import SCALINGS, each
 from tests.zoo.families.test_caches import assert_scored_alike
+from zoo.base.errors import ZooError
 from zoo.decoding.capacity import Capacity
 from zoo.decoding.continuation import Continuation
 from zoo.decoding.drafts import Lookup, SmallModel, drafter_for
 from zoo.decoding.runner import Runner
 from zoo.decoding.sampling import Chooser, Sampling
 from zoo.decoding.scheduler import Scheduler
-from zoo.errors import ZooError
 
 SEEDED = Sampling(seed=1)
 PENALIZED = Sampling(seed=1, repetition_penalty=1.5, frequency_penalty=0.5, min_tokens=9)

@@ -11,7 +11,7 @@ import tokenizers
 import transformers
 
 from zoo import ZooError
-from zoo.errors import ContextError
+from zoo.base.errors import ContextError
 from zoo.tokenizer import Tokenizer, chat_template
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")

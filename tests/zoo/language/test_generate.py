@@ -12,9 +12,9 @@ import engine
 from tests.zoo.conftest import invoke
 from tests.zoo.language import references
 from zoo import ZooError
+from zoo.base.errors import NotFiniteError
 from zoo.decoding.capacity import Capacity, cache_bytes
 from zoo.decoding.sampling import Chooser, Sampler, cut, cut_rare, greedy, read_scores, score
-from zoo.errors import NotFiniteError
 from zoo.generate import Decoder, Sampling, generate
 from zoo.loading import load_language
 

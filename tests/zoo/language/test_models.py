@@ -11,7 +11,7 @@ import zoo
 from tests.zoo.language import references
 from tests.zoo.language.references import logit_error
 from zoo import hub
-from zoo.errors import ContextError
+from zoo.base.errors import ContextError
 from zoo.models import GPT2Config, LlamaConfig
 from zoo.tokenizer import Tokenizer
 

@@ -16,12 +16,12 @@ from tests.zoo.language import references
 from zoo import ZooError, hub, load
 from zoo.config.migration import migrate
 from zoo.config.sections import FinetuneConfig
+from zoo.hub.weights import hub_tensors
 from zoo.loading import load_language
 from zoo.models import LlamaConfig
 from zoo.quantize import float8, rounding
 from zoo.quantize.kinds import KINDS
 from zoo.quantize.models import packed_matrices, unpack
-from zoo.weights import hub_tensors
 
 TEXT = "".join(f"{n} and {n} make {2 * n}.\n" for n in range(120))
 

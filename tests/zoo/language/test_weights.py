@@ -110,7 +110,7 @@ def test_shards_load_with_no_second_copy(kind, tmp_path, dtype):
 
 
 def test_shards_are_written_and_read(folder, saved, tokens, tmp_path, monkeypatch):
-    monkeypatch.setattr("zoo.weights.SHARD_BYTES", 50_000)
+    monkeypatch.setattr("zoo.hub.weights.SHARD_BYTES", 50_000)
     assert invoke("export", folder, "--out", "out").code == 0
     shards = sorted(tmp_path.glob("out/*.safetensors"))
     assert len(shards) > 2

@@ -23,12 +23,12 @@ from tests.zoo.methods.conftest import (
     train,
     write_rows,
 )
+from zoo.base.errors import ZooError
 from zoo.config.code import Code, name_of
 from zoo.data.sources import DataFile, Row
 from zoo.data.text.prompts import Prompt
 from zoo.decoding.groups import Sampled
 from zoo.decoding.rounded import Rounded
-from zoo.errors import ZooError
 from zoo.tasks.grpo import advantages
 from zoo.tasks.rewards import Question, Rewards
 

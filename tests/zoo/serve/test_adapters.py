@@ -12,7 +12,7 @@ from tests.zoo.conftest import invoke
 from tests.zoo.language import references
 from tests.zoo.serve import servers
 from tests.zoo.serve.servers import CHAT, COMPLETIONS, HELLO, RESPONSES, error_of, finish
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 from zoo.loading.switched import read_switched
 
 PROMPT = list(b"The same long prompt, which fills two pages of the cache.")

@@ -12,7 +12,7 @@ import pytest
 
 from tests.zoo.serve import servers
 from tests.zoo.serve.servers import CHAT, COMPLETIONS, HELLO, error_of, finish, schema_format
-from zoo.sandbox import MEMORY, Lost, Sandbox
+from zoo.base.sandbox import MEMORY, Lost, Sandbox
 
 SHORT = {"messages": HELLO, "prompt": "Hello", "max_tokens": 3}
 

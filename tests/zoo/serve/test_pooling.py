@@ -19,7 +19,7 @@ from tests.zoo.images import samples as images
 from tests.zoo.language.references import edit_json
 from tests.zoo.serve import servers
 from tests.zoo.serve.servers import CHAT, HELLO, error_of
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 from zoo.serve.errors import ApiError
 from zoo.serve.pooling.batching import Batcher, Group, Input
 

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import torch
 
+from zoo.base.errors import ZooError
 from zoo.decoding.capacity import PAGE, Capacity
 from zoo.decoding.continuation import Continuation
 from zoo.decoding.pages import Pages
 from zoo.decoding.runner import Row, Runner
 from zoo.decoding.sampling import Chooser, Sampling
 from zoo.decoding.scheduler import TURN, Scheduler
-from zoo.errors import ZooError
 
 
 @pytest.fixture(scope="module")

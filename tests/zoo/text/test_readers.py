@@ -22,8 +22,8 @@ from tests.zoo.text.texts import (
     table,
     write,
 )
+from zoo.base.errors import ZooError
 from zoo.data.text import corpus, rows
-from zoo.errors import ZooError
 from zoo.tokenizer import Tokenizer
 
 SPEAKERS = {"user": "human", "assistant": "gpt"}

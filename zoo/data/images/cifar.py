@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from zoo.base.errors import ZooError
 from zoo.data.archives import File
 from zoo.data.download import Source
 from zoo.data.images.data_set import ImageDataSet, LabelledImages, Split, checked_labels
-from zoo.errors import ZooError
 
 _RECORD_BYTES = 1 + 3 * 32 * 32  # A label, then the red, green and blue planes.
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from zoo.base.errors import ZooError
 from zoo.data import cache
 from zoo.data.archives import is_archive, unpack
 from zoo.data.former import CURRENT, FORMER, split_folders
@@ -20,7 +21,6 @@ from zoo.data.layout import (
     split_named,
     splits_among,
 )
-from zoo.errors import ZooError
 
 FORMAT = 1  # of an unpacked archive in the cache
 MAX_DEPTH = 8  # of the folders within a class's

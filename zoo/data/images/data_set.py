@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from zoo.base.errors import ZooError
 from zoo.data import cache
 from zoo.data.archives import File, MissingFilesError, read_files
 from zoo.data.download import Source, download
-from zoo.errors import ZooError
 from zoo.files.atomic import write_atomically
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 
 WHITE_OF_INTEGERS, WHITE_OF_FLOATS = 65535, 1
 DARKEST = 1 / 4  # The least share of the range that the brightest value must reach.

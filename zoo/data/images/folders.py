@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from zoo.base.errors import ZooError, suggest
 from zoo.data import cache
 from zoo.data.former import CURRENT, FORMER, UNREAD_PICTURES
 from zoo.data.images.class_folders import LAYOUT, MAX_DEPTH, ClassFolder, class_folders
@@ -26,7 +27,6 @@ from zoo.data.images.pictures import FORMATS, UNREAD_SUFFIXES, examine, is_pictu
 from zoo.data.layout import list_folder, some
 from zoo.data.order import Indices
 from zoo.data.workers import Workers
-from zoo.errors import ZooError, suggest
 from zoo.files.json_file import read_object, write_object
 
 FORMAT = 2  # of the cached findings

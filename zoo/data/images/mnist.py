@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from zoo.base.errors import ZooError
 from zoo.data.archives import File
 from zoo.data.download import Source
 from zoo.data.images.data_set import ImageDataSet, LabelledImages, Split, checked_labels
-from zoo.errors import ZooError
 
 _HOSTS = (
     "https://ossci-datasets.s3.amazonaws.com/mnist/",

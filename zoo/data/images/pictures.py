@@ -14,10 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
+from zoo.base.errors import ZooError
 from zoo.data.former import CURRENT, FORMER
 from zoo.data.images.data_set import ImageDataSet
 from zoo.data.images.depth import Extent, check_range, extent_of, in_eight_bits, is_deep
-from zoo.errors import ZooError
 
 MAX_PIXELS = 80_000_000
 FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM")

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from zoo.base.errors import ZooError
 from zoo.data.archives import is_archive
 from zoo.data.former import FORMER
 from zoo.data.images.class_folders import ClassFolder, class_folders, image_folders, unpacked
@@ -28,7 +29,6 @@ from zoo.data.text.classes import Labels
 from zoo.data.text.files import divided, splits_of_paths
 from zoo.data.text.labelled import declared_classes
 from zoo.data.workers import Workers
-from zoo.errors import ZooError
 
 MOST_MISSING = 0.1  # The share of a table's pictures that may be lost or damaged.
 

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from zoo.base.errors import ZooError
 from zoo.data.images.pictures import is_picture
 from zoo.data.images.tables import PictureTable
 from zoo.data.layout import TRAIN, list_folder, split_named
@@ -9,7 +10,6 @@ from zoo.data.sources import DataFile
 from zoo.data.sources.mapping import ColumnMap
 from zoo.data.text import rows
 from zoo.data.text.columns import LABEL_COLUMNS
-from zoo.errors import ZooError
 
 TABLE_DEPTH = 2  # Tables are looked for so many folders down, as in en/train/0.parquet.
 

@@ -14,6 +14,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from unicodedata import normalize
 
+from zoo.base.errors import ZooError
 from zoo.data import cache
 from zoo.data.images.pictures import SUFFIXES, is_picture
 from zoo.data.layout import list_folder, split_named
@@ -21,7 +22,6 @@ from zoo.data.sources.files import DataFile, blaming
 from zoo.data.text import cells, rows
 from zoo.data.text.columns import LABEL_COLUMNS
 from zoo.data.text.fields import Ledger, is_blank, is_harmless, listed
-from zoo.errors import ZooError
 from zoo.files.atomic import new_folder
 
 FORMAT = 1  # of the unpacked pictures in the cache

@@ -8,8 +8,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from zoo.base.errors import ZooError
 from zoo.data.layout import TRAIN
-from zoo.errors import ZooError
 from zoo.files.text import read_head
 
 _FRONT_MATTER = re.compile(r"---\s*\n(.*?)\n---", re.DOTALL)

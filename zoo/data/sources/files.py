@@ -10,6 +10,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
+from zoo.base.errors import ZooError
 from zoo.data import cache
 from zoo.data.layout import describe_splits
 from zoo.data.order import Indices
@@ -19,7 +20,6 @@ from zoo.data.sources.mapping import ColumnMap
 from zoo.data.text import rows
 from zoo.data.text.fields import SPLIT_FIELDS, listed
 from zoo.data.text.rows import Rows
-from zoo.errors import ZooError
 from zoo.files import columnar
 
 TELLING_ROWS = 1000  # Of JSON, whose rows may leave fields out: the first so many give its columns.

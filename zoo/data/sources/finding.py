@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
+from zoo.base.errors import ZooError
 from zoo.data.former import CURRENT, FORMER
 from zoo.data.layout import TRAIN, first_held_out, some
 from zoo.data.sources.files import DataFile, Found
@@ -22,7 +23,6 @@ from zoo.data.text.files import (
     readable,
     splits_of_paths,
 )
-from zoo.errors import ZooError
 
 if TYPE_CHECKING:
     from zoo.data.sources.settings import Sources

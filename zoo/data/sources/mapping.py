@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from string import Formatter
 from typing import Any
 
+from zoo.base.errors import ZooError, suggest
 from zoo.data.text.fields import listed
 from zoo.data.text.rows import RowError, cell_text, field_name, parse_cell
-from zoo.errors import ZooError, suggest
 
 _FORM = "Put a column's name in braces, as in '{question}', and double any other brace."
 

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
+from zoo.base.errors import ZooError
 from zoo.data.order import Indices, sample
-from zoo.errors import ZooError
 
 MAX_EXAMPLES = 1 << 28  # Of an epoch, whose order is held in memory.
 

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 
+from zoo.base.errors import ZooError
 from zoo.data.layout import HELD_OUT, TRAIN, UNLABELLED, some, split_named, visible, walk
 from zoo.data.on_hub import CARD, HubDataSet
 from zoo.data.sources.card import Classes, Subset, front_matter, read_classes, read_subsets
 from zoo.data.sources.mapping import ColumnMap
-from zoo.errors import ZooError
 
 _SHARD = re.compile(r"(?P<split>\w+)-\d{5}-of-(?P<count>\d{5})\b.*")
 _ABOUT = re.compile(r"README\.md|dataset_(infos?|dict)\.json|state\.json|.*\.py")

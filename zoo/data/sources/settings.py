@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from typing import Self
 
+from zoo.base.errors import ZooError
 from zoo.data.former import CURRENT, FORMER
 from zoo.data.layout import each_path
 from zoo.data.on_hub import HubDataSet
@@ -12,7 +13,6 @@ from zoo.data.sources.files import DataFile, Found
 from zoo.data.sources.mapping import ColumnMap, Template
 from zoo.data.sources.published import Part
 from zoo.data.text.rows import field_name
-from zoo.errors import ZooError
 
 Each = str | tuple[str, ...]  # One value for all sources, or a list with one for each.
 

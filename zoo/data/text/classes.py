@@ -11,9 +11,9 @@ from os import PathLike
 import numpy as np
 from numpy.typing import NDArray
 
+from zoo.base.errors import ZooError
 from zoo.data.text import rows
 from zoo.data.text.fields import listed
-from zoo.errors import ZooError
 
 MAX_CLASSES = 10_000
 FEW_CLASSES = 20  # Up to so many numbers are classes, however seldom they repeat.

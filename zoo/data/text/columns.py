@@ -7,11 +7,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from zoo.base.errors import ZooError
 from zoo.data.former import CURRENT, FORMER
 from zoo.data.sources import DataFile
 from zoo.data.text import rows
 from zoo.data.text.fields import is_blank, is_harmless, listed
-from zoo.errors import ZooError
 
 SAMPLE_ROWS = 200
 PROSE_WORDS = 4  # A column of any name is a text if its cells have so many on average.

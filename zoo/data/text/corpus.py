@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from zoo.base.errors import ZooError
 from zoo.data.sources.files import DataFile, blaming
 from zoo.data.text import chats, rows
 from zoo.data.text.chats import Chat
 from zoo.data.text.fields import Ledger
 from zoo.data.text.files import holds_rows
 from zoo.data.text.token_cache import Corpus, Piece, cached_corpus
-from zoo.errors import ZooError
 from zoo.files.text import BLOCK_CHARACTERS, read_blocks
 from zoo.tokenizer import Tokenizer
 from zoo.tokenizer.answers import is_trained

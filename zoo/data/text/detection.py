@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
+from zoo.base.errors import ZooError
 from zoo.data.layout import some, splits_among
 from zoo.data.sources import DataFile
 from zoo.data.text import cells, rows
@@ -17,7 +18,6 @@ from zoo.data.text.files import holds_rows
 from zoo.data.text.labelled import TICKS
 from zoo.data.text.questions import holds_questions
 from zoo.data.text.tagged import holds_tags
-from zoo.errors import ZooError
 from zoo.files.text import first_line, read_head
 
 _CLASS_NAMES = {"pos", "neg", "positive", "negative", "spam", "ham"}

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 
+from zoo.base.errors import ZooError
 from zoo.data import former
 from zoo.data.layout import (
     HELD_OUT,
@@ -18,7 +19,6 @@ from zoo.data.layout import (
     walk,
 )
 from zoo.data.text import chats, rows
-from zoo.errors import ZooError
 from zoo.files.text import DATA_FORMATS, DOCUMENT_FORMATS, other_format
 
 _ABOUT_DATA = re.compile(

@@ -14,6 +14,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from zoo.base.errors import ZooError
 from zoo.data.former import CURRENT
 from zoo.data.order import Indices
 from zoo.data.sources import DataFile
@@ -22,7 +23,6 @@ from zoo.data.text import cells, rows
 from zoo.data.text.classes import Labels
 from zoo.data.text.columns import LABEL_COLUMNS, OTHER_TEXTS, Columns
 from zoo.data.text.fields import Ledger, is_blank
-from zoo.errors import ZooError
 from zoo.models.labels import same_classes
 
 _HIDDEN = (None, "", -1, "-1")

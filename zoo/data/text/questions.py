@@ -8,11 +8,11 @@ from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from zoo.base.errors import ZooError
 from zoo.data.sources import DataFile
 from zoo.data.spool import Spool
 from zoo.data.text import rows
 from zoo.data.text.fields import Ledger
-from zoo.errors import ZooError
 from zoo.files.text import read_blocks, read_text
 
 MAX_NESTED_BYTES = 1 << 29  # Such a file is read whole. One of rows may be of any size.

@@ -15,8 +15,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from zoo.base.errors import ZooError
 from zoo.data.layout import some
-from zoo.errors import ZooError
 from zoo.files import columnar
 from zoo.files.text import read_blocks, read_head
 

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from zoo.base.errors import ZooError
 from zoo.data.former import CURRENT, FORMER, QUESTION_TOKENS
 from zoo.data.spool import Spool
 from zoo.data.text.padding import Row
 from zoo.data.text.questions import Question
-from zoo.errors import ZooError
 from zoo.tokenizer.pairs import PairTokenizer
 
 MAX_ANSWER_TOKENS = 30

@@ -13,6 +13,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from zoo.base.errors import ZooError
 from zoo.data.order import Indices
 from zoo.data.sources import DataFile
 from zoo.data.spool import Spool
@@ -21,7 +22,6 @@ from zoo.data.text.classes import Labels
 from zoo.data.text.fields import Ledger, listed
 from zoo.data.text.files import holds_rows
 from zoo.data.text.labelled import declared_classes
-from zoo.errors import ZooError
 from zoo.files.text import read_head
 from zoo.models.labels import same_classes
 

@@ -17,12 +17,12 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from zoo.base.errors import ZooError
 from zoo.data import cache
 from zoo.data.former import CURRENT, FORMER, split_folders
 from zoo.data.layout import TRAIN, first_held_out, list_folder, some, splits_among
 from zoo.data.volumes.scans import Preparation, nearest, read_labels, read_scan
 from zoo.data.workers import Workers
-from zoo.errors import ZooError
 from zoo.files.atomic import replacing
 from zoo.files.json_file import read_object, write_object
 

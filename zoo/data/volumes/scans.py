@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 from zoo.files.atomic import write_atomically
 
 MAX_VOXELS = 1 << 30

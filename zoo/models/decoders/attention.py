@@ -7,7 +7,7 @@ from typing import Any
 import engine
 import engine.nn.functional as F
 from engine import Tensor
-from zoo.errors import ContextError
+from zoo.base.errors import ContextError
 from zoo.models.decoders.caches import Cache, LayerCache
 from zoo.models.decoders.rotary import Rope, Rotation
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import engine
 from engine import Tensor, nn
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 
 # The 16 values of a 4-bit float. Each 32 of them share a power of two (OCP Microscaling, 2023).
 _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 from zoo.models.decoders.cuts import Cuts, by_inputs, by_outputs
 
 Matrix = Tensor | nn.QuantizedMatrix

@@ -8,7 +8,7 @@ import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 from zoo.models.origin import origin_of
 
 BANNED = -1e9  # the bias of a token that is never to be chosen

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 import engine
 import engine.nn.functional as F
 from engine import Tensor, nn
-from zoo.errors import ContextError
+from zoo.base.errors import ContextError
 from zoo.models.activations import ACTIVATIONS, check_activation
 from zoo.models.base import Model, Settings
 from zoo.models.labels import read_class_names, write_class_names

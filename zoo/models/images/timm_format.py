@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from zoo.errors import suggest
+from zoo.base.errors import suggest
 from zoo.models.images.interface import TIMM_PICTURE, ImageSettings
 from zoo.models.settings import (
     as_table,

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 from zoo.serve.dialects.arguments import SYNTAXES, Syntax, loosely
 from zoo.serve.dialects.thoughts import thought_form
 from zoo.serve.errors import ApiError

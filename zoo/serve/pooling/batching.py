@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-from zoo.errors import NotFiniteError, ZooError
+from zoo.base.errors import NotFiniteError, ZooError
 from zoo.serve.errors import ApiError, server_failed
 from zoo.serve.intake import Inbox
 

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
+from zoo.embed import Vectors
 from zoo.serve.errors import ApiError
 from zoo.serve.fields import Fields, mismatch
 from zoo.serve.job import Json
@@ -18,7 +19,6 @@ from zoo.serve.pooling.batching import Input
 from zoo.serve.pooling.inputs import check_texts, read_list, read_pictures
 from zoo.serve.pooling.models import Abilities, PictureModel, TextEmbedder, TextPredictor
 from zoo.tasks.predictions import Ranking
-from zoo.vectors import Vectors
 
 TOP = 3  # classes, as `zoo predict` shows
 

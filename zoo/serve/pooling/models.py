@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from engine import nn
+from zoo.base.errors import ZooError
 from zoo.data.text.padding import marked_row, padded_length
-from zoo.errors import ZooError
+from zoo.embed import TextVectors
 from zoo.models.origin import origin_of
 from zoo.serve.errors import ApiError
 from zoo.serve.fields import Fields, mismatch
@@ -20,7 +21,6 @@ from zoo.serve.tokenizing import read_tokens
 from zoo.tasks.model_builder import sequence_length
 from zoo.tasks.task import Query, Task
 from zoo.tokenizer.pairs import PairTokenizer
-from zoo.vectors import TextVectors
 
 PICTURE_TOKENS = 256  # A picture is about as much work.
 

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
+from zoo.embed import PictureVectors, TextVectors
 from zoo.lora.switched import BASE
 from zoo.models.encoders.interface import Encoder
 from zoo.models.images.interface import ImageModel
@@ -17,7 +18,6 @@ from zoo.serve.server import BaseServer, Settings
 from zoo.serve.tokenizing import tokenizing_routes
 from zoo.tasks.task import Task
 from zoo.tokenizer.pairs import PairTokenizer
-from zoo.vectors import PictureVectors, TextVectors
 
 MAX_PICTURES_BYTES = 2**24  # of a body
 

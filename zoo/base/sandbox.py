@@ -16,7 +16,7 @@ from typing import Any
 
 MEMORY = 2**30  # bytes that calls may add to the object's own; only Linux enforces it
 
-_START = "import sys; sys.path[:] = sys.argv[1:]; import zoo.sandbox as it; it.serve()"
+_START = "import sys; sys.path[:] = sys.argv[1:]; import zoo.base.sandbox as it; it.serve()"
 _TIMED_OUT = 1 if sys.platform == "win32" else -signal.SIGPROF  # as an exit status
 
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from zoo.base.errors import ContextError, ZooError
 from zoo.decoding.capacity import Capacity, chunking, pages_for
 from zoo.decoding.continuation import Continuation
 from zoo.decoding.defaults import Defaults
@@ -13,7 +14,6 @@ from zoo.decoding.sampling import Chooser, Sampling
 from zoo.decoding.scheduler import Scheduler
 from zoo.decoding.speculation import drafted_rows
 from zoo.decoding.stops import StopFilter
-from zoo.errors import ContextError, ZooError
 from zoo.models.decoders.interface import LanguageModel
 from zoo.tokenizer import Tokenizer
 from zoo.tokenizer.stream import TextStream

@@ -8,8 +8,8 @@ from typing import Any, cast
 
 import engine
 from engine import Tensor
+from zoo.base.errors import ZooError
 from zoo.devices.placement import Placement
-from zoo.errors import ZooError
 from zoo.files.json_file import read_object, write_object
 from zoo.files.tensor_file import (
     DamagedFileError,

@@ -1,12 +1,17 @@
 """How logs and errors reach standard error, from a command or from `zoo.Trainer`."""
 
 import logging
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from zoo.errors import ZooError
-from zoo.files.text import printable
+from zoo.base.errors import ZooError
+
+
+def printable(text: str) -> str:
+    """With control characters spelt out, so that they cannot steer a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
 class _AboveProgressBar(logging.Handler):

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 import engine
 from engine import Tensor
+from zoo.base.errors import NotFiniteError
 from zoo.data.text.padding import Row, pad_rows
 from zoo.devices.hardware import choose_dtype, precision
-from zoo.errors import NotFiniteError
 from zoo.lora.switched import BASE, choosing
 from zoo.models.base import Model
 from zoo.models.embedder import Embedder

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from zoo.errors import ZooError
+from zoo.base.errors import ZooError
 
 
 def require(module: str, purpose: str) -> Any:

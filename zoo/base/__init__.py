@@ -1,0 +1,1 @@
+"""What every layer may use. Nothing here imports the engine."""
