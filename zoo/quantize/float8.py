@@ -30,7 +30,7 @@ class Float8Matrix(nn.Module):
     def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if x.requires_grad:
             return nn.functional.linear(x, self.dequantize(x.dtype), bias)
-        values, scales = rounded(x.reshape(-1, x.shape[-1]))
+        values, scales = rounded(x if x.ndim > 1 else x[None])
         weights, own = self.words.view(FLOAT8).T, self.scales.view(engine.float32)
         y = engine._scaled_mm(values, weights, scales, own, bias, None, x.dtype, True)
         return y.reshape(*x.shape[:-1], self.shape[0])
@@ -44,8 +44,8 @@ def has_units(device: str) -> bool:
 
 
 def rounded(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """8-bit floats, and each row's scale [rows, 1]."""
-    scales = rows.float().abs().amax(1, keepdim=True).clamp(min=1e-20) / LARGEST
+    """8-bit floats, and each row's scale [..., 1]."""
+    scales = rows.float().abs().amax(-1, keepdim=True).clamp(min=1e-20) / LARGEST
     return (rows.float() * (1 / scales)).to(FLOAT8), scales
 
 

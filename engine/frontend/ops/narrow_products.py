@@ -17,13 +17,14 @@ if TYPE_CHECKING:
 
 
 def _product(name: str, a: Node, b: Node, dtype: DType, fast: bool = False) -> Node:
-    if (a.ndim, b.ndim) != (2, 2) or a.shape[1] != b.shape[0]:
+    if a.ndim < 2 or b.ndim != 2 or a.shape[-1] != b.shape[0]:
         raise ShapeError(
             f"{name} takes matrices [rows, depth] and [depth, columns], "
             f"but got shapes {list(a.shape)} and {list(b.shape)}"
         )
-    sizes = {"row": a.shape[0], "column": b.shape[1]}
-    return contract(a, ["row", "inner"], b, ["inner", "column"], sizes, fast, dtype)
+    rows = {f"row{n}": size for n, size in enumerate(a.shape[:-1])}
+    sizes = {**rows, "column": b.shape[1]}
+    return contract(a, [*rows, "inner"], b, ["inner", "column"], sizes, fast, dtype)
 
 
 def _int_mm(input: Tensor, mat2: Tensor) -> Tensor:
@@ -57,6 +58,7 @@ def _scaled_mm(
 
     A scale is one number, or one for each row of `input` or column of `mat2`. An 8-bit result is
     divided by `scale_result`. With `use_fast_accum`, tensor cores keep 14 bits of each sum.
+    The rows may have several dimensions, as a reshape would keep its neighbours from fusing.
     """
     a, b = unwrap(input), unwrap(mat2)
     if not (a.dtype.is_float8 and b.dtype.is_float8):
@@ -67,8 +69,9 @@ def _scaled_mm(
     require_floating("_scaled_mm's result", dtype := out_dtype or a.dtype)
     # bfloat16 has the range for unscaled sums, and halves what goes through shared memory.
     y = _product("_scaled_mm", a, b, dtype if dtype is bfloat16 else float32, use_fast_accum)
-    (rows, columns), y = y.shape, y.cast(float32)
-    y = y * _spread("scale_a", scale_a, (rows, 1), y) * _spread("scale_b", scale_b, (1, columns), y)
+    (*rows, columns), y = y.shape, y.cast(float32)
+    y *= _spread("scale_a", scale_a, (*rows, 1), y)
+    y *= _spread("scale_b", scale_b, (1, columns), y)
     if bias is not None:
         y += _spread("bias", bias, (columns,), y)
     if scale_result is not None and dtype.is_float8:

@@ -11,14 +11,14 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from engine.base.dtypes import DType, float16, float32, int16, int32, uint8, uint32
+from engine.base.dtypes import DType, float8_e4m3fn, float16, float32, int16, int32, uint8, uint32
 from engine.base.expr import ceil_div
 from engine.base.opcodes import Op
 from engine.graph.movement import permute
 from engine.graph.node import Node
 from engine.ir.builder import Builder
 from engine.ir.butterfly import Butterfly
-from engine.ir.functions import approximate
+from engine.ir.functions import approximate, float8
 from engine.ir.launch import power_of_two
 from engine.ir.program import Array, Value, Variable
 from engine.ir.target import Target
@@ -61,6 +61,8 @@ class _Kernel:
     def __init__(self, problem: Paged, instruction: MatrixInstruction, target: Target) -> None:
         self.problem, self.instruction = problem, instruction
         self.is_float8, features = problem.pages.dtype is uint8, problem.features
+        self.moves_bits = self.is_float8 and not target.float8  # in place of converting them
+        self.gain = FLOAT8_GAIN if self.moves_bits else 1.0
         self.rows = problem.group * problem.query.shape[2]
         self.halves = min(ceil_div(self.rows, _QUADS), 2)  # of the instruction's rows, in use
         self.down = min(power_of_two(ceil_div(self.rows, _ROWS)), 4)
@@ -154,14 +156,19 @@ class _Kernel:
         return [vector[n] for vector in vectors for n in range(vector.lanes)]
 
     def _pairs(self, word: Value) -> list[Value]:
-        """Operands of the instruction. Of four bytes, the even ones pair and so do the odd."""
-        return [x.bitcast(int32) for x in (float8_pairs(word) if self.is_float8 else [word])]
+        """Operands of the instruction. Moving bits pairs a word's even bytes, and its odd."""
+        if self.moves_bits:
+            return [x.bitcast(int32) for x in float8_pairs(word)]
+        if self.is_float8:
+            word = float8.decode(word.bitcast(uint8), float8_e4m3fn).cast(float16)
+        pairs = word.bitcast(int32)
+        return [pairs[n] for n in range(pairs.lanes)]
 
     def _query(self, query: Array, row: Value) -> list[Value]:
         """Paired as the keys are."""
         vectors = self._vectors(query, self._query_number(row), self.place, _QUAD)
         numbers = [vector[n] for vector in vectors for n in range(vector.lanes)]
-        order = [(0, 2), (1, 3)] if self.is_float8 else [(0, 1), (2, 3)]
+        order = [(0, 2), (1, 3)] if self.moves_bits else [(0, 1), (2, 3)]
         pairs = (
             self.k.pack([numbers[n + a], numbers[n + b]])
             for n in range(0, len(numbers), 4)
@@ -205,7 +212,7 @@ class _Kernel:
     ) -> list[Value]:
         """One step of a row's online softmax. Gives a pair of weights for each 8 keys."""
         k, problem, scores = self.k, self.problem, []
-        scale = problem.scores.scale * (FLOAT8_GAIN if self.is_float8 else 1)
+        scale = problem.scores.scale * self.gain
         for n, tile in enumerate(products):
             for m, product in enumerate(tile[half]):
                 key = token + 2 * self.place + (n * _QUADS + m)
@@ -232,10 +239,13 @@ class _Kernel:
         sums: Sequence[list[list[Variable]]],
     ) -> None:
         """The nth tile of sums takes each thread's nth feature."""
+        unit, picks = int16, [[0, 2], [1, 3]]
+        if self.is_float8 and not self.moves_bits:
+            unit, picks = uint8, [[0, 4, 1, 5], [2, 6, 3, 7]]
 
         def by_features(two_tokens: list[list[Value]]) -> list[Value]:
-            halves = ([x.bitcast(int16) for x in both] for both in zip(*two_tokens, strict=True))
-            words = (self.k.select(both, (n, n + 2)) for both in halves for n in (0, 1))
+            parts = ([x.bitcast(unit) for x in both] for both in zip(*two_tokens, strict=True))
+            words = (self.k.select(both, each) for both in parts for each in picks)
             return [pair for word in words for pair in self._pairs(word.bitcast(uint32))]
 
         for n in range(0, len(values), 2):
@@ -273,7 +283,7 @@ class _Kernel:
             row, column = item // (features // 4), item % (features // 4) * 4
             places = row * along, (row + 1) * along, 1
             peak, total, vector = joined(k, boards, places, lambda at: at * pitch + column, 4)
-            vector *= FLOAT8_GAIN if self.is_float8 else 1.0
+            vector *= self.gain
             at = self._query_number(top + row) * self.parts + part
             if self.is_whole:
                 vector *= k.where(total.eq(0), 0, 1 / total)

@@ -14,6 +14,7 @@ from engine.base.expr import ceil_div
 from engine.base.quantized import PANEL, STEP
 from engine.graph.node import Node
 from engine.ir.builder import Builder
+from engine.ir.functions import float8
 from engine.ir.launch import block_size, power_of_two
 from engine.ir.program import Array, Operand, Value
 from engine.ir.target import Target
@@ -108,7 +109,12 @@ class Gemv(_Gemv):
     def emit(self, k: Builder, operands: Sequence[Array], epilogue: Epilogue) -> None:
         (left, right, *_), lanes, width = operands, self._lanes, self._width
         first, top, skipped, _ = share = self.share(k, operands, width, self._threads)
-        dtype = widened(left.dtype)
+        dtype, formats = widened(self._product.dtype), self._product.formats
+
+        def load(side: int, at: Value) -> Value:
+            stored = k.load((left, right)[side], at, lanes, lanes)
+            return float8.decode(stored, formats[side]) if formats else stored.cast(dtype)
+
         columns = (k.minimum(first + n, self.columns - 1) + skipped for n in range(width))
         starts = [column * self.depth for column in columns]
         totals = [k.variable(k.const(0, dtype, width)) for _ in range(self.rows)]
@@ -117,9 +123,9 @@ class Gemv(_Gemv):
             # Past the end a thread repeats the last loads, as a branch would keep them in order.
             wanted = turn * stride + k.thread() * lanes
             at = k.minimum(wanted, self.depth - lanes) if self.depth % stride else wanted
-            weights = [k.load(right, start + at, lanes, lanes).cast(dtype) for start in starts]
+            weights = [load(1, start + at) for start in starts]
             for row, total in enumerate(totals):
-                x = k.load(left, (top + row) * self.depth + at, lanes, lanes).cast(dtype)
+                x = load(0, (top + row) * self.depth + at)
                 new = total.get()
                 for lane in range(lanes):
                     new = k.fma(x[lane], k.pack([weight[lane] for weight in weights]), new)

@@ -178,8 +178,13 @@ def _encode(x: Value, dtype: DType) -> Value:
 
 def _decode(codes: Value, dtype: DType) -> Value:
     k = codes.builder
-    pairs = k.filled_up(codes, round_up(codes.lanes, 2)).bitcast(int16)
-    words = [ptx.decode_pair(k, pairs[n], dtype) for n in range(pairs.lanes)]
+    if codes.lanes % 4:
+        pairs = k.filled_up(codes, round_up(codes.lanes, 2)).bitcast(int16)
+        halves = [pairs[n] for n in range(pairs.lanes)]
+    else:  # By whole words, or LLVM would load each pair alone.
+        fours = codes.bitcast(int32)
+        halves = [(fours[n] >> shift).cast(int16) for n in range(fours.lanes) for shift in (0, 16)]
+    words = [ptx.decode_pair(k, half, dtype) for half in halves]
     return k.pack(words).bitcast(float16)[: codes.lanes].cast(float32)
 
 

@@ -39,6 +39,16 @@ def test_long_sums_keep_their_small_terms(card, variant, prefer):
     narrow_cases.assert_long_sums_keep_their_small_terms(card)
 
 
+@on(("sm_90", "gemv"))
+def test_one_row_reads_float8_weights_as_they_lie(card, variant, rng):
+    arrays = [rng.integers(-3, 4, shape) for shape in ((1, 1, 80), (9, 80))]
+    x, weight = (engine.tensor(each).to(engine.float8_e4m3fn).to(card).realize() for each in arrays)
+    one = engine.ones((), device=card).realize()
+    with engine.profile() as profile:
+        found = engine._scaled_mm(x, weight.T, one, one, out_dtype=engine.float32).tolist()
+    assert found == (arrays[0] @ arrays[1].T).tolist() and profile.kernels == 1
+
+
 @on(("sm_80", "mma"))
 def test_a_card_without_float8_multiplies_it_as_bfloat16(card, variant, rng):
     assert narrow_cases.assert_exact(card, rng, "promoted", 40, 24, 70)

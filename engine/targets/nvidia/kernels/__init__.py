@@ -70,7 +70,8 @@ def _on_tensor_cores(product: Product, target: Target) -> Sequence[Template]:
         return grouped.ranked(product, target, VECTOR_BYTES // product.dtype.itemsize, by_cost)
     if found := quantized.ranked(product, target):
         return found
-    if not product.widens_to and (found := for_few_rows(product, target, _FEW_ROWS)):
+    few = 1 if product.formats else 0 if product.widens_to else _FEW_ROWS
+    if found := for_few_rows(product, target, few):
         return found
     groups = product.rows, product.columns, product.depth
     if not all(groups) or product.size(sum(groups, ())) < _LEAST_PRODUCTS:
