@@ -2,6 +2,8 @@
 
 import logging
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -10,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import typer
 from PIL import Image
 from safetensors.numpy import load_file, save_file
 
@@ -18,6 +21,7 @@ from benchmarks.reference import MnistNet
 from tests.zoo import samples
 from zoo import load
 from zoo.base.logs import show_logs
+from zoo.cli import COMMANDS, app
 from zoo.data.images.cifar import CIFAR10
 from zoo.data.images.mnist import MNIST
 from zoo.data.images.pictures import read_picture
@@ -42,6 +46,23 @@ def test_help_and_list_import_nothing_heavy(argument):
     assert "typer" in imported
     assert not imported & {"engine", "numpy", "rich"}
     assert "train" in ended.stdout
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_shows_every_flag_and_examples_that_parse(zoo, name):
+    command, shown = typer.main.get_command(app).commands[name], zoo(name, "--help").out
+    for each in command.params:
+        assert each.help and (each.metavar or each.is_flag), each.name
+        assert (each.metavar if each.param_type_name == "argument" else each.opts[0]) in shown
+    examples = re.findall(rf"^    zoo {name} (.*)", shown, re.MULTILINE)
+    assert examples or name == "list"
+    for example in examples:
+        command.make_context(name, shlex.split(example))
+
+
+def test_the_list_of_commands_is_not_cut_short_and_the_version_is_shown(zoo):
+    assert "...\n" not in zoo("--help").out.partition("Commands:")[2]
+    assert re.fullmatch(r"zoo \d+\.\d+\.\d+\n", zoo("--version").out)
 
 
 def test_list_names_the_recipes_and_a_misspelt_one_gets_an_offer(zoo):

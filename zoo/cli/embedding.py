@@ -14,6 +14,8 @@ from zoo.base.errors import ZooError
 from zoo.cli.console import print_json
 from zoo.cli.inputs import Input, Reading, read_inputs
 from zoo.cli.outputs import Destination, check_new
+from zoo.config.sections import Positive
+from zoo.config.values import convert
 from zoo.data.text.padding import scoring_batches
 from zoo.devices.hardware import choose_device, choose_dtype
 from zoo.embed import PictureVectors, TextVectors, Vectors
@@ -41,6 +43,8 @@ def embed_command(
     destination = None if array else Destination.of(out, form, as_json)
     if array:
         check_new(array)
+    given = flags["eval.batch_size"]
+    size = BATCH_SIZE if given is None else convert(given, Positive, "eval.batch_size")
     folder = find_run(name)
     if (kind := family_of(hub.read_config(folder.path)).kind) == "volume":
         raise ZooError(f"{name} labels scans, and has no vector for one. Use `zoo predict`.")
@@ -55,10 +59,10 @@ def embed_command(
         model: Any = load(folder.chosen or folder.path, device)
         values = [each.value for each in inputs]
         if kind == "image":
-            vectors = _of_pictures(PictureVectors(model, dtype), values)
+            vectors = _of_pictures(PictureVectors(model, dtype), values, size)
         else:
             vectors = _of_texts(
-                TextVectors(model, load_tokenizer(folder.path), dtype), values, prompt
+                TextVectors(model, load_tokenizer(folder.path), dtype), values, prompt, size
             )
     if array:
         np.save(content := io.BytesIO(), vectors)
@@ -83,7 +87,7 @@ def _check(inputs: Sequence[Input]) -> None:
         raise ZooError("the rows have pairs of texts. Name one with --column text=COLUMN.")
 
 
-def _of_texts(model: TextVectors, texts: Sequence[str], prompt: str | None) -> Vectors:
+def _of_texts(model: TextVectors, texts: Sequence[str], prompt: str | None, size: int) -> Vectors:
     own, context = model.embedder, model.context
     prompt = own.default_prompt if prompt is None else own.prompts.get(prompt, prompt)
     encoded, unpooled = model.encode(texts, prompt)
@@ -92,14 +96,14 @@ def _of_texts(model: TextVectors, texts: Sequence[str], prompt: str | None) -> V
     if cut := sum(len(each) > context for each in encoded):
         log.warning(f"Texts cut short by the model's limit of {context:,} tokens: {cut:,}.")
     rows = [model.row(each, context) for each in encoded]
-    size, found = min(BATCH_SIZE, len(rows)), dict[int, Vectors]()
+    size, found = min(size, len(rows)), dict[int, Vectors]()
     for indices in scoring(scoring_batches(rows, size), -(-len(rows) // size)):
         vectors = model.of([rows[index] for index in indices], size, unpooled)
         found |= dict(zip(indices.tolist(), vectors, strict=True))
     return np.stack([found[index] for index in range(len(rows))])
 
 
-def _of_pictures(model: PictureVectors, paths: Sequence[str]) -> Vectors:
-    size = min(BATCH_SIZE, len(paths))
+def _of_pictures(model: PictureVectors, paths: Sequence[str], size: int) -> Vectors:
+    size = min(size, len(paths))
     starts = scoring(range(0, len(paths), size))
     return np.concatenate([model.of(paths[start : start + size], size) for start in starts])

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -28,7 +29,13 @@ log = logging.getLogger(__name__)
 
 
 def export_command(
-    name: str, out: Path, dtype: str | None, quantize: str | None, adapter: bool, as_json: bool
+    name: str,
+    code: Sequence[str],
+    out: Path,
+    dtype: str | None,
+    quantize: str | None,
+    adapter: bool,
+    as_json: bool,
 ) -> None:
     if quantize and adapter:
         raise ZooError("adapters are not written quantized. Leave out --quantize or --adapter.")
@@ -37,7 +44,7 @@ def export_command(
     quantize = quantize and choose(quantize, MIXTURES, "quantize")
     hub.check_destination(out)
     write = _write_adapter if adapter else partial(_write_model, quantize=quantize)
-    count = write(name, find_for_export(name), out, dtype)
+    count = write(name, find_for_export(name, code), out, dtype)
     files = [each for each in out.rglob("*") if each.is_file()] if out.is_dir() else [out]
     size = sum(file.stat().st_size for file in files)
     place = "folder" if out.is_dir() else "file"

@@ -79,9 +79,17 @@ class Reading:
 
     @classmethod
     def by_flags(cls, kind: str, flags: Mapping[str, Any]) -> Self:
-        known = ("data.text_column", "data.columns", "data.template", "train.dtype")
+        known = (
+            "data.text_column",
+            "data.columns",
+            "data.template",
+            "train.dtype",
+            "eval.batch_size",
+        )
         if other := [key for key in flags if key not in known]:
-            raise ZooError(f"{other[0]} means nothing here. --set takes only data.text_column.")
+            raise ZooError(
+                f"{other[0]} means nothing here. Try --column, --template or --batch-size."
+            )
         text = str(flags.get("data.text_column") or "")
         return cls(kind, Columns(text, labelled=False), asked=_asked(flags))
 

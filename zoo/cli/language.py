@@ -17,6 +17,8 @@ from zoo.loading import load_language
 from zoo.loading.drafts import load_draft
 from zoo.models.decoders.interface import LanguageModel
 
+Messages = list[dict[str, str]]
+
 DEFAULT_TOKENS, DEFAULT_TEMPERATURE = 256, 0.8  # where the checkpoint names none
 MAX_PROMPT_BYTES = 2**24
 
@@ -54,7 +56,7 @@ class SamplingFlags:
 def generate_command(
     name: str,
     prompt: str,
-    as_chat: bool,
+    opening: Messages | None,
     max_tokens: int | None,
     flags: SamplingFlags,
     device: str | None,
@@ -63,17 +65,18 @@ def generate_command(
     draft: str | None,
     as_json: bool,
 ) -> None:
+    """With an `opening`, even an empty one, the prompt is the next message of a chat."""
     if prompt == "-":
         prompt = _read_prompt()
     model, tokenizer = load_language(name, device or "auto", dtype, quantize)
     settings = flags.resolve(model)
     decoder = Decoder(model, tokenizer, load_draft(draft, model, tokenizer))
-    if as_chat:
-        tokens = tokenizer.encode_chat([{"role": "user", "content": prompt}])
+    if opening is not None:
+        tokens = tokenizer.encode_chat([*opening, {"role": "user", "content": prompt}])
     else:  # With no start token, a text begins where another has ended.
         tokens = tokenizer.encode(prompt) or [tokenizer.end_token]
     max_tokens = max_tokens or decoder.fit(tokens, settings.max_tokens or DEFAULT_TOKENS)
-    stops = settings.stops + (tokenizer.stop_texts if as_chat else ())
+    stops = settings.stops + (() if opening is None else tokenizer.stop_texts)
     generation = decoder.generate(tokens, max_tokens, settings.sampling, stops)
     if not as_json:
         _stream(generation)
@@ -96,7 +99,7 @@ def generate_command(
 
 def chat_command(
     name: str,
-    system: str | None,
+    opening: Messages,
     max_tokens: int | None,
     flags: SamplingFlags,
     device: str | None,
@@ -107,7 +110,6 @@ def chat_command(
     model, tokenizer = load_language(name, device or "auto", dtype, quantize)
     settings = flags.resolve(model)
     stops = settings.stops + tokenizer.stop_texts
-    opening = [] if system is None else [{"role": "system", "content": system}]
     tokenizer.encode_chat([*opening, {"role": "user", "content": "Hello"}])  # Fail before typing.
     guesser = load_draft(draft, model, tokenizer)
     decoder, messages = Decoder(model, tokenizer, guesser), list(opening)

@@ -88,8 +88,8 @@ def load_for_export(run: RunFolder, dtype: str | None, merge: bool = True) -> nn
     return request.load(run, merge)
 
 
-def find_for_export(name: str) -> RunFolder:
-    return find_run(name, _Request.of("cpu", "auto", None).vet)
+def find_for_export(name: str, code: Sequence[str] = ()) -> RunFolder:
+    return find_run(name, _Request.of("cpu", "auto", None).vet, code)
 
 
 def find_for_use(name: str, device: Any, dtype: Any, quantize: str | None) -> RunFolder:

@@ -254,6 +254,7 @@ def test_chat_remembers_until_it_is_reset(folder, llama, monkeypatch):
     first = answer("Be", "Hi")
     assert outcome.out == f"{first}\n{answer('Be', 'Hi', first, 'More')}\n{answer('Be', 'More')}\n"
     assert invoke("generate", folder, "Hi", "--chat", *options, "--json").json["prompt_tokens"] > 20
+    assert invoke("generate", folder, "Hi", "--system", "Be", *options).out == f"{first}\n"
 
 
 def test_chat_needs_a_template(folder):

@@ -331,6 +331,7 @@ def test_a_run_folder_runs_no_code_unless_it_is_named(zoo, unbroken, tmp_path, n
     )
     assert zoo("report", run).code == zoo("compare", run, unbroken[0]).code == 0
     assert not Path("ran").exists()
+    assert zoo("export", run, "--out=out", "--code", EXAMPLE).refused("model.safetensors")
     assert zoo("eval", run, "--code", EXAMPLE, "--json").json["val_loss"] == unbroken[1]["val_loss"]
     assert library.load(run, code=EXAMPLE)(engine.zeros(1, 2)).shape == (1, 3)
     assert not Path("ran").exists()

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from zoo.base.errors import ZooError
-from zoo.cli.options import Json
+from zoo.cli.commands.options import Json
 
 
 def report(
@@ -16,7 +16,10 @@ def report(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Write a run's report, also of one that was killed."""
+    """Write a run's report, also of one that was killed.
+
+    zoo report runs/cifar
+    """
     from zoo.base.logs import printable
     from zoo.cli.console import print_json
     from zoo.files.atomic import write_atomically
@@ -36,14 +39,17 @@ def report(
 
 def compare(
     runs: Annotated[
-        list[Path], Argument(metavar="RUN...", help="Run folders, or one of them all.")
+        list[Path], Argument(metavar="RUN...", help="Run folders, or the folder that holds them.")
     ],
     out: Annotated[
         Path | None, Option(metavar="FILE.html", help="Also write a page with the curves overlaid.")
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Show runs' results side by side, and the settings that differ."""
+    """Show runs side by side, with the settings that differ.
+
+    zoo compare runs/cifar runs/cifar-2 --out both.html
+    """
     from zoo.base.logs import printable
     from zoo.cli.console import print_json
     from zoo.files.atomic import write_atomically

@@ -1,11 +1,11 @@
-"""`zoo serve`. It imports its work when it runs, so that `zoo --help` stays instant."""
+"""`zoo serve`."""
 
 import os
 from typing import Annotated
 
 from typer import Option
 
-from zoo.cli.options import Device, Devices, Draft, Dtype, Model, ModelDefaults, Quantize
+from zoo.cli.commands.options import Device, Devices, Draft, Dtype, Model, ModelDefaults, Quantize
 
 
 def serve(
@@ -14,32 +14,40 @@ def serve(
         list[str] | None,
         Option(metavar="NAME=PATH", help="Also serve this LoRA adapter, by name. Repeatable."),
     ] = None,
-    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    host: Annotated[str, Option(metavar="ADDRESS", help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[
+        int, Option(min=0, max=65535, metavar="N", help="The port; 0 takes any that is free.")
+    ] = 8000,
     api_key: Annotated[
         list[str] | None,
-        Option(metavar="KEY", envvar="ZOO_API_KEY", help="Require one of these keys. Repeatable."),
+        Option(
+            metavar="KEY",
+            envvar="ZOO_API_KEY",
+            help="Require a key. Repeatable; or set ZOO_API_KEY.",
+        ),
     ] = None,
     allow_origin: Annotated[
         list[str] | None,
         Option(metavar="ORIGIN", help="Let this site's pages call the server. Repeatable."),
     ] = None,
-    name: Annotated[str | None, Option(help="The model's name in the API.")] = None,
+    name: Annotated[str | None, Option(metavar="NAME", help="The model's name in the API.")] = None,
     slots: Annotated[
         int | None,
-        Option(min=1, max=1024, help="Replies decoded at once. The default follows the memory."),
+        Option(min=1, max=1024, metavar="N", help="Replies at once. Default: by the memory."),
     ] = None,
-    queue: Annotated[int, Option(min=0, help="Requests that may wait for a slot.")] = 256,
+    queue: Annotated[
+        int, Option(min=0, metavar="N", help="Requests that may wait for a slot.")
+    ] = 256,
     context: Annotated[
         int | None,
-        Option(min=2, metavar="TOKENS", help="Of a prompt and its reply: the model's, up to 8192."),
+        Option(min=2, metavar="TOKENS", help="Prompt and reply. Default: the model's, to 8192."),
     ] = None,
     cache_tokens: Annotated[
         int | None, Option(min=2, metavar="TOKENS", help="The size of the cache that slots share.")
     ] = None,
     kv_cache_dtype: Annotated[
         str,
-        Option(metavar="auto|fp8", help="Of the cache. fp8 halves it, and rounds what it holds."),
+        Option(metavar="auto|fp8", help="fp8 halves the cache, and rounds what it holds."),
     ] = "auto",
     draft: Draft = None,
     model_defaults: ModelDefaults = True,
@@ -48,7 +56,13 @@ def serve(
     device: Device = None,
     devices: Devices = None,
 ) -> None:
-    """Serve a language model, an encoder or an image model, with OpenAI's API."""
+    """Serve a model with OpenAI's API.
+
+    It may be a language model, an encoder or an image model.
+
+    zoo serve smollm2 --quantize int8
+    zoo serve smollm2 --adapter sql=runs/sql --port 8080
+    """
     from zoo.cli.servers import Loading, make_server
     from zoo.decoding.sizing import Wishes
     from zoo.serve.guards import Access

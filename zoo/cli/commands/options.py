@@ -52,14 +52,14 @@ Device = Annotated[
 ]
 Devices = Annotated[
     int | None,
-    Option(min=1, metavar="N", help="Use N devices, from --device on. That may also list them."),
+    Option(min=1, metavar="N", help="Use N devices, starting at --device, which may list them."),
 ]
 Data = Annotated[
     list[str] | None,
     Option(metavar="PATH", help="A file, a folder or a data set's hub id. Repeatable."),
 ]
 Subset = Annotated[
-    list[str] | None, Option(metavar="NAME", help="Of a data set: once, or for each --data.")
+    list[str] | None, Option(metavar="NAME", help="A data set's subset: once, or for each --data.")
 ]
 Columns = Annotated[
     list[str] | None,
@@ -77,9 +77,14 @@ CodeFiles = Annotated[
     list[str] | None,
     Option("--code", metavar="FILE.py", help="Run this file, for a run's own classes. Repeatable."),
 ]
-BatchSize = Annotated[int | None, Option(help="Examples in a batch, over all devices.")]
+BatchSize = Annotated[
+    int | None, Option(metavar="N", help="Examples in a batch, over all devices.")
+]
+System = Annotated[
+    str | None, Option(metavar="TEXT", help="Start a chat with this system message.")
+]
 Temperature = Annotated[
-    float | None, Option(help="Lower is more predictable; 0 takes the likeliest.")
+    float | None, Option(metavar="T", help="Lower is more predictable; 0 takes the likeliest.")
 ]
 TopK = Annotated[
     int | None, Option(metavar="K", help="Sample from the K likeliest tokens; 0 is all.")
@@ -93,14 +98,15 @@ MinP = Annotated[
     Option(metavar="P", help="Drop tokens with less than this share of the likeliest's chance."),
 ]
 RepetitionPenalty = Annotated[
-    float | None, Option(help="Above 1, makes tokens that the text already has less likely.")
+    float | None,
+    Option(metavar="X", help="Above 1, makes tokens that the text already has less likely."),
 ]
 ModelDefaults = Annotated[
     bool, Option(help="Sample as the checkpoint's settings say, where nothing else is asked for.")
 ]
-SampleSeed = Annotated[int | None, Option(help="Makes the sampling repeatable.")]
+SampleSeed = Annotated[int | None, Option(metavar="N", help="Makes the sampling repeatable.")]
 Context = Annotated[
-    int | None, Option(min=1, metavar="TOKENS", help="The length of a language model's sequences.")
+    int | None, Option(min=1, metavar="TOKENS", help="The most tokens in a sequence.")
 ]
 
 
