@@ -26,8 +26,9 @@ _LONG = 200  # lines, from which a graph is slow to compile
 _OWN_PLANS, _OWN_PLANS_IF_SHORT = 2, 8  # sizes, before any is bounded
 # Volumes below which padding costs nothing. A GPU does so much while the host prepares its step.
 _SMALL, _SMALL_FOR_A_MULTIPROCESSOR = 1 << 14, 5 << 16
-_WASTE = 2.25  # the most that borrowing a larger plan may multiply the volume by
-_LOAN = 256  # runs on a larger plan, after which the nearest bounds get one
+# The volume that runs in the time of a compile: on a CPU, and for each of a GPU's multiprocessors.
+# A size borrows a larger plan until it has wasted that much, unless a few runs would do so.
+_PRICE, _FEW_RUNS = 1 << 29, 32
 _HABIT, _SHARE = 16, 8  # so many runs of one size earn it a plan, if they are 1 in so many of all
 
 
@@ -69,8 +70,10 @@ class Member(NamedTuple):
 class _Form:
     """What varies in a family, as far as its examples show, and its graphs at some bounds."""
 
-    def __init__(self, model: FlatGraph, examples: Sequence[_Example], small: int) -> None:
-        self.model, self._small = model, small
+    def __init__(self, model: FlatGraph, examples: Sequence[_Example], target: Target) -> None:
+        self.model = model
+        self._small = target.cores * _SMALL_FOR_A_MULTIPROCESSOR if target.simt else _SMALL
+        self._price = _PRICE * (target.cores if target.simt else 1)
         self.analysis: Analysis = analyse(model.lines, [x.shapes for x in examples])
         self._volume = functools.lru_cache(_MAX_FAMILIES)(self.analysis.volume)
         self.fixed = {
@@ -81,7 +84,7 @@ class _Form:
         self.graphs: dict[Shape, FlatGraph] = {}
         self.is_possible = True
         self.habits: set[Shape] = set()
-        self._runs, self._loans = Counter[Shape](), Counter[Shape]()
+        self._runs, self._waste = Counter[Shape](), Counter[Shape]()
 
     def extents(self, example: _Example) -> Shape | None:
         is_alike = all(repr(example.numbers[n]) == repr(value) for n, value in self.fixed.items())
@@ -92,9 +95,9 @@ class _Form:
         if extents in self.habits or not self.is_possible:
             return None
         volume = self._volume
-        most = max(_WASTE * volume(extents), self._small, volume(nearest))
+        most = volume(nearest) + self._price // _FEW_RUNS
         ample = [x for x in self.graphs if all(map(int.__le__, extents, x)) and volume(x) <= most]
-        if ample and self._loans[nearest] < _LOAN:
+        if ample and self._waste[nearest] < self._price:
             return min(ample, key=volume)
         if not ample and all(_rung(extent) == extent for extent in extents):
             return None  # the program rounds its sizes itself
@@ -125,9 +128,8 @@ class _Form:
         self._runs[extents] += 1
         if self._runs[extents] >= needed:
             self.habits.add(extents)
-        if nearest != bounds:
-            self._loans[nearest] += 1
-        return extents in self.habits or (nearest != bounds and self._loans[nearest] >= _LOAN)
+        self._waste[nearest] += self._volume(bounds) - self._volume(nearest)
+        return extents in self.habits or (nearest != bounds and self._waste[nearest] >= self._price)
 
 
 def _rung(extent: int) -> int:
@@ -143,7 +145,7 @@ class _Example(NamedTuple):
 
 class _Family:
     def __init__(self, flat: FlatGraph, target: Target) -> None:
-        self._small = target.cores * _SMALL_FOR_A_MULTIPROCESSOR if target.simt else _SMALL
+        self._target = target
         blanks = [placeholder(x.shape, x.dtype, x.device) for x in flat.inputs]
         self.model = replace(flat, inputs=blanks)
         self.examples: list[_Example] = []
@@ -164,7 +166,7 @@ class _Family:
             self.examples += [example] * all(x.shapes != example.shapes for x in self.examples)
             return None
         self.examples.append(example)
-        self.form = _Form(self.model, self.examples, self._small)
+        self.form = _Form(self.model, self.examples, self._target)
         return self.member(example)
 
 

@@ -182,6 +182,16 @@ def test_a_size_that_stays_gets_a_plan_of_its_own(plans):
     assert len(plans) == 4 and 13 * 8 in {plan.outputs[0].nbytes for plan in plans}
 
 
+def test_short_sizes_borrow_a_long_plan_until_that_has_cost_a_compile(plans, monkeypatch):
+    monkeypatch.setattr(families, "_PRICE", 200_000)
+    for length in (7, 9, 1000, *range(33, 48)):
+        doubled(length)
+    assert len(plans) == 3
+    for length in [*range(33, 48)] * 14:
+        doubled(length)
+    assert len(plans) == 4
+
+
 def test_lengths_that_only_grow_compile_a_few_times(plans):
     for length in range(30_000, 300_000, 4_999):
         assert engine.tensor(np.ones(length, np.float32)).sum().item() == length
