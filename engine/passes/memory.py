@@ -18,6 +18,7 @@ from engine.passes.options import Options
 from engine.runtime.plan import ALIGNMENT, Launch, Output, Plan
 
 _MOST_APART = 32 << 20  # bytes
+_MOST_IN_FLIGHT = 8  # exchanges
 
 
 def share_memory(graph: Graph, options: Options) -> Graph:
@@ -101,17 +102,12 @@ def assign_slots(
     given = [*graph.inputs, *graph.outputs, None]
     slots: dict[Node | None, int] = {node: slot for slot, node in enumerate(given)}
     turns: dict[Node, tuple[int, int]] = {}
-    in_flight: dict[Node | None, Node | None] = {}  # an exchange's operands, by result
-    placed = []
+    placed, in_flight = [], _InFlight()
     for turn, (launch, used) in enumerate(launches):
-        # An operand of an exchange stays until its result is needed, as it may still be sent.
-        for node in [*used, *(in_flight.pop(node, None) for node in used)]:
+        for node in [*used, *in_flight.advance(launch, used)]:
             if node is not None and (node in turns or node not in slots):
                 slots.setdefault(node, len(slots))
                 turns[node] = turns.get(node, (turn,))[0], turn
-        if launch.exchange:
-            half = len(used) // 2
-            in_flight.update(zip(used[half:], used[:half], strict=True))
         written = tuple(slots[used[place]] for place in launch.written)
         placed.append(replace(launch, slots=tuple(slots[x] for x in used), written=written))
 
@@ -124,6 +120,27 @@ def assign_slots(
     reused = {node: old.arg for node, old in graph.aliases.items()}
     outputs = tuple(Output(node.nbytes, reused.get(node)) for node in graph.outputs)
     return Plan((), tuple(placed), len(graph.inputs), outputs, tuple(offsets), total, tuple(sizes))
+
+
+class _InFlight:
+    """The exchanges that may be under way, whose operands must stay. They end in order.
+
+    To reuse an operand sooner is safe too, but makes the kernels wait for the link.
+    """
+
+    def __init__(self) -> None:
+        self._buffers: list[list[Node | None]] = []  # of each: its operands, then its results
+
+    def advance(self, launch: Launch, used: list[Node | None]) -> list[Node | None]:
+        """The operands that this launch frees. It waits for the exchanges that it reads."""
+        queue = self._buffers
+        read = (n for n, x in enumerate(queue, 1) if not {*x[len(x) // 2 :]}.isdisjoint(used))
+        ended = max(read, default=0)
+        if launch.exchange:
+            queue.append(used)
+        ended = max(ended, len(queue) - _MOST_IN_FLIGHT)
+        self._buffers = queue[ended:]
+        return [node for x in queue[:ended] for node in x[: len(x) // 2]]
 
 
 def place_temporaries(

@@ -234,6 +234,33 @@ def test_fsdp_gathers_one_layer_ahead_and_no_more():
     assert order == "g" + "gp" * 31 + "p"
 
 
+def test_a_small_weight_does_not_keep_the_next_matrix_from_being_gathered_ahead():
+    layers = (x for _ in range(3) for x in (nn.Linear(256, 256, bias=False), nn.RMSNorm(256)))
+    model = nn.Sequential(*layers).shard(devices := several("cpu", 2), "fsdp")
+    engine.realize(*model.parameters(), x := engine.ones(8, 256).shard(devices, 0))
+    with engine.profile(timed=True) as profile, engine.no_grad():
+        model(x).realize()
+    own = [record for record in profile.records if record.device == "cpu"]
+    order = "".join("g" * (x.name == "all_gather") + "p" * (x.flops > 1e5) for x in own)
+    assert order == "gggpggpgp"
+
+
+@pytest.mark.parametrize("count", [4, 32], ids=["ring", "a link that adds"])
+def test_fsdp_keeps_no_whole_gradient_until_the_update(monkeypatch, count):
+    monkeypatch.setattr("engine.passes.sharding.localization.BUCKET_BYTES", 1)
+    devices = distributed.dry_devices("cpu", count)
+    model = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(16)))
+    model.shard(devices, "fsdp")
+
+    def clipped_gradients(x):
+        gradients = engine.autograd.grad(model(x).square().sum(), list(model.parameters()))
+        norm = nn.utils.get_total_norm(gradients)
+        return [each / norm for each in gradients]
+
+    needs = engine.jit(clipped_gradients).estimate(engine.ones(count, 256).shard(devices, 0))
+    assert needs.workspace_bytes < (16 / count + 4) * model[0].weight.nbytes
+
+
 class Pair(nn.Module):
     """Three matrices in one, split by heads of 4, and then a layer that joins the heads."""
 

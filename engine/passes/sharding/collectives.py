@@ -13,6 +13,7 @@ from engine.base.dtypes import DType, int32
 from engine.base.expr import ceil_div
 from engine.base.opcodes import Op
 from engine.base.placement import Sharding, Split, local_shape
+from engine.graph.arguments import Copy
 from engine.graph.movement import concatenate, move_dim, reshape, take
 from engine.graph.node import Node, Shape, apply
 from engine.kernels.routine import Collective
@@ -95,7 +96,7 @@ class Collectives:
         for step in range(2, count + 1):
             pairs = zip(self._exchange("shift", totals, shapes), stacks, strict=True)
             totals = [apply(combine, got, _chunk(stack, rank - step)) for got, stack in pairs]
-        return totals
+        return [x.copy(Copy("fence")) for x in totals]  # added now, so that the stacks can go
 
     def all_reduce(self, values: Sequence[Node], combine: Op) -> list[Node]:
         if self._is_native(values, combine):

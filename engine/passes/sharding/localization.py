@@ -1,18 +1,21 @@
 """One device's graph, from the placed one. Every device gets the same collectives in one order.
 
 An exchange waits in a bucket until that is full or something costly needs it, and so does the cheap
-work that follows from it. Weights that are stored apart are gathered a bucket ahead of their use.
+work that follows from it. Weights that are stored apart are gathered ahead of their use.
 """
 
 from __future__ import annotations
 
+import bisect
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import cast
 
 from engine.base.opcodes import ELEMENTWISE, MOVEMENT, Op
 from engine.base.placement import REPLICATED, Partial, Placement, Split, alike, part_shape
+from engine.graph.arguments import Copy
 from engine.graph.node import Node, Shape, ancestors, apply, const, where
 from engine.graph.primitives import gather, join_indices
 from engine.passes.sharding.collectives import Collectives, Member, part_of, unstacked
@@ -33,8 +36,8 @@ class Localization:
         self._buckets: dict[object, list[Node]] = {}
         self._waiting: dict[Node, object] = {}  # in which bucket
         self._gathered: dict[Node, Node] = {}  # ahead of their turn, and still stacked
-        fetches = list(self._fetches())
-        due = {bucket[0]: fetches[n + bool(n) : n + 2] for n, bucket in enumerate(fetches)}
+        self._tables: set[Node] = set()  # all that have been gathered
+        due = self._schedule(list(self._fetches()))
         for node in whole.order:
             for bucket in due.get(node, ()):
                 self._force([weight.sources[0] for weight in bucket])
@@ -69,6 +72,16 @@ class Localization:
         if bucket:
             yield bucket
 
+    def _schedule(self, buckets: Sequence[list[Node]]) -> dict[Node, list[list[Node]]]:
+        """By the node before which they start. Half its bytes or more are put to work beside each."""
+        before = [0, *itertools.accumulate(sum(map(self._nominal_bytes, x)) for x in buckets)]
+        due, start = dict[Node, list[list[Node]]](), len(buckets)
+        for n in reversed(range(len(buckets))):
+            enough = bisect.bisect_right(before, before[n] - (before[n + 1] - before[n]) // 2) - 1
+            start = max(min(start, enough, n - 1), 0)
+            due.setdefault(buckets[start][0], []).insert(0, buckets[n])
+        return due
+
     def _force(self, nodes: Sequence[Node]) -> None:
         def missing(among: Sequence[Node]) -> list[Node]:
             return [node for node in among if node not in self._local]
@@ -99,6 +112,8 @@ class Localization:
             self._local[node] = Node(
                 node.op, (*sources,), node.arg, shape, node.dtype, "", node.origin
             )
+        if node.op is Op.GATHER and node.sources[0] in self._tables and 0 not in shape:
+            self._local[node] = self._local[node].copy(Copy("layout"))  # so that the table can go
 
     def _line_shape(self, node: Node, place: Sequence[int]) -> Shape:
         """What the devices along a SHARD's axis have of it between them."""
@@ -160,6 +175,7 @@ class Localization:
     def _take_gathered(self, node: Node) -> None:
         split = self._line_split(node, self._whole.change(node)[0])
         shape = self._line_shape(node, self._place)
+        self._tables.add(node)
         self._local[node] = unstacked(self._gathered.pop(node), split, shape)
 
     def _flush(self, key: object) -> None:
