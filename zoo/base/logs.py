@@ -3,8 +3,11 @@
 import logging
 import re
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
 from zoo.base.errors import ZooError
 
@@ -12,6 +15,8 @@ from zoo.base.errors import ZooError
 def printable(text: str) -> str:
     """With control characters spelt out, so that they cannot steer a terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text)
+
+_ENGINE = str(Path(__file__).parents[1] / "engine")  # Its lines would tell a user nothing.
 
 
 class _AboveProgressBar(logging.Handler):
@@ -26,9 +31,19 @@ def show_logs() -> Iterator[None]:
     logger, handler = logging.getLogger("zoo"), _AboveProgressBar()
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
+    show = warnings.showwarning
+
+    def show_ours_plainly(message: Any, category: Any, filename: str, *more: Any) -> None:
+        if filename.startswith(_ENGINE):
+            logger.warning("%s", message)
+        else:
+            show(message, category, filename, *more)
+
+    warnings.showwarning = show_ours_plainly  # type: ignore[assignment]
     try:
         yield
     finally:
+        warnings.showwarning = show
         logger.removeHandler(handler)
 
 

@@ -139,9 +139,13 @@ class RunFolder:
 
     def resuming_command(self, processes: int = 1, code: Sequence[Path] = ()) -> str:
         join = subprocess.list2cmdline if os.name == "nt" else shlex.join
-        launcher = ["mpirun", "-n", str(processes)] if processes > 1 else []
         files = [word for file in dict.fromkeys(code) for word in ("--code", str(file))]
-        return join([*launcher, "zoo", "train", "--resume", "--out", str(self.path), *files])
+        command = join(["zoo", "train", "--resume", "--out", str(self.path), *files])
+        if processes == 1:
+            return command
+        if "MASTER_PORT" in os.environ or "SLURM_STEP_ID" in os.environ:
+            return f"{command}  # under the same launcher"
+        return f"mpirun -n {processes} {command}"
 
     def read_config(self) -> Config:
         if not os.path.isfile(self.config):

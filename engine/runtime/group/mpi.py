@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import faulthandler
 import os
 import sys
-import threading
 import time
 from typing import Any, NoReturn, TypeVar
 
@@ -100,8 +100,9 @@ class _MpiWorld(World):
         last.Wait()
 
     def abort(self, status: int) -> NoReturn:
+        """To abort any communicator but the world's, MPICH waits until each rank has heard."""
         time.sleep(_RELAY_SECONDS)
-        with contextlib.suppress(RuntimeError):  # no thread starts while Python exits
-            threading.Timer(_ABORT_SECONDS, os._exit, [status]).start()
-        self._all.Abort(status)
+        nowhere = os.open(os.devnull, os.O_WRONLY)  # Abort keeps the GIL, which this does not need.
+        faulthandler.dump_traceback_later(_ABORT_SECONDS, exit=True, file=nowhere)
+        self._mpi.COMM_WORLD.Abort(status)
         os._exit(status)

@@ -7,7 +7,6 @@ import ipaddress
 import os
 import pickle
 import secrets
-import select
 import socket
 import time
 from collections.abc import Iterator
@@ -102,9 +101,12 @@ class TcpWorld(World):
         with contextlib.suppress(OSError):  # the rank after that one will tell
             self._following.send(b"\0")
         heard, end = False, time.monotonic() + seconds
-        while select.select([self._before], [], [], max(end - time.monotonic(), 0))[0]:
+        while (left := end - time.monotonic()) > 0:
             try:
+                self._before.settimeout(left)
                 beats = self._before.recv(4096)
+            except TimeoutError:
+                break
             except OSError:
                 beats = b""
             if not beats and (self.is_ending or self._left):

@@ -109,7 +109,8 @@ def test_no_rank_waits_without_end(lines, setting, message):
 def test_nor_does_one_under_mpi(lines, message):
     if not (shutil.which("mpirun") and find_spec("mpi4py")):
         pytest.skip("it needs mpirun and mpi4py")
-    settings = {"PYTHONPATH": str(ROOT), "ENGINE_TIMEOUT": "5", "MPIEXEC_TIMEOUT": "300"}
+    settings = {"PYTHONPATH": str(ROOT), "ENGINE_TIMEOUT": "5", "MPIEXEC_TIMEOUT": "60"}
     command = ["mpirun", "-n", "2", sys.executable, "-c", BEGIN + lines]
     ended = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     assert (message in ended.stderr, bool(ended.returncode)) == (True, bool(message)), ended.stderr
+    assert "TIMED OUT" not in ended.stdout + ended.stderr

@@ -151,9 +151,13 @@ def test_a_failure_ends_all_ranks(tmp_path, lines, setting, message):
     assert re.search(message, ended.err), ended.err
 
 
+@pytest.mark.parametrize(
+    ("setting", "lack"),
+    [({"folder": "None if rank else {!r}"}, "no NCCL"), ({"cards": "[0]"}, "the same card as")],
+)
 @pytest.mark.exhaustive
-def test_if_one_rank_lacks_nccl_all_go_without(tmp_path):
+def test_if_one_rank_cannot_use_nccl_all_go_without(tmp_path, setting, lack):
     lines = "print(x.sum().item(), distributed.link_name(devices))"
-    ended = on_ranks(tmp_path, lines, folder="None if rank else {!r}")
+    ended = on_ranks(tmp_path, lines, **setting)
     assert ended.out == "10.0 TCP through host memory\n" * 2
-    assert len(re.findall("rank 1 on .* has no NCCL", ended.err)) == 1
+    assert len(re.findall(f"rank 1 on .* has {lack}", ended.err)) == 1

@@ -31,6 +31,7 @@ SUMS = frozenset(map(dtypes.named, nccl.DTYPES))
 _NON_BLOCKING, _NOT_READY = 1, 600  # a stream's flag, and a CUresult
 _POLL_SECONDS, _ABORT_SECONDS = 0.05, 5
 _ADVICE = "NCCL_DEBUG=WARN says more"
+_ONE_EACH = "start one rank for each card, and check CUDA_VISIBLE_DEVICES"
 _HIDDEN_CARDS = (
     "Each rank sees only its own card, so NCCL may not reach the others on its host. In place of "
     "--gpus-per-task, launch with `srun --ntasks-per-node {0} --gpus-per-node {0}`, "
@@ -44,18 +45,24 @@ def connect(group: Group) -> list[Links]:
     visible = cards[0].context.driver.integer("cuDeviceGetCount")
     facts = group.gather([(card.uuid(), visible, _absence()) for card in cards])
     uuids, counts, absences = zip(*facts, strict=True)
-    if len(set(uuids)) < len(uuids):
+    if len(set(uuids)) < len(uuids) and not group.world:  # logical devices, which were asked for
         return []
-    if lacking := [rank for rank, absence in enumerate(absences) if absence]:
-        if 0 in group.ranks:
-            slower = "so the cards exchange tensors far more slowly"
-            where = group.title(lacking[0])
-            warnings.warn(f"{where} has no NCCL, {slower}: {absences[lacking[0]]}", stacklevel=2)
-        return []
+    for rank, (uuid, absence) in enumerate(zip(uuids, absences, strict=True)):
+        if (first := uuids.index(uuid)) < rank:
+            return _without_nccl(group, rank, f"has the same card as rank {first}", _ONE_EACH)
+        if absence:
+            return _without_nccl(group, rank, "has no NCCL", absence)
     sharers = len(group.world.neighbours()) if group.world else 1
     is_hidden = sharers > 1 and max(counts) == 1
     fabric = _Fabric(group, f"{_HIDDEN_CARDS.format(sharers)}. " * is_hidden + _ADVICE)
     return [Links(end.links) for end in fabric.ends]
+
+
+def _without_nccl(group: Group, rank: int, lack: str, remedy: str) -> list[Links]:
+    if 0 in group.ranks:
+        slower = "so the cards exchange tensors far more slowly"
+        warnings.warn(f"{group.title(rank)} {lack}, {slower}: {remedy}", stacklevel=3)
+    return []
 
 
 def _absence() -> str:
@@ -202,8 +209,9 @@ class _End:
                 self._running.append((self._recorded(self.stream), link))
                 return self._recorded(self.stream)
         except DeviceError as error:
+            kind = Abandoned if self.fabric.failure else DeviceError
             self.fabric.fail(self, error)
-            raise DeviceError(self.fabric.failure) from error
+            raise kind(self.fabric.failure) from error
 
     def _call(self, link: NcclLink, calls: Sequence[tuple[Any, ...]]) -> None:
         """Until the communicator is ready again, they are not on the stream."""
