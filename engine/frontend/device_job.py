@@ -80,6 +80,10 @@ class DeviceJob:
     def flat(self) -> FlatGraph:
         return replace(self._flat, lines=self._member.lines()) if self._member else self._flat
 
+    @property
+    def recomputes(self) -> bool:
+        return self.options.budget is not None
+
     def compile(self, flat: FlatGraph, options: Options) -> None:
         self.options, self._member = options, None
         self._flat = running = flat
@@ -116,7 +120,7 @@ class DeviceJob:
     def estimate(self) -> Estimate:
         inputs = sum(node.nbytes for node in self.inputs)
         self._fit(self.device.memory_within_limit()[1] - inputs)
-        plan, recomputes = self.plan, self.options.budget is not None
+        plan, recomputes = self.plan, self.recomputes
         memory = inputs, self._output_bytes, plan.workspace
         return Estimate(*memory, len(plan.launches), plan.flops, recomputes, plan.sent_bytes)
 

@@ -43,6 +43,10 @@ class GroupJob:
             for n in range(len(outputs))
         ]
 
+    @property
+    def recomputes(self) -> bool:
+        return any(job.recomputes for job in self._jobs)
+
     def estimate(self) -> Estimate:
         estimates = [job.estimate() for job in self._jobs]
         fullest = max(estimates, key=lambda each: each.total_bytes)

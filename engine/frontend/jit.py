@@ -52,6 +52,11 @@ class Jitted(Generic[P, R]):
     def _calls(self) -> list[object]:
         return [self._function]
 
+    @property
+    def recomputes(self) -> bool:
+        """Whether the latest call computed some values twice, for lack of memory."""
+        return any(trace.replay.recomputes for trace in self._traces[:1])
+
     def estimate(self, *args: P.args, **kwargs: P.kwargs) -> Estimate:
         """Compile a call, but compute nothing and change no tensor. The function's Python runs."""
         leaves: list[Any] = []

@@ -26,6 +26,10 @@ class Job(Protocol):
     def lines(self) -> int:
         """Of the flat graphs that it keeps in memory."""
 
+    @property
+    def recomputes(self) -> bool:
+        """Whether its plan does, for lack of memory."""
+
     def estimate(self) -> Estimate: ...
 
     def allocate(self, output: int) -> Any: ...

@@ -57,6 +57,10 @@ class Replay:
         self.fits = self._inputs.fit
         self._result_bytes = sum(node.nbytes for node, _ in recording.fresh)
 
+    @property
+    def recomputes(self) -> bool:
+        return bool(self._job and self._job.recomputes)
+
     def estimate(self) -> Estimate:
         return self._job.estimate() if self._job else Estimate(0, 0, 0, 0, 0, False)
 

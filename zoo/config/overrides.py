@@ -102,7 +102,11 @@ def _conditions(config: Config, overrides: Overrides) -> list[str]:
         if key == "data.tokenizer" or (key.startswith("model.") and key[6:] not in TUNABLE):
             remedy = "Use --context" if key == "model.context" else "Leave it out"
             raise ZooError(f"{key} comes from the model that --from names. {remedy}.")
-    ways = {"lora": finetune.lora_rank, "frozen": finetune.freeze_backbone}
+    ways = {
+        "lora": finetune.lora_rank,
+        "quantize": finetune.packing,
+        "frozen": finetune.freeze_backbone,
+    }
     return ["from", *(way for way, is_taken in ways.items() if is_taken)]
 
 
@@ -138,7 +142,7 @@ def _read(path: Path | None, conditions: Sequence[str], overrides: Overrides, co
     if path is None:
         return Config.from_table(table, code)
     sizes = [size for family in FAMILIES.values() for size in family.config.PRESETS]
-    known = dict.fromkeys(["from", "lora", "frozen", *sizes, *TASKS, *FORMER_NAMES])
+    known = dict.fromkeys(["from", "lora", "quantize", "frozen", *sizes, *TASKS, *FORMER_NAMES])
     try:
         config = Config.from_table(table, code)  # First, since it checks the file's format.
         check_keys(read_toml(path).get("when", {}), known, "when")

@@ -7,6 +7,7 @@ from zoo.quantize.float8 import Float8Matrix
 
 Packed = nn.QuantizedMatrix | Float8Matrix
 Matrix = Tensor | Packed
+_NARROW = engine.bfloat16  # In float16, the sum of a model's branches may overflow.
 
 
 class Reordered(nn.QuantizedMatrix):
@@ -45,7 +46,10 @@ class CompactEmbedding(nn.Module):
     def forward(self, indices: Tensor) -> Tensor:
         if isinstance(self.weight, Tensor):
             return F.embedding(indices, self.weight).to(self.like.dtype)
-        return self.weight.rows(indices, self.like.dtype)
+        # Rounded rows gain nothing from float32, and the activations that follow take their dtype.
+        kind = indices.device.type
+        is_narrow = engine.is_autocast_enabled(kind) and engine.get_autocast_dtype(kind) == _NARROW
+        return self.weight.rows(indices, _NARROW if is_narrow else self.like.dtype)
 
 
 def multiply(x: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:

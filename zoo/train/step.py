@@ -21,6 +21,7 @@ from zoo.train.recompute import blocks_of, recomputing_blocks
 
 MAX_LOSS_SCALE = 2.0**24
 SHARE_OF_MEMORY = 0.9  # That a step may plan on. NCCL and the driver take some too.
+_RECOMPUTING = "Activations are computed again in the backward pass, to fit the memory."
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 Logs = Mapping[str, Tensor]
@@ -70,7 +71,7 @@ class TrainStep:
         self._names = [name for name, each in model.named_parameters() if each.requires_grad]
         self._parameters = [each for each in model.parameters() if each.requires_grad]
         self._unused: list[str] = []
-        self._has_warned = False
+        self._said: set[str] = set()
         self.logs: Logs = {}  # Of the last step: the gradients' norm, and what the loss logged.
         if train.checkpoint_activations and not blocks_of(model):
             raise ZooError(
@@ -109,15 +110,22 @@ class TrainStep:
         engine.realize(self._halted, *self._sums)
         loss: Tensor
         loss, self.logs = self._accumulate(batches) if self._sums else self._whole(*batches)
-        if self._unused and not self._has_warned:  # Logging inside `jit` would stop it replaying.
-            self._has_warned = True
-            log.warning("The loss does not depend on %s, which will not learn.", some(self._unused))
+        if self._unused:  # Logging inside `jit` would stop it replaying.
+            unused = f"The loss does not depend on {some(self._unused)}, which will not learn."
+            self._say_once(logging.WARNING, unused)
+        if self._whole.recomputes or self._add.recomputes:
+            self._say_once(logging.INFO, _RECOMPUTING)
         return loss
+
+    def _say_once(self, level: int, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            log.log(level, message)
 
     def needs(self, batch: Any, loss: Callable[[nn.Module, Any], Any] | None = None) -> Needs:
         """From the plans of a step with such batches, perhaps with another loss. None is taken."""
         self._loss, count = loss or self._loss, self._train.accumulate
-        step = self._choose_manner(batch)
+        step = self._choose_manner(batch) or self._estimate(batch)
         last = self._finish.estimate([]) if self._sums else step
         peak = max(each.output_bytes + each.workspace_bytes for each in (step, last))
         gradients = held_bytes(self._sums[2:])
@@ -135,22 +143,31 @@ class TrainStep:
         return manners + [Manner(True)] * bool(may_gather and not asked and blocks_of(self._model))
 
     def _choose_manner(self, batch: Any) -> Any:
-        """The first that fits on all ranks, or else the last. Returns its estimate for a batch."""
-        room = SHARE_OF_MEMORY * self._placement.memory()[1]
-        while True:
-            self._make_sums()
-            step = (self._add if self._sums else self._whole).estimate(batch)
-            needed = step.total_bytes + (self._optimizer_bytes() if self._sums else 0)
-            is_worse = self._manners[0].exchanges_once and step.recomputes
-            fits = all(distributed.all_gather_object(needed <= room and not is_worse))
-            if fits or not self._manners[1:]:
+        """The first that fits, whose estimate it returns; or else the last."""
+        while self._manners[1:]:
+            if step := self._fitting(batch):
                 del self._manners[1:]
                 return step
             dropped, self._sums = self._manners.pop(0), []
-            if dropped.exchanges_once:
-                log.info("Each batch's gradients are exchanged, as whole ones would not fit.")
-            else:
-                log.info("Each block is computed again in the backward pass, to fit the memory.")
+            often = "Each batch's gradients are exchanged, as whole ones would not fit."
+            self._say_once(logging.INFO, often if dropped.exchanges_once else _RECOMPUTING)
+        return None
+
+    def _fitting(self, batch: Any) -> Any:
+        """The estimate for a batch in the present manner, if that fits on all ranks."""
+        self._make_sums()
+        room = SHARE_OF_MEMORY * self._placement.memory()[1]
+        room -= self._optimizer_bytes() if self._sums else 0
+        if not all(distributed.all_gather_object(held_bytes(self._sums) < room)):
+            return None  # A large model's plan takes a minute to make.
+        step = self._estimate(batch)
+        is_worse = self._manners[0].exchanges_once and step.recomputes
+        fits = step.total_bytes <= room and not is_worse
+        return step if all(distributed.all_gather_object(fits)) else None
+
+    def _estimate(self, batch: Any) -> Any:
+        self._make_sums()
+        return (self._add if self._sums else self._whole).estimate(batch)
 
     def _model_bytes(self) -> int:
         return held_bytes((*self._model.parameters(), *self._model.buffers()))
