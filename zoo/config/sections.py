@@ -227,6 +227,11 @@ class TrainConfig(Section):
         return {"devices": self.devices, "strategy": self.strategy, **inner}
 
     @property
+    def width(self) -> int:
+        """Over how many devices each layer is split."""
+        return self.devices if self.strategy == "tensor" else self.tensor_parallel
+
+    @property
     def weight_parts(self) -> int:
         return self.tensor_parallel if self.strategy == "data" else self.devices
 

@@ -61,6 +61,7 @@ class LanguageModelling(HubTask):
     Recipe = LanguageRecipe
     config: LanguageRecipe
     kinds = ("decoder",)
+    may_join_batches = True
 
     def __init__(self) -> None:
         self._order: tuple[int, NDArray[Any], int] | None = None  # An epoch, its order and shift.

@@ -90,6 +90,7 @@ class Task(TaskForm):
     monitor: ClassVar[str] = "val_loss"  # The score by which weights are the best.
     headline: ClassVar[str] = ""  # A further result that is also given as it was before training.
     is_pretrained: ClassVar[bool] = False  # Whether `build_model` gives weights worth scoring.
+    may_join_batches: ClassVar[bool] = False  # Whether accumulated ones may be taken as one.
 
     def attach(self, config: Config, home: Path | None, placement: Placement) -> Self:
         """Called before all else. `home` is the folder of a run that has begun, or of a model."""

@@ -62,6 +62,8 @@ def plan(
     config = _for_the_job(config, overrides)
     if resume and not overrides.sets("train.tensor_parallel"):
         config = _with_rows_that_fit(config)
+    if not (resume or overrides.sets("train.batch_size") or overrides.sets("train.accumulate")):
+        config = _with_no_idle_device(config)
     config, device = _on_devices(config, dry_run)
     if overrides.sets("train.expert_parallel"):
         _check_experts(config.train)
@@ -135,6 +137,19 @@ def _with_rows_that_fit(config: Config) -> Config:
     return with_train(config, tensor_parallel=width)
 
 
+def _with_no_idle_device(config: Config) -> Config:
+    """Some of the batches that the recipe accumulates are taken at once. A step stays the same."""
+    train = config.train
+    needed = -(-train.devices // (train.batch_size * train.width))
+    fitting = (n for n in range(needed, train.accumulate) if not train.accumulate % n)
+    factor = next(fitting, train.accumulate)
+    if factor == 1 or not task_class(config).may_join_batches:
+        return config
+    size, count = train.batch_size * factor, train.accumulate // factor
+    log.info(f"On {train.devices:,} devices, a step is --batch-size {size} --accumulate {count}.")
+    return with_train(config, batch_size=size, accumulate=count)
+
+
 def _on_devices(config: Config, dry_run: bool) -> tuple[Config, str]:
     _check_strategy(config)
     check_step(config.train)
@@ -162,7 +177,7 @@ def _check_experts(train: TrainConfig) -> None:
 
 def _check_strategy(config: Config) -> None:
     train, task = config.train, task_class(config)
-    width = train.devices if train.strategy == "tensor" else train.tensor_parallel
+    width = train.width
     flag = "--strategy tensor" if train.strategy == "tensor" else "--tensor-parallel"
     if (train.strategy == "tensor" or width > 1) and "decoder" not in task.kinds:
         raise ZooError(

@@ -33,6 +33,7 @@ def compiled(mpirun, trained):
     return lambda recipe: trained(recipe, *spread("cpu", 2, "data"))
 
 
+@pytest.mark.exhaustive
 def test_ranks_have_one_devices_losses(mpirun, trained, recipes, compiled):
     compiled("cifar")
     agree(mpirun, trained, recipes, "cifar", 2, "data")
@@ -59,6 +60,7 @@ def test_adapters_and_samples_on_ranks(mpirun, trained, recipes, strategy):
     assert_same_losses(Path("run"), one)
 
 
+@pytest.mark.exhaustive
 def test_a_signal_to_one_rank_stops_all_and_the_run_resumes(mpirun, trained, recipes, compiled):
     compiled("llama")
     lines = "rank and after_step(7, lambda _: [signal.raise_signal(signal.SIGTERM) for _ in 'ab'])"
@@ -93,6 +95,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.exhaustive
 def test_a_fault_ends_the_whole_job_and_is_told_once(mpirun, recipes, fault):
     lines, phrase = FAULTS[fault]
     flags = "--out=run", "--checkpoint-every=5"

@@ -10,10 +10,12 @@ import pytest
 import engine
 from tests.zoo.devices.conftest import assert_same_losses, losses
 from zoo import hub
+from zoo.config.overrides import Overrides
 from zoo.devices.placement import Placement
 from zoo.models import Llama, LlamaConfig
 from zoo.runs import checkpoint
 from zoo.tokenizer import Tokenizer
+from zoo.train.launch import plan
 
 MESH = "--strategy=fsdp", "--tensor-parallel=2"
 
@@ -86,16 +88,27 @@ def test_each_manner_of_a_step_has_one_devices_losses(zoo, trained, recipes, mon
     assert_same_losses(Path("run"), expected)
 
 
+def test_accumulated_batches_are_joined_so_that_no_device_is_idle():
+    Path("deep.toml").write_text('base = "llama"\ntrain = { batch_size = 1, accumulate = 12 }')
+
+    def step(*flags):
+        train = plan("deep.toml", None, Overrides(flags), False, dry_run=True).config.train
+        return train.batch_size, train.accumulate
+
+    assert [step(f"train.devices={n}") for n in (1, 4, 5, 16)] == [(1, 12), (4, 3), (6, 2), (12, 1)]
+    assert step("train.devices=4", "train.tensor_parallel=2") == (2, 6)
+    assert step("train.devices=4", "train.accumulate=12") == (1, 12)
+
+
+@pytest.mark.parametrize("width", [1, 8])
 @pytest.mark.exhaustive
-def test_the_plan_of_llama_70b_on_64_cards(zoo):
+def test_the_plan_of_llama_70b_on_64_cards(zoo, width):
     flags = "--set=model.size=70b", "--device=cuda:90", "--devices=64", "--strategy=fsdp"
-    step = "--tensor-parallel=8", "--batch-size=16", "--accumulate=4", "--context=8192"
-    outcome = zoo("train", "llama", *flags, *step, "--dry-run", "--json")
-    facts = outcome.json
+    facts = zoo("train", "llama", *flags, f"--tensor-parallel={width}", "--dry-run", "--json").json
     print({name: size for name, size in facts.items() if "memory" in name or "sent" in name})
     assert facts["parameters"] == 70_553_706_496
     assert facts["memory_weights"] == pytest.approx(4 * facts["parameters"] / 64, rel=0.001)
-    assert facts["memory_total"] < 79 << 30
+    assert facts["memory_total"] < 40 << 30
 
 
 # Rank 2 dies within its part of the second checkpoint, long after the others have written theirs.
@@ -141,6 +154,18 @@ def test_two_by_two_ranks_lose_one_while_saving_and_resume_on_three(
     part.write_bytes(part.read_bytes()[:-1] + b"?")
     again = on_ranks(3, "train", "--resume", "--out=run").err
     assert f"{part} is damaged" in again and "Resuming at step 15" in again
+
+
+@pytest.mark.exhaustive
+def test_a_quantized_run_of_the_first_release_resumes_on_ranks(on_ranks):
+    run = shutil.copytree(Path(__file__).parents[1] / "releases/0.1.0", Path("stored")) / "run"
+    expected = losses(run)
+    for name in ("model.safetensors", "checkpoints/step-00000012.safetensors"):
+        (run / name).unlink()
+    outcome = on_ranks(2, "train", "--resume", "--out", run, "--strategy=fsdp")
+    assert (outcome.code, "Resuming at step 6" in outcome.err) == (0, True), outcome.err
+    assert losses(run) == pytest.approx(expected, abs=0.01)
+    assert len(os.listdir(run / "checkpoints/step-00000012.parts")) == 2
 
 
 @pytest.mark.exhaustive
