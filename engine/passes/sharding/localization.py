@@ -73,7 +73,7 @@ class Localization:
             yield bucket
 
     def _schedule(self, buckets: Sequence[list[Node]]) -> dict[Node, list[list[Node]]]:
-        """By the node before which they start. Half its bytes or more are put to work beside each."""
+        """By the node before which they start. Weights of half its size are used beside each."""
         before = [0, *itertools.accumulate(sum(map(self._nominal_bytes, x)) for x in buckets)]
         due, start = dict[Node, list[list[Node]]](), len(buckets)
         for n in reversed(range(len(buckets))):
