@@ -351,7 +351,7 @@ class Module:
 
         "data" replicates them, and "fsdp" splits the parameters and gathers each where it is used.
         "tensor" splits those that `tensor_cuts` names, and computes with the parts. The rows of
-        a mesh take "tensor", and the strategy that is given goes across them.
+        a mesh take "tensor", and are copies of each other unless the strategy is "fsdp".
         """
         group = group_name(devices)
         shardings = strategies.shardings(self, strategy, mesh_of(group))

@@ -31,14 +31,12 @@ def shardings(module: Module, strategy: str, mesh: tuple[int, ...]) -> dict[int,
     """By the id of each parameter and buffer. A mesh's second axis takes the "tensor" strategy."""
     if strategy not in STRATEGIES:
         raise ShapeError(f"the strategy is {strategy!r}; use one of {', '.join(STRATEGIES)}")
-    if strategy == "tensor" and mesh[1:]:
-        raise ShapeError("a mesh's rows split tensors already; use data or fsdp across the rows")
     cut = _cut(module, mesh[-1]) if strategy == "tensor" or mesh[1:] else {}
     weights = {id(x) for child in module.modules() for x in child._weights()}
 
     def sharding(x: Tensor) -> Sharding:
         inner = cut.get(id(x), REPLICATED)
-        if strategy == "tensor":
+        if strategy == "tensor" and not mesh[1:]:
             return (inner,)
         is_apart = strategy == "fsdp" and id(x) in weights
         return (_stored_apart(x, mesh[0], inner) if is_apart else REPLICATED, inner)[: len(mesh)]

@@ -11,12 +11,12 @@ from typing import Any
 
 from zoo.base.errors import ZooError
 
+_ENGINE = str(Path(__file__).parents[2] / "engine")  # Its lines would tell a user nothing.
+
 
 def printable(text: str) -> str:
     """With control characters spelt out, so that they cannot steer a terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text)
-
-_ENGINE = str(Path(__file__).parents[1] / "engine")  # Its lines would tell a user nothing.
 
 
 class _AboveProgressBar(logging.Handler):

@@ -72,9 +72,9 @@ def choose_capacity(model: LanguageModel, wishes: Wishes, draft: Draft | None = 
 
     def most_pages(slots: int, room: float, limit: int) -> int:
         def size(pages: int) -> int:
-            total = cache_bytes(model, capacity := sized(slots, pages), placement.count)
+            total = cache_bytes(model, capacity := sized(slots, pages), placement.width)
             if isinstance(draft, LanguageModel):
-                total += cache_bytes(draft, capacity_for(draft, capacity), placement.count)
+                total += cache_bytes(draft, capacity_for(draft, capacity), placement.width)
             return total
 
         return bisect.bisect(range(1, limit + 1), room, key=size)

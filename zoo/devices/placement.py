@@ -39,7 +39,8 @@ class Placement:
     @property
     def width(self) -> int:
         """Over how many devices each layer is split. They all see the same rows of a batch."""
-        return self.count if self.strategy == "tensor" else int(self.device.partition("/")[2] or 1)
+        plain = self.count if self.strategy == "tensor" else 1
+        return int(self.device.partition("/")[2] or plain)
 
     @property
     def batch_parts(self) -> int:

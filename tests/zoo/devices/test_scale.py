@@ -36,6 +36,13 @@ def test_a_mesh_has_one_devices_losses(trained, run):
     assert_same_losses(trained(*run.split())[0], trained(run.split()[0])[0])
 
 
+@pytest.mark.exhaustive
+def test_a_mesh_draws_one_devices_samples(trained):
+    flags = "--steps=2", "--set=eval.samples=1"
+    found = trained("llama", *flags, *MESH, "--devices=4")[1]
+    assert found["sample"] == trained("llama", *flags)[1]["sample"]
+
+
 def planned(zoo, recipes, recipe, *flags):
     return zoo("train", recipes / f"{recipe}.toml", *flags, "--dry-run", "--json").json
 
