@@ -17,6 +17,7 @@ from engine.utils.checkpoint import checkpoint
 from zoo_torch.operations import MODES, Unsupported, dtype_of, function_of, translated
 
 _CHECKPOINT = torch.ops.higher_order.tag_activation_checkpoint
+_AUTOCAST = {x: dtype_of(x) for x in (torch.float32, torch.bfloat16, torch.float16)}
 
 
 class Modes(NamedTuple):
@@ -52,9 +53,10 @@ class Interpreter(NamedTuple):
                 return checkpoint(self._whole_graph, *args)
             result = function_of(node)(*args, **kwargs)
             wanted: Any = node.meta.get("example_value")
-            if _is_narrower(result, wanted):  # On a GPU, PyTorch's autocast widens more operations.
-                widened = map_aggregate(args, lambda x: x.float() if _is_half(x) else x)
-                result = function_of(node)(*widened, **kwargs)
+            if dtype := _other_precision(result, wanted):
+                args, kwargs = map_aggregate((args, kwargs), lambda x: _cast(x, dtype))
+                with engine.autocast(self.device, enabled=False):
+                    result = function_of(node)(*args, **kwargs)
             same = (x for x in node.all_input_nodes if values[x] is result)
             if isinstance(result, Tensor) and any(device_of(x) != device_of(node) for x in same):
                 result = result.clone()  # as a move makes a copy
@@ -110,9 +112,13 @@ def device_of(node: Node) -> torch.device | None:
     return value.device if isinstance(value, torch.Tensor) else None
 
 
-def _is_half(x: Any) -> bool:
-    return isinstance(x, Tensor) and x.dtype.is_half
+def _other_precision(result: Any, wanted: Any) -> engine.dtype | None:
+    """PyTorch's dtype, where its autocast, which differs between devices, is not the engine's."""
+    if not (modes.autocast and isinstance(result, Tensor) and isinstance(wanted, torch.Tensor)):
+        return None
+    theirs = _AUTOCAST.get(wanted.dtype)
+    return theirs if theirs is not result.dtype and result.dtype in _AUTOCAST.values() else None
 
 
-def _is_narrower(result: Any, wanted: Any) -> bool:
-    return _is_half(result) and getattr(wanted, "dtype", None) is torch.float32
+def _cast(x: Any, dtype: engine.dtype) -> Any:
+    return x.to(dtype) if isinstance(x, Tensor) and x.dtype in _AUTOCAST.values() else x

@@ -366,7 +366,7 @@ class Module:
         """Which of its own or its children's tensors the "tensor" strategy splits, and how."""
         return ()
 
-    def _weights(self) -> Iterable[Tensor]:
+    def _shardable(self) -> Iterable[Tensor]:
         """Its own tensors that "fsdp" splits."""
         return self.parameters(recurse=False)
 

@@ -32,7 +32,7 @@ def shardings(module: Module, strategy: str, mesh: tuple[int, ...]) -> dict[int,
     if strategy not in STRATEGIES:
         raise ShapeError(f"the strategy is {strategy!r}; use one of {', '.join(STRATEGIES)}")
     cut = _cut(module, mesh[-1]) if strategy == "tensor" or mesh[1:] else {}
-    weights = {id(x) for child in module.modules() for x in child._weights()}
+    weights = {id(x) for child in module.modules() for x in child._shardable()}
 
     def sharding(x: Tensor) -> Sharding:
         inner = cut.get(id(x), REPLICATED)

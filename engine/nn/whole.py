@@ -52,9 +52,22 @@ class Writer:
         if any(vars(value)[table] for table in _HOOKS):
             raise TypeError(f"a {type(value).__name__} has hooks; save its state_dict()")
         own = {name: x for name, x in vars(value).items() if name not in (*_HOOKS, "_watch")}
-        own |= {"_non_persistent": sorted(value._non_persistent), "training": value.training}
+        own |= {"_non_persistent": sorted(value._non_persistent), "training": bool(value.training)}
         frozen = [n for n, x in value._parameters.items() if x is not None and not x.requires_grad]
         return {"module": [_class_name(type(value)), frozen, describe(own)]}
+
+
+def _is_sound(own: Any) -> bool:
+    """Loading uses these parts. A module in the place of one could be called, with any data."""
+    if type(own) is not dict or not own.keys().isdisjoint((*_HOOKS, "_watch")):
+        return False
+    tables = {"_parameters": Tensor, "_buffers": Tensor, "_modules": Module}
+    kinds = {**dict.fromkeys(tables, dict), "_non_persistent": list, "training": bool}
+    if any(type(own.get(name)) is not kind for name, kind in kinds.items()):
+        return False
+    entries = ((x, kind) for name, kind in tables.items() for x in own[name].values())
+    names = (type(name) is str for name in own["_non_persistent"])
+    return all(names) and all(x is None or isinstance(x, kind) for x, kind in entries)
 
 
 class Reader:
@@ -78,8 +91,9 @@ class Reader:
             )
         self._modules.append(module := object.__new__(kinds[-1]))
         Module.__init__(module)
-        own = dict(read())
-        module._watch.training = bool(own.pop("training"))
+        if not _is_sound(own := read()):
+            raise ValueError("a module's tables are not tables")
+        module._watch.training = own.pop("training")
         vars(module).update(own, _non_persistent=set(own["_non_persistent"]))
         for key, tensor in module._parameters.items():
             if tensor is not None:

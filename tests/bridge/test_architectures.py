@@ -58,7 +58,9 @@ def inputs_of(model):
     if model.main_input_name == "pixel_values":
         return {"pixel_values": torch.randn(2, 3, 32, 32)}
     tokens, mask = torch.randint(3, 64, (2, 9)), (torch.arange(9) < torch.tensor([[9], [6]])).long()
-    targets = {"decoder_input_ids": tokens[:, :5]} if model.config.is_encoder_decoder else {}
+    targets = (
+        {"decoder_input_ids": tokens[:, :5].clone()} if model.config.is_encoder_decoder else {}
+    )
     return {"input_ids": tokens, "attention_mask": mask, **targets}
 
 
@@ -73,6 +75,20 @@ def test_a_model_of_transformers(kind, agree):
     model = transformers.AutoModel.from_config(config).train()
     agree(model, inputs_of(model), call=first_output, tolerance=1e-3)
     assert zoo_torch.left_to_pytorch() == ["autograd_function_apply"] * (kind == "bloom")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["gpt2", "mixtral", "modernbert", "t5"])
+def test_a_loss_under_autocast(kind, agree):
+    def loss(model, inputs):
+        with torch.autocast(inputs["input_ids"].device.type, torch.bfloat16):
+            return model(**inputs, labels=inputs.get("decoder_input_ids", inputs["input_ids"]))[0]
+
+    head = {"modernbert": "MaskedLM", "t5": "Seq2SeqLM"}.get(kind, "CausalLM")
+    config = calm(transformers.AutoConfig.for_model(kind, **TRANSFORMERS[kind]))
+    model = getattr(transformers, f"AutoModelFor{head}").from_config(config).train()
+    agree(model, inputs_of(model), call=loss, tolerance=0.05)
+    assert not zoo_torch.left_to_pytorch()
 
 
 @pytest.mark.exhaustive

@@ -162,6 +162,23 @@ def test_a_whole_model_is_saved_and_loading_imports_nothing(tmp_path):
         engine.load(path)
 
 
+def test_a_file_cannot_have_a_module_called(tmp_path):
+    calls = []
+
+    class Spy(nn.Module):
+        def forward(self):
+            calls.append(self)
+            return []
+
+    (table := nn.Module()).__dict__["items"] = Spy()
+    (model := nn.Module()).__dict__["_parameterz"] = table
+    engine.save(model, path := tmp_path / "model.pt")
+    path.write_bytes(path.read_bytes().replace(b"_parameterz", b"_parameters"))
+    with pytest.raises(engine.EngineError, match="damaged"):
+        engine.load(path)
+    assert not calls
+
+
 def test_lazy_layers_take_their_sizes_from_a_call_or_a_state():
     def made():
         return nn.Sequential(

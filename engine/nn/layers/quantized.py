@@ -81,7 +81,7 @@ class QuantizedMatrix(Module):
         """Always by outputs, in whole panels: the words of one row cannot be parted."""
         return [] if self.shape[0] % PANEL else [(self.words, Cut(0))]
 
-    def _weights(self) -> list[Tensor]:
+    def _shardable(self) -> list[Tensor]:
         return [self.words]
 
     def dequantize(self, dtype: DType = float32) -> Tensor:
