@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 
 from engine.base.errors import GradientError, ShapeError
 from engine.base.opcodes import Op
-from engine.frontend.cell import distinct
+from engine.frontend.history import distinct
 from engine.frontend.modes import modes
 from engine.frontend.ops.differentiation import backward, grad
 from engine.frontend.tensor import Tensor

@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 
 from engine.base.dtypes import int32, int64
 from engine.base.errors import EngineError, OutOfRangeError
-from engine.frontend.cell import Cell, Link
+from engine.frontend.cell import Cell
+from engine.frontend.links import Link
 from engine.frontend.realize import from_storage, realize, to_storage
 from engine.frontend.tracing import forbid, state
 from engine.frontend.views import Detach, Step

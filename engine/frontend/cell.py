@@ -1,111 +1,31 @@
 """The state behind a tensor: a mutable cell that points at a node, or a view into another cell.
 
 A write rebinds the cell to a new node, so nothing that was read earlier can see it. Aliases
-that have gradients of their own, and NumPy's, are reached through a link.
+that have gradients of their own, and NumPy's, are reached through a link (`links.py`).
 """
 
 from __future__ import annotations
 
 import functools
-import sys
 import weakref
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
-
-from numpy.typing import NDArray
 
 from engine.base.dtypes import DType, bool_
 from engine.base.errors import GradientError, ShapeError
 from engine.base.opcodes import Op
 from engine.frontend import backlog, faults, lent, pending, saved
+from engine.frontend.history import detached, distinct, with_history_of
+from engine.frontend.links import Link, TensorLink
 from engine.frontend.realize import realize, work_off
 from engine.frontend.tracing import forbid, guard, state
 from engine.frontend.views import Detach, Step, dense_strides
-from engine.graph.node import Node, Shape, buffer_node, const, grad_mode, tracking, where
+from engine.graph.node import Node, Shape, const, grad_mode, tracking, where
 from engine.graph.placing import placed, placement_of
-from engine.graph.primitives import call
 
 # A written tensor is computed after this many writes, or uncomputed operations behind it. Otherwise
 # a running total that nobody reads would keep every batch alive.
 _MAX_WRITES, _MAX_DEPTH = 16, 2048
-
-
-def detached(node: Node) -> Node:
-    """The same value with no history; a bare node where it is computed, so the history can go."""
-    if node.buffer is None or not node.requires_grad:
-        return node.detach()
-    return buffer_node(node.buffer, node.shape, node.dtype, node.device)
-
-
-def distinct(node: Node) -> Node:
-    """The same value at a node of its own, so that two tensors are not one for their gradients."""
-    if node.requires_grad:
-        return node.derive(Op.RESHAPE, None, node.shape)
-    saved.note_shared(node)
-    return node
-
-
-class Link(ABC):
-    """Ties a root to memory that others can write. It ends itself once nobody else can."""
-
-    @abstractmethod
-    def pull(self, cell: Cell) -> None:
-        """Before a read: give the root what others wrote."""
-
-    @abstractmethod
-    def push(self, node: Node) -> None:
-        """Before the root takes a written value: show it to the others."""
-
-    @abstractmethod
-    def is_needed(self) -> bool:
-        """Whether anybody else can still reach the memory."""
-
-    def as_array(self) -> NDArray[Any] | None:
-        """The memory, if it is another library's too."""
-        return None
-
-    def can_wait(self, cell: Cell) -> bool:
-        """Whether the root, or a view of it, is better left unread until its values are needed."""
-        return False
-
-    def read_part(self, view: Cell) -> Node | None:
-        """The view's value, if that can be had without the whole root's."""
-        return None
-
-    def write_part(self, view: Cell, node: Node) -> bool:
-        """Returns whether it wrote the view without reading the root."""
-        return False
-
-
-class TensorLink(Link):
-    """To another tensor's values, but not to its gradient: `Parameter(y)`, or `x.data = y`."""
-
-    def __init__(self, other: Cell) -> None:
-        self.source = source = object.__new__(Cell)
-        other._view_into(source, Detach())
-        root, source._path = source._storage()  # so that links form no chains
-        if root is not source._root:
-            source._read_from = None
-            root._adopt(source)
-        self.seen = source._node
-
-    def pull(self, cell: Cell) -> None:
-        if (node := self.source._node) is not self.seen:
-            self.seen = node
-            cell._take(node)
-        if not self.is_needed():
-            cell._link = None
-
-    def is_needed(self) -> bool:
-        root, unshared = self.source._root, object()
-        assert root is not None
-        is_held = sys.getrefcount(root) > sys.getrefcount(unshared) + 1
-        return is_held or (root._link is not None and root._link.is_needed())
-
-    def push(self, node: Node) -> None:
-        self.source._write(detached(node))
-        self.seen = self.source._node
 
 
 class Cell:
@@ -243,6 +163,16 @@ class Cell:
             view._read_from = None if is_unread else root._value
             root._adopt(view)
 
+    def _detached_view(self) -> Cell:
+        """Its root is the one that all aliases lead to, so that links form no chains."""
+        view = object.__new__(Cell)
+        self._view_into(view, Detach())
+        root, view._path = view._storage()
+        if root is not view._root:
+            view._read_from = None
+            root._adopt(view)
+        return view
+
     def _adopt(self, view: Cell) -> None:
         if self._views is None:
             self._views = weakref.WeakValueDictionary()
@@ -308,7 +238,7 @@ class Cell:
         if old.op is Op.LEAF:
             node = root._leaf(node)
         elif not tracked:
-            node = _with_history_of(old, node)
+            node = with_history_of(old, node)
         elif old.requires_grad and not node.requires_grad:  # its gradient is zero, but it has one
             node = where(const(True, node.shape, bool_, node.device), node, old)
         root._bind(node)
@@ -340,7 +270,7 @@ class Cell:
     def _take(self, node: Node) -> None:
         """Of a root: the value that was written through its link."""
         old = self._value
-        self._bind(self._leaf(node) if old.op is Op.LEAF else _with_history_of(old, node))
+        self._bind(self._leaf(node) if old.op is Op.LEAF else with_history_of(old, node))
 
     def _replace(self, node: Node) -> None:
         """Point at a value of any shape, dtype or device, and leave all aliases."""
@@ -439,11 +369,3 @@ class Cell:
         if (tracer := state.tracer) and self._born_in is not tracer.token:
             tracer.touch_gradient(self, reading=False)
         self._gradient = gradient
-
-
-def _with_history_of(old: Node, new: Node) -> Node:
-    """An untracked write changes a value but, as in PyTorch, not how its gradient flows."""
-    if not old.requires_grad:
-        return detached(new)
-    with tracking(True):
-        return call("untracked write", [old], [new], lambda gradients: gradients)[0]

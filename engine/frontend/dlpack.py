@@ -20,7 +20,8 @@ from numpy.typing import NDArray
 from engine.base import dtypes
 from engine.base.errors import GradientError
 from engine.frontend import arrays, lent
-from engine.frontend.cell import Cell, Link
+from engine.frontend.cell import Cell
+from engine.frontend.links import Link
 from engine.frontend.ops.operands import wrap
 from engine.frontend.ops.shape import viewed
 from engine.frontend.realize import realize

@@ -12,7 +12,8 @@ from typing import Any, Self
 
 from engine.base.errors import GradientError
 from engine.base.opcodes import Op
-from engine.frontend.cell import Cell, distinct
+from engine.frontend.cell import Cell
+from engine.frontend.history import distinct
 from engine.graph.gradients import history
 from engine.graph.node import Node
 

@@ -33,6 +33,32 @@ class _Trace(NamedTuple):
     arguments: list[object]  # kept so that the ids in the key stay theirs
 
 
+class _Arguments:
+    """A call's arguments, flattened. A tensor that is given twice is one of `tensors`."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.given = args, kwargs
+        self._leaves: list[Any] = []
+        self._structure = tree.flatten(self.given, self._leaves)
+        self.tensors = list({id(x): x for x in self._leaves if isinstance(x, Cell)}.values())
+        self._place = {id(tensor): n for n, tensor in enumerate(self.tensors)}
+
+    @property
+    def others(self) -> list[object]:
+        return [x for x in self._leaves if not isinstance(x, Cell)]
+
+    def key(self) -> object:
+        place = self._place
+        pattern = [place[id(x)] if isinstance(x, Cell) else argument_key(x) for x in self._leaves]
+        strides = [tensor._strides for tensor in self.tensors]  # they decide what a reshape aliases
+        return self._structure, pattern, strides, modes.snapshot()
+
+    def with_tensors(self, stand_ins: Sequence[Cell]) -> Any:
+        """A copy of `given`."""
+        leaves = (stand_ins[self._place[id(x)]] if isinstance(x, Cell) else x for x in self._leaves)
+        return tree.unflatten(self._structure, leaves)
+
+
 class Jitted(Generic[P, R]):
     def __init__(self, function: Callable[P, R], pure: bool, dynamic: bool) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -59,28 +85,20 @@ class Jitted(Generic[P, R]):
 
     def estimate(self, *args: P.args, **kwargs: P.kwargs) -> Estimate:
         """Compile a call, but compute nothing and change no tensor. The function's Python runs."""
-        leaves: list[Any] = []
-        structure = tree.flatten((args, kwargs), leaves)
-        tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Cell)}
+        arguments = _Arguments(args, kwargs)
 
         def call(stand_ins: list[Cell]) -> Any:
-            swapped = dict(zip(tensors, stand_ins, strict=True))
-            positional, named = tree.unflatten(structure, (swapped.get(id(x), x) for x in leaves))
+            positional, named = arguments.with_tensors(stand_ins)
             return self._function(*positional, **named)
 
-        recording = Tracer(draws=False).record(call, list(tensors.values()))
+        recording = Tracer(draws=False).record(call, arguments.tensors)
         return Replay(recording, dynamic=False).estimate()
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if tracing.state.tracer:
             return self._function(*args, **kwargs)
-        leaves: list[Any] = []
-        structure = tree.flatten((args, kwargs), leaves)
-        tensors = list({id(leaf): leaf for leaf in leaves if isinstance(leaf, Cell)}.values())
-        position = {id(tensor): n for n, tensor in enumerate(tensors)}
-        pattern = [position[id(x)] if isinstance(x, Cell) else argument_key(x) for x in leaves]
-        strides = [tensor._strides for tensor in tensors]  # they decide what a reshape aliases
-        key = structure, pattern, strides, modes.snapshot()
+        arguments = _Arguments(args, kwargs)
+        key, tensors = arguments.key(), arguments.tensors
         result: R
         for index, (known, replay, state, _) in enumerate(self._traces):
             if known == key and (state is None or state.holds()) and replay.fits(tensors):
@@ -89,14 +107,16 @@ class Jitted(Generic[P, R]):
                 replay.refresh_scalars()
                 result = replay(tensors)
                 return result
-        others = [x for x in leaves if not isinstance(x, Cell)]
+        return self._trace_and_run(arguments, key)
+
+    def _trace_and_run(self, arguments: _Arguments, key: object) -> R:
+        tensors, others = arguments.tensors, arguments.others
         changed: list[str] = []
         stopped: list[BaseException] = []
 
         def call(stand_ins: list[Cell]) -> Any:
-            swapped = (stand_ins[position[id(x)]] if isinstance(x, Cell) else x for x in leaves)
-            positional, named = copy = tree.unflatten(structure, swapped)
-            with tree.writing_back(copy, (args, kwargs), changed):
+            positional, named = copy = arguments.with_tensors(stand_ins)
+            with tree.writing_back(copy, arguments.given, changed):
                 try:
                     return self._function(*positional, **named)
                 except faults.ERRORS as error:  # what came before a failed check still happens
@@ -116,7 +136,7 @@ class Jitted(Generic[P, R]):
             self._note_miss(doubt or "reads Python state that keeps changing")
         if not doubt and not stopped:
             self._traces = [_Trace(key, replay, state, others), *self._traces[: MAX_TRACES - 1]]
-        result = replay(tensors)
+        result: R = replay(tensors)
         if stopped:
             raise stopped.pop()
         return result
@@ -147,7 +167,7 @@ class Jitted(Generic[P, R]):
             warnings.warn(
                 f"{getattr(self, '__name__', 'a jitted function')} {doubt}, so it is traced again "
                 "on every call; for full speed, do that outside it, or use runtime_scalar",
-                stacklevel=3,
+                stacklevel=4,
             )
 
 

@@ -20,7 +20,8 @@ from engine.frontend import attributes, dlpack, hooks, tracing
 from engine.frontend import realize as realization
 from engine.frontend.attributes import Size
 from engine.frontend.backward import retained
-from engine.frontend.cell import Cell, detached
+from engine.frontend.cell import Cell
+from engine.frontend.history import detached
 from engine.frontend.ops import (
     arithmetic,
     assembly,

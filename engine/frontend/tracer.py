@@ -88,13 +88,13 @@ class Recording:
     structure: tree.Structure = None
     results: list[Any] = field(default_factory=list)  # an `Alias` for each tensor
     fresh: list[Fresh] = field(default_factory=list)
-    links: list[tuple[Place, Alias]] = field(
-        default_factory=list
-    )  # of the fresh, to what they share
-    escaped: list[Cell] = field(default_factory=list)  # made inside, and kept by someone outside
-    kept: list[tuple[Cell, Place]] = field(default_factory=list)  # the stand-ins among those
-    views: list[Cell] = field(default_factory=list)  # that have escaped too
-    indices: dict[Node, int] = field(default_factory=dict)  # in views' paths: which of the fresh
+    # What shares memory with a result, and so must be tied to it again after each call:
+    links: list[tuple[Place, Alias]] = field(default_factory=list)  # a fresh one, and its source
+    indices: dict[Node, int] = field(default_factory=dict)  # a view's index, as one of the fresh
+    # The tensors that were made inside, and that something outside has kept:
+    escaped: list[Cell] = field(default_factory=list)  # those that are no views
+    views: list[Cell] = field(default_factory=list)  # the others
+    kept: list[tuple[Cell, Place]] = field(default_factory=list)  # stand-ins, with their originals
 
     def note_index(self, index: Node) -> None:
         if self.indices.setdefault(index, len(self.fresh)) == len(self.fresh):

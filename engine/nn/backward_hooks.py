@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from engine.base.errors import GradientError
-from engine.frontend.cell import distinct
+from engine.frontend.history import distinct
 from engine.frontend.hooks import replacement
 from engine.frontend.tensor import Tensor
 from engine.graph.node import Node

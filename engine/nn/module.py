@@ -15,7 +15,7 @@ from engine.base.errors import ShapeError
 from engine.base.placement import mesh_of
 from engine.frontend import attributes
 from engine.frontend.attributes import DeviceLike
-from engine.frontend.cell import detached
+from engine.frontend.history import detached
 from engine.frontend.ops.creation import empty_like
 from engine.frontend.ops.sharding import Devices, distributed, group_name
 from engine.frontend.tensor import Tensor

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from engine.frontend.cell import detached
+from engine.frontend.history import detached
 from engine.frontend.ops.creation import empty
 from engine.frontend.tensor import Tensor
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from engine.autograd import no_grad
 from engine.base.errors import ShapeError
 from engine.base.placement import no_values
-from engine.frontend.cell import detached
+from engine.frontend.history import detached
 from engine.frontend.tensor import Tensor
 from engine.graph.primitives import transfer
 

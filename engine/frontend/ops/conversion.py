@@ -14,7 +14,8 @@ from engine.base.errors import GradientError, ShapeError
 from engine.frontend import arrays, attributes, strides
 from engine.frontend.attributes import DeviceLike, device_name
 from engine.frontend.backward import before_reading
-from engine.frontend.cell import Cell, distinct
+from engine.frontend.cell import Cell
+from engine.frontend.history import distinct
 from engine.frontend.ops.creation import PRESERVING, chosen, formatted
 from engine.frontend.ops.operands import unwrap, wrap, wrap_like
 from engine.frontend.realize import to_values

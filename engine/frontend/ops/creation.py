@@ -15,7 +15,8 @@ from engine.base.errors import ShapeError
 from engine.base.placement import is_group
 from engine.frontend import arrays, attributes, strides, tracing
 from engine.frontend.attributes import DeviceLike, device_name
-from engine.frontend.cell import Cell, detached
+from engine.frontend.cell import Cell
+from engine.frontend.history import detached
 from engine.frontend.modes import modes
 from engine.frontend.ops.operands import (
     Operand,

@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from engine.base.errors import GradientError, ShapeError
-from engine.frontend.cell import Cell, distinct
+from engine.frontend.cell import Cell
+from engine.frontend.history import distinct
 from engine.frontend.ops.operands import can_cast, unwrap
 from engine.graph.node import grad_mode, same_device
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Concatenate, ParamSpec
 
 from engine.base.errors import ShapeError
-from engine.frontend.cell import distinct
+from engine.frontend.history import distinct
 from engine.frontend.ops import shape
 from engine.frontend.ops.creation import filled
 from engine.frontend.ops.operands import Operand, can_cast, fitted

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from engine.base.errors import ShapeError
-from engine.frontend.cell import distinct
+from engine.frontend.history import distinct
 from engine.frontend.ops.operands import keeps_channels_last, require_in_range, unwrap, wrap
 from engine.frontend.tensor import Tensor
 from engine.graph import movement

@@ -11,7 +11,7 @@ from typing import Any
 from engine.base.dtypes import float32, int64
 from engine.base.errors import ShapeError
 from engine.base.opcodes import Op
-from engine.frontend.cell import distinct
+from engine.frontend.history import distinct
 from engine.frontend.ops.operands import keeps_channels_last, unwrap, wide_dtype, wrap
 from engine.frontend.recorded import recorded
 from engine.frontend.tensor import Tensor
