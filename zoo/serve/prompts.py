@@ -76,7 +76,7 @@ def _read_variables(body: Fields, template: str, holder: Fields, field: str) -> 
     effort = holder.get(field, str)
     if effort and "reasoning_effort" in template:
         variables["reasoning_effort"] = effort
-    else:
+    elif "enable_thinking" not in template:
         holder.refuse(field, "The model's template has no such setting.", "none")
     if effort:
         variables["enable_thinking"] = effort != "none"

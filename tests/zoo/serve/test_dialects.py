@@ -32,7 +32,7 @@ KINDS = ("qwen3", "qwen3_5_think", "gptoss", "gemma4_v5", "olmo3_instruct")
 MORE_KINDS = (
     *("deepseekv3", "deepseekv3_v5", "deepseekv4_1_flash", "glm4moe", "glm4_7", "inkling"),
     *("lfm2_2_5_v3", "llama3_1", "mistral_medium_3_5", "muse_spark", "nemotron_3_nano"),
-    *("qwen3_coder", "smollm2"),
+    *("minicpm5", "qwen3_coder", "smollm2"),
 )
 # The others show pictures, and write a message only as a list of parts.
 ALL = [n for n in NAMES if not re.search("training|idefics|llava|smolvlm", n)]
@@ -248,6 +248,8 @@ def test_reasoning_can_stay_in_the_content_or_be_left_out():
     assert spelled("qwen3", text, reasoning_format="none") == ("", text, [])
     assert spelled("qwen3", text, include_reasoning=False) == ("", "A <think> tag.", [])
     assert spelled("qwen3", text, chat_template_kwargs={"enable_thinking": False})[0] == ""
+    for effort, thought in [("none", ""), ("high", "Hm.")]:
+        assert spelled("qwen3", text, reasoning_effort=effort)[0] == thought
     assert spelled("qwen3_5_think", "Cut sho") == ("Cut sho", "", [])
     begun = [*HELLO, {"role": "assistant", "content": "It"}]
     assert spelled("qwen3", " is", messages=begun, continue_final_message=True) == ("", " is", [])

@@ -11,6 +11,7 @@ from zoo.serve.tools import Schema
 
 Read = tuple[dict[str, Any], int]  # the arguments, and where their text ends
 
+_CDATA, _END_CDATA = "<![CDATA[", "]]>"
 _MOST_BRANCHES = 256  # of one parameter's schema, which may refer to itself
 _TYPES: dict[type, tuple[str, ...]] = {
     **{bool: ("boolean",), int: ("integer", "number"), float: ("integer", "number")},
@@ -27,6 +28,7 @@ class Tags:
     before_value: str
     after_value: str
     before_string: str = ""  # if a string is marked as one
+    has_cdata: bool = False  # whether a string may stand in XML's <![CDATA[ ]]>
 
     def write(self, key: str, number: int) -> str:
         return f"{self.before_key}{key}{self.before_value}{number}{self.after_value}"
@@ -41,13 +43,18 @@ class Tags:
         closer = re.compile(re.escape(self.after_value.strip()) + following)
         values, place, properties = {}, 0, properties_of(parameters)
         while opening := self._opening.match(text, place):
-            if not (closing := closer.search(text, opening.end())):
+            is_raw = self.has_cdata and text.startswith(_CDATA, opening.end())
+            start = max(text.find(_END_CDATA, opening.end()) if is_raw else 0, opening.end())
+            if not (closing := closer.search(text, start)):
                 return None
             key, value = opening["key"].strip(), text[opening.end() : closing.start()]
             if self.after_value.startswith("\n"):
                 value = value.removeprefix("\n").removesuffix("\n")
             types = set() if self.before_string else _types(properties.get(key), parameters)
-            values[key] = value if opening["string"] else _typed(value, types)
+            if is_raw and value.endswith(_END_CDATA):
+                values[key] = value[len(_CDATA) : -len(_END_CDATA)]
+            else:
+                values[key] = value if opening["string"] else _typed(value, types)
             place = closing.end()
         return (values, place) if text[place:].lstrip().startswith(ender) else None
 
@@ -96,6 +103,7 @@ SYNTAXES: tuple[Syntax, ...] = (
         '" string="true">',
     ),
     Tags('\n<atem:parameter name="', '">', "</atem:parameter>"),  # Muse
+    Tags('<param name="', '">', "</param>", has_cdata=True),  # MiniCPM5
     Literals("{", ":", ",", "}", GEMMA_QUOTE, sorts_keys=True),  # Gemma 4
     Literals("(", "=", ", ", ")"),  # OLMo 3, LFM2
 )

@@ -2,7 +2,6 @@
 
 import functools
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from zoo.base.errors import ZooError
@@ -72,15 +71,17 @@ class CallForm:
         """The ways to write `first`."""
         return (self.first, _HARMONY_FIRST) if self.first.startswith(_HARMONY) else (self.first,)
 
-    def trigger(self, name: str) -> str:
-        """What tells that calls begin: the text up to the end of the first tag."""
-        tag = _TAG.search(first := self.first.lstrip("\n"))
-        return (first[: tag.end()] if tag else first.partition(NAME)[0]).replace(NAME, name)
+    @property
+    def trigger(self) -> str:
+        """What tells that calls begin: the text up to the end of the first tag, or to the name."""
+        tag = _TAG.search(first := self.first.lstrip("\n").partition(NAME)[0])
+        return first[: tag.end()] if tag else first
 
-    def triggers(self, names: Iterable[str]) -> set[str]:
+    @property
+    def triggers(self) -> set[str]:
         if self.first.startswith(_HARMONY):
             return set(_HARMONY_TRIGGERS)
-        return set() if self.is_bare else set(map(self.trigger, names))
+        return set() if self.is_bare else {self.trigger}
 
     @functools.cached_property
     def first_head(self) -> re.Pattern[str]:
@@ -170,7 +171,7 @@ def _find_form(tokenizer: Tokenizer) -> CallForm | None:
             closing = tokenizer.without_end(parts[-1]).rstrip()
             closing = functools.reduce(str.removesuffix, AWAITING, closing)
             form = CallForm(parts[0], "".join(parts[1:-1]), closing, syntax)
-            return form if form.trigger(NAME).strip() else None
+            return form if form.trigger.strip() else None
     return None
 
 

@@ -98,7 +98,7 @@ class _Rules:
             words = self._until(form.closing + form.resuming)
             prose = self._add(_without(form.closing, _ANY), terminal=True)
             return f"({header} {words})? {call(*calls.firsts)} {rest} | {header} {prose}"
-        trigger = calls.trigger(NAME)
+        trigger = calls.trigger
         called = call(calls.first.lstrip("\n"), skipped=trigger)
         prose = self._add(_without(trigger, "/(?s:.+)/"), terminal=True)
         return f"{self._until(trigger)} {called} {rest} | {prose}"
