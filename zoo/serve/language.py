@@ -7,6 +7,7 @@ from aiohttp import web
 
 from zoo.serve.chat import ChatJob
 from zoo.serve.completions import CompletionJob
+from zoo.serve.errors import ApiError
 from zoo.serve.exchanges import Exchanges
 from zoo.serve.fields import Fields
 from zoo.serve.intake import Intake
@@ -36,6 +37,9 @@ def language_api(
         return await exchanges.answer(request, read)
 
     async def show_response(request: web.Request) -> web.StreamResponse:
+        if request.query.get("stream") == "true":
+            message = "a stored response cannot be streamed again. Leave stream out."
+            raise ApiError(message, "stream", "unsupported_parameter")
         stored = store.get(intake.access.identify(request), request.match_info["id"])
         return await intake.send(request, stored.response)
 

@@ -14,11 +14,11 @@ from tests.zoo.serve import servers
 
 pytestmark = pytest.mark.exhaustive  # Both are slow to import.
 
-CALLS = {
+CALLS = {  # exactly as the templates write them, since an agent's tools are strict
     "qwen3": "<think>Hm.</think>"
-    '<tool_call>{"name": "add", "arguments": {"a": 2, "b": 3}}</tool_call>',
-    "qwen3_5_think": "Hm.</think><tool_call><function=add><parameter=a>2</parameter>"
-    "<parameter=b>3</parameter></function></tool_call>",
+    '<tool_call>\n{"name": "add", "arguments": {"a": 2, "b": 3}}\n</tool_call>',
+    "qwen3_5_think": "Hm.</think><tool_call>\n<function=add>\n<parameter=a>\n2\n</parameter>\n"
+    "<parameter=b>\n3\n</parameter>\n</function>\n</tool_call>",
 }
 
 
@@ -99,6 +99,16 @@ def test_an_agent_gets_its_output_type_and_its_required_call(site, api):
     settings = {"model_settings": agents.ModelSettings(tool_choice="required")}
     settings |= {"tools": [agents.function_tool(judge)], "tool_use_behavior": "stop_on_first_tool"}
     assert run_agent(site, api, **settings).final_output in ("Oslo", "Lima")
+
+
+def test_an_agent_needs_only_the_address(stage, actor, monkeypatch):
+    import agents
+
+    agents.set_tracing_disabled(True)
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{stage.url}/v1")
+    monkeypatch.setenv("OPENAI_API_KEY", "unused")
+    actor.says("Hi.")
+    assert asyncio.run(agents.Runner.run(agents.Agent("Helper"), "Hello")).final_output == "Hi."
 
 
 def chat_model(site, responses, **settings):

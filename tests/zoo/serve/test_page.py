@@ -172,6 +172,7 @@ def test_a_conversation(visit, actor):
 @slow
 def test_a_reload_and_a_new_chat_lose_nothing(visit):
     visit.open(adapters=["sql"], access=Access(["secret"]))
+    expect(visit.alert).to_contain_text("needs its API key")
     fields = {"API key": "secret", "System message": "One.\nTwo.", "Temperature": "0.25"}
     for label, value in fields.items():
         visit.field(label).fill(value)

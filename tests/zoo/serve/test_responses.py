@@ -51,6 +51,10 @@ def test_a_response_is_the_chats_reply(site):
     assert create(site, parts, **options).output_text == response.output_text
 
 
+def test_verbosity_is_a_hint_and_the_response_says_what_held(stage):
+    assert create(stage, text={"verbosity": "low"}, max_output_tokens=1).text.verbosity == "medium"
+
+
 def test_a_stream_of_reasoning_words_and_calls(qwen, actor):
     actor.says(f"<think>\nHm.\n</think>\n\nLooking.\n{CALL}\n{CALL}")
     with qwen.client.responses.stream(model="any", input="Hello", tools=[TOOL]) as stream:
@@ -106,6 +110,7 @@ def test_a_response_is_kept_for_its_client_alone(stage, actor):
     actor.says("")
     responses, kept = stage.client.responses, create(stage)
     assert (kept.output_text, responses.retrieve(kept.id)) == ("", kept)
+    error_of(stage.fetch(f"{RESPONSES}/{kept.id}?stream=true", Authorization="Bearer unused"))
     stranger = {"Authorization": "Bearer another"}
     for method in ("GET", "DELETE"):
         error_of(stage.fetch(f"{RESPONSES}/{kept.id}", None, method, **stranger), 404)

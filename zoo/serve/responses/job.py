@@ -1,7 +1,9 @@
 """POST /v1/responses."""
 
+import functools
 import itertools
 import json
+import logging
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,6 +28,8 @@ from zoo.serve.unsupported import IN_RESPONSES
 _LOGPROBS = "message.output_text.logprobs"
 _ECHOED = ("instructions", "previous_response_id", "reasoning", "top_logprobs", "user")
 
+log = logging.getLogger(__name__)
+
 
 class ResponseJob(Job):
     ID_PREFIX = "resp_"
@@ -33,7 +37,8 @@ class ResponseJob(Job):
     def __init__(self, body: Fields, served: Served, client: bytes, store: Store) -> None:
         super().__init__(body, served, client)
         body.refuse_all(IN_RESPONSES)
-        body.child("text").refuse("verbosity", "The model has no such setting.", "medium")
+        if body.child("text").choice("verbosity", ("low", "medium", "high"), "medium") != "medium":
+            _warn_of_verbosity()
         if self.options.n > 1:
             raise mismatch(body.spelling("n", "n_cmpl"), "1 here", self.options.n)
         self._store, self._stores = store, body.get("store", bool, True)
@@ -129,7 +134,11 @@ class ResponseJob(Job):
             "parallel_tool_calls": body.get("parallel_tool_calls", bool, True),
             "store": self._stores,
             "temperature": sampling.temperature,
-            "text": {"format": {"type": "text"}} | body.get("text", dict, {}),
+            "text": {
+                "format": {"type": "text"},
+                **body.get("text", dict, {}),
+                "verbosity": "medium",
+            },
             "tool_choice": body.table.get("tool_choice") or "auto",
             "tools": body.get("tools", list, []),
             "top_p": sampling.top_p,
@@ -143,6 +152,12 @@ class ResponseJob(Job):
         if (item := next((each for each in items if each["id"] == identity), None)) is None:
             raise not_stored(identity, param)
         return item
+
+
+@functools.cache
+def _warn_of_verbosity() -> None:
+    """It is only a hint, and no 400, since OpenAI's Agents SDK sends it unasked."""
+    log.warning("A request has text.verbosity, which has no effect. Ask for a length in words.")
 
 
 def _read_alternatives(body: Fields) -> int | None:
