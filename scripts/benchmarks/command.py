@@ -112,7 +112,7 @@ def bench(
     prompt_tokens: Annotated[int | None, Option(min=1, help="For qlora, serve and decode.")] = None,
     new_tokens: Annotated[int | None, Option(min=1, help="For serve and draft.")] = None,
     kv_cache_dtype: Annotated[str, Option(metavar="auto|fp8", help="For serve.")] = "auto",
-    draft: Annotated[str | None, Option(metavar="lookup|MODEL", help="For draft.")] = None,
+    draft: Annotated[str | None, Option(metavar="lookup|MODEL", help="For draft and soak.")] = None,
 ) -> None:
     """Time the same work in zoo and in PyTorch, in turns, and check that the results agree."""
     names = [choose(name, WORKLOADS, "a workload") for name in workloads or []]

@@ -6,8 +6,9 @@ import tempfile
 import threading
 import time
 import urllib.request
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from benchmarks.occupancy import Watch
 from zoo.base.errors import ZooError
 from zoo.base.logs import show_logs
 from zoo.cli.console import explain_errors
-from zoo.serve.server import Server, Settings, bind
+from zoo.serve.server import BaseServer, Server, Settings, bind
 
 
 class Running(NamedTuple):
@@ -30,14 +31,21 @@ class Running(NamedTuple):
         return self.pipe.recv()
 
 
-@contextmanager
 def running_server(
     name: str, device: str, dtype: str, quantize: str | None, settings: Settings
-) -> Iterator[Running]:
+) -> AbstractContextManager[Running]:
+    return running(partial(_language_server, settings, name, device, dtype, quantize))
+
+
+def _language_server(settings: Settings, name: str, *how: str) -> Server:
+    return Server(name, *language_model(name, *how), settings)
+
+
+@contextmanager
+def running(make: Callable[[], BaseServer]) -> Iterator[Running]:
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    arguments = theirs, settings, name, device, dtype, quantize
-    (process := context.Process(target=_serve, args=arguments)).start()
+    (process := context.Process(target=_serve, args=(theirs, make))).start()
     theirs.close()
     try:
         try:
@@ -79,9 +87,9 @@ def _is_ready(url: str) -> bool:
     return False
 
 
-def _serve(parent: Connection, settings: Settings, name: str, *how: str) -> None:
+def _serve(parent: Connection, make: Callable[[], BaseServer]) -> None:
     with show_logs(), explain_errors(), bind("127.0.0.1", 0) as listener:
-        server = Server(name, *language_model(name, *how), settings)
+        server = make()
         listener.listen()
         parent.send(f"http://127.0.0.1:{listener.getsockname()[1]}")
         threading.Thread(target=_answer, args=(parent,), daemon=True).start()

@@ -1,110 +1,105 @@
-"""Many mixed requests, a tenth cancelled and a tenth malformed: no 500, no hang, flat memory."""
+"""Many mixed requests, a tenth cancelled and a tenth malformed: no 500, no hang, flat memory.
+
+It serves a language model with two adapters and a draft, then a reranker, then an image classifier,
+and asks each on all of its routes.
+"""
 
 import asyncio
 import json
 import random
+import tempfile
 from collections import Counter
-from typing import Any
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks import soak_servers
 from benchmarks.race import Options
-from benchmarks.serving_process import running_server
+from benchmarks.serving_process import running
+from benchmarks.soak_requests import ENFORCING, OF_PICTURES, OF_TEXTS, RESPONSES, Json, Route
 from benchmarks.tables import print_table
-from zoo.serve.server import Settings
+from zoo.decoding.drafts import LOOKUP
+from zoo.serve.server import BaseServer
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-EXPECTED = {"whole 200", "cancelled", "malformed 400"}
+EXPECTED = {"whole 200", "cancelled", "malformed 400", "malformed 404"}
 HANG_SECONDS = 300
-STAGES = 5  # Memory is read after each. The first warms the allocators.
+# Memory is read after each stage. The first ones warm the allocators, and compile the plans that
+# an embedding or a class gets only when a batch first has their shape.
+STAGES, WARM_STAGES = 5, 2
 MOST_GROWTH = 0.02
 
-_WORDS = [
-    "river",
-    "stone",
-    "why",
-    "the",
-    "猫",
-    "🙂",
-    "<|endoftext|>",
-    "seven",
-    "blue",
-    "\n",
-    "under",
-]
-_SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
-_TOOL = {"type": "function", "function": {"name": "report", "parameters": _SCHEMA}}
-_SETTINGS = [
-    {"temperature": 0},
-    {"top_p": 0.8, "seed": 1},
-    {"top_k": 5},
-    {"n": 2},
-    {"stop": ["e", "\n"]},
-    {"presence_penalty": 1, "frequency_penalty": 0.5},
-    {"logit_bias": {"65": 5}},
-]
-_FOR_ROUTE = {
-    CHAT: [
-        {"logprobs": True, "top_logprobs": 3},
-        {"response_format": {"type": "json_object"}},
-        {"response_format": {"type": "json_schema", "json_schema": {"schema": _SCHEMA}}},
-        {"tools": [_TOOL], "tool_choice": "required"},
-    ],
-    COMPLETIONS: [{"echo": True, "logprobs": 1}, {"prompt": [[1, 2, 3], [4]]}],
-}
-_FAULTS = [
-    {"messages": [], "prompt": []},
-    {"messages": [{"role": "wizard"}], "prompt": [-1]},
-    {"temperature": "hot"},
-    {"max_tokens": 10**9},
-    {"n": 10**6},
-    {"stop": [7]},
-    {"logit_bias": {"x": 1}},
-    {
-        "response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "banana"}}},
-    },
-]
+_LAST_EVENTS = ("response.completed", "response.incomplete")
 
 
 def soak(options: Options) -> bool:
-    name, count = options.model or "tiny", options.requests or 2000
-    clients, outcomes, readings = options.clients or 32, Counter(), []
-    how = options.device, options.dtype, options.quantize
-    with running_server(name, *how, Settings()) as (url, _):
+    name, draft = options.model or "tiny", options.draft or LOOKUP
+    how = options.device, options.dtype
+    with tempfile.TemporaryDirectory() as folder:
+        language = partial(soak_servers.language_server, name, *how, options.quantize, draft)
+        reranker, classifier = (
+            partial(soak_servers.folder_server, save(Path(folder, save.__name__)), *how)
+            for save in (soak_servers.reranker, soak_servers.image_classifier)
+        )
+        results = [
+            _soak(f"{name} with adapters and --draft {draft}", language, OF_TEXTS, options),
+            _soak("a reranker", reranker, OF_TEXTS, options),
+            _soak("an image classifier", classifier, OF_PICTURES, options),
+        ]
+    return all(results)
+
+
+def _soak(
+    title: str, make: Callable[[], BaseServer], routes: Mapping[str, Route], options: Options
+) -> bool:
+    count, clients = options.requests or 2000, options.clients or 32
+    outcomes, readings = Counter(), []
+    with running(make) as (url, _):
         for stage in range(STAGES):
             numbers = range(count * stage // STAGES, count * (stage + 1) // STAGES)
-            found, metrics = asyncio.run(run_mix(url, numbers, clients))
+            found, metrics = asyncio.run(run_mix(url, numbers, clients, routes))
             outcomes += found
-            readings.append(metrics["process_resident_memory_bytes"])
-    growth = readings[-1] / readings[0] - 1
-    print(f"\n{name}: {count:,} requests from {clients} clients")
-    print_table(["outcome", "requests"], [[key, str(n)] for key, n in sorted(outcomes.items())])
-    print(
-        f"  the server's MiB after each stage: {', '.join(f'{x / 2**20:,.1f}' for x in readings)}"
-    )
-    return outcomes.keys() <= EXPECTED and growth <= MOST_GROWTH
+            readings.append(metrics["process_resident_memory_bytes"] / 2**20)
+    print(f"\n{title}: {count:,} requests from {clients} clients")
+    kinds, paths = (sorted({key[side] for key in outcomes}) for side in (1, 0))
+    rows = [[path, *(str(outcomes[path, kind]) for kind in kinds)] for path in paths]
+    print_table(["route", *kinds], rows)
+    if guessed := metrics.get("zoo_draft_tokens"):
+        print(f"  {metrics['zoo_accepted_draft_tokens']:,.0f} of {guessed:,.0f} guesses were right")
+    print(f"  the server's MiB after each stage: {', '.join(f'{x:,.1f}' for x in readings)}")
+    is_flat = readings[-1] <= readings[WARM_STAGES - 1] * (1 + MOST_GROWTH)
+    return EXPECTED.issuperset(kinds) and is_flat
 
 
-async def run_mix(url: str, numbers: range, clients: int) -> tuple[Counter[str], dict[str, float]]:
-    """Counts the outcomes, and gives the metrics once every page has come back."""
+async def run_mix(
+    url: str, numbers: range, clients: int, routes: Mapping[str, Route]
+) -> tuple[Counter[tuple[str, str]], dict[str, float]]:
+    """Counts each route's outcomes, and gives the metrics once every page has come back."""
     outcomes, pending = Counter(), iter(numbers)
 
-    async def client(session: aiohttp.ClientSession) -> None:
+    async def client(session: aiohttp.ClientSession, cards: list[Json]) -> None:
+        paths, names = [x for x in cards[0]["routes"] if x in routes], [x["id"] for x in cards]
         for number in pending:
+            path = (dice := random.Random(number)).choice(paths)
+            sending = _send(session, path, routes[path], names, number, dice)
             try:
-                outcome = await asyncio.wait_for(_send(session, number), HANG_SECONDS)
+                outcome = await asyncio.wait_for(sending, HANG_SECONDS)
             except (TimeoutError, aiohttp.ClientError) as error:
                 outcome = type(error).__name__
-            outcomes[outcome] += 1
+            outcomes[path, outcome] += 1
 
     async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as session:
-        await asyncio.gather(*(client(session) for _ in range(clients)))
+        async with session.get("/v1/models") as response:
+            cards = (await response.json())["data"]
+        await asyncio.gather(*(client(session, cards) for _ in range(clients)))
         async with asyncio.timeout(HANG_SECONDS):
             while True:
                 async with session.get("/metrics") as response:
                     metrics = read_metrics(await response.text())
-                if metrics["zoo_available_pages"] == metrics["zoo_cache_pages"]:
+                has_pages = metrics.get("zoo_available_pages") == metrics.get("zoo_cache_pages")
+                if has_pages and not metrics["zoo_active_requests"]:
                     return outcomes, metrics
                 await asyncio.sleep(0.05)
 
@@ -114,50 +109,61 @@ def read_metrics(text: str) -> dict[str, float]:
     return {each.name: each.value for x in families for each in x.samples if not each.labels}
 
 
-async def _send(session: aiohttp.ClientSession, number: int) -> str:
-    dice = random.Random(number)
-    route, body = _make_request(dice)
+async def _send(
+    session: aiohttp.ClientSession,
+    path: str,
+    route: Route,
+    names: list[str],
+    number: int,
+    dice: random.Random,
+) -> str:
+    body = route.body(dice) | {"model": dice.choice(names)}
+    for extra in dice.sample(route.extras, min(dice.randrange(4), len(route.extras))):
+        body |= extra
     if number % 10 == 0:
-        is_free = not body.keys() & {"response_format", "tools"}
-        return await _cancel(session, route, body | {"max_tokens": 48, "ignore_eos": is_free}, dice)
+        return await _cancel(session, path, body, dice)
     if number % 10 == 1:
-        text = json.dumps(body)
+        faults, text = route.faults + [{"model": "absent"}] * (len(names) > 1), json.dumps(body)
         broken = [text[: dice.randrange(len(text))], "[" * 5000, b"\xff\xfe\xfd"]
-        data = dice.choice([*broken, *(json.dumps(body | fault) for fault in _FAULTS)])
-        async with session.post(route, data=data) as response:
+        data = dice.choice([*broken, *(json.dumps(body | fault) for fault in faults)])
+        async with session.post(path, data=data) as response:
             return f"malformed {response.status}"
-    async with session.post(route, json=body) as response:
+    status, last = await _ask(session, path, route, body)
+    if last and path == RESPONSES and dice.random() < 0.5:
+        following = body | {"previous_response_id": last["id"]}
+        status, last = await _ask(session, path, route, following)
+    return f"{'whole' if last else 'broken'} {status}"
+
+
+async def _ask(
+    session: aiohttp.ClientSession, path: str, route: Route, body: Json
+) -> tuple[int, Json | None]:
+    """The status, and if the response is whole and the named model's, its last object."""
+    usage = {"stream_options": {"include_usage": True}} if body.get("stream") else {}
+    async with session.post(path, json=body | usage) as response:
         text = await response.text()
-    if body["stream"] and response.ok:
-        *chunks, done = [event.removeprefix("data: ") for event in text.strip().split("\n\n")]
-        is_whole = done == "[DONE]" and "error" not in json.loads(chunks[-1])
+    if usage and response.ok:
+        data = [line[len("data: ") :] for line in text.split("\n") if line.startswith("data: ")]
+        last = json.loads(data[-2] if data[-1] == "[DONE]" else data[-1])
+        last = last["response"] if last.get("type") in _LAST_EVENTS else last
     else:
-        is_whole = "usage" in json.loads(text)
-    return f"{'whole' if is_whole else 'broken'} {response.status}"
+        last = json.loads(text)
+    is_whole = last.get(route.ending) is not None
+    is_own = last.get("model", body["model"]) == body["model"]
+    return response.status, last if is_whole and is_own else None
 
 
 async def _cancel(
-    session: aiohttp.ClientSession, route: str, body: dict[str, Any], dice: random.Random
+    session: aiohttp.ClientSession, path: str, body: Json, dice: random.Random
 ) -> str:
     """Leaves after the first chunk, or else at a random moment."""
+    if "max_tokens" in body:
+        body |= {"max_tokens": 48, "ignore_eos": ENFORCING.isdisjoint(body)}
     try:
-        async with asyncio.timeout(None if body["stream"] else dice.uniform(0, 0.1)):
-            response = await session.post(route, json=body)
-            await response.content.readline()
+        async with asyncio.timeout(None if body.get("stream") else dice.uniform(0, 0.1)):
+            response = await session.post(path, json=body)
+            await response.content.readany()
     except TimeoutError:
         return "cancelled"
     response.close()
     return "cancelled" if response.ok else f"cancelled {response.status}"
-
-
-def _make_request(dice: random.Random) -> tuple[str, dict[str, Any]]:
-    route, text = (
-        dice.choice([CHAT, COMPLETIONS]),
-        " ".join(dice.choices(_WORDS, k=dice.randrange(9))),
-    )
-    messages = [{"role": "user", "content": text}]
-    body = {"messages": messages} if route == CHAT else {"prompt": text}
-    body |= {"max_tokens": dice.randint(1, 24), "stream": dice.random() < 0.5}
-    for extra in dice.sample(_SETTINGS + _FOR_ROUTE[route], dice.randrange(4)):
-        body |= extra
-    return route, body

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import json
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
@@ -15,7 +16,8 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
 
 import engine
-from benchmarks.serving_soak import EXPECTED, run_mix
+from benchmarks.serving_soak import run_mix
+from benchmarks.soak_requests import GENERATING
 from tests.zoo.serve import servers
 from tests.zoo.serve.servers import CHAT, CONTEXT, HELLO, error_of
 
@@ -222,8 +224,8 @@ def test_a_model_with_no_template_explains_itself(server):
 def test_mixed_requests_neither_fail_nor_leak_nor_trace(site, monkeypatch):
     monkeypatch.setattr("engine.frontend.jit.Tracer", None)  # A trace would now end in a 500.
     with engine.profile() as profile:
-        outcomes, metrics = asyncio.run(run_mix(site.url, range(200), clients=32))
-    assert outcomes.keys() == EXPECTED
-    assert outcomes["whole 200"] == 160
+        outcomes, metrics = asyncio.run(run_mix(site.url, range(100), 32, GENERATING))
+    kinds = Counter(kind for _, kind in outcomes.elements())
+    assert kinds == {"whole 200": 80, "cancelled": 10, "malformed 400": 10}
     assert metrics["zoo_running_sequences"] == 0
     assert profile.compiled == 0 < profile.kernels
