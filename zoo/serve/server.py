@@ -179,8 +179,9 @@ class Server(BaseServer):
         self.adapted = [self._with_adapter(model, *each) for each in enumerate(adapters, 1)]
         self.abilities = _abilities(model, tokenizer, capacity.context)
         self.drafter = drafter_for(draft, runner)
-        for each in filter(None, (runner, self.drafter)):
-            each.compile()
+        runner.compile()
+        if self.drafter:
+            self.drafter.compile()
 
     def make_intake(self) -> Intake:
         return Intake(self.settings.access, self.runner.capacity.slots + self.settings.queue)
