@@ -1,6 +1,8 @@
 """Several adapters over one base, against peft."""
 
+import copy
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -62,6 +64,7 @@ def greedy_logprobs(model, count=20):
     return found
 
 
+@pytest.mark.exhaustive
 def test_each_row_of_a_batch_has_its_own_adapter(tiny, adapted, monkeypatch):
     flags, models = adapted
     server, batches = servers.of_command(monkeypatch, tiny[0], *flags, *SMALL), []
@@ -80,21 +83,22 @@ def test_each_row_of_a_batch_has_its_own_adapter(tiny, adapted, monkeypatch):
                 assert body["usage"]["prompt_tokens_details"]["cached_tokens"] == cached
                 assert body["model"] == name
         assert {0, 1, 2} in batches
-        cards = site.client.models.list().data
-        assert [(x.id, x.parent) for x in cards] == [
-            ("tiny", None),
-            ("wide", "tiny"),
-            ("narrow", "tiny"),
-        ]
+
+
+def test_the_model_field_picks_an_adapter(server, actor):
+    server, numbers, decode = copy.copy(server), [], actor.decode
+    server.adapted = [replace(server.served, name=x, adapter=n) for n, x in enumerate(SETTINGS, 1)]
+    actor.decode = lambda rows: (numbers.append(rows[0].place.adapter), decode(rows))[1]
+    with servers.running(server, actor) as site:
+        cards = [(each.id, each.parent) for each in site.client.models.list().data]
+        assert cards == [("tiny", None), ("wide", "tiny"), ("narrow", "tiny")]
         assert site.client.models.retrieve("wide").id == "wide"
+        names = [site.chat(model=name, max_tokens=1).model for name in ("narrow", "wide", None)]
+        assert (names, numbers) == (["narrow", "wide", "tiny"], [2, 1, 0])
         body = {"model": "gpt-4o", "messages": HELLO, "prompt": "Hi", "input": "Hi"}
         for route in (CHAT, COMPLETIONS, RESPONSES, "/v1/embeddings", "/tokenize"):
             error = error_of(site.fetch(route, body), 404)
             assert error["code"] == "model_not_found" and "narrow" in error["message"]
-        assert (
-            json.loads(site.fetch(CHAT, {"messages": HELLO, "max_tokens": 1}).text)["model"]
-            == "tiny"
-        )
 
 
 @pytest.mark.exhaustive

@@ -2,6 +2,8 @@
 
 from contextlib import nullcontext
 
+import pytest
+
 from benchmarks import decode, serving
 from benchmarks.race import Options
 
@@ -15,6 +17,7 @@ def test_the_serve_workload(stage, monkeypatch, capsys):
     assert stage.metrics()["zoo_generated_tokens_total"] == 2 + 3 * serving.NEW_TOKENS
 
 
+@pytest.mark.exhaustive
 def test_the_decode_workload_checks_its_results(server, loaded, monkeypatch):
     monkeypatch.setattr(decode, "language_model", lambda *_: loaded)
     monkeypatch.setattr(decode, "Runner", lambda *_: server.runner)

@@ -95,6 +95,7 @@ def seeds(pytestconfig):
     return lambda count: map(random.Random, range(count * pytestconfig.getoption("rounds")))
 
 
+@pytest.mark.exhaustive
 def test_schemas_and_tools(site, seeds):
     checked, closing = 0, {str(ord(letter)): 4 for letter in '"]}'}
     for dice in seeds(60):

@@ -214,8 +214,12 @@ def test_parallel_calls_are_one_turn_in_real_templates(server, actor, name):
 @pytest.mark.parametrize(
     ("choice", "names"),
     [
-        ("required", {"weather", "time"}),
-        ({"type": "function", "function": {"name": "weather"}}, {"weather"}),
+        pytest.param("required", {"weather", "time"}, marks=pytest.mark.exhaustive),
+        pytest.param(
+            {"type": "function", "function": {"name": "weather"}},
+            {"weather"},
+            marks=pytest.mark.exhaustive,
+        ),
         (
             {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS[1:]}},
             {"time"},
