@@ -25,7 +25,7 @@ from benchmarks.kernels import print_slowest_kernels
 from benchmarks.llama import RANK
 from benchmarks.race import Contender, Options, race
 from benchmarks.runs import begun, write_rows
-from benchmarks.tables import print_race
+from benchmarks.tables import duration, print_race
 
 TOLERANCE = 0.05  # The losses are of small differences between large sums, in bf16.
 GROUP, BATCHES = 8, 4  # A GRPO step has so many batches.
@@ -52,9 +52,11 @@ class Work:
             held = engine.memory_allocated(options.device)
             ours = Contender("zoo", lambda: outcome(loop.advance().item()))
             race([ours], options, self.checked_runs)
+            ours.peak_bytes = held + (ours.peak_bytes or 0)
+            print(f"zoo: {duration(ours.seconds)} a step, in {ours.peak_bytes / 2**20:,.0f} MiB")
             if options.kernels:
                 print_slowest_kernels(ours.run, options)
-        return replace(ours, peak_bytes=held + (ours.peak_bytes or 0))
+        return ours
 
     def peer(
         self, name: str, method: str, settings: dict[str, Any], outcome: str, **more: Any
@@ -129,6 +131,7 @@ def grpo_step(options: Options) -> bool:
 def _work(options: Options, sides: tuple[str, ...], checked_runs: int) -> Iterator[Work]:
     """A letter is a token, and a side's last token is its end."""
     transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
     datasets.disable_progress_bars()
     name, count, prompt, reply = SIZES[options.on_gpu]
     random, lengths = np.random.default_rng(0), {"prompt": prompt} | dict.fromkeys(sides, reply - 1)

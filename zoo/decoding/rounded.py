@@ -32,7 +32,7 @@ class Rounded:
     def __init__(self, original: LanguageModel, dtype: engine.dtype) -> None:
         shared = {id(each): each for each in (*original.parameters(), *original.buffers())}
         self.model, self._dtype = copy.deepcopy(original, shared), dtype
-        self._nothing = engine.zeros(0, dtype=dtype)
+        self._nothing = engine.zeros(0, 0, dtype=dtype, device=original.device)
         self._pairs: list[tuple[Tensor, Tensor]] = []
         for layer in rounded_layers(self.model, dtype).values():
             self._pairs.append((layer.weight, own := nn.Parameter(self._nothing, False)))

@@ -204,6 +204,7 @@ def test_matrices_rounded_once_follow_the_weights_and_then_take_no_memory(name):
     samples.save(samples.configure(name), "other")
     model, tokens = library.load("other", device="cpu"), engine.tensor([[1, 2, 3]], device="cpu")
     rounded = Rounded(model, engine.bfloat16)
+    assert rounded.model.dtype is model.dtype
     with engine.no_grad(), engine.autocast("cpu", dtype=engine.bfloat16):
         for parameter in model.parameters():
             parameter.mul_(1.1).realize()
