@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-from engine.base.dtypes import int32
+from engine.base.dtypes import bool_, int32
 from engine.base.expr import ceil_div
 from engine.ir.launch import power_of_two
 from engine.ir.program import Value
-from engine.ir.tiles.memory import VECTOR_BYTES, Access, GlobalTile, SharedTile, all_of
+from engine.ir.tiles.memory import LINE_BYTES, VECTOR_BYTES, Access, GlobalTile, SharedTile, all_of
 from engine.ir.tiles.registers import ThreadBlock
 from engine.ir.tiles.transfers import Memory, fetch
 
@@ -23,6 +24,83 @@ def is_plain(to: SharedTile, source: GlobalTile) -> bool:
     return alike and min(source.lanes, to.lanes) * source.array.dtype.itemsize == VECTOR_BYTES
 
 
+class _Fetched(NamedTuple):
+    down: int
+    move: int
+    wanted: Value | bool
+    vector: Value
+    inside: Value | bool
+
+
+class _Route:
+    """Neighbouring threads take neighbouring vectors of a line."""
+
+    def __init__(self, block: ThreadBlock, to: SharedTile, source: GlobalTile) -> None:
+        self.k, arrangement = block.k, to.arrangement
+        self.turns = turns = to.transposed != source.transposed
+        self.lines, self.length = (arrangement.lines, arrangement.length)[:: -1 if turns else 1]
+        self.lanes = lanes = source.lanes if turns else min(source.lanes, to.lanes)
+        width = self.length if turns else min(self.length, arrangement.width)
+        across = min(power_of_two(ceil_div(width, lanes)), block.threads)
+        self.line, self.along = block.thread // across, block.thread % across * lanes
+        self.downs = range(0, self.lines, block.threads // across)
+        self.moves = range(0, self.length, across * lanes)
+        pitch = arrangement.move(1, 0)[1] * arrangement.dtype.itemsize
+        if not turns and pitch == LINE_BYTES // 2 + VECTOR_BYTES and not self.downs.step % 8:
+            # Two such lines are written at once, and only those four apart share no bank.
+            self.line = self.line // 8 * 8 + self.line % 2 * 4 + self.line // 2 % 4
+
+    def accesses(self, source: GlobalTile) -> Iterator[tuple[int, int, Access, Value | bool]]:
+        """Each one's move from the thread's first, and whether the tile has such a place."""
+        line, along, downs, moves = self.line, self.along, self.downs, self.moves
+        for down, move, access in source.accesses(line, along, downs, moves):
+            tests = [line < self.lines - down] if down + downs.step > self.lines else []
+            tests += [along < self.length - move] if move + moves.step > self.length else []
+            yield down, move, access, all_of(tests)
+
+    def fetch(self, source: GlobalTile) -> list[_Fetched]:
+        found = []
+        for down, move, access, wanted in self.accesses(source):
+            both = access._replace(inside=all_of([wanted, access.inside]))
+            vector = fetch(self.k, source.array, both, self.lanes)
+            found.append(_Fetched(down, move, wanted, vector, access.inside))
+        return found
+
+    def put(self, to: SharedTile, fetched: Iterable[_Fetched]) -> None:
+        k, offset = self.k, to.offsets(*(self.line, self.along)[:: -1 if self.turns else 1])
+        for down, move, wanted, vector, inside in fetched:
+            vector = k.where(inside, vector.cast(to.array.dtype), 0)
+            with k.when(wanted):
+                if self.turns:
+                    for lane in range(self.lanes):
+                        k.store(to.array, offset(move + lane, down), vector[lane])
+                else:
+                    k.store(to.array, offset(down, move), vector, self.lanes)
+
+
+class _Held:
+    """A plain copy that waits in registers from one step of a loop to the next."""
+
+    def __init__(self, block: ThreadBlock, to: SharedTile, source: GlobalTile) -> None:
+        self._route, k = _Route(block, to, source), block.k
+        self._first = self._route.fetch(source)
+        self._words = [k.variable(x.vector.bitcast(int32)) for x in self._first]
+        self._tests = [k.variable(k.fit(x.inside, bool_, 1)) for x in self._first]
+
+    def swap(self, to: SharedTile, source: GlobalTile) -> None:
+        """Writes what it holds, and sends for the next."""
+        held = (
+            x._replace(
+                vector=words.get().bitcast(x.vector.dtype), inside=x.inside is True or test.get()
+            )
+            for x, words, test in zip(self._first, self._words, self._tests, strict=True)
+        )
+        self._route.put(to, held)
+        for x, words, test in zip(self._route.fetch(source), self._words, self._tests, strict=True):
+            words.set(x.vector.bitcast(int32))
+            test.set(self._route.k.fit(x.inside, bool_, 1))
+
+
 class Copies:
     """Unless they are asynchronous, they go through registers, and may convert and transpose."""
 
@@ -32,38 +110,15 @@ class Copies:
         self._fetched: list[Callable[[], None]] = []
 
     def start(self, to: SharedTile, source: GlobalTile, share: slice = _ALL) -> None:
-        """Neighbouring threads take neighbouring vectors of a line, each a `share` of its own."""
-        k, block, arrangement = self.k, self.block, to.arrangement
-        turns = to.transposed != source.transposed
-        lines, length = (arrangement.lines, arrangement.length)[:: -1 if turns else 1]
-        lanes = source.lanes if turns else min(source.lanes, to.lanes)
-        width = length if turns else min(length, arrangement.width)
-        across = min(power_of_two(ceil_div(width, lanes)), block.threads)
-        line, along = block.thread // across, block.thread % across * lanes
-        downs, moves = range(0, lines, block.threads // across), range(0, length, across * lanes)
-        first = (along, line) if turns else (line, along)
-        offset = to.offsets(*first, as_addresses=bool(self.asynchronous))
-
-        def put(vector: Value, access: Access, down: int, move: int, wanted: Value | bool) -> None:
-            vector = k.where(access.inside, vector.cast(to.array.dtype), 0)
-            with k.when(wanted):
-                if turns:
-                    for lane in range(lanes):
-                        k.store(to.array, offset(move + lane, down), vector[lane])
-                else:
-                    k.store(to.array, offset(down, move), vector, lanes)
-
-        for down, move, access in list(source.accesses(line, along, downs, moves))[share]:
-            tests = [line < lines - down] if down + downs.step > lines else []
-            tests += [along < length - move] if move + moves.step > length else []
-            wanted = all_of(tests)
-            if self.asynchronous:
-                with k.when(wanted):
-                    self.asynchronous.start(offset(down, move), source, access)
-                continue
-            inside = all_of([*tests, access.inside])
-            vector = fetch(k, source.array, access._replace(inside=inside), lanes)
-            self._fetched.append(functools.partial(put, vector, access, down, move, wanted))
+        """A thread may start its asynchronous copies a `share` at a time."""
+        route = _Route(self.block, to, source)
+        if not self.asynchronous:
+            self._fetched.append(functools.partial(route.put, to, route.fetch(source)))
+            return
+        offset = to.offsets(route.line, route.along, as_addresses=True)
+        for down, move, access, wanted in list(route.accesses(source))[share]:
+            with self.k.when(wanted):
+                self.asynchronous.start(offset(down, move), source, access)
 
     def commit(self) -> None:
         """Ends a group. Those that go through registers are written now."""
@@ -85,7 +140,8 @@ class Pipeline:
 
     After `start`, each step calls `take`, `refill` and `commit`, in that order. With one stage no
     copy overlaps the work, and with none the tiles are read where they lie. `lag` is how many
-    earlier steps' products may still be reading their slots.
+    earlier steps' products may still be reading their slots. If it `holds`, registers are one more
+    stage for plain copies that are not asynchronous, which then have a whole step to arrive.
     """
 
     def __init__(
@@ -96,10 +152,12 @@ class Pipeline:
         steps: Value,
         stages: int,
         lag: int = 0,
+        holds: bool = False,
     ) -> None:
         self.copies, self._slots, self._sources = copies, slots, sources
         self._steps, self._stages, self.ahead = steps, stages, max(stages - 1 - lag, 0)
         self._counted: dict[int, Value] = {}  # the slots of steps, by their values' numbers
+        self._holds, self._held = holds and not copies.asynchronous, list[_Held]()
 
     def start(self) -> None:
         k = self.copies.k
@@ -107,6 +165,11 @@ class Pipeline:
             with k.loop(k.const(0, self._steps.dtype), self.ahead) as step:
                 self._fill(step)
                 self.copies.commit()
+        if self.ahead and self._holds:
+            sources = self._sources(k.minimum(self.ahead, self._steps - 1))
+            self._held = [
+                _Held(self.copies.block, *x) for x in zip(self._slots, sources, strict=True)
+            ]
 
     def tiles(self, step: Value) -> Sequence[Memory]:
         if not self._stages:
@@ -142,6 +205,13 @@ class Pipeline:
         """Asynchronous copies can start in `parts`, between other work. Others start at once."""
         if self.ahead and self.copies.asynchronous:
             self._fill(step + self.ahead, slice(part, None, parts))
+        elif self._held and not part:
+            sources = self._sources(self.copies.k.minimum(step + self.ahead + 1, self._steps - 1))
+            for held, to, source in zip(
+                self._held, self.tiles(step + self.ahead), sources, strict=True
+            ):
+                assert isinstance(to, SharedTile)
+                held.swap(to, source)
         elif self.ahead and not part:
             self._fill(step + self.ahead)
 

@@ -60,7 +60,8 @@ class Feed:
             return [x for n in (0, 1) for x in self._sources(n, self.work.step(tile, step))]
 
         slots: list[SharedTile] = [*self.slots[0], *self.slots[1]]
-        self._pipeline = Pipeline(copies, slots, sources, tile.steps, self.tiling.stages)
+        stages, holds = self.tiling.stages, self.tiling.fetches_early
+        self._pipeline = Pipeline(copies, slots, sources, tile.steps, stages, holds=holds)
         self._pipeline.start()
         body(tile)
 

@@ -58,6 +58,7 @@ class Tiling:
     slabs: int = 1  # instructions down the rows, for each group
     held: bool = False  # whether the own matrices stay in registers
     lagged: bool = False  # whether a step's sums run during the next step's softmax
+    fetches_early: bool = False  # whether copies that go through registers wait there for a step
     resident: int = 0  # blocks on a multiprocessor that the assembler must allow for, if it is told
 
     @property

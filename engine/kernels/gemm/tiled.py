@@ -83,8 +83,10 @@ class TiledProduct(Template):
 
         sources = partial(sources_of, problem, operands[:2])
         slots = self._slots(k)
-        copies = Copies(block, all(map(is_plain, slots, sources(steps))))
-        pipeline = Pipeline(copies, slots, sources, steps, tiling.stages)
+        copies = Copies(block, plain := all(map(is_plain, slots, sources(steps))))
+        pipeline = Pipeline(
+            copies, slots, sources, steps, tiling.stages, holds=plain and self.streams
+        )
         pipeline.start()
         finish = drain.prepare(
             block, problem, tiling, tile, epilogue, slots[0].array.viewed_as(uint8)

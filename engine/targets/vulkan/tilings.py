@@ -123,5 +123,7 @@ def attention_tilings(
         held = has_room and max(problem.widths) <= 128
         for groups, stages in itertools.product((most, max(most // 2, 1)), (2, 1)):
             for columns in dict.fromkeys((widest, min(widest, 32))):
-                yield work.Tiling(instruction, groups, columns, stages, held=held)
+                yield work.Tiling(
+                    instruction, groups, columns, stages, held=held, fetches_early=held
+                )
     yield from multiply_add_tilings(problem, role, target)
