@@ -121,6 +121,8 @@ class GRPO(PolicyTask[Question]):
             ratios.clamp(1 - settings.epsilon, 1 + above) * advantage,
         )
         losses, logs = -engine.minimum(free, clipped), {"clip_ratio/region_mean": clipped < free}
+        for side, is_on_it in (("low", advantage < 0), ("high", advantage > 0)):
+            logs[f"clip_ratio/{side}_mean"] = (clipped < free) & is_on_it
         if settings.beta:
             gap = self.reference_logps(model, batch, settings.temperature) - logps
             logs["kl"] = (gap.exp() - gap - 1) * ratios
@@ -206,6 +208,7 @@ class GRPO(PolicyTask[Question]):
         attempts = self._attempt([self.train_data()[each] for each in chosen], seed)
         rewards, parts = self._score(attempts, seed)
         self.log(**_summary(attempts, rewards, parts, settings.num_generations))
+        self.log(**_spreads(attempts, parts))
         replies = [
             Reply(np.array(x.tokens + y.tokens, np.int32), len(x.tokens)) for x, y in attempts
         ]
@@ -288,15 +291,28 @@ def advantages(rewards: Scores, scale: str) -> Scores:
 def _summary(
     attempts: Sequence[Attempt], rewards: Scores, parts: Mapping[str, Scores], group: int
 ) -> dict[str, float]:
-    lengths = [len(reply.tokens) for _, reply in attempts]
     applied = {name: each for name, each in parts.items() if not np.isnan(each).all()}
     values = {
         "reward": rewards.mean(),
         "reward_std": rewards.std(ddof=1),
         "frac_reward_zero_std": (np.ptp(rewards.reshape(-1, group), 1) == 0).mean(),
         **{f"rewards/{name}/mean": np.nanmean(each) for name, each in applied.items()},
-        "completions/mean_length": np.mean(lengths),
-        "completions/max_length": max(lengths),
+        "completions/mean_length": np.mean([len(reply.tokens) for _, reply in attempts]),
         "completions/clipped_ratio": np.mean([reply.is_cut for _, reply in attempts]),
     }
     return {name: float(value) for name, value in values.items()}
+
+
+def _spreads(attempts: Sequence[Attempt], parts: Mapping[str, Scores]) -> dict[str, float]:
+    """The rest of what trl logs of a step. They would crowd an evaluation's line."""
+    lengths = [len(reply.tokens) for _, reply in attempts]
+    ended = [len(reply.tokens) for _, reply in attempts if not reply.is_cut] or [0]
+    applied = {name: each[~np.isnan(each)] for name, each in parts.items()}
+    return {
+        **{f"rewards/{name}/std": x.std(ddof=1) for name, x in applied.items() if len(x) > 1},
+        "completions/min_length": min(lengths),
+        "completions/max_length": max(lengths),
+        "completions/mean_terminated_length": sum(ended) / len(ended),
+        "completions/min_terminated_length": min(ended),
+        "completions/max_terminated_length": max(ended),
+    }

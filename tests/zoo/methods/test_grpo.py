@@ -244,7 +244,7 @@ def test_steps_on_the_same_replies_are_trls(base, kind):
     )
     assert len(set(map(len, sampled))) > 1 and logged("run", "clip_ratio/region_mean")[1] > 0
 
-    def low(completion_ids, **others):
+    def noted(completion_ids, **others):
         return [-sum(each) / 256 for each in completion_ids]
 
     def replay(prompts, trainer):
@@ -252,7 +252,7 @@ def test_steps_on_the_same_replies_are_trls(base, kind):
 
     trainer = trl.GRPOTrainer(
         "base",
-        low,
+        noted,
         trl.GRPOConfig(
             "trl", max_steps=2, learning_rate=0.03, **settings, **THEIR_RUN, **THEIR_SGD
         ),
@@ -261,7 +261,11 @@ def test_steps_on_the_same_replies_are_trls(base, kind):
         rollout_func=replay,
     )
     trainer.train()
-    for name in ("loss", "grad_norm", "kl", "clip_ratio/region_mean"):
+    theirs = trainer.state.log_history[0]
+    for name in (name for name in theirs if name.startswith(("reward", "completions/"))):
+        assert logged("run", name)[0] == pytest.approx(theirs[name], rel=1e-5), name
+    clips = (f"clip_ratio/{side}_mean" for side in ("region", "low", "high"))
+    for name in ("loss", "grad_norm", "kl", *clips):
         wanted = [each[name] for each in trainer.state.log_history[:2]]
         ours = logged("run", "train_loss" if name == "loss" else name)
         assert ours == pytest.approx(wanted, rel=2e-3, abs=1e-5), name
