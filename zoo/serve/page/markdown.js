@@ -119,7 +119,7 @@ function spans(text, depth = 0) {
       const found = pattern.exec(text);
       if (!found) continue;
       nodes.push(text.slice(done, start.index), build(found.slice(1), depth + 1, found[0]));
-      done = starts.lastIndex = pattern.lastIndex;
+      done = starts.lastIndex = start.index + found[0].length; // Inner spans reuse the pattern.
       break;
     }
   }
