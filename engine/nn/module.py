@@ -55,6 +55,7 @@ class Module:
     _watch: Watch
     _shown: tuple[str, ...] = ()  # the attributes that `extra_repr` lists
     _optional: tuple[str, ...] = ()  # the buffers that a loaded state may leave as they are
+    _may_stay_whole = False  # whether it is no fault that "tensor" finds nothing in it to split
 
     def __init__(self) -> None:
         vars(self).update({registry: {} for registry in _REGISTRIES})

@@ -45,7 +45,8 @@ def shardings(module: Module, strategy: str, mesh: tuple[int, ...]) -> dict[int,
 
 
 def _cut(module: Module, count: int) -> dict[int, Placement]:
-    if not (cuts := [pair for child in module.modules() for pair in child.tensor_cuts()]):
+    cuts = [pair for child in module.modules() for pair in child.tensor_cuts()]
+    if not (cuts or module._may_stay_whole):
         raise ShapeError(
             f"{type(module).__name__} does not say how to split its layers; use the strategy "
             "data or fsdp, or define tensor_cuts in it"

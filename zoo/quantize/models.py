@@ -71,8 +71,7 @@ def fill(
                 value = float8.as_blocks(value)
         if isinstance(value, Packed) and may_be_compact:
             if spread and isinstance(value, nn.QuantizedMatrix):
-                # One whose rows cannot be parted stays whole on each device.
-                value.shard(spread.device, spread.strategy if value.tensor_cuts() else "data")
+                spread.place(value)
             stored = value.words.realize()
             _install(model, name, value, dtype)
         elif keep_narrow and may_be_compact and _is_narrow(weight := dense(value)):

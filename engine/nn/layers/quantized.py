@@ -34,6 +34,7 @@ class QuantizedMatrix(Module):
     """
 
     _shown = ("shape", "format")
+    _may_stay_whole = True
 
     def __init__(
         self, format: BlockFormat, shape: tuple[int, int], device: DeviceLike = None

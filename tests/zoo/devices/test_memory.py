@@ -55,7 +55,8 @@ def test_qlora_in_bf16_follows_float32_and_splits(trained, recipe):
     sizes += () if recipe == "gpt2" else ("--set=model.key_value_heads=2", "--set=model.hidden=64")
     flags = "--from", trained(recipe, *sizes)[0], "--lora=2", "--quantize=nf4", "--steps=4"
     flags += "--lr=0.01", "--set=eval.samples=1"
+    mesh = "--devices=4", "--strategy=fsdp", "--tensor-parallel=2"
     wide = trained(recipe, *flags)[0]
-    assert_same_losses(trained(recipe, *flags, "--devices=2", "--strategy=fsdp")[0], wide)
+    assert_same_losses(trained(recipe, *flags, *mesh)[0], wide)
     narrow = trained(recipe, *flags, "--dtype=bf16")[0]
     assert losses(narrow) == pytest.approx(losses(wide), abs=0.01)
