@@ -1,24 +1,19 @@
-"""Nodes to compute on one device: their plan, and what each run of it needs."""
+"""Nodes to compute on one device: the memory that each run of their plan needs."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from engine.base.errors import BlockSizeError, OutOfMemoryError
 from engine.base.placement import is_dry
 from engine.frontend.modes import modes
+from engine.frontend.planner import Planner
 from engine.graph.flat import FlatGraph
 from engine.graph.node import Node
-from engine.passes import plans
-from engine.passes.extents import families
 from engine.passes.options import Options
 from engine.runtime.device import Device, Memory, Span
 from engine.targets import registry
-
-_SHARE_OF_ROOM = 0.9  # for a workspace, as blocks are rounded up
 
 
 class Estimate(NamedTuple):
@@ -63,7 +58,6 @@ class DeviceJob:
             if (old := overwrites.get(node)) in position and old and old.nbytes == node.nbytes
         )
         self._sizes = [node.nbytes for node in outputs]
-        self._is_dynamic = dynamic and modes.dynamic and not modes.tuning
         backend = registry.backend(device.name)
         options = Options(
             backend,
@@ -74,78 +68,50 @@ class DeviceJob:
             late=late,
             dry=is_dry(device.name),
         )
-        self.compile(flat, options)
+        may_pad = dynamic and modes.dynamic and not modes.tuning
+        self.planner = Planner(device, flat, options, self._sizes, may_pad)
 
     @property
-    def flat(self) -> FlatGraph:
-        return replace(self._flat, lines=self._member.lines()) if self._member else self._flat
+    def reuses(self) -> Sequence[int | None]:
+        return self.planner.reuses
+
+    @property
+    def lines(self) -> int:
+        return self.planner.lines
 
     @property
     def recomputes(self) -> bool:
-        return self.options.budget is not None
-
-    def compile(self, flat: FlatGraph, options: Options) -> None:
-        self.options, self._member = options, None
-        self._flat = running = flat
-        if self._is_dynamic and not plans.is_known(flat, options):
-            written = [output for output, _ in options.donations]
-            self._member = families.member(flat, written, options.target)
-        if self._member:  # a loop keeps a job for each of its lengths, so they share their lines
-            running = self._member.padded(flat)
-            self._flat = replace(flat, lines=(), labels=self._member.form.model.labels)
-        self.plan, self._scalars = plans.plan_for(running, options, self.device.preload)
-        self._labels, self.lines = running.labels, len(self._flat.lines)
-        self.reuses = [output.reuses for output in self.plan.outputs]
-        pairs = enumerate(zip(self.plan.outputs, self._sizes, strict=True))
-        self._longer = {n: output.nbytes for n, (output, size) in pairs if output.nbytes > size}
-        new = (size for size, old in zip(self._sizes, self.reuses, strict=True) if old is None)
-        self._output_bytes = sum(new) + sum(self._longer.values())
+        return self.planner.options.budget is not None
 
     def allocate(self, output: int) -> Memory:
         return self.device.allocate(self._sizes[output])
 
-    def _drop_padding(self) -> None:
-        self._is_dynamic = False
-        self.compile(self.flat, self.options)
-
-    def _fit(self, room: int) -> None:
-        """Change to a plan that needs no more, if there is one: with no padding, or recomputing."""
-        if self._member and self.plan.workspace > room - self._output_bytes:
-            self._drop_padding()
-        if self.plan.workspace > (room := room - self._output_bytes):
-            budget = int(2 ** (math.floor(8 * math.log2(max(room, 1))) / 8) * _SHARE_OF_ROOM)
-            if self.options.budget is None or budget < self.options.budget:
-                self.compile(self.flat, replace(self.options, budget=budget))
-
     def estimate(self) -> Estimate:
         inputs = sum(node.nbytes for node in self.inputs)
-        self._fit(self.device.memory_within_limit()[1] - inputs)
-        plan, recomputes = self.plan, self.recomputes
-        memory = inputs, self._output_bytes, plan.workspace
-        return Estimate(*memory, len(plan.launches), plan.flops, recomputes, plan.sent_bytes)
-
-    def _count_run(self) -> None:
-        if self._member and self._member.is_outgrown():
-            self.compile(self.flat, self.options)
+        self.planner.fit(self.device.memory_within_limit()[1] - inputs)
+        plan = self.planner.plan
+        memory = inputs, self.planner.output_bytes, plan.workspace
+        return Estimate(*memory, len(plan.launches), plan.flops, self.recomputes, plan.sent_bytes)
 
     def _upload_scalars(self) -> list[Memory]:
-        return [self.device.upload(self._scalars.packed())] if self._scalars else []
+        scalars = self.planner.scalars
+        return [self.device.upload(scalars.packed())] if scalars else []
 
     def prepare(self, link: Any = None) -> Prepared:
-        self._count_run()
-        self._fit(self.device.room_for(self.plan.workspace))
+        planner, device = self.planner, self.device
+        planner.count_run()
+        planner.fit(device.room_for(planner.plan.workspace))
         try:
-            self.device.reserve(self.plan, link)
+            device.reserve(planner.plan, link)
         except BlockSizeError as error:
-            if not 0 < error.allowed < (target := self.options.target).max_threads:
+            if not 0 < error.allowed < planner.options.target.max_threads:
                 raise
-            smaller = replace(target, max_threads=error.allowed)
-            self.compile(self.flat, replace(self.options, target=smaller))
+            planner.limit_threads(error.allowed)
             return self.prepare(link)
         try:
-            padded = {n: self.device.allocate(nbytes) for n, nbytes in self._longer.items()}
+            padded = {n: device.allocate(nbytes) for n, nbytes in planner.padded_sizes.items()}
         except OutOfMemoryError:
-            self._drop_padding()
+            planner.drop_padding()
             return self.prepare(link)
         return Prepared(self._upload_scalars(), padded)
 
@@ -154,6 +120,6 @@ class DeviceJob:
     ) -> None:
         scalars, padded = prepared
         written = [padded.get(n, memory) for n, memory in enumerate(outputs)] if padded else outputs
-        self.device.run(self.plan, inputs + scalars + written, link, self._labels)
+        self.device.run(self.planner.plan, inputs + scalars + written, link, self.planner.labels)
         for n, memory in padded.items():
             self.device.copy(Span(outputs[n], 0, self._sizes[n]), Span(memory, 0, self._sizes[n]))

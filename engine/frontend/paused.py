@@ -56,18 +56,18 @@ class PausedJob(DeviceJob):
 
     def call(self) -> Call:
         """An output needs the bytes that the plan gives for it, and its value fills the first."""
-        self._count_run()
-        if (plan := self.plan) not in _halves:
-            late = set(self.options.late)
+        self.planner.count_run()
+        if (plan := self.planner.plan) not in _halves:
+            late = set(self.planner.options.late)
             waits = (n for n, x in enumerate(plan.launches) if not late.isdisjoint(x.slots))
             pause = next(waits, len(plan.launches))
             written = {slot - plan.inputs for x in plan.launches[pause:] for slot in x.written}
             assert written.isdisjoint(range(self._early)), "a pass made a result wait for a seed"
-            _halves[plan] = [self._half(part) for part in (slice(pause), slice(pause, None))]
-        return Call(self.device, plan, _halves[plan], self._upload_scalars(), self._labels)
+            _halves[plan] = [self._half(plan, part) for part in (slice(pause), slice(pause, None))]
+        return Call(self.device, plan, _halves[plan], self._upload_scalars(), self.planner.labels)
 
-    def _half(self, part: slice) -> Half:
-        plan = replace(self.plan, launches=self.plan.launches[part], workspace=0)
+    def _half(self, whole: Plan, part: slice) -> Half:
+        plan = replace(whole, launches=whole.launches[part], workspace=0)
         slots = sorted({slot for launch in plan.launches for slot in launch.slots})
         outputs = [slot - plan.inputs for slot in slots if plan.inputs <= slot < plan.fault_slot]
         return Half(plan, [slot for slot in slots if slot < len(self.inputs)], outputs)

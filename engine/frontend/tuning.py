@@ -52,7 +52,7 @@ def tune_job(job: Job, inputs: Sequence[Memory]) -> None:
     """`inputs` are real ones. They are left as they are."""
     if not isinstance(job, DeviceJob):
         raise JitError("a function on sharded tensors cannot be tuned; leave tuning off")
-    flat, options, device = job.flat, job.options, job.device
+    flat, options, device = job.planner.flat, job.planner.options, job.device
 
     def search() -> list[tuple[str, int]]:
         from engine.passes.pipeline import run_passes  # a warm start never needs them
@@ -70,7 +70,7 @@ def tune_job(job: Job, inputs: Sequence[Memory]) -> None:
         return changes if changed < default else []
 
     variants = _remembered(device, (flat.lines, flat.outputs, options), search)
-    job.compile(flat, replace(options, variants=tuple(map(tuple, variants))))
+    job.planner.compile(flat, replace(options, variants=tuple(map(tuple, variants))))
 
 
 def _remembered(device: Device, subject: object, measure: Callable[..., Any]) -> Any:
