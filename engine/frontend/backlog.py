@@ -32,10 +32,8 @@ Realize = Callable[[list[Node]], None]
 
 class _Backlog(threading.local):
     def __init__(self) -> None:
-        self.generations: list[list[weakref.ref[Cell]]] = [
-            [] for _ in range(_LOOKS)
-        ]  # newest first
-        self.born = self.generations[0]
+        self.generations: list[list[weakref.ref[Cell]]] = [[] for _ in range(_LOOKS)]
+        self.born = self.generations[0]  # the newest
         self.dormant: list[weakref.ref[Cell]] = []  # only `everything` looks at these
         self.dormant_limit = _PERIOD_TENSORS
         self.marks = [0] * (_LOOKS - 1)  # the serials at the last looks, newest first
@@ -46,7 +44,7 @@ _own = _Backlog()
 
 
 def note_tensor(reference: weakref.ref[Cell]) -> bool:
-    """Returns whether it is time to `work_off`."""
+    """Returns whether it is time to `flush`."""
     (born := _own.born).append(reference)
     return len(born) >= _PERIOD_TENSORS
 
@@ -69,7 +67,7 @@ def everything(device: str) -> list[Node]:
     return [x for x in values if x.device == device and x.buffer is None and x.op not in MOVEMENT]
 
 
-def work_off(realize: Realize) -> None:
+def flush(realize: Realize) -> None:
     """One tensor at a time, so that each step's leftovers find the same plan."""
     if _own.is_looking:
         return

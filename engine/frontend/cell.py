@@ -14,10 +14,10 @@ from typing import Any, ClassVar, Self
 from engine.base.dtypes import DType, bool_
 from engine.base.errors import GradientError, ShapeError
 from engine.base.opcodes import Op
-from engine.frontend import backlog, faults, lent, pending, saved
+from engine.frontend import backlog, borrowed, faults, pending, saved
 from engine.frontend.history import detached, distinct, with_history_of
 from engine.frontend.links import Link, TensorLink
-from engine.frontend.realize import realize, work_off
+from engine.frontend.realize import flush_backlog, realize
 from engine.frontend.tracing import forbid, guard, state
 from engine.frontend.views import Detach, Step, dense_strides
 from engine.graph.node import Node, Shape, const, grad_mode, tracking, where
@@ -50,8 +50,8 @@ class Cell:
             Cell._tensor_type = cls
 
     def _start(self, node: Node, is_view: bool = False) -> None:
-        if lent.blocks and not (is_view or state.tracer):
-            node = lent.apart(node)
+        if borrowed.blocks and not (is_view or state.tracer):
+            node = borrowed.snapshot(node)
         self._root = self._strides = self._read_from = self._views = self._gradient = None
         self._path, self._link, self._hooks = (), None, None
         tracer = state.tracer
@@ -61,7 +61,7 @@ class Cell:
         if tracer:
             tracer.born.append(node.holder)
         elif backlog.note_tensor(node.holder):
-            work_off()
+            flush_backlog()
 
     @classmethod
     def _of(cls, node: Node) -> Self:
@@ -229,8 +229,8 @@ class Cell:
         for step, base in reversed(list(zip(self._path, bases, strict=False))):
             node = step.write(base, node)
         node = placed(node, placement_of(old))
-        if lent.blocks and not state.tracer:
-            node = lent.apart(node)
+        if borrowed.blocks and not state.tracer:
+            node = borrowed.snapshot(node)
         if root._is_outside:
             node = faults.guarded(old if tracked else old.detach(), node)
         if root._link and not root._is_outside:
@@ -277,8 +277,8 @@ class Cell:
         is_leaf = self._outline.op is Op.LEAF and node.dtype.is_floating_point
         if self._is_outside:
             node = faults.guarded(self._node, node)
-        elif lent.blocks and not state.tracer:
-            node = lent.apart(node)
+        elif borrowed.blocks and not state.tracer:
+            node = borrowed.snapshot(node)
         self._leave_views()
         self._root, self._path, self._strides, self._read_from = None, (), None, None
         self._link = self._link if self._is_outside else None

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from engine.base import dtypes
 from engine.base.errors import GradientError
-from engine.frontend import arrays, lent
+from engine.frontend import arrays, borrowed
 from engine.frontend.cell import Cell
 from engine.frontend.links import Link
 from engine.frontend.ops.operands import wrap
@@ -109,7 +109,7 @@ def _lend(root: Cell) -> NDArray[Any]:
     realize([root._node])
     like, old = root._value.full_like(0), weakref.ref(root._value.buffer)
     memory: Memory = root._value.buffer.memory
-    block = lent.block(memory.device, memory.device.address_of(memory), like.nbytes, memory)
+    block = borrowed.block(memory.device, memory.device.address_of(memory), like.nbytes, memory)
     root._link = link = MemoryLink(block, like, is_ours=True)
     array = link.as_array()
     link.pull(root)
@@ -201,7 +201,7 @@ def _borrow(array: NDArray[Any], dtype: dtypes.DType, device: str) -> Tensor:
     start, length = skipped // array.itemsize, _extent(shape, strides)
     is_whole = array.flags.c_contiguous and not start
     root = wrap(like := const(0, shape if is_whole else (start + length,), dtype, device))
-    block = lent.block(registry.get(device), address - skipped, like.nbytes, array)
+    block = borrowed.block(registry.get(device), address - skipped, like.nbytes, array)
     root._link = MemoryLink(block, like, is_ours=False, skipped=skipped)
     return root if is_whole else viewed(root, Slice(0, start, length), *_strided(shape, strides))
 

@@ -91,14 +91,14 @@ def realize(nodes: Iterable[Node]) -> None:
 
 
 def allocating(nbytes: int) -> None:
-    """Called where memory is taken, at which point the backlog may be worked off."""
+    """Called where memory is taken, at which point the backlog may be flushed."""
     if backlog.note_bytes(nbytes) and not state.tracer:
-        work_off()
+        flush_backlog()
 
 
-def work_off() -> None:
+def flush_backlog() -> None:
     """It leaves out the pending writes, which may be those of half a step."""
-    backlog.work_off(_compute_unasked)
+    backlog.flush(_compute_unasked)
 
 
 def compute_alone(nodes: Sequence[Node]) -> None:
@@ -123,7 +123,7 @@ def finish_transfers(wanted: Sequence[Node]) -> None:
     # Only the transfers are listed, so that each source is freed once it has moved.
     for node in [x for x in uncomputed(wanted, across_devices=True) if x.op is Op.TRANSFER]:
         if node.buffer is None:
-            node.settle(_imagined(node) if is_dry(node.device) else _arrived(node))
+            node.settle(_uninitialized(node) if is_dry(node.device) else _arrived(node))
 
 
 def _arrived(node: Node) -> Buffer:
@@ -148,7 +148,7 @@ def _own_part(node: Node) -> Buffer:
     return Buffer(Spread(group, [memory], node.arg))
 
 
-def _imagined(node: Node) -> Buffer:
+def _uninitialized(node: Node) -> Buffer:
     """Its source is not computed."""
     if not is_group(node.device):
         return Buffer(registry.get(node.device).allocate(node.nbytes))

@@ -14,9 +14,9 @@ from engine.base.dtypes import int64
 from engine.base.opcodes import Op
 from engine.base.placement import is_group
 from engine.frontend import backlog, faults, saved
+from engine.frontend.graph_key import KeyedGraph, followed, keyed
 from engine.frontend.jobs import job_for
 from engine.frontend.modes import modes
-from engine.frontend.outline import Outline, followed, outline
 from engine.frontend.tracing import Slot
 from engine.graph.flat import storage_of
 from engine.graph.movement import expand
@@ -48,14 +48,14 @@ def shares_buffer(node: Node) -> bool:
 
 
 class _Repeat:
-    """A plan, with the places in an outline of all that it reads and gives.
+    """A plan, with the places in a keyed graph of all that it reads and gives.
 
     The numbers that have varied are run-time scalars, and the rest are compiled in.
     """
 
     def __init__(
         self,
-        graph: Outline,
+        graph: KeyedGraph,
         varied: Collection[int],
         wanted: Sequence[Node],
         seeds: Sequence[Node],
@@ -107,7 +107,7 @@ class _Repeat:
             copies[node] = copy
         return copies
 
-    def run(self, graph: Outline) -> Derivation:
+    def run(self, graph: KeyedGraph) -> Derivation:
         nodes, buffers = graph.nodes, []
         if job := self._job:
             for place, slot in self.slots.items():
@@ -149,7 +149,7 @@ def compute(
     Returns None, with nothing computed, if their gradients cannot be looked up.
     """
     name = wanted[0].device
-    if (graph := outline([*wanted, *seeds], derive is not None, is_group(name))) is None:
+    if (graph := keyed([*wanted, *seeds], derive is not None, is_group(name))) is None:
         return None
     settings = len(seeds), modes.variant, modes.dynamic, modes.tuning
     key, known = (registry.holder(name), settings, graph.key), _own.repeats

@@ -5,7 +5,7 @@ from pathlib import Path
 import engine
 from benchmarks.decode_models import language_model
 from benchmarks.soak_requests import WORDS
-from zoo.cli.servers import Loading, make_server
+from zoo.cli.serving import Loading, make_server
 from zoo.loading.drafts import load_draft
 from zoo.loading.switched import SwitchedAdapter
 from zoo.lora.switched import Factors

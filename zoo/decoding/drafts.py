@@ -26,7 +26,7 @@ _LEAST_GPU_COST = 0.15  # of a small model's step beside a large one's: launches
 
 
 @dataclass
-class Odds:
+class Acceptance:
     """Of a sequence's latest guesses."""
 
     right: float = 0.0
@@ -69,14 +69,14 @@ class _Index:
     ends: dict[tuple[int, ...], list[int]] = field(default_factory=dict)  # of each `_KEY` tokens
     source: int = 0  # the place of the token that came next there
     matched: int = 0  # tokens before it
-    odds: Odds = field(default_factory=Odds)
+    acceptance: Acceptance = field(default_factory=Acceptance)
 
     def update(self, tokens: list[int], prompt: int) -> None:
-        """It learns its odds from every token of the reply, whether or not it was asked."""
+        """It learns its acceptance rate from every token of the reply, asked or not."""
         for end in range(self.seen + 1, len(tokens) + 1):
             is_right = self.matched > 0 and tokens[self.source] == tokens[end - 1]
             if self.matched:
-                self.odds.note(is_right)
+                self.acceptance.note(is_right)
             places = self.ends.setdefault(tuple(tokens[max(end - _KEY, 0) : end]), [])
             self.source, self.matched = self.source + 1, (self.matched + 1) * is_right
             if end >= prompt and self.matched < _LONG:
@@ -105,7 +105,7 @@ class Lookup:
     def chance(self, sequence: Continuation) -> float:
         index = self._indices.get(sequence) or self._indices.setdefault(sequence, _Index())
         index.update(sequence.tokens, sequence.prompt_length)
-        return index.odds.chance(min(index.matched, _LONG), 4) if index.matched else 0.0
+        return index.acceptance.chance(min(index.matched, _LONG), 4) if index.matched else 0.0
 
     def propose(self, counts: Mapping[Continuation, int]) -> dict[Continuation, list[int]]:
         """A text that runs into its own guesses repeats."""
@@ -131,7 +131,7 @@ class _Shadow:
 
     lease: Lease | None = None
     cached: int = 0
-    odds: Odds = field(default_factory=Odds)
+    acceptance: Acceptance = field(default_factory=Acceptance)
 
 
 class SmallModel:
@@ -148,10 +148,10 @@ class SmallModel:
         self.most_sequences = 1 if self._has_states else None  # There is one spare state.
 
     def chance(self, sequence: Continuation) -> float:
-        """Bad odds fade, so that it tries again some time."""
-        odds = self._shadows.setdefault(sequence, _Shadow()).odds
-        odds.note(None)
-        return odds.chance(1.6, 0.4)
+        """A low acceptance rate fades, so that it tries again some time."""
+        acceptance = self._shadows.setdefault(sequence, _Shadow()).acceptance
+        acceptance.note(None)
+        return acceptance.chance(1.6, 0.4)
 
     def propose(self, counts: Mapping[Continuation, int]) -> dict[Continuation, list[int]]:
         runner = self.runner
@@ -188,7 +188,7 @@ class SmallModel:
         if not guessed or (shadow := self._shadows.get(sequence)) is None or not shadow.lease:
             return
         for number in range(min(right + 1, guessed)):
-            shadow.odds.note(number < right)
+            shadow.acceptance.note(number < right)
         if not self._has_states:  # It has not read its last guess.
             shadow.cached = len(sequence.tokens) - 1 - (right == guessed)
             self._pages.publish(shadow.lease, sequence.tokens, shadow.cached)

@@ -15,7 +15,7 @@ from engine import Tensor, nn
 from zoo.files.tensor_file import Stored
 from zoo.lora.layers import LoraExperts, LoraSettings
 from zoo.lora.peft_config import PeftConfig
-from zoo.models.decoders.expert_files import Apart, Interleaved
+from zoo.models.decoders.expert_files import Interleaved, Separate
 from zoo.models.decoders.experts import Experts
 from zoo.models.weight_names import WeightNames
 
@@ -91,7 +91,7 @@ def find(
         if own := by_block.get(names.layer(path)):
             module = next(iter(own)).partition(".experts.")[0] + ".experts"
             _find_joined(found, _Block(path, experts, module, own), peft, _take_turns(names))
-            if isinstance(form := names.groups["experts"][0], Apart):
+            if isinstance(form := names.groups["experts"][0], Separate):
                 _find_apart(found, _Block(path, experts, module, own), peft, form)
         for parameter, parts in _PARAMETERS.items():
             name = f"{names.module(path)}.{parameter}"
@@ -143,7 +143,7 @@ def _read_rows(entry: Stored, rows: slice, experts: int, device: str) -> Tensor:
     return entry.read(device)[rows].unflatten(1, (-1, experts)).permute(2, 0, 1).flatten(0, 1)
 
 
-def _find_apart(found: Found, block: _Block, peft: PeftConfig, form: Apart) -> None:
+def _find_apart(found: Found, block: _Block, peft: PeftConfig, form: Separate) -> None:
     for part in ("gate", "up", "down"):
         modules = [f"{block.module}.{n}.{getattr(form, part)}" for n in range(block.experts.count)]
         settings, (outputs, inputs) = peft.settings_of(modules[0]), block.sizes(part)

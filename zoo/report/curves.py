@@ -15,7 +15,7 @@ _STRETCHES = 50  # of a run, whose medians are compared, so that one hard batch 
 
 
 @dataclass(frozen=True)
-class Meaning:
+class CurveInfo:
     title: str
     caption: str = ""
     percent: bool = False
@@ -25,44 +25,42 @@ class Meaning:
 
 # In the order of the charts. What a task logs under any other name comes between the two.
 _SCORES = {
-    "loss": Meaning("Loss", "Lower is better.", may_be_logarithmic=True),
-    "perplexity": Meaning("Perplexity", "The exponential of the loss.", may_be_logarithmic=True),
-    "accuracy": Meaning("Accuracy", "The share of predictions that are right.", True),
-    "top5_accuracy": Meaning("Top-5 accuracy", "The label is among the five likeliest.", True),
-    "exact_match": Meaning(
+    "loss": CurveInfo("Loss", "Lower is better.", may_be_logarithmic=True),
+    "perplexity": CurveInfo("Perplexity", "The exponential of the loss.", may_be_logarithmic=True),
+    "accuracy": CurveInfo("Accuracy", "The share of predictions that are right.", True),
+    "top5_accuracy": CurveInfo("Top-5 accuracy", "The label is among the five likeliest.", True),
+    "exact_match": CurveInfo(
         "Exact match", "The share of answers that are right word for word.", True
     ),
-    "f1": Meaning("F1", "The harmonic mean of precision and recall.", True),
-    "dice": Meaning("Dice", "The overlap of the predicted and the given labels, from 0 to 1."),
-    "mse": Meaning("Mean squared error", "Lower is better.", may_be_logarithmic=True),
-    "mae": Meaning("Mean absolute error", "Lower is better.", may_be_logarithmic=True),
-    "pearson": Meaning("Pearson's correlation", "Of the predictions with the labels."),
-    "spearman": Meaning("Spearman's correlation", "Of the predictions' ranks with the labels'."),
-    "reward": Meaning("Reward", "The mean of the replies' weighted sums."),
-    "completions/mean_length": Meaning("Length of a reply", "The mean, in tokens."),
-    "completions/clipped_ratio": Meaning("Cut replies", "Those that have no end token.", True),
-    "rewards/accuracies": Meaning("Reward accuracy", "The chosen reply has gained more.", True),
+    "f1": CurveInfo("F1", "The harmonic mean of precision and recall.", True),
+    "dice": CurveInfo("Dice", "The overlap of the predicted and the given labels, from 0 to 1."),
+    "mse": CurveInfo("Mean squared error", "Lower is better.", may_be_logarithmic=True),
+    "mae": CurveInfo("Mean absolute error", "Lower is better.", may_be_logarithmic=True),
+    "pearson": CurveInfo("Pearson's correlation", "Of the predictions with the labels."),
+    "spearman": CurveInfo("Spearman's correlation", "Of the predictions' ranks with the labels'."),
+    "reward": CurveInfo("Reward", "The mean of the replies' weighted sums."),
+    "completions/mean_length": CurveInfo("Length of a reply", "The mean, in tokens."),
+    "completions/clipped_ratio": CurveInfo("Cut replies", "Those that have no end token.", True),
+    "rewards/accuracies": CurveInfo("Reward accuracy", "The chosen reply has gained more.", True),
 }
 _OF_STEPS = {
-    "lr": Meaning("Learning rate", "Of the first optimizer group."),
-    "grad_norm": Meaning("Gradient norm", "Before any clipping.", may_be_logarithmic=True),
-    "tokens_per_second": Meaning("Tokens per second", "With any padding."),
-    "items_per_second": Meaning("Items per second", "Without validating and saving."),
-    "peak_flops_share": Meaning("Share of peak FLOP/s", "Of the device's peak.", True),
-    "memory_bytes": Meaning("Memory, MiB", "The most so far, on each device.", unit=2**20),
+    "lr": CurveInfo("Learning rate", "Of the first optimizer group."),
+    "grad_norm": CurveInfo("Gradient norm", "Before any clipping.", may_be_logarithmic=True),
+    "tokens_per_second": CurveInfo("Tokens per second", "With any padding."),
+    "items_per_second": CurveInfo("Items per second", "Without validating and saving."),
+    "peak_flops_share": CurveInfo("Share of peak FLOP/s", "Of the device's peak.", True),
+    "memory_bytes": CurveInfo("Memory, MiB", "The most so far, on each device.", unit=2**20),
 }
 _NOT_DRAWN = ("step", "epoch", "flops_per_second", "single_view_accuracy")
 
-Curves = dict[
-    str, dict[str, list[tuple[float, float]]]
-]  # By quantity, and then by TRAINING or not.
+Curves = dict[str, dict[str, list[tuple[float, float]]]]  # By quantity, then by TRAINING or not.
 
 
-def meaning(quantity: str) -> Meaning:
+def meaning(quantity: str) -> CurveInfo:
     if quantity.startswith("dice_"):
-        return Meaning(f"Dice of class {quantity.removeprefix('dice_')}", _SCORES["dice"].caption)
+        return CurveInfo(f"Dice of class {quantity.removeprefix('dice_')}", _SCORES["dice"].caption)
     known = _SCORES.get(quantity) or _OF_STEPS.get(quantity)
-    return known or Meaning(quantity, "As the task logs it.")
+    return known or CurveInfo(quantity, "As the task logs it.")
 
 
 def in_order(quantities: Sequence[str]) -> list[str]:

@@ -29,7 +29,7 @@ from zoo.train.meter import Meter
 from zoo.train.pretrained import changing_weights, frozen_weights, load_pretrained
 from zoo.train.progress import ProgressBar
 from zoo.train.signals import StopRequest
-from zoo.train.step import Needs, TrainStep
+from zoo.train.step import StepBytes, TrainStep
 from zoo.train.step_schedule import StepSchedule
 from zoo.train.tracing import StepTrace
 from zoo.train.validation import Validation
@@ -108,7 +108,7 @@ class Loop:
             **checkpoint.with_prefix("task", self.task.state()),
         }
 
-    def needs(self) -> Needs:
+    def needs(self) -> StepBytes:
         """For a dry run, in place of `start`."""
         self.task.begin(self.model)
         if (batch := self.task.example_batch()) is not None:

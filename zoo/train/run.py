@@ -21,12 +21,12 @@ from zoo.runs import checkpoint
 from zoo.runs.folder import RunFolder
 from zoo.tasks import make_task
 from zoo.tasks.task import DatasetInfo, Task
-from zoo.train.audience import Audience
 from zoo.train.groups import OptimizerGroups
 from zoo.train.launch import with_train
 from zoo.train.loop import Loop, placed_model
 from zoo.train.memory import lack_of_room, state_memory
 from zoo.train.pretrained import changing_weights, keep_base
+from zoo.train.reporter import Reporter
 from zoo.train.signals import StopRequest
 from zoo.train.step_schedule import StepSchedule, check_step
 
@@ -149,12 +149,12 @@ def run(
     began = time.perf_counter()
     home = out.path if resume and isinstance(out, RunFolder) else None
     loop, facts = prepare(config, home, task)
-    with Audience(loop, facts) as audience:
+    with Reporter(loop, facts) as reporter:
         folder = RunFolder.create(out) if isinstance(out, str) else out
         with folder.locked(), StopRequest() as stop:
             _begin(loop, facts, folder, resume)
             try:
-                _fit(loop, folder, stop, audience, profile)
+                _fit(loop, folder, stop, reporter, profile)
             except MemoryError:
                 if not resume and loop.step == 0:  # Free the folder for a try with a smaller batch.
                     folder.remove_files()
@@ -202,31 +202,31 @@ def _write_beginning(loop: Loop, folder: RunFolder) -> None:
 
 
 def _fit(
-    loop: Loop, folder: RunFolder, stop: StopRequest, audience: Audience, profile: bool
+    loop: Loop, folder: RunFolder, stop: StopRequest, reporter: Reporter, profile: bool
 ) -> None:
-    """Raises unless the run reaches its end. The audience learns how it has ended."""
-    audience.tell(folder, "running")
+    """Raises unless the run reaches its end. The reporter learns how it has ended."""
+    reporter.report(folder, "running")
     try:
-        loop.fit(folder, stop, partial(audience.tell, folder, "running", ""), profile)
+        loop.fit(folder, stop, partial(reporter.report, folder, "running", ""), profile)
         if loop.is_over:
             chosen = loop.validation.finish(loop.step, folder)
             weights = changing_weights(loop.model, loop.config)
             checkpoint.save(folder.model, weights, step=loop.step, chosen_step=chosen)
     except NotFiniteError as error:
         status = f"training diverged at step {loop.step}: {error}"
-        audience.tell(folder, "diverged", f"This run's {status}")
+        reporter.report(folder, "diverged", f"This run's {status}")
         kept = _what_is_kept(loop, folder)
         raise NotFiniteError(f"{status} {kept} Try a new run with a lower --lr.") from error
     except Exception as error:
         with suppress(Exception):  # The disk may be full, and the first error is the one to give.
-            audience.tell(folder, "failed", f"This run failed after step {loop.step}: {error}")
+            reporter.report(folder, "failed", f"This run failed after step {loop.step}: {error}")
         raise
     if stop.agreed is None or loop.is_over:
-        audience.tell(folder, "finished")
+        reporter.report(folder, "finished")
         return
     status = f"stopped by {signal.Signals(stop.agreed).name} at step {loop.step}"
     command, steps = _resuming_command(loop.config, folder), loop.schedule.steps
-    audience.tell(folder, "stopped", f"This run was {status} of {steps}. Continue: {command}")
+    reporter.report(folder, "stopped", f"This run was {status} of {steps}. Continue: {command}")
     message = f"{status}, and saved a checkpoint. Continue with:\n  {command}"
     raise StoppedError(message, stop.agreed)
 

@@ -29,14 +29,14 @@ Logs = Mapping[str, Tensor]
 log = logging.getLogger(__name__)
 
 
-class Manner(NamedTuple):
+class MemoryMode(NamedTuple):
     """How a step trades memory for time."""
 
     recomputes: bool  # Each block, in the backward pass.
     exchanges_once: bool = False  # Each device sums its own batches' whole gradients first.
 
 
-class Needs(NamedTuple):
+class StepBytes(NamedTuple):
     """The bytes of a step, on the fullest device."""
 
     gradients: int  # That are kept from batch to batch.
@@ -97,14 +97,14 @@ class TrainStep:
         self._copy_statistics = engine.jit(
             lambda: [each.clone() for each in self._statistics], pure=True
         )
-        self._manners = self._list_manners()  # Those still open to it, the fastest first.
+        self._modes = self._list_modes()  # Those still open to it, the fastest first.
         # The loss, the number of items and the gradients, over the batches of a step so far.
         self._sums: list[Tensor] = []
 
     def __call__(self, batches: Iterable[Any]) -> Tensor:
-        if self._manners[1:]:
+        if self._modes[1:]:
             batches = iter(batches)
-            self._choose_manner(first := next(batches))
+            self._choose_mode(first := next(batches))
             batches = itertools.chain([first], batches)
         self._make_sums()
         engine.realize(self._halted, *self._sums)
@@ -122,46 +122,50 @@ class TrainStep:
             self._said.add(message)
             log.log(level, message)
 
-    def needs(self, batch: Any, loss: Callable[[nn.Module, Any], Any] | None = None) -> Needs:
+    def needs(self, batch: Any, loss: Callable[[nn.Module, Any], Any] | None = None) -> StepBytes:
         """From the plans of a step with such batches, perhaps with another loss. None is taken."""
         self._loss, count = loss or self._loss, self._train.accumulate
-        step = self._choose_manner(batch) or self._estimate(batch)
+        step = self._choose_mode(batch) or self._estimate(batch)
         last = self._finish.estimate([]) if self._sums else step
         peak = max(each.output_bytes + each.workspace_bytes for each in (step, last))
         gradients = held_bytes(self._sums[2:])
         state = self._model_bytes() + (gradients if self._sums else self._optimizer_bytes())
         sent = count * step.sent_bytes + (last.sent_bytes if self._sums else 0)
-        recomputes = step.recomputes or self._manners[0].recomputes
-        return Needs(gradients, peak + max(step.input_bytes - state, 0), sent, recomputes)
+        recomputes = step.recomputes or self._modes[0].recomputes
+        return StepBytes(gradients, peak + max(step.input_bytes - state, 0), sent, recomputes)
 
-    def _list_manners(self) -> list[Manner]:
+    def _list_modes(self) -> list[MemoryMode]:
         """The engine recomputes by itself, but it cannot gather a weight again to do so."""
         train, is_shared_out = self._train, self._placement.batch_parts > 1
         asked = train.checkpoint_activations
-        manners = [Manner(asked, True)] * (is_shared_out and train.accumulate > 1) + [Manner(asked)]
+        modes = [MemoryMode(asked, True)] * (is_shared_out and train.accumulate > 1) + [
+            MemoryMode(asked)
+        ]
         may_gather = is_shared_out and self._placement.strategy == "fsdp"
-        return manners + [Manner(True)] * bool(may_gather and not asked and blocks_of(self._model))
+        return modes + [MemoryMode(True)] * bool(
+            may_gather and not asked and blocks_of(self._model)
+        )
 
-    def _choose_manner(self, batch: Any) -> Any:
+    def _choose_mode(self, batch: Any) -> Any:
         """The first that fits, whose estimate it returns; or else the last."""
-        while self._manners[1:]:
+        while self._modes[1:]:
             if step := self._fitting(batch):
-                del self._manners[1:]
+                del self._modes[1:]
                 return step
-            dropped, self._sums = self._manners.pop(0), []
+            dropped, self._sums = self._modes.pop(0), []
             often = "Each batch's gradients are exchanged, as whole ones would not fit."
             self._say_once(logging.INFO, often if dropped.exchanges_once else _RECOMPUTING)
         return None
 
     def _fitting(self, batch: Any) -> Any:
-        """The estimate for a batch in the present manner, if that fits on all ranks."""
+        """The estimate for a batch in the present mode, if that fits on all ranks."""
         self._make_sums()
         room = SHARE_OF_MEMORY * self._placement.memory()[1]
         room -= self._optimizer_bytes() if self._sums else 0
         if not all(distributed.all_gather_object(held_bytes(self._sums) < room)):
             return None  # A large model's plan takes a minute to make.
         step = self._estimate(batch)
-        is_worse = self._manners[0].exchanges_once and step.recomputes
+        is_worse = self._modes[0].exchanges_once and step.recomputes
         fits = step.total_bytes <= room and not is_worse
         return step if all(distributed.all_gather_object(fits)) else None
 
@@ -179,9 +183,7 @@ class TrainStep:
     def _make_sums(self) -> None:
         if self._train.accumulate > 1 and not self._sums:
             like = engine.zeros_like
-            zeros_like = (
-                distributed.unreduced_zeros_like if self._manners[0].exchanges_once else like
-            )
+            zeros_like = distributed.unreduced_zeros_like if self._modes[0].exchanges_once else like
             self._sums = [engine.zeros((), device=self._placement.device) for _ in range(2)]
             self._sums += [zeros_like(each, dtype=engine.float32) for each in self._parameters]
 
@@ -198,7 +200,7 @@ class TrainStep:
 
     def _differentiate(self, batch: Any) -> tuple[list[Any], Logs]:
         """The batch's summed loss, its number of items and the sum's gradients; and its logs."""
-        recompute = self._manners[0].recomputes
+        recompute = self._modes[0].recomputes
         blocks = recomputing_blocks(self._model) if recompute else nullcontext()
         device, dtype = self._train.device, self._train.dtype
         narrow = float8_blocks(self._model, device) if dtype == "fp8" else nullcontext()

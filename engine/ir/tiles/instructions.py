@@ -57,7 +57,7 @@ class MatrixInstruction:
     store: Callable[[Value, SharedTile, Grid], None] | None = None  # one instruction's rows, packed
     right_operand: DType | None = None  # where it is another than the left one
     transposes: bool = True  # whether it can read an operand that is not contiguous along the depth
-    rough: bool = False  # whether it adds with fewer bits than its sums have
+    approximate: bool = False  # whether it adds with fewer bits than its sums have
     promoted: bool = False  # whether `dot` makes up for that, by adding short sums itself
 
     def __repr__(self) -> str:

@@ -140,7 +140,7 @@ def _instruction(name: str, types: Types, rows: list[Digit], **own: Any) -> Matr
     left, right = types
     total = int32 if left.is_integer else float32
     threads = WARP * Dimension(tuple(rows)).size // 16
-    own |= {"right_operand": right, "rough": left.is_float8}
+    own |= {"right_operand": right, "approximate": left.is_float8}
     return MatrixInstruction(name, left, total, threads, WARP, *_layouts(rows, left), **own)
 
 

@@ -40,7 +40,7 @@ def chosen(monkeypatch, rows=40):
     )
     with engine.tune():
         engine.jit(lambda: state.add_(state @ w).sum())()
-    return [choice for _, choice in jobs[0].options.variants], state[0, 0].item()
+    return [choice for _, choice in jobs[0].planner.options.variants], state[0, 0].item()
 
 
 def test_the_fastest_is_used_and_remembered(clock, monkeypatch):

@@ -53,7 +53,7 @@ def generate(
     zoo generate gpt2 "Once upon a time"
     zoo generate smollm2 "Why is the sky blue?" --chat
     """
-    from zoo.cli.language import SamplingFlags, generate_command
+    from zoo.cli.generating import SamplingFlags, generate_command
 
     sampling = SamplingFlags(
         temperature, top_k, top_p, min_p, repetition_penalty, seed, model_defaults
@@ -89,7 +89,7 @@ def chat(
 
     zoo chat smollm2 --system "Answer briefly." --quantize int4
     """
-    from zoo.cli.language import SamplingFlags, chat_command
+    from zoo.cli.generating import SamplingFlags, chat_command
 
     sampling = SamplingFlags(
         temperature, top_k, top_p, min_p, repetition_penalty, seed, model_defaults

@@ -96,11 +96,11 @@ def predict(
     zoo predict runs/cifar photo.jpg
     zoo predict runs/reviews test.parquet --out predictions.csv
     """
-    from zoo.cli.inference import Showing, predict_command
+    from zoo.cli.predicting import OutputFlags, predict_command
 
     flags = _reading_flags(columns, template, dtype, batch_size, assignments)
-    showing = Showing(out, form, top, as_json)
-    predict_command(model, code or (), inputs, passage, device, flags, showing)
+    output = OutputFlags(out, form, top, as_json)
+    predict_command(model, code or (), inputs, passage, device, flags, output)
 
 
 def embed(

@@ -63,7 +63,7 @@ def serve(
     zoo serve smollm2 --quantize int8
     zoo serve smollm2 --adapter sql=runs/sql --port 8080
     """
-    from zoo.cli.servers import Loading, make_server
+    from zoo.cli.serving import Loading, make_server
     from zoo.decoding.sizing import Wishes
     from zoo.serve.guards import Access
     from zoo.serve.server import Settings, bind

@@ -17,7 +17,7 @@ Read = Callable[[str], Tensor]
 
 
 @dataclass(frozen=True)
-class Apart:
+class Separate:
     """Each expert has three linear layers, of these names."""
 
     gate: str = "gate_proj"

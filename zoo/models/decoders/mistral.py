@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from zoo.models.decoders import llama
-from zoo.models.decoders.expert_files import Apart, Stacked
+from zoo.models.decoders.expert_files import Separate, Stacked
 from zoo.models.decoders.experts import Mixture
 from zoo.models.decoders.gguf.form import (
     EXPERTS,
@@ -73,7 +73,7 @@ _MIXTRAL_NAMES = hub_names(
     },
     renamed={r"\.mlp\.": ".block_sparse_moe."},
     modules={r"\.block_sparse_moe\.": ".mlp."},
-    groups={"experts": (Apart("w1", "w3", "w2"), Stacked())},
+    groups={"experts": (Separate("w1", "w3", "w2"), Stacked())},
 )
 _WINDOW = {"window": (WINDOW, int)}
 _AS_LLAMA = replace(llama.GGUF, biases=False, ignores_window=True, assumed={"window": None})

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from zoo.models.decoders.expert_files import Apart, Stacked
+from zoo.models.decoders.expert_files import Separate, Stacked
 from zoo.models.decoders.experts import Mixture
 from zoo.models.decoders.gguf.form import (
     EXPERTS,
@@ -142,7 +142,7 @@ class Qwen3MoeConfig(TransformerConfig):
         }
 
 
-_EXPERT_NAMES = hub_names(groups={"experts": (Apart(), Stacked())})
+_EXPERT_NAMES = hub_names(groups={"experts": (Separate(), Stacked())})
 _EXPERT_GGUF = TransformerForm(
     "qwen3moe",
     {**EXPERTS, "expert_hidden": ("expert_feed_forward_length", int)},

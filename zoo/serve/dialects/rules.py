@@ -20,7 +20,6 @@ _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator"
 _ANY = "/(?s:.*)/"
 _NO_OBJECT = r"/\s*[^{\s](?s:.*)/"  # any text that could not be taken for a bare call
 _BREAK = r"/\n{1,2}/?"
-_OF_A_BARE_STRING = {"minLength", "maxLength", "pattern"}
 _NOT_OF_A_BARE_STRING = {"format", "allOf", "not", "if"}
 
 

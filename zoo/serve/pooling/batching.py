@@ -23,9 +23,7 @@ log = logging.getLogger(__name__)
 class Group(NamedTuple):
     """Inputs of one group can share a batch."""
 
-    run: Callable[
-        ..., Any
-    ]  # Gives a result for each input, from the inputs, the batch's size and the settings
+    run: Callable[..., Any]  # (inputs, batch size, *settings) -> a result for each input
     tokens: int  # that an input is padded to, or is as much work as
     settings: tuple[Hashable, ...] = ()
 

@@ -45,7 +45,7 @@ _WARP_TILES = (
 def instructions_for(product: Product, target: Target) -> list[MatrixInstruction]:
     """wgmma where the card has it, and mma.sync; or none."""
     fitting = (x for x in target.instructions if x.operand_types == product.operand_types)
-    return [_promoted(x) if x.rough and not product.fast else x for x in fitting]
+    return [_promoted(x) if x.approximate and not product.fast else x for x in fitting]
 
 
 @functools.cache

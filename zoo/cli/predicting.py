@@ -24,7 +24,7 @@ from zoo.tasks.task import Query
 
 
 @dataclass(frozen=True)
-class Showing:
+class OutputFlags:
     """The flags that say what becomes of the results."""
 
     out: Path | None
@@ -40,7 +40,7 @@ def predict_command(
     passage: str | None,
     device: str | None,
     flags: Mapping[str, Any],
-    showing: Showing,
+    output: OutputFlags,
 ) -> None:
     folder = find_run(name, code=code)
     if (task := (saved := stored_config(folder)).task.name) == "language":
@@ -49,8 +49,8 @@ def predict_command(
         raise ZooError(
             f"--passage is for models of questions, and {name} is not one. Leave it out."
         )
-    scans, out = (showing.out, None) if task == "volumes" else (None, showing.out)
-    destination = Destination.of(out, showing.form, showing.as_json)
+    scans, out = (output.out, None) if task == "volumes" else (None, output.out)
+    destination = Destination.of(out, output.form, output.as_json)
     config = on_device(saved, device, flags)
     with tempfile.TemporaryDirectory() as scratch:
         reading = Reading.of(config, flags, read_passage(passage))
@@ -65,7 +65,7 @@ def predict_command(
     results = [each.fault or _result(next(answers)) for each in inputs]
     if all(isinstance(each, ZooError) for each in results):
         raise_for_faults(results[:1])
-    _show(inputs, results, showing, destination)
+    _show(inputs, results, output, destination)
     raise_for_faults(results)
 
 
@@ -82,20 +82,20 @@ def _result(prediction: Prediction) -> Result | ZooError:
 def _show(
     inputs: Sequence[Input],
     results: Sequence[Result | ZooError],
-    showing: Showing,
+    output: OutputFlags,
     destination: Destination | None,
 ) -> None:
     def shown(form: Any) -> list[Any]:
         return [{"error": str(x)} if isinstance(x, ZooError) else form(x) for x in results]
 
-    fields = shown(lambda result: result.fields(showing.top))
+    fields = shown(lambda result: result.fields(output.top))
     entries = [given.entry | each for given, each in zip(inputs, fields, strict=True)]
     if destination:
-        destination.write(inputs, entries, shown(lambda result: result.cells(showing.top)))
-    if showing.as_json:
+        destination.write(inputs, entries, shown(lambda result: result.cells(output.top)))
+    if output.as_json:
         print_json({"predictions": entries})
     elif not destination:
         for given, result in zip(inputs, results, strict=True):
             text = " | ".join(given.named.values())
-            said = f"error: {result}" if isinstance(result, ZooError) else result.line(showing.top)
+            said = f"error: {result}" if isinstance(result, ZooError) else result.line(output.top)
             print(f"{text if text.isprintable() else ascii(text)}: {printable(said)}")

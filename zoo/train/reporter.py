@@ -12,7 +12,7 @@ from zoo.runs.folder import RunFolder
 from zoo.train.loop import Loop
 
 
-class Audience:
+class Reporter:
     def __init__(self, loop: Loop, facts: Mapping[str, Any]) -> None:
         self._loop, self._facts, self._stack = loop, facts, ExitStack()
         found = watchers(loop.config) if ranks.is_first() else []
@@ -24,7 +24,7 @@ class Audience:
     def __exit__(self, *exception: object) -> None:
         self._stack.close()
 
-    def tell(
+    def report(
         self, folder: RunFolder, state: State, message: str = "", records: Sequence[Record] = ()
     ) -> None:
         loop, evaluation = self._loop, self._loop.validation.latest

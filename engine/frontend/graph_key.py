@@ -1,4 +1,4 @@
-"""What identifies a graph, and if need be its gradient, before either is written out."""
+"""The key by which a loop finds the plan of a graph that it has seen, and of its gradient."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _FACTS = attrgetter("op", "arg", "shape", "dtype", "requires_grad", "origin")
 _IRREGULAR = frozenset({Op.CONST, Op.SCALAR, Op.SLICE, Op.BUNDLE, Op.TRANSFER, *IDENTITIES})
 
 
-class Outline(NamedTuple):
+class KeyedGraph(NamedTuple):
     """Graphs with equal keys differ only in their buffers and their numbers."""
 
     nodes: list[Node]
@@ -37,10 +37,10 @@ def followed(node: Node, history: bool) -> Sequence[Node]:
     return node.sources if history and node.requires_grad else needs(node)
 
 
-def outline(roots: Sequence[Node], history: bool, is_sharded: bool) -> Outline | None:
-    """All that comes from other devices has arrived.
+def keyed(roots: Sequence[Node], history: bool, is_sharded: bool) -> KeyedGraph | None:
+    """Transfers from other devices must be done.
 
-    None where a gradient is not the graph's own: the program's may do something else each time.
+    None if it has a custom gradient, whose Python may do something else each time.
     """
     nodes = list(dict.fromkeys(roots))
     places = {node: n for n, node in enumerate(nodes)}
@@ -74,4 +74,4 @@ def outline(roots: Sequence[Node], history: bool, is_sharded: bool) -> Outline |
                 found = places[source] = len(nodes)
                 nodes.append(source)
             key.append(found)
-    return Outline(nodes, held, numbers, (*key, tuple(held)))
+    return KeyedGraph(nodes, held, numbers, (*key, tuple(held)))

@@ -19,9 +19,7 @@ from zoo.tasks import make_task
 from zoo.tasks.task import Task
 from zoo.tokenizer.pairs import PairTokenizer
 
-_SMALL_IMAGES = (
-    "small_images"  # the task of the MNIST and CIFAR recipes, whose models have no family
-)
+_SMALL_IMAGES = "small_images"  # the task of MNIST and CIFAR, whose models have no family
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,7 @@ from engine.graph.flat import storage_of
 from engine.graph.node import Node, ancestors, needs, tracking
 from engine.runtime.device import Borrowed, Device
 
-blocks: set[int] = (
-    set()
-)  # the ids of those that are alive. While there is none, nothing is checked.
+blocks: set[int] = set()  # the ids of the live ones; while there is none, nothing is checked
 _clear: weakref.WeakSet[Node] = weakref.WeakSet()  # nodes known to read none
 
 
@@ -25,17 +23,17 @@ def block(device: Device, address: int, nbytes: int, owner: Any) -> Borrowed:
     return memory
 
 
-def _is_lent(node: Node) -> bool:
+def _is_borrowed(node: Node) -> bool:
     return node.buffer is not None and id(node.buffer.memory) in blocks
 
 
-def apart(node: Node) -> Node:
+def snapshot(node: Node) -> Node:
     """The same value, which no later write by another library changes."""
     unseen = ancestors([node], lambda x: () if x in _clear else needs(x))
-    if not any(map(_is_lent, unseen)):
+    if not any(map(_is_borrowed, unseen)):
         _clear.update(unseen)
         return node
-    if _is_lent(storage_of(node)):
+    if _is_borrowed(storage_of(node)):
         with tracking(True):
             node = node.copy()
     compute_alone([node])
