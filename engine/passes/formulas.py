@@ -11,9 +11,9 @@ from collections.abc import Sequence, Set
 from typing import Any
 
 from engine.base import expr
-from engine.base.dtypes import DType, Scalar, bool_, represent
+from engine.base.dtypes import DType, Scalar, bool_, float32, represent
 from engine.base.expr import Expr
-from engine.base.opcodes import MOVEMENT, Op
+from engine.base.opcodes import COMPARISONS, MOVEMENT, Op
 from engine.graph.movement import affine_rows
 from engine.graph.node import Node
 from engine.graph.primitives import join_indices
@@ -87,7 +87,22 @@ class Formulas:
             sources.append(self.value(source, index))
         if node.op is Op.WHERE and sources[0].op is Op.CONST:
             return sources[1] if sources[0].arg else sources[2]
+        if node.op is Op.CAST and node.dtype is float32:
+            return self._widened(sources[0])
+        if node.op in COMPARISONS and any(map(_is_choice, sources)):
+            sources = list(map(self._widened, sources))
         return self._term(node.op, node.dtype, sources, node.arg)
+
+    def _widened(self, term: Term) -> Term:
+        """A choice among 16-bit floats is made in float32, and not packed only to be unpacked."""
+        if term.op is Op.CONST and term.dtype.is_half:
+            return self._const(term.arg, float32)
+        if not _is_choice(term):
+            return self._term(Op.CAST, float32, (term,))
+        if (key := (term, float32)) not in self._terms:
+            sources = [self._widened(x) if x.dtype.is_half else x for x in term.sources]
+            self._terms[key] = self._term(term.op, float32, sources)
+        return self._terms[key]
 
     def indexed(
         self, base: Node, axes: Sequence[int | None], indices: Sequence[Node], index: Index
@@ -131,6 +146,10 @@ class Formulas:
             inside = self._term(TermKind.INDEX, bool_, computed_in(limit[0]), limit)
             term = self._term(Op.WHERE, node.dtype, (inside, term, zero))
         return term
+
+
+def _is_choice(term: Term) -> bool:
+    return term.dtype.is_half and term.op in (Op.WHERE, Op.MAX, Op.MIN)
 
 
 def _within(bounds: tuple[int, int], size: int) -> bool:

@@ -65,7 +65,7 @@ def log_logistic(x: Node) -> Node:
 
 def _clamped(x: Node, low: float, high: float) -> Node:
     """No gradient passes at the bounds themselves. It needs only the result."""
-    y = where(x <= low, low, where(x >= high, high, x))
+    y = apply(Op.MIN, apply(Op.MAX, x, low), high)
     return with_gradient("clamp", [x], y, lambda g: [where(y.eq(low) | y.eq(high), 0, g)])
 
 

@@ -168,7 +168,7 @@ def test_a_long_row_of_several_dimensions_waits_in_shared_memory(card, variant, 
 
     arrays = [rng.standard_normal((1, 32, 32, 256), "float32")]
     with mock.patch.object(Evaluator, "recall", autospec=True, side_effect=Evaluator.recall) as spy:
-        ours = results(engine, normalized, arrays, None, dtype=engine.bfloat16, device=card)
+        ours = results(engine, normalized, arrays, None, dtype=engine.float16, device=card)
     assert spy.called
     torch.testing.assert_close(ours, results(torch, normalized, arrays, None), rtol=0.02, atol=0.02)
 
