@@ -116,7 +116,7 @@ def test_a_mean_of_many_halves_adds_in_float32(device):
         (lambda x: F.max_pool2d(x, 2, stride=0), "stride is 0"),
         (lambda x: F.max_pool1d(x, 2), "1 spatial"),
         (lambda x: F.avg_pool2d(x, 2, divisor_override=0), "divisor_override"),
-        (lambda x: F.avg_pool2d(x.long(), 2), "floating-point"),
+        (lambda x: F.avg_pool2d(x.bool(), 2), "floating-point"),
         (lambda x: F.adaptive_avg_pool2d(x, (1, 2, 3)), "cannot pool"),
     ],
 )
