@@ -31,7 +31,7 @@ class Limits(NamedTuple):
     summed_rows: int  # and that repay adding to a weight's gradient once for each piece
 
 
-LIMITS = {False: Limits(32 << 20, 256, 512), True: Limits(256 << 20, 2048, 8192)}  # by `simt`
+LIMITS = {False: Limits(32 << 20, 256, 512), True: Limits(256 << 20, 1024, 8192)}  # by `simt`
 _MOST_PIECES = 16
 _Part = tuple[Node, Placement]
 _REMADE = ELEMENTWISE | MOVEMENT | {Op.GATHER, Op.SCATTER, Op.REDUCE}

@@ -44,12 +44,13 @@ class CompactEmbedding(nn.Module):
         self.register_buffer("like", like, persistent=False)
 
     def forward(self, indices: Tensor) -> Tensor:
-        if isinstance(self.weight, Tensor):
-            return F.embedding(indices, self.weight).to(self.like.dtype)
         # Rounded rows gain nothing from float32, and the activations that follow take their dtype.
         kind = indices.device.type
         is_narrow = engine.is_autocast_enabled(kind) and engine.get_autocast_dtype(kind) == _NARROW
-        return self.weight.rows(indices, _NARROW if is_narrow else self.like.dtype)
+        dtype = _NARROW if is_narrow else self.like.dtype
+        if isinstance(self.weight, Tensor):
+            return F.embedding(indices, self.weight).to(dtype)
+        return self.weight.rows(indices, dtype)
 
 
 def multiply(x: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
