@@ -175,9 +175,10 @@ def read_weights(
             )
             return stack(loaded) if isinstance(loaded, list) else loaded
         name = names.tensor(parameter)
-        if blanks and not (quantize or change or (copy and name == embedding)):
-            return stored[name].read_like(blanks[parameter], name.endswith(names.transposed))
-        weight = stored[name].read(placement.staging)
+        entry, is_needed_whole = stored[name], quantize or change or (copy and name == embedding)
+        if blanks and isinstance(entry, Stored) and not is_needed_whole:
+            return entry.read_like(blanks[parameter], name.endswith(names.transposed))
+        weight = entry.read(placement.staging)
         if not isinstance(weight, Tensor):
             return weight
         if copy and name == embedding and not _is_copy(copy, weight):

@@ -124,6 +124,18 @@ def test_a_quantized_checkpoint_stays_packed_and_exports(form, tokens, tmp_path)
         torch.testing.assert_close(weight, reference.state_dict()[name], atol=5e-4, rtol=0)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("strategy", ["data", "tensor"])
+@pytest.mark.parametrize("form", ["awq", "fp8"])
+def test_a_quantized_checkpoint_loads_onto_two_devices(form, strategy, tokens, tmp_path):
+    reference = publish(tmp_path, form)
+    model = load(tmp_path, ["cpu:0", "cpu:1"], strategy=strategy)
+    assert len(packed_matrices(model)) == 7
+    found = model(engine.tensor(tokens, device=model.device)).detach().numpy()
+    wanted = samples.logits_of(reference, tokens)
+    assert np.abs(found - wanted).max() < 0.02 * wanted.std()
+
+
 @pytest.mark.parametrize("form", each(["awq", "fp8", "gptq in the order of activations"]))
 def test_quantized_experts(form, tokens, tmp_path):
     reference = publish(tmp_path, form, "Mixtral")
