@@ -67,7 +67,8 @@ class _Route:
         return found
 
     def put(self, to: SharedTile, fetched: Iterable[_Fetched]) -> None:
-        k, offset = self.k, to.offsets(*(self.line, self.along)[:: -1 if self.turns else 1])
+        line, along = (self.along, self.line) if self.turns else (self.line, self.along)
+        k, offset = self.k, to.offsets(line, along)
         for down, move, wanted, vector, inside in fetched:
             vector = k.where(inside, vector.cast(to.array.dtype), 0)
             with k.when(wanted):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from engine.base.errors import OutOfMemoryError
 from engine.ir.target import Target
 from engine.runtime.device import Device, Executable, Memory, Span
-from engine.runtime.group.link import Link
+from engine.runtime.group.link import Links
 from engine.runtime.plan import Plan
 from engine.targets.vulkan.runtime import loader
 from engine.targets.vulkan.runtime.adapters import Adapter, open_device
@@ -78,7 +78,7 @@ class VulkanDevice(Device):
         with self.queue.lock:
             super().empty_cache()
 
-    def reserve(self, plan: Plan, link: Link | None = None) -> tuple[Executable, Memory]:
+    def reserve(self, plan: Plan, link: Links | None = None) -> tuple[Executable, Memory]:
         with self._turn, self.queue.lock:
             return super().reserve(plan, link)
 
