@@ -1,6 +1,7 @@
 """The chat page, in Chromium and in Firefox, behind a proxy that serves it under a path."""
 
 import copy
+import random
 import re
 import shutil
 import textwrap
@@ -166,6 +167,7 @@ def test_a_conversation(visit, actor):
     speed = re.compile(rf"^{len(actor.lines)} tokens · \d+\.\d tokens/s")
     expect(visit.answer.locator(".speed")).to_have_text(speed)
     assert visit.prompts[-1].count(MARKUP) == 2 and "Hm." not in visit.prompts[-1]
+    expect(visit.page.get_by_role("heading", name="tiny")).to_be_visible()
     assert (visit.page.title(), visit.page.locator("#log img, #log b").count()) == ("tiny", 0)
 
 
@@ -226,12 +228,20 @@ def test_markdown(visit, actor):
     expect(visit.button("Copied")).to_be_visible()
     visit.message.press("ControlOrMeta+v")
     expect(visit.message).to_have_value(code)
-    endless = (
-        "['>', '- ', '*a ', '[', '`a`` ', '**_', ' '].map(x => markdown(x.repeat(20000)).length)"
-    )
-    assert visit.page.evaluate(
-        f"import('{visit.url}/markdown.js').then(({{markdown}}) => {endless})"
-    )
+
+
+def test_any_markup_ends_and_keeps_its_words(visit):
+    marks = ["*", "**", "***", "_", "~~", "`", "[", "](http://a)", "> ", "- ", "\n", " ", "W", "W"]
+    dice = random.Random(0)
+    texts = ["".join(dice.choices(marks, k=16)) for _ in range(500)]
+    texts += [x * 2000 for x in (">", "- ", "*W ", "[", "`W`` ", "**_", " ")]
+    visit.open()
+    show = """async ([address, texts]) => {
+        const { markdown } = await import(address);
+        return texts.map((text) => markdown(text).map((node) => node.textContent).join(""));
+    }"""
+    shown = visit.page.evaluate(show, [f"{visit.url}/markdown.js", texts])
+    assert [text.count("W") for text in shown] == [text.count("W") for text in texts]
 
 
 @slow
@@ -282,6 +292,7 @@ def test_a_full_context_and_bad_settings(visit, actor):
         ("Temperature", "3", "ok", "Temperature must be"),
         ("Temperature", "", "x" * 2000, "Shorten it"),
     ]:
+        visit.field(label).clear()  # Firefox's driver would add to a number.
         visit.field(label).fill(value)
         visit.send(text)
         expect(visit.alert).to_contain_text(words)

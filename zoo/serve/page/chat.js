@@ -51,7 +51,7 @@ function report(problem) {
 
 const caller = (signal) => ({ key: element("key").value.trim(), signal });
 
-async function showModels() {
+async function showModels(onError = report) {
   try {
     const models = await listModels(caller());
     const [base, names] = [models[0], models.map((each) => each.id)];
@@ -66,7 +66,7 @@ async function showModels() {
     const mute = !models.some((each) => each.chat) && `This model cannot chat. It serves ${routes}.`;
     report(mute || note ? new Problem(mute || note) : null);
   } catch (error) {
-    report(error);
+    onError(error);
   }
 }
 
@@ -209,14 +209,20 @@ on("model", "change", () => {
   modelName = element("model").value;
   save();
 });
-on("key", "input", () => storage.saveKey(element("key").value));
-on("key", "change", showModels);
-for (const id of KEPT_FIELDS) on(id, "input", save);
-addEventListener("pagehide", () => {
-  if (!writing) return;
-  controller.abort();
-  save();
+on("key", "input", () => {
+  storage.saveKey(element("key").value);
+  showModels(() => {}); // A key that is half typed is not wrong yet.
 });
+on("key", "change", () => showModels());
+for (const id of KEPT_FIELDS) on(id, "input", save);
+// Firefox ends a page's requests before it hides the page, and phones may only hide it.
+for (const type of ["beforeunload", "pagehide"]) {
+  addEventListener(type, () => {
+    if (!writing) return;
+    controller.abort();
+    save();
+  });
+}
 storage.onSaveElsewhere(() => writing || restore());
 
 input.placeholder = isTouch ? "Message" : "Enter sends. Shift+Enter starts a new line.";

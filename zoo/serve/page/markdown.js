@@ -2,7 +2,7 @@
 import { make } from "./dom.js";
 
 const MAX_DEPTH = 12;
-const FENCE = /^( *)(`{3,}(?=[^`]*$)|~{3,})\s*(\S*)/;
+const FENCE = /^( *)(`{3,}(?=[^`]*$)|~{3,})\s*(.*)/;
 const HEADING = /^ {0,3}(#{1,6}) +(.*)/;
 const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
 const QUOTE = /^ {0,3}> ?/;
