@@ -139,7 +139,7 @@ def _compare(name: str, shape: Any, options: Options) -> bool:
     with tempfile.TemporaryDirectory() as scratch:
         zoo.save(_model(shape, options), folder := Path(scratch, "model"))
         # Liger patches transformers' classes for good, so it comes last.
-        for manner in ["eager", *["compiled"] * options.compiled, *["Liger"] * has_liger]:
+        for manner in ["compiled" if options.compiled else "eager", *["Liger"] * has_liger]:
             _release(options)
             contenders.append(_peer(folder, manner, shape, options))
     return print_race(_title(name, shape, options), contenders, TOLERANCES[options.dtype])
