@@ -23,8 +23,9 @@ from engine.kernels.attention.problem import HEADS_SECOND, Extras, Problem, Scor
 from engine.kernels.routine import Formula, Launcher, Routine, Strided
 from engine.kernels.scratch import Matrix
 from engine.kernels.unpacking import as_float32
+from engine.targets.cpu.kernels.blocking import evenly
 
-_KEYS = 64  # in a block, unless there are fewer in all
+_KEYS = 64  # the most in a block
 _VECTORS = 4  # of queries in a block
 
 
@@ -37,7 +38,8 @@ class Sizes:
         self.features = [round_up(width, self.lanes) for width in problem.widths]  # by side
         self.query_blocks = ceil_div(problem.queries, self.width)
         self.queries = self.query_blocks * self.width
-        self.step = min(_KEYS, round_up(problem.keys, 4))
+        even = min(_KEYS, problem.keys) if problem.has_own_range else evenly(problem.keys, _KEYS)
+        self.step = round_up(even, 4)
         self.keys = round_up(problem.keys, self.step)
         self.extras = Extras(problem, self.queries, self.keys)
 

@@ -53,6 +53,7 @@ class Tile:
 def ranked_tiles(product: Product, target: Target) -> list[Tile]:
     windowed = {label for w in product.windows for label in (w.outer, w.inner)}
     plain = [label for label in product.depth if label not in windowed]
+    plain.reverse()  # of equally long ones, the innermost in memory
     inner = max(plain, key=lambda x: (x == product.left_axes[-1], product.sizes[x]), default=None)
     can_pair = product.dtype is bfloat16 and target.has("avx512bf16")
     paired = can_pair and inner is not None and product.sizes[inner] >= 4

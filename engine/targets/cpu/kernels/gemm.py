@@ -24,6 +24,7 @@ from engine.targets.cpu.kernels.blocking import Blocks, Tile, is_staged
 from engine.targets.cpu.kernels.packing import (
     pack_left,
     pack_right,
+    reads_right_in_place,
     stepped,
     unpack_panel,
     window_bounds,
@@ -85,6 +86,10 @@ class Gemm(Template):
             self._shape = (*left.shape[:-1], left.shape[-1] // 2)
         self._strides = [math.prod(self._shape[dim + 1 :]) for dim in range(left.ndim)]
         self._lines = product.size(x for x in product.depth if x != tile.inner) * blocks.length
+        # From one line of a panel to the next, and from one panel to the next.
+        self._pitch, self._panel = tile.width, self._lines * tile.width
+        if reads_right_in_place(product, tile):
+            self._pitch, self._panel = product.size(product.columns), tile.width
 
     def _sizes(self, labels: Sequence[str]) -> dict[str, int]:
         return {label: self.product.sizes[label] for label in labels}
@@ -139,7 +144,7 @@ class Gemm(Template):
             steps = _Span(block, k.minimum(end - block, blocks.block_steps))
             source = self._sources(k, left, batch, steps, task.tiles)
             first_panel = task.batch * blocks.panels + task.panels.first
-            stream, line = self._stream(k, right, first_panel, block)
+            stream, origin = self._stream(k, right, first_panel, block)
             with (
                 k.loop(0, task.tiles.length) as slot,
                 k.loop(0, task.panels.length if blocks.task_panels > 1 else 1) as panel,
@@ -154,8 +159,8 @@ class Gemm(Template):
                     for row, _, column, lanes in self._results(k, task, slot, panel, 1):
                         prefetch(k, epilogue, row, column, lanes, stores=True, dtype=tile.dtype)
                 with k.loop(block, block + steps.length) as step:
-                    first_line = line + panel * self._lines
-                    self._step(k, source(slot, step), stream, first_line, step, sums)
+                    start = origin + panel * self._panel
+                    self._step(k, source(slot, step), stream, start, step, sums)
                 for total, place in zip(sums, places, strict=True):
                     k.store(scratch, corner + place, total.get(), tile.lanes)
 
@@ -196,15 +201,15 @@ class Gemm(Template):
         return staged
 
     def _stream(self, k: Builder, right: Array, panel: Value, block: Value) -> tuple[Array, Value]:
-        """Where a block finds its panel, and which of the lines there is the panel's first."""
+        """Where a block finds its panel, and where the panel's first line would start."""
         product, tile, blocks = self.product, self.tile, self.blocks
         if not product.packed:
-            return right, panel * self._lines
+            return right, panel * self._panel
         first, lines = block * blocks.chunk, blocks.block_steps * blocks.chunk
         unpacked = k.shared(uint32 if tile.paired else tile.dtype, lines * tile.width)
         end = k.minimum(first + lines, blocks.length)
         unpack_panel(k, product, tile, right, unpacked, panel, (first, end))
-        return unpacked, -first
+        return unpacked, -first * tile.width
 
     def _rows(self, k: Builder, number: Value) -> tuple[Index, Value]:
         """A tile's first row, and how many of its rows repeat those of the tile before.
@@ -245,20 +250,20 @@ class Gemm(Template):
         k: Builder,
         source: _Source,
         right: Array,
-        first_line: Value,
+        origin: Value,
         step: Value,
         sums: Sequence[Variable],
     ) -> None:
         tile, length = self.tile, self.blocks.length
         start, count = self._chunk(k, step)
         taps = self.product.sizes[tile.taps] if tile.taps else 1
-        line = first_line + step // ceil_div(length, self.blocks.chunk) * taps * length + start
+        line = step // ceil_div(length, self.blocks.chunk) * taps * length + start
         unroll = length if tile.taps else 1 if k.target.registers > 16 else 2
         with k.when(source.inside):
             for tap in range(taps):
                 with k.loop(0, count, unroll=unroll) as n:
                     at = source.start + tap * self._stride(tile.taps) + n * source.step
-                    b = (line + tap * length + n) * tile.width
+                    b = origin + (line + tap * length + n) * self._pitch
                     self._multiply(k, source, at, right, b, sums)
 
     def _multiply(

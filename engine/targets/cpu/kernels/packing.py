@@ -14,6 +14,7 @@ from engine.kernels.gemm.template import Product
 from engine.kernels.unpacking import Unpacker
 from engine.targets.cpu.kernels.blocking import Tile
 
+_FEW = 192  # rows, and columns
 _CONFLICTING = 512  # bytes: a stride that is a multiple of this falls on few cache sets
 
 
@@ -31,6 +32,14 @@ def stepped(product: Product, tile: Tile) -> list[str]:
     return [label for label in product.depth if label not in (tile.inner, tile.taps)]
 
 
+def reads_right_in_place(product: Product, tile: Tile) -> bool:
+    """Whether it has short rows of whole panels, and too few uses to repay a copy."""
+    columns, is_plain = product.size(product.columns), not (tile.paired or product.packed)
+    lies_so = product.right_labels == (*stepped(product, tile), tile.inner, *product.columns)
+    is_small = max(columns, product.size(product.rows)) <= _FEW
+    return is_plain and lies_so and is_small and not columns % tile.width
+
+
 def pack_right(product: Product, tile: Tile) -> Node:
     """[batch, panel, the other depth labels, inner, a tile's columns]: each panel is one stream."""
     inner = [tile.inner] if tile.inner else []
@@ -41,7 +50,7 @@ def pack_right(product: Product, tile: Tile) -> Node:
     x = _paired(x, 2) if tile.paired else x.cast(tile.dtype)
     panels = ceil_div(x.shape[3], tile.width)
     x = reshape(take(x, 3, 0, panels * tile.width), replaced(x.shape, 3, panels, tile.width))
-    return move_dim(x, 3, 1)
+    return x if reads_right_in_place(product, tile) else move_dim(x, 3, 1)
 
 
 def unpack_panel(
