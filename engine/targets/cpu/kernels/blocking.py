@@ -121,10 +121,10 @@ class Blocks:
 def is_staged(product: Product, tile: Tile) -> bool:
     """Whether a task copies its part of a transposed left operand, tile by tile.
 
-    A narrow tile would use too little of each cache line.
+    A tile would use too little of each cache line.
     """
     is_transposed = product.rows == product.left_axes[-1:] and not product.windows
-    return is_transposed and tile.width < _WIDE and not tile.paired and not product.packed
+    return is_transposed and not tile.paired and not product.packed
 
 
 def _tasks(
@@ -134,7 +134,7 @@ def _tasks(
     batches = product.size(product.batch)
     most_splits = max(depth // (_STAGED_DEPTH if is_staged(product, tile) else _TASK_STEPS), 1)
     wanted = min(_TASKS, ceil_div(tiles * panels * batches * depth, _TASK_STEPS))
-    is_narrow = tile.width < _WIDE and not product.packed
+    is_narrow = (tile.width < _WIDE or is_staged(product, tile)) and not product.packed
     task_panels = evenly(panels, _TASK_COLUMNS // tile.width if is_narrow else 1)
     while task_panels > 1:  # where tasks are scarce, they get at most twice as many columns as rows
         others = ceil_div(panels, task_panels) * batches * most_splits
