@@ -70,6 +70,12 @@ def test_list_names_the_recipes_and_a_misspelt_one_gets_an_offer(zoo):
     assert zoo("train", "cifar10").refused("Did you mean cifar?")
 
 
+def test_a_model_or_a_run_in_the_wrong_command_gets_the_right_one(zoo, finished):
+    assert zoo("train", "smollm2").refused("--from smollm2")
+    assert zoo("train", finished[0]).refused("--resume --out")
+    assert zoo("embed", finished[0], "a.png").refused("no published family", "zoo predict")
+
+
 def test_doctor_tests_every_device_and_notices_wrong_answers(zoo, monkeypatch):
     found = zoo("doctor", "--json").json
     assert list(found["devices"]) == engine.devices()

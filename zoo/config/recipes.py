@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from zoo.base.aliases import ALIASES
 from zoo.base.errors import ZooError, suggest
 from zoo.config.code import CODE_KEYS, code_in, file_of, is_code
 from zoo.config.migration import migrate
@@ -36,7 +37,15 @@ def find_recipe(name: str) -> Path:
         return recipes[name]
     if os.path.isfile(name):
         return Path(name)
-    raise ZooError(f"{name!r} is neither a recipe nor a TOML file. {suggest(name, recipes)}")
+    if os.path.isfile(os.path.join(name, "config.toml")):
+        remedy = "To continue that run, pass --resume --out with it."
+    elif name in ALIASES or os.path.isfile(os.path.join(name, "config.json")):
+        remedy = (
+            f"To fine-tune that model, pass a recipe such as sft or classify, and --from {name}."
+        )
+    else:
+        remedy = suggest(name, recipes)
+    raise ZooError(f"{name!r} is neither a recipe nor a TOML file. {remedy}")
 
 
 def read_recipe(path: Path, conditions: Sequence[str] = ()) -> Table:

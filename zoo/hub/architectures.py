@@ -109,6 +109,11 @@ def _config_from_weights(folder: Path) -> Settings:
         )
     if files := sorted(folder.glob("*.gguf")):
         raise ZooError(f"{folder} holds GGUF files. Name one of them, such as {files[0]}.")
+    if (folder / "config.toml").exists():
+        raise ZooError(
+            f"{folder} is a run with no config.json: its model is of no published family, or it "
+            "has not begun. Use it with `zoo predict`, `zoo eval` or zoo.load."
+        )
     raise ZooError(
         f"{folder} is not a run folder or a model's folder: it has no config.toml and no "
         "config.json. Give the folder that `zoo train` or save_pretrained wrote."
