@@ -23,6 +23,7 @@ from engine.passes.reading import read
 from engine.passes.recognition import recognize_attention
 from engine.passes.recomputation import attempts
 from engine.passes.segments import sort_scatters
+from engine.passes.sparse_rows import compact_tables
 from engine.passes.storage import choose_storage
 from engine.passes.thin_products import join_thin_products
 from engine.runtime.plan import Plan
@@ -37,6 +38,7 @@ PASSES: Sequence[Callable[[Graph, Options], Graph]] = (
     recognize_attention,
     sort_rows,
     compute_in_pieces,
+    compact_tables,
     sort_scatters,
     merge_groups,
     pad_rows,

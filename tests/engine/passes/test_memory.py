@@ -195,3 +195,20 @@ def test_dropout_keeps_its_mask_in_bytes():
     with engine.profile() as profile:
         gradient.realize()
     assert profile.peak_bytes < 12 * x.nbytes
+
+
+def test_the_gradient_of_a_large_table_is_never_whole(device, rng):
+    table = torch.tensor(rng.standard_normal((1 << 16, 64), "float32"))
+    ids, seed = torch.tensor(rng.zipf(1.3, (3, 200)) % len(table)), table[:600].view(3, 200, 64)
+
+    def update(lib, table, ids, seed):
+        leaf = table.detach().requires_grad_()
+        (gradient,) = lib.autograd.grad(lib.nn.functional.embedding(ids, leaf), leaf, seed)
+        table.sub_(gradient / gradient.norm())
+
+    engine.realize(*(ours := [engine.tensor(x.numpy(), device=device) for x in (table, ids, seed)]))
+    with engine.profile() as profile:
+        engine.jit(lambda *tensors: update(engine, *tensors))(*ours)
+    update(torch, table, ids, seed.clone())
+    torch.testing.assert_close(torch.tensor(ours[0].numpy()), table)
+    assert profile.peak_bytes < table.nbytes / 8
