@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -68,10 +69,10 @@ class Pass(ABC):
         self.problem, self.role, self.tiling = work.problem, work.role, work.tiling
         self.scores = scores = work.problem.scores
         # Plain scores stay unscaled, and their factor goes into the exponential's multiplication.
-        self.is_plain = not (
-            self.problem.operands.bias or self.problem.operands.gates or scores.cap
-        )
+        adds = self.problem.operands.bias and not self.problem.only_hides
+        self.is_plain = not (adds or self.problem.operands.gates or scores.cap)
         self.is_plain &= scores.scale > 0 and self.problem.query.dtype.is_half
+        self.has_holes = self.scoring.has_holes(tile.place.batch) if self.is_plain else None
         self.zero, self.layout = k.const(0, int32), self.layout_for(self.tiling.columns)
         self.rows = self.block.positions(self.layout, 0, tile.place.position)
         self.sums = [self.filled(self.layout_for(work.width(n)), 0) for n in self.role.summed]
@@ -208,6 +209,11 @@ class Pass(ABC):
         if not self.is_plain:
             found, self.gains = self.scores.of(step, scores.get(), self.scores.scale)
             scores.set(found)
+        elif problem.only_hides:
+            with nullcontext() if self.has_holes is None else k.when(self.has_holes):
+                bias = step.term("bias")
+                assert bias is not None
+                scores.set(scores.get() + bias)
         first: _Bound | None
         last: _Bound | None
         if self.role.owns_keys:  # queries past the end have an infinite log

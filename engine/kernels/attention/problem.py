@@ -96,6 +96,11 @@ class Problem:
         return spans_of(bias) if bias and not (self.to_bias or self.has_own_range) else None
 
     @property
+    def only_hides(self) -> bool:
+        """Whether it has a bias that is 0 wherever it is not -inf."""
+        return self.operands.bias is not None and not self.scores.keeps_peaks
+
+    @property
     def limits_before(self) -> bool:
         """Whether a query may be kept from some keys before it."""
         return self.scores.before is not None or self.spans is not None
@@ -133,9 +138,9 @@ class Extras(NamedTuple):
     def operands(self) -> list[Node]:
         """They come last: any spans, as [batch, span, padded length]."""
         problem, lines = self.problem, []
-        ends = problem.keys, problem.keys, problem.queries, problem.queries
+        ends = problem.keys, problem.keys - 1, problem.queries, problem.queries - 1, 0
         for span, end in zip(problem.spans or (), ends, strict=False):
-            padded = pad(span, 1, 0, self.length - span.shape[1], end - 1)
+            padded = pad(span, 1, 0, self.length - span.shape[1], end)
             lines.append(reshape(padded, (problem.batch, 1, self.length)))
         return [concatenate(lines, 1)] if lines else []
 
@@ -176,6 +181,13 @@ class Scoring:
     def last_query(self, batch: Value, key: Value) -> Value:
         end = self._span(3, batch, key)
         return self._last(end, key, self.problem.scores.before, self.problem.queries)
+
+    def has_holes(self, batch: Value) -> Value | None:
+        """Whether the bias hides more than the spans do. None if that is not known."""
+        if self.problem.operands.documents:
+            return None
+        found = self._span(4, batch, batch.builder.const(0, batch.dtype))
+        return None if found is None else found.ne(0)
 
     def _first(self, start: Value | None, position: Value, reach: int | None) -> Value:
         if start is None and reach == 0:

@@ -21,22 +21,26 @@ def spans_of(bias: Node) -> list[Node] | None:
     """Each query's first and last key, and each key's first and last query, as [batch, length].
 
     None of them falls along the length. It is None unless all heads share the bias, as only then is
-    one more look at it cheap.
+    one more look at it cheap. A fifth line is 1 in the rows of the batch where the bias also hides
+    some pair inside those spans.
     """
     if min(bias.shape[2:]) < _LONG or bias.shape[1] == 1 or _varies(bias, 1):
         return None
     shared = take(bias, 1, 0, 1)
     seen = (shared if _varies(bias, 0) else take(shared, 0, 0, 1)).ne(-math.inf)
-    spans = []
+    spans, holes = [], []
     for dim in (3, 2):
         position, rows = (
             iota(seen.shape, dim, seen.device, int32),
             (seen.shape[0], seen.shape[5 - dim]),
         )
-        first = reshape(reduce(where(seen, position, seen.shape[dim] - 1), Op.MIN, [dim]), rows)
+        first = reshape(reduce(where(seen, position, seen.shape[dim]), Op.MIN, [dim]), rows)
         last = reshape(reduce(where(seen, position, 0), Op.MAX, [dim]), rows)
-        spans += [flip(scan(flip(first, 1), Op.MIN, 1), 1), scan(last, Op.MAX, 1)]
-    return [expand(x, (bias.shape[0], x.shape[1])) for x in spans]
+        first, last = flip(scan(flip(first, 1), Op.MIN, 1), 1), scan(last, Op.MAX, 1)
+        count = reshape(reduce(seen.cast(int32), Op.ADD, [dim]), rows)
+        spans += [first, last]
+        holes.append(reduce((count < last - first + 1).cast(int32), Op.MAX, [1]))
+    return [expand(x, (bias.shape[0], x.shape[1])) for x in (*spans, holes[0] | holes[1])]
 
 
 def _varies(root: Node, dim: int) -> bool:

@@ -8,6 +8,8 @@ import torch
 
 import engine
 import engine.nn.functional as F
+from engine.kernels.attention.spans import spans_of
+from engine.nn.functional.attention import _bias
 from tests.engine.emulation import ptx
 from tests.engine.emulation.fixtures import card  # noqa: F401
 from tests.engine.kernels.attention_oracle import TOLERANCES, check, dropout_factors, written_out
@@ -137,11 +139,18 @@ def test_a_card_multiplies_only_the_blocks_in_reach(card, rng, monkeypatch):
 
 
 def check_mask_spans(device, rng, dtype):
-    """Spans that fall, rows and keys that are all hidden, and more keys than queries."""
+    """Spans that fall, rows and keys that are all hidden, and more keys than queries.
+
+    The second row of the batch is a window between two paddings, which is all that its spans are.
+    """
     query, key = sample(rng, (2, 2, 520, 8), dtype), sample(rng, (2, 1, 600, 8), dtype)
     starts = torch.arange(520) + sample(rng, (2, 1, 520), torch.int64, -90, 30)
     distance = torch.arange(600) - starts[..., None]
     mask = (distance >= 0) & (distance < 40) & (torch.arange(520) % 200 > 70)[:, None]
+    window = torch.ones(520, 600, dtype=torch.bool).tril().triu(-90)
+    mask[1] = window & (torch.arange(600) > 70) & (torch.arange(600) < 400)
+    holes = spans_of(_bias(to_engine(mask), (2, 2, 520, 600), engine.float32))[4]
+    assert engine.Tensor._of(holes).tolist() == [[1], [0]]
 
     def results(library, attend, convert):
         q, k = leaves = [convert(x).requires_grad_() for x in (query, key)]
