@@ -115,6 +115,11 @@ def test_epilogues_are_fused_and_store_16_bytes_at_a_time(name, target):
     assert set(re.findall(r"st\.global\S*", ptx)) <= {"st.global.v4.b32", "st.global.v2.b64"}
 
 
+def test_few_deep_tiles_are_split_and_not_shrunk():
+    plan = compiled(tensor(8192, 768).T @ tensor(8192, 3072), target_of(80, 132, 227 << 10))
+    assert plan.launches[0].name.startswith("mma_128x128") and len(plan.launches) == 2
+
+
 @pytest.mark.parametrize("name", ["square", "strided", "weight gradient"])
 def test_hopper_loads_wide_operands_with_the_copy_engine(name):
     plan, launch, ptx = template_of(name, NAMED["sm_90"])

@@ -24,6 +24,7 @@ from engine.targets.nvidia.kernels.sizes import (
     line_of,
 )
 from engine.targets.nvidia.kernels.specialized import Specialized, runs
+from engine.targets.nvidia.target import is_hopper
 
 Candidate = TiledProduct | Specialized
 _Kind = TypeVar("_Kind", TiledProduct, Specialized)
@@ -84,12 +85,15 @@ def _group_tilings(problem: Problem, wgmma: MatrixInstruction) -> Iterator[Tilin
 
 
 def _splits(template: Candidate, target: Target) -> set[int]:
-    """One, and the numbers that just fill the card or half of it. No split is empty."""
+    """One, and those that just fill the card, half of it or a few rounds. No split is empty."""
     if template.problem.tail:
         return {1}
     tiling, steps = template.tiling, template.schedule.all_steps
-    room = target.cores * tiling.resident // template.schedule.count
-    wishes = (max(min(count, steps // _LEAST_SPLIT_STEPS), 1) for count in (1, room, room // 2))
+    places, tiles = target.cores * tiling.resident, template.schedule.count
+    counts = [1, places // tiles, places // tiles // 2]
+    if not is_hopper(target) and tiles < places:  # wgmma has other widths for that
+        counts += [waves * places // tiles for waves in (2, 3)]
+    wishes = (max(min(count, steps // _LEAST_SPLIT_STEPS), 1) for count in counts)
     return {ceil_div(steps, ceil_div(steps, wish)) for wish in wishes}
 
 

@@ -26,7 +26,8 @@ class Rates:
     """
 
     group_products: float = 2830
-    warp_products: float = 1060
+    warp_products: float = 1770
+    fragment_bytes: float = 165  # that warps load for those, which the products do not hide
     shared_bytes: float = 260
     gathered_bytes: float = 69  # by cp.async
     window_delay: float = 14  # of a gathering warp's index arithmetic, in each step
@@ -92,8 +93,8 @@ def _step(template: Candidate, rates: Rates) -> tuple[float, float]:
         tensor = products / rates.group_products
         read = tiling.rows // GROUP_ROWS * (GROUP_ROWS + tiling.columns)
     else:
-        tensor = products / rates.warp_products
         read = tiling.rows * tiling.across + tiling.columns * tiling.down
+        tensor = products / rates.warp_products + 2 * read * depth / rates.fragment_bytes
     if tiling.short_sums:  # a lone warpgroup leaves the tensor cores idle while it adds them
         tensor *= rates.lone_promotion if tiling.threads * tiling.resident <= WARPGROUP else 1
     shared = 2 * read * depth / rates.shared_bytes
