@@ -6,25 +6,30 @@ barrier between two steps, and the copies start a few at a time between the prod
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
+from engine.ir.program import Value
 from engine.ir.tiles.dot import multiply, operands_at
 from engine.ir.tiles.instructions import Grid
-from engine.ir.tiles.pipeline import Pipeline
+from engine.ir.tiles.memory import GlobalTile, SharedTile
+from engine.ir.tiles.pipeline import Copies, Pipeline
 from engine.ir.tiles.registers import ThreadBlock, Tile, TileVariable
 from engine.ir.tiles.transfers import Memory
+
+
+def _operands(
+    block: ThreadBlock, sums: TileVariable, tiles: Sequence[Memory], number: int
+) -> tuple[Grid, Grid]:
+    (left, right), depth = tiles, block.instruction.depth
+    lefts, rights = operands_at(block, sums.layout, left, right.T, number * depth, depth)
+    return lefts, list(rights)
 
 
 def stream(block: ThreadBlock, sums: TileVariable, pipeline: Pipeline, depth: int) -> None:
     """The pipeline has been started, and its tiles are [rows, depth] and [columns, depth]."""
     k, instruction = block.k, block.instruction
-    count = depth // instruction.depth
-
-    def operands(tiles: Sequence[Memory], number: int) -> tuple[Grid, Grid]:
-        (left, right), at = tiles, number * instruction.depth
-        lefts, rights = operands_at(block, sums.layout, left, right.T, at, instruction.depth)
-        return lefts, list(rights)
-
+    count, operands = depth // instruction.depth, partial(_operands, block, sums)
     first = operands(pipeline.take(k.const(0, k.index)), 0)
     carried = [TileVariable.of(Tile(sums.layout, grid)) for grid in first]
     with pipeline.loop() as step:
@@ -39,3 +44,57 @@ def stream(block: ThreadBlock, sums: TileVariable, pipeline: Pipeline, depth: in
         multiply(instruction, sums.grid, *current)
         for variable, grid in zip(carried, coming, strict=True):
             variable.set(Tile(sums.layout, grid))
+
+
+def stream_through_one_slot(
+    copies: Copies,
+    sums: TileVariable,
+    slots: Sequence[SharedTile],
+    sources: Callable[[Value], Sequence[GlobalTile]],
+    steps: Value,
+    depth: int,
+) -> None:
+    """For copies that go through registers. One slot allows larger tiles, at constant addresses.
+
+    A step's last operands wait in registers, and are multiplied while the slot is filled again.
+    The loop's turn ends among those products, between writing a copy and fetching the next: a
+    compiler moves loads to the top of a turn, and would otherwise keep two copies in registers.
+    """
+    block, k, instruction = copies.block, copies.k, copies.block.instruction
+    across, lines = len(instruction.sums.columns.offsets), len(instruction.right.rows.offsets)
+    columns = range(len(sums.grid[0]) // across)
+    early, late = columns[: len(columns) // 4], columns[len(columns) // 4 :]
+
+    def fetch(step: Value) -> None:
+        for to, source in zip(slots, sources(k.minimum(step, steps - 1)), strict=True):
+            copies.start(to, source)
+
+    def add(part: range, lefts: Grid, rights: Grid) -> None:
+        for n in part:
+            own = [row[n * across :][:across] for row in sums.grid]
+            multiply(instruction, own, lefts, rights[n * lines :])
+
+    fetch(k.const(0, k.index))
+    for tile in slots:  # the products before the first step's are of zeros
+        size, lanes = tile.arrangement.nbytes // tile.array.dtype.itemsize, tile.lanes
+        with k.loop(block.thread * lanes, size, block.threads * lanes) as place:
+            k.store(tile.array, place, k.const(0, tile.array.dtype, lanes), lanes)
+    k.barrier()
+    carried = [TileVariable.of(Tile(sums.layout, x)) for x in _operands(block, sums, slots, 0)]
+    k.barrier()
+    copies.commit()
+    with k.loop(0, steps) as step:
+        fetch(step + 1)
+        add(late, *(x.get().grid for x in carried))
+        k.barrier()
+        current = _operands(block, sums, slots, 0)
+        for number in range(1, depth // instruction.depth):
+            coming = _operands(block, sums, slots, number)
+            add(columns, *current)
+            current = coming
+        k.barrier()
+        copies.commit()
+        add(early, *current)
+        for variable, grid in zip(carried, current, strict=True):
+            variable.set(Tile(sums.layout, grid))
+    add(late, *(x.get().grid for x in carried))

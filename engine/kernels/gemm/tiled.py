@@ -20,7 +20,7 @@ from engine.ir.tiles.dot import dot, products, wait
 from engine.ir.tiles.memory import GlobalTile, SharedTile, allocate
 from engine.ir.tiles.pipeline import Copies, Pipeline, is_plain
 from engine.ir.tiles.registers import ThreadBlock, TileVariable, full
-from engine.ir.tiles.streaming import stream
+from engine.ir.tiles.streaming import stream, stream_through_one_slot
 from engine.kernels.gemm import drain
 from engine.kernels.gemm.operands import arrangement, source
 from engine.kernels.gemm.problem import Problem
@@ -93,7 +93,10 @@ class TiledProduct(Template):
         )
         sums = TileVariable.of(full(tiling.layout, k.const(0, instruction.total)))
         depth = min(round_up(problem.depth.size, instruction.depth), tiling.depth)
-        (stream if self.streams else _step_by_step)(block, sums, pipeline, depth)
+        if tiling.stages == 1 < self.schedule.steps and not copies.asynchronous:
+            stream_through_one_slot(copies, sums, slots, sources, steps, depth)
+        else:
+            (stream if self.streams else _step_by_step)(block, sums, pipeline, depth)
         if tail := problem.tail:
             steps = k.const(ceil_div(tail.depth.size, tiling.depth), k.index)
             pipeline = Pipeline(copies, slots, partial(sources_of, tail, operands[2:]), steps, 1)

@@ -25,15 +25,17 @@ _FEW_ROWS = 4  # up to which ordinary arithmetic keeps up with memory
 _LEAST_PRODUCTS = 512  # in one batch entry; fewer leave even the smallest tile nearly empty
 _THREADS, _MOST_THREADS = 128, 256  # of a block
 _TILES = (
-    *((128, 128), (128, 64), (64, 128), (256, 64), (64, 64), (128, 32), (32, 128), (64, 32)),
-    *((32, 64), (128, 16), (16, 128), (32, 32)),
+    *((128, 256), (256, 128), (128, 128), (128, 64), (64, 128), (256, 64), (64, 64), (128, 32)),
+    *((32, 128), (64, 32), (32, 64), (128, 16), (16, 128), (32, 32)),
 )
 
 # A multiprocessor of a recent GPU, roughly.
 _MULTIPLIERS = 1280
 _REGISTERS = 1 << 16
 _SHARED_BYTES_PER_CYCLE, _BYTES_PER_CYCLE = 128, 12
-_LATENCY = 600  # cycles of a step that only other blocks can hide
+_LATENCY = 800  # cycles of a load, which has a step to arrive
+_MEETING = 150  # cycles of a step that only other blocks can hide
+_ENDS = 4000  # cycles of a tile's start and end, likewise
 _LAUNCH = 5000  # cycles
 
 
@@ -72,7 +74,7 @@ def _shared_among_warps(
     counts = (1 << n for n in range(warps.bit_length()))
     cuts = [(n, warps // n) for n in counts if n * height <= rows and warps // n * width <= columns]
     down, across = min(cuts, key=lambda cut: rows // cut[0] + columns // cut[1])
-    return Tiling(instruction, rows, columns, down, across, instruction.depth)
+    return Tiling(instruction, rows, columns, down, across, instruction.depth, stages=1)
 
 
 def candidates(
@@ -85,7 +87,7 @@ def candidates(
         fetched = (tiling.rows + tiling.columns) * depth // (2 * tiling.threads)  # words
         if (
             depth >= instruction.depth
-            and tiling.stages * whole.stage_bytes <= target.shared_bytes
+            and whole.stage_bytes <= target.shared_bytes
             and fetched <= target.registers // 6
         ):
             registers = tiling.sums * 3 // 2 + fetched + 32
@@ -98,12 +100,16 @@ def _cycles(template: TiledProduct, target: Target) -> float:
     """Operands pass through registers into shared memory, whose traffic is often the bound."""
     tiling, problem = template.tiling, template.problem
     blocks = ceil_div(template.schedule.count, target.cores)  # on the busiest multiprocessor
-    lines = tiling.rows * (2 + tiling.across + len(problem.windows))
-    lines += tiling.columns * (2 + tiling.down)
+    # A line along the depth is short, and takes longer to fetch.
+    left, right = (2 if x.transposed else 2.5 for x in (problem.left, problem.right))
+    lines = tiling.rows * (left + tiling.across + len(problem.windows))
+    lines += tiling.columns * (right + tiling.down)
     traffic = 2 * lines * tiling.depth / _SHARED_BYTES_PER_CYCLE
     step = max(traffic, tiling.rows * tiling.columns * tiling.depth / _MULTIPLIERS) + 40
-    round_of_steps = max(blocks * step, ceil_div(blocks, tiling.resident) * (step + _LATENCY))
+    waves = ceil_div(blocks, tiling.resident)
+    round_of_steps = max(blocks * step, waves * max(step + _MEETING, _LATENCY))
     total = round_of_steps * (template.schedule.steps + 1 + 64 / tiling.depth)
+    total += waves * _ENDS / min(blocks, tiling.resident)
     if tiling.splits > 1:
         total += _LAUNCH + 8 * tiling.splits * problem.results / (_BYTES_PER_CYCLE * target.cores)
     return total
@@ -119,11 +125,8 @@ def attention_tilings(
         most = min(_THREADS // instruction.threads, slabs, 8)
         features = sum(problem.widths[side] for side in role.summed)
         has_room = target.registers > 128 and features <= 128
-        widest = 64 if has_room else 32 if target.registers > 64 else 16
+        columns = 32 if target.registers > 64 else 16
         held = has_room and max(problem.widths) <= 128
         for groups, stages in itertools.product((most, max(most // 2, 1)), (2, 1)):
-            for columns in dict.fromkeys((widest, min(widest, 32))):
-                yield work.Tiling(
-                    instruction, groups, columns, stages, held=held, fetches_early=held
-                )
+            yield work.Tiling(instruction, groups, columns, stages, held=held, fetches_early=held)
     yield from multiply_add_tilings(problem, role, target)

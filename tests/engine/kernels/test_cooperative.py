@@ -53,6 +53,15 @@ def test_a_layer_and_its_gradients(unit, taken, rng):
 
 
 @_SLOW
+@pytest.mark.parametrize("tile", [(128, 256), (256, 128), (128, 128)], ids=str)
+def test_the_largest_tiles_over_several_steps(tile, rng, monkeypatch, tmp_path):
+    monkeypatch.setattr(tilings, "_TILES", [tile])
+    unit = cooperative.install(monkeypatch, tmp_path / "cache", "nvidia")
+    assert_exact(unit, rng, lambda _, a, b: a @ b, (tile[0] - 3, 104), (104, tile[1]))
+    registry.canonical.cache_clear()
+
+
+@_SLOW
 def test_a_convolution_and_its_gradients(unit, taken, rng):
     def convolve(library, x, weight):
         return library.nn.functional.conv2d(x, weight, padding=1)
