@@ -1,7 +1,7 @@
 """Functions by a GPU's approximating instructions, which cost a fifth of the exact ones or less.
 
     EXP   within 2 + 1.2 |x| units in the last place, and 0 below 2 ** -126
-    DIV   within 2 units, for divisors between 2 ** -126 and 2 ** 126; a larger one gives 0
+    DIV   within 2 units (5 on NVIDIA's Vulkan), for divisors from 2 ** -126 to 2 ** 126, then 0
     ERF   within 2 ** -22 of the true value, but not in proportion near 0
     tanh  within 2 ** -21, likewise
 

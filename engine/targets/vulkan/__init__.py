@@ -18,8 +18,6 @@ from engine.targets.vulkan.spirv.printer import SpirvPrinter
 def _open_device(name: str, index: int) -> Device:
     adapter = target.limited(adapters()[index])
     device = VulkanDevice(name, adapter, target.target_of(adapter))
-    if "shaderBFloat16Type" in adapter.features:
-        probe.add_bfloat16(device)
     probe.add_matrix_units(device, target.shapes_of(adapter))
     return device
 

@@ -1,4 +1,4 @@
-"""Measuring what Vulkan leaves open: who holds a matrix's elements, and how bfloat16 rounds."""
+"""Measuring which thread holds which element of a device's cooperative matrices."""
 
 from __future__ import annotations
 
@@ -6,9 +6,8 @@ import warnings
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
-from engine.base.dtypes import bfloat16, encode, float32, int32
+from engine.base.dtypes import float32, int32
 from engine.ir.builder import Builder
 from engine.ir.tiles.instructions import MatrixInstruction
 from engine.runtime.device import Device
@@ -16,35 +15,6 @@ from engine.runtime.plan import Launch, Output, Plan
 from engine.targets.vulkan.matrices import Places, Shape, instruction
 from engine.targets.vulkan.spirv.assembler import assemble
 from engine.targets.vulkan.spirv.printer import SpirvPrinter
-
-# Ties, their neighbours, an overflow, and a NaN whose upper half is an infinity.
-_HARD_TO_ROUND = 0x3F808000, 0x3F818000, 0x3F808001, 0xBF817FFF, 0xBF80C000, 0x7F7FFFFF, 0x7F800001
-
-
-def _run(device: Device, k: Builder, words: NDArray[np.int32]) -> NDArray[np.int32]:
-    """What one block leaves of these in its one buffer."""
-    kernel, binary = k.kernel, assemble(SpirvPrinter(k.kernel, k.target).module())
-    launch = Launch("probe", 0, 1, kernel.threads, kernel.shared_bytes, (0,), (), (), 0, 0)
-    plan, memory = (
-        Plan((binary,), (launch,), 0, (Output(words.nbytes, None),), (), 0),
-        device.upload(words),
-    )
-    executable, workspace = device.reserve(plan)
-    executable.run([memory, memory], workspace)  # unseen by a profile, and with no fault record
-    return device.download(memory, words.shape, words.dtype)
-
-
-def add_bfloat16(device: Device) -> None:
-    """The device's own conversion, if it rounds to the nearest even number. Some truncate."""
-    target = replace(device.target, features=f"{device.target.features},+bf16")
-    k, words = Builder(target, int32), np.array(_HARD_TO_ROUND, np.uint32).view(np.int32)
-    k.grid(1, len(words))
-    array, place = k.buffer(float32), k.thread()
-    k.store(array, place, k.load(array, place).cast(bfloat16).cast(float32))
-    *found, nan = _run(device, k, words).view(np.uint32)
-    expected = encode(words[:-1].view(np.float32), bfloat16).astype(np.uint32) << 16
-    if found == list(expected) and np.isnan(nan.view(np.float32)):
-        device.target = target
 
 
 def _write(k: Builder, shape: Shape) -> int:
@@ -80,7 +50,13 @@ def _write(k: Builder, shape: Shape) -> int:
 def measure(device: Device, shape: Shape) -> MatrixInstruction | None:
     """None if the device's answers are no product's, or differ with the order in memory."""
     warp, k = device.target.warp, Builder(device.target, int32)
-    reports = _run(device, k, np.zeros((warp, 2, _write(k, shape) // 2), np.int32))
+    count, binary = _write(k, shape), assemble(SpirvPrinter(k.kernel, device.target).module())
+    launch = Launch("probe", 0, 1, warp, k.kernel.shared_bytes, (0,), (), (), 0, 0)
+    memory = device.allocate(nbytes := 4 * warp * count)
+    plan = Plan((binary,), (launch,), 0, (Output(nbytes, None),), (), 0)
+    executable, workspace = device.reserve(plan)
+    executable.run([memory, memory], workspace)  # unseen by a profile, and with no fault record
+    reports = device.download(memory, (warp, 2, count // 2), np.dtype(np.int32))
     left, _, sums = shape.fragments(warp)
 
     def places(which: int, numbers: slice, length: int, unit: int) -> Places | None:

@@ -69,6 +69,8 @@ def target_of(adapter: Adapter) -> Target:
     features = [name for name, needed in FEATURES.items() if needed <= adapter.features]
     if adapter.kind == "CPU":  # whose multiply-add rounds twice, as Vulkan allows and no GPU's does
         features.append("unfused")
+    if adapter.vendor == NVIDIA:  # under our modes of floating point it is exact, with a branch
+        features.append("slow_division")
     return replace(
         GPU,
         processor=adapter.name,

@@ -43,8 +43,7 @@ def target_with(make):
     adapter = replace(MOLTENVK, name=make, vendor=vendor, features=features, cores=3)
     left = places if make == "nvidia" else None
     units = [instruction(Shape(x, rows, 16, 16), places, left) for x in (float16, bfloat16)]
-    target = replace(target_of(adapter), shared_bytes=shared_bytes, instructions=tuple(units))
-    return replace(target, features=target.features + ",+bf16" * (make == "nvidia"))
+    return replace(target_of(adapter), shared_bytes=shared_bytes, instructions=tuple(units))
 
 
 def _step_of(instruction, registers, target):

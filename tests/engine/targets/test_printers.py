@@ -10,6 +10,7 @@ from engine.base.dtypes import bfloat16, bool_, float16, float32, float64, int32
 from engine.base.errors import CompileError, DeviceError
 from engine.base.opcodes import COMPARISONS, ROUNDINGS, Op
 from engine.ir.builder import Builder
+from engine.ir.functions.approximate import reciprocal
 from engine.ir.target import GPU
 from engine.targets import registry
 from tests.engine.ir.launching import clear_of_subnormals, mapped
@@ -72,6 +73,24 @@ def test_float_arithmetic_rounds_each_step(portable, dtype):
     arrays = [patterns(dtype, 0), patterns(dtype, 1)]
     floats = [dtypes.decode(x, dtype).astype(dtypes.widened(dtype).name) for x in arrays]
     assert_same_as_cpu(portable, function, arrays, 2, floats)
+
+
+def test_a_reciprocal_that_avoids_division(vulkan, monkeypatch):
+    device = registry.get(vulkan)
+    features = f"{device.target.features},+slow_division"
+    monkeypatch.setattr(device, "target", replace(device.target, features=features))
+    x = np.array([0, -0.0, np.inf, -np.inf, np.nan, *np.geomspace(1e-37, 1e37, 500)], np.float32)
+    x[5::2] *= -1
+    (found,) = mapped(vulkan, lambda k, a: [reciprocal(a)], [x])
+    with np.errstate(divide="ignore"):
+        np.testing.assert_allclose(found, 1 / x, rtol=2**-21)
+
+
+def test_a_widened_number_is_not_rounded_again():
+    k = Builder(MODEST)
+    array = k.buffer(bfloat16)
+    k.store(array, 2, k.load(array, 0, 2).cast(float32)[::-1].cast(bfloat16))
+    assert "OpSelect" not in registry.backend("vulkan").print(k.kernel, MODEST)
 
 
 @pytest.mark.parametrize("lanes", [3, 8, 24])

@@ -9,7 +9,7 @@ from engine.base.errors import CompileError
 from engine.base.opcodes import Op
 from engine.ir.program import Instruction, Value
 from engine.targets.vulkan.spirv.lanes import Lane, Lanes, Part
-from engine.targets.vulkan.spirv.module import ELEMENTS, Module
+from engine.targets.vulkan.spirv.module import Module
 
 # An instruction, or with a dot before it one of GLSL's functions.
 _FLOAT = {
@@ -93,8 +93,8 @@ class Arithmetic:
         m, lanes, old = self._m, self._lanes, value.dtype
         if old is float16:
             return [m.compute("FConvert", m.type(new), self._half(lane)) for lane in lanes[value]]
-        if new.is_half:
-            return self._to_halves(lanes.scalars(value), new)
+        if new is float16:
+            return self._to_halves(lanes.scalars(value))
         if (old, new) == (float64, float32):
             singles = [m.compute("FConvert", m.type(new), x) for x in lanes.scalars(value)]
             words = [self._hidden(m.compute("Bitcast", "%u32", x)) for x in singles]
@@ -125,12 +125,11 @@ class Arithmetic:
         """NVIDIA's driver would drop a narrowing that a widening follows, and so its rounding."""
         return self._m.compute("BitwiseOr", "%u32", word, self._zero)
 
-    def _to_halves(self, floats: Sequence[str], dtype: DType) -> Sequence[Lane]:
+    def _to_halves(self, floats: Sequence[str]) -> Sequence[Lane]:
         """By pairs, each of which is one instruction."""
         m, words = self._m, []
         for pair in zip(floats[::2], [*floats[1::2], floats[-1]], strict=False):
             wide = m.compute("CompositeConstruct", m.vector("%f32", 2), *pair)
-            narrow = m.compute("FConvert", m.vector(ELEMENTS[dtype], 2), wide)
-            word = m.compute("Bitcast", m.type(uint32), narrow)
-            words.append(self._hidden(word) if dtype is float16 else word)  # a shift widens others
-        return self._lanes.regrouped(words, uint32, dtype)[: len(floats)]
+            narrow = m.compute("FConvert", m.vector("%f16", 2), wide)
+            words.append(self._hidden(m.compute("Bitcast", m.type(uint32), narrow)))
+        return self._lanes.regrouped(words, uint32, float16)[: len(floats)]

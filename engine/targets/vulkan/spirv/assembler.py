@@ -55,7 +55,8 @@ _NAMES = {
     **{"SubgroupLocalInvocationId": 41},
     # GLSL.std.450's functions
     **{"RoundEven": 2, "Trunc": 3, "FAbs": 4, "SAbs": 5, "Floor": 8, "Ceil": 9, "Exp2": 29},
-    **{"Log2": 30, "Sqrt": 31, "UMin": 38, "SMin": 39, "UMax": 41, "SMax": 42, "Fma": 50},
+    **{"Log2": 30, "Sqrt": 31, "InverseSqrt": 32, "UMin": 38, "SMin": 39, "UMax": 41},
+    **{"SMax": 42, "Fma": 50},
     # The rest
     **{"PhysicalStorageBuffer64": 5348, "GLSL450": 1, "Vulkan": 3, "GLCompute": 5, "None": 0},
     **{"DontUnroll": 2, "Aligned": 2, "NonPrivatePointer": 32, "Aligned|NonPrivatePointer": 34},

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from engine.base.dtypes import bfloat16, uint16, uint32
+from engine.base.dtypes import bfloat16, float16, float32, uint16, uint32
 from engine.ir.program import Value
 from engine.targets.vulkan.matrices import Fragment
 from engine.targets.vulkan.spirv.lanes import Lanes
 from engine.targets.vulkan.spirv.memory import WIDEST, Memory
-from engine.targets.vulkan.spirv.module import ELEMENTS, SUBGROUP, Module
+from engine.targets.vulkan.spirv.module import SUBGROUP, Module
+
+_ELEMENTS = {float16: "%f16", bfloat16: "%bf16", float32: "%f32"}
 
 
 class Matrices:
@@ -37,8 +39,7 @@ class Matrices:
     def _type(self, fragment: Fragment) -> str:
         m, (use, dtype, rows, columns, _) = self._m, fragment
         m.capabilities.add("CooperativeMatrixKHR")
-        m.capabilities.update(["BFloat16CooperativeMatrixKHR"] * (dtype is bfloat16))
-        element = m.scalar(ELEMENTS[dtype])
+        element = m.scalar(_ELEMENTS[dtype])
         sizes = " ".join(map(m.constant, (SUBGROUP, rows, columns, use)))
         name = f"{element}_matrix{use}_{rows}x{columns}"
         return m.declare(name, f"OpTypeCooperativeMatrixKHR {element} {sizes}")
@@ -50,7 +51,7 @@ class Matrices:
         return m.compute("CooperativeMatrixLoadKHR", kind, pointer, *order, "NonPrivatePointer")
 
     def _split(self, fragment: Fragment, matrix: str) -> list[str]:
-        m, element = self._m, ELEMENTS[fragment.dtype]
+        m, element = self._m, _ELEMENTS[fragment.dtype]
         parts = [m.compute("CompositeExtract", element, matrix, n) for n in range(fragment.length)]
         if fragment.dtype.is_half:
             return [m.compute("Bitcast", m.type(uint16), part) for part in parts]
@@ -59,7 +60,7 @@ class Matrices:
     def _join(self, fragment: Fragment, parts: Sequence[str]) -> str:
         m, kind = self._m, self._type(fragment)
         if fragment.dtype.is_half:
-            parts = [m.compute("Bitcast", ELEMENTS[fragment.dtype], part) for part in parts]
+            parts = [m.compute("Bitcast", _ELEMENTS[fragment.dtype], part) for part in parts]
         matrix = m.declare(f"{kind}_zeros", f"OpConstantNull {kind}")
         for number, part in enumerate(parts):
             matrix = m.compute("CompositeInsert", kind, part, matrix, number)

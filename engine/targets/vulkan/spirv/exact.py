@@ -108,10 +108,7 @@ def replacement(instruction: Instruction, target: Target) -> Callable[..., Value
     """The function of its arguments that stands in for an arithmetic instruction, if one must."""
     op, old, new = instruction.op, instruction.args[0].dtype, instruction.results[0].dtype
     if op is Op.CAST:
-        is_native = (
-            target.has("bf16") if new is bfloat16 else float16 in (old, new) and target.has("fp16")
-        )
-        return None if is_native else _CASTS.get((old, new))
+        return None if float16 in (old, new) and target.has("fp16") else _CASTS.get((old, new))
     if not new.is_floating_point or instruction.detail is _NATIVE:
         return None
     if op is Op.FMA:

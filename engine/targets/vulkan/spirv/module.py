@@ -5,17 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 
-from engine.base.dtypes import (
-    DType,
-    Scalar,
-    bfloat16,
-    bool_,
-    encode,
-    float16,
-    float32,
-    float64,
-    int32,
-)
+from engine.base.dtypes import DType, Scalar, bool_, encode, float32, float64, int32
 from engine.base.errors import DeviceError
 from engine.ir.target import Target
 from engine.runtime.plan import ENTRY
@@ -28,12 +18,11 @@ _SCALARS = {
     "%u16": ("OpTypeInt 16 0", "Int16", "StorageBuffer16BitAccess"),
     "%u32": ("OpTypeInt 32 0",),
     "%u64": ("OpTypeInt 64 0", "Int64"),
-    "%bf16": ("OpTypeFloat 16 BFloat16KHR", "BFloat16TypeKHR"),
+    "%bf16": ("OpTypeFloat 16 BFloat16KHR", "BFloat16TypeKHR", "BFloat16CooperativeMatrixKHR"),
     "%f16": ("OpTypeFloat 16", "Float16"),
     "%f32": ("OpTypeFloat 32",),
     "%f64": ("OpTypeFloat 64", "Float64"),
 }
-ELEMENTS = {float16: "%f16", bfloat16: "%bf16", float32: "%f32"}  # as floats, and not as bits
 _EXTENSIONS = {
     "BFloat16TypeKHR": "SPV_KHR_bfloat16",
     "CooperativeMatrixKHR": "SPV_KHR_cooperative_matrix",

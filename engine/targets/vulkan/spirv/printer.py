@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from engine.base.dtypes import bool_, float32, uint32
+from engine.base.dtypes import DType, bool_, float32, uint32
 from engine.base.errors import CompileError
 from engine.base.opcodes import Op
 from engine.ir.program import Instruction, Kernel, Kind, Variable
@@ -12,7 +12,7 @@ from engine.ir.target import Target
 from engine.targets.vulkan.spirv import exact
 from engine.targets.vulkan.spirv.arithmetic import Arithmetic
 from engine.targets.vulkan.spirv.cooperative import Matrices
-from engine.targets.vulkan.spirv.lanes import Lanes
+from engine.targets.vulkan.spirv.lanes import Lane, Lanes
 from engine.targets.vulkan.spirv.memory import Memory, flattened, stored_buffers
 from engine.targets.vulkan.spirv.module import SUBGROUP, WORKGROUP, Module
 
@@ -32,6 +32,7 @@ class SpirvPrinter:
         self._memory = Memory(m, self._lanes, kernel)
         self._variables: dict[Variable, tuple[str, list[str]]] = {}  # a lane's type, and pointers
         self._matrices = Matrices(m, self._lanes, self._memory)
+        self._narrow: dict[tuple[DType, Lane], Lane] = {}  # what each widened lane came from
         self._thread = self._thread_number()
         self._has_stored = False  # to a buffer, by this point
 
@@ -68,15 +69,32 @@ class SpirvPrinter:
 
     def _block(self, body: Sequence[Instruction]) -> None:
         for each in body:
-            if not isinstance(each.op, Op):
-                self._statement(each)
-            elif function := exact.replacement(each, self._target):
-                with each.results[0].builder.draft() as steps:
-                    result = function(*each.args)
-                self._block(steps)
-                self._lanes[each.results[0]] = self._lanes[result]
+            if each.op is Op.CAST:
+                self._lanes[each.results[0]] = self._cast(each)
+            elif isinstance(each.op, Op):
+                self._lanes[each.results[0]] = self._computed(each.op, each)
             else:
-                self._lanes[each.results[0]] = self._arithmetic(each.op, each)
+                self._statement(each)
+
+    def _computed(self, op: Op, instruction: Instruction) -> Sequence[Lane]:
+        if not (function := exact.replacement(instruction, self._target)):
+            return self._arithmetic(op, instruction)
+        with instruction.results[0].builder.draft() as steps:
+            result = function(*instruction.args)
+        self._block(steps)
+        return self._lanes[result]
+
+    def _cast(self, instruction: Instruction) -> Sequence[Lane]:
+        """Widening and then narrowing changes nothing, which a driver cannot see in our bits."""
+        (value,), (result,) = instruction.args, instruction.results
+        keys = [(result.dtype, lane) for lane in self._lanes[value]]
+        if all(key in self._narrow for key in keys):
+            return [self._narrow[key] for key in keys]
+        lanes = self._computed(Op.CAST, instruction)
+        if value.dtype.is_half:
+            keys = [(value.dtype, lane) for lane in lanes]
+            self._narrow.update(zip(keys, self._lanes[value], strict=True))
+        return lanes
 
     def _statement(self, instruction: Instruction) -> None:
         m, lanes = self._m, self._lanes
@@ -139,10 +157,16 @@ class SpirvPrinter:
         return [self._m.compute("Load", kind, pointer) for pointer in pointers]
 
     def _approximate(self, function: str, x: str) -> str:
-        m = self._m
-        if function == "reciprocal":
-            return m.compute("FDiv", m.type(float32), m.constant(1, float32), x)
-        return m.compute("ExtInst", m.type(float32), "%glsl", function.title(), x)
+        m, kind = self._m, self._m.type(float32)
+        if function != "reciprocal":
+            return m.compute("ExtInst", kind, "%glsl", function.title(), x)
+        if not self._target.has("slow_division"):
+            return m.compute("FDiv", kind, m.constant(1, float32), x)
+        size = m.compute("ExtInst", kind, "%glsl", "FAbs", x)
+        root = m.compute("ExtInst", kind, "%glsl", "InverseSqrt", size)
+        square = m.compute("Bitcast", "%u32", m.compute("FMul", kind, root, root))
+        sign = m.compute("BitwiseAnd", "%u32", m.compute("Bitcast", "%u32", x), m.constant(1 << 31))
+        return m.compute("Bitcast", kind, m.compute("BitwiseOr", "%u32", square, sign))
 
     def _barrier(self, scope: int, memory: int) -> None:
         memory |= _ACQUIRE_RELEASE | _AVAILABLE_AND_VISIBLE * self._target.has("memory_model")
