@@ -40,6 +40,7 @@ class Builder:
         self.body = self.kernel.body  # to which instructions are going
         self._numbers = itertools.count()
         self._indices: dict[object, Value] = {}  # integer arithmetic that is in scope (CSE)
+        self._first_block = 0  # of the part that is being written
 
     # The launch
 
@@ -57,7 +58,18 @@ class Builder:
     def grid(self, blocks: int, threads: int = 1) -> Value:
         """Set the launch's size, and return this block's number. A CPU has one thread a block."""
         self.kernel.blocks, self.kernel.threads = blocks, threads
-        return self.emit(Kind.BLOCK, (), int32, 1).cast(self.index)
+        block = self.emit(Kind.BLOCK, (), int32, 1).cast(self.index)
+        return block - self._first_block if self._first_block else block
+
+    @contextlib.contextmanager
+    def part(self, first: int, blocks: int) -> Iterator[None]:
+        """Write what could be a kernel of its own, for the blocks that follow the parts so far."""
+        kernel, block = self.kernel, self.emit(Kind.BLOCK, (), int32, 1)
+        shared, kernel.shared_bytes, self._first_block = kernel.shared_bytes, 0, first
+        with self.when((block >= first) & (block < first + blocks)):
+            yield
+        kernel.has_parts = True
+        kernel.blocks, kernel.shared_bytes = first + blocks, max(shared, kernel.shared_bytes)
 
     def thread(self) -> Value:
         return self.emit(Kind.THREAD, (), int32, 1).cast(self.index)

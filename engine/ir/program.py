@@ -216,3 +216,6 @@ class Kernel:
     threads: int = 1
     shared_bytes: int = 0
     resident_blocks: int = 0  # that must fit a multiprocessor, which caps registers; 0 is no wish
+    has_parts: bool = False  # whether its body only picks a part by the block; see `Builder.part`
+    # If it starts early: the buffers that no launch of its plan writes, which need no wait.
+    settled: frozenset[int] | None = None

@@ -28,6 +28,7 @@ class Target:
     free_row_order: bool = True  # whether a convolution's template can order its rows at will
     costly_launches: bool = False  # whether saving a launch is worth keeping memory for longer
     overlapping_launches: bool = False  # whether those that share no memory run side by side
+    early_launches: bool = False  # whether one can start, and then wait for those before it
     approximates: bool = False  # whether it has the instructions of `functions.approximate`
     instructions: tuple[MatrixInstruction, ...] = ()  # besides multiply-add, the best first
     copies: AsynchronousCopies | None = None

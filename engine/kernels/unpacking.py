@@ -87,7 +87,20 @@ class Step:
         self._unpacker, self._k, self._form = unpacker, unpacker.k, unpacker.form
         self._panel, self._lane = row // PANEL * unpacker.panel_words, row % PANEL
         self._number, bits = number, self._form.bits
-        self._words = [self._entry("codes", number * bits + word) for word in range(bits)]
+        self.stored: dict[tuple[str, int], Value] = {  # what is loaded so far, by section and place
+            ("codes", word): self._entry("codes", number * bits + word) for word in range(bits)
+        }
+
+    @property
+    def _words(self) -> list[Value]:
+        return [self.stored["codes", word] for word in range(self._form.bits)]
+
+    def fetched(self) -> Step:
+        """With all its loads made, and none of them used."""
+        for name in self._unpacker.sections:
+            for first in range(0, STEP, self._form.group) if name != "codes" else ():
+                self._stored(name, first)
+        return self
 
     def _entry(self, name: str, number: Value) -> Value:
         section, lanes = self._unpacker.sections[name], self._unpacker.lanes
@@ -95,11 +108,16 @@ class Step:
         array = self._unpacker.words.viewed_as(section.dtype)
         return self._k.load(array, start + number * PANEL, lanes, lanes)
 
+    def _stored(self, name: str, place: int) -> Value:
+        shared = self._unpacker.sections[name].inputs
+        if (key := (name, place // shared)) not in self.stored:
+            self.stored[key] = self._entry(name, (self._number * STEP + place) // shared)
+        return self.stored[key]
+
     def _setting(self, kind: str, place: int) -> Value:
-        form, first = self._form, self._number * STEP + place
-        value = self._entry(f"{kind}s", first // form.group).cast(float32)
-        if form.span:
-            value *= self._entry(f"{kind}_factors", first // form.span).cast(float32)
+        value = self._stored(f"{kind}s", place).cast(float32)
+        if self._form.span:
+            value *= self._stored(f"{kind}_factors", place).cast(float32)
         return value
 
     def groups(self) -> Iterator[Group]:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from engine.base import settings
 from engine.base.expr import Expr
@@ -21,6 +24,7 @@ from engine.passes.graph import Graph
 from engine.passes.kernel_key import kernel_key
 from engine.passes.memory import buffers_of
 from engine.passes.options import Options
+from engine.passes.side_by_side import is_brief, side_by_side
 from engine.runtime.plan import Exchange, Launch
 
 _FIRST = {Op.KERNEL: 0, Op.TEMPLATE: 1}
@@ -29,14 +33,22 @@ _FIRST = {Op.KERNEL: 0, Op.TEMPLATE: 1}
 def generate(
     graph: Graph, options: Options, build: Callable[[str], int]
 ) -> list[tuple[Launch, list[Node | None]]]:
-    """Each nest's launch, and the nodes behind its buffers, among which `written` counts so far.
+    """The launches, and the nodes behind each one's buffers, among which `written` counts so far.
 
     `build` takes a source. Routines and templates come first, as they take the longest to compile.
     """
-    emitter = _Emitter(graph, options, build)
-    urgent_first = sorted(graph.nests, key=lambda x: _FIRST.get(x.head.op, 2) if x.head else 2)
-    made = {nest: emitter.launch(nest) for nest in urgent_first}
-    return [made[nest] for nest in graph.nests]
+    emitter, groups = _Emitter(graph, options, build), [[nest] for nest in graph.nests]
+    if emitter.is_early and not options.dry:
+        groups = side_by_side(graph.nests, graph.aliases, emitter.threads)
+    urgent_first = sorted(groups, key=lambda x: _FIRST.get(x[0].head.op, 2) if x[0].head else 2)
+    made = {group[0]: emitter.launch(group) for group in urgent_first}
+    return [made[group[0]] for group in groups]
+
+
+class _Emitted(NamedTuple):
+    kernel: Kernel
+    name: str
+    places: list[int | None]  # of its buffers, among the nodes that its key numbers
 
 
 class _Emitter:
@@ -44,29 +56,39 @@ class _Emitter:
         self._backend, self._target, self._build = options.backend, options.target, build
         self._aliases, self._scalars = graph.aliases, graph.inputs[-1] if graph.scalars else None
         self._is_dry = options.dry
-        self._emitted: dict[object, tuple[Kernel, int, list[int | None]]] = {}
+        self.is_early = options.target.early_launches and is_brief(graph.nests)
+        self._settled = set(graph.inputs) - set(graph.aliases.values()) if self.is_early else set()
+        self._emitted: dict[object, _Emitted] = {}
+        self._binaries: dict[int, int] = {}  # by the kernel's id
 
-    def launch(self, nest: Nest) -> tuple[Launch, list[Node | None]]:
-        aliases, head, exchange = self._aliases, nest.head, None
+    def threads(self, nest: Nest) -> int:
+        return self._emit([nest])[0].kernel.threads
+
+    def launch(self, nests: Sequence[Nest]) -> tuple[Launch, list[Node | None]]:
+        aliases, head, exchange = self._aliases, (nest := nests[0]).head, None
+        kernel, binary, name = Kernel(), -1, _name(nest, "")
         if head and head.op is Op.KERNEL and isinstance(head.arg.routine, Collective):
             nodes = [aliases.get(x, x) for x in (*head.sources, *nest.results.values())]
             sizes = tuple(node.nbytes for node in nodes)
             kind, _, _, axis, devices = head.arg.routine
             exchange = Exchange(kind, head.sources[0].dtype.name, sizes, axis, devices)
-            kernel, binary, used = Kernel(), -1, list[Node | None](nodes)
+            used = list[Node | None](nodes)
         elif self._is_dry:
-            kernel, binary = Kernel(), -1
             used = list(dict.fromkeys(aliases.get(x, x) for x in buffers_of(nest)))
         else:
-            kernel, binary, used = self._kernel(nest)
+            (kernel, name, places), around = self._emit(nests)
+            used = [None if at is None else around[at] for at in places]
+            binary = self._binary(kernel, name)
         # A buffer that it reads is written only as the alias of what it computes.
-        computed = {aliases.get(member.node, member.node) for member in nest.members}
-        read = {aliases.get(node, node) for node in nest.reads()}
+        members = [member.node for each in nests for member in each.members]
+        computed = {aliases.get(node, node) for node in members}
+        read = {aliases.get(node, node) for each in nests for node in each.reads()}
         only_read = read - computed
-        overwritten = () if head and head.op is Op.SCATTER else read & computed  # count twice
-        made = [*([head] if head else []), *(member.node for member in nest.members)]
+        heads = [each.head for each in nests if each.head]
+        overwritten = () if any(x.op is Op.SCATTER for x in heads) else read & computed  # twice
+        made = [*heads, *members]
         launch = Launch(
-            name=_name(nest, kernel),
+            name=name,
             lines=tuple(dict.fromkeys(x.origin for x in made if isinstance(x.origin, int))),
             binary=binary,
             blocks=kernel.blocks,
@@ -76,26 +98,41 @@ class _Emitter:
             written=tuple(place for place, node in enumerate(used) if node not in only_read),
             constants=tuple(kernel.constants),
             tensor_maps=tuple(kernel.tensor_maps),
-            flops=0 if exchange else _flops(nest),
+            flops=0 if exchange else sum(map(_flops, nests)),
             bytes=sum(node.nbytes for node in (*used, *overwritten) if node is not None),
             exchange=exchange,
+            is_early=kernel.settled is not None,
         )
         return launch, used
 
-    def _kernel(self, nest: Nest) -> tuple[Kernel, int, list[Node | None]]:
-        key, around = kernel_key(nest, self._aliases)
-        if key not in self._emitted:
-            k = Builder(self._target, index_type(self._target, _reach(nest, around)))
-            buffers = Buffers(k, self._aliases, None if nest.head else self._scalars)
-            emit(k, nest, buffers)
-            source = self._backend.print(k.kernel, self._target)
+    def _emit(self, nests: Sequence[Nest]) -> tuple[_Emitted, list[Node]]:
+        key, around = kernel_key(nests, self._aliases)
+        if (key := (key, *(node in self._settled for node in around))) not in self._emitted:
+            reach = max(_reach(nest, around) for nest in nests)
+            k = Builder(self._target, index_type(self._target, reach))
+            buffers, names, first = Buffers(k, self._aliases), [], 0
+            for nest in nests:
+                buffers.scalars = None if nest.head else self._scalars
+                blocks = self._emit([nest])[0].kernel.blocks if len(nests) > 1 else 0
+                with k.part(first, blocks) if blocks else contextlib.nullcontext():
+                    emit(k, nest, buffers)
+                names.append(_name(nest, k.kernel.name))
+                first += blocks
+            if self.is_early:
+                settled = (n for n, node in enumerate(buffers.nodes) if node in self._settled)
+                k.kernel = replace(k.kernel, settled=frozenset(settled))
             places = [None if node is None else around.index(node) for node in buffers.nodes]
-            self._emitted[key] = k.kernel, self._build(source), places
+            self._emitted[key] = _Emitted(k.kernel, " + ".join(names), places)
+        return self._emitted[key], around
+
+    def _binary(self, kernel: Kernel, name: str) -> int:
+        if id(kernel) not in self._binaries:
+            source = self._backend.print(kernel, self._target)
+            self._binaries[id(kernel)] = self._build(source)
             if (level := settings.debug_level()) >= 2:
-                shown = f"{describe(k.kernel)}\n{source}" if level >= 3 else source
-                print(f"; {_name(nest, k.kernel)}\n{shown}", file=sys.stderr)
-        kernel, binary, places = self._emitted[key]
-        return kernel, binary, [None if at is None else around[at] for at in places]
+                shown = f"{describe(kernel)}\n{source}" if level >= 3 else source
+                print(f"; {name}\n{shown}", file=sys.stderr)
+        return self._binaries[id(kernel)]
 
 
 def _reach(nest: Nest, nodes: Sequence[Node]) -> int:
@@ -117,7 +154,7 @@ def _flops(nest: Nest) -> int:
     return size_of(nest.axes) * sum(term.op in ELEMENTWISE for term in nest.terms())
 
 
-def _name(nest: Nest, kernel: Kernel) -> str:
+def _name(nest: Nest, template: str) -> str:
     """The kind of kernel, with its sizes. Brackets mark the reduced axes."""
     if nest.head and nest.head.op is Op.KERNEL:
         return str(nest.head.arg.routine.name)
@@ -125,7 +162,7 @@ def _name(nest: Nest, kernel: Kernel) -> str:
         product = nest.head.arg.product
         groups = [product.batch] if product.batch else []
         groups += [product.rows, product.columns, product.depth]
-        return f"{kernel.name} {'x'.join(str(product.size(group)) for group in groups)}"
+        return f"{template} {'x'.join(str(product.size(group)) for group in groups)}"
     kind = nest.head.op.value if nest.head else "reduce" if nest.reduced else "map"
     sizes = (f"[{axis.size}]" if axis.reduced else str(axis.size) for axis in nest.axes)
     return f"{kind} {'x'.join(sizes) or 1}"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from engine.base.opcodes import Op
 from engine.graph.node import Node
@@ -10,13 +10,19 @@ from engine.kernels.loops.nest import Nest
 from engine.kernels.loops.terms import TermKind
 
 
-def kernel_key(nest: Nest, aliases: Mapping[Node, Node]) -> tuple[object, list[Node]]:
+def kernel_key(nests: Sequence[Nest], aliases: Mapping[Node, Node]) -> tuple[object, list[Node]]:
     """A key that holds all that emitting reads, and the nodes that the key numbers."""
     numbers: dict[Node, int] = {}
 
     def number(node: Node) -> int:
         return numbers.setdefault(node, len(numbers))
 
+    keys = [_key(nest, number) for nest in nests]
+    places = [number(aliases.get(node, node)) for node in list(numbers)]
+    return (*keys, *places, *((node.shape, node.dtype) for node in numbers)), list(numbers)
+
+
+def _key(nest: Nest, number: Callable[[Node], int]) -> object:
     terms = {term: position for position, term in enumerate(nest.terms())}
     formulas = [
         (
@@ -38,11 +44,7 @@ def kernel_key(nest: Nest, aliases: Mapping[Node, Node]) -> tuple[object, list[N
     if nest.head:
         around = (nest.head, *nest.head.sources, *nest.results.values())
         head = nest.head.op, _what(nest.head), tuple(nest.results), tuple(map(number, around))
-    places = [number(aliases.get(node, node)) for node in list(numbers)]
-    sizes = [(node.shape, node.dtype) for node in numbers]
-
-    key = head, nest.parts, tuple(nest.axes), tuple(formulas), tuple(members), (*places, *sizes)
-    return key, list(numbers)
+    return head, nest.parts, tuple(nest.axes), tuple(formulas), tuple(members)
 
 
 def _what(head: Node) -> object:

@@ -55,6 +55,7 @@ class Launch:
     lines: tuple[int, ...] = ()  # of the flat graph, that it computes
     written: tuple[int, ...] = ()  # of its slots; if none are given, launches keep their order
     exchange: Exchange | None = None
+    is_early: bool = False  # whether it may start before those that it needs have ended
 
 
 class Output(NamedTuple):

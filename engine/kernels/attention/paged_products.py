@@ -50,7 +50,7 @@ def instruction_for(
 class _Softmax(NamedTuple):
     """Of one of a thread's rows."""
 
-    count: Value
+    end: Value  # of the keys that it sees
     peak: Variable
     total: Variable  # of this thread's keys alone
 
@@ -179,7 +179,7 @@ class _Kernel:
     def _range(self, states: Sequence[_Softmax]) -> tuple[Value, Value]:
         """Of the tokens that any of the warp's rows sees."""
         k, problem, down = self.k, self.problem, Butterfly(self.k, _QUAD, _QUADS)
-        counts = [state.count for state in states]
+        counts = [state.end for state in states]
         end = down(Op.MAX, k.fold(Op.MAX, k.pack(counts)))
         if not problem.scores.window:
             return k.const(0, int32), end
@@ -216,9 +216,9 @@ class _Kernel:
         for n, tile in enumerate(products):
             for m, product in enumerate(tile[half]):
                 key = token + 2 * self.place + (n * _QUADS + m)
-                sees = key < state.count
+                sees = key < state.end
                 if problem.scores.window:
-                    sees &= key >= problem.first(state.count)
+                    sees &= key >= problem.first(state.end)
                 scores.append(k.where(sees, problem.score(product * scale), -math.inf))
         highest = Butterfly(k, 1, _QUAD)(Op.MAX, k.fold(Op.MAX, k.pack(scores)))
         peak = k.maximum(old := state.peak.get(), highest)

@@ -48,7 +48,7 @@ class _Share(NamedTuple):
 class _Gemv(Template):
     """A block takes some columns of all rows, or in a grouped product of one."""
 
-    name = "gemv"
+    name, is_brief = "gemv", True
 
     def __init__(self, product: Product, weights: Node) -> None:
         self._product, self.rows = product, 1 if product.bounds else product.size(product.rows)
@@ -111,25 +111,36 @@ class Gemv(_Gemv):
         first, top, skipped, _ = share = self.share(k, operands, width, self._threads)
         dtype, formats = widened(self._product.dtype), self._product.formats
 
-        def load(side: int, at: Value) -> Value:
-            stored = k.load((left, right)[side], at, lanes, lanes)
-            return float8.decode(stored, formats[side]) if formats else stored.cast(dtype)
-
         columns = (k.minimum(first + n, self.columns - 1) + skipped for n in range(width))
         starts = [column * self.depth for column in columns]
         totals = [k.variable(k.const(0, dtype, width)) for _ in range(self.rows)]
         stride, unroll = self._threads * lanes, 4 if self.rows * width <= 4 else 2
-        with k.loop(0, ceil_div(self.depth, stride), unroll=unroll) as turn:
-            # Past the end a thread repeats the last loads, as a branch would keep them in order.
-            wanted = turn * stride + k.thread() * lanes
+
+        def widen(stored: Value, side: int) -> Value:
+            return float8.decode(stored, formats[side]) if formats else stored.cast(dtype)
+
+        def fetch(turn: Operand) -> tuple[Value, Value, list[Value]]:
+            """Past the end a thread repeats the last loads: a branch would keep them in order."""
+            wanted = k.thread() * lanes + turn * stride
             at = k.minimum(wanted, self.depth - lanes) if self.depth % stride else wanted
-            weights = [load(1, start + at) for start in starts]
+            return wanted, at, [k.load(right, start + at, lanes, lanes) for start in starts]
+
+        def add(wanted: Value, at: Value, stored: Sequence[Value]) -> None:
+            weights = [widen(each, 1) for each in stored]
             for row, total in enumerate(totals):
-                x = load(0, (top + row) * self.depth + at)
+                x = widen(k.load(left, (top + row) * self.depth + at, lanes, lanes), 0)
                 new = total.get()
                 for lane in range(lanes):
                     new = k.fma(x[lane], k.pack([weight[lane] for weight in weights]), new)
                 total.set(k.where(at is wanted or wanted < self.depth, new, total.get()))
+
+        # The first weights come before any input, so they can arrive while earlier launches end.
+        turns = ceil_div(self.depth, stride)
+        early = [fetch(turn) for turn in range(min(turns, 2) if k.target.early_launches else 0)]
+        for fetched in early:
+            add(*fetched)
+        with k.loop(len(early), turns, unroll=unroll) as turn:
+            add(*fetch(turn))
         self.finish(k, share, [total.get() for total in totals], 1, epilogue)
 
 

@@ -22,8 +22,9 @@ _MAX_PARAMETERS = 24  # beside 64 buffers, in the 1,024 bytes that every OpenCL 
 class Buffers:
     """The kernel's buffers, in the order of first use. None stands for the fault record."""
 
-    def __init__(self, k: Builder, aliases: Mapping[Node, Node], scalars: Node | None) -> None:
-        self._k, self._aliases, self.scalars = k, aliases, scalars
+    def __init__(self, k: Builder, aliases: Mapping[Node, Node]) -> None:
+        self._k, self._aliases = k, aliases
+        self.scalars: Node | None = None
         self._arrays: dict[Node | None, Array] = {}
         self.nodes: list[Node | None] = []
 

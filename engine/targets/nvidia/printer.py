@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from engine.base.dtypes import bfloat16, float32, float64
 from engine.base.errors import CompileError
@@ -18,6 +19,37 @@ _FLOAT_REGISTERS, _REGISTERS = {float32: "f", float64: "d"}, {1: "b", 2: "h", 4:
 _APPROXIMATIONS = {"exp2": "ex2", "log2": "lg2", "reciprocal": "rcp"}
 _ORDERED = "nounwind convergent"
 _TENSOR_MAP = 'ptr byval([128 x i8]) align 64 "nvvm.grid_constant"'
+_START_NEXT = Instruction(Kind.ASSEMBLY, (), (), ("griddepcontrol.launch_dependents;", 0, False))
+_WAIT = "griddepcontrol.wait; mov.u64 $0, %clock64;", 0, False
+
+
+def _within(body: Sequence[Instruction]) -> Iterator[Instruction]:
+    for instruction in body:
+        yield instruction
+        for inner in instruction.bodies:
+            yield from _within(inner)
+
+
+def _with_wait(body: Sequence[Instruction], settled: frozenset[int]) -> list[Instruction]:
+    """The wait for earlier launches comes as late as it may. Every thread reaches it, so a launch
+    that has ended stands for all before it."""
+
+    def needs_them(instruction: Instruction) -> bool:
+        if instruction.op in (Kind.LOAD, Kind.STORE) and instruction.detail[0].space == "global":
+            return instruction.op is Kind.STORE or instruction.detail[0].position not in settled
+        return instruction.op is Kind.ASSEMBLY and not instruction.detail[2]
+
+    needy = (n for n, each in enumerate(body) if any(map(needs_them, _within([each]))))
+    place = next(needy, len(body))
+    return [*body[:place], Instruction(Kind.ASSEMBLY, (), (), _WAIT), *body[place:]]
+
+
+def _starting_early(kernel: Kernel, settled: frozenset[int]) -> Kernel:
+    if kernel.has_parts:
+        body = [replace(x, bodies=[_with_wait(y, settled) for y in x.bodies]) for x in kernel.body]
+    else:
+        body = _with_wait(kernel.body, settled)
+    return replace(kernel, body=[_START_NEXT, *body])
 
 
 def _register_class(value: Value) -> str:
@@ -26,13 +58,19 @@ def _register_class(value: Value) -> str:
 
 class NvptxPrinter(Printer):
     def __init__(self, kernel: Kernel, target: Target) -> None:
+        if kernel.settled is not None:
+            kernel = _starting_early(kernel, kernel.settled)
         super().__init__(kernel, target)
         self._widened: dict[str, Value] = {}  # the bfloat16 value behind a float32 one
 
     def signature(self) -> str:
         kernel = self.kernel
+        # Loads from a buffer that is known to be read-only would sink below the wait.
+        marks = (
+            "" if n in (kernel.settled or ()) else "noalias " for n in range(len(kernel.buffers))
+        )
         parameters = [
-            *(f"{_GLOBAL} noalias %b{n}" for n in range(len(kernel.buffers))),
+            *(f"{_GLOBAL} {mark}%b{n}" for n, mark in enumerate(marks)),
             *(f"i64 %c{n}" for n in range(len(kernel.constants))),
             *(f"{_TENSOR_MAP} %m{n}" for n in range(len(kernel.tensor_maps))),
         ]
@@ -74,9 +112,20 @@ class NvptxPrinter(Printer):
                 place = self.pointer(detail) if isinstance(detail, Array) else f"ptr %m{detail}"
                 return f"ptrtoint {place} to {type_of(instruction.results[0])}"
             case Kind.ASSEMBLY:
-                self.assembly(instruction)
+                (self.wait if detail is _WAIT else self.assembly)(instruction)
                 return None
         raise CompileError(f"{self.target.processor} has no instruction for {instruction.op}")
+
+    def wait(self, instruction: Instruction) -> None:
+        """LLVM and ptxas would both move loads of read-only buffers above it. Neither moves one
+        above a branch, so one follows that the clock decides, and that is never taken."""
+        code = f'"{instruction.detail[0]}", "=l,~{{memory}}"()'
+        clock = self.let(f"call i64 asm sideeffect {code} {_ORDERED}")
+        never, label = self.let(f"icmp eq i64 {clock}, -1"), f"wait{next(self._numbers)}"
+        self.lines += [
+            f"br i1 {never}, label %{label}.never, label %{label}",
+            f"{label}.never:\nret void\n{label}:",
+        ]
 
     def assembly(self, instruction: Instruction) -> None:
         (text, tied, pure), results = instruction.detail, instruction.results

@@ -26,6 +26,7 @@ def target_of(capability: int, cores: int, shared_bytes: int) -> Target:
         warp=WARP,
         shared_bytes=shared_bytes,
         overlapping_launches=True,
+        early_launches=generation == 90,
         approximates=True,
         instructions=tensor_cores(generation),
         copies=CP_ASYNC if generation >= 80 else None,

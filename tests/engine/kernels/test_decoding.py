@@ -122,6 +122,7 @@ def test_a_quantized_matrix_on_16_bit_inputs(rng, device, dtype):
     [
         ("4", 1, 160, torch.bfloat16),
         ("4+ span", 11, 256, torch.float16),
+        pytest.param("6 span", 1, 256 * 19, torch.bfloat16, marks=pytest.mark.exhaustive),
         *(
             pytest.param(name, rows, 1280, dtype, marks=pytest.mark.exhaustive)
             for name in FORMATS
@@ -135,6 +136,21 @@ def test_a_quantized_matrix_on_the_tensor_cores(rng, card, name, rows, inputs, d
     kernels = kernels_of(lambda: matrix(to_engine(x, card)))
     assert "mma_quantized" in kernels and "unpack" not in kernels
     close(matrix(to_engine(x, card)), x.float() @ weights.T, dtype)
+
+
+@pytest.mark.parametrize("card", ["sm_90"], indirect=True)
+def test_products_of_a_few_rows_share_a_launch_unless_one_needs_another(rng, card):  # noqa: F811
+    def layers(x, *weights):
+        first, second, third = (x @ weight.T for weight in weights)
+        return first.relu(), second, third * second
+
+    operands = [sample(rng, (rows, 64), torch.bfloat16) for rows in (2, 9, 6, 6)]
+    ours = to_engine(operands, card)
+    with engine.profile(timed=True) as profile:
+        engine.realize(*(found := layers(*ours)))
+    assert [record.name.count("gemv") for record in profile.records] == [2, 1]
+    for result, expected in zip(found, layers(*operands), strict=True):
+        close(result, expected, torch.bfloat16)
 
 
 def test_a_quantized_matrix_deeper_than_a_block(rng, device):

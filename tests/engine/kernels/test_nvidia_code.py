@@ -247,9 +247,22 @@ DECODING = {
 @pytest.mark.parametrize("name", DECODING)
 def test_the_kernels_of_decoding_assemble(ptxas, tmp_path, name):
     plan = compiled(decoding_step(*DECODING[name]), TARGETS["sm_90"])
-    assert {"gemv", "paged_attention"} <= {launch.name.split()[0] for launch in plan.launches}
+    kinds = {launch.name.split()[0] for launch in plan.launches}
+    assert {"mma_quantized" if DECODING[name][1] else "gemv", "paged_mma"} <= kinds
     for binary in plan.binaries:
         assert_assembles_well(ptxas, tmp_path, binary.decode(), TARGETS["sm_90"])
+
+
+def test_only_weights_are_loaded_before_a_brief_launch_waits_for_earlier_ones():
+    def last_launch(rows):
+        plan = compiled(F.linear(tensor(rows, 512).softmax(-1), tensor(64, 512)), TARGETS["sm_90"])
+        return plan.launches[-1].is_early, plan.binaries[plan.launches[-1].binary].decode()
+
+    (is_early, brief), (is_late_early, large) = last_launch(1), last_launch(64)
+    before, after = brief.split("griddepcontrol.wait")
+    assert is_early and not is_late_early and "griddepcontrol" not in large
+    assert set(re.findall(r"(?:ld|st)\.global(?:\.nc)?", before)) == {"ld.global"}
+    assert after.index("bra") < after.index("ld.global.nc")
 
 
 @pytest.mark.parametrize("target", ["avx2", "avx512", "avx512_bf16", "neon"])

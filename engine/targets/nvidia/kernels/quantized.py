@@ -3,19 +3,25 @@
 Each thread unpacks whole steps of two of a panel's rows in its registers, and they are `mma.sync`'s
 left operand as they lie there: a product may sum in any order. The inputs are its right operand, 8
 rows to a tile.
+
+One or two rows leave most of a tile free. Each of a quad's four threads then gets columns of its
+own, so that its sums stay apart, and can be scaled in place of its weights.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from engine.base.dtypes import DType, bfloat16, encode, float32, int32
+from engine.base.dtypes import DType, bfloat16, encode, float32, int32, uint32
 from engine.base.expr import ceil_div
+from engine.base.opcodes import Op
 from engine.base.quantized import PANEL, STEP, BlockFormat
 from engine.graph.movement import pad, permute, reshape
 from engine.ir.builder import Builder
+from engine.ir.butterfly import Butterfly
 from engine.ir.launch import power_of_two
 from engine.ir.program import Array, Value, Variable
 from engine.ir.target import Target
@@ -26,7 +32,9 @@ from engine.targets.nvidia.instructions import WARP
 
 MOST_ROWS = 256  # More repay unpacking the matrix for the large tiles of a plain product.
 _TILE, _QUAD, _VECTOR = 8, 4, 8  # rows of the inputs; threads; inputs in 16 bytes
+_VECTORS = range(STEP // _VECTOR)  # of a step
 _TURN = _QUAD * STEP  # the depth that a warp takes at once
+_WARPS = 16  # on a multiprocessor, where they have one tile
 _IN_PLACE = 2  # rows that are read as they lie. More are copied into the order of their use
 
 
@@ -45,8 +53,9 @@ def ranked(product: Product, target: Target) -> list[Template]:
         return []
     tiles, turns = min(power_of_two(ceil_div(rows, _TILE)), 8), ceil_div(depth, _TURN)
     if tiles == 1:
-        along = min(power_of_two(turns), 8)
-        return [QuantizedProduct(product, Shape(1, 1, 1, along, ahead=2 - turns // along % 2))]
+        room = _WARPS * target.cores // ceil_div(columns, PANEL)  # so that all blocks run at once
+        along = min(max(power_of_two(room + 1) // 2, 2), 8, power_of_two(ceil_div(turns, 2)))
+        return [QuantizedProduct(product, Shape(1, 1, 1, along, ahead=2))]
     blocks = ceil_div(columns, 8 * PANEL) * ceil_div(rows, tiles * _TILE)
     splits = max(min(2 * target.cores // blocks, turns // 4), 1)
     return [QuantizedProduct(product, Shape(tiles, 2, 4, 1, splits))]
@@ -58,6 +67,7 @@ class QuantizedProduct(Template):
     def __init__(self, product: Product, shape: Shape) -> None:
         assert product.packed
         (words, self._form), self._shape, self.splits = product.packed, shape, shape.splits
+        self.is_brief = shape.tiles == 1
         self._rows, self._columns = product.size(product.rows), product.size(product.columns)
         self._depth, left = product.size(product.depth), product.left_rows()
         self._turns = ceil_div(self._depth, _TURN)
@@ -69,11 +79,14 @@ class QuantizedProduct(Template):
         self.operands = left, words
 
     def emit(self, k: Builder, operands: Sequence[Array], epilogue: Epilogue) -> None:
-        (left, words), (tiles, panels, across, along, splits, ahead) = operands, self._shape
+        (left, words), (tiles, panels, across, along, splits, ahead) = (
+            operands,
+            self._shape,
+        )
         height, width = tiles * _TILE, across * panels * PANEL
         stacks, strips = ceil_div(self._rows, height), ceil_div(self._columns, width)
         block, thread = k.grid(stacks * strips * splits, across * along * WARP), k.thread()
-        k.kernel.resident_blocks = 4 if tiles * panels == 1 else 2
+        k.kernel.resident_blocks = _WARPS // along if self.is_brief else 2
         top, split = block % stacks * height, block // (stacks * strips)
         first, warp = block // stacks % strips * width, thread // WARP
         quad, place = thread % WARP // _QUAD, thread % _QUAD
@@ -83,23 +96,31 @@ class QuantizedProduct(Template):
         unpacker, steps = Unpacker(k, words, self._form, self._depth, 2), self._depth // STEP
         sums = [[_zeros(k) for _ in range(tiles)] for _ in own]
         stride = along * splits
-        is_ragged = steps % (_QUAD * stride * ahead) > 0
-        with k.loop(split * along + warp // across, self._turns, stride * ahead) as start:
-            loaded = []
-            for turn in (start + n * stride for n in range(ahead)):
-                number = k.minimum(wanted := turn * _QUAD + place, steps - 1)
-                parts = [unpacker.step(column, number) for column in columns]
+        is_ragged, start = steps % (_QUAD * stride * ahead) > 0, split * along + warp // across
+        is_apart = self._rows <= _IN_PLACE and _fits(self._form, left.dtype)
+        held = [k.variable(k.const(0, int32, _VECTOR // 2)) for _ in _VECTORS if is_apart]
+
+        def fetch(turn: Value) -> list[list[Step]]:
+            wanted = ((turn + n * stride) * _QUAD + place for n in range(ahead))
+            numbers = [k.minimum(each, steps - 1) for each in wanted]
+            return [[unpacker.step(x, number).fetched() for x in columns] for number in numbers]
+
+        for turn, fetched in _pipelined(
+            k, fetch, start, self._turns, stride * ahead, self.is_brief
+        ):
+            for n, parts in enumerate(fetched):
+                number = k.minimum(wanted := (turn + n * stride) * _QUAD + place, steps - 1)
                 real = wanted < steps if is_ragged else True
-                loaded.append((number, real, [(part, list(part.groups())) for part in parts]))
-            for number, real, grouped in loaded:
-                weights = [_weights(k, x, groups, self._form, left.dtype) for x, groups in grouped]
-                for vector, tile in itertools.product(range(STEP // _VECTOR), range(tiles)):
-                    x = self._inputs(k, left, top + tile * _TILE, quad, number, vector)
-                    x, types = k.where(real, x.bitcast(int32), 0), [left.dtype] * 2
-                    for pairs, totals in zip(weights, sums, strict=True):
-                        for n in (0, 2):
-                            a = [*pairs[4 * vector + n], *pairs[4 * vector + n + 1]]
-                            ptx.multiply_in_warp(k, totals[tile], a, [x[n], x[n + 1]], types)
+                inputs = functools.partial(self._inputs, k, left, top, quad, number)
+                if is_apart:
+                    with k.when((quad // 2).eq(place)):
+                        for vector, words in enumerate(held):
+                            words.set(inputs(0, vector))
+                    _add_apart(k, sums[0][0], parts[0], held, real, self._form, left.dtype)
+                else:
+                    _add(k, sums, parts, inputs, real, self._form, left.dtype)
+        for total in sums[0][0] if is_apart else ():
+            total.set(Butterfly(k, 1, _QUAD)(Op.ADD, total.get()))
         self._finish(k, sums, own, (split, top, first), epilogue)
 
     def _finish(
@@ -130,49 +151,138 @@ class QuantizedProduct(Template):
                 epilogue(split * self._rows + top + row, first + column, sum(others, total), lanes)
 
     def _inputs(
-        self, k: Builder, left: Array, top: Value, quad: Value, step: Value, vector: int
+        self, k: Builder, left: Array, top: Value, quad: Value, step: Value, tile: int, vector: int
     ) -> Value:
-        """A vector of a step, of the row `quad` of the tile from `top` on."""
+        """Words of a step, of the row `quad` of a tile from `top` on."""
         if self._rows <= _IN_PLACE:
             at = quad % self._rows * self._depth + step * STEP + vector * _VECTOR
         else:
-            line = (top // _TILE * self._turns + step // _QUAD) * (STEP // _VECTOR) + vector
+            line = ((top // _TILE + tile) * self._turns + step // _QUAD) * (
+                STEP // _VECTOR
+            ) + vector
             at = ((line * _TILE + quad) * _QUAD + step % _QUAD) * _VECTOR
-        return k.load(left, at, _VECTOR, _VECTOR)
+        return k.load(left, at, _VECTOR, _VECTOR).bitcast(int32)
+
+
+def _pipelined(
+    k: Builder,
+    fetch: Callable[[Value], list[list[Step]]],
+    start: Value,
+    stop: int,
+    stride: int,
+    overlaps: bool,
+) -> Iterator[tuple[Value, list[list[Step]]]]:
+    """A loop, which gives its body the turn and its steps. If it `overlaps`, the next are loaded
+    meanwhile: a warp with one tile would spend most of its time waiting for them."""
+
+    def stored(steps: list[list[Step]]) -> list[dict[tuple[str, int], Value]]:
+        return [step.stored for parts in steps for step in parts]
+
+    if not overlaps:
+        with k.loop(start, stop, stride) as turn:
+            yield turn, fetch(turn)
+        return
+    steps = fetch(start)
+    coming = [{key: k.variable(x) for key, x in each.items()} for each in stored(steps)]
+    with k.loop(start, stop, stride) as turn:
+        for loaded, variables in zip(stored(steps), coming, strict=True):
+            loaded.update((key, variable.get()) for key, variable in variables.items())
+        with k.when(turn + stride < stop):
+            for loaded, variables in zip(stored(fetch(turn + stride)), coming, strict=True):
+                for key, variable in variables.items():
+                    variable.set(loaded[key])
+        yield turn, steps
+
+
+def _add(
+    k: Builder,
+    sums: Sequence[Sequence[list[Variable]]],
+    steps: Sequence[Step],
+    inputs: Callable[[int, int], Value],
+    real: Value | bool,
+    form: BlockFormat,
+    dtype: DType,
+) -> None:
+    weights = [_weights(k, step, list(step.groups()), form, dtype) for step in steps]
+    for vector, tile in itertools.product(_VECTORS, range(len(sums[0]))):
+        words = k.where(real, inputs(tile, vector), 0)
+        for (pairs, own), n in itertools.product(zip(weights, sums, strict=True), (0, 2)):
+            a = [*pairs[4 * vector + n], *pairs[4 * vector + n + 1]]
+            ptx.multiply_in_warp(k, own[tile], a, [words[n], words[n + 1]], [dtype] * 2)
 
 
 def _zeros(k: Builder) -> list[Variable]:
     return [k.variable(k.const(0, float32)) for _ in range(4)]
 
 
+def _mantissa(dtype: DType) -> int:
+    return 7 if dtype is bfloat16 else 10
+
+
+def _fits(form: BlockFormat, dtype: DType) -> bool:
+    """Whether a code can go into the mantissa of a power of two, at the bit that is worth 1."""
+    return form.is_uniform and form.bits <= _mantissa(dtype)
+
+
+def _twice(number: float, dtype: DType) -> int:
+    return int(encode(number, dtype).view("u2")) * 0x10001
+
+
+def _raised(k: Builder, step: Step, pair: int, dtype: DType) -> list[Value]:
+    """A word for each row: two codes, each plus that power. As a parameter the power is in a
+    register, and then one instruction both masks and joins."""
+    power = k.parameter(_twice(2 ** _mantissa(dtype), dtype)).cast(uint32)
+    codes = (step.pair(pair) | power).bitcast(int32)
+    return [codes[0], codes[1]]
+
+
+def _add_apart(
+    k: Builder,
+    totals: Sequence[Variable],
+    step: Step,
+    inputs: Sequence[Variable],
+    real: Value | bool,
+    form: BlockFormat,
+    dtype: DType,
+) -> None:
+    """Only this thread's two columns have `inputs`. A row of ones gives their plain sums."""
+    ones, types = [k.const(_twice(1, dtype), int32)] * 4, [dtype] * 2
+    for places, scale, offset in step.groups():
+        products, plain = _zeros(k), _zeros(k)
+        for pair in range(places.start // 2, places.stop // 2, 2):
+            codes = [*_raised(k, step, pair, dtype), *_raised(k, step, pair + 1, dtype)]
+            words = [inputs[pair // 4].get()[pair % 4 + n] for n in (0, 1)]
+            ptx.multiply_in_warp(k, products, codes, words, types)
+            ptx.multiply_in_warp(k, plain, ones, words, types)
+        base = scale * float(-(2 ** _mantissa(dtype)) - form.zero)
+        base = base if offset is None else base + offset
+        for n, total in enumerate(totals):
+            own = k.fma(products[n].get(), scale[n // 2], plain[n % 2].get() * base[n // 2])
+            total.set(total.get() + k.where(real, own, 0))
+
+
 def _weights(
     k: Builder, step: Step, groups: Sequence[Group], form: BlockFormat, dtype: DType
 ) -> list[list[Value]]:
-    """For each pair of a step's weights, a word of each of the two rows.
-
-    Codes that fit go into the mantissa of a power of two, and are then scaled by pairs.
-    """
+    """For each pair of a step's weights, a word of each of the two rows."""
 
     def word(low: Value, high: Value) -> Value:
         return k.pack([low, high]).cast(dtype).bitcast(int32)
 
-    mantissa, found = 7 if dtype is bfloat16 else 10, []
-    if not form.is_uniform or form.bits > mantissa:
+    found = []
+    if not _fits(form, dtype):
         for group in groups:
             for place in group.places[::2]:
                 low, high = step.weight(group, place), step.weight(group, place + 1)
                 found.append([word(low[row], high[row]) for row in (0, 1)])
         return found
-    power, one, shift = (
-        int(encode(x, dtype).view("u2")) * 0x10001
-        for x in (2**mantissa, 1, -(2**mantissa) - form.zero)
-    )
+    one, shift = (_twice(x, dtype) for x in (1, -(2 ** _mantissa(dtype)) - form.zero))
     for places, scale, offset in groups:
         offset = k.const(0, float32, 2) if offset is None else offset
         settings = [[word(x[row], x[row]) for x in (scale, offset)] for row in (0, 1)]
         for place in places[::2]:
-            codes = (step.pair(place // 2) | power).bitcast(int32)
-            levels = (ptx.fma_pairs(k, codes[row], one, shift, dtype) for row in (0, 1))
+            codes = _raised(k, step, place // 2, dtype)
+            levels = (ptx.fma_pairs(k, each, one, shift, dtype) for each in codes)
             pairs = zip(levels, settings, strict=True)
             found.append([ptx.fma_pairs(k, level, a, b, dtype) for level, (a, b) in pairs])
     return found

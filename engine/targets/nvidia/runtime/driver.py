@@ -62,6 +62,7 @@ _SIGNATURES = {
     "cuLaunchKernel": "puuuuuuuppp",
     "cuGraphCreate": "pu",
     "cuGraphAddKernelNode": "pppsp",
+    "cuGraphAddDependencies_v2": "pppps",
     "cuGraphAddEventRecordNode": "pppsp",
     "cuGraphInstantiateWithFlags": "ppa",
     "cuGraphExecKernelNodeSetParams": "ppp",

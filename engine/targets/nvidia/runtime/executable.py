@@ -16,6 +16,8 @@ from engine.targets.nvidia.runtime.hazards import chain, predecessors
 from engine.targets.nvidia.runtime.modules import Function
 from engine.targets.nvidia.runtime.parameters import Parameters
 
+_EARLY = bytes([1, 0, 1, 0, 0, 0, 0, 0])  # CUgraphEdgeData: the programmatic port and type
+
 
 class _Graph:
     """Launches and the recordings of events, each after its `predecessors` among them."""
@@ -25,20 +27,25 @@ class _Graph:
         context: Context,
         work: Sequence[Parameters | int],
         predecessors: Sequence[Sequence[int]],
+        early: bool = False,
     ) -> None:
+        """With `early`, a launch that waits by itself starts once its predecessors all have."""
         driver = context.driver
         graph = driver.create("cuGraphCreate", 0)
         self.nodes: list[int] = []
         for item, earlier in zip(work, predecessors, strict=True):
-            place = (
-                graph,
-                (c_void_p * len(earlier))(*(self.nodes[n] for n in earlier)),
-                len(earlier),
-            )
+            before = (c_void_p * len(earlier))(*(self.nodes[n] for n in earlier))
+            is_early = early and isinstance(item, Parameters) and item.launch.is_early
+            place = (graph, None, 0) if is_early else (graph, before, len(earlier))
             if isinstance(item, Parameters):
                 self.nodes.append(driver.create("cuGraphAddKernelNode", *place, byref(item.node)))
             else:
                 self.nodes.append(driver.create("cuGraphAddEventRecordNode", *place, item))
+            if is_early and (count := len(earlier)):
+                after = (c_void_p * count)(*self.nodes[-1:] * count)
+                driver.call(
+                    "cuGraphAddDependencies_v2", graph, before, after, _EARLY * count, count
+                )
         self.instance = driver.create("cuGraphInstantiateWithFlags", graph, 0)
         weakref.finalize(self, _destroy, context, graph, self.instance).atexit = False
 
@@ -92,7 +99,7 @@ class CudaExecutable(Executable):
             self._bind(slots, workspace)
             if self._has_run and len(self._launches) > 1:  # many plans run only once
                 self._graph = self._graph or _Graph(
-                    self._context, self._launches, predecessors(self._plan)
+                    self._context, self._launches, predecessors(self._plan), early=True
                 )
                 driver.call("cuGraphLaunch", self._graph.instance, self._context.stream)
                 return
