@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from zoo.base.errors import ZooError
@@ -73,15 +74,16 @@ class CallForm:
 
     @property
     def trigger(self) -> str:
-        """What tells that calls begin: the text up to the end of the first tag, or to the name."""
-        tag = _TAG.search(first := self.first.lstrip("\n").partition(NAME)[0])
-        return first[: tag.end()] if tag else first
+        """What tells that calls begin: the text up to the end of the first tag, or to the name.
+        Where the name comes first, it is that with its tag."""
+        first = self.first.lstrip("\n")
+        tag = _TAG.search(first := first.partition(NAME)[0] or first)
+        return first[: tag.end()] if tag else first.partition(NAME)[0]
 
-    @property
-    def triggers(self) -> set[str]:
+    def triggers(self, names: Iterable[str]) -> set[str]:
         if self.first.startswith(_HARMONY):
             return set(_HARMONY_TRIGGERS)
-        return set() if self.is_bare else {self.trigger}
+        return set() if self.is_bare else {self.trigger.replace(NAME, name) for name in names}
 
     @functools.cached_property
     def first_head(self) -> re.Pattern[str]:

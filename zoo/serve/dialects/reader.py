@@ -36,7 +36,7 @@ class Reader:
         self._dialect, self._inline = dialect, inline
         self._tools, self._form = dialect.tools, dialect.calls
         self._thinking, self._thoughts = dialect.thinking, dialect.thinking.form
-        self._triggers = self._form.triggers if self._form else set()
+        self._triggers = self._form.triggers(self._tools.functions) if self._form else set()
         self._hidden = {*dialect.shown.values(), *self._thoughts.headers}
         self._marks = self._hidden | self._triggers
         if self._thoughts.resuming:  # Any message may be in the channel for reasoning.
