@@ -244,5 +244,5 @@ def test_a_ranks_memory_falls_with_the_ranks(on_ranks, recipes):
         peaks[count] = {phase: max(each[phase] for each in found) >> 20 for phase in found[0]}
     print(peaks)
     for phase in ("loading", "training", "saving"):
-        assert peaks[2][phase] < 0.6 * peaks[1][phase]
-        assert peaks[4][phase] < 0.6 * peaks[2][phase]
+        for count in (2, 4):  # The compiler and the exchanges' buckets take the same on any number.
+            assert peaks[count][phase] < peaks[1][phase] / count + 200

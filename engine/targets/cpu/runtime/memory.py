@@ -44,8 +44,11 @@ class Allocation:
             self._owner = mmap.mmap(-1, nbytes + alignment)
         else:
             self._owner = mmap.mmap(-1, nbytes + alignment, flags=mmap.MAP_PRIVATE)
-            if sys.platform == "linux":
-                with contextlib.suppress(AttributeError, OSError):  # huge pages spare the TLB
-                    self._owner.madvise(mmap.MADV_HUGEPAGE)
         start = ctypes.addressof(ctypes.c_char.from_buffer(self._owner))
         self.address = -(-start // alignment) * alignment
+        if sys.platform == "linux" and isinstance(self._owner, mmap.mmap):
+            # Huge pages spare the TLB, but one for the tail would be mostly waste.
+            whole = self.address - start + nbytes // _HUGE_PAGE * _HUGE_PAGE
+            with contextlib.suppress(AttributeError, OSError):
+                self._owner.madvise(mmap.MADV_HUGEPAGE, 0, whole)
+                self._owner.madvise(mmap.MADV_NOHUGEPAGE, whole)
