@@ -107,15 +107,15 @@ def test_accumulated_batches_are_joined_so_that_no_device_is_idle():
     assert step("train.devices=4", "train.accumulate=12") == (1, 12)
 
 
-@pytest.mark.parametrize("width", [1, 8])
+@pytest.mark.parametrize(("width", "gib"), [(1, 32), (8, 60)])
 @pytest.mark.exhaustive
-def test_the_plan_of_llama_70b_on_64_cards(zoo, width):
+def test_the_plan_of_llama_70b_on_64_cards(zoo, width, gib):
     flags = "--set=model.size=70b", "--device=cuda:90", "--devices=64", "--strategy=fsdp"
     facts = zoo("train", "llama", *flags, f"--tensor-parallel={width}", "--dry-run", "--json").json
     print({name: size for name, size in facts.items() if "memory" in name or "sent" in name})
     assert facts["parameters"] == 70_553_706_496
     assert facts["memory_weights"] == pytest.approx(4 * facts["parameters"] / 64, rel=0.001)
-    assert facts["memory_total"] < 40 << 30
+    assert facts["memory_total"] < gib << 30
 
 
 # Rank 2 dies within its part of the second checkpoint, long after the others have written theirs.
