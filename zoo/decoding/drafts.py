@@ -3,6 +3,7 @@
 A guess changes no result, only how many tokens a step gives; see `speculation`.
 """
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Final, Literal, Protocol
@@ -23,6 +24,9 @@ _KEY = 2  # last tokens, by which an earlier place is found
 _PLACES = 8  # the latest with those tokens, that are compared
 _LONG = 16  # tokens, beyond which a match is no more promising
 _LEAST_GPU_COST = 0.15  # of a small model's step beside a large one's: launches do not shrink
+_HOPELESS_COST = 0.55  # from which even good guesses do not pay
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -252,8 +256,13 @@ def drafter_for(draft: Draft | None, main: Runner) -> Drafter | None:
             "model of the same family, or pass --draft lookup."
         )
     least = 0 if draft.device.type == "cpu" else _LEAST_GPU_COST
+    if (share := _nbytes(draft) / _nbytes(main.model)) > _HOPELESS_COST:
+        log.warning(
+            f"The draft model takes {share:.0%} of the main one's memory, so it will seldom be "
+            "worth asking. Take a smaller one, or pass --draft lookup."
+        )
     runner = Runner(draft, main.vocabulary, capacity_for(draft, main.capacity))
-    return SmallModel(runner, max(_nbytes(draft) / _nbytes(main.model), least))
+    return SmallModel(runner, max(share, least))
 
 
 def capacity_for(draft: LanguageModel, main: Capacity) -> Capacity:

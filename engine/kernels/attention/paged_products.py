@@ -226,9 +226,8 @@ class _Kernel:
         factor, *weights = (approximate.apply(Op.EXP, x - shift) for x in (old, *scores))
         state.peak.set(peak)
         state.total.set(k.fma(state.total.get(), factor, k.fold(Op.ADD, k.pack(weights))))
-        for tile in sums:
-            for each in tile[half]:
-                each.set(each.get() * factor)
+        for each in (x for by_rows in sums for x in by_rows[half]):
+            each.set(each.get() * factor)
         pairs = (k.pack(weights[n : n + 2]) for n in range(0, len(weights), 2))
         return [pair.cast(self.instruction.operand).bitcast(int32) for pair in pairs]
 

@@ -128,6 +128,11 @@ def test_lookup_follows_the_longest_match_and_learns_its_odds():
     assert guess(text + text[:30], 40)[0] > 0.85 and guess([*misleading, 1, 2], 1)[0] < 0.2
 
 
+def test_a_draft_model_that_is_too_large_to_pay_is_reported(sample, caplog):
+    runner = runner_of(sample("Mistral")[0])
+    assert drafter_for(runner.model, runner).cost == 1 and "seldom be worth" in caplog.text
+
+
 def test_a_draft_model_needs_the_main_ones_tokens(sample):
     model = zoo.load(sample("Mistral")[0])
     with pytest.raises(ZooError, match="or pass --draft lookup"):

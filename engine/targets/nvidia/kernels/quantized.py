@@ -114,8 +114,8 @@ class QuantizedProduct(Template):
                 inputs = functools.partial(self._inputs, k, left, top, quad, number)
                 if is_apart:
                     with k.when((quad // 2).eq(place)):
-                        for vector, words in enumerate(held):
-                            words.set(inputs(0, vector))
+                        for vector, variable in enumerate(held):
+                            variable.set(inputs(0, vector))
                     _add_apart(k, sums[0][0], parts[0], held, real, self._form, left.dtype)
                 else:
                     _add(k, sums, parts, inputs, real, self._form, left.dtype)
