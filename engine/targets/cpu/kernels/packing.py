@@ -12,7 +12,7 @@ from engine.ir.builder import Builder
 from engine.ir.program import Array, Value
 from engine.kernels.gemm.template import Product
 from engine.kernels.unpacking import Unpacker
-from engine.targets.cpu.kernels.blocking import Tile
+from engine.targets.cpu.kernels.blocking import Tile, is_staged
 
 _FEW = 192  # rows, and columns
 _CONFLICTING = 512  # bytes: a stride that is a multiple of this falls on few cache sets
@@ -101,7 +101,7 @@ def pack_left(product: Product, tile: Tile) -> tuple[Node, list[str | Window]]:
         even = x.shape[last] + x.shape[last] % 2
         return take(x, last, 0, even) if tile.paired else x.cast(dtype), axes
     x = _paired(x, goal) if tile.paired else x.cast(dtype)
-    if x.shape[last] * x.dtype.itemsize % _CONFLICTING == 0:
+    if x.shape[last] * x.dtype.itemsize % _CONFLICTING == 0 and not is_staged(product, tile):
         x = pad(x, last, 0, 64 // x.dtype.itemsize)
     return x, axes
 
