@@ -7,17 +7,18 @@ import signal
 import sys
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
 
 from engine.base.errors import JitError
 from engine.base.opcodes import Op
 from engine.frontend import faults, saved, tree
-from engine.frontend.cell import Cell, TensorLink
+from engine.frontend.cell import Cell
 from engine.frontend.device_job import Estimate
 from engine.frontend.inputs import Inputs
 from engine.frontend.jobs import Job, job_for
+from engine.frontend.links import TensorLink
 from engine.frontend.modes import modes
 from engine.frontend.realize import allocating
 from engine.frontend.tracer import Alias, Recording
@@ -118,13 +119,17 @@ class Replay:
 
         for stand_in, real in kept:
             stand_in._link = TensorLink(real)
-        tensors: list[Any] = [*arguments, *earlier]
+        return self._results([*arguments, *earlier], computed)
+
+    def _results(self, given: Sequence[Any], computed: Callable[[Node], Node]) -> Any:
+        """New tensors, and aliases of them and of the `given` arguments and gradients."""
+        recording, tensors = self._recording, list(given)
         for node, strides in recording.fresh:
             value = computed(node)
             value.requires_grad = node.requires_grad  # so that `backward` can say why it fails
             tensors.append(Cell._tensor_type._of(value))
             tensors[-1]._strides = strides
-        fresh = tensors[len(arguments) + len(earlier) :]
+        fresh = tensors[len(given) :]
         indices = {node: fresh[n]._node for node, n in recording.indices.items()}
         for place, alias in recording.links:
             place.find(tensors)._link = TensorLink(_found(alias, tensors, indices))

@@ -151,10 +151,11 @@ class _Sorted:
         rows, made = labels[wide][:-1], list(tensors)
         for n, own in enumerate(labels):
             if own[:-1] == rows:
-                labels[n], shape = (_ROW, own[-1]), (self._rows, tensors[n].shape[-1])
-                if n < 2:
-                    by_rows = self._is_wide(x := tensors[n])
-                    made[n] = self._twin(x) if by_rows else _rows_at(reshape(x, shape), self._order)
+                labels[n], x = (_ROW, own[-1]), tensors[n]
+                if x is not node and self._is_wide(x):
+                    made[n] = self._twin(x)
+                elif x is not node:
+                    made[n] = _rows_at(reshape(x, (self._rows, x.shape[-1])), self._order)
             elif not set(own).isdisjoint(rows) or spec.windows:
                 raise _Unsortable
         shape = (self._rows, node.shape[-1]) if _ROW in labels[2] else node.shape

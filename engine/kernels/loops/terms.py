@@ -19,9 +19,8 @@ class TermKind(StrEnum):
     """What a term can be, besides a constant or an elementwise operation."""
 
     LOAD = auto()  # arg: a `Load`
-    INDEX = (
-        auto()
-    )  # arg: (expression, None) for its value, or (expression, size) for its range test
+    # Its arg is (expression, None) for that value, or (expression, size) for a test of its range.
+    INDEX = auto()
     BUNDLE = auto()  # several terms as one, so that the loads of all are found; it has no value
 
 
@@ -42,9 +41,7 @@ class Term:
 class Load(NamedTuple):
     node: Node
     offset: Expr
-    unsure: tuple[
-        Expr, ...
-    ]  # parts of the index that may be out of range; the value is unused then
+    unsure: tuple[Expr, ...]  # parts of the index that may be out of range; then it is unused
 
 
 class Computed(NamedTuple):
