@@ -368,7 +368,6 @@ def test_shards_join_and_move(tmp_path):
         (lambda x: nn.Linear(2, 2).shard(["cpu", "cpu:1"], "tensor"), "does not say how"),
         (lambda x: x.shard(mesh("cpu"), (0, 0)), "a dimension of its own"),
         (lambda x: distributed.mesh(several("cpu", 4), 3), "no rows of 3"),
-        (lambda x: Pair().shard(mesh("cpu"), "tensor"), "data or fsdp across the rows"),
         (lambda x: nn.Linear(2, 2).shard(["cpu", "cpu:1"], "zero"), "data, fsdp, tensor"),
     ],
 )

@@ -75,9 +75,8 @@ def test_serve_splits_the_model_and_its_cache(zoo, trained, monkeypatch):
 def test_quantized_weights_on_two_devices(trained, recipes, strategy):
     folder = recipes / f"wide-{strategy}"
     engine.manual_seed(0)
-    hub.write_model(
-        Llama(LlamaConfig(257, 32, 1, 4, 2, width=64, hidden=64)), Tokenizer.byte_level(), folder
-    )
+    config = LlamaConfig(257, 32, layers=1, heads=4, key_value_heads=2, width=64, hidden=64)
+    hub.write_model(Llama(config), Tokenizer.byte_level(), folder)
     tokenizer, whole = hub.read_tokenizer(folder), library.load(folder, quantize="int4")
     split = library.load(folder, PAIR, quantize="int4", strategy=strategy)
     assert greedy(split, tokenizer) == greedy(whole, tokenizer)
