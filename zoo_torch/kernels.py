@@ -145,7 +145,7 @@ class _Pass:
                 inputs[n] = source.buffer.memory
         written = {n: memory.memory(block) for n, block in blocks.items()}
         with memory.in_turn():
-            call.run(half, inputs, written, memory.memory(self._workspace))
+            call.run(half, inputs, written, self._workspace)
         if not memory.is_queued:
             call.device.raise_faults()
         return [memory.tensor(blocks[n], layouts[n]) for n in outputs]

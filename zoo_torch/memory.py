@@ -52,7 +52,7 @@ class Layout(NamedTuple):
 
 
 class Shared:
-    """The engine works in PyTorch's own blocks, so only one allocator holds memory."""
+    """The engine works in PyTorch's own blocks."""
 
     def __init__(self, device: Device, home: torch.device) -> None:
         self.device, self.home = device, home
@@ -71,15 +71,17 @@ class Shared:
         whole = torch.empty(nbytes // dtype.itemsize, dtype=dtype, device=self.home)
         return whole.set_(whole.untyped_storage(), 0, shape, strides)
 
-    def workspace(self, nbytes: int) -> Block:
-        """PyTorch pools each stream's blocks apart. In ours, no lasting tensor can split this one.
+    def workspace(self, nbytes: int) -> Memory:
+        """On a GPU it is PyTorch's, which can take all of it back when it needs room.
 
-        So it comes back at the same address, and PyTorch can free all of it when it needs room.
+        That is from the pool of the engine's stream, where no lasting tensor can split it, so it
+        keeps its address. On the CPU, PyTorch has no pool, and every step would fault its pages in.
         """
-        queue = self.device.stream
-        own = torch.cuda.stream(torch.cuda.ExternalStream(queue, self.home)) if queue else None
-        with own or contextlib.nullcontext():
-            return torch.empty(max(nbytes, 1), dtype=torch.uint8, device=self.home)
+        if not self.is_queued:
+            return self.device.allocate_workspace(nbytes)
+        with torch.cuda.stream(torch.cuda.ExternalStream(self.device.stream, self.home)):
+            block = torch.empty(max(nbytes, 1), dtype=torch.uint8, device=self.home)
+        return self.device.borrow(block.data_ptr(), nbytes, block)
 
     def memory(self, block: Block) -> Memory:
         return self._at(block.data_ptr())
@@ -111,9 +113,6 @@ class Copied(Shared):
 
     def new(self, layout: Layout, nbytes: int) -> Block:
         return self.device.allocate(nbytes)
-
-    def workspace(self, nbytes: int) -> Block:
-        return self.device.allocate_workspace(nbytes)
 
     def memory(self, block: Block) -> Memory:
         memory: Memory = block
