@@ -80,7 +80,8 @@ def test_quantized_weights_on_two_devices(trained, recipes, strategy):
     tokenizer, whole = hub.read_tokenizer(folder), library.load(folder, quantize="int4")
     split = library.load(folder, PAIR, quantize="int4", strategy=strategy)
     assert greedy(split, tokenizer) == greedy(whole, tokenizer)
-    words = [each.words for each in packed_matrices(split)]
+    # "tensor" cuts whole panels, so it leaves the vocabulary's 257 rows together.
+    words = [x.words for x in packed_matrices(split) if strategy == "fsdp" or x.shape[0] != 257]
     assert sum(each.shards()[0].nbytes for each in words) < 0.7 * sum(each.nbytes for each in words)
     flags = "llama", "--from", folder, "--lora=2", "--quantize=nf4", "--steps=3"
     expected = trained(*flags)[1]["val_loss"]
