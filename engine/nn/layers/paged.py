@@ -8,7 +8,6 @@ from engine.base.dtypes import DType, float8_e4m3fn, float32, float64, int32, in
 from engine.base.errors import ShapeError
 from engine.base.expr import ceil_div
 from engine.base.opcodes import Op
-from engine.base.placement import members
 from engine.base.requirements import Requirement
 from engine.frontend.attributes import DeviceLike
 from engine.frontend.checks import required
@@ -103,7 +102,7 @@ class PagedCache(Module):
     def reads_in_place(self, dtype: DType, time: int) -> bool:
         """Whether a GPU attends from rows of so many queries without a copy of their pages."""
         memory = self._as_stored()
-        target = registry.get(members(memory.device)[0]).target
+        target = registry.own(memory.device)[0].target
         found = instruction_for(target, dtype, memory.dtype, self.head_size)
         return found is not None and time <= MOST_QUERIES
 
