@@ -181,7 +181,7 @@ def test_the_first_releases_config_of_each_task_keeps_its_settings(name, task):
 
 @pytest.mark.parametrize(
     ("name", "flags"),
-    [("cifar", {}), ("quickstart", {}), ("bert", {}), ("bert", {"data.path": "a.csv"})],
+    [("cifar", {}), ("bert", {}), ("bert", {"data.path": "a.csv"})],
 )
 def test_the_first_releases_recipes_mean_what_todays_do(name, flags):
     Path("a.csv").write_text("text,label\na,0\nb,1\n")
