@@ -26,6 +26,7 @@ from engine.graph.placing import placed, placement_of
 # A written tensor is computed after this many writes, or uncomputed operations behind it. Otherwise
 # a running total that nobody reads would keep every batch alive.
 _MAX_WRITES, _MAX_DEPTH = 16, 2048
+SHARING = "changing what shares memory with a tensor from outside", "use copy_"
 
 
 class Cell:
@@ -275,7 +276,9 @@ class Cell:
     def _replace(self, node: Node) -> None:
         """Point at a value of any shape, dtype or device, and leave all aliases."""
         is_leaf = self._outline.op is Op.LEAF and node.dtype.is_floating_point
-        if self._is_outside:
+        if state.tracer and self._is_outside:
+            if not state.tracer.loans.pop(id(self), lambda: True)():
+                forbid(*SHARING)
             node = faults.guarded(self._node, node)
         elif borrowed.blocks and not state.tracer:
             node = borrowed.snapshot(node)
@@ -288,15 +291,25 @@ class Cell:
         """Leave all aliases, and share the values of `other` instead: `.data = other`."""
         if self._is_outside:  # a replay repeats only the change of value
             source, _ = other._storage()
-            if guard(self._alias_watcher()) or (source._is_outside and source is not self):
-                forbid("changing what shares memory with a tensor from outside", "use copy_")
+            if guard(self._alias_watcher()):
+                forbid(*SHARING)
             self._replace(other._node)
-            if other is source and other is not self:
+            if state.tracer and source._is_outside and source is not self:
+                state.tracer.loans[id(self)] = self._loan_watcher(source)
+            elif other is source and other is not self:
                 other._link = TensorLink(self)
             return
         link = TensorLink(other)
         self._replace(link.seen)
         self._strides, self._link = link.source._strides, link
+
+    def _loan_watcher(self, source: Cell) -> Callable[[], bool]:
+        """A function that says whether a copy of `source` has served as well as an alias would."""
+        mine, theirs = self._value, source._value
+        return lambda: (
+            (self._value is mine and source._value is theirs)
+            and not any(view._root is self for view in (self._views or {}).values())
+        )
 
     def _alias_watcher(self) -> Callable[[], bool]:
         """A function that says whether anything from outside this trace shares its memory."""

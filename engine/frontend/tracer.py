@@ -15,7 +15,7 @@ from engine.base.errors import JitError
 from engine.base.opcodes import Op
 from engine.base.placement import Sharding, is_group
 from engine.frontend import hooks, tracing, tree
-from engine.frontend.cell import Cell
+from engine.frontend.cell import SHARING, Cell
 from engine.frontend.checks import Check
 from engine.frontend.observer import Observer
 from engine.frontend.strides import elementwise
@@ -121,6 +121,8 @@ class Tracer:
         self.born: list[weakref.ref[Cell]] = []
         self.token = object()  # marks the cells made in this trace
         self.present: dict[Node, Node] = {}  # each placeholder's value in this call
+        # Tensors from outside whose `.data` is another's for now, each with a check for its end.
+        self.loans: dict[int, Callable[[], bool]] = {}
         self.has_failed_check = False
         self._reads: list[Read] = []
         self._without_gradient: list[Place] = []
@@ -176,6 +178,8 @@ class Tracer:
         try:
             stand_ins = [self._stand_in(real, Place(n)) for n, real in enumerate(tensors)]
             recording.structure = tree.flatten(function(stand_ins), recording.results)
+            if self.loans:
+                tracing.forbid(*SHARING)
             self._collect_effects(recording)
             roots = self._collect_results(recording, len(tensors))
             places = {id(x.cell): x.place for x in self._touched.values() if x.original is None}
@@ -271,3 +275,4 @@ class Tracer:
         self._gradients.clear()
         self._touched.clear()
         self.present.clear()
+        self.loans.clear()

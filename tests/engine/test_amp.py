@@ -117,5 +117,5 @@ def test_jit_follows_the_mode_of_each_call(device):
 def test_mistakes_are_named():
     with pytest.raises(DeviceError, match="'gpu' is not a device type"):
         engine.autocast("gpu")
-    with pytest.raises(ShapeError, match="bfloat16 or float16"):
+    with pytest.raises(ShapeError, match="use bfloat16, float16 or float8_e4m3fn"):
         engine.autocast("cpu", engine.int8)

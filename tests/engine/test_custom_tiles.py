@@ -20,7 +20,10 @@ def example(name):
     return runpy.run_path(str(EXAMPLES / f"{name}.py"))[name]
 
 
-@pytest.fixture(params=["cpu", "opencl:0", "vulkan:0", "cuda:0", *CARDS])
+OLDER = [pytest.param(name, marks=pytest.mark.exhaustive) for name in ("sm_75", "sm_89")]
+
+
+@pytest.fixture(params=["cpu", "opencl:0", "vulkan:0", "cuda:0", "sm_80", "sm_90", *OLDER])
 def place(request, monkeypatch, tmp_path):
     if request.param in CARDS:
         install(monkeypatch, tmp_path / "cache")
@@ -32,6 +35,10 @@ def place(request, monkeypatch, tmp_path):
 def whole_numbers(rng, shape, dtype):
     """Their sums are exact."""
     return torch.tensor(rng.integers(-2, 3, shape)).to(dtype)
+
+
+def has_matrix_units(place, dtype):
+    return dtype is torch.float16 or (place != CARDS["sm_75"] and dtype.itemsize <= 2)
 
 
 def assembly():
@@ -56,7 +63,7 @@ def test_the_example_product(place, rng, sizes, tile, dtype):
     a, b = whole_numbers(rng, (rows, depth), dtype), whole_numbers(rng, (depth, columns), dtype)
     found = example("matmul")(to_engine(a, place), to_engine(b, place), *tile)
     assert torch.equal(to_torch(found), (a.float() @ b.float()).to(dtype))
-    if place.startswith("emulated") and dtype is not torch.float32:
+    if place.startswith("emulated") and has_matrix_units(place, dtype):
         is_grouped = place == CARDS["sm_90"] and not tile
         assert ("wgmma.mma_async" if is_grouped else "mma.sync") in assembly()
 
@@ -89,7 +96,9 @@ def test_transposed_and_computed_operands(place, rng, dtype):
     found = to_torch(products(to_engine(a, place), to_engine(b, place)))
     a, b = a.double(), b.double()
     assert torch.equal(found, torch.stack([a.T @ b.T, (a + b) @ b, a @ (a * b).T]))
-    assert not place.startswith("emulated") or ("mma" in assembly()) == (dtype is not torch.float64)
+    assert not place.startswith("emulated") or ("mma" in assembly()) == has_matrix_units(
+        place, dtype
+    )
 
 
 def test_vectors_reductions_and_corners_from_a_tensor(place, rng):

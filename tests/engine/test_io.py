@@ -175,8 +175,8 @@ def test_a_checkpoint_with_an_optimizer_and_numbers_comes_back(path):
 def test_what_cannot_be_saved_is_named(path):
     with pytest.raises(TypeError, match=r"a\.0 is a set"):
         engine.save({"a": [set()]}, path)
-    with pytest.raises(TypeError, match="the state is a Linear"):
-        engine.save(nn.Linear(1, 1), path)
+    with pytest.raises(TypeError, match="the state is a set"):
+        engine.save(set(), path)
     with pytest.raises(TypeError, match="the metadata"):
         engine.save({}, path, {"step": 3})
     with pytest.raises(JitError, match="saving tensors"):

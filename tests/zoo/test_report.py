@@ -137,7 +137,7 @@ def test_whatever_a_task_logs_is_drawn_and_shown():
     results = {"steps": 6, "val_kl": 0.123456, "f1": 0.5, "per_class": scores}
     html = render_report(account(records, results=results))
     assert lines_of(html) == {
-        **{(title, "training"): 6 for title in ("Loss", "kl", "reward")},
+        **{(title, "training"): 6 for title in ("Loss", "kl", "Reward")},
         **{(title, "validation"): 2 for title in ("Loss", "F1", "kl", "bleu")},
     }
     text = "|".join(Page(html).text)

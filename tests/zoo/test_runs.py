@@ -191,7 +191,7 @@ def test_an_absurd_step_is_refused_by_its_flag(zoo, recipe, tmp_path, flag, coun
 
 def test_a_run_keeps_the_dtype_that_auto_came_to(zoo, recipe, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("zoo.train.launch.choose_dtype", lambda name, device: "bf16")
+        patch.setattr("zoo.train.launch.choose_dtype", lambda *_: "bf16")
         assert zoo("train", recipe, "--out", "run", "--steps", 1).code == 0
     for flags in ([], ["--dtype", "auto"]):
         assert zoo("train", "--resume", "--out", "run", "--json", *flags).json["dtype"] == "bf16"

@@ -97,7 +97,7 @@ OUR_OWN = {"BlockFormat", "Cut", "PagedCache", "QuantizedMatrix"}  # PyTorch has
 def test_the_table_has_every_layer():
     others = {"Module", "ModuleDict", "ModuleList", "Parameter", "ParameterList", "Sequential"}
     elsewhere = "RNN|LSTM|GRU|Multihead|Transformer|ParameterDict|Buffer|CTC|DataPar|EmbeddingBag"
-    others |= {name for name in nn.__all__ if re.match(elsewhere, name)}
+    others |= {name for name in nn.__all__ if re.match(f"{elsewhere}|Lazy", name)}
     assert {name for name in nn.__all__ if name[0].isupper()} == OUR_OWN | others | {
         r[0] for r in (*LAYERS, *FURTHER_LAYERS)
     }

@@ -110,6 +110,25 @@ def test_assigning_data_leaves_the_aliases_their_value(jit, device):
     assert alias.tolist() == [5, 5]
 
 
+@pytest.mark.parametrize("use", ["keeps it", "writes it", "writes its source", "returns an alias"])
+def test_jit_refuses_borrowed_data_where_a_copy_would_differ(use):
+    weight = nn.Parameter(engine.ones(2))
+
+    @engine.jit
+    def swapped(average):
+        kept, weight.data = weight.data, average
+        alias = weight.detach() if use == "returns an alias" else None
+        if use.startswith("writes"):
+            (weight.data if use == "writes it" else average).add_(1)
+        if use != "keeps it":
+            weight.data = kept
+        return alias
+
+    with pytest.raises(engine.JitError, match="use copy_"):
+        swapped(average := engine.zeros(2))
+    assert (weight.tolist(), average.tolist()) == ([1, 1], [0, 0])
+
+
 @pytest.mark.parametrize(
     "operation",
     [
