@@ -73,10 +73,10 @@ def test_a_bias_gradient_is_not_put_off_until_its_update(rng):
 def test_a_norms_output_is_made_again_rather_than_kept(rng):
     def network(lib, x, w):
         for _ in range(8):
-            x = lib.nn.functional.layer_norm(x, (128,)) @ w
+            x = lib.nn.functional.linear(lib.nn.functional.layer_norm(x, (256,)), w)
         return x.square().mean()
 
-    x, w = sample(rng, (1024, 128)), sample(rng, (128, 128)) / 16
+    x, w = sample(rng, (2048, 256)), sample(rng, (256, 256)) / 16
     with engine.profile() as profile:
         agree_all("cpu", [Case(network, (x, w), tolerance=1e-3)], jit=True)
     assert profile.peak_bytes < 15 * x.nbytes  # 16 activations would be kept

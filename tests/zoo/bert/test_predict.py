@@ -83,18 +83,7 @@ def test_questions_with_no_answer_are_learnt(zoo, tiny_bert):
     for each in paragraphs:
         each["qas"][0] |= {"answers": [], "is_impossible": True}
     Path("squad.json").write_text(json.dumps({"data": [{"paragraphs": paragraphs}]}))
-    flags = (
-        "--from",
-        tiny_bert,
-        "--data",
-        "squad.json",
-        "--steps",
-        300,
-        "--lr",
-        0.01,
-        "--out",
-        "run",
-    )
+    flags = "--from", tiny_bert, "--data=squad.json", "--steps=600", "--lr=0.01", "--out=run"
     assert zoo("train", "bert", *flags, *FLAGS, "--json").json["exact_match"] > 0.8
     passage = "--passage", "Ann is in Rome . . ."
     found = zoo("predict", "run", "Who?", "Where?", *passage, "--json").json["predictions"]

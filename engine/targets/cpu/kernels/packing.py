@@ -14,7 +14,7 @@ from engine.kernels.gemm.template import Product
 from engine.kernels.unpacking import Unpacker
 from engine.targets.cpu.kernels.blocking import Tile, is_staged
 
-_FEW_ROWS, _FEW_COLUMNS = 64, 192
+_FEW = 192  # rows, and columns
 _CONFLICTING = 512  # bytes: a stride that is a multiple of this falls on few cache sets
 
 
@@ -36,7 +36,7 @@ def reads_right_in_place(product: Product, tile: Tile) -> bool:
     """Whether it has short rows of whole panels, and too few uses to repay a copy."""
     columns, is_plain = product.size(product.columns), not (tile.paired or product.packed)
     lies_so = product.right_labels == (*stepped(product, tile), tile.inner, *product.columns)
-    is_small = product.size(product.rows) <= _FEW_ROWS and columns <= _FEW_COLUMNS
+    is_small = max(columns, product.size(product.rows)) <= _FEW
     return is_plain and lies_so and is_small and not columns % tile.width
 
 
