@@ -44,6 +44,9 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "exhaustive: too slow for the default run")
+    # Child processes import this checkout, from whatever folder.
+    paths = str(config.rootpath), os.environ.get("PYTHONPATH")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     # Workers fill the cores already, and threads that wait by spinning would take each other's.
     if "PYTEST_XDIST_WORKER" in os.environ:
         for name in ("ENGINE_THREADS", "OMP_NUM_THREADS"):

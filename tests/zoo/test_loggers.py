@@ -81,7 +81,6 @@ def with_wandb(tmp_path):
             **{f"WANDB_{each}_DIR": str(tmp_path / each) for each in ("CONFIG", "CACHE", "DATA")},
             "WANDB_ERROR_REPORTING": "false",
             "NETRC": str(tmp_path / "netrc"),
-            "PYTHONPATH": str(Path(__file__).parents[2]),
         }
 
         def run(mode, *arguments):

@@ -6,10 +6,8 @@ import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack
-from pathlib import Path
 from typing import NamedTuple
 
-ROOT = Path(__file__).parents[3]
 # Each rank sees the `cards` of a stand-in, and has NCCL if `folder` is one.
 ON_CARDS = """
 import os
@@ -33,7 +31,7 @@ def free_port():
 def launch(count, script, *arguments, absent=(), frozen=(), **variables):
     """The `absent` ranks are not started, and the `frozen` are killed once the rest have ended."""
     job = {"WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    job |= {"PYTHONPATH": ROOT, **variables}
+    job |= variables
     command, started = [sys.executable, "-c", script, *map(str, arguments)], {}
     with ExitStack() as stack:
         for rank in sorted(set(range(count)) - set(absent)):

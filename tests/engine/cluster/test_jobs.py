@@ -11,7 +11,7 @@ import pytest
 
 from engine import EngineError
 from engine.base import launchers
-from tests.engine.cluster.launching import ROOT, launch
+from tests.engine.cluster.launching import launch
 
 SRUN = "SLURM_NTASKS=4 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_ID=0 SLURM_PROCID="
 MASTER = "MASTER_ADDR=first MASTER_PORT=29500"
@@ -109,7 +109,7 @@ def test_no_rank_waits_without_end(lines, setting, message):
 def test_nor_does_one_under_mpi(lines, message):
     if not (shutil.which("mpirun") and find_spec("mpi4py")):
         pytest.skip("it needs mpirun and mpi4py")
-    settings = {"PYTHONPATH": str(ROOT), "ENGINE_TIMEOUT": "5", "MPIEXEC_TIMEOUT": "60"}
+    settings = {"ENGINE_TIMEOUT": "5", "MPIEXEC_TIMEOUT": "60"}
     command = ["mpirun", "-n", "2", sys.executable, "-c", BEGIN + lines]
     ended = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     assert (message in ended.stderr, bool(ended.returncode)) == (True, bool(message)), ended.stderr

@@ -122,7 +122,7 @@ def mpirun(recipes):
     if not (shutil.which("mpirun") and find_spec("mpi4py")):
         pytest.skip("real ranks need mpirun and mpi4py")
     open_mpi = ("ALLOW_RUN_AS_ROOT", "ALLOW_RUN_AS_ROOT_CONFIRM", "MCA_rmaps_base_oversubscribe")
-    settings = {"PYTHONPATH": str(ROOT), **{f"OMPI_{name}": "1" for name in open_mpi}}
+    settings = {f"OMPI_{name}": "1" for name in open_mpi}
 
     def run(count, *arguments, lines=""):
         script = RANK.format(cache=str(recipes / "cache"), lines=lines)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from engine.base.settings import cache_folder
-from tests.engine.cluster.launching import ON_CARDS, ROOT, free_port
+from tests.engine.cluster.launching import ON_CARDS, free_port
 from tests.zoo.conftest import Outcome
 from tests.zoo.devices.conftest import assert_same_losses
 
@@ -63,11 +63,7 @@ def test_torchrun_starts_one_job(trained, recipes):
         recipes / "llama.toml",
         "--json",
     ]
-    settings = {
-        "PYTHONPATH": str(ROOT),
-        "XDG_CACHE_HOME": str(recipes),
-        "ENGINE_CACHE": str(cache_folder()),
-    }
+    settings = {"XDG_CACHE_HOME": str(recipes), "ENGINE_CACHE": str(cache_folder())}
     ended = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     assert ended.returncode == 0, ended.stderr
     assert (json.loads(ended.stdout)["devices"], os.listdir("runs")) == (2, ["llama"])

@@ -148,7 +148,7 @@ def test_two_hosts_train_fail_and_resume(mpirun, recipes):
     if not shutil.which("ip") or subprocess.run(["unshare", "-n", "true"]).returncode:
         pytest.skip("network namespaces need root and iproute2")
     command = [ROOT / "scripts" / "two-hosts", recipes / "cifar.toml", "--steps=400"]
-    settings = {"PYTHON": sys.executable, "PYTHONPATH": str(ROOT)}
+    settings = {"PYTHON": sys.executable}
     ended = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     print(ended.stdout)
     assert ended.returncode == 0, ended.stderr

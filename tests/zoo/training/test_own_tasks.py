@@ -72,7 +72,7 @@ def test_the_manuals_program_is_killed_and_resumes_bit_for_bit(unbroken, tmp_pat
         "Loop.advance = lambda x: os.kill(os.getpid(), 9) if x.step == 255 else advance(x)\n"
         "runpy.run_path(sys.argv[1], run_name='__main__')"
     )
-    options = {"capture_output": True, "text": True, "env": os.environ | {"PYTHONPATH": str(ROOT)}}
+    options = {"capture_output": True, "text": True}
     assert subprocess.run([sys.executable, "-c", killer, EXAMPLE], **options).returncode == -9
     again = subprocess.run([sys.executable, EXAMPLE], **options)
     assert "Resuming at step 200 of 600" in again.stderr
