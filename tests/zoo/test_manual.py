@@ -281,7 +281,7 @@ def test_the_recipes_are_sound():
 
 
 def test_the_client_gets_a_reply(run_examples, tiny):
-    settings = Settings(wishes=Wishes(slots=1, context=64, chunks=(16,)), grace_seconds=0)
+    settings = Settings(wishes=Wishes(slots=1, context=128, chunks=(16,)), grace_seconds=0)
     with servers.running(Server("tiny", *load_language(tiny, "cpu"), settings)) as site:
 
         def at_this_server(source):

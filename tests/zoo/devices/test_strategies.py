@@ -20,10 +20,7 @@ from zoo.devices.hardware import choose_placement
 from zoo.optim import AdamW, Muon
 from zoo.train.run import outline, prepare
 
-USUAL = [
-    *(("llama", "data", 2), ("llama", "fsdp", 4), ("llama", "tensor", 2)),
-    ("cifar", "data", 2),
-]
+USUAL = [("llama", "data", 2), ("llama", "fsdp", 4), ("llama", "tensor", 2)]
 EVERY = [
     (recipe, strategy, count)
     for recipe in ("cifar", "llama", "gpt2")
