@@ -148,5 +148,6 @@ class VulkanDevice(Device):
             self.queue.synchronize()
 
     def load(self, plan: Plan) -> Executable:
-        self.check_size(max(plan.sizes, default=0))
+        # Before its dispatches are recorded, whose number grows with its tensors.
+        self.check_size(max([0, *plan.sizes, *(output.nbytes for output in plan.outputs)]))
         return VulkanExecutable(self, plan)
