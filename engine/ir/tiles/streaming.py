@@ -57,44 +57,25 @@ def stream_through_one_slot(
     """For copies that go through registers. One slot allows larger tiles, at constant addresses.
 
     A step's last operands wait in registers, and are multiplied while the slot is filled again.
-    The loop's turn ends among those products, between writing a copy and fetching the next: a
-    compiler moves loads to the top of a turn, and would otherwise keep two copies in registers.
     """
     block, k, instruction = copies.block, copies.k, copies.block.instruction
-    across, lines = len(instruction.sums.columns.offsets), len(instruction.right.rows.offsets)
-    columns = range(len(sums.grid[0]) // across)
-    early, late = columns[: len(columns) // 4], columns[len(columns) // 4 :]
 
     def fetch(step: Value) -> None:
         for to, source in zip(slots, sources(k.minimum(step, steps - 1)), strict=True):
             copies.start(to, source)
 
-    def add(part: range, lefts: Grid, rights: Grid) -> None:
-        for n in part:
-            own = [row[n * across :][:across] for row in sums.grid]
-            multiply(instruction, own, lefts, rights[n * lines :])
-
     fetch(k.const(0, k.index))
-    for tile in slots:  # the products before the first step's are of zeros
-        size, lanes = tile.arrangement.nbytes // tile.array.dtype.itemsize, tile.lanes
-        with k.loop(block.thread * lanes, size, block.threads * lanes) as place:
-            k.store(tile.array, place, k.const(0, tile.array.dtype, lanes), lanes)
-    k.barrier()
-    carried = [TileVariable.of(Tile(sums.layout, x)) for x in _operands(block, sums, slots, 0)]
-    k.barrier()
     copies.commit()
+    fetch(k.const(1, k.index))
+    k.barrier()
     with k.loop(0, steps) as step:
-        fetch(step + 1)
-        add(late, *(x.get().grid for x in carried))
-        k.barrier()
         current = _operands(block, sums, slots, 0)
         for number in range(1, depth // instruction.depth):
             coming = _operands(block, sums, slots, number)
-            add(columns, *current)
+            multiply(instruction, sums.grid, *current)
             current = coming
         k.barrier()
         copies.commit()
-        add(early, *current)
-        for variable, grid in zip(carried, current, strict=True):
-            variable.set(Tile(sums.layout, grid))
-    add(late, *(x.get().grid for x in carried))
+        fetch(step + 2)
+        multiply(instruction, sums.grid, *current)
+        k.barrier()
