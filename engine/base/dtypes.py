@@ -32,11 +32,11 @@ class DType:
     def bits(self) -> int:
         return 8 * self.itemsize
 
-    @property
+    @functools.cached_property
     def is_floating_point(self) -> bool:
         return self.kind == "float"
 
-    @property
+    @functools.cached_property
     def is_integer(self) -> bool:
         return self.kind in ("signed", "unsigned")
 
@@ -44,12 +44,12 @@ class DType:
     def is_signed(self) -> bool:
         return self.kind in ("signed", "float")
 
-    @property
+    @functools.cached_property
     def is_half(self) -> bool:
         """A 16-bit float: stored as such, computed in float32."""
         return self.kind == "float" and self.itemsize == 2
 
-    @property
+    @functools.cached_property
     def is_float8(self) -> bool:
         return self.kind == "float" and self.itemsize == 1
 

@@ -24,7 +24,7 @@ from engine.graph.subgraph import Subgraph
 
 P = ParamSpec("P")
 R = TypeVar("R")
-_MAX_KINDS = 8192
+_MAX_KINDS = 5000  # about ten for each length that a loop meets
 _PLAIN = {type(None), bool, int, str, DType, Op, BlockFormat}
 _WHOLE = {int}
 

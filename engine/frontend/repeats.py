@@ -29,7 +29,7 @@ from engine.runtime.device import Buffer
 from engine.runtime.group.group import Spread
 from engine.targets import registry
 
-_MAX_SIZE, _LEAST_SIZE = 1 << 19, 500  # in nodes and lines, of all that are kept and of each
+_MAX_SIZE, _LEAST_SIZE = 1 << 19, 900  # in nodes and lines, of all that are kept and of each
 
 
 class Derivation(NamedTuple):

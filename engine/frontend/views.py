@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,14 +60,7 @@ class Reshape(Step):
         return movement.reshape(new, base.shape)
 
     def strides(self, shape: Shape, strides: Shape) -> Shape | None:
-        result = list(dense_strides(self.shape))
-        for old, new in movement.reshape_groups(shape, self.shape) if all(shape) else ():
-            if any(strides[a] != strides[b] * shape[b] for a, b in itertools.pairwise(old)):
-                return None
-            for position, dim in enumerate(new):
-                inner = math.prod(self.shape[d] for d in new[position + 1 :])
-                result[dim] = strides[old[-1]] * inner
-        return tuple(result)
+        return _regrouped(shape, strides, self.shape)
 
     def of_array(self, array: NDArray[Any]) -> NDArray[Any] | None:
         is_view = array.flags.c_contiguous or Reshape.strides(self, array.shape, array.strides)
@@ -170,5 +164,17 @@ class Unfold(Step):
         return as_strided(array, shape, strides, writeable=self.size <= self.step)
 
 
-def dense_strides(shape: Sequence[int]) -> Shape:
+@functools.lru_cache(4096)
+def dense_strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+@functools.lru_cache(4096)
+def _regrouped(shape: Shape, strides: Shape, wanted: Shape) -> Shape | None:
+    result = list(dense_strides(wanted))
+    for old, new in movement.reshape_groups(shape, wanted) if all(shape) else ():
+        if any(strides[a] != strides[b] * shape[b] for a, b in itertools.pairwise(old)):
+            return None
+        for position, dim in enumerate(new):
+            result[dim] = strides[old[-1]] * math.prod(wanted[d] for d in new[position + 1 :])
+    return tuple(result)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -28,7 +29,7 @@ class Affine(NamedTuple):
 def _moved(x: Node, op: Op, arg: object, shape: Sequence[int]) -> Node:
     if x.op is Op.CONST:
         return const(x.arg, shape, x.dtype, x.device)
-    return x.derive(op, arg, shape)
+    return Node(op, (x,), arg, tuple(shape), x.dtype, x.device)
 
 
 def replaced(values: Sequence[int], dim: int, *new: int) -> Shape:
@@ -82,13 +83,18 @@ def expand(x: Node, shape: Sequence[int]) -> Node:
     """Broadcast to `shape`, adding leading dimensions if need be."""
     if tuple(shape) == x.shape:
         return x
-    padded = (1,) * (len(shape) - x.ndim) + x.shape
+    x = reshape(x, _with_rank_of(x.shape, tuple(shape)))
+    return x if x.shape == tuple(shape) else _moved(x, Op.EXPAND, None, shape)
+
+
+@functools.lru_cache(4096)
+def _with_rank_of(own: Shape, shape: Shape) -> Shape:
+    padded = (1,) * (len(shape) - len(own)) + own
     if len(padded) != len(shape) or any(
         new < 0 or old not in (1, new) for old, new in zip(padded, shape, strict=True)
     ):
-        raise ShapeError(f"cannot broadcast shape {list(x.shape)} to {list(shape)}")
-    x = reshape(x, padded)
-    return x if x.shape == tuple(shape) else _moved(x, Op.EXPAND, None, shape)
+        raise ShapeError(f"cannot broadcast shape {list(own)} to {list(shape)}")
+    return padded
 
 
 def take(x: Node, dim: int, start: int, length: int, step: int = 1) -> Node:

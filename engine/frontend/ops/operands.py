@@ -31,6 +31,8 @@ R = TypeVar("R")
 Operand: TypeAlias = "Tensor | Scalar"
 Dims = int | Sequence[int] | None
 _CATEGORIES = {"bool": 0, "unsigned": 1, "signed": 1, "float": 2}
+_SHAPE = operator.attrgetter("shape")
+_OPERANDS = Cell, int, float, np.number, np.bool_
 
 
 class ValuesAndIndices(NamedTuple):
@@ -52,7 +54,7 @@ def wrap_like(node: Node, *operands: Operand) -> Tensor:
     tensor: Tensor = Cell._tensor_type._of(node)
     for operand in operands:
         if isinstance(operand, Cell) and operand._strides is not None:
-            layouts = [(x._shape, x._torch_strides) for x in operands if isinstance(x, Cell)]
+            layouts = [(x._value.shape, x._torch_strides) for x in operands if isinstance(x, Cell)]
             tensor._strides = strides.elementwise(node.shape, *layouts)
             break
     return tensor
@@ -82,11 +84,13 @@ def unwrap(tensor: Tensor) -> Node:
 
 
 def is_operand(value: object) -> bool:
-    return isinstance(value, Cell | int | float | np.number | np.bool_)
+    return isinstance(value, _OPERANDS)
 
 
 def number(value: Any) -> Scalar:
     """A Python number from itself, from NumPy's, or by reading a tensor of one element."""
+    if type(value) is float or type(value) is int:
+        return value
     if isinstance(value, np.number | np.bool_ | Cell._tensor_type):
         value = value.item()
     if not isinstance(value, int | float):
@@ -107,12 +111,19 @@ def can_cast(from_: DType, to: DType) -> bool:
 
 def result_type(*operands: Operand) -> DType:
     """Tensors outrank 0-d tensors, and those numbers, unless the lesser is of a higher category."""
-    ranks: list[DType | None] = [None, None, None]
-    for operand in operands:
-        if isinstance(operand, Cell):
-            rank, dtype = 0 if operand._shape else 1, operand._dtype
+    ranked = []
+    for x in operands:
+        if isinstance(x, Cell):
+            ranked.append((0 if x._value.shape else 1, x._value.dtype))
         else:
-            rank, dtype = 2, number_dtype(number(operand))
+            ranked.append((2, number_dtype(number(x))))
+    return _promoted(*ranked)
+
+
+@functools.lru_cache(1024)
+def _promoted(*ranked: tuple[int, DType]) -> DType:
+    ranks: list[DType | None] = [None, None, None]
+    for rank, dtype in ranked:
         known = ranks[rank]
         ranks[rank] = dtype if known is None else promote_types(known, dtype)
     result, *lesser = (dtype for dtype in ranks if dtype is not None)
@@ -180,20 +191,28 @@ def common_frame(operands: Sequence[Operand]) -> tuple[Shape, str]:
     if not values:
         raise TypeError("expected at least one tensor, but got only numbers; use engine.tensor")
     shape, device = values[0].shape, values[0].device
-    if any(value.shape != shape for value in values):
-        shape = tuple(broadcast_shapes(*(value.shape for value in values)))
-    if any(value.device != device for value in values):
-        placed = [value for value in values if value.shape or value.device != "cpu"]
-        same_device(*placed)
-        device = placed[0].device
+    for value in values:
+        if value.shape != shape:
+            shape = _common_shape(*map(_SHAPE, values))
+        if value.device != device:
+            placed = [x for x in values if x.shape or x.device != "cpu"]
+            same_device(*placed)
+            device = placed[0].device
     return shape, device
+
+
+@functools.lru_cache(4096)
+def _common_shape(*shapes: Shape) -> Shape:
+    return tuple(broadcast_shapes(*shapes))
 
 
 def fitted(operand: Operand, shape: Shape, dtype: DType, device: str) -> Node:
     """The operand converted, moved and broadcast."""
-    if isinstance(operand, Cell):
-        return movement.expand(transfer(operand._node, device).cast(dtype), shape)
-    return const(number(operand), shape, dtype, device)
+    if not isinstance(operand, Cell):
+        return const(number(operand), shape, dtype, device)
+    if (x := operand._node).dtype is not dtype or x.device != device:
+        x = transfer(x, device).cast(dtype)
+    return x if x.shape == shape else movement.expand(x, shape)
 
 
 def aligned(operands: Sequence[Operand], dtype: DType) -> list[Node]:
