@@ -79,7 +79,7 @@ class _Route:
                     k.store(to.array, offset(down, move), vector, self.lanes)
 
 
-class _Held:
+class HeldCopy:
     """A plain copy that waits in registers from one step of a loop to the next."""
 
     def __init__(self, block: ThreadBlock, to: SharedTile, source: GlobalTile) -> None:
@@ -158,7 +158,7 @@ class Pipeline:
         self.copies, self._slots, self._sources = copies, slots, sources
         self._steps, self._stages, self.ahead = steps, stages, max(stages - 1 - lag, 0)
         self._counted: dict[int, Value] = {}  # the slots of steps, by their values' numbers
-        self._holds, self._held = holds and not copies.asynchronous, list[_Held]()
+        self._holds, self._held = holds and not copies.asynchronous, list[HeldCopy]()
 
     def start(self) -> None:
         k = self.copies.k
@@ -169,7 +169,7 @@ class Pipeline:
         if self.ahead and self._holds:
             sources = self._sources(k.minimum(self.ahead, self._steps - 1))
             self._held = [
-                _Held(self.copies.block, *x) for x in zip(self._slots, sources, strict=True)
+                HeldCopy(self.copies.block, *x) for x in zip(self._slots, sources, strict=True)
             ]
 
     def tiles(self, step: Value) -> Sequence[Memory]:

@@ -13,7 +13,7 @@ from engine.ir.program import Value
 from engine.ir.tiles.dot import multiply, operands_at
 from engine.ir.tiles.instructions import Grid
 from engine.ir.tiles.memory import GlobalTile, SharedTile
-from engine.ir.tiles.pipeline import Copies, Pipeline
+from engine.ir.tiles.pipeline import Copies, HeldCopy, Pipeline, is_plain
 from engine.ir.tiles.registers import ThreadBlock, Tile, TileVariable
 from engine.ir.tiles.transfers import Memory
 
@@ -60,15 +60,18 @@ def stream_through_one_slot(
     """
     block, k, instruction = copies.block, copies.k, copies.block.instruction
 
-    def fetch(step: Value) -> None:
-        for to, source in zip(slots, sources(k.minimum(step, steps - 1)), strict=True):
-            copies.start(to, source)
+    def routes(step: Value) -> list[tuple[SharedTile, GlobalTile]]:
+        return list(zip(slots, sources(k.minimum(step, steps - 1)), strict=True))
 
-    fetch(k.const(0, k.index))
+    for route in routes(k.const(0, k.index)):
+        copies.start(*route)
     copies.commit()
-    fetch(k.const(1, k.index))
+    second = routes(k.const(1, k.index))
+    held = [HeldCopy(block, *x) for x in second] if all(is_plain(*x) for x in second) else []
     k.barrier()
     with k.loop(0, steps) as step:
+        for route in () if held else routes(step + 1):
+            copies.start(*route)
         current = _operands(block, sums, slots, 0)
         for number in range(1, depth // instruction.depth):
             coming = _operands(block, sums, slots, number)
@@ -76,6 +79,7 @@ def stream_through_one_slot(
             current = coming
         k.barrier()
         copies.commit()
-        fetch(step + 2)
+        for copy, route in zip(held, routes(step + 2), strict=False):
+            copy.swap(*route)
         multiply(instruction, sums.grid, *current)
         k.barrier()
