@@ -18,7 +18,7 @@ from zoo.gguf.file import is_gguf
 from zoo.gguf.quantizing import MIXTURES
 from zoo.loading import find_for_export, load_for_export, load_tokenizer
 from zoo.loading.lineage import lineage_of
-from zoo.loading.runs import load_adapters
+from zoo.loading.stacked import has_adapters, load_stacked
 from zoo.models.base import Model
 from zoo.quantize.models import count_weights, packed_matrices
 from zoo.runs import base_model
@@ -66,15 +66,10 @@ def _write_model(
 
 def _write_adapter(name: str, source: RunFolder, out: Path, dtype: str | None) -> int:
     stored = DTYPES.get(choose(dtype or "auto", ("auto", *DTYPES), "dtype"), engine.float32)
-    if hub.holds_adapter(source.path):
-        model = _portable(name, load_for_export(source, None, merge=False))
-    elif source.config.exists() and (config := source.read_config()).finetune.lora_rank:
-        model = _portable(name, load_adapters(source, config))
-        if packing := config.finetune.packing:
-            log.info(f"It was trained over {packing} weights, and fits best with that --quantize.")
-    else:
+    if not has_adapters(source):
         raise ZooError(f"{name} has no adapters. Train with --lora, or leave out --adapter.")
-    lineage, kept = lineage_of(source), source.base_files
+    adapted, lineage, first = load_stacked(source)
+    model, kept = _portable(name, adapted), first.base_files
     if not (lineage.is_published or os.path.exists(lineage.base)) and kept.exists():
         log.warning(f"{lineage.base} is gone, so the adapter names the run's copy, {kept}.")
         lineage = replace(lineage, base=os.path.abspath(kept))

@@ -59,6 +59,12 @@ def holds_adapter(folder: Path) -> bool:
     return os.path.exists(folder / ADAPTER_FILE)
 
 
+def weights_file(folder: Path) -> Path:
+    if not (files := [folder / x for x in ADAPTER_WEIGHT_FILES if (folder / x).exists()]):
+        raise ZooError(f"{folder} has no {ADAPTER_WEIGHTS}. Copy it in, or download it again.")
+    return files[0]
+
+
 def read_adapter(folder: Path, base: Path | None = None) -> Adapter:
     """Only the files' headers are read. Whatever does not fit the base is refused here.
 
@@ -67,11 +73,9 @@ def read_adapter(folder: Path, base: Path | None = None) -> Adapter:
     peft, base = _read_settings(folder), base or find_base(folder)
     is_beside = base == folder
     source = architectures.read_config(base) if is_beside else read_config(base)
-    if not (files := [folder / x for x in ADAPTER_WEIGHT_FILES if (folder / x).exists()]):
-        raise ZooError(f"{folder} has no {ADAPTER_WEIGHTS}. Copy it in, or download it again.")
     stored = {
         _BASE_LAYER.sub("", each.key.removeprefix(PREFIX)): each
-        for each in stored_tensors(files[0])
+        for each in stored_tensors(weights_file(folder))
     }
     try:
         config = _adapted_config(source, peft, stored, None if is_beside else _described(folder))

@@ -30,7 +30,7 @@ def load_model(folder: RunFolder, config: Config, placement: Placement) -> nn.Mo
     else:
         model = make_task(config, folder.path).build_model()
     model = placement.place(model.float())
-    path, weights = _run_weights(folder)
+    path, weights = run_weights(folder)
     frozen = lora.base_weights(model) if config.finetune.lora_rank else {}
     own = {n: each for n, each in model.state_dict(keep_vars=True).items() if n not in frozen}
     if frozen:
@@ -42,7 +42,7 @@ def load_model(folder: RunFolder, config: Config, placement: Placement) -> nn.Mo
 def load_adapters(folder: RunFolder, config: Config) -> nn.Module:
     """A LoRA run's model with what it has trained. Its frozen weights are empty."""
     model = ModelBuilder(config, folder.path).build()
-    frozen, (path, weights) = lora.base_weights(model), _run_weights(folder)
+    frozen, (path, weights) = lora.base_weights(model), run_weights(folder)
     for each in frozen.values():
         each.data = engine.empty(0)
     own = {n: each for n, each in model.state_dict(keep_vars=True).items() if n not in frozen}
@@ -89,7 +89,7 @@ def take_weights(
     return source
 
 
-def _run_weights(folder: RunFolder) -> tuple[Path, dict[str, Stored]]:
+def run_weights(folder: RunFolder) -> tuple[Path, dict[str, Stored]]:
     """Those that the run has trained."""
     if folder.chosen:
         return folder.chosen, _of_the_model(checkpoint.load(folder.chosen)[0])
@@ -127,7 +127,7 @@ def load_language_run(
     shapes = {name: tuple(each.shape) for name, each in tensors if name in kept}
     discard(trained)
     hub.check_room(trained.config, placement, dtype, kind)
-    saved, has_files = _run_weights(folder)[1], folder.base_files.exists()
+    saved, has_files = run_weights(folder)[1], folder.base_files.exists()
     if config.finetune.lora_rank and has_files:
         base_model.verify(folder.base_files)
         shapes = {name: shape for name, shape in shapes.items() if lora.is_adapter(name)}

@@ -131,6 +131,23 @@ def disabled(model: nn.Module) -> Iterator[None]:
             del vars(layer)["is_enabled"]
 
 
+def stack(model: nn.Module, earlier: nn.Module) -> bool:
+    """Adds the adapters of an `earlier` model, whose merged weights are this one's frozen ones.
+
+    Returns False, with nothing changed, if that has trained some other weight than this one does.
+    """
+    trained = (name for name, each in earlier.named_parameters() if each.requires_grad)
+    if not all(is_adapter(name) or lies_in(name, whole_layers(model)) for name in trained):
+        return False
+    own, whole = adapted_layers(model), whole_layers(model)
+    others = {name: x for name, x in adapted_layers(earlier).items() if not lies_in(name, whole)}
+    dropout = next(iter(own.values())).settings.dropout
+    for name, layer in (others | own).items():
+        layer.join([each[name] for each in (others, own) if name in each], dropout)
+        replace_layer(model, name, layer)
+    return True
+
+
 def merge(model: Module) -> Module:
     """Folds the adapters into their layers, in place. A model with none stays as it is."""
     for name, layer in (adapted := adapted_layers(model)).items():

@@ -4,7 +4,7 @@ A layer's own weight and bias keep their names in the state dict.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import engine
@@ -54,6 +54,15 @@ class LoraLayer(nn.Module):
         with engine.no_grad():
             change = self.by_expert(lora_b.float()) @ self.by_expert(lora_a.float())
             return dense(weight).float() + self.scale * change.reshape(weight.shape)
+
+    def join(self, layers: Sequence["LoraLayer"], dropout: float) -> None:
+        """Take the sum of their adapters, as one of their ranks' sum."""
+        firsts = [x.lora_a.unflatten(0, (self.experts, -1)) for x in layers]
+        with engine.no_grad():
+            self.lora_a = nn.Parameter(engine.cat(firsts, 1).flatten(0, 1))
+            self.lora_b = nn.Parameter(engine.cat([x.scale * x.lora_b for x in layers], 1))
+        rank = self.lora_b.shape[1]
+        self.settings, self.scale = LoraSettings(rank, rank, dropout), 1.0
 
     def merged(self) -> nn.Module:
         """The sum is rounded once to the weight's dtype. Packed weights would round the adapter

@@ -9,7 +9,7 @@ from zoo import hub, lora
 from zoo.base.errors import ZooError
 from zoo.config.schema import Config
 from zoo.devices.placement import Placement
-from zoo.loading import load
+from zoo.loading import find_run, load, stacked
 from zoo.loading.runs import take_weights
 from zoo.models.decoders.interface import LanguageModel
 from zoo.models.labels import class_numbers
@@ -31,7 +31,8 @@ def keep_base(model: nn.Module, config: Config, folder: RunFolder) -> None:
     if base_model.is_published(source) and not config.finetune.packing:
         base_model.keep(source, folder.base_files)
     else:
-        checkpoint.save(folder.base, lora.base_weights(model))
+        merged = stacked.adapters_checksum(find_run(config.finetune.source))
+        checkpoint.save(folder.base, lora.base_weights(model), **{stacked.MERGED_KEY: merged})
 
 
 def changing_weights(model: nn.Module, config: Config) -> dict[str, Tensor]:

@@ -58,6 +58,33 @@ def test_a_runs_adapter_gives_its_logits_in_peft(zoo, trained):
     assert zoo("export", trained / "base", "--adapter", "--out", "x").refused("--lora")
 
 
+def test_an_adapter_includes_those_that_its_run_began_with(zoo, trained):
+    shutil.copytree(trained / "run", "first")
+    train_on_text("first", "second", "--lora=3", '--set=finetune.lora_layers=["q_proj","up_proj"]')
+    assert zoo("export", "second", "--adapter", "--out", "both").code == 0
+    expected = LLAMA.outputs(library.load("second"))
+    assert abs(expected - LLAMA.outputs(library.load("first"))).max() > 0.1
+    assert_close(LLAMA.under_peft(trained / "base", "both"), expected)
+    settings = json.loads(Path("both/adapter_config.json").read_text())
+    assert settings["base_model_name_or_path"] == str(trained / "base")
+
+    assert zoo("train", "--resume", "--out", "first", "--steps", 3).code == 0
+    assert zoo("export", "second", "--adapter", "--out", "x").refused("has changed since")
+    shutil.rmtree("first")
+    assert zoo("export", "second", "--adapter", "--out", "x").refused("Leave out --adapter")
+
+
+@pytest.mark.exhaustive
+def test_three_stages_make_one_adapter(zoo):
+    LLAMA.save("base")
+    train_on_text("base", "first", "--lora=2")
+    assert zoo("export", "first", "--adapter", "--out", "adapter").code == 0
+    train_on_text("adapter", "second", "--lora=2")
+    train_on_text("second", "third", "--lora=1")
+    assert zoo("export", "third", "--adapter", "--out", "all").code == 0
+    assert_close(LLAMA.under_peft("base", "all"), LLAMA.outputs(library.load("third")))
+
+
 def test_a_run_keeps_its_base_as_it_came_and_apart_from_changes(trained):
     kept, source = (trained / each / "model.safetensors" for each in ("run/base", "base"))
     assert kept.read_bytes() == source.read_bytes()

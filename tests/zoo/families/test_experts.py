@@ -1,5 +1,7 @@
 """What a mixture of experts computes, and that its routing costs no compiling."""
 
+import copy
+
 import numpy as np
 import peft
 import pytest
@@ -95,6 +97,23 @@ def test_adapters_of_experts_come_from_peft_and_go_back(name, targets, sample):
     back = peft.PeftModel.from_pretrained(samples.load(folder), "ours")
     np.testing.assert_allclose(samples.logits_of(back, PROMPT), wanted, atol=2e-4)
     np.testing.assert_allclose(logits(lora.merge(model)), wanted, atol=2e-4)
+
+
+@pytest.mark.exhaustive
+def test_two_adapters_of_experts_stack_into_one(sample):
+    def adapted(model, rank):
+        for layer in lora.adapted_layers(lora.adapt(model, rank, 3)).values():
+            engine.nn.init.normal_(layer.lora_b, std=0.1)
+        return model
+
+    folder, _ = sample("Qwen3Moe")
+    earlier = adapted(zoo.load(folder), 2)
+    later = adapted(lora.merge(copy.deepcopy(earlier)), 1)
+    wanted = logits(later)
+    assert lora.stack(later, earlier)
+    zoo.save(later, "both", adapter_of=folder)
+    back = peft.PeftModel.from_pretrained(samples.load(folder), "both")
+    np.testing.assert_allclose(samples.logits_of(back, PROMPT), wanted, atol=2e-4)
 
 
 @pytest.mark.exhaustive
