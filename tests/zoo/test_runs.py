@@ -197,6 +197,11 @@ def test_a_run_keeps_the_dtype_that_auto_came_to(zoo, recipe, tmp_path, monkeypa
         assert zoo("train", "--resume", "--out", "run", "--json", *flags).json["dtype"] == "bf16"
 
 
+def test_progress_is_whole_lines_in_a_log(zoo, recipe):
+    log = zoo("train", recipe, "--steps", 2).err
+    assert "\nstep 1 of 2, epoch 1: loss " in log and "\r" not in log
+
+
 def test_the_first_lines_say_what_was_taken(zoo, recipe, digits):
     lines = [line.split() for line in zoo("train", recipe, "--steps", 1).err.splitlines()[:12]]
     assert ["data", str(digits)] in lines and ["train", "examples", "160"] in lines

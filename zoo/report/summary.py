@@ -36,6 +36,8 @@ _FORMS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "recall": ("recall", _percent),
     "reward_accuracy": ("chosen reply preferred", _percent),
     **{f"recall_at_{most}": (f"recall at {most}", _percent) for most in (1, 10)},
+    "mrr_at_10": ("reciprocal rank at 10", number),
+    "searched": ("texts searched", "{:,}".format),
     "dice": ("Dice", number),
     "mse": ("mean squared error", number),
     "mae": ("mean absolute error", number),
