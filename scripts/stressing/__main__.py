@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 from stressing import fuzzing, killing, scaling
 from stressing.readers import READERS
+from stressing.tasks import TASKS
 from zoo.cli.console import explain_errors
 from zoo.config.values import choose
 
@@ -58,15 +59,19 @@ def scale(readers: Names = None) -> None:
 
 @app.command()
 def kill(
-    count: Annotated[int, Option(min=1, help="Runs, each of which is killed once.")] = 50,
+    tasks: Annotated[list[str] | None, Argument(help=f"Any of: {', '.join(TASKS)}.")] = None,
+    count: Annotated[int, Option(min=1, help="Runs of each task, each killed once.")] = 50,
     seed: Annotated[int, Option(help="Of the moments.")] = 0,
 ) -> None:
     """Check that a run which is killed resumes to the very same weights, metrics and files."""
-    with tempfile.TemporaryDirectory(prefix="stress-") as scratch:
-        outcomes = Counter(killing.kill_runs(Path(scratch), count, seed))
-    for (moment, difference), number in sorted(outcomes.items()):
-        print(f"{number:4} killed {moment}: {difference or 'the same'}")
-    raise typer.Exit(any(difference for _, difference in outcomes))
+    failed = False
+    for task in [choose(name, TASKS, "the task") for name in tasks or TASKS]:
+        with tempfile.TemporaryDirectory(prefix="stress-") as scratch:
+            outcomes = Counter(killing.kill_runs(task, Path(scratch), count, seed))
+        for (moment, difference), number in sorted(outcomes.items()):
+            print(f"{task:12}{number:4} killed {moment}: {difference or 'the same'}", flush=True)
+        failed |= any(difference for _, difference in outcomes)
+    raise typer.Exit(failed)
 
 
 def _chosen(names: list[str] | None) -> list[str]:

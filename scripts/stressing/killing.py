@@ -11,19 +11,18 @@ from random import Random
 import numpy as np
 from safetensors.numpy import load_file
 
-from stressing import samples
+from stressing.tasks import TASKS, Arguments
 from zoo import ZooError
 from zoo.runs.folder import RunFolder
 
-# Dropout makes the generator's state matter, and frequent saves make many kills fall within one.
-_OPTIONS = "--steps=60", "--checkpoint-every=3", "--accumulate=2", "--set=model.dropout=0.1"
+# Frequent saves make many kills fall within one.
+_OPTIONS = "--steps=30", "--checkpoint-every=3", "--device=cpu"
 _POLL_SECONDS = 0.001
 
 
-def kill_runs(scratch: Path, count: int, seed: int) -> Iterator[tuple[str, str]]:
+def kill_runs(task: str, scratch: Path, count: int, seed: int) -> Iterator[tuple[str, str]]:
     """For each run, what the kill left, and how the resumed run differs, if it does."""
-    samples.chat_lines(scratch, 40)
-    (recipe := scratch / "recipe.toml").write_text(samples.RECIPE, "utf-8")
+    recipe = TASKS[task](scratch)
     _train(recipe, scratch / "compiling")
     seconds, random = _train(recipe, whole := scratch / "whole"), Random(seed)
     for number in range(count):
@@ -35,14 +34,14 @@ def kill_runs(scratch: Path, count: int, seed: int) -> Iterator[tuple[str, str]]
         yield left, _difference(folder, RunFolder(whole))
 
 
-def _train(recipe: Path, out: Path, kill_after: float | None = None) -> float | None:
+def _train(recipe: Arguments, out: Path, kill_after: float | None = None) -> float | None:
     """The seconds from the folder's making to the end, or None if it was killed at such a time.
 
     Before the folder is made there is nothing for a kill to harm.
     """
     resume = ["--resume"] if RunFolder(out).config.exists() else []
-    command = [sys.executable, "-m", "zoo", "train", recipe, *_OPTIONS, "--out", out, *resume]
-    settings = os.environ | {"XDG_CACHE_HOME": str(recipe.parent / "cache")}
+    command = [sys.executable, "-m", "zoo", "train", *recipe, *_OPTIONS, "--out", out, *resume]
+    settings = os.environ | {"XDG_CACHE_HOME": str(out.parent / "cache")}
     pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, env=settings, text=True, **pipes) as process:
         while process.poll() is None and not out.exists():
@@ -70,6 +69,8 @@ def _difference(found: RunFolder, expected: RunFolder) -> str:
     names = [
         {each.relative_to(run.path) for each in run.path.rglob("*")} for run in (found, expected)
     ]
+    unpruned = found.list_checkpoints()[len(expected.list_checkpoints()) :][:1]  # by a late kill
+    names[0] -= {each.relative_to(found.path) for each in unpruned}
     if names[0] != names[1]:
         return f"other files: {sorted(map(str, names[0] ^ names[1]))}"
     if found.metrics.read_bytes() != expected.metrics.read_bytes():

@@ -36,7 +36,7 @@ eval = { batch_size = 2, samples = 0 }
 """
 
 
-def _sentences(count: int, longest: int = 12) -> Iterator[str]:
+def sentences(count: int, longest: int = 12) -> Iterator[str]:
     random = np.random.default_rng(0)
     for length in random.integers(2, longest, count):
         yield " ".join(_WORDS[n] for n in random.integers(len(_WORDS), size=length))
@@ -58,7 +58,7 @@ def _table(path: Path, header: tuple[str, ...], rows: Any) -> Path:
 
 
 def recipe(folder: Path, count: int) -> Path:
-    prompts = "".join(f"  {json.dumps(text)},\n" for text in _sentences(count))
+    prompts = "".join(f"  {json.dumps(text)},\n" for text in sentences(count))
     extra = f"[when.mini.eval]\nprompts = [\n{prompts}]\n"
     return _write(
         folder / "recipe.toml",
@@ -67,11 +67,11 @@ def recipe(folder: Path, count: int) -> Path:
 
 
 def text(folder: Path, count: int) -> Path:
-    return _write(folder / "book.txt", "\n".join(_sentences(count)))
+    return _write(folder / "book.txt", "\n".join(sentences(count)))
 
 
 def text_folder(folder: Path, count: int) -> Path:
-    for number, sentence in enumerate(_sentences(count)):
+    for number, sentence in enumerate(sentences(count)):
         _write(folder / f"{number}.md", sentence)
     return folder
 
@@ -84,25 +84,23 @@ def chat_lines(folder: Path, count: int) -> Path:
                 {"role": "assistant", "content": each[:9]},
             ]
         }
-        for each in _sentences(count)
+        for each in sentences(count)
     )
     return _lines(folder / "chats.jsonl", chats)
 
 
 def chat_array(folder: Path, count: int) -> Path:
-    rows = [{"instruction": each, "input": "", "output": each[:9]} for each in _sentences(count)]
+    rows = [{"instruction": each, "input": "", "output": each[:9]} for each in sentences(count)]
     return _write(folder / "chats.json", json.dumps(rows, indent=1))
 
 
 def chat_table(folder: Path, count: int) -> Path:
-    turns = (
-        [{"from": "human", "value": s}, {"from": "gpt", "value": s}] for s in _sentences(count)
-    )
+    turns = ([{"from": "human", "value": s}, {"from": "gpt", "value": s}] for s in sentences(count))
     return _table(folder / "chats.csv", ("id", "conversations"), enumerate(map(repr, turns)))
 
 
 def labelled(name: str, folder: Path, count: int) -> Path:
-    rows = [(each, number % 2) for number, each in enumerate(_sentences(count))]
+    rows = [(each, number % 2) for number, each in enumerate(sentences(count))]
     if name.endswith(".jsonl"):
         return _lines(folder / name, ({"text": each, "label": label} for each, label in rows))
     return _table(folder / name, ("text", "label"), rows)
@@ -125,7 +123,7 @@ def _stored(path: Path, table: Any) -> Path:
 
 
 def document_lines(folder: Path, count: int) -> Path:
-    return _lines(folder / "texts.jsonl", ({"text": each} for each in _sentences(count, 200)))
+    return _lines(folder / "texts.jsonl", ({"text": each} for each in sentences(count, 200)))
 
 
 def data_set(folder: Path, count: int) -> Path:
@@ -138,7 +136,7 @@ def data_set(folder: Path, count: int) -> Path:
 
 
 def _questions(count: int) -> Iterator[tuple[str, dict[str, Any]]]:
-    for number, each in enumerate(_sentences(count, 30)):
+    for number, each in enumerate(sentences(count, 30)):
         answer = {"text": each.split()[0], "answer_start": 0}
         yield f"{each} {number}", {"id": str(number), "question": "What?", "answers": [answer]}
 
@@ -204,11 +202,11 @@ def volume(folder: Path, count: int) -> Path:
     return folder
 
 
-def model(name: str, folder: Path, count: int) -> Path:
+def model(name: str, folder: Path, count: int, context: int = 32) -> Path:
     """An item is a block, whose width grows as far as 256."""
     width = 16 if count < 4 else 256
     engine.manual_seed(0)
-    config = LlamaConfig(257, 32, layers=count, heads=2, width=width, hidden=width)
+    config = LlamaConfig(257, context, layers=count, heads=2, width=width, hidden=width)
     zoo.save(Llama(config), folder / name, zoo.Tokenizer.byte_level())
     return folder / name
 
