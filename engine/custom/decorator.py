@@ -16,8 +16,9 @@ from engine.base.opcodes import Op
 from engine.custom.block_machine import Setup, setups
 from engine.custom.language import Language, NothingToDo, Ref
 from engine.custom.loops import Loops
+from engine.frontend.kinds import argument_key
 from engine.frontend.observer import Observer
-from engine.frontend.snapshot import Snapshot, argument_key
+from engine.frontend.snapshot import Snapshot
 from engine.frontend.tensor import Tensor
 from engine.frontend.tracing import guard
 from engine.graph.node import Node, Shape, const, same_device

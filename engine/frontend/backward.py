@@ -173,6 +173,8 @@ def accumulate(
     for node, gradient in found.items():
         if (owner := owners[node]) is None:
             continue
+        if node.op is Op.LEAF and not owner._value.requires_grad:  # frozen since the forward pass
+            continue
         if (held := owner._grad) is None:
             owner._grad = wrap(gradient)
             if gradient.depth > _DEEP and not state.tracer:

@@ -24,7 +24,6 @@ def _is_settled(x: Node, fault: Fault) -> bool:
     seen = peek(x, tracer.present) if values is None and tracer else values
     if seen is not None and (error := fault(seen)):
         if tracer and values is None:
-            tracer.has_failed_check = True
             guard(object)  # never equal again: the trace holds for these values alone
         raise error
     if values is None and tracer:

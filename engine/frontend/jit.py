@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import functools
 import sys
+import traceback
 import types
 import warnings
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
 
+from engine.base.errors import JitError
 from engine.base.placement import is_group
-from engine.frontend import faults, modes, tracing, tree
+from engine.frontend import modes, tracing
+from engine.frontend.arguments import Arguments
 from engine.frontend.cell import Cell
 from engine.frontend.device_job import Estimate
 from engine.frontend.observer import Observer, Usage
 from engine.frontend.replay import Replay
-from engine.frontend.snapshot import Snapshot, argument_key
+from engine.frontend.snapshot import Snapshot
 from engine.frontend.tracer import Alias, Recording, Tracer
 
 P = ParamSpec("P")
@@ -23,6 +27,7 @@ R = TypeVar("R")
 MAX_TRACES = 64  # kept for one function; the one unused for longest goes first
 _PATIENCE = 6  # traces in a row that cannot be kept, after which it warns and observes less often
 _OBSERVED_EVERY = 32
+_OUTLINE = attrgetter("_value.shape", "_value.dtype", "_value.device")
 _CHANGES = "changes Python state, or reads some that its last call did not"
 
 
@@ -31,32 +36,6 @@ class _Trace(NamedTuple):
     replay: Replay
     state: Snapshot | None
     arguments: list[object]  # kept so that the ids in the key stay theirs
-
-
-class _Arguments:
-    """A call's arguments, flattened. A tensor that is given twice is one of `tensors`."""
-
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.given = args, kwargs
-        self._leaves: list[Any] = []
-        self._structure = tree.flatten(self.given, self._leaves)
-        self.tensors = list({id(x): x for x in self._leaves if isinstance(x, Cell)}.values())
-        self._place = {id(tensor): n for n, tensor in enumerate(self.tensors)}
-
-    @property
-    def others(self) -> list[object]:
-        return [x for x in self._leaves if not isinstance(x, Cell)]
-
-    def key(self) -> object:
-        place = self._place
-        pattern = [place[id(x)] if isinstance(x, Cell) else argument_key(x) for x in self._leaves]
-        strides = [tensor._strides for tensor in self.tensors]  # they decide what a reshape aliases
-        return self._structure, pattern, strides, modes.snapshot()
-
-    def with_tensors(self, stand_ins: Sequence[Cell]) -> Any:
-        """A copy of `given`."""
-        leaves = (stand_ins[self._place[id(x)]] if isinstance(x, Cell) else x for x in self._leaves)
-        return tree.unflatten(self._structure, leaves)
 
 
 class Jitted(Generic[P, R]):
@@ -85,7 +64,7 @@ class Jitted(Generic[P, R]):
 
     def estimate(self, *args: P.args, **kwargs: P.kwargs) -> Estimate:
         """Compile a call, but compute nothing and change no tensor. The function's Python runs."""
-        arguments = _Arguments(args, kwargs)
+        arguments = Arguments(args, kwargs, self._is_pure)
 
         def call(stand_ins: list[Cell]) -> Any:
             positional, named = arguments.with_tensors(stand_ins)
@@ -97,11 +76,11 @@ class Jitted(Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if tracing.state.tracer:
             return self._function(*args, **kwargs)
-        arguments = _Arguments(args, kwargs)
+        arguments = Arguments(args, kwargs, self._is_pure)
         key, tensors = arguments.key(), arguments.tensors
         result: R
         for index, (known, replay, state, _) in enumerate(self._traces):
-            if known == key and (state is None or state.holds()) and replay.fits(tensors):
+            if known == key and (state is None or _serves(state, tensors)) and replay.fits(tensors):
                 self._traces.insert(0, self._traces.pop(index))
                 self._misses = 0
                 replay.refresh_scalars()
@@ -109,28 +88,37 @@ class Jitted(Generic[P, R]):
                 return result
         return self._trace_and_run(arguments, key)
 
-    def _trace_and_run(self, arguments: _Arguments, key: object) -> R:
+    def _trace_and_run(self, arguments: Arguments, key: object) -> R:
         tensors, others = arguments.tensors, arguments.others
         changed: list[str] = []
         stopped: list[BaseException] = []
 
         def call(stand_ins: list[Cell]) -> Any:
-            positional, named = copy = arguments.with_tensors(stand_ins)
-            with tree.writing_back(copy, arguments.given, changed):
+            with arguments.played_by(stand_ins, changed) as (positional, named):
                 try:
                     return self._function(*positional, **named)
-                except faults.ERRORS as error:  # what came before a failed check still happens
-                    if not (tracing.state.tracer and tracing.state.tracer.has_failed_check):
-                        raise
-                    stopped.append(error.with_traceback(None))
+                except JitError:
+                    raise
+                except Exception as error:  # what came before it still happens
+                    stopped.append(_without_locals(error))
+                finally:
+                    del positional, named, stand_ins  # the error holds this frame
 
+        settings = modes.snapshot()
         recording, state, doubt = self._record(call, tensors, others)
+        if state and not state.recognized.isdisjoint(map(id, tensors)):
+            raise JitError(
+                "a jitted function may look an argument up in a dict, or compare it by `is`, but "
+                "it sees a stand-in for that tensor; reach it through the state, and do not pass it"
+            )
         replay = Replay(recording, self._is_dynamic)
         if recording.escaped:
             doubt = "stores new tensors outside itself"
         elif changed:
             doubt = f"changes a {changed[0]} that it is given"
-        elif not doubt and any(read() != value for read, value in recording.guards):
+        elif modes.snapshot() != settings:
+            doubt = "leaves a mode changed"
+        elif not doubt and any(f() != value for f, value in (*recording.guards, *recording.steady)):
             doubt = _CHANGES
         if doubt or any(x.key == key and x.state and not x.state.holds() for x in self._traces[:1]):
             self._note_miss(doubt or "reads Python state that keeps changing")
@@ -157,6 +145,7 @@ class Jitted(Generic[P, R]):
         if not before.is_whole:
             self._usage = usage
         state = Snapshot(usage, roots)
+        _guard_outlines(recording, state.tensors)
         if not all(isinstance(x, Alias) or state.has(x) for x in recording.results):
             return recording, state, "returns a new object that is no tensor"
         return recording, state, state.doubt or (None if is_unchanged else _CHANGES)
@@ -169,6 +158,25 @@ class Jitted(Generic[P, R]):
                 "on every call; for full speed, do that outside it, or use runtime_scalar",
                 stacklevel=4,
             )
+
+
+def _without_locals(error: BaseException) -> BaseException:
+    """Or its frames' tensors would count as kept, and be computed."""
+    traceback.clear_frames(error.__traceback__)
+    if error.__context__:
+        _without_locals(error.__context__)
+    return error
+
+
+def _serves(state: Snapshot, tensors: Sequence[Cell]) -> bool:
+    return state.recognized.isdisjoint(map(id, tensors)) and state.holds()
+
+
+def _guard_outlines(recording: Recording, tensors: Sequence[Cell]) -> None:
+    """Of those whose values the trace did not read. It may have read their shapes."""
+    known = {id(read.place.base) for read in recording.reads}
+    if unread := [tensor for tensor in tensors if id(tensor) not in known]:
+        recording.guards.append((read := lambda: list(map(_OUTLINE, unread)), read()))
 
 
 class _Unshared(Jitted[P, R]):

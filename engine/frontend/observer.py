@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
+import itertools
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator
@@ -45,6 +46,7 @@ class Usage:
     attributes: set[str] = field(default_factory=set)
     methods: set[str] = field(default_factory=set)  # attributes that are only called
     enclosed: set[str] = field(default_factory=set)
+    identities: set[CodeType] = field(default_factory=set)  # those that ask `is` of a variable
     variables: set[tuple[int, str]] = field(default_factory=set)  # by the id of their table
     tables: dict[int, dict[str, Any]] = field(default_factory=dict)
 
@@ -61,7 +63,11 @@ class Usage:
         for kind, name, line in _instructions(code):
             if line not in lines:
                 continue
-            if kind == "LOAD_METHOD":
+            if kind == "IS_OP":
+                self.identities.add(code)
+            elif kind == "MATCH_CLASS":
+                self.attributes.add("getattr")
+            elif kind == "LOAD_METHOD":
                 self.methods.add(name)
             elif kind.endswith(("_ATTR", "_FROM")):
                 self.attributes.add(name)
@@ -80,15 +86,17 @@ class Usage:
 
 @functools.lru_cache(4096)
 def _instructions(code: CodeType) -> list[tuple[str, str, int | None]]:
-    """Those that use a name from outside the function."""
+    """Those that use a name from outside the function, match a class, or compare identities."""
     return [
         (
             "LOAD_METHOD" if "NULL|self" in each.argrepr else each.opname,  # since Python 3.12
             each.argval,
             each.positions and each.positions.lineno,
         )
-        for each in dis.get_instructions(code)
-        if each.opcode in dis.hasname or each.opname.endswith("DEREF")
+        for last, each in itertools.pairwise(dis.get_instructions(code))
+        if each.opcode in dis.hasname
+        or each.opname.endswith(("DEREF", "MATCH_CLASS"))
+        or (each.opname == "IS_OP" and last.opname != "LOAD_CONST")
     ]
 
 

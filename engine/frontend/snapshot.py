@@ -7,28 +7,21 @@ reach, such as an iterator, a file or a clock, is a doubt.
 
 from __future__ import annotations
 
-import abc
-import argparse
 import builtins
-import collections
-import dataclasses
 import enum
 import functools
-import numbers
+import gc
 import pathlib
-import re
 import types
-import typing
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from itertools import chain, repeat
-from operator import call, is_
+from operator import attrgetter, call, is_
 from typing import Any
 
 import numpy as np
 
-from engine.base.dtypes import DType
-from engine.base.errors import JitError
+from engine.frontend import kinds
 from engine.frontend.cell import Cell
 from engine.frontend.observer import Usage, is_engine, is_library, is_own
 
@@ -36,67 +29,8 @@ MAX_VALUES, MAX_ARRAY_BYTES = 100_000, 16 << 20
 Reader = Callable[[], Iterable[Any]]
 Test = Callable[[str, object], bool]  # of an attribute's name and value
 _ABSENT = object()
-_CONSTANTS = (
-    *(type(None), type(...), numbers.Number, str, bytes, range, slice, enum.Enum, re.Pattern),
-    *(DType, np.bool_, np.dtype, types.UnionType, types.GenericAlias),
-    *(types.MemberDescriptorType, types.GetSetDescriptorType, types.MethodDescriptorType),
-    *(types.WrapperDescriptorType, types.ClassMethodDescriptorType, np.ufunc),
-    type(collections.namedtuple("Pair", "first").first),  # type: ignore[attr-defined]
-)
-_COLLECTIONS = (tuple, list, set, frozenset, bytearray, collections.deque)
-_MAPPINGS = (dict, types.MappingProxyType)
-_PLAIN_BASES = {
-    *(object, abc.ABC, typing.Generic, types.SimpleNamespace, argparse.Namespace),
-    *(argparse.Namespace.__base__, collections.OrderedDict, collections.Counter),
-    *(collections.defaultdict, *_COLLECTIONS, *_MAPPINGS),
-}
-_WRAPPERS: dict[type, tuple[str, ...]] = {
-    types.MethodType: ("__func__", "__self__"),
-    functools.partial: ("func", "args", "keywords"),
-    functools.cached_property: ("func",),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-    property: ("fget", "fset", "fdel"),
-    type(functools.cache(abs)): ("__wrapped__",),
-}
-# Their functions and classes depend on nothing but their arguments, but for those named next.
-_PURE_MODULES = re.compile(
-    r"_?(builtins|abc|bisect|c?math|collections|contextlib|copy|dataclasses|enum|fractions|"
-    r"functools|heapq|itertools|numbers|operator|re|namedtuple_\w+|statistics|string|struct|types|typing)(\..*)?|"
-    r"numpy(\.(_core|lib|linalg|fft).*)?"
-)
-_IMPURE_NAMES = re.compile(
-    r"print|input|open|id|exec|eval|globals|breakpoint|__import__|"
-    r"load.*|save.*|.*from(file|txt|regex)|.*memmap"
-)
-_REFLECTION = {
-    *("getattr", "hasattr", "setattr", "delattr", "vars", "dir", "__dict__", "__getattribute__"),
-    *("attrgetter", "methodcaller", "asdict", "astuple", "replace", "copy", "deepcopy"),
-}
-
-
-def _is_constant(value: object) -> bool:
-    return isinstance(value, _CONSTANTS) or type(value).__module__ == "dataclasses"  # its markers
-
-
-def argument_key(value: object) -> object:
-    """For one that is no tensor. Keep it alive beside its key, so that its id stays its own."""
-    if isinstance(value, tuple):
-        return type(value), *map(argument_key, value)
-    if not isinstance(value, Hashable):
-        raise JitError(
-            f"an argument of type {type(value).__name__} could change unnoticed between calls; "
-            "pass tensors, hashable values, or lists, dicts and dataclasses of those"
-        )
-    is_frozen = dataclasses.is_dataclass(value) or isinstance(value, frozenset)
-    return type(value), value if is_frozen else _value_key(value)
-
-
-def _value_key(value: object) -> object:
-    """Equal for the same constant or object. 1, 1.0 and True differ, as do 0.0 and -0.0."""
-    if isinstance(value, float):
-        return type(value), value.hex()
-    return (type(value), value) if _is_constant(value) else id(value)
+_CACHE = type(functools.cache(abs))
+_DEFINITION = attrgetter("__code__", "__defaults__", "__kwdefaults__")
 
 
 class Snapshot:
@@ -105,9 +39,14 @@ class Snapshot:
         self.is_whole = True
         self._usage, self._names = usage, usage.attributes | usage.methods
         variables = {name for _, name in usage.variables}
-        self._is_reflective = not _REFLECTION.isdisjoint(self._names | variables)
+        self._is_reflective = not kinds.REFLECTION.isdisjoint(self._names | variables)
         self._readers: list[Reader] = []
         self._values: list[Any] = []
+        self._collections: list[Collection[Any]] = []  # read whole, with no Python for each
+        self._size = 0  # of those
+        self._functions: set[types.CodeType] = set()
+        self._keys: set[int] = set()  # the ids of the tensors in sets, and among dicts' keys
+        self.tensors: list[Cell] = []
         self._waiting, self._array_bytes = list(roots), 0
         for table, name in usage.variables:
             self._watch_entries(usage.tables[table], [name])
@@ -115,35 +54,70 @@ class Snapshot:
                 self._waiting.append(vars(builtins).get(name))
         self._reached: dict[int, object] = {}
         while self._waiting and self.is_whole:
-            if id(value := self._waiting.pop()) not in self._reached and not _is_constant(value):
+            value = self._waiting.pop()
+            has_state = isinstance(value, enum.Enum) or not kinds.is_constant(value)
+            if has_state and id(value) not in self._reached:
                 self._reached[id(value)] = value
                 self._visit(value)
+        self._filled = [members for members in self._collections if len(members)]
+        self._values += self._members()
+        self.doubt = self.doubt or self._hidden_closure()
+        # The tensors that the lines may tell from others with the same values, by their ids.
+        self.recognized = set(map(id, self.tensors)) if usage.identities else self._keys
+
+    def _members(self) -> Iterable[Any]:
+        return chain(map(len, self._collections), *self._filled)
+
+    def _hidden_closure(self) -> str | None:
+        """One that ran, but was neither made by those lines nor found from them."""
+        codes = self._usage.codes
+        made = {x for code in codes for x in code.co_consts if isinstance(x, types.CodeType)}
+        for code in codes - made - self._functions:
+            if not self._usage.enclosed.isdisjoint({*code.co_freevars} - {"__class__"}):
+                return f"calls {code.co_qualname} by a way that cannot be watched"
+        return None
 
     def holds(self) -> bool:
-        now, then = list(chain.from_iterable(map(call, self._readers))), self._values
+        now, then = [*chain(*map(call, self._readers), self._members())], self._values
         if len(now) != len(then):
             return False
         return all(map(is_, now, then)) or all(
-            a is b or _value_key(a) == _value_key(b) for a, b in zip(now, then, strict=True)
+            a is b or kinds.value_key(a) == kinds.value_key(b)
+            for a, b in zip(now, then, strict=True)
         )
 
     def has(self, value: object) -> bool:
-        return _is_constant(value) or id(value) in self._reached
+        return kinds.is_constant(value) or id(value) in self._reached
 
-    def _watch(self, read: Reader, size: int = 0) -> None:
-        if len(self._values) + size > MAX_VALUES:
+    def _has_room(self, size: int) -> bool:
+        if len(self._values) + self._size + size > MAX_VALUES:
             self.is_whole, self.doubt = False, f"reaches more than {MAX_VALUES:,} Python values"
-            return
-        self._readers.append(read)
-        self._values += (found := list(read()))
-        self._waiting += (value for value in found if value is not _ABSENT)
+        return self.is_whole
+
+    def _watch(self, read: Reader, follow: Callable[[Any], bool] | None = None) -> None:
+        if self._has_room(0):
+            self._readers.append(read)
+            self._values += (found := list(read()))
+            found = list(filter(follow, found)) if follow else found
+            self._waiting += (value for value in found if value is not _ABSENT)
+
+    def _watch_members(self, members: Collection[Any]) -> None:
+        if self._has_room(len(members)):
+            self._collections.append(members)
+            self._size += len(members)
+            self._waiting += members
+
+    def _watch_code(self, table: Mapping[str, Any]) -> None:
+        """Of a module or class of the engine's, whose functions a program may replace."""
+        if names := sorted((self._names | {"forward", "__call__"}) & table.keys()):
+            self._watch(functools.partial(map, table.get, names), kinds.is_code)
 
     def _watch_entries(self, table: Mapping[str, Any], names: list[str]) -> None:
         if names:
             self._watch(functools.partial(map, table.get, names, repeat(_ABSENT)))
 
     def _watch_table(self, table: Mapping[str, Any], is_named: Test) -> None:
-        self._watch(lambda: (len(table),))  # for those that are not there yet
+        self._watch_members(table)  # for those that are not there yet
         self._watch_entries(table, [name for name, x in table.items() if is_named(name, x)])
 
     def _is_named(self, name: str, value: object) -> bool:
@@ -167,8 +141,14 @@ class Snapshot:
                 self._judge(value.__self__.__name__, value.__name__)
             else:
                 self._waiting.append(value.__self__)
-        elif type(value) in _WRAPPERS:
-            self._waiting += (getattr(value, name) for name in _WRAPPERS[type(value)])
+        elif type(value) in kinds.WRAPPERS:
+            self._waiting += (getattr(value, name) for name in kinds.WRAPPERS[type(value)])
+        elif isinstance(value, _CACHE):
+            self._visit_cache(value)
+        elif isinstance(value, enum.Enum):
+            if kinds.is_followed(type(value)):
+                self._watch_table(vars(value), self._is_named)
+                self._waiting += (value.value, type(value))
         elif type(value) is weakref.ref:
             self._waiting.append(value())
         elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
@@ -182,8 +162,12 @@ class Snapshot:
 
     def _judge(self, module: str, name: str) -> None:
         """Of a function or class whose code is not followed."""
-        is_hidden = name in _REFLECTION and not self._is_reflective
-        if is_hidden or _IMPURE_NAMES.fullmatch(name) or not _PURE_MODULES.fullmatch(module):
+        is_hidden = name in kinds.REFLECTION and not self._is_reflective
+        if (
+            is_hidden
+            or kinds.IMPURE_NAMES.fullmatch(name)
+            or not kinds.PURE_MODULES.fullmatch(module)
+        ):
             self.doubt = f"uses {module}.{name}".replace("builtins.", "")
 
     def _visit_module(self, module: types.ModuleType) -> None:
@@ -193,15 +177,29 @@ class Snapshot:
             self._watch_entries(vars(module), sorted(self._names & vars(module).keys()))
             if self._is_reflective:
                 self._judge(module.__name__, "*")
+        else:
+            self._watch_code(vars(module))
+
+    def _visit_cache(self, cache: Any) -> None:
+        """Its results may be objects that change, and `cache_clear` runs the function again."""
+        self._waiting.append(cache.__wrapped__)
+        if is_own(cache.__module__):
+            is_bounded = cache.cache_info().maxsize is not None
+            self._watch(functools.partial(_cached, cache, is_bounded))
 
     def _visit_class(self, kind: type) -> None:
         if not isinstance(kind.__module__, str):  # as Cython's metaclass has it
             self.doubt = f"uses {kind.__name__}"
             return
-        if not is_engine(kind.__module__) and not _is_followed(kind):
+        if not is_engine(kind.__module__) and not kinds.is_followed(kind):
             self._judge(kind.__module__, kind.__name__)
-        for base in filter(_is_followed, kind.__mro__):
-            self._watch_table(vars(base), self._is_named_or_method)
+        for base in kind.__mro__:
+            if kinds.is_followed(base):
+                self._watch_table(vars(base), self._is_named_or_method)
+            elif is_engine(base.__module__):
+                self._watch_code(vars(base))
+        if isinstance(type(kind).__module__, str) and kinds.is_followed(type(kind)):
+            self._waiting.append(type(kind))
 
     def _visit_function(self, function: types.FunctionType) -> None:
         module, code = function.__globals__.get("__name__", ""), function.__code__
@@ -212,11 +210,12 @@ class Snapshot:
                 self._judge(module, function.__name__)
             return
         if code in self._usage.codes:
-            self._waiting += (function.__defaults__, function.__kwdefaults__)
+            self._functions.add(code)
+            self._watch(functools.partial(_DEFINITION, function))
             for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
                 if name in self._usage.enclosed:
                     self._watch(functools.partial(_contents, cell))
-        self._watch_entries(vars(function), sorted(self._names & vars(function).keys()))
+        self._watch_table(vars(function), self._is_named)
 
     def _visit_array(self, array: np.ndarray[Any, Any]) -> None:
         self._array_bytes += array.nbytes
@@ -227,23 +226,32 @@ class Snapshot:
 
     def _visit_instance(self, value: Any) -> None:
         kind, table = type(value), getattr(value, "__dict__", None)
-        is_readable = all(map(_is_readable, kind.__mro__)) and isinstance(table, dict | None)
+        is_readable = all(map(kinds.is_readable, kind.__mro__)) and isinstance(table, dict | None)
         if not is_readable or hasattr(kind, "__next__"):
             self.doubt = f"uses a {kind.__name__}"
             return
-        if isinstance(value, _MAPPINGS):
-            self._watch(lambda: (len(value), *value, *value.values()), 2 * len(value))
+        if isinstance(value, kinds.MAPPINGS):
+            self._watch_members(value)
+            self._watch_members(dict.values(value) if isinstance(value, dict) else value.values())
             self._waiting.append(getattr(value, "default_factory", None))
-        elif isinstance(value, _COLLECTIONS):
-            self._watch(lambda: (len(value), *value), len(value))
+        elif isinstance(value, kinds.COLLECTIONS):
+            self._watch_members(value)
+        if isinstance(value, dict | set | frozenset) and self.is_whole:
+            self._keys.update(id(key) for key in value if isinstance(key, Cell))
         is_named: Test = self._is_named
-        if hasattr(kind, "_calls"):
+        if isinstance(value, Cell):
+            self.tensors.append(value)
+            self._waiting.append(value._hooks)
+        elif hasattr(kind, "_calls"):
             self._waiting += value._calls()  # it tells the tracer of the state that it reads itself
-        elif not isinstance(value, Cell) and any(is_engine(x.__module__) for x in kind.__mro__):
+            self._watch_entries(table or {}, list(getattr(kind, "_shown", ())))
+        elif any(is_engine(x.__module__) for x in kind.__mro__):
             is_named = _always  # the engine's lines are not followed, and may read any attribute
         if table is not None:
             self._watch_table(table, is_named)
-        if followed := list(filter(_is_followed, kind.__mro__)):
+        if followed := list(filter(kinds.is_followed, kind.__mro__)):
+            self._watch(functools.partial(map, type, [value]))
+        elif is_engine(kind.__module__):
             self._waiting.append(kind)
         for name, slot in chain.from_iterable(vars(base).items() for base in followed):
             if isinstance(slot, types.MemberDescriptorType) and is_named(name, type):
@@ -254,16 +262,17 @@ def _always(name: str, value: object) -> bool:
     return True
 
 
-def _is_followed(kind: type) -> bool:
-    """Whether it is the program's, and written in Python, so that its state is its attributes."""
-    is_native = isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)
-    return is_own(kind.__module__) and "__module__" in vars(kind) and not is_native
-
-
-def _is_readable(kind: type) -> bool:
-    module = kind.__module__
-    is_mixin = module in ("collections.abc", "contextlib") and not kind.__name__.startswith("_")
-    return kind in _PLAIN_BASES or is_mixin or is_engine(module) or _is_followed(kind)
+def _cached(cache: Any, is_bounded: bool) -> list[object]:
+    """Keys and results. An unbounded cache has them in a dict, and a bounded one in its links."""
+    found: list[object] = [cache.cache_info().currsize]
+    for part in gc.get_referents(cache):
+        if type(part) is not dict:
+            found.append(part)
+        elif not is_bounded and part is not vars(cache):
+            found += (*part, *part.values())
+        elif part is not vars(cache) and not kinds.are_links(part.values()):
+            found.append(part)
+    return found
 
 
 def _contents(cell: types.CellType) -> tuple[object]:

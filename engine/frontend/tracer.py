@@ -82,6 +82,7 @@ class Recording:
     scalars: list[tuple[Callable[[], Scalar], Node]]
     reads: list[Read]
     without_gradient: list[Place]  # whose `.grad` was read as None
+    steady: list[tuple[Callable[[], Any], Any]]  # guards that only the trace itself must pass
     writes: list[tuple[Place, Node]] = field(default_factory=list)
     new_gradients: list[tuple[Place, Node | None]] = field(default_factory=list)
     given_gradients: dict[int, Place] = field(default_factory=dict)  # those that others hold too
@@ -117,13 +118,14 @@ class Tracer:
         self.unobserved, self.draws = (observer or Observer()).unobserved, draws
         self.checks: list[Check] = []  # those that have to wait for a call's values
         self.guards: list[tuple[Callable[[], Any], Any]] = []
+        self.steady: list[tuple[Callable[[], Any], Any]] = []
         self.scalars: list[tuple[Callable[[], Scalar], Node]] = []
         self.born: list[weakref.ref[Cell]] = []
         self.token = object()  # marks the cells made in this trace
         self.present: dict[Node, Node] = {}  # each placeholder's value in this call
         # Tensors from outside whose `.data` is another's for now, each with a check for its end.
         self.loans: dict[int, Callable[[], bool]] = {}
-        self.has_failed_check = False
+        self.refusal: str | None = None  # stands even if the function catches its error
         self._reads: list[Read] = []
         self._without_gradient: list[Place] = []
         self._touched: dict[int, _Touched] = {}
@@ -146,7 +148,7 @@ class Tracer:
         """Whatever tensor is at `place` in a later call takes the part of the stand-in."""
         active, tracing.state.tracer = tracing.state.tracer, None
         value = real._node
-        cell: Cell = Cell._tensor_type._of(Node(Op.INPUT, (), None, (), value.dtype, value.device))
+        cell = type(real)._of(Node(Op.INPUT, (), None, (), value.dtype, value.device))
         tracing.state.tracer = active
         cell._gradient, cell._strides, cell._hooks = real._gradient, real._strides, real._hooks
         self._enter(cell, place, value, None)
@@ -173,11 +175,15 @@ class Tracer:
 
     def record(self, function: Callable[[list[Cell]], Any], tensors: Sequence[Cell]) -> Recording:
         """Call `function` on stand-ins for `tensors`. Every tensor is left as it was found."""
-        recording = Recording(self.guards, self.scalars, self._reads, self._without_gradient)
+        recording = Recording(
+            self.guards, self.scalars, self._reads, self._without_gradient, self.steady
+        )
         tracing.state.tracer = self
         try:
             stand_ins = [self._stand_in(real, Place(n)) for n, real in enumerate(tensors)]
             recording.structure = tree.flatten(function(stand_ins), recording.results)
+            if self.refusal:
+                raise JitError(self.refusal)
             if self.loans:
                 tracing.forbid(*SHARING)
             self._collect_effects(recording)

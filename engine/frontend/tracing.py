@@ -37,6 +37,13 @@ def guard(read: Callable[[], T]) -> T:
     return value
 
 
+def steady(read: Callable[[], T]) -> Callable[[], T]:
+    """`read`, for a run-time scalar. Replays read it first, so the trace must not change it."""
+    if (tracer := state.tracer) and tracer.draws:
+        tracer.steady.append((read, tracer.unobserved(read)))
+    return read
+
+
 def scalar_node(read: Callable[[], Scalar], dtype: DType, device: str) -> Node:
     """A node that holds `read()` and is no part of any kernel. Each replay calls `read` once."""
     if not (tracer := state.tracer):
@@ -53,5 +60,6 @@ class Slot:
 
 def forbid(action: str, remedy: str) -> None:
     """Refuse, inside `jit`, what a replay would not repeat."""
-    if state.tracer:
-        raise JitError(f"{action} cannot be replayed inside a jitted function; {remedy}")
+    if tracer := state.tracer:
+        tracer.refusal = f"{action} cannot be replayed inside a jitted function; {remedy}"
+        raise JitError(tracer.refusal)

@@ -6,7 +6,7 @@ import collections
 import contextlib
 import dataclasses
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from engine.base.dtypes import DType
@@ -42,11 +42,32 @@ def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
     if structure is None:
         return next(leaves)
     kind, keys, parts = structure
-    children = [unflatten(part, leaves) for part in parts]
+    return _made(kind, keys, [unflatten(part, leaves) for part in parts])
+
+
+def replaced(tree: Any, replace: Callable[[Any], Any], done: dict[int, Any]) -> Any:
+    """With other leaves. A plain container is copied only if one of its own changes, and once."""
+    if (parts := _parts(tree)) is None:
+        return replace(tree)
+    if id(tree) not in done:
+        keys, old = parts
+        new = [replaced(child, replace, done) for child in old]
+        has_attributes = isinstance(tree, list | tuple | dict) and getattr(tree, "__dict__", None)
+        is_same = not has_attributes and all(map(operator.is_, new, old))
+        done[id(tree)] = tree if is_same else _made(type(tree), keys, new)
+    return done[id(tree)]
+
+
+def _made(kind: Any, keys: tuple[Any, ...] | None, children: list[Any]) -> Any:
     if keys is None:
         return kind(*children) if hasattr(kind, "_fields") else kind(children)
     _fill(tree := kind.__new__(kind), keys, children)
     return tree
+
+
+def classes(tree: Any) -> set[type]:
+    """Of its containers."""
+    return {type(part) for part in _walk(tree) if _parts(part)}
 
 
 def _fill(tree: Any, keys: tuple[Any, ...] | None, children: list[Any]) -> None:

@@ -90,10 +90,10 @@ class Module:
         return Taps(self, before, [hook for hook, is_before in hooks if not is_before])
 
     def _calls(self) -> list[object]:
-        """For `jit`: what of the program's a call may run."""
-        tables = self._pre_hooks, self._hooks, self._backward_hooks
-        hooks = (hook for table in tables for hook, _ in table.values())
-        return [*self._modules.values(), *hooks, *filter(callable, vars(self).values())]
+        """For `jit`: what of the program's a call may run or hand out."""
+        hooks = self._pre_hooks, self._hooks, self._backward_hooks
+        registries = self._parameters, self._buffers, self._modules
+        return [*registries, *hooks, *filter(callable, vars(self).values())]
 
     def register_forward_pre_hook(
         self, hook: Hook, *, prepend: bool = False, with_kwargs: bool = False

@@ -4,9 +4,11 @@ A subclass gives a pure rule from old values to new ones. Rates reach the rule a
 and switches as guards, so a jitted step follows `param_groups` without compiling again.
 """
 
+import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from itertools import chain
 from operator import is_
 from typing import Any
 
@@ -18,7 +20,7 @@ from engine.frontend.ops.arithmetic import where
 from engine.frontend.ops.creation import runtime_scalar, zeros, zeros_like
 from engine.frontend.ops.random import randomly_rounded
 from engine.frontend.tensor import Tensor
-from engine.frontend.tracing import guard, is_tracing
+from engine.frontend.tracing import guard, is_tracing, steady
 
 Group = dict[str, Any]
 State = dict[str, Tensor]
@@ -38,7 +40,7 @@ class Settings:
         if name not in self._scalars:
             group = self._group
             self._scalars[name] = runtime_scalar(
-                lambda: float(derive(group) if derive else group[name]),
+                steady(lambda: float(derive(group) if derive else group[name])),
                 dtype=self._dtype,
                 device=self._device,
             )
@@ -115,22 +117,29 @@ class Optimizer:
             raise ValueError("an optimizer cannot update the result of an operation; detach it")
         if {id(param) for param in params} & {id(param) for param in self._parameters()}:
             raise ValueError("some parameters appear in more than one parameter group")
-        # A tied weight is listed once, so that it is updated once.
-        param_group["params"] = list({id(param): param for param in params}.values())
+        if len(set(map(id, params))) < len(params):
+            warnings.warn("a parameter is listed twice, so a step moves it twice", stacklevel=3)
+        param_group["params"] = params
         for name, default in self.defaults.items():
             param_group.setdefault(name, default)
         self._check(param_group)
         self.param_groups.append(param_group)
         for param in param_group["params"]:
-            if param.requires_grad:
+            if param.requires_grad and not self._has_own_step:
                 self._state_of(param, param_group)
 
+    @property
+    def _has_own_step(self) -> bool:
+        """Such a `step` makes its state itself, when it finds none."""
+        return type(self).step is not Optimizer.step
+
     def zero_grad(self, set_to_none: bool = True) -> None:
+        self._guard_members(with_state=False)
         for param in self._parameters():
             if set_to_none:
                 param.grad = None
-            elif param.grad is not None:
-                param.grad = zeros_like(param.grad)
+            elif (gradient := param.grad) is not None:
+                gradient.detach_().zero_()
 
     def step(
         self, closure: Callable[[], Any] | None = None, *, skip: Tensor | None = None
@@ -144,10 +153,20 @@ class Optimizer:
         if closure is not None:
             with enable_grad():
                 loss = closure()
-        guard(lambda: len(self.param_groups))
         with no_grad():
             (self._replayed() or self._step_groups)(skip)
+        self._guard_members(with_state=True)
         return loss
+
+    def _members(self, with_state: bool) -> list[Any]:
+        groups, states = self.param_groups, self.state.values() if with_state else ()
+        return [*chain(groups, *(group["params"] for group in groups), *map(dict.values, states))]
+
+    def _guard_members(self, with_state: bool) -> None:
+        """A trace has these very objects."""
+        if is_tracing():
+            known = self._members(with_state)
+            guard(lambda: _are_same(known, self._members(with_state)))
 
     def _replayed(self) -> Callable[[Tensor | None], None] | None:
         """The step under `jit`, which saves a plain loop most of its Python."""
@@ -162,9 +181,9 @@ class Optimizer:
             return None
         if not gradients or not can_replay([*params, *state, *gradients]):
             return None
-        members = [*groups, *params, *state]  # a trace has these very objects
+        members = self._members(with_state=True)
         known, step = _steps.get(self, ([], None))
-        if step is None or len(known) != len(members) or not all(map(is_, known, members)):
+        if step is None or not _are_same(known, members):
             optimizer = weakref.proxy(self)  # or it would never be freed
             step = jit(lambda skip: optimizer._step_groups(skip), pure=True)
             _steps[self] = members, step
@@ -196,7 +215,7 @@ class Optimizer:
             group.update({name: value for name, value in saved.items() if name != "params"})
             for param, index in zip(group["params"], saved["params"], strict=True):
                 values = state_dict["state"].get(index, {})
-                if type(self)._update is Optimizer._update:  # its own `step` makes its state
+                if self._has_own_step:
                     self.state[param] = {k: _copied(v, param) for k, v in values.items()}
                 elif values or param.requires_grad:
                     _load_state(self._state_of(param, group), values, index)
@@ -210,7 +229,7 @@ class Optimizer:
         for slot in self._slots(group):
             if slot not in state or (param.numel() and not state[slot].numel()):  # a lazy layer's
                 state[slot] = _new_slot(slot, param, group)
-            elif state[slot].device != param.device:
+            elif state[slot].device != param.device or _is_too_narrow(state[slot], param):
                 state[slot] = _new_slot(slot, param, group).copy_(state[slot])
         return state
 
@@ -232,6 +251,10 @@ class Optimizer:
 
 
 _steps: weakref.WeakKeyDictionary[Optimizer, tuple[list[Any], Any]] = weakref.WeakKeyDictionary()
+
+
+def _are_same(old: list[Any], new: list[Any]) -> bool:
+    return len(old) == len(new) and all(map(is_, old, new))
 
 
 def descent(weight: Tensor, gradient: Tensor, settings: Settings) -> Tensor:
@@ -256,6 +279,10 @@ def _state_dtype(param: Tensor) -> Any:
     return float64 if param.dtype == float64 else float32
 
 
+def _is_too_narrow(state: Tensor, param: Tensor) -> bool:
+    return param.dtype is float64 and state.dtype is float32
+
+
 def _copied(value: Any, param: Tensor) -> Any:
     return value.to(param.device, copy=True) if isinstance(value, Tensor) else value
 
@@ -263,8 +290,8 @@ def _copied(value: Any, param: Tensor) -> Any:
 def _load_state(state: State, values: State, index: int) -> None:
     for slot, tensor in state.items():
         value = values.get(slot)
-        if value is None:
-            tensor.zero_()
+        if value is None:  # PyTorch's SGD counts no steps, but has state only after one
+            tensor.fill_(slot == "step" and any(x is not None for x in values.values()))
         elif value.shape != tensor.shape:
             raise ValueError(
                 f"the saved {slot} of parameter {index} has shape {tuple(value.shape)}, "

@@ -124,14 +124,52 @@ def test_state_dict_continues_in_an_optimizer_that_is_already_jitted():
     np.testing.assert_allclose(values(other), values(weight), atol=1e-6)
 
 
-def test_groups_have_their_own_settings_and_a_tied_weight_moves_once():
+def test_groups_have_their_own_settings_and_a_weight_listed_twice_moves_twice():
     tied, other, unused = (engine.nn.Parameter(engine.tensor(START)) for _ in range(3))
     groups = [{"params": [tied, tied]}, {"params": [other, unused], "lr": 1.0}]
-    optimizer = optim.SGD(groups, lr=0.1)
+    with pytest.warns(UserWarning, match="twice"):
+        optimizer = optim.SGD(groups, lr=0.1)
     (tied.sum() + tied.sum() + other.sum()).backward()
     optimizer.step()
-    for weight, moved in ((tied, 0.2), (other, 1.0), (unused, 0.0)):
+    for weight, moved in ((tied, 0.4), (other, 1.0), (unused, 0.0)):
         np.testing.assert_allclose(values(weight), START - moved, atol=1e-6)
+
+
+def test_gradients_are_zeroed_in_place():
+    weight, flat = engine.ones(2, requires_grad=True), engine.ones(3)
+    weight.grad = flat[:2]
+    optim.SGD([weight]).zero_grad(set_to_none=False)
+    (3 * weight).sum().backward()
+    assert flat.tolist() == [3, 3, 1]
+
+
+def test_a_weight_frozen_since_the_forward_pass_gets_no_gradient():
+    loss = (weight := engine.ones(1, requires_grad=True)).sum()
+    weight.requires_grad_(False)
+    loss.backward()
+    assert weight.grad is None
+
+
+def test_a_subclass_with_its_own_step_has_its_own_state():
+    class Own(optim.Adam):
+        def step(self):
+            pass
+
+    optimizer = Own([weight := engine.ones(1, requires_grad=True)])
+    assert not optimizer.state[weight]
+    optimizer.load_state_dict({**optimizer.state_dict(), "state": {0: {"count": 3}}})
+    assert optimizer.state[weight] == {"count": 3}
+
+
+def test_pytorchs_momentum_is_damped_when_loaded_and_widens_with_the_weight():
+    model = engine.nn.PReLU(init=0)
+    optimizer = optim.SGD(model.parameters(), lr=1, momentum=0.5, dampening=0.5)
+    state = {0: {"momentum_buffer": engine.ones(1)}}
+    optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
+    model.double().weight.sum().backward()
+    optimizer.step()
+    assert model.weight.item() == -1
+    assert optimizer.state[model.weight]["momentum_buffer"].dtype is engine.float64
 
 
 def test_state_is_float32_for_bf16_weights():

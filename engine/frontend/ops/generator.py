@@ -14,7 +14,7 @@ from engine.base.errors import ShapeError
 from engine.frontend import attributes
 from engine.frontend.attributes import DeviceLike
 from engine.frontend.ops import creation
-from engine.frontend.tracing import forbid
+from engine.frontend.tracing import forbid, guard
 
 if TYPE_CHECKING:
     from engine.frontend.tensor import Tensor
@@ -55,7 +55,7 @@ class Generator:
         return self.manual_seed(int.from_bytes(os.urandom(8), "little"))._seed
 
     def initial_seed(self) -> int:
-        return self._seed
+        return guard(lambda: self._seed)
 
     def next_key(self) -> int:
         with _drawing:

@@ -227,6 +227,103 @@ def global_of_a_kernels_callee():
     return lambda x: scale(x), setter(sys.modules[__name__], "FACTOR")
 
 
+@program
+def result_of_a_cache():
+    bounded, unbounded = (functools.lru_cache(size)(lambda: {"factor": 0}) for size in (1, None))
+    step = lambda x: x * bounded()["factor"] + unbounded()["factor"]  # noqa: E731
+    return step, lambda n: (bounded if n % 2 else unbounded)().update(factor=n)
+
+
+@program
+def closure_behind_a_library():
+    settings, choose = {}, functools.singledispatch(lambda _: 0)
+    choose.register(int, lambda _: settings["factor"])
+    return lambda x: x * choose(1), lambda n: settings.update(factor=n)
+
+
+@program
+def attribute_of_a_parameter():
+    model = nn.PReLU()
+    return lambda x: x * model.weight.factor, setter(model.weight, "factor")
+
+
+@program
+def hook_of_a_parameter():
+    model, settings = nn.PReLU(), {}
+    model.weight.register_hook(lambda gradient: gradient * settings["factor"])
+    step = lambda x: engine.autograd.grad(model(-x).sum(), model.weight)[0]  # noqa: E731
+    return step, lambda n: settings.update(factor=n)
+
+
+@program
+def hook_that_it_adds():
+    model = nn.Identity()
+    return lambda x: model.register_forward_hook(lambda *given: given[2] + 1) and model(x), None
+
+
+@program
+def registry_of_a_module():
+    model, weights = nn.PReLU(), [nn.Parameter(engine.tensor([n / 2])) for n in range(3)]
+    return lambda x: model(-x), lambda n: model._parameters.update(weight=weights[n])
+
+
+@program
+def shape_of_a_tensor():
+    weight = engine.ones(1)
+    return lambda x: x * len(weight), lambda n: setattr(weight, "data", engine.ones(n))
+
+
+@program
+def default_that_is_replaced():
+    def scale(x, factor=0):
+        return x * factor
+
+    return scale, lambda n: setattr(scale, "__defaults__", (n,))
+
+
+@program
+def pattern():
+    def step(x):
+        match settings:
+            case argparse.Namespace(factor=0):
+                return x
+        return -x
+
+    settings = argparse.Namespace()
+    return step, setter(settings, "factor")
+
+
+def descending(change, before_step=lambda group: None):
+    """`change` gets the optimizer and a parameter that it lacks, at the fifth call."""
+    weights = [engine.ones(1, requires_grad=True) for _ in range(2)]
+    optimizer, calls = optim.SGD(weights[:1], lr=0.5, momentum=0.5), itertools.count()
+
+    def step(x):
+        optimizer.zero_grad()
+        (x * weights[0] + weights[1]).sum().backward()
+        for _ in range(2):
+            before_step(optimizer.param_groups[0])
+            optimizer.step()
+        return engine.cat(weights).detach()
+
+    return step, lambda n: next(calls) == 4 and change(optimizer, weights[1])
+
+
+@program
+def state_that_is_cleared():
+    return descending(lambda optimizer, other: optimizer.state.clear())
+
+
+@program
+def parameter_that_joins():
+    return descending(lambda optimizer, other: optimizer.param_groups[0]["params"].append(other))
+
+
+@program
+def rate_that_it_sets_and_restores():
+    return descending(lambda *_: None, lambda group: group.update(lr=0.75 - group["lr"]))
+
+
 def results(make, wrap):
     function, before = make()
     function, x, found = wrap(function), engine.tensor([1.0, 2.0]), []
@@ -265,6 +362,62 @@ def test_changes_to_arguments_reach_the_caller():
         assert list(batch) == ["x"]
         assert batch["x"] is x
     assert [x.item() for x in history["sums"]] == [10, 11, 12]
+
+
+def test_a_tensor_argument_keeps_its_class_and_attributes():
+    @engine.jit
+    def step(x):
+        x.is_seen = True
+        return x * getattr(x, "factor", 1) + isinstance(x, nn.Parameter)
+
+    given = [*(engine.ones(1) for _ in range(6)), nn.Parameter(engine.ones(1), False)]
+    given[4].factor = 5
+    assert [step(x).item() for x in given] == [1, 1, 1, 1, 5, 1, 2]
+    assert all(x.is_seen for x in given)
+
+
+def test_the_class_of_an_argument_is_watched():
+    batch = dataclasses.make_dataclass("Batch", ["x"], namespace={"factor": 0})
+    batch.__module__, step = __name__, engine.jit(lambda given: given.x * given.factor)
+    for batch.factor in (1, 1, 1, 2):
+        assert step(batch(engine.ones(1))).item() == batch.factor
+
+
+def test_an_argument_is_refused_where_its_identity_matters():
+    x = engine.ones(1)
+    factors = {x: 2}
+    for function in (lambda y: y * factors.get(y, 1), lambda y: y * (y is x)):
+        step = engine.jit(function)
+        step(x + 1), step(x + 1)
+        with pytest.raises(engine.JitError, match="stand-in"):
+            step(x)
+
+
+def test_what_came_before_an_error_has_happened():
+    total, kept = engine.zeros(1), []
+    step = engine.jit(lambda: (kept.append(total.add_(1) * 2), {}["absent"]))
+    for _ in range(3):
+        with pytest.raises(KeyError):
+            step()
+    assert [x.item() for x in (total, *kept)] == [3, 2, 4, 6]
+
+
+def test_a_refusal_cannot_be_caught_inside():
+    def step(x):
+        with contextlib.suppress(Exception):
+            return x * x.item()
+        return x
+
+    with pytest.raises(engine.JitError, match="read it outside"):
+        engine.jit(step)(engine.ones(1))
+
+
+def test_a_mode_that_it_leaves_is_left_each_time():
+    step = engine.jit(lambda: engine.set_grad_enabled(False) and None)
+    for _ in range(4):
+        with engine.enable_grad():
+            step()
+            assert not engine.is_grad_enabled()
 
 
 def test_a_returned_object_is_new_each_time():
