@@ -55,11 +55,17 @@ IMPURE_NAMES = re.compile(
 REFLECTION = {
     *("getattr", "hasattr", "setattr", "delattr", "vars", "dir", "__dict__", "__getattribute__"),
     *("attrgetter", "methodcaller", "asdict", "astuple", "replace", "copy", "deepcopy"),
+    *("format", "format_map"),
 }
 
 
 def is_constant(value: object) -> bool:
     return isinstance(value, _CONSTANTS) or type(value).__module__ == "dataclasses"  # its markers
+
+
+def has_state(value: object) -> bool:
+    """A constant of the program's own class, such as an enum's member, may have attributes."""
+    return not is_constant(value) or (hasattr(value, "__dict__") and is_followed(type(value)))
 
 
 def is_code(value: object) -> bool:

@@ -8,7 +8,6 @@ reach, such as an iterator, a file or a clock, is a doubt.
 from __future__ import annotations
 
 import builtins
-import enum
 import functools
 import gc
 import pathlib
@@ -55,8 +54,7 @@ class Snapshot:
         self._reached: dict[int, object] = {}
         while self._waiting and self.is_whole:
             value = self._waiting.pop()
-            has_state = isinstance(value, enum.Enum) or not kinds.is_constant(value)
-            if has_state and id(value) not in self._reached:
+            if id(value) not in self._reached and kinds.has_state(value):
                 self._reached[id(value)] = value
                 self._visit(value)
         self._filled = [members for members in self._collections if len(members)]
@@ -145,10 +143,9 @@ class Snapshot:
             self._waiting += (getattr(value, name) for name in kinds.WRAPPERS[type(value)])
         elif isinstance(value, _CACHE):
             self._visit_cache(value)
-        elif isinstance(value, enum.Enum):
-            if kinds.is_followed(type(value)):
-                self._watch_table(vars(value), self._is_named)
-                self._waiting += (value.value, type(value))
+        elif kinds.is_constant(value):
+            self._watch_table(vars(value), self._is_named)
+            self._waiting += (vars(value).get("_value_"), type(value))  # an enum's
         elif type(value) is weakref.ref:
             self._waiting.append(value())
         elif isinstance(value, np.ndarray) and not value.dtype.hasobject:

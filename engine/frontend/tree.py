@@ -54,7 +54,9 @@ def replaced(tree: Any, replace: Callable[[Any], Any], done: dict[int, Any]) -> 
         new = [replaced(child, replace, done) for child in old]
         has_attributes = isinstance(tree, list | tuple | dict) and getattr(tree, "__dict__", None)
         is_same = not has_attributes and all(map(operator.is_, new, old))
-        done[id(tree)] = tree if is_same else _made(type(tree), keys, new)
+        done[id(tree)] = made = tree if is_same else _made(type(tree), keys, new)
+        if getattr(tree, "__dict__", None) is tree:  # its entries are its attributes
+            made.__dict__ = made
     return done[id(tree)]
 
 

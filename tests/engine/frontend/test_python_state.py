@@ -4,6 +4,7 @@ import argparse
 import collections
 import contextlib
 import dataclasses
+import enum
 import functools
 import io
 import itertools
@@ -293,6 +294,12 @@ def pattern():
     return step, setter(settings, "factor")
 
 
+@program
+def attribute_of_an_enum():
+    member = enum.Enum("Mode", "FAST", module=__name__).FAST
+    return lambda x: x * member.factor, setter(member, "factor")
+
+
 def descending(change, before_step=lambda group: None):
     """`change` gets the optimizer and a parameter that it lacks, at the fifth call."""
     weights = [engine.ones(1, requires_grad=True) for _ in range(2)]
@@ -374,6 +381,12 @@ def test_a_tensor_argument_keeps_its_class_and_attributes():
     given[4].factor = 5
     assert [step(x).item() for x in given] == [1, 1, 1, 1, 5, 1, 2]
     assert all(x.is_seen for x in given)
+
+
+def test_a_dict_whose_entries_are_its_attributes():
+    batch = type("Batch", (dict,), {})(x=engine.ones(1))
+    batch.__dict__ = batch
+    assert engine.jit(lambda given: given.x * 2)(batch).item() == 2
 
 
 def test_the_class_of_an_argument_is_watched():
