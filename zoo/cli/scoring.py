@@ -9,6 +9,7 @@ from typing import Any
 from zoo import hub
 from zoo.base.errors import ZooError
 from zoo.cli.console import print_columns, print_json, print_results
+from zoo.cli.streams import prints_aside
 from zoo.config.overrides import Overrides, override
 from zoo.config.schema import Config
 from zoo.data.text.corpus import load_corpus
@@ -25,6 +26,7 @@ from zoo.tasks.encoder import TableData
 from zoo.tasks.language import LanguageModelling, LanguageRecipe, report_losses
 from zoo.tasks.model_builder import ModelBuilder, sequence_length
 from zoo.tasks.perplexity import Scorer
+from zoo.tasks.task import Progress
 
 Flags = Mapping[str, Any]
 Results = dict[str, Any]
@@ -44,7 +46,8 @@ def eval_command(
     as_json: bool,
 ) -> None:
     folders = [find_run(name, code=code) for name in names]
-    configs = [stored_config(folder) for folder in folders]
+    with prints_aside(as_json):
+        configs = [stored_config(folder) for folder in folders]
     if len(names) > 1:
         configs = _on_the_same_data(names, folders, configs, flags)
     elif flags["data.path"] is None and not folders[0].config.exists():
@@ -56,7 +59,8 @@ def eval_command(
         elif quantize:
             raise ZooError(f"{folder.path} holds no language model, so leave out --quantize.")
         else:
-            scores.append(_score(folder, saved, device, flags))
+            with prints_aside(as_json):
+                scores.append(_score(folder, saved, device, flags))
     if len({each.get("tokens") for each in scores}) > 1:
         log.warning("These models have different tokenizers, so their losses do not compare.")
     if len(names) == 1:
@@ -141,6 +145,8 @@ def _score(folder: RunFolder, saved: Config, device: str | None, flags: Flags) -
     task = make_task(config, folder.path)
     if folder.config.exists():
         model = load_model(folder, config, task.placement)
+        for last in folder.read_metrics()[-1:]:  # It is scored as at its end.
+            task.progress = Progress(int(last["step"]), int(last["step"]), last.get("epoch", 0.0))
     else:
         model = load(folder.path, config.train.device)
     began = time.perf_counter()

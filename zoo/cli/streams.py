@@ -5,7 +5,13 @@ import io
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    contextmanager,
+    redirect_stderr,
+    redirect_stdout,
+)
 from typing import Any, TextIO, cast
 
 from zoo.base.errors import ZooError
@@ -59,6 +65,11 @@ def lasting_streams() -> Iterator[None]:
             lasting = _Stream(stream, holds_results=redirect is redirect_stdout)
             stack.enter_context(redirect(cast(TextIO, lasting)))
         yield
+
+
+def prints_aside(as_json: bool) -> AbstractContextManager[object]:
+    """What the user's own code prints would spoil the JSON, so it goes to standard error."""
+    return redirect_stdout(sys.stderr if as_json else sys.stdout)
 
 
 def end_with_the_reader() -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from engine import distributed
 from zoo.base.logs import printable
 from zoo.cli.console import print_json, print_results, print_table
+from zoo.cli.streams import prints_aside
 from zoo.config.overrides import Overrides
 from zoo.config.schema import Config
 from zoo.config.toml import format_toml
@@ -32,8 +33,10 @@ def train_command(
         _dry_run(recipe, out, overrides, resume, as_json)
         return
     with as_one_job():
-        launch = plan(recipe, out, overrides, resume)
-        print_results(run(launch.config, launch.folder, resume, profile)[1], as_json)
+        with prints_aside(as_json):
+            launch = plan(recipe, out, overrides, resume)
+            results = run(launch.config, launch.folder, resume, profile)[1]
+        print_results(results, as_json)
 
 
 def _dry_run(
@@ -45,9 +48,11 @@ def _dry_run(
         return
     if ranks > 1 and not overrides.sets("train.devices"):
         overrides = replace(overrides, flags={**overrides.flags, "train.devices": ranks})
-    launch = plan(recipe, out, overrides, resume, dry_run=True)
+    with prints_aside(as_json):
+        launch = plan(recipe, out, overrides, resume, dry_run=True)
+        home = launch.folder.path if resume and isinstance(launch.folder, RunFolder) else None
+        facts = outline(launch.config, home) | {"device": launch.device}
     folder = RunFolder.unused(launch.folder) if isinstance(launch.folder, str) else launch.folder
-    facts = outline(launch.config, folder.path if resume else None) | {"device": launch.device}
     _print_outline(with_train(launch.config, device=launch.device), facts, folder, as_json)
 
 

@@ -2,6 +2,7 @@
 
 import statistics
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -29,7 +30,7 @@ from zoo.tokenizer import Tokenizer
 Batch = dict[str, Tensor]  # Each has a row for each example.
 Item = TypeVar("Item")
 
-_ATTACHED = ("config", "settings", "home", "placement", "frozen")
+_ATTACHED = ("config", "settings", "home", "placement", "frozen", "progress")
 _TRAINERS_LOGS = ("step", "epoch", "loss", "train_loss", "val_loss", "lr", "grad_norm")
 
 
@@ -40,6 +41,13 @@ class Evaluation:
     sections: dict[str, str] = field(default_factory=dict)  # For the report: HTML by heading.
     sample: str = ""  # Of what the model writes.
     details: dict[str, Any] = field(default_factory=dict)  # For the results, and not the curves.
+
+
+@dataclass(frozen=True)
+class Progress:
+    step: int = 0  # Those taken.
+    steps: int = 1  # Of the whole run.
+    epoch: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -99,7 +107,9 @@ class Task(TaskForm):
         self.config, self.home, self.placement = config, home, placement
         self.settings = self.Settings(**config.task.arguments)
         self.frozen: dict[str, nn.Module] = {}
+        self.progress = Progress()  # Not for `loss`, whose plan would keep its first value.
         self._host_logs: dict[str, list[float]] = {}
+        self._host_counts = Counter[str]()
         self._loss_logs: dict[str, Tensor] | None = None
         return self
 
@@ -215,6 +225,10 @@ class Task(TaskForm):
             else:
                 raise ZooError(f"in `loss`, log only tensors, and {name} is {value!r}.")
 
+    def log_totals(self, **counts: int) -> None:
+        """Adds to the run's totals, which each record has, if a step's batch is being made."""
+        self._host_counts.update(counts)
+
     def evaluate(self, model: nn.Module, final: bool) -> Evaluation:
         """Scores a model in eval mode. Only the final evaluation need be thorough.
 
@@ -254,6 +268,11 @@ class Task(TaskForm):
         means = {name: statistics.fmean(values) for name, values in self._host_logs.items()}
         self._host_logs.clear()
         return means
+
+    def take_counts(self) -> Counter[str]:
+        """What `log_totals` has been given since the last call."""
+        counts, self._host_counts = self._host_counts, Counter()
+        return counts
 
     @cached_property
     def _builder(self) -> ModelBuilder:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from zoo.loading.runs import restore_base
 from zoo.models.decoders.experts import keep_experts_whole, sort_in_parts
 from zoo.runs import checkpoint, timing
 from zoo.runs.folder import SHARE_THE_FOLDER, Record, RunFolder
-from zoo.tasks.task import DatasetInfo, Task
+from zoo.tasks.task import DatasetInfo, Progress, Task
 from zoo.train import notes
 from zoo.train.diagnosis import diagnose, diagnose_update
 from zoo.train.groups import OptimizerGroups
@@ -92,6 +93,7 @@ class Loop:
         self._unread: list[_Launched] = []
         self._is_reading = False  # A batch.
         self._loss = math.nan
+        self._totals = Counter[str]()
         self._saved_seconds = 0.0
         self._listener: Listener = lambda records: None
 
@@ -136,13 +138,14 @@ class Loop:
             engine.set_rng_state(saved.pop("random").read("cpu"))
             checkpoint.restore(self.tensors(), saved, path)
             self.step = self.saved_step = note["step"]
-            self._loss = note["train_loss"]
+            self._loss, self._totals = note["train_loss"], Counter(note.get("totals", {}))
             self.validation.resume(note)
             noted: float = note.get("seconds", 0.0)  # Where zoo 0.1.0 kept them.
             self._saved_seconds = timing.read(folder.timing).get(self.step, noted)
             log.info("Resuming at step %d of %d.", self.step, self.schedule.steps)
         self.meter.begin(self.step, self._saved_seconds)
         engine.realize(*self.tensors().values(), *frozen.values())
+        self._tell_progress()
         self.task.begin(self.model)
 
     def advance(self) -> Tensor:
@@ -150,11 +153,15 @@ class Loop:
         rate, random = self.groups.set_rates(self.step), engine.get_rng_state()
         positions = self.schedule.batches(self.step)
         self.task.take_logs()  # Any of an evaluation are not this step's.
+        self.task.take_counts()
         with engine.tune(self.config.train.tune):
             loss = self._train_step(self._batch(*position) for position in positions)
         self.step += 1
+        self._totals.update(self.task.take_counts())
+        self._tell_progress()
         logs: dict[str, Tensor | float] = {
             **self.task.take_logs(),
+            **self._totals,
             **self._train_step.logs,
             "lr": rate,
         }
@@ -195,6 +202,10 @@ class Loop:
             "dtype": self.config.train.dtype,
         }
         return {name: value for name, value in results.items() if value is not None}
+
+    def _tell_progress(self) -> None:
+        epoch = self.step / self.schedule.steps_per_epoch
+        self.task.progress = Progress(self.step, self.schedule.steps, epoch)
 
     def _between_steps(self, folder: RunFolder, stop: StopRequest, bar: ProgressBar) -> None:
         saving, reading = self._agree(stop)
@@ -307,6 +318,7 @@ class Loop:
         seconds, kept = self.meter.marked_seconds, self.config.train.keep_checkpoints
         note = {
             "train_loss": self._loss,
+            **({"totals": dict(self._totals)} if self._totals else {}),
             **notes.data_note(self._dataset, self.config.data),
             **self.validation.note(),
         }

@@ -38,6 +38,9 @@ def _is_ours(note: Record) -> bool:
     step, initial = note.get("step"), note.get("initial", {})
     if not (type(step) is int and step > 0 and isinstance(initial, dict)):
         return False
+    totals = note.get("totals", {})
+    if not (isinstance(totals, dict) and all(type(each) is int for each in totals.values())):
+        return False
     match note.get("patience", [None, 0]):
         case [float() | None, int()]:
             numbers = note.get("seconds", 0.0), note.get("train_loss"), *initial.values()
