@@ -2,8 +2,7 @@
 positives and negatives (Henderson et al., 2017)."""
 
 import json
-import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -20,9 +19,10 @@ from zoo import hub
 from zoo.base.errors import ZooError
 from zoo.config.sections import Positive, TextData
 from zoo.config.values import Range
-from zoo.data.sources import Row
+from zoo.data.sources import DataFile, Row
 from zoo.data.text import padding
 from zoo.data.text.fields import is_blank
+from zoo.data.text.matches import NEEDS, NEGATIVE, MatchReader, read_negatives
 from zoo.data.text.rows import RowError, cell_text
 from zoo.devices.placement import replicated
 from zoo.models.embedder import Embedder, mean_pooling_files
@@ -30,11 +30,9 @@ from zoo.models.origin import Origin
 from zoo.quantize.models import discard
 from zoo.tasks.encoder import SHORTEST_CONTEXT
 from zoo.tasks.rows import RowRecipe, RowTask
-from zoo.tasks.task import Batch, Evaluation, Query, scoring
+from zoo.tasks.task import Batch, DatasetInfo, Evaluation, Query, scoring
 
 RANKED_AT_ONCE = 1024  # Anchors.
-
-_NEGATIVE = re.compile(r"negatives?|negative_?\d+")
 
 
 class Match(NamedTuple):
@@ -64,9 +62,13 @@ class Embedding(RowTask[Match]):
 
     Recipe = MatchRecipe
     kinds = ("encoder",)
-    needs = ("anchor", "positive")
+    needs = NEEDS
     refused = dict.fromkeys(("label", "score"), "grades the pair, but every pair is taken to match")
     monitor = "recall_at_1"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._matches = MatchReader()
 
     def fit_architecture(self, architecture: Any) -> Any:
         return architecture.with_head("none")
@@ -112,15 +114,27 @@ class Embedding(RowTask[Match]):
     def predict(self, model: nn.Module, query: Query) -> list[dict[str, float]]:
         raise ZooError("an embedder has no classes to predict. Use `zoo embed`.")
 
+    def dataset_info(self, download: bool) -> DatasetInfo:
+        info = super().dataset_info(download)
+        if self.config.train.batch_size == 1 and not any(x.negatives for x in self.train_data()):
+            raise ZooError(
+                "in a batch of one pair, an anchor has nothing to tell its positive from. Raise "
+                "--batch-size, and to save memory lower task.mini_batch_size."
+            )
+        taken = {"columns": f"taken in order: {words}"} if (words := str(self._matches)) else {}
+        return replace(info, details=taken | info.details)
+
+    def rows(self, files: list[DataFile]) -> Iterator[Row]:
+        return self._matches.rows(files)
+
     def read(self, row: Row) -> Match:
         fields = row.fields
-        names = [x for x in fields if _NEGATIVE.fullmatch(x) and not is_blank(fields[x])]
+        names = [x for x in fields if NEGATIVE.fullmatch(x) and not is_blank(fields[x])]
         self.ledger.enter(fields, {*self.needs, *names})
         anchor, positive = (cell_text(fields[name], name) for name in self.needs)
         if not (anchor.strip() and positive.strip()):
             raise RowError("its anchor or its positive is empty")
-        cells = {x: fields[x] if isinstance(fields[x], list) else [fields[x]] for x in names}
-        negatives = tuple(cell_text(each, name) for name in names for each in cells[name])
+        negatives = tuple(each for name in names for each in read_negatives(fields[name], name))
         self.truncated += max(map(len, self._encode([anchor, positive, *negatives]))) > self.context
         return Match(anchor, positive, negatives)
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Generic, TypeVar
@@ -43,6 +43,9 @@ class RowTask(HubTask, Generic[Example]):
         self.ledger = Ledger(self.refused)
         self.truncated = 0  # The rows that `read` has cut.
         self._left_out = 0
+
+    def rows(self, files: list[DataFile]) -> Iterator[Row]:
+        return read_rows(files, self.needs)
 
     def read(self, row: Row) -> Example | None:
         """None if the context has no room for anything to learn from."""
@@ -117,7 +120,7 @@ class RowTask(HubTask, Generic[Example]):
     def _side(self, files: list[DataFile]) -> _Side[Example]:
         examples: list[Any] = []
         sources, digest = [], hashlib.sha256()
-        for row in read_rows(files, self.needs):
+        for row in self.rows(files):
             with row.blamed():
                 example = self.read(row)
             digest.update(ascii(row.fields).encode())

@@ -51,8 +51,18 @@ def test_copies_of_a_positive_are_not_its_negatives(base):
 
 def test_what_it_cannot_train_is_refused(base):
     assert train("embed", "run", "--lora=2", "--quantize=int8").refused("for language models")
+    write_rows({"anchor": word, "positive": word} for word in WORDS)
+    assert train("embed", "run", "--batch-size=1").refused("Raise --batch-size")
     write_rows([ROWS[0] | {"label": 0}])
     assert train("embed", "run").refused("line 1", "'label'")
+
+
+@pytest.mark.exhaustive
+def test_a_run_says_which_columns_it_took_in_order(zoo, base):
+    write_rows({"Question": word, "Answer": f"{word} a"} for word in WORDS)
+    outcome = train("embed", "run", "--steps=1", "--batch-size=4")
+    assert "anchor from 'question'; positive from 'answer'" in outcome.err
+    assert zoo("eval", "run", "--data=rows.jsonl", "--json").code == 0
 
 
 def test_an_anchor_is_ranked_by_its_nearest_positive_and_ties_count_against_it():

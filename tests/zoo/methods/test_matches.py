@@ -1,0 +1,67 @@
+"""Which columns of a table become an embedder's anchor, positive and negatives."""
+
+from pathlib import Path
+
+import pytest
+
+from zoo.base.errors import ZooError
+from zoo.data.sources import DataFile
+from zoo.data.text.matches import NEEDS, NEGATIVE, MatchReader, read_negatives
+
+
+def table(header, row, name="rows.csv"):
+    Path(name).write_text("\n".join([header, *(row.replace("#", str(n)) for n in range(9))]))
+    return DataFile(Path(name))
+
+
+def texts(row):
+    names = [*NEEDS, *filter(NEGATIVE.fullmatch, row.fields)]
+    return "".join(row.fields[name][0] for name in names)
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "wanted"),
+    [
+        ("question,answer", "a #,p #", "ap"),
+        ("Query;Passage", "a #;p", "ap"),
+        (",sentence1,sentence2,sentence3", "#,a #,p #,n #", "apn"),
+        ("qid,query,passage,passage_id,source", "#,a #,p #,d#,web", "ap"),
+        ("source,target", "a #,p #", "ap"),
+        ("positive,query", "p #,a #", "ap"),
+        ("query,neg,pos", "a #,n #,p #", "apn"),
+        ("query,document,negative_1,hard_neg", "a #,p #,n #,m #", "apnm"),
+        ("Pairs,Bob\nanchor,positive,remark", "a #,p #,r #", "ap"),
+    ],
+)
+def test_columns_are_taken_in_order(header, row, wanted):
+    assert [texts(each) for each in MatchReader().rows([table(header, row)])] == [wanted] * 9
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "phrase"),
+    [
+        ("sentence1,sentence2,score", "a #,p #,0.#", "'score' seems to grade"),
+        ("sentence1,sentence2,gold", "a #,p #,0.#", "'gold' seems to hold"),
+        ("question,answer,ticket", "a #,p #,T-#", "'ticket' seems to hold"),
+        ("question,answer,area", "a #,p #,billing", "'area' seems to hold"),
+        ("row,question,answer", "#,a #,p #", "'row' seems to hold"),
+        ("context,question,answer", "c #,a #,p #", "with 'context'"),
+        ("one,two,three,four", "a #,b #,c #,d #", "not two or three"),
+        ("id,text", "#,a #", "not two or three"),
+        ("who is it,it is me", "a #,p #", "needs a header"),
+    ],
+)
+def test_an_order_that_may_mislead_is_refused(header, row, phrase):
+    with pytest.raises(ZooError, match=f"{phrase}.*--column"):
+        list(MatchReader().rows([table(header, row)]))
+
+
+def test_a_later_file_keeps_the_parts_of_its_columns():
+    files = [table("query,passage", "a,p"), table("passage,query", "p,a", "held.csv")]
+    assert set(map(texts, MatchReader().rows(files))) == {"ap"}
+
+
+@pytest.mark.parametrize("cell", [["a", "", "b", None], "['a', 'b']", '["a", "b"]'])
+def test_a_cell_may_list_negatives(cell):
+    assert read_negatives(cell, "negatives") == ["a", "b"]
+    assert read_negatives("[1] A note", "negative") == ["[1] A note"]

@@ -1,0 +1,133 @@
+"""Reads rows of texts that match, by their columns' names or else, as sentence-transformers does,
+by their order."""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from zoo.base.errors import ZooError
+from zoo.data.sources import DataFile, Row, read_rows
+from zoo.data.sources.files import TELLING_ROWS, blaming
+from zoo.data.text.fields import SPLIT_FIELDS, is_blank, is_harmless, listed
+from zoo.data.text.messages import first_of
+from zoo.data.text.rows import cell_text, named_fields, parse_cell
+
+NEEDS = ("anchor", "positive")
+NEGATIVE = re.compile(r"negatives?|negative_?\d+")
+ROWS_OF_A_CLASS = 5  # A column whose values each come so often holds classes, and not texts.
+
+_SAYS_POSITIVE = re.compile(r"(.*_)?pos(itive)?(_.*)?")
+_SAYS_NEGATIVE = re.compile(r"(.*_)?neg(ative)?s?(_.*|\d+)?")
+_GRADE = re.compile(
+    r"(.*_)?(labels?|scores?|similarity|relevance|rating|class|category|type|topic)|is_.*"
+)
+_NO_NEGATIVE = ("context", "title", "instruction", "input", "explanation", "reasoning")
+_ID = re.compile(r"(q|p|d|doc)id\d?|key|.*_ids")
+_CODE = re.compile(r"[^\s\d]*\d\S*|true|false|yes|no", re.IGNORECASE | re.ASCII)
+
+
+class MatchReader:
+    def __init__(self) -> None:
+        self._taken: list[dict[str, str]] = []  # Each gives the fields by their columns.
+
+    def rows(self, files: Sequence[DataFile]) -> Iterator[Row]:
+        for file in files:
+            fields = self._fields_of(file)
+            needs = [column for column, name in fields.items() if name in NEEDS] or NEEDS
+            for row in read_rows([file], needs):
+                yield replace(row, fields={fields.get(x, x): y for x, y in row.fields.items()})
+
+    def __str__(self) -> str:
+        """For a run's first lines, if any columns had other names."""
+        renamed = (each for taken in self._taken for each in taken.items() if each[0] != each[1])
+        return "; ".join(dict.fromkeys(f"{name} from {column!r}" for column, name in renamed))
+
+    def _fields_of(self, file: DataFile) -> dict[str, str]:
+        """Nothing if the names are the usual ones, or if reading by those will say the fault."""
+        with suppress(ZooError):
+            next(read_rows([file], NEEDS), None)
+            return {}
+        head = []
+        with suppress(ZooError):
+            for line, row in islice(file.rows(_is_header, ""), TELLING_ROWS):
+                with blaming(file, line):
+                    head.append(named_fields(row, "a row"))
+        names = list(dict.fromkeys(name for row in head for name in row))
+        if not head or set(NEEDS) <= set(names):
+            return {}
+        for earlier in self._taken:  # Another file may have the same columns in another order.
+            if earlier.keys() <= set(names):
+                return earlier
+        try:
+            self._taken.append(_in_order({x: [row.get(x) for row in head] for x in names}))
+        except _UnclearError as error:
+            raise ZooError(
+                f"{file} has the columns {listed(names)}, which cannot be taken in order, as "
+                f"{error}. Name them, as in --column anchor=COLUMN --column positive=COLUMN."
+            ) from None
+        return self._taken[-1]
+
+
+def read_negatives(cell: Any, name: str) -> list[str]:
+    """A text, or a list of texts, which a table's cell spells out."""
+    if isinstance(cell, str) and cell.lstrip().startswith("["):
+        parsed = parse_cell(cell)
+        if isinstance(parsed, list) and all(isinstance(each, str) for each in parsed):
+            cell = parsed
+    cells = cell if isinstance(cell, list) else [cell]
+    return [cell_text(each, name) for each in cells if not is_blank(each)]
+
+
+class _UnclearError(Exception):
+    """It gives the reason, after "as"."""
+
+
+def _is_header(names: Collection[str]) -> bool:
+    """Not a first row of texts, in a table that has no header."""
+    return len(names) > 1 and all(name.isidentifier() or is_harmless(name) for name in names)
+
+
+def _in_order(columns: dict[str, list[Any]]) -> dict[str, str]:
+    """The fields by their columns. One whose name gives its part keeps that."""
+    names = [name for name in columns if not _is_aside(name, columns)]
+    if grades := [name for name in names if _GRADE.fullmatch(name)]:
+        raise _UnclearError(f"{grades[0]!r} seems to grade or class the rows")
+    fields = {name: name for name in names if name in NEEDS}
+    positives = [name for name in names if _SAYS_POSITIVE.fullmatch(name)]
+    if len(positives) == 1:
+        fields[positives[0]] = "positive"
+    negatives = [name for name in names if _SAYS_NEGATIVE.fullmatch(name)]
+    others = [name for name in names if name not in (*fields, *negatives)]
+    lacking = [name for name in NEEDS if name not in fields.values()]
+    for name in (*others, *negatives):
+        if not _holds_texts(columns[name], may_repeat=name in others[: len(lacking)]):
+            raise _UnclearError(f"{name!r} seems to hold ids, numbers or classes")
+    if not len(lacking) <= len(others) <= len(lacking) + (not negatives):
+        raise _UnclearError("they are not two or three texts")
+    if len(others) > len(lacking) and (part := first_of(_NO_NEGATIVE, others)):
+        raise _UnclearError(f"with {part!r} among them, the third does not seem to be a negative")
+    fields |= dict(zip(others, lacking, strict=False))
+    negatives += others[len(lacking) :]
+    if len(negatives) == 1:
+        return fields | {negatives[0]: "negative"}
+    return fields | {name: f"negative_{n}" for n, name in enumerate(negatives, 1)}
+
+
+def _is_aside(name: str, names: Collection[str]) -> bool:
+    is_translated = name == "source" and "target" in names
+    is_about = is_harmless(name) or name in SPLIT_FIELDS or bool(_ID.fullmatch(name))
+    return is_about and not is_translated
+
+
+def _holds_texts(cells: list[Any], may_repeat: bool) -> bool:
+    """Many questions may share a passage."""
+    every = (each for cell in cells for each in (cell if isinstance(cell, list) else [cell]))
+    given = [each for each in every if not is_blank(each)]
+    if not all(isinstance(each, str | bytes) or may_repeat for each in given):
+        return False
+    if given and all(_CODE.fullmatch(str(x).strip()) and str(x).isascii() for x in given):
+        return False
+    return may_repeat or len(set(given)) * ROWS_OF_A_CLASS > len(given) or not given
