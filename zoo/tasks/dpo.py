@@ -1,5 +1,6 @@
 """Direct preference optimization (Rafailov et al., 2023), and its IPO loss (Azar et al., 2023)."""
 
+import logging
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -14,16 +15,30 @@ from zoo.data.sources import Row
 from zoo.data.text.padding import Arrays, padded_length
 from zoo.data.text.prompts import SIDES, read_preference, shared_length
 from zoo.data.text.sequences import IGNORED
-from zoo.tasks.policy import PolicyData, PolicyTask, Reply, pad_replies, token_logps
+from zoo.tasks.policy import (
+    PolicyData,
+    PolicyTask,
+    Reply,
+    Scored,
+    masked_mean,
+    pad_replies,
+    score_tokens,
+)
 from zoo.tasks.rows import RowRecipe
-from zoo.tasks.task import Batch, Evaluation
+from zoo.tasks.task import Batch, DatasetInfo, Evaluation
 
 LossType = Literal["sigmoid", "ipo", "sft"]
+
+log = logging.getLogger(__name__)
 
 
 class Pair(NamedTuple):
     chosen: Reply
     rejected: Reply
+
+    @property
+    def is_alike(self) -> bool:
+        return np.array_equal(self.chosen.tokens, self.rejected.tokens)
 
 
 @dataclass(frozen=True)
@@ -66,8 +81,8 @@ class DPO(PolicyTask[Pair]):
         """The batch is [pair, 2, time], so that a pair stays on one device."""
         beta, rows = self.settings.beta, {name: each.flatten(0, 1) for name, each in batch.items()}
         lengths = (batch["targets"] != IGNORED).sum(2).clamp(min=1)
-        of_tokens, penalty = token_logps(model, rows)
-        logps = of_tokens.sum(1).reshape(-1, 2)
+        scored = score_tokens(model, rows)
+        logps, penalty = scored.logps.sum(1).reshape(-1, 2), scored.penalty
         ratios = logps - self.reference_logps(model, rows).sum(1).reshape(-1, 2)
         margins, per_token = beta * (ratios[:, 0] - ratios[:, 1]), ratios / lengths
         losses = {
@@ -78,12 +93,22 @@ class DPO(PolicyTask[Pair]):
         self.log(**{"rewards/accuracies": margins > 0, "rewards/margins": margins})
         for side, name in enumerate(SIDES):
             self.log(**{f"rewards/{name}": beta * ratios[:, side], f"logps/{name}": logps[:, side]})
+        self.log(**_of_logits(scored, batch["targets"]))
         first, *others = (weight * losses[kind] for kind, weight in self.settings.terms())
         if penalty is not None:
             self.log(router_loss=penalty)
             others.append(penalty)
         total: Tensor = sum(others, first)
         return total
+
+    def dataset_info(self, download: bool) -> DatasetInfo:
+        info, pairs = super().dataset_info(download), self.train_data()
+        alike = f"the same chosen and rejected within the context of {self.context:,} tokens"
+        if all(pair.is_alike for pair in pairs):
+            raise ZooError(f"every pair has {alike}. Check the rows, or raise --context.")
+        if count := sum(pair.is_alike for pair in (*pairs, *self.validation_data())):
+            log.warning(f"Pairs that teach no preference, as they have {alike}: {count:,}.")
+        return info
 
     def evaluate(self, model: nn.Module, final: bool) -> Evaluation:
         scores = super().evaluate(model, final)
@@ -111,5 +136,17 @@ class DPO(PolicyTask[Pair]):
 
     def collate(self, rows: list[Pair]) -> Arrays:
         replies = [reply for pair in rows for reply in pair]
+        self.log_totals(num_tokens=sum(len(reply.tokens) for reply in replies))
         length = padded_length(max(len(reply.tokens) for reply in replies), self.context)
         return {name: x.reshape(-1, 2, length) for name, x in pad_replies(replies, length).items()}
+
+
+def _of_logits(scored: Scored, targets: Tensor) -> dict[str, Tensor]:
+    """Means over the replies' tokens. The targets are [pair, 2, time]."""
+    counted, means = (targets != IGNORED).float(), scored.logits.mean(1).reshape(targets.shape)
+    is_right = scored.logits.argmax(1).reshape(targets.shape) == targets
+    return {
+        "entropy": masked_mean(scored.entropies().reshape(targets.shape), counted),
+        "mean_token_accuracy": masked_mean(is_right[:, 0], counted[:, 0]),
+        **{f"logits/{x}": masked_mean(means[:, n], counted[:, n]) for n, x in enumerate(SIDES)},
+    }

@@ -1,6 +1,7 @@
 """Group relative policy optimization (Shao et al., 2024): the model samples several replies to a
 prompt, and moves towards those that are rewarded above their group's mean."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,6 +18,7 @@ from zoo.data.order import epoch_order, filled
 from zoo.data.sources import Row
 from zoo.data.text.padding import Arrays, padded_length
 from zoo.data.text.prompts import read_prompt
+from zoo.data.text.rows import RowError
 from zoo.data.text.sequences import IGNORED
 from zoo.decoding.groups import GroupSampler
 from zoo.decoding.sampling import Sampling
@@ -25,12 +27,16 @@ from zoo.devices.hardware import precision
 from zoo.models.decoders.interface import LanguageModel
 from zoo.report.samples import sample_section
 from zoo.tasks.examples import seeded
-from zoo.tasks.policy import PolicyData, PolicyTask, Reply, pad_replies, token_logps
-from zoo.tasks.rewards import Attempt, Question, Rewards, Scores
+from zoo.tasks.policy import PolicyData, PolicyTask, Reply, masked_mean, pad_replies, score_tokens
+from zoo.tasks.reward_logs import caption, spreads, summary
+from zoo.tasks.rewards import ARGUMENTS, Attempt, Question, Rewards, Scores, TrainerState, Verdict
 from zoo.tasks.rows import RowRecipe
 from zoo.tasks.task import Batch, DatasetInfo, Evaluation, NamedModel, scoring
 
 LEAST_DEVIATION = 1e-4  # Added to that of the rewards.
+IDLE_STEPS = 10  # If so many first steps have nothing to learn from, the user is told.
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -99,6 +105,7 @@ class GRPO(PolicyTask[Question]):
         super().__init__()
         self._rollout: Arrays = {}  # Each has a row for each reply.
         self._columns: dict[str, str] = {}  # Of all rows: each one's spelling, by its name.
+        self._has_learnt = False
 
     @classmethod
     def settle(cls, config: Any) -> Any:
@@ -113,21 +120,22 @@ class GRPO(PolicyTask[Question]):
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | int]:
         settings, counted = self.settings, (batch["targets"] != IGNORED).float()
         advantage, tokens = batch["advantages"][:, None], counted.sum()
-        logps, penalty = token_logps(model, batch, settings.temperature)
+        scored = score_tokens(model, batch, settings.temperature)
+        logps, penalty = scored.logps, scored.penalty
         ratios = (logps - batch.get("sampled_logps", logps.detach())).exp()
         above = settings.epsilon if settings.epsilon_high is None else settings.epsilon_high
         free, clipped = (
             ratios * advantage,
             ratios.clamp(1 - settings.epsilon, 1 + above) * advantage,
         )
-        losses, logs = -engine.minimum(free, clipped), {"clip_ratio/region_mean": clipped < free}
-        for side, is_on_it in (("low", advantage < 0), ("high", advantage > 0)):
-            logs[f"clip_ratio/{side}_mean"] = (clipped < free) & is_on_it
+        losses = -engine.minimum(free, clipped)
+        self.log(entropy=masked_mean(scored.entropies(), counted))
+        self.log(**_clip_logs(clipped < free, advantage, counted))
         if settings.beta:
             gap = self.reference_logps(model, batch, settings.temperature) - logps
-            logs["kl"] = (gap.exp() - gap - 1) * ratios
-            losses = losses + settings.beta * logs["kl"]
-        self.log(**{name: (x * counted).sum() / tokens.clamp(min=1) for name, x in logs.items()})
+            kl = (gap.exp() - gap - 1) * ratios
+            losses = losses + settings.beta * kl
+            self.log(kl=masked_mean(kl, counted))
         sums = (losses * counted).sum(1)
         if settings.loss_type == "grpo":
             sums = sums / counted.sum(1).clamp(min=1)
@@ -147,6 +155,7 @@ class GRPO(PolicyTask[Question]):
             self._roll_out(epoch, number)
         elif not self._rollout:  # The run was resumed between two iterations.
             self._rollout = {name: each.numpy() for name, each in self._kept.items()}
+        self.log_totals(num_tokens=0 if iteration or part else int(self._rollout["real"].sum()))
         return self.placement.batch(self._part(self._rollout, part))
 
     def example_batch(self) -> Batch:
@@ -163,18 +172,23 @@ class GRPO(PolicyTask[Question]):
         size, group = self.settings.slots, self.settings.num_generations
         starts = scoring(range(0, len(questions), size))
         attempts = [x for n in starts for x in self._attempt(questions[n : n + size], [0, n])]
-        rewards, parts = self._score(attempts, [0])
-        metrics = {f"val_{n}": x for n, x in _summary(attempts, rewards, parts, group).items()}
+        verdict = self._score(attempts, [0])
+        metrics = {f"val_{n}": x for n, x in summary(attempts, verdict, group).items()}
         shown = [
-            (self.tokenizer.decode(question.tokens), f"{reply.text}\n\n[reward {reward:.3g}]")
-            for (question, reply), reward in zip(attempts[::group], rewards[::group], strict=True)
-        ][: self.config.eval.samples]
+            (self.tokenizer.decode(asked.tokens), f"{reply.text}\n\n{caption(verdict, n * group)}")
+            for n, (asked, reply) in enumerate(attempts[::group][: self.config.eval.samples])
+        ]
         sections = {"Samples": sample_section(shown)} if shown else {}
         sample, details = "".join(shown[0] if shown else ()), {"reward": metrics["val_reward"]}
         return Evaluation(metrics, len(questions), sections, sample, details)
 
     def read(self, row: Row) -> Question | None:
         prompt = read_prompt(row.fields, self.ledger)
+        if taken := [name for name in ARGUMENTS if name in row.fields]:
+            raise RowError(
+                f"a reward's own {taken[0]} would hide the column of that name. Give it another, "
+                f"as with --column given={taken[0]}"
+            )
         self._columns |= {name.lower(): name for name in row.spellings if name.lower() != "prompt"}
         tokens = self.encode(prompt)
         return Question(row, prompt, tokens) if len(tokens) < self.context else None
@@ -185,6 +199,13 @@ class GRPO(PolicyTask[Question]):
     def dataset_info(self, download: bool) -> DatasetInfo:
         names, settings = list(self._rewards.functions), self.settings
         info = super().dataset_info(download)
+        self._rewards.check(list(self._columns.values()))
+        longest = self.context - settings.max_completion_length
+        if count := sum(len(each.tokens) > longest for side in self._sides for each in side):
+            log.warning(
+                f"Prompts whose replies the --context of {self.context:,} tokens cuts before "
+                f"task.max_completion_length does: {count:,}."
+            )
         replies = info.train_examples * settings.num_generations
         size = filled(replies, self.config.train.examples_per_step) * settings.num_iterations
         return replace(info, epoch_size=size, details={**info.details, "rewards": names})
@@ -195,6 +216,7 @@ class GRPO(PolicyTask[Question]):
     def begin(self, model: nn.Module) -> None:
         super().begin(model)
         self._model, self._rollout = cast(LanguageModel, model), {}
+        self._has_learnt = self.progress.step > 0
         vars(self).pop("_sampler", None)
 
     def state(self) -> dict[str, Tensor]:
@@ -206,19 +228,20 @@ class GRPO(PolicyTask[Question]):
         chosen = known[epoch_order(len(known), count, train.seed, epoch)[number * count :][:count]]
         seed = [train.seed, epoch, number, 1]
         attempts = self._attempt([self.train_data()[each] for each in chosen], seed)
-        rewards, parts = self._score(attempts, seed)
-        self.log(**_summary(attempts, rewards, parts, settings.num_generations))
-        self.log(**_spreads(attempts, parts))
+        verdict = self._score(attempts, seed)
+        self.log(**summary(attempts, verdict, settings.num_generations))
+        self.log(**spreads(attempts, verdict))
         replies = [
             Reply(np.array(x.tokens + y.tokens, np.int32), len(x.tokens)) for x, y in attempts
         ]
         rollout = pad_replies(replies, self.context)
         if settings.mask_truncated_completions:
             rollout["targets"][[reply.is_cut for _, reply in attempts]] = IGNORED
-        groups = rewards.reshape(count, -1)
+        groups = verdict.sums.reshape(count, -1)
         rollout["advantages"] = (
             advantages(groups, settings.scale_rewards).astype(np.float32).ravel()
         )
+        self._warn_if_idle(rollout)
         if settings.num_iterations > 1:
             found = (
                 self._infer(self._model, self._part(rollout, n)) for n in range(train.accumulate)
@@ -229,6 +252,18 @@ class GRPO(PolicyTask[Question]):
                 kept.copy_(engine.tensor(rollout[name], device="cpu")).realize()
         self._rollout = rollout
 
+    def _warn_if_idle(self, rollout: Arrays) -> None:
+        is_counted = (rollout["targets"] != IGNORED).any(1)
+        self._has_learnt |= bool(rollout["advantages"][is_counted].any())
+        step, due = self.progress.step, min(IDLE_STEPS, self.progress.steps)
+        if not self._has_learnt and step < due <= step + self.settings.num_iterations:
+            cause = (
+                "Each group's rewards have been equal. Check the reward, or give easier prompts."
+                if is_counted.any()
+                else "The replies are cut, and so left out. Raise task.max_completion_length."
+            )
+            log.warning(f"No step so far has had anything to learn from. {cause}")
+
     def _part(self, rollout: Arrays, number: int) -> Arrays:
         """One of a step's batches, with little padding."""
         size = self.config.train.batch_size
@@ -237,7 +272,7 @@ class GRPO(PolicyTask[Question]):
         return {name: each[:, :length] if each.ndim > 1 else each for name, each in rows.items()}
 
     def _outputs(self, model: nn.Module, batch: Batch) -> Tensor:
-        return token_logps(model, batch, self.settings.temperature)[0]
+        return score_tokens(model, batch, self.settings.temperature).logps
 
     def _attempt(self, questions: Sequence[Question], seed: list[int]) -> list[Attempt]:
         settings, train, stops = self.settings, self.config.train, self.tokenizer.stop_texts
@@ -249,11 +284,12 @@ class GRPO(PolicyTask[Question]):
             replies = self._sampler.sample(prompts, group, settings.max_completion_length, sampling)
         return [(questions[place // group], reply) for place, reply in enumerate(replies)]
 
-    def _score(self, attempts: list[Attempt], seed: list[int]) -> tuple[Scores, dict[str, Scores]]:
+    def _score(self, attempts: list[Attempt], seed: list[int]) -> Verdict:
         """Every rank has sampled the same replies, and the first scores them."""
         columns, group = list(self._columns.values()), self.settings.num_generations
+        state = TrainerState(self.progress.step, self.progress.steps, self.progress.epoch)
         with seeded(seed):
-            return ranks.by_first(lambda: self._rewards(attempts, group, columns))
+            return ranks.by_first(lambda: self._rewards(attempts, group, columns, state))
 
     @cached_property
     def _rewards(self) -> Rewards:
@@ -288,31 +324,15 @@ def advantages(rewards: Scores, scale: str) -> Scores:
     return np.asarray(centred / (deviation + LEAST_DEVIATION))
 
 
-def _summary(
-    attempts: Sequence[Attempt], rewards: Scores, parts: Mapping[str, Scores], group: int
-) -> dict[str, float]:
-    applied = {name: each for name, each in parts.items() if not np.isnan(each).all()}
-    values = {
-        "reward": rewards.mean(),
-        "reward_std": rewards.std(ddof=1),
-        "frac_reward_zero_std": (np.ptp(rewards.reshape(-1, group), 1) == 0).mean(),
-        **{f"rewards/{name}/mean": np.nanmean(each) for name, each in applied.items()},
-        "completions/mean_length": np.mean([len(reply.tokens) for _, reply in attempts]),
-        "completions/clipped_ratio": np.mean([reply.is_cut for _, reply in attempts]),
-    }
-    return {name: float(value) for name, value in values.items()}
-
-
-def _spreads(attempts: Sequence[Attempt], parts: Mapping[str, Scores]) -> dict[str, float]:
-    """The rest of what trl logs of a step. They would crowd an evaluation's line."""
-    lengths = [len(reply.tokens) for _, reply in attempts]
-    ended = [len(reply.tokens) for _, reply in attempts if not reply.is_cut] or [0]
-    applied = {name: each[~np.isnan(each)] for name, each in parts.items()}
+def _clip_logs(is_clipped: Tensor, advantage: Tensor, counted: Tensor) -> dict[str, Tensor]:
+    """The shares of all tokens, and the extremes among the replies that have any."""
+    low, high = (is_clipped & side for side in (advantage < 0, advantage > 0))
+    lengths = counted.sum(1)
+    lows, highs = ((each * counted).sum(1) / lengths.clamp(min=1) for each in (low, high))
     return {
-        **{f"rewards/{name}/std": x.std(ddof=1) for name, x in applied.items() if len(x) > 1},
-        "completions/min_length": min(lengths),
-        "completions/max_length": max(lengths),
-        "completions/mean_terminated_length": sum(ended) / len(ended),
-        "completions/min_terminated_length": min(ended),
-        "completions/max_terminated_length": max(ended),
+        "clip_ratio/region_mean": masked_mean(is_clipped, counted),
+        "clip_ratio/low_mean": masked_mean(low, counted),
+        "clip_ratio/high_mean": masked_mean(high, counted),
+        "clip_ratio/low_min": engine.where(lengths > 0, lows, lows.max()).min(),
+        "clip_ratio/high_max": highs.max(),
     }

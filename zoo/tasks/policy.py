@@ -37,6 +37,17 @@ class Reply(NamedTuple):
     start: int  # Where the prompt ends. It is at least 1.
 
 
+class Scored(NamedTuple):
+    logps: Tensor  # Of each target, or 0 where there is none.
+    penalty: Tensor | None  # Any router's loss.
+    logits: Tensor  # [token, vocabulary], for logs. They are 0 where there is no target.
+
+    def entropies(self) -> Tensor:
+        shifted = self.logits - self.logits.amax(1, keepdim=True)
+        mass = (odds := shifted.exp()).sum(1)
+        return (mass.log() - (odds * shifted).sum(1) / mass).reshape(self.logps.shape)
+
+
 class PolicyTask(RowTask[Example]):
     """It trains without dropout, whose noise would pass for a change from the reference."""
 
@@ -81,13 +92,16 @@ class PolicyTask(RowTask[Example]):
             tokenizer.chat_template = PLAIN_TEMPLATE
         if not tokenizer.today and (day := tokenizer.template_date):
             tokenizer.today = first_day(self.home) or day
-        messages = prompt.content + (reply or [])
-        return tokenizer.encode_chat(messages, reply is None, fit_tools=True, **prompt.variables)
+        if reply is None:
+            return tokenizer.encode_chat(prompt.content, True, fit_tools=True, **prompt.variables)
+        # As `sft` writes an answer, since a template may drop its reasoning.
+        asked = [x | {"weight": 0} if x["role"] == "assistant" else x for x in prompt.content]
+        return tokenizer.encode_chat_marked(asked + reply, **prompt.variables)[0]
 
     def reference_logps(self, model: nn.Module, batch: Batch, temperature: float = 1) -> Tensor:
         reference = self.frozen.get("reference", model)
         with engine.no_grad(), lora.disabled(model):
-            return token_logps(reference, batch, temperature)[0]
+            return score_tokens(reference, batch, temperature).logps
 
 
 def _round_blocks(model: Any) -> None:
@@ -108,13 +122,17 @@ def pad_replies(replies: Sequence[Reply], length: int) -> Arrays:
     return {"tokens": tokens, "targets": targets, "real": real}
 
 
-def token_logps(
-    model: nn.Module, batch: Batch, temperature: float = 1
-) -> tuple[Tensor, Tensor | None]:
-    """Each target's log-probability, or 0 where there is none; and any router's loss."""
+def masked_mean(values: Tensor, counted: Tensor) -> Tensor:
+    return (values * counted).sum() / counted.sum().clamp(min=1)
+
+
+def score_tokens(model: nn.Module, batch: Batch, temperature: float = 1) -> Scored:
     hidden, targets = model.hidden(batch["tokens"]), batch["targets"].long()
     logits = model.logits(hidden.features).flatten(0, 1)
     if temperature != 1:
         logits = logits.float() / temperature
     losses = F.cross_entropy(logits, targets.flatten(), ignore_index=IGNORED, reduction="none")
-    return -losses.float().reshape(targets.shape), model.penalty(hidden, batch["real"] > 0)
+    # Masked as in the cross-entropy, so that the compiler still skips the prompts' logits.
+    seen = engine.where(targets.reshape(-1, 1) != IGNORED, logits.detach(), 0).float()
+    penalty = model.penalty(hidden, batch["real"] > 0)
+    return Scored(-losses.float().reshape(targets.shape), penalty, seen)

@@ -43,6 +43,7 @@ def assert_resumes(recipe, *flags, steps=4):
     assert train(recipe, "parts", *flags, "--steps", steps, "--resume").json["steps"] == steps
     ours, wanted = (load_file(f"{run}/model.safetensors") for run in ("parts", "whole"))
     assert all(np.array_equal(ours[name], wanted[name]) for name in wanted)
+    assert logged("parts", "num_tokens") == logged("whole", "num_tokens")
     assert max(logged("whole", "grad_norm")[1:]) > 0
     return results
 

@@ -1,5 +1,6 @@
 import copy
 import math
+from pathlib import Path
 
 import pytest
 import transformers
@@ -61,6 +62,7 @@ def test_each_form_of_a_chat_reads_alike(row):
         ({"prompt": "Q", "chosen": YES, "rejected": "no"}, "both"),
         ({"prompt": "other", "chosen": ASKED + YES, "rejected": ASKED + NO}, "assistant's turn"),
         ({"prompt": "Q", "chosen": None, "rejected": "no"}, "chosen must be text"),
+        ({"prompt": "Q", "chosen": [YES[0] | {"weight": 0}], "rejected": NO}, "not to be trained"),
     ],
 )
 def test_rows_that_would_mislead_are_refused(row, phrase):
@@ -81,6 +83,29 @@ def test_it_learns_and_resumes_only_with_its_own_reference(zoo):
     assert train("dpo", "other", "--lora=2", "--set=finetune.lora_dropout=0.1").refused("dropout")
     decoder(intermediate_size=32)
     assert zoo("train", "--resume", "--out=parts", "--steps=5").refused("other weights")
+
+
+@pytest.mark.exhaustive
+def test_pairs_whose_sides_are_alike_are_counted():
+    decoder()
+    same = [{"prompt": str(n), "chosen": " so it is", "rejected": " so it was"} for n in range(3)]
+    write_rows(same)
+    assert train("dpo", "run", "--context=6").refused("every pair", "raise --context")
+    write_rows(same + PLAIN)
+    assert "of 6 tokens: 3." in train("dpo", "run", "--context=6", "--dry-run").err
+
+
+@pytest.mark.exhaustive
+def test_reasoning_counts_though_the_template_has_no_form_for_it():
+    decoder()
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|endoftext|>{% endfor %}"
+    Path("bare.jinja").write_text(template + "{% if add_generation_prompt %}assistant: {% endif %}")
+    thought = [YES[0] | {"reasoning_content": "Hm"}]
+    write_rows([{"prompt": ASKED, "chosen": thought, "rejected": YES}])
+    flags = "--chat-template=bare.jinja", "--steps=1", "--batch-size=1"
+    assert train("dpo", "run", *flags).code == 0
+    plain = len("user: Q.assistant: yes.")
+    assert logged("run", "num_tokens") == [2 * plain + len("<think>\nHm\n</think>\n\n")]
 
 
 @pytest.mark.exhaustive
@@ -149,7 +174,15 @@ def test_twenty_steps_are_trls(form, kinds):
         processing_class=transformers.AutoTokenizer.from_pretrained("base"),
     )
     trainer.train()
-    for name in ("loss", "rewards/chosen", "rewards/margins", "logps/rejected"):
+    of_logits = "entropy", "mean_token_accuracy", "logits/chosen", "logits/rejected"
+    for name in (
+        "loss",
+        "rewards/chosen",
+        "rewards/margins",
+        "logps/rejected",
+        "num_tokens",
+        *of_logits,
+    ):
         wanted = [each[name] for each in trainer.state.log_history[:20]]
         ours = logged("run", "train_loss" if name == "loss" else name)
         assert ours == pytest.approx(wanted, rel=1e-3, abs=2e-4), name

@@ -30,7 +30,7 @@ from zoo.data.text.prompts import Prompt
 from zoo.decoding.groups import Sampled
 from zoo.decoding.rounded import Rounded
 from zoo.tasks.grpo import advantages
-from zoo.tasks.rewards import Question, Rewards
+from zoo.tasks.rewards import Question, Rewards, TrainerState
 
 REWARDS = """
 import json, os
@@ -45,6 +45,19 @@ def noted(completion_ids):
     with open("sampled.jsonl", "a") as file:
         print(json.dumps(completion_ids), file=file)
     return low(completion_ids)
+
+def late(completion_ids, trainer_state, log_metric, log_extra):
+    print("Scoring")
+    log_metric("share", trainer_state.global_step / trainer_state.max_steps)
+    log_extra("note", ["fine"] * len(completion_ids))
+    return low(completion_ids)
+
+def flat(completions, solution=None):
+    assert os.path.exists("mended")
+    return [1] * len(completions)
+
+def solved(solution):
+    return solution
 
 def fragile(prompts, completion_ids):
     if os.path.exists("run/metrics.jsonl") and os.path.getsize("run/metrics.jsonl"):
@@ -106,6 +119,26 @@ def test_a_failing_reward_leaves_a_checkpoint(zoo, base):
 
 
 @pytest.mark.exhaustive
+def test_a_reward_that_fails_at_once_says_how_to_begin_again(zoo, base):
+    outcome = train("grpo", "run", "--reward=code/rewards.py:flat", *SHORT, "--steps=2")
+    assert outcome.refused("raised AssertionError (line", "no checkpoint")
+    Path("mended").touch()
+    command = outcome.err.partition("Begin again with: zoo ")[2].splitlines()[0]
+    again = zoo(*command.split())
+    assert logged("run", "step") == [1, 2] and "rewards have been equal" in again.err
+
+
+@pytest.mark.exhaustive
+def test_a_reward_knows_the_step_and_may_log_and_print(zoo, base):
+    flags = "--reward=code/rewards.py:late", *SHORT, "--steps=2", "--context=5", "--json"
+    outcome = train("grpo", "run", *flags)
+    assert outcome.json["val_share"] == 1 and logged("run", "share") == [0, 0.5]
+    assert "; note: fine]" in outcome.json["sample"] and "Scoring" in outcome.err
+    assert "cuts before task.max_completion_length does: 40" in outcome.err
+    assert zoo("eval", "run", "--code=code/rewards.py", "--json").json["val_share"] == 1
+
+
+@pytest.mark.exhaustive
 def test_a_program_gives_functions_and_chats(base):
     seen = []
 
@@ -127,6 +160,9 @@ def test_settings_that_cannot_work_are_refused(base):
     assert train("grpo", "run", "--reward=code/rewards.py:lov").refused("no function", "low")
     assert train("grpo", "run", *LOW, "--batch-size=6").refused("whole groups of 4")
     assert train("grpo", "run", *LOW, LOW[0]).refused("one name")
+    assert train("grpo", "run", "--reward=code/rewards.py:solved").refused("--column solution=")
+    write_rows([{"prompt": "Q", "completions": ["A"]}])
+    assert train("grpo", "run", *LOW).refused("line 1", "hide the column")
     write_rows([{"prompt": "What is this?", "image": "a.png"}])
     assert train("grpo", "run", *LOW).refused("line 1", "'image'")
 
@@ -148,20 +184,38 @@ def test_a_bad_reward_names_the_row(give, phrase):
     rows = [Row(DataFile(Path("rows.jsonl")), line, {"n": 2 - line}) for line in (1, 1, 2, 2)]
     attempts = [(Question(row, Prompt("Q"), [1]), Sampled([2], "A", False)) for row in rows]
     with pytest.raises(ZooError, match=phrase):
-        Rewards([name_of(reward)], (), Code(given=(reward,)))(attempts, 2, ["n"])
+        Rewards([name_of(reward)], (), Code(given=(reward,)))(attempts, 2, ["n"], TrainerState())
 
 
 def _rewarded(reward, **fields):
     row = Row(DataFile(Path("rows.jsonl")), 1, {name.lower(): x for name, x in fields.items()})
-    attempts = [(Question(row, Prompt("Q"), [1]), Sampled([2], "A", False))]
-    return Rewards([name_of(reward)], (), Code(given=(reward,)))(attempts, 1, list(fields))[0]
+    attempts = [(Question(row, Prompt("Q"), [1]), Sampled([2], "A", False))] * 2
+    rewards = Rewards([name_of(reward)], (), Code(given=(reward,)))
+    return rewards(attempts, 2, list(fields), TrainerState()).sums.tolist()
+
+
+@pytest.mark.parametrize(
+    "give", [iter, np.array, engine.tensor, lambda x: list(map(np.bool_, x)), lambda x: (1, 0.0)]
+)
+def test_rewards_may_come_in_any_sequence_of_any_numbers(give):
+    def reward():
+        return give([1, 0])
+
+    assert _rewarded(reward) == [1, 0]
+
+
+def test_each_reply_has_its_own_copy_of_the_row():
+    def reward(tests):
+        return [each.pop() for each in tests]
+
+    assert _rewarded(reward, tests=[1, 2]) == [2, 2]
 
 
 def test_a_reward_gets_columns_as_the_file_or_its_parameters_spell_them():
     def reward(answer, LEVEL, **others):
-        return [answer[0] + LEVEL[0] + others["groundTruth"][0]]
+        return [answer[0] + LEVEL[0] + others["groundTruth"][0]] * 2
 
-    assert _rewarded(reward, Answer=1, level=2, groundTruth=4) == [7]
+    assert _rewarded(reward, Answer=1, level=2, groundTruth=4) == [7, 7]
 
 
 def test_an_async_reward_keeps_its_loop_even_if_the_caller_has_one():
@@ -169,12 +223,12 @@ def test_an_async_reward_keeps_its_loop_even_if_the_caller_has_one():
 
     async def reward():
         loops.add(asyncio.get_running_loop())
-        return [len(loops)]
+        return [len(loops)] * 2
 
     async def notebook():
         return _rewarded(reward)
 
-    assert _rewarded(reward) == asyncio.run(notebook()) == [1]
+    assert _rewarded(reward) == asyncio.run(notebook()) == [1, 1]
 
 
 def test_equal_rewards_give_no_advantage():
@@ -262,10 +316,11 @@ def test_steps_on_the_same_replies_are_trls(base, kind):
     )
     trainer.train()
     theirs = trainer.state.log_history[0]
-    for name in (name for name in theirs if name.startswith(("reward", "completions/"))):
+    for name in (name for name in theirs if name.startswith(("reward", "completions/", "num_"))):
         assert logged("run", name)[0] == pytest.approx(theirs[name], rel=1e-5), name
     clips = (f"clip_ratio/{side}_mean" for side in ("region", "low", "high"))
-    for name in ("loss", "grad_norm", "kl", *clips):
+    extremes = "clip_ratio/low_min", "clip_ratio/high_max"
+    for name in ("loss", "grad_norm", "kl", "entropy", *clips, *extremes):
         wanted = [each[name] for each in trainer.state.log_history[:2]]
         ours = logged("run", "train_loss" if name == "loss" else name)
         assert ours == pytest.approx(wanted, rel=2e-3, abs=1e-5), name

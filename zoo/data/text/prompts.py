@@ -52,6 +52,8 @@ def read_preference(fields: dict[str, Any], ledger: Ledger) -> tuple[Prompt, lis
         for name, side in zip(SIDES, sides, strict=True):
             if _as_messages(side, "assistant")[0]["role"] != "assistant":
                 raise RowError(f"after the prompt, {name} must go on with the assistant's turn")
+            if any("weight" in turn for turn in _as_messages(side, "assistant")):
+                raise RowError(f"a turn of {name} is marked as not to be trained on, but all are")
     ledger.enter(fields, {"prompt", *SIDES, *chats.FRAME_FIELDS})
     return prompt, sides
 
