@@ -45,6 +45,7 @@ FLAGS = {
         )
     },
 }
+_RECIPE_OF_FLAG = {"teacher": "distill", "reward": "grpo"}
 
 
 @dataclass(frozen=True)
@@ -147,6 +148,10 @@ def _read(path: Path | None, conditions: Sequence[str], overrides: Overrides, co
         config = Config.from_table(table, code)  # First, since it checks the file's format.
         check_keys(read_toml(path).get("when", {}), known, "when")
     except ZooError as error:
+        for flag, recipe in _RECIPE_OF_FLAG.items():
+            if overrides.flags.get(FLAGS[flag]) and f"unknown key '{FLAGS[flag]}'" in str(error):
+                wrong = f"--{flag} is for `zoo train {recipe}`, not {path.stem}. Leave it out."
+                raise ZooError(wrong) from error
         raise ZooError(f"{path}: {error}") from error
     return config
 

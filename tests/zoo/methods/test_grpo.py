@@ -159,6 +159,8 @@ def test_settings_that_cannot_work_are_refused(base):
     assert train("grpo", "run").refused("--reward FILE.py:NAME")
     assert train("grpo", "run", "--reward=code/rewards.py:lov").refused("no function", "low")
     assert train("grpo", "run", *LOW, "--batch-size=6").refused("whole groups of 4")
+    assert train("dpo", "run", LOW[0]).refused("--reward is for `zoo train grpo`")
+    assert train("grpo", "run", "--teacher=base").refused("--teacher is for `zoo train distill`")
     assert train("grpo", "run", *LOW, LOW[0]).refused("one name")
     assert train("grpo", "run", "--reward=code/rewards.py:solved").refused("--column solution=")
     write_rows([{"prompt": "Q", "completions": ["A"]}])
