@@ -22,7 +22,7 @@ from zoo.config.values import Range
 from zoo.data.sources import DataFile, Row
 from zoo.data.text import padding
 from zoo.data.text.fields import is_blank
-from zoo.data.text.matches import NEEDS, NEGATIVE, MatchReader, read_negatives
+from zoo.data.text.matches import NEEDS, NEGATIVE, MatchReader, read_texts
 from zoo.data.text.rows import RowError, cell_text
 from zoo.devices.placement import replicated
 from zoo.models.embedder import Embedder, mean_pooling_files
@@ -131,10 +131,16 @@ class Embedding(RowTask[Match]):
         fields = row.fields
         names = [x for x in fields if NEGATIVE.fullmatch(x) and not is_blank(fields[x])]
         self.ledger.enter(fields, {*self.needs, *names})
-        anchor, positive = (cell_text(fields[name], name) for name in self.needs)
-        if not (anchor.strip() and positive.strip()):
+        anchor, positives = cell_text(fields["anchor"], "anchor"), read_texts(row, "positive")
+        if not (anchor.strip() and positives):
             raise RowError("its anchor or its positive is empty")
-        negatives = tuple(each for name in names for each in read_negatives(fields[name], name))
+        positive, *others = positives
+        if others:
+            raise RowError(
+                "it has several positives. Give each a row, or take the first with --column "
+                "'positive=COLUMN[0]'"
+            )
+        negatives = tuple(each for name in names for each in read_texts(row, name))
         self.truncated += max(map(len, self._encode([anchor, positive, *negatives]))) > self.context
         return Match(anchor, positive, negatives)
 

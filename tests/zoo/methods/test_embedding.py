@@ -53,6 +53,8 @@ def test_what_it_cannot_train_is_refused(base):
     assert train("embed", "run", "--lora=2", "--quantize=int8").refused("for language models")
     write_rows({"anchor": word, "positive": word} for word in WORDS)
     assert train("embed", "run", "--batch-size=1").refused("Raise --batch-size")
+    write_rows([{"query": "a", "pos": ["e"]}, {"query": "a", "pos": ["e", "i"]}])
+    assert train("embed", "run").refused("line 2", "several positives")
     write_rows([ROWS[0] | {"label": 0}])
     assert train("embed", "run").refused("line 1", "'label'")
 

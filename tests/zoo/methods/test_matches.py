@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from zoo.base.errors import ZooError
-from zoo.data.sources import DataFile
-from zoo.data.text.matches import NEEDS, NEGATIVE, MatchReader, read_negatives
+from zoo.data.sources import DataFile, Row
+from zoo.data.text.matches import NEEDS, NEGATIVE, MatchReader, read_texts
 
 
 def table(header, row, name="rows.csv"):
@@ -26,6 +26,7 @@ def texts(row):
         ("Query;Passage", "a #;p", "ap"),
         (",sentence1,sentence2,sentence3", "#,a #,p #,n #", "apn"),
         ("qid,query,passage,passage_id,source", "#,a #,p #,d#,web", "ap"),
+        ("Export,\n,\nquestion,answer", "a #,p #", "ap"),
         ("source,target", "a #,p #", "ap"),
         ("positive,query", "p #,a #", "ap"),
         ("query,neg,pos", "a #,n #,p #", "apn"),
@@ -63,5 +64,9 @@ def test_a_later_file_keeps_the_parts_of_its_columns():
 
 @pytest.mark.parametrize("cell", [["a", "", "b", None], "['a', 'b']", '["a", "b"]'])
 def test_a_cell_may_list_negatives(cell):
-    assert read_negatives(cell, "negatives") == ["a", "b"]
-    assert read_negatives("[1] A note", "negative") == ["[1] A note"]
+    assert read_texts(Row(DataFile(Path("a.csv")), 1, {"neg": cell}), "neg") == ["a", "b"]
+
+
+@pytest.mark.parametrize(("name", "cell"), [("a.csv", "[1] A note"), ("a.jsonl", '["a", "b"]')])
+def test_a_text_in_brackets_stays_whole(name, cell):
+    assert read_texts(Row(DataFile(Path(name)), 1, {"neg": cell}), "neg") == [cell]

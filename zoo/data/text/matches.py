@@ -13,7 +13,7 @@ from zoo.data.sources import DataFile, Row, read_rows
 from zoo.data.sources.files import TELLING_ROWS, blaming
 from zoo.data.text.fields import SPLIT_FIELDS, is_blank, is_harmless, listed
 from zoo.data.text.messages import first_of
-from zoo.data.text.rows import cell_text, named_fields, parse_cell
+from zoo.data.text.rows import TABLE_SUFFIXES, cell_text, named_fields, parse_cell, suffix
 
 NEEDS = ("anchor", "positive")
 NEGATIVE = re.compile(r"negatives?|negative_?\d+")
@@ -24,7 +24,7 @@ _SAYS_NEGATIVE = re.compile(r"(.*_)?neg(ative)?s?(_.*|\d+)?")
 _GRADE = re.compile(
     r"(.*_)?(labels?|scores?|similarity|relevance|rating|class|category|type|topic)|is_.*"
 )
-_NO_NEGATIVE = ("context", "title", "instruction", "input", "explanation", "reasoning")
+_NO_NEGATIVE = ("context", "title", "instruction", "input", "explanation", "comment", "comments")
 _ID = re.compile(r"(q|p|d|doc)id\d?|key|.*_ids")
 _CODE = re.compile(r"[^\s\d]*\d\S*|true|false|yes|no", re.IGNORECASE | re.ASCII)
 
@@ -71,14 +71,16 @@ class MatchReader:
         return self._taken[-1]
 
 
-def read_negatives(cell: Any, name: str) -> list[str]:
-    """A text, or a list of texts, which a table's cell spells out."""
-    if isinstance(cell, str) and cell.lstrip().startswith("["):
+def read_texts(row: Row, name: str) -> list[str]:
+    """A text, or a list of texts, which a CSV's cell spells out. Blank ones are left out."""
+    cell, is_table = row.fields[name], suffix(row.file.path) in TABLE_SUFFIXES
+    if is_table and isinstance(cell, str) and cell.lstrip().startswith("["):
         parsed = parse_cell(cell)
         if isinstance(parsed, list) and all(isinstance(each, str) for each in parsed):
             cell = parsed
     cells = cell if isinstance(cell, list) else [cell]
-    return [cell_text(each, name) for each in cells if not is_blank(each)]
+    texts = (cell_text(each, name) for each in cells if each is not None)
+    return [text for text in texts if text.strip()]
 
 
 class _UnclearError(Exception):
@@ -87,7 +89,8 @@ class _UnclearError(Exception):
 
 def _is_header(names: Collection[str]) -> bool:
     """Not a first row of texts, in a table that has no header."""
-    return len(names) > 1 and all(name.isidentifier() or is_harmless(name) for name in names)
+    given = list(filter(None, names))
+    return len(given) > 1 and all(name.isidentifier() or is_harmless(name) for name in given)
 
 
 def _in_order(columns: dict[str, list[Any]]) -> dict[str, str]:
@@ -130,4 +133,4 @@ def _holds_texts(cells: list[Any], may_repeat: bool) -> bool:
         return False
     if given and all(_CODE.fullmatch(str(x).strip()) and str(x).isascii() for x in given):
         return False
-    return may_repeat or len(set(given)) * ROWS_OF_A_CLASS > len(given) or not given
+    return may_repeat or len(given) < 2 or len(set(given)) > max(len(given) / ROWS_OF_A_CLASS, 1)
