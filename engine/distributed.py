@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import os
+import platform
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn, TypeVar
 
@@ -51,6 +52,7 @@ __all__ = [
     "get_local_size",
     "get_rank",
     "get_world_size",
+    "hardware_id",
     "init_process_group",
     "is_available",
     "is_initialized",
@@ -113,6 +115,17 @@ def world_devices(device: DeviceLike = None) -> list[str]:
     """Each rank's device, as `shard` takes them. All must call it, each with its own device."""
     names = all_gather_object(device_name(device))
     return names if len(names) == 1 else [f"{name}@{rank}" for rank, name in enumerate(names)]
+
+
+def hardware_id(device: DeviceLike) -> str:
+    """Equal in all processes for one device, whichever cards each of them sees. It opens none."""
+    kind, _, number = (name := device_name(device)).partition(":")
+    if kind != "cuda":
+        return f"{name} on {platform.node()}"
+    from engine.targets.nvidia import runtime  # most programs never load that back end
+
+    index, dot, logical = number.partition(".")
+    return runtime.uuid(int(index)).hex() + dot + logical
 
 
 def dry_devices(first: str, count: int = 1) -> list[str]:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import platform
 import re
 from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
@@ -9,7 +10,7 @@ from typing import Any
 
 import engine
 from engine import distributed
-from zoo.base.errors import ZooError, suggest
+from zoo.base.errors import SharedError, ZooError, suggest
 from zoo.devices import ranks
 from zoo.devices.placement import Placement
 
@@ -71,32 +72,44 @@ def choose_placement(device: str, count: int | None = None, strategy: str = "dat
         return Placement(",".join(distributed.dry_devices(device, count or 1)), strategy)
     names = choose_devices(device).split(",")
     if count not in (None, len(names)):
-        names = _take(names, count, f"--devices is {count}", "Lower it")
+        names = _take(names, count)
     return Placement(str(engine.device(",".join(names))), strategy)
 
 
 def job_placement(device: str, strategy: str) -> Placement:
-    """On one device of each rank. A host's ranks take its cards in order."""
+    """On one device of each rank: the first that it sees and that no rank before it has taken."""
     names = choose_devices(device).split(",")
-    rank, neighbours = distributed.get_local_rank(), distributed.get_local_size()
-    # Slurm may show each rank only its own card.
-    if engine.device(names[0]).type == "cpu" or len(_candidates(names)) == 1:
-        own = names[0]
-    else:
-        own = _take(names, neighbours, f"this host has {neighbours} ranks", "Start fewer")[rank]
-    return Placement(",".join(distributed.world_devices(own)), strategy, ranks.core_sharers())
+    seen = names[:1] if _kind(names[0]) == "cpu" else _candidates(names)
+    own = {distributed.hardware_id(name): name for name in seen}
+    everyone = distributed.all_gather_object((platform.node(), _kind(names[0]), list(own)))
+    taken: list[str] = []
+    for rank, (host, kind, offered) in enumerate(everyone):
+        if kind != everyone[0][1]:
+            raise SharedError(
+                f"rank {rank} on {host} would compute on {kind}, and rank 0 on {everyone[0][1]}. "
+                "Give each rank a card, and run `zoo doctor` on the host that finds none."
+            )
+        free = [each for each in offered if each not in taken]
+        if offered[1:] and not free:  # The ranks of a host with one card share it.
+            raise SharedError(
+                f"rank {rank} on {host} has only {len(offered)} devices to choose from, and other "
+                "ranks have taken them. Start fewer ranks on each host, or let them see more cards."
+            )
+        taken.append((free or offered)[0])
+    devices = distributed.world_devices(own[taken[distributed.get_rank()]])
+    return Placement(",".join(devices), strategy, ranks.core_sharers())
 
 
-def _take(names: list[str], count: int, need: str, remedy: str) -> list[str]:
-    found = _candidates(names)
+def _take(names: list[str], count: int) -> list[str]:
+    found, need = _candidates(names), f"--devices is {count}"
     if count <= len(found):
         return found[:count]
     if names[1:]:
-        raise ZooError(f"{need}, but --device lists only {len(found)}. {remedy}, or list more.")
+        raise ZooError(f"{need}, but --device lists only {len(found)}. Lower it, or list more.")
     listed = f"{found[0]} to {found[-1]}" if found[1:] else found[0]
     raise ZooError(
         f"{need}, but from {names[0]} on this machine has only {len(found)} ({listed}). "
-        f"{remedy}, or use more hosts with mpirun. `zoo train --dry-run` takes any count."
+        "Lower it, or use more hosts with mpirun. `zoo train --dry-run` takes any count."
     )
 
 

@@ -80,8 +80,9 @@ class RunFolder:
     @classmethod
     def create(cls, name: str) -> "RunFolder":
         """Makes an `unused` folder. Processes that do so at once each get their own."""
-        path = cls.unused(name).path
+        path = Path()  # The other ranks do not look: NFS would remember that it was absent.
         while ranks.is_first():
+            path = cls.unused(name).path
             try:
                 path.parent.mkdir(exist_ok=True)
                 with suppress(FileExistsError):
@@ -89,7 +90,6 @@ class RunFolder:
                     break
             except OSError as error:
                 raise write_error(path, error) from error
-            path = cls.unused(name).path
         return cls(ranks.from_first(path))
 
     @ranks.on_first

@@ -81,6 +81,7 @@ class Cuda:
     def __init__(self, cards):
         self.cards, self._own = cards, threading.local()
         self._handles, self._numbers = {}, itertools.count(1000)
+        self.opened = set()  # the cards with a context, which takes their memory
         self._blocks = {}  # by address: the array, and its card
 
     @property
@@ -128,6 +129,7 @@ class Cuda:
         give(value, ATTRIBUTES.get(attribute, 0))
 
     def cuDevicePrimaryCtxRetain(self, context, card):
+        self.opened.add(card)
         give(context, card + 1)
 
     def cuCtxPushCurrent_v2(self, context):

@@ -56,7 +56,8 @@ class Communicator:
 
 
 class Nccl:
-    """`faults` has, by card: set-up or network, which may be silent; hidden cards; or bits."""
+    """`faults` has, by card: set-up or network, which may be silent; hidden cards; endless
+    abort; or bits."""
 
     def __init__(self, cuda, folder, faults):
         self._cuda, self._folder, self.faults = cuda, Path(folder), faults
@@ -111,6 +112,8 @@ class Nccl:
 
     def ncclCommAbort(self, handle):
         with self._using(handle) as communicator:
+            while self.faults.get(communicator.card) == "endless abort":
+                time.sleep(1)
             communicator.is_aborted = True
 
     def ncclGroupStart(self):
@@ -141,7 +144,7 @@ class Nccl:
             own.error = CUDA_ERROR
         elif fault == "network":
             own.error = REMOTE_ERROR
-        if own.error or fault == "silent network":
+        if own.error or fault in ("silent network", "endless abort"):
             calls[0][0].add(lambda: own.fetch("nothing", None))
             return
         for half in (1, 2):

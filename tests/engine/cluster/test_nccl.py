@@ -139,7 +139,7 @@ def test_ranks_exchange_through_nccl(tmp_path, cards):
         (
             "x.sum().item()",
             {"cards": "[rank]", "faults": dict.fromkeys((0, 1), "hidden cards")},
-            "sees only its own card.*srun --ntasks-per-node 2 --gpus-per-node 2",
+            "sees only its own cards.*srun --ntasks-per-node 2 --gpus-per-node 2",
         ),
     ],
     ids=["different", "set-up", "network", "hidden cards"],
@@ -149,6 +149,19 @@ def test_a_failure_ends_all_ranks(tmp_path, lines, setting, message):
     ended = on_ranks(tmp_path, lines, **setting)
     assert ended.codes == [1, 1]
     assert re.search(message, ended.err), ended.err
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.exhaustive
+def test_an_abort_that_hangs_ends_the_process(tmp_path, count):
+    faults = dict.fromkeys((0, 1), "endless abort")
+    script = ON_CARDS.format(cards="range(2)", folder=repr(str(tmp_path)), faults=faults)
+    script += SUM if count == 2 else "import engine\nx = engine.ones(2).shard('cuda:0,cuda:1', 0)\n"
+    script += "engine.targets.nvidia.runtime.links._ABORT_SECONDS = 0.3\n"
+    script = f"import engine.targets.nvidia.runtime.links\n{script}"
+    ended = launch(count, f"{script}x.realize().sum().item()", ENGINE_TIMEOUT=4)
+    assert ended.codes == [1] * count
+    assert re.search("has not ended within 4 s.*does not let go", ended.err), ended.err
 
 
 @pytest.mark.parametrize(

@@ -120,18 +120,33 @@ def test_a_rank_decodes_only_its_own_pictures():
 
 
 @pytest.mark.parametrize(
-    ("cards", "neighbours", "expected"), [(4, 3, "cuda:2"), (1, 3, "cuda:0"), (2, 3, None)]
+    ("seen", "device", "expected"),
+    [
+        ("abcd abcd abcd", "auto", "cuda:2"),
+        ("a b c", "auto", "cuda:0"),  # srun --gpus-per-task=1
+        ("a a a", "auto", "cuda:0"),
+        ("ab cd ab cd", "auto", "cuda:1"),  # srun --gpu-bind=closest
+        ("abc bc abc", "cuda:2", "cuda:2"),  # --device cuda:$LOCAL_RANK
+        ("ad abcd", "cuda:0,cuda:3", "cuda:3"),
+        ("ab ab ab", "auto", "rank 2 on .* has only 2 devices"),
+        ("a - b", "auto", "rank 1 on .* would compute on cpu, and rank 0 on cuda"),
+    ],
 )
-def test_a_rank_takes_its_own_card(monkeypatch, cards, neighbours, expected):
-    monkeypatch.setattr("engine.cuda.device_count", lambda: cards)
-    monkeypatch.setattr("engine.distributed.get_local_rank", lambda: neighbours - 1)
-    monkeypatch.setattr("engine.distributed.get_local_size", lambda: neighbours)
-    monkeypatch.setattr("engine.distributed.world_devices", lambda own: [own])
-    if expected:
-        assert hardware.job_placement("auto", "data").device == expected
+def test_the_last_rank_takes_a_card_of_its_own(monkeypatch, seen, device, expected):
+    *others, own = seen.split()
+    facts = [("host", "cpu" if cards == "-" else "cuda", list(cards)) for cards in others]
+    monkeypatch.setattr("engine.cuda.device_count", lambda: len(own))
+    monkeypatch.setattr("engine.devices", lambda: [f"cuda:{n}" for n in range(len(own))])
+    monkeypatch.setattr("engine.distributed.hardware_id", lambda name: own[int(name[-1])])
+    monkeypatch.setattr("engine.distributed.all_gather_object", lambda last: [*facts, last])
+    monkeypatch.setattr("engine.distributed.get_rank", lambda: len(others))
+    monkeypatch.setattr("engine.distributed.world_devices", lambda name: [name])
+    monkeypatch.setattr(ranks, "core_sharers", lambda: 1)
+    if expected.startswith("cuda"):
+        assert hardware.job_placement(device, "data").device == expected
     else:
-        with pytest.raises(ZooError, match=r"3 ranks.*has only 2"):
-            hardware.job_placement("auto", "data")
+        with pytest.raises(ZooError, match=expected):
+            hardware.job_placement(device, "data")
 
 
 @pytest.mark.parametrize(("given", "expected"), [("", "4"), ("5", "5")])

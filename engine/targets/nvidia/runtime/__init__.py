@@ -2,7 +2,12 @@
 
 from engine.base.errors import DeviceError
 from engine.ir.target import Target
-from engine.targets.nvidia.runtime.device import CudaDevice, card_target, usable_capability
+from engine.targets.nvidia.runtime.device import (
+    CudaDevice,
+    card_target,
+    card_uuid,
+    usable_capability,
+)
 from engine.targets.nvidia.runtime.driver import Driver, load_driver
 
 
@@ -19,6 +24,11 @@ def target(index: int) -> Target:
     if index >= len(cards):
         raise DeviceError(f"there is no cuda:{index}: this machine has {len(cards)} cuda devices")
     return card_target(driver, cards[index])
+
+
+def uuid(index: int) -> bytes:
+    cards = _usable_cards(driver := load_driver())
+    return card_uuid(driver, driver.integer("cuDeviceGet", cards[index]))
 
 
 def _usable_cards(driver: Driver) -> list[int]:

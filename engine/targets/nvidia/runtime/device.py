@@ -55,6 +55,11 @@ def card_target(driver: Driver, index: int) -> Target:
     return target_of(capability, cores, shared_bytes)
 
 
+def card_uuid(driver: Driver, card: int) -> bytes:
+    driver.call("cuDeviceGetUuid_v2", found := ctypes.create_string_buffer(16), card)
+    return found.raw
+
+
 def _identify(driver: Driver, card: int) -> tuple[str, int, int]:
     """The card's name, and the two numbers of its compute capability."""
     driver.call("cuDeviceGetName", text := ctypes.create_string_buffer(256), len(text), card)
@@ -167,9 +172,7 @@ class CudaDevice(Device):
 
     def uuid(self) -> bytes:
         """Equal for logical devices on one card, in any process."""
-        found = ctypes.create_string_buffer(16)
-        self.context.driver.call("cuDeviceGetUuid_v2", found, self._card)
-        return found.raw
+        return card_uuid(self.context.driver, self._card)
 
     def load(self, plan: Plan) -> CudaExecutable:
         return CudaExecutable(self.context, plan, self._modules.functions(plan.binaries))

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import os
+import sys
 import threading
 import time
 import warnings
@@ -33,7 +35,7 @@ _POLL_SECONDS, _ABORT_SECONDS = 0.05, 5
 _ADVICE = "NCCL_DEBUG=WARN says more"
 _ONE_EACH = "start one rank for each card, and check CUDA_VISIBLE_DEVICES"
 _HIDDEN_CARDS = (
-    "Each rank sees only its own card, so NCCL may not reach the others on its host. In place of "
+    "A rank sees only its own cards, so NCCL may not reach the others on its host. In place of "
     "--gpus-per-task, launch with `srun --ntasks-per-node {0} --gpus-per-node {0}`, "
     "and leave CUDA_VISIBLE_DEVICES alone"
 )
@@ -43,8 +45,8 @@ def connect(group: Group) -> list[Links]:
     """None where NCCL cannot serve: if a process lacks it, or two members are one card."""
     cards = cast(list[CudaDevice], group.devices)
     visible = cards[0].context.driver.integer("cuDeviceGetCount")
-    facts = group.gather([(card.uuid(), visible, _absence()) for card in cards])
-    uuids, counts, absences = zip(*facts, strict=True)
+    facts = group.gather([(card.uuid(), _absence()) for card in cards])
+    uuids, absences = zip(*facts, strict=True)
     if len(set(uuids)) < len(uuids) and not group.world:  # logical devices, which were asked for
         return []
     for rank, (uuid, absence) in enumerate(zip(uuids, absences, strict=True)):
@@ -53,7 +55,7 @@ def connect(group: Group) -> list[Links]:
         if absence:
             return _without_nccl(group, rank, "has no NCCL", absence)
     sharers = len(group.world.neighbours()) if group.world else 1
-    is_hidden = sharers > 1 and max(counts) == 1
+    is_hidden = visible < sharers
     fabric = _Fabric(group, f"{_HIDDEN_CARDS.format(sharers)}. " * is_hidden + _ADVICE)
     return [Links(end.links) for end in fabric.ends]
 
@@ -126,6 +128,22 @@ class _Fabric:
                     end.inspect()
                 except DeviceError as error:
                     self.fail(end, error)
+        if self.failure:
+            with contextlib.suppress(DeviceError):  # nothing waits for a card that has failed
+                self._see_cards_freed()
+
+    def _see_cards_freed(self) -> None:
+        """An abort can itself hang, and whoever waits for a card would then wait for ever."""
+        deadline = time.monotonic() + 3 * _ABORT_SECONDS
+        while any(end.is_exchanging() for end in self.ends):
+            if self._stop.wait(_POLL_SECONDS):
+                return
+            if time.monotonic() > deadline:
+                cause = f"{self.failure}. NCCL does not let go of the card"
+                if self.group.world:
+                    self.group.world.give_up(cause)
+                print(f"{cause}, so the process ends", file=sys.__stderr__, flush=True)
+                os._exit(1)
 
     def _stop_watching(self) -> None:
         self._stop.set()
@@ -145,8 +163,9 @@ class _Fabric:
         threads = [threading.Thread(target=end.abort, daemon=True) for end in self.ends]
         for thread in threads:
             thread.start()
+        deadline = time.monotonic() + 2 * _ABORT_SECONDS
         for thread in threads:
-            thread.join(2 * _ABORT_SECONDS)
+            thread.join(max(deadline - time.monotonic(), 0))
 
 
 class _End:
@@ -245,15 +264,18 @@ class _End:
                     self._library.is_ready(link.communicator)
             finally:
                 self._calling.release()
+        self._polls = self._polls + 1 if self.is_exchanging() else 0
+        if self._polls * _POLL_SECONDS > settings.timeout():
+            raise self._late("an exchange with", self._running[0][1])
+
+    def is_exchanging(self) -> bool:
         with self.card.context as driver:
             while (
                 self._running and driver.attempt("cuEventQuery", self._running[0][0]) != _NOT_READY
             ):
                 self._events.append(self._running.popleft()[0])
                 self._polls = 0
-        self._polls = self._polls + 1 if self._running else 0
-        if self._polls * _POLL_SECONDS > settings.timeout():
-            raise self._late("an exchange with", self._running[0][1])
+        return bool(self._running)
 
     def abort(self) -> None:
         """A caller that holds the lock for so long is waiting for the stream that this frees."""
