@@ -135,7 +135,7 @@ def _base_of(folder: Path, vet: download.Vet | None) -> Path:
     try:
         if os.path.exists(os.path.expanduser(name)):
             return names.resolve(name)
-        return _fetch(name, vet) if vet else _fetch_once(name)
+        return _fetch(name, vet) if vet else _fetch_once(name, download.leaves_weights())
     except ZooError as error:
         raise ZooError(
             f"{folder} adapts {name}, which cannot be loaded: {error} {remedy}, if it has moved."
@@ -150,7 +150,10 @@ def _fetch(name: str, vet: download.Vet = lambda config: None) -> Path:
     return names.resolve(name, vet)
 
 
-_fetch_once = functools.cache(_fetch)  # A command asks several times.
+@functools.cache
+def _fetch_once(name: str, leaves_weights: bool) -> Path:
+    """A command asks several times."""
+    return _fetch(name)
 
 
 def _read_settings(folder: Path) -> PeftConfig:

@@ -2,7 +2,9 @@
 
 import glob
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from zoo.base.errors import ZooError
@@ -29,7 +31,23 @@ from zoo.models.base import Settings
 
 Vet = Callable[[Settings], None]
 
+_leaves_weights = ContextVar("leaves_weights", default=False)
+
 log = logging.getLogger(__name__)
+
+
+@contextmanager
+def leaving_weights() -> Iterator[None]:
+    """For a dry run. Within it, a model comes with all its files but the weights."""
+    before = _leaves_weights.set(True)
+    try:
+        yield
+    finally:
+        _leaves_weights.reset(before)
+
+
+def leaves_weights() -> bool:
+    return _leaves_weights.get()
 
 
 def fetch(repository: str, revision: str | None, vet: Vet, with_weights: bool) -> Path:
@@ -94,8 +112,9 @@ def _fetch(repository: str, revision: str | None, vet: Vet, with_weights: bool) 
             return snapshot(repository, revision, wanted)
 
     if listed := next((name for name in WEIGHT_FILES if name in sizes), None):
-        folder = add([listed])
-        folder = add(shard_names(folder / listed)) if is_index(listed) else folder
+        if not leaves_weights():
+            folder = add([listed])
+            folder = add(shard_names(folder / listed)) if is_index(listed) else folder
     elif is_adapter and (own := [name for name in ADAPTER_WEIGHT_FILES if name in sizes]):
         return add(own[:1])
     else:

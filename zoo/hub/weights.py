@@ -118,6 +118,12 @@ def has_weights(folder: Path) -> bool:
     return _listed(folder) is not None and all(path.exists() for path in weight_files(folder))
 
 
+def is_only_described(folder: Path) -> bool:
+    """Whether it has a published model's settings, without the weights."""
+    is_published = (folder / "config.json").exists() and not (folder / "config.toml").exists()
+    return is_published and not has_weights(folder)
+
+
 def shard_names(index: Path) -> list[str]:
     files = read_object(index).get("weight_map")
     if not isinstance(files, dict) or not files:

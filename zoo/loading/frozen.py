@@ -6,8 +6,9 @@ from pathlib import Path
 from engine import nn
 from zoo import hub
 from zoo.base.errors import ZooError, check_format
+from zoo.devices.hardware import DTYPES
 from zoo.files.json_file import read_object, write_object
-from zoo.hub.weights import PICKLE_SUFFIXES
+from zoo.hub.weights import PICKLE_SUFFIXES, has_weights, read_packing
 from zoo.loading import find_run, load
 from zoo.models.decoders.experts import sort_in_parts
 from zoo.tasks.task import NamedModel, Task
@@ -20,7 +21,9 @@ def place_frozen(task: Task) -> dict[str, str]:
     placement, checksums = task.placement, {}
     for role, given in task.frozen_models().items():
         model: nn.Module
-        if isinstance(given, NamedModel):
+        if isinstance(given, NamedModel) and placement.is_dry and (shell := _outline(given)):
+            model = placement.place(shell)
+        elif isinstance(given, NamedModel):
             checksums[role] = _checksum(given.name)
             if _noted(task.home).get(role, checksums[role]) != checksums[role]:
                 raise ZooError(
@@ -34,6 +37,17 @@ def place_frozen(task: Task) -> dict[str, str]:
         sort_in_parts(model, placement.batch_parts)
         task.frozen[role] = model.eval().requires_grad_(False)
     return checksums
+
+
+def _outline(given: NamedModel) -> nn.Module | None:
+    """For a dry run, which reads no weights. None if only those tell how large the model is."""
+    folder = find_run(given.name).path
+    if folder.is_file() or (folder / "config.toml").exists():
+        return None
+    if has_weights(folder) and read_packing(folder):
+        return None
+    model: nn.Module = hub.outline(hub.read_config(folder))
+    return model.to(DTYPES[given.dtype])
 
 
 def note_frozen(checksums: dict[str, str], folder: Path) -> None:

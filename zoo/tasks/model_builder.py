@@ -13,9 +13,12 @@ from zoo import hub, lora
 from zoo.base.errors import ContextError, ZooError
 from zoo.config.schema import Config
 from zoo.config.sections import ModelConfig, TextData
+from zoo.devices import ranks
 from zoo.devices.hardware import choose_placement
+from zoo.devices.placement import Placement
+from zoo.files.json_file import read_object
 from zoo.files.text import read_text
-from zoo.hub.weights import stored_tensors
+from zoo.hub.weights import is_only_described, stored_tensors
 from zoo.models import FAMILIES, family_of
 from zoo.models.decoders.experts import ExpertLinear
 from zoo.models.decoders.interface import LanguageModel
@@ -104,11 +107,15 @@ class ModelBuilder:
         return self._kind in ("decoder", "encoder")
 
     @property
+    def _is_dry(self) -> bool:
+        return Placement(self._config.train.device).is_dry
+
+    @property
     def _is_only_outlined(self) -> bool:
         """A dry run with no data fetches no tokenizer for a published size of a decoder."""
         config = self._config
         is_named = getattr(config.data, "tokenizer", "bytes") != "bytes" and self._kind == "decoder"
-        if self._folder or not (is_named and config.data.is_missing and "?" in config.train.device):
+        if self._folder or not (is_named and config.data.is_missing and self._is_dry):
             return False
         presets = FAMILIES[config.model.name].config.PRESETS
         return "vocabulary" in presets.get(str(config.model.arguments.get("size")), {})
@@ -174,9 +181,14 @@ class ModelBuilder:
         return self._home or (hub.resolve(name, self._vet) if name else None)
 
     def _vet(self, architecture: Any) -> None:
-        """Before the download: the weights alone must fit, even in 16 bits."""
+        """Before the download: the weights alone must fit, even in 16 bits.
+
+        A dry run downloads none. The other ranks would open the first one's card to ask.
+        """
         self._check_kind(architecture)
         train, packing = self._config.train, self._config.finetune.packing
+        if self._is_dry or not ranks.is_first():
+            return
         size = hub.count_bytes(architecture, engine.bfloat16, packing) // train.weight_parts
         hub.check_room(
             architecture, choose_placement(train.device, 1), engine.bfloat16, packing, size
@@ -191,6 +203,9 @@ class ModelBuilder:
             source = self._home / "base"
         elif (self._folder / "config.toml").exists() or hub.holds_adapter(self._folder):
             return False  # Another run's weights are float32, and adapters are merged in that.
+        elif self._is_dry and is_only_described(self._folder):
+            table = read_object(self._folder / "config.json")
+            return (table.get("dtype") or table.get("torch_dtype")) == "bfloat16"
         else:
             source = self._folder
         try:
