@@ -117,9 +117,9 @@ def world_devices(device: DeviceLike = None) -> list[str]:
     return names if len(names) == 1 else [f"{name}@{rank}" for rank, name in enumerate(names)]
 
 
-def hardware_id(device: DeviceLike) -> str:
+def hardware_id(device: str) -> str:
     """Equal in all processes for one device, whichever cards each of them sees. It opens none."""
-    kind, _, number = (name := device_name(device)).partition(":")
+    kind, _, number = (name := registry.canonical(device)).partition(":")
     if kind != "cuda":
         return f"{name} on {platform.node()}"
     from engine.targets.nvidia import runtime  # most programs never load that back end

@@ -17,7 +17,7 @@ from zoo.cli.outputs import Destination, check_new
 from zoo.config.sections import Positive
 from zoo.config.values import convert
 from zoo.data.text.padding import scoring_batches
-from zoo.devices.hardware import choose_device, choose_dtype
+from zoo.devices.hardware import choose_dtype, placement_for_use
 from zoo.embed import PictureVectors, TextVectors, Vectors
 from zoo.files.atomic import write_atomically
 from zoo.loading import find_run, load, load_tokenizer
@@ -36,6 +36,7 @@ def embed_command(
     out: Path | None,
     form: str | None,
     device: str | None,
+    devices: int | None,
     flags: Mapping[str, Any],
     as_json: bool,
 ) -> None:
@@ -50,19 +51,22 @@ def embed_command(
         raise ZooError(f"{name} labels scans, and has no vector for one. Use `zoo predict`.")
     if kind == "image" and prompt is not None:
         raise ZooError(f"--prompt is for models of text, and {name} is not one. Leave it out.")
-    device = choose_device(device or "auto")
-    dtype = choose_dtype(flags["train.dtype"], device)
+    placement = placement_for_use(device, devices, kind)
+    dtype = choose_dtype(flags["train.dtype"], placement.device)
     with tempfile.TemporaryDirectory() as scratch:
         reading = Reading.by_flags("pictures" if kind == "image" else "texts", flags)
         inputs = read_inputs(arguments, reading, Path(scratch))
         _check(inputs)
-        model: Any = load(folder.chosen or folder.path, device)
+        model: Any = load(folder.chosen or folder.path, placement)
         values = [each.value for each in inputs]
         if kind == "image":
-            vectors = _of_pictures(PictureVectors(model, dtype), values, size)
+            vectors = _of_pictures(PictureVectors(model, dtype, placement), values, size)
         else:
             vectors = _of_texts(
-                TextVectors(model, load_tokenizer(folder.path), dtype), values, prompt, size
+                TextVectors(model, load_tokenizer(folder.path), dtype, placement),
+                values,
+                prompt,
+                size,
             )
     if array:
         np.save(content := io.BytesIO(), vectors)

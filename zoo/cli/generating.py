@@ -11,11 +11,13 @@ from zoo.base.errors import ContextError, ZooError
 from zoo.cli.console import print_json
 from zoo.decoding.defaults import Defaults
 from zoo.decoding.sampling import Sampling
+from zoo.devices.hardware import placement_for_use
 from zoo.files.text import decode_text
 from zoo.generate import Decoder, Generation
 from zoo.loading import load_language
 from zoo.loading.drafts import load_draft
 from zoo.models.decoders.interface import LanguageModel
+from zoo.tokenizer import Tokenizer
 
 Messages = list[dict[str, str]]
 
@@ -26,6 +28,22 @@ MAX_PROMPT_BYTES = 2**24
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Loading:
+    """The flags that say what is loaded, and how."""
+
+    model: str
+    device: str | None
+    devices: int | None
+    dtype: str | None
+    quantize: str | None
+    draft: str | None
+
+    def load(self) -> tuple[LanguageModel, Tokenizer]:
+        placement = placement_for_use(self.device, self.devices, "decoder")
+        return load_language(self.model, placement, self.dtype, self.quantize)
 
 
 @dataclass(frozen=True)
@@ -54,23 +72,19 @@ class SamplingFlags:
 
 
 def generate_command(
-    name: str,
+    loading: Loading,
     prompt: str,
     opening: Messages | None,
     max_tokens: int | None,
     flags: SamplingFlags,
-    device: str | None,
-    dtype: str | None,
-    quantize: str | None,
-    draft: str | None,
     as_json: bool,
 ) -> None:
     """With an `opening`, even an empty one, the prompt is the next message of a chat."""
     if prompt == "-":
         prompt = _read_prompt()
-    model, tokenizer = load_language(name, device or "auto", dtype, quantize)
+    model, tokenizer = loading.load()
     settings = flags.resolve(model)
-    decoder = Decoder(model, tokenizer, load_draft(draft, model, tokenizer))
+    decoder = Decoder(model, tokenizer, load_draft(loading.draft, model, tokenizer))
     if opening is not None:
         tokens = tokenizer.encode_chat([*opening, {"role": "user", "content": prompt}])
     else:  # With no start token, a text begins where another has ended.
@@ -98,20 +112,16 @@ def generate_command(
 
 
 def chat_command(
-    name: str,
+    loading: Loading,
     opening: Messages,
     max_tokens: int | None,
     flags: SamplingFlags,
-    device: str | None,
-    dtype: str | None,
-    quantize: str | None,
-    draft: str | None,
 ) -> None:
-    model, tokenizer = load_language(name, device or "auto", dtype, quantize)
+    model, tokenizer = loading.load()
     settings = flags.resolve(model)
     stops = settings.stops + tokenizer.stop_texts
     tokenizer.encode_chat([*opening, {"role": "user", "content": "Hello"}])  # Fail before typing.
-    guesser = load_draft(draft, model, tokenizer)
+    guesser = load_draft(loading.draft, model, tokenizer)
     decoder, messages = Decoder(model, tokenizer, guesser), list(opening)
     for line in _read_turns():
         if line == "/reset":

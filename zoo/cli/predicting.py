@@ -14,6 +14,7 @@ from zoo.cli.inputs import Input, Reading, read_inputs, read_passage
 from zoo.cli.outputs import Destination, raise_for_faults
 from zoo.cli.scoring import on_device, stored_config
 from zoo.config.schema import Config
+from zoo.devices.hardware import placement_for_use
 from zoo.devices.placement import Placement
 from zoo.loading import find_run, load
 from zoo.loading.runs import load_model
@@ -39,6 +40,7 @@ def predict_command(
     arguments: Sequence[str],
     passage: str | None,
     device: str | None,
+    devices: int | None,
     flags: Mapping[str, Any],
     output: OutputFlags,
 ) -> None:
@@ -51,7 +53,8 @@ def predict_command(
         )
     scans, out = (output.out, None) if task == "volumes" else (None, output.out)
     destination = Destination.of(out, output.form, output.as_json)
-    config = on_device(saved, device, flags)
+    placement = placement_for_use(device, devices, saved.model.kind)
+    config = on_device(saved, placement, flags)
     with tempfile.TemporaryDirectory() as scratch:
         reading = Reading.of(config, flags, read_passage(passage))
         inputs = read_inputs(arguments, reading, Path(scratch))
@@ -60,8 +63,10 @@ def predict_command(
         query = Query(
             [each.value for each in sound], seconds, scans, [each.words for each in sound]
         )
-        model = _open(folder, config)
-        answers = iter(make_task(config, folder.path).predict(model, query) if sound else ())
+        model = _open(folder, config, placement)
+        answers = iter(
+            make_task(config, folder.path, placement).predict(model, query) if sound else ()
+        )
     results = [each.fault or _result(next(answers)) for each in inputs]
     if all(isinstance(each, ZooError) for each in results):
         raise_for_faults(results[:1])
@@ -69,10 +74,10 @@ def predict_command(
     raise_for_faults(results)
 
 
-def _open(folder: RunFolder, config: Config) -> nn.Module:
+def _open(folder: RunFolder, config: Config, placement: Placement) -> nn.Module:
     if not folder.config.exists():
-        return load(folder.path, config.train.device)
-    return load_model(folder, config, Placement(config.train.device))
+        return load(folder.path, placement)
+    return load_model(folder, config, placement)
 
 
 def _result(prediction: Prediction) -> Result | ZooError:

@@ -14,7 +14,7 @@ from zoo.config.overrides import Overrides, override
 from zoo.config.schema import Config
 from zoo.data.text.corpus import load_corpus
 from zoo.data.text.splits import whole
-from zoo.devices.hardware import choose_device, choose_dtype
+from zoo.devices.hardware import choose_dtype, placement_for_use
 from zoo.devices.placement import Placement
 from zoo.loading import find_run, load
 from zoo.loading.frozen import place_frozen
@@ -41,6 +41,7 @@ def eval_command(
     names: Sequence[str],
     code: Sequence[str],
     device: str | None,
+    devices: int | None,
     quantize: str | None,
     flags: Flags,
     as_json: bool,
@@ -54,13 +55,14 @@ def eval_command(
         raise ZooError(_NO_DATA)
     scores = []
     for folder, saved in zip(folders, configs, strict=True):
+        placement = placement_for_use(device, devices, saved.model.kind)
         if isinstance(saved, LanguageRecipe) and saved.task.definition is LanguageModelling:
-            scores.append(_score_language(folder, saved, device, quantize, flags))
+            scores.append(_score_language(folder, saved, placement, quantize, flags))
         elif quantize:
             raise ZooError(f"{folder.path} holds no language model, so leave out --quantize.")
         else:
             with prints_aside(as_json):
-                scores.append(_score(folder, saved, device, flags))
+                scores.append(_score(folder, saved, placement, flags))
     if len({each.get("tokens") for each in scores}) > 1:
         log.warning("These models have different tokenizers, so their losses do not compare.")
     if len(names) == 1:
@@ -76,10 +78,12 @@ def stored_config(folder: RunFolder) -> Config:
     return folder.read_config() if folder.config.exists() else published_config(folder.path)
 
 
-def on_device(saved: Config, device: str | None, flags: Flags) -> Any:
+def on_device(saved: Config, placement: Placement, flags: Flags) -> Any:
     """The settings with the flags, for this machine: not the device or dtype that a run had."""
-    device = choose_device(device or "auto")
-    chosen = {"train.device": device, "train.dtype": choose_dtype(flags["train.dtype"], device)}
+    chosen = {
+        "train.device": placement.device,
+        "train.dtype": choose_dtype(flags["train.dtype"], placement.device),
+    }
     return override(saved, Overrides(flags={**flags, **chosen}))
 
 
@@ -135,20 +139,20 @@ def _elsewhere(saved: Config, flags: Flags) -> Flags:
     return {**flags, **own, **given, "data.validation_path": path, "data.test_limit": 0}
 
 
-def _score(folder: RunFolder, saved: Config, device: str | None, flags: Flags) -> Results:
+def _score(folder: RunFolder, saved: Config, placement: Placement, flags: Flags) -> Results:
     """Of a run's own data, what it held out is scored. Of other data, its held-out part or all."""
     if _names_a_part(flags) or not _is_own(flags["data.path"], saved):
         flags = (
             {**flags, "data.validation_path": ""} if saved.data.name else _elsewhere(saved, flags)
         )
-    config = on_device(saved, device, flags)
-    task = make_task(config, folder.path)
+    config = on_device(saved, placement, flags)
+    task = make_task(config, folder.path, placement)
     if folder.config.exists():
-        model = load_model(folder, config, task.placement)
+        model = load_model(folder, config, placement)
         for last in folder.read_metrics()[-1:]:  # It is scored as at its end.
             task.progress = Progress(int(last["step"]), int(last["step"]), last.get("epoch", 0.0))
     else:
-        model = load(folder.path, config.train.device)
+        model = load(folder.path, placement)
     began = time.perf_counter()
     place_frozen(task)
     task.begin(model)
@@ -160,11 +164,15 @@ def _score(folder: RunFolder, saved: Config, device: str | None, flags: Flags) -
 
 
 def _score_language(
-    folder: RunFolder, saved: LanguageRecipe, device: str | None, quantize: str | None, flags: Flags
+    folder: RunFolder,
+    saved: LanguageRecipe,
+    placement: Placement,
+    quantize: str | None,
+    flags: Flags,
 ) -> Results:
     is_given = flags["data.path"] is not None or _names_a_part(flags)
-    config = on_device(saved, device, _elsewhere(saved, flags) if is_given else flags)
-    placement, context = Placement(config.train.device), _context(config, folder)
+    config = on_device(saved, placement, _elsewhere(saved, flags) if is_given else flags)
+    context = _context(config, folder)
     if is_given:
         data, tokenizer = config.data, hub.read_tokenizer(folder.path)
         corpus = load_corpus(data.held_out(), tokenizer, data.special_tokens)
@@ -182,7 +190,7 @@ def _score_language(
     began = time.perf_counter()
     # A run keeps the float32 weights that it validated with. A published model takes half the room.
     dtype = "bf16" if config.train.dtype == "bf16" and not folder.config.exists() else "fp32"
-    model = load(folder.chosen or folder.path, config.train.device, dtype, quantize)
+    model = load(folder.chosen or folder.path, placement, dtype, quantize)
     scorer = Scorer(model, placement, config.train.dtype)
     return {
         **scorer.score(split, config.eval.batch_size, context),

@@ -7,7 +7,8 @@ from typing import cast
 from zoo import hub
 from zoo.base.errors import ZooError
 from zoo.cli.scoring import on_device, stored_config
-from zoo.devices.hardware import choose_device, choose_dtype, choose_placement
+from zoo.devices.hardware import choose_device, choose_dtype, placement_for_use
+from zoo.devices.placement import Placement
 from zoo.loading import find_for_use, load, load_language, load_tokenizer
 from zoo.loading.drafts import load_draft
 from zoo.loading.switched import read_switched
@@ -37,7 +38,7 @@ class Loading:
 
 def make_server(name: str, loading: Loading, settings: Settings) -> BaseServer:
     sources = _adapter_sources(loading.adapters, name)
-    placement = choose_placement(loading.device or "auto", loading.devices, "tensor")
+    placement = placement_for_use(loading.device, loading.devices, "decoder")
     how = placement, loading.dtype, loading.quantize
     folder = find_for_use(loading.model, *how)
     if (kind := _kind(folder)) != "decoder":
@@ -79,7 +80,7 @@ def _pooling_server(
         "--adapter": loading.adapters,
         "--draft": loading.draft,
         "--quantize": loading.quantize,
-        "--devices": (loading.devices or 1) > 1,
+        "--devices": (loading.devices or 1) > 1 or "," in (loading.device or ""),
         "--slots": wishes.slots,
         "--context": wishes.context,
         "--cache-tokens": wishes.cache_tokens,
@@ -101,4 +102,5 @@ def _task(folder: RunFolder, model: object, device: str, dtype: str) -> Task | N
     config = getattr(model, "config", None)
     if getattr(config, "head", "") == "none" or getattr(config, "classes", None) == 0:
         return None
-    return make_task(on_device(stored_config(folder), device, {"train.dtype": dtype}), folder.path)
+    settings = on_device(stored_config(folder), Placement(device), {"train.dtype": dtype})
+    return make_task(settings, folder.path)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from engine import distributed
+from zoo import hub
 from zoo.base.logs import printable
 from zoo.cli.console import print_json, print_results, print_table
 from zoo.cli.streams import prints_aside
@@ -13,7 +14,7 @@ from zoo.config.schema import Config
 from zoo.config.toml import format_toml
 from zoo.report.summary import describe
 from zoo.runs.folder import RunFolder
-from zoo.train.job import as_one_job
+from zoo.train.job import as_one_job, goes_on_after_restart
 from zoo.train.launch import plan, with_train
 from zoo.train.run import outline, run
 
@@ -30,9 +31,11 @@ def train_command(
     as_json: bool,
 ) -> None:
     if dry_run:
-        _dry_run(recipe, out, overrides, resume, as_json)
+        with hub.leaving_weights():
+            _dry_run(recipe, out, overrides, resume, as_json)
         return
     with as_one_job():
+        resume = resume or goes_on_after_restart(out)
         with prints_aside(as_json):
             launch = plan(recipe, out, overrides, resume)
             results = run(launch.config, launch.folder, resume, profile)[1]

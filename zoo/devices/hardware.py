@@ -76,6 +76,11 @@ def choose_placement(device: str, count: int | None = None, strategy: str = "dat
     return Placement(str(engine.device(",".join(names))), strategy)
 
 
+def placement_for_use(device: str | None, count: int | None, kind: str | None) -> Placement:
+    """To run a model of that kind. A language model's layers are split, and another's batches."""
+    return choose_placement(device or "auto", count, "tensor" if kind == "decoder" else "data")
+
+
 def job_placement(device: str, strategy: str) -> Placement:
     """On one device of each rank: the first that it sees and that no rank before it has taken."""
     names = choose_devices(device).split(",")

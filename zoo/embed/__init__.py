@@ -11,6 +11,7 @@ from engine import Tensor
 from zoo.base.errors import NotFiniteError
 from zoo.data.text.padding import Row, pad_rows
 from zoo.devices.hardware import choose_dtype, precision
+from zoo.devices.placement import Placement
 from zoo.lora.switched import BASE, choosing
 from zoo.models.base import Model
 from zoo.models.embedder import Embedder
@@ -21,12 +22,18 @@ Vectors = NDArray[np.float32]
 
 
 class TextVectors:
-    def __init__(self, model: Model, tokenizer: Tokenizer, dtype: str | None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        tokenizer: Tokenizer,
+        dtype: str | None,
+        placement: Placement | None = None,
+    ) -> None:
         self.embedder = embedder = Embedder(model)
         self.tokenizer, own = tokenizer, model.config.context
         self.context: int = min(own, embedder.context or tokenizer.length_limit or own)
         self._closing = len(tokenizer.encode("")) - (tokenizer.start_token is not None)
-        self._run = _Plans(self._vectors, str(model.device), dtype)
+        self._run = _Plans(self._vectors, Placement.of(placement or model.device), dtype)
 
     def encode(self, texts: Sequence[str], prompt: str) -> tuple[list[list[int]], int]:
         """Each text's tokens after the prompt, and how many of the first are not pooled."""
@@ -54,10 +61,14 @@ class TextVectors:
 
 
 class PictureVectors:
-    def __init__(self, model: ImageModel, dtype: str | None) -> None:
+    def __init__(
+        self, model: ImageModel, dtype: str | None, placement: Placement | None = None
+    ) -> None:
         self._config = config = model.config
         self._run = _Plans(
-            lambda x: model.features(normalized(x, config)), str(model.device), dtype
+            lambda x: model.features(normalized(x, config)),
+            Placement.of(placement or model.device),
+            dtype,
         )
 
     def of(self, paths: Sequence[str], size: int) -> Vectors:
@@ -75,16 +86,20 @@ class PictureVectors:
 class _Plans:
     """A function of tensors, as one of arrays."""
 
-    def __init__(self, function: Callable[..., Tensor], device: str, dtype: str | None) -> None:
-        self._function, self._device, self._dtype = function, device, choose_dtype(dtype, device)
+    def __init__(
+        self, function: Callable[..., Tensor], placement: Placement, dtype: str | None
+    ) -> None:
+        self._function, self._placement = function, placement
+        self._dtype = choose_dtype(dtype, placement.device)
         self._jitted = engine.jit(self._without_gradients, pure=True)
 
     def __call__(self, *arrays: NDArray[Any]) -> Vectors:
-        tensors = (engine.tensor(each, device=self._device) for each in arrays)
+        place = self._placement
+        tensors = (place.split(engine.tensor(each, device=place.staging)) for each in arrays)
         if not np.isfinite(vectors := self._jitted(*tensors).numpy()).all():
             raise NotFiniteError(f"the model gives NaN or infinite outputs in {self._dtype}.")
         return np.array(vectors)
 
     def _without_gradients(self, *tensors: Tensor) -> Tensor:
-        with engine.no_grad(), precision(self._device, self._dtype):
+        with engine.no_grad(), precision(self._placement.device, self._dtype):
             return self._function(*tensors).float()

@@ -1,5 +1,6 @@
 """Makes the processes that mpirun, srun or torchrun started act as one command."""
 
+import logging
 import os
 import platform
 import signal
@@ -8,15 +9,20 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
 from typing import NoReturn
 
 from engine import distributed
 from zoo.base.errors import SharedError
 from zoo.base.logs import explanation
 from zoo.devices import ranks
+from zoo.runs.folder import RunFolder
 
 # A mistake in the command fails on every rank. The others wait so long for the first to say it.
 DEFERENCE_SECONDS = 3.0
+_RESTART_COUNTS = "TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -42,6 +48,17 @@ def as_one_job() -> Iterator[None]:
         _abort("interrupted.", 128 + signal.SIGINT)
     except Exception as error:
         _abort(explanation(error) or traceback.format_exc(), 1)
+
+
+def goes_on_after_restart(out: Path | None) -> bool:
+    """Whether the launcher is repeating the command that began the run in `out`."""
+    counts = (os.environ.get(name, "0") for name in _RESTART_COUNTS)
+    if not any(distributed.all_gather_object(any(count not in ("", "0") for count in counts))):
+        return False
+    if out is None:
+        log.warning("The job has been restarted, and begins anew. With --out, it would resume.")
+        return False
+    return ranks.from_first(ranks.is_first() and RunFolder(out.expanduser()).config.exists())
 
 
 def _abort(message: str, status: int) -> NoReturn:

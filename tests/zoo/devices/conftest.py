@@ -11,9 +11,11 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.phantoms import write_cases
 from tests.engine.cluster.launching import launch
 from tests.zoo import samples
 from tests.zoo.conftest import Outcome, invoke
+from tests.zoo.images import conftest as images
 from tests.zoo.text.texts import TEXT, write
 
 ROOT = Path(__file__).parents[3]
@@ -88,6 +90,21 @@ def recipes(tmp_path_factory):
     for name, recipe in RECIPES.items():
         write(folder / f"{name}.toml", COMMON + recipe)
     return folder
+
+
+@pytest.fixture(scope="session")
+def other_recipes(recipes):
+    """A batch of 2 leaves the third of 3 with no row."""
+    images.write_photos(recipes / "photos" / "train", 3)
+    images.write_photos(recipes / "photos" / "val", 3, seed=1)
+    write(recipes / "resnet.toml", images.RECIPE.replace("workers = 2", "workers = 1, mixup = 0.4"))
+    write_cases(recipes / "cases", 4, side=20)
+    small = 'train = { batch_size = 2, device = "cpu" }\neval = { batch_size = 2, times = 0 }\n'
+    unet = 'model = { size = "tiny", widths = [8], patch = [16, 16, 16] }\ndata.path = "cases"\n'
+    write(recipes / "unet3d.toml", f'base = "unet3d"\n{small}{unet}')
+    bert = 'model = { size = "tiny", layers = 1 }\ndata = { path = "prose.txt", context = 32 }\n'
+    write(recipes / "bert.toml", f'base = "bert"\n{small}{bert}')
+    write(recipes / "prose.txt", TEXT)
 
 
 @pytest.fixture(scope="session")

@@ -9,10 +9,12 @@ from pathlib import Path
 
 import pytest
 
+import zoo as library
 from engine.base.settings import cache_folder
 from tests.engine.cluster.launching import ON_CARDS, free_port
 from tests.zoo.conftest import Outcome
-from tests.zoo.devices.conftest import assert_same_losses
+from tests.zoo.devices.conftest import RANK, assert_same_losses
+from tests.zoo.text.texts import TEXT, write
 
 EXCHANGES = ["all-reduce", "reduce-scatter", "all-gather", "send and receive"]
 SMALL = "from zoo.devices import exchanges; exchanges.CARD_VALUES = 1000"
@@ -46,6 +48,40 @@ def test_ranks_train_through_nccl(on_ranks, trained, recipes, tmp_path):
         2, "train", recipes / "llama.toml", *flags, "--set=train.peak_tflops=1", lines=lines
     )
     assert outcome.json["link"] == "NCCL 2.27.3"
+    assert_same_losses(Path("run"), trained("llama")[0])
+
+
+@pytest.mark.exhaustive
+def test_a_rank_opens_no_card_but_its_own(on_ranks, trained, hub_server, tmp_path):
+    library.save(library.load(run := trained("llama")[0]), "base", library.load_tokenizer(run))
+    hub_server.models["some/base"] = {x.name: x.read_bytes() for x in Path("base").iterdir()}
+    write(Path("text.txt"), TEXT)
+    lines = (
+        on_cards(tmp_path, {})
+        + "\nimport atexit; atexit.register(lambda: print(library._cuda.opened))"
+    )
+    flags = "--from=some/base", "--data=text.txt", "--steps=1", "--context=16", "--dtype=fp32"
+    hub = {"HF_ENDPOINT": f"http://127.0.0.1:{hub_server.server_port}", "HF_HUB_OFFLINE": 0}
+    hub |= {"HF_HOME": tmp_path / "home", "HF_HUB_DISABLE_TELEMETRY": 1}
+    quick = "--set=train.peak_tflops=1", "--set=eval.samples=0", "--device=cuda"
+    outcome = on_ranks(
+        2, "train", "sft", *flags, *quick, lines=lines, HF_HUB_CACHE=tmp_path / "hub", **hub
+    )
+    assert (outcome.code, outcome.out.split()[-2:]) == (0, ["{0}", "{1}"]), outcome.err
+
+
+@pytest.mark.exhaustive
+def test_a_job_that_torchrun_restarts_resumes(trained, recipes):
+    once = "os.environ['TORCHELASTIC_RESTART_COUNT'] == '0' and rank == 1"
+    lines = f"{once} and after_step(12, lambda _: os.kill(os.getpid(), signal.SIGKILL))"
+    write(Path("rank.py"), RANK.format(cache=str(recipes / "cache"), lines=lines))
+    pytest.importorskip("torch")
+    place = "--master-addr=127.0.0.1", f"--master-port={free_port()}"
+    launcher = "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1", *place
+    flags = "--strategy=fsdp", "--checkpoint-every=10", "--out=run"
+    command = [sys.executable, "-m", *launcher, "rank.py", "train", recipes / "llama.toml", *flags]
+    ended = subprocess.run(command, capture_output=True, text=True)
+    assert (ended.returncode, "Resuming at step 1" in ended.stderr) == (0, True), ended.stderr
     assert_same_losses(Path("run"), trained("llama")[0])
 
 

@@ -8,11 +8,8 @@ import numpy as np
 import pytest
 
 import engine
-from benchmarks.phantoms import write_cases
 from engine import nn
 from tests.zoo.devices.conftest import LATER, assert_same_losses, losses, several, spread
-from tests.zoo.images import conftest as images
-from tests.zoo.text.texts import TEXT, write
 from zoo.base.errors import ZooError
 from zoo.config.overrides import Overrides, resolve
 from zoo.data.images import views
@@ -91,21 +88,6 @@ def test_the_trainers_options(trained, device, strategy, flags, later):
     assert losses(many) == pytest.approx(losses(one), abs=later)
     assert found["val_loss"] == pytest.approx(expected["val_loss"], abs=later)
     assert found.get("sample") == expected.get("sample")
-
-
-@pytest.fixture(scope="session")
-def other_recipes(recipes):
-    """A batch of 2 leaves the third of 3 with no row."""
-    images.write_photos(recipes / "photos" / "train", 3)
-    images.write_photos(recipes / "photos" / "val", 3, seed=1)
-    write(recipes / "resnet.toml", images.RECIPE.replace("workers = 2", "workers = 1, mixup = 0.4"))
-    write_cases(recipes / "cases", 4, side=20)
-    small = 'train = { batch_size = 2, device = "cpu" }\neval = { batch_size = 2, times = 0 }\n'
-    unet = 'model = { size = "tiny", widths = [8], patch = [16, 16, 16] }\ndata.path = "cases"\n'
-    write(recipes / "unet3d.toml", f'base = "unet3d"\n{small}{unet}')
-    bert = 'model = { size = "tiny", layers = 1 }\ndata = { path = "prose.txt", context = 32 }\n'
-    write(recipes / "bert.toml", f'base = "bert"\n{small}{bert}')
-    write(recipes / "prose.txt", TEXT)
 
 
 @pytest.mark.parametrize("recipe", ["resnet", "unet3d", "bert"])

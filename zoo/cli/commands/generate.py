@@ -6,6 +6,7 @@ from typer import Argument, Option
 
 from zoo.cli.commands.options import (
     Device,
+    Devices,
     Draft,
     Dtype,
     Json,
@@ -46,6 +47,7 @@ def generate(
     quantize: Quantize = None,
     draft: Draft = None,
     device: Device = None,
+    devices: Devices = None,
     as_json: Json = False,
 ) -> None:
     """Continue a text with a language model.
@@ -53,15 +55,14 @@ def generate(
     zoo generate gpt2 "Once upon a time"
     zoo generate smollm2 "Why is the sky blue?" --chat
     """
-    from zoo.cli.generating import SamplingFlags, generate_command
+    from zoo.cli.generating import Loading, SamplingFlags, generate_command
 
     sampling = SamplingFlags(
         temperature, top_k, top_p, min_p, repetition_penalty, seed, model_defaults
     )
     opening = _opening(system) if as_chat or system is not None else None
-    generate_command(
-        model, prompt, opening, max_tokens, sampling, device, dtype, quantize, draft, as_json
-    )
+    loading = Loading(model, device, devices, dtype, quantize, draft)
+    generate_command(loading, prompt, opening, max_tokens, sampling, as_json)
 
 
 def chat(
@@ -84,17 +85,19 @@ def chat(
     quantize: Quantize = None,
     draft: Draft = None,
     device: Device = None,
+    devices: Devices = None,
 ) -> None:
     """Talk with a language model, a line a message.
 
     zoo chat smollm2 --system "Answer briefly." --quantize int4
     """
-    from zoo.cli.generating import SamplingFlags, chat_command
+    from zoo.cli.generating import Loading, SamplingFlags, chat_command
 
     sampling = SamplingFlags(
         temperature, top_k, top_p, min_p, repetition_penalty, seed, model_defaults
     )
-    chat_command(model, _opening(system), max_tokens, sampling, device, dtype, quantize, draft)
+    loading = Loading(model, device, devices, dtype, quantize, draft)
+    chat_command(loading, _opening(system), max_tokens, sampling)
 
 
 def _opening(system: str | None) -> list[dict[str, str]]:

@@ -13,6 +13,7 @@ from zoo.cli.commands.options import (
     Data,
     DataSettings,
     Device,
+    Devices,
     Dtype,
     Format,
     Inputs,
@@ -40,6 +41,7 @@ def evaluate(
     dtype: Dtype = None,
     quantize: Quantize = None,
     device: Device = None,
+    devices: Devices = None,
     batch_size: BatchSize = None,
     context: Context = None,
     assignments: DataSettings = None,
@@ -65,7 +67,7 @@ def evaluate(
         "eval.batch_size": batch_size,
     }
     flags = with_assignments(flags, assignments or ())
-    eval_command(models, code or (), device, quantize, flags, as_json)
+    eval_command(models, code or (), device, devices, quantize, flags, as_json)
 
 
 def predict(
@@ -84,6 +86,7 @@ def predict(
     top: Annotated[int, Option(min=1, metavar="N", help="How many classes to show.")] = 3,
     dtype: Dtype = None,
     device: Device = None,
+    devices: Devices = None,
     batch_size: BatchSize = None,
     assignments: DataSettings = None,
     code: CodeFiles = None,
@@ -100,7 +103,7 @@ def predict(
 
     flags = _reading_flags(columns, template, dtype, batch_size, assignments)
     output = OutputFlags(out, form, top, as_json)
-    predict_command(model, code or (), inputs, passage, device, flags, output)
+    predict_command(model, code or (), inputs, passage, device, devices, flags, output)
 
 
 def embed(
@@ -118,6 +121,7 @@ def embed(
     template: Template = None,
     dtype: Dtype = None,
     device: Device = None,
+    devices: Devices = None,
     batch_size: BatchSize = None,
     assignments: DataSettings = None,
     as_json: Json = False,
@@ -130,7 +134,7 @@ def embed(
     from zoo.cli.embedding import embed_command
 
     flags = _reading_flags(columns, template, dtype, batch_size, assignments)
-    embed_command(model, inputs, prompt, out, form, device, flags, as_json)
+    embed_command(model, inputs, prompt, out, form, device, devices, flags, as_json)
 
 
 def _reading_flags(
