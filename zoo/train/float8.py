@@ -28,4 +28,4 @@ def check_float8(model: nn.Module, device: str) -> None:
 
 
 def float8_blocks(model: nn.Module, device: str) -> AbstractContextManager[None]:
-    return around_blocks(model, engine.autocast(device, engine.float8_e4m3fn))
+    return around_blocks(model, engine.autocast(engine.device(device).type, engine.float8_e4m3fn))

@@ -124,7 +124,7 @@ def meet(meeting: Meeting, rank: int, size: int) -> dict[int, socket.socket]:
             raise DeviceError(
                 f"rank {', '.join(map(str, missing))} of {size} did not join the job {late}; see "
                 f"its own output, and check that it can reach {_place(meeting)}"
-                + ", where no other host can"
+                + ", which is open only to this host"
                 * meeting.is_local
             )
     return {other: listener.callers[other, 0] for other in range(1, size)}
