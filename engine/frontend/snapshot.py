@@ -13,6 +13,7 @@ import gc
 import pathlib
 import types
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from itertools import chain, repeat
 from operator import attrgetter, call, is_
@@ -54,9 +55,12 @@ class Snapshot:
         self._reached: dict[int, object] = {}
         while self._waiting and self.is_whole:
             value = self._waiting.pop()
-            if id(value) not in self._reached and kinds.has_state(value):
-                self._reached[id(value)] = value
-                self._visit(value)
+            try:
+                if id(value) not in self._reached and kinds.has_state(value):
+                    self._reached[id(value)] = value
+                    self._visit(value)
+            except Exception:  # a proxy's own code, which even `isinstance` runs
+                self.is_whole, self.doubt = False, f"uses a {type(value).__name__}"
         self._filled = [members for members in self._collections if len(members)]
         self._values += self._members()
         self.doubt = self.doubt or self._hidden_closure()
@@ -116,7 +120,7 @@ class Snapshot:
 
     def _watch_table(self, table: Mapping[str, Any], is_named: Test) -> None:
         self._watch_members(table)  # for those that are not there yet
-        self._watch_entries(table, [name for name, x in table.items() if is_named(name, x)])
+        self._watch_entries(table, [k for k, x in list(table.items()) if is_named(k, x)])
 
     def _is_named(self, name: str, value: object) -> bool:
         if name in (self._names if callable(value) else self._usage.attributes):
@@ -125,7 +129,7 @@ class Snapshot:
 
     def _is_named_or_method(self, name: str, value: object) -> bool:
         """Python and the engine call methods that no line names."""
-        return hasattr(value, "__get__") or self._is_named(name, value)
+        return hasattr(type(value), "__get__") or self._is_named(name, value)
 
     def _visit(self, value: Any) -> None:
         if isinstance(value, types.ModuleType):
@@ -222,7 +226,8 @@ class Snapshot:
             self._watch(lambda: (array.tobytes(), *array.shape))
 
     def _visit_instance(self, value: Any) -> None:
-        kind, table = type(value), getattr(value, "__dict__", None)
+        kind = type(value)  # `getattr` would run its `__getattr__`, which may make entries
+        table = vars(value) if kind.__dictoffset__ else None
         is_readable = all(map(kinds.is_readable, kind.__mro__)) and isinstance(table, dict | None)
         if not is_readable or hasattr(kind, "__next__"):
             self.doubt = f"uses a {kind.__name__}"
@@ -230,7 +235,8 @@ class Snapshot:
         if isinstance(value, kinds.MAPPINGS):
             self._watch_members(value)
             self._watch_members(dict.values(value) if isinstance(value, dict) else value.values())
-            self._waiting.append(getattr(value, "default_factory", None))
+            if isinstance(value, defaultdict):
+                self._waiting.append(value.default_factory)
         elif isinstance(value, kinds.COLLECTIONS):
             self._watch_members(value)
         if isinstance(value, dict | set | frozenset) and self.is_whole:

@@ -53,6 +53,41 @@ def entry_that_comes_later():
 
 
 @program
+def dict_read_by_attributes():
+    class Settings(dict):
+        __getattr__ = dict.__getitem__
+
+    settings = Settings(beta=0)
+    return lambda x: x * settings.beta, lambda n: settings.update(beta=n)
+
+
+@program
+def entries_that_are_made_when_asked_for():
+    class Lazy(dict):
+        def __getattr__(self, name):
+            setattr(Owner, f"made_{len(self)}", True)
+            return self.setdefault(name, 0)
+
+    class Owner:
+        settings = Lazy()
+
+    return lambda x: x * Owner.settings.beta * len(Owner.settings), lambda n: Owner.settings.update(
+        beta=n
+    )
+
+
+@program
+def proxy_with_nothing_behind_it():
+    class Proxy:
+        @property
+        def __class__(self):
+            raise RuntimeError("outside a request")
+
+    state = [0, Proxy()]
+    return lambda x: x * state[0], functools.partial(state.__setitem__, 0)
+
+
+@program
 def global_of_a_callee():
     return lambda x: scaled(x), setter(sys.modules[__name__], "FACTOR")
 
