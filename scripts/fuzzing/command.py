@@ -1,14 +1,15 @@
 """The command line of scripts/fuzz."""
 
 import math
+import multiprocessing
 import os
 import random
 import tempfile
 import time
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from itertools import takewhile
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Annotated
 
@@ -60,7 +61,8 @@ def fuzz(
     seeds = iter(range(first, first + (count or 10**12)))
     deadline = time.monotonic() + seconds
     if loops:
-        _try_loops(takewhile(lambda _: time.monotonic() < deadline, seeds), devices)
+        with _scratch_caches(jobs):
+            _try_loops(takewhile(lambda _: time.monotonic() < deadline, seeds), devices, jobs)
         return
     campaign = Campaign(seeds, deadline, devices, modes, max_elements, shrink_seconds, out)
     print(f"Seeds from {first}, on {', '.join(devices)}", flush=True)
@@ -72,19 +74,32 @@ def fuzz(
         raise typer.Exit(1)
 
 
-def _try_loops(seeds: Iterable[int], devices: list[str]) -> None:
+def _try_loops(seeds: Iterable[int], devices: list[str], jobs: int) -> None:
     from fuzzing.loops import failing_modes  # the other programs meet PyTorch only in workers
 
-    tried = failed = 0
-    for seed in seeds:
-        tried += 1
-        for device in devices:
-            if modes := failing_modes(seed, device):
-                failed += 1
-                print(f"Seed {seed} differs on {device}: {', '.join(modes)}", flush=True)
+    trials, tried, failed = ((seed, device) for seed in seeds for device in devices), 0, 0
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+        while batch := list(islice(trials, 4 * jobs)):
+            tried += len(batch)
+            found = pool.map(failing_modes, *zip(*batch, strict=True))
+            for (seed, device), modes in zip(batch, found, strict=True):
+                if modes:
+                    failed += 1
+                    print(f"Seed {seed} differs on {device}: {', '.join(modes)}", flush=True)
     print(f"{tried} loops, {failed} failures")
     if failed or not tried:
         raise typer.Exit(1)
+
+
+@contextmanager
+def _scratch_caches(jobs: int) -> Iterator[None]:
+    """For the workers. Kernels that are used once would only fill the user's caches."""
+    with tempfile.TemporaryDirectory(prefix="fuzz-") as scratch:
+        for name in ("ENGINE_CACHE", "POCL_CACHE_DIR", "CUDA_CACHE_PATH"):
+            os.environ.setdefault(name, str(Path(scratch, name.lower())))
+        if jobs > 1:
+            os.environ.setdefault("ENGINE_THREADS", "2")
+        yield
 
 
 def _run(campaign: Campaign, jobs: int, timeout: int) -> None:
@@ -92,12 +107,7 @@ def _run(campaign: Campaign, jobs: int, timeout: int) -> None:
         with closing(Worker(timeout)) as worker:
             campaign.work(worker)
 
-    # Kernels that are used once would only fill the user's caches.
-    with tempfile.TemporaryDirectory(prefix="fuzz-") as scratch, ThreadPoolExecutor(jobs) as pool:
-        for name in ("ENGINE_CACHE", "POCL_CACHE_DIR", "CUDA_CACHE_PATH"):
-            os.environ.setdefault(name, str(Path(scratch, name.lower())))
-        if jobs > 1:
-            os.environ.setdefault("ENGINE_THREADS", "2")
+    with _scratch_caches(jobs), ThreadPoolExecutor(jobs) as pool:
         try:
             list(pool.map(work, range(jobs)))
         except KeyboardInterrupt:
