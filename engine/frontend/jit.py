@@ -39,6 +39,9 @@ class _Trace(NamedTuple):
 
 
 class Jitted(Generic[P, R]):
+    # In slots, its bookkeeping is no part of the state that a caller's snapshot watches.
+    __slots__ = ("__dict__", "__weakref__", "_misses", "_traces", "_usage")
+
     def __init__(self, function: Callable[P, R], pure: bool, dynamic: bool) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._is_pure, self._is_dynamic = function, pure, dynamic

@@ -65,8 +65,6 @@ class Usage:
                 continue
             if kind == "IS_OP":
                 self.identities.add(code)
-            elif kind == "MATCH_CLASS":
-                self.attributes.add("getattr")
             elif kind == "LOAD_METHOD":
                 self.methods.add(name)
             elif kind.endswith(("_ATTR", "_FROM")):
@@ -86,18 +84,19 @@ class Usage:
 
 @functools.lru_cache(4096)
 def _instructions(code: CodeType) -> list[tuple[str, str, int | None]]:
-    """Those that use a name from outside the function, match a class, or compare identities."""
-    return [
-        (
-            "LOAD_METHOD" if "NULL|self" in each.argrepr else each.opname,  # since Python 3.12
-            each.argval,
-            each.positions and each.positions.lineno,
-        )
-        for last, each in itertools.pairwise(dis.get_instructions(code))
-        if each.opcode in dis.hasname
-        or each.opname.endswith(("DEREF", "MATCH_CLASS"))
-        or (each.opname == "IS_OP" and last.opname != "LOAD_CONST")
-    ]
+    """Those that use a name from outside the function, or compare identities."""
+    found: list[tuple[str, str, int | None]] = []
+    for last, each in itertools.pairwise(dis.get_instructions(code)):
+        kind, line = each.opname, each.positions and each.positions.lineno
+        if kind == "MATCH_CLASS":  # patterns by position may stand for any attributes
+            found += (("LOAD_ATTR", x, line) for x in (["getattr"] if each.arg else last.argval))
+        elif each.opcode in dis.hasname and "NULL|self" in each.argrepr:  # since Python 3.12
+            found.append(("LOAD_METHOD", each.argval, line))
+        elif each.opcode in dis.hasname or kind.endswith("DEREF"):
+            found.append((kind, each.argval, line))
+        elif kind == "IS_OP" and last.opname != "LOAD_CONST":
+            found.append((kind, "", line))
+    return found
 
 
 class Observer:

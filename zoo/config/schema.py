@@ -90,10 +90,15 @@ class Config:
         return (self.model.name or self.task.name).rpartition(":")[2]
 
 
+@dataclass(frozen=True)
+class _NoSettings:
+    pass
+
+
 class TaskForm:
     """What reading a recipe needs of its task. `zoo.Task` says what each is."""
 
-    Settings: ClassVar[Any] = make_dataclass("Settings", (), frozen=True)
+    Settings: ClassVar[Any] = _NoSettings
     Recipe: ClassVar[Any] = Config
     kinds: ClassVar[tuple[str, ...]] = ()
     models: ClassVar[dict[str, type]] = {}

@@ -4,6 +4,7 @@ import ctypes
 import importlib.util
 import itertools
 import re
+import threading
 from pathlib import Path
 
 import pytest
@@ -74,8 +75,12 @@ def test_without_nccl_the_slow_link_is_named_with_the_remedy(cluster):
 def test_a_failure_is_an_error_that_names_the_rank(cluster, monkeypatch, fault, message):
     monkeypatch.setenv("ENGINE_TIMEOUT", "1" if "silent" in fault else "100")
     devices, library = cluster(2, {1: fault})
+    before = set(threading.enumerate())
     with pytest.raises(engine.DeviceError, match=message):
         total(devices)
+    for thread in set(threading.enumerate()) - before:  # the error may come before the abort ends
+        if thread.name == "engine NCCL":
+            thread.join()
     assert [each.is_aborted for each in library.communicators.values()] == [True, True]
 
 

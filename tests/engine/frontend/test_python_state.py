@@ -519,6 +519,18 @@ def test_an_ordinary_step_is_replayed(device, traces):
     assert len(traces) == 2
 
 
+def test_reflection_does_not_make_its_own_traces_count_as_state(traces):
+    class Trainer:
+        scale = 2
+
+        def __init__(self):
+            self.step = engine.jit(lambda x: x * getattr(self, "scale", 1))
+
+    trainer = Trainer()
+    assert [trainer.step(engine.tensor(n)).item() for n in range(CALLS)] == list(range(0, 20, 2))
+    assert len(traces) == 2
+
+
 def test_a_function_that_is_promised_pure_is_traced_once(traces):
     calls = []
     step = engine.jit(pure=True)(lambda x: calls.append(None) or x + 1)
