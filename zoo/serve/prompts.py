@@ -8,6 +8,7 @@ from zoo.base.errors import ContextError, ZooError
 from zoo.serve.dialects.calls import with_whole_turns
 from zoo.serve.errors import ApiError
 from zoo.serve.fields import Fields
+from zoo.serve.instructions import with_all_instructions
 from zoo.serve.options import check_characters, most_characters
 from zoo.serve.tools import Message, Tools
 from zoo.tokenizer import Tokenizer
@@ -39,6 +40,7 @@ def read_prompt(body: Fields, chat: Conversation, tokenizer: Tokenizer, context:
     try:
         described = tools.functions and tools.described(tokenizer.tool_format.wants_whole_tools)
         variables |= {"tools": described or None, "max_characters": most_characters(context)}
+        messages = with_all_instructions(messages, tokenizer, bool(described))
         messages = with_whole_turns(messages, tokenizer)
         prompt = tokenizer.encode_chat(messages, *ending, fit_tools=True, **variables)
     except ZooError as error:

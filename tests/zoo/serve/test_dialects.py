@@ -310,3 +310,34 @@ def test_a_template_that_only_asks_for_tags_gets_its_calls_in_them():
     tokens = written(model, calling(("get.time", {}), content="So."), tools=TOOLS)
     assert '<tool_call>\n{"name": "get.time", "arguments": {}}' in tokenizer.decode(tokens)
     assert read(model, tokens, tools=TOOLS) == ("", " So.", [("get.time", {})])
+
+
+def prompt_for(name, roles):
+    """Each message has a word of its own."""
+    call = {"id": "a", "function": {"name": "get.time", "arguments": "{}"}}
+    more = {"call": {"role": "assistant", "tool_calls": [call]}, "tool": {"tool_call_id": "a"}}
+    messages = [
+        {"role": role, "content": f"word{n}"} | more.get(role, {}) for n, role in enumerate(roles)
+    ]
+    job = job_for(served(name), messages=messages, tools=TOOLS if "tool" in roles else None)
+    return served(name).tokenizer.decode(job.replies[0].sequence.tokens)
+
+
+@among(
+    ["gptoss", "mistral_nemo"],
+    ["deepseek_r1_distill", "gemma3", "llama3_1", "mistral_7b_v0_3", "qwen3_5_think", "smollm3"],
+)
+def test_no_system_message_is_left_out(name):
+    for chat in (
+        "system developer user",
+        "system user assistant system user",
+        "user system",
+        "system user call tool",
+    ):
+        prompt = prompt_for(name, roles := chat.split())
+        assert [prompt.count(f"word{n}") for n in range(len(roles))] == [1] * len(roles), prompt
+
+
+def test_a_system_message_stays_where_the_template_writes_it():
+    prompt = prompt_for("qwen3", ["system", "user", "system"])
+    assert "word1<|im_end|>\n<|im_start|>system\nword2" in prompt
