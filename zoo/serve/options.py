@@ -122,12 +122,13 @@ def _read_sampling(body: Fields, vocabulary: int, defaults: Defaults) -> Samplin
     penalty = body.spelling("repetition_penalty", "repeat_penalty")
     if (window := body.integer("repeat_last_n", -1)) is None and penalty == "repeat_penalty":
         window = REPEAT_WINDOW
+    seed = body.integer("seed", -(2**63), 2**64 - 1)
     return defaults.sampling_with(
         temperature=body.number("temperature", 0, 2),
         top_k=None if top_k is None else max(top_k, 0),
         top_p=None if top_p is None else max(top_p, 1e-30),
         min_p=body.number("min_p", 0, 1),
-        seed=body.integer("seed", -(2**63), 2**64 - 1),
+        seed=None if seed == -1 else seed,  # as in vLLM and llama.cpp
         presence_penalty=body.number("presence_penalty", -2, 2),
         frequency_penalty=body.number("frequency_penalty", -2, 2),
         repetition_penalty=body.number(penalty, 1e-3, 1e3),

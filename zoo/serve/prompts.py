@@ -82,6 +82,11 @@ def _read_variables(body: Fields, template: str, holder: Fields, field: str) -> 
         holder.refuse(field, "The model's template has no such setting.", "none")
     if effort:
         variables["enable_thinking"] = effort != "none"
-    if (thinks := body.get("enable_thinking", bool)) is not None:  # as Qwen's own API takes it
+    if (thinking := body.child("thinking")).table:  # as DeepSeek's and Anthropic's APIs take it
+        thinking.refuse("budget_tokens", "Use thinking_token_budget.")
+        kind = thinking.choice("type", ("enabled", "adaptive", "disabled"))
+        variables["enable_thinking"] = kind != "disabled"
+    switch = body.spelling("enable_thinking", "think")  # as Qwen's and Ollama's do
+    if (thinks := body.get(switch, bool)) is not None:
         variables["enable_thinking"] = thinks
     return variables | given.table

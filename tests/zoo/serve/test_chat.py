@@ -146,8 +146,8 @@ def test_a_seed_repeats_and_choices_differ(site):
         assert reply.usage.completion_tokens == 48
         return [choice.message.content for choice in reply.choices]
 
-    assert texts(seed=-1) == texts(seed=-1) != texts(seed=2)
-    assert len({*texts(seed=-1), *texts(), *texts()}) == 12
+    assert texts(seed=-2) == texts(seed=-2) != texts(seed=2)
+    assert len({*texts(seed=-1), *texts(seed=-1), *texts(), *texts()}) == 16
 
 
 def test_each_setting_reaches_the_sampler(site):

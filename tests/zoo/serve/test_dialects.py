@@ -248,6 +248,8 @@ def test_reasoning_can_stay_in_the_content_or_be_left_out():
     assert spelled("qwen3", text, reasoning_format="none") == ("", text, [])
     assert spelled("qwen3", text, include_reasoning=False) == ("", "A <think> tag.", [])
     assert spelled("qwen3", text, chat_template_kwargs={"enable_thinking": False})[0] == ""
+    for switch in ({"think": False}, {"thinking": {"type": "disabled"}}):
+        assert spelled("qwen3", text, **switch)[0] == ""
     for effort, thought in [("none", ""), ("high", "Hm.")]:
         assert spelled("qwen3", text, reasoning_effort=effort)[0] == thought
     assert spelled("qwen3_5_think", "Cut sho") == ("Cut sho", "", [])

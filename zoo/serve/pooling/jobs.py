@@ -143,7 +143,8 @@ def classify(body: Fields, abilities: Abilities, adapter: int) -> PoolingJob:
 def _read_prompt(body: Fields, embedder: TextEmbedder) -> str:
     own = embedder.vectors.embedder
     if body.get("prompt_name", str) is None:
-        return _prompt_for(embedder, body.get("input_type", str, ""))
+        role = body.get("input_type", str, "").removeprefix("search_")  # as Cohere's begin
+        return _prompt_for(embedder, role)
     if not own.prompts:
         body.refuse("prompt_name", "The model's files name no prompts. Put one before each text.")
     return own.prompts[body.choice("prompt_name", own.prompts)]
