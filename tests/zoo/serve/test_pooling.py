@@ -106,6 +106,18 @@ def test_a_reranker(serve):
 
 
 @pytest.mark.exhaustive
+def test_a_reranker_that_sentence_transformers_saved(serve):
+    from sentence_transformers import CrossEncoder  # It is slow to import.
+
+    samples.save("base", "bert", "scores")
+    (theirs := CrossEncoder("base")).save("model", create_model_card=False)
+    with serve("model") as site:
+        results = post(site, RERANK, query="ann", documents=TEXTS)["results"]
+    scores = [each["relevance_score"] for each in sorted(results, key=lambda x: x["index"])]
+    assert_close(scores, theirs.predict([("ann", text) for text in TEXTS]))
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("head", ["classes", "multilabel", "tags", "tokens", "spans"])
 def test_each_head_gives_what_zoo_predict_does(zoo, serve, head):
     reference = samples.save("model", "bert", head)

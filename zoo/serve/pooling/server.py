@@ -1,10 +1,12 @@
 """Serves an encoder or an image model."""
 
+import logging
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
+from zoo.base.errors import ZooError
 from zoo.embed import PictureVectors, TextVectors
 from zoo.lora.switched import BASE
 from zoo.models.encoders.interface import Encoder
@@ -20,6 +22,8 @@ from zoo.tasks.task import Task
 from zoo.tokenizer.pairs import PairTokenizer
 
 MAX_PICTURES_BYTES = 2**24  # of a body
+
+log = logging.getLogger(__name__)
 
 
 class PoolingServer(BaseServer):
@@ -39,8 +43,18 @@ class PoolingServer(BaseServer):
         on_cpu = next(model.parameters()).device.type == "cpu"
         self._context: int | None = None
         if isinstance(model, Encoder) and tokenizer:
-            vectors = TextVectors(model, tokenizer, dtype)
             predictor = TextPredictor(task, model, tokenizer) if task else None
+            try:
+                vectors = TextVectors(model, tokenizer, dtype)
+            except ZooError as error:  # A CrossEncoder's modules.json has no pooling.
+                if not predictor:
+                    raise
+                log.warning(f"There is no /v1/embeddings: {error}")
+                self._context, self.abilities = (
+                    predictor.context,
+                    Abilities(on_cpu, None, predictor),
+                )
+                return
             self._context = (predictor if model.head_layers and predictor else vectors).context
             self.abilities = Abilities(
                 on_cpu, TextEmbedder(vectors), predictor, not model.head_layers
