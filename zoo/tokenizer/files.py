@@ -29,9 +29,11 @@ _CLASSES = {  # by model_type, if none is named
     **{"gpt2": "GPT2Tokenizer", "bert": "BertTokenizer", "distilbert": "DistilBertTokenizer"},
     **{"roberta": "RobertaTokenizer", "xlm-roberta": "XLMRobertaTokenizer"},
     "mpnet": "MPNetTokenizer",
+    **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_text"), "Qwen3_5Tokenizer"),
 }
 # For these model types, transformers does not believe the class that is named.
-_AS_IT_STANDS = ("phi3", "mistral", "mistral3", "mixtral", "granite", "olmo2")
+_AS_IT_STANDS = ("phi3", "mistral", "mistral3", "mixtral", "granite", "olmo2", "modernbert")
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ def read_folder(
     folder: Path, model_type: str | None = None, base: Path | None = None
 ) -> tuple[str, dict[str, str], list[int], str | None, Source]:
     """The arguments of a `Tokenizer`. `base` has the model that an adapter's folder adapts."""
-    config = read_object((base or folder) / "config.json", optional=True)
+    config = _read_config(base or folder)
     stored = read_object(folder / "tokenizer_config.json", optional=True)
     name = next((name for name in _READERS if (folder / name).exists()), None)
     if name is None:
@@ -71,6 +73,8 @@ def read_folder(
         )
     if name == "tokenizer.json" and config.get("model_type") in _AS_IT_STANDS:
         class_name = layouts.GENERIC_CLASS
+    if config.get("model_type") == "qwen3_5" and class_name.startswith("Qwen2Tokenizer"):
+        class_name = usual_class or class_name  # Its files name Qwen 2's, which cuts at accents.
     stored["tokenizer_class"] = class_name
     try:
         settings = _with_older_files(folder, stored)
@@ -115,6 +119,13 @@ def write_folder(
     for name, other in source.templates.items():
         (folder / TEMPLATE_FOLDER).mkdir(exist_ok=True)
         write_atomically(folder / TEMPLATE_FOLDER / f"{name}.jinja", other.encode())
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    """A model that also sees keeps what it says of tokens among its text model's settings."""
+    whole = read_object(folder / "config.json", optional=True)
+    text = whole["text_config"] if isinstance(whole.get("text_config"), dict) else {}
+    return text | {key: value for key, value in whole.items() if value is not None}
 
 
 def _with_older_files(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
@@ -206,12 +217,13 @@ def _read_bytes(path: Path) -> bytes:
 
 
 def _read_end_tokens(folder: Path) -> list[int]:
-    for path in (folder / "generation_config.json", folder / "config.json"):
-        if (given := read_object(path, optional=True).get("eos_token_id")) is not None:
+    generation = read_object(folder / "generation_config.json", optional=True)
+    for name, table in (("generation_config", generation), ("config", _read_config(folder))):
+        if (given := table.get("eos_token_id")) is not None:
             tokens = given if isinstance(given, list) else [given]
             if not all(type(token) is int for token in tokens):
                 raise ZooError(
-                    f"{path}: eos_token_id must be a whole number or a list of them, "
+                    f"{folder / name}.json: eos_token_id must be a whole number or a list of them, "
                     f"not {reprlib.repr(given)}."
                 )
             return tokens
@@ -219,13 +231,16 @@ def _read_end_tokens(folder: Path) -> list[int]:
 
 
 def _read_templates(folder: Path, settings: Mapping[str, Any]) -> dict[str, str]:
-    """By name. Files win over the settings."""
+    """By name. Files win over the settings. Some models that also see have a template only in
+    their processor's chat_template.json."""
     paths = {path.stem: path for path in sorted((folder / TEMPLATE_FOLDER).glob("*.jinja"))}
     if (folder / "chat_template.jinja").exists():
         paths["default"] = folder / "chat_template.jinja"
     found = {name: read_text(path, MAX_TEMPLATE_BYTES) for name, path in paths.items()}
-    if "default" in found or settings.get("chat_template") is None:
+    if "default" in found:
         return found
+    if settings.get("chat_template") is None:
+        return _listed_templates(read_object(folder / "chat_template.json", optional=True)) | found
     if "default" not in (listed := _listed_templates(settings)):
         raise ZooError(
             f"{folder / 'tokenizer_config.json'}: chat_template must be text, or a list with a "
