@@ -5,6 +5,7 @@ import re
 import reprlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,9 @@ from zoo.gguf.file import GGUFFile, is_gguf
 from zoo.hub.weights import SINGLE_FILE, TORCH_FILE, has_weights, stored_shapes
 from zoo.models import FAMILIES, family_of
 from zoo.models.base import Model, Settings
+from zoo.models.decoders.interface import LanguageSettings
 from zoo.models.family import Family
+from zoo.models.settings import TIED
 from zoo.quantize import published
 
 ADAPTER_FILE, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -24,10 +27,8 @@ ADAPTER_WEIGHT_FILES = (ADAPTER_WEIGHTS, "adapter_model.bin")  # the first that 
 ADAPTER_MODEL_FILE = "model_config.json"  # beside an adapter, the config.json of what it makes
 PREPROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 # What a model with several parts says for all of them.
-_OF_THE_WHOLE = (
-    *("tie_word_embeddings", "bos_token_id", "eos_token_id"),
-    *("quantization_config", "auto_map"),
-)
+_OF_THE_WHOLE = (TIED, "bos_token_id", "eos_token_id", "quantization_config", "auto_map")
+_OTHER_HEAD = re.compile("For(SequenceClassification|TokenClassification|QuestionAnswering)")
 LOCAL_REMEDY = "give the path of a folder with config.json, the weights and tokenizer.json"
 
 
@@ -39,9 +40,21 @@ def read_config(folder: Path) -> Settings:
     if not os.path.exists(path):
         return _config_from_weights(folder)
     config = read_settings_file(path)
-    if has_weights(folder) and not (folder / "config.toml").exists():
-        return config.with_shapes(stored_shapes(folder))
-    return config
+    if not has_weights(folder) or (folder / "config.toml").exists():
+        return config
+    if isinstance(config, LanguageSettings) and lacks_head(folder):
+        config = replace(config, tied=True)
+    return config.with_shapes(stored_shapes(folder))
+
+
+def lacks_head(folder: Path) -> bool:
+    """Whether it is a language model that sentence-transformers saved, for its vectors alone."""
+    return (folder / "modules.json").exists() and not _stores_head(folder)
+
+
+def _stores_head(folder: Path) -> bool:
+    names = stored_shapes(folder) if has_weights(folder) else ()
+    return any("lm_head." in name for name in names)
 
 
 def read_settings_file(path: Path) -> Settings:
@@ -52,6 +65,11 @@ def read_settings_file(path: Path) -> Settings:
     if packing and not family.config.reads_quantized(method):
         published.refuse_unknown(packing, path)
     table["preprocessor"] = _read_preprocessor(path.parent)
+    if family.kind == "decoder" and _OTHER_HEAD.search(str(classes := table.get("architectures"))):
+        raise ZooError(
+            f"{path}: architectures is {reprlib.repr(classes)}, and a language model has no head "
+            "here but that for the next token. For classes, scores or answers, choose an encoder."
+        )
     try:
         return family.config.from_hub(table)
     except ValueError as error:
@@ -68,6 +86,8 @@ def text_model(table: dict[str, Any], family: Family, path: Path) -> dict[str, A
         _find_family(inner, path)  # If it is unknown, that is the better message.
         raise ZooError(f"{path} has a text model that is not a {own}. Choose another model.")
     outer = {key: table[key] for key in _OF_THE_WHOLE if table.get(key) is not None}
+    if inner.get(TIED) is False and outer.get(TIED) and _stores_head(path.parent):
+        del outer[TIED]  # transformers writes its default there, and then keeps the head apart.
     kept = {key: value for key, value in inner.items() if key != "architectures"}
     return kept | outer | {"model_type": own}
 

@@ -8,13 +8,14 @@ from zoo.base.errors import ZooError
 from zoo.files.json_file import read_object
 from zoo.gguf.file import GGUFFile, is_gguf
 from zoo.gguf.sampling import read_sampling
-from zoo.hub.architectures import ADAPTER_FILE, text_model
+from zoo.hub.architectures import ADAPTER_FILE, lacks_head, text_model
 from zoo.hub.weights import PICKLE_SUFFIXES
 from zoo.models import family_of
 from zoo.models.base import Settings
 from zoo.models.decoders.generation import generation_in
 from zoo.models.decoders.interface import LanguageSettings
 from zoo.models.origin import Origin
+from zoo.models.settings import TIED
 from zoo.tokenizer.files import FILES, TEMPLATE_FOLDER
 
 MAX_SIDE_BYTES = 2**26  # of a model's side files together, which it holds in memory
@@ -42,6 +43,8 @@ def read_origin(folder: Path, architecture: Settings) -> Origin:
     whole = read_object(folder / "config.json")
     settings = text_model(whole, family_of(architecture), folder / "config.json")
     is_part, began_as_part = settings is not whole, bool(settings.pop(PART_KEY, False))
+    if isinstance(architecture, LanguageSettings) and architecture.tied and lacks_head(folder):
+        settings[TIED] = True
     path = folder / "generation_config.json"
     older = generation_in(settings) if isinstance(architecture, LanguageSettings) else {}
     generation = read_object(path) if path.exists() else older

@@ -12,7 +12,7 @@ from zoo.files.json_file import read_object
 from zoo.gguf import architectures, reading, vocabulary
 from zoo.gguf.file import GGUFFile, is_gguf
 from zoo.hub import adapters, origins
-from zoo.hub.architectures import outline, read_config
+from zoo.hub.architectures import lacks_head, outline, read_config
 from zoo.hub.memory import check_room
 from zoo.hub.weights import read_packing, read_weights, stored_tensors
 from zoo.models.decoders.interface import LanguageSettings
@@ -46,6 +46,8 @@ def read_model(
             f"{folder} also takes pictures or sound. Only its text model is loaded, and only that "
             "is trained and exported."
         )
+    if isinstance(config, LanguageSettings) and lacks_head(folder):
+        log.warning(f"{folder} is made for vectors. Text that it generates may be meaningless.")
     engine.empty_cache(placement.device)
     held, size = working, None
     if file:

@@ -42,6 +42,17 @@ _DENSE_ACTIVATIONS = {"Tanh": nn.Tanh, "Identity": nn.Identity, "ReLU": nn.ReLU,
 _OF_THE_SENTENCE = dict.fromkeys(
     ("module_input_name", "module_output_name"), ("sentence_embedding",)
 )
+# Older versions named the file after the family. Of several, the last here holds.
+_TRANSFORMER_FILES = tuple(
+    f"sentence_{family}_config.json" for family in ("xlm-roberta", "distilbert", "roberta", "bert")
+)
+_VARIANTS: dict[str, tuple[Any, ...]] = {
+    "transformer_task": ("feature-extraction",),
+    **dict.fromkeys(("config_args", "config_kwargs", "processing_kwargs"), ({},)),
+    **dict.fromkeys(("query_length", "document_length", "query_expansion"), ()),
+}
+# Of its arguments, the one that is honoured, and those that change no token.
+_OF_THE_TOKENIZER = {"model_max_length", "padding_side", "trust_remote_code", "use_fast"}
 
 
 class Normalize(nn.Module):
@@ -134,12 +145,15 @@ class Embedder(nn.Module):
 
     def _read_settings(self) -> None:
         table: dict[str, Any] = {}
-        for name in ("sentence_bert_config.json", "config_sentence_transformers.json"):
+        for name in (*_TRANSFORMER_FILES, "config_sentence_transformers.json"):
             table |= self._json(name, dict) if name in self._files else {}
-        refuse_variants(table, {"transformer_task": ("feature-extraction",)})
+        refuse_variants(table, _VARIANTS)
+        tokenizing = as_table(table, "tokenizer_args") or as_table(table, "processor_kwargs")
+        refuse_variants(tokenizing, dict.fromkeys(tokenizing.keys() - _OF_THE_TOKENIZER, ()))
         if "message" in as_table(table, "modality_config"):
             raise ValueError("modality_config has 'message', and no chat template is applied here")
-        self.context, self.size = (_count(table, key) for key in ("max_seq_length", "truncate_dim"))
+        self.context = _count(tokenizing, "model_max_length") or _count(table, "max_seq_length")
+        self.size = _count(table, "truncate_dim")
         self.lowercases = bool(table.get("do_lower_case"))
         self.prompts = {name: str(text or "") for name, text in as_table(table, "prompts").items()}
         refuse_variants(table, {"default_prompt_name": tuple(self.prompts)})

@@ -29,6 +29,7 @@ DROPOUTS = (
 )
 TUNABLE = (*DROPOUTS, "router_loss", "classes", "patch")
 
+TIED = "tie_word_embeddings"
 WEIGHTS_KEY = "transformers_weights"  # names the file that transformers loads
 RUN_MARK = "this-is-a-run-folder--use-zoo-export.safetensors"
 # What transformers acts on in any model's config.json, with the values at which nothing changes.
@@ -43,7 +44,7 @@ COMMON_VARIANTS: dict[str, tuple[Any, ...]] = {
 # These describe a classifier's head, and end with it.
 _OF_THE_HEAD = (
     *("id2label", "label2id", "num_labels", "_num_labels", "problem_type", "finetuning_task"),
-    *("label_names", "label_descriptions", "labels"),
+    *("label_names", "label_descriptions", "labels", TIED),
 )
 _OF_TIMMS_CLASS = ("architecture", "model_args")  # One means nothing without the other.
 

@@ -91,6 +91,34 @@ def test_a_plain_model_is_pooled_as_sentence_transformers_would(zoo, kind):
 
 
 @pytest.mark.exhaustive
+def test_an_untied_language_model_that_was_saved_with_no_head(zoo):
+    references.save(references.llama_config(tie_word_embeddings=False), "base")
+    Path("base/chat_template.jinja").unlink()
+    theirs = sentence_model("base")
+    theirs.tokenizer.pad_token = theirs.tokenizer.eos_token
+    theirs.save("model", create_model_card=False)
+    assert "made for vectors" in zoo("export", "model", "--out=out").err
+    for folder in ("model", "out"):
+        found = zoo("embed", folder, *TEXTS, "--json").json["embeddings"]
+        assert_close(found, theirs.encode(TEXTS, batch_size=1))
+
+
+@pytest.mark.exhaustive
+def test_the_other_places_of_a_limit_and_the_settings_that_are_refused(zoo):
+    samples.save("model", "roberta", "none", tie_word_embeddings=False)
+    sentence_model("model").save("model", create_model_card=False)
+    Path("model/sentence_bert_config.json").unlink()
+    older = Path("model/sentence_roberta_config.json")
+    for table in ({}, {"tokenizer_args": {"model_max_length": 12}}):
+        older.write_text(json.dumps({"max_seq_length": 8} | table))
+        found = zoo("embed", "model", *TEXTS, "--json").json["embeddings"]
+        assert_close(found, sentence_model("model").encode(TEXTS))
+    for key in ("config_args", "processing_kwargs", "tokenizer_args"):
+        older.write_text(json.dumps({key: {"other": 1}}))
+        assert zoo("embed", "model", "a").refused("other")
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", ["dinov2", "convnext"])
 def test_a_picture_gives_its_features(zoo, kind):
     reference = images.save("model", kind, 0)

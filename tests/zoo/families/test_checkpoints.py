@@ -61,6 +61,19 @@ def test_the_text_model_of_one_with_vision_loads_and_says_so(whole):
     np.testing.assert_allclose(logits_of(samples.load("text"), TOKENS), wanted, atol=1e-5)
 
 
+@pytest.mark.parametrize("name", each(["Mistral"]))
+def test_a_text_models_own_head_stays_where_the_whole_one_says_tied(whole, tmp_path):
+    """As Mistral Small does, once transformers has saved it again."""
+    assert whole.config.tie_word_embeddings
+    whole.lm_head.weight = torch.nn.Parameter(whole.lm_head.weight.flip(0))
+    (tmp_path / "whole/model.safetensors").unlink()
+    whole.save_pretrained("whole", max_shard_size="50KB")
+    wanted = logits_of(type(whole).from_pretrained("whole"), TOKENS)
+    np.testing.assert_allclose(logits_of(whole, TOKENS), wanted, atol=1e-5)
+    assert invoke("export", "whole", "--out", "text").code == 0
+    np.testing.assert_allclose(logits_of(samples.load("text"), TOKENS), wanted, atol=1e-5)
+
+
 @pytest.mark.parametrize("name", each(WITH_VISION))
 def test_an_adapter_of_a_text_model_fits_the_whole_one(whole, name, tmp_path):
     (tmp_path / "text.txt").write_text("The quick brown fox jumps. " * 40)
@@ -92,6 +105,29 @@ def test_a_tokenizer_is_the_one_that_transformers_takes_for_the_family(name, kin
     )
     for text in ("a cat", " a  cat</s>a cat", "cafe\u0301 12"):
         assert ours.encode(text) == theirs.encode(text)
+
+
+def test_the_tokenizer_of_qwen_3_5_as_it_is_published(tmp_path):
+    """It names Qwen 2's class, and only the text model's settings have the end token."""
+    text = "नमस्ते दुनिया"
+    backend = tokenizers.ByteLevelBPETokenizer()
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(False, use_regex=False)
+    backend.train_from_iterator([text] * 2, special_tokens=["<|endoftext|>", "<|im_end|>"])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    files = {
+        "config": {"model_type": "qwen3_5", "text_config": {"eos_token_id": 0}},
+        "tokenizer_config": {"tokenizer_class": "Qwen2Tokenizer", "eos_token": "<|im_end|>"},
+        "chat_template": {"chat_template": PLAIN_TEMPLATE},
+    }
+    for name, table in files.items():
+        (tmp_path / f"{name}.json").write_text(json.dumps(table))
+    ours = zoo.Tokenizer.from_folder(tmp_path)
+    wanted = transformers.AutoTokenizer.from_pretrained(tmp_path).encode(text)
+    assert (ours.encode(text), ours.end_tokens) == (wanted, (1, 0))
+    assert ours.chat_template == PLAIN_TEMPLATE
+    samples.configure("Qwen3.5").save_pretrained("text")
+    ours.save("text")
+    assert transformers.AutoTokenizer.from_pretrained("text").encode(text) == wanted
 
 
 def with_special_tokens(*spellings):
@@ -200,6 +236,7 @@ def test_older_spellings_of_rotary_settings(sample, tmp_path):
         ("Qwen3", {"rope_parameters": rope("yarn", factor=2.0, beta=1)}, "setting 'beta'"),
         ("Qwen3", {"layer_types": ["full_attention"]}, "layer_types"),
         ("Qwen3", {"quantization_config": {"quant_method": "mxfp4"}}, "quantized weights"),
+        ("Qwen3", {"architectures": ["Qwen3ForSequenceClassification"]}, "architectures"),
         ("Olmo2", {"sliding_window": 8}, "sliding_window"),
         ("Mixtral", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         ("Mixtral", {"num_experts_per_tok": 4}, "num_experts_per_tok"),

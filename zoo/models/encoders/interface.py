@@ -15,6 +15,7 @@ from zoo.models.base import Model, Settings
 from zoo.models.labels import read_class_names, write_class_names
 from zoo.models.settings import (
     COMMON_VARIANTS,
+    TIED,
     Shapes,
     check_settings,
     read_settings,
@@ -81,7 +82,6 @@ class EncoderSettings(Settings):
         **COMMON_VARIANTS,
         **dict.fromkeys(("is_causal", "is_decoder", "add_cross_attention"), (False,)),
         "position_embedding_type": ("absolute",),
-        "tie_word_embeddings": (True,),
         "problem_type": tuple(_PROBLEMS),
     }
     MASKED_WORDS_LAYER: ClassVar[str]  # a part of the stored names of that head
@@ -101,6 +101,8 @@ class EncoderSettings(Settings):
     def from_hub(cls, table: Mapping[str, Any]) -> Self:
         refuse_variants(table, cls.VARIANTS)
         head = cls._read_head(table.get("architectures") or [f"{cls.CLASS_NAME}ForMaskedLM"])
+        if head == "tokens":
+            refuse_variants(table, {TIED: (True,)})
         labels = read_class_names(table) if HEADS[head].has_labels else ()
         if HEADS[head].reads_whole_text:
             usual = "scores" if len(labels) == 1 else "classes"
