@@ -19,6 +19,10 @@ class NotFiniteError(SharedError):
     """A loss, a weight or an output has become NaN or infinite."""
 
 
+class RewardError(SharedError):
+    """A user's reward has failed. The run saves a checkpoint, even before its first step."""
+
+
 class ContextError(ZooError):
     """A sequence is longer than the model's context."""
 

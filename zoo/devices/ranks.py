@@ -38,14 +38,14 @@ def from_first(value: Value) -> Value:
     return distributed.all_gather_object(value)[0]
 
 
-def by_first(work: Callable[[], Value]) -> Value:
-    """The first rank alone does the work. All get its result, or raise its ZooError together."""
+def by_first(work: Callable[[], Value], failure: type[SharedError]) -> Value:
+    """The first rank alone does the work. All get its result, or its ZooError as a `failure`."""
     try:
         result = work() if is_first() else None
     except ZooError as error:
-        raise SharedError(from_any(str(error))) from error
+        raise failure(from_any(str(error))) from error
     if (fault := from_any(None)) is not None:
-        raise SharedError(fault)
+        raise failure(fault)
     return cast(Value, from_first(result))
 
 

@@ -4,14 +4,14 @@ prompt, and moves towards those that are rewarded above their group's mean."""
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Annotated, Any, Literal, cast
 
 import numpy as np
 
 import engine
 from engine import Tensor, nn
-from zoo.base.errors import ZooError
+from zoo.base.errors import RewardError, ZooError
 from zoo.config.sections import Amount, Count, EvalConfig, Fraction, Positive
 from zoo.config.values import Range
 from zoo.data.order import epoch_order, filled
@@ -289,7 +289,8 @@ class GRPO(PolicyTask[Question]):
         columns, group = list(self._columns.values()), self.settings.num_generations
         state = TrainerState(self.progress.step, self.progress.steps, self.progress.epoch)
         with seeded(seed):
-            return ranks.by_first(lambda: self._rewards(attempts, group, columns, state))
+            work = partial(self._rewards, attempts, group, columns, state)
+            return ranks.by_first(work, RewardError)
 
     @cached_property
     def _rewards(self) -> Rewards:

@@ -12,7 +12,7 @@ import numpy as np
 
 import engine
 from engine import Tensor, distributed, nn
-from zoo.base.errors import NotFiniteError, SharedError, ZooError
+from zoo.base.errors import NotFiniteError, RewardError, SharedError, ZooError
 from zoo.config.schema import Config
 from zoo.devices import ranks
 from zoo.devices.placement import Placement
@@ -124,10 +124,12 @@ class Loop:
         frozen = frozen_weights(self.model, self.config)
         has_base = bool(frozen and folder and folder.has_base())
         ranks.check_alike((newest and newest[2], has_base), "checkpoint", SHARE_THE_FOLDER)
+        if newest and newest[2].get("step") == 0:  # A new start gives the same, and its scores.
+            newest = None
+        if (frozen and not has_base) or (self.config.finetune.model and not newest):
+            self._is_pretrained = load_pretrained(self.model, self.config, self.placement)
         if folder and has_base:
             restore_base(self.model, folder, self.placement)
-        elif frozen or (self.config.finetune.model and not newest):
-            self._is_pretrained = load_pretrained(self.model, self.config, self.placement)
         if not (folder and newest):
             self.task.initialize(self.model)
         else:
@@ -175,7 +177,11 @@ class Loop:
         self._listener = listener
         self.validation.find_best(folder)
         if self._is_pretrained and self.step == 0:
-            self.validation.validate(0, folder)
+            try:
+                self.validation.validate(0, folder)
+            except RewardError as error:
+                self._keep_steps(folder, error)
+                raise
         bar = ProgressBar(self.step, self.schedule.steps, self.config.train.examples_per_step)
         traced = folder.trace if profile and ranks.is_first() else None
         with self.meter.running(), closing(bar), closing(StepTrace(traced)) as trace:
@@ -236,7 +242,8 @@ class Loop:
     def _keep_steps(self, folder: RunFolder, error: Exception) -> None:
         """Before an error ends the run. Under MPI, only ranks that have met it would join in."""
         all_join = distributed.get_world_size() == 1 or isinstance(error, SharedError)
-        if all_join and self.step > self.saved_step:
+        is_due = self.step > self.saved_step or (not self.step and isinstance(error, RewardError))
+        if all_join and is_due:
             if self._unread:
                 self.meter.mark(self.step)
                 self._record(folder, validating=False)
@@ -317,7 +324,7 @@ class Loop:
         tensors["random"] = engine.get_rng_state()
         seconds, kept = self.meter.marked_seconds, self.config.train.keep_checkpoints
         note = {
-            "train_loss": self._loss,
+            **({"train_loss": self._loss} if self.step else {}),
             **({"totals": dict(self._totals)} if self._totals else {}),
             **notes.data_note(self._dataset, self.config.data),
             **self.validation.note(),

@@ -222,7 +222,7 @@ def _fit(
             reporter.report(folder, "failed", f"This run failed after step {loop.step}: {error}")
         if loop.step == 0 and isinstance(error, ZooError):
             command = _resuming_command(loop.config, folder)
-            log.info(f"No step was taken, so there is no checkpoint. Begin again with: {command}")
+            log.info(f"No step was taken. Begin again with: {command}")
         raise
     if stop.agreed is None or loop.is_over:
         reporter.report(folder, "finished")

@@ -119,13 +119,18 @@ def test_a_failing_reward_leaves_a_checkpoint(zoo, base):
 
 
 @pytest.mark.exhaustive
-def test_a_reward_that_fails_at_once_says_how_to_begin_again(zoo, base):
-    outcome = train("grpo", "run", "--reward=code/rewards.py:flat", *SHORT, "--steps=2")
-    assert outcome.refused("raised AssertionError (line", "no checkpoint")
+@pytest.mark.parametrize("flag", ["--lora=2", "--set=data.validation_share=0"])
+def test_a_reward_that_fails_at_once_leaves_a_checkpoint_too(zoo, base, flag):
+    outcome = train("grpo", "run", "--reward=code/rewards.py:flat", *SHORT, "--steps=2", flag)
+    assert outcome.refused("raised AssertionError (line", "checkpoint of step 0")
+    tokens = engine.tensor([[1, 2, 3]], device="cpu")
+    saved, first = (library.load(each, device="cpu")(tokens) for each in ("run", "base"))
+    assert engine.allclose(saved, first, atol=1e-5)
     Path("mended").touch()
     command = outcome.err.partition("Begin again with: zoo ")[2].splitlines()[0]
-    again = zoo(*command.split())
+    again = zoo(*command.split(), "--json")
     assert logged("run", "step") == [1, 2] and "rewards have been equal" in again.err
+    assert again.json.get("initial_reward") == (1 if "lora" in flag else None)
 
 
 @pytest.mark.exhaustive
