@@ -47,6 +47,7 @@ FORMS = {
         {"chosen": ASKED + YES, "rejected": ASKED + NO},
         {"prompt": "Q", "chosen": ASKED + YES, "rejected": ASKED + NO},
         {"prompt": ASKED, "chosen": ASKED + YES, "rejected": ASKED + NO},
+        {"prompt": ASKED, "chosen": {"from": "gpt", "value": "yes"}, "rejected": str(NO[0])},
     ],
 )
 def test_each_form_of_a_chat_reads_alike(row):

@@ -65,9 +65,13 @@ def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
 
 
 def _content(fields: dict[str, Any], name: str, ledger: Ledger) -> Content:
-    if chats.is_list(fields[name]):
-        return read_messages(fields[name], name, ledger)
-    return cell_text(fields[name], name)
+    """LLaMA-Factory gives a reply as one message, with no list around it."""
+    given = fields[name]
+    if isinstance(given, dict):
+        given = [given]
+    elif isinstance(given, str) and given.startswith("{") and chats.is_list(f"[{given}]"):
+        given = f"[{given}]"
+    return read_messages(given, name, ledger) if chats.is_list(given) else cell_text(given, name)
 
 
 def _is_repeated(prompt: Content, sides: list[Content]) -> bool:
