@@ -81,9 +81,13 @@ class Rewards:
     def __init__(self, names: Sequence[str], weights: Sequence[float], code: Code) -> None:
         if not (names and all(map(is_code, names))):
             raise ZooError("pass --reward FILE.py:NAME, with a function that scores completions.")
-        self.functions = {name.rpartition(":")[2]: code.function(name) for name in names}
+        titles = [name.rpartition(":")[2] for name in names]
+        self.functions = {
+            title if titles.count(title) == 1 else name.replace(".py:", "."): code.function(name)
+            for name, title in zip(names, titles, strict=True)
+        }
         if len(self.functions) < len(names):
-            raise ZooError("two rewards have one name, by which they are logged. Rename one.")
+            raise ZooError("two rewards have one name, in files of one name. Rename one.")
         if weights and len(weights) != len(names):
             raise ZooError("give task.reward_weights one weight for each --reward.")
         self._weights = np.array(weights or [1.0] * len(names))

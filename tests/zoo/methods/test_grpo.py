@@ -211,6 +211,14 @@ def test_rewards_may_come_in_any_sequence_of_any_numbers(give):
     assert _rewarded(reward) == [1, 0]
 
 
+def test_rewards_of_one_name_are_told_apart_by_their_files():
+    for name in "ab":
+        Path(f"{name}.py").write_text(f"def score(): return {name!r}\nother = score")
+    names, code = ["a.py:score", "b.py:score", "b.py:other"], Code().with_files(["a.py", "b.py"])
+    found = {name: each() for name, each in Rewards(names, (), code).functions.items()}
+    assert found == {"a.score": "a", "b.score": "b", "other": "b"}
+
+
 def test_each_reply_has_its_own_copy_of_the_row():
     def reward(tests):
         return [each.pop() for each in tests]
