@@ -204,7 +204,7 @@ def _texts(argument: str, path: Path, reading: Reading) -> Iterator[Input]:
     elif _NAME_OF_DATA.fullmatch(argument) and "://" not in argument:
         raise ZooError(f"{argument} does not exist. If it is a text, pipe it in, and give -.")
     else:
-        if os.path.isdir(path):
+        if argument and os.path.isdir(path):
             log.warning(f"Taking {argument} for a text. For the folder, give {argument}/.")
         yield _alone(argument, reading)
 
