@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 import engine
 from engine import Tensor
 from zoo.base.errors import NotFiniteError
-from zoo.data.text.padding import Row, pad_rows
+from zoo.data.text.padding import Row, cut_row, pad_rows
 from zoo.devices.hardware import choose_dtype, precision
 from zoo.devices.placement import Placement
 from zoo.lora.switched import BASE, choosing
@@ -32,7 +32,7 @@ class TextVectors:
         self.embedder = embedder = Embedder(model)
         self.tokenizer, own = tokenizer, model.config.context
         self.context: int = min(own, embedder.context or tokenizer.length_limit or own)
-        self._closing = len(tokenizer.encode("")) - (tokenizer.start_token is not None)
+        self._closing = tokenizer.closing_length
         self._run = _Plans(self._vectors, Placement.of(placement or model.device), dtype)
 
     def encode(self, texts: Sequence[str], prompt: str) -> tuple[list[list[int]], int]:
@@ -44,9 +44,7 @@ class TextVectors:
         return rows, len(tokenizer.encode(spell(prompt))) - self._closing
 
     def row(self, tokens: list[int], limit: int) -> Row:
-        """Cut to the limit. The marks that close a text stay."""
-        kept = max(min(len(tokens), limit) - self._closing, 0)
-        return Row(np.array(tokens[:kept] + tokens[len(tokens) - self._closing :], np.int32))
+        return cut_row(tokens, limit, self._closing)
 
     def of(self, rows: Sequence[Row], size: int, unpooled: int, adapter: int = BASE) -> Vectors:
         """In one batch of `size` rows."""

@@ -51,20 +51,21 @@ def card_files(
     from huggingface_hub import ModelCardData
 
     library = "peft" if is_adapter else _library(config)
+    pipeline = _pipeline(config, origin)
     metadata = ModelCardData(
         base_model=lineage.base if lineage.is_published else None,
         datasets=list(lineage.data_sets) or None,
         library_name=library,
-        pipeline_tag=_pipeline(config),
+        pipeline_tag=pipeline,
         tags=["zoo", *(["lora"] if is_adapter else [])],
         **_inherited(own or b""),
     )
     sections = [
         f"---\n{metadata.to_yaml()}\n---",
-        _introduction(config, lineage, is_adapter),
+        _introduction(config, lineage, is_adapter, pipeline),
         f"[{BASE_CARD_FILE}]({BASE_CARD_FILE}) is the base model's own card." if own else "",
         _labels(config),
-        f"## Use\n\n{_usage(config, lineage, library)}",
+        f"## Use\n\n{_usage(config, lineage, library, pipeline)}",
         _table("Training", "Setting", lineage.training),
         _table("Validation", "Metric", {key: f"{x:.4g}" for key, x in lineage.results.items()}),
     ]
@@ -91,14 +92,16 @@ def _library(config: Settings) -> str | None:
     return None if family_of(config).kind == "volume" else "transformers"
 
 
-def _pipeline(config: Settings) -> str:
+def _pipeline(config: Settings, origin: Origin) -> str:
+    if family_of(config).kind == "decoder" and "modules.json" in origin.files:
+        return "feature-extraction"
     if isinstance(config, ImageSettings) and not config.classes:
         return "image-feature-extraction"
     return _PIPELINES[getattr(config, "head", family_of(config).kind)]
 
 
-def _introduction(config: Settings, lineage: Lineage, is_adapter: bool) -> str:
-    family, task = family_of(config).name, _pipeline(config).replace("-", " ")
+def _introduction(config: Settings, lineage: Lineage, is_adapter: bool, pipeline: str) -> str:
+    family, task = family_of(config).name, pipeline.replace("-", " ")
     title = f"# {'LoRA adapter of ' if is_adapter else ''}{family} for {task}"
     if lineage.is_published:
         revision = f" at the revision {_code(lineage.revision)}" if lineage.revision else ""
@@ -115,9 +118,9 @@ def _labels(config: Settings) -> str:
     return f"Its outputs are, in order: {listed}{more}." if labels else ""
 
 
-def _usage(config: Settings, lineage: Lineage, library: str | None) -> str:
-    kind, pipeline = family_of(config).kind, _pipeline(config)
-    verb = "generate" if kind == "decoder" else "embed" if "extraction" in pipeline else "predict"
+def _usage(config: Settings, lineage: Lineage, library: str | None, pipeline: str) -> str:
+    is_decoder = family_of(config).kind == "decoder"
+    verb = "embed" if "extraction" in pipeline else "generate" if is_decoder else "predict"
     command = f"`MODEL` is this folder, or its id on the hub.\n\n```sh\nzoo {verb} MODEL INPUT\n```"
     if library == "peft":
         lines = _with_peft(config, json.dumps(lineage.base) if lineage.is_published else "BASE")

@@ -175,13 +175,14 @@ class Embedder(nn.Module):
         return value
 
 
-def mean_pooling_files(width: int) -> dict[str, bytes]:
-    """Those by which sentence-transformers takes the mean of an encoder's tokens."""
+def pooling_files(width: int, name: str) -> dict[str, bytes]:
+    """Those by which sentence-transformers pools a model's tokens in the way of that name."""
     modules = [
         {"idx": n, "name": str(n), "path": path, "type": f"sentence_transformers.models.{kind}"}
         for n, (kind, path) in enumerate([("Transformer", ""), ("Pooling", "1_Pooling")])
     ]
-    pooling = {"word_embedding_dimension": width, "pooling_mode_mean_tokens": True}
+    switches = {f"pooling_mode_{_SWITCHES[each]}": each == name for each in ("mean", name)}
+    pooling = {"word_embedding_dimension": width, **switches}
     tables = {"modules.json": modules, "1_Pooling/config.json": pooling}
     return {name: json.dumps(table, indent=2).encode() for name, table in tables.items()}
 

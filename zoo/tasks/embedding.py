@@ -25,7 +25,8 @@ from zoo.data.text.fields import is_blank
 from zoo.data.text.matches import NEEDS, NEGATIVE, MatchReader, read_texts
 from zoo.data.text.rows import RowError, cell_text
 from zoo.devices.placement import replicated
-from zoo.models.embedder import Embedder, mean_pooling_files
+from zoo.models.decoders.interface import LanguageSettings
+from zoo.models.embedder import Embedder, pooling_files
 from zoo.models.origin import Origin
 from zoo.quantize.models import discard
 from zoo.tasks.encoder import SHORTEST_CONTEXT
@@ -61,7 +62,7 @@ class Embedding(RowTask[Match]):
         mini_batch_size: Positive = 32
 
     Recipe = MatchRecipe
-    kinds = ("encoder",)
+    kinds = ("encoder", "decoder")
     needs = NEEDS
     refused = dict.fromkeys(("label", "score"), "grades the pair, but every pair is taken to match")
     monitor = "recall_at_1"
@@ -71,7 +72,8 @@ class Embedding(RowTask[Match]):
         self._matches = MatchReader()
 
     def fit_architecture(self, architecture: Any) -> Any:
-        return architecture.with_head("none")
+        is_decoder = isinstance(architecture, LanguageSettings)  # Its head is never called.
+        return architecture if is_decoder else architecture.with_head("none")
 
     def loss(self, model: nn.Module, batch: dict[str, Any]) -> tuple[Tensor, int]:
         count, total = batch["rivals"].shape
@@ -170,9 +172,12 @@ class Embedding(RowTask[Match]):
 
     def describe(self, folder: Path) -> None:
         """With sentence-transformers' files, which say how the vectors were made."""
-        files = self._own_files or mean_pooling_files(self._builder.architecture.width)
-        name = "sentence_bert_config.json"
+        architecture, name = self._builder.architecture, "sentence_bert_config.json"
+        files = self._own_files or pooling_files(architecture.width, self._reader.poolings[0])
         settings = json.loads(files.get(name, "{}")) | {"max_seq_length": self.context}
+        if isinstance(architecture, LanguageSettings) and not self._own_files:
+            end = self.tokenizer.spelling(self.tokenizer.end_token)  # Many have no padding token.
+            settings["tokenizer_args"] = {"pad_token": end, "padding_side": "right"}
         self._builder.describe(folder, {**files, name: json.dumps(settings, indent=2).encode()})
 
     @cached_property
@@ -180,7 +185,7 @@ class Embedding(RowTask[Match]):
         own = self._reader.context or self._builder.source.context
         context = min(super().context, own)
         if context < SHORTEST_CONTEXT:
-            raise ZooError(f"an encoder needs a --context of at least {SHORTEST_CONTEXT}.")
+            raise ZooError(f"an embedder needs a --context of at least {SHORTEST_CONTEXT}.")
         return int(context)
 
     @cached_property
@@ -208,9 +213,8 @@ class Embedding(RowTask[Match]):
         return self.tokenizer.encode_batch(spell(self._reader.default_prompt + x) for x in texts)
 
     def _rows(self, texts: Sequence[str]) -> list[padding.Row]:
-        """A text that is cut keeps its last mark."""
-        kept = (each[:-1][: self.context - 1] + each[-1:] for each in self._encode(texts))
-        return [padding.Row(np.array(each, np.int32)) for each in kept]
+        closing = self.tokenizer.closing_length
+        return [padding.cut_row(each, self.context, closing) for each in self._encode(texts)]
 
     def _mini_batches(self, texts: list[str]) -> padding.Arrays:
         """The texts of a mini-batch come first, as that is what devices share out."""

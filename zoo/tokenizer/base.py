@@ -121,6 +121,11 @@ class Tokenizer:
         return hashlib.sha256(ascii((parts, self._splits_markers)).encode()).hexdigest()
 
     @property
+    def closing_length(self) -> int:
+        """How many marks `encode` puts after a text."""
+        return len(self.encode("")) - (self.start_token is not None)
+
+    @property
     def end_token(self) -> int:
         """The one that ends a document."""
         if not (ends := self._stated_ends or self.end_tokens):

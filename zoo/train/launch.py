@@ -70,6 +70,7 @@ def plan(
     if not resume and task_class(config).kinds:
         with ranks.first_ahead():
             config = settle(config)
+        _check_splitting(config)
     return Launch(config, folder, device)
 
 
@@ -175,14 +176,20 @@ def _check_experts(train: TrainConfig) -> None:
         )
 
 
-def _check_strategy(config: Config) -> None:
-    train, task = config.train, task_class(config)
-    width = train.width
+def _check_splitting(config: Config) -> None:
+    """Where a task takes several kinds of model, a new run's is known only once it is settled."""
+    train = config.train
+    may_split = "decoder" in task_class(config).kinds and config.model.kind in ("", "decoder")
     flag = "--strategy tensor" if train.strategy == "tensor" else "--tensor-parallel"
-    if (train.strategy == "tensor" or width > 1) and "decoder" not in task.kinds:
+    if (train.strategy == "tensor" or train.width > 1) and not may_split:
         raise ZooError(
             f"{flag} splits language models, not {config.title}. Use data or fsdp alone."
         )
+
+
+def _check_strategy(config: Config) -> None:
+    train, width = config.train, config.train.width
+    _check_splitting(config)
     if train.tensor_parallel not in (1, width):
         raise ZooError(
             f"--strategy tensor splits each layer over all {train.devices:,} devices. With "

@@ -1,5 +1,6 @@
 import copy
 import itertools
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,11 +8,14 @@ import torch
 
 from tests.zoo.agreement import assert_close
 from tests.zoo.encoders import samples
+from tests.zoo.families import samples as decoders
 from tests.zoo.methods.conftest import (
     PLAIN_SGD,
+    STRATEGIES,
     assert_devices_agree,
     assert_resumes,
     assert_same_update,
+    decoder,
     logged,
     train,
     write_rows,
@@ -51,6 +55,7 @@ def test_copies_of_a_positive_are_not_its_negatives(base):
 
 def test_what_it_cannot_train_is_refused(base):
     assert train("embed", "run", "--lora=2", "--quantize=int8").refused("for language models")
+    assert train("embed", "run", "--devices=2", "--strategy=tensor").refused("splits language")
     write_rows({"anchor": word, "positive": word} for word in WORDS)
     assert train("embed", "run", "--batch-size=1").refused("Raise --batch-size")
     write_rows([{"query": "a", "pos": ["e"]}, {"query": "a", "pos": ["e", "i"]}])
@@ -109,3 +114,57 @@ def test_a_step_is_sentence_transformers_which_loads_the_export(zoo, base, mini,
         np.array(zoo("embed", "run", *WORDS, "--json").json["embeddings"]),
         load("exported").encode(WORDS),
     )
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", decoders.SAMPLES)
+def test_a_decoders_step_is_sentence_transformers_which_loads_the_export(zoo, name):
+    """The longest texts are cut."""
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import losses, modules
+
+    write_rows(rows := [row | {"positive": row["anchor"] * n} for n, row in enumerate(ROWS, 1)])
+    decoders.save(decoders.configure(name), "base")
+    eager = {"attn_implementation": "eager"}
+    first = modules.Transformer(
+        "base",
+        max_seq_length=16,
+        model_kwargs=eager,
+        processor_kwargs={"pad_token": "<|endoftext|>", "chat_template": None},
+    )
+    first.modality_config.pop("message", None)
+    theirs = SentenceTransformer(modules=[first, modules.Pooling(32, "lasttoken")], device="cpu")
+    flags = "--steps=1", "--batch-size=12", "--lr=0.01", "--context=16"
+    assert train("embed", "run", *flags, *PLAIN_SGD).code == 0
+    before = copy.deepcopy(theirs.state_dict())
+    columns = [theirs.preprocess([row[column] for row in rows]) for column in rows[0]]
+    (loss := losses.MultipleNegativesRankingLoss(theirs)(columns, None)).backward()
+    torch.optim.SGD(theirs.parameters(), lr=0.01).step()
+    assert logged("run", "train_loss") == [pytest.approx(loss.item(), rel=1e-4)]
+
+    def load(folder):
+        return SentenceTransformer(folder, device="cpu", model_kwargs=eager)
+
+    assert_same_update("run", before, theirs.state_dict(), load)
+    texts = [row["positive"] for row in rows]
+    vectors = zoo("embed", "run", *texts, "--json").json["embeddings"]
+    assert_close(np.array(vectors), load("exported").encode(texts))
+    assert "zoo embed MODEL" in Path("exported/README.md").read_text()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("flags", [[], ["--lora=2", "--quantize=nf4"]], ids=["full", "qlora"])
+def test_a_decoder_learns_and_resumes(flags):
+    write_rows(ROWS)
+    decoder()
+    own = "--batch-size=12", "--set=task.mini_batch_size=8", "--validation=rows.jsonl"
+    results = assert_resumes("embed", *own, "--lr=0.003", *flags)
+    assert results["val_loss"] < results["initial_val_loss"]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_devices_agree_on_a_decoder(strategy):
+    write_rows(ROWS)
+    decoder()
+    assert_devices_agree("embed", strategy, "--batch-size=5", "--set=task.mini_batch_size=4")

@@ -48,6 +48,12 @@ def padded_length(length: int, context: int) -> int:
     return min(-(-length // step) * step, context)
 
 
+def cut_row(tokens: list[int], limit: int, closing: int) -> Row:
+    """The last `closing` tokens, which are the marks that end a text, stay."""
+    kept = max(min(len(tokens), limit) - closing, 0)
+    return Row(np.array(tokens[:kept] + tokens[len(tokens) - closing :], np.int32))
+
+
 def pad_rows(rows: Sequence[Row], count: int, context: int) -> Arrays:
     """The model's arguments for `count` rows. Those beyond the given ones are all padding."""
     shape = count, padded_length(max(len(row.tokens) for row in rows), context)
