@@ -6,10 +6,12 @@ reads the new rate and compiles nothing.
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from engine.base.errors import JitError
+from engine.frontend.tensor import Tensor
 from engine.frontend.tracing import is_tracing
 from engine.optim.optimizer import Optimizer
 
@@ -47,11 +49,11 @@ class _Schedule:
         vars(self).update(state_dict)
 
     def _rates(self) -> list[float]:
-        return [group["lr"] for group in self.optimizer.param_groups]
+        return [float(group["lr"]) for group in self.optimizer.param_groups]
 
     def _set_rates(self, rates: list[float]) -> None:
         for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
-            group["lr"] = rate
+            group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
         self._last_lr = rates
 
 
@@ -66,13 +68,15 @@ def _refuse_jit() -> None:
 class LRScheduler(_Schedule):
     """The base class. A subclass defines `get_lr` from `last_epoch` and `base_lrs`."""
 
+    _step_count = 0  # the calls of `step`, the constructor's included
+
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
         if not hasattr(optimizer, "param_groups"):
             raise TypeError(f"a schedule needs an optimizer, not a {type(optimizer).__name__}")
         self.optimizer = optimizer
         for group in optimizer.param_groups:
             if last_epoch == -1:
-                group.setdefault("initial_lr", group["lr"])
+                group.setdefault("initial_lr", float(group["lr"]))
             elif "initial_lr" not in group:
                 raise KeyError("last_epoch needs 'initial_lr' in each group: load the optimizer")
         self.base_lrs: list[float] = [group["initial_lr"] for group in optimizer.param_groups]
@@ -82,15 +86,16 @@ class LRScheduler(_Schedule):
     def get_lr(self) -> list[float]:
         raise NotImplementedError
 
-    def step(self) -> None:
-        _refuse_jit()
-        self.last_epoch += 1
-        self._set_rates(self.get_lr())
+    def _get_closed_form_lr(self) -> list[float]:
+        """The rates at `last_epoch`, whatever they were before."""
+        return self.get_lr()
 
-    def _restart(self) -> None:
-        self._set_rates(list(self.base_lrs))
-        self.last_epoch = -1
-        self.step()
+    def step(self, epoch: int | None = None) -> None:
+        """Go to the next epoch, or to the one given."""
+        _refuse_jit()
+        self._step_count += 1
+        self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
+        self._set_rates(self.get_lr() if epoch is None else self._get_closed_form_lr())
 
 
 _LRScheduler = LRScheduler  # the name that older scripts subclass
@@ -100,17 +105,24 @@ class _Chainable(LRScheduler):
     """Scales the present rate by the change in `_factor`, so that several such schedules stack."""
 
     eta_min = 0.0
+    _resumes_in_place = True  # whether one made with a `last_epoch` starts at the present rate
 
     def _factor(self, epoch: int) -> float:
         raise NotImplementedError
 
     def get_lr(self) -> list[float]:
         before = self._factor(self.last_epoch - 1) if self.last_epoch > 0 else 1.0
-        rates = self._rates()
+        rates, now = self._rates(), self._factor(self.last_epoch)
+        if self._resumes_in_place and self._step_count == 1 and self.last_epoch > 0:
+            return rates
         if before == 0:
-            rates, before = self.base_lrs, 1.0
-        change = self._factor(self.last_epoch) / before
-        return [self.eta_min + (rate - self.eta_min) * change for rate in rates]
+            pairs = zip(rates, self.base_lrs, strict=True)
+            return [rate + (base - self.eta_min) * now for rate, base in pairs]
+        return [self.eta_min + (rate - self.eta_min) * (now / before) for rate in rates]
+
+    def _get_closed_form_lr(self) -> list[float]:
+        factor = self._factor(self.last_epoch)
+        return [self.eta_min + (base - self.eta_min) * factor for base in self.base_lrs]
 
 
 class LambdaLR(LRScheduler):
@@ -127,8 +139,23 @@ class LambdaLR(LRScheduler):
         pairs = zip(self.base_lrs, self.lr_lambdas, strict=True)
         return [base * factor(self.last_epoch) for base, factor in pairs]
 
+    def state_dict(self) -> dict[str, Any]:
+        """With the numbers and text that callable objects hold."""
+        held = (getattr(factor, "__dict__", {}).items() for factor in self.lr_lambdas)
+        plain = [{k: x for k, x in items if isinstance(x, int | float | str)} for items in held]
+        return {**super().state_dict(), "lr_lambdas": [each or None for each in plain]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        own = dict(state_dict)
+        for factor, held in zip(self.lr_lambdas, own.pop("lr_lambdas", ()), strict=False):
+            if held:
+                vars(factor).update(held)
+        super().load_state_dict(own)
+
 
 class StepLR(_Chainable):
+    _resumes_in_place = False
+
     def __init__(
         self, optimizer: Optimizer, step_size: int, gamma: float = 0.1, last_epoch: int = -1
     ) -> None:
@@ -140,11 +167,15 @@ class StepLR(_Chainable):
 
 
 class ExponentialLR(StepLR):
+    _resumes_in_place = True
+
     def __init__(self, optimizer: Optimizer, gamma: float, last_epoch: int = -1) -> None:
         super().__init__(optimizer, 1, gamma, last_epoch)
 
 
 class MultiStepLR(_Chainable):
+    _resumes_in_place = False
+
     def __init__(
         self,
         optimizer: Optimizer,
@@ -158,8 +189,15 @@ class MultiStepLR(_Chainable):
     def _factor(self, epoch: int) -> float:
         return self.gamma ** bisect_right(self.milestones, epoch)
 
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        if isinstance(counts := state_dict.get("milestones"), Mapping):  # as PyTorch saves them
+            self.milestones = sorted(Counter(counts).elements())
+
 
 class ConstantLR(_Chainable):
+    _resumes_in_place = False
+
     def __init__(
         self,
         optimizer: Optimizer,
@@ -240,6 +278,13 @@ class CosineAnnealingWarmRestarts(LRScheduler):
             position, period = position - period, period * self.T_mult
         factor = _half_cosine(position % period / period)
         return [self.eta_min + (base - self.eta_min) * factor for base in self.base_lrs]
+
+    def step(self, epoch: Any = None) -> None:
+        """The epoch may have a fraction."""
+        if epoch is not None and epoch < 0:
+            raise ValueError(f"the epoch must be at least 0, not {epoch}")
+        super().step(epoch)
+        self.last_epoch = math.floor(self.last_epoch)
 
 
 class OneCycleLR(LRScheduler):
@@ -344,6 +389,10 @@ class SequentialLR(ChainedScheduler):
                 f"{len(schedulers)} schedulers need {len(schedulers) - 1} milestones, "
                 f"not {len(milestones)}"
             )
+        if others := [x for x in schedulers if not isinstance(x, LRScheduler)]:
+            raise ValueError(
+                f"SequentialLR cannot hold a {type(others[0]).__name__}; step it yourself"
+            )
         super().__init__(schedulers, optimizer)
         self._milestones = list(milestones)
         self.last_epoch = -1
@@ -354,9 +403,10 @@ class SequentialLR(ChainedScheduler):
         self.last_epoch += 1
         scheduler = self._schedulers[bisect_right(self._milestones, self.last_epoch)]
         if self.last_epoch in (0, *self._milestones):
-            scheduler._restart()
-        else:
-            scheduler.step()
+            initial = [group["initial_lr"] for group in self.optimizer.param_groups]
+            self._set_rates(list(scheduler.base_lrs) if self.last_epoch else initial)
+            scheduler.last_epoch, scheduler._step_count = -1, 0
+        scheduler.step()
         self._last_lr = self._rates()
 
 
@@ -399,7 +449,9 @@ class ReduceLROnPlateau(_Schedule):
         rates = self._rates()
         if self.num_bad_epochs > self.patience:
             self.cooldown_counter, self.num_bad_epochs = self.cooldown, 0
-            for index, floor in enumerate(self.min_lrs):
+            if len(set(self.min_lrs)) == 1:  # it holds for groups that were added since
+                self.min_lrs = self.min_lrs[:1] * len(rates)
+            for index, floor in enumerate(_per_group(self.optimizer, self.min_lrs, "min_lr")):
                 reduced = max(rates[index] * self.factor, floor)
                 if rates[index] - reduced > self.eps:
                     rates[index] = reduced
