@@ -1,7 +1,7 @@
 """Adam (Kingma and Ba, 2015) and AdamW (Loshchilov and Hutter, 2019)."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 from engine.base.dtypes import DType
 from engine.frontend.ops.arithmetic import maximum
@@ -79,6 +79,12 @@ class AdamW(Adam):
             decoupled_weight_decay=True,
             state_dtype=state_dtype,
         )
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """It stays AdamW, even with the state of an Adam."""
+        super().load_state_dict(state_dict)
+        for group in self.param_groups:
+            group["decoupled_weight_decay"] = True
 
 
 def moments(

@@ -68,11 +68,12 @@ class Optimizer:
     """
 
     _not_negative: tuple[str, ...] = ()  # a subclass's own settings that must be at least 0
+    _is_fresh = True  # whether its state is only the zeros that PyTorch would not have made yet
 
     def __init__(self, params: Parameters, defaults: Group) -> None:
         if isinstance(params, Tensor):
             raise TypeError("an optimizer takes an iterable of tensors or of dicts, not one tensor")
-        self.defaults = defaults
+        self.defaults, self._is_fresh = defaults, True
         self.param_groups: list[Group] = []
         self.state: dict[Tensor, State] = defaultdict(dict)
         given: list[Any] = list(params)
@@ -80,6 +81,10 @@ class Optimizer:
             raise ValueError("the optimizer got an empty parameter list")
         for group in given if isinstance(given[0], dict) else [{"params": given}]:
             self.add_param_group(group)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Optimizers that were written for PyTorch extend it."""
+        vars(self).update(state)
 
     def _calls(self) -> list[object]:
         """For `jit`, which `Settings` tells of all that a step reads."""
@@ -111,6 +116,8 @@ class Optimizer:
         if isinstance(given, set):
             raise TypeError("parameters must come in a fixed order: pass a list, not a set")
         params = [given] if isinstance(given, Tensor) else list(given)
+        if params and all(isinstance(x, tuple) and len(x) == 2 for x in params):
+            param_group["param_names"], params = map(list, zip(*params, strict=True))
         if not all(isinstance(param, Tensor) for param in params):
             raise TypeError("an optimizer can only update tensors; pass model.parameters()")
         if not all(param.is_leaf for param in params):
@@ -122,7 +129,8 @@ class Optimizer:
         param_group["params"] = params
         for name, default in self.defaults.items():
             param_group.setdefault(name, default)
-        self._check(param_group)
+        if type(self)._update is not Optimizer._update:  # or its settings mean what it likes
+            self._check(param_group)
         self.param_groups.append(param_group)
         for param in param_group["params"]:
             if param.requires_grad and not self._has_own_step:
@@ -155,6 +163,7 @@ class Optimizer:
                 loss = closure()
         with no_grad():
             (self._replayed() or self._step_groups)(skip)
+        self._is_fresh = False
         self._guard_members(with_state=True)
         return loss
 
@@ -196,8 +205,17 @@ class Optimizer:
     def state_dict(self) -> dict[str, Any]:
         """The state and the groups, with parameters replaced by their positions."""
         position = {id(param): index for index, param in enumerate(self._parameters())}
+        copies = self._is_fresh and not self._has_own_step  # so that loading it starts afresh
+
+        def saved(x: Any) -> Any:
+            return (x.clone() if copies else x.detach()) if isinstance(x, Tensor) else x
+
         return {
-            "state": {position[id(key)]: dict(state) for key, state in self.state.items() if state},
+            "state": {
+                position[id(param)]: {name: saved(x) for name, x in state.items()}
+                for param, state in self.state.items()
+                if state
+            },
             "param_groups": [
                 {**group, "params": [position[id(param)] for param in group["params"]]}
                 for group in self.param_groups
@@ -217,8 +235,31 @@ class Optimizer:
                 values = state_dict["state"].get(index, {})
                 if self._has_own_step:
                     self.state[param] = {k: _copied(v, param) for k, v in values.items()}
-                elif values or param.requires_grad:
-                    _load_state(self._state_of(param, group), values, index)
+                elif values or param.requires_grad or self.state.get(param):
+                    self._load_state(param, group, values, index)
+        self._is_fresh = self._is_fresh and not state_dict["state"]
+
+    def _load_state(self, param: Tensor, group: Group, values: dict[str, Any], index: int) -> None:
+        state, slots = self._state_of(param, group), self._slots(group)
+        values = {name: x for name, x in values.items() if x is not None}
+        if values and slots and not {*values} & {*slots} - {"step"}:
+            raise ValueError(
+                f"parameter {index} was saved with {', '.join(values)}, but {type(self).__name__} "
+                f"keeps {', '.join(slots)}; load the state of the same kind of optimizer"
+            )
+        for name in {*state} - {*slots}:
+            del state[name]
+        state.update({k: _copied(x, param) for k, x in values.items() if k not in slots})
+        for slot in slots:
+            # PyTorch's SGD counts no steps, but has state only after one.
+            value, new = values.get(slot, slot == "step" and bool(values)), state[slot].clone()
+            if isinstance(value, Tensor) and value.shape != new.shape:
+                raise ValueError(
+                    f"the saved {slot} of parameter {index} has shape {tuple(value.shape)}, "
+                    f"not {tuple(new.shape)}"
+                )
+            new = new.copy_(value.detach()) if isinstance(value, Tensor) else new.fill_(value)
+            state[slot]._replace(new._node)  # an earlier `state_dict` keeps the old values
 
     def _parameters(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group["params"]]
@@ -227,7 +268,8 @@ class Optimizer:
         """The parameter's state, made or moved if the settings or the parameter have changed."""
         state = self.state[param]
         for slot in self._slots(group):
-            if slot not in state or (param.numel() and not state[slot].numel()):  # a lazy layer's
+            is_unused = slot in state and (self._is_fresh or not state[slot].numel())
+            if slot not in state or (is_unused and state[slot].shape not in ((), param.shape)):
                 state[slot] = _new_slot(slot, param, group)
             elif state[slot].device != param.device or _is_too_narrow(state[slot], param):
                 state[slot] = _new_slot(slot, param, group).copy_(state[slot])
@@ -240,7 +282,8 @@ class Optimizer:
                 continue
             dtype, state = _state_dtype(param), self._state_of(param, group)
             settings = views.setdefault((str(param.device), dtype), Settings(group, param))
-            wide = {slot: x.to(dtype) if x.dtype is bfloat16 else x for slot, x in state.items()}
+            own = ((slot, x) for slot, x in state.items() if isinstance(x, Tensor))
+            wide = {slot: x.to(dtype) if x.dtype is bfloat16 else x for slot, x in own}
             weight, new_state = self._update(param.to(dtype), param.grad.to(dtype), wide, settings)
             writes = [(param, weight)]
             for slot, new in new_state.items():
@@ -285,17 +328,3 @@ def _is_too_narrow(state: Tensor, param: Tensor) -> bool:
 
 def _copied(value: Any, param: Tensor) -> Any:
     return value.to(param.device, copy=True) if isinstance(value, Tensor) else value
-
-
-def _load_state(state: State, values: State, index: int) -> None:
-    for slot, tensor in state.items():
-        value = values.get(slot)
-        if value is None:  # PyTorch's SGD counts no steps, but has state only after one
-            tensor.fill_(slot == "step" and any(x is not None for x in values.values()))
-        elif value.shape != tensor.shape:
-            raise ValueError(
-                f"the saved {slot} of parameter {index} has shape {tuple(value.shape)}, "
-                f"not {tuple(tensor.shape)}"
-            )
-        else:
-            tensor.copy_(value)

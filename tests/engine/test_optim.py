@@ -1,5 +1,7 @@
 """The optimizers against PyTorch's, step by step."""
 
+import copy
+
 import numpy as np
 import pytest
 import timm.optim
@@ -204,3 +206,71 @@ def test_moments_in_16_bits_follow_those_in_32(device):
         assert square.dtype == (state_dtype or engine.float32)
         found.append([square.float().mean().item(), weight.mean().item()])
     assert found[1] == pytest.approx(found[0], 0.01)
+
+
+def started_afresh(library, weight, optimizer, step):
+    start = optimizer.state_dict()
+    step()
+    optimizer.load_state_dict(start)
+
+
+def swapped_and_back(library, weight, optimizer, step):
+    step()
+    early = copy.deepcopy(optimizer.state_dict())
+    step()
+    late = optimizer.state_dict()
+    optimizer.load_state_dict(early)
+    step()
+    optimizer.load_state_dict(late)
+
+
+def loaded_with_plain_values(library, weight, optimizer, step):
+    step()
+    saved = copy.deepcopy(optimizer.state_dict())
+    saved["state"][0].update(step=7, visits=3)
+    saved["param_groups"][0]["decoupled_weight_decay"] = False
+    optimizer.load_state_dict(saved)
+    assert optimizer.state[weight]["visits"] == 3
+
+
+def resized(library, weight, optimizer, step):
+    weight.data = library.tensor(START)
+
+
+@pytest.mark.parametrize("jits", [False, True])
+@pytest.mark.parametrize(
+    "handle", [started_afresh, swapped_and_back, loaded_with_plain_values, resized]
+)
+def test_state_that_a_program_handles_itself(handle, jits):
+    def trained(library):
+        weight = library.nn.Parameter(library.tensor(START[:1]))
+        optimizer = library.optim.AdamW([("weight", weight)], lr=0.3, weight_decay=0.5)
+
+        def step():
+            optimizer.zero_grad()
+            weight.square().sum().backward()
+            optimizer.step()
+
+        step = engine.jit(step) if jits and library is engine else step
+        handle(library, weight, optimizer, step)
+        for _ in range(2):
+            step()
+        assert optimizer.param_groups[0]["param_names"] == ["weight"]
+        return weight.detach().numpy()
+
+    np.testing.assert_allclose(trained(engine), trained(torch), atol=1e-5)
+
+
+def test_the_state_of_another_kind_of_optimizer_is_refused():
+    saved = make("SGD", {"momentum": 0.9})[1].state_dict()
+    with pytest.raises(ValueError, match="saved with momentum_buffer"):
+        make("Adam", {})[1].load_state_dict(saved)
+
+
+def test_an_own_optimizer_has_its_own_settings_and_may_extend_setstate():
+    class Own(optim.Optimizer):
+        def __setstate__(self, state):
+            super().__setstate__(state)
+
+    settings = {"lr": None, "betas": (0.9, 0.9, 0.9), "eps": (1e-30, 1e-3)}
+    assert copy.deepcopy(Own([engine.ones(1)], settings)).defaults == settings
