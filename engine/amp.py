@@ -6,7 +6,7 @@ import inspect
 import warnings
 from collections.abc import Iterable
 from contextlib import ContextDecorator
-from typing import Any, Self
+from typing import Any, Self, TypeVar, cast
 
 from engine.base.dtypes import DType, bfloat16, float8_e4m3fn, float16, float32, int32
 from engine.base.errors import DeviceError, GradientError, ShapeError
@@ -17,6 +17,7 @@ from engine.frontend.ops.precision import LEAST_FLOAT8_SIDE
 from engine.frontend.tensor import Tensor
 from engine.targets import registry
 
+T = TypeVar("T")
 __all__ = [
     "LEAST_FLOAT8_SIDE",
     "GradScaler",
@@ -106,6 +107,7 @@ class GradScaler:
         self._scale = creation.full((), init_scale, dtype=float32, device=device)
         self._clean_steps = creation.full((), 0, dtype=int32, device=device)
         self._overflows: dict[int, Tensor] = {}  # by the id of an optimizer, since the last update
+        self._stepped: set[int] = set()  # likewise
 
     def is_enabled(self) -> bool:
         return self._enabled
@@ -113,9 +115,15 @@ class GradScaler:
     def get_scale(self) -> float:
         return float(self._scale) if self._enabled else 1.0
 
-    def scale(self, outputs: Tensor) -> Tensor:
+    def scale(self, outputs: T) -> T:
+        """Of a tensor, or of a list or tuple of them."""
         if not self._enabled:
             return outputs
+        return cast(T, self._scaled(outputs))
+
+    def _scaled(self, outputs: Any) -> Any:
+        if isinstance(outputs, list | tuple):
+            return type(outputs)(map(self._scaled, outputs))
         if self._scale.device != outputs.device:
             self._scale = self._scale.to(outputs.device)
             self._clean_steps = self._clean_steps.to(outputs.device)
@@ -128,6 +136,11 @@ class GradScaler:
             raise GradientError("these gradients are unscaled already; call update() after a step")
         parameters = (p for group in optimizer.param_groups for p in group["params"])
         gradients = [p.grad for p in parameters if p.grad is not None]
+        if any(gradient.dtype is float16 for gradient in gradients):
+            raise ValueError(
+                "float16 gradients would underflow when unscaled; keep the weights in float32, "
+                "and use autocast"
+            )
         self._overflows[id(optimizer)] = self._overflowed(gradients)
         for gradient in gradients:
             gradient.div_(self._scale)
@@ -136,22 +149,28 @@ class GradScaler:
         finite = [gradient.isfinite().all() for gradient in gradients]
         return ~joining.stack(finite or [self._scale.isfinite()]).all()
 
-    def step(self, optimizer: Any) -> Any:
+    def step(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         """An optimizer whose `step` takes no `skip` costs a wait for the device."""
         if not self._enabled:
-            return optimizer.step()
+            return optimizer.step(*args, **kwargs)
+        if "closure" in kwargs or any(map(callable, args)):
+            raise GradientError("a closure's gradients cannot be unscaled; call it before step()")
+        if id(optimizer) in self._stepped:
+            raise GradientError("this optimizer has stepped already; call update() after a step")
         if id(optimizer) not in self._overflows:
             self.unscale_(optimizer)
+        self._stepped.add(id(optimizer))
         overflow = self._overflows[id(optimizer)]
         if "skip" in inspect.signature(optimizer.step).parameters:
-            return optimizer.step(skip=overflow)
-        return None if overflow else optimizer.step()
+            return optimizer.step(*args, **kwargs, skip=overflow)
+        return None if overflow else optimizer.step(*args, **kwargs)
 
     def update(self, new_scale: float | Tensor | None = None) -> None:
         if not self._enabled:
             return
         overflows = list(self._overflows.values())
         self._overflows.clear()
+        self._stepped.clear()
         if new_scale is not None:
             self._scale.fill_(new_scale)
             return

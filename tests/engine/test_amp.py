@@ -119,3 +119,19 @@ def test_mistakes_are_named():
         engine.autocast("gpu")
     with pytest.raises(ShapeError, match="use bfloat16, float16 or float8_e4m3fn"):
         engine.autocast("cpu", engine.int8)
+
+
+@pytest.mark.parametrize("library", [engine, torch])
+def test_the_scaler_refuses_steps_that_it_cannot_unscale(library):
+    weights = [library.ones(1, dtype=x, requires_grad=True) for x in (library.float, library.half)]
+    wide, narrow = (library.optim.SGD([weight]) for weight in weights)
+    scaler = library.amp.GradScaler("cpu", init_scale=4.0)
+    library.autograd.backward(scaler.scale([weight.sum() for weight in weights]))
+    assert [weight.grad.item() for weight in weights] == [4, 4]
+    with pytest.raises(RuntimeError, match=r"[Cc]losure"):
+        scaler.step(wide, closure=print)
+    scaler.step(wide)
+    with pytest.raises(RuntimeError, match="update"):
+        scaler.step(wide)
+    with pytest.raises(ValueError, match="16 gradients"):
+        scaler.step(narrow)
