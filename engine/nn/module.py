@@ -49,8 +49,8 @@ class Module:
     _buffers: dict[str, Tensor | None]
     _modules: dict[str, Any]
     _non_persistent: set[str]
-    _pre_hooks: OrderedDict[RemovableHandle, tuple[Hook, bool]]  # and whether it takes keywords
-    _hooks: OrderedDict[RemovableHandle, tuple[Hook, bool]]
+    _forward_pre_hooks: OrderedDict[RemovableHandle, tuple[Hook, bool]]  # and `with_kwargs`
+    _forward_hooks: OrderedDict[RemovableHandle, tuple[Hook, bool]]
     _backward_hooks: OrderedDict[RemovableHandle, tuple[Hook, bool]]  # and whether it is a pre-hook
     _watch: Watch
     _shown: tuple[str, ...] = ()  # the attributes that `extra_repr` lists
@@ -59,8 +59,14 @@ class Module:
 
     def __init__(self) -> None:
         vars(self).update({registry: {} for registry in _REGISTRIES})
-        vars(self).update(_non_persistent=set(), _pre_hooks=OrderedDict(), _hooks=OrderedDict())
+        vars(self).update(
+            _non_persistent=set(), _forward_pre_hooks=OrderedDict(), _forward_hooks=OrderedDict()
+        )
         vars(self).update(_backward_hooks=OrderedDict(), _watch=Watch())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Modules that were written for PyTorch extend it."""
+        vars(self).update(state)
 
     # Calling
 
@@ -71,7 +77,7 @@ class Module:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self._watch.guard("version")
-        for hook, with_kwargs in tuple(self._pre_hooks.values()):
+        for hook, with_kwargs in tuple(self._forward_pre_hooks.values()):
             if with_kwargs:
                 args, kwargs = hook(self, args, kwargs) or (args, kwargs)
             elif (changed := hook(self, args)) is not None:
@@ -79,7 +85,7 @@ class Module:
         taps = self._taps() if self._backward_hooks and is_grad_enabled() else None
         args = taps.inputs(args) if taps else args
         output = naming.run(self, args, kwargs)
-        for hook, with_kwargs in tuple(self._hooks.values()):
+        for hook, with_kwargs in tuple(self._forward_hooks.values()):
             changed = hook(self, args, kwargs, output) if with_kwargs else hook(self, args, output)
             output = output if changed is None else changed
         return taps.outputs(output) if taps else output
@@ -91,7 +97,7 @@ class Module:
 
     def _calls(self) -> list[object]:
         """For `jit`: what of the program's a call may run or hand out."""
-        hooks = self._pre_hooks, self._hooks, self._backward_hooks
+        hooks = self._forward_pre_hooks, self._forward_hooks, self._backward_hooks
         registries = self._parameters, self._buffers, self._modules
         return [*registries, *hooks, *filter(callable, vars(self).values())]
 
@@ -99,13 +105,13 @@ class Module:
         self, hook: Hook, *, prepend: bool = False, with_kwargs: bool = False
     ) -> RemovableHandle:
         """`hook(module, args)` may return new arguments."""
-        return self._add_hook(self._pre_hooks, hook, prepend, with_kwargs)
+        return self._add_hook(self._forward_pre_hooks, hook, prepend, with_kwargs)
 
     def register_forward_hook(
         self, hook: Hook, *, prepend: bool = False, with_kwargs: bool = False
     ) -> RemovableHandle:
         """`hook(module, args, output)` may return a new output. Otherwise as a pre-hook."""
-        return self._add_hook(self._hooks, hook, prepend, with_kwargs)
+        return self._add_hook(self._forward_hooks, hook, prepend, with_kwargs)
 
     def register_full_backward_pre_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
         """`hook(module, grad_output)` may return new gradients of the outputs."""
@@ -266,20 +272,20 @@ class Module:
     def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
         return (buffer for _, buffer in self.named_buffers(recurse=recurse))
 
-    def _get(self, target: str, kind: type[T]) -> T:
+    def _member_at(self, target: str, kind: type[T]) -> T:
         found = functools.reduce(getattr, target.split("."), self) if target else self
         if not isinstance(found, kind):
             raise AttributeError(f"{target!r} is a {type(found).__name__}, not a {kind.__name__}")
         return found
 
     def get_submodule(self, target: str) -> Module:
-        return self._get(target, Module)
+        return self._member_at(target, Module)
 
     def get_parameter(self, target: str) -> Parameter:
-        return self._get(target, Parameter)
+        return self._member_at(target, Parameter)
 
     def get_buffer(self, target: str) -> Tensor:
-        return self._get(target, Tensor)
+        return self._member_at(target, Tensor)
 
     def apply(self, fn: Callable[[Module], object]) -> Self:
         """Call `fn` on every module of the tree, children first."""
@@ -345,7 +351,14 @@ class Module:
             wanted = dtype if dtype and tensor.dtype.is_floating_point else tensor.dtype
             return tensor.to(device=device, dtype=wanted)
 
-        return self._convert(lambda tensor, _: convert(tensor))
+        Module._apply(self, convert)
+        for module in self.modules():
+            if type(module)._apply is not Module._apply:  # as for tensors that are no buffers
+                module._apply(convert)
+        return self
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        return self._convert_tensors(lambda tensor, _: fn(tensor))
 
     def shard(self, devices: Devices, strategy: str = "data") -> Self:
         """Spread all tensors over the devices, in place. Shard the inputs over the same ones.
@@ -361,7 +374,7 @@ class Module:
             spread = Tensor._of(distributed(detached(tensor._node), group, shardings[id(owner)]))
             return spread if tensor._node.buffer is None else spread.realize()
 
-        return self._convert(convert)
+        return self._convert_tensors(convert)
 
     def tensor_cuts(self) -> Iterable[tuple[Tensor, strategies.Cut]]:
         """Which of its own or its children's tensors the "tensor" strategy splits, and how."""
@@ -371,7 +384,7 @@ class Module:
         """Its own tensors that "fsdp" splits."""
         return self.parameters(recurse=False)
 
-    def _convert(self, convert: Callable[[Tensor, Tensor], Tensor]) -> Self:
+    def _convert_tensors(self, convert: Callable[[Tensor, Tensor], Tensor]) -> Self:
         """`convert` also gets the parameter whose gradient a tensor is, or else that tensor."""
         with no_grad():
             for owner in self.parameters():
@@ -386,7 +399,7 @@ class Module:
 
     def to_empty(self, *, device: DeviceLike) -> Self:
         """Give all tensors new memory on the device, as a module made on "meta" needs."""
-        return self._convert(lambda tensor, _: empty_like(tensor, device=device))
+        return self._convert_tensors(lambda tensor, _: empty_like(tensor, device=device))
 
     def cpu(self) -> Self:
         return self.to("cpu")
@@ -408,36 +421,31 @@ class Module:
 
     # State
 
-    def _state(self, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
-        """Each saved tensor with its key; a tied one under all its keys."""
-        for path, module in self.named_modules(remove_duplicate=False):
-            for name, tensor in module._members("_parameters") + module._members("_buffers"):
-                if name not in module._non_persistent:
-                    yield prefix + _joined(path, name), tensor
-
-    def state_dict(self, *, prefix: str = "", keep_vars: bool = False) -> dict[str, Tensor]:
+    def state_dict(
+        self, destination: dict[str, Any] | None = None, prefix: str = "", keep_vars: bool = False
+    ) -> dict[str, Tensor]:
         """Aliases of the parameters and persistent buffers: clone them to keep their values."""
-        entries = self._state(prefix)
-        return OrderedDict((key, t if keep_vars else t.detach()) for key, t in entries)
+        destination = OrderedDict() if destination is None else destination
+        self._save_to_state_dict(destination, prefix, keep_vars)
+        for name, child in self._members("_modules"):
+            child.state_dict(
+                destination=destination, prefix=f"{prefix}{name}.", keep_vars=keep_vars
+            )
+        return destination
 
     def load_state_dict(
         self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False
     ) -> state.IncompatibleKeys:
         """Copy the values in place; with `assign`, take their dtypes and devices too.
 
-        A tied tensor needs only one of its keys. After an error nothing has changed.
+        A tied tensor needs only one of its keys. After an error nothing has changed, but for the
+        modules that define `set_extra_state` or `_load_from_state_dict`.
         """
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"expected names mapped to tensors, not a {type(state_dict).__name__}")
-        for path, module in self.named_modules():
-            module._expect(state_dict, f"{path}." if path else "")
-        optional = {
-            _joined(path, name)
-            for path, module in self.named_modules(remove_duplicate=False)
-            for name in module._optional
-        }
-        targets = {k: t for k, t in self._state() if k not in optional or k in state_dict}
-        return state.load(type(self).__name__, targets, state_dict, strict, assign)
+        return state.load(self, state_dict, strict, assign)
+
+    _save_to_state_dict, _load_from_state_dict = state.save_own, state.load_own
 
     def _expect(self, state: Mapping[str, Tensor], prefix: str) -> None:
         """Before a state is loaded, for a layer that takes its sizes from there."""

@@ -17,7 +17,7 @@ from engine.nn import functional
 from engine.nn.module import Module
 from engine.nn.parameter import Parameter
 
-_HOOKS = ("_pre_hooks", "_hooks", "_backward_hooks")
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_hooks")
 _NAMED: dict[str, Any] = {
     **{f"functional.{name}": getattr(functional, name) for name in functional.__all__},
     **{dtype.name: dtype for dtype in dtypes.ALL},

@@ -14,12 +14,16 @@ __all__ = ["checkpoint"]
 
 
 def checkpoint(
-    function: Callable[..., R], *args: Any, use_reentrant: bool | None = None, **kwargs: Any
+    function: Callable[..., R],
+    *args: Any,
+    use_reentrant: bool | None = None,
+    preserve_rng_state: bool = True,
+    **kwargs: Any,
 ) -> R:
     """`function(*args, **kwargs)`, with the same values and gradients, keeping only its inputs.
 
     The function runs once in Python. Its random numbers repeat and its writes do not.
-    `use_reentrant` is accepted for PyTorch's sake; both of its settings give the same result.
+    `use_reentrant` and `preserve_rng_state` are accepted for PyTorch's sake, and change nothing.
     """
     start = watermark()
     leaves: list[Any] = []

@@ -308,3 +308,50 @@ def test_a_small_network_trains_as_in_pytorch(device, jit):
         assert_close(step(x[0], labels[0]), reference(x[1], labels[1]))
     for key, value in theirs.state_dict().items():
         assert_close(ours.state_dict()[key], value, what=key)
+
+
+def test_layers_that_save_load_and_convert_in_their_own_ways():
+    def observed(library):
+        class Counting(library.nn.Linear):
+            def get_extra_state(self):
+                return {"calls": self.calls}
+
+            def set_extra_state(self, state):
+                self.calls = state["calls"]
+
+            def _apply(self, fn):
+                self.table = fn(self.table)
+                return super()._apply(fn)
+
+        class Renamed(library.nn.Linear):
+            def state_dict(self, *, destination, prefix, keep_vars):
+                super().state_dict(destination=destination, prefix=prefix, keep_vars=keep_vars)
+                destination[prefix + "shift"] = destination.pop(prefix + "bias")
+
+            def _load_from_state_dict(self, state, prefix, *rest):
+                state[prefix + "bias"] = state.pop(prefix + "shift") + 1
+                super()._load_from_state_dict(state, prefix, *rest)
+                self.total = self.bias.sum().item()
+
+        model = library.nn.Sequential(Counting(2, 2), Renamed(2, 2), library.nn.Linear(2, 2))
+        model[0].calls, model[0].table = 5, library.ones(1)
+        saved = {**model.double().state_dict(), "1.shift": library.ones(2), "1.odd": None}
+        model[0].calls = 0
+        del saved["1.weight"], saved["2.bias"]
+        with pytest.raises(RuntimeError, match=r"1\.odd"):
+            model.load_state_dict(saved)
+        keys = model.load_state_dict(saved, strict=False)
+        return [*saved], *keys, model[0].calls, model[0].table.itemsize, model[1].total
+
+    assert observed(engine) == observed(torch)
+
+
+def test_a_subclass_may_use_the_private_names_that_it_does_in_pytorch():
+    class Own(nn.PReLU):
+        def __setstate__(self, state):
+            super().__setstate__(state)
+            self._hooks = self._state = self._get = self._convert = [1]
+
+    model = copy.deepcopy(Own()).double()
+    model.load_state_dict(model.state_dict())
+    assert model(-model.get_parameter("weight")).item() == -0.0625
