@@ -1,6 +1,7 @@
 """Data sets, samplers and the loader, against PyTorch's."""
 
 import collections
+import json
 import multiprocessing
 import os
 
@@ -163,3 +164,28 @@ def test_stacked_windows_take_one_kernel_wherever_they_start(device):
 def test_mistakes_are_explained(attempt, message):
     with pytest.raises((ValueError, TypeError), match=message):
         attempt()
+
+
+@pytest.mark.parametrize("workers", [0, *[1] * ("fork" in METHODS)])
+def test_a_loader_goes_on_after_a_bad_sample(workers):
+    rows = [collections.OrderedDict(x=n) if n != 3 else {} for n in range(6)]
+    context = "fork" if workers else None
+    batches = iter(data.DataLoader(rows, 2, num_workers=workers, multiprocessing_context=context))
+    assert type(next(batches)) is collections.OrderedDict
+    with pytest.raises(KeyError):
+        next(batches)
+    assert [batch["x"].tolist() for batch in batches] == [[4, 5]]
+
+
+@pytest.mark.parametrize("library", [engine, torch])
+def test_a_stream_goes_on_after_an_error_and_its_batch_size_is_fixed(library):
+    class Stream(library.utils.data.IterableDataset):
+        def __iter__(self):
+            return map(json.loads, ["?", "1", "2.5"])
+
+    batches = iter(loader := library.utils.data.DataLoader(Stream(), 2))
+    with pytest.raises(json.JSONDecodeError):
+        next(batches)
+    assert plain(list(batches)) == (list, [("float32", [1, 2.5])])
+    with pytest.raises(ValueError, match="batch_size"):
+        loader.batch_size = 3

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+from collections import UserDict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,7 +24,10 @@ def default_collate(batch: Sequence[Any]) -> Any:
     if isinstance(first, str | bytes):
         return batch
     if isinstance(first, Mapping):
-        return {key: default_collate([sample[key] for sample in batch]) for key in first}
+        joined = copy.copy(first) if isinstance(first, dict | UserDict) else {}  # keeps its class
+        for key in first:
+            joined[key] = default_collate([sample[key] for sample in batch])
+        return joined
     if isinstance(first, Sequence):
         _require_one({len(sample) for sample in batch}, "length")
         fields = [default_collate(field) for field in zip(*batch, strict=True)]
@@ -30,6 +35,8 @@ def default_collate(batch: Sequence[Any]) -> Any:
     if all(isinstance(sample, Tensor) for sample in batch):
         _require_one({tuple(sample.shape) for sample in batch}, "shape")
         return _stacked(batch)
+    if type(first) is int and any(type(sample) is float for sample in batch):
+        return tensor(batch, device="cpu")  # as in PyTorch, only a float first makes it float64
     if isinstance(first, int | float) or hasattr(first, "__array__"):
         arrays = [np.asarray(sample) for sample in batch]
         _require_one({array.shape for array in arrays}, "shape")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator
+from operator import itemgetter, methodcaller
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from engine.utils.data.workers import Workers
 
 T = TypeVar("T")
+_FIXED = ("dataset", "sampler", "batch_sampler", "batch_size", "drop_last")
 
 
 def _converted(sample: Any) -> Any:
@@ -96,12 +98,18 @@ class DataLoader(Generic[T]):
         self.prefetch_factor, self.persistent_workers = prefetch_factor or 2, persistent_workers
         self._workers: Workers | None = None
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FIXED and "_workers" in vars(self):
+            raise ValueError(f"a DataLoader's {name} cannot be changed; make a new loader")
+        super().__setattr__(name, value)
+
     def __len__(self) -> int:
         if self._is_stream:
             return count_batches(len(self.dataset), self.batch_size or 1, self.drop_last)
         return len(self.batch_sampler if self._batched else self.sampler)
 
     def __iter__(self) -> Iterator[Any]:
+        """After a data set's error, it goes on with the next batch, which no generator could."""
         # Drawn with or without workers, so that their count does not change the order.
         seed = int(host_random(self.generator).integers(1 << 62))
         settings = self.collate_fn, self._batched, self.batch_size, self.drop_last
@@ -113,13 +121,12 @@ class DataLoader(Generic[T]):
         else:
             keys = iter(self.batch_sampler if self._batched else self.sampler)
         if not self.num_workers:
-            return itertools.chain.from_iterable(
-                itertools.takewhile(bool, map(fetcher.fetch, keys))
-            )
+            return map(itemgetter(0), itertools.takewhile(bool, map(fetcher.fetch, keys)))
         from engine.utils.data.workers import Workers  # multiprocessing is slow to import
 
         workers = self._workers or Workers(
             self.num_workers, seed, fetcher, self.worker_init_fn, self.multiprocessing_context
         )
         self._workers = workers if self.persistent_workers else None
-        return workers.batches(keys, self.prefetch_factor, self.timeout or None)
+        futures = workers.batches(keys, self.prefetch_factor, self.timeout or None)
+        return map(itemgetter(0), map(methodcaller("result"), futures))

@@ -37,10 +37,10 @@ class Fetcher:
         if isinstance(self.dataset, IterableDataset):
             if key:
                 self._stream = iter(self.dataset)
-                if self.batch_size:
-                    self._stream = in_batches(self._stream, self.batch_size, self.drop_last)
-            for samples in self._stream:
+            size, stream = self.batch_size, self._stream
+            for samples in in_batches(stream, size, self.drop_last) if size else stream:
                 return [self.collate(samples)]
+            self._stream = iter(())  # workers ask ahead, and an iterator may start over
             return []
         if not self.batched:
             return [self.collate(self.dataset[key])]

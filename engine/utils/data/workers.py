@@ -45,7 +45,9 @@ class Workers:
         ]
         weakref.finalize(self, _stop, self._pools)
 
-    def batches(self, keys: Iterator[Any], ahead: int, timeout: float | None) -> Iterator[Any]:
+    def batches(
+        self, keys: Iterator[Any], ahead: int, timeout: float | None
+    ) -> Iterator[Future[list[Any]]]:
         """The keys go to the workers in turn. One whose stream has ended gets no more."""
         waiting: deque[tuple[ProcessPoolExecutor, Future[list[Any]]]] = deque()
 
@@ -64,9 +66,11 @@ class Workers:
                 ask(pool)
             while waiting:
                 pool, future = waiting.popleft()
-                for batch in future.result(timeout):
+                if isinstance(failure := future.exception(timeout), BrokenExecutor):
+                    raise failure
+                if failure or future.result():
                     ask(pool)
-                    yield batch
+                    yield future
         except BrokenExecutor as error:
             raise EngineError(
                 "a worker of the DataLoader ended unexpectedly. Memory may have run out, or the "
