@@ -138,6 +138,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
 # Registered operators, by name, as their libraries may not be imported.
 _OPERATORS: dict[str, Callable[..., Any]] = {
     "aten.numpy_T": lambda x: x.T,
+    **dict.fromkeys(("aten.mT", "aten.mH", "aten.matrix_H"), lambda x: x.mT),
     "transformers.grouped_mm_fallback": lambda x, weight, offs: F.grouped_mm(x, weight, offs=offs),
 }
 

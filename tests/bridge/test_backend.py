@@ -74,6 +74,7 @@ def broken(m, x):
         constrained,
         broken,
         on_the_side,
+        lambda m, x: m.first(x).mT.H.mH,
         lambda m, x: checkpoint(m.first, x, use_reentrant=False),
     ],
 )
