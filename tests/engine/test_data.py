@@ -189,3 +189,5 @@ def test_a_stream_goes_on_after_an_error_and_its_batch_size_is_fixed(library):
     assert plain(list(batches)) == (list, [("float32", [1, 2.5])])
     with pytest.raises(ValueError, match="batch_size"):
         loader.batch_size = 3
+    with pytest.raises((ValueError, engine.ShapeError), match="drop_last"):
+        library.utils.data.DataLoader(Stream(), None, drop_last=True)

@@ -80,6 +80,8 @@ class DataLoader(Generic[T]):
                 "give at most one of shuffle, sampler and batch_sampler, and none for an "
                 "IterableDataset, which has its own order"
             )
+        if batch_size is None and drop_last:
+            raise ShapeError("drop_last needs a batch_size")
         if batch_sampler is not None:
             if batch_size != 1 or drop_last:
                 raise ShapeError("batch_sampler makes the batches; leave out batch_size, drop_last")
