@@ -52,7 +52,13 @@ _VARIANTS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("query_length", "document_length", "query_expansion"), ()),
 }
 # Of its arguments, the one that is honoured, and those that change no token.
-_OF_THE_TOKENIZER = {"model_max_length", "padding_side", "trust_remote_code", "use_fast"}
+_OF_THE_TOKENIZER = {
+    "model_max_length",
+    "pad_token",
+    "padding_side",
+    "trust_remote_code",
+    "use_fast",
+}
 
 
 class Normalize(nn.Module):

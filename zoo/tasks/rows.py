@@ -62,8 +62,8 @@ class RowTask(HubTask, Generic[Example]):
         return self._sides[1]
 
     def dataset_info(self, download: bool) -> DatasetInfo:
+        room = f"the context of {self.context:,} tokens"  # First, or a row gets the model's fault.
         train, validation = len(self._train_examples), len(self._validation_examples)
-        room = f"the context of {self.context:,} tokens"
         if not train:
             raise ZooError(
                 f"{self._data_path()} has no row to train on that fits {room}. Check the rows, or "

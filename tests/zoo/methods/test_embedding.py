@@ -62,6 +62,10 @@ def test_what_it_cannot_train_is_refused(base):
     assert train("embed", "run").refused("line 2", "several positives")
     write_rows([ROWS[0] | {"label": 0}])
     assert train("embed", "run").refused("line 1", "'label'")
+    write_rows(ROWS)
+    Path("base/modules.json").write_text("[]")
+    outcome = train("embed", "run")
+    assert outcome.refused("modules.json") and "that row" not in outcome.err
 
 
 @pytest.mark.exhaustive
