@@ -44,6 +44,7 @@ def test_the_first_token_is_normalized_also_after_an_export(zoo):
     assert zoo("export", "model", "--out=out").code == 0
     assert zoo("embed", "out", "texts.txt", "--out=vectors.npy", "--batch-size=2").code == 0
     assert_close(np.load("vectors.npy"), expected)
+    assert "folder" not in zoo("embed", "out", "", *TEXTS[1:]).err
     assert zoo("embed", "out", "a", "--batch-size=0").refused("batch_size must be from 1")
     edit_json(Path("out/1_Pooling/config.json"), pooling_mode="median")
     assert zoo("embed", "out", "a").refused("pooling_mode is 'median'")
