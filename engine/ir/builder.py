@@ -290,8 +290,10 @@ class Builder:
         args = self._offset(offset), value
         self.append(Instruction(Kind.STORE, (), args, self._access(array, aligned)))
 
-    def prefetch(self, array: Array, offset: Value) -> None:
-        self.append(Instruction(Kind.PREFETCH, (), (offset,), array))
+    def prefetch(self, array: Array, offset: Operand, far: bool = False) -> None:
+        """What is needed only `far` ahead stays out of a CPU's first level."""
+        kind = Kind.PREFETCH_FAR if far else Kind.PREFETCH
+        self.append(Instruction(kind, (), (self._offset(offset),), array))
 
     # Control
 

@@ -38,6 +38,7 @@ class Kind(StrEnum):
     DOT_PAIRS = auto()  # (sums, two uint32 of 16-bit pairs). x86 CPUs; see `dot_pairs`
     LOOKUP = auto()  # (uint32 indices); detail: 16 floats. x86 CPUs, from AVX2
     PREFETCH = auto()  # (offset); detail: array. A hint: any offset is safe
+    PREFETCH_FAR = auto()  # the same, on a CPU, as far as its second level
 
 
 class Value:

@@ -42,9 +42,10 @@ class CpuPrinter(Printer):
                 return f"add i64 %c{instruction.detail}, 0"
             case Kind.BARRIER:
                 return None
-            case Kind.PREFETCH:
+            case Kind.PREFETCH | Kind.PREFETCH_FAR:
+                locality = "i32 3" if instruction.op is Kind.PREFETCH else "i32 2"
                 place = self.pointer(instruction.detail, instruction.args[0])
-                return self.call("llvm.prefetch.p0", "void", [place, "i32 0", "i32 3", "i32 1"])
+                return self.call("llvm.prefetch.p0", "void", [place, "i32 0", locality, "i32 1"])
             case Kind.DOT_PAIRS if self.target.has("avx2"):
                 return self.dot_pairs(*instruction.args)
             case Kind.LOOKUP if self.target.has("avx2"):

@@ -73,6 +73,28 @@ def test_a_linear_layer_in_strips_and_blocks(geometry, rng):
     kernels_of(lambda F, x, w: F.linear(x, w), rng, [(3, 347, 301), (530, 301)])
 
 
+@pytest.mark.parametrize(
+    ("geometry", "shapes", "is_linear", "dtype"),
+    [
+        ("avx512", [(50, 1100), (83, 1100)], True, torch.float32),
+        ("avx2", [(2, 45, 203), (2, 37, 203)], True, torch.bfloat16),
+        ("avx512", [(2, 45, 70), (2, 70, 208)], False, torch.bfloat16),
+        ("avx2", [(13, 603), (603, 1056)], False, torch.float32),
+        ("neon", [(2, 3, 21), (2, 21, 256)], False, torch.bfloat16),
+    ],
+    indirect=["geometry"],
+)
+def test_a_product_of_few_rows_packs_nothing_beforehand(geometry, rng, shapes, is_linear, dtype):
+    def multiply(_, x, w):
+        return x @ (w.mT if is_linear else w)
+
+    operands = [to_engine(sample(rng, shape, dtype, -1, 1)).realize() for shape in shapes]
+    with engine.profile(timed=True) as profile:
+        multiply(None, *operands).realize()
+    assert profile.records[0].name.startswith("gemm")
+    kernels_of(multiply, rng, shapes, dtype)
+
+
 @pytest.mark.parametrize(("channels", "outputs", "groups"), [(3, 64, 1), (24, 24, 24)])
 def test_convolutions_with_few_channels(rng, channels, outputs, groups):
     shapes = [(2, channels, 29, 31), (outputs, channels // groups, 5, 5)]

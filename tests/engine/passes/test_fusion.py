@@ -57,7 +57,7 @@ def test_a_reshape_of_a_result_is_free(device):
 
 def test_bias_and_activation_join_the_product():
     x, w, b = randn(64, 96), randn(48, 96), randn(48)
-    assert names(lambda *args: F.gelu(F.linear(*args)), x, w, b) == ["map", "gemm"]  # packs w
+    assert names(lambda *args: F.gelu(F.linear(*args)), x, w, b) == ["gemm"]
 
 
 def test_activations_stay_channels_last_between_convolutions():

@@ -14,10 +14,12 @@ from engine.kernels.scratch import tallest_tile
 # Of the right operand, which a task's tiles reuse from the level 2 cache or from level 1.
 PANEL_BYTES = (256 << 10, 32 << 10)
 _TASK_TILES = 64
+_STREAMING_ROWS, _STREAMS = 32, 16  # up to which rows stream a matrix, and its lines at a time
+_STREAM_COLUMNS, _STREAM_DEPTH = 1024, 256  # of such a task, at the most and at the least
 # A tile narrower than this uses the left operand too little, so its task takes several panels.
 _WIDE, _TASK_COLUMNS = 64, 256
 _NARROW_DEPTH = 192  # of such a task's blocks, where it takes the most columns
-_STAGED_DEPTH = 512  # that repays a split, where smaller tasks would each copy the same operand
+_STAGED_DEPTH = 2048  # that repays a split, where smaller tasks would each copy the same operand
 _PACKING_ROWS = 32  # that take as long to multiply as the right operand takes to pack
 _FEW_CHANNELS = 8  # that make too short a loop
 _MOST_UNROLLED = 32  # steps
@@ -127,6 +129,26 @@ def is_staged(product: Product, tile: Tile) -> bool:
     return is_transposed and not tile.paired and not product.packed
 
 
+def streams_right(product: Product, tile: Tile) -> bool:
+    """Whether few rows meet a wide matrix of [depth, columns], to be read line by line."""
+    columns, is_plain = product.size(product.columns), not (tile.paired or product.packed)
+    lies_so = product.right_labels == (*product.batch, tile.inner, *product.columns)
+    is_flat = product.size(product.rows) <= _STREAMING_ROWS and columns >= _TASK_COLUMNS
+    return is_plain and lies_so and is_flat and not (product.windows or columns % tile.width)
+
+
+def _streaming_blocks(product: Product, tile: Tile, tiles: int) -> Blocks:
+    """So few lines at a time that the processor follows each one."""
+    length, columns = product.size(product.depth), product.size(product.columns)
+    panels, chunk = columns // tile.width, evenly(length, _STREAMS)
+    task_panels, steps = evenly(panels, _STREAM_COLUMNS // tile.width), ceil_div(length, chunk)
+    others = ceil_div(panels, task_panels) * product.size(product.batch)
+    splits = max(min(_TASKS // others, length // _STREAM_DEPTH), 1)
+    return Blocks(
+        length, chunk, steps, 1, ceil_div(steps, splits), tiles, tiles, panels, task_panels
+    )
+
+
 def _tasks(
     product: Product, tile: Tile, tiles: int, panels: int, depth: int
 ) -> tuple[int, int, int]:
@@ -155,6 +177,8 @@ def choose_blocks(product: Product, tile: Tile, panel_bytes: int) -> Blocks:
     length = ceil_div(size, 2) if tile.paired else size
     rows, taps = product.sizes[tile.row], product.sizes[tile.taps] if tile.taps else 1
     tiles = product.size(product.rows) // rows * ceil_div(rows, tile.height)
+    if streams_right(product, tile):
+        return _streaming_blocks(product, tile, tiles)
     panels = ceil_div(product.size(product.columns), tile.width)
     depth = product.size(product.depth) // size * length
     task_tiles, task_panels, splits = _tasks(product, tile, tiles, panels, depth)

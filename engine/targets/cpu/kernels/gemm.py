@@ -21,14 +21,8 @@ from engine.ir.tiles.memory import all_of
 from engine.kernels.gemm.epilogues import prefetch
 from engine.kernels.gemm.template import Epilogue, Product, Template
 from engine.targets.cpu.kernels.blocking import Blocks, Tile, is_staged
-from engine.targets.cpu.kernels.packing import (
-    pack_left,
-    pack_right,
-    reads_right_in_place,
-    stepped,
-    unpack_panel,
-    window_bounds,
-)
+from engine.targets.cpu.kernels.packing import pack_left, stepped, window_bounds
+from engine.targets.cpu.kernels.panels import Block, Panels, choose_panels
 
 Index = Mapping[str, Value]
 
@@ -78,18 +72,14 @@ class Gemm(Template):
         self.product, self.tile, self.blocks = product, tile, blocks
         left, self._axes = pack_left(product, tile)
         self.name = "convolution" if product.windows else "gemm"
-        right = product.packed.words if product.packed else pack_right(product, tile)
+        self._panels = choose_panels(product, tile, blocks)
+        right = self._panels.operand()
         self.operands, self.splits = (left, right, *(product.bound or ())[:1]), self.blocks.splits
         # Pairs that lie side by side already are read as one element.
         self._shape = left.shape
         if tile.paired and left.dtype is not uint32:
             self._shape = (*left.shape[:-1], left.shape[-1] // 2)
         self._strides = [math.prod(self._shape[dim + 1 :]) for dim in range(left.ndim)]
-        self._lines = product.size(x for x in product.depth if x != tile.inner) * blocks.length
-        # From one line of a panel to the next, and from one panel to the next.
-        self._pitch, self._panel = tile.width, self._lines * tile.width
-        if reads_right_in_place(product, tile):
-            self._pitch, self._panel = product.size(product.columns), tile.width
 
     def _sizes(self, labels: Sequence[str]) -> dict[str, int]:
         return {label: self.product.sizes[label] for label in labels}
@@ -143,8 +133,11 @@ class Gemm(Template):
         with k.loop(task.steps.first, end, blocks.block_steps) as block:
             steps = _Span(block, k.minimum(end - block, blocks.block_steps))
             source = self._sources(k, left, batch, steps, task.tiles)
-            first_panel = task.batch * blocks.panels + task.panels.first
-            stream, origin = self._stream(k, right, first_panel, block)
+            lines = (
+                block * blocks.chunk,
+                k.minimum((block + steps.length) * blocks.chunk, blocks.length),
+            )
+            stream, origin = self._panels.fetch(k, right, Block(task.batch, *task.panels, *lines))
             with (
                 k.loop(0, task.tiles.length) as slot,
                 k.loop(0, task.panels.length if blocks.task_panels > 1 else 1) as panel,
@@ -159,8 +152,8 @@ class Gemm(Template):
                     for row, _, column, lanes in self._results(k, task, slot, panel, 1):
                         prefetch(k, epilogue, row, column, lanes, stores=True, dtype=tile.dtype)
                 with k.loop(block, block + steps.length) as step:
-                    start = origin + panel * self._panel
-                    self._step(k, source(slot, step), stream, start, step, sums)
+                    start = origin + panel * self._panels.step
+                    self._step(k, source(slot, step), stream, start, step, slot, sums)
                 for total, place in zip(sums, places, strict=True):
                     k.store(scratch, corner + place, total.get(), tile.lanes)
 
@@ -199,17 +192,6 @@ class Gemm(Template):
                 elements = k.load(left, at, tile.height).cast(tile.dtype)
                 k.store(copy, staged(slot, step).start + n * tile.height, elements)
         return staged
-
-    def _stream(self, k: Builder, right: Array, panel: Value, block: Value) -> tuple[Array, Value]:
-        """Where a block finds its panel, and where the panel's first line would start."""
-        product, tile, blocks = self.product, self.tile, self.blocks
-        if not product.packed:
-            return right, panel * self._panel
-        first, lines = block * blocks.chunk, blocks.block_steps * blocks.chunk
-        unpacked = k.shared(uint32 if tile.paired else tile.dtype, lines * tile.width)
-        end = k.minimum(first + lines, blocks.length)
-        unpack_panel(k, product, tile, right, unpacked, panel, (first, end))
-        return unpacked, -first * tile.width
 
     def _rows(self, k: Builder, number: Value) -> tuple[Index, Value]:
         """A tile's first row, and how many of its rows repeat those of the tile before.
@@ -252,18 +234,23 @@ class Gemm(Template):
         right: Array,
         origin: Value,
         step: Value,
+        slot: Value,
         sums: Sequence[Variable],
     ) -> None:
-        tile, length = self.tile, self.blocks.length
+        tile, length, chunk = self.tile, self.blocks.length, self.blocks.chunk
         start, count = self._chunk(k, step)
         taps = self.product.sizes[tile.taps] if tile.taps else 1
-        line = step // ceil_div(length, self.blocks.chunk) * taps * length + start
+        line = step // ceil_div(length, chunk) * taps * length + start
         unroll = length if tile.taps else 1 if k.target.registers > 16 else 2
         with k.when(source.inside):
             for tap in range(taps):
                 with k.loop(0, count, unroll=unroll) as n:
                     at = source.start + tap * self._stride(tile.taps) + n * source.step
-                    b = origin + (line + tap * length + n) * self._pitch
+                    b = origin + (line + tap * length + n) * self._panels.pitch
+                    if type(self._panels) is Panels and is_staged(self.product, tile):
+                        # Each tile fetches its share of the panel's next chunk.
+                        share = (slot * chunk + n) * ceil_div(tile.width, self.blocks.task_tiles)
+                        k.prefetch(right, origin + (line + chunk) * tile.width + share, far=True)
                     self._multiply(k, source, at, right, b, sums)
 
     def _multiply(
@@ -289,7 +276,8 @@ class Gemm(Template):
 
         @functools.cache
         def vector(column: int) -> Value:
-            return k.load(right, b + column * tile.lanes, tile.lanes, tile.lanes)
+            loaded = k.load(right, b + column * tile.lanes, tile.lanes, tile.lanes)
+            return loaded if tile.paired else loaded.cast(tile.dtype)
 
         # Whichever operand has fewer stays in registers.
         places = list(itertools.product(range(tile.height), range(tile.vectors)))

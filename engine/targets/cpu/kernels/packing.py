@@ -1,20 +1,15 @@
-"""The forms in which the CPU template reads its operands, mostly as graphs over the originals."""
+"""The forms in which the CPU template reads its operands, as graphs over the originals."""
 
 from __future__ import annotations
 
 from engine.base.dtypes import bfloat16, uint16, uint32
 from engine.base.expr import ceil_div
-from engine.base.quantized import STEP
 from engine.graph.contraction import Window
 from engine.graph.movement import Affine, move_dim, pad, permute, replaced, reshape, take
 from engine.graph.node import Node
-from engine.ir.builder import Builder
-from engine.ir.program import Array, Value
 from engine.kernels.gemm.template import Product
-from engine.kernels.unpacking import Unpacker
 from engine.targets.cpu.kernels.blocking import Tile, is_staged
 
-_FEW = 192  # rows, and columns
 _CONFLICTING = 512  # bytes: a stride that is a multiple of this falls on few cache sets
 
 
@@ -32,14 +27,6 @@ def stepped(product: Product, tile: Tile) -> list[str]:
     return [label for label in product.depth if label not in (tile.inner, tile.taps)]
 
 
-def reads_right_in_place(product: Product, tile: Tile) -> bool:
-    """Whether it has short rows of whole panels, and too few uses to repay a copy."""
-    columns, is_plain = product.size(product.columns), not (tile.paired or product.packed)
-    lies_so = product.right_labels == (*stepped(product, tile), tile.inner, *product.columns)
-    is_small = max(columns, product.size(product.rows)) <= _FEW
-    return is_plain and lies_so and is_small and not columns % tile.width
-
-
 def pack_right(product: Product, tile: Tile) -> Node:
     """[batch, panel, the other depth labels, inner, a tile's columns]: each panel is one stream."""
     inner = [tile.inner] if tile.inner else []
@@ -50,31 +37,7 @@ def pack_right(product: Product, tile: Tile) -> Node:
     x = _paired(x, 2) if tile.paired else x.cast(tile.dtype)
     panels = ceil_div(x.shape[3], tile.width)
     x = reshape(take(x, 3, 0, panels * tile.width), replaced(x.shape, 3, panels, tile.width))
-    return x if reads_right_in_place(product, tile) else move_dim(x, 3, 1)
-
-
-def unpack_panel(
-    k: Builder,
-    product: Product,
-    tile: Tile,
-    words: Array,
-    to: Array,
-    panel: Value,
-    lines: tuple[Value, Value],
-) -> None:
-    """Some lines of what `pack_right` would give for a quantized matrix, made inside a task."""
-    assert product.packed
-    columns, per_step = product.size(product.columns), STEP // (1 + tile.paired)
-    unpacker = Unpacker(k, words, product.packed.form, product.size(product.depth), tile.lanes)
-    with k.loop(0, tile.width, tile.lanes) as column, k.loop(*lines, per_step) as line:
-        row = k.minimum(panel * tile.width + column, (columns - 1) // tile.lanes * tile.lanes)
-        unpacker.prefetch(row, line // per_step)
-        weights = unpacker.step(row, line // per_step).weights()
-        for n, weight in enumerate(weights):
-            if tile.paired:  # the weights are finite, and ties may round away from zero
-                low, high = (x.bitcast(uint32) + 0x8000 for x in (weight, next(weights)))
-                weight = low >> 16 | high & 0xFFFF0000
-            k.store(to, (line - lines[0] + n) * tile.width + column, weight, tile.lanes)
+    return move_dim(x, 3, 1)
 
 
 def pack_left(product: Product, tile: Tile) -> tuple[Node, list[str | Window]]:
