@@ -107,11 +107,14 @@ class Nest:
         whole = operands_of(self.head) if self.head else ()
         return list(dict.fromkeys([*whole, *(load.node for load in self.loads())]))
 
+    def expressions(self) -> set[Expr]:
+        """All the places that it reads, writes or tests."""
+        offsets = {member.offset for member in self.members}
+        return offsets.union(*(term.expressions for term in self.terms()))
+
     def collapse(self, axes: Sequence[Axis]) -> list[Axis]:
         """Neighbouring axes as one, wherever every access runs on from one into the next."""
-        expressions = {member.offset for member in self.members}
-        expressions.update(expression for term in self.terms() for expression in term.expressions)
-        runs: list[Axis] = []
+        expressions, runs = self.expressions(), list[Axis]()
         for axis in reversed(axes):
             if runs and all(_continues(x, axis, runs[0]) for x in expressions):
                 size, merged = runs[0].size * axis.size, (*runs[0].merged, axis.atom)

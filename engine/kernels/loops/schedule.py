@@ -15,6 +15,7 @@ from engine.kernels.loops.terms import TermKind
 LONG_ROW = 1 << 15  # elements
 _HELD, _HELD_CROSSING, _HELD_STEPS = 24, 16, 8  # the most elements, and vectors, of a thread
 _HELD_BLOCK, HELD_THREADS = 128, 512  # the fewest threads in a block, and those on a multiprocessor
+_WIDE_ROW, _FOLLOWED_ROWS = 512, 16  # elements, and the rows that a CPU can fetch ahead along
 _LEAST_TURNS = 4  # rows for each part of a crossing reduction
 
 
@@ -107,6 +108,16 @@ def crossing_parts(nest: Nest, target: Target) -> int:
     return parts if size_of(nest.kept) >= _LEAST_TURNS * parts else 0
 
 
+def _writes_wide_rows(nest: Nest) -> bool:
+    """Beside its sums of columns, and more than a CPU's cache holds."""
+    is_large = nest.inner_size() >= _WIDE_ROW and size_of(nest.axes) >= 16 * TASK_ELEMENTS
+    return (
+        is_large
+        and not nest.last_stage
+        and any(m.role == "full" and m.stored for m in nest.members)
+    )
+
+
 def parts_for(nest: Nest, target: Target) -> int:
     """Into how many parts to cut the reduced axes, for parallelism, locality and accuracy."""
     results, extent = size_of(nest.kept), size_of(nest.reduced)
@@ -119,6 +130,8 @@ def parts_for(nest: Nest, target: Target) -> int:
         return 1 if steps <= 64 else max(min(wanted, steps // 8), ceil_div(steps, 4096))
     if is_row_wise(nest):
         length = TASK_ELEMENTS if results < 16 else 8 * TASK_ELEMENTS
+    elif _writes_wide_rows(nest):
+        length = _FOLLOWED_ROWS
     else:
         length = min(max(TASK_ELEMENTS // nest.inner_size(), 256), 2048)
     return 1 if extent <= 2 * length else ceil_div(extent, length)

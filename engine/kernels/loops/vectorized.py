@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from engine.base import expr
-from engine.base.expr import ceil_div
+from engine.base.expr import Atom, Expr, ceil_div
 from engine.ir.builder import Builder
 from engine.ir.launch import TASK_ELEMENTS, each
 from engine.ir.program import Value
@@ -17,6 +17,7 @@ from engine.kernels.loops.nest import Axis, Nest, bind, part_variable, size_of
 from engine.kernels.loops.schedule import is_row_wise, weight
 from engine.kernels.loops.sweeps import Bindings, emit_sweeps
 
+_LEAST_LANES = 8
 _LIGHT = 6  # instructions
 _SHORT_ROW, _MANY_LOADS = 64, 2
 
@@ -64,7 +65,21 @@ def _lanes(k: Builder, nest: Nest) -> int:
     registers = 1
     if size_of(nest.axes) >= TASK_ELEMENTS:
         registers = 4 if nest.reduced and weight(nest) < 30 else 2
-    return min(k.target.vector_bytes // 4 * registers, 1 << nest.inner_size().bit_length() - 1)
+    lanes = k.target.vector_bytes // 4
+    pieces = (
+        n & -n for axis in nest.axes[-1:] for x in nest.expressions() for n in _pieces(x, axis.atom)
+    )
+    longest = 1 << nest.inner_size().bit_length() - 1
+    return min([lanes * registers, longest, *(n for n in pieces if n >= _LEAST_LANES)])
+
+
+def _pieces(place: Expr, axis: Atom) -> Iterator[int]:
+    """The lengths into which it divides an axis. A vector across two pieces would be gathered."""
+    for atom in place.terms:
+        if atom.kind != "variable" and axis in atom.variables:
+            yield from (
+                [atom.bound] if atom.operand.terms.get(axis) == 1 else _pieces(atom.operand, axis)
+            )
 
 
 def _work(nest: Nest, elements: int) -> int:
@@ -122,7 +137,7 @@ def _emit_rows(k: Builder, nest: Nest, buffers: Buffers, runs: _Runs) -> None:
 def _emit_columns(k: Builder, nest: Nest, buffers: Buffers, lanes: int, inner: int) -> None:
     extent = size_of(nest.reduced)
     length = ceil_div(extent, nest.parts)
-    runs = _Runs(nest.kept, inner, lanes, max(256 // lanes, 1))
+    runs = _Runs(nest.kept, inner, lanes, max(max(256, 2 * TASK_ELEMENTS // length) // lanes, 1))
     with each(k, runs.count * nest.parts, length * runs.elements) as item:
         part = item // runs.count
 

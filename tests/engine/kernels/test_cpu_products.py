@@ -95,6 +95,14 @@ def test_a_product_of_few_rows_packs_nothing_beforehand(geometry, rng, shapes, i
     kernels_of(multiply, rng, shapes, dtype)
 
 
+def test_the_gradients_of_a_wide_gate_and_its_bias(rng):
+    def gated(F, x, bias):
+        gate, value = (x + bias).unflatten(1, (2, 33, 32)).transpose(2, 3).unbind(1)
+        return F.silu(gate) * value
+
+    kernels_of(gated, rng, [(251, 2112), (2112,)])
+
+
 @pytest.mark.parametrize(("channels", "outputs", "groups"), [(3, 64, 1), (24, 24, 24)])
 def test_convolutions_with_few_channels(rng, channels, outputs, groups):
     shapes = [(2, channels, 29, 31), (outputs, channels // groups, 5, 5)]

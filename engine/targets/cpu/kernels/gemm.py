@@ -133,10 +133,7 @@ class Gemm(Template):
         with k.loop(task.steps.first, end, blocks.block_steps) as block:
             steps = _Span(block, k.minimum(end - block, blocks.block_steps))
             source = self._sources(k, left, batch, steps, task.tiles)
-            lines = (
-                block * blocks.chunk,
-                k.minimum((block + steps.length) * blocks.chunk, blocks.length),
-            )
+            lines = self._line(block), self._line(block + steps.length)
             stream, origin = self._panels.fetch(k, right, Block(task.batch, *task.panels, *lines))
             with (
                 k.loop(0, task.tiles.length) as slot,
@@ -210,6 +207,12 @@ class Gemm(Template):
         start = step % ceil_div(length, chunk) * chunk
         return start, k.minimum(length - start, chunk) if chunk < length else length
 
+    def _line(self, step: Value) -> Value:
+        """A step's first in the panel."""
+        tile, length, chunk = self.tile, self.blocks.length, self.blocks.chunk
+        chunks, taps = ceil_div(length, chunk), self.product.sizes[tile.taps] if tile.taps else 1
+        return step // chunks * taps * length + step % chunks * chunk
+
     def _source(self, k: Builder, left: Array, rows: Index, step: Value) -> _Source:
         tile, chunks = self.tile, ceil_div(self.blocks.length, self.blocks.chunk)
         index = {**rows, **_unravel(step // chunks, self._sizes(stepped(self.product, tile)))}
@@ -238,9 +241,8 @@ class Gemm(Template):
         sums: Sequence[Variable],
     ) -> None:
         tile, length, chunk = self.tile, self.blocks.length, self.blocks.chunk
-        start, count = self._chunk(k, step)
+        line, count = self._line(step), self._chunk(k, step)[1]
         taps = self.product.sizes[tile.taps] if tile.taps else 1
-        line = step // ceil_div(length, chunk) * taps * length + start
         unroll = length if tile.taps else 1 if k.target.registers > 16 else 2
         with k.when(source.inside):
             for tap in range(taps):
