@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 import engine
 from engine import Tensor
 from zoo.base.errors import NotFiniteError
-from zoo.data.text.padding import Row, cut_row, pad_rows
+from zoo.data.text.padding import Row, pad_rows
 from zoo.devices.hardware import choose_dtype, precision
 from zoo.devices.placement import Placement
 from zoo.lora.switched import BASE, choosing
@@ -32,7 +32,6 @@ class TextVectors:
         self.embedder = embedder = Embedder(model)
         self.tokenizer, own = tokenizer, model.config.context
         self.context: int = min(own, embedder.context or tokenizer.length_limit or own)
-        self._closing = tokenizer.closing_length
         self._run = _Plans(self._vectors, Placement.of(placement or model.device), dtype)
 
     def encode(self, texts: Sequence[str], prompt: str) -> tuple[list[list[int]], int]:
@@ -41,10 +40,10 @@ class TextVectors:
         rows = tokenizer.encode_batch(spell(prompt + text) for text in texts)
         if self.embedder.includes_prompt or not prompt:
             return rows, 0
-        return rows, len(tokenizer.encode(spell(prompt))) - self._closing
+        return rows, len(tokenizer.encode(spell(prompt))) - tokenizer.closing_length
 
     def row(self, tokens: list[int], limit: int) -> Row:
-        return cut_row(tokens, limit, self._closing)
+        return Row(np.array(self.tokenizer.shortened(tokens, limit), np.int32))
 
     def of(self, rows: Sequence[Row], size: int, unpooled: int, adapter: int = BASE) -> Vectors:
         """In one batch of `size` rows."""

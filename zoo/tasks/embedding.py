@@ -213,8 +213,8 @@ class Embedding(RowTask[Match]):
         return self.tokenizer.encode_batch(spell(self._reader.default_prompt + x) for x in texts)
 
     def _rows(self, texts: Sequence[str]) -> list[padding.Row]:
-        closing = self.tokenizer.closing_length
-        return [padding.cut_row(each, self.context, closing) for each in self._encode(texts)]
+        rows = (self.tokenizer.shortened(each, self.context) for each in self._encode(texts))
+        return [padding.Row(np.array(each, np.int32)) for each in rows]
 
     def _mini_batches(self, texts: list[str]) -> padding.Arrays:
         """The texts of a mini-batch come first, as that is what devices share out."""

@@ -218,7 +218,9 @@ class WholeTextTask(LabelledTask[LabelledTexts]):
             parts = (side[start : start + TOKENIZED_AT_ONCE] for side in (texts, seconds) if side)
             sides = [tokenizer.encode_batch(part, start=False, special=True) for part in parts]
             for tokens in zip(*sides, strict=True):
-                row, is_cut = marked_row(tokens, *marks, self._context, tokenizer.joint)
+                row, is_cut = marked_row(
+                    tokens, *marks, self._context, tokenizer.joint, tokenizer.keeps_ends
+                )
                 rows.extend([row])
                 cut += is_cut
         if cut:

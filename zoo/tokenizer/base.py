@@ -159,6 +159,18 @@ class Tokenizer:
         return limit if type(limit) is int and limit > 0 else None
 
     @property
+    def keeps_ends(self) -> bool:
+        """Whether an encoder's text that is too long loses its start, and not its end."""
+        return self._source.settings.get("truncation_side") == "left"
+
+    def shortened(self, tokens: list[int], limit: int) -> list[int]:
+        """What `encode` gave, within the limit but for the marks around it, which stay."""
+        first, end = len(self._before), len(tokens) - len(self._after)
+        excess = max(min(len(tokens) - limit, end - first), 0)
+        start = first if self.keeps_ends else max(end - excess, 0)
+        return tokens[:start] + tokens[start + excess :]
+
+    @property
     def _splits_markers(self) -> bool:
         return self._source.settings.get("split_special_tokens") is True
 

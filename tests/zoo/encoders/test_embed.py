@@ -114,6 +114,9 @@ def test_the_other_places_of_a_limit_and_the_settings_that_are_refused(zoo):
         older.write_text(json.dumps({"max_seq_length": 8} | table))
         found = zoo("embed", "model", *TEXTS, "--json").json["embeddings"]
         assert_close(found, sentence_model("model").encode(TEXTS))
+    edit_json(Path("model/tokenizer_config.json"), truncation_side="left")
+    found = zoo("embed", "model", *TEXTS, "--json").json["embeddings"]
+    assert_close(found, sentence_model("model").encode(TEXTS))
     for key in ("config_args", "processing_kwargs", "tokenizer_args"):
         older.write_text(json.dumps({key: {"other": 1}}))
         assert zoo("embed", "model", "a").refused("other")

@@ -97,9 +97,10 @@ def test_a_pair_is_marked_as_transformers_marks_it(family):
     ours = library.load_tokenizer("saved")
     theirs = transformers.AutoTokenizer.from_pretrained("saved")
     assert ours.encode(TEXTS[0]) == theirs(TEXTS[0]).input_ids
-    for context in (64, 12):
+    for context, theirs.truncation_side in ((64, "left"), (12, "left"), (12, "right")):
         sides = ours.encode_batch(TEXTS, start=False)
-        row, _ = marked_row(sides, ours.opening, ours.separator, context, ours.joint)
+        marks, keeps_ends = (ours.opening, ours.separator), theirs.truncation_side == "left"
+        row, _ = marked_row(sides, *marks, context, ours.joint, keeps_ends)
         expected = theirs(*TEXTS, truncation=True, max_length=context)
         assert row.tokens.tolist() == expected.input_ids
         if family == "bert":

@@ -22,7 +22,12 @@ class Row:
 
 
 def marked_row(
-    sides: Sequence[list[int]], opening: int, separator: int, context: int, joint: int = 1
+    sides: Sequence[list[int]],
+    opening: int,
+    separator: int,
+    context: int,
+    joint: int = 1,
+    keeps_ends: bool = False,
 ) -> tuple[Row, bool]:
     """[CLS] first [SEP], with any second [SEP], and whether the context has cut it.
 
@@ -35,7 +40,8 @@ def marked_row(
     shorter = min(*lengths, room // 2) if len(sides) > 1 else 0
     limits = [shorter, room - shorter] if lengths[0] <= lengths[-1] else [room - shorter, shorter]
     kept = [
-        [*side[:most], separator] for side, most in zip(sides, limits[-len(sides) :], strict=True)
+        [*(side[max(len(side) - most, 0) :] if keeps_ends else side[:most]), separator]
+        for side, most in zip(sides, limits[-len(sides) :], strict=True)
     ]
     kept[0] += extra
     tokens = np.array([opening, *(token for side in kept for token in side)], np.int32)
@@ -46,12 +52,6 @@ def padded_length(length: int, context: int) -> int:
     """8, 16, 24, 32, 48, 64, 96 and so on. Each length compiles a plan, so there are few."""
     step = max(2 ** (length - 1).bit_length() // 4, _SHORTEST)
     return min(-(-length // step) * step, context)
-
-
-def cut_row(tokens: list[int], limit: int, closing: int) -> Row:
-    """The last `closing` tokens, which are the marks that end a text, stay."""
-    kept = max(min(len(tokens), limit) - closing, 0)
-    return Row(np.array(tokens[:kept] + tokens[len(tokens) - closing :], np.int32))
 
 
 def pad_rows(rows: Sequence[Row], count: int, context: int) -> Arrays:
