@@ -50,8 +50,12 @@ def is_channels_last(shape: Shape, strides: Shape | None) -> bool:
     """Whether a batch of images or volumes has its dimensions in that order, gaps or not."""
     if strides is None or len(shape) not in _RANKS.values():
         return False
-    order = elementwise(shape, (shape, strides))
-    return order is not None and are_alike(shape, order, channels_last(shape))
+    spanned = strides[1]  # as in PyTorch, dimensions of size 1 must be in order too
+    for dim in (1, *range(len(shape) - 1, 1, -1), 0):
+        if not (shape[dim] and 0 < spanned <= strides[dim]) or (not dim and spanned == strides[1]):
+            return False
+        spanned = strides[dim] * shape[dim]
+    return True
 
 
 @functools.lru_cache(maxsize=4096)

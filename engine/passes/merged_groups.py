@@ -1,7 +1,8 @@
 """Widening the groups of a grouped convolution until they fill a matrix unit or a vector.
 
 Neighbouring groups become one, whose filter is zero outside the blocks on its diagonal. That is
-more arithmetic, but whole lines of memory in place of a few channels from each.
+more arithmetic, but whole lines of memory in place of a few channels from each. A NaN or an
+infinity reaches its neighbours' results through those zeros.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from engine.passes.graph import Graph, Rewriter
 from engine.passes.options import Options
 
 _WIDTH = 64  # channels of a merged group, for a matrix unit
+LEAST_ELEMENTS = 1 << 16  # of the images, to repay the filter's copy
 
 Axes = Sequence[str | Window]
 
@@ -54,6 +56,9 @@ def _merged(target: Target, node: Node) -> Node | None:
     count = max((n for n in range(1, most + 1) if sizes[group] % n == 0), default=1)
     has_both = [set(pair) <= set(axes) for _, axes in tensors]
     if widest == 1 or count == 1 or sum(has_both) != 1:
+        return None
+    image = next(x for (x, _), is_filter in zip(tensors, has_both, strict=True) if not is_filter)
+    if image.numel < LEAST_ELEMENTS:
         return None
 
     wide = sizes | {group: sizes[group] // count} | {x: count * sizes[x] for x in pair}

@@ -210,6 +210,7 @@ def strides_of_results(lib):
     results += [y.masked_fill(y > 0, 1), lib.tensor(counting(2, 3).T), y[0, 0].expand(2, 4, 5) * 2]
     results += [functional.conv2d(x, lib.ones(3, 3, 2, 2)), functional.max_pool2d(x, 2), y.flip(0)]
     results += [functional.batch_norm(z, lib.zeros(3), lib.ones(3)) for z in (x, y)]
+    results += [functional.adaptive_avg_pool2d(lib.ones(1, 2, 2, 1).permute(3, 2, 0, 1), [2, 5])]
     results += [lib.cat([x, x]), x[[0, 1]], y[:, [0, 1]], y.sort(0)[0], lib.rand_like(y)]
     return [result.stride() for result in results], x.is_contiguous(memory_format=last)
 

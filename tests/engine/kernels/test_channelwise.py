@@ -49,7 +49,9 @@ def test_an_infinity_stays_in_its_depthwise_windows(device):
     ("groups", "inputs", "outputs", "stride"),
     [(4, 4, 2, 1), pytest.param(6, 8, 24, 2, marks=slow), pytest.param(5, 3, 3, 1, marks=slow)],
 )
-def test_narrow_groups_are_merged(card, groups, inputs, outputs, stride):
+def test_narrow_groups_are_merged(card, monkeypatch, groups, inputs, outputs, stride):
+    monkeypatch.setattr("engine.passes.merged_groups.LEAST_ELEMENTS", 0)
+
     def convolve(F, x, weight):
         return F.conv2d(x, weight, None, stride, 1, groups=groups)
 
@@ -87,3 +89,9 @@ def test_scatters_to_skewed_places(device, count, width):
 @pytest.mark.parametrize("card", ["sm_80"], indirect=True)
 def test_a_segment_goes_on_through_later_chunks(card):
     check_skewed_scatters(card, 700, (4,))
+
+
+def test_a_nan_stays_in_its_group_of_a_small_convolution(device):
+    x = np.ones((1, 6, 4, 4))
+    x[0, 0, 1, 1] = np.nan
+    check(lambda F, x, w: F.conv2d(x, w, groups=3), [x, (6, 2, 3, 3)], device, order=0)

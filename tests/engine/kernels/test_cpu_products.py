@@ -103,7 +103,9 @@ def test_the_gradients_of_a_wide_gate_and_its_bias(rng):
     kernels_of(gated, rng, [(251, 2112), (2112,)])
 
 
-@pytest.mark.parametrize(("channels", "outputs", "groups"), [(3, 64, 1), (24, 24, 24)])
+@pytest.mark.parametrize(
+    ("channels", "outputs", "groups"), [(3, 64, 1), (24, 24, 24), (40, 40, 10)]
+)
 def test_convolutions_with_few_channels(rng, channels, outputs, groups):
     shapes = [(2, channels, 29, 31), (outputs, channels // groups, 5, 5)]
 
