@@ -116,6 +116,8 @@ def norm(d: Draft, x: Value) -> None:
         together = math.prod(x.shape[1:]) // first
     else:
         first, last, together = shape, "eps=1e-3", math.prod(shape)
+    if name in ("batch", "group") and affine and not affine[0].tensor.isfinite().all():
+        raise Invalid("PyTorch folds the mean into an infinite weight, which gives NaN")
     if x.tensor.requires_grad and together < 3:
         raise Invalid("the gradient is all cancellation, which the reference's noise misses")
     d.add(f"F.{name}_norm({', '.join(map(str, [x, first, *affine, last]))})", Kind.SUMMED)
