@@ -25,7 +25,8 @@ def function(d: Draft, x: Value) -> None:
 
 
 def stepped(d: Draft, x: Value) -> None:
-    low = d.literal(lambda: d.pick(-1, 0, 1))
+    least = 0 if x.dtype == "uint8" else -1  # which PyTorch would wrap to 255
+    low = d.literal(lambda: d.pick(least, 0, 1))
     call = d.pick(
         f"{d.pick(*_STEPPED)}()",
         f"{d.pick(*_STEPPED)}()",

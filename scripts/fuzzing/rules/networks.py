@@ -137,6 +137,8 @@ def attention(d: Draft, x: Value) -> None:
         raise Invalid("PyTorch's own kernels disagree there")
     keys = max(d.size(d.budget / math.prod([*batch, max(length, width)])), 1)
     key, value = (d.operand([*batch, keys, width], x.dtype) for _ in range(2))
+    if keys < 3 and (x.tensor.requires_grad or key.tensor.requires_grad):
+        raise Invalid("the gradient is all cancellation, which the reference's noise misses")
     text = f"F.scaled_dot_product_attention({x}, {key}, {value}, is_causal={d.chance(0.5)})"
     d.add(text, Kind.SUMMED)
 
@@ -144,6 +146,8 @@ def attention(d: Draft, x: Value) -> None:
 def resize(d: Draft, x: Value) -> None:
     x = _image(d, x)
     mode = d.pick("nearest", ("linear", "bilinear", "trilinear")[x.ndim - 3])
+    if d.special and mode != "nearest":
+        raise Invalid("PyTorch multiplies a NaN by a weight of 0")
     d.add(f"F.interpolate({x}, scale_factor={d.pick(2, 0.5)}, mode={mode!r})", Kind.SUMMED)
 
 
