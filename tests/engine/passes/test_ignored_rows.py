@@ -59,6 +59,17 @@ def test_any_count_of_kept_rows_takes_one_plan(device, rng, bounded):
     assert sorted(bounded) == [False, True, True]
 
 
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_a_loss_and_its_gradient_read_the_logits_in_one_kernel(rng, reduction):
+    def loss(t, x, w, b, labels):
+        return t.nn.functional.cross_entropy(x @ w.T, labels, reduction=reduction)
+
+    with engine.profile(timed=True) as profile:
+        check("cpu", loss, deep_inputs(rng, torch.float32, 70, classes=320), 1e-5)
+    names = [x.name for x in profile.records if x.name.startswith(("map 384x32", "reduce 384x[32"))]
+    assert names == ["reduce 384x[320]"]
+
+
 def test_on_opencl(opencl, rng, bounded):
     check(opencl, summed, deep_inputs(rng, torch.float32, 70), 1e-5)
     assert len(bounded) == 3
