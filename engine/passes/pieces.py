@@ -79,6 +79,13 @@ def _leading_to(ends: Iterable[Node]) -> set[Node]:
     return set(ancestors(ends, lambda node: node.sources if node.op in _REMADE else ()))
 
 
+def _is_widened(node: Node) -> bool:
+    """A piece is better cut from its source, which has fewer bytes."""
+    while node.op is Op.RESHAPE:
+        node = node.sources[0]
+    return node.op is Op.CAST and node.nbytes > node.sources[0].nbytes
+
+
 def _huge(seed: Node) -> tuple[int, int]:
     """The elements and the bytes of its temporary."""
     if seed.op is not Op.ATTENTION:
@@ -161,7 +168,7 @@ class _Region:
     def is_remade(self, node: Node) -> bool:
         """Whether it is cheap work on large values, which the pieces had better do themselves."""
         is_cheap = node.op in _REMADE and node not in self.exits
-        return is_cheap and any(map(self.is_large, (node, *node.sources)))
+        return is_cheap and (_is_widened(node) or any(map(self.is_large, (node, *node.sources))))
 
     def split_of(self, node: Node) -> Split | None:
         result = self.strategies[node].result if node in self.strategies else None

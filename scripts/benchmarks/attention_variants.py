@@ -15,6 +15,7 @@ from zoo.devices.hardware import DTYPES
 
 GPU_SHAPE, CPU_SHAPE = (4, 4096, 16, 128), (2, 512, 4, 64)  # batch, tokens, heads, features
 CAP, DROPOUT = 30.0, 0.1
+BLOCK = 128  # queries and keys. A kernel computes the whole of one in which any pair is seen.
 
 
 class Variant(NamedTuple):
@@ -129,13 +130,15 @@ def variants(options: Options, tolerance: float) -> bool:
         mine, other = contenders = contenders_for(variant, shape, options)
         race(contenders, options)
         products = 4 * features + 3 * features // (1 + variant.narrow)
-        rates.append(2 * batch * heads * products * int(variant.seen(tokens).sum()) / mine.seconds)
+        rate, seen = 2 * batch * heads * products / mine.seconds, variant.seen(tokens)
+        blocks = seen.reshape(tokens // BLOCK, BLOCK, -1, BLOCK).any((1, 3))
+        rates.append(rate * np.array([seen.sum(), blocks.sum()]))
         errors += [] if variant.dropout else [disagreement(mine, other)]  # the draws differ
         rows.append(
             [
                 name,
-                f"{1e-9 * rates[-1]:,.0f}",
-                f"{rates[-1] / rates[0]:.0%}",
+                f"{1e-9 * rates[-1][0]:,.0f}",
+                *(f"{share:.0%}" for share in rates[-1] / rates[0]),
                 f"{other.seconds / mine.seconds:.0%}",
                 duration(mine.seconds),
                 f"{(mine.peak_bytes or 0) / 2**20:,.0f}",
@@ -143,6 +146,6 @@ def variants(options: Options, tolerance: float) -> bool:
             ]
         )
     print(f"\nVariants at {'x'.join(map(str, shape))}, counting only the pairs that are seen")
-    columns = ["GFLOP/s", "of causal", "ours / PyTorch", "our time", "peak MiB", "difference"]
-    print_table(["variant", *columns], rows)
+    speeds = ["GFLOP/s", "of causal", "by whole blocks", "ours / PyTorch", "our time"]
+    print_table(["variant", *speeds, "peak MiB", "difference"], rows)
     return all(error <= tolerance for error in errors)

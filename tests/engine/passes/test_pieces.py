@@ -141,3 +141,14 @@ def test_the_gradient_of_a_bias_is_not_kept_for_the_whole_batch(device, rng, bat
     inputs = [sample(rng, shape, low=-1, high=1) for shape in shapes]
     profile = check(loss, inputs, to_engine(inputs, device))
     assert profile.peak_bytes < 5 * inputs[2].nbytes
+
+
+def test_a_piece_of_a_16_bit_bias_is_copied_as_it_is(rng):
+    def loss(t, x, y, bias):
+        return t.nn.functional.scaled_dot_product_attention(x, y, y, bias).float().sin().sum()
+
+    shapes = [(3, 4, 128, 4)] * 2 + [(4, 128, 128)]
+    inputs = [sample(rng, shape, torch.bfloat16, -1, 1) for shape in shapes]
+    records = check(loss, inputs, to_engine(inputs, "cpu"), 2e-2).records
+    copy = next(x for x in records if x.name == "map 2x128x128")
+    assert copy.bytes == inputs[2].nbytes * 3 // 2  # the whole, and a half of it
