@@ -12,7 +12,7 @@ from engine.base import expr
 from engine.base.expr import Atom, Expr
 from engine.base.opcodes import Op
 from engine.graph.node import Node
-from engine.kernels.loops.terms import Load, Term, load_term, loads, reachable
+from engine.kernels.loops.terms import Load, Term, TermKind, load_term, loads, reachable
 
 # A full member has an element at each index, a reduced one combines its term over the reduced
 # axes, and a kept one is computed from reduced ones. A crossing one combines its term over a part
@@ -102,6 +102,12 @@ class Nest:
         """Of nodes that other kernels compute."""
         own = {self.head, *(member.node for member in self.members)}
         return [x for member in self.members for x in member.loads if x.node not in own]
+
+    def plain_loads(self) -> list[Term]:
+        """Those of each step that need nothing computed, and so can all start at once."""
+        own = {member.node for member in self.members}
+        terms = reachable(member.term for member in self.members if member.role != "kept")
+        return [x for x in terms if x.op is TermKind.LOAD and not (x.sources or x.arg.node in own)]
 
     def reads(self) -> list[Node]:
         whole = operands_of(self.head) if self.head else ()

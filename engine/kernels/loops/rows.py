@@ -22,7 +22,6 @@ from engine.kernels.loops.evaluate import Buffers, Evaluator
 from engine.kernels.loops.nest import Member, Nest, bind, part_variable
 from engine.kernels.loops.schedule import HELD_THREADS, Tiling
 from engine.kernels.loops.sweeps import Bindings
-from engine.kernels.loops.terms import TermKind, reachable
 
 
 class _Step(NamedTuple):
@@ -115,10 +114,9 @@ class _Row:
     def _load(self) -> None:
         """All of the row at once, so that the waits for memory overlap."""
         nest = self._nest
-        own, rows = {m.node for m in nest.members}, {axis.atom for axis in nest.kept}
-        for term in reachable(member.term for member in nest.members if member.role != "kept"):
-            is_plain = term.op is TermKind.LOAD and not term.sources and term.arg.node not in own
-            if is_plain and (not rows or rows & term.arg.offset.variables):
+        rows = {axis.atom for axis in nest.kept}
+        for term in nest.plain_loads():
+            if not rows or rows & term.arg.offset.variables:
                 for at in self._places:
                     at.value(term)
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from engine.base.expr import ceil_div
+from engine.base.opcodes import Op
 from engine.ir.builder import Builder
 from engine.ir.butterfly import Butterfly
 from engine.ir.launch import each
@@ -21,6 +22,8 @@ from engine.kernels.loops.schedule import gpu_tiling, held_tiling, is_row_wise, 
 from engine.kernels.loops.stash import Stash
 from engine.kernels.loops.sweeps import Bindings, emit_sweeps
 from engine.kernels.loops.terms import TermKind
+
+_BRANCHING = Op.DIV, Op.SQRT  # No load moves above them, so it would wait for the earlier ones.
 
 
 def emit(k: Builder, nest: Nest, buffers: Buffers) -> None:
@@ -42,6 +45,9 @@ def _emit_map(k: Builder, nest: Nest, buffers: Buffers) -> None:
     with each(k, vectors := size_of(axes) // lanes, lanes) as vector:
         first = bind(axes, known(vector, vectors) * lanes + lane(lanes))
         places = [Evaluator(k, buffers, nest, x, lanes) for x in unrolled.places(first)]
+        if any(term.op in _BRANCHING for term in nest.terms()):
+            for at, term in itertools.product(places, nest.plain_loads()):
+                at.value(term)
         for at, member in itertools.product(places, nest.members):  # A store would end the sharing.
             at.of(member)
         for at in places:
