@@ -24,7 +24,7 @@ from engine.passes.graph import Graph
 from engine.passes.kernel_key import kernel_key
 from engine.passes.memory import buffers_of
 from engine.passes.options import Options
-from engine.passes.side_by_side import is_brief, side_by_side
+from engine.passes.side_by_side import is_brief, shares_of, side_by_side
 from engine.runtime.plan import Exchange, Launch
 
 _FIRST = {Op.KERNEL: 0, Op.TEMPLATE: 1}
@@ -105,15 +105,17 @@ class _Emitter:
         )
         return launch, used
 
-    def _emit(self, nests: Sequence[Nest]) -> tuple[_Emitted, list[Node]]:
-        key, around = kernel_key(nests, self._aliases)
-        if (key := (key, *(node in self._settled for node in around))) not in self._emitted:
+    def _emit(self, nests: Sequence[Nest], cores: int = 0) -> tuple[_Emitted, list[Node]]:
+        """For so many of the target's cores, or else all."""
+        (key, around), cores = kernel_key(nests, self._aliases), cores or self._target.cores
+        if (key := (key, cores, *(node in self._settled for node in around))) not in self._emitted:
             reach = max(_reach(nest, around) for nest in nests)
             k = Builder(self._target, index_type(self._target, reach))
             buffers, names, first = Buffers(k, self._aliases), [], 0
-            for nest in nests:
+            for nest, share in zip(nests, shares_of(cores, nests), strict=True):
                 buffers.scalars = None if nest.head else self._scalars
-                blocks = self._emit([nest])[0].kernel.blocks if len(nests) > 1 else 0
+                k.target = replace(self._target, cores=share)
+                blocks = self._emit([nest], share)[0].kernel.blocks if len(nests) > 1 else 0
                 with k.part(first, blocks) if blocks else contextlib.nullcontext():
                     emit(k, nest, buffers)
                 names.append(_name(nest, k.kernel.name))

@@ -46,6 +46,15 @@ def side_by_side(
     return groups
 
 
+def shares_of(cores: int, nests: Sequence[Nest]) -> list[int]:
+    """Products that fill cores divide them by their weights' bytes, so that all run at once."""
+    heads = [x.head for x in nests if x.head and x.head.op is Op.TEMPLATE]
+    if len(heads) < len(nests) or not all(head.arg.template.fills_cores for head in heads):
+        return [cores] * len(nests)
+    sizes = [head.sources[1].nbytes for head in heads]
+    return [max(cores * size // sum(sizes), 1) for size in sizes]
+
+
 def _belong_together(first: Nest, second: Nest) -> bool:
     if second.head and second.head.op is Op.SCATTER:
         return not (first.head or first.reduced or second.reduced)

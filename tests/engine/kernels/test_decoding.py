@@ -146,6 +146,20 @@ def test_a_quantized_matrix_on_the_tensor_cores(rng, card, name, rows, inputs, d
     close(matrix(to_engine(x, card)), x.float() @ weights.T, dtype)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("card", ["sm_90"], indirect=True)
+def test_quantized_products_divide_the_cores_of_their_launch(rng, card):  # noqa: F811
+    kinds = ("4+ span", 200), ("4", 24), ("6 span", 56)
+    pairs = [quantized(rng, FORMATS[name], (rows, 1024), "cpu") for name, rows in kinds]
+    matrices, x = [matrix.to(card) for matrix, _ in pairs], sample(rng, (1, 1024), torch.bfloat16)
+    engine.realize(ours := to_engine(x / 64, card), *(matrix.words for matrix in matrices))
+    with engine.profile(timed=True) as profile:
+        engine.realize(*(found := [matrix(ours) for matrix in matrices]))
+    assert [record.name.count("mma_streamed") for record in profile.records] == [3]
+    for result, (_, weights) in zip(found, pairs, strict=True):
+        close(result, x.float() / 64 @ weights.T, torch.bfloat16)
+
+
 @pytest.mark.parametrize("card", ["sm_90"], indirect=True)
 def test_products_of_a_few_rows_share_a_launch_unless_one_needs_another(rng, card):  # noqa: F811
     def layers(x, *weights):

@@ -268,6 +268,22 @@ def test_a_quantized_matrix_is_sent_for_before_its_launch_waits():
     assert "cp.async.bulk" in before and not re.search(r"(ld|st)\.global", before)
 
 
+def test_quantized_products_of_one_input_all_fit_the_card_at_once():
+    x, results = tensor(1, 4096).softmax(-1), []
+    for outputs in (4096, 1024, 1024):
+        matrix = engine.nn.QuantizedMatrix(DECODING["int4"][1], (outputs, 4096))
+        matrix.words = tensor(*matrix.words.shape, dtype=engine.int32)
+        results.append(matrix(x))
+    launch = compiled(results[0], TARGETS["sm_90"], *results[1:]).launches[-1]
+    assert launch.name.count("mma_streamed") == 3 and launch.blocks == TARGETS["sm_90"].cores
+
+
+def test_a_map_starts_all_its_loads_before_it_divides():
+    a, b, c = (tensor(1 << 20, dtype=engine.float32) for _ in range(3))
+    (binary,) = compiled((a / b).sqrt() + c, TARGETS["sm_90"]).binaries
+    assert binary.decode().split("div.rn")[0].count("ld.global") == 3
+
+
 def test_only_weights_are_loaded_before_a_brief_launch_waits_for_earlier_ones():
     def last_launch(rows):
         plan = compiled(F.linear(tensor(rows, 512).softmax(-1), tensor(64, 512)), TARGETS["sm_90"])
@@ -277,6 +293,7 @@ def test_only_weights_are_loaded_before_a_brief_launch_waits_for_earlier_ones():
     before, after = brief.split("griddepcontrol.wait")
     assert is_early and not is_late_early and "griddepcontrol" not in large
     assert set(re.findall(r"(?:ld|st)\.global(?:\.nc)?", before)) == {"ld.global"}
+    assert before.count("ld.global") == before.count("no_allocate")
     assert after.index("bra") < after.index("ld.global.nc")
 
 

@@ -29,7 +29,7 @@ from engine.targets.nvidia.target import is_hopper
 
 _WARPS = 16  # of a block
 _CHUNK = 512  # inputs, which every format's groups and spans divide
-_MOST_ITEMS = 128  # of a block, for one row
+_MOST_ITEMS = 256  # of a block, for one row
 _LEAST_BYTES = 32 << 10  # of weights, for a block
 _MOST_ROWS, _MOST_STAGES, _VECTOR = 2, 8, 8
 _RESERVED_BYTES = 2048  # of a block's shared memory, for its barriers and their alignment
@@ -45,10 +45,11 @@ def ranked(product: Product, target: Target) -> list[Template]:
 
 
 class StreamedProduct(Template):
-    name, is_brief = "mma_streamed", True
+    name, is_brief, fills_cores = "mma_streamed", True, True
 
     def __init__(self, product: Product, target: Target) -> None:
         assert product.packed
+        self._product = product
         (words, self.form), self.rows = product.packed, product.size(product.rows)
         self.columns, self.depth = product.size(product.columns), product.size(product.depth)
         self.operands, self.group = (product.left_rows(), words), min(self.form.group, STEP)
@@ -66,7 +67,7 @@ class StreamedProduct(Template):
         self.stages = min(slots // max(self.warps_used, 1), self.turns, _MOST_STAGES)
 
     def emit(self, k: Builder, operands: Sequence[Array], epilogue: Epilogue) -> None:
-        _Block(k, self, *operands).run(epilogue)
+        _Block(k, StreamedProduct(self._product, k.target), *operands).run(epilogue)
 
 
 class _Block:
@@ -132,7 +133,7 @@ class _Block:
             copies, barrier = list(self._copies(first, count)), self._barrier(slot)
             ptx.arrive_expecting(k, barrier, sum((x for *_, x in copies), k.const(0, int32)))
             for to, start, nbytes in copies:
-                ptx.load_bytes(k, stage + to, source + start, nbytes, barrier)
+                ptx.load_bytes(k, stage + to, source + start, nbytes, barrier, once=True)
 
     def _copies(self, first: Value, count: Value) -> Iterator[tuple[int, Value, Value]]:
         """For each section of so many inputs: its place in a slot and in a panel, and its bytes."""
