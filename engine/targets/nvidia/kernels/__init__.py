@@ -1,6 +1,8 @@
 """Tensor-core templates for NVIDIA GPUs, and the choice among them."""
 
+import bisect
 from collections.abc import Sequence
+from operator import itemgetter
 
 from engine.ir.builder import Builder
 from engine.ir.program import Array
@@ -18,22 +20,27 @@ from engine.targets.nvidia.kernels.cost import cycles
 _LEAST_PRODUCTS = 512  # in one batch entry; fewer leave even the smallest tile nearly empty
 _FEW_ROWS = 4  # up to which ordinary arithmetic keeps up with memory
 _MOST_KNOWN = 64
-_known: dict[object, list[Candidate]] = {}  # by kind of product, the cheapest first
+_Costed = tuple[float, Candidate]  # with its cycles, under the plainest epilogue
+_known: dict[object, list[_Costed]] = {}  # by kind of product, the cheapest first
 
 
 class _Choice(Template):
     """Its operands and splits are settled at once, and its tiling when the epilogue is known."""
 
-    def __init__(self, problem: Problem, rivals: Sequence[Candidate], place: int) -> None:
+    def __init__(self, problem: Problem, rivals: Sequence[_Costed], place: int) -> None:
         """It is the one of `rivals`, which have equal splits, that comes at `place` by cost."""
         self._rivals, self._place = rivals, place
-        self.name, self.splits = rivals[place].name, rivals[place].splits
-        self.operands, self.warps = problem.nodes, max(rival.launched_warps for rival in rivals)
+        self.name, self.splits = rivals[place][1].name, rivals[place][1].splits
+        self.operands, self.warps = problem.nodes, max(x.launched_warps for _, x in rivals)
 
     def emit(self, k: Builder, operands: Sequence[Array], epilogue: Epilogue) -> None:
-        first = self._rivals[0]
+        (_, first), best = self._rivals[0], list[_Costed]()
         cost = measure(k, epilogue, first.pieces.lanes, first.tiling.instruction.total)
-        chosen = sorted(self._rivals, key=lambda rival: cycles(rival, k.target, cost))[self._place]
+        for least, rival in self._rivals:
+            if len(best) > self._place and least > best[self._place][0]:
+                break  # No epilogue makes the others cheaper.
+            bisect.insort(best, (cycles(rival, k.target, cost), rival), key=itemgetter(0))
+        _, chosen = best[self._place]
         k.kernel.name = chosen.name
         chosen.emit(k, operands, epilogue)
 
@@ -62,9 +69,12 @@ def _on_tensor_cores(product: Product, target: Target) -> Sequence[Template]:
     if not instructions_for(product, target) or (product.windows and product.widens_to):
         return []
 
+    def costed(problem: Problem) -> list[_Costed]:
+        every = ((cycles(x, target, EpilogueCost()), x) for x in candidates(problem, target))
+        return sorted(every, key=itemgetter(0))
+
     def by_cost(problem: Problem) -> list[Candidate]:
-        plain = EpilogueCost()
-        return sorted(candidates(problem, target), key=lambda x: cycles(x, target, plain))
+        return [template for _, template in costed(problem)]
 
     if product.bounds:
         return grouped.ranked(product, target, VECTOR_BYTES // product.dtype.itemsize, by_cost)
@@ -80,10 +90,10 @@ def _on_tensor_cores(product: Product, target: Target) -> Sequence[Template]:
     if (every := _known.get(key := (product.signature, product.batch, target))) is None:
         if len(_known) >= _MOST_KNOWN:
             _known.clear()
-        _known[key] = every = by_cost(problem)
-    by_splits: dict[int, list[Candidate]] = {}
+        _known[key] = every = costed(problem)
+    by_splits: dict[int, list[_Costed]] = {}
     places = []
-    for template in every:
-        places.append((rivals := by_splits.setdefault(template.splits, []), len(rivals)))
-        rivals.append(template)
+    for entry in every:
+        places.append((rivals := by_splits.setdefault(entry[1].splits, []), len(rivals)))
+        rivals.append(entry)
     return [_Choice(problem, *place) for place in places[:MOST_VARIANTS]]
