@@ -200,6 +200,14 @@ def test_a_temporary_waits_for_those_whose_memory_it_takes():
     assert order_of(*launches, offsets=(0, 256), sizes=(257, 8)) == [[], [0], [1]]
 
 
+def test_long_launches_keep_their_order_and_a_short_one_starts_beside_the_last():
+    flops = [10**11, 10**11, 10**11, 1]
+    calls = tuple(
+        Launch("", 0, 1, 1, 0, (n,), (), (), x, 0, written=(n,)) for n, x in enumerate(flops)
+    )
+    assert predecessors(Plan((), calls, 4, (), (), 0)) == [[], [0], [1], [1]]
+
+
 def test_launches_keep_their_order_where_the_plan_names_no_writes():
     assert order_of(((0,), ()), ((1,), ()), ((0,), ())) == [[], [0], [1]]
 

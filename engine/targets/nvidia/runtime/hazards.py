@@ -18,7 +18,8 @@ def predecessors(plan: Plan) -> list[list[int]]:
     """For each launch, the earlier ones whose memory it shares, where one of the two writes.
 
     Long launches also keep their order: each fills the card, and two at once only evict each
-    other's data. Those that a launch waits for through others are left out.
+    other's data. The others start no sooner than beside the last long one, or what they write
+    would leave the cache before its use. Those that a launch waits for through others are left out.
     """
     if any(not launch.written for launch in plan.launches):  # the plan does not say
         return chain(len(plan.launches))
@@ -30,7 +31,7 @@ def predecessors(plan: Plan) -> list[list[int]]:
     user, start, end, writes = np.array(accesses).T
     found: list[list[int]] = []
     reached: list[int] = []  # bit sets of the launches that each comes after, itself included
-    last_long: list[int] = []
+    long: list[int] = []
     for position, launch in enumerate(plan.launches):
         first, stop = np.searchsorted(user, [position, position + 1])
         before, mine = np.s_[:first], np.s_[first:stop, None]
@@ -39,8 +40,8 @@ def predecessors(plan: Plan) -> list[list[int]]:
         direct, after = [], 1 << position
         awaited = user[before][conflicts].tolist()
         if launch.flops >= _LONG_FLOPS or launch.bytes >= _LONG_BYTES:
-            awaited, last_long = sorted(awaited + last_long), [position]
-        for earlier in reversed(awaited):
+            long.append(position)
+        for earlier in sorted(awaited + long[-2:-1], reverse=True):
             if not after >> earlier & 1:
                 direct.append(earlier)
                 after |= reached[earlier]
