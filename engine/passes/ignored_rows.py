@@ -146,7 +146,7 @@ class _Sorted:
         return expand(twins[0], shape)
 
     def _spreads(self, node: Node) -> bool:
-        """Whether it gives the kept rows one number, as a mean's gradient does.
+        """Whether it only picks one of two numbers for each row, as a mean's gradient does.
 
         Gathered, that would be stored after the loss, too late to share its kernel.
         """

@@ -166,7 +166,7 @@ class _Region:
         return node.numel > self._least
 
     def is_remade(self, node: Node) -> bool:
-        """Whether it is cheap work on large values, which the pieces had better do themselves."""
+        """Whether it is cheap work on large values, or a widening, which each piece does itself."""
         is_cheap = node.op in _REMADE and node not in self.exits
         return is_cheap and (_is_widened(node) or any(map(self.is_large, (node, *node.sources))))
 

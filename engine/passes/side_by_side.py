@@ -52,7 +52,7 @@ def shares_of(cores: int, nests: Sequence[Nest]) -> list[int]:
     if len(heads) < len(nests) or not all(head.arg.template.fills_cores for head in heads):
         return [cores] * len(nests)
     sizes = [head.sources[1].nbytes for head in heads]
-    return [max(cores * size // sum(sizes), 1) for size in sizes]
+    return [1 + max(cores - len(sizes), 0) * size // sum(sizes) for size in sizes]
 
 
 def _belong_together(first: Nest, second: Nest) -> bool:

@@ -163,7 +163,7 @@ class Template(ABC):
     splits: int = 1  # parts of the depth, whose partial sums the compiler adds in a fixed order
     warps: int = 0  # at most, if all of them reach the kernel's end; its epilogue can then reduce
     is_brief: bool = False  # whether it has few rows, and its blocks may run among others'
-    fills_cores: bool = False  # whether a block takes a whole one, of those that `k.target` has
+    fills_cores: bool = False  # whether each block needs a whole core; see `shares_of`
 
     @abstractmethod
     def emit(self, k: Builder, operands: Sequence[Array], epilogue: Epilogue) -> None:

@@ -82,14 +82,14 @@ class _Labels:
         classes = iota(x.shape, scores.dim, x.device, int32)
         self.chosen = classes.eq(scores.for_each_class(label.cast(int32)))
         self.weights = select(scores.weights, 0, label) if scores.weights else None
-        # Known before the scores are read, it lets a mean's gradient share their kernel.
-        self.count = total(where(self.kept, self.weights or self.kept.cast(x.dtype), 0))
+        # A mean's divisor. Known before the scores are read, it lets the gradient share their pass.
+        self.weight_in_all = total(where(self.kept, self.weights or self.kept.cast(x.dtype), 0))
 
     def weighted(self, values: Node) -> Node:
         return values * self.weights if self.weights else values
 
     def reduced(self, losses: Node, reduction: str, dtype: DType) -> Tensor:
-        return reduced(where(self.kept, losses, 0), reduction, dtype, self.count)
+        return reduced(where(self.kept, losses, 0), reduction, dtype, self.weight_in_all)
 
 
 @recorded

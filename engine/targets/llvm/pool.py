@@ -10,8 +10,7 @@ import queue
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -23,13 +22,15 @@ _KERNELS_PER_PROCESS = 5  # fewer would not repay its start
 _IDLE_SECONDS = 3.0  # that a helper waits for the next plan's sources
 
 
-@dataclass
+@dataclass(eq=False)
 class _Job:
     request: tuple[str, str, str, str]  # the arguments of `compile_module`
     keep: Callable[[bytes], None]
-    helped: Future[bool] = field(default_factory=Future)  # cancelled, if no helper is to try
+    is_done: bool = False
+    released: threading.Event = field(default_factory=threading.Event)  # no helper has it, or will
 
     def __lt__(self, other: _Job) -> bool:
+        """The longest source goes first."""
         return len(self.request[0]) > len(other.request[0])
 
     def do_here(self) -> None:
@@ -40,20 +41,41 @@ class _Job:
         except RuntimeError as error:
             raise CompileError(f"LLVM rejected a generated kernel: {error}") from error
         self.keep(binary)
+        self.is_done = True
+
+    def do_in(self, process: subprocess.Popen[bytes]) -> bool:
+        assert process.stdin and process.stdout
+        try:
+            process.stdin.write(json.dumps(self.request).encode() + b"\n")
+            process.stdin.flush()
+            size = int.from_bytes(process.stdout.read(8), "little")
+            if size and len(binary := process.stdout.read(size)) == size:
+                self.keep(binary)
+                self.is_done = True
+            return self.is_done
+        finally:
+            self.released.set()
 
 
 class _Helpers:
-    """Processes that take the longest source first, each with a thread that feeds it."""
+    """Processes that compile, each with a thread that feeds it."""
 
     def __init__(self) -> None:
         self.jobs: queue.PriorityQueue[_Job] = queue.PriorityQueue()
-        self.threads: list[threading.Thread] = []
+        self._threads: list[threading.Thread] = []
 
-    def start(self, wanted: int) -> None:
-        self.threads = [thread for thread in self.threads if thread.is_alive()]
-        if len(self.threads) < wanted:
-            self.threads.append(thread := threading.Thread(target=self._help, daemon=True))
+    def start_one(self, wanted: int) -> None:
+        self._threads = [thread for thread in self._threads if thread.is_alive()]
+        if len(self._threads) < wanted:
+            self._threads.append(thread := threading.Thread(target=self._help, daemon=True))
             thread.start()
+
+    def taken_back(self) -> Iterator[_Job]:
+        """The jobs that still wait, one at a time."""
+        with contextlib.suppress(queue.Empty):
+            while job := self.jobs.get_nowait():
+                job.released.set()
+                yield job
 
     def _help(self) -> None:
         command = [sys.executable, "-P", str(Path(__file__).with_name("compiler.py"))]
@@ -63,28 +85,10 @@ class _Helpers:
             subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=quiet) as process,
         ):
             try:
-                while _hand_over(self.jobs.get(timeout=_IDLE_SECONDS), process):
+                while self.jobs.get(timeout=_IDLE_SECONDS).do_in(process):
                     pass
             finally:
                 process.kill()  # A fork may hold its input open.
-
-
-def _hand_over(job: _Job, process: subprocess.Popen[bytes]) -> bool:
-    """Whether the process can take another."""
-    assert process.stdin and process.stdout
-    if not job.helped.set_running_or_notify_cancel():
-        return True
-    is_kept = False
-    try:
-        process.stdin.write(json.dumps(job.request).encode() + b"\n")
-        process.stdin.flush()
-        size = int.from_bytes(process.stdout.read(8), "little")
-        if size and len(binary := process.stdout.read(size)) == size:
-            job.keep(binary)
-            is_kept = True
-    finally:
-        job.helped.set_result(is_kept)
-    return is_kept
 
 
 @functools.cache
@@ -103,26 +107,21 @@ class CompilePool:
         self._keep, self._machine = keep, (target.triple, target.processor, target.features)
         self._helpers, self._jobs = _helpers_of(os.getpid()), list[_Job]()
 
-    @functools.cached_property
-    def _most_helpers(self) -> int:
-        return settings.threads() - 1
-
     def __enter__(self) -> Callable[[str, str], None]:
         return self._add
 
     def _add(self, key: str, source: str) -> None:
         self._jobs.append(job := _Job((source, *self._machine), functools.partial(self._keep, key)))
-        self._helpers.start(min(self._most_helpers, len(self._jobs) // _KERNELS_PER_PROCESS))
-        if self._helpers.threads:
-            self._helpers.jobs.put(job)
+        self._helpers.jobs.put(job)
+        wanted, rest = divmod(len(self._jobs), _KERNELS_PER_PROCESS)
+        if not rest and wanted < settings.threads():
+            self._helpers.start_one(wanted)
 
     def __exit__(self, error: object, *details: object) -> None:
-        try:
-            for job in () if error else sorted(self._jobs):
-                if job.helped.cancel():
-                    job.do_here()
-        finally:
-            taken = [job for job in self._jobs if not job.helped.cancel()]
-        for job in () if error else taken:
-            if not job.helped.result():
+        for job in self._helpers.taken_back():
+            if not error and job in self._jobs:  # Another thread does its own.
+                job.do_here()
+        for job in () if error else self._jobs:
+            job.released.wait()
+            if not job.is_done:
                 job.do_here()

@@ -268,14 +268,15 @@ def test_a_quantized_matrix_is_sent_for_before_its_launch_waits():
     assert "cp.async.bulk" in before and not re.search(r"(ld|st)\.global", before)
 
 
-def test_quantized_products_of_one_input_all_fit_the_card_at_once():
+@pytest.mark.parametrize("widths", [(4096, 1024, 1024), (8192, 16, 16)])
+def test_quantized_products_of_one_input_all_fit_the_card_at_once(widths):
     x, results = tensor(1, 4096).softmax(-1), []
-    for outputs in (4096, 1024, 1024):
+    for outputs in widths:
         matrix = engine.nn.QuantizedMatrix(DECODING["int4"][1], (outputs, 4096))
         matrix.words = tensor(*matrix.words.shape, dtype=engine.int32)
         results.append(matrix(x))
     launch = compiled(results[0], TARGETS["sm_90"], *results[1:]).launches[-1]
-    assert launch.name.count("mma_streamed") == 3 and launch.blocks == TARGETS["sm_90"].cores
+    assert launch.name.count("mma_streamed") == 3 and 128 < launch.blocks <= TARGETS["sm_90"].cores
 
 
 def test_a_map_starts_all_its_loads_before_it_divides():

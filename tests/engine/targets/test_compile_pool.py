@@ -1,7 +1,9 @@
 """The processes that compile beside the main one."""
 
 import functools
+import shutil
 import threading
+import time
 
 import pytest
 
@@ -27,6 +29,10 @@ def processes(monkeypatch):
     return started
 
 
+def source(name, body="ret void"):
+    return f"define void @{name}() {{\n{body}\n}}"
+
+
 def compiled(name, waits=False, body="ret void"):
     """If it `waits`, only a helper can have done it."""
     found, done = {}, threading.Event()
@@ -36,7 +42,7 @@ def compiled(name, waits=False, body="ret void"):
         done.set()
 
     with pool.CompilePool(registry.get("cpu").target, keep) as add:
-        add(name, f"define void @{name}() {{\n{body}\n}}")
+        add(name, source(name, body))
         assert not waits or done.wait(60)
     return found[name]
 
@@ -53,3 +59,22 @@ def test_what_a_helper_fails_at_is_compiled_here(processes):
     assert b"second" in compiled("second")
     with pytest.raises(CompileError, match="LLVM rejected"):
         compiled("third", body="nonsense")
+
+
+def test_the_first_sources_go_to_a_helper_that_starts_later(processes, monkeypatch):
+    monkeypatch.setattr(pool, "_KERNELS_PER_PROCESS", 3)
+    kept = threading.Semaphore(0)
+    with pool.CompilePool(registry.get("cpu").target, lambda *_: kept.release()) as add:
+        for name in "abc":
+            add(name, source(name))
+        assert all(kept.acquire(timeout=60) for _ in "abc")
+
+
+def test_a_helper_that_cannot_run_is_not_started_again_and_again(processes, monkeypatch):
+    monkeypatch.setattr(pool.sys, "executable", shutil.which("false"))
+    kept = {}
+    with pool.CompilePool(registry.get("cpu").target, kept.__setitem__) as add:
+        for name in "abcdef":
+            add(name, source(name))
+            time.sleep(0.02)
+    assert (len(kept), len(processes)) == (6, 1)

@@ -20,7 +20,7 @@ from engine.targets.nvidia.kernels.cost import cycles
 _LEAST_PRODUCTS = 512  # in one batch entry; fewer leave even the smallest tile nearly empty
 _FEW_ROWS = 4  # up to which ordinary arithmetic keeps up with memory
 _MOST_KNOWN = 64
-_Costed = tuple[float, Candidate]  # with its cycles, under the plainest epilogue
+_Costed = tuple[float, Candidate]  # with its cycles, if its epilogue is a plain store
 _known: dict[object, list[_Costed]] = {}  # by kind of product, the cheapest first
 
 
@@ -36,9 +36,10 @@ class _Choice(Template):
     def emit(self, k: Builder, operands: Sequence[Array], epilogue: Epilogue) -> None:
         (_, first), best = self._rivals[0], list[_Costed]()
         cost = measure(k, epilogue, first.pieces.lanes, first.tiling.instruction.total)
-        for least, rival in self._rivals:
-            if len(best) > self._place and least > best[self._place][0]:
-                break  # No epilogue makes the others cheaper.
+        stores_less = cost.stored_bytes < EpilogueCost().stored_bytes
+        for plain, rival in self._rivals:
+            if not stores_less and len(best) > self._place and plain > best[self._place][0]:
+                break  # The others cost more than that even with a plain store.
             bisect.insort(best, (cycles(rival, k.target, cost), rival), key=itemgetter(0))
         _, chosen = best[self._place]
         k.kernel.name = chosen.name

@@ -67,7 +67,9 @@ class StreamedProduct(Template):
         self.stages = min(slots // max(self.warps_used, 1), self.turns, _MOST_STAGES)
 
     def emit(self, k: Builder, operands: Sequence[Array], epilogue: Epilogue) -> None:
-        _Block(k, StreamedProduct(self._product, k.target), *operands).run(epilogue)
+        fitted = StreamedProduct(self._product, k.target)  # which may have only some of the cores
+        assert fitted.warps_used
+        _Block(k, fitted, *operands).run(epilogue)
 
 
 class _Block:

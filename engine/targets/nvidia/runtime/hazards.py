@@ -18,8 +18,8 @@ def predecessors(plan: Plan) -> list[list[int]]:
     """For each launch, the earlier ones whose memory it shares, where one of the two writes.
 
     Long launches also keep their order: each fills the card, and two at once only evict each
-    other's data. The others start no sooner than beside the last long one, or what they write
-    would leave the cache before its use. Those that a launch waits for through others are left out.
+    other's data. A short launch may overlap the long one before it, but no earlier one, so that
+    a plan does not start with hundreds. Those that a launch waits for through others are left out.
     """
     if any(not launch.written for launch in plan.launches):  # the plan does not say
         return chain(len(plan.launches))
@@ -41,7 +41,8 @@ def predecessors(plan: Plan) -> list[list[int]]:
         awaited = user[before][conflicts].tolist()
         if launch.flops >= _LONG_FLOPS or launch.bytes >= _LONG_BYTES:
             long.append(position)
-        for earlier in sorted(awaited + long[-2:-1], reverse=True):
+        awaited += long[-2:-1]  # `long` ends with this launch, or with the one that it may overlap
+        for earlier in sorted(awaited, reverse=True):
             if not after >> earlier & 1:
                 direct.append(earlier)
                 after |= reached[earlier]
