@@ -66,7 +66,7 @@ def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
         yield from _tiled(problem, target, [Tiling(mma, *tile, depth) for tile in _WARP_TILES])
     if wgmma:
         every = _group_tilings(problem, wgmma)
-        tilings = [t for t in every if not is_large or t.columns >= _LARGE_TILE]
+        tilings = [t for t in every if not is_large or min(t.rows, t.columns) >= _LARGE_TILE]
         if not (problem.tail and problem.tail.depth.size >= _LARGE_SIDE):  # it takes one stage
             yield from _tiled(problem, target, [t for t in tilings if t.down <= 2])
         yield from _specialized(problem, target, tilings)
