@@ -7,7 +7,6 @@ makes many blocks, with many loads in flight.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from engine.base.dtypes import float32, widened
@@ -111,8 +110,7 @@ class Gemv(_Gemv):
         (left, right, *_), lanes, width = operands, self._lanes, self._width
         first, top, skipped, _ = share = self.share(k, operands, width, self._threads)
         dtype, formats = widened(self._product.dtype), self._product.formats
-        # Measured on Hopper alone. A grouped product's rows may share their weights.
-        right = replace(right, read_once=k.target.early_launches and not self._product.bounds)
+
         columns = (k.minimum(first + n, self.columns - 1) + skipped for n in range(width))
         starts = [column * self.depth for column in columns]
         totals = [k.variable(k.const(0, dtype, width)) for _ in range(self.rows)]

@@ -294,7 +294,6 @@ def test_only_weights_are_loaded_before_a_brief_launch_waits_for_earlier_ones():
     before, after = brief.split("griddepcontrol.wait")
     assert is_early and not is_late_early and "griddepcontrol" not in large
     assert set(re.findall(r"(?:ld|st)\.global(?:\.nc)?", before)) == {"ld.global"}
-    assert before.count("ld.global") == before.count("no_allocate")
     assert after.index("bra") < after.index("ld.global.nc")
 
 

@@ -135,7 +135,7 @@ class _Block:
             copies, barrier = list(self._copies(first, count)), self._barrier(slot)
             ptx.arrive_expecting(k, barrier, sum((x for *_, x in copies), k.const(0, int32)))
             for to, start, nbytes in copies:
-                ptx.load_bytes(k, stage + to, source + start, nbytes, barrier, once=True)
+                ptx.load_bytes(k, stage + to, source + start, nbytes, barrier)
 
     def _copies(self, first: Value, count: Value) -> Iterator[tuple[int, Value, Value]]:
         """For each section of so many inputs: its place in a slot and in a panel, and its bytes."""
