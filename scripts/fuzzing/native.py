@@ -32,7 +32,7 @@ class Native:
         self.names: dict = {"lib": torch, "F": torch.nn.functional, "device": "cpu", "turn": 0}
         self._inputs: dict[str, torch.Tensor] = {}
         self._unwritable: list[torch.Tensor] = []  # may be aliases in one library only
-        self._reordered: set[str] = set()  # made row-major only here, and views of those
+        self._reordered: set[str] = set()  # made row-major only here, and all that follows those
         self._repeating: set[str] = set()  # views whose elements repeat, and views of those
 
     def load(self, x: Input, call: int) -> None:
@@ -53,7 +53,8 @@ class Native:
             result = self.names[step.name]
             shared = any(_storage(result) == _storage(x) for x in operands)
             if step.kind is not Kind.VIEW or not shared:
-                self._reordered |= set() if result.is_contiguous() else {step.name}
+                if not (result.is_contiguous() and self._reordered.isdisjoint(step.operands)):
+                    self._reordered.add(step.name)
                 self.names[step.name] = result = result.contiguous()
             elif _overlaps_itself(result) or step.operands[0] in self._repeating:
                 self._repeating.add(step.name)

@@ -14,6 +14,7 @@ from engine.frontend.repeats import forget_plans
 from engine.passes import graph
 from fuzzing.checking import Checker, Outcome, trials
 from fuzzing.loops import failing_modes
+from fuzzing.native import Invalid, Native
 from fuzzing.program import MODES, Input, Kind, Program, Setting, Step, script
 from fuzzing.reference import Reference
 from fuzzing.shrinking import shrink
@@ -121,3 +122,14 @@ def test_a_crash_and_a_hang_are_findings():
     with closing(Worker(2, Fragile)) as worker:
         symptoms = [worker.check(None, Setting("cpu", variant=n)).symptom for n in (1, 0, 2)]
     assert symptoms == ["died with status 70", "", "hung"]
+
+
+def test_a_write_is_refused_where_only_a_layout_decides_whether_it_has_an_alias():
+    native = Native(special=False)
+    native.load(Input("x0", (2, 3), "float32", "uniform"), 0)
+    native.execute(Step("v0", "x0.permute([1, 0])", Kind.VIEW))
+    native.execute(Step("v1", "v0 + 1", Kind.ROUNDED))
+    native.execute(Step("v2", "v1 + 1", Kind.ROUNDED))
+    native.execute(Step("v3", "v2.reshape([6])", Kind.VIEW))
+    with pytest.raises(Invalid, match="alias"):
+        native.execute(Step(None, "v3.add_(1)", Kind.ROUNDED, target="v3"))
