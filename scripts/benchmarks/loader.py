@@ -25,20 +25,6 @@ from zoo.data.workers import shared_workers
 FRAMING = Framing(224, least_area=0.08, flip=True)
 PICTURES = 1024
 BATCHES = 16  # in a turn, for each two workers
-_ONE_EPOCH = """
-import re, sys
-from pathlib import Path
-from zoo.data.images.folders import list_images
-from zoo.data.image_loader import Framing, TrainingImages
-from zoo.data.workers import shared_workers
-workers = shared_workers(0)
-files = list_images(Path(sys.argv[1]), workers)
-loader = TrainingImages(files, Framing(224, least_area=0.08), workers, 0, 64)
-for index in range(len(files) // 64):
-    loader.batch(0, index)
-for process in ("self", *(each.pid for each in workers.processes)):
-    print(re.search(r"VmHWM:\\s*(\\d+)", Path(f"/proc/{process}/status").read_text())[1])
-"""
 
 
 class Pictures(torch.utils.data.Dataset):
@@ -125,5 +111,5 @@ def _peak_mebibytes(files: ImageFiles, scratch: Path, count: int) -> float:
     for number, path in enumerate(files.paths(np.arange(count) % min(len(files), PICTURES))):
         (folder / f"{number}{Path(path).suffix}").symlink_to(path)
     paths = {"PYTHONPATH": os.pathsep.join(sys.path), "XDG_CACHE_HOME": str(scratch)}
-    command = [sys.executable, "-c", _ONE_EPOCH, str(folder.parent)]
+    command = [sys.executable, "-m", "benchmarks.loader_epoch", str(folder.parent)]
     return sum(map(int, subprocess.check_output(command, env=os.environ | paths).split())) / 1024

@@ -1,5 +1,8 @@
 """That scripts/bench runs, and notices when the contenders disagree. Its times are not judged."""
 
+import sys
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -23,3 +26,9 @@ def test_a_wrong_result_fails_the_race(wrong, capsys):
     race(contenders, OPTIONS)
     assert not print_race("constants", contenders, tolerance=0.01)
     assert "DISAGREES" in capsys.readouterr().out
+
+
+@pytest.mark.exhaustive
+def test_the_loader_agrees_with_pytorchs(capsys):
+    assert run_workload("loader", replace(OPTIONS, batch_size=64))
+    assert "10,240" in capsys.readouterr().out or sys.platform != "linux"
