@@ -41,8 +41,9 @@ def _joined(name: str, parts: Sequence[Node], dim: int) -> Tensor:
         raise ShapeError(f"{name} needs one or more tensors, none of them 0-d; stack joins those")
     same_device(*parts)
     dtype = functools.reduce(promote_types, (part.dtype for part in parts))
-    parts = [part for part in parts if part.shape != (0,)] or parts  # [] joins with any shape
-    first, dim = parts[0], axis(dim, parts[0].ndim)
+    first = next((part for part in parts if part.shape != (0,)), parts[0])
+    empty = replaced(first.shape, dim := axis(dim, first.ndim), 0)  # [] joins with any shape
+    parts = [reshape(part, empty) if part.shape == (0,) else part for part in parts]
     for part in parts:
         if part.ndim != first.ndim or replaced(part.shape, dim) != replaced(first.shape, dim):
             raise ShapeError(

@@ -194,3 +194,10 @@ def test_a_write_to_an_empty_expansion_changes_nothing(device):
     x = engine.ones(1, 3, device=device)
     x.expand(0, 3).fill_(2)
     assert x.tolist() == [[1, 1, 1]]
+
+
+@pytest.mark.parametrize("shape", [(3,), (2, 3)])
+def test_an_empty_vector_that_is_joined_passes_on_a_gradient_of_zeros(device, shape):
+    x, y = engine.ones(2, device=device, requires_grad=True), engine.ones(shape, device=device)
+    (joined := engine.cat([x[:0], y], -1)).sum().backward()
+    assert joined.tolist() == y.tolist() and x.grad.tolist() == [0, 0]
