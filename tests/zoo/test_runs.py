@@ -300,3 +300,12 @@ def test_the_mnist_recipe_learns_real_digits(zoo, real_data):
     data = real_data("mnist")
     results = zoo("train", "mnist", "--data", data, "--steps", 100, *limit, "--json").json
     assert results["accuracy"] > 0.96
+
+
+def test_what_a_killed_writer_left_among_the_side_files_is_removed(tmp_path):
+    names = "side_files/.README.md.1.partial/README.md", "side_files/assets/.a.png.2.partial/a.png"
+    for name in (*names, "side_files/LICENSE"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    with RunFolder(tmp_path).locked():
+        assert {x.name for x in (tmp_path / "side_files").rglob("*")} == {"LICENSE", "assets"}

@@ -123,6 +123,8 @@ class RunFolder:
                 raise write_error(self.path, error) from error
             for file in (*self.files, self._checkpoint("*")):
                 remove_leftovers(file.parent, file.name)
+                for inner, _, _ in os.walk(file):  # the side files, and the chat templates
+                    remove_leftovers(Path(inner))
             self._remove_stray_parts()
             yield
 
