@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -128,7 +129,8 @@ def before_reading(number: Node) -> None:
         depth, derivation = number.depth, None
         if depth in _losses.expected:
             _losses.expected.remove(depth)
-            derivation = _looked_up([number], [number.full_like(1)])
+            with contextlib.suppress(GradientError, JitError):  # Nobody has asked for it yet.
+                derivation = _looked_up([number], [number.full_like(1)])
         parts = (derivation.users, derivation.ends) if derivation else ()
         references = [list(map(weakref.ref, nodes)) for nodes in parts]
         _losses.read[number] = depth, derivation and derivation.gradients, references

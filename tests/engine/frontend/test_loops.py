@@ -11,6 +11,7 @@ import torch
 
 import engine
 from engine import nn
+from engine.base.errors import GradientError
 from engine.frontend import backward
 
 STEPS = 6
@@ -201,3 +202,13 @@ def test_an_output_that_is_still_held_makes_the_optimizer_copy_no_weight(reads_f
     assert profile.peak_bytes < model[2].weight.nbytes / 8
     with pytest.raises(RuntimeError, match="retain_graph"):
         output.sum().backward()
+
+
+def test_a_number_that_looks_like_a_loss_is_read_though_it_cannot_be_differentiated(device):
+    x = engine.ones(3, device=device, requires_grad=True)
+    (used := x * x).sum().backward()
+    number = used.exp().sum()
+    backward._losses.expected.add(number._node.depth)
+    assert number.item() == pytest.approx(3 * np.e)
+    with pytest.raises(GradientError, match="already"):
+        number.backward()
