@@ -130,7 +130,7 @@ class _Sorted:
             return const(node.arg, shape, node.dtype, DEVICE)
         if node.op is Op.EXPAND and node.sources[0].numel == 1:
             return expand(reshape(node.sources[0], (1, 1)), shape)
-        if node not in self._inside and node.numel == self._rows and not self._spreads(node):
+        if node not in self._inside and node.numel == self._rows and not _spreads(node):
             return _rows_at(reshape(node, shape), self._order)
         if node.op is Op.IOTA and node.arg == node.ndim - 1:
             return iota(shape, 1, DEVICE, node.dtype)
@@ -144,16 +144,6 @@ class _Sorted:
         if node.op in ELEMENTWISE:
             return Node(node.op, tuple(twins), node.arg, shape, node.dtype, DEVICE)
         return expand(twins[0], shape)
-
-    def _spreads(self, node: Node) -> bool:
-        """Whether it only picks one of two numbers for each row, as a mean's gradient does.
-
-        Gathered, that would be stored after the loss, too late to share its kernel.
-        """
-        if node.op is Op.RESHAPE:
-            return self._spreads(node.sources[0])
-        numbers = (x.sources[0] if x.op is Op.EXPAND else x for x in node.sources[1:])
-        return node.op is Op.WHERE and all(x.op is Op.CONST or x.numel == 1 for x in numbers)
 
     def _product(self, node: Node) -> Node:
         """With one label for the rows, which must come first wherever they occur."""
@@ -173,6 +163,17 @@ class _Sorted:
         shape = (self._rows, node.shape[-1]) if _ROW in labels[2] else node.shape
         spec = replace(spec, left=labels[0], right=labels[1], result=labels[2])
         return Node(Op.CONTRACT, tuple(made[:2]), spec, shape, node.dtype, DEVICE)
+
+
+def _spreads(node: Node) -> bool:
+    """Whether it only picks one of two numbers for each row, as a mean's gradient does.
+
+    Gathered, that would be stored after the loss, too late to share its kernel.
+    """
+    if node.op is Op.RESHAPE:
+        return _spreads(node.sources[0])
+    numbers = (x.sources[0] if x.op is Op.EXPAND else x for x in node.sources[1:])
+    return node.op is Op.WHERE and all(x.op is Op.CONST or x.numel == 1 for x in numbers)
 
 
 def _rows_at(matrix: Node, rows: Node) -> Node:

@@ -24,12 +24,12 @@ from engine.nn.functional.operands import floating, one_of, total, with_gradient
 _LEAST_LOG = -100.0  # PyTorch's bound, which keeps the loss of a certain mistake finite
 
 
-def reduced(losses: Node, reduction: str, dtype: DType, weights: Node | None = None) -> Tensor:
-    """A mean divides by the sum of the weights, if there are any, which the losses include."""
+def reduced(losses: Node, reduction: str, dtype: DType, divisor: Node | None = None) -> Tensor:
+    """A mean of weighted losses has the sum of their weights as its `divisor`."""
     one_of(reduction, ("mean", "sum", "none"), "reduction")
     result = losses if reduction == "none" else total(losses)
     if reduction == "mean":
-        result = result / (total(weights) if weights else losses.numel)
+        result = result / (divisor or losses.numel)
     return wrap(result.cast(dtype))
 
 
@@ -65,7 +65,7 @@ def _weighted_mean(losses: Node, weight: Tensor | None, reduction: str, dtype: D
     if weight.shape != losses.shape:
         raise ShapeError(f"the weight needs shape {list(losses.shape)}, not {list(weight.shape)}")
     weights = _like(weight, losses)
-    return reduced(losses * weights, reduction, dtype, weights)
+    return reduced(losses * weights, reduction, dtype, total(weights))
 
 
 def _weighted(losses: Node, weight: Tensor | None) -> Node:
