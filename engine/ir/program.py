@@ -153,9 +153,10 @@ class Array:
     space: Literal["global", "shared"]
     position: int  # which buffer, or the offset in bytes
     dtype: DType
+    read_once: bool = False  # a hint, that its loads are not worth a place in the caches
 
     def viewed_as(self, dtype: DType) -> Array:
-        return Array(self.space, self.position, dtype)
+        return Array(self.space, self.position, dtype, self.read_once)
 
 
 @dataclass(frozen=True, eq=False)

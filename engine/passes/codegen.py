@@ -24,7 +24,7 @@ from engine.passes.graph import Graph
 from engine.passes.kernel_key import kernel_key
 from engine.passes.memory import buffers_of
 from engine.passes.options import Options
-from engine.passes.side_by_side import is_brief, shares_of, side_by_side
+from engine.passes.side_by_side import is_brief, side_by_side, with_shares
 from engine.runtime.plan import Exchange, Launch
 
 _FIRST = {Op.KERNEL: 0, Op.TEMPLATE: 1}
@@ -86,7 +86,8 @@ class _Emitter:
         only_read = read - computed
         heads = [each.head for each in nests if each.head]
         overwritten = () if any(x.op is Op.SCATTER for x in heads) else read & computed  # twice
-        made = [*heads, *members]
+        led = (member.node for each in nests if each.lead for member in each.lead.members)
+        made = [*led, *heads, *members]
         launch = Launch(
             name=name,
             lines=tuple(dict.fromkeys(x.origin for x in made if isinstance(x.origin, int))),
@@ -105,17 +106,15 @@ class _Emitter:
         )
         return launch, used
 
-    def _emit(self, nests: Sequence[Nest], cores: int = 0) -> tuple[_Emitted, list[Node]]:
-        """For so many of the target's cores, or else all."""
-        (key, around), cores = kernel_key(nests, self._aliases), cores or self._target.cores
-        if (key := (key, cores, *(node in self._settled for node in around))) not in self._emitted:
+    def _emit(self, nests: Sequence[Nest]) -> tuple[_Emitted, list[Node]]:
+        key, around = kernel_key(nests, self._aliases)
+        if (key := (key, *(node in self._settled for node in around))) not in self._emitted:
             reach = max(_reach(nest, around) for nest in nests)
             k = Builder(self._target, index_type(self._target, reach))
             buffers, names, first = Buffers(k, self._aliases), [], 0
-            for nest, share in zip(nests, shares_of(cores, nests), strict=True):
+            for nest in with_shares(nests, self._target.cores):
                 buffers.scalars = None if nest.head else self._scalars
-                k.target = replace(self._target, cores=share)
-                blocks = self._emit([nest], share)[0].kernel.blocks if len(nests) > 1 else 0
+                blocks = self._emit([nest])[0].kernel.blocks if len(nests) > 1 else 0
                 with k.part(first, blocks) if blocks else contextlib.nullcontext():
                     emit(k, nest, buffers)
                 names.append(_name(nest, k.kernel.name))
@@ -145,7 +144,8 @@ def _reach(nest: Nest, nodes: Sequence[Node]) -> int:
         return max(-index.low, index.high, *inner)
 
     indices = (bound(index) for term in nest.terms() for index in term.expressions)
-    return max(size_of(nest.axes), *(node.numel for node in nodes), *indices)
+    led = _reach(nest.lead, nodes) if nest.lead else 0
+    return max(led, size_of(nest.axes), *(node.numel for node in nodes), *indices)
 
 
 def _flops(nest: Nest) -> int:

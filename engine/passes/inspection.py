@@ -72,6 +72,8 @@ def _detail(node: Node) -> str:
 
 
 def _loops(nest: Nest, names: Mapping[Node, str]) -> Iterator[str]:
+    if nest.lead:
+        yield from (f"in each block: {line}" for line in _loops(nest.lead, names))
     axes = (f"{'reduce ' * x.reduced}{_index(x.variable)} < {x.size}" for x in nest.axes)
     head = f", from {names[nest.head]} = {nest.head.op} {_detail(nest.head)}" if nest.head else ""
     yield f"for {', '.join(axes) or 'once'}{head}".rstrip()

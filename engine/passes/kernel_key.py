@@ -44,7 +44,8 @@ def _key(nest: Nest, number: Callable[[Node], int]) -> object:
     if nest.head:
         around = (nest.head, *nest.head.sources, *nest.results.values())
         head = nest.head.op, _what(nest.head), tuple(nest.results), tuple(map(number, around))
-    return head, nest.parts, tuple(nest.axes), tuple(formulas), tuple(members)
+    lead = _key(nest.lead, number) if nest.lead else None
+    return head, lead, nest.cores, nest.parts, tuple(nest.axes), tuple(formulas), tuple(members)
 
 
 def _what(head: Node) -> object:

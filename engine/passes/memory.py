@@ -69,6 +69,8 @@ def _can_overwrite(nest: Nest, member: Member, old: Node) -> bool:
         return False
     if nest.head and old in nest.head.sources:
         return False
+    if nest.lead and old in nest.lead.reads():
+        return False
     offsets = {load.offset for load in nest.loads() if load.node is old}
     return not offsets or (offsets == {member.offset} and member.stage == nest.last_stage)
 

@@ -13,6 +13,7 @@ from engine.passes.binaries import building
 from engine.passes.fusion import fuse, split_reductions
 from engine.passes.graph import Graph, Rewriter
 from engine.passes.ignored_rows import bound_products, sort_rows
+from engine.passes.leads import make_leads
 from engine.passes.lowering import lower
 from engine.passes.memory import assign_slots, share_memory, workspace
 from engine.passes.merged_groups import merge_groups
@@ -48,6 +49,7 @@ PASSES: Sequence[Callable[[Graph, Options], Graph]] = (
     choose_storage,
     fuse,
     split_reductions,
+    make_leads,
     share_memory,
 )
 

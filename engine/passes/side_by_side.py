@@ -6,10 +6,12 @@ Their launches start early, and neighbours share one, each with blocks of its ow
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from engine.base.opcodes import Op
 from engine.graph.node import Node
 from engine.kernels.loops.nest import Nest
+from engine.passes.leads import is_staged
 from engine.passes.memory import buffers_of
 
 _MOST = 4  # nests, which bounds the code's size and its buffers
@@ -46,13 +48,13 @@ def side_by_side(
     return groups
 
 
-def shares_of(cores: int, nests: Sequence[Nest]) -> list[int]:
+def with_shares(nests: Sequence[Nest], cores: int) -> Sequence[Nest]:
     """Products that fill cores divide them by their weights' bytes, so that all run at once."""
-    heads = [x.head for x in nests if x.head and x.head.op is Op.TEMPLATE]
-    if len(heads) < len(nests) or not all(head.arg.template.fills_cores for head in heads):
-        return [cores] * len(nests)
-    sizes = [head.sources[1].nbytes for head in heads]
-    return [1 + max(cores - len(sizes), 0) * size // sum(sizes) for size in sizes]
+    if len(nests) == 1 or not all(map(is_staged, nests)):
+        return nests
+    sizes = {nest: nest.head.sources[1].nbytes for nest in nests if nest.head}
+    spare, total = max(cores - len(nests), 0), sum(sizes.values())
+    return [replace(nest, cores=1 + spare * size // total) for nest, size in sizes.items()]
 
 
 def _belong_together(first: Nest, second: Nest) -> bool:

@@ -71,7 +71,8 @@ class _Kernel:
             problem.query.shape[0] * problem.shared_heads * ceil_div(self.rows, self.height)
         )
         page_bytes = 2 * problem.page * features * problem.pages.dtype.itemsize
-        self.pages = max(min(_TURN_BYTES // page_bytes, 2), 1)  # of a turn
+        # Of a turn. Few blocks do not keep the memory busy, and then short code counts for more.
+        self.pages = 2 if self.count >= target.cores and 2 * page_bytes <= _TURN_BYTES else 1
         self.along = (4 if self.count >= target.cores else 8) // self.down
         turns = ceil_div(problem.table.shape[1], self.pages * self.along)
         wanted = ceil_div(_BLOCKS * target.cores, self.count) if self.count < target.cores else 1

@@ -7,6 +7,7 @@ makes many blocks, with many loads in flight.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from engine.base.dtypes import float32, widened
@@ -24,7 +25,6 @@ from engine.kernels.unpacking import Lazy, Unpacker
 
 _FEW_ROWS = 8
 _ACCESS = 16  # bytes that a thread loads at once
-_RESIDENT = 768  # threads on a multiprocessor, for one row; more rows need more registers
 _LANES = 4  # columns of a quantized panel for one thread
 
 
@@ -49,6 +49,7 @@ class _Gemv(Template):
     """A block takes some columns of all rows, or in a grouped product of one."""
 
     name, is_brief = "gemv", True
+    _resident = 768  # threads on a multiprocessor, for one row; more rows need more registers
 
     def __init__(self, product: Product, weights: Node) -> None:
         self._product, self.rows = product, 1 if product.bounds else product.size(product.rows)
@@ -71,7 +72,7 @@ class _Gemv(Template):
         A thread has a vector for each row, of the share's columns from its place in the gap on.
         """
         thread, threads, lanes = k.thread(), k.kernel.threads, sums[0].lanes
-        k.kernel.resident_blocks = min(max(_RESIDENT // self.rows, 256) // threads, 16)
+        k.kernel.resident_blocks = min(max(self._resident // self.rows, 256) // threads, 16)
         width, together = gap * lanes, max(min(k.target.warp, threads), gap)
         distance = gap
         while distance < together:
@@ -105,12 +106,15 @@ class Gemv(_Gemv):
         wanted = power_of_two(ceil_div(self.depth, 2 * self._lanes))
         self._threads = min(max(wanted, target.warp), _most_threads(target))
         self._width = 4 if self.columns >= 4 * target.cores or self.rows > 1 else 2
+        if self.rows == 1 and self.depth <= 4 * self._threads * self._lanes:
+            self._resident = 1024  # Fewer leave some blocks of a small matrix for a second wave.
 
     def emit(self, k: Builder, operands: Sequence[Array], epilogue: Epilogue) -> None:
         (left, right, *_), lanes, width = operands, self._lanes, self._width
         first, top, skipped, _ = share = self.share(k, operands, width, self._threads)
         dtype, formats = widened(self._product.dtype), self._product.formats
-
+        # Measured on Hopper alone. A grouped product's rows may share their weights.
+        right = replace(right, read_once=k.target.early_launches and not self._product.bounds)
         columns = (k.minimum(first + n, self.columns - 1) + skipped for n in range(width))
         starts = [column * self.depth for column in columns]
         totals = [k.variable(k.const(0, dtype, width)) for _ in range(self.rows)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
@@ -17,6 +17,7 @@ from engine.graph.movement import permute, reshape, take
 from engine.graph.node import Node
 from engine.ir.builder import Builder
 from engine.ir.program import Array, Value
+from engine.ir.tiles.memory import VECTOR_BYTES
 
 MOST_VARIANTS = 8  # of a product's templates, that tuning measures
 GROUP = "group"  # the label of a grouped product's groups
@@ -163,11 +164,45 @@ class Template(ABC):
     splits: int = 1  # parts of the depth, whose partial sums the compiler adds in a fixed order
     warps: int = 0  # at most, if all of them reach the kernel's end; its epilogue can then reduce
     is_brief: bool = False  # whether it has few rows, and its blocks may run among others'
-    fills_cores: bool = False  # whether each block needs a whole core; see `shares_of`
 
     @abstractmethod
     def emit(self, k: Builder, operands: Sequence[Array], epilogue: Epilogue) -> None:
         """Set the grid and write the kernel. Two operands may be one array."""
+
+
+class Fill(Protocol):
+    def __call__(self, staged: Array, meanwhile: Callable[[], None]) -> None:
+        """Write the left operand there. It calls `meanwhile` before it uses what it loads."""
+
+
+class Staged(Template):
+    """Each block takes a whole core, and keeps all of the left operand in its shared memory."""
+
+    is_brief = True
+
+    @abstractmethod
+    def within(self, cores: int) -> Staged:
+        """The same, for a launch that leaves it only so many."""
+
+    @abstractmethod
+    def emit_filled(self, k: Builder, fill: Fill, right: Array, epilogue: Epilogue) -> None:
+        """As `emit`. All of a block's threads call `fill`."""
+
+    def emit(self, k: Builder, operands: Sequence[Array], epilogue: Epilogue) -> None:
+        (left, right), count = operands, self.operands[0].numel
+        lanes = math.gcd(VECTOR_BYTES // left.dtype.itemsize, count)
+
+        def copy(staged: Array, meanwhile: Callable[[], None]) -> None:
+            """What precedes it, such as attention, mostly leaves time for all other loads."""
+            meanwhile()
+            starts = range(0, count, k.kernel.threads * lanes)
+            places = [k.minimum(k.thread() * lanes + start, count - lanes) for start in starts]
+            vectors = [k.load(left, at, lanes, lanes) for at in places]
+            for start, at, vector in zip(starts, places, vectors, strict=True):
+                with k.when(k.thread() * lanes + start < count):
+                    k.store(staged, at, vector, lanes)
+
+        self.emit_filled(k, copy, right, epilogue)
 
 
 class Templated(NamedTuple):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from engine.base import expr
 from engine.base.expr import ceil_div
 from engine.base.opcodes import neutral
@@ -11,6 +13,7 @@ from engine.ir.program import Array, Value
 from engine.kernels.loops.addressing import known, lane
 from engine.kernels.loops.evaluate import Buffers, Evaluator
 from engine.kernels.loops.nest import Member, Nest, bind
+from engine.kernels.loops.rows import emit_lead
 
 
 def emit_template(k: Builder, nest: Nest, buffers: Buffers) -> None:
@@ -37,7 +40,12 @@ def emit_template(k: Builder, nest: Nest, buffers: Buffers) -> None:
         evaluator.store_all(member for member in nest.members if member.role == "full")
 
     k.kernel.name = template.name
-    template.emit(k, [buffers[source] for source in head.sources], epilogue)
+    template = template.within(nest.cores) if nest.cores else template
+    if nest.lead:
+        fill = partial(emit_lead, k, nest.lead, buffers)
+        template.emit_filled(k, fill, buffers[head.sources[1]], epilogue)
+    else:
+        template.emit(k, [buffers[source] for source in head.sources], epilogue)
     for member, total in zip(nest.crossing, totals, strict=True):
         _store_total(k, member, buffers[member.node], total.get())
 

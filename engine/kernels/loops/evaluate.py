@@ -31,6 +31,10 @@ class Buffers:
     def resolve(self, node: Node | None) -> Node | None:
         return None if node is None else self._aliases.get(node, node)
 
+    def divert(self, node: Node, shared: Array) -> None:
+        """From now on the node lies there."""
+        self._arrays[self.resolve(node)] = shared
+
     def __getitem__(self, node: Node | None) -> Array:
         node = self.resolve(node)
         if node not in self._arrays:

@@ -70,6 +70,9 @@ class Nest:
     head: Node | None = None
     results: dict[int, Node] = field(default_factory=dict)  # of a routine, by position
     parts: int = 1  # into which the reduced axes are cut; `part_variable` numbers them
+    # For a `Staged` template: a nest that each block runs for its left operand, and its own cores.
+    lead: Nest | None = None
+    cores: int = 0
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -111,6 +114,7 @@ class Nest:
 
     def reads(self) -> list[Node]:
         whole = operands_of(self.head) if self.head else ()
+        whole = [*self.lead.reads(), *whole[1:]] if self.lead else whole
         return list(dict.fromkeys([*whole, *(load.node for load in self.loads())]))
 
     def expressions(self) -> set[Expr]:

@@ -7,7 +7,8 @@ those rows, and the gradients of a norm's weights need no pass of their own.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from engine.base.dtypes import bool_
@@ -16,11 +17,12 @@ from engine.base.opcodes import neutral
 from engine.graph.node import Node
 from engine.ir.builder import Builder
 from engine.ir.butterfly import Butterfly
-from engine.ir.program import Value, Variable
+from engine.ir.launch import power_of_two
+from engine.ir.program import Array, Value, Variable
 from engine.kernels.loops.addressing import known, lane
 from engine.kernels.loops.evaluate import Buffers, Evaluator
-from engine.kernels.loops.nest import Member, Nest, bind, part_variable
-from engine.kernels.loops.schedule import HELD_THREADS, Tiling
+from engine.kernels.loops.nest import Member, Nest, bind, part_variable, size_of
+from engine.kernels.loops.schedule import HELD_THREADS, Tiling, held_lanes
 from engine.kernels.loops.sweeps import Bindings
 
 
@@ -33,10 +35,36 @@ class _Step(NamedTuple):
 
 
 def emit_rows(k: Builder, nest: Nest, buffers: Buffers, tiling: Tiling) -> None:
+    _, across, along, rows, _ = tiling
+    blocks = nest.crossing[0].node.shape[0] // across if nest.crossing else ceil_div(rows, across)
+    _emit_block(k, nest, buffers, tiling, k.grid(blocks, across * along), blocks)
+
+
+def emit_lead(
+    k: Builder, nest: Nest, buffers: Buffers, staged: Array, meanwhile: Callable[[], None]
+) -> None:
+    """A template's `Fill`: each block runs all of a small nest. A map counts as one row."""
+    axes = nest.axes if nest.reduced else [axis._replace(reduced=True) for axis in nest.axes]
+    nest = replace(nest, axes=nest.collapse(axes))
+    (node,) = (member.node for member in nest.members if member.stored)
+    buffers.divert(node, staged)
+    lanes, rows = held_lanes(nest), size_of(nest.kept)
+    across, extent = power_of_two(rows), size_of(nest.reduced) // lanes
+    tiling = Tiling(lanes, across, k.kernel.threads // across, rows, extent)
+    _emit_block(k, nest, buffers, tiling, k.const(0, k.index), 1, meanwhile)
+
+
+def _emit_block(
+    k: Builder,
+    nest: Nest,
+    buffers: Buffers,
+    tiling: Tiling,
+    block: Value,
+    blocks: int,
+    meanwhile: Callable[[], None] = lambda: None,
+) -> None:
     lanes, across, along, rows, extent = tiling
-    groups, crossing = ceil_div(rows, across), nest.crossing
-    blocks = crossing[0].node.shape[0] // across if crossing else groups
-    block, thread = k.grid(blocks, across * along), k.thread()
+    groups, crossing, thread = ceil_div(rows, across), nest.crossing, k.thread()
     slot, turn = thread // along, thread % along
 
     def step(first: int) -> _Step:
@@ -52,7 +80,10 @@ def emit_rows(k: Builder, nest: Nest, buffers: Buffers, tiling: Tiling) -> None:
     def take(group: Value) -> None:
         row, active = _limited(k, group * across + slot, groups * across, rows)
         kept = bind(nest.kept, known(row, rows))
-        _Row(k, nest, buffers, kept, active, steps, lanes).run(share, turn.eq(0))
+        held, is_writer = _Row(k, nest, buffers, kept, active, steps, lanes), turn.eq(0)
+        held.load()
+        meanwhile()
+        held.run(share, is_writer)
 
     if not crossing:
         take(block)
@@ -97,7 +128,6 @@ class _Row:
         ]
 
     def run(self, share: Butterfly, is_writer: Value) -> None:
-        self._load()
         for stage in range(self._nest.last_stage + 1):
             members = [member for member in self._nest.members if member.stage == stage]
             reduced = [member for member in members if member.role == "reduced"]
@@ -111,7 +141,7 @@ class _Row:
             with self._k.when(self._active & is_writer):
                 self._evaluator(self._kept, 1).store_all(finished)
 
-    def _load(self) -> None:
+    def load(self) -> None:
         """All of the row at once, so that the waits for memory overlap."""
         nest = self._nest
         rows = {axis.atom for axis in nest.kept}

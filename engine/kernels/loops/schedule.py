@@ -77,14 +77,18 @@ def _most_along(target: Target) -> int:
     return HELD_THREADS if target.warp else block_size(target)
 
 
+def held_lanes(nest: Nest) -> int:
+    streamed = [load.node for load in nest.loads() if load.node.numel >= size_of(nest.axes)]
+    widest, inner = max((x.dtype.itemsize for x in streamed), default=4), nest.inner_size()
+    return min(16 // max(widest, 2), inner & -inner)
+
+
 def held_tiling(nest: Nest, target: Target) -> Tiling | None:
     """For a GPU nest that passes over each row several times, if its threads can hold a row."""
     if not (nest.crossing or (nest.last_stage and is_row_wise(nest))):
         return None
-    results, extent, inner = size_of(nest.kept), size_of(nest.reduced), nest.inner_size()
-    streamed = [load.node for load in nest.loads() if load.node.numel >= results * extent]
-    widest = max((node.dtype.itemsize for node in streamed), default=4)
-    lanes, most = min(16 // max(widest, 2), inner & -inner), _most_along(target)
+    results, extent = size_of(nest.kept), size_of(nest.reduced)
+    lanes, most = held_lanes(nest), _most_along(target)
     if nest.crossing:
         along = _crossing_along(extent)
     else:

@@ -26,6 +26,7 @@ _PAIRED: dict[Op | Kind, Callable[[str, str], tuple[object, object, object]]] = 
     Op.SUB: lambda a, b: (b, 0xBF80BF80, a),
     Op.MUL: lambda a, b: (a, b, 0x80008000),
 }
+_LOAD_ONCE = '"ld.global.L1::no_allocate.v4.b32 {$0,$1,$2,$3}, [$4];", "=r,=r,=r,=r,l,~{memory}"'
 _WAIT = "griddepcontrol.wait; mov.u64 $0, %clock64;", 0, False
 
 
@@ -55,6 +56,11 @@ def _starting_early(kernel: Kernel, settled: frozenset[int]) -> Kernel:
     else:
         body = _with_wait(kernel.body, settled)
     return replace(kernel, body=[_START_NEXT, *body])
+
+
+def _loads_a_vector(instruction: Instruction) -> bool:
+    array, alignment = instruction.detail
+    return alignment >= 16 and [x.lanes * array.dtype.itemsize for x in instruction.results] == [16]
 
 
 def _register_class(value: Value) -> str:
@@ -121,6 +127,15 @@ class NvptxPrinter(Printer):
                 (self.wait if detail is _WAIT else self.assembly)(instruction)
                 return None
         raise CompileError(f"{self.target.processor} has no instruction for {instruction.op}")
+
+    def access(self, instruction: Instruction) -> str:
+        array = instruction.detail[0]
+        if not (array.read_once and _loads_a_vector(instruction)):
+            return super().access(instruction)
+        kind, place = "{i32, i32, i32, i32}", self.pointer(array, instruction.args[0])
+        loaded = self.let(f"call {kind} asm sideeffect {_LOAD_ONCE}({place}) nounwind")
+        words = [self.let(f"extractvalue {kind} {loaded}, {n}") for n in range(4)]
+        return self.joined(words, type_of(instruction.results[0]))
 
     def wait(self, instruction: Instruction) -> None:
         """LLVM and ptxas would both move loads of read-only buffers above it. Neither moves one

@@ -19,6 +19,7 @@ from engine.base.dtypes import (
     int8,
     int16,
     int32,
+    int64,
     tfloat32,
 )
 from engine.ir.builder import Builder
@@ -114,11 +115,19 @@ def prefetch_tensor_map(k: Builder, tensor_map: Value) -> None:
 
 
 def load_bytes(
-    k: Builder, shared: Value, source: Value, nbytes: Value | int, barrier: Value
+    k: Builder, shared: Value, source: Value, nbytes: Value, barrier: Value, once: bool = False
 ) -> None:
-    """With the copy engine. Both addresses and the count are multiples of 16."""
-    text = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];"
-    k.assembly(text, [shared, source, nbytes, barrier])
+    """With the copy engine. Both addresses and the count are multiples of 16.
+
+    What is read only `once` is the first to leave the cache.
+    """
+    name = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+    operands = [shared, source, nbytes, barrier]
+    if once:
+        policy = k.assembly("createpolicy.fractional.L2::evict_first.b64 $0;", [], [int64], 0, True)
+        k.assembly(f"{name}.L2::cache_hint [$0], [$1], $2, [$3], $4;", [*operands, *policy])
+    else:
+        k.assembly(f"{name} [$0], [$1], $2, [$3];", operands)
 
 
 def load_box(

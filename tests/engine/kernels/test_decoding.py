@@ -1,6 +1,7 @@
 """The kernels of decoding: linear layers on a few rows, quantized matrices, and the paged cache."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -158,6 +159,56 @@ def test_quantized_products_divide_the_cores_of_their_launch(rng, card):  # noqa
     assert [record.name.count("mma_streamed") for record in profile.records] == [3]
     for result, (_, weights) in zip(found, pairs, strict=True):
         close(result, x.float() / 64 @ weights.T, torch.bfloat16)
+
+
+def normed(x, gain):
+    return x * (x * x).mean(-1, keepdim=True).rsqrt() * gain
+
+
+# Of a norm's input and result, two quantized layers and a plain one; and whether it has a launch.
+AFTER_A_NORM = {
+    "two products": (lambda x, y, a, b, plain: [a(y), b(y)], False),
+    "added to its input": (lambda x, y, a, b, plain: [x + a(y)], False),
+    "added to its result": (lambda x, y, a, b, plain: [y + a(y)], True),
+    "kept": (lambda x, y, a, b, plain: [a(y), y], True),
+    "an adapter": (lambda x, y, a, b, plain: [a(y), y @ plain], True),
+}
+
+
+@pytest.mark.parametrize("card", ["sm_90"], indirect=True)
+@pytest.mark.parametrize("rows", [1, pytest.param(2, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("name", AFTER_A_NORM)
+def test_quantized_products_compute_a_norm_that_only_they_read(rng, card, name, rows):  # noqa: F811
+    def results(a, b, x, gain, plain):
+        x = x @ plain.T  # a temporary, which a result could overwrite
+        return use(x, normed(x, gain), a, b, plain.T)
+
+    use, is_apart = AFTER_A_NORM[name]
+    pairs = [quantized(rng, FORMATS[kind], (96, 96), "cpu") for kind in ("4", "5+")]
+    matrices = [matrix.to(card) for matrix, _ in pairs]
+    operands = [sample(rng, shape, torch.float16) for shape in ((rows, 96), (96,), (96, 96))]
+    engine.realize(*(ours := to_engine(operands, card)), *(matrix.words for matrix in matrices))
+    with engine.profile(timed=True) as profile:
+        engine.realize(*(found := results(*matrices, *ours)))
+    assert any(record.name.startswith("reduce") for record in profile.records) == is_apart
+    layers = [partial(F.linear, weight=weights) for _, weights in pairs]
+    for pair in zip(found, results(*layers, *(x.float() for x in operands)), strict=True):
+        close(*pair, torch.float16)
+
+
+@pytest.mark.parametrize("card", ["sm_90"], indirect=True)
+@pytest.mark.parametrize(
+    ("rows", "inputs"), [(2, 160), pytest.param(1, 32 * 291, marks=pytest.mark.exhaustive)]
+)
+def test_a_quantized_product_computes_the_activation_before_it(rng, card, rows, inputs):  # noqa: F811
+    def gated(both):
+        return both[:, :inputs].sigmoid() * both[:, inputs:].flip(-1) / 64
+
+    matrix, weights = quantized(rng, FORMATS["4"], (20, inputs), "cpu")
+    matrix, both = matrix.to(card), sample(rng, (rows, 2 * inputs), torch.bfloat16)
+    engine.realize(ours := to_engine(both, card), matrix.words)
+    assert list(kernels_of(lambda: matrix(gated(ours)))) == ["mma_streamed"]
+    close(matrix(gated(ours)), gated(both).float() @ weights.T, torch.bfloat16)
 
 
 @pytest.mark.parametrize("card", ["sm_90"], indirect=True)

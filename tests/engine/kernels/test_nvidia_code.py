@@ -263,7 +263,7 @@ def test_the_kernels_of_decoding_assemble(ptxas, tmp_path, name):
 def test_a_quantized_matrix_is_sent_for_before_its_launch_waits():
     matrix = engine.nn.QuantizedMatrix(DECODING["int4"][1], (64, 512))
     matrix.words = tensor(*matrix.words.shape, dtype=engine.int32)
-    plan = compiled(matrix(tensor(1, 512).softmax(-1)), TARGETS["sm_90"])
+    plan = compiled(matrix(tensor(1, 512).cumsum(-1)), TARGETS["sm_90"])
     before, _ = plan.binaries[plan.launches[-1].binary].decode().split("griddepcontrol.wait")
     assert "cp.async.bulk" in before and not re.search(r"(ld|st)\.global", before)
 
@@ -277,6 +277,16 @@ def test_quantized_products_of_one_input_all_fit_the_card_at_once(widths):
         results.append(matrix(x))
     launch = compiled(results[0], TARGETS["sm_90"], *results[1:]).launches[-1]
     assert launch.name.count("mma_streamed") == 3 and 128 < launch.blocks <= TARGETS["sm_90"].cores
+
+
+def test_a_product_does_not_overwrite_the_row_that_its_other_blocks_still_normalize():
+    matrix = engine.nn.QuantizedMatrix(DECODING["int4"][1], (4096, 4096))
+    matrix.words = tensor(*matrix.words.shape, dtype=engine.int32)
+    x = F.linear(tensor(1, 64), tensor(4096, 64))
+    plan = compiled(F.linear(x + matrix(x.softmax(-1)), tensor(64, 4096)), TARGETS["sm_90"])
+    first, second, *_ = plan.launches
+    assert second.name.startswith("mma_streamed") and second.blocks > 1
+    assert set(first.written) <= set(second.slots) - set(second.written)
 
 
 def test_a_map_starts_all_its_loads_before_it_divides():
@@ -294,6 +304,7 @@ def test_only_weights_are_loaded_before_a_brief_launch_waits_for_earlier_ones():
     before, after = brief.split("griddepcontrol.wait")
     assert is_early and not is_late_early and "griddepcontrol" not in large
     assert set(re.findall(r"(?:ld|st)\.global(?:\.nc)?", before)) == {"ld.global"}
+    assert before.count("ld.global") == before.count("no_allocate")
     assert after.index("bra") < after.index("ld.global.nc")
 
 

@@ -15,6 +15,7 @@ from engine.passes import inspection, pieces, pipeline, plans, reading
 from tests.engine.baselines import OPTIONS
 
 PARTICULAR = {"sort_rows", "bound_products", "compact_tables", "merge_groups", "join_products"}
+PARTICULAR |= {"make_leads"}
 
 
 def training_step():

@@ -118,7 +118,7 @@ class BulkFeed(Feed):
                 ptx.load_box(k, start + panel * panel_bytes, tensor_map, barrier, corner)
         if numbers:
             source = k.address(numbers) + self.work.number_offset(k, place).cast(int64) * 4
-            ptx.load_bytes(k, starts[-1], source, number_bytes, barrier)
+            ptx.load_bytes(k, starts[-1], source, k.const(number_bytes, int32), barrier)
 
     def take(self, stream: int, step: Value) -> Value:
         return self.rings[stream].take(filled=True)

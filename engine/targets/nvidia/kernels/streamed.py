@@ -10,7 +10,9 @@ tile to itself, so its sums stay apart, and can be scaled in place of its weight
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 
 from engine.base.dtypes import float32, int32, int64, uint32
 from engine.base.expr import ceil_div
@@ -19,7 +21,7 @@ from engine.base.quantized import PANEL, STEP, panel_words, sections
 from engine.ir.builder import Builder
 from engine.ir.program import Array, Value
 from engine.ir.target import Target
-from engine.kernels.gemm.template import Epilogue, Product, Template
+from engine.kernels.gemm.template import Epilogue, Fill, Product, Staged, Template
 from engine.kernels.unpacking import Step, Unpacker
 from engine.targets.nvidia import ptx
 from engine.targets.nvidia.instructions import WARP
@@ -32,7 +34,7 @@ _CHUNK = 512  # inputs, which every format's groups and spans divide
 _MOST_ITEMS = 256  # of a block, for one row
 _LEAST_BYTES = 32 << 10  # of weights, for a block
 _MOST_ROWS, _MOST_STAGES, _VECTOR = 2, 8, 8
-_RESERVED_BYTES = 2048  # of a block's shared memory, for its barriers and their alignment
+_RESERVED_BYTES = 4096  # of a block's shared memory, for its barriers and a lead's sums
 
 
 def ranked(product: Product, target: Target) -> list[Template]:
@@ -44,39 +46,41 @@ def ranked(product: Product, target: Target) -> list[Template]:
     return [found] if found.warps_used >= min(_WARPS // 2, found.items) else []
 
 
-class StreamedProduct(Template):
-    name, is_brief, fills_cores = "mma_streamed", True, True
+class StreamedProduct(Staged):
+    name = "mma_streamed"
 
     def __init__(self, product: Product, target: Target) -> None:
         assert product.packed
-        self._product = product
+        self._product, self._target = product, target
         (words, self.form), self.rows = product.packed, product.size(product.rows)
         self.columns, self.depth = product.size(product.columns), product.size(product.depth)
-        self.operands, self.group = (product.left_rows(), words), min(self.form.group, STEP)
+        self.operands = product.left_rows(), words
         self.panels, self.chunks = ceil_div(self.columns, PANEL), ceil_div(self.depth, _CHUNK)
         least = ceil_div(self.panels, max(_MOST_ITEMS // (self.rows * self.chunks), 1))
         wanted = ceil_div(least, target.cores) * target.cores
         self.blocks = max(min(wanted, self.panels, words.nbytes // _LEAST_BYTES), least)
         self.items = ceil_div(self.panels, self.blocks) * self.chunks  # at most, of a block
         self.stage_words = panel_words(self.form, _CHUNK)
-        beside = 2 * self.depth + 4 * self.depth // self.group + 4 * self.items * PANEL
+        beside = 2 * self.depth + 4 * self.items * PANEL
         room = target.shared_bytes - _RESERVED_BYTES - self.rows * beside
         slots = room // (4 * self.stage_words)
         self.warps_used = min(_WARPS, self.items, slots if slots >= self.items else slots // 2)
         self.turns = ceil_div(self.items, max(self.warps_used, 1))
         self.stages = min(slots // max(self.warps_used, 1), self.turns, _MOST_STAGES)
 
-    def emit(self, k: Builder, operands: Sequence[Array], epilogue: Epilogue) -> None:
-        fitted = StreamedProduct(self._product, k.target)  # which may have only some of the cores
-        assert fitted.warps_used
-        _Block(k, fitted, *operands).run(epilogue)
+    def within(self, cores: int) -> Staged:
+        return StreamedProduct(self._product, replace(self._target, cores=cores))
+
+    def emit_filled(self, k: Builder, fill: Fill, right: Array, epilogue: Epilogue) -> None:
+        assert self.warps_used
+        _Block(k, self, right).run(fill, epilogue)
 
 
 class _Block:
     """A ring's slot holds a panel of a matrix that has only a chunk's inputs."""
 
-    def __init__(self, k: Builder, product: StreamedProduct, left: Array, words: Array) -> None:
-        self.k, self.product, self.left, self.words = k, product, left, k.address(words)
+    def __init__(self, k: Builder, product: StreamedProduct, words: Array) -> None:
+        self.k, self.product, self.words = k, product, k.address(words)
         block, thread = k.grid(product.blocks, _WARPS * WARP), k.thread()
         k.kernel.resident_blocks = 1
         self.warp, self.lane = k.uniform((thread // WARP).cast(int32)), thread % WARP
@@ -84,11 +88,10 @@ class _Block:
         self.first = block * each + k.minimum(block, extra)  # panel
         self.panels = (block < extra).cast(k.index) + each
         self.items = k.where(self.warp < product.warps_used, self.panels * product.chunks, 0)
-        slots, inputs = product.warps_used * product.stages, product.rows * product.depth
+        slots = product.warps_used * product.stages
         self.rings = k.shared(uint32, slots * product.stage_words)
         self.barriers = k.address(k.shared(int64, slots, BARRIER_BYTES))
-        self.inputs = k.shared(left.dtype, inputs)
-        self.input_sums = k.shared(float32, inputs // product.group)
+        self.inputs = k.shared(product.operands[0].dtype, product.rows * product.depth)
         self.board = k.shared(float32, product.items * product.rows * PANEL)
         self.held = [k.variable(k.const(0, int32, _VECTOR // 2)) for _ in range(STEP // _VECTOR)]
         self.quad, self.place = self.lane // QUAD, self.lane % QUAD
@@ -97,16 +100,22 @@ class _Block:
         self.column = 2 * (self.quad ^ self.place % 2 * QUAD)
         self.swap = self.place // 2 * (product.form.bits * _VECTOR == 32)
 
-    def run(self, epilogue: Epilogue) -> None:
+    def run(self, fill: Fill, epilogue: Epilogue) -> None:
+        """The inputs' loads come after one turn's weights. Behind all, they would leave the warps
+        with nothing to do until the rings are full, and then the memory until they have room."""
         k, warps, stages = self.k, self.product.warps_used, self.product.stages
         is_first = self.lane.eq(0)
+
+        def send_for(first: int, end: int) -> None:
+            with k.when(is_first), k.loop(k.const(first, int32), end) as turn:
+                self._send_for(self.warp * stages + turn, self.warp + turn * warps)
+
         with k.when(is_first & (self.warp < warps)):
             for stage in range(stages):
                 ptx.init_barrier(k, self._barrier(self.warp * stages + stage), 1)
             ptx.fence_async_proxy(k)
-            with k.loop(k.const(0, int32), stages) as turn:
-                self._fill(self.warp * stages + turn, self.warp + turn * warps)
-        self._stage_inputs()
+        send_for(0, 1)
+        fill(self.inputs, partial(send_for, 1, stages))
         k.barrier()
         with k.loop(self.warp, self.items.cast(int32), warps) as item:
             slot = self.warp * stages + item // warps % stages
@@ -114,7 +123,7 @@ class _Block:
             sums = self._multiply(slot, item % self.product.chunks * _CHUNK)
             k.warp_barrier()
             with k.when(self.product.turns > stages and is_first):
-                self._fill(slot, item + warps * stages)
+                self._send_for(slot, item + warps * stages)
             with k.when(self.place.eq(0)):
                 for row, pair in enumerate(sums):
                     k.store(self.board, (item * len(sums) + row) * PANEL + self.column, pair, 2)
@@ -124,7 +133,7 @@ class _Block:
     def _barrier(self, slot: Value) -> Value:
         return self.barriers + slot * BARRIER_BYTES
 
-    def _fill(self, slot: Value, item: Value) -> None:
+    def _send_for(self, slot: Value, item: Value) -> None:
         k, product = self.k, self.product
         with k.when(item < self.items):
             panel, first = self.first + item // product.chunks, item % product.chunks * _CHUNK
@@ -135,7 +144,7 @@ class _Block:
             copies, barrier = list(self._copies(first, count)), self._barrier(slot)
             ptx.arrive_expecting(k, barrier, sum((x for *_, x in copies), k.const(0, int32)))
             for to, start, nbytes in copies:
-                ptx.load_bytes(k, stage + to, source + start, nbytes, barrier)
+                ptx.load_bytes(k, stage + to, source + start, nbytes, barrier, once=True)
 
     def _copies(self, first: Value, count: Value) -> Iterator[tuple[int, Value, Value]]:
         """For each section of so many inputs: its place in a slot and in a panel, and its bytes."""
@@ -146,25 +155,16 @@ class _Block:
             inputs = STEP if name == "codes" else inputs
             yield 4 * start, first // inputs * line + 4 * whole[name].start, count // inputs * line
 
-    def _stage_inputs(self) -> None:
-        """With the sum of each group, which its offset multiplies."""
-        k, size = self.k, self.product.group
-        count = self.product.rows * self.product.depth // size
-        with k.loop(k.thread(), count, k.kernel.threads) as group:
-            places = [group * size + n for n in range(0, size, _VECTOR)]
-            vectors = [k.load(self.left, at, _VECTOR, _VECTOR) for at in places]
-            for at, vector in zip(places, vectors, strict=True):
-                k.store(self.inputs, at, vector, _VECTOR)
-            first, *others = (vector.cast(float32) for vector in vectors)
-            k.store(self.input_sums, group, k.fold(Op.ADD, sum(others, first)))
-
     def _multiply(self, slot: Value, first: Value) -> list[Value]:
         """For each row, the sums of this thread's two columns over a chunk.
 
         A quad takes QUAD steps at a time. The thread's two columns of the tile have the two rows'
         inputs, or else one row's for this time and the next.
         """
-        k, product = self.k, self.product
+        k, product, dtype = self.k, self.product, self.inputs.dtype
+        zero = float(-power_for(dtype) - product.form.zero)
+        ones = k.const(1, dtype, 2).bitcast(int32)
+        held: dict[range, list[Value]] = {}  # each group's inputs, summed
         totals = [k.const(0, float32, 2)] * product.rows
         for time, start in enumerate(range(0, _CHUNK // STEP, QUAD)):
             if product.rows > 1:
@@ -173,11 +173,15 @@ class _Block:
                 wanted = self.place + start + self.quad % 2 * QUAD
                 self._hold(0, first + self._within(first, wanted)[0] * STEP)
             number, real = self._within(first, self.place + start)
-            for group, base, scale, sums in self._groups(self._step(slot, number)):
+            for places, scale, offset in (step := self._step(slot, number)).groups():
+                base = scale * zero if offset is None else k.fma(scale, zero, offset)
+                products = self._sums(places, partial(raised, k, step, dtype=dtype))
+                if product.rows > 1 or not time % 2:
+                    held[places] = self._sums(places, lambda _: [ones, ones])
                 for row, total in enumerate(totals):
-                    at = (row * product.depth + first + number * STEP + group) // product.group
-                    own = k.pack(sums[row if product.rows > 1 else time % 2 :: 2])
-                    new = k.fma(own, scale, k.fma(base, k.load(self.input_sums, at), total))
+                    own = row if product.rows > 1 else time % 2
+                    new = k.fma(base, held[places][own], total)
+                    new = k.fma(k.pack(products[own::2]), scale, new)
                     totals[row] = k.where(real, new, total)
         for mask in (2, 1 | QUAD * QUAD):  # to the threads that have the same columns
             totals = [x + k.pack([k.exchange(x[n], mask) for n in (0, 1)]) for x in totals]
@@ -206,18 +210,14 @@ class _Block:
         unpacker = Unpacker(k, self.rings, form, _CHUNK, 2)
         return unpacker.step(slot * PANEL + self.column, number, words)
 
-    def _groups(self, step: Step) -> Iterator[tuple[int, Value, Value, list[Value]]]:
-        """Each one's first place, what multiplies its inputs' sum and its products, and those."""
-        k, dtype = self.k, self.left.dtype
-        zero = float(-power_for(dtype) - self.product.form.zero)
-        for places, scale, offset in step.groups():
-            sums = zeros(k)
-            for pair in range(places.start // 2, places.stop // 2, 2):
-                codes = [*raised(k, step, pair, dtype), *raised(k, step, pair + 1, dtype)]
-                words = [self.held[pair // 4].get()[pair % 4 + n] for n in (0, 1)]
-                ptx.multiply_in_warp(k, sums, codes, words, [dtype] * 2)
-            base = scale * zero if offset is None else k.fma(scale, zero, offset)
-            yield places.start, base, scale, [each.get() for each in sums]
+    def _sums(self, places: range, weights: Callable[[int], list[Value]]) -> list[Value]:
+        """Of the held inputs at some places, times a word of each column for each pair of them."""
+        sums, dtype = zeros(self.k), self.inputs.dtype
+        for pair in range(places.start // 2, places.stop // 2, 2):
+            words = [self.held[pair // 4].get()[pair % 4 + n] for n in (0, 1)]
+            left = [*weights(pair), *weights(pair + 1)]
+            ptx.multiply_in_warp(self.k, sums, left, words, [dtype] * 2)
+        return [each.get() for each in sums]
 
     def _finish(self, epilogue: Epilogue) -> None:
         k, chunks, area = self.k, self.product.chunks, self.product.rows * PANEL

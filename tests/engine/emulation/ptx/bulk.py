@@ -3,6 +3,7 @@
 import numpy as np
 
 from tests.engine.emulation import visibility
+from tests.engine.emulation.machine import WARP
 from tests.engine.emulation.memory import Fault, swizzled, tensor_map_address
 from tests.engine.emulation.ptx import mbarriers, tensor_maps
 
@@ -27,6 +28,17 @@ def _load_bytes(destination, source, size, barrier):
             _start(block, place, to + offsets, chunks)
 
     return step
+
+
+def _create_policy(result):
+    def step(warp, registers):
+        registers[result.slot] = np.zeros((WARP, 1), np.int64)
+
+    return step
+
+
+def _load_bytes_with_hint(destination, source, size, barrier, policy):
+    return _load_bytes(destination, source, size, barrier)
 
 
 def _tensor_at(block, address, rank, im2col):
@@ -67,6 +79,8 @@ def _load_tensor(destination, source, barrier, shifts=(), *, rank, im2col):
 _SPACES, _COMPLETION = r"\.shared::cluster\.global", r"\.mbarrier::complete_tx::bytes"
 RULES = {
     rf"cp\.async\.bulk{_SPACES}{_COMPLETION}": _load_bytes,
+    rf"cp\.async\.bulk{_SPACES}{_COMPLETION}\.L2::cache_hint": _load_bytes_with_hint,
+    r"createpolicy\.fractional\.L2::evict_first\.b64": _create_policy,
     rf"cp\.async\.bulk\.tensor\.(?P<rank>[1-5])d{_SPACES}(\.tile|(?P<im2col>\.im2col))?"
     rf"{_COMPLETION}": _load_tensor,
 }
