@@ -6,10 +6,10 @@ for its store, and once more for the products to load its result.
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter
 from dataclasses import replace
 
+from engine.base.dtypes import float32
 from engine.base.opcodes import Op
 from engine.graph.node import Node
 from engine.kernels.gemm.template import Staged
@@ -18,8 +18,9 @@ from engine.kernels.loops.schedule import is_row_wise, weight
 from engine.passes.graph import Graph
 from engine.passes.options import Options
 
-_MOST_ROWS = 2
-_MOST_WORK, _LEAST_WEIGHT = 1 << 20, 32  # instructions of a block; those that a load is worth
+_MOST_TOTALS = 2  # of one reduction, among which a block divides its threads
+_MOST_WORK = 1 << 20  # instructions, which every block repeats
+_MOST_BYTES = 128 << 10  # that a block loads, and holds in half of its registers
 
 
 def is_staged(nest: Nest) -> bool:
@@ -30,35 +31,33 @@ def is_staged(nest: Nest) -> bool:
 def make_leads(graph: Graph, options: Options) -> Graph:
     if not any(map(is_staged, graph.nests)):
         return graph
-    readers: defaultdict[Node, list[Nest]] = defaultdict(list)
-    for nest in graph.nests:
-        for node in nest.reads():
-            readers[node].append(nest)
+    readers = Counter(node for nest in graph.nests for node in nest.reads())
     leads: dict[Nest, Nest] = {}
-    for nest in graph.nests:
+    for turn, nest in enumerate(graph.nests, 1):
         stored = [member.node for member in nest.members if member.stored]
         if len(stored) != 1 or (node := stored[0]) in graph.outputs:
             continue
-        if _only_stage(readers[node], node) and _fits(nest):
-            leads |= dict.fromkeys(readers[node], nest)
+        # Moved past other work, it might keep that from overwriting what it reads.
+        following = graph.nests[turn : turn + readers[node]]
+        if all(_stages(x, node) for x in following) and _fits(nest):
+            leads |= dict.fromkeys(following, nest)
     moved = set(leads.values())
     nests = (replace(x, lead=leads.get(x)) for x in graph.nests if x not in moved)
     return replace(graph, nests=tuple(nests))
 
 
 def _fits(nest: Nest) -> bool:
-    """Whether it is a map or has few rows, and is little enough work to repeat."""
-    has_rows = is_row_wise(nest) and size_of(nest.kept) <= _MOST_ROWS
-    is_light = size_of(nest.axes) * max(weight(nest), _LEAST_WEIGHT) <= _MOST_WORK
-    return is_light and not nest.head and (has_rows or not nest.reduced)
+    """Whether one block can run it. Templates leave shared memory for float32 totals alone."""
+    has_rows = is_row_wise(nest) and size_of(nest.kept) <= _MOST_TOTALS
+    if nest.head or (nest.reduced and not has_rows):
+        return False
+    if any(x.role == "reduced" and x.node.dtype is not float32 for x in nest.members):
+        return False
+    size, loaded = size_of(nest.axes), sum(x.dtype.itemsize for x in nest.plain_loads())
+    return size * weight(nest) <= _MOST_WORK and size * loaded <= _MOST_BYTES
 
 
-def _only_stage(readers: Sequence[Nest], node: Node) -> bool:
-    """Whether each has the node as its left operand, and has no other use for it."""
-    return all(
-        is_staged(nest)
-        and nest.head
-        and nest.head.sources[0] is node
-        and all(load.node is not node for load in nest.loads())
-        for nest in readers
-    )
+def _stages(nest: Nest, node: Node) -> bool:
+    """Whether it has the node as its left operand, and has no other use for it."""
+    is_left = is_staged(nest) and nest.head is not None and nest.head.sources[0] is node
+    return is_left and all(load.node is not node for load in nest.loads())

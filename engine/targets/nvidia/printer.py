@@ -69,6 +69,7 @@ def _register_class(value: Value) -> str:
 
 class NvptxPrinter(Printer):
     def __init__(self, kernel: Kernel, target: Target) -> None:
+        target.check_block(kernel.threads, kernel.shared_bytes)
         if kernel.settled is not None:
             kernel = _starting_early(kernel, kernel.settled)
         super().__init__(kernel, target)

@@ -212,6 +212,22 @@ def test_a_quantized_product_computes_the_activation_before_it(rng, card, rows, 
 
 
 @pytest.mark.parametrize("card", ["sm_90"], indirect=True)
+def test_state_is_written_in_place_between_two_products_of_its_norm(rng, card):  # noqa: F811
+    @engine.jit
+    def step(row):
+        y = normed(state[3:4], 1)
+        state.index_copy_(0, row, first(y))
+        return second(y) + state[row]
+
+    first, second = (quantized(rng, FORMATS["4"], (96, 96), "cpu")[0].to(card) for _ in range(2))
+    state, row = to_engine([sample(rng, (401, 96), torch.float16), torch.tensor([5])], card)
+    step(row)
+    with engine.profile(timed=True) as profile:
+        step(row)
+    assert profile.records and not any("401" in record.name for record in profile.records)
+
+
+@pytest.mark.parametrize("card", ["sm_90"], indirect=True)
 def test_products_of_a_few_rows_share_a_launch_unless_one_needs_another(rng, card):  # noqa: F811
     def layers(x, *weights):
         first, second = (x @ weight.T for weight in weights[:2])

@@ -289,6 +289,20 @@ def test_a_product_does_not_overwrite_the_row_that_its_other_blocks_still_normal
     assert set(first.written) <= set(second.slots) - set(second.written)
 
 
+BEFORE_A_PRODUCT = {
+    "totals of two widths": lambda x: x * (x * x).mean() / (x > 0).sum(),
+    "many loads": lambda x: x + sum(tensor(*x.shape, dtype=engine.float32) for _ in range(8)),
+}
+
+
+@pytest.mark.parametrize("name", BEFORE_A_PRODUCT)
+def test_what_a_quantized_product_has_no_room_for_keeps_its_launch(name):
+    matrix = engine.nn.QuantizedMatrix(engine.nn.BlockFormat(6, 16, 32, span=256), (8192, 5120))
+    matrix.words = tensor(*matrix.words.shape, dtype=engine.int32)
+    plan = compiled(matrix(BEFORE_A_PRODUCT[name](tensor(1, 5120)).bfloat16()), TARGETS["sm_90"])
+    assert [x.name.startswith("mma_streamed") for x in plan.launches] == [False, True]
+
+
 def test_a_map_starts_all_its_loads_before_it_divides():
     a, b, c = (tensor(1 << 20, dtype=engine.float32) for _ in range(3))
     (binary,) = compiled((a / b).sqrt() + c, TARGETS["sm_90"]).binaries

@@ -164,7 +164,7 @@ class _Block:
         k, product, dtype = self.k, self.product, self.inputs.dtype
         zero = float(-power_for(dtype) - product.form.zero)
         ones = k.const(1, dtype, 2).bitcast(int32)
-        held: dict[range, list[Value]] = {}  # each group's inputs, summed
+        input_sums: dict[range, list[Value]] = {}  # by group
         totals = [k.const(0, float32, 2)] * product.rows
         for time, start in enumerate(range(0, _CHUNK // STEP, QUAD)):
             if product.rows > 1:
@@ -177,10 +177,10 @@ class _Block:
                 base = scale * zero if offset is None else k.fma(scale, zero, offset)
                 products = self._sums(places, partial(raised, k, step, dtype=dtype))
                 if product.rows > 1 or not time % 2:
-                    held[places] = self._sums(places, lambda _: [ones, ones])
+                    input_sums[places] = self._sums(places, lambda _: [ones, ones])
                 for row, total in enumerate(totals):
                     own = row if product.rows > 1 else time % 2
-                    new = k.fma(base, held[places][own], total)
+                    new = k.fma(base, input_sums[places][own], total)
                     new = k.fma(k.pack(products[own::2]), scale, new)
                     totals[row] = k.where(real, new, total)
         for mask in (2, 1 | QUAD * QUAD):  # to the threads that have the same columns
