@@ -71,6 +71,7 @@ class Work:
             )
             settings["learning_rate"] = 1e-5
         if options.on_gpu:
+            torch.cuda.init()  # PyTorch has not yet used the card, and knows no statistics of it.
             torch.cuda.reset_peak_memory_stats(options.peer)
         trainer = getattr(trl, f"{method}Trainer")(
             str(self.folder),
