@@ -106,8 +106,9 @@ class Gemv(_Gemv):
         wanted = power_of_two(ceil_div(self.depth, 2 * self._lanes))
         self._threads = min(max(wanted, target.warp), _most_threads(target))
         self._width = 4 if self.columns >= 4 * target.cores or self.rows > 1 else 2
-        if self.rows == 1 and self.depth <= 4 * self._threads * self._lanes:
-            self._resident = 1024  # Fewer leave some blocks of a small matrix for a second wave.
+        is_shallow = self.rows == 1 and self.depth <= 4 * self._threads * self._lanes
+        if is_shallow and target.early_launches:
+            self._resident = 1024  # so that all of a small matrix's blocks can start early
 
     def emit(self, k: Builder, operands: Sequence[Array], epilogue: Epilogue) -> None:
         (left, right, *_), lanes, width = operands, self._lanes, self._width
