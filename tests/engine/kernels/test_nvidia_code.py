@@ -260,10 +260,17 @@ def test_the_kernels_of_decoding_assemble(ptxas, tmp_path, name):
         assert_assembles_well(ptxas, tmp_path, binary.decode(), TARGETS["sm_90"])
 
 
-def test_a_quantized_matrix_is_sent_for_before_its_launch_waits():
-    matrix = engine.nn.QuantizedMatrix(DECODING["int4"][1], (64, 512))
+def quantized(outputs, inputs, form=DECODING["int4"][1]):
+    matrix = engine.nn.QuantizedMatrix(form, (outputs, inputs))
     matrix.words = tensor(*matrix.words.shape, dtype=engine.int32)
-    plan = compiled(matrix(tensor(1, 512).cumsum(-1)), TARGETS["sm_90"])
+    return matrix
+
+
+@pytest.mark.parametrize("has_lead", [False, True])
+def test_a_quantized_matrix_is_sent_for_before_its_launch_waits(has_lead):
+    x = F.linear(tensor(1, 64), tensor(512, 64))
+    plan = compiled(quantized(64, 512)(x.softmax(-1) if has_lead else x), TARGETS["sm_90"])
+    assert len(plan.launches) == 2
     before, _ = plan.binaries[plan.launches[-1].binary].decode().split("griddepcontrol.wait")
     assert "cp.async.bulk" in before and not re.search(r"(ld|st)\.global", before)
 
@@ -272,16 +279,14 @@ def test_a_quantized_matrix_is_sent_for_before_its_launch_waits():
 def test_quantized_products_of_one_input_all_fit_the_card_at_once(widths):
     x, results = tensor(1, 4096).softmax(-1), []
     for outputs in widths:
-        matrix = engine.nn.QuantizedMatrix(DECODING["int4"][1], (outputs, 4096))
-        matrix.words = tensor(*matrix.words.shape, dtype=engine.int32)
+        matrix = quantized(outputs, 4096)
         results.append(matrix(x))
     launch = compiled(results[0], TARGETS["sm_90"], *results[1:]).launches[-1]
     assert launch.name.count("mma_streamed") == 3 and 128 < launch.blocks <= TARGETS["sm_90"].cores
 
 
 def test_a_product_does_not_overwrite_the_row_that_its_other_blocks_still_normalize():
-    matrix = engine.nn.QuantizedMatrix(DECODING["int4"][1], (4096, 4096))
-    matrix.words = tensor(*matrix.words.shape, dtype=engine.int32)
+    matrix = quantized(4096, 4096)
     x = F.linear(tensor(1, 64), tensor(4096, 64))
     plan = compiled(F.linear(x + matrix(x.softmax(-1)), tensor(64, 4096)), TARGETS["sm_90"])
     first, second, *_ = plan.launches
@@ -297,8 +302,7 @@ BEFORE_A_PRODUCT = {
 
 @pytest.mark.parametrize("name", BEFORE_A_PRODUCT)
 def test_what_a_quantized_product_has_no_room_for_keeps_its_launch(name):
-    matrix = engine.nn.QuantizedMatrix(engine.nn.BlockFormat(6, 16, 32, span=256), (8192, 5120))
-    matrix.words = tensor(*matrix.words.shape, dtype=engine.int32)
+    matrix = quantized(8192, 5120, engine.nn.BlockFormat(6, 16, 32, span=256))
     plan = compiled(matrix(BEFORE_A_PRODUCT[name](tensor(1, 5120)).bfloat16()), TARGETS["sm_90"])
     assert [x.name.startswith("mma_streamed") for x in plan.launches] == [False, True]
 
