@@ -149,7 +149,7 @@ def _reach(nest: Nest, nodes: Sequence[Node]) -> int:
 
 
 def _flops(nest: Nest) -> int:
-    if nest.head and nest.head.op is Op.TEMPLATE:
+    if nest.head and nest.template:
         return int(nest.head.arg.product.flops)
     if nest.head and nest.head.op is Op.KERNEL:
         return int(nest.head.arg.routine.flops)
@@ -160,7 +160,7 @@ def _name(nest: Nest, template: str) -> str:
     """The kind of kernel, with its sizes. Brackets mark the reduced axes."""
     if nest.head and nest.head.op is Op.KERNEL:
         return str(nest.head.arg.routine.name)
-    if nest.head and nest.head.op is Op.TEMPLATE:
+    if nest.head and nest.template:
         product = nest.head.arg.product
         groups = [product.batch] if product.batch else []
         groups += [product.rows, product.columns, product.depth]

@@ -49,7 +49,7 @@ def fuse(graph: Graph, options: Options) -> Graph:
     needed = {*graph.outputs, *(node for node, readers in fuser.readers.items() if readers)}
     for nest in nests:
         nest.members = [replace(member, stored=member.node in needed) for member in nest.members]
-        if nest.head and nest.head.op is Op.TEMPLATE and nest.head in needed:
+        if nest.head and nest.template and nest.head in needed:
             offset = position(nest.axes)
             nest.members.append(Member(nest.head, "full", load_term(nest.head, offset), offset))
     return replace(graph, nests=tuple(nests))
@@ -73,9 +73,8 @@ def _stands_alone(node: Node) -> bool:
 
 def _are_twins(first: Nest, second: Nest) -> bool:
     """Products of the same few rows share a launch, unless an epilogue reads the other's result."""
-    heads = [x.head for x in (first, second) if x.head and x.head.op is Op.TEMPLATE]
-    are_brief = len({x for x in heads if x.arg.template.is_brief}) == 2
-    return are_brief and heads[0].sources[0] is heads[1].sources[0]
+    heads = [x.head for x in (first, second) if x.head and x.template and x.template.is_brief]
+    return len(set(heads)) == 2 and heads[0].sources[0] is heads[1].sources[0]
 
 
 def _totals(graph: Graph) -> dict[Node, Node]:
@@ -182,7 +181,7 @@ class _Fuser:
         reads = (alone := self._alone(node)).reads()
         homes = [self._home[read] for read in reads if read in self._home]
         nest = max(homes, key=self.turn.__getitem__, default=alone)
-        if not (nest.head and nest.head.op is Op.TEMPLATE and self._late.isdisjoint(reads)):
+        if not (nest.head and nest.template and self._late.isdisjoint(reads)):
             return False
         template, product = nest.head.arg
         if not (warps := template.warps) or (product.bound and product.bound.of_rows):
@@ -287,7 +286,7 @@ class _Fuser:
         member, axes = alone.members[0], nest.axes
         if nest.members and _stands_alone(nest.members[0].node):
             return False
-        if nest.head and (nest.head.op is not Op.TEMPLATE or alone.reduced):
+        if nest.head and (not nest.template or alone.reduced):
             return False
         if nest.head and self._updates_state(member):
             return False

@@ -10,9 +10,7 @@ from collections import Counter
 from dataclasses import replace
 
 from engine.base.dtypes import float32
-from engine.base.opcodes import Op
 from engine.graph.node import Node
-from engine.kernels.gemm.template import Staged
 from engine.kernels.loops.nest import Nest, size_of
 from engine.kernels.loops.schedule import is_row_wise, weight
 from engine.passes.graph import Graph
@@ -23,13 +21,8 @@ _MOST_WORK = 1 << 20  # instructions, which every block repeats
 _MOST_BYTES = 128 << 10  # that a block loads, and holds in half of its registers
 
 
-def is_staged(nest: Nest) -> bool:
-    head = nest.head
-    return bool(head and head.op is Op.TEMPLATE and isinstance(head.arg.template, Staged))
-
-
 def make_leads(graph: Graph, options: Options) -> Graph:
-    if not any(map(is_staged, graph.nests)):
+    if not any(nest.is_staged for nest in graph.nests):
         return graph
     readers = Counter(node for nest in graph.nests for node in nest.reads())
     leads: dict[Nest, Nest] = {}
@@ -59,5 +52,5 @@ def _fits(nest: Nest) -> bool:
 
 def _stages(nest: Nest, node: Node) -> bool:
     """Whether it has the node as its left operand, and has no other use for it."""
-    is_left = is_staged(nest) and nest.head is not None and nest.head.sources[0] is node
+    is_left = nest.is_staged and nest.head is not None and nest.head.sources[0] is node
     return is_left and all(load.node is not node for load in nest.loads())

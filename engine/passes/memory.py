@@ -44,7 +44,7 @@ def share_memory(graph: Graph, options: Options) -> Graph:
         aliases[copy] = aliases.get(node, node)
 
     for turn, nest in enumerate(nests):
-        if nest.head and nest.head.op is not Op.TEMPLATE:
+        if nest.head and not nest.template:
             continue
         dying = [x for x in nest.reads() if last_read[x] == turn and x.op is not Op.INPUT]
         dying = [x for x in dying if x not in outputs]

@@ -11,7 +11,6 @@ from dataclasses import replace
 from engine.base.opcodes import Op
 from engine.graph.node import Node
 from engine.kernels.loops.nest import Nest
-from engine.passes.leads import is_staged
 from engine.passes.memory import buffers_of
 
 _MOST = 4  # nests, which bounds the code's size and its buffers
@@ -19,7 +18,7 @@ _MOST = 4  # nests, which bounds the code's size and its buffers
 
 def is_brief(nests: Sequence[Nest]) -> bool:
     """Whether all products have few rows. Beside large tiles, early launches cost 3% instead."""
-    products = [x.head.arg.template for x in nests if x.head and x.head.op is Op.TEMPLATE]
+    products = [nest.template for nest in nests if nest.template]
     return bool(products) and all(template.is_brief for template in products)
 
 
@@ -50,7 +49,7 @@ def side_by_side(
 
 def with_shares(nests: Sequence[Nest], cores: int) -> Sequence[Nest]:
     """Products that fill cores divide them by their weights' bytes, so that all run at once."""
-    if len(nests) == 1 or not all(map(is_staged, nests)):
+    if len(nests) == 1 or not all(nest.is_staged for nest in nests):
         return nests
     sizes = {nest: nest.head.sources[1].nbytes for nest in nests if nest.head}
     spare, total = max(cores - len(nests), 0), sum(sizes.values())
@@ -60,4 +59,4 @@ def with_shares(nests: Sequence[Nest], cores: int) -> Sequence[Nest]:
 def _belong_together(first: Nest, second: Nest) -> bool:
     if second.head and second.head.op is Op.SCATTER:
         return not (first.head or first.reduced or second.reduced)
-    return all(x and x.op is Op.TEMPLATE for x in (first.head, second.head))
+    return bool(first.template and second.template)

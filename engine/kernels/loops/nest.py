@@ -12,6 +12,7 @@ from engine.base import expr
 from engine.base.expr import Atom, Expr
 from engine.base.opcodes import Op
 from engine.graph.node import Node
+from engine.kernels.gemm.template import Staged, Template
 from engine.kernels.loops.terms import Load, Term, TermKind, load_term, loads, reachable
 
 # A full member has an element at each index, a reduced one combines its term over the reduced
@@ -73,6 +74,15 @@ class Nest:
     # For a `Staged` template: a nest that each block runs for its left operand, and its own cores.
     lead: Nest | None = None
     cores: int = 0
+
+    @property
+    def template(self) -> Template | None:
+        """The head's, if that is a product."""
+        return self.head.arg.template if self.head and self.head.op is Op.TEMPLATE else None
+
+    @property
+    def is_staged(self) -> bool:
+        return isinstance(self.template, Staged)
 
     @property
     def shape(self) -> tuple[int, ...]:
