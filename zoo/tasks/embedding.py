@@ -123,7 +123,7 @@ class Embedding(RowTask[Match]):
                 "in a batch of one pair, an anchor has nothing to tell its positive from. Raise "
                 "--batch-size, and to save memory lower task.mini_batch_size."
             )
-        taken = {"columns": f"taken in order: {words}"} if (words := str(self._matches)) else {}
+        taken = {"columns": words} if (words := str(self._matches)) else {}
         return replace(info, details=taken | info.details)
 
     def rows(self, files: list[DataFile]) -> Iterator[Row]:

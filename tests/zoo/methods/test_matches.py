@@ -1,7 +1,10 @@
 """Which columns of a table become an embedder's anchor, positive and negatives."""
 
+import json
 from pathlib import Path
 
+import pyarrow
+import pyarrow.parquet
 import pytest
 
 from zoo.base.errors import ZooError
@@ -28,13 +31,19 @@ def texts(row):
         ("qid,query,passage,passage_id,source", "#,a #,p #,d#,web", "ap"),
         ("Export,\n,\nquestion,answer", "a #,p #", "ap"),
         ("source,target", "a #,p #", "ap"),
+        ("Answer,Question", "p #,a #", "ap"),
+        ("context,query", "p #,a #", "ap"),
+        ("passage,title", "p #,a #", "ap"),
+        ("wrong,answer,question", "n #,p #,a #", "apn"),
+        ("question,best_answer,answer", "a #,p #,n #", "apn"),
+        ("question,right,wrong_answer", "a #,p #,n #", "apn"),
         ("positive,query", "p #,a #", "ap"),
         ("query,neg,pos", "a #,n #,p #", "apn"),
         ("query,document,negative_1,hard_neg", "a #,p #,n #,m #", "apnm"),
         ("Pairs,Bob\nanchor,positive,remark", "a #,p #,r #", "ap"),
     ],
 )
-def test_columns_are_taken_in_order(header, row, wanted):
+def test_columns_are_taken_by_their_names_or_in_order(header, row, wanted):
     assert [texts(each) for each in MatchReader().rows([table(header, row)])] == [wanted] * 9
 
 
@@ -55,6 +64,16 @@ def test_columns_are_taken_in_order(header, row, wanted):
 def test_an_order_that_may_mislead_is_refused(header, row, phrase):
     with pytest.raises(ZooError, match=f"{phrase}.*--column"):
         list(MatchReader().rows([table(header, row)]))
+
+
+@pytest.mark.parametrize(
+    ("index", "wanted"), [(["English"], "ef"), ([{"kind": "range"}], "fe"), (None, "fe")]
+)
+def test_the_index_of_pandas_comes_first(index, wanted):
+    note = {"pandas": json.dumps({"index_columns": index})}
+    stored = pyarrow.table({"French": ["f"], "English": ["e"]}, metadata=note)
+    pyarrow.parquet.write_table(stored, "a.parquet")
+    assert list(map(texts, MatchReader().rows([DataFile(Path("a.parquet"))]))) == [wanted]
 
 
 def test_a_later_file_keeps_the_parts_of_its_columns():

@@ -13,12 +13,24 @@ from zoo.data.sources import DataFile, Row, read_rows
 from zoo.data.sources.files import TELLING_ROWS, blaming
 from zoo.data.text.fields import SPLIT_FIELDS, is_blank, is_harmless, listed
 from zoo.data.text.messages import first_of
-from zoo.data.text.rows import TABLE_SUFFIXES, cell_text, named_fields, parse_cell, suffix
+from zoo.data.text.rows import (
+    TABLE_SUFFIXES,
+    cell_text,
+    field_name,
+    named_fields,
+    parse_cell,
+    suffix,
+)
+from zoo.files.columnar import columnar_format
 
 NEEDS = ("anchor", "positive")
 NEGATIVE = re.compile(r"negatives?|negative_?\d+")
 ROWS_OF_A_CLASS = 5  # A column whose values each come so often holds classes, and not texts.
 
+_USUAL_NAMES = {
+    "anchor": {"question", "questions", "query", "queries", "prompt"},
+    "positive": {"answer", "answers", "passage", "document", "doc", "response", "completion"},
+}
 _SAYS_POSITIVE = re.compile(r"(.*_)?pos(itive)?(_.*)?")
 _SAYS_NEGATIVE = re.compile(r"(.*_)?neg(ative)?s?(_.*|\d+)?")
 _GRADE = re.compile(
@@ -61,6 +73,8 @@ class MatchReader:
         for earlier in self._taken:  # Another file may have the same columns in another order.
             if earlier.keys() <= set(names):
                 return earlier
+        index = _pandas_index(file)
+        names = [x for x in index if x in names] + [x for x in names if x not in index]
         try:
             self._taken.append(_in_order({x: [row.get(x) for row in head] for x in names}))
         except _UnclearError as error:
@@ -93,6 +107,17 @@ def _is_header(names: Collection[str]) -> bool:
     return len(given) > 1 and all(name.isidentifier() or is_harmless(name) for name in given)
 
 
+def _pandas_index(file: DataFile) -> list[str]:
+    """The columns that pandas shows first, and stores last."""
+    if columnar_format(file.path) == "Parquet":
+        from pyarrow.parquet import read_schema
+
+        with suppress(KeyError, TypeError, ValueError):  # The note is optional.
+            index = read_schema(file.path).pandas_metadata["index_columns"]
+            return [field_name(each) for each in index if isinstance(each, str)]
+    return []
+
+
 def _in_order(columns: dict[str, list[Any]]) -> dict[str, str]:
     """The fields by their columns. One whose name gives its part keeps that."""
     names = [name for name in columns if not _is_aside(name, columns)]
@@ -103,8 +128,8 @@ def _in_order(columns: dict[str, list[Any]]) -> dict[str, str]:
     if len(positives) == 1:
         fields[positives[0]] = "positive"
     negatives = [name for name in names if _SAYS_NEGATIVE.fullmatch(name)]
-    others = [name for name in names if name not in (*fields, *negatives)]
     lacking = [name for name in NEEDS if name not in fields.values()]
+    others = _arranged([name for name in names if name not in (*fields, *negatives)], lacking)
     for name in (*others, *negatives):
         if not _holds_texts(columns[name], may_repeat=name in others[: len(lacking)]):
             raise _UnclearError(f"{name!r} seems to hold ids, numbers or classes")
@@ -117,6 +142,18 @@ def _in_order(columns: dict[str, list[Any]]) -> dict[str, str]:
     if len(negatives) == 1:
         return fields | {negatives[0]: "negative"}
     return fields | {name: f"negative_{n}" for n, name in enumerate(negatives, 1)}
+
+
+def _arranged(names: list[str], parts: list[str]) -> list[str]:
+    """A usual name goes to its part's place, unless it has a rival, as answer has best_answer."""
+    placed = {}
+    for part in parts:
+        alike = [name for name in names if _USUAL_NAMES[part] & {*name.split("_")}]
+        if len(alike) == 1 and alike[0] in _USUAL_NAMES[part]:
+            placed[part] = alike[0]
+    rest = (name for name in names if name not in placed.values())
+    first = [placed.get(part) or next(rest, "") for part in parts]
+    return [*filter(None, first), *rest]
 
 
 def _is_aside(name: str, names: Collection[str]) -> bool:
