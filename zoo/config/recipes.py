@@ -35,6 +35,8 @@ def find_recipe(name: str) -> Path:
     recipes = built_in_recipes()
     if name in recipes:
         return recipes[name]
+    if name.endswith(".py"):
+        raise ZooError(f"{name} is no recipe. Name the task's class in it, as {name}:CLASS.")
     if os.path.isfile(name):
         return Path(name)
     if os.path.isfile(os.path.join(name, "config.toml")):

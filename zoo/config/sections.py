@@ -251,7 +251,9 @@ class EvalConfig(Section):
     #: `auto` minimizes a loss, error or perplexity, and maximizes other scores.
     goal: Literal["auto", "min", "max"] = "auto"
 
-    RESUMABLE: ClassVar[Collection[str]] = ("batch_size", "every_steps", "every_epochs", "times")
+    RESUMABLE: ClassVar[Collection[str]] = (
+        *("batch_size", "every_steps", "every_epochs", "times", "monitor"),
+    )
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,7 @@ class Examples:
         total = hashlib.sha256(str(len(self)).encode())
         if len(self):
             spread = self.indices[:: -(-len(self) // DIGESTED_EXAMPLES)]
-            for tensor in tensors_in(self._read(spread, [0])):
+            for tensor in tensors_in(_mapped(self._read(spread, [0]), lambda each: each)):
                 wide = tensor.float() if tensor.dtype.is_floating_point else tensor
                 total.update(wide.detach().cpu().numpy().tobytes())
         return total.hexdigest()

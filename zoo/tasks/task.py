@@ -177,6 +177,12 @@ class Task(TaskForm):
         train, validation = self._train_examples, self._validation_examples
         if not len(train):
             raise ZooError(f"{type(self).__name__}.train_data gave no examples.")
+        is_unused = not len(validation) and type(self).evaluate is Task.evaluate
+        if is_unused and self.config.data.validation_path:
+            raise ZooError(
+                f"{type(self).__name__} does not use --validation. Have its method validation_data "
+                "give the examples in self.config.data.validation_paths."
+            )
         return DatasetInfo(
             self.config.data.source or f"{type(self).__name__}'s own",
             len(train),

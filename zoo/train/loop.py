@@ -4,7 +4,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -114,7 +114,9 @@ class Loop:
         """For a dry run, in place of `start`."""
         self.task.begin(self.model)
         if (batch := self.task.example_batch()) is not None:
-            return self._train_step.needs(batch)
+            is_host = self.placement.title == "cpu:0"  # Which stands for the default device.
+            with engine.device(self.placement.device) if is_host else nullcontext():
+                return self._train_step.needs(batch)
         blank = blank_batch(self.model, self.config, self.placement)
         return self._train_step.needs(blank, summed_outputs)
 
@@ -134,7 +136,7 @@ class Loop:
             self.task.initialize(self.model)
         else:
             path, saved, note = newest
-            notes.check(note, path, self._dataset, self.config.data, self.schedule.steps)
+            notes.check(note, path, self._dataset, self.task, self.schedule.steps)
             if "random" not in saved:
                 raise notes.not_ours(path)
             engine.set_rng_state(saved.pop("random").read("cpu"))
@@ -182,6 +184,8 @@ class Loop:
             except RewardError as error:
                 self._keep_steps(folder, error)
                 raise
+        elif self.step == 0:
+            self.validation.check_monitor()
         bar = ProgressBar(self.step, self.schedule.steps, self.config.train.examples_per_step)
         traced = folder.trace if profile and ranks.is_first() else None
         with self.meter.running(), closing(bar), closing(StepTrace(traced)) as trace:

@@ -7,7 +7,7 @@ from pathlib import Path
 from zoo.base.errors import ZooError
 from zoo.config.sections import DataConfig
 from zoo.runs.folder import Record
-from zoo.tasks.task import DatasetInfo
+from zoo.tasks.task import DatasetInfo, Task
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ def not_ours(path: Path) -> ZooError:
     return ZooError(f"{path} is not a checkpoint that `zoo train` wrote. Remove it.")
 
 
-def check(note: Record, path: Path, dataset: DatasetInfo, settings: DataConfig, steps: int) -> None:
+def check(note: Record, path: Path, dataset: DatasetInfo, task: Task, steps: int) -> None:
     """Whether a run of so many `steps` may continue from the checkpoint at `path`."""
     if not _is_ours(note):
         raise not_ours(path)
@@ -31,7 +31,7 @@ def check(note: Record, path: Path, dataset: DatasetInfo, settings: DataConfig, 
             f"the run is at step {note['step']} already, and cannot end at step {steps}. "
             "Raise --steps or --epochs."
         )
-    _check_data(note, path, dataset, settings)
+    _check_data(note, path, dataset, task)
 
 
 def _is_ours(note: Record) -> bool:
@@ -48,19 +48,20 @@ def _is_ours(note: Record) -> bool:
     return False
 
 
-def _check_data(note: Record, path: Path, dataset: DatasetInfo, settings: DataConfig) -> None:
+def _check_data(note: Record, path: Path, dataset: DatasetInfo, task: Task) -> None:
     if note.get("data", "") not in (dataset.digest, dataset.former_digest):
         is_old = "seconds" in note  # Only zoo 0.1.0 kept them there.
         if not (is_old and dataset.last_changed and dataset.last_changed <= path.stat().st_mtime):
+            start = f", with --from {path.parents[1]}" if task.kinds else ""
             raise ZooError(
                 "the data is not what this run began with. Pass --data with the same data, or "
-                f"train on the new one in a new run, with --from {path.parents[1]}."
+                f"train on the new one in a new run{start}."
             )
         log.warning(
             "zoo 0.1.0 made other tokens or masks of these files. The run goes on with the right "
             "ones, so its later losses do not compare with its earlier."
         )
-    before, now = note.get("validation"), data_note(dataset, settings)["validation"]
+    before, now = note.get("validation"), data_note(dataset, task.config.data)["validation"]
     if isinstance(before, list) and before[:1] == now[:1] and before != now:
         raise ZooError(
             "the data to validate on is not what this run began with, so its scores would not "

@@ -10,6 +10,7 @@ from typing import Any
 
 from engine import distributed, nn
 from zoo.base.errors import NotFiniteError, SharedError, ZooError
+from zoo.config.code import is_code
 from zoo.config.schema import Config
 from zoo.config.step_schedule import StepSchedule, check_step
 from zoo.devices import ranks
@@ -64,6 +65,9 @@ def outline(config: Config, home: Path | None = None) -> dict[str, Any]:
     """The facts of a run, and what its plan needs. It takes no device, and downloads no data."""
     train = config.train
     device = distributed.dry_devices(train.device.partition(",")[0])[0]
+    is_own = is_code(config.task.name) and not config.finetune.model
+    if is_own and train.devices == 1 and Placement(device).title == "cpu:0":
+        device = "cpu"  # The task's own tensors are there, and planning computes nothing.
     placement = choose_placement(device, train.devices, train.strategy)
     loop, facts = _prepare(with_train(config, device=device), home, placement, download=False)
     model, needs = loop.model, loop.needs()

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
@@ -86,6 +86,13 @@ class Validation:
             raise NotFiniteError(f"the validation's {spoilt[0]} is NaN or infinite.")
         return evaluation
 
+    def check_monitor(self) -> None:
+        """Only an evaluation tells a task's scores, and the first may be hours away."""
+        if self._monitor != self._task.monitor:
+            is_final = not any(map(self.is_due, range(1, self._schedule.steps)))
+            with suppress(NotFiniteError):  # New weights may well score so.
+                self._score(self.evaluate(is_final).metrics)
+
     def validate(self, step: int, folder: RunFolder) -> dict[str, float]:
         """Scores the weights after `step`, and stores them if none have scored better."""
         self._is_final = step == self._schedule.steps
@@ -135,12 +142,13 @@ class Validation:
 
     def note(self) -> Record:
         """For a checkpoint."""
-        return {"initial": self._initial, "patience": [self._to_beat, self._misses]}
+        patience = [self._to_beat, self._misses]
+        return {"initial": self._initial, "patience": patience, "monitor": self._monitor}
 
     def resume(self, note: Record) -> None:
-        """Scores on other data do not compare, so new validation data starts a new count."""
+        """New validation data, or another monitor, starts a new count."""
         self._initial = note.get("initial", {})
-        if note.get("validation") == self._data:
+        if self._compares(note):
             self._to_beat, self._misses = note.get("patience", (None, 0))
 
     def find_best(self, folder: RunFolder) -> None:
@@ -154,13 +162,18 @@ class Validation:
             return
         if not (type(note.get("step")) is int and type(note.get("score")) is float):
             raise notes.not_ours(folder.best)
-        if note.get("validation") == self._data:
+        if self._compares(note):
             self.best = _Best(note["step"], note["score"])
             return
         with self._weights_put_back():
             checkpoint.restore(self._weights(), weights, folder.best)
             if (score := self._score(self.evaluate(final=False).metrics)) is not None:
                 self._store(_Best(note["step"], score), folder)
+
+    def _compares(self, note: Record) -> bool:
+        """Whether the note's score is the same one, on the same data."""
+        is_same_score = note.get("monitor", self._monitor) == self._monitor
+        return bool(is_same_score and note.get("validation") == self._data)
 
     def _score(self, metrics: Mapping[str, float]) -> float | None:
         is_needed = self._config.eval.monitor or self._config.train.keeps_best

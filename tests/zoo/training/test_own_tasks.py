@@ -21,6 +21,8 @@ from tests.zoo.conftest import invoke
 from tests.zoo.disturbances import after_step, posix
 from tests.zoo.samples import metrics, weights
 from zoo import Task, Trainer, ZooError
+from zoo.train.launch import plan
+from zoo.train.run import outline
 
 ROOT = Path(__file__).parents[3]
 EXAMPLE = ROOT / "docs/examples/spirals.py"
@@ -241,18 +243,64 @@ def test_a_steady_loss_is_traced_only_at_first_even_with_a_layer_that_it_leaves_
     assert caplog.text.count("does not depend on 0.spare.weight") == 1
 
 
-def test_other_data_is_not_resumed_on():
-    fit(Line())
+class OfArrays(Line):
+    def collate(self, rows):
+        return {key: np.stack([row[key] for row in rows]) for key in "xy"}
 
-    class Changed(Line):
+
+@pytest.mark.parametrize("kind", [Line, OfArrays])
+def test_other_data_is_not_resumed_on(kind):
+    fit(kind())
+
+    class Changed(kind):
         def train_data(self):
             return super().train_data()[::-1]
 
-    Changed.__name__ = "Line"
-    with pytest.raises(ZooError, match="not what this run began with"):
+    Changed.__name__ = kind.__name__
+    with pytest.raises(ZooError, match=r"not what this run began with.* in a new run\.$"):
         fit(Changed(), resume=True, steps=8)
     with pytest.raises(ZooError, match="already holds a run"):
-        fit(Line())
+        fit(kind())
+
+
+def test_a_wrong_monitor_stops_the_run_before_its_first_step():
+    with pytest.raises(ZooError, match="Did you mean val_mae"):
+        fit(Line(), monitor="mae")
+    assert not any("train_loss" in each for each in metrics(Path("run")))
+    fit(Line(), resume=True, monitor="val_mae")
+    fit(Line(), "plain")
+    assert weights(Path("run")) == weights(Path("plain"))
+
+
+def test_a_resumed_run_scores_its_best_weights_anew_by_another_monitor():
+    first = fit(Line(), eval_every=2, patience=5)[1]
+    (best,) = (each for each in metrics(Path("run")) if each["step"] == first["best_step"])
+    results = fit(Line(), resume=True, eval_every=2, patience=5, monitor="val_mae")[1]
+    assert results["best_val_mae"] == pytest.approx(best["val_mae"])
+    assert best["val_mae"] != pytest.approx(best["val_loss"])
+
+
+def test_validation_data_that_the_task_does_not_read_is_refused():
+    class Unvalidated(Line):
+        def validation_data(self):
+            return None
+
+    with pytest.raises(ZooError, match="does not use --validation"):
+        fit(Unvalidated(), validation="held.csv")
+
+
+def test_a_dry_run_takes_the_tensors_that_a_task_makes_on_the_cpu(zoo):
+    Path("own.py").write_text(
+        "import engine, zoo\n"
+        "SHARES = engine.tensor([0.1, 0.5, 0.9])\n"
+        "class Own(zoo.Task):\n"
+        "    def build_model(self): return engine.nn.Linear(2, 3)\n"
+        "    def train_data(self): return list(engine.ones(64, 2))\n"
+        "    def loss(self, model, x): return (model(x) * SHARES + engine.arange(3)).mean()\n"
+    )
+    flags = "--batch-size=8", "--device=cpu", "--dry-run", "--json"
+    assert zoo("train", "own.py:Own", *flags).json["parameters"] == 9
+    assert zoo("train", "own.py", *flags).refused("own.py:CLASS")
 
 
 @pytest.mark.parametrize(
@@ -369,9 +417,14 @@ def test_a_task_of_ones_own_fine_tunes_a_published_model_that_needs_no_code(zoo)
             return [np.array(self.tokenizer.encode("abcdefgh"))] * 4
 
         def loss(self, model, tokens):
-            return F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+            logits = model(tokens[:, :-1]) * engine.ones(7, 1)  # On the default device.
+            return F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
 
     trainer = fit(Unlikely(), from_model="gpt2", lora=2, steps=2)[0]
+    planned = plan(None, None, trainer._overrides, resume=False, dry_run=True).config
+    assert outline(planned)["trained_parameters"] == sum(
+        each.numel() for each in trainer.model.parameters() if each.requires_grad
+    )
     assert all("lora" in name for name in weights(Path("run")))
     assert zoo("export", "run", "--out=export").code == 0
     tokens = engine.arange(7)[None]
