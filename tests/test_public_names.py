@@ -16,7 +16,8 @@ LIST = Path(__file__).with_name("public_names.txt")
 
 
 def public_modules():
-    for path in (path for package in ("engine", "zoo") for path in (ROOT / package).rglob("*.py")):
+    packages = "engine", "zoo", "zoo_torch"
+    for path in (path for package in packages for path in (ROOT / package).rglob("*.py")):
         if re.search(r"^__all__\b", path.read_text("utf-8"), re.MULTILINE):
             parts = path.relative_to(ROOT).with_suffix("").parts
             yield import_module(".".join(parts).removesuffix(".__init__"))

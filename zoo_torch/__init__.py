@@ -10,7 +10,7 @@ import torch
 
 from zoo_torch.program import Program, left_to_pytorch
 
-__all__ = ["backend", "left_to_pytorch"]
+__all__ = ["left_to_pytorch"]
 
 
 def backend(

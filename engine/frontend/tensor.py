@@ -15,7 +15,7 @@ from engine.base import dtypes
 from engine.base.dtypes import DType
 from engine.base.errors import GradientError, ShapeError
 from engine.base.opcodes import Op
-from engine.base.placement import Placement, Sharding
+from engine.base.placement import Sharding
 from engine.frontend import attributes, dlpack, hooks, tracing
 from engine.frontend import realize as realization
 from engine.frontend.attributes import Size
@@ -536,9 +536,8 @@ def _unpickled(
     dtype: DType,
     device: str,
     requires_grad: bool,
-    placement: Sharding | Placement | None,
+    sharding: Sharding | None,
 ) -> Tensor:
-    sharding = (placement,) if isinstance(placement, Placement) else placement  # as 0.1.0 stored it
     node = placed(realization.from_storage(stored, dtype, device), sharding)
     return kind._of(node).requires_grad_(requires_grad)
 

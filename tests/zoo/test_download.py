@@ -108,7 +108,9 @@ def test_a_damaged_file_in_the_cache_is_fetched_again(server):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the folders are Linux's")
-@pytest.mark.parametrize(("chosen", "base"), [("", "/home/me/.cache"), ("/a", "/a"), ("a", "a")])
+@pytest.mark.parametrize(
+    ("chosen", "base"), [("", "/home/me/.cache"), ("/a", "/a"), ("a", "a"), ("~/a", "/home/me/a")]
+)
 def test_the_cache_is_in_the_usual_place(monkeypatch, chosen, base):
     monkeypatch.setenv("HOME", "/home/me")
     monkeypatch.setenv("XDG_CACHE_HOME", chosen)

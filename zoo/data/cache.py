@@ -12,7 +12,7 @@ from zoo.base.errors import ZooError
 def root() -> Path:
     base = os.environ.get("XDG_CACHE_HOME")  # platformdirs would ignore a relative one.
     try:
-        return Path(base or platformdirs.user_cache_dir(), "zoo", "data")
+        return Path(base or platformdirs.user_cache_dir(), "zoo", "data").expanduser()
     except RuntimeError as error:
         raise ZooError(
             "this user has no home folder to keep prepared data in. Set XDG_CACHE_HOME to a folder."

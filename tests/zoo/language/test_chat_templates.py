@@ -16,7 +16,7 @@ from zoo.tokenizer import Tokenizer, chat_template
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
-# One of each way to write a chat. The others are for --rounds 2.
+# One of each way to write a chat. The others are for --exhaustive.
 KINDS = (
     *("cohere2", "deepseek_r1_distill", "gemma", "glm4moe", "gptoss", "idefics3", "inkling"),
     *("llama3_2", "mistral_v3", "olmo3_instruct", "phi3", "qwen3", "qwen3_training", "smollm2"),
@@ -120,9 +120,8 @@ def test_every_answer_is_trained_with_its_end_and_nothing_else(name):
     check_template(name)
 
 
-def test_so_it_is_with_every_template(request):
-    if request.config.getoption("rounds") < 2:
-        pytest.skip("pass --rounds 2")
+@pytest.mark.exhaustive
+def test_so_it_is_with_every_template():
     for name in sorted(set(NAMES) - set(KINDS)):
         check_template(name)
 

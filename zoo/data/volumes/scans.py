@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from zoo.base.errors import ZooError
+from zoo.base.extras import require
 from zoo.files.atomic import write_atomically
 
 MAX_VOXELS = 1 << 30
@@ -111,11 +112,7 @@ def _turned_shape(source: Any) -> Shape:
 
 
 def _nibabel() -> Any:
-    try:
-        import nibabel
-    except ImportError as error:
-        raise ZooError("reading NIfTI files needs nibabel. Run `pip install nibabel`.") from error
-    return nibabel
+    return require("nibabel", "reading NIfTI files")
 
 
 def trilinear(values: NDArray[Any], shape: Shape) -> NDArray[Any]:
