@@ -45,7 +45,7 @@ def predict_command(
     output: OutputFlags,
 ) -> None:
     folder = find_run(name, code=code)
-    if (task := (saved := stored_config(folder)).task.name) == "language":
+    if (task := (saved := stored_config(folder, name)).task.name) == "language":
         raise ZooError("a language model has no classes to predict. Use `zoo generate`.")
     if passage is not None and task != "questions":
         raise ZooError(

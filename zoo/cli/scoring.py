@@ -21,7 +21,8 @@ from zoo.loading.frozen import place_frozen
 from zoo.loading.runs import load_model
 from zoo.runs.folder import RunFolder
 from zoo.tasks import make_task
-from zoo.tasks.choices import published_config
+from zoo.tasks.choices import is_embedder, published_config
+from zoo.tasks.embedding import MatchData
 from zoo.tasks.encoder import TableData
 from zoo.tasks.language import LanguageModelling, LanguageRecipe, report_losses
 from zoo.tasks.model_builder import ModelBuilder, sequence_length
@@ -48,7 +49,7 @@ def eval_command(
 ) -> None:
     folders = [find_run(name, code=code) for name in names]
     with prints_aside(as_json):
-        configs = [stored_config(folder) for folder in folders]
+        configs = _configs(names, folders)
     if len(names) > 1:
         configs = _on_the_same_data(names, folders, configs, flags)
     elif flags["data.path"] is None and not folders[0].config.exists():
@@ -73,9 +74,25 @@ def eval_command(
         print_columns(names, scores)
 
 
-def stored_config(folder: RunFolder) -> Config:
+def stored_config(folder: RunFolder, name: str) -> Config:
     """A run's own settings, or those by which a run would score a published model."""
-    return folder.read_config() if folder.config.exists() else published_config(folder.path)
+    return folder.read_config() if folder.config.exists() else published_config(folder.path, name)
+
+
+def _configs(names: Sequence[str], folders: list[RunFolder]) -> list[Config]:
+    """Beside an embedder, a published model is scored as one, since it may be its base."""
+    runs = [each.read_config() if each.config.exists() else None for each in folders]
+    if any(runs):
+        embeds = any(run and isinstance(run.data, MatchData) for run in runs)
+    elif embedders := [n for n, x in zip(names, folders, strict=True) if is_embedder(x.path)]:
+        log.info("%s is an embedder, so the scores are those of a search.", embedders[0])
+        embeds = True
+    else:
+        embeds = False
+    return [
+        run or published_config(folder.path, name, embeds)
+        for name, folder, run in zip(names, folders, runs, strict=True)
+    ]
 
 
 def on_device(saved: Config, placement: Placement, flags: Flags) -> Any:
@@ -114,7 +131,8 @@ def _on_the_same_data(
 
 def _with_data_of(run: Config, config: Config) -> Config:
     """The run's examples, each fitted to the model as when that is scored alone."""
-    keys = (*_OF_THE_MODEL, "context") if isinstance(run.data, TableData) else _OF_THE_MODEL
+    has_rows = isinstance(run.data, TableData | MatchData)
+    keys = (*_OF_THE_MODEL, "context") if has_rows else _OF_THE_MODEL
     own = {key: getattr(config.data, key) for key in keys if hasattr(config.data, key)}
     return replace(config, data=replace(run.data, **own))
 

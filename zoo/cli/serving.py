@@ -95,5 +95,6 @@ def _task(folder: RunFolder, model: object, device: str, dtype: str) -> Task | N
     config = getattr(model, "config", None)
     if getattr(config, "head", "") == "none" or getattr(config, "classes", None) == 0:
         return None
-    settings = on_device(stored_config(folder), Placement(device), {"train.dtype": dtype})
+    saved = stored_config(folder, str(folder.path))
+    settings = on_device(saved, Placement(device), {"train.dtype": dtype})
     return make_task(settings, folder.path)

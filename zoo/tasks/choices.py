@@ -66,16 +66,30 @@ class AnyClassifier(Choice):
         return label_kind(data.find(quiet=True).train[0], data.named_columns, data.label_columns)
 
 
-def published_config(folder: Path) -> Config:
-    """The settings by which a run that fine-tuned this model would score it."""
+def is_embedder(folder: Path) -> bool:
+    """An encoder with no head, or a language model with sentence-transformers' files."""
+    architecture = hub.read_config(folder)
+    if (kind := family_of(architecture).kind) == "decoder":
+        return "modules.json" in hub.read_origin(folder).files
+    return kind == "encoder" and getattr(architecture, "head", "") == "none"
+
+
+def published_config(folder: Path, name: str, embeds: bool = False) -> Config:
+    """The settings by which a run that fine-tuned this model would score it.
+
+    With `embeds`, a model of text is scored by its vectors, whatever head it has.
+    """
     architecture = hub.read_config(folder)
     kind, head = family_of(architecture).kind, getattr(architecture, "head", "")
-    if (kind, head) not in _SCORERS or getattr(architecture, "classes", None) == 0:
+    if embeds and kind in ("encoder", "decoder"):
+        recipe = task = "embed"
+    elif (kind, head) in _SCORERS and getattr(architecture, "classes", None) != 0:
+        recipe, task = _SCORERS[kind, head]
+    else:
         raise ZooError(
-            "this model has no head. Get its vectors with `zoo embed`, or train a head: "
-            "`zoo train classify --from MODEL --data PATH`."
+            f"{name} has no head. Get its vectors with `zoo embed`, or train a head: "
+            f"`zoo train classify --from {name} --data PATH`."
         )
-    recipe, task = _SCORERS[kind, head]
     flags: dict[str, Any] = {"finetune.model": str(folder), "task.name": task}
     if kind == "encoder" and recipe == "classify":  # Nothing says what length it was trained at.
         flags["data.context"] = architecture.context  # type: ignore[attr-defined]

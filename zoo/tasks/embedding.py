@@ -201,7 +201,10 @@ class Embedding(RowTask[Match]):
 
     def _pooled(self, model: Any) -> Embedder:
         embedder = Embedder(model, Origin(self._builder.origin.path, files=self._own_files))
-        if list(embedder.steps.parameters()) or not embedder.includes_prompt:
+        if self.home and not (self.home / "config.toml").exists():  # Published, and only scored.
+            if embedder.default_prompt and not embedder.includes_prompt:
+                raise ZooError(f"{self.home} pools without its prompt, and cannot be scored.")
+        elif list(embedder.steps.parameters()) or not embedder.includes_prompt:
             raise ZooError(
                 "this embedder has a Dense module, or pools without its prompt, and embed trains "
                 "neither. Start from another model."

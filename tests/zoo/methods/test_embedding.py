@@ -76,6 +76,58 @@ def test_a_run_says_which_columns_it_took_in_order(zoo, base):
     assert zoo("eval", "run", "--data=rows.jsonl", "--json").code == 0
 
 
+def search_scores(zoo, model):
+    """From the vectors of `zoo embed`."""
+    texts = [row[name] for name in ROWS[0] for row in ROWS]
+    vectors = np.array(zoo("embed", model, *texts, "--json").json["embeddings"])
+    anchors, corpus = np.split(vectors / np.linalg.norm(vectors, axis=1)[:, None], [len(ROWS)])
+    cosines = anchors @ corpus.T
+    ranks = (cosines >= cosines.diagonal()[:, None]).sum(1)
+    return {"recall_at_1": np.mean(ranks == 1), "mrr_at_10": np.mean((ranks <= 10) / ranks)}
+
+
+def assert_scores(found, wanted):
+    assert {name: found[name] for name in wanted} == pytest.approx(wanted)
+
+
+def test_an_embedder_with_no_run_is_scored_by_its_search(zoo):
+    write_rows(ROWS)
+    samples.save("plain", "bert", "none")
+    assert_scores(
+        zoo("eval", "plain", "--data=rows.jsonl", "--json").json, search_scores(zoo, "plain")
+    )
+    assert zoo("predict", "plain", "a").refused("plain has no head", "--from plain")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["encoder", "decoder"])
+def test_a_run_its_base_and_its_export_are_scored_side_by_side(zoo, kind):
+    write_rows(ROWS)
+    samples.save("base", "bert", "tokens") if kind == "encoder" else decoder()
+    flags = "--steps=2", "--batch-size=12", "--lr=0.01", "--validation=rows.jsonl", "--json"
+    results = train("embed", "run", *flags).json
+    assert zoo("export", "run", "--out=out").code == 0
+    before, after, exported = zoo("eval", "base", "run", "out", "--json").json["models"]
+    assert before["val_loss"] == pytest.approx(results["initial_val_loss"], rel=1e-4)
+    assert after["val_loss"] == pytest.approx(results["val_loss"], rel=1e-4)
+    assert exported["val_loss"] == pytest.approx(results["val_loss"], rel=1e-4)
+    for found in zoo("eval", "out", "base", "--data=rows.jsonl", "--json").json["models"]:
+        assert_scores(found, search_scores(zoo, found["model"]))
+
+
+@pytest.mark.exhaustive
+def test_an_embedder_with_a_dense_module_is_scored_but_not_trained(zoo, base):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import modules
+
+    steps = [modules.Transformer("base"), modules.Pooling(16), modules.Dense(16, 4)]
+    SentenceTransformer(modules=steps, device="cpu").save("dense", create_model_card=False)
+    assert_scores(
+        zoo("eval", "dense", "--data=rows.jsonl", "--json").json, search_scores(zoo, "dense")
+    )
+    assert train("embed", "run", "--from=dense").refused("Dense module")
+
+
 def test_an_anchor_is_ranked_by_its_nearest_positive_and_ties_count_against_it():
     corpus = np.array([[1.0], [2.0], [2.0], [3.0]])
     assert _ranks(np.ones((3, 1)), corpus, [[0], [1], [0, 3]]).tolist() == [4, 3, 1]
