@@ -3,7 +3,7 @@
 import io
 import logging
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,10 @@ import numpy as np
 
 from zoo import hub
 from zoo.base.errors import ZooError
+from zoo.base.logs import printable
 from zoo.cli.console import print_json
 from zoo.cli.inputs import Input, Reading, read_inputs
-from zoo.cli.outputs import Destination, check_new
+from zoo.cli.outputs import Destination, Fields, check_new, raise_for_faults
 from zoo.config.sections import Positive
 from zoo.config.values import convert
 from zoo.data.text.padding import scoring_batches
@@ -25,6 +26,8 @@ from zoo.models import family_of
 from zoo.tasks.task import scoring
 
 BATCH_SIZE = 32
+
+Result = Vectors | ZooError  # of one input
 
 log = logging.getLogger(__name__)
 
@@ -56,58 +59,83 @@ def embed_command(
     with tempfile.TemporaryDirectory() as scratch:
         reading = Reading.by_flags("pictures" if kind == "image" else "texts", flags)
         inputs = read_inputs(arguments, reading, Path(scratch))
-        _check(inputs)
+        if any(each.second is not None for each in inputs):
+            raise ZooError("the rows have pairs of texts. Name one with --column text=COLUMN.")
         model: Any = load(folder.chosen or folder.path, placement)
-        values = [each.value for each in inputs]
+        values = [each.value for each in inputs if not each.fault]
         if kind == "image":
-            vectors = _of_pictures(PictureVectors(model, dtype, placement), values, size)
+            found = _of_pictures(PictureVectors(model, dtype, placement), values, size)
         else:
-            vectors = _of_texts(
-                TextVectors(model, load_tokenizer(folder.path), dtype, placement),
-                values,
-                prompt,
-                size,
-            )
+            embedder = TextVectors(model, load_tokenizer(folder.path), dtype, placement)
+            found = _of_texts(embedder, values, prompt, size)
+        results = [each.fault or next(found) for each in inputs]
+    if all(isinstance(each, ZooError) for each in results):
+        raise_for_faults(results[:1])
+    _show(inputs, results, array, destination, as_json)
+    raise_for_faults(results)
+
+
+def _show(
+    inputs: Sequence[Input],
+    results: Sequence[Result],
+    array: Path | None,
+    destination: Destination | None,
+    as_json: bool,
+) -> None:
+    """Vectors are matched with their inputs by place, so a fault keeps its own."""
+
+    def shown(form: Callable[[Vectors], Fields]) -> Iterator[Fields]:
+        return ({"error": str(x)} if isinstance(x, ZooError) else form(x) for x in results)
+
     if array:
-        np.save(content := io.BytesIO(), vectors)
+        blank = np.full_like(next(x for x in results if not isinstance(x, ZooError)), np.nan)
+        np.save(content := io.BytesIO(), [blank if isinstance(x, ZooError) else x for x in results])
         write_atomically(array, content.getvalue())
     elif destination:
-        entries = (
-            {**x.entry, "embedding": v.tolist()} for x, v in zip(inputs, vectors, strict=True)
-        )
-        cells = ({f"embedding_{n}": value for n, value in enumerate(each)} for each in vectors)
+        fields = shown(lambda vector: {"embedding": vector.tolist()})
+        entries = ({**given.entry, **each} for given, each in zip(inputs, fields, strict=True))
+        cells = shown(lambda vector: {f"embedding_{n}": x for n, x in enumerate(vector)})
         destination.write(inputs, entries, cells)
     if as_json:
-        print_json({"embeddings": vectors.tolist()})
+        print_json(
+            {"embeddings": [None if isinstance(x, ZooError) else x.tolist() for x in results]}
+        )
     elif not (array or destination):
-        print("\n".join(" ".join(map(str, each)) for each in vectors))
+        for each in results:
+            print(
+                f"error: {printable(str(each))}"
+                if isinstance(each, ZooError)
+                else " ".join(map(str, each))
+            )
 
 
-def _check(inputs: Sequence[Input]) -> None:
-    """Vectors are matched with their inputs by place, so none may be missing."""
-    if fault := next((each.fault for each in inputs if each.fault), None):
-        raise fault
-    if inputs[0].second is not None:
-        raise ZooError("the rows have pairs of texts. Name one with --column text=COLUMN.")
-
-
-def _of_texts(model: TextVectors, texts: Sequence[str], prompt: str | None, size: int) -> Vectors:
+def _of_texts(
+    model: TextVectors, texts: Sequence[str], prompt: str | None, size: int
+) -> Iterator[Result]:
     own, context = model.embedder, model.context
     prompt = own.default_prompt if prompt is None else own.prompts.get(prompt, prompt)
     encoded, unpooled = model.encode(texts, prompt)
-    if not all(encoded):
-        raise ZooError("an empty text has no vector from this model. Leave it out.")
     if cut := sum(len(each) > context for each in encoded):
         log.warning(f"Texts cut short by the model's limit of {context:,} tokens: {cut:,}.")
-    rows = [model.row(each, context) for each in encoded]
-    size, found = min(size, len(rows)), dict[int, Vectors]()
-    for indices in scoring(scoring_batches(rows, size), -(-len(rows) // size)):
-        vectors = model.of([rows[index] for index in indices], size, unpooled)
-        found |= dict(zip(indices.tolist(), vectors, strict=True))
-    return np.stack([found[index] for index in range(len(rows))])
+    found = dict[int, Vectors]()
+    if rows := [model.row(each, context) for each in encoded if each]:
+        size = min(size, len(rows))
+        for indices in scoring(scoring_batches(rows, size), -(-len(rows) // size)):
+            vectors = model.of([rows[index] for index in indices], size, unpooled)
+            found |= dict(zip(indices.tolist(), vectors, strict=True))
+    ordered = (found[index] for index in range(len(rows)))
+    empty = ZooError("an empty text has no vector from this model. Leave it out.")
+    return (next(ordered) if each else empty for each in encoded)
 
 
-def _of_pictures(model: PictureVectors, paths: Sequence[str], size: int) -> Vectors:
-    size = min(size, len(paths))
-    starts = scoring(range(0, len(paths), size))
-    return np.concatenate([model.of(paths[start : start + size], size) for start in starts])
+def _of_pictures(model: PictureVectors, paths: Sequence[str], size: int) -> Iterator[Result]:
+    from zoo.data.images.pictures import examine  # Pillow is slow to import.
+
+    faults = [finding.fault for finding in examine(paths)]
+    sound = [path for path, fault in zip(paths, faults, strict=True) if not fault]
+    size = min(size, len(sound)) or 1
+    starts = scoring(range(0, len(sound), size))
+    vectors = iter(
+        [each for start in starts for each in model.of(sound[start : start + size], size)]
+    )
+    return (ZooError(fault) if fault else next(vectors) for fault in faults)

@@ -50,6 +50,28 @@ def test_the_first_token_is_normalized_also_after_an_export(zoo):
     assert zoo("embed", "out", "a").refused("pooling_mode is 'median'")
 
 
+def test_an_input_that_cannot_be_read_keeps_its_place(zoo):
+    samples.save("model", "distilbert", "none")
+    first, last = zoo("embed", "model", "ann", "film", "--json").json["embeddings"]
+    Path("a.csv").write_text("id,text\n1,ann\n2,\n3,film\n")
+
+    def printed(*flags):
+        outcome = zoo("embed", "model", "a.csv", *flags)
+        assert outcome.code == 1 and "1 of 3 inputs have no result: a.csv, line 3" in outcome.err
+        return outcome.out.splitlines()
+
+    fault = "a.csv, line 3: it has no text."
+    lines = map(json.loads, printed("--format=jsonl"))
+    assert [each.get("embedding") or each["error"] for each in lines] == [first, fault, last]
+    assert json.loads(printed("--json")[0]) == {"embeddings": [first, None, last]}
+    assert printed("--format=csv")[2] == "2," + "," * 17 + f'"{fault}"'
+    assert printed()[1] == f"error: {fault}"
+    assert printed("--out=a.npy") == [] and np.load("a.npy").dtype == np.float32
+    np.testing.assert_array_equal(np.load("a.npy"), [first, [np.nan] * 16, last])
+    Path("a.csv").write_text("id,text\n2,\n")
+    assert zoo("embed", "model", "a.csv").refused("line 2: it has no text")
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("includes_prompt", [True, False])
 def test_every_pooling_with_a_dense_layer_a_prompt_and_limits(zoo, includes_prompt):
@@ -131,6 +153,10 @@ def test_a_picture_gives_its_features(zoo, kind):
     pixels = np.stack(processor([Image.open(path) for path in paths]).pixel_values)
     found = zoo("embed", "model", *paths, "--json").json["embeddings"]
     assert_close(found, images.outputs_of(reference, pixels))
+    Path("bad.jpg").write_bytes(paths[0].read_bytes()[:50])
+    outcome = zoo("embed", "model", paths[0], "bad.jpg", paths[1], "--json")
+    assert (outcome.code, json.loads(outcome.out)["embeddings"]) == (1, [found[0], None, found[1]])
+    assert zoo("embed", "model", "bad.jpg").refused("bad.jpg")
     assert zoo("predict", "model", paths[0]).refused("zoo embed")
 
 
