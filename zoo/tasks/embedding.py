@@ -2,6 +2,7 @@
 positives and negatives (Henderson et al., 2017)."""
 
 import json
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -34,6 +35,9 @@ from zoo.tasks.rows import RowRecipe, RowTask
 from zoo.tasks.task import Batch, DatasetInfo, Evaluation, Query, scoring
 
 RANKED_AT_ONCE = 1024  # Anchors.
+FEW_TEXTS = 10  # Among so few, any model has a recall at 10 of 100%.
+
+log = logging.getLogger(__name__)
 
 
 class Match(NamedTuple):
@@ -99,19 +103,32 @@ class Embedding(RowTask[Match]):
 
     def evaluate(self, model: nn.Module, final: bool) -> Evaluation:
         """Each held-out anchor searches all held-out positives and negatives."""
-        matches = [self.validation_data()[n] for n in self._validation_examples.indices]
-        if not matches:
-            return Evaluation({}, 0)
-        texts = dict.fromkeys(x for each in matches for x in (each.positive, *each.negatives))
+        matches, texts = self._search
+        if len(texts) < 2:
+            return Evaluation({}, len(matches), details={"searched": 1} if texts else {})
         numbers, relevant = {text: n for n, text in enumerate(texts)}, dict[str, list[int]]()
         for match in matches:
             relevant.setdefault(match.anchor, []).append(numbers[match.positive])
         anchors, corpus = self._embed(model, list(relevant)), self._embed(model, list(texts))
         ranks = _ranks(anchors, corpus, list(relevant.values()))
         metrics = {f"recall_at_{most}": float(np.mean(ranks <= most)) for most in (1, 10)}
+        if len(texts) <= FEW_TEXTS and self.config.eval.monitor != "recall_at_10":
+            del metrics["recall_at_10"]
         metrics["mrr_at_10"] = float(np.mean((ranks <= 10) / ranks))
         scores = super().evaluate(model, final)
         return replace(scores, metrics=metrics | scores.metrics, details={"searched": len(texts)})
+
+    @cached_property
+    def _search(self) -> tuple[list[Match], list[str]]:
+        """The held-out rows, and the texts that their anchors search."""
+        matches = [self.validation_data()[n] for n in self._validation_examples.indices]
+        texts = list(dict.fromkeys(x for each in matches for x in (each.positive, *each.negatives)))
+        if 0 < len(texts) <= FEW_TEXTS:
+            log.warning(
+                f"Held-out texts to search: {len(texts)}, too few to judge a model by. Hold out "
+                "more, with --validation or data.validation_share."
+            )
+        return matches, texts
 
     def predict(self, model: nn.Module, query: Query) -> list[dict[str, float]]:
         raise ZooError("an embedder has no classes to predict. Use `zoo embed`.")

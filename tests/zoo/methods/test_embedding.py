@@ -224,3 +224,15 @@ def test_devices_agree_on_a_decoder(strategy):
     write_rows(ROWS)
     decoder()
     assert_devices_agree("embed", strategy, "--batch-size=5", "--set=task.mini_batch_size=4")
+
+
+def test_a_search_that_cannot_fail_has_no_score(zoo):
+    samples.save("base", "bert", "none")
+    write_rows({"anchor": word, "positive": f"{word} a"} for word in WORDS)
+    outcome = train("embed", "run", "--steps=1", "--batch-size=4", "--keep-best", "--json")
+    assert outcome.err.count("texts to search: 1, too few") == 1 and outcome.json["searched"] == 1
+    assert not [name for name in outcome.json if "recall" in name or "val_loss" in name]
+    write_rows(ROWS[:5])
+    scores = zoo("eval", "base", "--data=rows.jsonl", "--json").json
+    assert (scores["searched"], "recall_at_1" in scores) == (10, True)
+    assert "recall_at_10" not in scores
