@@ -223,12 +223,16 @@ def _describe_loss(tokenizer: Tokenizer, corpus: Corpus) -> str:
 
 
 def report_losses(context: int, *splits: Split) -> None:
-    """Says how many chats the context has cut, or left with nothing to learn from."""
+    """Says how many chats the context has cut, and how many have nothing to learn from."""
     truncated, dropped = (
         sum(split.counts.get(name, 0) for split in splits)
         for name in ("truncated", "without_answer")
     )
     if truncated:
         log.warning(f"Chats cut short by the context of {context:,} tokens: {truncated:,}.")
-    if dropped:
+    if empty := sum(split.unanswered for split in splits):
+        places = (split.corpus.fields.get("unanswered") for split in splits if split.unanswered)
+        first = next((f", from {place}" for place in places if place), "")
+        log.warning(f"Chats left out, whose answers are empty or weigh 0: {empty:,}{first}.")
+    if dropped := dropped - empty:
         log.warning(f"Chats left out, with no answer in {context:,} tokens: {dropped:,}.")

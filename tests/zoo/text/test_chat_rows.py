@@ -95,6 +95,13 @@ def test_a_field_that_cannot_be_honoured_is_refused_by_name(row, name):
         corpus_of([row])
 
 
+def test_a_row_is_not_blamed_for_its_column():
+    with pytest.raises(ZooError, match=r"line 1: .*'rating'.*data\.ignore_columns=rating\.$"):
+        corpus_of([PAIR | {"rating": 3}])
+    with pytest.raises(ZooError, match=r"line 2: .*not null\. Mend or remove that row\.$"):
+        corpus_of([PAIR, PAIR | {"completion": None}])
+
+
 def test_the_fields_are_accounted_for_also_from_the_cache():
     path = write(Path("a.jsonl"), json_lines([PAIR | {"id": 1, "label": True, "mood": "calm"}]))
     for _ in range(2):

@@ -231,6 +231,15 @@ def test_a_merge_into_bf16_is_summed_in_float32_and_rounded_once():
     assert (weight.dtype, weight.item()) == (engine.bfloat16, 1 + 2**-7)
 
 
+def test_an_empty_answer_is_told_from_one_beyond_the_context(train, pretrained):
+    rows = [{"prompt": "long " * 30, "completion": "lost"}, {"prompt": "a", "completion": ""}]
+    data = write(Path("a.jsonl"), json_lines([*rows, rows[1], *SUMS]))
+    for _ in ("new", "cached"):
+        said = train("--from", pretrained[0], "--data", data, "--dry-run").err
+        assert "empty or weigh 0: 2, from " in said and "a.jsonl, line 2." in said
+        assert "with no answer in 96 tokens: 1." in said
+
+
 def test_a_dry_run_shows_the_trained_tokens_the_counts_and_the_memory(train, pretrained):
     rows = [*SUMS, {"prompt": "long " * 30, "completion": "lost"}]
     arguments = "--from", pretrained[0], "--data", write(Path("a.jsonl"), json_lines(rows))

@@ -194,7 +194,7 @@ def blaming(file: DataFile, line: int) -> Iterator[None]:
     try:
         yield
     except (rows.RowError, ZooError) as error:
-        raise rows.row_error(file, line, str(error).rstrip(".")) from None
+        raise rows.row_error(file, line, error) from None
 
 
 def read_rows(files: Sequence[DataFile], needs: Collection[str]) -> Iterator[Row]:

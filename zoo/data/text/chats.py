@@ -14,7 +14,7 @@ from zoo.data.text.messages import (
     read_tools,
     truth,
 )
-from zoo.data.text.rows import RowError, cell_text, named_fields, parse_cell
+from zoo.data.text.rows import ColumnError, RowError, cell_text, named_fields, parse_cell
 from zoo.tokenizer.chat_template import RESERVED_VARIABLES
 from zoo.tokenizer.conversation import REASONING_FIELDS
 
@@ -164,7 +164,7 @@ def read_document(row: Any, ledger: Ledger) -> str:
     text = cell_text(fields["text"], "text")
     for name in ("output", "response", "completion"):
         if isinstance(answer := fields.get(name), str) and answer.strip() not in text:
-            raise RowError(f"it has text and {name}. If the text asks for that, name it prompt")
+            raise ColumnError(f"it has text and {name}. If the text asks for that, name it prompt")
     ledger.enter(fields, ["text", "weight"] if truth(fields.get("weight")) else ["text"])
     return text
 
@@ -256,7 +256,7 @@ def _question(fields: dict[str, Any], name: str, ledger: Ledger) -> list[Message
             chat[-1]["content"] = "\n\n".join(filter(None, [chat[-1]["content"], part]))
     text = "" if _is_alpaca(fields) else cell_text(fields.get("text") or "", "text")
     if not (_holds(text, asked) or _holds(chat[-1]["content"], text)):
-        raise RowError(
+        raise ColumnError(
             f"it has text beside {name}, and neither holds the other. If the text belongs to the "
             "question, name it context. If not, remove it"
         )

@@ -77,7 +77,7 @@ class Columns:
             try:
                 fields = rows.named_fields(row, "a row")
                 if not cells and not self.among(fields):
-                    raise rows.RowError(f"it has {listed(fields)}, but needs {self}")
+                    raise rows.ColumnError(f"it has {listed(fields)}, but needs {self}")
             except rows.RowError as error:
                 raise rows.row_error(file, line, error) from None
             for name, value in fields.items():

@@ -52,17 +52,23 @@ def load_corpus(files: Sequence[DataFile | Path], tokenizer: Tokenizer, special:
     if are_chats and not joined and tokenizer.chat_template is None:
         log.info("The tokenizer has no chat template, so a plain one is used.")
         tokenizer.chat_template = PLAIN_TEMPLATE
-    ledger = chats.make_ledger(are_chats)
+    ledger, places = chats.make_ledger(are_chats), dict[str, str]()
 
     def pieces() -> Iterator[Piece]:
         log.info(f"Tokenizing {sum(map(os.path.getsize, files)):,} bytes into the cache.")
         if not are_chats:
             texts = chain.from_iterable(map(documents, given))
             return _text_pieces(texts, tokenizer, special, special and given[-1] in tables)
-        alike = _of_one_kind(_rows(given), are_chats, ledger)
+        return map(chat_piece, _of_one_kind(_rows(given), are_chats, ledger))
+
+    def chat_piece(row: _Row) -> Piece:
         if joined:
-            return (_pair_piece(row, ledger, tokenizer) for row in alike)
-        return (_chat_piece(row, ledger, tokenizer, special) for row in alike)
+            piece = _pair_piece(row, ledger, tokenizer)
+        else:
+            piece = _chat_piece(row, ledger, tokenizer, special)
+        if not places and (piece.tokens < 0).all():
+            places["unanswered"] = row.file.place(row.line)
+        return piece
 
     def documents(file: DataFile) -> Iterable[Iterable[str]]:
         if file not in tables:
@@ -70,7 +76,7 @@ def load_corpus(files: Sequence[DataFile | Path], tokenizer: Tokenizer, special:
         return ([_document(row, ledger)] for row in _of_one_kind(_rows([file]), False, ledger))
 
     def fields() -> dict[str, str]:
-        return {"used": ledger.used, "unused": ledger.unknown}
+        return {"used": ledger.used, "unused": ledger.unknown, **places}
 
     day = tokenizer.template_date if are_chats else None
     key = [file.stamp for file in given], tokenizer.fingerprint, special, joined, str(day)

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from zoo.data.layout import TRAIN, split_named
-from zoo.data.text.rows import RowError
+from zoo.data.text.rows import ColumnError
 
 NAMED = 12  # Of the unused fields. Rows may hold any number of them.
 
@@ -52,7 +52,7 @@ class Ledger:
             if name in used:
                 self._used[name] = None
             elif name in self._refused:
-                raise RowError(f"its field {name!r} {self._refused[name]}. {_ignoring(name)}")
+                raise ColumnError(f"its field {name!r} {self._refused[name]}. {_ignoring(name)}")
             elif name in SPLIT_FIELDS and (split := split_named(str(value))[0]):
                 self._check_split(name, split)
             elif len(self._unknown) <= NAMED and not is_harmless(name):
@@ -78,7 +78,7 @@ class Ledger:
     def _check_split(self, name: str, split: str) -> None:
         self._splits.add(split)
         if TRAIN in self._splits and len(self._splits) > 1:
-            raise RowError(
+            raise ColumnError(
                 f"its field {name!r} sets rows to train on apart from others. Name them, as in "
                 "--split train --validation-split test, or save each in a file of its name"
             )

@@ -37,6 +37,10 @@ class RowError(ValueError):
     """What is wrong with a row. Whoever catches it knows the file and the line."""
 
 
+class ColumnError(RowError):
+    """It shows in a row, but mending that row would not end it."""
+
+
 def field_name(name: str) -> str:
     return name.strip().lower()
 
@@ -107,7 +111,8 @@ def place(path: PathLike[str], line: int) -> str:
 
 
 def row_error(path: PathLike[str], line: int, fault: object) -> ZooError:
-    return ZooError(f"{place(path, line)}: {fault}. Mend or remove that row.")
+    advice = "" if isinstance(fault, ColumnError) else " Mend or remove that row."
+    return ZooError(f"{place(path, line)}: {str(fault).rstrip('.')}.{advice}")
 
 
 def read_rows(path: Path, is_header: Callable[[Collection[str]], bool], wanted: str) -> Rows:

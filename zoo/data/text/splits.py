@@ -23,6 +23,7 @@ class Split:
     sequences: Sequences
     examples: int  # Chats, or windows of text.
     counts: dict[str, int]
+    unanswered: int = 0  # Chats that would be without an answer in any context.
 
 
 def load_splits(
@@ -64,8 +65,8 @@ def _mixed(splits: Sequence[Split], times: Sequence[float]) -> Split:
         counts.update(split.counts)
     identity = [(corpus.digest, len(own)) for corpus, own in zip(corpora, chosen, strict=True)]
     fields = {
-        key: "; ".join(dict.fromkeys(filter(None, (corpus.fields[key] for corpus in corpora))))
-        for key in corpora[0].fields
+        key: "; ".join(dict.fromkeys(filter(None, (each.fields.get(key) for each in corpora))))
+        for key in dict.fromkeys(key for each in corpora for key in each.fields)
     }
     corpus = replace(
         max(corpora, key=lambda each: each.chats),
@@ -73,7 +74,8 @@ def _mixed(splits: Sequence[Split], times: Sequence[float]) -> Split:
         fields=fields,
     )
     examples = sum(round(s.examples * n) for s, n in zip(splits, times, strict=True))
-    return Split(corpus, Mixture([s.sequences for s in splits], chosen), examples, dict(counts))
+    mixture = Mixture([s.sequences for s in splits], chosen)
+    return Split(corpus, mixture, examples, dict(counts), sum(s.unanswered for s in splits))
 
 
 def whole(corpus: Corpus, context: int, separate: bool, limit: int = 0) -> Split:
@@ -122,7 +124,9 @@ def _chats(corpus: Corpus, examples: NDArray[Any], context: int) -> Split:
         "truncated": int(np.count_nonzero(lengths > context + 1)),
         "without_answer": len(examples) - len(kept),
     }
-    return Split(corpus, Packs(corpus, kept, context), len(kept), counts)
+    dropped = (corpus.tokens[slice(*corpus.starts[n : n + 2])] for n in examples[answers == 0])
+    unanswered = sum(bool((tokens < 0).all()) for tokens in dropped)
+    return Split(corpus, Packs(corpus, kept, context), len(kept), counts, unanswered)
 
 
 def _answer_tokens(corpus: Corpus, context: int) -> NDArray[np.int32]:

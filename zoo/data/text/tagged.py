@@ -150,7 +150,7 @@ def _first_row(file: DataFile, words: str, tags: str) -> dict[str, Any]:
         fields = rows.named_fields(row, "a row") if isinstance(row, dict) else {}
         if _word_columns(fields, words) and _tag_columns(fields, tags):
             return fields
-        raise rows.row_error(file, line, f"it needs {_wanted(words, tags)}")
+        raise rows.row_error(file, line, rows.ColumnError(f"it needs {_wanted(words, tags)}"))
     raise ZooError(f"{file} has no rows. It needs {_wanted(words, tags)}.")
 
 

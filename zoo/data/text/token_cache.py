@@ -47,7 +47,8 @@ class Corpus:
     starts: NDArray[np.int64]
     chats: bool
     digest: str  # Of the tokens, so equal for copies of the data in other places or encodings.
-    # The names of the rows' fields that were "used", and of the "unused".
+    # The names of the rows' fields that were "used", and of the "unused". If a chat has no answer,
+    # "unanswered" is the place of the first.
     fields: dict[str, str] = field(default_factory=dict)
     joined: bool = False  # Whether its chats are prompts and completions, in no template.
     release: Callable[[], None] = field(default=lambda: None, compare=False)  # Its mapped pages.
