@@ -52,6 +52,8 @@ arguments, such as `lr`, and these:
 ## Environment variables
 
 {variables}
+
+See also [`ZOO_API_KEY`](serving.md), [`XDG_CACHE_HOME`](devices.md) and [the hub's own](models.md).
 """
 
 _FLAG_OF = {key: f"--{name.replace('_', '-')}" for name, key in FLAGS.items()} | {
@@ -76,7 +78,8 @@ def page() -> str:
 def _section(name: str) -> str:
     """The settings that the same tasks take stand together."""
     tasks = {key: resolve_name(place) for key, place in TASKS.items()}
-    tasks = {key: task for key, task in tasks.items() if not issubclass(task, Choice)}
+    choosers = [key for key, task in tasks.items() if issubclass(task, Choice)]
+    tasks = {key: task for key, task in tasks.items() if key not in choosers}
     takers: dict[str, list[str]] = defaultdict(list)
     for key, task in tasks.items():
         kind = task.Settings if name == "task" else section_kinds(task.Recipe)[name]
@@ -88,6 +91,7 @@ def _section(name: str) -> str:
     parts = [f"## {name}"]
     if name == "task":
         parts.append(f"`task.name` is `FILE.py:CLASS`, {_names(list(tasks))}.")
+        parts[-1] += f" {_names(choosers, 'and')} choose one by the model and the data."
     for group in sorted(groups, key=len, reverse=True):
         if others := [key for key in tasks if key not in group]:
             is_most = len(others) < len(group)
@@ -107,7 +111,8 @@ def _entries(kind: type, prefix: str) -> list[str]:
         shown = "" if default in (None, "", ()) else f" = {json.dumps(default)}"
         flag = f", `{_FLAG_OF[key]}`" if key in _FLAG_OF else ""
         others = [x for x in _choices(hints[field.name]) if isinstance(x, str) and x != default]
-        choices = f" {'Also' if shown else 'Takes'} {_names(others)}." if others else ""
+        others = [x for x in others if f"`{x}`" not in meanings[0]]
+        choices = f" It may {'also ' * bool(shown)}be {_names(others)}." if others else ""
         entries.append(f"- `{key}{shown}`{flag}: {meanings[0]}{choices}")
     return entries
 

@@ -170,7 +170,8 @@ def missing_page():
     groups = collections.defaultdict(set)
     for op in operators().values():
         module, _, name = op.name.rpartition(".")
-        if function_in(engine, op.name) is None and not op.name.startswith(("_", "torch.")):
+        is_absent = function_in(engine, op.name) is None and not hasattr(engine.Tensor, op.name)
+        if is_absent and not op.name.startswith(("_", "torch.")):
             groups[module].add(name)
     heading = "### Missing operators\n\n"
     page = MANUAL.read_text("utf-8").partition(heading)[0] + heading

@@ -97,15 +97,16 @@ def check_template(name):
     wanted = theirs.apply_chat_template(asked, add_generation_prompt=True)["input_ids"]
     assert ours.encode_chat(PLAIN[:3]) == wanted
     for kind, chat in CHATS.items():
-        tools = TOOLS if kind == "tools" else None
+        tools, words = TOOLS if kind == "tools" else None, re.findall(r"(?:Yes|No)\d", str(chat))
         try:
             tokens, marks = ours.encode_chat_marked(chat, tools=tools)
         except ZooError as error:
-            is_lost = "leaves out" in str(error) and kind == "reasoning" and "laguna" in name
-            assert is_lost or "template refuses" in str(error), (name, kind)
+            if "template refuses" not in str(error):
+                written = theirs.apply_chat_template(chat, tools, tokenize=False)
+                assert "leaves out" in str(error), (name, kind)
+                assert not all(word in written for word in words), (name, kind)
             continue
         text, answers = ours.decode(tokens), trained(ours, tokens, marks)
-        words = re.findall(r"(?:Yes|No)\d", str(chat))
         assert all(word in text for word in words), (name, kind)
         if name.endswith("_training") and kind in ("reasoning", "think tags"):
             continue  # Where thinking is off, these leave it out of the loss on purpose.
