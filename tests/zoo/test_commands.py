@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from typing import get_args, get_type_hints
 
 import numpy as np
 import pytest
@@ -19,12 +20,17 @@ from safetensors.numpy import load_file, save_file
 import engine
 from benchmarks.reference import MnistNet
 from tests.zoo import samples
+from tests.zoo.language import references
 from zoo import load
 from zoo.base.logs import show_logs
 from zoo.cli import COMMANDS, app
+from zoo.cli.generating import SamplingFlags
+from zoo.config.sections import FinetuneConfig, Precision
 from zoo.data.images.cifar import CIFAR10
 from zoo.data.images.mnist import MNIST
 from zoo.data.images.pictures import read_picture
+from zoo.devices.hardware import DTYPES
+from zoo.quantize.kinds import KINDS
 
 PIXELS, LABELS = samples.bars(samples.TEST_COUNT, 1)
 IMAGES = ((PIXELS[:, None] / 255 - 0.1307) / 0.3081).astype(np.float32)
@@ -188,3 +194,28 @@ def test_a_logged_failure_has_its_cause(capsys):
     with show_logs():
         logging.getLogger("zoo.serve").error("It failed.", exc_info=TypeError("the cause"))
     assert capsys.readouterr().err == "It failed.\nTypeError: the cause\n"
+
+
+def test_help_offers_the_dtypes_and_quantizations_that_a_command_takes():
+    def offered(command, flag):
+        options = typer.main.get_command(app).commands[command].params
+        return {*next(each.metavar for each in options if each.name == flag).split("|")}
+
+    assert offered("train", "dtype") == {*get_args(Precision)}
+    assert offered("train", "quantize") == {
+        *get_args(get_type_hints(FinetuneConfig)["quantize"])
+    } - {"none"}
+    for command in ("generate", "chat", "eval", "embed", "serve"):
+        assert offered(command, "dtype") == {"auto", *DTYPES}
+        assert offered(command, "quantize") == {*KINDS}
+
+
+def test_a_text_ends_before_its_first_stop(zoo):
+    references.save(references.llama_config(), "model")
+    command = "generate", "model", "Hello", "--seed=1", "--max-tokens=30", "--json"
+    text = zoo(*command).json["text"]
+    stop = re.findall("[A-Za-z]", text)[2]
+    found = zoo(*command, "--stop=never said", "--stop", stop).json
+    assert (found["text"], found["finish_reason"]) == (text.partition(stop)[0], "stop")
+    assert SamplingFlags(*[None] * 6, False, [r"\nQ:"]).resolve(None).stops == ("\nQ:",)
+    assert zoo(*command, "--stop=").refused("--stop is empty")

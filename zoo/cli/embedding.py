@@ -40,11 +40,12 @@ def embed_command(
     form: str | None,
     device: str | None,
     devices: int | None,
+    quantize: str | None,
     flags: Mapping[str, Any],
     as_json: bool,
 ) -> None:
     array = out if out and out.suffix.lower() == ".npy" and not form else None
-    destination = None if array else Destination.of(out, form, as_json)
+    destination = None if array else Destination.of(out, form, as_json, (".npy",))
     if array:
         check_new(array)
     given = flags["eval.batch_size"]
@@ -54,6 +55,8 @@ def embed_command(
         raise ZooError(f"{name} labels scans, and has no vector for one. Use `zoo predict`.")
     if kind == "image" and prompt is not None:
         raise ZooError(f"--prompt is for models of text, and {name} is not one. Leave it out.")
+    if quantize and kind != "decoder":
+        raise ZooError(f"--quantize is for language models, and {name} is not one. Leave it out.")
     placement = placement_for_use(device, devices, kind)
     dtype = choose_dtype(flags["train.dtype"], placement.device)
     with tempfile.TemporaryDirectory() as scratch:
@@ -61,7 +64,7 @@ def embed_command(
         inputs = read_inputs(arguments, reading, Path(scratch))
         if any(each.second is not None for each in inputs):
             raise ZooError("the rows have pairs of texts. Name one with --column text=COLUMN.")
-        model: Any = load(folder.chosen or folder.path, placement)
+        model: Any = load(folder.chosen or folder.path, placement, quantize=quantize)
         values = [each.value for each in inputs if not each.fault]
         if kind == "image":
             found = _of_pictures(PictureVectors(model, dtype, placement), values, size)

@@ -4,12 +4,13 @@ import contextlib
 import logging
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 
 from zoo.base.errors import ContextError, ZooError
 from zoo.cli.console import print_json
 from zoo.cli.loading import Loading
+from zoo.data.sources.mapping import with_line_breaks
 from zoo.decoding.defaults import Defaults
 from zoo.decoding.sampling import Sampling
 from zoo.files.text import decode_text
@@ -39,8 +40,11 @@ class SamplingFlags:
     repetition_penalty: float | None
     seed: int | None
     model_defaults: bool
+    stops: Sequence[str] = ()
 
     def __post_init__(self) -> None:
+        if not all(self.stops):
+            raise ZooError("--stop is empty. Give it the text to stop at.")
         self._over(Defaults())  # A bad value fails before the model is loaded.
 
     def resolve(self, model: LanguageModel) -> Defaults:
@@ -49,8 +53,9 @@ class SamplingFlags:
         return self._over(Defaults(Sampling(DEFAULT_TEMPERATURE)))
 
     def _over(self, defaults: Defaults) -> Defaults:
-        given = asdict(self) | {"model_defaults": None}
-        return replace(defaults, sampling=defaults.sampling_with(**given))
+        given = asdict(self) | {"model_defaults": None, "stops": None}
+        stops = (*defaults.stops, *map(with_line_breaks, self.stops))
+        return replace(defaults, sampling=defaults.sampling_with(**given), stops=stops)
 
 
 def generate_command(

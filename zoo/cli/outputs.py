@@ -31,8 +31,13 @@ class Destination:
     file: Path | None  # or standard output
 
     @classmethod
-    def of(cls, out: Path | None, form: str | None, as_json: bool) -> Self | None:
-        """None if no table is wanted. It is checked before the work is done."""
+    def of(
+        cls, out: Path | None, form: str | None, as_json: bool, others: Sequence[str] = ()
+    ) -> Self | None:
+        """None if no table is wanted. It is checked before the work is done.
+
+        `others` are the endings of the files that the command itself writes.
+        """
         if form is None and out is None:
             return None
         form = choose(form, dict.fromkeys(FORMATS.values()), "--format") if form else None
@@ -42,7 +47,8 @@ class Destination:
             return cls(str(form), None)
         check_new(out)
         if not (form := form or FORMATS.get(out.suffix.lower())):
-            raise ZooError(f"--out must end in {', '.join(FORMATS)}, or come with --format.")
+            endings = ", ".join((*others, *FORMATS))
+            raise ZooError(f"--out must end in {endings}, or come with --format.")
         return cls(form, out)
 
     def write(

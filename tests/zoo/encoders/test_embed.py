@@ -9,6 +9,8 @@ import torch
 import transformers
 from PIL import Image
 
+import engine
+import zoo as library
 from tests.zoo.agreement import assert_close
 from tests.zoo.encoders import samples
 from tests.zoo.images import samples as images
@@ -48,6 +50,20 @@ def test_the_first_token_is_normalized_also_after_an_export(zoo):
     assert zoo("embed", "out", "a", "--batch-size=0").refused("batch_size must be from 1")
     edit_json(Path("out/1_Pooling/config.json"), pooling_mode="median")
     assert zoo("embed", "out", "a").refused("pooling_mode is 'median'")
+
+
+def test_only_a_language_model_is_quantized(zoo):
+    references.save(references.llama_config(), "model")
+    found = zoo("embed", "model", "film", "--quantize=int4", "--json").json["embeddings"]
+    tokens = engine.tensor([library.load_tokenizer("model").encode("film")])
+    wanted, plain = (
+        library.load("model", quantize=x).features(tokens)[:, -1] for x in ("int4", None)
+    )
+    assert_close(found, wanted.detach().numpy())
+    assert not np.allclose(found, plain.detach().numpy(), atol=1e-3)
+    samples.save("encoder", "distilbert", "none")
+    assert zoo("embed", "encoder", "a", "--quantize=int8").refused("for language models")
+    assert zoo("embed", "encoder", "a", "--out=a.parquet").refused("end in .npy, .csv")
 
 
 def test_an_input_that_cannot_be_read_keeps_its_place(zoo):

@@ -16,6 +16,7 @@ from zoo.cli.commands.options import (
     Quantize,
     RepetitionPenalty,
     SampleSeed,
+    Stops,
     System,
     Temperature,
     TopK,
@@ -36,6 +37,7 @@ def generate(
         int | None,
         Option(min=1, metavar="N", help="The most new tokens. Default: the model's, or 256."),
     ] = None,
+    stops: Stops = None,
     temperature: Temperature = None,
     top_k: TopK = None,
     top_p: TopP = None,
@@ -59,7 +61,7 @@ def generate(
     from zoo.cli.loading import Loading
 
     sampling = SamplingFlags(
-        temperature, top_k, top_p, min_p, repetition_penalty, seed, model_defaults
+        temperature, top_k, top_p, min_p, repetition_penalty, seed, model_defaults, stops or ()
     )
     opening = _opening(system) if as_chat or system is not None else None
     loading = Loading(model, device, devices, dtype, quantize, draft)
@@ -75,6 +77,7 @@ def chat(
             min=1, metavar="N", help="The most tokens in a reply. Default: the model's, or all."
         ),
     ] = None,
+    stops: Stops = None,
     temperature: Temperature = None,
     top_k: TopK = None,
     top_p: TopP = None,
@@ -96,7 +99,7 @@ def chat(
     from zoo.cli.loading import Loading
 
     sampling = SamplingFlags(
-        temperature, top_k, top_p, min_p, repetition_penalty, seed, model_defaults
+        temperature, top_k, top_p, min_p, repetition_penalty, seed, model_defaults, stops or ()
     )
     loading = Loading(model, device, devices, dtype, quantize, draft)
     chat_command(loading, _opening(system), max_tokens, sampling)

@@ -14,13 +14,6 @@ Model = Annotated[
         help="An alias or a hub id, with any @REVISION; a folder; a checkpoint; or a GGUF file.",
     ),
 ]
-Inputs = Annotated[
-    list[str],
-    Argument(
-        metavar="INPUT...",
-        help="Texts, pictures or scans; a table or a folder of them; or - for standard input.",
-    ),
-]
 Format = Annotated[
     str | None, Option("--format", metavar="csv|tsv|jsonl", help="Print a row for each input.")
 ]
@@ -29,8 +22,7 @@ Dtype = Annotated[
     str | None,
     Option(
         metavar="auto|fp32|bf16|fp16",
-        help="The precision to compute in. The default is auto: bf16 on a GPU that has it. "
-        "Training also takes fp8.",
+        help="The precision to compute in. The default is auto: bf16 on a GPU that has it.",
     ),
 ]
 Quantize = Annotated[
@@ -103,6 +95,10 @@ RepetitionPenalty = Annotated[
 ]
 ModelDefaults = Annotated[
     bool, Option(help="Sample as the checkpoint's settings say, where nothing else is asked for.")
+]
+Stops = Annotated[
+    list[str] | None,
+    Option("--stop", metavar="TEXT", help=r"End before this; \n is a line break. Repeatable."),
 ]
 SampleSeed = Annotated[int | None, Option(metavar="N", help="Makes the sampling repeatable.")]
 Context = Annotated[

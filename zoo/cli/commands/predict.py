@@ -16,7 +16,6 @@ from zoo.cli.commands.options import (
     Devices,
     Dtype,
     Format,
-    Inputs,
     Json,
     Model,
     Quantize,
@@ -48,7 +47,7 @@ def evaluate(
     code: CodeFiles = None,
     as_json: Json = False,
 ) -> None:
-    """Score models: accuracy, perplexity, F1 or Dice.
+    """Score models: accuracy, perplexity, F1, recall or Dice.
 
     zoo eval runs/cifar
     zoo eval smollm2 runs/sft --data chats.jsonl
@@ -72,7 +71,13 @@ def evaluate(
 
 def predict(
     model: Model,
-    inputs: Inputs,
+    inputs: Annotated[
+        list[str],
+        Argument(
+            metavar="INPUT...",
+            help="Texts, pictures or scans; a table or a folder of them; or - for standard input.",
+        ),
+    ],
     passage: Annotated[
         str | None, Option(metavar="TEXT|FILE", help="What the questions are about.")
     ] = None,
@@ -108,7 +113,13 @@ def predict(
 
 def embed(
     model: Model,
-    inputs: Inputs,
+    inputs: Annotated[
+        list[str],
+        Argument(
+            metavar="INPUT...",
+            help="Texts or pictures; a table or a folder of them; or - for standard input.",
+        ),
+    ],
     prompt: Annotated[
         str | None,
         Option(metavar="NAME|TEXT", help="Put this, or the model's prompt so named, before each."),
@@ -120,6 +131,7 @@ def embed(
     columns: Columns = None,
     template: Template = None,
     dtype: Dtype = None,
+    quantize: Quantize = None,
     device: Device = None,
     devices: Devices = None,
     batch_size: BatchSize = None,
@@ -134,7 +146,7 @@ def embed(
     from zoo.cli.embedding import embed_command
 
     flags = _reading_flags(columns, template, dtype, batch_size, assignments)
-    embed_command(model, inputs, prompt, out, form, device, devices, flags, as_json)
+    embed_command(model, inputs, prompt, out, form, device, devices, quantize, flags, as_json)
 
 
 def _reading_flags(

@@ -13,9 +13,7 @@ from zoo.cli.commands.options import (
     Data,
     Device,
     Devices,
-    Dtype,
     Json,
-    Quantize,
     Subset,
     Template,
     by_field,
@@ -30,7 +28,13 @@ def train(
             help="A name from `zoo list`, a TOML file, or a task as FILE.py:CLASS.",
         ),
     ] = None,
-    dtype: Dtype = None,
+    dtype: Annotated[
+        str | None,
+        Option(
+            metavar="auto|fp32|bf16|fp16|fp8",
+            help="The precision to compute in. The default is auto: bf16 on a GPU that has it.",
+        ),
+    ] = None,
     device: Device = None,
     devices: Devices = None,
     strategy: Annotated[
@@ -84,7 +88,13 @@ def train(
         str | None,
         Option(metavar="balanced|A,B,...", help="How much each class counts."),
     ] = None,
-    quantize: Quantize = None,
+    quantize: Annotated[
+        str | None,
+        Option(
+            metavar="int8|int4|nf4|q4_0",
+            help="With --lora, keep a language model's frozen matrices in 8 or 4 bits.",
+        ),
+    ] = None,
     context: Context = None,
     out: Annotated[
         Path | None, Option(metavar="DIR", help="The run folder. The default is new, in runs/.")

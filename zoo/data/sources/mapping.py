@@ -23,8 +23,8 @@ class Template:
 
     @classmethod
     def parse(cls, text: str) -> "Template":
-        """In the syntax of Python's format strings. A shell leaves \\n as it is typed."""
-        text = re.sub(r"\\([n\\])", lambda found: found[1].replace("n", "\n"), text)
+        """In the syntax of Python's format strings."""
+        text = with_line_breaks(text)
         try:
             parts = list(Formatter().parse(text))
         except ValueError as error:
@@ -90,6 +90,11 @@ class ColumnMap:
 
     def origin(self, field: str) -> str:
         return field_name(dict(self.columns).get(field, field))
+
+
+def with_line_breaks(typed: str) -> str:
+    """A shell leaves \\n as it is typed."""
+    return re.sub(r"\\([n\\])", lambda found: found[1].replace("n", "\n"), typed)
 
 
 def _nearest(name: str, names: Collection[str]) -> str:
