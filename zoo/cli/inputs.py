@@ -252,10 +252,6 @@ def _is_table(path: Path, reading: Reading) -> bool:
 def _rows(name: str, path: Path, reading: Reading) -> Iterator[Input]:
     names, columns = _column_names(path), reading.columns
     mapping = reading.mapping(names)
-    if "text" in mapping.made:
-        columns = replace(columns, text="text")
-    if "text_pair" in mapping.made:
-        columns = replace(columns, pair="text_pair")
     if reading.kind == "words" and not columns.text:
         listed = (each for each in WORD_COLUMNS if each in (*mapping.made, *names))
         columns = replace(columns, text=next(listed, ""))

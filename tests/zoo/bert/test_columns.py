@@ -45,9 +45,9 @@ def test_the_columns_are_found_and_said(header, row, taken):
 @pytest.mark.parametrize(
     ("header", "row", "phrase"),
     [
-        ("text,category,sentiment", "a,x,y", "'category', 'sentiment'.*data.label_column"),
+        ("text,category,sentiment", "a,x,y", "'category', 'sentiment'.*--column label="),
         ("text,topic,stars", "a,x,5", "'topic', 'stars'"),
-        ("title,content,label", "a,b,x", "'content', 'title'.*data.text_column"),
+        ("title,content,label", "a,b,x", "'content', 'title'.*--column text="),
         ("text,remark,label", f"a,{PROSE},x", "'text', 'remark'"),
         ("text,label,weight", "a,x,0.5", "line 2: its field 'weight'"),
         ("text,label,split", "a,x,train\nb,y,test", "line 3: its field 'split'"),

@@ -30,7 +30,7 @@ def test_a_file_or_a_pipe_gives_its_texts(zoo, classifier, monkeypatch, name, is
 
 def test_a_row_with_no_text_keeps_its_place_and_a_missing_file_is_no_text(zoo, classifier):
     Path("table.csv").write_text(TABLE.replace("review\n", "words\n99,\n"), "utf-8")
-    assert zoo("predict", classifier[0], "table.csv").refused("data.text_column")
+    assert zoo("predict", classifier[0], "table.csv").refused("--column text=NAME")
     outcome = zoo("predict", classifier[0], "table.csv", "--set=data.text_column=words", "--json")
     first, *others = json.loads(outcome.out)["predictions"]
     assert (outcome.code, first["error"]) == (1, "table.csv, line 2: it has no text.")

@@ -80,7 +80,7 @@ def test_rows_of_units_and_totals_are_not_silently_classes(caplog):
         ("a.csv", "text,label\ngood,1\nbad,\n", "line 3: it has no label"),
         ("a.csv", "text,label\ngood,1\nbad,#DIV/0!\n", "line 3: it has no label"),
         ("a.csv", "text,label\ngood, really,1\n", "line 2: it has 3 cells"),
-        ("a.csv", "text,stars\ngood,5\n", "data.label_column"),
+        ("a.csv", "text,stars\ngood,5\n", "--column label="),
         ("a.csv", "text,label\n", "no rows"),
         ("a.jsonl", '{"text": "a", "label": [1, 2]}', "line 1: its label must be text"),
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b"}', "line 2: it needs"),

@@ -13,8 +13,9 @@ from zoo import ZooError
 from zoo.data.sources import Sources
 from zoo.data.text.columns import Columns
 from zoo.data.text.corpus import load_corpus
-from zoo.data.text.labelled import read_labelled
+from zoo.data.text.labelled import lacks_labels, read_labelled
 from zoo.data.text.splits import load_splits
+from zoo.data.text.tagged import holds_tags, read_tagged
 
 
 @pytest.mark.parametrize("kind", FORMATS)
@@ -48,6 +49,28 @@ def test_fields_are_made_of_columns(kind):
 def test_a_setting_that_cannot_apply_is_refused(settings, phrase):
     with pytest.raises(ZooError, match=phrase):
         fields(write("a.jsonl", [{"q": "a"}]), **settings)
+
+
+def mapped(rows, **columns):
+    return Sources(path=str(write("a.jsonl", rows)), columns=columns).find().train
+
+
+@pytest.mark.parametrize("stored", [Columns(), Columns("premise", "gold", "hypothesis")])
+def test_named_columns_settle_each_doubt_and_replace_those_of_a_run(stored):
+    rows = [{"title": "a", "content": "b", "review": "c", "labels": "x", "topic": "y"}]
+    files = mapped(rows, text="title", text_pair="content", label="topic")
+    found = read_labelled(files, stored)
+    assert (found.shown(0), found.classes) == ("a | b", ("y",))
+    assert not lacks_labels(files[0], stored)
+
+
+@pytest.mark.parametrize("names", [("text", "label"), ("tokens", "tags")])
+def test_the_columns_of_words_and_tags_can_be_named(names):
+    rows = [{"pieces": ["a", "b"], "pos_tags": ["N", "V"], "ner_tags": ["O", "B-X"]}]
+    files = mapped(rows, **dict(zip(names, ("pieces", "ner_tags"), strict=True)))
+    found = read_tagged(files, "", "", (), "auto")
+    assert holds_tags(files[0], "", "")
+    assert (list(found.words), found.classes) == ([["a", "b"]], ("B-X", "O"))
 
 
 def test_what_the_user_names_comes_before_the_usual_fields(train):

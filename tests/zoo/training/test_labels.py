@@ -126,7 +126,7 @@ def test_tags_read_alike(form):
     [
         ({"tokens": ["a", "b"], "tags": ["O"]}, "line 1: it has 2 tokens, but 1 tags"),
         ({"tokens": ["a"], "tags": [None]}, "line 1: it has no tag"),
-        ({"tokens": ["a"], "pos_tags": [1], "ner_tags": [1]}, "data.label_column=NAME"),
+        ({"tokens": ["a"], "pos_tags": [1], "ner_tags": [1]}, "--column label=NAME"),
         ({"tokens": [], "tags": []}, "no sentences"),
     ],
 )

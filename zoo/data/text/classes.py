@@ -46,7 +46,10 @@ class Labels:
     def enter(self, name: str, file: PathLike[str], line: int, count: int = 1) -> int:
         if name not in self.found:
             if len(self.found) == MAX_CLASSES:
-                raise ZooError(f"{file} has over {MAX_CLASSES:,} labels. Check data.label_column.")
+                raise ZooError(
+                    f"{file} has over {MAX_CLASSES:,} labels. Name their column with "
+                    "--column label=NAME."
+                )
             self.found[name] = Label(file, line, len(self.found))
         self.found[name].count += count
         return self.found[name].code

@@ -67,11 +67,20 @@ class Columns:
     def read(self, file: DataFile | Path) -> rows.Rows:
         return DataFile.of(file).rows(self.among, str(self))
 
+    def mapped(self, file: DataFile | Path) -> "Columns":
+        """What --column or --template has made comes before any other name."""
+        made = DataFile.of(file).mapping.made
+        return replace(
+            self,
+            text="text" if "text" in made else self.text,
+            label="label" if "label" in made and self.labelled else self.label,
+            pair="text_pair" if "text_pair" in made else self.pair,
+        )
+
     def chosen(self, file: DataFile | Path) -> "Columns":
         """With those filled in that the file's first rows leave no doubt about."""
-        if not self.text and "text" in (made := DataFile.of(file).mapping.made):
-            pair = self.pair or ("text_pair" if "text_pair" in made else "")
-            return replace(self, text="text", pair=pair).chosen(file)
+        if (mapped := self.mapped(file)) != self:
+            return mapped.chosen(file)
         cells: dict[str, list[Any]] = {}
         for line, row in islice(self.read(file), SAMPLE_ROWS):
             try:
@@ -100,7 +109,7 @@ class Columns:
         if len(rivals) > 1:
             raise ZooError(
                 f"{file} has several columns that may be the labels: {listed(rivals)}. "
-                "Name one with --set data.label_column=NAME."
+                "Name one with --column label=NAME."
             )
         return rivals[0]
 
@@ -120,18 +129,19 @@ class Columns:
         if others:
             raise ZooError(
                 f"{file} has several columns that may be the text: {listed([*taken, *others])}. "
-                "Name one with --set data.text_column=NAME, and any second text that goes with "
-                "it with --set data.pair_column=NAME."
+                "Name one with --column text=NAME, and any second text that goes with "
+                "it with --column text_pair=NAME."
             )
         return taken[0], taken[1] if pairs else pair
 
     def __str__(self) -> str:
         texts = f"{self.text or 'text'}, {self.pair}" if self.pair else self.text or "text"
+        flags = "--column text=NAME" + ", --column text_pair=NAME" * bool(self.pair)
         if not self.labelled:
-            return f"the columns {texts} (name another with --set data.text_column=NAME)"
+            return f"the columns {texts} (name another with {flags})"
         return (
             f"the columns {texts} and {self.label or 'label'} (name others with "
-            "--set data.text_column=NAME and --set data.label_column=NAME)"
+            f"{flags} and --column label=NAME)"
         )
 
 

@@ -32,8 +32,8 @@ _WEIGHTS = dict.fromkeys(
 )
 _SECOND_TEXTS = dict.fromkeys(
     OTHER_TEXTS,
-    "is a second text, which the first rows lack. Name the text with --set data.text_column=NAME, "
-    "and any that goes with it with --set data.pair_column=NAME",
+    "is a second text, which the first rows lack. Name the text with --column text=NAME, "
+    "and any that goes with it with --column text_pair=NAME",
 )
 TICKS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
@@ -270,6 +270,7 @@ def declared_classes(of_each_file: Iterable[tuple[str, ...]]) -> tuple[str, ...]
 
 def lacks_labels(file: DataFile | Path, columns: Columns) -> bool:
     """A contest's test rows come with no label column, or with -1 or nothing in each row's."""
+    columns = columns.mapped(file)
     wanted = [rows.field_name(columns.label)] if columns.label else LABEL_COLUMNS
     return all(
         isinstance(row, dict)

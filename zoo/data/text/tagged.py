@@ -22,6 +22,7 @@ from zoo.data.text.classes import Labels
 from zoo.data.text.fields import Ledger, listed
 from zoo.data.text.files import holds_rows
 from zoo.data.text.labelled import declared_classes
+from zoo.data.text.messages import first_of
 from zoo.files.text import read_head
 from zoo.models.labels import same_classes
 
@@ -82,7 +83,7 @@ def read_tagged(
             sentences, taken["label_column"] = _conll_sentences(file), "the last of each line"
             declared.append(())
         else:
-            named = _columns(file, words, tags)
+            named = _columns(file, *_mapped(file, words, tags))
             sentences = _row_sentences(file, *named, ledger)
             taken |= dict(zip(("text_column", "label_column"), named, strict=True))
             declared.append(file.classes(named[1]))
@@ -113,11 +114,21 @@ def holds_tags(file: DataFile, words: str, tags: str) -> bool:
     """Whether its first row has a list of words, and a column that may have their tags."""
     if is_conll(file):
         return True
+    words, tags = _mapped(file, words, tags)
     try:
         fields = _first_row(file, words, tags)
     except ZooError:
         return False
     return any(cells.is_list(fields[name]) for name in _word_columns(fields, words))
+
+
+def _mapped(file: DataFile, words: str, tags: str) -> tuple[str, str]:
+    """What --column has made comes before any other name."""
+    made = file.mapping.made
+    return (
+        first_of((*WORD_COLUMNS, "text"), made) or words,
+        first_of(("tags", "labels", "label"), made) or tags,
+    )
 
 
 def _word_columns(names: Collection[str], words: str) -> list[str]:
@@ -141,7 +152,7 @@ def _read(file: DataFile, words: str, tags: str) -> rows.Rows:
 def _wanted(words: str, tags: str) -> str:
     return (
         f"the lists {words or 'tokens'} and {tags or 'tags'} (name others with "
-        "--set data.text_column=NAME and --set data.label_column=NAME)"
+        "--column text=NAME and --column label=NAME)"
     )
 
 
@@ -159,7 +170,7 @@ def _columns(file: DataFile, words: str, tags: str) -> tuple[str, str]:
     if len(rivals := _tag_columns(names, tags)) > 1:
         raise ZooError(
             f"{file} has several columns that may be the tags: {listed(rivals)}. "
-            "Name one with --set data.label_column=NAME."
+            "Name one with --column label=NAME."
         )
     return _word_columns(names, words)[0], rivals[0]
 
