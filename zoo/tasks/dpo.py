@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ from zoo.tasks.policy import (
     score_tokens,
 )
 from zoo.tasks.rows import RowRecipe
+from zoo.tasks.samples import marked_text
 from zoo.tasks.task import Batch, DatasetInfo, Evaluation
 
 LossType = Literal["sigmoid", "ipo", "sft"]
@@ -108,7 +110,16 @@ class DPO(PolicyTask[Pair]):
             raise ZooError(f"every pair has {alike}. Check the rows, or raise --context.")
         if count := sum(pair.is_alike for pair in (*pairs, *self.validation_data())):
             log.warning(f"Pairs that teach no preference, as they have {alike}: {count:,}.")
-        return info
+        return replace(info, details=info.details | {"example": self._shown(pairs)})
+
+    def _shown(self, pairs: list[Pair]) -> str:
+        """The shortest of the first few that teach a preference."""
+        first = islice((pair for pair in pairs if not pair.is_alike), 50)
+        shortest, texts = min(first, key=lambda pair: sum(len(x.tokens) for x in pair)), []
+        for name, (tokens, start) in zip(SIDES, shortest, strict=True):
+            trained = [index >= start for index in range(len(tokens))]
+            texts.append(f"{name}:\n{marked_text(tokens.tolist(), trained, self.tokenizer)}")
+        return "\n\n".join(texts)
 
     def evaluate(self, model: nn.Module, final: bool) -> Evaluation:
         scores = super().evaluate(model, final)

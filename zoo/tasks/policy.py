@@ -1,7 +1,8 @@
 """What the tasks share that move a language model away from a reference, its first weights."""
 
+import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,8 +23,10 @@ from zoo.decoding.rounded import rounded_layers
 from zoo.models.settings import DROPOUTS
 from zoo.tasks.language import first_day, keep_day
 from zoo.tasks.rows import Example, RowTask
-from zoo.tasks.task import Batch, NamedModel, Query
+from zoo.tasks.task import Batch, DatasetInfo, NamedModel, Query
 from zoo.tokenizer.chat_template import PLAIN_TEMPLATE
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,11 @@ class PolicyTask(RowTask[Example]):
     kinds = ("decoder",)
     refused = PICTURES
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._first_text = ""  # Of the prompts that are not messages.
+        self._has_chats = False
+
     @classmethod
     def settle(cls, config: Any) -> Config:
         rates = {f"model.{name}": config.model.arguments.get(name) for name in DROPOUTS}
@@ -68,6 +76,23 @@ class PolicyTask(RowTask[Example]):
         if not finetune.model:
             raise ZooError(f"{self.config.task.name} needs a trained model. Name one with --from.")
         return {} if finetune.lora_rank else {"reference": NamedModel(finetune.source, "fp32")}
+
+    def dataset_info(self, download: bool) -> DatasetInfo:
+        info, tokenizer = super().dataset_info(download), self.tokenizer
+        is_for_chats = tokenizer.chat_template not in (None, PLAIN_TEMPLATE)
+        forms = []
+        if self._has_chats:
+            whose = "the model's" if is_for_chats else "the plain"
+            forms.append(f"messages, in {whose} chat template")
+        if self._first_text:
+            forms.append("texts, which the replies go straight on from, with no template added")
+            if is_for_chats and not tokenizer.is_templated(self._first_text):
+                log.warning(
+                    "The model has a chat template, but prompts that are texts do not go through "
+                    "it, as in trl. To train them as chats, give each as a list of messages, or "
+                    "add a column named system with a system message."
+                )
+        return replace(info, details={"prompts": "; and ".join(forms), **info.details})
 
     def begin(self, model: nn.Module) -> None:
         model.eval()
@@ -85,9 +110,11 @@ class PolicyTask(RowTask[Example]):
         """The prompt, ready for a reply; or with one, which is text or messages as it is."""
         tokenizer = self.tokenizer
         if isinstance(prompt.content, str):
+            self._first_text = self._first_text or prompt.content
             if reply is not None and tokenizer.without_end(reply) == reply:
                 reply += tokenizer.spelling(tokenizer.end_token)
             return tokenizer.encode(prompt.content + (reply or ""))
+        self._has_chats = True
         if tokenizer.chat_template is None:
             tokenizer.chat_template = PLAIN_TEMPLATE
         if not tokenizer.today and (day := tokenizer.template_date):

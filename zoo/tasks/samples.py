@@ -41,7 +41,11 @@ def first_example(split: Split, tokenizer: Tokenizer) -> str:
     else:
         stored = split.sequences.parts(0)[0][:SHOWN_TEXT_TOKENS]
     trained = [index > 0 and token >= 0 for index, token in enumerate(stored.tolist())]
-    tokens, text, decoded, end = token_ids(stored).tolist(), "", "", 0
+    return marked_text(token_ids(stored).tolist(), trained, tokenizer)
+
+
+def marked_text(tokens: list[int], trained: list[bool], tokenizer: Tokenizer) -> str:
+    text, decoded, end = "", "", 0
     for marked, run in groupby(trained):  # A prefix is decoded, as a token may depend on the last.
         end += len(list(run))
         longer = tokenizer.decode(tokens[:end]).rstrip("\ufffd")

@@ -71,6 +71,27 @@ def test_rows_that_would_mislead_are_refused(row, phrase):
         read_preference(row, Ledger({}))
 
 
+def test_a_dry_run_says_whether_the_template_is_used_and_shows_a_pair():
+    decoder()
+    Path("form.jinja").write_text(
+        "{% for m in messages %}<{{ m.role }}>{{ m.content }}<|endoftext|>{% endfor %}"
+        "{% if add_generation_prompt %}<assistant>{% endif %}"
+    )
+
+    def outline(row):
+        write_rows([row])
+        outcome = train("dpo", "run", "--chat-template=form.jinja", "--dry-run", "--json")
+        return outcome.json["prompts"], outcome.json["example"], "do not go through" in outcome.err
+
+    shown = "chosen:\n{0}⟦yes<|endoftext|>⟧\n\nrejected:\n{0}⟦no<|endoftext|>⟧".format
+    row, chat = {"chosen": "yes", "rejected": "no"}, "<user>Q<|endoftext|><assistant>"
+    plain = "texts, which the replies go straight on from, with no template added"
+    assert outline(row | {"prompt": "Q?"}) == (plain, shown("Q?"), True)
+    assert outline(row | {"prompt": chat}) == (plain, shown(chat), False)
+    templated = "messages, in the model's chat template"
+    assert outline(row | {"prompt": ASKED}) == (templated, shown(chat), False)
+
+
 def test_it_learns_and_resumes_only_with_its_own_reference(zoo):
     decoder()
     write_rows(PLAIN)
