@@ -1,6 +1,7 @@
 """Turns the arguments of `zoo predict` and `zoo embed` into inputs: a file gives its rows, a folder
 its files, and - what standard input holds."""
 
+import json
 import logging
 import os
 import re
@@ -64,6 +65,7 @@ class Reading:
     passage: str | None = None
     asked: ColumnMap = field(default_factory=ColumnMap)
     trained: ColumnMap = field(default_factory=ColumnMap)  # where a table has its columns
+    takes_rows: bool = False  # Whether a table with no pictures gives its rows, as JSON.
 
     @classmethod
     def of(cls, config: Any, flags: Mapping[str, Any], passage: str | None) -> Self:
@@ -75,7 +77,8 @@ class Reading:
         rules = CURRENT if kind == "questions" else getattr(data, "rules", CURRENT)
         columns = Columns(text, pair=pair, labelled=False, rules=rules)
         trained = data.first_mapping if isinstance(data, Sources) else ColumnMap()
-        return cls(kind, columns, passage, _asked(flags), trained)
+        is_own = ":" in config.task.name and not config.model.kind
+        return cls(kind, columns, passage, _asked(flags), trained, is_own)
 
     @classmethod
     def by_flags(cls, kind: str, flags: Mapping[str, Any]) -> Self:
@@ -178,10 +181,18 @@ def _lists_pictures(path: Path) -> bool:
 
 
 def _pictures(name: str, path: Path, reading: Reading) -> Iterator[Input]:
-    from zoo.data.images.tables import PictureTable
+    from zoo.data.images.tables import NoPicturesError, PictureTable, table_rows
 
     file = DataFile(path, mapping=reading.mapping(_column_names(path)))
-    table = PictureTable.open(file, labelled=False)
+    try:
+        table = PictureTable.open(file, labelled=False)
+    except NoPicturesError:
+        if not reading.takes_rows:
+            raise
+        for line, row in table_rows(file):
+            text = json.dumps(row, ensure_ascii=False, default=str)
+            yield Input(text, text, None, name, line, row=row)
+        return
     for line, fields, shown, found in table.pictures():
         fault = found if isinstance(found, ZooError) else None
         if isinstance(fields.get(table.picture), bytes | dict):  # Its name, or its row's number.

@@ -13,6 +13,7 @@ from zoo.cli.console import print_json
 from zoo.cli.inputs import Input, Reading, read_inputs, read_passage
 from zoo.cli.outputs import Destination, raise_for_faults
 from zoo.cli.scoring import on_device, stored_config
+from zoo.config.overrides import task_class
 from zoo.config.schema import Config
 from zoo.devices.hardware import placement_for_use
 from zoo.devices.placement import Placement
@@ -21,7 +22,7 @@ from zoo.loading.runs import load_model
 from zoo.runs.folder import RunFolder
 from zoo.tasks import make_task
 from zoo.tasks.predictions import Prediction, Ranking, Result
-from zoo.tasks.task import Query
+from zoo.tasks.task import Query, Task
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,12 @@ def predict_command(
     folder = find_run(name, code=code)
     if (task := (saved := stored_config(folder, name)).task.name) == "language":
         raise ZooError("a language model has no classes to predict. Use `zoo generate`.")
+    if getattr(kind := task_class(saved), "predict", None) is Task.predict:
+        raise ZooError(
+            f"{kind.__name__} has no method predict. Add `predict(self, model, query)`, which "
+            "gives a dict of the classes' probabilities for each of query.inputs. For other "
+            "outputs, load the model with zoo.load."
+        )
     if passage is not None and task != "questions":
         raise ZooError(
             f"--passage is for models of questions, and {name} is not one. Leave it out."

@@ -39,6 +39,10 @@ _WANTED = "a column of pictures or of their paths, named image, and one named la
 log = logging.getLogger(__name__)
 
 
+class NoPicturesError(ZooError):
+    """None of a table's columns has pictures."""
+
+
 @dataclass(frozen=True)
 class PictureTable:
     file: DataFile
@@ -50,7 +54,7 @@ class PictureTable:
     @classmethod
     def open(cls, file: DataFile, is_trusted: bool = True, labelled: bool = True) -> "PictureTable":
         """By its first rows."""
-        first_rows = [fields for _, fields in islice(_rows(file), SAMPLE_ROWS)]
+        first_rows = [fields for _, fields in islice(table_rows(file), SAMPLE_ROWS)]
         if not first_rows:
             raise ZooError(f"{file} has no rows.")
         sample = {name: [row.get(name) for row in first_rows] for name in first_rows[0]}
@@ -61,12 +65,12 @@ class PictureTable:
     @property
     def has_labels(self) -> bool:
         """A contest's test rows have no such column, or -1 or nothing in it."""
-        sample = (fields.get(self.label) for _, fields in _rows(self.file))
+        sample = (fields.get(self.label) for _, fields in table_rows(self.file))
         return bool(self.label) and any(cell not in _HIDDEN for cell in sample)
 
     def entries(self, ledger: Ledger | None) -> Iterator[tuple[int, str, str]]:
         """Each row's line, the path of its picture, and its label."""
-        for line, fields in _rows(self.file):
+        for line, fields in table_rows(self.file):
             with blaming(self.file, line):
                 if ledger:
                     ledger.enter(fields, (self.picture, self.label))
@@ -75,7 +79,7 @@ class PictureTable:
 
     def pictures(self) -> Iterator[tuple[int, dict[str, Any], str, str | ZooError]]:
         """Each row's line and fields, its picture's name, and the path or why there is none."""
-        for line, fields in _rows(self.file):
+        for line, fields in table_rows(self.file):
             try:
                 yield line, fields, *self._picture_of(line, fields)
             except ZooError as error:
@@ -105,7 +109,7 @@ class PictureTable:
     def _unpack(self, home: Path) -> None:
         log.info("Unpacking the pictures of %s into %s.", self.file, home)
         with new_folder(home) as scratch:
-            for line, fields in _rows(self.file):
+            for line, fields in table_rows(self.file):
                 with blaming(self.file, line):
                     content, name = _parts(fields.get(self.picture), self.picture)
                 if content is not None:
@@ -116,7 +120,7 @@ def make_ledger() -> Ledger:
     return Ledger(_REFUSED)
 
 
-def _rows(file: DataFile) -> Iterator[tuple[int, dict[str, Any]]]:
+def table_rows(file: DataFile) -> Iterator[tuple[int, dict[str, Any]]]:
     def is_header(names: Collection[str]) -> bool:
         """One column is enough if it is named for pictures, as in a list to predict for."""
         named = [*filter(None, names)]
@@ -193,7 +197,7 @@ def _picture_column(file: DataFile, sample: Mapping[str, list[Any]]) -> tuple[st
             "folder there. Say where they are, as in --template 'image=/photos/{COLUMN}'."
         )
     if not places:
-        raise ZooError(
+        raise NoPicturesError(
             f"{file} has the columns {listed(sample)}, but needs {_WANTED}. Name others with "
             "--column image=COLUMN and --column label=COLUMN."
         )
