@@ -3,13 +3,13 @@
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from zoo.base.errors import ZooError
-from zoo.files.hub_client import snapshot
+from zoo.files.hub_client import explained, snapshot
 
 PREFIX = "hf://datasets/"
 CARD = "README.md"
@@ -61,34 +61,9 @@ class HubDataSet:
             with self._explained():
                 snapshot(self.repository, folder.name, missing, kind="dataset")
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        from huggingface_hub import errors
-
-        name = self.repository
-        try:
-            yield
-        except errors.GatedRepoError as error:
-            raise ZooError(
-                f"{name} is gated. Accept its terms at https://huggingface.co/datasets/{name}, "
-                "then run `hf auth login` or set HF_TOKEN."
-            ) from error
-        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-            raise ZooError(
-                f"{name} does not exist here, and is no data set on the hub. Check the spelling; "
-                "for a private one, run `hf auth login` or set HF_TOKEN."
-            ) from error
-        except errors.RevisionNotFoundError as error:
-            raise ZooError(
-                f"{name} has no revision {self.revision or 'main'}. After an @, give one of its "
-                "branches, tags or commits."
-            ) from error
-        except Exception as error:  # The client passes on the errors of whichever library it uses.
-            cause = str(error.__cause__ or error).strip().partition("\n")[0][:300].rstrip(".")
-            raise ZooError(
-                f"{name} does not exist here, and cannot be downloaded ({cause}). Check the name, "
-                "the network and the free space; or pass --data with a copy of its files."
-            ) from error
+    def _explained(self) -> AbstractContextManager[None]:
+        remedy = "pass --data with a copy of its files"
+        return explained(self.repository, self.revision, remedy, "dataset")
 
 
 def anchored(given: str, folder: Path) -> str:

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from pathlib import Path
 
 from zoo.base.errors import ZooError
-from zoo.files.hub_client import snapshot
+from zoo.files.hub_client import explained, snapshot
 from zoo.hub.architectures import (
     ADAPTER_FILE,
     ADAPTER_MODEL_FILE,
@@ -52,34 +52,8 @@ def leaves_weights() -> bool:
 
 def fetch(repository: str, revision: str | None, vet: Vet, with_weights: bool) -> Path:
     """The folder in the client's cache."""
-    from huggingface_hub import errors
-
-    try:
+    with explained(repository, revision, LOCAL_REMEDY):
         return _fetch(repository, revision, vet, with_weights)
-    except errors.GatedRepoError as error:
-        raise ZooError(
-            f"{repository} is gated. Accept its licence at https://huggingface.co/{repository}, "
-            "then run `hf auth login` or set HF_TOKEN. The aliases in `zoo list` need no account."
-        ) from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise ZooError(
-            f"{repository} is neither a folder here nor a model on the hub. Check the spelling; "
-            "for a private model, run `hf auth login` or set HF_TOKEN."
-        ) from error
-    except errors.RevisionNotFoundError as error:
-        raise ZooError(
-            f"{repository} has no revision {revision or 'main'}. After an @, give one of its "
-            "branches, tags or commits."
-        ) from error
-    except ZooError:
-        raise
-    except Exception as error:  # The client passes on the errors of whichever library it uses.
-        is_partial = isinstance(error, errors.IncompleteSnapshotError)
-        cause = str(error if is_partial else error.__cause__ or error).strip().partition("\n")[0]
-        raise ZooError(
-            f"cannot download {repository} ({cause.rstrip('.')}). Check the name, the network and "
-            f"the free space, and try again; or {LOCAL_REMEDY}."
-        ) from error
 
 
 def _fetch(repository: str, revision: str | None, vet: Vet, with_weights: bool) -> Path:

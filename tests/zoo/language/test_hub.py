@@ -128,8 +128,8 @@ def test_models_that_cannot_be_had(server, folder):
     }
     for name, *phrases in (
         ("some/gated", "is gated", "https://huggingface.co/some/gated", "HF_TOKEN"),
-        ("some/absent", "neither a folder here nor a model on the hub"),
-        ("some/two--dashes", "neither a folder here nor a model on the hub"),
+        ("some/absent", "is no model on the hub"),
+        ("some/two--dashes", "is no model on the hub"),
         ("some/keras", "no model.safetensors and no pytorch_model.bin"),
         ("some/other", "'mamba'"),
         ("some/empty", "lacks config.json"),
@@ -153,7 +153,7 @@ def test_a_model_in_shards_from_torch_save(server, folder, tokens):
 
 def test_offline_the_error_says_how_to_name_a_folder(monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert invoke("generate", "llama3", "Hello").refused("cannot download", "path of a folder")
+    assert invoke("generate", "llama3", "Hello").refused("cannot be downloaded", "path of a folder")
 
 
 def test_wrong_names_ask_nobody(server, tmp_path):
