@@ -3,7 +3,7 @@
 # No __all__, which would make these names public.
 # ruff: noqa: F401
 from zoo.hub.adapter_writing import write_adapter
-from zoo.hub.adapters import holds_adapter, read_adapter, read_config, resolve
+from zoo.hub.adapters import base_packing, holds_adapter, read_adapter, read_config, resolve
 from zoo.hub.architectures import build_model, keeping_random_state, model_name, outline
 from zoo.hub.download import Vet, leaving_weights
 from zoo.hub.memory import check_room, count_bytes, count_weights

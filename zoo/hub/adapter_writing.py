@@ -13,7 +13,13 @@ from zoo.files.json_file import write_object
 from zoo.gguf.file import is_gguf
 from zoo.hub import expert_adapters
 from zoo.hub.adapters import PREFIX, TASKS
-from zoo.hub.architectures import ADAPTER_FILE, ADAPTER_MODEL_FILE, ADAPTER_WEIGHTS
+from zoo.hub.architectures import (
+    ADAPTER_FILE,
+    ADAPTER_MODEL_FILE,
+    ADAPTER_WEIGHTS,
+    PACKING_FILE,
+    PACKING_FORMAT,
+)
 from zoo.hub.cards import Lineage, card_files
 from zoo.hub.writing import check_destination, describe
 from zoo.lora.layers import LoraExperts, LoraLayer, LoraSettings, is_adaptable
@@ -60,13 +66,17 @@ def write_adapter(
         settings["exclude_modules"] = ".*(vision|visual|audio|multi_modal).*"
     settings |= {"base_model_name_or_path": lineage.base, "revision": lineage.revision or None}
     legal = {name: each for name, each in origin.files.items() if name.upper().startswith(_LEGAL)}
+    cards = card_files(named, tokenizer, origin, lineage, is_adapter=True)
     with new_folder(path) as scratch:
-        for name, content in (legal | card_files(named, origin, lineage, is_adapter=True)).items():
+        for name, content in (legal | cards).items():
             write_atomically(scratch / name, content)
         describe(config, tokenizer, origin, scratch, {})
         # With a config.json, transformers would look for a whole model here.
         (scratch / "config.json").rename(scratch / ADAPTER_MODEL_FILE)
         write_object(scratch / ADAPTER_FILE, settings)
+        if lineage.packing:
+            packing = {"format": PACKING_FORMAT, "quantize": lineage.packing}
+            write_object(scratch / PACKING_FILE, packing)
         cast = {n: x.to(dtype) if x.dtype.is_floating_point else x for n, x in tensors.items()}
         engine.save(cast, scratch / ADAPTER_WEIGHTS, metadata={"format": "pt"})
 

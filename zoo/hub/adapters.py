@@ -10,7 +10,7 @@ from typing import Any
 
 from zoo import lora
 from zoo.base.aliases import ALIASES
-from zoo.base.errors import ZooError
+from zoo.base.errors import ZooError, check_format
 from zoo.files.json_file import read_object
 from zoo.files.tensor_file import Stored, summarize
 from zoo.hub import architectures, download, expert_adapters, names
@@ -19,6 +19,8 @@ from zoo.hub.architectures import (
     ADAPTER_MODEL_FILE,
     ADAPTER_WEIGHT_FILES,
     ADAPTER_WEIGHTS,
+    PACKING_FILE,
+    PACKING_FORMAT,
     outline,
 )
 from zoo.hub.weights import has_weights, stored_tensors
@@ -31,6 +33,7 @@ from zoo.models.encoders.interface import HEADS, EncoderSettings
 from zoo.models.images.interface import PICTURE, ImageSettings
 from zoo.models.labels import unnamed_classes
 from zoo.models.weight_names import WeightNames
+from zoo.quantize.kinds import KINDS
 from zoo.quantize.models import discard
 
 MAX_DEPTH = 8  # of adapters whose base is an adapter
@@ -57,6 +60,16 @@ class Adapter:
 
 def holds_adapter(folder: Path) -> bool:
     return os.path.exists(folder / ADAPTER_FILE)
+
+
+def base_packing(folder: Path) -> str | None:
+    """The `--quantize` that an adapter was trained over, if its folder tells of one."""
+    if not (holds_adapter(folder) and (path := folder / PACKING_FILE).exists()):
+        return None
+    check_format((table := read_object(path)).get("format"), PACKING_FORMAT, path)
+    if (kind := str(table.get("quantize"))) not in KINDS:
+        raise ZooError(f"{path}: quantize must be one of {', '.join(KINDS)}. Mend the file.")
+    return kind
 
 
 def weights_file(folder: Path) -> Path:
@@ -101,9 +114,10 @@ def read_config(folder: Path) -> Settings:
 def resolve(
     name: str | os.PathLike[str], vet: download.Vet = lambda config: None, weights: bool = True
 ) -> Path:
-    """As `names.resolve`. `vet` sees an adapter's base before that is downloaded."""
+    """As `names.resolve`. `vet` sees an adapter's base before that is downloaded, unless it
+    is to be packed, and so takes less room than its settings tell."""
     if holds_adapter(folder := names.resolve(name, vet, weights)) and weights:
-        find_base(folder, vet)
+        find_base(folder, None if base_packing(folder) else vet)
     return folder
 
 

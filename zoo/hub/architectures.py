@@ -25,6 +25,8 @@ from zoo.quantize import published
 ADAPTER_FILE, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 ADAPTER_WEIGHT_FILES = (ADAPTER_WEIGHTS, "adapter_model.bin")  # the first that is there is read
 ADAPTER_MODEL_FILE = "model_config.json"  # beside an adapter, the config.json of what it makes
+# Beside an adapter, how its base was quantized. In adapter_config.json, peft would warn of it.
+PACKING_FILE, PACKING_FORMAT = "base_quantization.json", 1
 PREPROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 # What a model with several parts says for all of them.
 _OF_THE_WHOLE = (TIED, "bos_token_id", "eos_token_id", "quantization_config", "auto_map")

@@ -11,11 +11,13 @@ from zoo.models.base import Settings
 from zoo.models.encoders.interface import HEADS, EncoderSettings
 from zoo.models.images.interface import TIMM, ImageSettings
 from zoo.models.origin import Origin
+from zoo.tokenizer import Tokenizer
 
 CARD_FILE = "README.md"
 BASE_CARD_FILE = "BASE_MODEL_CARD.md"
 MOST_LABELS = 30  # that a card lists
 
+_SENTENCES = "sentence-transformers"
 _INHERITED = ("license", "license_name", "license_link", "language")
 _PIPELINES = {
     **{"decoder": "text-generation", "image": "image-classification"},
@@ -35,6 +37,7 @@ class Lineage:
     training: Mapping[str, Any] = field(default_factory=dict)  # settings, by their titles
     results: Mapping[str, float] = field(default_factory=dict)  # of its validation
     data_sets: tuple[str, ...] = ()  # the hub ids of those that it was trained on
+    packing: str | None = None  # how `base` was quantized under the adapters
 
     @property
     def is_changed(self) -> bool:
@@ -42,7 +45,11 @@ class Lineage:
 
 
 def card_files(
-    config: Settings, origin: Origin, lineage: Lineage, is_adapter: bool = False
+    config: Settings,
+    tokenizer: Tokenizer | None,
+    origin: Origin,
+    lineage: Lineage,
+    is_adapter: bool = False,
 ) -> dict[str, bytes]:
     """A model that has not changed keeps its own card. Else that is kept beside the new one."""
     own = origin.files.get(CARD_FILE)
@@ -50,7 +57,7 @@ def card_files(
         return {}
     from huggingface_hub import ModelCardData
 
-    library = "peft" if is_adapter else _library(config)
+    library = "peft" if is_adapter else _library(config, origin)
     pipeline = _pipeline(config, origin)
     metadata = ModelCardData(
         base_model=lineage.base if lineage.is_published else None,
@@ -65,7 +72,10 @@ def card_files(
         _introduction(config, lineage, is_adapter, pipeline),
         f"[{BASE_CARD_FILE}]({BASE_CARD_FILE}) is the base model's own card." if own else "",
         _labels(config),
-        f"## Use\n\n{_usage(config, lineage, library, pipeline)}",
+        "## Use\n\n`MODEL` is this folder, or its id on the hub.",
+        f"```sh\n{_commands(pipeline, tokenizer)}\n```",
+        _python(config, lineage, library),
+        _caveats(lineage, library, pipeline),
         _table("Training", "Setting", lineage.training),
         _table("Validation", "Metric", {key: f"{x:.4g}" for key, x in lineage.results.items()}),
     ]
@@ -86,7 +96,9 @@ def _inherited(card: bytes) -> dict[str, Any]:
     return {key: data[key] for key in _INHERITED if key in data}
 
 
-def _library(config: Settings) -> str | None:
+def _library(config: Settings, origin: Origin) -> str | None:
+    if "modules.json" in origin.files and _pipeline(config, origin) == "feature-extraction":
+        return _SENTENCES
     if isinstance(config, ImageSettings):
         return TIMM if config.is_written_for_timm else "transformers"
     return None if family_of(config).kind == "volume" else "transformers"
@@ -118,20 +130,43 @@ def _labels(config: Settings) -> str:
     return f"Its outputs are, in order: {listed}{more}." if labels else ""
 
 
-def _usage(config: Settings, lineage: Lineage, library: str | None, pipeline: str) -> str:
-    is_decoder = family_of(config).kind == "decoder"
-    verb = "embed" if "extraction" in pipeline else "generate" if is_decoder else "predict"
-    command = f"`MODEL` is this folder, or its id on the hub.\n\n```sh\nzoo {verb} MODEL INPUT\n```"
+def _commands(pipeline: str, tokenizer: Tokenizer | None) -> str:
+    if pipeline != "text-generation":
+        return f"zoo {'embed' if 'extraction' in pipeline else 'predict'} MODEL INPUT"
+    if tokenizer and tokenizer.chat_template:
+        return "zoo chat MODEL\nzoo generate MODEL INPUT --chat"
+    return "zoo generate MODEL INPUT"
+
+
+def _python(config: Settings, lineage: Lineage, library: str | None) -> str:
     if library == "peft":
         lines = _with_peft(config, json.dumps(lineage.base) if lineage.is_published else "BASE")
     elif library == TIMM:
         lines = ["import timm\n", 'model = timm.create_model("hf-hub:MODEL", pretrained=True)']
+    elif library == _SENTENCES:
+        lines = [
+            "from sentence_transformers import SentenceTransformer\n",
+            'vectors = SentenceTransformer("MODEL").encode(["INPUT"])',
+        ]
     elif library:
         auto = _auto_class(config)
         lines = [f"from transformers import {auto}\n", f'model = {auto}.from_pretrained("MODEL")']
     else:
-        return command
-    return "\n".join([command, "\n```python", *lines, "```"])
+        return ""
+    return "\n".join(["```python", *lines, "```"])
+
+
+def _caveats(lineage: Lineage, library: str | None, pipeline: str) -> str:
+    """Where the card's Python gives other results than its command."""
+    notes = []
+    if pipeline == "feature-extraction" and library != _SENTENCES:
+        notes.append("This model gives a vector for each token, which `zoo embed` pools.")
+    if library == "peft" and lineage.packing:
+        notes.append(
+            f"It was trained over the base in zoo's `{lineage.packing}`, and zoo loads it so. Over "
+            "the unquantized base, as in this code, its outputs differ."
+        )
+    return " ".join(notes)
 
 
 def _with_peft(config: Settings, base: str) -> list[str]:

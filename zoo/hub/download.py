@@ -15,6 +15,7 @@ from zoo.hub.architectures import (
     ADAPTER_WEIGHT_FILES,
     ADAPTER_WEIGHTS,
     LOCAL_REMEDY,
+    PACKING_FILE,
     PREPROCESSOR_FILES,
     read_config,
 )
@@ -60,7 +61,8 @@ def _fetch(repository: str, revision: str | None, vet: Vet, with_weights: bool) 
     """The weights come last, so that a model which cannot be used costs no large download."""
     from huggingface_hub import errors, get_cached_repo_tree
 
-    wanted = [*DESCRIPTION, *PREPROCESSOR_FILES, ADAPTER_FILE, ADAPTER_MODEL_FILE, ADAPTER_WEIGHTS]
+    of_adapters = ADAPTER_FILE, ADAPTER_MODEL_FILE, ADAPTER_WEIGHTS, PACKING_FILE
+    wanted = [*DESCRIPTION, *PREPROCESSOR_FILES, *of_adapters]
     folder = snapshot(repository, revision, wanted)
     if not any((folder / name).exists() for name in ("config.json", ADAPTER_FILE)):
         raise ZooError(f"{repository} lacks config.json. Choose a model in transformers' format.")

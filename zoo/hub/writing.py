@@ -78,7 +78,7 @@ def write_model(
         config, weights = model.published(weights)
     with new_folder(path) as scratch:
         _write_side_files(config, origin, scratch)
-        for name, content in card_files(config, origin, lineage or Lineage()).items():
+        for name, content in card_files(config, tokenizer, origin, lineage or Lineage()).items():
             write_atomically(scratch / name, content)
         describe(config, tokenizer, origin, scratch, precision)
         write_weights(model, weights, scratch)

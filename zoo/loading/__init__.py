@@ -16,7 +16,7 @@ from zoo.config.recipes import built_in_recipes
 from zoo.config.values import choose
 from zoo.devices.hardware import DTYPES, choose_dtype, choose_placement
 from zoo.devices.placement import STRATEGIES, Placement
-from zoo.loading.adapters import apply_adapter
+from zoo.loading.adapters import apply_adapter, pack_merged
 from zoo.loading.lineage import begun_from
 from zoo.loading.runs import load_language_run, load_model
 from zoo.models.base import Model, Settings
@@ -26,6 +26,8 @@ from zoo.quantize.kinds import KINDS
 from zoo.runs.folder import RunFolder
 from zoo.tokenizer import Tokenizer
 from zoo.tokenizer.pairs import PairTokenizer
+
+_PACKING = "_loaded_packing"  # A model's attribute: the kind that zoo has quantized it to.
 
 
 def load(
@@ -42,8 +44,9 @@ def load(
 
     `dtype` is one of the engine's, or "fp32" (the default), "bf16", "fp16" or "auto", which is
     what the commands use. With no `device`, the model goes where new tensors go. `quantize` is
-    "int8", "int4" or "nf4", for the matrices of a language model. With a list of devices, the model
-    goes straight into its shards by `strategy`. `code` is the file with a run's own classes.
+    "int8", "int4" or "nf4", for the matrices of a language model. By default, adapters have their
+    base as they were trained over it, and with "none" it is not packed. With a list of devices, the
+    model goes straight into its shards by `strategy`. `code` is the file with a run's own classes.
     """
     request = _Request.of(device, dtype, quantize, strategy)
     return request.load(find_run(name, request.vet, code))
@@ -73,7 +76,8 @@ def save(
     if adapter_of is None:
         hub.write_model(model, tokenizer, path)
     else:
-        hub.write_adapter(model, tokenizer, Path(path), begun_from(str(adapter_of)))
+        lineage = begun_from(str(adapter_of), packing=getattr(model, _PACKING, None))
+        hub.write_adapter(model, tokenizer, Path(path), lineage)
 
 
 def load_for_export(run: RunFolder, dtype: str | None, merge: bool = True) -> nn.Module:
@@ -109,7 +113,8 @@ def load_language(
     # This comes first, since its errors say more than a missing tokenizer's.
     if run.config.exists():
         config = run.read_config()
-        kind, fits = config.model.name, config.model.kind == "decoder"
+        kind = config.model.name or f"model of the task {config.title}"
+        fits = config.model.kind == "decoder"
     else:
         architecture = hub.read_config(run.path)
         kind, fits = (
@@ -133,12 +138,14 @@ class _Request:
     dtype: engine.dtype | None
     quantize: str | None
     keep_narrow: bool = False  # whether 16-bit matrices stay so, under float32 arithmetic
+    as_trained: bool = True  # whether, with no `quantize`, adapters have their base packed as then
 
     @classmethod
     def of(cls, device: Any, dtype: Any, quantize: str | None, strategy: str = "data") -> Self:
         if dtype and not (isinstance(dtype, engine.dtype) and dtype.is_floating_point):
             dtype = choose(dtype, ("auto", *DTYPES), "dtype")
-        kind = None if quantize is None else choose(quantize, KINDS, "quantize")
+        named = None if quantize is None else choose(quantize, (*KINDS, "none"), "quantize")
+        kind, as_trained = None if named == "none" else named, named != "none"
         if device and not isinstance(device, Placement):
             names = ",".join(map(str, device)) if isinstance(device, list | tuple) else str(device)
             strategy = choose(strategy, STRATEGIES, "strategy")
@@ -150,9 +157,11 @@ class _Request:
             )
         placement = Placement.of(device)
         if not isinstance(dtype, str) or not dtype:
-            return cls(placement, dtype or None, kind)
+            return cls(placement, dtype or None, kind, False, as_trained)
         chosen = choose_dtype(dtype, placement.device)
-        return cls(placement, DTYPES[chosen], kind, dtype == "auto" and chosen == "fp32")
+        return cls(
+            placement, DTYPES[chosen], kind, dtype == "auto" and chosen == "fp32", as_trained
+        )
 
     def vet(self, config: Settings) -> None:
         """Before the download, which will show whether the weights have 16 bits."""
@@ -165,33 +174,45 @@ class _Request:
         if not run.config.exists():
             return self._read(run.path)
         config, dtype = run.read_config(), self.dtype or engine.float32
-        is_requantized = self.quantize not in (
-            None,
-            config.finetune.quantize,
-            config.finetune.packing,
-        )
-        if is_requantized or (
-            merge and config.model.kind == "decoder" and not config.finetune.packing
-        ):
-            model: Any = load_language_run(run, config, self.placement, dtype, self.quantize)
+        packing = config.finetune.packing
+        kind = packing if self.quantize == config.finetune.quantize else self._kind(packing)
+        if kind != packing or (merge and config.model.kind == "decoder" and not packing):
+            model: Any = load_language_run(run, config, self.placement, dtype, kind)
         else:
             model = load_model(run, config, self.placement)
             model = (lora.merge(model) if merge else model).to(dtype)
         if isinstance(model, Model):
             model.origin = hub.read_origin(run.path)
-        return cast(nn.Module, model)
+        return _noting(model, kind)
 
-    def _read(self, path: Path) -> Any:
-        return hub.read_model(path, self.placement, self.dtype, self.quantize, self.keep_narrow)
+    def _kind(self, trained_over: str | None) -> str | None:
+        return self.quantize or (trained_over if self.as_trained else None)
+
+    def _read(self, path: Path) -> nn.Module:
+        model = hub.read_model(path, self.placement, self.dtype, self.quantize, self.keep_narrow)
+        return _noting(model, self.quantize)
 
     def _load_adapted(self, folder: Path, merge: bool) -> nn.Module:
         """Narrow matrices would round much of an adapter away. Packed ones keep it apart."""
-        adapter, wide = hub.read_adapter(folder), replace(self, keep_narrow=False)
-        is_beside = adapter.base == folder
-        base: Any = wide._read(folder) if is_beside else wide.load(RunFolder(adapter.base))
+        adapter, kind = hub.read_adapter(folder), self._kind(packing := hub.base_packing(folder))
+        wide, below = replace(self, keep_narrow=False, quantize=kind), RunFolder(adapter.base)
+        base: Any
+        if adapter.base == folder:
+            base = wide._read(folder)
+        elif kind and kind == packing and hub.holds_adapter(adapter.base):
+            base = replace(wide, quantize=None).load(below)
+            base = pack_merged(base, kind, base.dtype, self.placement)
+        else:
+            base = wide.load(below)
         model = apply_adapter(adapter, base, self.placement)
         model.origin = hub.read_origin(folder)
-        return lora.merge(model) if merge else model
+        return _noting(lora.merge(model) if merge else model, kind)
+
+
+def _noting(model: nn.Module, kind: str | None) -> nn.Module:
+    if kind:
+        setattr(model, _PACKING, kind)
+    return model
 
 
 def find_run(

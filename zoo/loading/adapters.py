@@ -1,7 +1,8 @@
 """Builds the model that an adapter's folder stands for, out of its base's layers."""
 
-from typing import Any
+from typing import Any, cast
 
+import engine
 from engine import Tensor, nn
 from zoo import hub, lora
 from zoo.devices.placement import Placement
@@ -10,7 +11,7 @@ from zoo.lora.layers import with_adapter
 from zoo.models import family_of
 from zoo.models.base import Model
 from zoo.quantize.layers import replace_layer
-from zoo.quantize.models import discard, unpack
+from zoo.quantize.models import discard, fill, unpack
 from zoo.runs import checkpoint
 
 
@@ -40,6 +41,13 @@ def apply_adapter(adapter: Adapter, base: Model, placement: Placement) -> Model:
     stored = {name: read(placement.staging) for name, read in adapter.factors.items()}
     checkpoint.restore(factors, stored, adapter.base)
     return model.eval()
+
+
+def pack_merged(model: Any, kind: str, dtype: engine.dtype, placement: Placement) -> Model:
+    """A new model, of the sums of this one's weights and adapters, quantized."""
+    weights, packed = dict(lora.merge(unpack(model, dtype)).state_dict()), hub.outline(model.config)
+    fill(packed, lambda name: weights.pop(name).detach(), dtype, kind, placement=placement)
+    return cast(Model, packed)
 
 
 def _take_layers(model: nn.Module, base: Any, replaced: set[str], path: str = "") -> None:

@@ -2,13 +2,14 @@
 
 import json
 import os
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from zoo.base.aliases import ALIASES
 from zoo.config.schema import Config
 from zoo.data.on_hub import PREFIX, HubDataSet
-from zoo.hub.adapters import base_name, holds_adapter
+from zoo.hub.adapters import base_name, base_packing, holds_adapter
 from zoo.hub.cards import Lineage
 from zoo.runs.folder import RunFolder
 
@@ -18,8 +19,11 @@ _NOT_RESULTS = ("step", "epoch", "train_loss", "grad_norm", "lr")
 def lineage_of(run: RunFolder) -> Lineage:
     if run.config.exists():
         config = run.read_config()
-        return begun_from(config.finetune.source, **_training(run, config))
-    return begun_from(base_name(run.path)) if holds_adapter(run.path) else Lineage()
+        finetune = config.finetune
+        return begun_from(finetune.source, packing=finetune.packing, **_training(run, config))
+    if holds_adapter(run.path):
+        return begun_from(base_name(run.path), packing=base_packing(run.path))
+    return Lineage()
 
 
 def begun_from(name: str, **facts: Any) -> Lineage:
@@ -34,9 +38,8 @@ def begun_from(name: str, **facts: Any) -> Lineage:
 def _training(run: RunFolder, config: Config) -> dict[str, Any]:
     """Data is named without its folders, since a card gets published."""
     finetune, train = config.finetune, config.train
-    step, records = run.model_step(), run.read_metrics()
-    record = next((each for each in records if each["step"] == step), {})
-    of_training = {*_NOT_RESULTS, *(key for x in records if "val_loss" not in x for key in x)}
+    step = run.model_step()
+    record = next((each for each in run.read_metrics() if each["step"] == step), {})
     rates = [
         f"{x.name} at {x.arguments.get('lr', 'its usual rate')}" for x in config.optimizer.values()
     ]
@@ -56,9 +59,10 @@ def _training(run: RunFolder, config: Config) -> dict[str, Any]:
         "LoRA rank": finetune.lora_rank,
         "quantized base": finetune.packing,
     }
-    results = {key: x for key, x in record.items() if key not in of_training}
+    # A record has what its step logged, which ends with the rate, and then any validation's scores.
+    scores = list(takewhile(lambda key: key not in _NOT_RESULTS, reversed(record)))
     return {
         "training": {key: x for key, x in settings.items() if x},
-        "results": results,
+        "results": {key: record[key] for key in reversed(scores)},
         "data_sets": tuple(each.repository for each in on_hub.values()),
     }

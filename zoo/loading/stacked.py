@@ -1,7 +1,8 @@
 """A run's adapters, with those of the runs that it went on from, as one adapter of their base.
 
 A LoRA run that starts from another's adapters has them merged into its frozen weights. It notes
-their checksum, by which its export knows that they are still the ones that it began with.
+their checksum, by which its export knows that they are still the ones that it began with. If it
+has quantized that sum, no one adapter of the base stands for both.
 """
 
 import logging
@@ -43,12 +44,20 @@ def load_stacked(source: RunFolder) -> tuple[nn.Module, Lineage, RunFolder]:
     """The adapted model, what it adapts, and the first of the runs or adapters that it joins."""
     model, lineage = _load(source), lineage_of(source)
     for _ in range(MAX_DEPTH):
-        if not (earlier := _earlier(source)) or not lora.stack(model, _load(earlier)):
+        if not (earlier := _earlier(source)):
+            break
+        if lineage.packing:
+            log.warning(
+                f"{source.path} quantized the weights with the adapters of {earlier.path} in them. "
+                "So this adapts that model, and needs it. Without --adapter, the export is whole."
+            )
+            break
+        if not lora.stack(model, _load(earlier)):
             break
         log.info(f"The adapter includes that of {earlier.path}, which the run began with.")
         source, first = earlier, lineage_of(earlier)
         lineage = replace(
-            lineage, base=first.base, revision=first.revision, is_published=first.is_published
+            first, training=lineage.training, results=lineage.results, data_sets=lineage.data_sets
         )
     return model, lineage, source
 
@@ -56,9 +65,7 @@ def load_stacked(source: RunFolder) -> tuple[nn.Module, Lineage, RunFolder]:
 def _load(source: RunFolder) -> nn.Module:
     if hub.holds_adapter(source.path):
         return load_for_export(source, None, merge=False)
-    if packing := (config := source.read_config()).finetune.packing:
-        log.info(f"It was trained over {packing} weights, and fits best with that --quantize.")
-    return load_adapters(source, config)
+    return load_adapters(source, source.read_config())
 
 
 def _earlier(run: RunFolder) -> RunFolder | None:

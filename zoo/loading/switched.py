@@ -34,15 +34,19 @@ class SwitchedAdapter:
     generation: Mapping[str, Any]  # its own generation_config.json
 
 
-def read_switched(name: str, source: str, base_name: str) -> SwitchedAdapter:
+def read_switched(
+    name: str, source: str, base_name: str, quantize: str | None = None
+) -> SwitchedAdapter:
     """`source` is a LoRA run, or peft's folder or hub id. This needs none of the base's weights, so
-    it fails before those are read."""
+    it fails before those are read. `quantize` is the base's."""
     base, folder = find_run(base_name).path, names.resolve(source)
     config = hub.read_config(base)
     if hub.holds_adapter(folder):
         factors, trained_on = _of_peft(folder, base), adapters.base_name(folder)
+        packing = hub.base_packing(folder)
     elif (run := find_run(source)).config.exists() and run.read_config().finetune.lora_rank:
-        factors, trained_on = _of_run(run, config), run.read_config().finetune.source
+        finetune = run.read_config().finetune
+        factors, trained_on, packing = _of_run(run, config), finetune.source, finetune.packing
     else:
         raise ZooError(
             f"{source} is no adapter. --adapter takes a run that was trained with --lora, or a "
@@ -52,6 +56,12 @@ def read_switched(name: str, source: str, base_name: str) -> SwitchedAdapter:
         raise ZooError(f"the adapter {source} has NaN or infinite weights. Leave it out.")
     if begun_from(trained_on).base != begun_from(base_name).base:
         log.warning(f"The adapter {name} names {trained_on} as its base, and not {base_name}.")
+    if packing and packing != quantize:
+        log.warning(
+            f"The adapter {name} was trained over {packing} weights, and here it shares its base. "
+            f"It answers as it was trained only if that has --quantize {packing}, or if it is "
+            "served as a model of its own."
+        )
     home = base if base.is_dir() else None
     tokenizer = Tokenizer.from_folder(folder, home) if has_vocabulary(folder) else None
     generation = read_object(folder / "generation_config.json", optional=True)

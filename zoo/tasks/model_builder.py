@@ -1,7 +1,9 @@
 """Builds what a run trains: its architecture, and any tokenizer and adapters."""
 
+import logging
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +13,7 @@ import engine
 from engine import nn
 from zoo import hub, lora
 from zoo.base.errors import ContextError, ZooError
+from zoo.config.overrides import read_config
 from zoo.config.schema import Config
 from zoo.config.sections import ModelConfig, TextData
 from zoo.devices import ranks
@@ -18,6 +21,7 @@ from zoo.devices.hardware import choose_placement
 from zoo.devices.placement import Placement
 from zoo.files.json_file import read_object
 from zoo.files.text import read_text
+from zoo.hub.adapters import MAX_DEPTH
 from zoo.hub.weights import is_only_described, stored_tensors
 from zoo.models import FAMILIES, family_of
 from zoo.models.decoders.experts import ExpertLinear
@@ -35,6 +39,8 @@ _TITLES = {
     "image": "models of pictures",
     "volume": "models of volumes",
 }
+
+log = logging.getLogger(__name__)
 
 
 class ModelBuilder:
@@ -263,7 +269,27 @@ def settle(config: Config) -> Config:
         context = sequence_length(data.context, architecture.context, data.CONTEXT)
         data = replace(data, context=context, tokenizer=config.finetune.model or data.tokenizer)
     finetune = replace(config.finetune, commit=builder.commit)
+    if finetune.packing and finetune.packing == _packing_under_adapters(finetune.source):
+        log.warning(
+            f"{finetune.model} has adapters over {finetune.packing} weights, and quantizing the "
+            "sum again would round them away. So this run holds it unpacked, in more memory, as "
+            "without --quantize. Its exported adapter has the packed base again."
+        )
+        finetune = replace(finetune, quantize="none")
     return replace(config, model=model, data=data, finetune=finetune)
+
+
+def _packing_under_adapters(name: str) -> str | None:
+    """Also through the LoRA runs that have merged those, as far as they are still there."""
+    with suppress(ZooError):
+        for _ in range(MAX_DEPTH):
+            if not ((folder := hub.resolve(name, weights=False)) / "config.toml").exists():
+                return hub.base_packing(folder)
+            finetune = read_config(folder / "config.toml").finetune
+            if finetune.packing or not (folder / "base.safetensors").exists():
+                return finetune.packing
+            name = finetune.source
+    return None
 
 
 def _check_finetuning(config: Config, kind: str) -> None:

@@ -208,4 +208,6 @@ def test_lora_over_nf4_learns_resumes_and_exports(zoo, tuned, narrow_llama, toke
     ]
     assert plan["memory_weights"] == pytest.approx(4 * sum(t.numel() for t in stored), abs=4)
     assert plan["parameters"] == narrow_llama[1].num_parameters() + plan["trained_parameters"]
-    assert zoo(*options, "--from", run, "--out", "again").refused("round most of their effect away")
+    again = zoo(*options, "--from", run, "--steps", 1, "--out", "again")
+    assert "holds it unpacked" in again.err
+    assert again.json["initial_val_loss"] == pytest.approx(results["val_loss"], rel=1e-4)
