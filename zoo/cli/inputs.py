@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from zoo.base.errors import ZooError
+from zoo.config.code import is_code
 from zoo.config.sections import TextData
 from zoo.data.former import CURRENT
 from zoo.data.layout import some, walk
@@ -77,7 +78,7 @@ class Reading:
         rules = CURRENT if kind == "questions" else getattr(data, "rules", CURRENT)
         columns = Columns(text, pair=pair, labelled=False, rules=rules)
         trained = data.first_mapping if isinstance(data, Sources) else ColumnMap()
-        is_own = ":" in config.task.name and not config.model.kind
+        is_own = is_code(config.task.name) and not config.model.kind
         return cls(kind, columns, passage, _asked(flags), trained, is_own)
 
     @classmethod

@@ -31,7 +31,7 @@ def make_server(
     folder = find_for_use(loading.model, loading.placement, loading.dtype, loading.quantize)
     if (kind := _kind(folder)) != "decoder":
         return _pooling_server(name, folder, kind, loading, named, settings)
-    adapters = [read_switched(*each, loading.model) for each in sources.items()]
+    adapters = [read_switched(*each, loading.model, loading.quantize) for each in sources.items()]
     loaded = loading.load()
     return Server(name, *loaded, settings, load_draft(loading.draft, *loaded), adapters)
 

@@ -15,7 +15,7 @@ from zoo import hub, lora
 from zoo.base.errors import ContextError, ZooError
 from zoo.config.overrides import read_config
 from zoo.config.schema import Config
-from zoo.config.sections import ModelConfig, TextData
+from zoo.config.sections import FinetuneConfig, ModelConfig, TextData
 from zoo.devices import ranks
 from zoo.devices.hardware import choose_placement
 from zoo.devices.placement import Placement
@@ -268,15 +268,19 @@ def settle(config: Config) -> Config:
     if isinstance(data, TextData):
         context = sequence_length(data.context, architecture.context, data.CONTEXT)
         data = replace(data, context=context, tokenizer=config.finetune.model or data.tokenizer)
-    finetune = replace(config.finetune, commit=builder.commit)
-    if finetune.packing and finetune.packing == _packing_under_adapters(finetune.source):
-        log.warning(
-            f"{finetune.model} has adapters over {finetune.packing} weights, and quantizing the "
-            "sum again would round them away. So this run holds it unpacked, in more memory, as "
-            "without --quantize. Its exported adapter has the packed base again."
-        )
-        finetune = replace(finetune, quantize="none")
+    finetune = with_sound_packing(replace(config.finetune, commit=builder.commit))
     return replace(config, model=model, data=data, finetune=finetune)
+
+
+def with_sound_packing(finetune: FinetuneConfig) -> FinetuneConfig:
+    if not (finetune.packing and finetune.packing == _packing_under_adapters(finetune.source)):
+        return finetune
+    log.warning(
+        f"{finetune.model} has adapters over {finetune.packing} weights, and quantizing the "
+        "sum again would round them away. So this run holds it unpacked, in more memory, as "
+        "without --quantize. Its exported adapter has the packed base again."
+    )
+    return replace(finetune, quantize="none")
 
 
 def _packing_under_adapters(name: str) -> str | None:

@@ -56,11 +56,8 @@ class PolicyTask(RowTask[Example]):
 
     kinds = ("decoder",)
     refused = PICTURES
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._first_text = ""  # Of the prompts that are not messages.
-        self._has_chats = False
+    _first_text = ""  # Of the prompts that are not messages.
+    _has_chats = False
 
     @classmethod
     def settle(cls, config: Any) -> Config:

@@ -26,7 +26,7 @@ from zoo.config.step_schedule import check_step
 from zoo.devices import ranks
 from zoo.devices.hardware import TRAINING_DTYPES, choose_devices, choose_dtype
 from zoo.runs.folder import SHARE_THE_FOLDER, RunFolder
-from zoo.tasks.model_builder import settle
+from zoo.tasks.model_builder import settle, with_sound_packing
 
 log = logging.getLogger(__name__)
 
@@ -104,6 +104,8 @@ def _resumed_config(folder: RunFolder, recipe: Path | None, overrides: Overrides
     config = override(saved, overrides)
     if config.train.dtype == "auto":  # It was resolved when the run began.
         config = with_train(config, dtype=saved.train.dtype)
+    if config.finetune.packing != saved.finetune.packing:
+        config = replace(config, finetune=with_sound_packing(config.finetune))
     check_resumable(saved, config)
     return config
 

@@ -10,10 +10,11 @@ from zoo.base.errors import ZooError
 from zoo.config.schema import Config
 from zoo.devices.placement import Placement
 from zoo.loading import find_run, load, stacked
+from zoo.loading.adapters import pack_merged
 from zoo.loading.runs import take_weights
 from zoo.models.decoders.interface import LanguageModel
 from zoo.models.labels import class_numbers
-from zoo.quantize.models import fill, unpack
+from zoo.quantize.models import unpack
 from zoo.runs import base_model, checkpoint
 from zoo.runs.folder import RunFolder
 
@@ -85,17 +86,13 @@ def _load_source(config: Config, placement: Placement, dtype: engine.dtype) -> n
     """With no adapters, and packed only as this run asks."""
     name, kind = config.finetune.model, config.finetune.packing
     if kind and hub.holds_adapter(hub.resolve(config.finetune.source)):
-        merged = lora.merge(load(config.finetune.source, placement, dtype))
-        weights, packed = dict(merged.state_dict()), hub.outline(merged.config)
-        fill(packed, lambda key: weights.pop(key).detach(), dtype, kind, placement=placement)
-        return packed
+        return pack_merged(load(config.finetune.source, placement, dtype), kind, dtype, placement)
     source = load(config.finetune.source, placement, dtype, kind)
     if not kind:
         return lora.merge(unpack(source, dtype))
     if any(map(lora.is_adapter, source.state_dict())):
         raise ZooError(
             f"{name} has adapters over {kind} weights, and merging them into {kind} would round "
-            "most of their effect away. Continue that run with --resume and more --steps, or "
-            "choose another --quantize."
+            "most of their effect away. Leave out --quantize."
         )
     return source

@@ -114,6 +114,7 @@ def test_later_stages_keep_the_packing_and_what_was_learnt(shared, source):
     assert_close(LLAMA.outputs(model), expected)
     train_on_text("second", "still", "--lora=1", "--quantize=nf4", "--lr=0")
     assert_close(logits("still"), expected)
+    train_on_text("second", "still", "--lora=1", "--quantize=nf4", "--lr=0", "--resume")
 
 
 @pytest.mark.exhaustive
@@ -133,3 +134,8 @@ def test_a_server_says_when_its_base_is_not_the_adapters(shared, source, caplog)
     assert not caplog.text
     read_switched(*given)
     assert "only if that has --quantize nf4" in caplog.text
+
+
+def test_a_run_starts_from_the_adapter_in_another_kind(shared):
+    train_on_text(shared / "adapter", "run", "--lora=1", "--quantize=int8", "--lr=0")
+    assert_close(logits("run"), logits(shared / "run", quantize="int8"))

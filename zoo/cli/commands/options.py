@@ -28,7 +28,8 @@ Dtype = Annotated[
 Quantize = Annotated[
     str | None,
     Option(
-        metavar="int8|int4|nf4|fp8|q4_0", help="Keep a language model's matrices in 8 or 4 bits."
+        metavar="int8|int4|nf4|fp8|q4_0|none",
+        help="Keep a language model's matrices in 8 or 4 bits.",
     ),
 ]
 Draft = Annotated[
