@@ -207,7 +207,7 @@ def test_help_offers_the_dtypes_and_quantizations_that_a_command_takes():
     } - {"none"}
     for command in ("generate", "chat", "eval", "embed", "serve"):
         assert offered(command, "dtype") == {"auto", *DTYPES}
-        assert offered(command, "quantize") == {*KINDS}
+        assert offered(command, "quantize") == {*KINDS, "none"}
 
 
 def test_a_text_ends_before_its_first_stop(zoo):
