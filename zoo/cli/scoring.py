@@ -10,7 +10,7 @@ from zoo import hub
 from zoo.base.errors import ZooError
 from zoo.cli.console import print_columns, print_json, print_results
 from zoo.cli.streams import prints_aside
-from zoo.config.overrides import Overrides, override
+from zoo.config.overrides import Overrides, override, task_class
 from zoo.config.schema import Config
 from zoo.data.text.corpus import load_corpus
 from zoo.data.text.splits import whole
@@ -27,6 +27,7 @@ from zoo.tasks.encoder import TableData
 from zoo.tasks.language import LanguageModelling, LanguageRecipe, report_losses
 from zoo.tasks.model_builder import ModelBuilder, sequence_length
 from zoo.tasks.perplexity import Scorer
+from zoo.tasks.rows import RowTask
 from zoo.tasks.task import Progress
 
 Flags = Mapping[str, Any]
@@ -108,13 +109,21 @@ def _on_the_same_data(
     names: Sequence[str], folders: list[RunFolder], configs: list[Config], flags: Flags
 ) -> list[Config]:
     """Where a run would be scored on what it held out, all are. Text is cut to one length."""
+    path, tasks = flags["data.path"], {config.task.name for config in configs}
+    are_writers = all(task_class(config).kinds == ("decoder",) for config in configs)
+    if len(tasks) > 1 and are_writers and path is not None:  # Such as a model and its DPO run.
+        configs = [
+            config if config.task.name == "language" else published_config(folder.path, name)
+            for name, folder, config in zip(names, folders, configs, strict=True)
+        ]
     for name, config in zip(names, configs, strict=True):
         if config.task.name != configs[0].task.name:
+            other = ", or pass --data with text or chats to compare them on" * are_writers
             raise ZooError(
                 f"{names[0]} is for {configs[0].task.name} and {name} for {config.task.name}, so "
-                "their scores do not compare. Score them one at a time."
+                f"their scores do not compare. Score them one at a time{other}."
             )
-    path, is_language = flags["data.path"], isinstance(configs[0], LanguageRecipe)
+    is_language = isinstance(configs[0], LanguageRecipe)
     runs = [(n, c) for n, f, c in zip(names, folders, configs, strict=True) if f.config.exists()]
     for name, run in runs:
         if path is None or (_is_own(path, run) and not is_language):
@@ -175,6 +184,10 @@ def _score(folder: RunFolder, saved: Config, placement: Placement, flags: Flags)
     place_frozen(task)
     task.begin(model)
     evaluation = task.evaluate(model, final=True)
+    if isinstance(task, RowTask):
+        task.report_losses()
+    if not evaluation.examples and config.data.validation_path:
+        raise ZooError("there is no example to score. Pass other --data, or a longer --context.")
     if not evaluation.examples:
         raise ZooError("the run held no data out. Pass --data with other data to score it on.")
     scores = {**evaluation.metrics, "examples": evaluation.examples, **evaluation.details}

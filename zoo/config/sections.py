@@ -248,11 +248,11 @@ class EvalConfig(Section):
     times: Count = 0
     #: The score that chooses the best weights. Empty is `val_loss`.
     monitor: str = ""
-    #: `auto` minimizes a loss, error or perplexity, and maximizes other scores.
+    #: Which way that score improves. `auto` goes by its name, such as a loss or a recall, or asks.
     goal: Literal["auto", "min", "max"] = "auto"
 
     RESUMABLE: ClassVar[Collection[str]] = (
-        *("batch_size", "every_steps", "every_epochs", "times", "monitor"),
+        *("batch_size", "every_steps", "every_epochs", "times", "monitor", "goal"),
     )
 
 

@@ -33,6 +33,11 @@ Prediction = Mapping[str, float] | Result | ZooError  # A mapping is a Ranking's
 class Ranking(Result):
     probabilities: Mapping[str, float]
 
+    def __post_init__(self) -> None:
+        """A user's task may give NumPy's numbers, or tensors."""
+        plain = {str(name): float(each) for name, each in self.probabilities.items()}
+        object.__setattr__(self, "probabilities", plain)
+
     def likeliest(self, count: int) -> list[tuple[str, float]]:
         return sorted(self.probabilities.items(), key=lambda item: -item[1])[:count]
 

@@ -62,17 +62,14 @@ class RowTask(HubTask, Generic[Example]):
         return self._sides[1]
 
     def dataset_info(self, download: bool) -> DatasetInfo:
-        room = f"the context of {self.context:,} tokens"  # First, or a row gets the model's fault.
+        room = self._room  # First, or a row gets the model's fault.
         train, validation = len(self._train_examples), len(self._validation_examples)
         if not train:
             raise ZooError(
                 f"{self._data_path()} has no row to train on that fits {room}. Check the rows, or "
                 "raise --context."
             )
-        if self.truncated:
-            log.warning(f"Rows cut short by {room}: {self.truncated:,}.")
-        if self._left_out:
-            log.warning(f"Rows left out, as their prompts fill {room}: {self._left_out:,}.")
+        self.report_losses()
         details = {
             "fields": self.ledger.used,
             **({"unused_fields": self.ledger.unknown} if self.ledger.unknown else {}),
@@ -89,6 +86,17 @@ class RowTask(HubTask, Generic[Example]):
             details,
             validation_digest=held.digest,
         )
+
+    def report_losses(self) -> None:
+        """Of the rows that have been read."""
+        if self.truncated:
+            log.warning(f"Rows cut short by {self._room}: {self.truncated:,}.")
+        if self._left_out:
+            log.warning(f"Rows left out, as their prompts fill {self._room}: {self._left_out:,}.")
+
+    @property
+    def _room(self) -> str:
+        return f"the context of {self.context:,} tokens"
 
     @cached_property
     def context(self) -> int:

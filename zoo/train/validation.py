@@ -2,9 +2,10 @@
 
 import logging
 import math
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import engine
@@ -23,7 +24,11 @@ from zoo.train import notes
 from zoo.train.pretrained import changing_weights
 
 CLEARLY_WORSE = 0.02  # of the best score
-_LOWER_IS_BETTER = ("*loss*", "*error*", "*perplexity", "*mse", "*mae", "*kl")
+# The words by which a score's name tells its goal.
+_MINIMIZED = "loss|errors?|perplexity|ppl|r?mse|mae|mape|kl|nll|wer|cer"
+_MAXIMIZED = (
+    "acc|accuracy|f1|precision|recall|match|auc|dice|iou|mrr|rewards?|pearson|spearman|r2|bleu"
+)
 
 log = logging.getLogger(__name__)
 
@@ -50,8 +55,7 @@ class Validation:
         self._config, self._task, self._model, self._schedule = config, task, model, schedule
         self._data = notes.data_note(dataset, config.data)["validation"]
         self._monitor = config.eval.monitor or task.monitor
-        is_lower = any(fnmatchcase(self._monitor, each) for each in _LOWER_IS_BETTER)
-        self._sign = {"min": 1, "max": -1, "auto": 1 if is_lower else -1}[config.eval.goal]
+        self._aim = {"monitor": self._monitor, "goal": config.eval.goal}
         self.latest: Evaluation | None = None  # Once the run is over, that of its model.
         self.best: _Best | None = None  # Of the weights in the folder's `best`.
         self._is_final = False
@@ -62,6 +66,19 @@ class Validation:
     @property
     def is_out_of_patience(self) -> bool:
         return 0 < self._config.train.patience <= self._misses
+
+    @cached_property
+    def _sign(self) -> int:
+        """1 if lower is better. A name's last telling word decides, as in `reward_loss`."""
+        goal, words = self._config.eval.goal, self._monitor.partition("/")[0].lower()
+        told = re.findall(f"(?<![a-z])(?:({_MINIMIZED})|{_MAXIMIZED})(?![a-z])", words)
+        if goal == "auto" and not told:
+            raise ZooError(
+                f"is a lower or a higher {self._monitor} better? Say so with "
+                "--set eval.goal=min or --set eval.goal=max."
+            )
+        is_lower = bool(told[-1]) if goal == "auto" else goal == "min"
+        return 1 if is_lower else -1
 
     def is_due(self, step: int) -> bool:
         settings, schedule = self._config.eval, self._schedule
@@ -91,7 +108,9 @@ class Validation:
         if self._monitor != self._task.monitor:
             is_final = not any(map(self.is_due, range(1, self._schedule.steps)))
             with suppress(NotFiniteError):  # New weights may well score so.
-                self._score(self.evaluate(is_final).metrics)
+                if self._score(self.evaluate(is_final).metrics) is not None:
+                    best = "lowest" if self._sign > 0 else "highest"
+                    log.info(f"The best weights are those with the {best} {self._monitor}.")
 
     def validate(self, step: int, folder: RunFolder) -> dict[str, float]:
         """Scores the weights after `step`, and stores them if none have scored better."""
@@ -143,7 +162,7 @@ class Validation:
     def note(self) -> Record:
         """For a checkpoint."""
         patience = [self._to_beat, self._misses]
-        return {"initial": self._initial, "patience": patience, "monitor": self._monitor}
+        return {"initial": self._initial, "patience": patience, **self._aim}
 
     def resume(self, note: Record) -> None:
         """New validation data, or another monitor, starts a new count."""
@@ -172,7 +191,7 @@ class Validation:
 
     def _compares(self, note: Record) -> bool:
         """Whether the note's score is the same one, on the same data."""
-        is_same_score = note.get("monitor", self._monitor) == self._monitor
+        is_same_score = all(note.get(key, each) == each for key, each in self._aim.items())
         return bool(is_same_score and note.get("validation") == self._data)
 
     def _score(self, metrics: Mapping[str, float]) -> float | None:
@@ -185,11 +204,11 @@ class Validation:
         return float(metrics[self._monitor]) if self._monitor in metrics else None
 
     def _beats(self, score: float, other: float | None) -> bool:
-        return other is None or self._sign * score < self._sign * other
+        return self._sign * score < (math.inf if other is None else self._sign * other)
 
     def _store(self, best: _Best, folder: RunFolder) -> None:
         note = {"step": best.step, "score": best.score, "validation": self._data}
-        checkpoint.save(folder.best, self._weights(), monitor=self._monitor, **note)
+        checkpoint.save(folder.best, self._weights(), **self._aim, **note)
         self.best = best
 
     def _warn_if_worse(self, score: float, best: _Best, folder: RunFolder) -> None:

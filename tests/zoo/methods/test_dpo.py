@@ -99,6 +99,15 @@ def test_it_learns_and_resumes_only_with_its_own_reference(zoo):
     assert results["initial_val_loss"] == pytest.approx(math.log(2), abs=1e-4)
     assert results["reward_accuracy"] == 1 and results["val_loss"] < 0.5
     assert zoo("eval", "whole", "--json").json["val_loss"] == pytest.approx(results["val_loss"])
+    assert zoo("eval", "base", "whole").refused("pass --data with text or chats")
+    Path("book.txt").write_text("The river runs down to the sea. " * 4)
+    assert zoo("export", "whole", "--out=export").code == 0
+    scored = zoo("eval", "base", "whole", "export", "--data=book.txt", "--json").json["models"]
+    before, after, exported = (each["val_loss"] for each in scored)
+    assert before != after == pytest.approx(exported)
+    write_rows(PLAIN, "other.jsonl")
+    cramped = zoo("eval", "whole", "--data=other.jsonl", "--context=2")
+    assert cramped.code == 1 and "Rows left out" in cramped.err and "--context" in cramped.err
     assert train("sft", "other").refused("zoo train dpo")
     assert train("dpo", "other", "--context=2").refused("raise --context")
     assert train("dpo", "other", "--set=task.loss_weights=1,2").refused("one weight for each")

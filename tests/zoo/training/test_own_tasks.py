@@ -1,5 +1,6 @@
 """A user's own task and model: through zoo.Trainer, through the command, and from a run folder."""
 
+import json
 import os
 import random
 import shlex
@@ -21,6 +22,7 @@ from tests.zoo.conftest import invoke
 from tests.zoo.disturbances import after_step, posix
 from tests.zoo.samples import metrics, weights
 from zoo import Task, Trainer, ZooError
+from zoo.tasks.predictions import Ranking
 from zoo.train.launch import plan
 from zoo.train.run import outline
 
@@ -270,6 +272,30 @@ def test_a_wrong_monitor_stops_the_run_before_its_first_step():
     fit(Line(), resume=True, monitor="val_mae")
     fit(Line(), "plain")
     assert weights(Path("run")) == weights(Path("plain"))
+
+
+@pytest.mark.parametrize(
+    ("name", "best"), [("nll", min), ("reward_loss", min), ("error_recall", max), ("power", None)]
+)
+def test_a_monitors_name_tells_its_goal_or_the_run_asks(name, best):
+    class Named(Line):
+        def loss(self, model, batch):
+            self.log(**{name: (loss := super().loss(model, batch))})
+            return loss
+
+    flags = {"monitor": f"val_{name}", "eval_every": 2}
+    if best is None:
+        with pytest.raises(ZooError, match=r"eval\.goal=min"):
+            fit(Named(), **flags)
+        flags, best = flags | {"resume": True, "settings": {"eval.goal": "max"}}, max
+    results = fit(Named(), **flags)[1]
+    scores = {each["val_loss"] for each in metrics(Path("run")) if "val_loss" in each}
+    assert len(scores) == 3 and results[f"best_val_{name}"] == pytest.approx(best(scores))
+
+
+def test_predictions_may_be_numpys_numbers():
+    fields = Ranking({np.int64(1): np.float32(0.75), 0: engine.tensor(0.25)}).fields(1)
+    assert json.dumps(fields) == '{"top": [{"class": "1", "probability": 0.75}]}'
 
 
 def test_a_resumed_run_scores_its_best_weights_anew_by_another_monitor():
