@@ -4,6 +4,7 @@ import codecs
 import gzip
 import io
 import logging
+import os
 import re
 import zlib
 from collections.abc import Iterator
@@ -41,6 +42,7 @@ DOCUMENT_FORMATS = {
 }
 
 log = logging.getLogger(__name__)
+_announced: set[tuple[str, str]] = set()  # Files and their encodings. A file is read many times.
 
 
 def read_text(path: Path, limit: int) -> str:
@@ -124,7 +126,9 @@ def _decoded_chunks(file: Any, source: object) -> Iterator[tuple[str, bool]]:
         if decoder is None and (not chunk.isascii() or (is_first and b"\0" in chunk[:2])):
             chunk += file.read(STRETCH_BYTES)
             encoding = _encoding(chunk)
-            if not encoding.lower().startswith("utf"):
+            reading = os.path.abspath(str(source)), encoding
+            if not encoding.lower().startswith("utf") and reading not in _announced:
+                _announced.add(reading)
                 log.warning("%s is not UTF-8. Reading it as %s.", source, encoding)
             decoder = codecs.getincrementaldecoder(encoding)()
         is_first, is_last = False, not chunk

@@ -64,3 +64,11 @@ def test_the_library_alone_would_misread_damaged_utf8(encoding):
 def test_what_lies_across_two_reads_is_whole(cut):
     text = "a" * (STRETCH_BYTES - 1) + cut + "b"
     assert read(text.encode()) == text.replace("\r", "")
+
+
+def test_an_encoding_is_announced_once_for_each_file(tmp_path, caplog):
+    paths = [tmp_path / "a.txt", tmp_path / "b.txt"]
+    for path in paths * 2:
+        path.write_bytes("Très bon, déjà vu à Noël. ".encode("cp1252") * 9)
+        assert "".join(read_blocks(path)).startswith("Très bon")
+    assert [each.partition(" is not UTF-8")[0] for each in caplog.messages] == [*map(str, paths)]
