@@ -23,7 +23,7 @@ from zoo.data.former import CURRENT, FORMER, UNREAD_PICTURES
 from zoo.data.images.class_folders import LAYOUT, MAX_DEPTH, ClassFolder, class_folders
 from zoo.data.images.depth import WHITE_OF_FLOATS, Extent, check_range
 from zoo.data.images.imagenet import class_names
-from zoo.data.images.pictures import FORMATS, UNREAD_SUFFIXES, examine, is_picture
+from zoo.data.images.pictures import FORMATS, UNREAD_SUFFIXES, examine, is_picture, opened
 from zoo.data.layout import list_folder, some
 from zoo.data.order import Indices
 from zoo.data.workers import Workers
@@ -179,8 +179,21 @@ def joined(parts: Sequence[ImageFiles]) -> ImageFiles:
 
 def pictures_in(folder: Path) -> list[str]:
     """At any depth. Those in a format that is not read are among them, so that they are named."""
-    names = _walk(folder, ".", MAX_DEPTH)
-    return [str(folder / n) for n in names if is_picture(n) or n.lower().endswith(UNREAD_SUFFIXES)]
+    pictures, others = list[str](), list[str]()
+    for name in _walk(folder, ".", MAX_DEPTH):
+        is_named_so = is_picture(name) or name.lower().endswith(UNREAD_SUFFIXES)
+        is_taken = is_named_so or _is_picture_with_no_ending(folder / name)
+        (pictures if is_taken else others).append(str(folder / name))
+    if others:
+        log.warning(f"Passing over {len(others):,} files not named as pictures: {some(others)}.")
+    return pictures
+
+
+def _is_picture_with_no_ending(path: Path) -> bool:
+    if not path.suffix and path.is_file():
+        with suppress(ZooError), opened(path):
+            return True
+    return False
 
 
 def _class_of_each(folders: Sequence[ClassFolder]) -> list[str]:
