@@ -4,6 +4,7 @@ import io
 import logging
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +62,7 @@ def embed_command(
     dtype = choose_dtype(flags["train.dtype"], placement.device)
     with tempfile.TemporaryDirectory() as scratch:
         reading = Reading.by_flags("pictures" if kind == "image" else "texts", flags)
+        reading = replace(reading, by_place=as_json or not destination)
         inputs = read_inputs(arguments, reading, Path(scratch))
         if any(each.second is not None for each in inputs):
             raise ZooError("the rows have pairs of texts. Name one with --column text=COLUMN.")

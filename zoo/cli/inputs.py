@@ -7,8 +7,9 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -67,6 +68,7 @@ class Reading:
     asked: ColumnMap = field(default_factory=ColumnMap)
     trained: ColumnMap = field(default_factory=ColumnMap)  # where a table has its columns
     takes_rows: bool = False  # Whether a table with no pictures gives its rows, as JSON.
+    by_place: bool = False  # Whether results name no input, so that a blank line needs one too.
 
     @classmethod
     def of(cls, config: Any, flags: Mapping[str, Any], passage: str | None) -> Self:
@@ -163,7 +165,7 @@ def _files(argument: str, path: Path, reading: Reading) -> Iterator[Input]:
     if not is_scan and os.path.isfile(path) and _lists_pictures(path):
         yield from _pictures(argument, path, reading)
     elif is_piped and not other_format(path):
-        yield from (Input(name, name) for _, name in _lines(path))
+        yield from _lines(argument, path, reading, lambda name, _: Input(name, name))
     elif is_piped and is_scan:
         raise ZooError("a scan cannot be piped in. Give its file, or pipe in the names of files.")
     elif not is_scan and os.path.isdir(path):
@@ -182,23 +184,29 @@ def _lists_pictures(path: Path) -> bool:
 
 
 def _pictures(name: str, path: Path, reading: Reading) -> Iterator[Input]:
-    from zoo.data.images.tables import NoPicturesError, PictureTable, table_rows
+    from zoo.data.images.tables import NoPicturesError, PictureTable, given_rows
 
-    file = DataFile(path, mapping=reading.mapping(_column_names(path)))
+    file, table = DataFile(path, mapping=reading.mapping(_column_names(path))), None
     try:
         table = PictureTable.open(file, labelled=False)
     except NoPicturesError:
         if not reading.takes_rows:
             raise
-        for line, row in table_rows(file):
-            text = json.dumps(row, ensure_ascii=False, default=str)
-            yield Input(text, text, None, name, line, row=row)
-        return
-    for line, fields, shown, found in table.pictures():
-        fault = found if isinstance(found, ZooError) else None
-        if isinstance(fields.get(table.picture), bytes | dict):  # Its name, or its row's number.
-            fields = fields | {table.picture: shown}
-        yield Input(shown, str(found), None, name, line, fault, fields)
+
+    def of_row(given: Input, fields: dict[str, Any]) -> Input:
+        if not table:
+            text = json.dumps(fields, ensure_ascii=False, default=str)
+            return replace(given, shown=text, value=text)
+        shown, found = table.picture_of(given.line, fields)
+        held = {  # A picture in the table is shown by its name, or by its row's number.
+            column: shown
+            for column, cell in given.row.items()
+            if isinstance(cell, bytes | dict)
+            and rows.field_name(column) == file.mapping.origin(table.picture)
+        }
+        return replace(given, shown=shown, value=found, row={**given.row, **held})
+
+    return _of_rows(name, file, given_rows(file), of_row, "it is empty")
 
 
 def _texts(argument: str, path: Path, reading: Reading) -> Iterator[Input]:
@@ -210,7 +218,7 @@ def _texts(argument: str, path: Path, reading: Reading) -> Iterator[Input]:
         if _is_table(path, reading):
             yield from _rows(argument, path, reading)
         else:
-            yield from (_alone(text, reading, argument, line) for line, text in _lines(path))
+            yield from _lines(argument, path, reading, lambda x, n: _alone(x, reading, argument, n))
     elif os.path.dirname(argument).strip("/") and os.path.isdir(path):
         yield from _documents(path, reading)
     elif _NAME_OF_DATA.fullmatch(argument) and "://" not in argument:
@@ -267,20 +275,37 @@ def _rows(name: str, path: Path, reading: Reading) -> Iterator[Input]:
     if reading.kind == "words" and not columns.text:
         listed = (each for each in WORD_COLUMNS if each in (*mapping.made, *names))
         columns = replace(columns, text=next(listed, ""))
-    columns = columns.chosen(DataFile(path, mapping=mapping))
+    columns = columns.chosen(file := DataFile(path, mapping=mapping))
 
     def is_header(found: Collection[str]) -> bool:
         return mapping.reads_one_of(found) or columns.among(found)
 
-    for line, row in rows.read_rows(path, is_header, str(columns)):
+    every = rows.read_rows(path, is_header, str(columns), as_given=True)
+    return _of_rows(name, file, every, partial(_of_row, columns, reading), "it has no text")
+
+
+def _of_rows(
+    name: str,
+    file: DataFile,
+    every: rows.Rows,
+    of_row: Callable[[Input, dict[str, Any]], Input],
+    if_empty: str,
+) -> Iterator[Input]:
+    """One for each row, which keeps its own columns, and its place if it has a fault."""
+    for line, row in every:
         given = Input("", "", None, name, line, row=row if isinstance(row, dict) else {})
         try:
-            yield _of_row(given, mapping.apply(rows.named_fields(row, "a row")), columns, reading)
+            fields = rows.named_fields(row, "a row")
+            if all(x is None or (isinstance(x, str) and not x.strip()) for x in fields.values()):
+                raise rows.RowError(if_empty)
+            yield of_row(given, file.mapping.apply(fields))
         except rows.RowError as error:
-            yield replace(given, fault=_row_fault(name, path, line, error))
+            yield replace(given, fault=_row_fault(name, file.path, line, error))
+        except ZooError as error:
+            yield replace(given, fault=error)
 
 
-def _of_row(given: Input, fields: dict[str, Any], columns: Columns, reading: Reading) -> Input:
+def _of_row(columns: Columns, reading: Reading, given: Input, fields: dict[str, Any]) -> Input:
     words = []
     if reading.kind == "words" and cells.is_list(cell := fields.get(columns.text)):
         words = [rows.cell_text(each, "a word") for each in cells.items(cell, columns.text)]
@@ -298,6 +323,12 @@ def _row_fault(name: str, path: Path, line: int, error: object) -> ZooError:
     return ZooError(f"{rows.place(path, line).replace(str(path), _title(name))}: {error}.")
 
 
-def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    lines = enumerate(read_text(path, MAX_LINES_BYTES).split("\n"), 1)
-    return ((number, line.strip()) for number, line in lines if line.strip())
+def _lines(
+    name: str, path: Path, reading: Reading, of_line: Callable[[str, int], Input]
+) -> Iterator[Input]:
+    text = read_text(path, MAX_LINES_BYTES).rstrip()
+    for number, line in enumerate(text.split("\n") if text else (), 1):
+        if line.strip():
+            yield of_line(line.strip(), number)
+        elif reading.by_place:
+            yield Input("", "", None, name, number, _row_fault(name, path, number, "it is blank"))

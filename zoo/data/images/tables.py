@@ -7,8 +7,9 @@ import logging
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -75,17 +76,10 @@ class PictureTable:
                 if ledger:
                     ledger.enter(fields, (self.picture, self.label))
                 label = _class_name(fields.get(self.label), self.label)
-            yield line, self._picture_of(line, fields)[1], label
+            yield line, self.picture_of(line, fields)[1], label
 
-    def pictures(self) -> Iterator[tuple[int, dict[str, Any], str, str | ZooError]]:
-        """Each row's line and fields, its picture's name, and the path or why there is none."""
-        for line, fields in table_rows(self.file):
-            try:
-                yield line, fields, *self._picture_of(line, fields)
-            except ZooError as error:
-                yield line, fields, "", error
-
-    def _picture_of(self, line: int, fields: Mapping[str, Any]) -> tuple[str, str]:
+    def picture_of(self, line: int, fields: Mapping[str, Any]) -> tuple[str, str]:
+        """Its name and its path."""
         with blaming(self.file, line):
             content, name = _parts(fields.get(self.picture), self.picture)
             if content is None:
@@ -110,10 +104,10 @@ class PictureTable:
         log.info("Unpacking the pictures of %s into %s.", self.file, home)
         with new_folder(home) as scratch:
             for line, fields in table_rows(self.file):
-                with blaming(self.file, line):
+                with suppress(rows.RowError):  # It is raised when that row's picture is asked for.
                     content, name = _parts(fields.get(self.picture), self.picture)
-                if content is not None:
-                    (scratch / _own_name(line, name)).write_bytes(content)
+                    if content is not None:
+                        (scratch / _own_name(line, name)).write_bytes(content)
 
 
 def make_ledger() -> Ledger:
@@ -121,19 +115,22 @@ def make_ledger() -> Ledger:
 
 
 def table_rows(file: DataFile) -> Iterator[tuple[int, dict[str, Any]]]:
-    def is_header(names: Collection[str]) -> bool:
-        """One column is enough if it is named for pictures, as in a list to predict for."""
-        named = [*filter(None, names)]
-        return (
-            len(named) > 1
-            or rows.is_columnar(file.path)
-            or any(map(_PICTURE_COLUMN.fullmatch, named))
-        )
-
-    for line, row in file.rows(is_header, _WANTED):
+    for line, row in file.rows(partial(_is_header, file), _WANTED):
         with blaming(file, line):
             fields = rows.named_fields(row, "a row")
         yield line, fields
+
+
+def given_rows(file: DataFile) -> rows.Rows:
+    """Empty ones too, and with the file's own columns."""
+    return file.own_rows(partial(_is_header, file), _WANTED, as_given=True)
+
+
+def _is_header(file: DataFile, names: Collection[str]) -> bool:
+    """One column is enough if it is named for pictures, as in a list to predict for."""
+    named = [*filter(None, names)]
+    is_named_so = any(map(_PICTURE_COLUMN.fullmatch, named))
+    return len(named) > 1 or rows.is_columnar(file.path) or is_named_so
 
 
 def _parts(cell: Any, column: str) -> tuple[bytes | None, str]:

@@ -1,7 +1,7 @@
 """A file of data with the way to read it, the files of a run, and their rows."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain, islice, starmap
@@ -19,7 +19,7 @@ from zoo.data.sources.card import Classes
 from zoo.data.sources.mapping import ColumnMap
 from zoo.data.text import rows
 from zoo.data.text.fields import SPLIT_FIELDS, listed
-from zoo.data.text.rows import Rows
+from zoo.data.text.rows import IsHeader, Rows
 from zoo.files import columnar
 
 TELLING_ROWS = 1000  # Of JSON, whose rows may leave fields out: the first so many give its columns.
@@ -66,25 +66,32 @@ class DataFile:
             columnar.class_names(self.path).items() if rows.is_columnar(self.path) else ()
         )
 
-    def rows(self, is_header: Callable[[Collection[str]], bool], wanted: str) -> Rows:
+    def rows(self, is_header: IsHeader, wanted: str) -> Rows:
         """Each row with its line. `is_header` knows the names that the reader takes, which
         `wanted` puts in words."""
         if not (self.mapping or self.partition or self.split or self.card_classes):
             return rows.read_rows(self.path, is_header, wanted)
         return self._changed_rows(is_header, wanted)
 
-    def _changed_rows(self, is_header: Callable[[Collection[str]], bool], wanted: str) -> Rows:
+    def own_rows(self, is_header: IsHeader, wanted: str, as_given: bool = False) -> Rows:
+        """With the file's own columns, before the mapping. `as_given` is that of `read_rows`."""
+        mapping = self.mapping
+
+        def is_own_header(names: Collection[str]) -> bool:
+            if mapping.read and (len(names) > 1 or rows.is_columnar(self.path)):
+                return mapping.reads_one_of(names) or all(map(str.isidentifier, names))
+            return mapping.reads_one_of(names) or is_header([*names, *dict(self.partition)])
+
+        wanted = f"the columns {listed(mapping.read)}" if mapping.read else wanted
+        return rows.read_rows(self.path, is_own_header, wanted, as_given)
+
+    def _changed_rows(self, is_header: IsHeader, wanted: str) -> Rows:
         mapping, partition = self.mapping, dict(self.partition)
         own, is_csv = (
             self._own_classes(),
             not (rows.is_json(self.path) or rows.is_columnar(self.path)),
         )
         numbered = {key: x for key, x in _by_field(self.card_classes).items() if key not in own}
-
-        def is_own_header(names: Collection[str]) -> bool:
-            if mapping.read and (len(names) > 1 or rows.is_columnar(self.path)):
-                return mapping.reads_one_of(names) or all(map(str.isidentifier, names))
-            return mapping.reads_one_of(names) or is_header([*names, *partition])
 
         def named(line: int, row: Any) -> tuple[int, dict[str, Any]]:
             with blaming(self, line):
@@ -95,8 +102,7 @@ class DataFile:
                         fields[column] = _class_name(value, column, numbered[column])
                 return line, fields
 
-        wanted = f"the columns {listed(mapping.read)}" if mapping.read else wanted
-        every: Rows = starmap(named, rows.read_rows(self.path, is_own_header, wanted))
+        every: Rows = starmap(named, self.own_rows(is_header, wanted))
         if head := list(islice(every, TELLING_ROWS if rows.is_json(self.path) else 1)):
             names = dict.fromkeys(name for _, fields in head for name in fields)
             mapping.check(self, names)

@@ -96,12 +96,13 @@ def with_score_column(columns: Columns, file: DataFile) -> Columns:
 
 def _names(file: DataFile) -> list[str]:
     """Of the first row's fields."""
-    if file.mapping or file.partition or rows.is_columnar(file.path) or rows.is_json(file.path):
-        row = next(file.rows(lambda names: True, "columns"), (0, None))[1]
-        names = list(row) if isinstance(row, dict) else []
-    else:
-        names = re.split(r'"?[,;\t|]"?', first_line(file.path).strip('"'))
-    return list(map(rows.field_name, names))
+    is_columnar = rows.is_columnar(file.path)
+    if file.mapping.read or is_columnar or rows.is_json(file.path):
+        # The header of a CSV is known by the columns that the mapping reads.
+        row = next(file.rows(lambda names: is_columnar, "columns"), (0, None))[1]
+        return list(map(rows.field_name, row)) if isinstance(row, dict) else []
+    names = map(rows.field_name, re.split(r'"?[,;\t|]"?', first_line(file.path).strip('"')))
+    return [name for name in names if name not in file.mapping.ignored]
 
 
 def _refuse_other_labels(files: Sequence[Path]) -> None:

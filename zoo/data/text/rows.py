@@ -31,6 +31,7 @@ _QUOTED = re.compile(r' *"[^"]*+(?:""[^"]*+)*+"')
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")  # Joined files have marks; DOS ends with ^Z.
 
 Rows = Iterator[tuple[int, Any]]
+IsHeader = Callable[[Collection[str]], bool]
 
 
 class RowError(ValueError):
@@ -115,14 +116,18 @@ def row_error(path: PathLike[str], line: int, fault: object) -> ZooError:
     return ZooError(f"{place(path, line)}: {str(fault).rstrip('.')}.{advice}")
 
 
-def read_rows(path: Path, is_header: Callable[[Collection[str]], bool], wanted: str) -> Rows:
-    """Of JSON, or of a table that has the `wanted` columns."""
+def read_rows(path: Path, is_header: IsHeader, wanted: str, as_given: bool = False) -> Rows:
+    """Of JSON, or of a table that has the `wanted` columns.
+
+    Empty rows and repeats of the header are left out, unless the rows are wanted `as_given`: those
+    that pandas would read, with the columns' names as the file spells them.
+    """
     if is_columnar(path):
-        return _columnar_rows(path, is_header, wanted)
-    return json_rows(path) if is_json(path) else _table_rows(path, is_header, wanted)
+        return _columnar_rows(path, is_header, wanted, as_given)
+    return json_rows(path) if is_json(path) else _table_rows(path, is_header, wanted, as_given)
 
 
-def _columnar_rows(path: Path, is_header: Callable[[Collection[str]], bool], wanted: str) -> Rows:
+def _columnar_rows(path: Path, is_header: IsHeader, wanted: str, as_given: bool) -> Rows:
     names = first_names(path)
     if twice := [name for name, count in Counter(names).items() if count > 1]:
         raise ZooError(f"{path}: two columns are named {twice[0]!r}. Rename one.")
@@ -132,7 +137,7 @@ def _columnar_rows(path: Path, is_header: Callable[[Collection[str]], bool], wan
     for number, row in enumerate(columnar.read_rows(path), 1):
         if any(isinstance(cell, str) and len(cell) > MAX_ROW_CHARACTERS for cell in row.values()):
             raise row_error(path, number, f"it has over {MAX_ROW_CHARACTERS:,} characters")
-        if any(cell is not None for cell in row.values()):  # As an empty line is no row.
+        if as_given or any(cell is not None for cell in row.values()):
             yield number, row
 
 
@@ -168,7 +173,7 @@ def _constant(name: str) -> float | None:
     return None if name == "NaN" else float(name)
 
 
-def _table_rows(path: Path, is_header: Callable[[Collection[str]], bool], wanted: str) -> Rows:
+def _table_rows(path: Path, is_header: IsHeader, wanted: str, as_given: bool) -> Rows:
     """Each row by its columns' names. The header gives the delimiter, and may follow a title."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     rest = lines(path)
@@ -178,7 +183,9 @@ def _table_rows(path: Path, is_header: Callable[[Collection[str]], bool], wanted
     if not (found := _find_header(head, is_header)):
         shown = next(line for line in head if line.strip()).strip()[:80]
         raise ZooError(f"{path} needs a header with {wanted}, but begins with {shown!r}.")
-    above, delimiter, names = found
+    above, delimiter = found
+    spellings = _cells(head[above], delimiter)
+    names = list(map(field_name, spellings))
     if twice := [name for name, count in Counter(names).items() if name and count > 1]:
         raise ZooError(f"{path}, line {above + 1}: two columns are named {twice[0]!r}. Rename one.")
     needed = max(index for index, name in enumerate(names) if name) + 1
@@ -186,14 +193,27 @@ def _table_rows(path: Path, is_header: Callable[[Collection[str]], bool], wanted
     body: Iterator[str] = chain(head[above + 1 :], rest)
     if delimiter == "\t" and _has_a_row_on_each_line(path, above):
         body = map(_with_stray_quotes_escaped, body)
-    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=spaced, strict=True)
-    line = above + 2
+    reader = csv.reader(
+        (last := each for each in body), delimiter=delimiter, skipinitialspace=spaced, strict=True
+    )
+    line, last = above + 2, ""
+    bare: list[
+        int
+    ] = []  # Lines of only delimiters. Those that Excel leaves at the end are no rows.
     try:
         for cells in reader:
-            if (len(cells) < needed and "".join(cells).strip()) or any(cells[len(names) :]):
+            is_filled = bool("".join(cells).strip())
+            if (len(cells) < needed and is_filled) or any(cells[len(names) :]):
                 raise csv.Error(f"it has {len(cells)} cells, and the header has {needed}")
-            if "".join(cells).strip() and list(map(field_name, cells)) != names:
-                yield line, dict(zip(names, cells, strict=False))
+            if not as_given:
+                if is_filled and list(map(field_name, cells)) != names:
+                    yield line, dict(zip(names, cells, strict=False))
+            elif is_filled or '"' in last:
+                yield from ((each, dict.fromkeys(spellings, "")) for each in bare)
+                bare.clear()
+                yield line, dict(zip(spellings, cells + [""] * (needed - len(cells)), strict=False))
+            elif len(cells) > 1:
+                bare.append(line)
             line = above + 2 + reader.line_num
     except csv.Error as error:
         advice = 'A cell with a delimiter, quote or line break goes in quotes, with each " doubled'
@@ -243,13 +263,19 @@ def lines(path: Path) -> Iterator[str]:
         yield rest
 
 
-def _find_header(
-    head: list[str], is_header: Callable[[Collection[str]], bool]
-) -> tuple[int, str, list[str]] | None:
-    """The number of lines above the header, the delimiter, and the columns' names."""
-    for above, line in enumerate(head):
+def _find_header(head: list[str], is_header: IsHeader) -> tuple[int, str] | None:
+    """The number of lines above the header, and the delimiter. A name may hold another delimiter,
+    so of those that give a header, the one that parts the most columns in the next line wins."""
+    for above, (line, below) in enumerate(zip(head, [*head[1:], ""], strict=True)):
+        widths, below = {}, below[:MAX_ROW_CHARACTERS]
         for delimiter in _DELIMITERS:
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            if is_header(names := list(map(field_name, cells))):
-                return above, delimiter, names
+            if is_header(names := list(map(field_name, _cells(line, delimiter)))):
+                widths[delimiter] = len(names) if len(names) == len(_cells(below, delimiter)) else 1
+        if widths:
+            return above, max(widths, key=widths.__getitem__)
     return None
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    return [cell.strip() for cell in cells]
