@@ -61,7 +61,8 @@ def _write_model(
         log.info(f"The quantized weights are {fate}.")
         hub.check_room(model.config, "cpu", model.dtype)
     hub.write_model(model, _tokenizer(model, source), out, lineage_of(source), quantize)
-    return count_weights(model)
+    adapters = (each for key, each in model.named_parameters() if lora.is_adapter(key))
+    return count_weights(model) - sum(each.numel() for each in adapters)
 
 
 def _write_adapter(name: str, source: RunFolder, out: Path, dtype: str | None) -> int:

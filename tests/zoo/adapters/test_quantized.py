@@ -139,3 +139,9 @@ def test_a_server_says_when_its_base_is_not_the_adapters(shared, source, caplog)
 def test_a_run_starts_from_the_adapter_in_another_kind(shared):
     train_on_text(shared / "adapter", "run", "--lora=1", "--quantize=int8", "--lr=0")
     assert_close(logits("run"), logits(shared / "run", quantize="int8"))
+
+
+@pytest.mark.parametrize("name", ["run", "adapter"])
+def test_a_merged_export_counts_no_adapter_among_its_weights(zoo, shared, name):
+    counted = zoo("export", shared / name, "--out=whole", "--json").json["weights"]
+    assert counted == sum(each.numel() for each in library.load("whole").parameters())
