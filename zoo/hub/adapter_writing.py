@@ -20,13 +20,15 @@ from zoo.hub.architectures import (
     PACKING_FILE,
     PACKING_FORMAT,
 )
-from zoo.hub.cards import Lineage, card_files
+from zoo.hub.cards import Lineage, card_files, pools
+from zoo.hub.inputs import write_inputs
 from zoo.hub.writing import check_destination, describe
 from zoo.lora.layers import LoraExperts, LoraLayer, LoraSettings, is_adaptable
 from zoo.lora.peft_config import write_peft_config
 from zoo.models import family_of
 from zoo.models.base import Model, Settings
 from zoo.models.decoders.interface import LanguageModel, LanguageSettings
+from zoo.models.embedder import is_embedding_file
 from zoo.models.encoders.interface import HEADS, EncoderSettings
 from zoo.models.images.interface import TIMM, ImageSettings
 from zoo.models.origin import origin_of
@@ -65,12 +67,16 @@ def write_adapter(
     if origin.adapts_part:
         settings["exclude_modules"] = ".*(vision|visual|audio|multi_modal).*"
     settings |= {"base_model_name_or_path": lineage.base, "revision": lineage.revision or None}
-    legal = {name: each for name, each in origin.files.items() if name.upper().startswith(_LEGAL)}
+    kept = {
+        name: content
+        for name, content in origin.files.items()
+        if name.upper().startswith(_LEGAL) or (is_embedding_file(name) and pools(config, origin))
+    }
     cards = card_files(named, tokenizer, origin, lineage, is_adapter=True)
     with new_folder(path) as scratch:
-        for name, content in (legal | cards).items():
+        for name, content in (kept | cards).items():
             write_atomically(scratch / name, content)
-        describe(config, tokenizer, origin, scratch, {})
+        describe(config, tokenizer, origin, scratch, write_inputs(origin.inputs))
         # With a config.json, transformers would look for a whole model here.
         (scratch / "config.json").rename(scratch / ADAPTER_MODEL_FILE)
         write_object(scratch / ADAPTER_FILE, settings)

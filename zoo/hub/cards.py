@@ -57,7 +57,7 @@ def card_files(
         return {}
     from huggingface_hub import ModelCardData
 
-    library = "peft" if is_adapter else _library(config, origin)
+    library = "peft" if is_adapter and not pools(config, origin) else _library(config, origin)
     pipeline = _pipeline(config, origin)
     metadata = ModelCardData(
         base_model=lineage.base if lineage.is_published else None,
@@ -72,10 +72,11 @@ def card_files(
         _introduction(config, lineage, is_adapter, pipeline),
         f"[{BASE_CARD_FILE}]({BASE_CARD_FILE}) is the base model's own card." if own else "",
         _labels(config),
+        _inputs(origin.inputs),
         "## Use\n\n`MODEL` is this folder, or its id on the hub.",
         f"```sh\n{_commands(pipeline, tokenizer)}\n```",
         _python(config, lineage, library),
-        _caveats(lineage, library, pipeline),
+        _caveats(lineage, library, pipeline, is_adapter),
         _table("Training", "Setting", lineage.training),
         _table("Validation", "Metric", {key: f"{x:.4g}" for key, x in lineage.results.items()}),
     ]
@@ -96,8 +97,13 @@ def _inherited(card: bytes) -> dict[str, Any]:
     return {key: data[key] for key in _INHERITED if key in data}
 
 
+def pools(config: Settings, origin: Origin) -> bool:
+    """Whether it is an embedder with sentence-transformers' files."""
+    return "modules.json" in origin.files and _pipeline(config, origin) == "feature-extraction"
+
+
 def _library(config: Settings, origin: Origin) -> str | None:
-    if "modules.json" in origin.files and _pipeline(config, origin) == "feature-extraction":
+    if pools(config, origin):
         return _SENTENCES
     if isinstance(config, ImageSettings):
         return TIMM if config.is_written_for_timm else "transformers"
@@ -130,6 +136,17 @@ def _labels(config: Settings) -> str:
     return f"Its outputs are, in order: {listed}{more}." if labels else ""
 
 
+def _inputs(inputs: Mapping[str, Any]) -> str:
+    sentences = {
+        "data.pair_column": "It takes pairs of texts, which transformers calls `text` and "
+        "`text_pair`.",
+        "data.context": "It reads at most {} tokens at once.",
+        "data.unanswerable": "It may find that a passage has no answer.",
+        "data.white_level": "In pictures of over 8 bits, white is {}.",
+    }
+    return " ".join(x.format(_code(str(inputs[k]))) for k, x in sentences.items() if inputs.get(k))
+
+
 def _commands(pipeline: str, tokenizer: Tokenizer | None) -> str:
     if pipeline != "text-generation":
         return f"zoo {'embed' if 'extraction' in pipeline else 'predict'} MODEL INPUT"
@@ -156,12 +173,12 @@ def _python(config: Settings, lineage: Lineage, library: str | None) -> str:
     return "\n".join(["```python", *lines, "```"])
 
 
-def _caveats(lineage: Lineage, library: str | None, pipeline: str) -> str:
+def _caveats(lineage: Lineage, library: str | None, pipeline: str, is_adapter: bool) -> str:
     """Where the card's Python gives other results than its command."""
     notes = []
     if pipeline == "feature-extraction" and library != _SENTENCES:
         notes.append("This model gives a vector for each token, which `zoo embed` pools.")
-    if library == "peft" and lineage.packing:
+    if is_adapter and lineage.packing:
         notes.append(
             f"It was trained over the base in zoo's `{lineage.packing}`, and zoo loads it so. Over "
             "the unquantized base, as in this code, its outputs differ."

@@ -29,6 +29,7 @@ from zoo.hub.weights import (
     shard_names,
 )
 from zoo.models.base import Settings
+from zoo.models.embedder import is_embedding_file
 
 Vet = Callable[[Settings], None]
 
@@ -92,7 +93,7 @@ def _fetch(repository: str, revision: str | None, vet: Vet, with_weights: bool) 
             folder = add([listed])
             folder = add(shard_names(folder / listed)) if is_index(listed) else folder
     elif is_adapter and (own := [name for name in ADAPTER_WEIGHT_FILES if name in sizes]):
-        return add(own[:1])
+        return add([*own[:1], *filter(is_embedding_file, choose_side_files(sizes)[0])])
     else:
         raise ZooError(
             f"{repository} has no {SINGLE_FILE} and no {TORCH_FILE}. Choose a model that has one."

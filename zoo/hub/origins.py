@@ -9,6 +9,7 @@ from zoo.files.json_file import read_object
 from zoo.gguf.file import GGUFFile, is_gguf
 from zoo.gguf.sampling import read_sampling
 from zoo.hub.architectures import ADAPTER_FILE, lacks_head, text_model
+from zoo.hub.inputs import INPUTS_KEY, read_inputs
 from zoo.hub.weights import PICKLE_SUFFIXES
 from zoo.models import family_of
 from zoo.models.base import Settings
@@ -43,11 +44,19 @@ def read_origin(folder: Path, architecture: Settings) -> Origin:
     whole = read_object(folder / "config.json")
     settings = text_model(whole, family_of(architecture), folder / "config.json")
     is_part, began_as_part = settings is not whole, bool(settings.pop(PART_KEY, False))
+    settings.pop(INPUTS_KEY, None)  # A run that starts from this model has its own.
     if isinstance(architecture, LanguageSettings) and architecture.tied and lacks_head(folder):
         settings[TIED] = True
     path = folder / "generation_config.json"
     older = generation_in(settings) if isinstance(architecture, LanguageSettings) else {}
     generation = read_object(path) if path.exists() else older
+    files, left_out = read_side_files(folder)
+    facts = is_part, is_part or began_as_part, read_inputs(folder)
+    return Origin(str(folder), architecture, settings, generation, files, left_out, *facts)
+
+
+def read_side_files(folder: Path) -> tuple[dict[str, bytes], tuple[str, ...]]:
+    """With the names of those that are left out."""
     home = folder / RUN_SIDE_FILES if (folder / "config.toml").exists() else folder
     try:
         found = (each for pattern in _PLACES for each in home.glob(pattern) if each.is_file())
@@ -63,8 +72,7 @@ def read_origin(folder: Path, architecture: Settings) -> Origin:
             f"cannot read {error.filename}: {error.strerror}. Make it readable, or move it out of "
             "the model's folder."
         ) from error
-    left_out, parts = (*too_large, *foreign), (is_part, is_part or began_as_part)
-    return Origin(str(folder), architecture, settings, generation, files, left_out, *parts)
+    return files, (*too_large, *foreign)
 
 
 def choose_side_files(sizes: Mapping[str, int]) -> tuple[list[str], list[str]]:

@@ -13,9 +13,11 @@ from zoo.gguf import architectures, reading, vocabulary
 from zoo.gguf.file import GGUFFile, is_gguf
 from zoo.hub import adapters, origins
 from zoo.hub.architectures import lacks_head, outline, read_config
+from zoo.hub.inputs import read_inputs
 from zoo.hub.memory import check_room
 from zoo.hub.weights import read_packing, read_weights, stored_tensors
 from zoo.models.decoders.interface import LanguageSettings
+from zoo.models.embedder import is_embedding_file
 from zoo.models.origin import Origin
 from zoo.tokenizer import Tokenizer
 from zoo.tokenizer.files import has_vocabulary
@@ -68,11 +70,17 @@ def read_model(
 
 
 def read_origin(folder: Path) -> Origin:
-    """An adapter's is its base's, with its own settings for generating."""
+    """An adapter's is its base's, with its own settings for inputs, generating and pooling."""
     if (base := _base(folder)) == folder:
         return origins.read_origin(folder, read_config(folder))
     origin, own = read_origin(base), read_object(folder / "generation_config.json", optional=True)
-    return replace(origin, generation=own or origin.generation)
+    files = origin.files
+    if (folder / "modules.json").exists():
+        beside = origins.read_side_files(folder)[0]
+        files = {name: each for name, each in files.items() if not is_embedding_file(name)}
+        files |= {name: each for name, each in beside.items() if is_embedding_file(name)}
+    generation = own or origin.generation
+    return replace(origin, generation=generation, files=files, inputs=read_inputs(folder))
 
 
 def _base(folder: Path) -> Path:

@@ -14,6 +14,7 @@ from zoo.gguf import writing
 from zoo.gguf.file import is_gguf
 from zoo.hub.architectures import PREPROCESSOR_FILES
 from zoo.hub.cards import Lineage, card_files
+from zoo.hub.inputs import write_inputs
 from zoo.hub.origins import MAX_SIDE_BYTES, PART_KEY, RUN_SIDE_FILES, WEIGHT_SUFFIXES
 from zoo.hub.weights import write_weights
 from zoo.models.base import Model, Settings
@@ -80,7 +81,7 @@ def write_model(
         _write_side_files(config, origin, scratch)
         for name, content in card_files(config, tokenizer, origin, lineage or Lineage()).items():
             write_atomically(scratch / name, content)
-        describe(config, tokenizer, origin, scratch, precision)
+        describe(config, tokenizer, origin, scratch, precision | write_inputs(origin.inputs))
         write_weights(model, weights, scratch)
 
 

@@ -18,7 +18,7 @@ from zoo.devices.hardware import DTYPES, choose_dtype, choose_placement
 from zoo.devices.placement import STRATEGIES, Placement
 from zoo.loading.adapters import apply_adapter, pack_merged
 from zoo.loading.lineage import begun_from
-from zoo.loading.runs import load_language_run, load_model
+from zoo.loading.runs import load_language_run, load_model, run_origin
 from zoo.models.base import Model, Settings
 from zoo.models.decoders.interface import LanguageModel, LanguageSettings
 from zoo.models.encoders.interface import EncoderSettings
@@ -182,7 +182,7 @@ class _Request:
             model = load_model(run, config, self.placement)
             model = (lora.merge(model) if merge else model).to(dtype)
         if isinstance(model, Model):
-            model.origin = hub.read_origin(run.path)
+            model.origin = run_origin(run, config)
         return _noting(model, kind)
 
     def _kind(self, trained_over: str | None) -> str | None:

@@ -1,24 +1,31 @@
 """Builds the model of a run folder, with its final weights or those of its newest checkpoint."""
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import engine
 from engine import Tensor, nn
 from zoo import hub, lora
 from zoo.base.errors import ZooError
 from zoo.config.schema import Config
+from zoo.data.text.rows import field_name
 from zoo.devices.placement import Placement
 from zoo.files.tensor_file import Stored
 from zoo.hub.weights import read_weights
 from zoo.models.decoders.interface import LanguageModel
+from zoo.models.origin import Origin
 from zoo.quantize.layers import Matrix
 from zoo.quantize.models import discard, fill, unpack
 from zoo.runs import base_model, checkpoint
 from zoo.runs.folder import RunFolder
 from zoo.tasks import make_task
+from zoo.tasks.encoder import TableData
 from zoo.tasks.model_builder import ModelBuilder
+
+_TEXT_FIELDS = ("text", "text_pair", "question", "context")
 
 log = logging.getLogger(__name__)
 
@@ -47,8 +54,34 @@ def load_adapters(folder: RunFolder, config: Config) -> nn.Module:
         each.data = engine.empty(0)
     own = {n: each for n, each in model.state_dict(keep_vars=True).items() if n not in frozen}
     checkpoint.restore(own, weights, path)
-    model.origin = hub.read_origin(folder.path)
+    model.origin = run_origin(folder, config)
     return model.eval()
+
+
+def run_origin(folder: RunFolder, config: Config) -> Origin:
+    """With the run's settings that its predictions depend on."""
+    data = config.data
+    inputs = _table_inputs(data) if isinstance(data, TableData) else {}
+    inputs |= {f"data.{key}": getattr(data, key, None) for key in ("unanswerable", "white_level")}
+    inputs = {key: each for key, each in inputs.items() if each}
+    if hasattr(config.eval, "overlap"):
+        inputs["eval.overlap"] = config.eval.overlap
+    return replace(hub.read_origin(folder.path), inputs=inputs)
+
+
+def _table_inputs(data: TableData) -> dict[str, Any]:
+    """A single text's column may have any name. Of several sources, the first one's count."""
+
+    def of_texts(given: Mapping[str, Any]) -> dict[str, str]:
+        firsts = {field_name(k): x if isinstance(x, str) else x[0] for k, x in given.items() if x}
+        return {name: firsts[name] for name in _TEXT_FIELDS if firsts.get(name)}
+
+    templates = data.template if isinstance(data.template, dict) else {"text": data.template}
+    inputs = {"data.context": data.context, "data.template": of_texts(templates)}
+    if data.pair_column:
+        inputs |= {"data.text_column": data.text_column, "data.pair_column": data.pair_column}
+        inputs["data.columns"] = of_texts(data.columns)
+    return inputs
 
 
 def restore_base(model: nn.Module, folder: RunFolder, placement: Placement) -> None:

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -179,6 +180,12 @@ class Embedder(nn.Module):
         if not isinstance(value, kind):
             raise ValueError(f"{name} must hold a JSON {'list' if kind is list else 'object'}")
         return value
+
+
+def is_embedding_file(name: str) -> bool:
+    """Whether that side file is one of sentence-transformers'."""
+    own = "modules.json", "config_sentence_transformers.json", *_TRANSFORMER_FILES
+    return name in own or bool(re.match(r"\d+_\w+/", name))
 
 
 def pooling_files(width: int, name: str) -> dict[str, bytes]:

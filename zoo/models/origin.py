@@ -20,6 +20,7 @@ class Origin:
     left_out: tuple[str, ...] = ()  # the side files that are too large, or links to elsewhere
     is_part: bool = False  # whether the checkpoint also has parts that see or hear
     adapts_part: bool = False  # whether that one, or the one that this run began with, has
+    inputs: Mapping[str, Any] = field(default_factory=dict)  # how its run read them
 
 
 def origin_of(model: object) -> Origin:

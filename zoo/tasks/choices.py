@@ -6,10 +6,11 @@ from typing import Any
 
 from zoo import hub
 from zoo.base.errors import ZooError
-from zoo.config.overrides import Overrides, resolve
+from zoo.config.overrides import Overrides, override, resolve
 from zoo.config.recipes import find_recipe
 from zoo.config.schema import Choice, Config
 from zoo.data.text.detection import detect_kind, label_kind
+from zoo.hub.inputs import INPUTS_KEY
 from zoo.models import family_of
 from zoo.tasks.labelled import SeveralLabelsData
 
@@ -91,6 +92,10 @@ def published_config(folder: Path, name: str, embeds: bool = False) -> Config:
             f"`zoo train classify --from {name} --data PATH`."
         )
     flags: dict[str, Any] = {"finetune.model": str(folder), "task.name": task}
-    if kind == "encoder" and recipe == "classify":  # Nothing says what length it was trained at.
+    if kind == "encoder" and recipe == "classify":  # Unless it records the length of its run.
         flags["data.context"] = architecture.context  # type: ignore[attr-defined]
-    return resolve(find_recipe(recipe), Overrides(flags=flags))
+    config = resolve(find_recipe(recipe), Overrides(flags=flags))
+    try:
+        return config if embeds else override(config, Overrides(flags=hub.read_inputs(folder)))
+    except ZooError as error:
+        raise ZooError(f"in the {INPUTS_KEY} of {name}: {error}") from error

@@ -292,3 +292,14 @@ def test_published_models(zoo, real_data, name):
     assert error < 1e-3
     assert logits.argmax(1).tolist() == guesses.tolist()
     assert same == len(paths)
+
+
+def test_an_export_keeps_its_runs_white_level(zoo, photo_run):
+    shutil.copytree(photo_run[0], "run")
+    settings = Path("run/config.toml")
+    settings.write_text(settings.read_text().replace("white_level = 0.0", "white_level = 4095.0"))
+    Image.fromarray(np.full((32, 32), 3000, np.uint16)).save("deep.png")
+    assert zoo("export", "run", "--out=exported").code == 0
+    ours, wanted = (zoo("predict", name, "deep.png", "--json").json for name in ("exported", "run"))
+    assert ours == wanted
+    assert timm_model("exported").num_classes == len(library.load("run").config.labels)

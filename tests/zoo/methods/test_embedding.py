@@ -236,3 +236,24 @@ def test_a_search_that_cannot_fail_has_no_score(zoo):
     scores = zoo("eval", "base", "--data=rows.jsonl", "--json").json
     assert (scores["searched"], "recall_at_1" in scores) == (10, True)
     assert "recall_at_10" not in scores
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["encoder", "decoder"])
+def test_an_adapter_gives_its_runs_vectors_here_and_by_its_card(zoo, hub_server, kind):
+    """The longest text is cut."""
+    write_rows(ROWS)
+    samples.save("base", "bert", "tokens") if kind == "encoder" else decoder()
+    flags = "--steps=2", "--batch-size=12", "--lr=0.05", "--lora=2", "--context=8"
+    assert train("embed", "run", *flags).code == 0
+    assert zoo("export", "run", "--adapter", "--out=MODEL").code == 0
+    texts, found = [WORDS[0], " ".join(WORDS)], {}
+    wanted = np.array(zoo("embed", "run", *texts, "--json").json["embeddings"])
+    files = {x.relative_to("MODEL").as_posix(): x for x in Path("MODEL").rglob("*") if x.is_file()}
+    hub_server.models["me/adapter"] = {name: each.read_bytes() for name, each in files.items()}
+    for name in ("MODEL", "me/adapter"):
+        assert_close(np.array(zoo("embed", name, *texts, "--json").json["embeddings"]), wanted)
+    code = Path("MODEL/README.md").read_text().partition("```python")[2].partition("```")[0]
+    assert "SentenceTransformer(" in code
+    exec(code.replace('["INPUT"]', repr(texts)), found)
+    assert_close(found["vectors"], wanted)

@@ -220,3 +220,14 @@ def test_requests_share_batches_and_clients_take_turns():
     many, failed, few = asyncio.run(main())
     assert (many, type(failed), few) == (list("ABCDEFGHIJKLMN"), ApiError, ["Y", "Z"])
     assert any({"y", "z"} < set(batch) for batch in batches[:-1]) and len(batches) == 5
+
+
+def test_an_export_that_takes_pairs_is_served_so(serve):
+    reference = samples.save("model", "bert", "classes")
+    record = {"format": 1, "data.pair_column": "reply", "data.context": 12}
+    edit_json(Path("model/config.json"), zoo_inputs=record)
+    with serve("model") as site:
+        (found,) = post(site, CLASSIFY, input=[["ann", "rome"]])["data"]
+        assert_close([found["probs"]], reference(**encoded(["ann"], ["rome"])).logits.softmax(1))
+        assert "a pair of texts" in error_of(site.fetch(CLASSIFY, {"input": "ann"}))["message"]
+        assert "12" in error_of(site.fetch(CLASSIFY, {"input": [["a " * 9, "a " * 9]]}))["message"]

@@ -22,6 +22,7 @@ from zoo.data.volumes.scans import Preparation, read_scan, write_labels
 from zoo.data.workers import shared_workers
 from zoo.models import UNet3D, UNet3DConfig
 from zoo.runs.folder import RunFolder
+from zoo.tasks.choices import published_config
 from zoo.tasks.segmentation import dice_and_cross_entropy
 
 HOW = Preparation(3, (1.6, 1.2, 1.2), (-79, 304), 101, 76.9)
@@ -200,3 +201,11 @@ def test_fine_tuning_may_change_the_classes_and_the_patch(zoo, home, trained):
     facts = zoo("train", "unet3d", *flags, "--set", "model.classes=5").json
     assert facts["parameters"] == zoo("train", "unet3d", *flags).json["parameters"] + 2 * 9
     assert zoo("train", "unet3d", *flags, "--set", "model.patch=7,8,8").refused("multiples of 2")
+
+
+def test_an_export_keeps_its_runs_overlap(zoo, trained):
+    shutil.copytree(trained[0], "run")
+    settings = Path("run/config.toml")
+    settings.write_text(settings.read_text().replace("overlap = 0.5", "overlap = 0.0"))
+    assert zoo("export", "run", "--out=exported").code == 0
+    assert published_config(Path("exported"), "exported").eval.overlap == 0

@@ -74,6 +74,7 @@ class TextPredictor:
         self.context = sequence_length(data.context, model.config.context, data.CONTEXT)
         self.is_reranker = model.config.head == "scores" and len(model.config.labels) == 1
         self._reads_in_parts = model.config.head in ("tags", "spans")
+        self._takes_pairs = bool(getattr(data, "pair_column", ""))
 
     @property
     def wants_sigmoid(self) -> bool:
@@ -98,6 +99,8 @@ class TextPredictor:
         )
         inputs, total = [], 0
         for number, each in enumerate(sides):
+            if self._takes_pairs and len(each) == 1:
+                raise mismatch(f"{param}[{number}]", "a pair of texts, for this model", each[0])
             parts = [tokens[text] for text in each]
             length = len(marked_row(parts, *marks, 2**31, tokenizer.joint)[0].tokens)
             if length > self.context and not (cut or self._reads_in_parts):
