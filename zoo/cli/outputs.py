@@ -87,8 +87,8 @@ def _table(inputs: Sequence[Input], cells: Sequence[Fields], delimiter: str) -> 
         [*dict.fromkeys(name for row in rows for name in row)] for rows in (given, cells)
     )
     ours.sort(key=lambda name: name == "error")
-    prefix = ""
-    while any(prefix + name in theirs for name in ours):  # as when results are read again
+    prefix, taken = "", {name.lower() for name in theirs}
+    while any(prefix + name.lower() in taken for name in ours):  # as when results are read again
         prefix += "new_"
     rows = [[*theirs, *(prefix + name for name in ours)]]
     rows += [[*map(a.get, theirs), *map(b.get, ours)] for a, b in zip(given, cells, strict=True)]

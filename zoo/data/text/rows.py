@@ -197,9 +197,7 @@ def _table_rows(path: Path, is_header: IsHeader, wanted: str, as_given: bool) ->
         (last := each for each in body), delimiter=delimiter, skipinitialspace=spaced, strict=True
     )
     line, last = above + 2, ""
-    bare: list[
-        int
-    ] = []  # Lines of only delimiters. Those that Excel leaves at the end are no rows.
+    bare: list[int] = []  # Lines of only delimiters. Those that Excel leaves last are no rows.
     try:
         for cells in reader:
             is_filled = bool("".join(cells).strip())
