@@ -94,14 +94,14 @@ def test_words_are_found_among_the_tokens(text, spans, firsts, words):
 
 def test_a_table_keeps_its_columns_and_its_text_stays_text(zoo, classifier):
     texts = ["=1+1", "@film", "-film", "ann\r=cmd()", "+ rome"]
-    rows = [{"Id": -n, "body": text, "prediction": "old"} for n, text in enumerate([*texts, ""])]
+    rows = [{"Id": -n, "body": text, "Prediction": "old"} for n, text in enumerate([*texts, ""])]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "rows.parquet")
     outcome = zoo("predict", classifier, "rows.parquet", "--top=2", "--out=out.csv")
     assert "1 of 6 inputs have no result: rows.parquet, row 6" in outcome.err
     *table, last = read_table(Path("out.csv").read_bytes().decode())
     assert [row["body"] for row in table] == ["'=1+1", "'@film", "'-film", texts[3], "'+ rome"]
     assert [row["Id"] for row in table] == ["0", "-1", "-2", "-3", "-4"]
-    assert list(last)[2:5] == ["prediction", "new_prediction", "new_probability"]
+    assert list(last)[2:5] == ["Prediction", "new_prediction", "new_probability"]
     assert (last["new_prediction_2"], last["new_error"][-15:]) == ("", "it has no text.")
 
 
