@@ -72,6 +72,9 @@ def main(other: str, turns: str, *arguments: str) -> None:
             for side in (0, 1)[:: -1 if turn % 2 else 1]:
                 tree = (Path(other).resolve(), ROOT)[side]
                 sides[side].append(measure(tree, Path(scratch, str(side)), arguments))
+    theirs, ours = ([each["name"] for each in side[0]] for side in sides)
+    if unlike := sorted(name for name in {*ours} if ours.count(name) != theirs.count(name)):
+        sys.exit(f"The two checkouts time different rows in {', '.join(unlike)}. Leave that out.")
     print(f"{'':12}{'other, ms':>12}{'this, ms':>12}{'speed':>8}{'noise':>8}   first run, s")
     speeds, firsts = [], []
     for old, new in zip(*(zip(*side, strict=True) for side in sides), strict=True):
